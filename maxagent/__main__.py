@@ -1,0 +1,3 @@
+from maxagent.cli import main
+
+main()

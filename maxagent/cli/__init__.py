@@ -1,0 +1,54 @@
+"""The command line. Commands import their work inside their bodies, so that `--help` stays quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import maxagent
+from maxagent.cli import catalogue, check, diff, doctor, evolve, leaderboard, migrate
+from maxagent.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (
+    migrate.migrate,
+    check.check,
+    evolve.evolve,
+    leaderboard.leaderboard,
+    diff.diff,
+    catalogue.workloads,
+    catalogue.targets,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"maxagent {maxagent.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Move PyTorch models to Flax NNX, prove them equal, and evolve their kernels.
+
+    Exit status: 0 success; 1 the job ran and the answer is no; 2 bad input.
+    """
+
+
+def main() -> None:
+    # Unwinding, unlike the default, removes scratch folders and stops Ray.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="maxagent")
+    except InputError as error:
+        from maxagent.cli.output import print_error
+
+        print_error(str(error))
+        sys.exit(2)

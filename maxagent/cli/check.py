@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import maxagent
+from maxagent.cli import options
+
+
+def check(
+    workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A built-in's name, or a Python file.")],
+    kernel: Annotated[Path, typer.Argument(metavar="KERNEL.py", help="A file that defines workload(*inputs).")],
+    target: options.Target = None,
+    shape: options.Shape = None,
+    dtype: options.Dtype = None,
+    skip_correctness: Annotated[
+        bool, typer.Option("--skip-correctness", help="Give the speed figures alone, with the verdict `unverified`.")
+    ] = False,
+    timeout: options.Timeout = None,
+    allow_unconfined: options.AllowUnconfined = False,
+    runs: options.Runs = options.DEFAULT_RUNS,
+    as_json: options.Json = False,
+) -> None:
+    """Judge one kernel: is it correct, and how fast is it?"""
+    from maxagent.cli import output
+    from maxagent.judge import DEFAULT_TIMEOUT
+    from maxagent.leaderboard.terminal import render_result
+
+    with output.progress() as listener:
+        result = maxagent.check(
+            workload,
+            kernel,
+            target=target,
+            shape=shape,
+            dtype=dtype,
+            skip_correctness=skip_correctness,
+            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+            allow_unconfined=allow_unconfined,
+            runs=runs,
+            on_progress=listener,
+        )
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.show(render_result(result.to_json()))
+    # Only a correct kernel has a time, or one whose check the user chose to skip.
+    raise typer.Exit(0 if result.time_ms is not None else 1)

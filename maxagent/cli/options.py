@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_RUNS = Path("runs")
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
+Runs = Annotated[Path, typer.Option("--runs", metavar="DIR", help="Where runs are stored.")]
+Target = Annotated[str | None, typer.Option("--target", metavar="T", help="One of `maxagent targets`; cpu by default.")]
+Shape = Annotated[
+    str | None, typer.Option("--shape", metavar="SIZES", help="Sizes for a built-in: 512x512x1024, or n=1024,k=512.")
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option("--dtype", metavar="DTYPE", help="Passed to create_inputs; float32 on cpu, else bfloat16 by default."),
+]
+Timeout = Annotated[
+    float | None, typer.Option("--timeout", metavar="SECONDS", help="The limit for one kernel; 120 by default.")
+]
+AllowUnconfined = Annotated[
+    bool, typer.Option("--allow-unconfined", help="Run a kernel file even if this system cannot confine it.")
+]
+NoLlm = Annotated[bool, typer.Option("--no-llm", help="Never call a language model. This release calls none anyway.")]

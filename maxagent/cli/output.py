@@ -1,0 +1,64 @@
+"""Results go to standard output; progress and errors go to standard error."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
+from rich.text import Text
+
+from maxagent.leaderboard.terminal import plain
+from maxagent.progress import Listener, Update
+
+_WIDTH_WITHOUT_TERMINAL = 160
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_WITHOUT_TERMINAL
+    return console
+
+
+def show(*parts: RenderableType) -> None:
+    """Plain lines are left for the terminal to wrap, so that paths and diffs can be copied."""
+    console = _console()
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_error(message: str) -> None:
+    _console(stderr=True).print(plain("Error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Listener]:
+    """A live bar on a terminal, and one line per update elsewhere."""
+    console = _console(stderr=True)
+    if not console.is_terminal:
+        yield lambda update: console.print(_line(update), soft_wrap=True)
+        return
+    message = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    count = TaskProgressColumn("{task.completed:.0f}/{task.total:.0f}")
+    columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), count, message
+    with Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=None)
+
+        def listen(update: Update) -> None:
+            bar.update(task, description=plain(update.message).plain, completed=update.completed, total=update.total)
+            if update.notable:
+                console.print(_line(update))
+
+        yield listen
+
+
+def _line(update: Update) -> Text:
+    count = "/".join(str(number) for number in (update.completed, update.total) if number is not None)
+    return plain(f"[{count}] {update.message}" if count else update.message)

@@ -1,0 +1,58 @@
+"""`maxagent doctor` as a function: what works on this machine, and how to fix what does not."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from maxagent import sandbox
+from maxagent.judge.targets import all_targets
+from maxagent.judge.versions import tool_versions
+
+_REQUIRED = ("jax", "jaxlib", "flax", "torch", "libcst", "ray", "langgraph", "sqlite-utils")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A `warning` limits what maxagent can do here; a `problem` stops a main job."""
+
+    name: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+
+    @property
+    def healthy(self) -> bool:
+        return all(finding.status != "problem" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"healthy": self.healthy, **dataclasses.asdict(self)}
+
+
+def doctor() -> Diagnosis:
+    """Inspect the installation, and start JAX and PyTorch in the sandbox. Nothing touches the network."""
+    versions = tool_versions(_REQUIRED)
+    findings = [Finding(name, "ok", version) for name, version in versions.items()]
+    findings += [
+        Finding(name, "problem", "not installed; reinstall maxagent") for name in _REQUIRED if name not in versions
+    ]
+    if missing := sandbox.missing_protections():
+        findings.append(Finding("confinement", "warning", f"{'; '.join(missing)}; kernels need --allow-unconfined"))
+    else:
+        findings.append(Finding("confinement", "ok", "Landlock and seccomp"))
+    findings += [_starts("JAX", "jax:device_count"), _starts("PyTorch", "torch:get_num_threads")]
+    for target in all_targets().values():
+        lack = target.missing()
+        findings.append(Finding(target.name, "warning" if lack else "ok", lack or f"times are {target.evidence}"))
+    return Diagnosis(findings)
+
+
+def _starts(library: str, entry: str) -> Finding:
+    with sandbox.scratch_folder() as scratch:
+        outcome = sandbox.run(sandbox.Job(entry, {}, scratch))
+    if outcome.status == "ok":
+        return Finding(f"{library} in the sandbox", "ok", "starts")
+    return Finding(f"{library} in the sandbox", "problem", f"{outcome.problem}; reinstall it in this environment")

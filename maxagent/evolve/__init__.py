@@ -1,0 +1,5 @@
+"""max_evol: breeding kernels against the judge."""
+
+from maxagent.evolve.job import EvolveResult, evolve, resume
+
+__all__ = ["EvolveResult", "evolve", "resume"]

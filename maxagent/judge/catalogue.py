@@ -1,0 +1,19 @@
+"""`maxagent workloads` and `maxagent targets` as functions."""
+
+from typing import Any
+
+from maxagent.judge.targets import all_targets
+from maxagent.kernels.workload import built_in_workloads
+
+
+def workloads() -> list[dict[str, Any]]:
+    """Each built-in's `name`, `description` and default `shapes` per back end."""
+    return [{"name": name, **details} for name, details in built_in_workloads().items()]
+
+
+def targets() -> list[dict[str, Any]]:
+    """Each target's `name`, `evidence` and `description`, and what is `missing` to use it here, if anything."""
+    return [
+        {"name": name, "evidence": target.evidence, "description": target.description, "missing": target.missing()}
+        for name, target in all_targets().items()
+    ]

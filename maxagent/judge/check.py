@@ -1,0 +1,46 @@
+"""`maxagent check` as a function."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.judge.judge import DEFAULT_TIMEOUT, open_judge
+from maxagent.judge.result import CheckResult
+from maxagent.judge.targets import find_target
+from maxagent.judge.versions import tool_versions
+from maxagent.kernels.workload import load_workload
+from maxagent.progress import Listener, Update, ignore
+from maxagent.runs import DEFAULT_FOLDER, Store
+from maxagent.source_files import read_source
+
+
+def check(
+    workload: str | Path,
+    kernel: str | Path,
+    *,
+    target: str | None = None,
+    shape: str | Mapping[str, int] | None = None,
+    dtype: str | None = None,
+    skip_correctness: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    allow_unconfined: bool = False,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+) -> CheckResult:
+    """Judge the kernel file `kernel` against `workload`, a built-in's name or a Python file, and store the verdict.
+
+    A bad kernel is a verdict; anything else that is wrong raises `InputError`.
+    """
+    chosen = find_target(target)
+    loaded = load_workload(workload, chosen.backend, shape, dtype)
+    source = read_source(Path(kernel), "kernel")
+    sandbox.require_confinement(allow_unconfined)
+    with Store(runs) as store:
+        on_progress(Update(f"Running the reference of {loaded.name}"))
+        with open_judge(loaded, chosen, timeout) as judge:
+            on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
+            result = judge.evaluate(source, skip_correctness=skip_correctness)
+        run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
+        store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
+    return result

@@ -1,0 +1,41 @@
+"""A verdict, with its figures and its evidence."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
+Evidence = Literal["measured", "estimated"]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """A kernel that failed has no figures. `checked_shapes` lists the inputs' shapes for each check that ran."""
+
+    verdict: Verdict
+    reason: str
+    target: str
+    evidence: Evidence
+    time_ms: float | None = None
+    baseline_ms: float | None = None
+    roofline_ms: float | None = None
+    speedup: float | None = None
+    roofline_fraction: float | None = None
+    kernel_share: float | None = None
+    checked_shapes: list[list[list[int]]] = field(default_factory=list)
+    full_shape_checked: bool = False
+    flops_source: Literal["get_flops", "jaxpr"] | None = None
+    vmem_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+class Rejected(Exception):
+    """A stage has reached a verdict, so the later ones do not run."""
+
+    def __init__(self, verdict: Verdict, reason: str) -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+        self.reason = reason

@@ -1,0 +1,1 @@
+"""Everything that imports JAX. It runs only in confined children."""

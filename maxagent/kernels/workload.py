@@ -1,0 +1,78 @@
+"""Finding a workload: a folder under `workloads/`, or a user's file in JAXBench's convention."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxagent.errors import InputError
+from maxagent.source_files import describe_syntax_error, parse_source, read_source
+
+_BUILT_IN = Path(__file__).with_name("workloads")
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The source that defines `create_inputs`, `workload` and perhaps `get_flops`, and how to call it.
+
+    `shape` overrides a built-in's `CONFIG`. `dtype` is what the user asked for, if anything.
+    """
+
+    name: str
+    source: str
+    shape: dict[str, int]
+    dtype: str | None
+    seed_source: str | None
+
+
+def built_in_workloads() -> dict[str, dict[str, Any]]:
+    """Each built-in's `workload.toml`: its `description`, and its default `shapes` per back end."""
+    files = sorted(_BUILT_IN.glob("*/workload.toml"))
+    return {file.parent.name: tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
+
+
+def load_workload(
+    name: str | Path, backend: str, shape: str | Mapping[str, int] | None = None, dtype: str | None = None
+) -> Workload:
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"There is no dtype {dtype!r}. Give --dtype one of {', '.join(DTYPES)}.")
+    built_ins = built_in_workloads()
+    if isinstance(name, str) and name in built_ins:
+        sizes = _with_overrides(built_ins[name]["shapes"][backend], shape)
+        folder = _BUILT_IN / name
+        seed = next(folder.glob(f"seed_{backend}.py"), folder / "seed.py")
+        return Workload(name, read_source(folder / "reference.py"), sizes, dtype, read_source(seed))
+    path = Path(name)
+    if path.suffix != ".py" and not path.exists():
+        raise InputError(f"There is no workload {str(name)!r}. Give a Python file, or one of {', '.join(built_ins)}.")
+    if shape:
+        raise InputError(f"--shape is for built-in workloads. Change the sizes in create_inputs() of {path}.")
+    source = read_source(path, "workload")
+    try:
+        parse_source(source)
+    except SyntaxError as error:
+        raise InputError(f"The workload {path} has a {describe_syntax_error(error)}. Fix that line.") from None
+    return Workload(str(path), source, {}, dtype, None)
+
+
+def _with_overrides(defaults: dict[str, int], shape: str | Mapping[str, int] | None) -> dict[str, int]:
+    """`shape` gives every size in order (`8x2048x64`), or some of them by name (`seq=4096,heads=4`)."""
+    given = _parse_shape(shape, list(defaults)) if isinstance(shape, str) else dict(shape or {})
+    if given is None or not given.keys() <= defaults.keys() or any(size < 1 for size in given.values()):
+        named = ",".join(f"{name}={size}" for name, size in defaults.items())
+        ordered = "x".join(map(str, defaults.values()))
+        raise InputError(f"Cannot read --shape {shape!r}. Give positive sizes, as in {named} or {ordered}.")
+    return {**defaults, **given}
+
+
+def _parse_shape(text: str, names: list[str]) -> dict[str, int] | None:
+    text = "".join(text.lower().split())
+    if re.fullmatch(r"[0-9]{1,12}([x×,][0-9]{1,12})*", text):
+        sizes = [int(size) for size in re.split("[x×,]", text)]
+        return dict(zip(names, sizes, strict=True)) if len(sizes) == len(names) else None
+    pairs = [re.fullmatch(r"(\w+)=([0-9]{1,12})", part) for part in text.split(",")]
+    sizes_by_name = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    return sizes_by_name if len(sizes_by_name) == len(pairs) else None

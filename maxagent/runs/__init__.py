@@ -1,0 +1,6 @@
+"""The SQLite store of runs and their candidates."""
+
+from maxagent.runs.records import Candidate, Run
+from maxagent.runs.store import DEFAULT_FOLDER, Store
+
+__all__ = ["DEFAULT_FOLDER", "Candidate", "Run", "Store"]

@@ -1,0 +1,51 @@
+"""What the store holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+RunKind = Literal["evolve", "check", "migrate"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One job. `subject` is its workload or source tree, and `settings` is what repeating it takes."""
+
+    id: str
+    kind: RunKind
+    created: str
+    subject: str
+    target: str | None
+    settings: dict[str, Any]
+    result: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One judged kernel. `number` counts from 0 within its run, and `result` holds the `check` fields."""
+
+    id: str
+    run: str
+    number: int
+    parent: str | None
+    operator: str
+    note: str
+    source: str
+    path: Path
+    result: dict[str, Any]
+    tool_versions: dict[str, str]
+
+    @property
+    def is_correct(self) -> bool:
+        return bool(self.result["verdict"] == "correct")
+
+    @property
+    def rank_key(self) -> tuple[bool, bool, float, int]:
+        """Sorts best first. Measured and estimated times are never compared with each other."""
+        if not self.is_correct:
+            return True, True, 0.0, self.number
+        return False, self.result["evidence"] != "measured", self.result["time_ms"], self.number
+
+    def to_json(self) -> dict[str, Any]:
+        lineage = {"parent": self.parent, "operator": self.operator, "note": self.note}
+        return {"id": self.id, "path": str(self.path), **lineage, **self.result}

@@ -1,0 +1,140 @@
+"""Reading and writing runs. Every write is committed before its method returns."""
+
+import json
+import secrets
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import sqlite_utils
+
+from maxagent.errors import InputError
+from maxagent.runs import schema
+from maxagent.runs.records import Candidate, Run, RunKind
+
+DEFAULT_FOLDER = "runs"
+DATABASE_FILE = "maxagent.db"
+
+
+class Store:
+    """The database in `folder`, with a copy of each candidate's source beside it as `RUN/CANDIDATE.py`."""
+
+    def __init__(self, folder: str | Path, *, create: bool = True) -> None:
+        self.folder = Path(folder).resolve()
+        path = self.folder / DATABASE_FILE
+        if not create and not path.exists():
+            raise InputError(f"There are no runs in {folder}. Start one with `maxagent evolve`, or pass --runs DIR.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite_utils.Database(sqlite3.connect(path, timeout=60))
+            schema.upgrade(self._database)
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"Cannot open the run store {path}: {error}. Choose another folder with --runs.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._database.close()
+
+    def add_run(
+        self,
+        kind: RunKind,
+        subject: str,
+        target: str | None,
+        settings: dict[str, Any],
+        result: dict[str, Any] | None = None,
+    ) -> Run:
+        now = datetime.now(UTC)
+        run = Run(
+            f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}", kind, now.isoformat(), subject, target, settings, result
+        )
+        self._database.table("runs").insert(vars(run))
+        return run
+
+    def update_settings(self, run: Run, settings: dict[str, Any]) -> None:
+        self._database.table("runs").update(run.id, {"settings": settings})
+
+    def run(self, name: str | None, kinds: tuple[RunKind, ...]) -> Run:
+        """The run whose id starts with `name`; without one, the latest of the first kind in `kinds` that has any."""
+        if name:
+            row = self._by_prefix("runs", name)
+            if row["kind"] not in kinds:
+                raise InputError(f"{row['id']} is a `{row['kind']}` run. Name a run of `maxagent {kinds[0]}`.")
+            return _run(row)
+        for kind in kinds:
+            for row in self._database.table("runs").rows_where("kind = ?", [kind], order_by="rowid desc", limit=1):
+                return _run(row)
+        raise InputError(f"{self.folder} holds no {kinds[0]} run. Start one with `maxagent {kinds[0]}`.")
+
+    def add_candidate(
+        self,
+        run: Run,
+        source: str,
+        result: dict[str, Any],
+        tool_versions: dict[str, str],
+        *,
+        operator: str,
+        parent: str | None = None,
+        note: str = "",
+    ) -> Candidate:
+        table = self._database.table("candidates")
+        identifier = secrets.token_hex(4)
+        while table.count_where("id = ?", [identifier]):
+            identifier = secrets.token_hex(4)
+        table.insert(
+            {
+                "id": identifier,
+                "run": run.id,
+                "number": table.count_where("run = ?", [run.id]),
+                "created": datetime.now(UTC).isoformat(),
+                "parent": parent,
+                "operator": operator,
+                "note": note,
+                "source": source,
+                "verdict": result["verdict"],
+                "result": result,
+                "tool_versions": tool_versions,
+            }
+        )
+        candidate = self.candidate(identifier)
+        write_source_file(candidate)
+        return candidate
+
+    def candidate(self, name: str) -> Candidate:
+        return self._candidate(self._by_prefix("candidates", name))
+
+    def candidates(self, run: Run) -> list[Candidate]:
+        """In the order in which they were judged."""
+        rows = self._database.table("candidates").rows_where("run = ?", [run.id], order_by="number")
+        return [self._candidate(row) for row in rows]
+
+    def _candidate(self, row: dict[str, Any]) -> Candidate:
+        return Candidate(
+            **{name: row[name] for name in ("id", "run", "number", "parent", "operator", "note", "source")},
+            path=self.folder / row["run"] / f"{row['id']}.py",
+            result=json.loads(row["result"]),
+            tool_versions=json.loads(row["tool_versions"]),
+        )
+
+    def _by_prefix(self, table: str, prefix: str) -> dict[str, Any]:
+        rows = list(self._database.table(table).rows_where("substr(id, 1, ?) = ?", [len(prefix), prefix], limit=5))
+        noun = table.removesuffix("s")
+        if not rows:
+            raise InputError(f"There is no {noun} {prefix!r} in {self.folder}. `maxagent leaderboard` shows the ids.")
+        if len(rows) > 1:
+            matches = ", ".join(row["id"] for row in rows)
+            raise InputError(f"More than one {noun} starts with {prefix!r} ({matches}). Give more of the id.")
+        return rows[0]
+
+
+def write_source_file(candidate: Candidate) -> None:
+    """Put the candidate's source at its `path`, unless a file is there. The database holds the master copy."""
+    if not candidate.path.exists():
+        candidate.path.parent.mkdir(exist_ok=True)
+        candidate.path.write_text(candidate.source, encoding="utf-8")
+
+
+def _run(row: dict[str, Any]) -> Run:
+    return Run(**{**row, "settings": json.loads(row["settings"]), "result": json.loads(row["result"] or "null")})

@@ -1,0 +1,54 @@
+"""What to run in a confined child, and how it ended."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+GIB = 2**30
+
+Status = Literal["ok", "raised", "timeout", "memory", "output", "crashed"]
+
+
+def _default_memory() -> int:
+    return min(16 * GIB, psutil.virtual_memory().total // 3)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Passing any of these ends the child and every process that it started."""
+
+    seconds: float = 120.0
+    memory_bytes: int = field(default_factory=_default_memory)
+    printed_bytes: int = 8 * 2**20
+    scratch_bytes: int = 8 * GIB
+    processes: int = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call of `entry` (`"module:function"`) with `arguments` as keywords. Both they and its result are JSON.
+
+    The child starts in `scratch`, the only place where it may write. It may read Python's installation,
+    the system's libraries and `readable`.
+    """
+
+    entry: str
+    arguments: Mapping[str, Any]
+    scratch: Path
+    readable: tuple[Path, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`problem` is a phrase for people, such as "ran past the limit of 5 s"; `stage` is the last one announced."""
+
+    status: Status
+    result: Any = None
+    problem: str = ""
+    stage: str = ""
+    printed: str = ""

@@ -1,0 +1,147 @@
+"""The outside of the sandbox: start a child, hold it to its limits, and say how it ended."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from maxagent.errors import InputError
+from maxagent.sandbox.child import RESULT_FILE, STAGE_FILE
+from maxagent.sandbox.confinement import missing_protections
+from maxagent.sandbox.environment import PACKAGE, clean_environment, default_readable
+from maxagent.sandbox.job import GIB, Job, Limits, Outcome, Status
+
+_POLL_SECONDS = 0.1
+_MAX_RESULT_BYTES = 256 * 2**20
+_PRINTED_TAIL_BYTES = 4000
+# Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
+_RESERVED_BYTES_PER_CPU = GIB // 2
+_START = "import sys; sys.path.append(sys.argv[1]); from maxagent.sandbox.child import main; main(sys.argv[2])"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="maxagent-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder).resolve()
+
+
+def require_confinement(allow_unconfined: bool) -> None:
+    """Guard for code that a model may have written."""
+    if not allow_unconfined and (missing := missing_protections()):
+        raise InputError(
+            f"This system cannot confine the code: {'; '.join(missing)}. "
+            "If you have read the code and trust it, pass --allow-unconfined."
+        )
+
+
+def run(job: Job) -> Outcome:
+    """Run the job to its end. When this returns or raises, none of its processes is left."""
+    with scratch_folder() as control:
+        order = {
+            "entry": job.entry,
+            "arguments": job.arguments,
+            "readable": [str(path) for path in (*default_readable(), *job.readable)],
+            "file_bytes": max(job.limits.scratch_bytes, job.limits.printed_bytes) + 1,
+            "data_bytes": 2 * job.limits.memory_bytes + (4 + (os.cpu_count() or 1)) * _RESERVED_BYTES_PER_CPU,
+        }
+        (control / "order.json").write_text(json.dumps(order))
+        log = control / "printed"
+        with log.open("ab") as printed:
+            keeper = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(PACKAGE.parent), str(control)],
+                cwd=job.scratch,
+                env={**clean_environment(job.scratch), **job.environment},
+                stdin=subprocess.PIPE,
+                stdout=printed,
+                stderr=printed,
+                start_new_session=True,
+            )
+        with keeper:
+            try:
+                breach = _watch(keeper, job, log)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(keeper.pid, signal.SIGKILL)
+        stage, tail = _tail(job.scratch / STAGE_FILE, 200), _tail(log, _PRINTED_TAIL_BYTES)
+        if breach:
+            return Outcome(breach[0], None, breach[1], stage, tail)
+        status, result, problem = _read_report(job, _tail(control / "exit_code", 10))
+        return Outcome(status, result, problem, stage, tail)
+
+
+def _watch(keeper: subprocess.Popen[bytes], job: Job, log: Path) -> tuple[Status, str] | None:
+    limits, deadline = job.limits, time.monotonic() + job.limits.seconds
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            keeper.wait(_POLL_SECONDS)
+        if log.stat().st_size > limits.printed_bytes:
+            return "output", f"printed more than the limit of {_size(limits.printed_bytes)}"
+        if _folder_bytes(job.scratch) > limits.scratch_bytes:
+            return "output", f"wrote more than the limit of {_size(limits.scratch_bytes)}"
+        if keeper.returncode is not None:
+            return None
+        if time.monotonic() > deadline:
+            return "timeout", f"ran past the time limit of {limits.seconds:g} s"
+        resident = _resident_bytes(keeper.pid)
+        if len(resident) > limits.processes:
+            return "crashed", f"started more than the limit of {limits.processes} processes"
+        if sum(resident) > limits.memory_bytes:
+            return "memory", _out_of_memory(limits)
+
+
+def _resident_bytes(group: int) -> list[int]:
+    """One figure per process. Found by group, because orphans have left the keeper's tree."""
+    sizes = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                sizes.append(psutil.Process(pid).memory_info().rss)
+    return sizes
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def _read_report(job: Job, exit_code: str) -> tuple[Status, object, str]:
+    code = int(exit_code or -signal.SIGKILL)
+    if code < 0:
+        return "crashed", None, f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    try:
+        report = json.loads(_tail(job.scratch / RESULT_FILE, _MAX_RESULT_BYTES))
+        if report["status"] == "ok":
+            return "ok", report["result"], ""
+        if report["status"] == "memory":
+            return "memory", None, _out_of_memory(job.limits)
+        return "raised", None, str(report["problem"])
+    except (ValueError, KeyError, TypeError):
+        return "crashed", None, f"exited with status {code} before it had a result"
+
+
+def _tail(path: Path, size: int) -> str:
+    if path.is_symlink() or not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size).decode(errors="replace")
+
+
+def _out_of_memory(limits: Limits) -> str:
+    return f"ran out of memory (the limit is {_size(limits.memory_bytes)})"
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.3g} MiB"
