@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from maxagent.agents.max_code import migrate
-    from maxagent.doctor import Diagnosis, doctor
+    from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
     from maxagent.evolve import EvolveResult, evolve, resume
     from maxagent.judge import CheckResult, check
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "agents.max_code": ("migrate",),
-    "doctor": ("Diagnosis", "doctor"),
+    "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
     "evolve": ("EvolveResult", "evolve", "resume"),
     "judge": ("CheckResult", "check"),

@@ -1,6 +1,6 @@
 """One kernel in, one verdict out: lint, trace, compile, check, score."""
 
-from maxagent.judge.check import check
+from maxagent.judge.job import check
 from maxagent.judge.judge import DEFAULT_TIMEOUT, Judge, open_judge
 from maxagent.judge.result import CheckResult
 

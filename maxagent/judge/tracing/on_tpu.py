@@ -31,7 +31,7 @@ def _as_chip(chip: TpuChip) -> Iterator[Any]:
     one_chip = topologies.get_topology_desc(
         platform="tpu", topology_name=chip.topology, chips_per_host_bounds=(1, 1, 1)
     )
-    device = one_chip.devices[0]
+    device: Any = one_chip.devices[0]
     described = jax.sharding.AbstractDevice(device.device_kind, device.num_cores, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=described)):
         yield device

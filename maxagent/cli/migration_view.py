@@ -1,0 +1,23 @@
+"""A migration's result for a terminal."""
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+
+from maxagent.leaderboard.terminal import plain, verdict_text
+from maxagent.migration.report import MigrationResult
+from maxagent.migration.report_text import REPORT_FILE, tally
+
+
+def render_migration(result: MigrationResult) -> list[RenderableType]:
+    table = Table("file", "module", "status", "detail", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for module in result.modules:
+        table.add_row(plain(module.file), plain(module.name), verdict_text(module.status), plain(module.reason))
+    lines = [plain(f"{path} was not migrated: {reason}.", "red") for path, reason in result.problems.items()]
+    lines += [plain(note, "yellow") for note in result.notes]
+    if result.untranslated:
+        lines.append(plain(f"Untranslated places, each marked TODO(migration): {len(result.untranslated)}."))
+    lines += [plain(tally(result), "bold"), plain(f"Wrote {result.out}; the report is {REPORT_FILE} there.")]
+    return [table, *lines] if result.modules else list(lines)

@@ -1,0 +1,1 @@
+"""Rewriting PyTorch as Flax NNX, and proving the two equal."""

@@ -1,0 +1,104 @@
+"""What the two sides of a verification tell the verifier. Arrays travel beside these records, never as pickles."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+EXAMPLES_FILE = "maxagent_examples.py"
+
+
+def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+    (folder / name).parent.mkdir(exist_ok=True)
+    np.savez(folder / name, *arrays.values(), names=np.array(json.dumps(list(arrays))), allow_pickle=False)
+
+
+def load_arrays(folder: Path, name: str) -> dict[str, np.ndarray]:
+    with np.load(folder / name, allow_pickle=False) as file:
+        return {key: file[f"arr_{index}"] for index, key in enumerate(json.loads(file["names"].item()))}
+
+
+def finite_difference(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Zero where the two are equal, infinities and NaN included, and infinite where only one is finite."""
+    with np.errstate(all="ignore"):
+        gap = np.abs(left.astype(np.result_type(left, right, np.float64)) - right)
+    return np.where(
+        (left == right) | (np.isnan(left) & np.isnan(right)), 0.0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf)
+    )
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Expected(_Record):
+    """One array that PyTorch computed, and how far it moved when weights and inputs were off by a rounding."""
+
+    name: str
+    largest_noise: float
+    total_noise: float
+
+    @classmethod
+    def of(cls, name: str, array: np.ndarray, twin: np.ndarray | None) -> "Expected":
+        if twin is None or twin.shape != array.shape:
+            return cls(name=name, largest_noise=np.inf, total_noise=np.inf)
+        gap = finite_difference(array, twin)[np.isfinite(array)]
+        return cls(name=name, largest_noise=gap.max(initial=0), total_noise=float(np.linalg.norm(gap)))
+
+
+class Trial(_Record):
+    """One call. A case's trials run in order on one model, so state carries over as it would in use."""
+
+    index: int
+    description: str
+    training: bool
+    gradients: bool
+    dtypes: list[str] = []
+    epsilon: float = 0.0
+    expected: list[Expected] = []
+
+
+class Case(_Record):
+    """The submodule at `path` of an example's model. `classes` gives the project's (file, class) behind each part."""
+
+    number: int
+    example: int
+    path: str
+    name: str
+    classes: dict[str, list[tuple[str, str]]]
+    error: str | None = None
+    tree: Any = None
+    trials: list[Trial] = []
+    fresh_statistics: dict[str, list[float]] = {}
+    call_sites: dict[str, str] = {}
+    notes: list[str] = []
+
+    @property
+    def weights_file(self) -> str:
+        return f"given/{self.number}-weights.npz"
+
+    def inputs_file(self, trial: Trial) -> str:
+        return f"given/{self.number}-{trial.index}.npz"
+
+    def results_file(self, trial: Trial) -> str:
+        return f"results/{self.number}-{trial.index}.npz"
+
+    @property
+    def replay_file(self) -> str:
+        return f"{self.number}.json"
+
+
+class Replay(_Record):
+    """How a case went in JAX. `error` is what was raised, in `trial` or else while building the model."""
+
+    finished: list[int] = []
+    trial: int | None = None
+    error: str | None = None
+    weights_error: str | None = None
+    jit_error: str | None = None
+    fresh_statistics: dict[str, list[float]] = {}
+    streams_differ: bool = True
+    skipped: dict[str, str] = {}

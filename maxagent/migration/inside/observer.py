@@ -1,0 +1,203 @@
+"""Instrumenting PyTorch source, so that running it records what each expression was."""
+
+import ast
+import builtins
+import copy
+import functools
+import itertools
+import numbers
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from maxagent.migration import observation as tag
+from maxagent.migration.analysis.torch_names import short_torch_name
+
+_HANDLE = "_maxagent_observer"
+_STANDS_FOR_VARIABLE = "_maxagent_stands_for_variable"
+_SAMPLED_ELEMENTS = 16
+_OBSERVED = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
+_LEFT_ALONE = {"annotation", "returns", "decorator_list", "pattern", "type_params"}
+
+
+class Observer:
+    def __init__(self) -> None:
+        self._sites: list[tuple[str, tag.Position]] = []
+        self._tags: dict[int, set[str]] = defaultdict(set)
+        self._statements: dict[str, set[int]] = defaultdict(set)
+        self._ran: set[tuple[str, int]] = set()
+        setattr(builtins, _HANDLE, self)
+
+    def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+        return ast.fix_missing_locations(_Instrumenter(self, path, source).visit(tree))
+
+    def new_site(self, path: str, position: tag.Position) -> int:
+        self._sites.append((path, position))
+        return len(self._sites) - 1
+
+    def new_statement(self, path: str, line: int) -> None:
+        self._statements[path].add(line)
+
+    def report(self) -> dict[str, Any]:
+        tags: dict[str, dict[tag.Position, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for site, seen in self._tags.items():
+            path, position = self._sites[site]
+            tags[path][position] |= seen
+        return {
+            path: {
+                "tags": [[position, sorted(seen)] for position, seen in tags[path].items()],
+                "unrun_lines": sorted(line for line in self._statements[path] if (path, line) not in self._ran),
+            }
+            for path in {*tags, *self._statements}
+        }
+
+    # What follows is called by the instrumented code.
+
+    def ran(self, path: str, line: int) -> None:
+        self._ran.add((path, line))
+
+    def value(self, site: int, value: Any) -> Any:
+        self._tags[site].update(_tags_of(value))
+        return value
+
+    def attribute(self, site: int, holder: Any, name: str) -> Any:
+        value = getattr(holder, name)
+        if isinstance(value, torch.Tensor):
+            if name == "data" and _is_variable(holder):
+                setattr(value, _STANDS_FOR_VARIABLE, True)
+            elif name in getattr(holder, "__dict__", {}).get("_buffers", ()):
+                self._tags[site].update({*_tags_of(value), tag.VARIABLE} - {tag.PLAIN})
+                return value
+        return self.value(site, value)
+
+    def version(self, value: Any) -> tuple[Any, int | None]:
+        return value, value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+
+    def effect(self, site: int, before: tuple[Any, int | None], result: Any) -> Any:
+        if before[1] is not None and before[0]._version != before[1]:
+            self._tags[site].update([tag.CHANGES_INPUT, *[tag.RETURNS_INPUT] * (result is before[0])])
+        return self.value(site, result)
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) or _STANDS_FOR_VARIABLE in getattr(value, "__dict__", ())
+
+
+def _tags_of(value: Any) -> Iterator[str]:
+    if isinstance(value, torch.Tensor):
+        yield from (tag.TENSOR, tag.VARIABLE if _is_variable(value) else tag.PLAIN, f"{tag.RANK}{value.ndim}")
+        is_inexact = value.is_floating_point() or value.is_complex()
+        yield {torch.bool: tag.BOOLEAN}.get(value.dtype, tag.FLOATING if is_inexact else tag.INTEGRAL)
+        if value.dtype == torch.uint8:
+            yield tag.BYTES
+        if value.ndim == 1 and not value.numel():
+            yield tag.EMPTY
+    elif isinstance(value, torch.nn.Module):
+        yield tag.MODULE
+        if isinstance(value, torch.nn.Sequential) and len(value) and getattr(value[0], "inplace", False):
+            yield tag.FIRST_LAYER_IN_PLACE
+    elif isinstance(value, list | tuple | range):
+        yield from _sequence_tags(value)
+    elif callable(value):
+        yield _callable_tag(value)
+    else:
+        yield next((name for kinds, name in _SIMPLE_TAGS if isinstance(value, kinds)), tag.OTHER)
+
+
+_SIMPLE_TAGS: tuple[tuple[Any, str], ...] = (
+    (type(None), tag.NONE),
+    (numbers.Integral, tag.INT),
+    (numbers.Real, tag.FLOAT),
+    (str, tag.TEXT),
+    (np.ndarray, tag.NUMPY),
+    (torch.dtype, tag.DTYPE),
+    (torch.device, tag.DEVICE),
+)
+
+
+def _sequence_tags(sequence: Any) -> Iterator[str]:
+    yield tag.SEQUENCE
+    if isinstance(sequence, list | range):
+        yield tag.LIST
+    if isinstance(sequence, torch.Size):
+        yield tag.SIZES
+    elements = list(itertools.islice(sequence, _SAMPLED_ELEMENTS))
+    if all(isinstance(one, numbers.Real) or getattr(one, "ndim", None) == 0 for one in elements):
+        yield tag.NUMBERS
+    for element in elements:
+        if isinstance(element, torch.Tensor):
+            yield tag.VARIABLES if _is_variable(element) else tag.TENSORS
+            if element.shape == (0,):
+                yield tag.EMPTY
+        elif isinstance(element, torch.nn.Module):
+            yield tag.MODULES
+
+
+def _callable_tag(value: Any) -> str:
+    while isinstance(value, functools.partial):
+        value = value.func
+    name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None)
+    if not isinstance(name, str) or not isinstance(module, str) or name == "<lambda>":
+        return tag.OTHER
+    if short := short_torch_name(f"{module}.{name}"):
+        return tag.TORCH_NAME + short
+    if isinstance(value, type):
+        return tag.PROJECT_MODULE_CLASS if issubclass(value, torch.nn.Module) else tag.OTHER
+    return tag.PROJECT_FUNCTION + name
+
+
+class _Instrumenter(ast.NodeTransformer):
+    def __init__(self, observer: Observer, path: str, source: str) -> None:
+        self._observer, self._path, self._lines = observer, path, source.split("\n")
+        self._function_depth = 0
+
+    def _site(self, node: Any) -> ast.Constant:
+        def column(line: int, byte_offset: int) -> int:
+            return len(self._lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))
+
+        start, end = column(node.lineno, node.col_offset), column(node.end_lineno, node.end_col_offset)
+        return ast.Constant(self._observer.new_site(self._path, (node.lineno, start, node.end_lineno, end)))
+
+    def _call(self, method: str, origin: ast.AST, *arguments: ast.expr) -> ast.Call:
+        function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
+        return ast.copy_location(ast.Call(function, list(arguments), []), origin)
+
+    def generic_visit(self, node: ast.AST) -> Any:
+        spared = {field: getattr(node, field) for field in node._fields if field in _LEFT_ALONE}
+        for field in spared:
+            delattr(node, field)
+        is_function = isinstance(node, ast.FunctionDef)
+        self._function_depth += is_function
+        super().generic_visit(node)
+        self._function_depth -= is_function
+        vars(node).update(spared)
+        return node
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.stmt):
+            return self._statement(node)
+        if not isinstance(node, _OBSERVED) or not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return self.generic_visit(node)
+        first = node.args[0] if isinstance(node, ast.Call) and node.args else None
+        site, node = self._site(node), self.generic_visit(node)
+        if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):  # Private names are mangled in place.
+            return self._call("attribute", node, site, node.value, ast.Constant(node.attr))
+        if isinstance(first, ast.Name):
+            return self._call("effect", node, site, self._call("version", node, ast.Name(first.id, ast.Load())), node)
+        return self._call("value", node, site, node)
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        probes = []
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if self._function_depth and not is_docstring:
+            self._observer.new_statement(self._path, node.lineno)
+            probes.append(self._call("ran", node, ast.Constant(self._path), ast.Constant(node.lineno)))
+        if isinstance(node, ast.AugAssign) and not any(isinstance(one, ast.Call) for one in ast.walk(node.target)):
+            # The target is read too, but Python gives that read no expression to wrap.
+            reading: Any = copy.deepcopy(node.target)
+            reading.ctx = ast.Load()
+            probes.append(self.visit(reading))
+        return [*(ast.copy_location(ast.Expr(probe), node) for probe in probes), self.generic_visit(node)]

@@ -1,0 +1,83 @@
+"""Arguments and results as named arrays, in the same way for both frameworks."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+IsArray = Callable[[Any], bool]
+
+
+def leaves(value: Any, is_array: IsArray, name: str) -> Iterator[tuple[str, Any]]:
+    """Every array and number in a result. A None or a string shows in its name, so that it is compared too."""
+    if is_array(value) or isinstance(value, np.ndarray):
+        yield name, value
+    elif isinstance(value, numbers.Number | np.generic):
+        yield name, np.asarray(value)
+    elif value is None or isinstance(value, str):
+        yield f"{name}={value!r:.40}", np.zeros(0)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, is_array, f"{name}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from leaves(item, is_array, f"{name}[{index}]")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from leaves(getattr(value, field.name), is_array, f"{name}.{field.name}")
+
+
+def sample(array: Any, most: int) -> Any:
+    """Evenly spread elements. The stride is odd, so that it does not keep to one column."""
+    flat = array.reshape(-1)
+    return flat if len(flat) <= most else flat[:: len(flat) // most | 1]
+
+
+def encode(value: Any, is_array: IsArray, arrays: list[Any]) -> Any:
+    """JSON for a call's arguments, whose arrays are appended to `arrays`."""
+    if is_array(value):
+        arrays.append(value)
+        return {"array": len(arrays) - 1}
+    if value is None or isinstance(value, bool | int | float | str):
+        return {"constant": value}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "named" if hasattr(value, "_fields") else "tuple"
+        return {kind: [encode(item, is_array, arrays) for item in value]}
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+        return {"dict": [[key, encode(item, is_array, arrays)] for key, item in value.items()]}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {
+            "fields": [
+                [one.name, encode(getattr(value, one.name), is_array, arrays)] for one in dataclasses.fields(value)
+            ]
+        }
+    return {"opaque": type(value).__name__}
+
+
+def decode(tree: Any, arrays: list[Any], twin: Any) -> Any:
+    """The inverse of `encode`. `twin` is the same value as this side's examples built it, for what JSON cannot hold."""
+    ((kind, content),) = tree.items()
+    if kind == "array":
+        return arrays[content]
+    if kind == "constant":
+        return content
+    if kind == "dict":
+        return {key: decode(item, arrays, twin.get(key) if twin else None) for key, item in content}
+    if kind in ("list", "tuple", "named"):
+        items = [decode(item, arrays, twin[index] if twin else None) for index, item in enumerate(content)]
+        return items if kind == "list" else type(twin)(*items) if kind == "named" and twin else tuple(items)
+    if twin is None:
+        raise TypeError("an argument of the example could not be built in JAX")
+    if kind == "fields":
+        return dataclasses.replace(twin, **{name: decode(item, arrays, getattr(twin, name)) for name, item in content})
+    return twin
+
+
+def is_portable(tree: Any) -> bool:
+    """Whether `decode` needs no twin."""
+    ((kind, content),) = tree.items()
+    if kind in ("list", "tuple", "dict"):
+        return all(is_portable(item[1] if kind == "dict" else item) for item in content)
+    return kind in ("array", "constant")

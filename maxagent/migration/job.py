@@ -1,0 +1,88 @@
+"""The steps of one migration. `maxagent.agents.max_code` decides which of them run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.migration import emit, report_text
+from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.destination import Destination, encode_like
+from maxagent.migration.recording import Examples, Recording
+from maxagent.migration.report import MigrationResult, module_statuses
+from maxagent.migration.rules.rewriter import Rewritten, rewrite_project
+from maxagent.migration.tree import SourceTree
+from maxagent.migration.verification import Judged
+from maxagent.source_files import describe_syntax_error, parse_source, read_source
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The rewritten project, and the content of every file that goes into `OUT`."""
+
+    rewritten: Rewritten
+    files: dict[str, bytes]
+
+    @property
+    def jax_examples(self) -> str | None:
+        return self.rewritten.sources.get(EXAMPLES_FILE)
+
+
+def read_examples(path: Path) -> Examples:
+    source = read_source(path, "examples file")
+    try:
+        parse_source(source)
+    except SyntaxError as error:
+        raise InputError(f"The examples file {path} has a {describe_syntax_error(error)}. Fix that line.") from None
+    return Examples(source, str(path))
+
+
+def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> Draft:
+    """The examples are rewritten along with the project, to build the same models on the JAX side."""
+    sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
+    rewritten = rewrite_project(sources, recording.observations, tree.package)
+    files = {}
+    for path in (*tree.sources, *tree.unreadable, *tree.other_files):
+        try:
+            original = (tree.root / path).read_bytes()
+        except OSError:
+            continue
+        new = rewritten.sources.get(path)
+        files[path] = original if new in (None, tree.sources.get(path)) else encode_like(original, new or "")
+    support = emit.support_source(name for names in rewritten.support_names.values() for name in names)
+    additions = {
+        f"{emit.SUPPORT_MODULE}.py": support,
+        report_text.REQUIREMENTS_FILE: report_text.requirements([support, *rewritten.sources.values()]),
+    }
+    if taken := [path for path in (*additions, report_text.REPORT_FILE) if path in files]:
+        if taken[0].endswith(".py"):
+            raise InputError(f"{tree.root} has a file {taken[0]}, whose name the migrated code needs. Rename it.")
+        additions = {path: text for path, text in additions.items() if path not in taken}
+    return Draft(rewritten, files | {path: text.encode() for path, text in additions.items()})
+
+
+def conclude(
+    tree: SourceTree,
+    destination: Destination,
+    drafted: Draft,
+    recording: Recording,
+    judged: list[Judged],
+    why_unverified: str,
+) -> MigrationResult:
+    rewritten = drafted.rewritten
+    classes = [cls for cls in rewritten.classes if cls.file in tree.sources]
+    gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources]
+    unrun = {path: seen.unrun_lines for path, seen in sorted(recording.observations.items()) if path in tree.sources}
+    notes = []
+    if recording.cases and (missing := sandbox.missing_protections()):
+        notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")
+    return MigrationResult(
+        out=destination.out,
+        support=emit.SUPPORT_MODULE,
+        modules=module_statuses(classes, judged, gaps, recording.observations, why_unverified),
+        untranslated=gaps,
+        problems={**tree.unreadable, **rewritten.failures},
+        left_alone=tree.left_alone,
+        unrun_lines={path: lines for path, lines in unrun.items() if lines},
+        notes=notes,
+    )

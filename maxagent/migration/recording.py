@@ -1,0 +1,77 @@
+"""Running the original in the sandbox."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.migration.cases import EXAMPLES_FILE, Case
+from maxagent.migration.observation import FileObservations
+from maxagent.migration.tree import SourceTree
+
+_SECONDS = 3600
+# TorchScript would compile the source as it is on disk, where nothing observes it.
+TORCH_ENVIRONMENT = {"PYTORCH_JIT": "0", "TORCHDYNAMO_DISABLE": "1"}
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`origin` is how to refer to the file in a message. A user's own examples must all run; found ones need not."""
+
+    source: str
+    origin: str
+    is_users: bool = True
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`skipped` names files of which some top-level statement failed, with the first failure in each."""
+
+    folder: Path
+    cases: list[Case] = field(default_factory=list)
+    observations: dict[str, FileObservations] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, list[str]] | None = None) -> Recording:
+    """`folder` is created, and keeps the arrays for as long as the recording is used."""
+    folder.mkdir()
+    root = staged(tree, folder.with_suffix(".source"))
+    arguments = {"root": str(root), "package": tree.package, "examples": examples.source, "focus": focus}
+    limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
+    entry = "maxagent.migration.inside.torch_side:record"
+    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, (root,), TORCH_ENVIRONMENT, limits))
+    if outcome.status != "ok":
+        during = f" at {outcome.stage}" if outcome.stage else ""
+        raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}{during}. Use smaller models and inputs.")
+    report = outcome.result
+    cases = [Case(**case) for case in report.get("cases", ())]
+    if focus is None and examples.is_users:
+        _require_working(examples, report.get("error"), cases, report["skipped"])
+    observations = {
+        path: FileObservations(
+            {tuple(position): frozenset(tags) for position, tags in seen["tags"]}, seen["unrun_lines"]
+        )
+        for path, seen in report.get("observations", {}).items()
+    }
+    return Recording(folder, cases, observations, report["skipped"])
+
+
+def staged(tree: SourceTree, folder: Path) -> Path:
+    """The folder that a child may read. A lone file may lie in the user's home, so it is copied out."""
+    if not tree.is_one_file:
+        return tree.root
+    for path in tree.sources:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(tree.root / path, folder / path)
+    return folder
+
+
+def _require_working(examples: Examples, error: str | None, cases: list[Case], skipped: dict[str, str]) -> None:
+    failures = [f"example {case.example + 1} ({case.name}) raised {case.error}" for case in cases if case.error]
+    problem = error or next(iter(failures), None) or (None if cases else "examples() yielded nothing")
+    if problem:
+        earlier = "".join(f" Before that, importing {path} raised {why}." for path, why in list(skipped.items())[:1])
+        problem = problem.replace(EXAMPLES_FILE, examples.origin)
+        raise InputError(f"{examples.origin} does not run under PyTorch: {problem}.{earlier} Fix it and migrate again.")

@@ -1,0 +1,112 @@
+"""Each module's status, from the verdicts on the cases that it took part in."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maxagent.migration.comparison import Status, Verdict
+from maxagent.migration.observation import FileObservations
+from maxagent.migration.rules.context import Gap
+from maxagent.migration.rules.rewriter import ModuleClass
+from maxagent.migration.verification import Judged
+
+_WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
+
+
+@dataclass(frozen=True)
+class ModuleStatus:
+    """`error` is the largest difference from PyTorch, as a share of the output's scale, in the examples it was in."""
+
+    file: str
+    name: str
+    status: Status
+    reason: str
+    error: float | None = None
+    jittable: bool | None = None
+
+
+@dataclass(frozen=True)
+class MigrationResult:
+    """`problems` are files that could not be migrated, and `unrun_lines` the statements that no example reached."""
+
+    out: Path
+    support: str
+    modules: list[ModuleStatus]
+    untranslated: list[Gap] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    left_alone: dict[str, str] = field(default_factory=dict)
+    unrun_lines: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def succeeded(self) -> bool:
+        return not self.problems and all(module.status in ("verified", "unverified") for module in self.modules)
+
+    def to_json(self) -> dict[str, Any]:
+        untranslated = [{"file": gap.file, "line": gap.line, "reason": gap.reason} for gap in self.untranslated]
+        return {**dataclasses.asdict(self), "out": str(self.out), "untranslated": untranslated}
+
+
+def module_statuses(
+    classes: Sequence[ModuleClass],
+    judged: Sequence[Judged],
+    gaps: Sequence[Gap],
+    observations: Mapping[str, FileObservations],
+    why_unverified: str,
+) -> list[ModuleStatus]:
+    verdicts: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
+    skipped = {path: reason for one in judged for path, reason in one.skipped.items()}
+    for one in judged:
+        for path, lineage in one.case.classes.items():
+            for key in lineage:
+                if one.verdict.status == "verified" or not path:
+                    verdicts[key].append(one.verdict)
+                else:
+                    verdicts[key].append(
+                        Verdict("unverified", f"it ran only inside {one.case.name}, which did not verify")
+                    )
+
+    statuses = []
+    for cls in classes:
+        own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
+        found = verdicts[cls.file, cls.name]
+        if found and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
+            found = [one for one in found if one.status != "verified"] or [
+                Verdict("unverified", "it was built, but never called")
+            ]
+        verdict = min(
+            found, key=lambda one: _WORST_FIRST.index(one.status), default=Verdict("unverified", why_unverified)
+        )
+        if verdict.status == "verified":
+            statuses.append(_verified(cls, [one for one in found if one.status == "verified"], own_gaps, skipped))
+        elif verdict.status == "unverified" and (gap := _blocking(own_gaps)):
+            statuses.append(ModuleStatus(cls.file, cls.name, "unsupported", f"line {gap.line}: {gap.reason}"))
+        else:
+            statuses.append(ModuleStatus(cls.file, cls.name, verdict.status, verdict.reason))
+    return statuses
+
+
+def _was_exercised(cls: ModuleClass, seen: FileObservations) -> bool:
+    """A class with no `forward` of its own has done all that it does by being built."""
+    return cls.forward_line not in seen.unrun_lines
+
+
+def _blocking(gaps: Sequence[Gap]) -> Gap | None:
+    return next((gap for gap in gaps if gap.function in (None, "__init__", "forward")), None)
+
+
+def _verified(
+    cls: ModuleClass, verdicts: list[Verdict], gaps: Sequence[Gap], skipped: Mapping[str, str]
+) -> ModuleStatus:
+    error = max(verdict.error or 0.0 for verdict in verdicts)
+    remarks = [f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"]
+    remarks += dict.fromkeys(note for verdict in verdicts for note in verdict.notes)
+    if functions := dict.fromkeys(gap.function or "its body" for gap in gaps):
+        remarks.append(f"untranslated code is marked in {', '.join(functions)}")
+    if cls.file in skipped:
+        remarks.append(f"part of its file's top level was passed over: {skipped[cls.file]}")
+    jittable = all(verdict.jittable for verdict in verdicts)
+    return ModuleStatus(cls.file, cls.name, "verified", "; ".join(remarks), error, jittable)

@@ -1,0 +1,65 @@
+"""The report that is left in `OUT`, and the requirements of the code beside it."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from maxagent.migration.report import MigrationResult
+
+REPORT_FILE = "MIGRATION.md"
+REQUIREMENTS_FILE = "requirements-jax.txt"
+
+
+def requirements(sources: Iterable[str]) -> str:
+    uses_einops = any(re.search(r"^\s*(import|from) einops\b", source, re.MULTILINE) for source in sources)
+    return "".join(
+        f"{line}\n" for line in ["einops"] * uses_einops + ["flax>=0.12.8", "jax>=0.10.2", "numpy", "safetensors"]
+    )
+
+
+def tally(result: MigrationResult) -> str:
+    statuses = [module.status for module in result.modules]
+    counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(sorted(statuses, reverse=True))]
+    return f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
+
+
+def markdown(result: MigrationResult) -> str:
+    return "\n".join(
+        [
+            "# Migration report\n",
+            f"{tally(result)}\n",
+            *(f"{_text(note)}\n" for note in result.notes),
+            "With this folder on `sys.path`, build a model as before and load PyTorch's weights:\n",
+            f"```python\nfrom {result.support} import load_state_dict\n",
+            'load_state_dict(model, "model.safetensors")\n```\n',
+            *_table(
+                "Modules",
+                ("File", "Module", "Status", "Detail"),
+                [(one.file, one.name, one.status, one.reason) for one in result.modules],
+            ),
+            *_table(
+                "Untranslated code",
+                ("File", "Line in the original", "Reason"),
+                [(gap.file, gap.line, gap.reason) for gap in result.untranslated],
+                "Each is marked `TODO(migration)`, and raises if it is reached.",
+            ),
+            *_table(
+                "Lines that no example ran",
+                ("File", "Lines in the original"),
+                [(path, ", ".join(map(str, lines))) for path, lines in result.unrun_lines.items()],
+                "They were rewritten from what their syntax shows, and are not verified.",
+            ),
+            *_table("Files that were copied unmigrated", ("File", "Reason"), list(result.problems.items())),
+            *_table("Not copied", ("Path", "Reason"), list(result.left_alone.items())),
+        ]
+    )
+
+
+def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]], remark: str = "") -> list[str]:
+    if not rows:
+        return []
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
+    return [f"## {title}\n", *[f"{remark}\n"] * bool(remark), "\n".join(lines) + "\n"]
+
+
+def _text(value: object) -> str:
+    return re.sub(r"([\\|<>`*\[\]]|(?<![^\W_])_)", r"\\\1", " ".join(str(value).split()))

@@ -1,0 +1,79 @@
+"""Calls: to PyTorch's functions, to methods of tensors and modules, and to the project's own code."""
+
+import libcst as cst
+
+from maxagent.migration import observation as tag
+from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.rules import in_place, table
+from maxagent.migration.rules.context import Context
+from maxagent.migration.rules.functional import MISSING_MODULE_METHODS
+from maxagent.migration.rules.operators import operator_name, translate
+from maxagent.migration.rules.templates import bracketed
+from maxagent.migration.rules.whitespace import with_arguments
+
+_ARRAY_LIBRARIES = ("einops.", "numpy.", "opt_einsum.")
+
+
+def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
+    if name := operator_name(context, call):
+        return in_place.as_expression(context, call) or translate(context, call, name)
+    if special := _module_method(context, call) or _introspection(context, call):
+        return special
+    return in_place.of_overwriting_layer(context, call) or _ordinary(context, call)
+
+
+def _module_method(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
+    if not isinstance(call.func, cst.Attribute) or context.project.referent(context.file, call.func):
+        return None
+    method, receiver = call.func.attr.value, context.values.of(call.func.value)
+    if method == "numel" and tag.SEQUENCE in receiver:
+        return f"math.prod({context.code(call.func.value)})"
+    is_own = method in context.project.member_names
+    if is_own or not (tag.MODULE in receiver or (not receiver and method in ("to", "cuda", "cpu", "add_module"))):
+        return None
+    if method in MISSING_MODULE_METHODS or f"Module.{method}" in table.ROWS:
+        return translate(context, call, f"Module.{method}")
+    return None
+
+
+def _introspection(context: Context, call: cst.Call) -> str | None:
+    """`hasattr`, `getattr` and `isinstance` with PyTorch as their subject."""
+    match call:
+        case cst.Call(func=cst.Name(value=function), args=[first, second, *others]):
+            namespace = context.torch_name(first.value)
+        case _:
+            return None
+    literal = second.value.evaluated_value if isinstance(second.value, cst.SimpleString) else None
+    if function == "hasattr" and namespace and literal:
+        return str(table.is_known(f"{namespace}.{literal!s}"))
+    if function == "getattr" and namespace in ("F", "torch") and not others:
+        return f"{context.support}.activation({context.code(second.value)})"
+    is_tensor_test = function == "isinstance" and context.torch_name(second.value) == "torch.Tensor"
+    if is_tensor_test and tag.VARIABLE in context.values.of(first.value):
+        return f"isinstance({context.code(first.value)}, jax.Array | nnx.Variable)"
+    return None
+
+
+def _ordinary(context: Context, call: cst.Call) -> cst.CSTNode:
+    callee, referent = context.values.of(call.func), context.project.referent(context.file, call.func)
+    is_torch_function = any(not name.startswith("nn.") for name in tag.tag_values(callee, tag.TORCH_NAME))
+    takes_arrays = tag.MODULE in callee or is_torch_function or str(referent).startswith(_ARRAY_LIBRARIES)
+    rewritten = context.descend(call)
+    arguments = [
+        new.with_changes(value=context.array_node(old.value)) if takes_arrays else new
+        for old, new in zip(call.args, rewritten.args, strict=True)
+    ]
+    kept = [one for one in arguments if not (is_torch_function and one.keyword and one.keyword.value == "inplace")]
+    passed = [f"rngs={context.stream(call)}"] if context.randomness.is_passed_to(context.file, call) else []
+    rewritten = with_arguments(rewritten.with_changes(args=arguments), kept, passed)
+    match call.func:
+        case cst.Attribute(value=base, attr=cst.Name(value="forward")) if _is_module_instance(context, base):
+            return rewritten.with_changes(func=cst.parse_expression(bracketed(context.code(base))))
+    return rewritten
+
+
+def _is_module_instance(context: Context, node: cst.BaseExpression) -> bool:
+    owner = context.file.scope_of[node].owner
+    if isinstance(owner, Scope) and owner.method("__call__"):
+        return False
+    return tag.MODULE in context.values.of(node)

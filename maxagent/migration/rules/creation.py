@@ -1,0 +1,230 @@
+"""Making arrays, converting them, and what JAX does without: devices and autograd's switches."""
+
+from maxagent.migration import observation as tag
+from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals
+
+# JAX has no 64-bit types unless they are switched on.
+DTYPES = {
+    "float32 float float64 double": "jnp.float32",
+    "float16 half": "jnp.float16",
+    "bfloat16": "jnp.bfloat16",
+    "int32 int int64 long": "jnp.int32",
+    "int16 short": "jnp.int16",
+    "int8": "jnp.int8",
+    "uint8": "jnp.uint8",
+    "bool": "jnp.bool",
+    "complex64 cfloat complex128 cdouble": "jnp.complex64",
+}
+TENSOR_TYPES = {
+    "Float Double": "jnp.float32",
+    "Half": "jnp.float16",
+    "BFloat16": "jnp.bfloat16",
+    "Long Int": "jnp.int32",
+    "Short": "jnp.int16",
+    "Char": "jnp.int8",
+    "Byte": "jnp.uint8",
+    "Bool": "jnp.bool",
+}
+_FILLS = {"zeros": "zeros", "ones": "ones", "empty": "zeros"}
+
+
+def _holds_data(call: Facts) -> bool:
+    """The old constructors take either values or sizes."""
+    is_shape = call.is_("data", tag.SIZES)
+    return call.is_("data", tag.SEQUENCE, tag.TENSOR, tag.NUMPY) and not is_shape
+
+
+def _old_constructor(names: str, dtype: str, receiver: str = "") -> list[Row]:
+    return [
+        Rule(names, f"{receiver}data", f"jnp.array(data, {dtype})", _holds_data),
+        Rule(names, receiver, f"jnp.zeros(0, {dtype})"),
+        Rule(names, f"{receiver}*size", f"jnp.zeros(size, {dtype})"),
+    ]
+
+
+CREATION: list[Row] = [
+    *(
+        row
+        for name, function in _FILLS.items()
+        for row in (
+            Rule(f"torch.{name}", "*size, dtype=...", f"jnp.{function}(size, dtype=dtype)"),
+            Rule(f"torch.{name}_like", "input, *, dtype=...", f"jnp.{function}_like(input, dtype=dtype)"),
+            Rule(f"Tensor.new_{name}", "input, *size, dtype", f"jnp.{function}(size, dtype)"),
+            Rule(f"Tensor.new_{name}", "input, *size", f"jnp.{function}(size, input.dtype)"),
+        )
+    ),
+    Rule("torch.full", "size, fill_value, *, dtype=...", "jnp.full(size, fill_value, dtype=dtype)"),
+    Rule("torch.full_like", "input, fill_value, *, dtype=...", "jnp.full_like(input, fill_value, dtype=dtype)"),
+    Rule("Tensor.new_full", "input, size, fill_value, *, dtype", "jnp.full(size, fill_value, dtype)"),
+    Rule("Tensor.new_full", "input, size, fill_value", "jnp.full(size, fill_value, input.dtype)"),
+    Rule("Tensor.new_tensor", "input, data, *, dtype", "jnp.array(data, dtype)"),
+    Rule("Tensor.new_tensor", "input, data", "jnp.array(data, input.dtype)"),
+    Rule("torch.tensor torch.scalar_tensor", "data, dtype=...", "jnp.array(data, dtype=dtype)"),
+    Rule("torch.as_tensor torch.asarray torch.from_numpy", "data, dtype=...", "jnp.asarray(data, dtype=dtype)"),
+    *_old_constructor("torch.Tensor", "jnp.float32"),
+    *(
+        row
+        for kinds, dtype in TENSOR_TYPES.items()
+        for row in _old_constructor(" ".join(f"torch.{kind}Tensor" for kind in kinds.split()), dtype)
+    ),
+    *_old_constructor("Tensor.new", "input.dtype", "input, "),
+    Rule("torch.arange", "end, *, dtype=...", "jnp.arange(end, dtype=dtype)"),
+    Rule("torch.arange", "start=0, end=None, step=..., *, dtype=...", "jnp.arange(start, end, step, dtype=dtype)"),
+    Rule(
+        "torch.range",
+        "start, end, step=1, *, dtype=jnp.float32",
+        "jnp.arange(start, end + step / 2, step).astype(dtype)",
+    ),
+    Rule("torch.linspace", "start, end, steps, *, dtype=...", "jnp.linspace(start, end, steps, dtype=dtype)"),
+    Rule(
+        "torch.logspace",
+        "start, end, steps, base=..., *, dtype=...",
+        "jnp.logspace(start, end, steps, base=base, dtype=dtype)",
+    ),
+    Rule("torch.eye", "n, m=..., *, dtype=...", "jnp.eye(n, m, dtype=dtype)"),
+    Rule("torch.hann_window", "window_length", "jnp.hanning(window_length + 1)[:-1]"),
+    Rule("torch.hamming_window", "window_length", "jnp.hamming(window_length + 1)[:-1]"),
+    Rule("Tensor.zero_", "input", "jnp.zeros_like(input)"),
+    Rule("Tensor.fill_", "input, value", "jnp.full_like(input, value)"),
+    Rule("Tensor.copy_", "input, src, non_blocking=False", "support.assign(input, src)"),
+    Rule(
+        "nn.Parameter",
+        "data, requires_grad=True",
+        "nnx.Param(data)",
+        lambda call: call.code.get("requires_grad", "True") == "True",
+        tag.VARIABLE,
+    ),
+    Rule(
+        "nn.Parameter",
+        "data, requires_grad",
+        "support.FrozenParam(data)",
+        equals("requires_grad", "False"),
+        tag.VARIABLE,
+    ),
+    Rule(
+        "nn.Parameter",
+        "data, requires_grad",
+        "support.set_trainable(nnx.Param(data), requires_grad)",
+        returns=tag.VARIABLE,
+    ),
+    Rule("nn.Parameter", "", "nnx.Param(jnp.zeros(0))", returns=tag.VARIABLE),
+    Rule("nn.Buffer", "data", "support.Buffer(data)", returns=tag.VARIABLE),
+]
+
+RANDOM: list[Row] = [
+    *(
+        row
+        for name, method in (("randn", "normal"), ("rand", "uniform"))
+        for row in (
+            Rule(f"torch.{name}", "*size, dtype=...", f"rngs.{method}(size, dtype=dtype)"),
+            Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype)"),
+            Rule(f"torch.{name}_like", "input", f"rngs.{method}(input.shape, input.dtype)"),
+        )
+    ),
+    Rule("torch.randint", "high, size, *, dtype=None", "rngs.randint(size, 0, high)"),
+    Rule("torch.randint", "low, high, size, *, dtype=None", "rngs.randint(size, low, high)"),
+    Rule("torch.randperm", "n, *, dtype=None", "rngs.permutation(n)"),
+    Rule("torch.normal", "mean=0.0, std=1.0, size=...", "support.normal(mean, std, size, rngs=rngs)"),
+    Rule("Tensor.bernoulli_", "input, p=0.5", "rngs.bernoulli(p, input.shape).astype(input.dtype)"),
+    Rule("bernoulli", "input", "rngs.bernoulli(input).astype(input.dtype)"),
+    Rule(
+        "multinomial",
+        "input, num_samples, replacement=...",
+        "support.multinomial(input, num_samples, replacement, rngs=rngs)",
+    ),
+    Rule("Tensor.normal_", "input, mean=..., std=...", "support.init_normal(input, mean=mean, std=std, rngs=rngs)"),
+    Rule("Tensor.uniform_", "input, a=..., to=...", "support.init_uniform(input, a, b=to, rngs=rngs)"),
+    Rule("Tensor.exponential_", "input, lambd=1", "rngs.exponential(input.shape, input.dtype) / lambd"),
+    Rule("Tensor.random_", "input, to", "rngs.randint(input.shape, 0, to).astype(input.dtype)"),
+    Rule("Tensor.random_", "input, start, to", "rngs.randint(input.shape, start, to).astype(input.dtype)"),
+    # A statement that seeds rebinds the stream; see `statements.py`.
+    Rule("torch.manual_seed torch.random.manual_seed", "seed", "(rngs := nnx.Rngs(seed))", returns=tag.OTHER),
+]
+
+INITIALISERS: list[Row] = [
+    *(
+        Same(f"init.{name}_ init.{name}", f"init_{name}")
+        for name in (
+            "constant zeros ones eye dirac uniform normal trunc_normal orthogonal xavier_uniform xavier_normal "
+            "kaiming_uniform kaiming_normal"
+        ).split()
+    ),
+    Same("timm.layers.trunc_normal_ timm.models.layers.trunc_normal_", "init_trunc_normal"),
+    Same("init.calculate_gain", "calculate_gain", returns=tag.FLOAT),
+    Same("init._calculate_fan_in_and_fan_out", "fans", returns=tag.SEQUENCE),
+    Same("init._calculate_correct_fan", "fan", returns=tag.INT),
+]
+
+CONVERSIONS: list[Row] = [
+    *(
+        Rule(" ".join(f"Tensor.{kind.lower()}" for kind in kinds.split()), "input", f"input.astype({dtype})")
+        for kinds, dtype in TENSOR_TYPES.items()
+    ),
+    Rule("Tensor.type_as", "input, other", "input.astype(other.dtype)"),
+    Rule("Tensor.type", "input", "input.dtype", returns=tag.DTYPE),
+    Rule("Tensor.type", "input, dtype", "input.astype(dtype)"),
+    Rule("Tensor.to", "input, other", "input.astype(other.dtype)", lambda call: call.is_("other", tag.TENSOR)),
+    Rule(
+        "Tensor.to",
+        "input, dtype",
+        "input.astype(dtype)",
+        lambda call: call.is_("dtype", tag.DTYPE) or "dtype" in call.code["dtype"],
+    ),
+    Rule("Tensor.to Tensor.cuda", "input, device=None", "input"),
+    Rule("Tensor.to", "input, device=None, dtype=None", "input.astype(dtype)"),
+    Rule("clone Tensor.contiguous Tensor.cpu Tensor.pin_memory Tensor.to_dense", "input", "input"),
+    Rule("torch.autograd.Variable", "data, requires_grad=False, volatile=False", "data"),
+    Rule("detach", "input", "jax.lax.stop_gradient(input)"),
+    Rule("Tensor.item", "input", "input.item()", returns=tag.FLOAT),
+    Rule("Tensor.tolist", "input", "input.tolist()", returns=tag.SEQUENCE),
+    Rule("Tensor.numpy", "input", "np.array(input)", returns=tag.NUMPY),
+    Rule("torch.is_tensor", "obj", "isinstance(obj, jax.Array | nnx.Variable)", returns=tag.INT),
+    Rule("is_floating_point", "input", "jnp.issubdtype(input.dtype, jnp.floating)", returns=tag.INT),
+    Rule("is_complex", "input", "jnp.iscomplexobj(input)", returns=tag.INT),
+    Rule("torch.finfo", "type=jnp.float32", "jnp.finfo(type)", returns=tag.OTHER),
+    Rule("torch.iinfo", "type", "jnp.iinfo(type)", returns=tag.OTHER),
+    Rule("torch.promote_types", "type1, type2", "jnp.promote_types(type1, type2)", returns=tag.DTYPE),
+    Rule("torch.get_default_dtype", "", "jnp.float32", returns=tag.DTYPE),
+]
+
+RUNTIME: list[Row] = [
+    Rule("torch.device", "*type", "jax.devices()[0]", returns=tag.DEVICE),
+    Rule("Tensor.get_device", "input", "jax.devices()[0]", returns=tag.DEVICE),
+    Rule("torch.cuda.current_device", "", "0", returns=tag.INT),
+    Rule("torch.cuda.is_available", "", "jax.default_backend() == 'gpu'", returns=tag.INT),
+    Rule("torch.cuda.device_count", "", "jax.device_count()", returns=tag.INT),
+    Rule(
+        "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export torch.is_autocast_enabled "
+        "torch.compiler.is_compiling torch._C._get_tracing_state torch.backends.mps.is_available "
+        "torch.distributed.is_available torch.distributed.is_initialized",
+        "",
+        "False",
+        returns=tag.INT,
+    ),
+    Rule(
+        "torch.cuda.synchronize torch.cuda.empty_cache torch.cuda.manual_seed torch.cuda.manual_seed_all "
+        "torch.cuda.set_device torch.set_num_threads torch.set_printoptions",
+        "*args",
+        "None",
+        returns=tag.NONE,
+    ),
+    Rule("torch.jit.script torch.compile", "model", "model", returns=tag.OTHER),
+    Rule("torch.jit.annotate", "the_type, the_value", "the_value"),
+    Same("torch.utils.checkpoint.checkpoint", "checkpoint"),
+]
+
+VALUES = {
+    **{f"torch.{name}": dtype for names, dtype in DTYPES.items() for name in names.split()},
+    **{f"torch.{kind}Tensor": dtype for kinds, dtype in TENSOR_TYPES.items() for kind in kinds.split()},
+    **{f"torch.{name}": f"jnp.{name}" for name in ("pi", "e", "inf", "nan", "newaxis", "dtype")},
+    "torch.Tensor": "jax.Array",
+    "torch.autograd.Variable": "jax.Array",
+    "torch.Size": "tuple",
+    "torch.device": "jax.Device",
+    "torch.__version__": "'2.6.0'",  # Version checks take the branch whose behaviour the rules follow.
+    "nn.Parameter": "nnx.Param",
+    "torch.jit.ScriptModule": "support.Module",
+    "torch.autograd.Function": "support.Function",
+    "nn.utils.rnn.PackedSequence": "support.PackedSequence",
+    **{f"nn.common_types._size_{rank}_t": "int | tuple" for rank in (1, 2, 3, "any")},
+}

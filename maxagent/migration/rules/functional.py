@@ -1,0 +1,96 @@
+"""`torch.nn.functional` and `torch.nn.utils`. Layers need no rows: the support library's classes are the table."""
+
+from maxagent.migration import observation as tag
+from maxagent.migration.rules.rule import Row, Rule, Same, equals
+
+_IN_JAX = {
+    "F.relu relu": "relu",
+    "F.relu6": "relu6",
+    "F.selu torch.selu": "selu",
+    "F.silu": "silu",
+    "F.mish": "mish",
+    "F.sigmoid sigmoid torch.special.expit": "sigmoid",
+    "F.logsigmoid": "log_sigmoid",
+    "F.hardswish": "hard_swish",
+    "F.hardsigmoid": "hard_sigmoid",
+    "F.softsign": "soft_sign",
+}
+_IN_SUPPORT = (
+    "leaky_relu hardtanh hardshrink softshrink tanhshrink threshold prelu gumbel_softmax linear bilinear embedding "
+    "layer_norm rms_norm group_norm batch_norm instance_norm local_response_norm normalize pad interpolate grid_sample "
+    "affine_grid pixel_shuffle pixel_unshuffle channel_shuffle unfold fold dropout cosine_similarity pairwise_distance "
+    "scaled_dot_product_attention one_hot mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy "
+    "binary_cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss soft_margin_loss kl_div "
+    "margin_ranking_loss hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"
+)
+_POOLS = "max_pool max_unpool avg_pool lp_pool adaptive_avg_pool adaptive_max_pool"
+_RANKS = (1, 2, 3)
+_TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
+
+FUNCTIONAL: list[Row] = [
+    *(Rule(names, "input, inplace=False", f"jax.nn.{function}(input)") for names, function in _IN_JAX.items()),
+    Rule("F.tanh", "input", "jnp.tanh(input)"),
+    Rule("F.elu", "input, alpha=..., inplace=False", "jax.nn.elu(input, alpha)"),
+    Rule("F.celu torch.celu", "input, alpha=..., inplace=False", "jax.nn.celu(input, alpha)"),
+    Rule("F.glu", "input, dim=...", "jax.nn.glu(input, axis=dim)"),
+    Rule("F.gelu", "input", "jax.nn.gelu(input, approximate=False)"),
+    Rule("F.gelu", "input, approximate", "jax.nn.gelu(input, approximate=True)", equals("approximate", "'tanh'")),
+    Same("F.gelu", "gelu"),
+    Rule("F.softplus", "input", "jax.nn.softplus(input)"),
+    Same("F.softplus", "softplus"),
+    *(
+        row
+        for name in ("softmax", "log_softmax")
+        for row in (
+            Rule(f"F.{name} {name}", "input, dim, _stacklevel=3", f"jax.nn.{name}(input, axis=dim)"),
+            Rule(f"F.{name} {name}", "input, dim, *, dtype", f"jax.nn.{name}(input.astype(dtype), axis=dim)"),
+            Rule(f"F.{name}", "input", f"jax.nn.{name}(input, axis=1)", lambda call: call.rank("input") in (2, 4, 5)),
+            Rule(f"F.{name}", "input", f"jax.nn.{name}(input, axis=support.implicit_softmax_axis(input))"),
+        )
+    ),
+    Rule("F.softmin", "input, dim", "jax.nn.softmax(-input, axis=dim)"),
+    *(
+        Same(f"F.{name} torch.{name}", name)
+        for name in _IN_SUPPORT.split()
+        if name not in ("batch_norm", "dropout", "embedding")
+    ),
+    *(Same(f"F.{name}", name) for name in ("batch_norm", "dropout", "embedding")),
+    Same("F.multi_head_attention_forward", "multi_head_attention_forward", returns=tag.TENSORS),
+    Same("F.upsample F.upsample_nearest", "interpolate"),
+    Same("F.upsample_bilinear", "interpolate", "mode='bilinear', align_corners=True"),
+    *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name) for name in ("conv", "conv_transpose") for rank in _RANKS),
+    *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name, f"rank={rank}") for name in _POOLS.split() for rank in _RANKS),
+    *(Same(f"F.dropout{rank}d", "dropout", f"rank={rank}") for rank in _RANKS),
+    *(
+        Rule(f"nn.utils.{name}", "x", f"support.per_axis(x, {rank})", returns=tag.SEQUENCE)
+        for name, rank in _TUPLES.items()
+    ),
+    Rule("timm.layers.to_2tuple timm.models.layers.to_2tuple", "x", "support.per_axis(x, 2)", returns=tag.SEQUENCE),
+    Rule("nn.utils._ntuple", "n", "lambda size: support.per_axis(size, n)", returns=tag.OTHER),
+    Same("nn.utils.weight_norm", "weight_norm", returns=tag.MODULE),
+    Same("nn.utils.spectral_norm", "spectral_norm", returns=tag.MODULE),
+    Same("nn.utils.rnn.pack_padded_sequence", "pack_padded_sequence", returns=tag.OTHER),
+    Same("nn.utils.rnn.pad_packed_sequence", "pad_packed_sequence", returns=tag.TENSORS),
+    Same("nn.utils.rnn.pad_sequence", "pad_sequence"),
+]
+
+# Methods of modules. Those not listed here, such as `parameters` and `train`, are on the support library's `Module`.
+MODULE_METHODS: list[Row] = [
+    Rule("Module.add_module Module.register_module", "input, name, module", "setattr(input, name, module)"),
+    Rule("Module.register_parameter", "input, name, param", "setattr(input, name, param)"),
+    Rule("Module.requires_grad_", "input, requires_grad=...", "support.set_trainable(input, requires_grad)"),
+    Rule("Module.to", "input, dtype", "support.cast_module(input, dtype)", lambda call: call.is_("dtype", tag.DTYPE)),
+    Rule("Module.to Module.cuda", "input, device=None", "input"),
+    Rule("Module.to", "input, device=None, dtype=None", "support.cast_module(input, dtype)"),
+    Rule("Module.cpu Module.share_memory", "input", "input"),
+    Rule("Module.float Module.double", "input", "support.cast_module(input, jnp.float32)"),
+    Rule("Module.half", "input", "support.cast_module(input, jnp.float16)"),
+    Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
+]
+MISSING_MODULE_METHODS = frozenset(
+    (
+        "zero_grad register_forward_hook register_forward_pre_hook register_backward_hook "
+        "register_full_backward_hook _register_load_state_dict_pre_hook _register_state_dict_hook "
+        "get_submodule get_parameter"
+    ).split()
+)

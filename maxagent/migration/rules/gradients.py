@@ -1,0 +1,56 @@
+"""`with` blocks and decorators that switch PyTorch's modes."""
+
+import libcst as cst
+
+from maxagent.migration.rules.context import Context, code_of
+
+_NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad"})
+# These change how PyTorch runs code, and not what it computes in float32.
+_WITHOUT_EFFECT = frozenset(
+    (
+        "torch.enable_grad torch.autocast torch.amp.autocast torch.cuda.amp.autocast torch.cuda.device "
+        "torch.device torch.cuda.device_of torch.autograd.profiler.record_function "
+        "torch.profiler.record_function torch.backends.cuda.sdp_kernel torch.backends.cudnn.flags "
+        "nn.attention.sdpa_kernel torch.compile torch.jit.script torch.jit.script_method torch.jit.export "
+        "torch.jit.ignore torch.jit.unused torch.fx.wrap torch.compiler.disable "
+        "torch.autograd.once_differentiable torch.amp.custom_fwd torch.amp.custom_bwd "
+        "torch.cuda.amp.custom_fwd torch.cuda.amp.custom_bwd"
+    ).split()
+)
+
+
+def _switch_name(context: Context, node: cst.BaseExpression) -> str | None:
+    return context.torch_name(node.func if isinstance(node, cst.Call) else node)
+
+
+def is_no_grad(context: Context, node: cst.BaseExpression) -> bool:
+    name = _switch_name(context, node)
+    return name in _NO_GRAD or (name == "torch.set_grad_enabled" and code_of(node).endswith("(False)"))
+
+
+def is_dropped(context: Context, node: cst.BaseExpression) -> bool:
+    return is_no_grad(context, node) or _switch_name(context, node) in _WITHOUT_EFFECT
+
+
+def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
+    """Whether `node` lies in a `with torch.no_grad()` that a gradient could otherwise flow through."""
+    scope = context.file.scope_of[node]
+    if not scope.is_function or scope.name == "__init__":
+        return False
+    blocks = (one for one in context.file.ancestors(node) if isinstance(one, cst.With))
+    return any(is_no_grad(context, item.item) for block in blocks for item in block.items)
+
+
+def rewrite_decorators(context: Context, node: cst.FunctionDef | cst.ClassDef) -> list[cst.Decorator]:
+    decorators = []
+    for decorator in node.decorators:
+        if is_no_grad(context, decorator.decorator):
+            decorators.append(decorator.with_changes(decorator=cst.parse_expression(f"{context.support}.no_grad")))
+        elif is_dropped(context, decorator.decorator):
+            continue
+        elif name := _switch_name(context, decorator.decorator):
+            stand_in = f"{context.untranslated(decorator.decorator, name)}.decorator"
+            decorators.append(decorator.with_changes(decorator=cst.parse_expression(stand_in)))
+        else:
+            decorators.append(context.rewrite(decorator))
+    return decorators

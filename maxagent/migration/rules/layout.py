@@ -1,0 +1,181 @@
+"""Shapes, joining and splitting, and indexing."""
+
+from maxagent.migration import observation as tag
+from maxagent.migration.rules.rule import Facts, Row, Rule, equals
+
+
+def _drops_one_axis(call: Facts) -> bool:
+    before, after = call.rank("input"), call.rank()
+    return before is not None and after == before - 1 and call.is_("dim", tag.INT)
+
+
+SHAPES: list[Row] = [
+    Rule("Tensor.size", "input", "input.shape", returns=tag.SEQUENCE),
+    Rule("Tensor.size", "input, dim", "input.shape[dim]", returns=tag.INT),
+    Rule("Tensor.dim Tensor.ndimension", "input", "input.ndim", returns=tag.INT),
+    Rule("numel Tensor.nelement", "input", "input.size", returns=tag.INT),
+    Rule("Tensor.element_size", "input", "input.itemsize", returns=tag.INT),
+    Rule("Tensor.is_contiguous", "input", "True", returns=tag.INT),
+    Rule("torch.Size", "sizes", "tuple(sizes)", returns=tag.SEQUENCE),
+    Rule("Tensor.view", "input, dtype", "input.view(dtype)", lambda call: call.is_("dtype", tag.DTYPE)),
+    Rule("Tensor.view", "input, *size", "input.reshape(*size)"),
+    Rule("reshape Tensor.resize", "input, *shape", "input.reshape(*shape)"),
+    Rule("Tensor.view_as Tensor.reshape_as Tensor.resize_as", "input, other", "input.reshape(other.shape)"),
+    Rule("flatten ravel", "input", "input.ravel()"),
+    Rule("flatten", "input, start_dim=0, end_dim=...", "support.flatten(input, start_dim, end_dim)"),
+    Rule("unflatten", "input, dim, sizes", "support.unflatten(input, dim, sizes)"),
+    Rule("squeeze", "input", "input.squeeze()"),
+    Rule("squeeze", "input, dim", "input.squeeze(dim)", _drops_one_axis),
+    Rule("squeeze", "input, dim", "support.squeeze(input, dim)"),
+    Rule("unsqueeze", "input, dim", "input[None]", equals("dim", "0")),
+    Rule("unsqueeze", "input, dim", "input[:, None]", equals("dim", "1")),
+    Rule("unsqueeze", "input, dim", "input[..., None]", equals("dim", "-1")),
+    Rule("unsqueeze", "input, dim", "jnp.expand_dims(input, dim)"),
+    Rule("transpose swapaxes swapdims", "input, dim0, dim1", "input.swapaxes(dim0, dim1)"),
+    Rule("permute", "input, *dims", "input.transpose(*dims)"),
+    Rule("t", "input", "input.T"),
+    Rule("movedim moveaxis", "input, source, destination", "jnp.moveaxis(input, source, destination)"),
+    Rule("Tensor.expand broadcast_to", "input, *size", "support.expand(input, size)"),
+    Rule("Tensor.expand_as", "input, other", "jnp.broadcast_to(input, other.shape)"),
+    Rule("torch.broadcast_tensors", "*tensors", "jnp.broadcast_arrays(*tensors)", returns=tag.TENSORS),
+    Rule("torch.broadcast_shapes", "*shapes", "jnp.broadcast_shapes(*shapes)", returns=tag.SEQUENCE),
+    Rule("Tensor.repeat tile", "input, *dims", "jnp.tile(input, dims)"),
+    Rule("repeat_interleave", "input, repeats, dim=...", "jnp.repeat(input, repeats, axis=dim)"),
+    Rule("flip", "input, *dims", "jnp.flip(input, dims)"),
+    Rule("fliplr", "input", "jnp.fliplr(input)"),
+    Rule("flipud", "input", "jnp.flipud(input)"),
+    Rule("roll", "input, shifts, dims=...", "jnp.roll(input, shifts, axis=dims)"),
+    Rule("rot90", "input, k=..., dims=...", "jnp.rot90(input, k=k, axes=dims)"),
+    Rule("tril", "input, diagonal=...", "jnp.tril(input, k=diagonal)"),
+    Rule("triu", "input, diagonal=...", "jnp.triu(input, k=diagonal)"),
+    Rule("diag", "input, diagonal=...", "jnp.diag(input, k=diagonal)"),
+    Rule("diagflat", "input, offset=...", "jnp.diagflat(input, k=offset)"),
+    Rule("diag_embed", "input, offset=...", "support.diag_embed(input, offset)"),
+    Rule(
+        "diagonal",
+        "input, offset=..., dim1=..., dim2=...",
+        "jnp.diagonal(input, offset=offset, axis1=dim1, axis2=dim2)",
+    ),
+    Rule("Tensor.unfold", "input, dimension, size, step", "support.sliding_windows(input, dimension, size, step)"),
+    *(Rule(f"torch.atleast_{rank}d", "input", f"jnp.atleast_{rank}d(input)") for rank in (1, 2, 3)),
+]
+
+JOINING: list[Row] = [
+    Rule(
+        "torch.cat torch.concat torch.concatenate",
+        "tensors, dim=...",
+        "support.concatenate(tensors, axis=dim)",
+        lambda call: call.is_("tensors", tag.EMPTY),
+    ),
+    Rule("torch.cat torch.concat torch.concatenate", "tensors, dim=...", "jnp.concatenate(tensors, axis=dim)"),
+    Rule("torch.stack", "tensors, dim=...", "jnp.stack(tensors, axis=dim)"),
+    *(
+        Rule(f"torch.{name}", "tensors", f"jnp.{name}(tensors)")
+        for name in ("hstack", "vstack", "dstack", "column_stack")
+    ),
+    Rule("torch.block_diag", "*tensors", "jax.scipy.linalg.block_diag(*tensors)"),
+    Rule("torch.cartesian_prod", "*tensors", "support.cartesian_prod(*tensors)"),
+    Rule(
+        "Tensor.split", "input, split_size, dim=...", "support.split(input, split_size, axis=dim)", returns=tag.TENSORS
+    ),
+    Rule(
+        "torch.split",
+        "tensor, split_size_or_sections, dim=...",
+        "support.split(tensor, split_size_or_sections, axis=dim)",
+        returns=tag.TENSORS,
+    ),
+    Rule("chunk", "input, chunks, dim=...", "support.chunk(input, chunks, axis=dim)", returns=tag.TENSORS),
+    Rule(
+        "tensor_split",
+        "input, indices_or_sections, dim=...",
+        "jnp.array_split(input, indices_or_sections, axis=dim)",
+        returns=tag.TENSORS,
+    ),
+    Rule("unbind", "input, dim=...", "jnp.unstack(input, axis=dim)", returns=tag.TENSORS),
+    Rule(
+        "torch.meshgrid",
+        "tensors, *, indexing='ij'",
+        "jnp.meshgrid(*tensors, indexing=indexing)",
+        lambda call: call.is_("tensors", tag.SEQUENCE),
+        tag.TENSORS,
+    ),
+    Rule("torch.meshgrid", "*tensors, indexing='ij'", "jnp.meshgrid(*tensors, indexing=indexing)", returns=tag.TENSORS),
+]
+
+INDEXING: list[Row] = [
+    Rule("torch.where", "condition, input, other", "jnp.where(condition, input, other)"),
+    Rule("torch.where", "condition", "jnp.nonzero(condition)", returns=tag.TENSORS),
+    Rule("Tensor.where", "input, condition, other", "jnp.where(condition, input, other)"),
+    Rule(
+        "masked_fill",
+        "input, mask, value",
+        "jnp.where(mask, value, input)",
+        lambda call: not call.is_("input", tag.BOOLEAN, tag.INTEGRAL),
+    ),
+    Rule("masked_fill", "input, mask, value", "jnp.where(mask, jnp.array(value, input.dtype), input)"),
+    Rule("masked_select", "input, mask", "support.masked_select(input, mask)"),
+    Rule("masked_scatter", "input, mask, source", "support.masked_scatter(input, mask, source)"),
+    Rule("nonzero", "input, *, as_tuple", "jnp.nonzero(input)", equals("as_tuple", "True"), tag.TENSORS),
+    Rule(
+        "nonzero argwhere",
+        "input, *, as_tuple=False",
+        "jnp.argwhere(input)",
+        lambda call: call.code.get("as_tuple", "False") == "False",
+    ),
+    Rule("narrow", "input, dim, start, length", "support.narrow(input, dim, start, length)"),
+    Rule("select index_select", "input, dim, index", "jnp.take(input, index, axis=dim)"),
+    Rule("take", "input, index", "jnp.take(input, index)"),
+    Rule("take_along_dim", "input, indices, dim=None", "jnp.take_along_axis(input, indices, axis=dim)"),
+    Rule("gather", "input, dim, index", "support.gather(input, dim, index)"),
+    Rule("scatter", "input, dim, index, src, *, reduce=...", "support.scatter(input, dim, index, src, reduce=reduce)"),
+    Rule("scatter", "input, dim, index, value", "support.scatter(input, dim, index, value)"),
+    Rule("scatter_add", "input, dim, index, src", "support.scatter(input, dim, index, src, reduce='add')"),
+    Rule(
+        "scatter_reduce",
+        "input, dim, index, src, reduce, *, include_self=...",
+        "support.scatter(input, dim, index, src, reduce, include_self=include_self)",
+    ),
+    Rule("index_add", "input, dim, index, source", "support.along_axis(input, dim, index).add(source)"),
+    Rule("index_copy", "input, dim, index, source", "support.along_axis(input, dim, index).set(source)"),
+    Rule("index_fill", "input, dim, index, value", "support.along_axis(input, dim, index).set(value)"),
+    Rule("index_put", "input, indices, values", "input.at[tuple(indices)].set(values)"),
+    Rule("Tensor.fill_diagonal_", "input, fill_value", "jnp.fill_diagonal(input, fill_value, inplace=False)"),
+    Rule(
+        "sort",
+        "input, dim=..., descending=..., stable=True",
+        "support.sort(input, axis=dim, descending=descending)",
+        returns=tag.TENSORS,
+    ),
+    Rule(
+        "argsort", "input, dim=..., descending=..., stable=True", "jnp.argsort(input, axis=dim, descending=descending)"
+    ),
+    Rule(
+        "topk",
+        "input, k, dim=..., largest=..., sorted=True",
+        "support.top_k(input, k, axis=dim, largest=largest)",
+        returns=tag.TENSORS,
+    ),
+    Rule(
+        "kthvalue",
+        "input, k, dim=..., keepdim=...",
+        "support.kth_value(input, k, axis=dim, keepdims=keepdim)",
+        returns=tag.TENSORS,
+    ),
+    Rule(
+        "unique",
+        "input, sorted=True, return_inverse=..., return_counts=..., dim=...",
+        "jnp.unique(input, return_inverse=return_inverse, return_counts=return_counts, axis=dim)",
+    ),
+    Rule("bincount", "input, weights=..., minlength=...", "jnp.bincount(input, weights=weights, minlength=minlength)"),
+    Rule("torch.bucketize", "input, boundaries, *, right=False", "jnp.digitize(input, boundaries, right=not right)"),
+    Rule(
+        "torch.searchsorted",
+        "sorted_sequence, input",
+        "jnp.searchsorted(sorted_sequence, input)",
+        lambda call: call.rank("sorted_sequence") == 1,
+    ),
+    *(
+        Rule(f"torch.{name}_indices", "row, col, offset=0", f"jnp.array(np.{name}_indices(row, offset, col))")
+        for name in ("tril", "triu")
+    ),
+]

@@ -1,0 +1,130 @@
+"""Applying the tables' rows to a call."""
+
+import ast
+
+import libcst as cst
+
+from maxagent.migration import emit
+from maxagent.migration.rules import table
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.rule import Facts, Rule, Same
+from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, fill
+from maxagent.migration.rules.whitespace import realigned, with_arguments
+
+
+def operator_name(context: Context, call: cst.Call) -> str | None:
+    """The short name of the PyTorch function or tensor method that is called, if one is."""
+    if name := context.torch_name(call.func):
+        # `nn.Conv2d.__init__(self)` is an attribute of a class that migrated code has too.
+        is_member = name.startswith("nn.") and name.split(".")[1] in emit.layer_names() and name.count(".") > 1
+        return None if is_member else name
+    if isinstance(call.func, cst.Attribute) and context.values.is_tensor_method(call):
+        return f"Tensor.{call.func.attr.value}"
+    return None
+
+
+def receiver_of(context: Context, call: cst.Call) -> cst.BaseExpression | None:
+    is_method = isinstance(call.func, cst.Attribute) and not context.torch_name(call.func)
+    return call.func.value if is_method else None  # type: ignore[attr-defined]
+
+
+def translate(context: Context, call: cst.Call, name: str, subject: str | None = None) -> cst.CSTNode | str:
+    """`subject`, if given, is the code of the first argument."""
+    receiver = receiver_of(context, call)
+    for row in table.rows_for(name):
+        if isinstance(row, Same):
+            if renamed := _renamed(context, call, row, subject):
+                return renamed
+        elif (code := _filled(context, call, row, receiver, subject)) is not None:
+            return code
+    what = f"this form of {name}" if table.rows_for(name) else name
+    if _runs_at_import(context, call):
+        return context.untranslated(call, " ".join(code_of(call).split()))
+    arguments = [context.code(receiver)] if receiver else []
+    arguments += [context.code(one.with_changes(comma=cst.MaybeSentinel.DEFAULT)) for one in call.args]
+    return f"{context.untranslated(call, what)}({', '.join(arguments)})"
+
+
+def _runs_at_import(context: Context, call: cst.Call) -> bool:
+    """A constant or a default that cannot be translated should raise when it is used, not stop the import."""
+    is_stored = isinstance(context.parent(call), cst.Assign | cst.AnnAssign | cst.Param | cst.DictElement)
+    return is_stored and not context.file.scope_of[call].is_function
+
+
+def _filled(
+    context: Context, call: cst.Call, rule: Rule, receiver: cst.BaseExpression | None, subject: str | None
+) -> str | None:
+    # Binding comes first and on the original code, so that arguments which are dropped are never rewritten.
+    given = [*([cst.Arg(receiver)] if receiver else []), *call.args]
+    originals = {
+        id(argument): (argument, one.value)
+        for one in given
+        for argument in [
+            Argument(
+                code_of(one.value), context.values.of(one.value), one.keyword.value if one.keyword else None, one.star
+            )
+        ]
+    }
+    bound = bind(rule, [argument for argument, _ in originals.values()])
+    if bound is None:
+        return None
+    single = {name: value for name, value in bound.items() if isinstance(value, Argument)}
+    facts = Facts(
+        {name: value.tags for name, value in single.items()},
+        {name: value.code for name, value in single.items()},
+        context.values.observed(call),
+    )
+    if rule.when and not rule.when(facts):
+        return None
+
+    keeps_variables = rule.names.startswith("Module.")
+
+    def rewritten(name: str, argument: Argument) -> Argument:
+        if id(argument) not in originals or name not in rule.mentions:
+            return argument
+        node = originals[id(argument)][1]
+        if subject is not None and node is given[0].value:
+            return Argument(subject)
+        is_measured = f"{name}.shape" in rule.template or rule.template in (f"{name}.size", f"{name}.ndim")
+        as_is = keeps_variables or (is_measured and rule.template.count(name) == 1)
+        new = context.rewrite(node) if as_is else context.array_node(node)
+        if isinstance(new, cst.BinaryOperation | cst.Comparison) and "\n" not in code_of(new):
+            new = new.with_changes(lpar=(), rpar=())  # The template brackets it again if it must.
+        is_bare_generator = isinstance(new, cst.GeneratorExp) and not new.lpar
+        return Argument(f"({code_of(new)})" if is_bare_generator else code_of(new), argument.tags, star=argument.star)
+
+    filled: Bound = {
+        name: [rewritten(name, one) for one in value] if isinstance(value, list) else rewritten(name, value)
+        for name, value in bound.items()
+    }
+    spacing = code_of(call.func.dot.whitespace_before) if receiver else ""  # type: ignore[attr-defined]
+    names = {"support": context.support, "rngs": context.stream(call)}
+    return fill(rule, filled, names, as_method=receiver is not None, dot_spacing=spacing)
+
+
+def _renamed(context: Context, call: cst.Call, row: Same, subject: str | None) -> cst.Call | None:
+    arguments, kept = [], []
+    for index, argument in enumerate(call.args):
+        keyword = argument.keyword.value if argument.keyword else None
+        if keyword in IGNORED_KEYWORDS:
+            arguments.append(argument)
+            continue
+        if keyword and not emit.accepts(row.function, keyword):
+            if code_of(argument.value) not in ("None", "False", "0"):
+                return None
+            arguments.append(argument)  # An option that the support library lacks, switched off.
+            continue
+        if index == 0 and subject is not None:
+            value = cst.parse_expression(subject)
+        elif index == 0 and row.takes_array:
+            value = context.array_node(argument.value)
+        else:
+            value = context.rewrite(argument.value)
+        arguments.append(argument.with_changes(value=value))
+        kept.append(arguments[-1])
+    extra = [ast.unparse(one) for one in ast.parse(f"f({row.extra})").body[0].value.keywords]  # type: ignore[attr-defined]
+    extra += [f"rngs={context.stream(call)}"] if row.draws else []
+    function = cst.Attribute(cst.Name(context.support), cst.Name(row.function))
+    renamed = with_arguments(call.with_changes(func=function, args=arguments), kept, extra)
+    shift = len(code_of(function)) - len(code_of(call.func))
+    return renamed.with_changes(args=realigned(renamed.args, call.whitespace_before_args, shift))

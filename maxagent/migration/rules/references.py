@@ -1,0 +1,181 @@
+"""Names and attributes that are not called, subscripts, and operators."""
+
+import libcst as cst
+
+from maxagent.migration import emit
+from maxagent.migration import observation as tag
+from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.rules import table
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.creation import VALUES
+from maxagent.migration.rules.rule import Rule, Same
+from maxagent.migration.rules.templates import Argument, Bound, bracketed, fill
+
+_SHARED_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "T", "mT", "real", "imag", "itemsize", "nbytes", "__class__"})
+_TENSOR_ATTRIBUTES = {
+    "device": "jax.devices()[0]",
+    "is_cuda": "jax.default_backend() == 'gpu'",
+    "is_sparse": "False",
+    "volatile": "False",
+}
+_RANKED_PARTS = {"0": "", "values": "", "1": "arg", "indices": "arg"}
+
+
+def rewrite_name(context: Context, node: cst.Name) -> str | None:
+    name = context.torch_name(node) if node in context.file.parents else None
+    return _torch_value(context, node, name) if name else None
+
+
+def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | str | None:
+    attribute, base = node.attr.value, context.values.of(node.value)
+    if name := context.torch_name(node):
+        holder = context.torch_name(node.value) or ""
+        if holder.removeprefix("nn.") in emit.layer_names() or attribute == "__dict__":
+            return f"{context.code(node.value)}.{'__call__' if attribute == 'forward' else attribute}"
+        return _torch_value(context, node, name)
+    if attribute == "forward" and _was_renamed(context, node):
+        return context.descend(node).with_changes(attr=cst.Name("__call__"))
+    if node in context.file.stores:
+        return None
+    if attribute == "type" and tag.DEVICE in base:
+        return "jax.default_backend()"
+    if attribute == "is_floating_point" and tag.DTYPE in base:
+        return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
+    if part := _part_of_ranked(context, node.value, attribute):
+        return part
+    if tag.TENSOR in base or (attribute in ("requires_grad", "is_cuda") and not base):
+        return _tensor_attribute(context, node)
+    if attribute == "device" and not base and attribute not in context.project.member_names:
+        return (
+            _TENSOR_ATTRIBUTES[attribute]
+            if context.file.scope_of[node].owner in context.project.module_family
+            else None
+        )
+    return None
+
+
+def _was_renamed(context: Context, node: cst.Attribute) -> bool:
+    owner, referent = context.file.scope_of[node].owner, context.project.referent(context.file, node.value)
+    if isinstance(referent, Scope):
+        return referent in context.project.module_family
+    if owner is not None and (owner.method("__call__") or owner not in context.project.module_family):
+        return False
+    tags = context.values.of(node.value)
+    return tag.MODULE in tags or not tags or code_of(node.value).startswith("super(")
+
+
+def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
+    attribute = node.attr.value
+    if attribute in _SHARED_ATTRIBUTES:
+        return None
+    if attribute in _TENSOR_ATTRIBUTES:
+        return _TENSOR_ATTRIBUTES[attribute]
+    if attribute == "requires_grad":
+        return f"isinstance({context.code(node.value)}, nnx.Param)"
+    if attribute != "data":
+        return context.untranslated(node, f"Tensor.{attribute}")
+    # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
+    function = context.file.scope_of[node].outermost_function
+    parent = context.parent(node)
+    is_measured = isinstance(parent, cst.Attribute) and parent.attr.value in (*_SHARED_ATTRIBUTES, "size", "new", "dim")
+    is_handed_on = isinstance(parent, cst.Arg | cst.Assign) and context.values.is_variable(node.value)
+    if is_measured or function.name == "__init__" or (is_handed_on and function.name != "forward"):
+        return context.code(node.value)
+    return f"jax.lax.stop_gradient({context.array(node.value)})"
+
+
+def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
+    in_annotation = any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
+    if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
+        return "jax.Array"
+    if name in VALUES:
+        return VALUES[name].replace("support.", f"{context.support}.")
+    if name == "nn":
+        context.needs_all_layers = True
+        return context.support
+    rows = table.rows_for(name)
+    if not rows:
+        return "object" if in_annotation else context.untranslated(node, name)
+    same = next((row for row in rows if isinstance(row, Same)), None)
+    if same is not None:
+        function = f"{context.support}.{same.function}"
+        return f"functools.partial({function}, {same.extra})" if same.extra else function
+    return _as_function(context, next(row for row in rows if isinstance(row, Rule) and not row.when), name)
+
+
+def _is_class_test(context: Context, node: cst.CSTNode) -> bool:
+    call = next((one for one in context.file.ancestors(node) if isinstance(one, cst.Call)), None)
+    return call is not None and code_of(call.func) == "isinstance"
+
+
+def _as_function(context: Context, rule: Rule, name: str) -> str:
+    """A function that is passed around, not called, becomes one with PyTorch's parameters."""
+    used = [parameter.arg for parameter in rule.parameters.args if parameter.arg in rule.mentions]
+    required = [parameter for parameter in used if parameter not in rule.defaults]
+    # Only defaults that the template knows, or that reductions share, can be offered.
+    defaults = {"dim": "0" if "tensors" in used else "None", "keepdim": "False"} if name not in ("F.glu",) else {}
+    optional = {
+        one: defaults.get(one) if rule.defaults[one] == "..." else rule.defaults[one]
+        for one in used
+        if one not in required
+    }
+    parameters = [*required, *(f"{one}={default}" for one, default in optional.items() if default)]
+    bound: Bound = {parameter.split("=")[0]: Argument(parameter.split("=")[0]) for parameter in parameters}
+    if rule.parameters.vararg:
+        parameters.append(f"*{rule.parameters.vararg.arg}")
+        bound[rule.parameters.vararg.arg] = [Argument(rule.parameters.vararg.arg, star="*")]
+    body = fill(rule, bound, {"support": context.support, "rngs": f"{context.support}.make_rngs()"})
+    function, _, arguments = body.partition("(")
+    is_renaming = arguments == f"{', '.join(parameters)})" and function.startswith(("jnp.", "jax."))
+    return function if is_renaming else f"lambda {', '.join(parameters)}: {body}"
+
+
+def _part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
+    """`x.max(1)[0]` needs no indices, and `x.max(1)[1]` no values."""
+    if part not in _RANKED_PARTS or not isinstance(ranked, cst.Call):
+        return None
+    call = context.rewrite(ranked)
+    for name in ("max", "min"):
+        if isinstance(call, cst.Call) and code_of(call.func) == f"{context.support}.{name}_along":
+            options = "".join(map(code_of, call.args[1:]))
+            return f"{bracketed(code_of(call.args[0].value))}.{_RANKED_PARTS[part]}{name}({options})"
+    return None
+
+
+def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
+    part = _part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
+    if part or tag.TENSOR not in context.values.of(node.value):
+        return part
+    return context.descend(node).with_changes(slice=tensor_index(context, node))
+
+
+def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptElement]:
+    elements = []
+    for element in node.slice:
+        if not isinstance(element.slice, cst.Index):
+            elements.append(context.rewrite(element))
+            continue
+        tags, value = context.values.of(element.slice.value), context.array_node(element.slice.value)
+        if tag.BYTES in tags:
+            value = cst.parse_expression(f"{bracketed(code_of(value))}.astype(bool)")
+        elif len(node.slice) == 1 and tag.LIST in tags:
+            # JAX refuses a bare list. PyTorch reads one of numbers as positions, and any other as a tuple.
+            value = cst.parse_expression(f"{'jnp.array' if tag.NUMBERS in tags else 'tuple'}({code_of(value)})")
+        elements.append(element.with_changes(slice=element.slice.with_changes(value=value)))
+    return elements
+
+
+def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode:
+    left, right = context.array_node(node.left), context.array_node(node.right)
+    return node.with_changes(left=left, right=right)
+
+
+def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
+    return node.with_changes(expression=context.array_node(node.expression))
+
+
+def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:
+    if any(isinstance(one.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for one in node.comparisons):
+        return None
+    others = [one.with_changes(comparator=context.array_node(one.comparator)) for one in node.comparisons]
+    return node.with_changes(left=context.array_node(node.left), comparisons=others)

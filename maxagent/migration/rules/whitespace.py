@@ -1,0 +1,82 @@
+"""Changing lists of arguments and parameters while keeping their author's layout."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import libcst as cst
+
+Item = TypeVar("Item", cst.Arg, cst.Param)
+
+_NO_SPACE = cst.SimpleWhitespace("")
+_DEEPEST_PLAIN_INDENT = 8
+
+
+def realigned(items: Sequence[Item], opening: cst.BaseParenthesizableWhitespace, shift: int) -> list[Item]:
+    """Lines that were aligned with the opening bracket follow it when it moves by `shift` columns."""
+
+    def moved(item: Item) -> Item:
+        space = _after_comma(item)
+        if not isinstance(space, cst.ParenthesizedWhitespace) or len(space.last_line.value) <= _DEEPEST_PLAIN_INDENT:
+            return item
+        indent = space.last_line.value + " " * shift if shift > 0 else space.last_line.value[: shift or None]
+        return item.with_deep_changes(space, last_line=cst.SimpleWhitespace(indent))
+
+    return list(items if isinstance(opening, cst.ParenthesizedWhitespace) else map(moved, items))
+
+
+def with_arguments(call: cst.Call, kept: Sequence[cst.Arg], added: Sequence[str]) -> cst.Call:
+    """`call` with only the `kept` arguments and then the `added` keywords, laid out as it was."""
+    if len(kept) == len(call.args) and not added:
+        return call
+    equal = cst.AssignEqual(_NO_SPACE, _NO_SPACE)
+    pairs = [code.split("=", 1) for code in added]
+    new = [cst.Arg(cst.parse_expression(value), cst.Name(keyword), equal) for keyword, value in pairs]
+    arguments = [*kept, *new]
+    if not arguments or not call.args:
+        return call.with_changes(args=arguments)
+    last, breaks = call.args[-1], [call.whitespace_before_args, *(_after_comma(one) for one in call.args[:-1])]
+    is_one_per_line = all(isinstance(one, cst.ParenthesizedWhitespace) for one in breaks)
+    gap = (
+        breaks[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+        if is_one_per_line
+        else cst.SimpleWhitespace(" ")
+    )
+    for index, argument in enumerate(arguments):
+        if index == len(arguments) - 1:
+            argument = argument.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
+        elif index >= len(kept) or argument is last:
+            argument = argument.with_changes(comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=_NO_SPACE)
+        if isinstance(argument.value, cst.GeneratorExp) and not argument.value.lpar:
+            argument = argument.with_deep_changes(argument.value, lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+        arguments[index] = argument
+    return call.with_changes(args=arguments)
+
+
+def _after_comma(argument: cst.Arg | cst.Param) -> cst.BaseParenthesizableWhitespace:
+    return argument.comma.whitespace_after if isinstance(argument.comma, cst.Comma) else _NO_SPACE
+
+
+def with_rngs_parameter(parameters: cst.Parameters, opening: cst.BaseParenthesizableWhitespace) -> cst.Parameters:
+    """Adds the keyword-only `rngs=None`, on a line of its own if the other parameters have theirs."""
+    starred = [parameters.star_arg] if isinstance(parameters.star_arg, cst.Param) else []
+    before = [*parameters.posonly_params, *parameters.params, *starred, *parameters.kwonly_params]
+    everyone = [*before, *([parameters.star_kwarg] if parameters.star_kwarg else [])]
+    is_annotated = any(one.annotation for one in everyone)
+    new = cst.Param(cst.Name("rngs"), default=cst.Name("None"), equal=cst.AssignEqual(_NO_SPACE, _NO_SPACE))
+    if is_annotated:
+        new = new.with_changes(
+            annotation=cst.Annotation(cst.parse_expression("nnx.Rngs | None")), equal=cst.AssignEqual()
+        )
+
+    breaks = [one.comma.whitespace_after for one in everyone[:-1] if isinstance(one.comma, cst.Comma)] or [opening]
+    comma = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
+    if all(isinstance(one, cst.ParenthesizedWhitespace) for one in breaks):
+        comma = cst.Comma(whitespace_after=breaks[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=()))
+    if parameters.star_kwarg:
+        new = new.with_changes(comma=comma)
+    elif before:
+        last = before[-1]
+        new = new.with_changes(comma=last.comma, whitespace_after_param=last.whitespace_after_param)
+        parameters = parameters.with_deep_changes(last, comma=comma, whitespace_after_param=_NO_SPACE)
+    star = parameters.star_arg if parameters.star_arg is not cst.MaybeSentinel.DEFAULT else cst.ParamStar(comma)
+    return parameters.with_changes(star_arg=star, kwonly_params=[*parameters.kwonly_params, new])

@@ -1,0 +1,167 @@
+"""Attention."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxagent.migration.support.dropout import dropout
+from maxagent.migration.support.initialisers import init_xavier_normal, init_xavier_uniform, init_zeros
+from maxagent.migration.support.linear import Linear, linear
+from maxagent.migration.support.module import Module, make_rngs
+
+
+def scaled_dot_product_attention(
+    query: jax.Array,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    rngs: nnx.Rngs | None = None,
+) -> jax.Array:
+    """On `[..., heads, length, size]`. A boolean mask is true where a query may look; any other is added."""
+    if enable_gqa:
+        key, value = (jnp.repeat(array, query.shape[-3] // array.shape[-3], axis=-3) for array in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
+    if attn_mask is None:
+        weights = jax.nn.softmax(scores)
+    else:
+        scores = jnp.where(attn_mask[...], scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
+        sees_nothing = jnp.isneginf(scores).all(axis=-1, keepdims=True)
+        weights = jnp.where(sees_nothing, 0, jax.nn.softmax(jnp.where(sees_nothing, 0, scores)))
+    return dropout(weights, dropout_p, rngs=rngs) @ value
+
+
+def _additive_mask(mask: Any) -> Any:
+    """Here a boolean mask is true where a query may not look."""
+    return jnp.where(mask[...], -jnp.inf, 0) if mask.dtype == bool else mask[...]
+
+
+def multi_head_attention_forward(
+    query: jax.Array,
+    key: Any,
+    value: Any,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Any,
+    in_proj_bias: Any,
+    bias_k: Any,
+    bias_v: Any,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Any,
+    out_proj_bias: Any,
+    training: bool = True,
+    key_padding_mask: Any = None,
+    need_weights: bool = True,
+    attn_mask: Any = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Any = None,
+    k_proj_weight: Any = None,
+    v_proj_weight: Any = None,
+    *,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+    rngs: nnx.Rngs | None = None,
+) -> tuple[jax.Array, Any]:
+    """On `[length, batch, features]` or `[length, features]`. `is_causal` is only a hint about `attn_mask`."""
+    separate = q_proj_weight, k_proj_weight, v_proj_weight
+    weights = separate if use_separate_proj_weight else jnp.split(in_proj_weight[...], 3)
+    biases = (None,) * 3 if in_proj_bias is None else jnp.split(in_proj_bias[...], 3)
+    projected = [linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True)]
+    q, k, v = (array.reshape(len(array), -1, array.shape[-1]) for array in projected)
+    batch, source_length = q.shape[1], len(k)
+    if bias_k is not None:
+        k, v = (
+            jnp.concatenate([array, jnp.tile(bias[...], (1, batch, 1))]) for array, bias in ((k, bias_k), (v, bias_v))
+        )
+    if add_zero_attn:
+        k, v = (jnp.pad(array, ((0, 1), (0, 0), (0, 0))) for array in (k, v))
+    q, k, v = (array.reshape(len(array), batch, num_heads, -1).transpose(1, 2, 0, 3) for array in (q, k, v))
+
+    mask = jnp.zeros((1, 1, 1, source_length), q.dtype)
+    if attn_mask is not None:
+        per_head = (batch, num_heads) if attn_mask.ndim == 3 else ()
+        mask += _additive_mask(attn_mask).reshape(*per_head, -1, source_length)
+    if key_padding_mask is not None:
+        mask += _additive_mask(key_padding_mask).reshape(batch, 1, 1, source_length)
+    mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
+    rate = dropout_p if training else 0.0
+    if need_weights:
+        attention = dropout(jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5 + mask), rate, rngs=rngs)
+        mixed, reported = attention @ v, attention.mean(1) if average_attn_weights else attention
+    else:
+        masked = attn_mask is not None or key_padding_mask is not None
+        mixed, reported = scaled_dot_product_attention(q, k, v, mask if masked else None, rate, rngs=rngs), None
+    output = linear(mixed.transpose(2, 0, 1, 3).reshape(*query.shape[:-1], -1), out_proj_weight, out_proj_bias)
+    return output, reported[0] if reported is not None and query.ndim == 2 else reported
+
+
+class MultiheadAttention(Module):
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        rngs = make_rngs(rngs)
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+
+        def parameter(present: bool, shape: tuple[int, ...], initialise: Any = init_xavier_uniform) -> Any:
+            return initialise(nnx.Param(jnp.zeros(shape, dtype)), rngs=rngs) if present else None
+
+        packed = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = parameter(packed, (3 * embed_dim, embed_dim))
+        self.q_proj_weight = parameter(not packed, (embed_dim, embed_dim))
+        self.k_proj_weight = parameter(not packed, (embed_dim, self.kdim))
+        self.v_proj_weight = parameter(not packed, (embed_dim, self.vdim))
+        self.in_proj_bias = nnx.Param(jnp.zeros(3 * embed_dim, dtype)) if bias else None
+        self.bias_k = parameter(add_bias_kv, (1, 1, embed_dim), init_xavier_normal)
+        self.bias_v = parameter(add_bias_kv, (1, 1, embed_dim), init_xavier_normal)
+        self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype, rngs=rngs)
+        if bias:
+            init_zeros(self.out_proj.bias)
+        self.rngs = rngs.fork()
+
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        key_padding_mask: Any = None,
+        need_weights: bool = True,
+        attn_mask: Any = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[jax.Array, Any]:
+        swapped = self.batch_first and query.ndim == 3
+        if swapped:
+            query, key, value = (array.swapaxes(0, 1) for array in (query, key, value))
+        output, attention = multi_head_attention_forward(
+            *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
+            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
+            *(self.training, key_padding_mask, need_weights, attn_mask, self.in_proj_weight is None),
+            *(self.q_proj_weight, self.k_proj_weight, self.v_proj_weight),
+            average_attn_weights=average_attn_weights,
+            rngs=self.rngs,
+        )
+        return output.swapaxes(0, 1) if swapped else output, attention

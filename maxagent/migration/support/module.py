@@ -1,0 +1,206 @@
+"""Modules and their state."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from safetensors import safe_open
+
+
+class Buffer(nnx.Variable):
+    """State that is saved with the weights but not trained."""
+
+
+class TransientBuffer(Buffer):
+    """A buffer that checkpoints leave out."""
+
+
+class FrozenParam(nnx.Variable):
+    """A parameter that `nnx.grad` and optimisers pass over."""
+
+
+def make_rngs(rngs: nnx.Rngs | None = None) -> nnx.Rngs:
+    """The caller's stream, or a freshly seeded one. Under jit, pass your own: a fresh seed becomes a constant."""
+    return nnx.Rngs(secrets.randbits(31)) if rngs is None else rngs
+
+
+def set_trainable(target: Any, trainable: bool = True) -> Any:
+    """Freeze or thaw a parameter, or all those of a module. Plain arrays need no marking."""
+    for parameter in target.parameters() if isinstance(target, Module) else [target]:
+        if isinstance(parameter, nnx.Param | FrozenParam):
+            parameter.__class__ = nnx.Param if trainable else FrozenParam
+    return target
+
+
+def _is_parameter(value: Any) -> bool:
+    return isinstance(value, nnx.Param | FrozenParam)
+
+
+def _is_buffer(value: Any) -> bool:
+    return isinstance(value, nnx.Variable) and not _is_parameter(value)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Module(nnx.Module):
+    """An NNX module with a `training` flag, whose members have the names that PyTorch's checkpoints use."""
+
+    training = True
+    _members: tuple[str, ...] = ()  # In order of assignment, which NNX's transforms do not keep.
+    _buffer_types: tuple[tuple[str, type[Buffer]], ...] = ()
+
+    def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
+        pass
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_buffer(value) and type(value) is not nnx.BatchStat:
+            value = value[...]  # A second name for a buffer is not a second buffer.
+        if isinstance(value, jax.Array):
+            held = vars(self).get(name)
+            buffer_type: Any = type(held) if _is_buffer(held) else dict(self._buffer_types).get(name)
+            value = buffer_type(value) if buffer_type else value
+        if isinstance(value, Module | nnx.Variable) and name not in self._members:
+            super().__setattr__("_members", (*self._members, name))
+        # NNX must be told which attributes hold arrays. An empty container may be about to get some.
+        holds_data = nnx.has_data(value) or (isinstance(value, list | dict) and not value)
+        super().__setattr__(name, nnx.data(value) if holds_data else value)
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        """A copy with the same weights, whose random streams are forked so that it draws its own numbers."""
+        duplicate = nnx.clone(self)
+        for (_, original), (_, copied) in zip(nnx.iter_graph(self), nnx.iter_graph(duplicate), strict=True):
+            if isinstance(original, nnx.RngStream):
+                copied.key[...] = original()
+        return duplicate
+
+    def train(self, mode: bool = True) -> Self:  # type: ignore[override]
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:  # type: ignore[override]
+        return self.train(False)
+
+    def apply(self, function: Callable[..., Any], **options: Any) -> Self:
+        """Call `function` on every module, children first."""
+        for child in self.children():
+            child.apply(function, **options)
+        function(self, **options)
+        return self
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        self._buffer_types = (*self._buffer_types, (name, Buffer if persistent else TransientBuffer))
+        setattr(self, name, None if tensor is None else jnp.asarray(tensor))
+
+    def _members_where(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self._members if wanted(vars(self).get(name))}
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        return self._members_where(lambda member: isinstance(member, Module))
+
+    def named_children(self) -> Iterator[tuple[str, Any]]:
+        return _distinct(iter(self._modules.items()))
+
+    def children(self) -> Iterator[Any]:
+        return (child for _, child in self.named_children())
+
+    def _walk(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+        yield prefix, self
+        for name, child in self._modules.items():
+            yield from child._walk(_joined(prefix, name))
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        return _distinct(self._walk(prefix))
+
+    def modules(self) -> Iterator[Any]:
+        return (module for _, module in self.named_modules())
+
+    def _variables(self, wanted: Callable[[Any], bool], prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
+            yield from ((_joined(path, name), variable) for name, variable in module._members_where(wanted).items())
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Any]]:
+        return _distinct(self._variables(_is_parameter, prefix, recurse))
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Any]]:
+        return _distinct(self._variables(_is_buffer, prefix, recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Any]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The live variables under their checkpoint keys. A tied weight appears under each of its names."""
+        variables = self._variables(lambda member: isinstance(member, nnx.Variable), "", True)
+        return {key: variable for key, variable in variables if not isinstance(variable, TransientBuffer)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "UnmatchedKeys":
+        return load_state_dict(self, state_dict, strict)
+
+
+def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, member in pairs:
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield name, member
+
+
+class UnmatchedKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_state_dict(
+    model: Module, state: str | PathLike[str] | Mapping[str, Any], strict: bool = True
+) -> UnmatchedKeys:
+    """Load PyTorch's weights from a safetensors file, or from a mapping of `state_dict` keys to arrays.
+
+    If any key is missing, unexpected or misshapen, this raises `ValueError` and leaves the model as it was.
+    """
+    if not isinstance(state, Mapping):
+        with safe_open(state, framework="flax") as file:
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    variables = model.state_dict()
+    matched = {key: variable for key, variable in variables.items() if key in state}
+    filled = {id(variable) for variable in matched.values()}
+    unmatched = UnmatchedKeys(
+        # One name of a tied weight is enough, and old checkpoints have no batch counters.
+        [key for key in variables if id(variables[key]) not in filled and not key.endswith("num_batches_tracked")],
+        [key for key in state if key not in variables],
+    )
+    problems = [
+        f"{key} has shape {tuple(np.shape(state[key]))}, and the model needs {variable.shape}"
+        for key, variable in matched.items()
+        if tuple(np.shape(state[key])) != variable.shape
+    ]
+    if strict:
+        problems += [f"{key} is missing" for key in unmatched.missing_keys]
+        problems += [f"{key} is not in the model" for key in unmatched.unexpected_keys]
+    if problems:
+        raise ValueError(f"These weights do not fit {type(model).__name__}:\n  " + "\n  ".join(problems))
+    for key, variable in matched.items():
+        variable.set_value(jnp.array(state[key], variable.dtype))
+    return unmatched
+
+
+def cast_module(model: Module, dtype: Any) -> Module:
+    for variable in (*model.parameters(), *model.buffers()):
+        if jnp.issubdtype(variable.dtype, jnp.floating):
+            variable.set_value(variable[...].astype(dtype))
+    return model

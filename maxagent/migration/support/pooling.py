@@ -1,0 +1,301 @@
+"""Pooling over the last `rank` axes."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from maxagent.migration.support.module import Module
+from maxagent.migration.support.sizes import per_axis
+
+
+def _pool_window(
+    shape: tuple[int, ...], rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> dict[str, Any]:
+    """The arguments of `lax.reduce_window`."""
+    kernel, steps = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
+    dilation, pairs = per_axis(dilation, rank), []
+    for size, width, step, margin, spacing in zip(
+        shape[-rank:], kernel, steps, per_axis(padding, rank), dilation, strict=True
+    ):
+        slack = size + 2 * margin - spacing * (width - 1) - 1
+        extra = -slack % step if ceil_mode else 0
+        # A last window that would start in the padding is dropped.
+        pairs.append((margin, margin + (extra if slack + extra < size + margin else 0)))
+    leading = (1,) * (len(shape) - rank)
+    return {
+        "window_dimensions": leading + kernel,
+        "window_strides": leading + steps,
+        "padding": [(0, 0)] * len(leading) + pairs,
+        "window_dilation": leading + dilation,
+    }
+
+
+def _window_members(input: jax.Array, window: dict[str, Any], fill: Any) -> jax.Array:
+    """Each window's elements along a new last axis."""
+    padded = jnp.pad(input, window["padding"], constant_values=fill)
+    axes = zip(
+        padded.shape, window["window_dimensions"], window["window_strides"], window["window_dilation"], strict=True
+    )
+    slices = [
+        [slice(tap * spacing, size - (width - 1 - tap) * spacing, step) for tap in range(width)]
+        for size, width, step, spacing in axes
+    ]
+    return jnp.stack([padded[index] for index in itertools.product(*slices)], axis=-1)
+
+
+def max_pool(
+    input: jax.Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    rank: int,
+) -> Any:
+    window = _pool_window(input.shape, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    if not return_indices and set(window["window_dilation"]) == {1}:  # Dilated windows have no gradient in JAX.
+        return jax.lax.reduce_window(input, -np.inf, jax.lax.max, **window)
+    members = _window_members(input, window, -np.inf)
+    best = members.argmax(axis=-1, keepdims=True)
+    output = jnp.take_along_axis(members, best, axis=-1)[..., 0]
+    if not return_indices:
+        return output
+    positions = jnp.arange(math.prod(input.shape[-rank:])).reshape(input.shape[-rank:])
+    places = _window_members(jnp.broadcast_to(positions, input.shape), window, 0)
+    return output, jnp.take_along_axis(places, best, axis=-1)[..., 0]
+
+
+def max_unpool(
+    input: jax.Array,
+    indices: jax.Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    output_size: Any = None,
+    *,
+    rank: int,
+) -> jax.Array:
+    if output_size is None:
+        window = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+        output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(input.shape[-rank:], *window, strict=True)]
+    leading, spatial = input.shape[:-rank], tuple(output_size[-rank:])
+    blank = jnp.zeros((*leading, math.prod(spatial)), input.dtype)
+    flat = jnp.put_along_axis(blank, indices.reshape(*leading, -1), input.reshape(*leading, -1), -1, inplace=False)
+    return flat.reshape(*leading, *spatial)
+
+
+def avg_pool(
+    input: jax.Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    rank: int,
+) -> jax.Array:
+    window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
+    total = jax.lax.reduce_window(input, 0.0, jax.lax.add, **window)
+    if divisor_override:
+        return total / divisor_override
+    counts = np.ones((), int)
+    for axis in range(-rank, 0):
+        margin = window["padding"][axis][0]
+        counted = margin if count_include_pad else 0
+        starts = np.arange(total.shape[axis]) * window["window_strides"][axis] - margin
+        stops = np.minimum(starts + window["window_dimensions"][axis], input.shape[axis] + counted)
+        counts = counts[..., None] * (stops - np.maximum(starts, -counted))
+    return total / counts.astype(total.dtype)
+
+
+def lp_pool(
+    input: jax.Array, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False, *, rank: int
+) -> jax.Array:
+    mean = avg_pool(input**norm_type, kernel_size, stride, 0, ceil_mode, rank=rank)
+    return (mean * math.prod(per_axis(kernel_size, rank))) ** (1 / norm_type)
+
+
+def _adaptive_pool(input: jax.Array, output_size: Any, rank: int, reduce: Any) -> jax.Array:
+    for axis, count in zip(range(input.ndim - rank, input.ndim), per_axis(output_size, rank), strict=True):
+        size = input.shape[axis]
+        count = count or size
+        if size % count == 0:
+            input = reduce(input.reshape(*input.shape[:axis], count, -1, *input.shape[axis + 1 :]), axis + 1)
+        else:
+            bounds = [(cell * size // count, -(-(cell + 1) * size // count)) for cell in range(count)]
+            input = jnp.stack([reduce(jax.lax.slice_in_dim(input, *cell, axis=axis), axis) for cell in bounds], axis)
+    return input
+
+
+def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+    return _adaptive_pool(input, output_size, rank, jnp.mean)
+
+
+def adaptive_max_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+    return _adaptive_pool(input, output_size, rank, jnp.max)
+
+
+class _Pool(Module):
+    _rank: int
+
+    def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0, *, rngs: nnx.Rngs | None = None) -> None:
+        self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding)
+        self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
+
+    def __call__(self, input: jax.Array) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return max_pool(input, *window, self.ceil_mode, self.return_indices, rank=self._rank)
+
+
+class _MaxUnpool(_Pool):
+    def __call__(self, input: jax.Array, indices: jax.Array, output_size: Any = None) -> jax.Array:
+        return max_unpool(input, indices, self.kernel_size, self.stride, self.padding, output_size, rank=self._rank)
+
+
+class _AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding)
+        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
+
+    def __call__(self, input: jax.Array) -> jax.Array:
+        window = self.kernel_size, self.stride, self.padding
+        return avg_pool(input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override, rank=self._rank)
+
+
+class _LPPool(_Pool):
+    def __init__(
+        self,
+        norm_type: float,
+        kernel_size: Any,
+        stride: Any = None,
+        ceil_mode: bool = False,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride)
+        self.norm_type, self.ceil_mode = norm_type, ceil_mode
+
+    def __call__(self, input: jax.Array) -> jax.Array:
+        return lp_pool(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode, rank=self._rank)
+
+
+class _AdaptivePool(Module):
+    _rank: int
+
+    def __init__(self, output_size: Any, *, rngs: nnx.Rngs | None = None) -> None:
+        self.output_size = output_size
+
+
+class _AdaptiveAvgPool(_AdaptivePool):
+    def __call__(self, input: jax.Array) -> jax.Array:
+        return adaptive_avg_pool(input, self.output_size, rank=self._rank)
+
+
+class _AdaptiveMaxPool(_AdaptivePool):
+    def __call__(self, input: jax.Array) -> jax.Array:
+        return adaptive_max_pool(input, self.output_size, rank=self._rank)
+
+
+class MaxPool1d(_MaxPool):
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool):
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool):
+    _rank = 3
+
+
+class MaxUnpool1d(_MaxUnpool):
+    _rank = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    _rank = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool):
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    _rank = 3
+
+
+class LPPool1d(_LPPool):
+    _rank = 1
+
+
+class LPPool2d(_LPPool):
+    _rank = 2
+
+
+class LPPool3d(_LPPool):
+    _rank = 3
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    _rank = 3

@@ -1,0 +1,9 @@
+"""Sizes that may be given once for all axes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, Iterable) else (value,)
+    return values * rank if len(values) == 1 else values

@@ -1,0 +1,26 @@
+"""Stand-ins for what could not be translated."""
+
+from typing import Any, NoReturn
+
+
+class Untranslated:
+    """Raises when it is used, so that the rest of its file still works."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{self._what} was not translated to JAX")
+
+    __call__ = __getitem__ = __iter__ = __bool__ = __enter__ = __exit__ = __instancecheck__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __mro_entries__(self, bases: Any) -> tuple[type]:
+        return (type("Untranslated", (), {"__new__": self._refuse}),)
+
+    def decorator(self, function: Any) -> Any:
+        return lambda *args, **kwargs: self._refuse()

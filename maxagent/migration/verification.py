@@ -1,0 +1,89 @@
+"""Replaying the recorded cases on the migrated code, and looking closer at those that fail."""
+
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.migration.cases import Case, Replay
+from maxagent.migration.comparison import Verdict, judge_case
+from maxagent.migration.recording import Examples, Recording, record
+from maxagent.migration.tree import SourceTree
+
+_SECONDS_PER_CASE = 700
+_MOST_CHILDREN = 4
+# Each program runs once or twice, so compiling it quickly matters more than running it quickly.
+_JAX_ENVIRONMENT = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
+
+@dataclass(frozen=True)
+class Judged:
+    case: Case
+    verdict: Verdict
+    skipped: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """`jax_examples` is the migrated examples file, and `folder` is scratch space."""
+
+    tree: SourceTree
+    out: Path
+    examples: Examples
+    jax_examples: str
+    folder: Path
+
+    def verify(self, recording: Recording) -> list[Judged]:
+        """Every example as a whole. Where one fails, its classes are also tried alone, to clear the sound ones."""
+        judged = self._replay(recording)
+        cleared = {cls for one in judged if one.verdict.status == "verified" for cls in _classes(one.case).values()}
+        focus: dict[int, list[str]] = defaultdict(list)
+        for one in judged:
+            if one.verdict.status == "verified" or one.verdict.reason.startswith("building it"):
+                continue
+            culprit = f"{one.verdict.first_divergence}."
+            for path, cls in _classes(one.case).items():
+                if path in one.case.call_sites and (cls not in cleared or culprit.startswith(f"{path}.")):
+                    focus[one.case.example].append(path)
+                    cleared.add(cls)
+        if focus:
+            judged += self._replay(record(self.tree, self.examples, self.folder / "parts", focus))
+        return judged
+
+    def _replay(self, recording: Recording) -> list[Judged]:
+        cases = [case for case in recording.cases if not case.error]
+        children = max(1, min(sandbox.usable_cpus(), _MOST_CHILDREN, len(cases)))
+        with ThreadPoolExecutor(children) as threads:
+            shares = threads.map(lambda index: self._replay_share(recording, cases[index::children]), range(children))
+            return sorted((one for share in shares for one in share), key=lambda one: one.case.number)
+
+    def _replay_share(self, recording: Recording, cases: list[Case]) -> list[Judged]:
+        """If the child dies, the case that it was on takes the blame and a new child goes on."""
+        judged = []
+        while cases:
+            scratch = Path(tempfile.mkdtemp(dir=self.folder))
+            arguments = {
+                "root": str(self.out),
+                "package": self.tree.package,
+                "examples": self.jax_examples,
+                "cases": [case.model_dump() for case in cases],
+                "given": str(recording.folder),
+                "lenient": list(recording.skipped),
+            }
+            limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
+            readable = self.out, recording.folder / "given"
+            entry = "maxagent.migration.inside.jax_side:replay"
+            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _JAX_ENVIRONMENT, limits))
+            while cases and (report := scratch / cases[0].replay_file).exists():
+                case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
+                verdict = judge_case(case, replay, recording.folder, scratch)
+                judged.append(Judged(case, verdict, {**recording.skipped, **replay.skipped}))
+            if cases:
+                judged.append(Judged(cases.pop(0), Verdict("unsupported", f"under JAX it {outcome.problem}"), {}))
+        return judged
+
+
+def _classes(case: Case) -> dict[str, tuple[str, str]]:
+    return {path: lineage[0] for path, lineage in case.classes.items()}

@@ -1,0 +1,131 @@
+"""Runs a snippet under PyTorch, rewrites it with what was observed, and runs the result under JAX, in this process."""
+
+import ast
+import sys
+import textwrap
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import nnx
+
+from maxagent.migration import emit
+from maxagent.migration.inside import trees
+from maxagent.migration.inside.observer import Observer
+from maxagent.migration.inside.torch_trials import is_tensor, perturb, to_numpy
+from maxagent.migration.observation import FileObservations
+from maxagent.migration.rules.rewriter import rewrite_project
+
+HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
+
+
+def _whole_support_library():
+    module = sys.modules[emit.SUPPORT_MODULE] = types.ModuleType(emit.SUPPORT_MODULE)
+    exec(emit.support_source(emit._library().definitions), vars(module))
+    return module
+
+
+support = _whole_support_library()
+
+
+def rewrite(source, observations=None):
+    rewritten = rewrite_project({"snippet.py": source}, {"snippet.py": observations or FileObservations()})
+    assert not rewritten.failures
+    return rewritten.sources["snippet.py"]
+
+
+class Snippet:
+    def __init__(self, source):
+        self.source = HEADER + textwrap.dedent(source)
+        self._observer = Observer()
+        self.torch = {"__name__": "snippet"}
+        exec(
+            compile(self._observer.instrument("snippet.py", self.source, ast.parse(self.source)), "", "exec"),
+            self.torch,
+        )
+
+    def migrated(self):
+        """Call it after the PyTorch side has run."""
+        tags = self._observer.report()["snippet.py"]["tags"]
+        self.code = rewrite(self.source, FileObservations({place: frozenset(seen) for place, seen in tags}))
+        namespace = {"__name__": "snippet"}
+        exec(self.code, namespace)
+        return namespace
+
+
+def to_jax(value):
+    return jax.tree.map(lambda leaf: jnp.asarray(to_numpy(leaf)) if is_tensor(leaf) else leaf, value)
+
+
+def as_arrays(value):
+    found = trees.leaves(value, lambda leaf: is_tensor(leaf) or isinstance(leaf, jax.Array | nnx.Variable), "")
+    return {name: to_numpy(leaf if is_tensor(leaf) else leaf[...]) for name, leaf in found}
+
+
+def assert_same(actual, expected, code=""):
+    assert actual.keys() == expected.keys(), code
+    for name, wanted in expected.items():
+        assert actual[name].shape == wanted.shape, code
+        assert actual[name].dtype.kind == wanted.dtype.kind, code
+        np.testing.assert_allclose(actual[name], wanted, rtol=1e-4, atol=2e-5, err_msg=code)
+
+
+def standard_inputs():
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    return {
+        "x": normal(2, 3, 4),
+        "y": normal(2, 3, 4),
+        "p": normal(2, 3, 4).sigmoid(),
+        "m": normal(3, 4),
+        "n": normal(4, 5),
+        "s": normal(4, 4) + 4 * torch.eye(4),
+        "v": normal(4),
+        "i": torch.randint(0, 3, (2, 3, 4), generator=generator),
+        "k": torch.tensor([2, 0, 1]),
+        "b": normal(2, 3, 4) > 0,
+        "image": normal(2, 4, 7, 6),
+        "volume": normal(2, 4, 5, 6, 7),
+    }
+
+
+def check_function(body, **extra_inputs):
+    """`body` is an expression, or statements that return, over the standard inputs. Returns the migrated code."""
+    inputs = standard_inputs() | extra_inputs
+    body = textwrap.dedent(body) if "return" in body else f"return {body}"
+    snippet = Snippet(f"def f({', '.join(inputs)}):\n{textwrap.indent(body, '    ')}\n")
+    given = to_jax(inputs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = as_arrays(snippet.torch["f"](**inputs))
+    function = snippet.migrated()["f"]
+    assert "Untranslated" not in snippet.code, snippet.code
+    assert_same(as_arrays(function(**given)), expected, snippet.code)
+    return snippet.code
+
+
+def check_model(source, *inputs, modes=(False, True), jit=True):
+    """`source` defines `build()`. The model is compared in each mode, state included. Returns the JAX one."""
+    snippet = Snippet(source)
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        original = snippet.torch["build"]()
+        perturb(original, constants=True)
+        weights, expected = as_arrays(list(original.state_dict().values())), []
+        for training in modes:
+            output = original.train(training)(*jax.tree.map(lambda one: one.clone() if is_tensor(one) else one, inputs))
+            expected.append(as_arrays([output, dict(original.state_dict())]))
+    model = snippet.migrated()["build"]()
+    support.load_state_dict(model, dict(zip(original.state_dict(), weights.values(), strict=True)))
+    call = (nnx.jit if jit else lambda function: function)(lambda model, inputs: model(*inputs))
+    for training, wanted in zip(modes, expected, strict=True):
+        output = call(model.train(training), to_jax(inputs))
+        assert_same(as_arrays([output, model.state_dict()]), wanted, snippet.code)
+    return model
