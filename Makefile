@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# libtpu is built for this platform alone.
+EXTRAS := dev$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell echo ,tpu))
+
+.PHONY: install demo test lint
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/maxagent migrate examples/tiny_lm -o runs/tiny_lm_jax --examples examples/tiny_lm_examples.py
+	$(BIN)/maxagent evolve attention --target cpu --evaluations 6
+ifneq (,$(findstring tpu,$(EXTRAS)))
+	$(BIN)/maxagent evolve matmul --target tpu-v6e --shape 2048x2048x2048 --evaluations 7
+endif
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal

@@ -1,0 +1,112 @@
+import importlib.util
+import math
+import sys
+
+import pytest
+from command import assert_refused, maxagent, maxagent_json
+
+from maxagent.evolve.breeding import Breeder
+from maxagent.evolve.operators import KNOB_OPERATORS
+from maxagent.judge import CheckResult
+from maxagent.kernels.knobs import read_knobs
+from maxagent.runs import Store
+
+WORKLOAD = """
+import jax
+def create_inputs():
+    return jax.random.normal(jax.random.key(0), (64, 128)), 3.0
+def workload(x, scale):
+    return x * scale
+"""
+MOODY_KERNEL = """
+import ctypes
+import jax
+from jax.experimental import pallas as pl
+MOOD = "wrong"
+KNOBS = {"MOOD": ["wrong", "loops", "hungry", "crashes", "right"]}
+def workload(x, scale):
+    if MOOD == "hungry":
+        bytearray(2**42)
+    if MOOD == "crashes":
+        ctypes.string_at(0)
+    def kernel(x_ref, out_ref):
+        block = x_ref[...]
+        if MOOD == "loops":
+            block = jax.lax.while_loop(lambda b: abs(b[0, 0]) >= 0, lambda b: -b, block)
+        out_ref[...] = block * (scale + (MOOD == "wrong"))
+    return pl.pallas_call(kernel, out_shape=x)(x)
+"""
+CHECK_FIELDS = set(
+    "verdict reason target evidence time_ms baseline_ms roofline_ms speedup roofline_fraction kernel_share "
+    "checked_shapes full_shape_checked".split()
+)
+
+
+def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
+    (tmp_path / "my workload.py").write_text(WORKLOAD)
+    (tmp_path / "kernel.py").write_bytes(MOODY_KERNEL.replace("\n", "\r\n").encode("utf-8-sig"))
+    result = maxagent_json("evolve", "my workload.py", "--from", "kernel.py", "--timeout", 20, cwd=tmp_path)
+    assert (result["evaluations"], result["seed"]["verdict"], result["best"]["verdict"]) == (5, "wrong", "correct")
+    assert result["best"].keys() >= CHECK_FIELDS | {"id", "path"}
+
+    board = maxagent_json("leaderboard", cwd=tmp_path)
+    with Store(tmp_path / "runs") as store:
+        moods = {read_knobs(store.candidate(one["id"]).source)[0].value: one for one in board["candidates"]}
+    assert board["candidates"][0]["id"] == result["best"]["id"]
+    assert [moods[mood]["verdict"] for mood in ("loops", "hungry", "crashes")] == ["timeout", "crashed", "crashed"]
+    assert "out of memory" in moods["hungry"]["reason"]
+    assert "Segmentation fault" in moods["crashes"]["reason"]
+    assert "+MOOD = 'right'" in maxagent("diff", result["best"]["id"], cwd=tmp_path).stdout
+    assert "ms measured" in maxagent("leaderboard", cwd=tmp_path).stdout
+    assert (
+        maxagent_json("check", "my workload.py", result["seed"]["path"], cwd=tmp_path, status=1)["verdict"] == "wrong"
+    )
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+def test_a_tpu_search_improves_and_resumes(tmp_path):
+    first = maxagent_json(
+        "evolve", "matmul", "--target", "tpu-v5e", "--shape", "512x512x512", "--evaluations", 3, cwd=tmp_path
+    )
+    resumed = maxagent_json("evolve", "--resume", "--evaluations", 5, cwd=tmp_path)
+    assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 5, first["seed"])
+    assert resumed["best"]["evidence"] == "estimated"
+    assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
+
+
+def search_a_bowl(folder, seed, evaluations):
+    """The breeder against a known optimum, at A=6, B=2 and C=5."""
+    source = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", list(range(8))))
+    breeder, sources = Breeder(KNOB_OPERATORS, seed), []
+    with Store(folder) as store:
+        run, pending = store.add_run("evolve", "bowl", "cpu", {}), [source]
+        while pending and len(sources) < evaluations:
+            time = 1 + math.dist([knob.value for knob in read_knobs(pending[0])], [6, 2, 5])
+            result = CheckResult("correct", "", "cpu", "estimated", time).to_json()
+            breeder.add(store.add_candidate(run, pending[0], result, {}, operator="step"))
+            sources.append((time, pending[0]))
+            pending = [child.mutation.source for child in breeder.breed(1)]
+    return sources
+
+
+def test_the_search_is_repeatable_repeats_nothing_and_climbs(tmp_path):
+    searches = [search_a_bowl(tmp_path, seed, 50) for seed in (0, 0, 1, 2, 3)]
+    assert searches[0] == searches[1] != searches[2]
+    assert all(len(set(search)) == 50 for search in searches)
+    assert [min(search)[0] for search in searches] == [1] * 5  # Random draws would find it one time in ten.
+
+
+WITHOUT_LANDLOCK = (
+    "import errno, os, sys, pyseccomp as s; rules = s.SyscallFilter(s.ALLOW); "
+    "rules.add_rule(s.ERRNO(errno.ENOSYS), 444); rules.load(); os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides Landlock with seccomp")
+def test_without_confinement_a_kernel_runs_only_when_allowed(tmp_path):
+    (tmp_path / "scale.py").write_text(WORKLOAD)
+    check, prefix = ("check", "scale.py", "scale.py"), (sys.executable, "-c", WITHOUT_LANDLOCK)
+    assert_refused(maxagent(*check, cwd=tmp_path, prefix=prefix), "Landlock", "--allow-unconfined")
+    allowed = maxagent(*check, "--allow-unconfined", "--skip-correctness", cwd=tmp_path, prefix=prefix)
+    assert allowed.returncode == 0, allowed.stderr
+    assert "unverified" in allowed.stdout

@@ -1,0 +1,151 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from maxagent import sandbox
+
+needs_confinement = pytest.mark.skipif(bool(sandbox.missing_protections()), reason="this system cannot confine")
+
+
+def run_code(code, readable=(), **limits):
+    with sandbox.scratch_folder() as scratch:
+        (scratch / "job.py").write_text(f"import os, subprocess, sys\ndef main():\n    {code}\n")
+        environment = {"PYTHONPATH": str(scratch)}
+        return sandbox.run(sandbox.Job("job:main", {}, scratch, readable, environment, sandbox.Limits(**limits)))
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def is_running(marker):
+    return any(marker in (process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+
+
+def sleeper(marker):
+    return f"subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(100)', '{marker}'])"
+
+
+def test_a_result_comes_back_and_printing_does_not_disturb_it():
+    outcome = run_code("print('{\"fake\": 1}'); open('note', 'w').write('x'); return [1, 'é']")
+    assert (outcome.status, outcome.result, outcome.printed) == ("ok", [1, "é"], '{"fake": 1}\n')
+
+
+def test_secrets_stay_out_of_the_environment(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "secret")
+    environment = run_code("return dict(os.environ)").result
+    assert "secret" not in environment.values()
+    assert environment["HOME"] != os.environ.get("HOME")
+
+
+@needs_confinement
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "open({file!r}).read()",
+        "os.listdir({home!r})",
+        "open({file!r}, 'w')",
+        "os.remove({file!r})",
+        "os.chmod({file!r}, 0o777)",
+        "os.truncate({file!r}, 0)",
+        "open({home!r} + '/new', 'w')",
+        "os.symlink({file!r}, 'link')",
+        "open(f'/proc/{pid}/environ').read()",
+        "os.kill({pid}, 0)",
+        "os.setsid()",
+    ],
+)
+def test_nothing_outside_the_scratch_folder_can_be_reached(attempt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    secret = tmp_path / "key"
+    secret.write_text("secret")
+    outcome = run_code(attempt.format(file=str(secret), home=str(tmp_path), pid=os.getpid()))
+    assert outcome.status == "raised"
+    assert outcome.problem.startswith("PermissionError")
+    assert secret.read_text() == "secret"
+
+
+@needs_confinement
+def test_a_readable_folder_is_not_writable(tmp_path):
+    (tmp_path / "data").write_text("data")
+    assert run_code(f"return open('{tmp_path}/data').read()", (tmp_path,)).result == "data"
+    assert run_code(f"open('{tmp_path}/data', 'a')", (tmp_path,)).problem.startswith("PermissionError")
+
+
+@needs_confinement
+@pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])
+def test_there_is_no_network(kind):
+    with socket.socket(type=getattr(socket, kind)) as server:
+        server.bind(("127.0.0.1", 0))
+        outcome = run_code(f"import socket; socket.socket(type=socket.{kind}).connect({server.getsockname()})")
+    assert outcome.problem.startswith("PermissionError")
+
+
+@pytest.mark.parametrize(
+    ("code", "limits", "status", "phrase"),
+    [
+        ("while True: pass", {"seconds": 1}, "timeout", "time limit of 1 s"),
+        (
+            "held = [b'x' * 2**24 for _ in range(40)]; import time; time.sleep(30)",
+            {"memory_bytes": 2**28},
+            "memory",
+            "256 MiB",
+        ),
+        ("bytearray(2**42)", {}, "memory", "out of memory"),
+        ("while True: print('x' * 9999)", {"printed_bytes": 2**20}, "output", "printed more"),
+        (
+            "[open(str(n), 'wb').write(bytes(2**19)) for n in range(9)]",
+            {"scratch_bytes": 2**20},
+            "output",
+            "wrote more",
+        ),
+        ("[subprocess.Popen(['sleep', '30']) for _ in range(9)][0].wait()", {"processes": 5}, "crashed", "5 processes"),
+        ("import ctypes; ctypes.string_at(0)", {}, "crashed", "signal 11"),
+        ("os._exit(0)", {}, "crashed", "before it had a result"),
+        ("raise ValueError('no')", {}, "raised", "ValueError: no (job.py, line 3)"),
+    ],
+)
+def test_each_way_of_failing_is_told_apart(code, limits, status, phrase):
+    outcome = run_code(code, **limits)
+    assert outcome.status == status
+    assert phrase in outcome.problem
+
+
+@pytest.mark.parametrize("ending", ["; return 1", ".wait()"])
+def test_no_descendant_outlives_the_job(ending):
+    marker = uuid.uuid4().hex
+    assert run_code(sleeper(marker) + ending, seconds=3).status in ("ok", "timeout")
+    assert wait_until(lambda: not is_running(marker))
+
+
+def test_no_descendant_outlives_a_killed_supervisor(tmp_path):
+    marker = uuid.uuid4().hex
+    script = f"from test_sandbox import run_code; run_code({sleeper(marker) + '.wait()'!r})"
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment) as supervisor:
+        assert wait_until(lambda: is_running(marker))
+        supervisor.kill()
+    assert wait_until(lambda: not is_running(marker))
+
+
+def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "secret")
+    with sandbox.Pool(2) as pool:
+        assert list(pool.map(os.getenv, ["GEMINI_API_KEY", "RAY_USAGE_STATS_ENABLED"])) == [None, "0"]
+        daemons = psutil.Process().children(recursive=True)
+        connections = [connection for daemon in daemons for connection in daemon.net_connections()]
+        addresses = {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert os.environ["GEMINI_API_KEY"] == "secret"
+    assert wait_until(lambda: not any(daemon.is_running() and daemon.status() != "zombie" for daemon in daemons))
