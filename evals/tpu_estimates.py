@@ -23,9 +23,8 @@ def main() -> None:
                 knobs = dict(zip(("BLOCK_M", "BLOCK_K", "BLOCK_N"), blocks or SMALL, strict=True))
                 result = judge.evaluate(write_knobs(workload.seed_source, knobs), skip_correctness=True)
                 estimate = result.time_ms if blocks else result.baseline_ms
-                print(
-                    f"{size}³ {blocks or 'XLA'}: {estimate:.3g} ms estimated, {published:.3g} ms published ({estimate / published - 1:+.0%})"
-                )
+                error = estimate / published - 1
+                print(f"{size}³ {blocks or 'XLA'}: {estimate:.3g} ms estimated, {published} published ({error:+.0%})")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def accepts(name: str, keyword: str) -> bool:
 def draws_random_numbers(name: str) -> bool:
     """Whether calling this function or layer class uses the stream that it is given."""
     if name not in layer_names():
-        return accepts(name, "rngs")
+        return any(one.arg == "rngs" for one in _signature(name).kwonlyargs)
     return any("make_rngs" in _free_names(constructor) for constructor in _constructors(name))
 
 

@@ -24,7 +24,11 @@ _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 # Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
 _RESERVED_BYTES_PER_CPU = GIB // 2
-_START = "import sys; sys.path.append(sys.argv[1]); from maxagent.sandbox.child import main; main(sys.argv[2])"
+# The child must run this very copy of maxagent, whatever else is installed.
+_START = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import maxagent; del sys.path[0]; "
+    "from maxagent.sandbox.child import main; main(sys.argv[2])"
+)
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ def test_a_tpu_search_improves_and_resumes(tmp_path):
 
 def search_a_bowl(folder, seed, evaluations):
     """The breeder against a known optimum, at A=6, B=2 and C=5."""
-    source = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", list(range(8))))
+    source = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", tuple(range(8))))
     breeder, sources = Breeder(KNOB_OPERATORS, seed), []
     with Store(folder) as store:
         run, pending = store.add_run("evolve", "bowl", "cpu", {}), [source]

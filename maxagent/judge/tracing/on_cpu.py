@@ -1,6 +1,5 @@
 """The `cpu` target's children. Only `export` imports the candidate; `measure` loads the program that it left."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -75,7 +74,9 @@ def measure(task: dict[str, Any], candidate_folder: str, baseline_folder: str) -
             seconds, outputs = _timed(candidate, inputs)
             candidate_times.append(seconds)
         write_arrays(Path(), "drawn", outputs)  # What was timed is what gets checked.
-    return {"seconds": statistics.median(candidate_times), "baseline_seconds": statistics.median(baseline_times)}
+    # Other work on the machine only ever adds time, so the lower quartile is steadier than the median.
+    seconds, baseline_seconds = (sorted(times)[len(times) // 4] for times in (candidate_times, baseline_times))
+    return {"seconds": seconds, "baseline_seconds": baseline_seconds}
 
 
 def _enough(candidate_times: list[float], baseline_times: list[float]) -> bool:

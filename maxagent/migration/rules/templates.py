@@ -124,7 +124,7 @@ def fill(rule: Rule, bound: Bound, names: Mapping[str, str], *, as_method: bool 
             if as_method and name in _ARRAY_METHODS:
                 tree = ast.Call(ast.Attribute(tree.args[0], name), others, tree.keywords)
     codes = {**names, **{name: code for name, code in rule.defaults.items() if code != "..."}}
-    codes |= {name: _gathered(value) if isinstance(value, list) else value.code for name, value in bound.items()}
+    codes |= {name: _gathered(value, rule) if isinstance(value, list) else value.code for name, value in bound.items()}
     omitted = rule.defaults.keys() - codes.keys()
     root = ast.Expression(tree)
     for parent in list(ast.walk(root)):
@@ -151,10 +151,10 @@ def _spliced(argument: ast.expr, bound: Bound, omitted: set[str]) -> list[ast.ex
     return [argument]
 
 
-def _gathered(values: list[Argument]) -> str:
-    """Sizes, which PyTorch takes either one by one or as a sequence, as a sequence."""
+def _gathered(values: list[Argument], rule: Rule) -> str:
+    """Sizes, which PyTorch takes either one by one or as a sequence, as a sequence. `jnp` takes a lone one too."""
     if len(values) != 1:
         return f"({', '.join(value.star + value.code for value in values)})"
     (only,) = values
     is_number = not only.star and only.tags & {tag.INT, tag.TENSOR, tag.NUMPY} and tag.SEQUENCE not in only.tags
-    return f"({only.code},)" if is_number else only.code
+    return f"({only.code},)" if is_number and not rule.template.startswith("jnp.") else only.code

@@ -45,6 +45,11 @@ def _is_buffer(value: Any) -> bool:
     return isinstance(value, nnx.Variable) and not _is_parameter(value)
 
 
+def _holds_data(value: Any) -> bool:
+    leaves = jax.tree.leaves(value, is_leaf=nnx.is_data)
+    return any(nnx.is_data(leaf) or isinstance(leaf, jax.Array) for leaf in leaves)  # NNX overlooks tracers.
+
+
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -73,7 +78,7 @@ class Module(nnx.Module):
         if isinstance(value, Module | nnx.Variable) and name not in self._members:
             super().__setattr__("_members", (*self._members, name))
         # NNX must be told which attributes hold arrays. An empty container may be about to get some.
-        holds_data = nnx.has_data(value) or (isinstance(value, list | dict) and not value)
+        holds_data = _holds_data(value) or (isinstance(value, list | dict) and not value)
         super().__setattr__(name, nnx.data(value) if holds_data else value)
 
     def __deepcopy__(self, memo: Any = None) -> Self:
