@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from maxagent.agents.max_code import migrate
+    from maxagent.agents.max_code import migrate, verify
     from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
     from maxagent.evolve import EvolveResult, evolve, resume
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from maxagent.judge.catalogue import targets, workloads
     from maxagent.leaderboard import Diff, Leaderboard, diff, leaderboard
     from maxagent.migration.report import MigrationResult, ModuleStatus
+    from maxagent.migration.weights import WeightsResult, weights
     from maxagent.progress import Update
     from maxagent.runs import Candidate
 
 _HOMES = {
-    "agents.max_code": ("migrate",),
+    "agents.max_code": ("migrate", "verify"),
     "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
     "evolve": ("EvolveResult", "evolve", "resume"),
@@ -31,6 +32,7 @@ _HOMES = {
     "judge.catalogue": ("targets", "workloads"),
     "leaderboard": ("Diff", "Leaderboard", "diff", "leaderboard"),
     "migration.report": ("MigrationResult", "ModuleStatus"),
+    "migration.weights": ("WeightsResult", "weights"),
     "progress": ("Update",),
     "runs": ("Candidate",),
 }
@@ -46,6 +48,7 @@ __all__ = [
     "MigrationResult",
     "ModuleStatus",
     "Update",
+    "WeightsResult",
     "check",
     "diff",
     "doctor",
@@ -54,6 +57,8 @@ __all__ = [
     "migrate",
     "resume",
     "targets",
+    "verify",
+    "weights",
     "workloads",
 ]
 

@@ -13,10 +13,10 @@ import torch
 from flax import nnx
 
 from maxagent.migration import emit
-from maxagent.migration.inside import trees
 from maxagent.migration.inside.observer import Observer
 from maxagent.migration.inside.torch_trials import is_tensor, perturb, to_numpy
 from maxagent.migration.observation import FileObservations
+from maxagent.migration.parity_kit import trees
 from maxagent.migration.rules.rewriter import rewrite_project
 
 HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"

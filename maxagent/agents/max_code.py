@@ -1,6 +1,7 @@
 """Max Code: scan, find examples, observe, rewrite, verify, report."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -10,8 +11,12 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 
 from maxagent import sandbox
+from maxagent.errors import InputError
 from maxagent.migration import job, report_text
-from maxagent.migration.destination import Destination, default_out
+from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.destination import Destination, default_out, read_manifest
+from maxagent.migration.discovery.finder import infer_examples, observe_command
+from maxagent.migration.parity_export import parity_files
 from maxagent.migration.recording import Examples, Recording, record
 from maxagent.migration.report import MigrationResult
 from maxagent.migration.tree import SourceTree, scan
@@ -22,18 +27,23 @@ from maxagent.runs import DEFAULT_FOLDER, Store
 
 @dataclass(frozen=True)
 class Request:
+    """`writes` is false when `out` is only to be checked. `known_examples` are those of the migration that wrote it."""
+
     source: Path
     out: Path
-    examples: Path | None
-    verify: bool
-    force: bool
     scratch: Path
     on_progress: Listener
+    examples: Path | None = None
+    known_examples: Examples | None = None
+    observe: str | None = None
+    verify: bool = True
+    writes: bool = True
+    force: bool = False
 
 
 class State(TypedDict, total=False):
     tree: SourceTree
-    destination: Destination
+    destination: Destination | None
     examples: Examples | None
     recording: Recording
     draft: job.Draft
@@ -45,12 +55,21 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     request.on_progress(Update(f"Reading {request.source}"))
     tree = scan(request.source)
-    destination = Destination(request.out, tree, request.force)
+    destination = Destination(request.out, tree, request.force, request.examples) if request.writes else None
     return {"tree": tree, "destination": destination, "recording": Recording(request.scratch), "judged": []}
 
 
 def _find_examples(state: State, runtime: Runtime[Request]) -> State:
-    return {"examples": job.read_examples(runtime.context.examples) if runtime.context.examples else None}
+    request = runtime.context
+    if request.examples:
+        return {"examples": job.read_examples(request.examples)}
+    if request.observe is not None:
+        request.on_progress(Update(f"Watching {request.observe}"))
+        return {"examples": observe_command(state["tree"], request.observe, request.scratch)}
+    if request.known_examples:
+        return {"examples": request.known_examples}
+    request.on_progress(Update("Looking for ways to build and call each module"))
+    return {"examples": infer_examples(state["tree"], request.scratch)}
 
 
 def _observe(state: State, runtime: Runtime[Request]) -> State:
@@ -60,30 +79,35 @@ def _observe(state: State, runtime: Runtime[Request]) -> State:
 
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
-    runtime.context.on_progress(Update(f"Rewriting into {state['destination'].out}"))
     draft = job.draft(state["tree"], state["examples"], state["recording"])
-    state["destination"].write(draft.files)
+    if state["destination"]:
+        runtime.context.on_progress(Update(f"Writing {runtime.context.out}"))
+        state["destination"].write(draft.files, **_origin(state, runtime.context))
     return {"draft": draft}
 
 
+def _origin(state: State, request: Request) -> dict[str, Any]:
+    """What `verify` needs to check this migration again."""
+    return {"source": str(request.source.resolve()), "examples": state["examples"] and vars(state["examples"])}
+
+
 def _verify(state: State, runtime: Runtime[Request]) -> State:
-    runtime.context.on_progress(Update("Running the migrated code under JAX, and comparing"))
-    examples, jax_examples = state["examples"], state["draft"].jax_examples
+    request, examples, jax_examples = runtime.context, state["examples"], state["draft"].jax_examples
     assert examples is not None and jax_examples is not None
-    verifier = Verifier(state["tree"], state["destination"].out, examples, jax_examples, runtime.context.scratch)
+    verifier = Verifier(state["tree"], request.out, examples, jax_examples, request.scratch, request.on_progress)
     return {"judged": verifier.verify(state["recording"])}
 
 
 def _report(state: State, runtime: Runtime[Request]) -> State:
-    if not runtime.context.verify:
-        why_unverified = "verification was switched off"
-    else:
-        why_unverified = (
-            "no example builds it" if state["examples"] else "there are no examples; pass --examples FILE.py"
-        )
-    draft, destination = state["draft"], state["destination"]
-    result = job.conclude(state["tree"], destination, draft, state["recording"], state["judged"], why_unverified)
-    destination.write({report_text.REPORT_FILE: report_text.markdown(result).encode(), **draft.files})
+    request, tree, draft, recording = runtime.context, state["tree"], state["draft"], state["recording"]
+    why_unverified = (
+        "no example runs it; add one with --examples" if request.verify else "verification was switched off"
+    )
+    result = job.conclude(tree, request.out, draft, recording, state["judged"], why_unverified)
+    if state["destination"]:
+        tests = parity_files(state["judged"], recording.folder, draft.jax_examples or "", tree.package)
+        report = {report_text.REPORT_FILE: report_text.markdown(result, has_tests=bool(tests)).encode()}
+        state["destination"].write({**report, **tests, **draft.files}, **_origin(state, request))
     return {"result": result}
 
 
@@ -114,6 +138,7 @@ def migrate(
     out: str | Path | None = None,
     *,
     examples: str | Path | None = None,
+    observe: str | None = None,
     verify: bool = True,
     force: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
@@ -121,28 +146,51 @@ def migrate(
 ) -> MigrationResult:
     """Rewrite the folder or file `source` as Flax NNX in `out`, and verify each module against PyTorch.
 
-    `examples` is a file whose `examples()` yields `(module, args, kwargs)`. Bad input raises `InputError`.
+    `examples` is a file whose `examples()` yields `(module, args, kwargs)`. Without one they are recorded from the
+    command `observe`, or else inferred. Bad input raises `InputError`.
     """
     source = Path(source)
+    out = Path(out).resolve() if out else default_out(source)
+    with sandbox.scratch_folder() as scratch:
+        given = Path(examples) if examples else None
+        return _run(
+            Request(source, out, scratch, on_progress, given, observe=observe, verify=verify, force=force), runs
+        )
+
+
+def verify(
+    out: str | Path,
+    *,
+    examples: str | Path | None = None,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+) -> MigrationResult:
+    """Check `out` as it is now against the source that it was migrated from. Nothing in it is changed."""
+    out = Path(out).resolve()
+    manifest = read_manifest(out)
+    if manifest is None:
+        raise InputError(f"{out} holds no migration. Give the folder that `maxagent migrate` wrote.")
+    source, known = Path(manifest["source"]), manifest["examples"] and Examples(**manifest["examples"])
+    if not source.exists():
+        raise InputError(f"{out} was migrated from {source}, which is gone. Put the original back there.")
+    if known and not known.is_users and (out / EXAMPLES_FILE).exists():
+        known = dataclasses.replace(known, source=job.read_examples(out / EXAMPLES_FILE).source)
+    with sandbox.scratch_folder() as scratch:
+        given = Path(examples) if examples else None
+        return _run(Request(source, out, scratch, on_progress, given, known, writes=False), runs)
+
+
+def _run(request: Request, runs: str | Path) -> MigrationResult:
     # A store inside the source would change it.
-    is_recorded = not Path(runs).resolve().is_relative_to(source.resolve())
+    is_recorded = request.source.exists() and not Path(runs).resolve().is_relative_to(request.source.resolve())
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(Store(runs)) if is_recorded and source.exists() else None
-        scratch = stack.enter_context(sandbox.scratch_folder())
+        store = stack.enter_context(Store(runs)) if is_recorded else None
         # With tracing variables set for some other project, LangGraph would upload the user's source.
         stack.enter_context(langsmith.tracing_context(enabled=False))
-        request = Request(
-            source,
-            Path(out or default_out(source)),
-            Path(examples) if examples else None,
-            verify,
-            force,
-            scratch,
-            on_progress,
-        )
-        result: MigrationResult = build_graph().invoke({}, context=request)["result"]
+        state: State = build_graph().invoke({}, context=request)
         if store:
-            store.add_run(
-                "migrate", str(source.resolve()), None, {"examples": examples and str(examples)}, result.to_json()
-            )
-    return result
+            run = store.add_run("migrate", str(request.source.resolve()), None, {}, state["result"].to_json())
+            old, new = state["tree"].sources, state["draft"].rewritten.sources
+            changed = {path: (old[path], new[path]) for path in old if new.get(path, old[path]) != old[path]}
+            store.add_migrated_files(run, changed if request.writes else {})
+    return state["result"]

@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 import maxagent
-from maxagent.cli import catalogue, check, diff, doctor, evolve, leaderboard, migrate
+from maxagent.cli import catalogue, check, diff, doctor, evolve, leaderboard, migrate, verify, weights
 from maxagent.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
     migrate.migrate,
+    verify.verify,
+    weights.weights,
     check.check,
     evolve.evolve,
     leaderboard.leaderboard,

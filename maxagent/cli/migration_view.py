@@ -1,15 +1,27 @@
 """A migration's result for a terminal."""
 
+from typing import NoReturn
+
+import typer
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from maxagent.cli import output
 from maxagent.leaderboard.terminal import plain, verdict_text
 from maxagent.migration.report import MigrationResult
-from maxagent.migration.report_text import REPORT_FILE, tally
+from maxagent.migration.report_text import tally
 
 
-def render_migration(result: MigrationResult) -> list[RenderableType]:
+def finish(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.show(*_render(result), plain(closing))
+    raise typer.Exit(0 if result.succeeded else 1)
+
+
+def _render(result: MigrationResult) -> list[RenderableType]:
     table = Table("file", "module", "status", "detail", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -19,5 +31,5 @@ def render_migration(result: MigrationResult) -> list[RenderableType]:
     lines += [plain(note, "yellow") for note in result.notes]
     if result.untranslated:
         lines.append(plain(f"Untranslated places, each marked TODO(migration): {len(result.untranslated)}."))
-    lines += [plain(tally(result), "bold"), plain(f"Wrote {result.out}; the report is {REPORT_FILE} there.")]
+    lines += [plain(tally(result), "bold")]
     return [table, *lines] if result.modules else list(lines)

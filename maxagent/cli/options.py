@@ -23,4 +23,7 @@ Timeout = Annotated[
 AllowUnconfined = Annotated[
     bool, typer.Option("--allow-unconfined", help="Run a kernel file even if this system cannot confine it.")
 ]
+Examples = Annotated[
+    Path | None, typer.Option("--examples", metavar="FILE.py", help="Its examples() yields (module, args, kwargs).")
+]
 NoLlm = Annotated[bool, typer.Option("--no-llm", help="Never call a language model. This release calls none anyway.")]

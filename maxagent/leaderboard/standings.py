@@ -1,11 +1,11 @@
 """`maxagent leaderboard` and `maxagent diff` as functions."""
 
-import difflib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
+from maxagent.runs.store import unified_diff
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,5 @@ def diff(candidate: str, other: str | None = None, *, runs: str | Path = DEFAULT
         after = store.candidate(candidate)
         other = other or after.parent
         before = store.candidate(other) if other else None
-    lines = difflib.unified_diff(
-        before.source.splitlines() if before else [],
-        after.source.splitlines(),
-        f"{before.id}.py" if before else "/dev/null",
-        f"{after.id}.py",
-        lineterm="",
-    )
-    return Diff(after, before, "".join(f"{line}\n" for line in lines))
+    old, old_name = (before.source, f"{before.id}.py") if before else ("", "/dev/null")
+    return Diff(after, before, unified_diff(old, after.source, old_name, f"{after.id}.py"))

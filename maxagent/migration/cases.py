@@ -74,6 +74,8 @@ class Case(_Record):
     trials: list[Trial] = []
     fresh_statistics: dict[str, list[float]] = {}
     call_sites: dict[str, str] = {}
+    seeded_weights: dict[str, tuple[int, list[int], float, float]] = {}
+    draws_in_eval: bool = False
     notes: list[str] = []
 
     @property

@@ -39,6 +39,10 @@ class _Difference(Exception):
         self.verdict = Verdict(status, reason, first_divergence=path)
 
 
+def tolerance_for(trial: Trial) -> float:
+    return max(TOLERANCE, 4 * trial.epsilon)
+
+
 def judge_case(case: Case, replay: Replay, expected_folder: Path, actual_folder: Path) -> Verdict:
     if replay.weights_error:
         return Verdict("mismatch", replay.weights_error)
@@ -110,7 +114,7 @@ def _difference(
     finite = expected[np.isfinite(expected)].astype(np.result_type(expected, np.float64))
     scale = max(float(np.abs(finite).max(initial=0)), _SMALLEST_SCALE)
     gap = float(finite_difference(expected, actual).max())
-    allowed = max(TOLERANCE, 4 * trial.epsilon) * scale if expected.dtype.kind in "fc" else 0
+    allowed = tolerance_for(trial) * scale if expected.dtype.kind in "fc" else 0
     if gap <= allowed:
         return gap / scale if finite.size else None, None
     if gap > allowed + _NOISE_MARGIN * item.largest_noise:

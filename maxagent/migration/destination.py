@@ -45,8 +45,9 @@ def read_manifest(out: Path) -> dict[str, Any] | None:
 class Destination:
     """A manifest remembers what was written, so that a later migration can tell its own files from the user's."""
 
-    def __init__(self, out: Path, tree: SourceTree, force: bool) -> None:
-        self.out, self._force = out.resolve(), force
+    def __init__(self, out: Path, tree: SourceTree, force: bool, spared: Path | None = None) -> None:
+        """`spared` is never removed: the examples file, which an earlier migration may have written."""
+        self.out, self._force, self._spared = out.resolve(), force, spared and spared.resolve()
         is_inside = self.out.is_relative_to(tree.root) and (not tree.is_one_file or self.out == tree.root)
         if is_inside or tree.root.is_relative_to(self.out):
             raise InputError(f"{out} overlaps the source, which is never changed. Choose a folder beside it with -o.")
@@ -73,7 +74,8 @@ class Destination:
         self._refuse_to_overwrite(files)
         try:
             for path in self._written.keys() - files.keys():
-                if (self.out / path).resolve().is_relative_to(self.out) and self._is_ours(path):
+                file = (self.out / path).resolve()
+                if file.is_relative_to(self.out) and file != self._spared and self._is_ours(path):
                     (self.out / path).unlink()
             for path, content in files.items():
                 (self.out / path).parent.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,10 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration import emit, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import Destination, encode_like
+from maxagent.migration.destination import encode_like
 from maxagent.migration.recording import Examples, Recording
 from maxagent.migration.report import MigrationResult, module_statuses
+from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import Rewritten, rewrite_project
 from maxagent.migration.tree import SourceTree
 from maxagent.migration.verification import Judged
@@ -54,6 +55,8 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
         f"{emit.SUPPORT_MODULE}.py": support,
         report_text.REQUIREMENTS_FILE: report_text.requirements([support, *rewritten.sources.values()]),
     }
+    if examples and not examples.is_users:
+        additions[EXAMPLES_FILE] = examples.source
     if taken := [path for path in (*additions, report_text.REPORT_FILE) if path in files]:
         if taken[0].endswith(".py"):
             raise InputError(f"{tree.root} has a file {taken[0]}, whose name the migrated code needs. Rename it.")
@@ -63,7 +66,7 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
 
 def conclude(
     tree: SourceTree,
-    destination: Destination,
+    out: Path,
     drafted: Draft,
     recording: Recording,
     judged: list[Judged],
@@ -71,13 +74,17 @@ def conclude(
 ) -> MigrationResult:
     rewritten = drafted.rewritten
     classes = [cls for cls in rewritten.classes if cls.file in tree.sources]
-    gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources]
+    gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources and _is_still_marked(gap, out)]
     unrun = {path: seen.unrun_lines for path, seen in sorted(recording.observations.items()) if path in tree.sources}
-    notes = []
+    notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
+    if EXAMPLES_FILE in drafted.files:
+        notes.append(
+            f"The examples that were found are in {EXAMPLES_FILE}; edit them and pass that file to --examples."
+        )
     if recording.cases and (missing := sandbox.missing_protections()):
         notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")
     return MigrationResult(
-        out=destination.out,
+        out=out,
         support=emit.SUPPORT_MODULE,
         modules=module_statuses(classes, judged, gaps, recording.observations, why_unverified),
         untranslated=gaps,
@@ -86,3 +93,9 @@ def conclude(
         unrun_lines={path: lines for path, lines in unrun.items() if lines},
         notes=notes,
     )
+
+
+def _is_still_marked(gap: Gap, out: Path) -> bool:
+    """The user may have filled the gap since."""
+    file = out / gap.file
+    return file.is_file() and gap.reason.encode("ascii", "ignore")[:60] in file.read_bytes()

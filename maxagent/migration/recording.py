@@ -32,6 +32,7 @@ class Recording:
     cases: list[Case] = field(default_factory=list)
     observations: dict[str, FileObservations] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    problem: str | None = None  # Why examples that maxagent found could not be run after all.
 
 
 def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, list[str]] | None = None) -> Recording:
@@ -42,6 +43,8 @@ def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, 
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
     entry = "maxagent.migration.inside.torch_side:record"
     outcome = sandbox.run(sandbox.Job(entry, arguments, folder, (root,), TORCH_ENVIRONMENT, limits))
+    if outcome.status != "ok" and (focus is not None or not examples.is_users):
+        return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
     if outcome.status != "ok":
         during = f" at {outcome.stage}" if outcome.stage else ""
         raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}{during}. Use smaller models and inputs.")
@@ -55,7 +58,7 @@ def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, 
         )
         for path, seen in report.get("observations", {}).items()
     }
-    return Recording(folder, cases, observations, report["skipped"])
+    return Recording(folder, cases, observations, report["skipped"], report.get("error"))
 
 
 def staged(tree: SourceTree, folder: Path) -> Path:

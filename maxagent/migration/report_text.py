@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from maxagent.migration import parity_export
 from maxagent.migration.report import MigrationResult
 
 REPORT_FILE = "MIGRATION.md"
@@ -22,7 +23,7 @@ def tally(result: MigrationResult) -> str:
     return f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
 
 
-def markdown(result: MigrationResult) -> str:
+def markdown(result: MigrationResult, has_tests: bool) -> str:
     return "\n".join(
         [
             "# Migration report\n",
@@ -31,6 +32,7 @@ def markdown(result: MigrationResult) -> str:
             "With this folder on `sys.path`, build a model as before and load PyTorch's weights:\n",
             f"```python\nfrom {result.support} import load_state_dict\n",
             'load_state_dict(model, "model.safetensors")\n```\n',
+            *[f"`pytest {parity_export.FOLDER}` checks this code against PyTorch's stored outputs.\n"] * has_tests,
             *_table(
                 "Modules",
                 ("File", "Module", "Status", "Detail"),

@@ -11,6 +11,7 @@ from maxagent.migration.cases import Case, Replay
 from maxagent.migration.comparison import Verdict, judge_case
 from maxagent.migration.recording import Examples, Recording, record
 from maxagent.migration.tree import SourceTree
+from maxagent.progress import Listener, Update, ignore
 
 _SECONDS_PER_CASE = 700
 _MOST_CHILDREN = 4
@@ -34,6 +35,7 @@ class Verifier:
     examples: Examples
     jax_examples: str
     folder: Path
+    on_progress: Listener = ignore
 
     def verify(self, recording: Recording) -> list[Judged]:
         """Every example as a whole. Where one fails, its classes are also tried alone, to clear the sound ones."""
@@ -54,6 +56,7 @@ class Verifier:
 
     def _replay(self, recording: Recording) -> list[Judged]:
         cases = [case for case in recording.cases if not case.error]
+        self.on_progress(Update(f"Comparing under JAX: {len(cases)} {'example' if len(cases) == 1 else 'examples'}"))
         children = max(1, min(sandbox.usable_cpus(), _MOST_CHILDREN, len(cases)))
         with ThreadPoolExecutor(children) as threads:
             shares = threads.map(lambda index: self._replay_share(recording, cases[index::children]), range(children))

@@ -29,6 +29,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             tool_versions TEXT NOT NULL,
             UNIQUE (run, number)
         )""",
+        """CREATE TABLE migrated_files (
+            run TEXT NOT NULL REFERENCES runs (id),
+            path TEXT NOT NULL,
+            original TEXT NOT NULL,
+            migrated TEXT NOT NULL,
+            diff TEXT NOT NULL,
+            PRIMARY KEY (run, path)
+        )""",
     ),
 )
 VERSION = len(MIGRATIONS)

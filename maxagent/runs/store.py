@@ -1,8 +1,10 @@
 """Reading and writing runs. Every write is committed before its method returns."""
 
+import difflib
 import json
 import secrets
 import sqlite3
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -102,6 +104,14 @@ class Store:
         write_source_file(candidate)
         return candidate
 
+    def add_migrated_files(self, run: Run, files: Mapping[str, tuple[str, str]]) -> None:
+        """`files` gives each path's original and migrated source."""
+        rows = (
+            {"run": run.id, "path": path, "original": old, "migrated": new, "diff": unified_diff(old, new, path, path)}
+            for path, (old, new) in files.items()
+        )
+        self._database.table("migrated_files").insert_all(rows)
+
     def candidate(self, name: str) -> Candidate:
         return self._candidate(self._by_prefix("candidates", name))
 
@@ -127,6 +137,11 @@ class Store:
             matches = ", ".join(row["id"] for row in rows)
             raise InputError(f"More than one {noun} starts with {prefix!r} ({matches}). Give more of the id.")
         return rows[0]
+
+
+def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), old_name, new_name, lineterm="")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def write_source_file(candidate: Candidate) -> None:

@@ -91,6 +91,7 @@ def test_statements(body):
             "self.act = getattr(nn, 'ELU')(); self.f = F.gelu; self.norm = functools.partial(nn.LayerNorm, eps=1)(4)",
             "return self.norm(self.f(self.act(x)))",
         ),
+        ("self.a = nn.ReLU(inplace=True); self.b = nn.Linear(4, 4, bias=True)", "return self.a(self.b(x))"),
         ("self.relu = nn.ReLU(inplace=True)", "y = self.relu(x); return x + y"),
         ("self.relu = nn.ReLU(inplace=True)", "skip = x; x = self.relu(x); return x + skip"),
         ("self.block = nn.Sequential(nn.ReLU(True), nn.Linear(4, 4))", "return x + self.block(x)"),

@@ -18,9 +18,10 @@ from flax import nnx
 
 from maxagent.migration.cases import EXAMPLES_FILE, Case, Replay, Trial, load_arrays, save_arrays
 from maxagent.migration.emit import SUPPORT_MODULE
-from maxagent.migration.inside import recording, trees
+from maxagent.migration.inside import recording
 from maxagent.migration.inside.importer import ProjectImporter, TookTooLong, time_limit
-from maxagent.migration.inside.jax_examples import Example, ExampleGuard, as_example
+from maxagent.migration.parity_kit import trees
+from maxagent.migration.parity_kit.example_guard import Example, ExampleGuard, as_example
 from maxagent.sandbox.child import announce, describe_exception
 
 _CASE_SECONDS = 600

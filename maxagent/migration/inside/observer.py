@@ -60,7 +60,10 @@ class Observer:
         self._ran.add((path, line))
 
     def value(self, site: int, value: Any) -> Any:
-        self._tags[site].update(_tags_of(value))
+        try:
+            self._tags[site].update(_tags_of(value))
+        except Exception:  # Objects that answer for any attribute can raise anything. Looking must not change the run.
+            self._tags[site].add(tag.OTHER)
         return value
 
     def attribute(self, site: int, holder: Any, name: str) -> Any:
@@ -68,7 +71,7 @@ class Observer:
         if isinstance(value, torch.Tensor):
             if name == "data" and _is_variable(holder):
                 setattr(value, _STANDS_FOR_VARIABLE, True)
-            elif name in getattr(holder, "__dict__", {}).get("_buffers", ()):
+            elif isinstance(holder, torch.nn.Module) and name in vars(holder).get("_buffers", ()):
                 self._tags[site].update({*_tags_of(value), tag.VARIABLE} - {tag.PLAIN})
                 return value
         return self.value(site, value)
@@ -83,7 +86,9 @@ class Observer:
 
 
 def _is_variable(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) or _STANDS_FOR_VARIABLE in getattr(value, "__dict__", ())
+    return isinstance(value, torch.nn.Parameter) or _STANDS_FOR_VARIABLE in (
+        vars(value) if isinstance(value, torch.Tensor) else ()
+    )
 
 
 def _tags_of(value: Any) -> Iterator[str]:
@@ -97,7 +102,8 @@ def _tags_of(value: Any) -> Iterator[str]:
             yield tag.EMPTY
     elif isinstance(value, torch.nn.Module):
         yield tag.MODULE
-        if isinstance(value, torch.nn.Sequential) and len(value) and getattr(value[0], "inplace", False):
+        first = next(iter(vars(value).get("_modules", {}).values()), None)  # It may still be under construction.
+        if isinstance(value, torch.nn.Sequential) and getattr(first, "inplace", False):
             yield tag.FIRST_LAYER_IN_PLACE
     elif isinstance(value, list | tuple | range):
         yield from _sequence_tags(value)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from maxagent.migration.cases import EXAMPLES_FILE, Case
-from maxagent.migration.inside import recording, trees
+from maxagent.migration.inside import recording
 from maxagent.migration.inside.importer import ProjectImporter, TookTooLong, time_limit
 from maxagent.migration.inside.observer import Observer
 from maxagent.migration.inside.torch_trials import Examiner, is_tensor
+from maxagent.migration.parity_kit import trees
 from maxagent.sandbox.child import announce, describe_exception
 
 _EXAMPLE_SECONDS = 300

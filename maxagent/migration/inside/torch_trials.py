@@ -11,9 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maxagent.migration.cases import Case, Expected, Trial, save_arrays
-from maxagent.migration.inside import recording, trees
+from maxagent.migration.inside import recording
+from maxagent.migration.parity_kit import trees
 
 _JITTER = 2.0**-22  # A few roundings of float32.
+_LARGE_MODEL, _LARGE_WEIGHT = 2**20, 2**12
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,6 +34,8 @@ def to_numpy(value: Any) -> np.ndarray:
 class SharedNoise(TorchDispatchMode):
     """Replaces PyTorch's draws, dropout's among them, with those that the JAX side gets."""
 
+    drew = False
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or entering the mode imports the compiler, which takes seconds.
@@ -40,6 +44,7 @@ class SharedNoise(TorchDispatchMode):
         name = func.overloadpacket.__name__.removesuffix("_like")
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **(kwargs or {}))
+        self.drew = True
         chance = args[0].clone() if name == "bernoulli" else None
         result = func(*args, **(kwargs or {}))
 
@@ -75,6 +80,20 @@ def perturb(model: torch.nn.Module, *, constants: bool) -> None:
                 tensor.add_((2 * torch.rand_like(tensor) - 1) * spread * (tensor.abs().max() or 1))
 
 
+def _redraw_large_weights(model: torch.nn.Module) -> dict[str, tuple[int, list[int], float, float]]:
+    """With their own mean and deviation, from recipes that the parity tests can repeat."""
+    if sum(parameter.numel() for parameter in model.parameters()) < _LARGE_MODEL:
+        return {}
+    recipes = {}
+    for seed, parameter in enumerate(model.parameters()):
+        if parameter.numel() > _LARGE_WEIGHT and parameter.dtype == torch.float32 and parameter.std() > 0:
+            recipe = seed, list(parameter.shape), parameter.mean().item(), parameter.std().item()
+            parameter.data = torch.from_numpy(trees.seeded_weight(*recipe))
+            recipes[id(parameter)] = recipe
+    named = model.named_parameters(remove_duplicate=False)
+    return {key: recipes[id(parameter)] for key, parameter in named if id(parameter) in recipes}
+
+
 def _duplicate(model: torch.nn.Module) -> torch.nn.Module:
     """`deepcopy` refuses attributes that are part of a graph, as a weight norm's are."""
     attached = (
@@ -101,10 +120,12 @@ class Examiner:
         self._tree = trees.encode(arguments, is_tensor, self._inputs)
         self._call_sites: dict[str, str] = {}
         self._notes: set[str] = set()
+        self._draws_in_eval = False
 
     def examine(self, case: Case) -> Case:
         """Raises whatever the example as given raises. Further trials that PyTorch refuses are left out."""
         fresh = {key: recording.statistics(to_numpy(value)) for key, value in self._state(self._model).items()}
+        seeded = _redraw_large_weights(self._model)
         self._prepare_weights()
         state = self._state(self._model)
         save_arrays(self._folder, case.weights_file, {key: to_numpy(value) for key, value in state.items()})
@@ -114,7 +135,14 @@ class Examiner:
             with contextlib.suppress(Exception) if trials else contextlib.nullcontext():
                 trials.append(self._try(case, trial, inputs))
         found = {"tree": self._tree, "trials": trials, "fresh_statistics": fresh, "call_sites": self._call_sites}
-        return case.model_copy(update={**found, "notes": sorted(self._notes)})
+        return case.model_copy(
+            update={
+                **found,
+                "seeded_weights": seeded,
+                "draws_in_eval": self._draws_in_eval,
+                "notes": sorted(self._notes),
+            }
+        )
 
     def _state(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {key: value for key, value in model.state_dict().items() if is_tensor(value)}
@@ -162,6 +190,7 @@ class Examiner:
         self._model.train(trial.training)
         results = run(_duplicate(self._model) if trial.gradients else self._model, inputs)
         if recording.drew_from_python():
+            self._draws_in_eval |= not trial.training
             self._notes.add("it draws from Python's or NumPy's global generator, and under jit those draws are frozen")
         save_arrays(
             self._folder, case.inputs_file(trial), {str(index): to_numpy(one) for index, one in enumerate(inputs)}
@@ -179,8 +208,10 @@ class Examiner:
     def _call(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Any:
         args, kwargs = trees.decode(self._tree, [tensor.clone() for tensor in inputs], self._arguments)
         recording.seed_python()
-        with SharedNoise():
-            return model(*args, **kwargs)
+        with SharedNoise() as noise:
+            output = model(*args, **kwargs)
+        self._draws_in_eval |= noise.drew and not model.training
+        return output
 
     def _forward(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Arrays:
         """In the order in which they were computed, so that the first difference is the cause of the others."""

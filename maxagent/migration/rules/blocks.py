@@ -21,7 +21,7 @@ def rewrite_indented(context: Context, node: cst.IndentedBlock) -> cst.IndentedB
 def rewrite_suite(context: Context, node: cst.SimpleStatementSuite) -> cst.BaseSuite:
     """The statements after a colon on the same line, which get lines of their own if there come to be more."""
     outer, context.hoisted = context.hoisted, []
-    body = [new for old in node.body for new in rewrite_small(context, old)] or [cst.Pass()]
+    body = [new for old in node.body for new in _rewrite_or_mark(context, old)] or [cst.Pass()]
     hoisted, context.hoisted = context.hoisted, outer
     if not hoisted:
         return node.with_changes(body=body)
@@ -57,7 +57,7 @@ def rewrite_statements(
 def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.BaseStatement]:
     """Without the statement's own leading lines."""
     if isinstance(statement, cst.SimpleStatementLine):
-        parts = [new for old in statement.body for new in rewrite_small(context, old)]
+        parts = [new for old in statement.body for new in _rewrite_or_mark(context, old)]
         if len(parts) == len(statement.body):
             return [statement.with_changes(body=parts, leading_lines=())]
         lines = [cst.SimpleStatementLine([part.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]) for part in parts]
@@ -75,6 +75,14 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
         return [statement.with_changes(items=items, body=body, leading_lines=())]
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
     return [] if _is_empty_if(rewritten) and not _is_empty_if(statement) else [rewritten]
+
+
+def _rewrite_or_mark(context: Context, statement: cst.BaseSmallStatement) -> list[cst.BaseSmallStatement]:
+    try:
+        return rewrite_small(context, statement)
+    except (SyntaxError, cst.ParserSyntaxError, cst.CSTValidationError):  # A rule met a form that it did not foresee.
+        stand_in = context.untranslated(statement, " ".join(code_of(statement).split()))
+        return [cst.Expr(cst.parse_expression(f"{stand_in}()"))]
 
 
 def _is_empty_if(statement: cst.BaseStatement) -> bool:

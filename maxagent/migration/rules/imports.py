@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import libcst as cst
 
 from maxagent.migration.analysis.torch_names import short_torch_name
+from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.rules.context import Context
 
@@ -39,7 +40,7 @@ def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.
     if not isinstance(node, cst.ImportFrom) or node.relative:
         return node
     first, _, rest = context.file.imported_module(node).partition(".")
-    if first != context.project.package or context.project.is_local(first):
+    if first != context.project.package or context.project.is_local(first) or context.file.path == EXAMPLES_FILE:
         return node
     dots = [cst.Dot()] * (context.file.path.count("/") + 1)
     return node.with_changes(module=cst.parse_expression(rest) if rest else None, relative=dots)

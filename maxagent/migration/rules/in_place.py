@@ -25,7 +25,7 @@ def without_data(context: Context, node: cst.BaseExpression) -> cst.BaseExpressi
 def _subject(context: Context, node: cst.BaseExpression) -> cst.BaseExpression | None:
     """The tensor that this call changes, if it is an in-place operation."""
     name = operator_name(context, node) if isinstance(node, cst.Call) else None
-    if not name or not isinstance(node, cst.Call) or not table.rows_for(name):
+    if not name or not isinstance(node, cst.Call) or table.result_of(name) in (None, tag.MODULE):
         return None
     is_flagged = any(
         one.keyword and one.keyword.value == "inplace" and code_of(one.value) == "True" for one in node.args

@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -64,11 +65,15 @@ class Module(nnx.Module):
     def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
         pass
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        if closure := vars(self).get(f"_closure_{name}"):
+            return closure.bound_to(self)
+        return object.__getattribute__(self, name)  # Raises, with a failing property's own message if that was why.
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, FunctionType | MethodType) and (closure := _Closure(value, self)).paths:
+            vars(self).pop(name, None)
+            name, value = f"_closure_{name}", closure
         if _is_buffer(value) and type(value) is not nnx.BatchStat:
             value = value[...]  # A second name for a buffer is not a second buffer.
         if isinstance(value, jax.Array):
@@ -156,6 +161,36 @@ class Module(nnx.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "UnmatchedKeys":
         return load_state_dict(self, state_dict, strict)
+
+
+class _Closure:
+    """A lambda or bound method that refers to its own module, or to parts of it.
+
+    NNX's transforms work on copies of a module, and a stored reference would go on pointing at the original.
+    """
+
+    def __init__(self, function: Any, owner: Module) -> None:
+        self.function = getattr(function, "__func__", function)
+        places = {id(module): path for path, module in owner.named_modules()}
+        if isinstance(function, MethodType):
+            captured: dict[int | None, Any] = {None: function.__self__}
+        else:
+            captured = {
+                index: cell.cell_contents for index, cell in enumerate(function.__closure__ or ()) if cell != CellType()
+            }
+        self.paths = {slot: places[id(value)] for slot, value in captured.items() if id(value) in places}
+
+    def bound_to(self, owner: Module) -> Callable[..., Any]:
+        modules, function = dict(owner._walk()), self.function
+        if None in self.paths:
+            return MethodType(function, modules[self.paths[None]])
+        cells = [
+            CellType(modules[self.paths[slot]]) if slot in self.paths else cell
+            for slot, cell in enumerate(function.__closure__)
+        ]
+        rebuilt = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+        rebuilt.__kwdefaults__ = function.__kwdefaults__
+        return rebuilt
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_HANDLE = "_maxagent_examples"
+_HANDLE = "_example_guard"
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,14 @@ class Example:
 
 
 class ExampleGuard(ast.NodeTransformer):
-    """Lets each statement of `examples()` fail on its own. What a failed one should have set is a `_Failed`."""
+    """Lets each statement fail on its own. What a failed one should have set is a `_Failed`."""
 
     def __init__(self) -> None:
+        self._last_error: Exception | None = None
         setattr(builtins, _HANDLE, self)
 
     def guard(self, tree: ast.Module) -> ast.Module:
-        for node in tree.body:
-            if isinstance(node, ast.FunctionDef) and node.name == "examples":
-                self.generic_visit(node)
+        self.generic_visit(tree)
         return ast.fix_missing_locations(tree)
 
     def visit(self, node: ast.AST) -> Any:
@@ -42,19 +41,34 @@ class ExampleGuard(ast.NodeTransformer):
                 names = [
                     one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)
                 ]
-                recovery = " = ".join([*names, f"{_HANDLE}.failed(_error)"])
-                guarded: Any = ast.parse(f"try: pass\nexcept Exception as _error: {recovery}").body[0]
-                guarded.body = [node]
-                return guarded
-            case ast.FunctionDef() | ast.ClassDef():
+                return _guarded(node, names)
+            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases) if (
+                getattr(node, "module", "") != "__future__"
+            ):
+                return _guarded(node, [one.asname or one.name.split(".")[0] for one in aliases if one.name != "*"])
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) if name != "examples":
                 return node
         return self.generic_visit(node)
 
     def example(self, model: Callable[[], Any], arguments: Callable[[], Any]) -> Example:
-        return Example(model, arguments)
+        def build() -> Any:
+            try:
+                return model()
+            except NameError as error:  # A star import that failed has left no names to carry its error.
+                raise self._last_error or error from None
+
+        return Example(build, arguments)
 
     def failed(self, error: Exception) -> "_Failed":
+        self._last_error = error
         return _Failed(error)
+
+
+def _guarded(statement: ast.stmt, names: list[str]) -> ast.stmt:
+    recovery = " = ".join([*names, f"{_HANDLE}.failed(_error)"])
+    guarded: Any = ast.parse(f"try: pass\nexcept Exception as _error: {recovery}").body[0]
+    guarded.body = [statement]
+    return guarded
 
 
 class _Failed:
@@ -62,6 +76,9 @@ class _Failed:
         self._error = error
 
     def __getattr__(self, name: str) -> Any:
+        raise self._error
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise self._error
 
 

@@ -81,3 +81,8 @@ def is_portable(tree: Any) -> bool:
     if kind in ("list", "tuple", "dict"):
         return all(is_portable(item[1] if kind == "dict" else item) for item in content)
     return kind in ("array", "constant")
+
+
+def seeded_weight(seed: int, shape: list[int], mean: float, deviation: float) -> np.ndarray:
+    """A large weight is drawn from a recipe, so that tests need not store it. This generator's stream is frozen."""
+    return (mean + deviation * 12**0.5 * (np.random.RandomState(seed).random_sample(shape) - 0.5)).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Finding examples when the user gave none: from their own command, or from the source alone."""

@@ -1,0 +1,108 @@
+"""Turning what the children found into an examples file."""
+
+import json
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.discovery.spelling import FOUND_FILE
+from maxagent.migration.recording import TORCH_ENVIRONMENT, Examples, staged
+from maxagent.migration.tree import SourceTree
+
+_SECONDS_PER_FILE = 120
+_COMMAND_SECONDS = 600
+_HEADER = '''"""Examples that maxagent {how}. Edit them, and pass this file to --examples."""
+
+from importlib import import_module as load
+
+import torch
+
+
+def examples():
+'''
+
+
+def _as_examples(found: Sequence[str], how: str) -> Examples:
+    lines = "".join(f"    yield {example}\n" for example in dict.fromkeys(found))
+    return Examples(_HEADER.format(how=how) + lines, EXAMPLES_FILE, is_users=False)
+
+
+def _read_found(folder: Path) -> list[dict[str, str]]:
+    file = folder / FOUND_FILE
+    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()] if file.exists() else []
+
+
+def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
+    """From `get_inputs`, factories, calls in the source, defaults, annotations and shape errors."""
+    paths = [path for path, source in tree.sources.items() if "class " in source]
+    root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
+
+    def search(share: list[str]) -> list[dict[str, str]]:
+        found = []
+        while share:  # A file that kills the child is passed over.
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            arguments = {"root": str(root), "package": tree.package, "paths": share}
+            limits = sandbox.Limits(seconds=_SECONDS_PER_FILE * len(share))
+            entry = "maxagent.migration.discovery.inference:search"
+            outcome = sandbox.run(sandbox.Job(entry, arguments, folder, (root,), TORCH_ENVIRONMENT, limits))
+            found += _read_found(folder)
+            share = share[share.index(outcome.stage) + 1 :] if outcome.status != "ok" and outcome.stage in share else []
+        return found
+
+    children = min(sandbox.usable_cpus(), 4, 1 + len(paths) // 8)
+    with ThreadPoolExecutor(children) as threads:
+        shares = threads.map(search, [paths[index::children] for index in range(children)])
+        found = sorted((one for share in shares for one in share), key=lambda one: one["file"])
+    return _as_examples([one["example"] for one in found], "inferred from the source") if found else None
+
+
+def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
+    """The command runs confined, in a copy of the source, so that it may write there."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"Cannot read --observe {command!r}: {error}. Quote it as you would for a shell.") from None
+    if not words:
+        raise InputError('--observe is empty. Give the command that runs your model, as in "python train.py".')
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    root = _working_copy(tree, folder / (tree.package or "source"))
+    readable = [] if tree.is_one_file else [tree.root]
+    for index, word in enumerate(words):
+        if (
+            word
+            and len(word) < 256
+            and (path := Path(word).resolve()).exists()
+            and not Path.home().is_relative_to(path)
+        ):
+            inside = root / path.relative_to(tree.root) if path.is_relative_to(tree.root) else None
+            words[index] = str(inside if inside and inside.exists() else path if index else Path(word).absolute())
+            readable.append(path)
+    arguments = {"words": words, "root": str(root), "package": tree.package, "python": sys.executable}
+    entry = "maxagent.migration.discovery.eavesdropper:run_command"
+    limits = sandbox.Limits(seconds=_COMMAND_SECONDS)
+    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, tuple(readable), TORCH_ENVIRONMENT, limits))
+    if found := _read_found(folder):
+        return _as_examples([one["example"] for one in found], "recorded from your command")
+    last_words = outcome.problem or next(iter(reversed(outcome.printed.strip().splitlines())), "it printed nothing")
+    raise InputError(
+        f"--observe {command!r} called no module of {tree.root} that could be written down ({last_words[:300]}). "
+        "It runs in a copy of SRC with no network. Fix the command, or pass --examples FILE.py."
+    )
+
+
+def _working_copy(tree: SourceTree, root: Path) -> Path:
+    for path in (*tree.sources, *tree.other_files):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(tree.root / path, root / path)
+    for parent in [root, *(path for path in root.rglob("*") if path.is_dir())] if not tree.is_one_file else ():
+        for original in (tree.root / parent.relative_to(root)).iterdir():  # Data stays where it is, read-only.
+            if not (parent / original.name).exists():
+                (parent / original.name).symlink_to(original)
+    return root

@@ -1,0 +1,66 @@
+"""Writing the verified examples out as tests that need neither torch nor maxagent."""
+
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxagent.migration.cases import load_arrays
+from maxagent.migration.comparison import tolerance_for
+from maxagent.migration.verification import Judged
+
+FOLDER = "parity_tests"
+
+_KIT = Path(__file__).with_name("parity_kit")
+_MOST_BYTES_PER_CASE = 16 * 2**20
+
+
+def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, package: str | None) -> dict[str, bytes]:
+    """Examples that draw random numbers in eval mode, or whose files do not import cleanly, cannot be repeated."""
+    files, cases = {}, []
+    for one in judged:
+        case = one.case
+        is_clean = not any(file in one.skipped for lineage in case.classes.values() for file, _ in lineage)
+        if one.verdict.status != "verified" or case.path or case.draws_in_eval or not is_clean:
+            continue
+        plan, arrays = _stored(one, recorded)
+        if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
+            content = io.BytesIO()
+            np.savez_compressed(content, allow_pickle=False, **arrays)
+            files[plan["file"]] = content.getvalue()
+            cases.append(plan)
+    if not cases:
+        return {}
+    for file in _KIT.glob("[!_]*.py"):
+        files[file.name] = file.read_bytes().replace(b"maxagent.migration.parity_kit.", b"")
+    files["migrated_examples.py"] = jax_examples.encode()
+    files["cases.json"] = json.dumps({"package": package, "cases": cases}).encode()
+    return {f"{FOLDER}/{name}": content for name, content in files.items()}
+
+
+def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    case, trial = judged.case, judged.case.trials[0]
+    arrays: dict[str, np.ndarray] = {}
+
+    def store(array: np.ndarray) -> str:
+        arrays[name := f"array_{len(arrays)}"] = array
+        return name
+
+    weights, inputs = load_arrays(recorded, case.weights_file), load_arrays(recorded, case.inputs_file(trial))
+    results = load_arrays(recorded, case.results_file(trial))
+    plan = {
+        "name": f"{case.name}-{case.example}",
+        "file": f"example_{case.example}.npz",
+        "example": case.example,
+        "arguments": case.tree,
+        "jittable": judged.verdict.jittable,
+        "tolerance": tolerance_for(trial),
+        "seeded_weights": case.seeded_weights,
+        "weights": {key: store(array) for key, array in weights.items() if key not in case.seeded_weights},
+        "inputs": [(store(array), dtype) for array, dtype in zip(inputs.values(), trial.dtypes, strict=True)],
+        "outputs": {label: store(array) for label, array in results.items() if label.startswith("output")},
+    }
+    return plan, arrays
