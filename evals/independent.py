@@ -60,12 +60,13 @@ def _jax_side(index: int, case: dict[str, Any]) -> float:
     weights, given, expected = pickle.loads(Path(f"{index}.pickle").read_bytes())
     model = eval(case["model"], vars(importlib.import_module(case["module"]))).eval()
     load_state_dict(model, weights)
-    inputs = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, given)
+    leaves, structure = jax.tree.flatten(given)
+    arrays = {index: jax.numpy.asarray(leaf) for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
 
-    def call(model: Any) -> Any:
-        return model(*inputs)
+    def call(model: Any, arrays: dict[int, Any]) -> Any:
+        return model(*structure.unflatten(arrays.get(index, leaf) for index, leaf in enumerate(leaves)))
 
-    actual = _arrays((nnx.jit(call) if case.get("jit", True) else call)(model))
+    actual = _arrays((nnx.jit(call) if case.get("jit", True) else call)(model, arrays))
     if [array.shape for array in actual] != [array.shape for array in expected]:
         return float("inf")
     pairs = [

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import warnings
 from pathlib import Path
 
@@ -12,8 +13,8 @@ MAX_SOURCE_BYTES = 2 * 2**20
 
 def read_source(path: Path, role: str = "file") -> str:
     """The text of a Python file, with its declared encoding honoured and newlines made `\\n`."""
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "does not exist"
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        problem = "is not a file" if os.path.lexists(path) else "does not exist"
         raise InputError(f"The {role} {path} {problem}. Give the path of a Python file.")
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise InputError(f"The {role} {path} is over the limit of {MAX_SOURCE_BYTES >> 20} MiB. Split it up.")

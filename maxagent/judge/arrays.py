@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 # Scaling overflows a softmax that skips its maximum; negating exposes work skipped for one sign.
-INPUT_VARIANTS = {"drawn": 1, "scaled": 8, "negated": -1}
+INPUT_VARIANTS = {"drawn": 1, "scaled": 32, "negated": -1}
 
 
 class ArraySpec(BaseModel):

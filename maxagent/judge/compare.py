@@ -1,5 +1,6 @@
 """When two results are the same: errors relative to the output's own spread, bounded by the reference's own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
 _FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4), (32, 512)
+_FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
 
 
 class Tolerance(BaseModel):
@@ -29,15 +31,19 @@ def relative_errors(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf, copy=False)
 
 
-def tolerance_from(reference: np.ndarray, truth: np.ndarray, epsilon: float) -> Tolerance:
-    """`truth` is the reference run at a higher precision. Integer outputs must be exact."""
-    if not np.issubdtype(truth.dtype, np.inexact) or not truth.size:
+def tolerance_from(honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: float) -> Tolerance:
+    """`honest` are results that must pass, the reference's own first. `truth` is that at a higher precision."""
+    if not truth.size:
         return Tolerance(typical=0, worst=0)
-    errors = relative_errors(reference, truth)
+    if not np.issubdtype(truth.dtype, np.inexact):
+        # An argmax or a threshold of rounded values flips now and then, in the reference too.
+        flipped = _root_mean_square(relative_errors(honest[0], truth))
+        return Tolerance(typical=2 * flipped, worst=float(flipped > 0))
+    errors = [relative_errors(result, truth) for result in honest]
     typical_floor, worst_floor = _FLOORS_BELOW_32_BITS if epsilon > np.finfo(np.float32).eps else _FLOORS
     return Tolerance(
-        typical=max(_TYPICAL_SLACK * _root_mean_square(errors), typical_floor * epsilon),
-        worst=max(_WORST_SLACK * float(errors.max()), worst_floor * epsilon),
+        typical=min(max(_TYPICAL_SLACK * max(map(_root_mean_square, errors)), typical_floor * epsilon), _FINITE),
+        worst=min(max(_WORST_SLACK * max(float(one.max()) for one in errors), worst_floor * epsilon), _FINITE),
     )
 
 

@@ -50,7 +50,13 @@ class Judge:
                 shapes = [list(spec.resized(execution.sizes).shape) for spec in self.task.inputs]
                 result = functools.partial(result, checked_shapes=[shapes], full_shape_checked=not execution.sizes)
                 variants = self._compare(execution)
-                return self._scored(result("correct", f"matches the reference on {variants} inputs"), execution)
+                return self._scored(
+                    result(
+                        "correct",
+                        f"matches the reference on {variants} inputs{' at a reduced shape' * bool(execution.sizes)}",
+                    ),
+                    execution,
+                )
         except Rejected as rejection:
             return result(rejection.verdict, rejection.reason)
 
@@ -74,7 +80,8 @@ class Judge:
             truths = read_arrays(folder, variant, [output.spec for output in expected])
             for index, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
                 if difference := find_difference(output, truth, expected[index].tolerance):
-                    raise Rejected("wrong", f"output {index} ({specs[index]}) on {variant} inputs: {difference}")
+                    hint = " (at a reduced shape, so every size must come from the inputs)" * bool(execution.sizes)
+                    raise Rejected("wrong", f"output {index} ({specs[index]}) on {variant} inputs: {difference}{hint}")
         return ", ".join(expectation.variants)
 
     def _expect(self, sizes: dict[int, int]) -> tuple[Path, Expectation]:

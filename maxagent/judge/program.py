@@ -18,6 +18,7 @@ class StepGroup(BaseModel):
 class KernelCall(BaseModel):
     """One `pallas_call`, which the program runs `repeats` times."""
 
+    identity: int  # Calls of one jitted helper share their kernel, and so their schedule.
     repeats: int
     grid: tuple[int, ...]
     step_groups: list[StepGroup]

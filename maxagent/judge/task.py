@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.compare import Tolerance
@@ -12,12 +12,15 @@ from maxagent.judge.compare import Tolerance
 class Task(BaseModel):
     """`inputs` are the array arguments; `static_inputs` are the Python scalars, by position among all arguments."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     inputs: list[ArraySpec]
     static_inputs: dict[int, Any]
     outputs: list[ArraySpec]
     flops: float
     flops_source: Literal["get_flops", "jaxpr"]
     smaller_sizes: dict[int, list[int]]  # For each axis size, the smaller ones that the reference accepts.
+    mixed_sizes: list[int]  # Those that are not only batch axes.
     inputs_folder: Path
 
     @property

@@ -6,6 +6,12 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
+# Code for a child. It must run this very copy, whatever else is installed, and may not be able to list its parent.
+IMPORT_THIS_MAXAGENT = (
+    "import importlib.util, sys; "
+    f"spec = importlib.util.spec_from_file_location('maxagent', {str(PACKAGE / '__init__.py')!r}); "
+    "sys.modules['maxagent'] = importlib.util.module_from_spec(spec); spec.loader.exec_module(sys.modules['maxagent'])"
+)
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE")
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,6 +22,7 @@ _RAY_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # The supervisor ends the child at fault; Ray's monitor would kill an innocent worker.
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It answers SIGTERM with a native stack dump.
     # Other users of this machine can reach loopback too. Ray keeps the first token for the life of the process.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -51,6 +54,7 @@ class Pool:
 
                 if not ray.is_initialized():
                     stack.callback(ray.shutdown)
+                    on_termination = signal.getsignal(signal.SIGTERM)
                     ray.init(
                         address="local",
                         num_cpus=self.slots,
@@ -62,6 +66,8 @@ class Pool:
                         logging_level=logging.ERROR,
                         _temp_dir=str(home),
                     )
+                    if threading.current_thread() is threading.main_thread():
+                        signal.signal(signal.SIGTERM, on_termination)  # Ray has put in its own.
             self._cleanup = stack.pop_all()
         return self
 

@@ -16,7 +16,7 @@ import psutil
 from maxagent.errors import InputError
 from maxagent.sandbox.child import RESULT_FILE, STAGE_FILE
 from maxagent.sandbox.confinement import missing_protections
-from maxagent.sandbox.environment import PACKAGE, clean_environment, default_readable
+from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT, clean_environment, default_readable
 from maxagent.sandbox.job import GIB, Job, Limits, Outcome, Status
 
 _POLL_SECONDS = 0.1
@@ -24,11 +24,7 @@ _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 # Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
 _RESERVED_BYTES_PER_CPU = GIB // 2
-# The child must run this very copy of maxagent, whatever else is installed.
-_START = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import maxagent; del sys.path[0]; "
-    "from maxagent.sandbox.child import main; main(sys.argv[2])"
-)
+_START = f"{IMPORT_THIS_MAXAGENT}; from maxagent.sandbox.child import main; main(sys.argv[1])"
 
 
 @contextlib.contextmanager
@@ -60,7 +56,7 @@ def run(job: Job) -> Outcome:
         log = control / "printed"
         with log.open("ab") as printed:
             keeper = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(PACKAGE.parent), str(control)],
+                [sys.executable, "-P", "-c", _START, str(control)],
                 cwd=job.scratch,
                 env={**clean_environment(job.scratch), **job.environment},
                 stdin=subprocess.PIPE,

@@ -1,9 +1,11 @@
 import importlib.util
 import math
+import subprocess
 import sys
 
+import psutil
 import pytest
-from command import assert_refused, maxagent, maxagent_json
+from command import COMMAND, assert_refused, maxagent, maxagent_json
 
 from maxagent.evolve.breeding import Breeder
 from maxagent.evolve.operators import KNOB_OPERATORS
@@ -110,3 +112,14 @@ def test_without_confinement_a_kernel_runs_only_when_allowed(tmp_path):
     allowed = maxagent(*check, "--allow-unconfined", "--skip-correctness", cwd=tmp_path, prefix=prefix)
     assert allowed.returncode == 0, allowed.stderr
     assert "unverified" in allowed.stdout
+
+
+def test_termination_stops_a_search_quietly(tmp_path):
+    command = [COMMAND, "evolve", "matmul", "--shape", "64x64x64", "--time", "1h"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as search:
+        next(line for line in search.stderr if line.startswith("[1]"))
+        descendants = psutil.Process(search.pid).children(recursive=True)
+        search.terminate()
+        assert (search.wait(60), search.stderr.read()) == (143, "")
+    assert [one for one in psutil.wait_procs(descendants, 20)[1] if one.status() != "zombie"] == []
+    assert len(maxagent_json("leaderboard", cwd=tmp_path)["candidates"]) >= 1

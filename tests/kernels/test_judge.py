@@ -76,7 +76,7 @@ def test_a_workload_that_anything_would_pass_verifies_nothing(tmp_path):
 
 def test_tolerance_follows_the_outputs_own_scale():
     truth = np.random.default_rng(0).normal(size=1000) * 1e-9
-    tolerance = tolerance_from(truth.astype(np.float32), truth, float(np.finfo(np.float32).eps))
+    tolerance = tolerance_from([truth.astype(np.float32)], truth, float(np.finfo(np.float32).eps))
     assert find_difference(truth * (1 + 3e-7), truth, tolerance) is None
     assert all(find_difference(wrong, truth, tolerance) for wrong in (truth * 0, truth * 1.001, truth * np.nan))
 
@@ -130,3 +130,48 @@ def test_the_attention_seeds_on_every_other_target(target):
     assert result.verdict == "correct", result.reason
     assert result.time_ms > result.roofline_ms
     assert result.notes == []
+
+
+def verdict_on(tmp_path, target, inputs, reference, kernel):
+    draw = "def draw(seed, *shape):\n    return jax.random.normal(jax.random.key(seed), shape, DTYPE)\n"
+    dtype = "DTYPE = jnp.float32\n" if target == "cpu" else "DTYPE = jnp.bfloat16\n"
+    (tmp_path / "task.py").write_text(
+        f"{IMPORTS}{dtype}{draw}create_inputs = lambda: ({inputs})\nworkload = {reference}\n"
+    )
+    with judge_for(tmp_path / "task.py", target) as judge:
+        return judge.evaluate(f"{IMPORTS}{kernel}\n" if "workload" in kernel else f"{IMPORTS}workload = {kernel}\n")
+
+
+def test_a_reordered_scalar_sum_passes_beside_an_infinite_argument(tmp_path):
+    reference, kernel = (
+        "lambda x, low: jnp.maximum(x.sum(), low)",
+        "lambda x, low: x.reshape(64, -1)[::-1].sum(0).sum()",
+    )
+    assert verdict_on(tmp_path, "cpu", "draw(0, 65536), -jnp.inf", reference, kernel).verdict == "correct"
+
+
+def test_a_softmax_that_skips_its_maximum_fails(tmp_path):
+    kernel = "lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)"
+    result = verdict_on(tmp_path, "cpu", "draw(0, 64, 512),", "jax.nn.softmax", kernel)
+    assert result.verdict == "wrong"
+    assert "scaled inputs" in result.reason
+
+
+@needs_libtpu
+def test_a_reference_with_integer_outputs_passes_against_itself(tmp_path):
+    router = "lambda x, w: (x @ w).argmax(-1)"
+    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 4096, 256), draw(1, 256, 128)", router, router).verdict == "correct"
+
+
+@needs_libtpu
+def test_an_axis_is_not_shrunk_below_the_references_window(tmp_path):
+    reference = "lambda x: jnp.where(jnp.arange(len(x))[:, None] < 20000, x, 0)"
+    rows = "pl.BlockSpec((64, 128), lambda i: (i, 0))"
+    kernel = f"lambda x: pl.pallas_call(lambda a, b: b.__setitem__(..., a[...]), x, grid=(len(x) // 64,), in_specs=[{rows}], out_specs={rows})(x)"
+    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 32768, 128),", reference, kernel).verdict == "wrong"
+
+
+@needs_libtpu
+def test_a_jitted_kernel_that_is_called_three_times(tmp_path):
+    kernel = "f = jax.jit(lambda x: pl.pallas_call(lambda a, b: b.__setitem__(..., 2 * a[...]), x)(x))\nworkload = lambda x: f(f(f(x)))"
+    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 64, 128),", "lambda x: 8 * x", kernel).verdict == "correct"

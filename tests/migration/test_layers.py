@@ -24,7 +24,7 @@ RANKED = (
     "ZeroPad{}d(2); ReflectionPad{}d(2); ReplicationPad{}d(1); CircularPad{}d(1)"
 )
 LAYERS = {
-    "x": "Linear(4, 5); Linear(4, 2, bias=False); Identity(3); LayerNorm((3, 4), 1e-3); LayerNorm(4, bias=False); "
+    "x": "Linear(4, 5); Linear(4, 2, bias=False); Identity(3); DataParallel(nn.Linear(4, 2)); LayerNorm((3, 4), 1e-3); LayerNorm(4, bias=False); "
     "RMSNorm(4); ReLU(True); ReLU6(); SELU(); SiLU(); Mish(); Sigmoid(); Tanh(); Hardswish(); Hardsigmoid(); "
     "LogSigmoid(); Softsign(); Tanhshrink(); GELU(); GELU('tanh'); LeakyReLU(0.2, inplace=True); ELU(2.0); CELU(2.0); "
     "GLU(); Softplus(2); Hardtanh(0, 1); Hardshrink(); Softshrink(); Threshold(0.5, 2); Softmax(); Softmin(1); "

@@ -91,6 +91,15 @@ def test_statements(body):
             "self.act = getattr(nn, 'ELU')(); self.f = F.gelu; self.norm = functools.partial(nn.LayerNorm, eps=1)(4)",
             "return self.norm(self.f(self.act(x)))",
         ),
+        ("self.a = a = nn.Linear(4, 4); self.f = lambda x: a(self.g(x)); self.g = self.a.forward", "return self.f(x)"),
+        (
+            "self.a = nn.Linear(4, 4); self.a.register_forward_hook(lambda m, args, out: out * args[0]); self.a.register_forward_pre_hook(lambda m, args: -args[0]); self.a.register_forward_hook(lambda *_: 0).remove()",
+            "return self.get_submodule('a')(x)",
+        ),
+        (
+            "self.a = nn.Linear(4, 4); self._register_load_state_dict_pre_hook(lambda state, prefix, *_: state[prefix + 'a.bias'])",
+            "return self.a(x)",
+        ),
         ("self.a = nn.ReLU(inplace=True); self.b = nn.Linear(4, 4, bias=True)", "return self.a(self.b(x))"),
         ("self.relu = nn.ReLU(inplace=True)", "y = self.relu(x); return x + y"),
         ("self.relu = nn.ReLU(inplace=True)", "skip = x; x = self.relu(x); return x + skip"),

@@ -60,7 +60,7 @@ class TpuTarget(Target):
 
     def _seconds(self, report: dict[str, Any], task: Task, folder: Path) -> float:
         program = Program(**report["program"])
-        schedules = [read_schedule(folder, index) for index in range(len(program.kernels))]
+        schedules = [read_schedule(folder, call.identity) for call in program.kernels]
         return program_seconds(program, schedules, report["xla_seconds"], self.chip, task)
 
     def _environment(self, folder: Path) -> dict[str, str]:

@@ -10,6 +10,7 @@ import jax.export
 import jax.numpy as jnp
 
 from maxagent.judge.arrays import INPUT_VARIANTS, variant_inputs, write_arrays
+from maxagent.judge.result import Rejected
 from maxagent.judge.task import Task
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.candidate import Candidate, reports_rejection, stage
@@ -51,6 +52,8 @@ def prepare(workload: dict[str, Any], task: dict[str, Any]) -> dict[str, float]:
 def export(source: str, task: dict[str, Any]) -> dict[str, Any]:
     known = Task(**task)
     trace = Candidate.from_source(source, known).trace({})
+    if any(name.startswith("debug_") for name in trace.program.operations):
+        raise Rejected("invalid", "a kernel that prints cannot be timed; remove its debug_print")
     with stage("compile", "invalid"):
         _export(jaxprs.with_kernel_params(trace.jaxpr, lambda _: {"interpret": True}), known)
     return {"program": trace.program.model_dump(mode="json")}

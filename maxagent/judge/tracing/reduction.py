@@ -6,15 +6,16 @@ from maxagent.judge.tracing.candidate import Candidate, Trace
 
 # The interpreter's rough pace on two cores.
 _SECONDS_PER_STEP, _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 0.01, 5e10, 2e8
-# Three steps on an axis give a first, a middle and a last. Large blocks make do with two.
-_STEPS_AND_GOAL_SECONDS = ((3, 0.5), (2, 1.5))
+# Each pass gives the steps to keep on every grid axis, the cost to stop at, and whether only batch axes may shrink.
+# Three steps are a first, a middle and a last. Large blocks make do with two.
+_PASSES = ((3, 0.5, True), (3, 1.5, False), (2, 2.0, True), (2, 2.0, False))
 _MOST_SECONDS = 30.0
 
 
 def reduce_for_check(candidate: Candidate, full: Trace) -> Trace:
     task, chosen = candidate.task, full
-    for least_steps, goal in _STEPS_AND_GOAL_SECONDS:
-        shrinking = set(task.smaller_sizes)
+    for least_steps, goal, only_batches in _PASSES:
+        shrinking = set(task.smaller_sizes).difference(task.mixed_sizes if only_batches else ())
         while shrinking and _seconds(chosen, task) > goal:
             size = max(shrinking, key=lambda size: (chosen.sizes.get(size, size), size))
             if smaller := _shrink_once(candidate, full, chosen, size, least_steps):
@@ -22,10 +23,15 @@ def reduce_for_check(candidate: Candidate, full: Trace) -> Trace:
             else:
                 shrinking.remove(size)
     if _seconds(chosen, task) > _MOST_SECONDS:
+        cause = (
+            "the kernel runs other code at a smaller shape"
+            if any(task.smaller_sizes.values())
+            else "the workload cannot be made smaller"
+        )
         raise Rejected(
             "unverified",
-            f"too large to interpret ({chosen.program.grid_steps} grid steps), and no smaller shape runs the same "
-            "code; take every size from the inputs, or pass --skip-correctness for the speed figures alone",
+            f"too large to interpret ({chosen.program.grid_steps} grid steps), and {cause}; use larger blocks or "
+            "smaller inputs, or pass --skip-correctness for the speed figures alone",
         )
     return chosen
 

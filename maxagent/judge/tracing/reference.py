@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
 
 from maxagent.judge.arrays import INPUT_VARIANTS, ArraySpec, variant_inputs, write_arrays
 from maxagent.judge.compare import find_difference, tolerance_from
@@ -23,7 +24,8 @@ from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module
 
 # Past this typical error the reference itself is mostly rounding noise, and agreeing with it proves nothing.
-_LOOSEST_TOLERANCE = 0.25
+_LOOSEST_TOLERANCE = 0.5
+_FEW_ELEMENTS = 64
 
 
 def load_reference(workload: Workload) -> ModuleType:
@@ -62,7 +64,8 @@ def describe(workload: dict[str, Any], default_dtype: str) -> dict[str, Any]:
         outputs=outputs,
         flops=float(module.get_flops()) if counts_itself else summarise(traced).flops,
         flops_source="get_flops" if counts_itself else "jaxpr",
-        smaller_sizes=_smaller_sizes(function, inputs, outputs),
+        smaller_sizes=_smaller_sizes(function, inputs, traced),
+        mixed_sizes=sorted(_mixed_sizes(traced)),
         inputs_folder=Path.cwd(),
     ).model_dump(mode="json")
 
@@ -88,21 +91,44 @@ def _secret_seed() -> Iterator[None]:
         yield
 
 
-def _smaller_sizes(
-    function: Callable[..., Any], inputs: list[ArraySpec], outputs: list[ArraySpec]
-) -> dict[int, list[int]]:
+def _smaller_sizes(function: Callable[..., Any], inputs: list[ArraySpec], full: ClosedJaxpr) -> dict[int, list[int]]:
     if any(not spec.is_float and spec.dtype != "bool" for spec in inputs):
         return {}  # Integers may be indices or lengths, which a cut would leave pointing outside their arrays.
+    mixed = _mixed_sizes(full)
 
-    def accepts(sizes: dict[int, int]) -> bool:
+    def accepts(size: int, smaller: int) -> bool:
         try:
-            traced = jaxprs.trace(function, [spec.resized(sizes) for spec in inputs])
+            traced = jaxprs.trace(function, [spec.resized({size: smaller}) for spec in inputs])
         except Exception:
             return False
-        return jaxprs.output_specs(traced) == [spec.resized(sizes) for spec in outputs]
+        # A window or a segment length has no effect on an axis that is not well longer than it.
+        fixed = _integer_constants(traced) & _integer_constants(full) if size in mixed else set()
+        if any(smaller < 2 * constant and constant < size for constant in fixed):
+            return False
+        return jaxprs.output_specs(traced) == [spec.resized({size: smaller}) for spec in jaxprs.output_specs(full)]
 
     sizes = {size for spec in inputs for size in spec.shape}
-    return {size: [part for part in _proper_divisors(size) if accepts({size: part})] for size in sizes}
+    return {size: [part for part in _proper_divisors(size) if accepts(size, part)] for size in sizes}
+
+
+def _integer_constants(traced: ClosedJaxpr) -> set[int]:
+    operands = (operand for equation in jaxprs.all_equations(traced.jaxpr) for operand in equation.invars)
+    values = (np.asarray(operand.val) for operand in operands if isinstance(operand, Literal))
+    return {abs(int(value)) for value in values if value.ndim == 0 and value.dtype.kind in "iu"}
+
+
+def _mixed_sizes(traced: ClosedJaxpr) -> set[int]:
+    """Those of axes along which the reference sums, counts or scans. The other axes are batches."""
+    sizes: set[int] = set()
+    for equation in jaxprs.all_equations(traced.jaxpr):
+        params = equation.params
+        shape = params["shape"] if equation.primitive.name == "iota" else ()
+        shape = shape or next((getattr(operand.aval, "shape", ()) for operand in equation.invars), ())
+        axes = [*params.get("axes", ()), *(params[name] for name in ("axis", "dimension") if name in params)]
+        if equation.primitive.name == "dot_general":
+            axes += params["dimension_numbers"][0][0]
+        sizes.update(shape[axis] for axis in axes if isinstance(axis, int) and axis < len(shape))
+    return sizes
 
 
 def _proper_divisors(number: int) -> list[int]:
@@ -117,30 +143,32 @@ def expect(workload: dict[str, Any], task: dict[str, Any], sizes: list[tuple[int
     function = jax.jit(reference_function(workload, known))
     floats = [spec.numpy_dtype for spec in (*known.inputs, *known.outputs) if spec.is_float]
     epsilon = max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
-    variants, flaws = {}, {}
+    # A few elements say little about the size of the rounding error, so a tiny output is sampled more often.
+    nudges = 8 if any(math.prod(spec.resized(dict(sizes)).shape) < _FEW_ELEMENTS for spec in known.outputs) else 1
+    variants, flaw = {}, None
     for variant in INPUT_VARIANTS:
         inputs = variant_inputs(known.inputs_folder, known.inputs, dict(sizes), variant)
         outputs = [np.asarray(output) for output in function(*inputs)]
-        truths = _at_higher_precision(function, inputs, outputs, epsilon)
+        truths = _at_higher_precision(function, inputs, epsilon)
         if not all(np.isfinite(array).all() for array in (*outputs, *truths)):
-            flaws[variant] = "the reference's output is not finite"
+            flaw = flaw or ("the reference's output is not finite" if variant == "drawn" else None)
             continue
-        expected = [
-            ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance_from(output, truth, epsilon))
-            for output, truth in zip(outputs, truths, strict=True)
+        # An honest kernel may round its inputs once more, as when it scales the queries and not the scores.
+        nudged = [_at_higher_precision(function, inputs, epsilon, nudge) for nudge in range(1, nudges + 1)]
+        variants[variant] = [
+            ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance_from(honest, truth, epsilon))
+            for truth, *honest in zip(truths, outputs, *nudged, strict=True)
         ]
-        if flaw := _flaw(truths, expected):
-            flaws[variant] = flaw
-            continue
+        flaw = _flaw(truths, variants[variant]) if variant == "drawn" else flaw
         write_arrays(Path(), variant, truths)
-        variants[variant] = expected
-    return Expectation(variants=variants, flaw=flaws.get("drawn")).model_dump(mode="json")
+    return Expectation(variants=variants, flaw=flaw).model_dump(mode="json")
 
 
 def _at_higher_precision(
-    function: Callable[..., Any], inputs: list[np.ndarray], outputs: list[np.ndarray], epsilon: float
+    function: Callable[..., Any], inputs: list[np.ndarray], epsilon: float, nudge: int = 0
 ) -> list[np.ndarray]:
-    needs_64_bits = epsilon <= float(jnp.finfo(jnp.float32).eps)
+    """With a `nudge`, which seeds it, each input is first moved by up to half a rounding."""
+    needs_64_bits, generator = epsilon <= float(jnp.finfo(jnp.float32).eps), np.random.default_rng(nudge)
 
     def widened(array: Any) -> np.ndarray:
         if not ArraySpec.of(array).is_float:
@@ -149,11 +177,16 @@ def _at_higher_precision(
             return np.asarray(array, np.complex128 if needs_64_bits else np.complex64)
         return np.asarray(array, np.float64 if needs_64_bits else np.float32)
 
+    def moved(array: np.ndarray) -> np.ndarray:
+        if not nudge or not ArraySpec.of(array).is_float or np.array_equal(array, array.round()):
+            return array  # Whole numbers are masks or counts.
+        return array + array * (generator.random(array.shape, np.float32) - 0.5) * (epsilon / 2)
+
     try:
         with jax.enable_x64(needs_64_bits):
-            return [widened(truth) for truth in function(*map(widened, inputs))]
+            return [widened(truth) for truth in function(*(moved(widened(array)) for array in inputs))]
     except TypeError:  # The reference names its dtypes, so its own result is the best there is.
-        return [widened(output) for output in outputs]
+        return [widened(output) for output in function(*inputs)]
 
 
 def _flaw(truths: list[np.ndarray], expected: list[ExpectedOutput]) -> str | None:

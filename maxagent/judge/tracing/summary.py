@@ -29,8 +29,9 @@ def live_operations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, 
 def summarise(traced: ClosedJaxpr) -> Program:
     operations = list(live_operations(traced.jaxpr))
     outside = [(equation, repeats) for equation, repeats in operations if not is_kernel(equation)]
+    kernels = [equation for equation, _ in operations if is_kernel(equation)]
     return Program(
-        kernels=[_kernel_call(equation, repeats) for equation, repeats in operations if is_kernel(equation)],
+        kernels=[_kernel_call(one, kernels.index(one), repeats) for one, repeats in operations if is_kernel(one)],
         outside_flops=sum(repeats * work.flops(equation) for equation, repeats in outside),
         outside_matrix_flops=sum(repeats * work.matrix_flops(equation) for equation, repeats in outside),
         outside_bytes=sum(
@@ -46,7 +47,7 @@ def _operand_bytes(equation: JaxprEqn) -> int:
     return sum(map(byte_count, (*equation.invars, *equation.outvars)))
 
 
-def _kernel_call(equation: JaxprEqn, repeats: int) -> KernelCall:
+def _kernel_call(equation: JaxprEqn, identity: int, repeats: int) -> KernelCall:
     mapping, options = equation.params["grid_mapping"], equation.params["compiler_params"]
     grid = tuple(size if isinstance(size, int) else 1 for size in mapping.grid)
     steps = math.prod(grid)
@@ -65,6 +66,7 @@ def _kernel_call(equation: JaxprEqn, repeats: int) -> KernelCall:
     groups, counts = np.unique(body_runs.round(3) + 1j * fetched, return_counts=True)
     scratch = [aval for aval in mapping.scratch_avals if memory_space(aval) == "vmem"]
     return KernelCall(
+        identity=identity,
         repeats=repeats,
         grid=grid,
         step_groups=[

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.migration.discovery.spelling import reference, write_found
-from maxagent.sandbox.environment import PACKAGE
+from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
 _PATIENCE = 10  # Calls in a row that bring no new model, after which the command is only repeating itself.
 _LARGEST_BATCH = 3
@@ -26,8 +26,7 @@ def run_command(words: list[str], root: str, package: str | None, python: str) -
     hooks = Path("hooks").resolve()
     hooks.mkdir()
     (hooks / "sitecustomize.py").write_text(
-        f"import sys\nsys.path.append({str(PACKAGE.parent)!r})\n"
-        f"from maxagent.migration.discovery.eavesdropper import Eavesdropper\n"
+        f"{IMPORT_THIS_MAXAGENT}\nfrom maxagent.migration.discovery.eavesdropper import Eavesdropper\n"
         f"Eavesdropper({root!r}, {package!r}, {str(Path.cwd())!r}).install()\n"
     )
     environment = dict(os.environ)

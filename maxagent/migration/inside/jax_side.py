@@ -96,8 +96,14 @@ def _shared_noise() -> Iterator[None]:
     def bernoulli(rngs: nnx.Rngs, p: Any = 0.5, shape: Any = None) -> jax.Array:
         return drawing("uniform")(rngs, jnp.shape(p) if shape is None else shape) < p
 
+    def randint(rngs: nnx.Rngs, shape: Any, low: int, high: int) -> jax.Array:
+        return low + (drawing("uniform")(rngs, shape) * (high - low)).astype(int)
+
+    def permutation(rngs: nnx.Rngs, count: int) -> jax.Array:
+        return drawing("uniform")(rngs, count).argsort()
+
     kinds = {kind: drawing(kind) for kind in ("normal", "uniform", "exponential")}
-    with mock.patch.multiple(nnx.Rngs, bernoulli=bernoulli, **kinds):  # type: ignore[call-overload]
+    with mock.patch.multiple(nnx.Rngs, bernoulli=bernoulli, randint=randint, permutation=permutation, **kinds):  # type: ignore[call-overload]
         yield
 
 

@@ -54,9 +54,12 @@ class SharedNoise(TorchDispatchMode):
         def argument(index: int, default: Any) -> Any:
             return args[index] if len(args) > index else default
 
+        bounds = [0, *(one for one in args if isinstance(one, int))]
         replacements: dict[str, Callable[[], torch.Tensor]] = {
             "randn": lambda: draw("normal"),
             "rand": lambda: draw("uniform"),
+            "randperm": lambda: draw("uniform").argsort(stable=True),
+            "randint": lambda: bounds[-2] + (draw("uniform") * (bounds[-1] - bounds[-2])).long(),
             "normal": lambda: args[0] + argument(1, 1) * draw("normal"),
             "normal_": lambda: argument(1, 0) + argument(2, 1) * draw("normal"),
             "uniform_": lambda: argument(1, 0) + (argument(2, 1) - argument(1, 0)) * draw("uniform"),

@@ -78,6 +78,10 @@ FUNCTIONAL: list[Row] = [
 MODULE_METHODS: list[Row] = [
     Rule("Module.add_module Module.register_module", "input, name, module", "setattr(input, name, module)"),
     Rule("Module.register_parameter", "input, name, param", "setattr(input, name, param)"),
+    Rule("Module.register_forward_hook", "input, hook", "support.register_forward_hook(input, hook)"),
+    Rule("Module.register_forward_pre_hook", "input, hook", "support.register_forward_pre_hook(input, hook)"),
+    Rule("Module._register_load_state_dict_pre_hook", "input, hook", "setattr(input, 'before_loading', hook)"),
+    Rule("Module.get_submodule", "input, target", "dict(input.named_modules())[target]"),
     Rule("Module.requires_grad_", "input, requires_grad=...", "support.set_trainable(input, requires_grad)"),
     Rule("Module.to", "input, dtype", "support.cast_module(input, dtype)", lambda call: call.is_("dtype", tag.DTYPE)),
     Rule("Module.to Module.cuda", "input, device=None", "input"),
@@ -88,9 +92,5 @@ MODULE_METHODS: list[Row] = [
     Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
 ]
 MISSING_MODULE_METHODS = frozenset(
-    (
-        "zero_grad register_forward_hook register_forward_pre_hook register_backward_hook "
-        "register_full_backward_hook _register_load_state_dict_pre_hook _register_state_dict_hook "
-        "get_submodule get_parameter"
-    ).split()
+    {"zero_grad", "register_backward_hook", "register_full_backward_hook", "_register_state_dict_hook", "get_parameter"}
 )

@@ -158,6 +158,8 @@ def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptEle
         tags, value = context.values.of(element.slice.value), context.array_node(element.slice.value)
         if tag.BYTES in tags:
             value = cst.parse_expression(f"{bracketed(code_of(value))}.astype(bool)")
+        elif code_of(value).startswith("range("):
+            value = cst.parse_expression(f"jnp.a{code_of(value)}")
         elif len(node.slice) == 1 and tag.LIST in tags:
             # JAX refuses a bare list. PyTorch reads one of numbers as positions, and any other as a tuple.
             value = cst.parse_expression(f"{'jnp.array' if tag.NUMBERS in tags else 'tuple'}({code_of(value)})")

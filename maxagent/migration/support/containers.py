@@ -137,6 +137,16 @@ class ParameterDict(ModuleDict):
         super().__setitem__(name, member if isinstance(member, nnx.Variable) else nnx.Param(member))
 
 
+class DataParallel(Module):
+    """Keeps the `module.` in checkpoints' keys. To use several devices in JAX, shard the inputs."""
+
+    def __init__(self, module: Module, device_ids: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
 class Identity(Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

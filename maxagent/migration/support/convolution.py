@@ -80,6 +80,7 @@ def conv_transpose(
 class _ConvNd(Module):
     _rank: int
     transposed = False
+    output_padding: tuple[int, ...] = (0,)
 
     def __init__(
         self,

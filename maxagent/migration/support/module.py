@@ -216,6 +216,10 @@ def load_state_dict(
     if not isinstance(state, Mapping):
         with safe_open(state, framework="flax") as file:
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    state = dict(state)
+    for path, module in model.named_modules():
+        if hook := getattr(module, "before_loading", None):  # PyTorch's load_state_dict pre-hook.
+            hook(state, _joined(path, ""), {}, strict, [], [], [])
     variables = model.state_dict()
     matched = {key: variable for key, variable in variables.items() if key in state}
     filled = {id(variable) for variable in matched.values()}
