@@ -21,6 +21,7 @@ def independent_error(source: Path, out: Path, module: str, model: str, inputs: 
 def independent_errors(source: Path, out: Path, cases: list[dict[str, Any]]) -> list[float]:
     """NaN for a case that PyTorch cannot repeat, and infinity for one that raises in JAX."""
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Each program runs once.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases.json").write_text(json.dumps(cases))
         for side, root in (("torch", source), ("jax", out)):

@@ -1,5 +1,6 @@
 """Replaying the recorded cases on the migrated code, and looking closer at those that fail."""
 
+import importlib.metadata
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,9 @@ from maxagent.progress import Listener, Update, ignore
 _SECONDS_PER_CASE = 700
 _MOST_CHILDREN = 4
 # Each program runs once or twice, so compiling it quickly matters more than running it quickly.
-_JAX_ENVIRONMENT = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+_QUICK_COMPILES = "--xla_backend_optimization_level=0"
+# This halves the compile time again. An XLA that does not know a flag aborts, so it is kept to where it was tried.
+_QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,9 @@ class Verifier:
             limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
             readable = self.out, recording.folder / "given"
             entry = "maxagent.migration.inside.jax_side:replay"
-            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _JAX_ENVIRONMENT, limits))
+            outcome = sandbox.run(
+                sandbox.Job(entry, arguments, scratch, readable, {"XLA_FLAGS": _QUICK_COMPILES}, limits)
+            )
             while cases and (report := scratch / cases[0].replay_file).exists():
                 case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
                 verdict = judge_case(case, replay, recording.folder, scratch)

@@ -62,20 +62,24 @@ def replay(
         raise ValueError("the migrated examples ended early")
     except (Exception, SystemExit) as error:
         for case in pending:
-            Path(case.replay_file).write_text(Replay(error=describe_exception(error, importer.root)).model_dump_json())
+            Path(case.replay_file).write_text(Replay(error=_described(error, importer.root)).model_dump_json())
 
 
 def _replay_case(case: Case, example: Example, importer: ProjectImporter, given: Path) -> None:
     outcome = Replay()
     try:
         with time_limit(_CASE_SECONDS):
-            _Replayer(case, example, given, outcome).run()
+            _Replayer(case, example, given, importer.root, outcome).run()
     except (Exception, TookTooLong) as error:
-        outcome.error = describe_exception(error, importer.root)
+        outcome.error = _described(error, importer.root)
     outcome.skipped = importer.skipped
     Path(case.replay_file).write_text(outcome.model_dump_json())
     if psutil.Process().memory_info().rss > _MOST_CACHED_BYTES:
         jax.clear_caches()
+
+
+def _described(error: BaseException, root: Path, limit: int = 300) -> str:
+    return describe_exception(error, root, limit, library=f"{SUPPORT_MODULE}.py")
 
 
 def _is_array(value: Any) -> bool:
@@ -108,8 +112,8 @@ def _shared_noise() -> Iterator[None]:
 
 
 class _Replayer:
-    def __init__(self, case: Case, example: Example, given: Path, outcome: Replay) -> None:
-        self._case, self._given, self._outcome = case, given, outcome
+    def __init__(self, case: Case, example: Example, given: Path, root: Path, outcome: Replay) -> None:
+        self._case, self._given, self._root, self._outcome = case, given, root, outcome
         self._model = dict(example.model().named_modules())[case.path]
         self._twin = None if trees.is_portable(case.tree) else example.arguments()
         self._jitted = {False: nnx.jit(self._forward), True: nnx.jit(self._backward)}
@@ -151,7 +155,7 @@ class _Replayer:
             try:
                 return dict(self._jitted[trial.gradients](self._model, inputs))
             except Exception as error:
-                jit_error = type(error).__name__ + describe_exception(error, Path(sys.path[0]), limit=0).lstrip("…")
+                jit_error = type(error).__name__ + _described(error, self._root, limit=0).lstrip("…")
             try:
                 results = (self._backward if trial.gradients else self._forward)(self._model, inputs)
             except jax.errors.JAXTypeError:

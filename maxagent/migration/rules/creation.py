@@ -137,6 +137,10 @@ RANDOM: list[Row] = [
     Rule("Tensor.exponential_", "input, lambd=1", "rngs.exponential(input.shape, input.dtype) / lambd"),
     Rule("Tensor.random_", "input, to", "rngs.randint(input.shape, 0, to).astype(input.dtype)"),
     Rule("Tensor.random_", "input, start, to", "rngs.randint(input.shape, start, to).astype(input.dtype)"),
+    Same("torch.distributions.Normal torch.distributions.normal.Normal", "Normal", returns=tag.OTHER),
+    Same(
+        "torch.distributions.Categorical torch.distributions.categorical.Categorical", "Categorical", returns=tag.OTHER
+    ),
     # A statement that seeds rebinds the stream; see `statements.py`.
     Rule("torch.manual_seed torch.random.manual_seed", "seed", "(rngs := nnx.Rngs(seed))", returns=tag.OTHER),
 ]

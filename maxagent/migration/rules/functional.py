@@ -67,6 +67,7 @@ FUNCTIONAL: list[Row] = [
     ),
     Rule("timm.layers.to_2tuple timm.models.layers.to_2tuple", "x", "support.per_axis(x, 2)", returns=tag.SEQUENCE),
     Rule("nn.utils._ntuple", "n", "lambda size: support.per_axis(size, n)", returns=tag.OTHER),
+    Rule("F._Reduction.get_enum", "reduction", "('none', 'mean', 'sum').index(reduction)", returns=tag.INT),
     Same("nn.utils.weight_norm", "weight_norm", returns=tag.MODULE),
     Same("nn.utils.spectral_norm", "spectral_norm", returns=tag.MODULE),
     Same("nn.utils.rnn.pack_padded_sequence", "pack_padded_sequence", returns=tag.OTHER),

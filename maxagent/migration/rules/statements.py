@@ -128,7 +128,12 @@ def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
 def _stopped(context: Context, original: cst.BaseExpression, rewritten: cst.BaseExpression) -> cst.BaseExpression:
     tags, code = context.values.of(original), code_of(rewritten)
     may_carry_gradient = tags & {tag.PLAIN, tag.TENSORS} and not tags & {tag.INTEGRAL, tag.BOOLEAN}
-    if not may_carry_gradient or not stops_gradient(context, original) or code.startswith("jax.lax.stop_gradient("):
+    is_computed = not isinstance(original, cst.Name | cst.Attribute)  # Only naming a tensor leaves it attached.
+    if (
+        not (may_carry_gradient and is_computed)
+        or not stops_gradient(context, original)
+        or code.startswith("jax.lax.stop_gradient(")
+    ):
         return rewritten
     is_bare_tuple = isinstance(rewritten, cst.Tuple) and not rewritten.lpar
     return cst.parse_expression(

@@ -1,8 +1,10 @@
 """Initialisers at PyTorch's scales. Each fills a variable in place; given a plain array, it returns a new one."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -54,12 +56,25 @@ def init_dirac(tensor: Any, groups: int = 1) -> Any:
     return assign(tensor, jnp.zeros(tensor.shape).at[(..., *(size // 2 for size in kernel))].set(channels))
 
 
+def _drawn(draw: Any, shape: tuple[int, ...], shift: float, scale: float) -> jax.Array:
+    """Compiling a generator for each new shape is most of the time that building a model takes, so sizes share one."""
+    size = math.prod(shape)
+    return _cut_to_shape(
+        draw((size if size > 2**22 else 4 ** ((size.bit_length() + 1) // 2),)), shape, shift * 1.0, scale * 1.0
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cut_to_shape(flat: jax.Array, shape: tuple[int, ...], shift: float, scale: float) -> jax.Array:
+    return shift + scale * flat[: math.prod(shape)].reshape(shape)
+
+
 def init_uniform(tensor: Any, a: float = 0.0, b: float = 1.0, *, rngs: nnx.Rngs | None = None) -> Any:
-    return assign(tensor, a + (b - a) * make_rngs(rngs).uniform(tensor.shape))
+    return assign(tensor, _drawn(make_rngs(rngs).uniform, tensor.shape, a, b - a))
 
 
 def init_normal(tensor: Any, mean: float = 0.0, std: float = 1.0, *, rngs: nnx.Rngs | None = None) -> Any:
-    return assign(tensor, mean + std * make_rngs(rngs).normal(tensor.shape))
+    return assign(tensor, _drawn(make_rngs(rngs).normal, tensor.shape, mean, std))
 
 
 def init_trunc_normal(
@@ -104,7 +119,8 @@ def init_orthogonal(tensor: Any, gain: float = 1, *, rngs: nnx.Rngs | None = Non
 
 def _reset_by_fan_in(layer: Any, rngs: nnx.Rngs | None) -> None:
     """The default of linear and convolution layers."""
-    bound = 1 / math.sqrt(max(fans(layer.weight)[0], 1))
+    fan_in, _ = fans(layer.weight)
+    bound = fan_in**-0.5 if fan_in else 0
     for variable in (layer.weight, layer.bias):
         if variable is not None:
             init_uniform(variable, -bound, bound, rngs=rngs)
