@@ -45,8 +45,8 @@ def _root(
 
 
 def main() -> None:
-    # Unwinding, unlike the default, removes scratch folders and stops Ray.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Like Ctrl-C, which unwinds: scratch folders are removed and Ray stops. Ray's native code aborts on SystemExit.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="maxagent")
     except InputError as error:

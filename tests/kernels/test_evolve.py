@@ -120,6 +120,6 @@ def test_termination_stops_a_search_quietly(tmp_path):
         next(line for line in search.stderr if line.startswith("[1]"))
         descendants = psutil.Process(search.pid).children(recursive=True)
         search.terminate()
-        assert (search.wait(60), search.stderr.read()) == (143, "")
+        assert (search.wait(60), search.stderr.read()) == (130, "")
     assert [one for one in psutil.wait_procs(descendants, 20)[1] if one.status() != "zombie"] == []
     assert len(maxagent_json("leaderboard", cwd=tmp_path)["candidates"]) >= 1
