@@ -18,8 +18,8 @@ GPT_FAST = """
     for name in ("model", "mixtral-moe.model"):
         sizes = dict(block_size=32, vocab_size=70, n_layer=2, n_head=4, n_local_heads=2, dim=48, intermediate_size=40)
         model = load(name).Transformer(load(name).ModelArgs(**sizes))
-        model.setup_caches(2, 16)
-        yield model.float(), (torch.randint(0, 70, (2, 5)), torch.arange(3, 8)), {}
+        model.setup_caches(1, 16)
+        yield model.float(), (torch.randint(0, 70, (1, 5)), torch.arange(3, 8)), {}
 """
 MAMBA = """
     arguments = load("model").ModelArgs(d_model=24, n_layer=2, vocab_size=64)

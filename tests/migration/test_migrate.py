@@ -123,12 +123,13 @@ def test_each_module_gets_its_own_status(tmp_path):
         "Aliased": ("pass", "y = x * 1; column = y[:, 0]; column += 1; return y + column.sum() * 0"),
         "Masked": ("pass", "return x[x > 0.5]"),
         "Unused": ("pass", "return x"),
+        "Closure": ("self.a = a = nn.Linear(12, 3); self.f = lambda x: a(x)", "return self.f(x)"),
     }
-    project(tmp_path, modules, ["Unbuildable", "Outer", "Aliased", "Masked"])
+    project(tmp_path, modules, ["Unbuildable", "Outer", "Aliased", "Masked", "Closure"])
     result = maxagent_json("migrate", "src/net.py", "-o", "out", "--examples", "examples.py", cwd=tmp_path, status=1)
     found = {one["name"]: one for one in result["modules"]}
     assert [one["status"] for one in found.values()] == [
-        *("verified", "unsupported", "unsupported", "unsupported", "mismatch", "verified", "unverified")
+        *("verified", "unsupported", "unsupported", "unsupported", "mismatch", "verified", "unverified", "verified")
     ]
     assert "torch.special.airy_ai" in found["Exotic"]["reason"]
     assert (found["Sound"]["jittable"], found["Masked"]["jittable"]) == (True, False)

@@ -23,7 +23,7 @@ class Binding:
     is_first_of_pair: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scope:
     node: cst.Module | cst.ClassDef | cst.FunctionDef | cst.Lambda
     file: "SourceFile"

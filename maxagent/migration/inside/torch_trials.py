@@ -1,7 +1,6 @@
 """Putting one PyTorch module through its trials, and writing down what JAX must reproduce."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -97,15 +96,37 @@ def _redraw_large_weights(model: torch.nn.Module) -> dict[str, tuple[int, list[i
     return {key: recipes[id(parameter)] for key, parameter in named if id(parameter) in recipes}
 
 
-def _duplicate(model: torch.nn.Module) -> torch.nn.Module:
-    """`deepcopy` refuses attributes that are part of a graph, as a weight norm's are."""
-    attached = (
-        tensor
-        for module in model.modules()
-        for _, tensor in trees.leaves(vars(module), is_tensor, "")
-        if is_tensor(tensor) and not tensor.is_leaf
-    )
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in attached})
+@contextlib.contextmanager
+def _without_a_trace(
+    model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+) -> Iterator[None]:
+    """Inside, the model has copies of its state, and parameters passed through `change`.
+
+    A deep copy would not do: its lambdas and hooks would still refer to the original.
+    """
+    copies: dict[int, torch.Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        if is_tensor(value) and not isinstance(value, torch.nn.Parameter):
+            return copies.setdefault(id(value), value.detach().clone())
+        if type(value) is dict:
+            return {key: copied(item) for key, item in value.items()}
+        return [copied(item) for item in value] if type(value) is list else value
+
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    values = [(parameter, parameter.data) for parameter in model.parameters()]
+    try:
+        for live, saved in attributes:
+            live.update(copied(saved))
+        for parameter, value in values:
+            parameter.data = change(value.clone())
+        yield
+    finally:
+        for live, saved in attributes:
+            live.clear()
+            live.update(saved)
+        for parameter, value in values:
+            parameter.data = value
 
 
 def _jittered(tensor: torch.Tensor) -> torch.Tensor:
@@ -154,8 +175,8 @@ class Examiner:
         perturb(self._model, constants=False)
         original = {key: value.clone() for key, value in self._state(self._model).items()}
         perturb(self._model, constants=True)
-        with contextlib.suppress(Exception):
-            if _is_finite(self._forward(_duplicate(self._model).eval(), self._inputs)):
+        with contextlib.suppress(Exception), _without_a_trace(self._model):
+            if _is_finite(self._forward(self._model.eval(), self._inputs)):
                 return
         self._model.load_state_dict(original, strict=False)  # Some constant was an exponent or a size.
 
@@ -173,25 +194,15 @@ class Examiner:
 
     def _try(self, case: Case, trial: Trial, inputs: list[torch.Tensor]) -> Trial:
         run = self._backward if trial.gradients else self._forward
-        # A twin whose numbers are off by a rounding shows how much of a difference is only noise. It goes first,
-        # so that a trial which PyTorch refuses leaves the model's state as it was.
-        try:
-            twin = _duplicate(self._model)
-        except Exception:
-            if trial.index:
-                raise
-            twin = None
-        noisy = None
-        if twin is not None:
-            with torch.no_grad():
-                for parameter in twin.parameters():
-                    parameter.copy_(_jittered(parameter))
-            twin.train(trial.training)
-            noisy = run(twin, [_jittered(tensor) for tensor in inputs])
-            if trial.index and not trial.gradients and not _is_finite(noisy):
-                raise ValueError("these inputs are outside the module's domain")
         self._model.train(trial.training)
-        results = run(_duplicate(self._model) if trial.gradients else self._model, inputs)
+        # A run whose numbers are off by a rounding shows how much of a difference is only noise. It goes first,
+        # so that a trial which PyTorch refuses leaves the model's state as it was.
+        with _without_a_trace(self._model, _jittered):
+            noisy = run(self._model, [_jittered(tensor) for tensor in inputs])
+        if trial.index and not trial.gradients and not _is_finite(noisy):
+            raise ValueError("these inputs are outside the module's domain")
+        with _without_a_trace(self._model) if trial.gradients else contextlib.nullcontext():
+            results = run(self._model, inputs)
         if recording.drew_from_python():
             self._draws_in_eval |= not trial.training
             self._notes.add("it draws from Python's or NumPy's global generator, and under jit those draws are frozen")
@@ -204,7 +215,7 @@ class Examiner:
             update={
                 "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in inputs],
                 "epsilon": max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
-                "expected": [Expected.of(name, array, (noisy or results).get(name)) for name, array in results.items()],
+                "expected": [Expected.of(name, array, noisy.get(name)) for name, array in results.items()],
             }
         )
 

@@ -57,7 +57,8 @@ def _introspection(context: Context, call: cst.Call) -> str | None:
 def _ordinary(context: Context, call: cst.Call) -> cst.CSTNode:
     callee, referent = context.values.of(call.func), context.project.referent(context.file, call.func)
     is_torch_function = any(not name.startswith("nn.") for name in tag.tag_values(callee, tag.TORCH_NAME))
-    takes_arrays = tag.MODULE in callee or is_torch_function or str(referent).startswith(_ARRAY_LIBRARIES)
+    is_array_library = isinstance(referent, str) and referent.startswith(_ARRAY_LIBRARIES)
+    takes_arrays = tag.MODULE in callee or is_torch_function or is_array_library
     rewritten = context.descend(call)
     arguments = [
         new.with_changes(value=context.array_node(old.value)) if takes_arrays else new

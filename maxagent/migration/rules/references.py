@@ -73,7 +73,8 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
     if attribute == "requires_grad":
         return f"isinstance({context.code(node.value)}, nnx.Param)"
     if attribute != "data":
-        return context.untranslated(node, f"Tensor.{attribute}")
+        is_certain = context.values.observed(node.value) or attribute in ("grad", "grad_fn", "is_leaf")
+        return context.untranslated(node, f"Tensor.{attribute}") if is_certain else None
     # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
     function = context.file.scope_of[node].outermost_function
     parent = context.parent(node)
