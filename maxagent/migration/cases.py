@@ -73,7 +73,7 @@ class Case(_Record):
     tree: Any = None
     trials: list[Trial] = []
     fresh_statistics: dict[str, list[float]] = {}
-    call_sites: dict[str, str] = {}
+    call_sites: dict[str, str] = {}  # Every submodule that was called, with the line if it is in the project.
     seeded_weights: dict[str, tuple[int, list[int], float, float]] = {}
     draws_in_eval: bool = False
     notes: list[str] = []

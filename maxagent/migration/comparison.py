@@ -93,7 +93,7 @@ def _compare_call(
             problem = "is missing" if is_own else None  # JAX's side may fairly not call a stock layer's parts.
         if problem:
             path = label.split()[1].rstrip(":") if shape else None
-            site = f" ({case.call_sites[path]})" if path in case.call_sites else ""
+            site = f" ({case.call_sites[path]})" if path and case.call_sites.get(path) else ""
             raise _Difference("mismatch", f"{trial.description}, {label} {problem}{site}", path)
     return errors
 

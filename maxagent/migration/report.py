@@ -14,6 +14,7 @@ from maxagent.migration.rules.rewriter import ModuleClass
 from maxagent.migration.verification import Judged
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
+_NEVER_CALLED = Verdict("unverified", "it was built, but never called")
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,14 @@ def module_statuses(
 ) -> list[ModuleStatus]:
     verdicts: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
     skipped = {path: reason for one in judged for path, reason in one.skipped.items()}
+    callable_classes = {(cls.file, cls.name) for cls in classes if cls.forward_line}
     for one in judged:
         for path, lineage in one.case.classes.items():
+            is_idle = path and path not in one.case.call_sites and not callable_classes.isdisjoint(lineage)
             for key in lineage:
-                if one.verdict.status == "verified" or not path:
+                if is_idle:
+                    verdicts[key].append(_NEVER_CALLED)
+                elif one.verdict.status == "verified" or not path:
                     verdicts[key].append(one.verdict)
                 else:
                     verdicts[key].append(
@@ -74,9 +79,7 @@ def module_statuses(
         own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
         found = verdicts[cls.file, cls.name]
         if found and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
-            found = [one for one in found if one.status != "verified"] or [
-                Verdict("unverified", "it was built, but never called")
-            ]
+            found = [one for one in found if one.status != "verified"] or [_NEVER_CALLED]
         verdict = min(
             found, key=lambda one: _WORST_FIRST.index(one.status), default=Verdict("unverified", why_unverified)
         )

@@ -234,10 +234,8 @@ class Examiner:
         def on_call(path: str, count: int, args: Any, kwargs: Any, frame: Any) -> Callable[[Any], None]:
             while frame and not Path(frame.f_code.co_filename).is_relative_to(self._root):
                 frame = frame.f_back
-            if frame and path not in self._call_sites:
-                self._call_sites[path] = (
-                    f"{Path(frame.f_code.co_filename).relative_to(self._root)}, line {frame.f_lineno}"
-                )
+            site = f"{Path(frame.f_code.co_filename).relative_to(self._root)}, line {frame.f_lineno}" if frame else ""
+            self._call_sites.setdefault(path, site)
 
             def on_return(output: Any) -> None:
                 for name, leaf in trees.leaves(output, is_tensor, recording.call_name(path, count)):
