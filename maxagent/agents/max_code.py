@@ -14,7 +14,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration import job, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import Destination, default_out, read_manifest
+from maxagent.migration.destination import STATE_FOLDER, Destination, default_out, read_manifest
 from maxagent.migration.discovery.finder import infer_examples, observe_command
 from maxagent.migration.parity_export import parity_files
 from maxagent.migration.recording import Examples, Recording, record
@@ -106,7 +106,8 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
     result = job.conclude(tree, request.out, draft, recording, state["judged"], why_unverified)
     if state["destination"]:
         tests = parity_files(state["judged"], recording.folder, draft.jax_examples or "", tree.package)
-        report = {report_text.REPORT_FILE: report_text.markdown(result, has_tests=bool(tests)).encode()}
+        place = f"{STATE_FOLDER}/" * (report_text.REPORT_FILE in draft.files) + report_text.REPORT_FILE
+        report = {place: report_text.markdown(result, has_tests=bool(tests)).encode()}
         state["destination"].write({**report, **tests, **draft.files}, **_origin(state, request))
     return {"result": result}
 

@@ -7,7 +7,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration import emit, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import encode_like
+from maxagent.migration.destination import STATE_FOLDER, encode_like
 from maxagent.migration.recording import Examples, Recording
 from maxagent.migration.report import MigrationResult, module_statuses
 from maxagent.migration.rules.context import Gap
@@ -77,6 +77,8 @@ def conclude(
     gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources and _is_still_marked(gap, out)]
     unrun = {path: seen.unrun_lines for path, seen in sorted(recording.observations.items()) if path in tree.sources}
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
+    if report_text.REPORT_FILE in drafted.files:
+        notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")
     if EXAMPLES_FILE in drafted.files:
         notes.append(
             f"The examples that were found are in {EXAMPLES_FILE}; edit them and pass that file to --examples."

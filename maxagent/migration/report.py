@@ -60,7 +60,7 @@ def module_statuses(
 ) -> list[ModuleStatus]:
     verdicts: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
     skipped = {path: reason for one in judged for path, reason in one.skipped.items()}
-    callable_classes = {(cls.file, cls.name) for cls in classes if cls.forward_line}
+    callable_classes = {(cls.file, cls.name) for cls in classes if "forward" in cls.first_lines}
     for one in judged:
         for path, lineage in one.case.classes.items():
             is_idle = path and path not in one.case.call_sites and not callable_classes.isdisjoint(lineage)
@@ -93,8 +93,9 @@ def module_statuses(
 
 
 def _was_exercised(cls: ModuleClass, seen: FileObservations) -> bool:
-    """A class with no `forward` of its own has done all that it does by being built."""
-    return cls.forward_line not in seen.unrun_lines
+    """Its `forward` ran, or lacking one, some other method. A class with only a constructor is done once built."""
+    lines = [cls.first_lines["forward"]] if "forward" in cls.first_lines else cls.first_lines.values()
+    return not lines or any(line not in seen.unrun_lines for line in lines)
 
 
 def _blocking(gaps: Sequence[Gap]) -> Gap | None:

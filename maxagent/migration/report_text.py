@@ -1,5 +1,6 @@
 """The report that is left in `OUT`, and the requirements of the code beside it."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -42,18 +43,23 @@ def markdown(result: MigrationResult, has_tests: bool) -> str:
                 "Untranslated code",
                 ("File", "Line in the original", "Reason"),
                 [(gap.file, gap.line, gap.reason) for gap in result.untranslated],
-                "Each is marked `TODO(migration)`, and raises if it is reached.",
+                "Each is marked `TODO(migration)`. Those without a rule raise if they are reached.",
             ),
             *_table(
                 "Lines that no example ran",
                 ("File", "Lines in the original"),
-                [(path, ", ".join(map(str, lines))) for path, lines in result.unrun_lines.items()],
+                [(path, _ranges(lines)) for path, lines in result.unrun_lines.items()],
                 "They were rewritten from what their syntax shows, and are not verified.",
             ),
             *_table("Files that were copied unmigrated", ("File", "Reason"), list(result.problems.items())),
             *_table("Not copied", ("Path", "Reason"), list(result.left_alone.items())),
         ]
     )
+
+
+def _ranges(lines: Sequence[int]) -> str:
+    runs = [[line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]], remark: str = "") -> list[str]:

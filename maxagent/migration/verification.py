@@ -87,6 +87,11 @@ class Verifier:
             while cases and (report := scratch / cases[0].replay_file).exists():
                 case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
                 verdict = judge_case(case, replay, recording.folder, scratch)
+                files = {file for lineage in case.classes.values() for file, _ in lineage}
+                broken = files & replay.skipped.keys() - recording.skipped.keys()
+                if broken and verdict.status == "verified":
+                    why = replay.skipped[min(broken)]
+                    verdict = Verdict("unsupported", f"it matches PyTorch, but importing its file raises {why}")
                 judged.append(Judged(case, verdict, {**recording.skipped, **replay.skipped}))
             if cases:
                 judged.append(Judged(cases.pop(0), Verdict("unsupported", f"under JAX it {outcome.problem}"), {}))

@@ -178,3 +178,16 @@ def test_the_tree_is_mirrored_and_edits_are_not_overwritten(tmp_path):
     assert (out / "a.py").read_text() == "edited"
     migrate(force=True)
     assert ((out / "mine.py").read_text(), "jnp" in (out / "a.py").read_text("latin-1")) == ("mine", True)
+
+
+def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
+    project(tmp_path, {"Net": ("self.idle = Idle()", "return x * 2")}, ["Net"])
+    idle = "class Idle(nn.Module):\n    def encode(self, x):\n        return x\n"
+    script = "import torch\nclass Trained(torch.nn.Linear):\n    pass\ntorch.optim.SGD(Trained(1, 1).parameters())\n"
+    with (tmp_path / "src/net.py").open("a") as net, (tmp_path / "examples.py").open("a") as examples:
+        net.write(idle)
+        examples.write("    import script\n    yield script.Trained(2, 3), (torch.randn(2),), {}\n")
+    (tmp_path / "src/script.py").write_text(script)
+    result = maxagent_json("migrate", "src", "--examples", "examples.py", cwd=tmp_path, status=1)
+    found = {one["name"]: one["status"] for one in result["modules"]}
+    assert found == {"Net": "verified", "Idle": "unverified", "Trained": "unsupported"}

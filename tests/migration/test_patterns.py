@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from parity import HEADER, Snippet, check_function, check_model, rewrite, standard_inputs
+from parity import HEADER, Snippet, check_function, check_model, rewrite, standard_inputs, support
 
 from maxagent.migration.rules.rewriter import rewrite_project
 
@@ -100,6 +100,7 @@ def test_statements(body):
             "self.a = nn.Linear(4, 4); self._register_load_state_dict_pre_hook(lambda state, prefix, *_: state[prefix + 'a.bias'])",
             "return self.a(x)",
         ),
+        ("self.n = nn.BatchNorm1d(3)", "return self.n(x).logcumsumexp(-1)"),
         ("self.a = nn.ReLU(inplace=True); self.b = nn.Linear(4, 4, bias=True)", "return self.a(self.b(x))"),
         ("self.relu = nn.ReLU(inplace=True)", "y = self.relu(x); return x + y"),
         ("self.relu = nn.ReLU(inplace=True)", "skip = x; x = self.relu(x); return x + skip"),
@@ -253,11 +254,33 @@ def test_what_has_no_rule_is_marked_and_raises_only_when_reached():
             use()
 
 
-def test_a_write_that_only_the_caller_could_see_is_reported():
-    snippet = Snippet("def double(x):\n    x.mul_(2)\n")
-    snippet.torch["double"](X.clone())
-    with pytest.raises(NotImplementedError, match="in-place change to x"):
-        snippet.migrated()["double"](jnp.ones(2))
+@pytest.mark.parametrize(
+    "write", ["x.mul_(2)", "x[0] = x.size(0)", "x[: x.dim()] += 1", "for row in x.unbind(): row.mul_(2)"]
+)
+def test_a_write_that_only_the_caller_could_see_is_reported(write):
+    namespace = {}
+    exec(rewrite(f"{HEADER}def change(x):\n    {write}\n"), namespace)
+    with pytest.raises(NotImplementedError, match="an in-place change to"):
+        namespace["change"](jnp.ones(2))
+
+
+def test_a_moving_average_that_never_ran_reaches_the_weights():
+    namespace = {}
+    source = """def blend(model, average):
+    for new, old in zip(model.parameters(), average.parameters()):
+        old.data = old.data * 0.5 + new.data * 0.5
+    for index, old in enumerate(list(average.parameters())):
+        old.data.mul_(index + 2)
+"""
+    exec(rewrite(HEADER + source), namespace)
+    model, average = support.PReLU(init=3), support.PReLU(init=1)
+    namespace["blend"](model, average)
+    assert average.weight[...].tolist() == [4]
+
+
+def test_a_stream_that_jit_would_freeze_is_warned_about():
+    with pytest.warns(UserWarning, match="Pass rngs"):
+        jax.jit(support.dropout)(jnp.ones(2))
 
 
 def test_pytorchs_runtime_switches_leave_working_code():

@@ -27,8 +27,10 @@ def follow_blocks(mapping: Any, walk: GridWalk) -> BlockUse:
     array, steps = mapping.array_aval, math.prod(walk.grid)
     sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
     block_bytes = math.prod(sizes) * array.dtype.itemsize
+    # JAX 0.10 has the longer name.
+    space = memory_space(getattr(mapping, "transformed_block_aval", None) or mapping.block_aval)
     only_at_start = np.arange(steps) == 0
-    if memory_space(mapping.transformed_block_aval) in _NOT_PIPELINED:
+    if space in _NOT_PIPELINED:
         return BlockUse(block_bytes, only_at_start, 0, "whole", None)
 
     indices = GridWalk(()).run(opened(mapping.index_map_jaxpr), walk.coordinates)
@@ -52,7 +54,7 @@ def follow_blocks(mapping: Any, walk: GridWalk) -> BlockUse:
     covered = np.unique(visited[changes]).size == math.prod(counts)
     buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
     tiling = f"{sizes} ragged={ragged} covered={covered}"
-    in_vmem = memory_space(mapping.transformed_block_aval) in ("vmem", "none", "default")
+    in_vmem = space in ("vmem", "none", "default")
     return BlockUse(block_bytes, changes, buffers * block_bytes * in_vmem, tiling, fault)
 
 

@@ -87,7 +87,9 @@ class GridWalk:
         elif name == "scan":
             length = params["length"]
             unrolled = min(params["unroll"] or length, length)
-            self.run(opened(params["jaxpr"]), inputs[: params["num_consts"]], times * length, copies * unrolled)
+            # JAX 0.12 describes the operands as a tree of constants, carries and scanned arrays.
+            constants = inputs[: params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])]
+            self.run(opened(params["jaxpr"]), constants, times * length, copies * unrolled)
         elif name == "while":
             constants = inputs[params["cond_nconsts"] :][: params["body_nconsts"]]
             self.run(opened(params["body_jaxpr"]), constants, times * self._trips(equation, inputs), copies)

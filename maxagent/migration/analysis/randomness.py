@@ -30,7 +30,7 @@ class Randomness:
             before = len(self._functions)
             pending = [(scope, call) for scope, call in pending if scope.outermost_function not in self._functions]
             for scope, call in pending:
-                if self.is_drawn_by(scope.file, call) or self.is_passed_to(scope.file, call):
+                if self.uses_stream(scope.file, call):
                     self._add(scope.outermost_function)
             if len(self._functions) == before:
                 return
@@ -64,7 +64,10 @@ class Randomness:
         forward = cls.method("forward")
         return cls in self._project.module_family and forward in self._functions
 
-    def is_drawn_by(self, file: SourceFile, call: cst.Call) -> bool:
+    def uses_stream(self, file: SourceFile, call: cst.Call) -> bool:
+        return self._is_drawn_by(file, call) or self.is_passed_to(file, call)
+
+    def _is_drawn_by(self, file: SourceFile, call: cst.Call) -> bool:
         if name := self._project.torch_name(file, call.func):
             return self._draws(name)
         is_method = isinstance(call.func, cst.Attribute) and self._values[file].is_tensor_method(call)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -20,7 +20,7 @@ class Binding:
     how: Literal["value", "element", "parameter", "definition", "import", "unknown"]
     node: cst.CSTNode
     imported: str = ""
-    is_first_of_pair: bool = False
+    place: int | None = None  # Among the targets of a loop that unpacks each element.
 
 
 @dataclass(eq=False, repr=False)
@@ -131,7 +131,8 @@ class SourceFile:
         ]
         horizon = min(rebound, default=(float("inf"), 0))
         reads = [self.position(read)[:2] for read in scope.reads[name.value]]
-        in_loop = any(isinstance(one, cst.For | cst.While) for one in around)
+        is_loop_variable = any(binding.how == "element" for binding in scope.bindings.get(name.value, ()))
+        in_loop = not is_loop_variable and any(isinstance(one, cst.For | cst.While) for one in around)
         return any(end <= read < horizon for read in reads) or (in_loop and not rebound and len(reads) > 1)
 
 
@@ -217,8 +218,9 @@ class _Indexer(cst.CSTVisitor):
                     if len(values) == len(parts):
                         self._bind(part.value, Binding("value", values[index].value), scope)
                     else:
-                        is_first = index == 0 and binding.how == "element"
-                        self._bind(part.value, Binding("element", binding.node, is_first_of_pair=is_first), scope)
+                        place = index if binding.how == "element" else None
+                        how: Any = "element" if binding.place is None else "unknown"
+                        self._bind(part.value, Binding(how, binding.node, place=place), scope)
 
     def _record_registration(self, call: cst.Call, scope: Scope) -> None:
         match call:

@@ -172,13 +172,7 @@ class Values:
         if binding.how == "value":
             return self.of(node)
         if binding.how == "element":
-            if (
-                binding.is_first_of_pair
-                and self.of(node) & {tag.VARIABLES, tag.MODULES}
-                and tag.MODULE not in self.of(node)
-            ):
-                return frozenset({tag.TEXT})  # The name, in `for name, parameter in model.named_parameters()`.
-            return self._element(self.of(node))
+            return self._element(self.of(node)) if binding.place is None else self._unpacked(node, binding.place)
         if not isinstance(node, cst.Param):
             return frozenset({tag.OTHER}) if binding.how != "unknown" else UNKNOWN
         if node.annotation:
@@ -195,6 +189,16 @@ class Values:
             and home.node.params.params[1:2] == (node,)
         )
         return _PLAIN if is_input else UNKNOWN
+
+    def _unpacked(self, source: cst.CSTNode, place: int) -> Tags:
+        match source:
+            case cst.Call(func=cst.Name(value="zip"), args=arguments) if place < len(arguments):
+                return self._element(self.of(arguments[place].value))
+            case cst.Call(func=cst.Name(value="enumerate"), args=[first, *_]):
+                return self._element(self.of(first.value)) if place else frozenset({tag.INT})
+        tags = self.of(source)
+        is_name = place == 0 and tags & {tag.VARIABLES, tag.MODULES} and tag.MODULE not in tags  # `named_parameters`
+        return frozenset({tag.TEXT}) if is_name else self._element(tags)
 
     def _attribute(self, node: cst.Attribute) -> Tags:
         name, base = node.attr.value, self.of(node.value)
@@ -236,6 +240,8 @@ class Values:
             return {"numpy": frozenset({tag.NUMPY}), "einops": _PLAIN, "math": frozenset({tag.FLOAT})}.get(
                 library, UNKNOWN
             )
+        if isinstance(function, cst.Name) and function.value in ("list", "tuple", "reversed") and node.args:
+            return self._sequence_of(self._element(self.of(node.args[0].value)))
         if isinstance(function, cst.Name) and function.value in _BUILT_IN_RESULTS:
             return frozenset({_BUILT_IN_RESULTS[function.value]})
         if isinstance(function, cst.Attribute):

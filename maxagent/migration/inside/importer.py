@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.sandbox.child import describe_exception
 from maxagent.source_files import parse_source, read_source
 
@@ -110,7 +111,7 @@ class ProjectImporter:
             except (Exception, SystemExit, TookTooLong) as error:
                 if not self._tolerates(path, error):
                     raise
-                self.skipped.setdefault(path, describe_exception(error, self.root))
+                self.skipped.setdefault(path, describe_exception(error, self.root, library=f"{SUPPORT_MODULE}.py"))
                 for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
                     vars(module).setdefault(alias.asname or alias.name.split(".")[0], _Missing(error))
 

@@ -74,19 +74,28 @@ def as_statement(context: Context, call: cst.Call) -> str | None:
     root = _root(context, call)
     if root is None:
         return None
-    if isinstance(root, cst.Name) and _only_an_alias_could_see(context, root, call):
-        return f"{context.untranslated(call, f'an in-place change to {root.value} that is meant for its aliases')}()"
-    return _fills_variable(context, call, root) or write(context, root, _result(context, call))
-
-
-def _only_an_alias_could_see(context: Context, name: cst.Name, write: cst.CSTNode) -> bool:
-    scope = context.file.scope_of[name]
-    is_local = scope.is_function and name.value in scope.bindings
     return (
-        is_local
-        and tag.PLAIN in context.values.observed(name)
-        and not (context.values.is_variable(name) or context.file.is_read_later(name, write))
+        _fills_variable(context, call, root)
+        or lost_write(context, root, call)
+        or write(context, root, _result(context, call))
     )
+
+
+def lost_write(context: Context, target: cst.BaseExpression, statement: cst.CSTNode) -> str | None:
+    """A stand-in, if the array that is written is never read again: the write was meant for a caller or a container."""
+    name = without_data(context, target)
+    while isinstance(name, cst.Subscript) and is_tensor_element(context, name):
+        name = without_data(context, name.value)
+    if (
+        not isinstance(name, cst.Name)
+        or context.values.is_variable(name)
+        or context.file.is_read_later(name, statement)
+    ):
+        return None
+    scope = context.file.scope_of[name]
+    if not scope.is_function or name.value not in scope.bindings:
+        return None
+    return f"{context.untranslated(statement, f'an in-place change to {name.value} that is meant for its aliases')}()"
 
 
 def as_expression(context: Context, call: cst.Call) -> str | None:

@@ -1,6 +1,7 @@
 """Applying the tables' rows to a call."""
 
 import ast
+import re
 
 import libcst as cst
 
@@ -31,6 +32,8 @@ def receiver_of(context: Context, call: cst.Call) -> cst.BaseExpression | None:
 def translate(context: Context, call: cst.Call, name: str, subject: str | None = None) -> cst.CSTNode | str:
     """`subject`, if given, is the code of the first argument."""
     receiver = receiver_of(context, call)
+    if any(one.keyword and one.keyword.value == "generator" for one in call.args):
+        context.note_gap(call, "the generator is replaced by rngs, so seed that")
     for row in table.rows_for(name):
         if isinstance(row, Same):
             if renamed := _renamed(context, call, row, subject):
@@ -99,7 +102,15 @@ def _filled(
     }
     spacing = code_of(call.func.dot.whitespace_before) if receiver else ""  # type: ignore[attr-defined]
     names = {"support": context.support, "rngs": context.stream(call)}
-    return fill(rule, filled, names, as_method=receiver is not None, dot_spacing=spacing)
+    # A template may use an argument twice, and a layer that is called twice draws and updates twice.
+    repeated = {
+        name: value.code
+        for name, value in filled.items()
+        if isinstance(value, Argument) and name in rule.repeats and re.search(r"self\.\w+\(", value.code)
+    }
+    filled |= {name: Argument(name) for name in repeated}
+    code = fill(rule, filled, names, as_method=receiver is not None, dot_spacing=spacing * ("input" not in repeated))
+    return f"(lambda {', '.join(repeated)}: {code})({', '.join(repeated.values())})" if repeated else code
 
 
 def _renamed(context: Context, call: cst.Call, row: Same, subject: str | None) -> cst.Call | None:

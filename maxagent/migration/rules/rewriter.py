@@ -38,11 +38,11 @@ _HANDLERS: dict[type, Handler] = {
 
 @dataclass(frozen=True)
 class ModuleClass:
-    """A class of the project that derives from `nn.Module`. `forward_line` is that method's first statement."""
+    """A class of the project that derives from `nn.Module`. `first_lines` locates each method's first statement."""
 
     file: str
     name: str
-    forward_line: int | None
+    first_lines: dict[str, int]
 
 
 @dataclass
@@ -81,11 +81,12 @@ def rewrite_project(
 
 
 def _described(cls: Scope) -> ModuleClass:
-    forward: Any = cls.method("forward")
-    body = forward.node.body.body if forward else ()
-    has_docstring = bool(body) and forward.node.get_docstring() is not None
-    lines = [cls.file.position(statement)[0] for statement in body[has_docstring:]]
-    return ModuleClass(cls.file.path, cls.name, next(iter(lines), None))
+    first_lines = {}
+    for name in cls.bindings.keys() - {"__init__", "extra_repr", "__repr__"}:
+        method: Any = cls.method(name)
+        if method and method.is_function and (body := method.node.body.body[method.node.get_docstring() is not None :]):
+            first_lines[name] = cls.file.position(body[0])[0]
+    return ModuleClass(cls.file.path, cls.name, first_lines)
 
 
 def _rewrite_file(context: Context) -> tuple[str, set[str]]:

@@ -61,6 +61,11 @@ class Rule:
     def mentions(self) -> frozenset[str]:
         return frozenset(node.id for node in ast.walk(ast.parse(self.template)) if isinstance(node, ast.Name))
 
+    @functools.cached_property
+    def repeats(self) -> frozenset[str]:
+        names = [node.id for node in ast.walk(ast.parse(self.template)) if isinstance(node, ast.Name)]
+        return frozenset(name for name in names if names.count(name) > 1)
+
     @property
     def draws(self) -> bool:
         return "rngs" in self.mentions

@@ -42,7 +42,14 @@ def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
     if code := in_place.as_statement(context, call):
         return parsed(code)
     result = context.rewrite(call)
+    if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call):
+        context.note_gap(call, "this layer's result is dropped, so if it worked in place it must now be assigned")
     if isinstance(result, cst.NamedExpr):
+        scope = context.file.scope_of[call]
+        if scope.is_function and not any(
+            context.randomness.uses_stream(context.file, one) for one in scope.calls if one is not call
+        ):
+            context.note_gap(call, "JAX has no global generator; pass this stream to the code that should be seeded")
         return parsed(f"{code_of(result.target)} = {code_of(result.value)}")
     if isinstance(result, cst.Name | cst.Attribute):  # All that is left of `model.to(device)`.
         return []
@@ -97,7 +104,8 @@ def _writes_element(context: Context, target: cst.BaseExpression) -> bool:
 def _element_assignment(context: Context, targets: list[cst.BaseExpression], value: cst.BaseExpression) -> Replacement:
     code = code_of(_stopped(context, value, context.array_node(value)))
     if len(targets) == 1 and isinstance(targets[0], cst.Subscript):
-        return parsed(in_place.write(context, targets[0], code, is_scalar=_is_scalar(context, value)))
+        lost = in_place.lost_write(context, targets[0], context.parent(value))
+        return parsed(lost or in_place.write(context, targets[0], code, is_scalar=_is_scalar(context, value)))
     statements = parsed(f"assigned = {code}")
     for target in targets:
         is_unpacked = isinstance(target, cst.Tuple | cst.List)
@@ -121,6 +129,8 @@ def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
         in_place.is_tensor_element(context, target) or context.values.is_variable(target)
     ):
         return [context.descend(node).with_changes(value=_stopped(context, node.value, context.array_node(node.value)))]
+    if lost := in_place.lost_write(context, target, node):
+        return parsed(lost)
     operator = code_of(type(node.operator)()).strip().removesuffix("=")
     return parsed(in_place.write(context, target, context.array(node.value), operator, _is_scalar(context, node.value)))
 

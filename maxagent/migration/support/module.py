@@ -1,6 +1,7 @@
 """Modules and their state."""
 
 import secrets
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from types import CellType, FunctionType, MethodType
@@ -26,8 +27,13 @@ class FrozenParam(nnx.Variable):
 
 
 def make_rngs(rngs: nnx.Rngs | None = None) -> nnx.Rngs:
-    """The caller's stream, or a freshly seeded one. Under jit, pass your own: a fresh seed becomes a constant."""
-    return nnx.Rngs(secrets.randbits(31)) if rngs is None else rngs
+    """The caller's stream, or a freshly seeded one."""
+    if rngs is not None:
+        return rngs
+    key = jax.random.key(secrets.randbits(31))
+    if isinstance(key, jax.core.Tracer):
+        warnings.warn("Under jit, a fresh seed is frozen and every call draws the same. Pass rngs=.", stacklevel=2)
+    return nnx.Rngs(key)
 
 
 def set_trainable(target: Any, trainable: bool = True) -> Any:
@@ -101,7 +107,8 @@ class Module(nnx.Module):
         return self
 
     def eval(self) -> Self:  # type: ignore[override]
-        return self.train(False)
+        self.train(False)  # An override may return nothing.
+        return self
 
     def apply(self, function: Callable[..., Any], **options: Any) -> Self:
         """Call `function` on every module, children first."""
