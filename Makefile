@@ -15,9 +15,9 @@ $(INSTALLED): pyproject.toml
 
 demo: $(INSTALLED)
 	$(BIN)/maxagent migrate examples/tiny_lm -o runs/tiny_lm_jax --examples examples/tiny_lm_examples.py
-	$(BIN)/maxagent evolve attention --target cpu --evaluations 6
+	$(BIN)/maxagent evolve attention --target cpu --evaluations 4
 ifneq (,$(findstring tpu,$(EXTRAS)))
-	$(BIN)/maxagent evolve matmul --target tpu-v6e --shape 2048x2048x2048 --evaluations 7
+	$(BIN)/maxagent evolve matmul --target tpu-v6e --shape 2048x2048x2048 --evaluations 5
 endif
 
 lint: $(INSTALLED)
