@@ -44,8 +44,8 @@ def _torch_side(index: int, case: dict[str, Any]) -> None:
     names = {"torch": torch, **vars(importlib.import_module(case["module"]))}
     model, inputs = eval(case["model"], names).eval(), eval(f"[{case['inputs']}]", names)
     for name, tensor in model.state_dict().items():
-        if name.endswith(("running_mean", "running_var")):
-            tensor.add_(torch.rand_like(tensor) / 4)
+        if name.endswith(("running_mean", "running_var")):  # Slightly: a larger shift switches every ReLU off.
+            tensor.add_(torch.randn_like(tensor) / 50)
     weights = {key: tensor.numpy().copy() for key, tensor in model.state_dict().items()}
     given = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.numpy().copy(), inputs)
     first, second = (_arrays(model(*torch.utils._pytree.tree_map_only(np.ndarray, torch.tensor, given))) for _ in "12")

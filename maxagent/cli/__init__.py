@@ -45,7 +45,7 @@ def _root(
 
 
 def main() -> None:
-    # Like Ctrl-C, which unwinds: scratch folders are removed and Ray stops. Ray's native code aborts on SystemExit.
+    # Like Ctrl-C, which unwinds: scratch folders are removed and Ray stops.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="maxagent")

@@ -81,14 +81,8 @@ class Pool:
         import ray
 
         task = ray.remote(num_cpus=self.slots if exclusive else 1)(_call)
-        pending = [task.remote(function, item) for item in items]
-        try:
-            while pending:
-                yield ray.get(pending[0])
-                pending.pop(0)
-        finally:
-            for reference in pending:
-                ray.cancel(reference)
+        # Nothing is cancelled: Ray aborts if a cancel races with the task's end, and leaving the pool ends them all.
+        return map(ray.get, [task.remote(function, item) for item in items])
 
 
 def _call(function: Callable[[Any], Any], item: Any) -> Any:
