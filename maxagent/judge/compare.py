@@ -19,6 +19,10 @@ class Tolerance(BaseModel):
     typical: float
     worst: float
 
+    def for_gross_faults(self) -> "Tolerance":
+        """For inputs far from their natural scale. There a few near-ties decide the error, and honest kernels vary."""
+        return Tolerance(typical=max(8 * self.typical, 0.01), worst=max(8 * self.worst, 0.25))
+
 
 def relative_errors(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Each element's error over its own size plus the output's spread. NaN counts as an infinite error."""

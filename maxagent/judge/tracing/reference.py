@@ -155,10 +155,11 @@ def expect(workload: dict[str, Any], task: dict[str, Any], sizes: list[tuple[int
             continue
         # An honest kernel may round its inputs once more, as when it scales the queries and not the scores.
         nudged = [_at_higher_precision(function, inputs, epsilon, nudge) for nudge in range(1, nudges + 1)]
-        variants[variant] = [
-            ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance_from(honest, truth, epsilon))
-            for truth, *honest in zip(truths, outputs, *nudged, strict=True)
-        ]
+        variants[variant] = []
+        for truth, *honest in zip(truths, outputs, *nudged, strict=True):
+            tolerance = tolerance_from(honest, truth, epsilon)
+            tolerance = tolerance.for_gross_faults() if variant == "scaled" else tolerance
+            variants[variant].append(ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance))
         flaw = _flaw(truths, variants[variant]) if variant == "drawn" else flaw
         write_arrays(Path(), variant, truths)
     return Expectation(variants=variants, flaw=flaw).model_dump(mode="json")

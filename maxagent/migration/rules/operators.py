@@ -9,7 +9,7 @@ from maxagent.migration import emit
 from maxagent.migration.rules import table
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.rule import Facts, Rule, Same
-from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, fill
+from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, bracketed, fill
 from maxagent.migration.rules.whitespace import realigned, with_arguments
 
 
@@ -54,21 +54,17 @@ def _runs_at_import(context: Context, call: cst.Call) -> bool:
     return is_stored and not context.file.scope_of[call].is_function
 
 
+def _as_written(context: Context, argument: cst.Arg) -> Argument:
+    keyword = argument.keyword.value if argument.keyword else None
+    return Argument(code_of(argument.value), context.values.of(argument.value), keyword, argument.star, argument.value)
+
+
 def _filled(
     context: Context, call: cst.Call, rule: Rule, receiver: cst.BaseExpression | None, subject: str | None
 ) -> str | None:
     # Binding comes first and on the original code, so that arguments which are dropped are never rewritten.
     given = [*([cst.Arg(receiver)] if receiver else []), *call.args]
-    originals = {
-        id(argument): (argument, one.value)
-        for one in given
-        for argument in [
-            Argument(
-                code_of(one.value), context.values.of(one.value), one.keyword.value if one.keyword else None, one.star
-            )
-        ]
-    }
-    bound = bind(rule, [argument for argument, _ in originals.values()])
+    bound = bind(rule, [_as_written(context, one) for one in given])
     if bound is None:
         return None
     single = {name: value for name, value in bound.items() if isinstance(value, Argument)}
@@ -83,9 +79,11 @@ def _filled(
     keeps_variables = rule.names.startswith("Module.")
 
     def rewritten(name: str, argument: Argument) -> Argument:
-        if id(argument) not in originals or name not in rule.mentions:
+        node = argument.node
+        if name not in rule.mentions:
             return argument
-        node = originals[id(argument)][1]
+        if argument.trailer:
+            return Argument(bracketed(context.code(node)) + argument.trailer)
         if subject is not None and node is given[0].value:
             return Argument(subject)
         is_measured = f"{name}.shape" in rule.template or rule.template in (f"{name}.size", f"{name}.ndim")

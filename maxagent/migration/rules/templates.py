@@ -5,6 +5,7 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from maxagent.migration import observation as tag
 from maxagent.migration.observation import Tags
@@ -28,12 +29,14 @@ ATOM = 16
 
 @dataclass(frozen=True)
 class Argument:
-    """An argument's rewritten code, and what is known of its original."""
+    """An argument's code, and what is known of it. It is the source's `node`, or the part that `trailer` picks."""
 
     code: str
     tags: Tags = frozenset()
     keyword: str | None = None
     star: str = ""
+    node: Any = None
+    trailer: str = ""
 
 
 Bound = dict[str, Argument | list[Argument]]
@@ -86,13 +89,13 @@ def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
         if argument.star == "**":
             if "dtype" not in named:  # In a constructor of arrays, it can only hold a device and a dtype.
                 return None
-            bound["dtype"] = Argument(f"{bracketed(argument.code)}.get('dtype')")
+            bound["dtype"] = Argument("dtype", node=argument.node, trailer=".get('dtype')")
         elif argument.keyword:
             name = argument.keyword if argument.keyword in named else _SYNONYMS.get(argument.keyword, argument.keyword)
             if name in named and name not in bound:
                 bound[name] = argument
             elif rest and name in (rest, "size", "shape"):
-                extra.append(Argument(argument.code, argument.tags | {tag.SEQUENCE}))
+                extra.append(Argument(argument.code, argument.tags | {tag.SEQUENCE}, node=argument.node))
             elif name not in IGNORED_KEYWORDS:
                 return None
         elif not free:
@@ -102,7 +105,7 @@ def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
             if rest or len(required) < 2:
                 return None
             bound.update(
-                {name: Argument(f"{bracketed(argument.code)}[{index}]") for index, name in enumerate(required)}
+                {name: Argument(name, node=argument.node, trailer=f"[{index}]") for index, name in enumerate(required)}
             )
         else:
             bound[free[0]] = argument

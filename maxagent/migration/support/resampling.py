@@ -61,7 +61,7 @@ def interpolate(
         return adaptive_avg_pool(input, sizes, rank=len(sizes))
     for axis, (length, wanted, factor) in enumerate(zip(lengths, sizes, factors, strict=True), 2):
         step = length / wanted if factor is None or recompute_scale_factor else 1 / factor
-        if wanted != length or mode in ("bicubic", "nearest-exact"):
+        if wanted != length or (mode in ("bicubic", "nearest-exact") and not antialias):
             input = _resize_axis(input, axis, wanted, step, mode, bool(align_corners), antialias)
     return input
 
