@@ -145,7 +145,8 @@ def expect(workload: dict[str, Any], task: dict[str, Any], sizes: list[tuple[int
     epsilon = max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
     # A few elements say little about the size of the rounding error, so a tiny output is sampled more often.
     nudges = 8 if any(math.prod(spec.resized(dict(sizes)).shape) < _FEW_ELEMENTS for spec in known.outputs) else 1
-    variants, flaw = {}, None
+    variants: dict[str, list[ExpectedOutput]] = {}
+    flaw = None
     for variant in INPUT_VARIANTS:
         inputs = variant_inputs(known.inputs_folder, known.inputs, dict(sizes), variant)
         outputs = [np.asarray(output) for output in function(*inputs)]
