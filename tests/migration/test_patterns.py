@@ -142,6 +142,27 @@ def test_a_subclass_of_a_stock_layer():
     check_model(source, X)
 
 
+def test_a_layer_whose_base_is_chosen_at_run_time_beside_an_empty_configuration():
+    source = """
+        class Options(dict):
+            pass
+        def with_label(kind):
+            base = {"batch": nn.BatchNorm1d}.get(kind)
+            class Labelled(base):
+                def forward(self, x, label=None):
+                    return super().forward(x) * (1 if x.is_xpu or not x.is_cpu else 2)
+            return Labelled
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.options, self.norm = Options(), with_label("batch")(3)
+            def forward(self, x):
+                return self.norm(x, None)
+        build = Model
+    """
+    check_model(source, X)
+
+
 def test_one_stream_seeds_everything_and_the_forward_pass_advances_its_own():
     source = """
         def block(width):

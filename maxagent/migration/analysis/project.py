@@ -12,6 +12,7 @@ from maxagent.migration.emit import layer_names
 # A class, function or file of the project, or the dotted name of something outside it.
 Referent = Scope | str | None
 
+_PASSES = frozenset({"forward", "backward"})  # An autograd function has both.
 _MOST_HOPS = 20
 MODULE_BASES = frozenset({"torch.jit.ScriptModule", *(f"nn.{name}" for name in layer_names())})
 
@@ -130,12 +131,19 @@ class Project:
         assert isinstance(cls.node, cst.ClassDef)
         lineage: list[Scope | str] = [cls]
         for base in cls.node.bases if depth < _MOST_HOPS else ():
-            for parent in self.through_aliases(cls.file, base.value):
+            parents = self.through_aliases(cls.file, base.value)
+            if not parents and self._is_computed(cls.file, base.value) and {"forward"} == cls.bindings.keys() & _PASSES:
+                parents = ["nn.Module"]  # As in a factory that subclasses whichever layer it is given.
+            for parent in parents:
                 if isinstance(parent, str):
                     lineage.append(parent)
                 elif parent.is_class and parent is not cls:
                     lineage += self._lineage(parent, depth + 1)
         return lineage
+
+    def _is_computed(self, file: SourceFile, node: cst.CSTNode) -> bool:
+        is_variable = isinstance(node, cst.Name) and file.scope_of[node].find(node.value) is not None
+        return is_variable or isinstance(node, cst.Call)
 
     def is_module_class(self, scope: Scope | None) -> bool:
         if scope is None or not scope.is_class:

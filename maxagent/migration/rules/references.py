@@ -15,7 +15,8 @@ _SHARED_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "T", "mT", "real", "im
 _TENSOR_ATTRIBUTES = {
     "device": "jax.devices()[0]",
     "is_cuda": "jax.default_backend() == 'gpu'",
-    "is_sparse": "False",
+    "is_cpu": "jax.default_backend() == 'cpu'",
+    **dict.fromkeys(("is_xpu", "is_mps", "is_meta", "is_sparse", "is_quantized", "is_nested", "is_mkldnn"), "False"),
     "volatile": "False",
 }
 _RANKED_PARTS = {"0": "", "values": "", "1": "arg", "indices": "arg"}
@@ -43,7 +44,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
         return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
     if part := _part_of_ranked(context, node.value, attribute):
         return part
-    if tag.TENSOR in base or (attribute in ("requires_grad", "is_cuda") and not base):
+    if tag.TENSOR in base or (attribute in ("requires_grad", "is_cuda", "is_xpu", "is_mps") and not base):
         return _tensor_attribute(context, node)
     if attribute == "device" and not base and attribute not in context.project.member_names:
         return (

@@ -57,6 +57,10 @@ def _holds_data(value: Any) -> bool:
     return any(nnx.is_data(leaf) or isinstance(leaf, jax.Array) for leaf in leaves)  # NNX overlooks tracers.
 
 
+def _is_empty_tree(container: Any) -> bool:
+    return not container and not jax.tree.leaves(container)  # To JAX, most subclasses of dict are leaves.
+
+
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -89,7 +93,7 @@ class Module(nnx.Module):
         if isinstance(value, Module | nnx.Variable) and name not in self._members:
             super().__setattr__("_members", (*self._members, name))
         # NNX must be told which attributes hold arrays. An empty container may be about to get some.
-        holds_data = _holds_data(value) or (isinstance(value, list | dict) and not value)
+        holds_data = _holds_data(value) or (isinstance(value, list | dict) and _is_empty_tree(value))
         super().__setattr__(name, nnx.data(value) if holds_data else value)
 
     def __deepcopy__(self, memo: Any = None) -> Self:
