@@ -99,7 +99,8 @@ def cut_out(file: Path, index: int) -> tuple[str, dict[str, str]]:
     source = "\n\n".join(ast.unparse(one) for one in sorted(needed.values(), key=lambda one: one.lineno)) + "\n"
     args, kwargs = map(ast.unparse, constructor.body.elts)
     inputs = ", ".join(map(ast.unparse, call.body.elts[0].elts))
-    return source, {"name": cls.id, "model": f"{cls.id}(*{args}, **{kwargs})", "inputs": inputs, "origin": file.name}
+    source += f"\n\ndef build_case():\n    return {cls.id}(*{args}, **{kwargs})\n"
+    return source, {"name": cls.id, "model": "build_case()", "inputs": inputs, "origin": file.name}
 
 
 def draw(checkout: Path, count: int, seed: int) -> list[tuple[Path, int]]:

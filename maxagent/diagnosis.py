@@ -45,8 +45,8 @@ def doctor() -> Diagnosis:
         findings.append(Finding("confinement", "ok", "Landlock and seccomp"))
     findings += [_starts("JAX", "jax:device_count"), _starts("PyTorch", "torch:get_num_threads")]
     for target in all_targets().values():
-        lack = target.missing()
-        findings.append(Finding(target.name, "warning" if lack else "ok", lack or f"times are {target.evidence}"))
+        lack, times = target.missing(), f"times are {target.evidence}" if target.evidence else "no device, so no times"
+        findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
     return Diagnosis(findings)
 
 

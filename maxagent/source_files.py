@@ -15,7 +15,7 @@ def read_source(path: Path, role: str = "file") -> str:
     """The text of a Python file, with its declared encoding honoured and newlines made `\\n`."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         problem = "is not a file" if os.path.lexists(path) else "does not exist"
-        raise InputError(f"The {role} {path} {problem}. Give the path of a Python file.")
+        raise InputError(f"The {role} {path} {problem}. Check the path.")
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise InputError(f"The {role} {path} is over the limit of {MAX_SOURCE_BYTES >> 20} MiB. Split it up.")
     try:

@@ -23,5 +23,5 @@ def targets(as_json: options.Json = False) -> None:
     if as_json:
         return output.print_json({"targets": maxagent.targets()})
     for target in maxagent.targets():
-        detail = f"{target['evidence']:11}{target['missing'] or target['description']}"
+        detail = f"{target['evidence'] or 'no times':11}{target['missing'] or target['description']}"
         output.show(plain(f"{target['name']:9}", "bold") + plain(detail))

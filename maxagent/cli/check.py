@@ -16,6 +16,12 @@ def check(
     skip_correctness: Annotated[
         bool, typer.Option("--skip-correctness", help="Give the speed figures alone, with the verdict `unverified`.")
     ] = False,
+    full_shape: Annotated[
+        bool, typer.Option("--full-shape", help="Interpret it at the full shape too, which may take minutes.")
+    ] = False,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Judge it afresh, even if it was judged before.")
+    ] = False,
     timeout: options.Timeout = None,
     allow_unconfined: options.AllowUnconfined = False,
     runs: options.Runs = options.DEFAULT_RUNS,
@@ -34,6 +40,8 @@ def check(
             shape=shape,
             dtype=dtype,
             skip_correctness=skip_correctness,
+            full_shape=full_shape,
+            use_cache=not no_cache,
             timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
             allow_unconfined=allow_unconfined,
             runs=runs,
@@ -43,5 +51,5 @@ def check(
         output.print_json(result.to_json())
     else:
         output.show(render_result(result.to_json()))
-    # Only a correct kernel has a time, or one whose check the user chose to skip.
-    raise typer.Exit(0 if result.time_ms is not None else 1)
+    # Only a correct kernel has figures, or one whose check the user chose to skip.
+    raise typer.Exit(0 if result.roofline_ms is not None else 1)

@@ -9,7 +9,12 @@ DEFAULT_RUNS = Path("runs")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
 Runs = Annotated[Path, typer.Option("--runs", metavar="DIR", help="Where runs are stored.")]
-Target = Annotated[str | None, typer.Option("--target", metavar="T", help="One of `maxagent targets`; cpu by default.")]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        "--target", metavar="T", help="One of `maxagent targets`; by default the accelerator that is present, else cpu."
+    ),
+]
 Shape = Annotated[
     str | None, typer.Option("--shape", metavar="SIZES", help="Sizes for a built-in: 512x512x1024, or n=1024,k=512.")
 ]

@@ -16,6 +16,7 @@ from maxagent.judge import DEFAULT_TIMEOUT, Judge, open_judge
 from maxagent.judge.lint import lint
 from maxagent.judge.result import Rejected
 from maxagent.judge.targets import find_target
+from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
@@ -58,7 +59,7 @@ def evolve(
     `timeout` limits each candidate. With neither `evaluations` nor `seconds`, it makes 40 evaluations.
     """
     budget = Budget(evaluations, seconds)
-    chosen = find_target(target)
+    chosen = _timed_target(target)
     loaded = load_workload(workload, chosen.backend, shape, dtype)
     settings = {
         "workload": dataclasses.asdict(loaded),
@@ -70,7 +71,8 @@ def evolve(
     }
     with Store(runs) as store:
         on_progress(Update(f"Running the reference of {loaded.name}"))
-        with open_judge(loaded, chosen, timeout) as judge:
+        with open_judge(loaded, chosen, timeout, store.folder) as judge:
+            judge.test_itself()
             return _search(
                 store, store.add_run("evolve", loaded.name, chosen.name, settings), judge, budget, on_progress
             )
@@ -97,8 +99,16 @@ def resume(
             sandbox.require_confinement(allow_unconfined)
         store.update_settings(found, settings)
         on_progress(Update(f"Running the reference of {workload.name}"))
-        with open_judge(workload, find_target(found.target), settings["timeout"]) as judge:
+        with open_judge(workload, _timed_target(found.target), settings["timeout"], store.folder) as judge:
+            judge.test_itself()
             return _search(store, found, judge, budget, on_progress)
+
+
+def _timed_target(name: str | None) -> Target:
+    target = find_target(name)
+    if target.evidence is None:
+        raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
+    return target
 
 
 def _seed_source(workload: Workload, start_from: str | Path | None, allow_unconfined: bool) -> str:

@@ -1,16 +1,13 @@
 """Arrays between processes: raw bytes, whose shape and dtype the reader already knows. Never pickles."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from pydantic import BaseModel, ConfigDict
-
-# Scaling overflows a softmax that skips its maximum; negating exposes work skipped for one sign.
-INPUT_VARIANTS = {"drawn": 1, "scaled": 32, "negated": -1}
 
 
 class ArraySpec(BaseModel):
@@ -35,37 +32,25 @@ class ArraySpec(BaseModel):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
-    def resized(self, sizes: Mapping[int, int]) -> "ArraySpec":
-        """Axes of equal size shrink together, so whatever relied on their being equal still holds."""
-        return ArraySpec(shape=tuple(sizes.get(size, size) for size in self.shape), dtype=self.dtype)
-
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 def write_arrays(folder: Path, name: str, arrays: Sequence[Any]) -> None:
+    """An entry that is None gets no file."""
     for index, array in enumerate(arrays):
-        np.asarray(array).tofile(folder / f"{name}-{index}.bin")
+        if array is not None:
+            np.asarray(array).tofile(folder / f"{name}-{index}.bin")
+
+
+def read_array(folder: Path, name: str, index: int, spec: ArraySpec) -> np.ndarray:
+    """Mapped, not loaded. Raises `ValueError` unless the file is a plain one of exactly the right size."""
+    path = folder / f"{name}-{index}.bin"
+    if path.is_symlink() or not path.is_file() or path.stat().st_size != spec.nbytes:
+        raise ValueError(f"{path.name} does not hold {spec}")
+    data = np.memmap(path, np.uint8, "r") if spec.nbytes else np.empty(0, np.uint8)
+    return np.asarray(data).view(spec.numpy_dtype).reshape(spec.shape)
 
 
 def read_arrays(folder: Path, name: str, specs: Sequence[ArraySpec]) -> list[np.ndarray]:
-    """Mapped, not loaded. Raises `ValueError` unless each file is a plain one of exactly the right size."""
-    arrays: list[np.ndarray] = []
-    for index, spec in enumerate(specs):
-        path = folder / f"{name}-{index}.bin"
-        if path.is_symlink() or not path.is_file() or path.stat().st_size != spec.nbytes:
-            raise ValueError(f"{path.name} does not hold {spec}")
-        data = np.memmap(path, np.uint8, "r") if spec.nbytes else np.empty(0, np.uint8)
-        arrays.append(np.asarray(data).view(spec.numpy_dtype).reshape(spec.shape))
-    return arrays
-
-
-def variant_inputs(
-    folder: Path, specs: Sequence[ArraySpec], sizes: Mapping[int, int], variant: str
-) -> list[np.ndarray]:
-    """The drawn inputs cut down to `sizes`, with the floats multiplied by the variant's factor."""
-    inputs = []
-    for spec, array in zip(specs, read_arrays(folder, "input", specs), strict=True):
-        corner = np.array(array[tuple(slice(size) for size in spec.resized(sizes).shape)])
-        inputs.append(corner * np.asarray(INPUT_VARIANTS[variant], corner.dtype) if spec.is_float else corner)
-    return inputs
+    return [read_array(folder, name, index, spec) for index, spec in enumerate(specs)]

@@ -1,59 +1,89 @@
 """Running the judge's children. A reference that fails is bad input; a candidate that fails has its verdict."""
 
+import contextlib
+import fcntl
+import json
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge.result import Rejected
-from maxagent.kernels.workload import Workload
 
-_REFERENCE_LIMITS_SECONDS = 600
+_REFERENCE_SECONDS = 1800
+_REFERENCE_SCRATCH_BYTES = 32 * 2**30
+_PACKAGE = "maxagent.judge.tracing"
+_PRELOAD = (f"{_PACKAGE}.preload",)
 
 
-def run_reference(
-    workload: Workload,
-    entry: str,
-    arguments: Mapping[str, Any],
-    folder: Path,
-    environment: Mapping[str, str] | None = None,
-    readable: tuple[Path, ...] = (),
-) -> Any:
-    limits = sandbox.Limits(seconds=_REFERENCE_LIMITS_SECONDS)
-    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, readable, environment or {}, limits))
+def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path) -> Any:
+    limits = sandbox.Limits(seconds=_REFERENCE_SECONDS, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
+    outcome = sandbox.run(sandbox.Job(f"{_PACKAGE}.{entry}", arguments, folder, limits=limits, preload=_PRELOAD))
     if outcome.status == "raised":
-        raise InputError(f"The workload {workload.name} failed: {outcome.problem}. Fix it and run again.")
+        raise InputError(f"The workload {workload_name} failed: {outcome.problem}. Fix it and run again.")
     if outcome.status != "ok":
-        raise InputError(f"The workload {workload.name} {outcome.problem}. Try smaller inputs.")
+        raise InputError(f"The workload {workload_name} {outcome.problem}. Try smaller inputs.")
     return outcome.result
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Against every other process on this machine, until the holder leaves or dies."""
+    with contextlib.suppress(FileExistsError):  # Perhaps another user's, which can still be locked.
+        path.touch(0o644, exist_ok=False)
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def once(folder: Path, compute: Callable[[Path], Any]) -> Any:
+    """What `compute` returns, as JSON, from the first of a job's workers to ask. It gets `folder`, empty."""
+    answer = folder.with_suffix(".json")
+    with locked(folder.with_suffix(".lock")):
+        if not answer.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            (folder / answer.name).write_text(json.dumps(compute(folder)))
+            (folder / answer.name).rename(answer)
+        return json.loads(answer.read_text())
+
+
 class Attempt:
-    """One candidate's scratch space, and the time limit that all its children share."""
+    """One program's scratch space, and the time limit that its children share."""
 
     def __init__(self, folder: Path, timeout: float) -> None:
         self._folder = folder
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._timeout = self.seconds_left = timeout
+        self._children = 0
 
-    def new_folder(self, name: str) -> Path:
-        folder = self._folder / name
-        folder.mkdir()
-        return folder
+    def extend(self, seconds: float) -> None:
+        self._timeout += seconds
+        self.seconds_left += seconds
 
     def run(
         self,
         entry: str,
         arguments: Mapping[str, Any],
-        folder: Path,
         *,
         readable: tuple[Path, ...] = (),
         environment: Mapping[str, str] | None = None,
-    ) -> Any:
-        limits = sandbox.Limits(seconds=self._deadline - time.monotonic())
-        outcome = sandbox.run(sandbox.Job(entry, arguments, folder, readable, environment or {}, limits))
+        drives_device: bool = False,
+    ) -> tuple[dict[str, Any], Path]:
+        """The child's result, and the folder that it wrote in."""
+        self._children += 1
+        folder = self._folder / str(self._children)
+        folder.mkdir()
+        limits, start = sandbox.Limits(seconds=self.seconds_left), time.monotonic()
+        # JAX reads its choice of platform when it is imported, so a device's child starts afresh.
+        preload = () if drives_device else _PRELOAD
+        job = sandbox.Job(
+            f"{_PACKAGE}.{entry}", arguments, folder, readable, environment or {}, limits, preload, drives_device
+        )
+        outcome = sandbox.run(job)
+        self.seconds_left -= time.monotonic() - start
         during = f" during {outcome.stage}" if outcome.stage else ""
         if outcome.status == "timeout":
             raise Rejected("timeout", f"ran past the time limit of {self._timeout:g} s{during}")
@@ -64,8 +94,15 @@ class Attempt:
         if not isinstance(outcome.result, dict):
             raise Rejected("crashed", f"left a garbled report{during}")
         if "rejected" in outcome.result:
-            # A child may have run the candidate's code, so it can claim any verdict but the good one.
-            verdict = outcome.result["rejected"]
-            allowed = verdict in ("wrong", "invalid", "unverified")
-            raise Rejected(verdict if allowed else "crashed", str(outcome.result.get("reason")))
-        return outcome.result
+            raise _rejection(outcome.result)
+        return outcome.result, folder
+
+
+def _rejection(report: dict[str, Any]) -> Rejected:
+    """A child may have run the candidate's code, so it can claim any verdict but the good one."""
+    verdict, facts = report["rejected"], report.get("diagnosis")
+    allowed = verdict in ("wrong", "invalid", "unverified")
+    rejection = Rejected(verdict if allowed else "crashed", str(report.get("reason"))[:2000])
+    if isinstance(facts, dict) and len(json.dumps(facts)) < 4000:
+        rejection.diagnosis = {key: fact for key, fact in facts.items() if isinstance(fact, str | int)}
+    return rejection

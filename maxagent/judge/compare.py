@@ -1,6 +1,8 @@
 """When two results are the same: errors relative to the output's own spread, bounded by the reference's own."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
 _FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4), (32, 512)
 _FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
+_CHUNK = 2**20  # Outputs can be too large to copy.
 
 
 class Tolerance(BaseModel):
@@ -24,15 +27,47 @@ class Tolerance(BaseModel):
         return Tolerance(typical=max(8 * self.typical, 0.01), worst=max(8 * self.worst, 0.25))
 
 
-def relative_errors(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Each element's error over its own size plus the output's spread. NaN counts as an infinite error."""
-    actual, truth = np.atleast_1d(actual.astype(truth.dtype)), np.atleast_1d(truth)
-    if not np.issubdtype(truth.dtype, np.inexact):
-        return (actual != truth).astype(np.float32)
-    spread = max(float(truth.std(dtype=np.result_type(truth, np.float64))), np.finfo(np.float32).tiny)
-    with np.errstate(all="ignore"):
-        errors = np.abs(actual - truth) / (np.abs(truth) + spread)
-    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf, copy=False)
+@dataclass(frozen=True)
+class Difference:
+    """`facts` say the same as `text`, for the verdict's diagnosis."""
+
+    text: str
+    facts: dict[str, Any]
+
+
+def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+
+
+def _relative_errors(actual: np.ndarray, truth: np.ndarray) -> Iterator[np.ndarray]:
+    """In chunks, each element's error over its own size plus the output's spread. NaN is an infinite error."""
+    is_inexact = np.issubdtype(truth.dtype, np.inexact)
+    spread = _spread(truth) if is_inexact else 0.0
+    for got, wanted in zip(_chunks(actual), _chunks(truth), strict=True):
+        if not is_inexact:
+            yield (got != wanted).astype(np.float32)
+            continue
+        with np.errstate(all="ignore"):
+            errors = np.abs(got.astype(wanted.dtype) - wanted) / (np.abs(wanted) + spread)
+        errors[np.isnan(errors)] = np.inf
+        yield errors
+
+
+def _spread(truth: np.ndarray) -> float:
+    mean = truth.mean(dtype=np.result_type(truth, np.float64))
+    variance = sum(_sum_of_squares(np.abs(chunk - chunk.dtype.type(mean))) for chunk in _chunks(truth)) / truth.size
+    return max(math.sqrt(variance), float(np.finfo(np.float32).tiny))
+
+
+def _sum_of_squares(values: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.square(values, dtype=np.float64).sum())
+
+
+def _typical_and_worst(actual: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    parts = [(_sum_of_squares(errors), float(errors.max())) for errors in _relative_errors(actual, truth)]
+    return math.sqrt(sum(squares for squares, _ in parts) / truth.size), max(worst for _, worst in parts)
 
 
 def tolerance_from(honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: float) -> Tolerance:
@@ -41,38 +76,51 @@ def tolerance_from(honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: flo
         return Tolerance(typical=0, worst=0)
     if not np.issubdtype(truth.dtype, np.inexact):
         # An argmax or a threshold of rounded values flips now and then, in the reference too.
-        flipped = _root_mean_square(relative_errors(honest[0], truth))
-        return Tolerance(typical=2 * flipped, worst=float(flipped > 0))
-    errors = [relative_errors(result, truth) for result in honest]
+        flipped, worst = _typical_and_worst(honest[0], truth)
+        return Tolerance(typical=2 * flipped, worst=worst)
+    typical, worst = np.max([_typical_and_worst(result, truth) for result in honest], axis=0)
     typical_floor, worst_floor = _FLOORS_BELOW_32_BITS if epsilon > np.finfo(np.float32).eps else _FLOORS
     return Tolerance(
-        typical=min(max(_TYPICAL_SLACK * max(map(_root_mean_square, errors)), typical_floor * epsilon), _FINITE),
-        worst=min(max(_WORST_SLACK * max(float(one.max()) for one in errors), worst_floor * epsilon), _FINITE),
+        typical=min(max(_TYPICAL_SLACK * typical, typical_floor * epsilon), _FINITE),
+        worst=min(max(_WORST_SLACK * worst, worst_floor * epsilon), _FINITE),
     )
 
 
-def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> str | None:
+def agrees(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> bool:
+    squares = 0.0
+    for errors in _relative_errors(actual, truth) if truth.size else ():
+        squares += _sum_of_squares(errors)
+        if errors.max() > tolerance.worst or math.sqrt(squares / truth.size) > tolerance.typical:
+            return False
+    return True
+
+
+def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> Difference | None:
     """Where and by how much `actual` is wrong, or None if it is within `tolerance`."""
-    if not truth.size:
+    if agrees(actual, truth, tolerance):
         return None
-    errors = relative_errors(actual, truth)
-    worst = int(errors.argmax())
-    if errors.flat[worst] > tolerance.worst:
-        index = [int(axis) for axis in np.unravel_index(worst, errors.shape)]
-        return (
-            f"{int((errors > tolerance.worst).sum())} of {errors.size} elements differ; at {index} "
-            f"it is {_number(actual.flat[worst])} and should be {_number(truth.flat[worst])}"
+    errors = np.concatenate([part.astype(np.float32) for part in _relative_errors(actual, truth)])
+    is_off = (errors > tolerance.worst).reshape(truth.shape)
+    if not is_off.any():
+        typical = _typical_and_worst(actual, truth)[0]
+        return Difference(
+            f"the typical relative error is {typical:.2g}, "
+            f"and the reference's precision allows {tolerance.typical:.2g}",
+            {"typical_error": typical, "allowed_error": tolerance.typical},
         )
-    if (typical := _root_mean_square(errors)) > tolerance.typical:
-        return (
-            f"the typical relative error is {typical:.2g}, and the reference's precision allows {tolerance.typical:.2g}"
-        )
-    return None
-
-
-def _root_mean_square(errors: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(errors, dtype=np.float64))))
-
-
-def _number(value: Any) -> str:
-    return f"{value.item():.6g}"
+    worst, axes = int(errors.argmax()), range(truth.ndim)
+    hits = [np.flatnonzero(is_off.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
+    facts: dict[str, Any] = {
+        "wrong_elements": int(is_off.sum()),
+        "elements": truth.size,
+        "index": [int(part) for part in np.unravel_index(worst, truth.shape)],
+        "actual": f"{actual.flat[worst].item():.6g}",  # Text, since JSON has no NaN.
+        "expected": f"{truth.flat[worst].item():.6g}",
+        "region": [[int(hit[0]), int(hit[-1]) + 1] for hit in hits],
+    }
+    text = "{wrong_elements} of {elements} elements differ; at {index} it is {actual} and should be {expected}"
+    if facts["wrong_elements"] > 1 and facts["region"] != [[0, length] for length in truth.shape]:
+        text += f"; all lie in [{', '.join(f'{start}:{stop}' for start, stop in facts['region'])}]"
+    if facts["actual"] == "nan":
+        text += " (memory that was never written reads as NaN here)"
+    return Difference(text.format(**facts), facts)

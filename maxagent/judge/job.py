@@ -23,6 +23,8 @@ def check(
     shape: str | Mapping[str, int] | None = None,
     dtype: str | None = None,
     skip_correctness: bool = False,
+    full_shape: bool = False,
+    use_cache: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
@@ -30,6 +32,7 @@ def check(
 ) -> CheckResult:
     """Judge the kernel file `kernel` against `workload`, a built-in's name or a Python file, and store the verdict.
 
+    `full_shape` adds a check at the full shape, which in an interpreter may take minutes.
     A bad kernel is a verdict; anything else that is wrong raises `InputError`.
     """
     chosen = find_target(target)
@@ -37,10 +40,10 @@ def check(
     source = read_source(Path(kernel), "kernel")
     sandbox.require_confinement(allow_unconfined)
     with Store(runs) as store:
-        on_progress(Update(f"Running the reference of {loaded.name}"))
-        with open_judge(loaded, chosen, timeout) as judge:
+        on_progress(Update(f"Tracing the reference of {loaded.name}"))
+        with open_judge(loaded, chosen, timeout, store.folder if use_cache else None) as judge:
             on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
-            result = judge.evaluate(source, skip_correctness=skip_correctness)
+            result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape)
         run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
         store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
     return result

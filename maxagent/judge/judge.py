@@ -1,141 +1,186 @@
-"""The pipeline. Children run the code; outputs are compared and scored here, where no candidate ran."""
+"""The pipeline: lint, trace, compile, check, score. The verdict is reached here, where no candidate ran."""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
+import json
 import math
-import tempfile
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge.arrays import read_arrays
-from maxagent.judge.children import Attempt, run_reference
-from maxagent.judge.compare import find_difference
+from maxagent.judge import scoring
+from maxagent.judge.answers import AnswerKey, Checked
+from maxagent.judge.children import Attempt, once, run_reference
 from maxagent.judge.lint import lint
 from maxagent.judge.result import CheckResult, Rejected
-from maxagent.judge.targets.base import Baseline, Execution, Target
-from maxagent.judge.task import Expectation, Task
+from maxagent.judge.submission import Submission
+from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.task import Task
+from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.workload import Workload
+from maxagent.runs import Store
 
 DEFAULT_TIMEOUT = 120.0
 
-_REFERENCE = "maxagent.judge.tracing.reference"
-_EXPECTATION_FILE = "expectation.json"
+_BASELINE_SECONDS = 600
+_RETURNS_ZEROS = """
+import jax as _jax
+_reference = workload
+workload = lambda *inputs: _jax.tree.map(_jax.numpy.zeros_like, _reference(*inputs))
+"""
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges kernels for one workload and target. It can be sent to other processes on this machine."""
+    """Judges kernels for one workload and target. It can be sent to other processes on this machine.
+
+    `cache` is the folder of a run store, in which verdicts are kept for later jobs.
+    """
 
     workload: Workload
     target: Target
-    task: Task
-    baseline: Baseline
-    folder: Path
+    key: AnswerKey
     timeout: float
+    cache: Path | None
 
-    def evaluate(self, source: str, *, skip_correctness: bool = False) -> CheckResult:
-        result = functools.partial(CheckResult, target=self.target.name, evidence=self.target.evidence)
+    @property
+    def task(self) -> Task:
+        return self.key.task
+
+    def evaluate(self, source: str, *, skip_correctness: bool = False, full_shape: bool = False) -> CheckResult:
+        """`full_shape` adds a check at the full shape where the usual one is at a reduced shape."""
+        return self._evaluate(source, Request(self.key, checks=not skip_correctness, full_shape=full_shape))
+
+    def test_itself(self) -> None:
+        """A search that starts with a judge who passes anything would waste the night."""
+        request = Request(self.key, timed=False)
+        uncached = dataclasses.replace(self, cache=None)
+        if uncached._evaluate(self.workload.source + _RETURNS_ZEROS, request).verdict == "correct":
+            raise InputError(
+                f"A kernel that returns zeros passes for {self.workload.name}. Give it inputs that matter to its output."
+            )
+
+    def estimated_baseline(self) -> dict[str, Any]:
+        """The reference's `seconds`, if it has any, and `notes` on them. It takes the same path as a candidate."""
+        return dict(once(self.key.folder / "baseline", self._estimate_baseline))
+
+    def _evaluate(self, source: str, request: Request) -> CheckResult:
         try:
             lint(source)
             with sandbox.scratch_folder() as scratch:
+                reduces = request.checks and self.target.interprets
                 attempt = Attempt(scratch, self.timeout)
-                execution = self._execute(source, attempt, check=not skip_correctness)
-                if skip_correctness:
-                    return self._scored(result("unverified", "correctness was not checked"), execution)
-                shapes = [list(spec.resized(execution.sizes).shape) for spec in self.task.inputs]
-                result = functools.partial(result, checked_shapes=[shapes], full_shape_checked=not execution.sizes)
-                variants = self._compare(execution)
-                return self._scored(
-                    result(
-                        "correct",
-                        f"matches the reference on {variants} inputs{' at a reduced shape' * bool(execution.sizes)}",
-                    ),
-                    execution,
-                )
+                submission = Submission.traced(source, attempt, self.task, self.target.platform, reduces=reduces)
+                name = (submission.digest(), request.checks, request.full_shape)
+                if (known := self._recall(name)) is not None:
+                    return CheckResult(**known | {"cached": True})
+                result = self._examine(submission, request)
         except Rejected as rejection:
-            return result(rejection.verdict, rejection.reason)
+            return self._failure(rejection)
+        if _would_repeat(result):
+            self._remember(name, result.to_json())
+        return result
 
-    def _execute(self, source: str, attempt: Attempt, *, check: bool) -> Execution:
-        try:
-            return self.target.execute(source, self.task, self.baseline, attempt, check=check)
-        except (KeyError, TypeError, ValueError) as error:  # The candidate can overwrite its process's report.
-            raise Rejected("crashed", f"left a garbled report ({type(error).__name__})") from error
-
-    def _compare(self, execution: Execution) -> str:
-        """The names of the input variants that matched, which is all of them, or `Rejected`."""
-        folder, expectation = self._expect(execution.sizes)
-        if expectation.flaw:
-            raise Rejected("unverified", f"the workload cannot tell right from wrong here: {expectation.flaw}")
-        specs = [spec.resized(execution.sizes) for spec in self.task.outputs]
-        for variant, expected in expectation.variants.items():
-            try:
-                outputs = read_arrays(execution.outputs_folder, variant, specs)
-            except ValueError as error:
-                raise Rejected("crashed", f"left no usable output: {error}") from None
-            truths = read_arrays(folder, variant, [output.spec for output in expected])
-            for index, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
-                if difference := find_difference(output, truth, expected[index].tolerance):
-                    hint = " (at a reduced shape, so every size must come from the inputs)" * bool(execution.sizes)
-                    raise Rejected("wrong", f"output {index} ({specs[index]}) on {variant} inputs: {difference}{hint}")
-        return ", ".join(expectation.variants)
-
-    def _expect(self, sizes: dict[int, int]) -> tuple[Path, Expectation]:
-        """Computed once per shape and job, in a folder that no candidate can read."""
-        pairs = sorted(sizes.items())
-        folder = self.folder / f"expected-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:16]}"
-        if not folder.exists():
-            draft = Path(tempfile.mkdtemp(dir=self.folder))
-            known = self.task.model_dump(mode="json")
-            arguments = {"workload": dataclasses.asdict(self.workload), "task": known, "sizes": pairs}
-            try:
-                found = run_reference(
-                    self.workload, f"{_REFERENCE}:expect", arguments, draft, readable=(self.task.inputs_folder,)
-                )
-            except InputError as error:
-                raise Rejected("unverified", str(error)) from None
-            (draft / _EXPECTATION_FILE).write_text(Expectation(**found).model_dump_json())
-            with contextlib.suppress(OSError):  # Another worker got there first, with the same answer.
-                draft.rename(folder)
-        return folder, Expectation.model_validate_json((folder / _EXPECTATION_FILE).read_text())
-
-    def _scored(self, result: CheckResult, execution: Execution) -> CheckResult:
-        ceilings, work = self.baseline.ceilings, (self.task.flops, self.task.least_bytes)
-        roofline = ceilings.seconds(*work)
-        notes = list(execution.notes)
-        if execution.seconds < roofline:
-            notes.append("Faster than the roofline: it may skip work that the workload counts, or run from cache.")
-        return dataclasses.replace(
-            result,
-            time_ms=1e3 * execution.seconds,
-            baseline_ms=1e3 * execution.baseline_seconds,
-            roofline_ms=1e3 * roofline,
-            speedup=execution.baseline_seconds / execution.seconds,
-            roofline_fraction=roofline / execution.seconds,
-            kernel_share=execution.program.kernel_share(ceilings.is_compute_bound(*work)),
-            flops_source=self.task.flops_source,
-            vmem_bytes=execution.vmem_bytes,
-            notes=notes,
+    def _failure(self, rejection: Rejected) -> CheckResult:
+        target = self.target
+        return CheckResult(
+            rejection.verdict, rejection.reason, target.name, target.evidence, diagnosis=rejection.diagnosis
         )
+
+    def _examine(self, submission: Submission, request: Request) -> CheckResult:
+        ceilings = self.target.ceilings(self.task, self.key.folder)
+        try:
+            assessment, checked = self.target.examine(submission, request)
+        except Rejected as rejection:
+            return self._failure(rejection)
+        if self.target.evidence == "estimated":
+            baseline = self.estimated_baseline()
+            notes = [*assessment.notes, *baseline["notes"]]
+            assessment = assessment.model_copy(update={"baseline_seconds": baseline["seconds"], "notes": notes})
+        figures = scoring.figures(self.task, ceilings, assessment)
+        if not request.checks:
+            return CheckResult(
+                "unverified", "correctness was not checked", self.target.name, self.target.evidence, **figures
+            )
+        figures["notes"] += [*checked.notes, *_notes_on_the_task(checked)]
+        is_full = any(not answers.sizes for answers in checked.answers)
+        variants = ", ".join(dict.fromkeys(variant for answers in checked.answers for variant in answers.variants))
+        return CheckResult(
+            "correct",
+            f"matches the reference on {variants} inputs{' at a reduced shape' * (not is_full)}",
+            self.target.name,
+            self.target.evidence,
+            checked_shapes=[
+                [list(one.shape) for one in self.task.at(answers.sizes).inputs] for answers in checked.answers
+            ],
+            full_shape_checked=is_full,
+            **figures,
+        )
+
+    def _estimate_baseline(self, scratch: Path) -> dict[str, Any]:
+        if (known := self._recall(("baseline",))) is not None:
+            return known
+        reference = Submission(
+            Attempt(scratch, _BASELINE_SECONDS), self.task, self.target.platform, self.task.folder, [{}]
+        )
+        try:
+            assessment: Assessment = self.target.examine(reference, Request(self.key, checks=False))[0]
+        except Rejected as rejection:
+            return {"seconds": None, "notes": [f"The reference has no time on this target: {rejection.reason}."]}
+        notes = [f"The baseline's time is a lower bound: {spot}." for spot in assessment.blind_spots]
+        baseline = {"seconds": assessment.seconds, "notes": notes}
+        self._remember(("baseline",), baseline)
+        return baseline
+
+    def _cache_key(self, name: tuple[Any, ...]) -> str:
+        workload, target = self.workload, self.target
+        setting = workload.source, workload.shape, workload.dtype, target.name, target.evidence
+        parts = [name, setting, target.platform.model_dump(mode="json"), judge_fingerprint()]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def _recall(self, name: tuple[Any, ...]) -> dict[str, Any] | None:
+        if self.cache is None:
+            return None
+        with Store(self.cache) as store:
+            return store.cached_verdict(self._cache_key(name))
+
+    def _remember(self, name: tuple[Any, ...], verdict: dict[str, Any]) -> None:
+        if self.cache is not None:
+            with Store(self.cache) as store:
+                store.cache_verdict(self._cache_key(name), verdict)
+
+
+def _would_repeat(result: CheckResult) -> bool:
+    """Measurements and accidents would not. Nor would a line number, which another source of this program may change."""
+    if result.time_ms is not None:
+        return result.evidence == "estimated" and result.baseline_ms is not None
+    return result.verdict in ("correct", "wrong", "invalid") and not result.diagnosis.get("line")
+
+
+def _notes_on_the_task(checked: Checked) -> set[str]:
+    flaws = (answers.expectation.flaw for answers in checked.answers)
+    return {f"Only varied inputs could be checked: on those that the workload draws, {flaw}." for flaw in flaws if flaw}
 
 
 @contextlib.contextmanager
-def open_judge(workload: Workload, target: Target, timeout: float = DEFAULT_TIMEOUT) -> Iterator[Judge]:
-    """Draw secret inputs and prepare the baseline, once for all the kernels that are judged inside."""
+def open_judge(
+    workload: Workload, target: Target, timeout: float = DEFAULT_TIMEOUT, cache: Path | None = None
+) -> Iterator[Judge]:
+    """Choose a secret seed and trace the reference, once for all the kernels that are judged inside."""
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout is {timeout:g}. Give a positive number of seconds.")
+    origin = {
+        "workload": dataclasses.asdict(workload),
+        "default_dtype": target.default_dtype,
+        "secret": secrets.randbits(30),
+    }
+    arguments = {"origin": origin, "platform": target.platform.model_dump(mode="json"), "reduces": target.interprets}
     with sandbox.scratch_folder() as folder:
-        inputs, baseline = folder / "inputs", folder / "baseline"
-        inputs.mkdir()
-        baseline.mkdir()
-        arguments = {"workload": dataclasses.asdict(workload), "default_dtype": target.default_dtype}
-        task = Task(**run_reference(workload, f"{_REFERENCE}:describe", arguments, inputs))
-        try:
-            prepared = target.prepare(workload, task, baseline)
-        except Rejected as rejection:
-            raise InputError(f"The workload {workload.name} has no baseline: {rejection.reason}.") from None
-        yield Judge(workload, target, task, prepared, folder, timeout)
+        (folder / "task").mkdir()
+        task = Task(**run_reference(workload.name, "reference:describe", arguments, folder / "task"))
+        yield Judge(workload, target, AnswerKey(origin, task, target.platform, folder), timeout, cache)

@@ -10,12 +10,16 @@ Evidence = Literal["measured", "estimated"]
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A kernel that failed has no figures. `checked_shapes` lists the inputs' shapes for each check that ran."""
+    """A kernel that failed has no figures, nor has one for a target without `evidence`.
+
+    `checked_shapes` lists the inputs' shapes for each check that ran. The intervals are 95% confidence intervals of
+    measurements. `docs/judge.md` lists the keys of `diagnosis`.
+    """
 
     verdict: Verdict
     reason: str
     target: str
-    evidence: Evidence
+    evidence: Evidence | None
     time_ms: float | None = None
     baseline_ms: float | None = None
     roofline_ms: float | None = None
@@ -27,15 +31,21 @@ class CheckResult:
     flops_source: Literal["get_flops", "jaxpr"] | None = None
     vmem_bytes: int | None = None
     notes: list[str] = field(default_factory=list)
+    time_is_lower_bound: bool = False
+    time_interval_ms: list[float] | None = None
+    speedup_interval: list[float] | None = None
+    diagnosis: dict[str, Any] = field(default_factory=dict)
+    cached: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
 
 class Rejected(Exception):
-    """A stage has reached a verdict, so the later ones do not run."""
+    """A stage has reached a verdict, so the later ones do not run. Keywords go into its diagnosis."""
 
-    def __init__(self, verdict: Verdict, reason: str) -> None:
+    def __init__(self, verdict: Verdict, reason: str, **diagnosis: Any) -> None:
         super().__init__(reason)
         self.verdict = verdict
         self.reason = reason
+        self.diagnosis = diagnosis

@@ -1,9 +1,19 @@
-"""The table of chips in `hardware.toml`."""
+"""The table of chips: `hardware.toml`, and the user's own rows in the file that `MAXAGENT_HARDWARE` names."""
 
-import functools
+import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
+
+from maxagent.errors import InputError
+from maxagent.source_files import read_source
+
+HARDWARE_VARIABLE = "MAXAGENT_HARDWARE"
+
+_Figure = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -20,25 +30,57 @@ class Ceilings:
         return flops / self.flops_per_second >= moved_bytes / self.bytes_per_second
 
 
-@dataclass(frozen=True)
-class TpuChip:
-    name: str
-    topology: str
-    cores: int
-    clock_ghz: float
-    bf16_tflops: float
-    fp8_tflops: float
-    memory_gb_per_s: float
-    vmem_mib: int
-    scoped_vmem_mib: int
+class _Row(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device_kind: str
+    tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "int8", "int4"], _Figure]
+    memory_gb_per_s: _Figure
+    source: str
+
+    @field_validator("tflops")
+    @classmethod
+    def _has_bfloat16(cls, tflops: dict[str, float]) -> dict[str, float]:
+        if "bfloat16" not in tflops:
+            raise ValueError("needs a figure for bfloat16")
+        return tflops
 
     def ceilings(self, dtype: str) -> Ceilings:
-        """float32 gets the bfloat16 peak, since at default precision a TPU multiplies it in one bfloat16 pass."""
-        tflops = self.fp8_tflops if dtype.startswith("float8") else self.bf16_tflops
-        return Ceilings(tflops * 1e12, self.memory_gb_per_s * 1e9)
+        """A type with no figure of its own gets that of bfloat16, as float32 does on a TPU."""
+        family = dtype.removeprefix("u").split("_")[0]
+        peaks = {str(name): figure for name, figure in self.tflops.items()}
+        return Ceilings(peaks.get(family, peaks["bfloat16"]) * 1e12, self.memory_gb_per_s * 1e9)
 
 
-@functools.cache
-def tpu_chips() -> dict[str, TpuChip]:
-    table = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
-    return {name: TpuChip(name, **row) for name, row in table.items()}
+class TpuChip(_Row):
+    backend: Literal["tpu"]
+    pci_device: str | None = None
+    topology: str
+    cores: PositiveInt = 1
+    clock_ghz: _Figure
+    vmem_mib: PositiveInt
+    scoped_vmem_mib: PositiveInt
+
+
+class GpuChip(_Row):
+    backend: Literal["gpu"]
+
+
+Chip = Annotated[TpuChip | GpuChip, Field(discriminator="backend")]
+
+
+def chips() -> dict[str, Chip]:
+    """A user's row with a built-in's name changes only the fields that it gives."""
+    rows = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
+    path = os.environ.get(HARDWARE_VARIABLE)
+    try:
+        for name, row in tomllib.loads(read_source(Path(path), "hardware") if path else "").items():
+            rows[name] = {**rows.get(name, {}), **row} if isinstance(row, dict) else row
+        return TypeAdapter(dict[str, Chip]).validate_python(rows)
+    except tomllib.TOMLDecodeError as error:
+        problem = str(error)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for index, part in enumerate(first["loc"]) if index != 1)
+        problem = f"{place}: {first['msg']}"
+    raise InputError(f"Cannot use the hardware file {path} ({problem}). Fix it, or unset {HARDWARE_VARIABLE}.")

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,9 @@ class Workload:
 
     name: str
     source: str
-    shape: dict[str, int]
-    dtype: str | None
-    seed_source: str | None
+    shape: dict[str, int] = field(default_factory=dict)
+    dtype: str | None = None
+    seed_source: str | None = None
 
 
 def built_in_workloads() -> dict[str, dict[str, Any]]:
@@ -41,7 +41,7 @@ def load_workload(
         raise InputError(f"There is no dtype {dtype!r}. Give --dtype one of {', '.join(DTYPES)}.")
     built_ins = built_in_workloads()
     if isinstance(name, str) and name in built_ins:
-        sizes = _with_overrides(built_ins[name]["shapes"][backend], shape)
+        sizes = _with_overrides(built_ins[name]["shapes"].get(backend) or built_ins[name]["shapes"]["tpu"], shape)
         folder = _BUILT_IN / name
         seed = next(folder.glob(f"seed_{backend}.py"), folder / "seed.py")
         return Workload(name, read_source(folder / "reference.py"), sizes, dtype, read_source(seed))

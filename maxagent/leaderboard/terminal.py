@@ -1,7 +1,7 @@
 """Verdicts, standings and diffs for a terminal. Every time is printed beside its evidence."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich import box
@@ -29,10 +29,29 @@ def verdict_text(verdict: str) -> Text:
 def figures(result: Mapping[str, Any]) -> str:
     if result["time_ms"] is None:
         return f"{result['verdict']}: {result['reason']}"
-    return (
-        f"{result['time_ms']:.4g} ms {result['evidence']}, {result['speedup']:.3g}× the baseline's speed, "
-        f"{result['roofline_fraction']:.0%} of the roofline"
-    )
+    speedup = f"{result['speedup']:.3g}× the baseline's speed, " if result["speedup"] else ""
+    return f"{_time(result)}, {speedup}{result['roofline_fraction']:.0%} of the roofline"
+
+
+def _time(result: Mapping[str, Any]) -> str:
+    if result["time_ms"] is None:
+        return "no time"
+    return f"{'at least ' * bool(result.get('time_is_lower_bound'))}{result['time_ms']:.4g} ms {result['evidence']}"
+
+
+def _diagnosis_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if "time_shares" in facts:
+        yield "time goes to", ", ".join(f"{part} {share:.0%}" for part, share in facts["time_shares"].items())
+    elif "bound" in facts:
+        yield "bound by", str(facts["bound"])
+    if "unit_usage" in facts:
+        unit = facts["busiest_unit"]
+        spills = f"{facts['spill_share']:.0%} of bundles spill or refill a register"
+        yield "busiest unit", f"{unit}, at {facts['unit_usage'][unit]:.0%}; {spills}"
+    if all(isinstance(facts.get(key), int) for key in ("vmem_bytes", "vmem_limit_bytes")):
+        yield "VMEM", f"{facts['vmem_bytes'] / 2**20:.1f} of {facts['vmem_limit_bytes'] / 2**20:.0f} MiB"
+    if "advice" in facts:
+        yield "advice", str(facts["advice"])
 
 
 def render_result(result: Mapping[str, Any]) -> RenderableType:
@@ -44,13 +63,19 @@ def render_result(result: Mapping[str, Any]) -> RenderableType:
     table.add_row("target", result["target"])
     if result["time_ms"] is not None:
         table.add_row("time", figures(result))
+    if result.get("speedup_interval"):
+        ends = *result["time_interval_ms"], *result["speedup_interval"]
+        table.add_row("95% intervals", "{:.4g} to {:.4g} ms, {:.3g}× to {:.3g}×".format(*ends))
+    if result["baseline_ms"] is not None:
         table.add_row("baseline", f"{result['baseline_ms']:.4g} ms {result['evidence']}")
+    if result["roofline_ms"] is not None:
         table.add_row("roofline", f"{result['roofline_ms']:.4g} ms")
         table.add_row("kernel share", f"{result['kernel_share']:.0%}")
-    if result["vmem_bytes"]:
-        table.add_row("VMEM", f"{result['vmem_bytes'] / 2**20:.1f} MiB")
+    for heading, text in _diagnosis_rows(result.get("diagnosis", {})):
+        table.add_row(heading, plain(text))
     for shapes in result["checked_shapes"]:
-        extent = "the full shape" if result["full_shape_checked"] else "a reduced shape"
+        is_full = result["full_shape_checked"] and shapes is result["checked_shapes"][-1]
+        extent = "the full shape" if is_full else "a reduced shape"
         table.add_row("checked at", plain(f"{', '.join(map(str, shapes))} ({extent})"))
     for note in result["notes"]:
         table.add_row("note", plain(note))
@@ -83,9 +108,9 @@ def _ranking(candidates: list[Candidate]) -> Table:
         table.add_row(
             str(place),
             candidate.id,
-            f"{result['time_ms']:.4g} ms {result['evidence']}",
-            f"{result['speedup']:.2f}×",
-            f"{result['roofline_fraction']:.0%}",
+            _time(result),
+            f"{result['speedup']:.2f}×" if result["speedup"] else "",
+            f"{result['roofline_fraction']:.0%}" if result["time_ms"] else "",
             plain(candidate.note or candidate.operator),
         )
     return table

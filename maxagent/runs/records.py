@@ -40,11 +40,13 @@ class Candidate:
         return bool(self.result["verdict"] == "correct")
 
     @property
-    def rank_key(self) -> tuple[bool, bool, float, int]:
-        """Sorts best first. Measured and estimated times are never compared with each other."""
-        if not self.is_correct:
-            return True, True, 0.0, self.number
-        return False, self.result["evidence"] != "measured", self.result["time_ms"], self.number
+    def rank_key(self) -> tuple[int, float, int]:
+        """Sorts best first. Measurements, estimates and lower bounds are never compared with each other."""
+        result = self.result
+        if not self.is_correct or result["time_ms"] is None:
+            return 3 if self.is_correct else 4, 0.0, self.number
+        kind = 2 if result.get("time_is_lower_bound") else int(result["evidence"] != "measured")
+        return kind, result["time_ms"], self.number
 
     def to_json(self) -> dict[str, Any]:
         lineage = {"parent": self.parent, "operator": self.operator, "note": self.note}

@@ -112,6 +112,14 @@ class Store:
         )
         self._database.table("migrated_files").insert_all(rows)
 
+    def cache_verdict(self, key: str, verdict: dict[str, Any]) -> None:
+        row = {"key": key, "created": datetime.now(UTC).isoformat(), "verdict": verdict}
+        self._database.table("verdicts").insert(row, replace=True)
+
+    def cached_verdict(self, key: str) -> dict[str, Any] | None:
+        rows = self._database.table("verdicts").rows_where("key = ?", [key])
+        return next((json.loads(row["verdict"]) for row in rows), None)
+
     def candidate(self, name: str) -> Candidate:
         return self._candidate(self._by_prefix("candidates", name))
 

@@ -1,6 +1,6 @@
 """The inside of the sandbox: a keeper process, and the confined worker that it forks.
 
-The keeper runs no foreign code. It holds a pipe to the supervisor and kills the process group when that pipe
+The keeper runs no foreign code. It holds a lifeline to the supervisor and kills the process group when that
 closes, so nothing outlives a supervisor that was itself killed.
 """
 
@@ -64,10 +64,10 @@ def _work(order: dict[str, Any]) -> NoReturn:
     _scratch = scratch = Path.cwd()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (order["file_bytes"], order["file_bytes"]))
-    if sys.platform == "linux":
+    if sys.platform == "linux" and order["confined"]:
         # The supervisor enforces the real limit on resident memory. This refuses an absurd request at once.
         resource.setrlimit(resource.RLIMIT_DATA, (order["data_bytes"], order["data_bytes"]))
-    confine([*map(Path, order["readable"]), Path("/proc/self")], [scratch, Path(os.devnull)])
+        confine([*map(Path, order["readable"]), Path("/proc/self")], [scratch, Path(os.devnull)])
     try:
         module, function = order["entry"].split(":")
         result = getattr(importlib.import_module(module), function)(**order["arguments"])

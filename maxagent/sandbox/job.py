@@ -33,6 +33,9 @@ class Job:
 
     The child starts in `scratch`, the only place where it may write. It may read Python's installation,
     the system's libraries and `readable`.
+
+    Modules in `preload` are imported once for all the jobs that name them, before `environment` is set.
+    A job that `drives_device` keeps its limits but is not confined, so it must run no foreign Python.
     """
 
     entry: str
@@ -41,6 +44,8 @@ class Job:
     readable: tuple[Path, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    preload: tuple[str, ...] = ()
+    drives_device: bool = False
 
 
 @dataclass(frozen=True)

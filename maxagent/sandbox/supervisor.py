@@ -4,8 +4,7 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,15 +15,15 @@ import psutil
 from maxagent.errors import InputError
 from maxagent.sandbox.child import RESULT_FILE, STAGE_FILE
 from maxagent.sandbox.confinement import missing_protections
-from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT, clean_environment, default_readable
+from maxagent.sandbox.environment import default_readable
 from maxagent.sandbox.job import GIB, Job, Limits, Outcome, Status
+from maxagent.sandbox.launch import keeper_for
 
 _POLL_SECONDS = 0.1
 _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 # Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
 _RESERVED_BYTES_PER_CPU = GIB // 2
-_START = f"{IMPORT_THIS_MAXAGENT}; from maxagent.sandbox.child import main; main(sys.argv[1])"
 
 
 @contextlib.contextmanager
@@ -48,28 +47,15 @@ def run(job: Job) -> Outcome:
         order = {
             "entry": job.entry,
             "arguments": job.arguments,
+            "confined": not job.drives_device,
             "readable": [str(path) for path in (*default_readable(), *job.readable)],
             "file_bytes": max(job.limits.scratch_bytes, job.limits.printed_bytes) + 1,
             "data_bytes": 2 * job.limits.memory_bytes + (4 + (os.cpu_count() or 1)) * _RESERVED_BYTES_PER_CPU,
         }
         (control / "order.json").write_text(json.dumps(order))
         log = control / "printed"
-        with log.open("ab") as printed:
-            keeper = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(control)],
-                cwd=job.scratch,
-                env={**clean_environment(job.scratch), **job.environment},
-                stdin=subprocess.PIPE,
-                stdout=printed,
-                stderr=printed,
-                start_new_session=True,
-            )
-        with keeper:
-            try:
-                breach = _watch(keeper, job, log)
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(keeper.pid, signal.SIGKILL)
+        with log.open("ab") as printed, keeper_for(job, control, printed) as (group, lifeline):
+            breach = _watch(group, lifeline, job, log)
         stage, tail = _tail(job.scratch / STAGE_FILE, 200), _tail(log, _PRINTED_TAIL_BYTES)
         if breach:
             return Outcome(breach[0], None, breach[1], stage, tail)
@@ -77,20 +63,22 @@ def run(job: Job) -> Outcome:
         return Outcome(status, result, problem, stage, tail)
 
 
-def _watch(keeper: subprocess.Popen[bytes], job: Job, log: Path) -> tuple[Status, str] | None:
+def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[Status, str] | None:
     limits, deadline = job.limits, time.monotonic() + job.limits.seconds
+    lifeline.settimeout(_POLL_SECONDS)
+    has_ended = False
     while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            keeper.wait(_POLL_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            has_ended = not lifeline.recv(1)
         if log.stat().st_size > limits.printed_bytes:
             return "output", f"printed more than the limit of {_size(limits.printed_bytes)}"
         if _folder_bytes(job.scratch) > limits.scratch_bytes:
             return "output", f"wrote more than the limit of {_size(limits.scratch_bytes)}"
-        if keeper.returncode is not None:
+        if has_ended:
             return None
         if time.monotonic() > deadline:
             return "timeout", f"ran past the time limit of {limits.seconds:g} s"
-        resident = _resident_bytes(keeper.pid)
+        resident = _resident_bytes(group)
         if len(resident) > limits.processes:
             return "crashed", f"started more than the limit of {limits.processes} processes"
         if sum(resident) > limits.memory_bytes:

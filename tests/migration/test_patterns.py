@@ -163,6 +163,23 @@ def test_a_layer_whose_base_is_chosen_at_run_time_beside_an_empty_configuration(
     check_model(source, X)
 
 
+def test_a_cache_of_tensors_is_dropped_and_one_of_numbers_is_kept():
+    snippet = Snippet("""
+        from functools import cache, lru_cache
+        @lru_cache(maxsize=4)
+        def ramp(size):
+            return torch.arange(size)
+        @cache
+        def double(size):
+            return 2 * size
+    """)
+    expected = snippet.torch["ramp"](snippet.torch["double"](2)).tolist()
+    migrated = snippet.migrated()
+    for _ in range(2):
+        assert nnx.jit(lambda: migrated["ramp"](migrated["double"](2)) + 0)().tolist() == expected
+    assert migrated["double"].cache_info().hits == 1
+
+
 def test_one_stream_seeds_everything_and_the_forward_pass_advances_its_own():
     source = """
         def block(width):

@@ -1,24 +1,34 @@
-"""One module per back end."""
+"""The targets: each chip in the hardware table, present or absent, and whatever else JAX can drive here."""
+
+import re
 
 from maxagent.errors import InputError
+from maxagent.judge.targets.absent import AbsentChip
 from maxagent.judge.targets.base import Target
-from maxagent.judge.targets.cpu import CpuTarget
-from maxagent.judge.targets.tpu import TpuTarget
-from maxagent.kernels.hardware import tpu_chips
+from maxagent.judge.targets.detection import is_present
+from maxagent.judge.targets.device import Device
+from maxagent.kernels.hardware import chips
 
-DEFAULT_TARGET = "cpu"
+_PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 
 
 def all_targets() -> dict[str, Target]:
-    targets: list[Target] = [CpuTarget(), *map(TpuTarget, tpu_chips().values())]
-    return {target.name: target for target in targets}
+    targets: dict[str, Target] = {"cpu": Device("cpu", "cpu")}
+    for name, chip in chips().items():
+        targets[name] = Device(name, _PLATFORMS[chip.backend], chip) if is_present(chip) else AbsentChip(name, chip)
+    return targets
 
 
 def find_target(name: str | None) -> Target:
+    """By default the accelerator that is present, and else `cpu`."""
     targets = all_targets()
-    target = targets.get(DEFAULT_TARGET if name is None else name)
-    if target is None:
-        raise InputError(f"There is no target {name!r}. Give --target one of {', '.join(targets)}.")
-    if missing := target.missing():
+    if name is None:
+        return [target for target in targets.values() if target.evidence == "measured"][-1]
+    if plugin := re.fullmatch(r"pjrt:([A-Za-z0-9_]{1,40})", name):
+        return Device(name, plugin[1])
+    if name not in targets:
+        options = ", ".join([*targets, "or pjrt:PLATFORM"])
+        raise InputError(f"There is no target {name!r}. Give --target one of {options}.")
+    if missing := targets[name].missing():
         raise InputError(f"The target {name} cannot run here: {missing}.")
-    return target
+    return targets[name]

@@ -1,54 +1,70 @@
 """What the judge asks of a back end."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from maxagent.judge.children import Attempt
-from maxagent.judge.program import Program
+from pydantic import BaseModel
+
+from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.result import Evidence
-from maxagent.judge.task import Task
+from maxagent.judge.submission import Submission
+from maxagent.judge.task import Platform, Task
 from maxagent.kernels.hardware import Ceilings
-from maxagent.kernels.workload import Workload
+
+TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """The reference on this target. `seconds` is None where it is timed afresh beside each candidate."""
+class Assessment(BaseModel):
+    """What a back end finds out about a program at the full shape. With `blind_spots`, its time is a lower bound."""
 
-    ceilings: Ceilings
-    folder: Path
+    flops: float
+    kernel_shares: dict[str, float]
+    interpretation_seconds: float = 0.0
     seconds: float | None = None
+    baseline_seconds: float | None = None
+    seconds_interval: tuple[float, float] | None = None
+    speedup_interval: tuple[float, float] | None = None
+    blind_spots: list[str] = []
+    vmem_bytes: int | None = None
+    diagnosis: dict[str, Any] = {}
+    notes: list[str] = []
 
 
 @dataclass(frozen=True)
-class Execution:
-    """A candidate's speed, and where its outputs for each input variant lie. Nobody has compared them yet."""
-
-    program: Program
-    seconds: float
-    baseline_seconds: float
-    outputs_folder: Path
-    sizes: dict[int, int] = field(default_factory=dict)
-    vmem_bytes: int | None = None
-    notes: list[str] = field(default_factory=list)
+class Request:
+    key: AnswerKey
+    checks: bool = True
+    full_shape: bool = False
+    timed: bool = True
 
 
 class Target(ABC):
+    """`backend` chooses a built-in workload's shapes and seed. Without `evidence`, a target gives no times."""
+
     name: str
     backend: str
-    evidence: Evidence
-    default_dtype: str
+    platform: Platform
+    evidence: Evidence | None
     description: str
+
+    @property
+    def default_dtype(self) -> str:
+        return "float32" if self.platform.name == "cpu" else "bfloat16"
+
+    @property
+    def interprets(self) -> bool:
+        return self.evidence != "measured"
 
     @abstractmethod
     def missing(self) -> str | None:
         """What must be installed first, and how."""
 
     @abstractmethod
-    def prepare(self, workload: Workload, task: Task, folder: Path) -> Baseline:
-        """Once per job. `folder` is empty, and lasts as long as the job."""
+    def ceilings(self, task: Task, folder: Path) -> Ceilings:
+        """`folder` lasts as long as the job, and all its workers share it."""
 
     @abstractmethod
-    def execute(self, source: str, task: Task, baseline: Baseline, attempt: Attempt, *, check: bool) -> Execution:
-        """Trace, compile and run a candidate, or raise `Rejected`. Outputs are needed only if `check`."""
+    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+        """Compile, check and time a candidate, or raise `Rejected`."""

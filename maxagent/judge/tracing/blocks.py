@@ -1,61 +1,82 @@
-"""Which block of an operand each grid step uses, and so what is copied and whether it stays in range."""
+"""Which block of an operand each grid step uses, and so what is copied, and whether it all stays in range."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jax.experimental import pallas as pl
 
-from maxagent.judge.tracing.grid_walk import GridWalk
+from maxagent.judge.tracing.grid_walk import Grid
 from maxagent.judge.tracing.jaxprs import opened
+from maxagent.judge.tracing.scalars import Frame, Memory, constant
 
-_NOT_PIPELINED = ("any", "hbm")
+_NOT_PIPELINED = ("any", "hbm", "gmem")
 
 
 @dataclass(frozen=True)
 class BlockUse:
+    """`tiling` is how the blocks relate to their array. A check at a reduced shape counts only if it is the same."""
+
     block_bytes: int
     changes: np.ndarray  # Per step: whether the block differs from the step before, and so is copied.
     buffer_bytes: int
     tiling: str
-    fault: str | None
+    fault: str | None = None
+    gap: str | None = None  # A block that no step visits.
+    is_double_buffered: bool = True
 
 
-def follow_blocks(mapping: Any, walk: GridWalk) -> BlockUse:
+def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | None]) -> BlockUse:
     """`mapping` is one of a `pallas_call`'s block mappings."""
-    array, steps = mapping.array_aval, math.prod(walk.grid)
+    array = mapping.array_aval
     sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
     block_bytes = math.prod(sizes) * array.dtype.itemsize
     # JAX 0.10 has the longer name.
     space = memory_space(getattr(mapping, "transformed_block_aval", None) or mapping.block_aval)
-    only_at_start = np.arange(steps) == 0
     if space in _NOT_PIPELINED:
-        return BlockUse(block_bytes, only_at_start, 0, "whole", None)
+        return BlockUse(0, np.zeros(grid.steps, bool), 0, "left in memory")
 
-    indices = GridWalk(()).run(opened(mapping.index_map_jaxpr), walk.coordinates)
-    is_blocked = all(isinstance(dimension, pl.Blocked | pl.Squeezed) for dimension in mapping.block_shape)
-    if not is_blocked or any(index is None for index in indices):
-        return BlockUse(block_bytes, np.ones(steps, bool), block_bytes, f"{sizes} placed by data", None)
-
-    changes, visited, fault = only_at_start, np.zeros(steps, np.int64), None
-    counts = [-(-length // size) for length, size in zip(array.shape, sizes, strict=True)]
-    for axis, (per_step, count) in enumerate(zip(indices, counts, strict=True)):
-        index = np.broadcast_to(per_step, steps)
-        changes[1:] |= index[1:] != index[:-1]
-        visited = visited * count + index
-        if (outside := np.flatnonzero((index < 0) | (index >= count))).size:
-            step = tuple(int(coordinate[outside[0]]) for coordinate in walk.coordinates)
-            fault = (
-                f"the index map of {mapping.origin} asks for block {index[outside[0]]} on axis {axis} "
-                f"at grid step {step}, and the array has {count} there"
-            )
-    ragged = [length % size != 0 for length, size in zip(array.shape, sizes, strict=True)]
-    covered = np.unique(visited[changes]).size == math.prod(counts)
-    buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
-    tiling = f"{sizes} ragged={ragged} covered={covered}"
     in_vmem = space in ("vmem", "none", "default")
-    return BlockUse(block_bytes, changes, buffers * block_bytes * in_vmem, tiling, fault)
+    index_map = opened(mapping.index_map_jaxpr)
+    arguments = [*grid.coordinates, *(Memory("", values, False) for values in prefetched)]
+    frame = Frame(index_map, [constant(one) for one in arguments], grid.answer)
+    with np.errstate(all="ignore"):
+        indices = [frame.value(variable) for variable in index_map.outvars]
+    if any(index is None for index in indices):
+        return BlockUse(block_bytes, np.ones(grid.steps, bool), block_bytes * in_vmem, f"{sizes} placed by data")
+
+    indices = [np.broadcast_to(index, grid.steps) for index in indices]
+    changes = np.arange(grid.steps) == 0
+    for index in indices:
+        changes[1:] |= index[1:] != index[:-1]
+    buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
+    buffer_bytes = buffers * block_bytes * in_vmem
+    if not all(isinstance(dimension, pl.Blocked | pl.Squeezed) for dimension in mapping.block_shape):
+        return BlockUse(block_bytes, changes, buffer_bytes, f"{sizes} placed by element")
+
+    counts = [-(-length // size) for length, size in zip(array.shape, sizes, strict=True)]
+    if fault := _out_of_range(indices, counts, grid):
+        return BlockUse(block_bytes, changes, buffer_bytes, "", f"the index map of {mapping.origin} {fault}")
+    visits = np.ravel_multi_index(tuple(index[changes] for index in indices), counts) if counts else np.zeros(1, int)
+    visited = np.unique(visits)
+    gap = None
+    if visited.size < math.prod(counts):
+        first = next(iter(np.flatnonzero(visited != np.arange(visited.size))), visited.size)
+        block = tuple(int(part) for part in np.unravel_index(first, counts))
+        gap = f"the grid visits {visited.size} of the {math.prod(counts)} blocks of {mapping.origin}, and never {block}"
+    ragged = [length % size != 0 for length, size in zip(array.shape, sizes, strict=True)]
+    tiling = f"{sizes} ragged={ragged} covered={gap is None} revisited={visited.size < visits.size}"
+    return BlockUse(block_bytes, changes, buffer_bytes, tiling, None, gap, is_double_buffered=buffers > 1)
+
+
+def _out_of_range(indices: list[np.ndarray], counts: list[int], grid: Grid) -> str | None:
+    for axis, (index, count) in enumerate(zip(indices, counts, strict=True)):
+        for first in np.flatnonzero((index < 0) | (index >= count))[:1]:
+            step = tuple(int(coordinate[first]) for coordinate in grid.coordinates)
+            return f"asks for block {index[first]} on axis {axis} at grid step {step}, and the array has {count} there"
+    return None
 
 
 def memory_space(reference: Any) -> str:

@@ -1,79 +1,58 @@
-"""Importing and tracing a candidate. Whatever it raises becomes a verdict that names its line."""
+"""The one child that imports a candidate. It sees no inputs, and all that it leaves is traced programs.
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+Nothing that it says is believed, except a verdict against itself.
+"""
+
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr
-
-from maxagent.judge.program import Program
-from maxagent.judge.result import Rejected, Verdict
-from maxagent.judge.task import Task
+from maxagent.judge.result import Rejected
+from maxagent.judge.task import Platform, Signature, Sizes, Task
 from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.summary import summarise
-from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory, load_module
+from maxagent.judge.tracing.admission import admit
+from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.exchange import write_program
+from maxagent.judge.tracing.named_sizes import resized
+from maxagent.judge.tracing.reduction import Trace, reductions
+from maxagent.sandbox.child import load_module
 
 
-@dataclass(frozen=True)
-class Trace:
-    sizes: dict[int, int]  # How axis sizes were reduced; empty at the full shape.
-    jaxpr: ClosedJaxpr
-    program: Program
-
-
-def reports_rejection(entry: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """For a child's entry point: hand a `Rejected` to the parent as data."""
-
-    @functools.wraps(entry)
-    def wrapped(**arguments: Any) -> dict[str, Any]:
-        try:
-            return entry(**arguments)
-        except Rejected as rejection:
-            return {"rejected": rejection.verdict, "reason": rejection.reason}
-
-    return wrapped
-
-
-@contextlib.contextmanager
-def stage(name: str, on_error: Verdict) -> Iterator[None]:
-    announce(name)
-    try:
-        yield
-    except Rejected:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise Rejected(on_error, f"{name} failed: {describe_exception(error, Path.cwd())}") from error
-
-
-class Candidate:
-    def __init__(self, function: Callable[..., list[Any]], task: Task) -> None:
-        """`function` takes the task's arrays alone."""
-        self.task = task
-        self._function = function
-
-    @classmethod
-    def from_source(cls, source: str, task: Task) -> "Candidate":
+@reports_rejection
+def export(source: str, task: dict[str, Any], platform: dict[str, Any], reduces: bool) -> dict[str, Any]:
+    """Write the full shape's program as `0.json`, and those of reduced shapes after it, smallest first."""
+    known, target = Task(**task), Platform(**platform)
+    with jaxprs.as_chip(target):
         with stage("import", "invalid"):
-            function = getattr(load_module("kernel", source), "workload", None)
-        if not callable(function):
+            module = load_module("kernel", source)
+        if not callable(function := getattr(module, "workload", None)):
             raise Rejected("invalid", "the file must define a function `workload(*inputs)`")
-        return cls(jaxprs.over_arrays(function, task.static_inputs), task)
 
-    def trace(self, sizes: Mapping[int, int]) -> Trace:
-        with stage("trace", "invalid"):
-            traced = jaxprs.trace(self._function, [spec.resized(sizes) for spec in self.task.inputs])
-        program = summarise(traced)
-        if any("callback" in name and "debug" not in name for name in program.operations):
-            raise Rejected("invalid", "the kernel calls back into Python; all its work must be in the traced program")
-        if fault := next((call.fault for call in program.kernels if call.fault), None):
-            raise Rejected("wrong", fault)
-        actual, expected = jaxprs.output_specs(traced), [spec.resized(sizes) for spec in self.task.outputs]
-        if actual != expected:
-            returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (actual, expected))
-            raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
-        return Trace(dict(sizes), traced, program)
+        def trace(sizes: Sizes) -> Trace:
+            signature = known.at(sizes)
+            with (
+                stage("trace", "invalid"),
+                resized(module, sizes, {name: one.full for name, one in known.dials.items()}),
+            ):
+                traced = jaxprs.trace(function, _as_taken_by(function, signature))
+            return Trace(
+                dict(sizes), signature, admit(traced, known, signature, target), known.reference_seconds(sizes)
+            )
+
+        traces = [trace({})]
+        traces += reductions(trace, known, traces[0]) if reduces else []
+        with stage("export", "unverified"):
+            for number, one in enumerate(traces):
+                write_program(one.program.traced, Path(f"{number}.json"))
+    return {"sizes": [one.sizes for one in traces]}
+
+
+def _as_taken_by(function: Callable[..., Any], signature: Signature) -> Signature:
+    """A kernel may leave out Python scalars at the end, which are often sizes that only the reference needs."""
+    try:
+        inspect.signature(function).bind(*signature.inputs, *signature.static_inputs)
+    except (TypeError, ValueError):
+        if min(signature.static_inputs, default=0) >= len(signature.inputs):
+            return signature.model_copy(update={"static_inputs": {}})
+    return signature

@@ -1,13 +1,27 @@
-"""Tracing a workload function, and walking and editing the result."""
+"""Tracing a workload function, and walking the result."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.arrays import ArraySpec
+from maxagent.judge.task import Platform, Signature
+from maxagent.kernels.hardware import TpuChip
+
+CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"})
+_KERNELS = frozenset({"pallas_call", "mpmd_map", "core_map"})
+
+
+def as_chip(platform: Platform) -> contextlib.AbstractContextManager[Any]:
+    """Inside, `pltpu.get_tpu_info()` describes the target."""
+    if not isinstance(platform.chip, TpuChip):
+        return contextlib.nullcontext()
+    device = jax.sharding.AbstractDevice(platform.chip.device_kind, platform.chip.cores, "tpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
 def abstract(specs: Sequence[ArraySpec], sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
@@ -26,8 +40,8 @@ def over_arrays(function: Callable[..., Any], static_inputs: Mapping[int, Any]) 
     return bound
 
 
-def trace(function: Callable[..., Any], specs: Sequence[ArraySpec]) -> ClosedJaxpr:
-    return jax.make_jaxpr(function)(*abstract(specs))
+def trace(function: Callable[..., Any], signature: Signature) -> ClosedJaxpr:
+    return jax.make_jaxpr(over_arrays(function, signature.static_inputs))(*abstract(signature.inputs))
 
 
 def output_specs(traced: ClosedJaxpr) -> list[ArraySpec]:
@@ -35,16 +49,47 @@ def output_specs(traced: ClosedJaxpr) -> list[ArraySpec]:
 
 
 def is_kernel(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "pallas_call"
+    return equation.primitive.name in _KERNELS
+
+
+def has_kernel(jaxpr: Jaxpr) -> bool:
+    return any(map(is_kernel, all_equations(jaxpr)))
+
+
+def is_reference(variable: Any) -> bool:
+    return hasattr(variable.aval, "inner_aval")
 
 
 def opened(jaxpr: Any) -> Jaxpr:
     return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
 
 
+def _jaxprs_among(equation: JaxprEqn) -> list[Any]:
+    values = [item for value in equation.params.values() for item in (value if isinstance(value, tuple) else [value])]
+    return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+
+
 def inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
-    values = [item for value in equation.params.values() for item in (value if type(value) is tuple else [value])]
-    return [opened(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+    return [opened(value) for value in _jaxprs_among(equation)]
+
+
+def with_inner_jaxprs(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
+    """`change` gets each jaxpr among the parameters, open or closed as it is there, in `inner_jaxprs`'s order."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple.__new__(type(value), map(changed, value))
+        return change(value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+    if not _jaxprs_among(equation):
+        return equation
+    return equation.replace(params={name: changed(value) for name, value in equation.params.items()})
+
+
+def with_equations(jaxpr: Any, equations: list[JaxprEqn]) -> Any:
+    """Of an open or a closed jaxpr."""
+    changed = opened(jaxpr).replace(eqns=equations)
+    return changed if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=changed)
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -54,12 +99,18 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
-def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """Those whose results reach the output."""
-    needed = {variable for variable in jaxpr.outvars if not isinstance(variable, Literal)}
+def constants(traced: ClosedJaxpr) -> list[Any]:
+    """The arrays that are built into the program."""
+    inner = (value for equation in all_equations(traced.jaxpr) for value in _jaxprs_among(equation))
+    return [array for closed in (traced, *inner) for array in getattr(closed, "consts", ())]
+
+
+def live_equations(jaxpr: Jaxpr, results: Sequence[Any] | None = None) -> list[JaxprEqn]:
+    """Those that `results` depend on: by default the outputs, and whatever is done to a mutable reference."""
+    needed = {variable for variable in results or jaxpr.outvars if not isinstance(variable, Literal)}
     live = []
     for equation in reversed(jaxpr.eqns):
-        if needed.intersection(equation.outvars):
+        if needed.intersection(equation.outvars) or (not results and any(map(is_reference, equation.invars))):
             needed.update(variable for variable in equation.invars if not isinstance(variable, Literal))
             live.append(equation)
     return live[::-1]
@@ -73,29 +124,6 @@ def byte_count(variable: Any) -> int:
     return element_count(variable) * getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
 
 
-def with_kernel_params(traced: ClosedJaxpr, params_for: Callable[[JaxprEqn], dict[str, Any]]) -> Callable[..., Any]:
-    """The traced program as a function, with parameters of each `pallas_call` replaced.
-
-    This is how one trace serves both the compiler and the interpreter.
-    """
-
-    def edit(equation: JaxprEqn) -> JaxprEqn:
-        if is_kernel(equation):
-            changes, origin = params_for(equation), equation.source_info
-            if "name" in changes:  # The compiler names a kernel after its innermost scope.
-                origin = origin.replace(name_stack=origin.name_stack.extend(changes["name"]))
-            return equation.replace(params={**equation.params, **changes}, source_info=origin)
-        return equation.replace(params={name: retrace(value) for name, value in equation.params.items()})
-
-    def retrace(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(retrace, value))
-        if not isinstance(value, Jaxpr | ClosedJaxpr) or not any(map(is_kernel, all_equations(opened(value)))):
-            return value
-        # Traced again because the interpreter has effects, which every enclosing jaxpr must declare.
-        closed = value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ())
-        edited = jax.make_jaxpr(with_kernel_params(closed, params_for))(*closed.in_avals)
-        return edited if isinstance(value, ClosedJaxpr) else edited.jaxpr
-
-    equations = [edit(equation) for equation in traced.jaxpr.eqns]
-    return jaxpr_as_fun(traced.replace(jaxpr=traced.jaxpr.replace(eqns=equations)))
+def is_whole(variable: Any) -> bool:
+    """Whether it holds integers or booleans."""
+    return getattr(getattr(variable.aval, "dtype", None), "kind", "f") in "biu"

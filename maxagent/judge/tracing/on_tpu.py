@@ -1,115 +1,68 @@
-"""The TPU targets' children: libtpu's compiler and Pallas's interpreter, neither of which needs the chip."""
+"""The child that compiles a traced program with libtpu, which needs no chip, and estimates its time."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental import topologies
-from jax.experimental.pallas import tpu as pltpu
 
-from maxagent.judge.arrays import INPUT_VARIANTS, variant_inputs, write_arrays
-from maxagent.judge.program import Program
-from maxagent.judge.result import Rejected
-from maxagent.judge.targets.tpu_schedule import kernel_name
-from maxagent.judge.task import Task
-from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.candidate import Candidate, Trace, reports_rejection, stage
-from maxagent.judge.tracing.reduction import reduce_for_check
-from maxagent.judge.tracing.reference import reference_function
-from maxagent.judge.tracing.summary import live_operations
-from maxagent.kernels.hardware import TpuChip, tpu_chips
-
-_MIB = 2**20
-
-
-@contextlib.contextmanager
-def _as_chip(chip: TpuChip) -> Iterator[Any]:
-    """Yields a device to compile for. Inside, `pltpu.get_tpu_info()` describes it."""
-    one_chip = topologies.get_topology_desc(
-        platform="tpu", topology_name=chip.topology, chips_per_host_bounds=(1, 1, 1)
-    )
-    device: Any = one_chip.devices[0]
-    described = jax.sharding.AbstractDevice(device.device_kind, device.num_cores, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=described)):
-        yield device
-
-
-def _compile(function: Callable[..., Any], task: Task, device: Any) -> dict[str, Any]:
-    inputs = jaxprs.abstract(task.inputs, jax.sharding.SingleDeviceSharding(device))
-    compiled = jax.jit(function).lower(*inputs).compile()
-    vmem = re.findall(
-        r'"used_scoped_memory_configs":\[\{"memory_space":"1"[^}]*"size":"(\d+)"', compiled.as_text() or ""
-    )
-    costs: Any = compiled.cost_analysis() or {}
-    # Negative where XLA does not know some part.
-    return {"xla_seconds": max(costs.get("optimal_seconds", 0.0), 0.0), "vmem_bytes": max(map(int, vmem), default=None)}
-
-
-def prepare(workload: dict[str, Any], task: dict[str, Any], chip: str) -> dict[str, Any]:
-    """Compile the baseline the way a candidate is compiled."""
-    known = Task(**task)
-    with _as_chip(tpu_chips()[chip]) as device:
-        return _compile_trace(Candidate(reference_function(workload, known), known).trace({}), known, device)
+from maxagent.judge.targets.base import Assessment
+from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing import tpu_schedule
+from maxagent.judge.timing.tpu_time import estimate_program
+from maxagent.judge.tracing import admission, jaxprs, rewrites
+from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.exchange import KERNEL_FILE
+from maxagent.judge.tracing.reduction import interpretation_seconds
+from maxagent.judge.tracing.summary import Program
+from maxagent.kernels.hardware import TpuChip
 
 
 @reports_rejection
-def evaluate(source: str, task: dict[str, Any], chip: str, interpret: bool) -> dict[str, Any]:
-    known, hardware = Task(**task), tpu_chips()[chip]
-    with _as_chip(hardware) as device:
-        candidate = Candidate.from_source(source, known)
-        full = candidate.trace({})
-        _refuse_plain_overflow(full.program, hardware)
-        with stage("compile", "invalid"):
-            report = _compile_trace(full, known, device)
-        if not interpret:
-            return report
-        reduced = reduce_for_check(candidate, full)
-        _interpret(reduced, known)
-    return {**report, "sizes": reduced.sizes}
+def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict[str, Any]:
+    known, target = Task(**task), Platform(**platform)
+    chip = target.chip
+    assert isinstance(chip, TpuChip)
+    jax.config.update("jax_traceback_in_locations_limit", 1)
+    with jaxprs.as_chip(target):
+        loaded = admission.load(program, known, known.full, target, known.known_inputs())
+        limit = max((admission.vmem_limit(call.vmem_limit_bytes, chip) for call in loaded.kernels), default=None)
+        with stage("compile", "invalid", admission.first_kernel_line(loaded)):
+            module, names = _compile(loaded, known, chip, limit)
+    estimate = estimate_program(loaded, names, module, chip, known)
+    lines = (line for line in module.splitlines() if any(f"%{name}" in line.partition(" = ")[0] for name in names))
+    sizes = re.findall(r'"used_scoped_memory_configs":\[\{"memory_space":"1"[^}]*"size":"(\d+)"', "\n".join(lines))
+    vmem = max(map(int, sizes), default=None)
+    return Assessment(
+        seconds=estimate.seconds,
+        blind_spots=sorted(estimate.blind_spots),
+        vmem_bytes=vmem,
+        diagnosis={**estimate.diagnosis, "vmem_bytes": vmem, "vmem_limit_bytes": limit},
+        flops=loaded.flops,
+        kernel_shares=loaded.kernel_shares(known.traced_flops),
+        interpretation_seconds=interpretation_seconds(loaded, known.full),
+    ).model_dump(mode="json")
 
 
-def _compile_trace(trace: Trace, task: Task, device: Any) -> dict[str, Any]:
-    live = [equation for equation, _ in live_operations(trace.jaxpr.jaxpr) if jaxprs.is_kernel(equation)]
+def _compile(program: Program, task: Task, chip: TpuChip, limit: int | None) -> tuple[str, list[str]]:
+    """The optimised HLO, and the name under which each kernel's schedule was dumped."""
+    equations = [call.equation for call in program.kernels]
 
-    def for_compiler(kernel: Any) -> dict[str, Any]:
-        # A name finds the kernel's schedule among the dumps. Its author's cost estimate must not reach XLA's.
-        name = kernel_name(live.index(kernel)) if kernel in live else "unused"
-        return {"interpret": False, "cost_estimate": None, "name": name}
+    def for_compiler(kernel: Any) -> Any:
+        name = tpu_schedule.kernel_name(equations.index(kernel)) if kernel in equations else "unused"
+        placed = jaxprs.with_inner_jaxprs(kernel, lambda body: rewrites.with_places(body, KERNEL_FILE))
+        # The compiler names a kernel after its innermost scope. Its author's cost estimate must not reach XLA.
+        scope = kernel.source_info.replace(name_stack=kernel.source_info.name_stack.extend(name))
+        return rewrites.with_params(placed.replace(source_info=scope), interpret=False, cost_estimate=None, name=name)
 
+    topology = topologies.get_topology_desc(chip.topology, "tpu", chips_per_host_bounds=(1, 1, 1))
+    inputs = jaxprs.abstract(task.full.inputs, jax.sharding.SingleDeviceSharding(topology.devices[0]))
     try:
-        compiled = _compile(jaxprs.with_kernel_params(trace.jaxpr, for_compiler), task, device)
+        module = jax.jit(rewrites.with_kernels(program.traced, for_compiler)).lower(*inputs).compile().as_text()
     except jax.errors.JaxRuntimeError as error:
-        if "memory space vmem" not in str(error).lower() and "space=vmem" not in str(error):
+        if not limit or not re.search("memory space vmem|space=vmem", str(error), re.IGNORECASE):
             raise
-        sizes = re.search(r"size ([\d.]+)M and limit ([\d.]+)M", str(error))
-        detail = f"needs {sizes[1]} MiB, and the limit is {sizes[2]} MiB" if sizes else "needs more than the chip has"
-        raise _overflow(f"with its temporaries the kernel {detail}") from None
-    return {**compiled, "program": trace.program.model_dump(mode="json")}
-
-
-def _refuse_plain_overflow(program: Program, chip: TpuChip) -> None:
-    """The compiler can take minutes to find this out."""
-    for call in program.kernels:
-        limit = min(call.vmem_limit_bytes or chip.scoped_vmem_mib * _MIB, chip.vmem_mib * _MIB)
-        if call.buffer_bytes > limit:
-            raise _overflow(
-                f"the blocks and scratch alone need {call.buffer_bytes / _MIB:.1f} MiB, "
-                f"and the limit is {limit / _MIB:.0f} MiB"
-            )
-
-
-def _overflow(detail: str) -> Rejected:
-    return Rejected("invalid", f"VMEM overflow: {detail}; use smaller blocks or raise vmem_limit_bytes")
-
-
-def _interpret(trace: Trace, task: Task) -> None:
-    mode = pltpu.InterpretParams()
-    with stage("interpretation", "wrong"):
-        function = jax.jit(jaxprs.with_kernel_params(trace.jaxpr, lambda _: {"interpret": mode}))
-        for variant in INPUT_VARIANTS:
-            write_arrays(
-                Path(), variant, function(*variant_inputs(task.inputs_folder, task.inputs, trace.sizes, variant))
-            )
+        size = re.search(r"size ([\d.]+)M and limit", str(error))
+        needed = int(float(size[1]) * admission.MIB) if size else None
+        raise admission.overflow("with its temporaries the kernel needs", needed, limit) from None
+    return module or "", [tpu_schedule.kernel_name(equations.index(one)) for one in equations]

@@ -1,66 +1,74 @@
-"""Choosing a shape that is small enough to interpret, and at which the kernel is still the same kernel."""
+"""Choosing shapes that are small enough to interpret, and at which the kernel is still the same kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from maxagent.judge.result import Rejected
-from maxagent.judge.task import Task
-from maxagent.judge.tracing.candidate import Candidate, Trace
+from maxagent.judge.task import Signature, Sizes, Task
+from maxagent.judge.tracing.sameness import has_enough_steps, is_same_kernel
+from maxagent.judge.tracing.summary import Program
 
 # The interpreter's rough pace on two cores.
-_SECONDS_PER_STEP, _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 0.01, 5e10, 2e8
+_SECONDS_PER_STEP, _SECONDS_PER_COPY, _BYTES_PER_SECOND = 0.01, 0.004, 2e8
 # Each pass gives the steps to keep on every grid axis, the cost to stop at, and whether only batch axes may shrink.
 # Three steps are a first, a middle and a last. Large blocks make do with two.
-_PASSES = ((3, 0.5, True), (3, 1.5, False), (2, 2.0, True), (2, 2.0, False))
-_MOST_SECONDS = 30.0
+_PASSES = ((3, 0.2, True), (3, 0.5, False), (2, 0.8, True), (2, 0.8, False))
+_TRIES_PER_TURN = 8
+_SHAPES_KEPT, _GROWTH = 4, 2.5
 
 
-def reduce_for_check(candidate: Candidate, full: Trace) -> Trace:
-    task, chosen = candidate.task, full
+@dataclass(frozen=True)
+class Trace:
+    sizes: dict[str, int]
+    signature: Signature
+    program: Program
+    reference_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return max(interpretation_seconds(self.program, self.signature), self.reference_seconds)
+
+
+def interpretation_seconds(program: Program, signature: Signature) -> float:
+    """For one set of inputs."""
+    turns = program.grid_steps * _SECONDS_PER_STEP + program.total("copies") * _SECONDS_PER_COPY
+    return turns + program.cpu_seconds + signature.nbytes / _BYTES_PER_SECOND
+
+
+def reductions(trace: Callable[[Sizes], Trace], task: Task, full: Trace) -> list[Trace]:
+    """Smallest first. The larger ones are for a task that turns out to be degenerate at the smallest."""
+    ladder = [full]
     for least_steps, goal, only_batches in _PASSES:
-        shrinking = set(task.smaller_sizes).difference(task.mixed_sizes if only_batches else ())
-        while shrinking and _seconds(chosen, task) > goal:
-            size = max(shrinking, key=lambda size: (chosen.sizes.get(size, size), size))
-            if smaller := _shrink_once(candidate, full, chosen, size, least_steps):
-                chosen = smaller
+        turning = {name for name, dial in task.dials.items() if dial.is_batch or not only_batches}
+        while turning and ladder[-1].seconds > goal:
+            name = max(turning, key=lambda name: (ladder[-1].sizes.get(name, task.dials[name].full), name))
+            if smaller := _turn_down(trace, task, full, ladder[-1], name, least_steps):
+                ladder.append(smaller)
+                turning |= {other for other, dial in task.dials.items() if name in dial.exceeds}
             else:
-                shrinking.remove(size)
-    if _seconds(chosen, task) > _MOST_SECONDS:
-        cause = (
-            "the kernel runs other code at a smaller shape"
-            if any(task.smaller_sizes.values())
-            else "the workload cannot be made smaller"
-        )
-        raise Rejected(
-            "unverified",
-            f"too large to interpret ({chosen.program.grid_steps} grid steps), and {cause}; use larger blocks or "
-            "smaller inputs, or pass --skip-correctness for the speed figures alone",
-        )
-    return chosen
+                turning.remove(name)
+    kept: list[Trace] = []
+    for rung in reversed(ladder[1:]):
+        if not kept or rung.seconds > _GROWTH * kept[-1].seconds:
+            kept.append(rung)
+    return kept[:_SHAPES_KEPT]
 
 
-def _shrink_once(candidate: Candidate, full: Trace, current: Trace, size: int, least_steps: int) -> Trace | None:
-    for smaller in candidate.task.smaller_sizes[size]:
-        if 2 * smaller > current.sizes.get(size, size):
-            continue
-        try:
-            trial = candidate.trace({**current.sizes, size: smaller})
-        except Rejected:
-            continue
-        if _is_same_kernel(full, trial, least_steps):
-            return trial
+def _turn_down(
+    trace: Callable[[Sizes], Trace], task: Task, full: Trace, current: Trace, name: str, least_steps: int
+) -> Trace | None:
+    """To half or less if that works, and else to anything smaller."""
+    setting = current.sizes.get(name, task.dials[name].full)
+    settings = sorted(task.dials[name].extents, reverse=True)
+    halved = [size for size in settings if 2 * size <= setting]
+    for options in (halved, [size for size in settings if setting / 2 < size <= 0.8 * setting]):
+        for size in options[:_TRIES_PER_TURN]:
+            try:
+                trial = trace({**current.sizes, name: size})
+            except (Rejected, ValueError):
+                continue
+            if not has_enough_steps(full.program, trial.program, least_steps):
+                break
+            if is_same_kernel(full.program, trial.program):
+                return trial
     return None
-
-
-def _is_same_kernel(full: Trace, reduced: Trace, least_steps: int) -> bool:
-    if full.program.operations != reduced.program.operations:
-        return False
-    return all(
-        large.tiling == small.tiling
-        and len(large.grid) == len(small.grid)
-        and all(few >= min(many, least_steps) for many, few in zip(large.grid, small.grid, strict=True))
-        for large, small in zip(full.program.kernels, reduced.program.kernels, strict=True)
-    )
-
-
-def _seconds(trace: Trace, task: Task) -> float:
-    moved = sum(spec.resized(trace.sizes).nbytes for spec in (*task.inputs, *task.outputs))
-    program = trace.program
-    return program.grid_steps * _SECONDS_PER_STEP + program.flops / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND

@@ -56,8 +56,8 @@ def call_name(path: str, count: int) -> str:
 
 
 def noise(kind: str, shape: Any) -> np.ndarray:
-    """Stands in for a draw. It depends on the number of elements alone, so the order of draws does not matter."""
-    generator = np.random.default_rng([int(np.prod(shape)), len(kind)])
+    """Stands in for a draw. Each is the start of one sequence, so neither their order nor any padding matters."""
+    generator = np.random.default_rng(len(kind))
     draw = generator.random if kind == "uniform" else getattr(generator, f"standard_{kind}")
     return np.asarray(draw(tuple(shape)), np.float32)
 

@@ -32,11 +32,16 @@ def record(root: str, package: str | None, examples: str, focus: dict[str, list[
             subjects = (
                 [("", model, arguments)] if focus is None else _parts(model, arguments, focus.get(str(index), []))
             )
+            examiners = {}
+            for path, module, given in subjects:  # All before any is examined, which perturbs weights that they share.
+                with contextlib.suppress(Exception):
+                    examiners[path] = Examiner(module, given, importer.root, Path.cwd())
             for path, module, given in subjects:
                 case = Case(number=len(cases), example=index, path=path, **_classes_in(module, importer))
                 try:
                     with time_limit(_EXAMPLE_SECONDS):
-                        cases.append(Examiner(module, given, importer.root, Path.cwd()).examine(case))
+                        examiner = examiners.get(path) or Examiner(module, given, importer.root, Path.cwd())
+                        cases.append(examiner.examine(case))
                 except (Exception, TookTooLong) as error:
                     cases.append(case.model_copy(update={"error": _described(error, importer)}))
     except (Exception, SystemExit) as error:

@@ -145,10 +145,10 @@ class Examiner:
         self._call_sites: dict[str, str] = {}
         self._notes: set[str] = set()
         self._draws_in_eval = False
+        self._fresh = {key: recording.statistics(to_numpy(value)) for key, value in self._state(model).items()}
 
     def examine(self, case: Case) -> Case:
         """Raises whatever the example as given raises. Further trials that PyTorch refuses are left out."""
-        fresh = {key: recording.statistics(to_numpy(value)) for key, value in self._state(self._model).items()}
         seeded = _redraw_large_weights(self._model)
         self._prepare_weights()
         state = self._state(self._model)
@@ -158,10 +158,11 @@ class Examiner:
             trial = Trial(index=len(trials), description=description, training=training, gradients=gradients)
             with contextlib.suppress(Exception) if trials else contextlib.nullcontext():
                 trials.append(self._try(case, trial, inputs))
-        found = {"tree": self._tree, "trials": trials, "fresh_statistics": fresh, "call_sites": self._call_sites}
+        found = {"tree": self._tree, "trials": trials, "call_sites": self._call_sites}
         return case.model_copy(
             update={
                 **found,
+                "fresh_statistics": self._fresh,
                 "seeded_weights": seeded,
                 "draws_in_eval": self._draws_in_eval,
                 "notes": sorted(self._notes),

@@ -1,7 +1,9 @@
 """`with` blocks and decorators that switch PyTorch's modes."""
 
 import libcst as cst
+from libcst import matchers
 
+from maxagent.migration import observation as tag
 from maxagent.migration.rules.context import Context, code_of
 
 _NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad"})
@@ -41,12 +43,21 @@ def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
     return any(is_no_grad(context, item.item) for block in blocks for item in block.items)
 
 
+def _caches_tensors(context: Context, function: cst.CSTNode, decorator: cst.BaseExpression) -> bool:
+    """Under jit such a cache would keep a tracer from one trace for the next, and jit makes it needless."""
+    name = context.project.referent(context.file, decorator.func if isinstance(decorator, cst.Call) else decorator)
+    if name not in ("functools.lru_cache", "functools.cache"):
+        return False
+    results = (one.value for one in matchers.findall(function, matchers.Return()) if isinstance(one, cst.Return))
+    return any({tag.TENSOR, tag.TENSORS} & context.values.of(result) for result in results if result)
+
+
 def rewrite_decorators(context: Context, node: cst.FunctionDef | cst.ClassDef) -> list[cst.Decorator]:
     decorators = []
     for decorator in node.decorators:
         if is_no_grad(context, decorator.decorator):
             decorators.append(decorator.with_changes(decorator=cst.parse_expression(f"{context.support}.no_grad")))
-        elif is_dropped(context, decorator.decorator):
+        elif is_dropped(context, decorator.decorator) or _caches_tensors(context, node, decorator.decorator):
             continue
         elif name := _switch_name(context, decorator.decorator):
             stand_in = f"{context.untranslated(decorator.decorator, name)}.decorator"

@@ -1,0 +1,62 @@
+"""The rules that kernels most often break, in words that say what to change."""
+
+import re
+
+# A name, what the error looks like, and the rule.
+_RULES = (
+    (
+        "block-alignment",
+        r"divisible by 8 and 128|last two dimensions of your block|rank 1 block shapes|does not match Mosaic layout",
+        "A block's last two sizes must be multiples of 8 and 128, or span their whole axes. Give a vector two axes.",
+    ),
+    (
+        "slice-alignment",
+        r"cannot statically prove that index|must be aligned to tiling|not divisible by the tiling",
+        "A slice of the last two axes must start and end on a tile. Declare a computed start with pl.multiple_of.",
+    ),
+    (
+        "vmem",
+        r"memory space vmem|space=vmem",
+        "Blocks are held twice in VMEM, beside scratch and temporaries. Use smaller ones, or raise vmem_limit_bytes.",
+    ),
+    ("smem", r"memory space smem|space=smem|exceeds available shared memory", "Keep less in SMEM."),
+    ("hbm", r"memory space hbm|space=hbm", "The arrays and their temporaries do not fit the chip's memory."),
+    (
+        "python-control-flow",
+        r"TracerBoolConversion|TracerIntegerConversion|ConcretizationTypeError",
+        "Python cannot branch or loop on a traced value. Use pl.when, jnp.where or lax.fori_loop.",
+    ),
+    (
+        "dynamic-slice",
+        r"static start/stop/step|must be static integers|lowering[^.]*: dynamic_(update_)?slice",
+        "Slice the reference and not the value, with a static size: ref[pl.ds(start, size)].",
+    ),
+    (
+        "unsupported-operation",
+        r"Unimplemented primitive|Triton-specific|gather is supported|Shape mismatch in input, indices",
+        "Mosaic has no lowering for this operation. Write it with simpler ones, or do it outside the kernel.",
+    ),
+    (
+        "store",
+        r"Invalid (shape|dtype) for `(swap|addupdate)`",
+        "A stored value must have exactly the reference's shape and dtype. Use .astype(ref.dtype).",
+    ),
+    ("scalar-store", r"Cannot store scalars to VMEM", "Store a (1, 1) array, or put that output in SMEM."),
+    ("captured-array", r"captures constants", "Pass each array that the kernel uses as an operand."),
+    (
+        "block-spec",
+        r"Block shape for|Index map function|Pytree for `(in|out)_specs`",
+        "Give each operand one BlockSpec, with a size and a block index for each of its axes.",
+    ),
+    (
+        "layout",
+        r"unsupported shape cast|infer-vector-layout|Not implemented",
+        "Mosaic cannot lay this out in vector registers. Avoid reshaping or transposing the last two axes.",
+    ),
+)
+
+
+def rule_behind(message: str) -> dict[str, str]:
+    """`rule` and `advice` for a diagnosis, or nothing if the error is not a known one."""
+    matches = ({"rule": name, "advice": advice} for name, sign, advice in _RULES if re.search(sign, message, re.I))
+    return next(matches, {})

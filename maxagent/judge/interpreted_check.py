@@ -1,0 +1,105 @@
+"""Checking a kernel in an interpreter: at a reduced shape if that speaks for the full one, and else at the full one."""
+
+from typing import Any
+
+from maxagent.judge.answers import AnswerKey, Answers, Checked, unusable
+from maxagent.judge.result import Rejected
+from maxagent.judge.submission import Submission
+from maxagent.judge.targets.base import Assessment
+
+FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
+_ALL_VARIANTS = 4
+_RUNS_OF_THE_REFERENCE = 3  # For each variant: as it is, at a higher precision, and on nudged inputs.
+
+
+class InterpretedCheck:
+    def __init__(self, submission: Submission, key: AnswerKey, assessment: Assessment) -> None:
+        self._submission, self._key, self._assessment = submission, key, assessment
+        self._task = submission.task
+        self._checked = Checked()
+        self._unusable: Answers | None = None
+
+    def run(self, *, full_shape: bool, beats_roofline: bool) -> Checked:
+        """Raises `Rejected` unless the kernel is correct. `full_shape` asks for that check even if nothing is in doubt."""
+        report = self._at_reduced_shapes()
+        left = self._submission.attempt.seconds_left
+        if report is None or report.get("objection"):
+            problem = report["objection"] if report else None
+            if not self._at_full_shape(max(left, FULL_SHAPE_SECONDS) if full_shape else left):
+                raise self._cannot_verify(problem, full_shape)
+            return self._checked
+        # An objection must be answered at the full shape. A doubt is looked into if that is affordable.
+        objection = self._skipped_work(report["flops"])
+        doubt = "it is faster than the roofline" if beats_roofline else report.get("doubt")
+        if full_shape or objection or doubt:
+            budget = max(left, FULL_SHAPE_SECONDS) if full_shape or objection or beats_roofline else left / 4
+            if not self._at_full_shape(budget):
+                if objection:
+                    raise self._cannot_verify(objection, True)
+                self._checked.notes.append(f"The full shape is too large to check{f', though {doubt}' * bool(doubt)}.")
+        return self._checked
+
+    def _at_reduced_shapes(self) -> dict[str, Any] | None:
+        """The report of the last one that the kernel passed."""
+        passed = None
+        for number, sizes in list(enumerate(self._submission.sizes))[1:]:
+            if _ALL_VARIANTS * _RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
+                break
+            passed = self._interpret(number, self._key.at(sizes), self._submission.attempt.seconds_left) or passed
+            if passed and not passed.get("objection"):
+                break
+        return passed
+
+    def _at_full_shape(self, budget: float) -> bool:
+        attempt, own = self._submission.attempt, self._assessment.interpretation_seconds
+        per_variant = own + _RUNS_OF_THE_REFERENCE * self._task.reference_seconds({})
+        if per_variant > budget:
+            return False
+        is_costly = _ALL_VARIANTS * per_variant > attempt.seconds_left
+        if is_costly:
+            attempt.extend(3 * own)
+        answers = self._key.at({}, only_one_variant=is_costly or bool(self._checked.answers))
+        return self._interpret(0, answers, attempt.seconds_left) is not None
+
+    def _interpret(self, number: int, answers: Answers, seconds: float) -> dict[str, Any] | None:
+        if not answers.variants:
+            self._unusable = answers
+            return None
+        report, folder = self._submission.run(
+            "interpretation:interpret",
+            answers.given,
+            programs=[str(self._submission.program(one)) for one in (0, number)],
+            sizes=answers.sizes,
+            variants=answers.variants,
+            seconds=seconds,
+        )
+        if report["too_large"]:
+            return None
+        for variant in answers.variants:
+            answers.compare(folder, variant)
+        self._checked.answers.append(answers)
+        self._checked.notes += report["notes"]
+        return dict(report)
+
+    def _skipped_work(self, reduced_flops: float) -> str | None:
+        """Skipping masked blocks saves more at a larger shape, but only from three quarters to a half."""
+        reference = self._checked.answers[-1].expectation.traced_flops
+        if not (reference and reduced_flops and self._task.traced_flops):
+            return None
+        full, reduced = self._assessment.flops / self._task.traced_flops, reduced_flops / reference
+        if full < 0.9 and (reduced > 0.98 or full < 0.6 * reduced):
+            return f"it does {full:.0%} of the reference's work at the full shape and {reduced:.0%} at the reduced one"
+        return None
+
+    def _cannot_verify(self, problem: str | None, had_full_budget: bool) -> Rejected:
+        if self._unusable and not problem:
+            return unusable(self._unusable)
+        if not problem:
+            problem = "it is not the same kernel at any" if self._task.dials else "the workload has no"
+            problem += " shape that is small enough"
+        fix = "raise --timeout" if had_full_budget else "pass --full-shape"
+        return Rejected(
+            "unverified",
+            f"the full shape is too large to interpret, and {problem}; take every size from the inputs, use larger "
+            f"blocks, {fix}, or pass --skip-correctness for the speed figures alone",
+        )

@@ -1,0 +1,46 @@
+"""Which accelerators this machine has, found without starting a runtime, which would take hold of the device."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
+
+from maxagent.kernels.hardware import Chip, TpuChip
+
+_GOOGLE = "0x1ae0"
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+def is_present(chip: Chip) -> bool:
+    """Whether the chip is here, along with the JAX plugin that drives it."""
+    if isinstance(chip, TpuChip):
+        return chip.pci_device in _google_devices() and importlib.util.find_spec("libtpu") is not None
+    return any("cuda" in name for name in plugins()) and _first_nvidia_gpu() == chip.device_kind
+
+
+def plugins() -> list[str]:
+    return sorted(entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def _google_devices() -> set[str]:
+    devices = set()
+    for vendor in PCI_DEVICES.glob("*/vendor"):
+        with contextlib.suppress(OSError):
+            if vendor.read_text().strip() == _GOOGLE:
+                devices.add(vendor.with_name("device").read_text().strip())
+    return devices
+
+
+@functools.cache
+def _first_nvidia_gpu() -> str | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    try:
+        command = [program, "--query-gpu=name", "--format=csv,noheader"]
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return listing.partition("\n")[0].strip()

@@ -1,0 +1,1 @@
+"""How long a program takes: measured on a device, or estimated from what libtpu compiled."""

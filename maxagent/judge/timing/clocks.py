@@ -1,0 +1,53 @@
+"""Clocks for device work. Each takes calls to make in turn, and gives the mean seconds of one."""
+
+import re
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+Call = Callable[[], Any]
+Clock = Callable[[Sequence[Call]], float]
+
+# The lines of a profile on which a TPU's and a GPU's operations appear.
+_OPERATIONS = re.compile(r"XLA Ops$|Stream #")
+
+
+def on_host(calls: Sequence[Call]) -> float:
+    start = time.perf_counter()
+    for call in calls:
+        jax.block_until_ready(call())
+    return (time.perf_counter() - start) / len(calls)
+
+
+def on_device(calls: Sequence[Call]) -> float:
+    """By the device's own timestamps, which leave out dispatch."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            on_host(calls)
+        profiles = (jax.profiler.ProfileData.from_file(str(file)) for file in Path(folder).rglob("*.xplane.pb"))
+        return sum(map(busy_seconds, profiles)) / len(calls)
+
+
+def busy_seconds(profile: Any) -> float:
+    """For how long any operation ran on a device. Operations nest and overlap, and such time counts once."""
+    planes = (plane for plane in profile.planes if plane.name.startswith("/device:"))
+    lines = (line for plane in planes for line in plane.lines if _OPERATIONS.match(line.name))
+    spans = sorted((event.start_ns, event.start_ns + event.duration_ns) for line in lines for event in line.events)
+    busy, reached = 0.0, 0.0
+    for start, end in spans:
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy / 1e9
+
+
+def best_clock(call: Call) -> tuple[Clock, str | None]:
+    """The device's clock if it sees `call`, and else the host's, with a note that says so."""
+    if jax.default_backend() == "cpu":
+        return on_host, None
+    if on_device([call]) > 0:
+        return on_device, None
+    return on_host, "The profiler saw no device activity, so the times are the host's and include dispatch."

@@ -1,0 +1,134 @@
+"""The time of the operations that XLA compiles itself, at the same pace as a kernel's."""
+
+import base64
+import collections
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from maxagent.judge.timing.hlo import Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.timing.tpu_pace import DMA_LATENCY_SECONDS, ISSUE_RATE, Pace
+from maxagent.judge.timing.tpu_schedule import Dumps, Schedule
+
+_FREE = frozenset(
+    "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
+)
+_SELECTIONS = ("slice", "dynamic-slice", "gather")
+_COLLECTIVES = ("all-", "reduce-scatter", "collective-", "ragged-all-to-all")
+
+
+class XlaModel:
+    """Operations run one after another, and each takes the longest of its traffic, its products and its schedule."""
+
+    def __init__(self, module: str, dumps: Dumps, pace: Pace, cores: int, skipped: Sequence[str]) -> None:
+        """Instructions whose names start with one of `skipped` are kernels, which are estimated elsewhere."""
+        self._computations, entry = parse_module(module)
+        self._dumps, self._pace, self._cores, self._skipped = dumps, pace, cores, tuple(skipped)
+        self._parts: dict[str, float] = collections.defaultdict(float, memory=0.0)
+        self.blind_spots: set[str] = set()
+        self._add(entry, 1)
+        self.seconds = sum(self._parts.values())
+        self.bound = max(self._parts, key=lambda part: self._parts[part])
+
+    def _add(self, name: str, repeats: int) -> None:
+        computation = self._computations.get(name, {})
+        for one in computation.values():
+            # Asynchronous copies are prefetches, which XLA schedules beneath other work.
+            if one.opcode in _FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
+                continue
+            if one.opcode == "while":
+                self._add(one.called("body")[0], repeats * self._trips(one))
+            elif one.opcode in ("conditional", "call"):
+                roles = ("branch_computations", "true_computation", "false_computation", "to_apply")
+                for callee in (callee for role in roles for callee in one.called(role)):
+                    self._add(callee, repeats)
+            elif (
+                one.opcode != "custom-call"
+                or "tpu_custom_call" in one.attributes
+                or self._dumps.of_instruction(one.name)
+            ):
+                if one.opcode.startswith(_COLLECTIVES):
+                    self.blind_spots.add("transfers between chips are not counted")
+                times = self._times(one, computation)
+                part = max(times, key=lambda part: times[part])
+                self._parts[part] += repeats * (times[part] + DMA_LATENCY_SECONDS)
+
+    def _trips(self, loop: Instruction) -> int:
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(known[1])
+        test = self._computations[loop.called("condition")[0]]
+        *_, root = test.values()
+        limit = test[root.operands[-1]] if root.opcode == "compare" and "direction=LT" in root.attributes else None
+        if limit and limit.opcode == "constant" and limit.arguments.isdigit():
+            return int(limit.arguments)  # A scan counts up from zero.
+        self.blind_spots.add("a loop whose length depends on data is counted once")
+        return 1
+
+    def _times(self, one: Instruction, computation: Computation) -> dict[str, float]:
+        pace = self._pace
+        products = self._flops(one, computation) / pace.peak_flops_per_second
+        schedule = self._dumps.of_instruction(one.name)
+        bundles = _bundles(schedule, _grid(one)) if schedule else 0.0
+        return {
+            "compute": max(products / ISSUE_RATE, bundles * pace.seconds_per_bundle / self._cores),
+            "memory": self._traffic(one, computation) / pace.bytes_per_second,
+        }
+
+    def _fused(self, one: Instruction) -> Computation:
+        return self._computations[one.called("calls")[0]] if one.opcode == "fusion" else {}
+
+    def _flops(self, one: Instruction, computation: Computation) -> int:
+        if one.opcode == "convolution":
+            return convolution_flops(one, computation)
+        fused = self._fused(one)
+        return sum(self._flops(inner, fused) for inner in fused.values())
+
+    def _traffic(self, one: Instruction, computation: Computation) -> int:
+        operands = [computation[name] for name in one.operands]
+        read = sum(min(array.memory_bytes(), self._needed(one, place, array)) for place, array in enumerate(operands))
+        holder = self._fused(one) or {**computation, "": one}
+        *_, root = holder.values()
+        if root.opcode == "dynamic-update-slice":  # In place.
+            return read + min(one.memory_bytes(), holder[root.operands[1]].memory_bytes(wherever=True))
+        return read + one.memory_bytes()
+
+    def _needed(self, user: Instruction, place: int, array: Instruction) -> int:
+        """How much of one of its operands an instruction reads."""
+        if place == 0 and user.opcode in _SELECTIONS:
+            return user.memory_bytes(wherever=True)
+        if place == 0 and user.opcode == "dynamic-update-slice":
+            return 0
+        fused = self._fused(user)
+        if not fused:
+            return array.memory_bytes(wherever=True)
+        parameter = next(one for one in fused.values() if one.opcode == "parameter" and one.arguments == str(place))
+        uses = (
+            (one, index) for one in fused.values() for index, name in enumerate(one.operands) if name == parameter.name
+        )
+        return sum(self._needed(one, index, parameter) for one, index in uses)
+
+
+def _grid(one: Instruction) -> list[int]:
+    """The bounds of the loop in which XLA walks an operation's windows. Its own Mosaic kernels have theirs inside."""
+    bounds = re.search(r'"iteration_bounds":\[([^\]]*)\]', one.attributes)
+    if not bounds and (body := re.search(r'"body":"([^"]*)"', one.attributes)):
+        text = base64.b64decode(body[1]).decode(errors="replace")
+        bounds = re.search(r"iteration_bounds = array<i64: ([^>]*)>", text)
+    return [int(bound) for bound in re.findall(r"\d+", bounds[1])] if bounds else []
+
+
+def _bundles(schedule: Schedule, grid: list[int]) -> float:
+    """No jaxpr says how often these branches are taken. One that skips a minor part starts or ends a reduction."""
+    turns = next((bound for bound in reversed(grid) if bound > 1), 1)
+    runs, is_looped = [1.0], [False]
+    for span in schedule.spans[1:]:
+        outer = schedule.spans[span.parent]
+        if span.is_loop:
+            factor = 1.0 if is_looped[span.parent] else math.prod(grid)
+        else:
+            factor = 1.0 if 2 * (span.end - span.start) > outer.end - outer.start else 1 / turns
+        runs.append(runs[span.parent] * factor)
+        is_looped.append(is_looped[span.parent] or span.is_loop)
+    return float(np.dot(schedule.own_bundles(), runs))

@@ -1,0 +1,56 @@
+"""Turning what goes wrong in a child into a verdict that names the line and the rule."""
+
+import contextlib
+import functools
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from maxagent.judge.advice import rule_behind
+from maxagent.judge.result import Rejected, Verdict
+from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
+
+_LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
+_PLACE_AND_FOLDER = re.compile(r'[^\s"(]*[@/](?=kernel\.py)')
+
+
+def reports_rejection(entry: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """For a child's entry point: hand a `Rejected` to the parent as data."""
+
+    @functools.wraps(entry)
+    def wrapped(**arguments: Any) -> dict[str, Any]:
+        try:
+            return entry(**arguments)
+        except Rejected as rejection:
+            return {"rejected": rejection.verdict, "reason": rejection.reason, "diagnosis": rejection.diagnosis}
+
+    return wrapped
+
+
+def lines_in(text: str) -> list[int]:
+    return [int(line) for line in _LINE.findall(text)]
+
+
+@contextlib.contextmanager
+def stage(name: str, on_error: Verdict, line: int = 0) -> Iterator[None]:
+    """`line` is blamed if the error names none."""
+    announce(name)
+    try:
+        yield
+    except Rejected:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise rejection_for(error, name, on_error, line) from error
+
+
+def rejection_for(error: Exception, stage_name: str, verdict: Verdict, line: int = 0) -> Rejected:
+    # The innermost frame is exact. Failing that, Mosaic's message has a location, or JAX's cause has the equation's.
+    own = lines_in("".join(traceback.format_tb(error.__traceback__)))
+    found = own[-1:] or lines_in(str(error))[:1] or lines_in("".join(traceback.format_exception(error)))[-1:] or [line]
+    text = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=600))
+    facts = {"stage": stage_name, "line": found[0] or None, **rule_behind(f"{type(error).__name__}: {error}")}
+    return Rejected(verdict, f"{stage_name} failed: {text}{f' (kernel.py, line {found[0]})' * bool(found[0])}", **facts)

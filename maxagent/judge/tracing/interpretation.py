@@ -1,0 +1,122 @@
+"""The child that runs a traced program in Pallas's TPU or GPU interpreter."""
+
+import contextlib
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.pallas import tpu as pltpu
+
+from maxagent.judge.arrays import read_arrays, write_arrays
+from maxagent.judge.result import Rejected
+from maxagent.judge.task import Platform, Task
+from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, sameness
+from maxagent.judge.tracing.admission import load
+from maxagent.judge.tracing.errors import lines_in, rejection_for, reports_rejection
+from maxagent.judge.tracing.reduction import interpretation_seconds
+from maxagent.judge.tracing.summary import Program
+from maxagent.kernels.hardware import TpuChip
+from maxagent.sandbox.child import announce, is_out_of_memory
+
+_MOST_COPIES_FOR_RACES = 5000  # The detector compares every access to a buffer with every earlier one.
+_FAULT = re.compile(r"(Out-of-bounds|Revisited block|Read of uninitialized)[^\n]*", re.IGNORECASE)
+
+
+@reports_rejection
+def interpret(
+    programs: list[str],
+    task: dict[str, Any],
+    platform: dict[str, Any],
+    sizes: dict[str, int],
+    given: str,
+    variants: list[str],
+    seconds: float,
+) -> dict[str, Any]:
+    """Write the outputs for each variant, unless that would take more than about `seconds`.
+
+    `programs` are the files for the full shape and for `sizes`. The result says how far the one speaks for the other.
+    """
+    known, target = Task(**task), Platform(**platform)
+    signature = known.at(sizes)
+    inputs = {variant: read_arrays(Path(given), variant, signature.inputs) for variant in variants}
+    with jaxprs.as_chip(target):
+        program = load(programs[1], known, signature, target, _steering(inputs[variants[0]], known))
+        if len(variants) * interpretation_seconds(program, signature) > seconds:
+            return {"too_large": True}
+        report: dict[str, Any] = {"too_large": False, "flops": program.flops, "notes": []}
+        if sizes:
+            report |= _doubts(load(programs[0], known, known.full, target, known.known_inputs()), program)
+        mode = _mode(program, target, report["notes"])
+        _run(program, target, mode, inputs)
+    return report
+
+
+def _steering(inputs: list[Any], task: Task) -> list[Any]:
+    """The same inputs that are known at the full shape, so that the two walks can be compared."""
+    return [array if index in task.drawn_inputs else None for index, array in enumerate(inputs)]
+
+
+def _doubts(full: Program, reduced: Program) -> dict[str, str]:
+    if not sameness.has_enough_steps(full, reduced, 2) or not sameness.is_same_kernel(full, reduced):
+        return {"objection": "at the full shape the kernel takes paths that it does not take at the reduced one"}
+    for key, whole in (("objection", False), ("doubt", True)):
+        if pair := sameness.unexplained_constant(full, reduced, whole=whole):
+            return {key: "a constant is {:g} at the full shape and {:g} at the reduced one".format(*pair)}
+    return {}
+
+
+def _mode(program: Program, platform: Platform, notes: list[str]) -> Any:
+    if not isinstance(platform.chip, TpuChip):
+        return jax_internals.gpu_interpreter(detect_races=True)
+    cores = platform.chip.cores if any(call.has_parallel_axis for call in program.kernels) else 1
+    can_race = cores > 1 or "dma_start" in program.operations()
+    if can_race and program.total("copies") + program.grid_steps > _MOST_COPIES_FOR_RACES:
+        notes.append("The kernel makes too many copies to look for races among them.")
+        can_race = False
+    # The seed shuffles parallel axes, as a chip with two cores may. Copies that share a clock can hide a race.
+    return pltpu.InterpretParams(
+        detect_races=can_race,
+        num_cores_or_threads=cores,
+        random_seed=1 if cores > 1 else None,
+        vector_clock_size=64 if can_race else None,
+    )
+
+
+def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list[Any]]) -> None:
+    announce("interpretation")
+    traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
+    printed = io.StringIO()  # The interpreters print races, and go on.
+    try:
+        function = jax.jit(rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=mode)))
+        for variant, arrays in inputs.items():
+            with contextlib.redirect_stdout(printed):
+                write_arrays(Path(), variant, function(*arrays))
+                jax.effects_barrier()
+            _refuse_hazards(printed.getvalue())
+    except Rejected:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if fault := _FAULT.search(str(error)):
+            line = next(iter(lines_in(fault[0])), None)
+            raise Rejected("wrong", f"the interpreter stopped it: {fault[0][:400]}", rule="bounds", line=line) from None
+        # It compiled, so the shortcoming is the interpreter's.
+        raise rejection_for(error, "interpretation", "unverified") from None
+
+
+def _refuse_hazards(printed: str) -> None:
+    if "RACE DETECTED" in printed:
+        lines = sorted(set(lines_in(printed.split("RACE DETECTED")[1])))
+        where = f" (kernel.py, line{'s' * (len(lines) > 1)} {' and '.join(map(str, lines))})" if lines else ""
+        raise Rejected(
+            "wrong",
+            f"a race: one buffer is written while it is read or written elsewhere{where}",
+            rule="race",
+            line=lines[-1] if lines else None,
+            advice="Wait for a copy before using either of its ends, and mark an axis parallel only if it is.",
+        )
+    if "non-zero count" in printed:
+        raise Rejected("wrong", "the kernel ends with a semaphore that nothing waited for", rule="race")

@@ -1,0 +1,95 @@
+"""The children that run traced programs on the device that is present, which for the `cpu` target is the CPU."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxagent.judge.arrays import read_arrays, write_arrays
+from maxagent.judge.result import Rejected
+from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment
+from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing import clocks
+from maxagent.judge.timing.duel import duel
+from maxagent.judge.tracing import admission, jaxprs, rewrites
+from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.summary import Program
+
+# Inputs rotate through copies that add up to this, so that a kernel does not find them in a cache.
+_ROTATED_BYTES, _MOST_COPIES = 2**27, 16
+_PALLAS_PLATFORMS = ("tpu", "cuda", "rocm")
+
+
+def measure_ceilings(dtype: str) -> dict[str, float]:
+    """Of a device that is in no table: a large matmul and a large copy."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    square, multiply = jax.random.normal(jax.random.key(0), (side, side), jnp.float32), jax.jit(lambda x: x @ x)
+    squares = [square.astype(one) for one in {"float32", dtype if "float" in dtype else "float32"}]
+    product = min(clocks.on_host([functools.partial(multiply, one)]) for one in squares for _ in range(5))
+    # In place, so that the time is the memory's and not that of faulting in fresh pages.
+    increment, stream = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.ones(16 * side**2 if side < 8192 else 2**28)]
+
+    def copy() -> jax.Array:
+        stream[0] = increment(stream[0])
+        return stream[0]
+
+    passing = min(clocks.on_host([copy]) for _ in range(5))
+    return {"flops_per_second": 2 * side**3 / product, "bytes_per_second": 2 * stream[0].nbytes / passing}
+
+
+@reports_rejection
+def measure(
+    program: str, task: dict[str, Any], platform: dict[str, Any], given: str, variants: list[str], timed: bool
+) -> dict[str, Any]:
+    """Run every variant, then time the same executable on the first, in turns with the reference."""
+    known, target = Task(**task), Platform(**platform)
+    with jaxprs.as_chip(target):
+        loaded = admission.load(program, known, known.full, target, known.known_inputs())
+        if any(name.startswith("debug_") for name in loaded.operations()):
+            raise Rejected("invalid", "a kernel that prints cannot be timed; remove its debug_print")
+        with stage("compile", "invalid", admission.first_kernel_line(loaded)):
+            candidate = _compile(loaded, known, target)
+        result = Assessment(flops=loaded.flops, kernel_shares=loaded.kernel_shares(known.traced_flops))
+        # Before the reference has run here, so that no buffer can still hold its answer.
+        with stage("run", "crashed"):
+            for variant in variants:
+                inputs = jax.device_put(read_arrays(Path(given), variant, known.full.inputs))
+                _poison_free_memory(known)
+                write_arrays(Path(), variant, candidate(*inputs))
+        if timed:
+            with stage("compiling the reference", "unverified"):
+                reference = admission.load(str(known.folder / "0.json"), known, known.full, target, ())
+                baseline = _compile(reference, known, target)
+            with stage("timing", "crashed"):
+                result = _timed(result, candidate, baseline, read_arrays(Path(given), variants[0], known.full.inputs))
+    return result.model_dump(mode="json")
+
+
+def _compile(program: Program, task: Task, platform: Platform) -> Callable[..., Any]:
+    interpret = platform.name not in _PALLAS_PLATFORMS  # Elsewhere, this lowers a kernel to plain XLA.
+    function = rewrites.with_kernels(
+        rewrites.as_on_chip(program.traced, None) if interpret else program.traced,
+        lambda kernel: rewrites.with_params(kernel, interpret=interpret, cost_estimate=None),
+    )
+    return jax.jit(function).lower(*jaxprs.abstract(task.full.inputs)).compile()
+
+
+def _poison_free_memory(task: Task) -> None:
+    """The allocator is likely to hand these buffers out next, so an element that is not written shows."""
+    specs = [spec for spec in task.full.outputs if spec.is_float]
+    jax.block_until_ready([jnp.full(spec.shape, jnp.nan, spec.numpy_dtype) for spec in specs])
+
+
+def _timed(
+    result: Assessment, candidate: Callable[..., Any], baseline: Callable[..., Any], inputs: list[Any]
+) -> Assessment:
+    count = min(max(_ROTATED_BYTES // max(sum(array.nbytes for array in inputs), 1), 1), _MOST_COPIES)
+    rotation = itertools.cycle([[jnp.array(array) for array in inputs] for _ in range(count)])
+    clock, note = clocks.best_clock(lambda: baseline(*next(rotation)))
+    outcome = duel(lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock)
+    write_arrays(Path(), TIMED_OUTPUTS, candidate(*next(rotation)))
+    return result.model_copy(update={**vars(outcome), "notes": [note] if note else []})

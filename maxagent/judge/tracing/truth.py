@@ -1,0 +1,176 @@
+"""The child that runs the reference to learn the right outputs, and tests the task before the task tests anyone."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from maxagent.judge.arrays import ArraySpec, write_arrays
+from maxagent.judge.compare import agrees, tolerance_from
+from maxagent.judge.task import Expectation, ExpectedOutput, Platform, Signature, Task
+from maxagent.judge.tracing import jaxprs, rewrites
+from maxagent.judge.tracing.inputs import VARIANTS, WorkloadFile, variable_inputs, varied
+from maxagent.judge.tracing.summary import summarise
+
+# Past this typical error the reference itself is mostly rounding noise, and agreeing with it proves nothing.
+_LOOSEST_TOLERANCE = 0.5
+_FEW_ELEMENTS = 64
+# Outputs this much smaller than the inputs are averages, which may come out alike whatever is drawn.
+_AVERAGING = 100
+
+Arrays = list[np.ndarray]
+
+
+def expect(
+    origin: dict[str, Any], task: dict[str, Any], platform: dict[str, Any], sizes: dict[str, int], only_one: bool
+) -> dict[str, Any]:
+    """Write each variant's inputs into `given/` and its outputs beside that, and return the `Expectation`.
+
+    With `only_one`, it stops at the first variant that is of use.
+    """
+    file, known = WorkloadFile(**origin), Task(**task)
+    variants: dict[str, list[ExpectedOutput]] = {}
+    flaws = {}
+    Path("given").mkdir()
+    with file.at(sizes):
+        oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"])
+        for variant in VARIANTS if oracle.variable else VARIANTS[:1]:
+            if (variants and only_one) or (not variants and variant not in VARIANTS[:2]):
+                break  # The other variants only look for gross faults, and prove little alone.
+            try:
+                variants[variant] = oracle.write(variant)
+            except _Flaw as flaw:
+                flaws[variant] = str(flaw)
+        if not variants:  # A kernel can still be timed on them.
+            write_arrays(Path("given"), "drawn", oracle.inputs("drawn", []))
+    return Expectation(variants=variants, flaw=flaws.get("drawn"), traced_flops=oracle.flops).model_dump(mode="json")
+
+
+class _Flaw(Exception):
+    """Why these inputs cannot tell right from wrong."""
+
+
+class _Oracle:
+    def __init__(self, file: WorkloadFile, signature: Signature, platform: Platform, secret: int) -> None:
+        self._file, self._signature, self._secret = file, signature, secret
+        traced = file.trace(signature)
+        if jaxprs.output_specs(traced) != signature.outputs:
+            raise ValueError("the reference's outputs do not follow the reduced sizes")
+        self.flops = summarise(traced).flops
+        self._as_on_chip = jax.jit(jaxpr_as_fun(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
+        self._function = jax.jit(jaxprs.over_arrays(file.module.workload, signature.static_inputs))
+        self._draws = {0: self._draw(0)}
+        self.variable = variable_inputs(self._draws[0])
+
+    def _draw(self, number: int) -> Arrays:
+        specs = self._signature.inputs
+        drawn = zip(self._file.draw(range(len(specs)), number), specs, strict=True)
+        arrays = [np.asarray(array[tuple(map(slice, spec.shape))], order="C") for array, spec in drawn]
+        if [ArraySpec.of(array) for array in arrays] != specs:
+            raise ValueError("create_inputs() does not follow the reduced sizes")
+        return arrays
+
+    def write(self, variant: str) -> list[ExpectedOutput]:
+        changed, inputs, outputs = self._finite_run(variant)
+        truths = self._precisely(inputs)
+        if not _all_finite(truths):
+            raise _Flaw("the reference's output is not finite")
+        # A few elements say little about the size of the rounding error, so a tiny output is sampled more often.
+        nudges = 8 if any(truth.size < _FEW_ELEMENTS for truth in truths) else 1
+        # An honest kernel may round its inputs once more, as when it scales the queries and not the scores.
+        nudged = [self._precisely(inputs, nudge) for nudge in range(1, nudges + 1)]
+        expected = []
+        for truth, spec, *honest in zip(truths, self._signature.outputs, outputs, *nudged, strict=True):
+            tolerance = tolerance_from(honest, truth, self._epsilon([spec]))
+            if tolerance.typical > _LOOSEST_TOLERANCE:
+                raise _Flaw("the reference's output is mostly rounding error")
+            tolerance = tolerance.for_gross_faults() if variant == "scaled" else tolerance
+            expected.append(ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance))
+        del outputs, nudged, honest
+        self._refuse_guessable(variant, changed, inputs, truths, expected)
+        write_arrays(Path("given"), variant, inputs)
+        write_arrays(Path(), variant, truths)
+        return expected
+
+    def inputs(self, variant: str, changed: list[int], number: int = 0) -> Arrays:
+        if number not in self._draws:
+            self._draws[number] = self._draw(number)
+        arrays = enumerate(self._draws[number])
+        return [varied(one, variant, self._secret + index) if index in changed else one for index, one in arrays]
+
+    def _finite_run(self, variant: str) -> tuple[list[int], Arrays, Arrays]:
+        """Vary as many inputs as leave the reference finite: a variance, say, must keep its sign."""
+
+        def run(changed: list[int]) -> tuple[list[int], Arrays, Arrays] | None:
+            inputs = self.inputs(variant, changed)
+            outputs = [np.asarray(output) for output in self._as_on_chip(*inputs)]
+            return (changed, inputs, outputs) if _all_finite(outputs) else None
+
+        if best := run([] if variant == "drawn" else self.variable):
+            return best
+        for index in self.variable if variant != "drawn" and len(self.variable) > 1 else ():
+            best = run([*(best[0] if best else ()), index]) or best
+        if best is None:
+            raise _Flaw("the reference's output is not finite")
+        return best
+
+    def _epsilon(self, outputs: list[ArraySpec]) -> float:
+        floats = [spec.numpy_dtype for spec in (*self._signature.inputs, *outputs) if spec.is_float]
+        # Inputs of 8 bits are exact as they stand, and are widened before anything is done with them.
+        return max((float(jnp.finfo(one).eps) for one in floats if one.itemsize > 1), default=0.0)
+
+    def _precisely(self, inputs: Arrays, nudge: int = 0) -> Arrays:
+        """The reference at a higher precision. With a `nudge`, each input first moves by up to half a rounding."""
+        epsilon, generator = self._epsilon([]), np.random.default_rng(nudge)
+        needs_64_bits = self._epsilon(self._signature.outputs) <= float(jnp.finfo(jnp.float32).eps)
+
+        def widened(array: Any) -> np.ndarray:
+            if not ArraySpec.of(array).is_float:
+                return np.asarray(array)
+            if np.iscomplexobj(array):
+                return np.asarray(array, np.complex128 if needs_64_bits else np.complex64)
+            return np.asarray(array, np.float64 if needs_64_bits else np.float32)
+
+        def moved(index: int, array: np.ndarray) -> np.ndarray:
+            if not nudge or index not in self.variable:
+                return array
+            return array * (1 + (generator.random(array.shape, np.float32) - 0.5).astype(array.dtype) * (epsilon / 2))
+
+        try:
+            with jax.enable_x64(needs_64_bits):
+                return [
+                    widened(one) for one in self._function(*(moved(*pair) for pair in enumerate(map(widened, inputs))))
+                ]
+        except TypeError:  # The reference names its dtypes, so its own result is the best there is.
+            return [widened(output) for output in self._function(*inputs)]
+
+    def _refuse_guessable(
+        self, variant: str, changed: list[int], inputs: Arrays, truths: Arrays, expected: list[ExpectedOutput]
+    ) -> None:
+        def passes(guesses: list[Arrays]) -> bool:
+            return all(
+                any(guess.shape == truth.shape and agrees(guess, truth, output.tolerance) for guess in options)
+                for options, truth, output in zip(guesses, truths, expected, strict=True)
+            )
+
+        constants = [
+            [np.full(truth.shape, value, truth.dtype) for value in (0, truth.mean() if truth.size > 1 else 0)]
+            for truth in truths
+        ]
+        if passes(constants):
+            raise _Flaw("the reference's output is constant, so a kernel that computes nothing would pass")
+        if passes([[*options, *inputs] for options in constants]):
+            raise _Flaw("the reference returns its input, so a kernel that computes nothing would pass")
+        if _AVERAGING * sum(truth.size for truth in truths) < sum(math.prod(array.shape) for array in inputs):
+            others = self.inputs(variant, changed, 1)
+            is_other = not all(map(np.array_equal, inputs, others))
+            if is_other and passes([[guess] for guess in self._precisely(others)]):
+                raise _Flaw("the reference gives the same output for other inputs, within its own rounding error")
+
+
+def _all_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
