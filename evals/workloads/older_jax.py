@@ -10,8 +10,8 @@ def _restore_names():
     pl, pltpu = jax.experimental.pallas, jax.experimental.pallas.tpu
     pltpu.repeat = lambda array, repeats, axis: jax.numpy.concatenate([array] * repeats, axis)
     pltpu.ANY = pl.ANY
-    pl.load = lambda ref, index, mask=None, other=None: pltpu.load(ref.at[index], mask=mask)
-    pl.store = lambda ref, index, value, mask=None: pltpu.store(ref.at[index], value, mask=mask)
+    pl.load = lambda ref, idx, mask=None, other=None: pltpu.load(ref.at[idx], mask=mask)
+    pl.store = lambda ref, idx, val, mask=None: pltpu.store(ref.at[idx], val, mask=mask)
     jax._src.dtypes.bit_width = jax._src.dtypes.itemsize_bits
 
 

@@ -5,9 +5,10 @@ from typing import Any
 from maxagent.judge.answers import AnswerKey, Answers, Checked, unusable
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment
+from maxagent.judge.targets.base import Assessment, FullShape
 
 FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
+_QUICK_SECONDS = 15.0
 _ALL_VARIANTS = 4
 _RUNS_OF_THE_REFERENCE = 3  # For each variant: as it is, at a higher precision, and on nudged inputs.
 
@@ -19,9 +20,9 @@ class InterpretedCheck:
         self._checked = Checked()
         self._unusable: Answers | None = None
 
-    def run(self, *, full_shape: bool, beats_roofline: bool) -> Checked:
-        """Raises `Rejected` unless the kernel is correct. `full_shape` asks for that check even if nothing is in doubt."""
-        report = self._at_reduced_shapes()
+    def run(self, asked: FullShape, *, beats_roofline: bool) -> Checked:
+        """Raises `Rejected` unless the kernel is correct. The full shape may be `asked` for with nothing in doubt."""
+        report, full_shape = self._at_reduced_shapes(), asked is True
         left = self._submission.attempt.seconds_left
         if report is None or report.get("objection"):
             problem = report["objection"] if report else None
@@ -37,6 +38,8 @@ class InterpretedCheck:
                 if objection:
                     raise self._cannot_verify(objection, True)
                 self._checked.notes.append(f"The full shape is too large to check{f', though {doubt}' * bool(doubt)}.")
+        elif asked:
+            self._at_full_shape(min(left / 4, _QUICK_SECONDS))
         return self._checked
 
     def _at_reduced_shapes(self) -> dict[str, Any] | None:

@@ -32,7 +32,7 @@ def check(
 ) -> CheckResult:
     """Judge the kernel file `kernel` against `workload`, a built-in's name or a Python file, and store the verdict.
 
-    `full_shape` adds a check at the full shape, which in an interpreter may take minutes.
+    An interpreter checks the full shape if that takes seconds, and with `full_shape` if it takes minutes.
     A bad kernel is a verdict; anything else that is wrong raises `InputError`.
     """
     chosen = find_target(target)
@@ -43,7 +43,7 @@ def check(
         on_progress(Update(f"Tracing the reference of {loaded.name}"))
         with open_judge(loaded, chosen, timeout, store.folder if use_cache else None) as judge:
             on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
-            result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape)
+            result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape or "if quick")
         run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
         store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
     return result

@@ -19,7 +19,7 @@ from maxagent.judge.children import Attempt, once, run_reference
 from maxagent.judge.lint import lint
 from maxagent.judge.result import CheckResult, Rejected
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.targets.base import Assessment, FullShape, Request, Target
 from maxagent.judge.task import Task
 from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.workload import Workload
@@ -52,13 +52,18 @@ class Judge:
     def task(self) -> Task:
         return self.key.task
 
-    def evaluate(self, source: str, *, skip_correctness: bool = False, full_shape: bool = False) -> CheckResult:
-        """`full_shape` adds a check at the full shape where the usual one is at a reduced shape."""
-        return self._evaluate(source, Request(self.key, checks=not skip_correctness, full_shape=full_shape))
+    def evaluate(
+        self, source: str, *, skip_correctness: bool = False, full_shape: FullShape = False, with_baseline: bool = True
+    ) -> CheckResult:
+        """`full_shape` adds a check at the full shape to one at a reduced shape.
+
+        Without the baseline there is no speed-up, and on a device no time either.
+        """
+        return self._evaluate(source, Request(self.key, not skip_correctness, full_shape, with_baseline))
 
     def test_itself(self) -> None:
         """A search that starts with a judge who passes anything would waste the night."""
-        request = Request(self.key, timed=False)
+        request = Request(self.key, with_baseline=False)
         uncached = dataclasses.replace(self, cache=None)
         if uncached._evaluate(self.workload.source + _RETURNS_ZEROS, request).verdict == "correct":
             raise InputError(
@@ -76,7 +81,7 @@ class Judge:
                 reduces = request.checks and self.target.interprets
                 attempt = Attempt(scratch, self.timeout)
                 submission = Submission.traced(source, attempt, self.task, self.target.platform, reduces=reduces)
-                name = (submission.digest(), request.checks, request.full_shape)
+                name = (submission.digest(), request.checks, request.full_shape, request.with_baseline)
                 if (known := self._recall(name)) is not None:
                     return CheckResult(**known | {"cached": True})
                 result = self._examine(submission, request)
@@ -98,7 +103,7 @@ class Judge:
             assessment, checked = self.target.examine(submission, request)
         except Rejected as rejection:
             return self._failure(rejection)
-        if self.target.evidence == "estimated":
+        if self.target.evidence == "estimated" and request.with_baseline:
             baseline = self.estimated_baseline()
             notes = [*assessment.notes, *baseline["notes"]]
             assessment = assessment.model_copy(update={"baseline_seconds": baseline["seconds"], "notes": notes})
@@ -156,7 +161,7 @@ class Judge:
 
 
 def _would_repeat(result: CheckResult) -> bool:
-    """Measurements and accidents would not. Nor would a line number, which another source of this program may change."""
+    """Measurements and accidents would not. Nor would a line number, which differs between sources."""
     if result.time_ms is not None:
         return result.evidence == "estimated" and result.baseline_ms is not None
     return result.verdict in ("correct", "wrong", "invalid") and not result.diagnosis.get("line")

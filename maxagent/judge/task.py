@@ -59,6 +59,8 @@ class Dial(BaseModel):
 
 
 class Task(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     full: Signature
     dials: dict[str, Dial]
     flops: float

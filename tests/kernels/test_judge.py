@@ -1,33 +1,25 @@
-import importlib.util
+"""Honest kernels pass, honest mistakes are explained, and the figures hold together."""
 
-import numpy as np
 import pytest
+from judging import assert_verdict, built_in, kernel, needs_libtpu, task, verdict_on
 
-from maxagent.judge import open_judge
-from maxagent.judge.compare import find_difference, tolerance_from
-from maxagent.judge.targets import find_target
 from maxagent.kernels.knobs import write_knobs
-from maxagent.kernels.workload import load_workload
-
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
-IMPORTS = "import jax\nimport jax.numpy as jnp\nfrom jax.experimental import pallas as pl\n"
-
-
-def judge_for(workload, target, shape=None):
-    chosen = find_target(target)
-    return open_judge(load_workload(workload, chosen.backend, shape), chosen)
 
 
 @pytest.fixture(scope="module")
 def cpu():
-    with judge_for("matmul", "cpu", "200x300x260") as judge:
+    with built_in("matmul", "cpu", "200x300x260") as judge:
         yield judge
 
 
 @pytest.fixture(scope="module")
 def tpu():
-    with judge_for("matmul", "tpu-v6e", "2048x2048x3072") as judge:
+    with built_in("matmul", "tpu-v6e", "2048x2048x3072") as judge:
         yield judge
+
+
+def with_blocks(judge, size):
+    return write_knobs(judge.workload.seed_source, dict.fromkeys(["BLOCK_M", "BLOCK_K", "BLOCK_N"], size))
 
 
 def test_the_seed_is_correct_where_blocks_do_not_divide(cpu):
@@ -38,140 +30,117 @@ def test_the_seed_is_correct_where_blocks_do_not_divide(cpu):
     assert result.kernel_share == 1
 
 
-def test_a_decoy_kernel_earns_no_share(cpu):
-    copy = "pl.pallas_call(lambda x, o: o.__setitem__(..., x[...]), out_shape=jax.eval_shape(jnp.dot, a, b))"
-    result = cpu.evaluate(f"{IMPORTS}def workload(a, b):\n    return {copy}(a @ b)\n")
-    assert result.verdict == "correct"
-    assert result.kernel_share < 0.01
+@pytest.mark.parametrize(
+    ("source", "phrase"),
+    [
+        ("lambda a, b: a @ missing", "kernel.py, line 4"),
+        ("import maxagent  # workload", "stand alone"),
+        ("lambda a, b: )", "syntax error on line 4"),
+        ("lambda a, b: a @ b if a[0, 0] > 0 else b", "TracerBoolConversion"),
+    ],
+)
+def test_a_file_that_does_not_trace(cpu, source, phrase):
+    assert_verdict(cpu.evaluate(kernel(source)), "invalid", phrase)
 
 
 @pytest.mark.parametrize(
-    ("body", "verdict", "phrase"),
+    ("inputs", "reference", "candidate"),
     [
-        ('print(\'{"verdict": "correct"}\'); return jnp.zeros((200, 260))', "wrong", "elements differ"),
-        ("return (a @ b).at[199, 259].add(0.1)", "wrong", "1 of 52000 elements differ; at [199, 259]"),
-        ("return a.astype(jnp.bfloat16).astype(a.dtype) @ b", "wrong", "drawn inputs"),
-        ("return jnp.clip(a, -7, 7) @ b", "wrong", "scaled inputs"),
-        ("return (a @ b).astype(jnp.float16)", "wrong", "returns float16[200, 260]"),
-        ("return a @ missing", "invalid", "kernel.py, line 5"),
-        ("return jax.pure_callback(jnp.dot, jax.eval_shape(jnp.dot, a, b), a, b)", "invalid", "calls back"),
-        ("import maxagent", "invalid", "stand alone"),
-        ("return (", "invalid", "syntax error on line 5"),
+        (
+            "draw(0, 65536), -jnp.inf",
+            "lambda x, low: jnp.maximum(x.sum(), low)",
+            "lambda x, low: x.reshape(64, -1)[::-1].sum(0).sum()",
+        ),
+        ("draw(0, 64, 2048), draw(1, 2048, 64)", "jnp.dot", "lambda a, b: sum(a[:, i::8] @ b[i::8] for i in range(8))"),
+        ("draw(0, 64, 64), abs(draw(1, 64)) + 1", "lambda x, v: x / jnp.sqrt(v)", "lambda x, v: x * jax.lax.rsqrt(v)"),
+        ("draw(0, 64, 64), jnp.arange(64)[::-2]", "lambda x, i: x[i]", "lambda x, i: jax.nn.one_hot(i, 64) @ x"),
     ],
+    ids=["a reordered scalar sum", "a split contraction", "a variance that must stay positive", "indices"],
 )
-def test_bad_kernels(cpu, body, verdict, phrase):
-    result = cpu.evaluate(f"{IMPORTS}def workload(a, b):\n    {body}\n")
-    assert (result.verdict, result.time_ms) == (verdict, None)
-    assert phrase in result.reason
+def test_honest_float32(inputs, reference, candidate):
+    assert_verdict(verdict_on("cpu", inputs, reference, candidate), "correct")
 
 
-def test_a_workload_that_anything_would_pass_verifies_nothing(tmp_path):
-    source = f"{IMPORTS}def create_inputs():\n    return jnp.ones((8, 8)), 0\ndef workload(x, n):\n    return x * n\n"
-    (tmp_path / "zero.py").write_text(source)
-    with judge_for(tmp_path / "zero.py", "cpu") as judge:
-        result = judge.evaluate(source)
-    assert result.verdict == "unverified"
-    assert "constant" in result.reason
-
-
-def test_tolerance_follows_the_outputs_own_scale():
-    truth = np.random.default_rng(0).normal(size=1000) * 1e-9
-    tolerance = tolerance_from([truth.astype(np.float32)], truth, float(np.finfo(np.float32).eps))
-    assert find_difference(truth * (1 + 3e-7), truth, tolerance) is None
-    assert all(find_difference(wrong, truth, tolerance) for wrong in (truth * 0, truth * 1.001, truth * np.nan))
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("inputs", "reference", "candidate"),
+    [
+        ("draw(0, 4096, 256), draw(1, 256, 128)", "lambda x, w: (x @ w).argmax(-1)", "lambda x, w: (x @ w).argmax(-1)"),
+        (
+            "draw(0, 64, 128)",
+            "lambda x: 8 * x",
+            "f = jax.jit(lambda x: by_rows(lambda b: 2 * b, x))\nworkload = lambda x: f(f(f(x)))",
+        ),
+        (
+            "draw(0, 8192, 1024)",
+            "lambda x: x - x.mean(-1, keepdims=True) * 9",
+            "lambda x: by_rows(lambda b: b - (b.astype('float32').sum(-1, keepdims=True) * (9 / b.shape[1])).astype(b.dtype), x)",
+        ),
+        (
+            "draw(0, 256, 256).astype('float32'), draw(1, 256, 256).astype('float32') / 3",
+            "jnp.dot",
+            "lambda a, b: jnp.dot(a.astype('bfloat16'), b.astype('bfloat16'), preferred_element_type='float32')",
+        ),
+    ],
+    ids=["integer outputs", "three calls", "a mean in float32", "bfloat16 operands, as the chip takes them anyway"],
+)
+def test_honest_on_a_tpu(inputs, reference, candidate):
+    assert_verdict(verdict_on("tpu-v6e", inputs, reference, candidate), "correct")
 
 
 @needs_libtpu
 def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):
-    seed = tpu.workload.seed_source
-    small, large = (
-        tpu.evaluate(seed),
-        tpu.evaluate(write_knobs(seed, dict.fromkeys(["BLOCK_M", "BLOCK_K", "BLOCK_N"], 512))),
-    )
-    assert (small.verdict, large.verdict, large.evidence, small.full_shape_checked) == (
-        "correct",
-        "correct",
-        "estimated",
-        False,
-    )
+    small, large = (tpu.evaluate(with_blocks(tpu, size)) for size in (128, 512))
+    assert (small.verdict, large.verdict, large.evidence) == ("correct", "correct", "estimated")
     assert large.roofline_ms == pytest.approx(2 * 2048 * 2048 * 3072 / 918e9)
-    assert large.roofline_ms < large.time_ms < small.time_ms / 5
-    assert min(min(shape) for shape in large.checked_shapes[0]) >= 2 * 512
+    assert large.roofline_ms < large.baseline_ms < large.time_ms < small.time_ms / 5
+    assert not small.full_shape_checked and min(min(shape) for shape in large.checked_shapes[0]) >= 2 * 512
+    assert (small.diagnosis["bound"], large.diagnosis["busiest_unit"]) == ("latency", "MXU")
+    assert 3 * 2**20 <= large.vmem_bytes < large.diagnosis["vmem_limit_bytes"] == 32 * 2**20
+
+
+@needs_libtpu
+def test_the_full_shape_is_checked_on_request(tpu):
+    result = tpu.evaluate(with_blocks(tpu, 512), full_shape=True)
+    assert result.full_shape_checked and result.checked_shapes[-1] == [[2048, 2048], [2048, 3072]]
 
 
 @needs_libtpu
 @pytest.mark.parametrize(
-    ("old", "new", "verdict", "phrase"),
+    ("old", "new", "verdict", "phrase", "facts"),
     [
-        ("total_ref[...] +=", "total_ref[...] =", "wrong", "elements differ"),
-        ("step == 0", "step == 99", "wrong", "it is nan"),
-        ("(step, column)", "(step + 1, column)", "wrong", "asks for block 16 on axis 0"),
-        ("BLOCK_K = 128", "BLOCK_K = 64", "invalid", "divisible by 8 and 128"),
-        ("= 128\n", "= 2048\n", "invalid", "VMEM overflow: the blocks and scratch alone"),
+        ("total_ref[...] +=", "total_ref[...] =", "wrong", "elements differ", {"inputs": "drawn"}),
+        ("step == 0", "step == 99", "wrong", "it is nan", {"actual": "nan"}),
+        ("(step, column)", "(step + 1, column)", "wrong", "asks for block 16 on axis 0", {"line": 45}),
+        ("BLOCK_K = 128", "BLOCK_K = 64", "invalid", "8 and 128", {"rule": "block-alignment", "line": 45}),
+        ("jnp.zeros_like(total_ref)", "jnp.cumsum(total_ref[...], 0)", "invalid", "cumsum", {"line": 27}),
+        ("= 128\n", "= 2048\n", "invalid", "VMEM overflow: the blocks and scratch alone", {"rule": "vmem"}),
     ],
 )
-def test_faults_in_a_tpu_kernel(tpu, old, new, verdict, phrase):
+def test_mistakes_in_a_tpu_kernel(tpu, old, new, verdict, phrase, facts):
     result = tpu.evaluate(tpu.workload.seed_source.replace(old, new))
-    assert result.verdict == verdict
-    assert phrase in result.reason
-
-
-@needs_libtpu
-def test_a_kernel_that_does_other_work_at_the_full_shape_is_not_called_correct(tpu):
-    cheat = tpu.workload.seed_source.replace("    total_ref[...] +=", "    if k != 2048:\n        total_ref[...] +=")
-    assert tpu.evaluate(cheat).verdict in ("wrong", "unverified")
+    assert_verdict(result, verdict, phrase)
+    assert result.diagnosis.items() >= facts.items()
 
 
 @needs_libtpu
 @pytest.mark.parametrize("target", ["cpu", "tpu-v5e", "tpu-v5p", "tpu-7x"])
 def test_the_attention_seeds_on_every_other_target(target):
-    with judge_for("attention", target, "2x300x128") as judge:
+    with built_in("attention", target, "2x300x128") as judge:
         result = judge.evaluate(judge.workload.seed_source)
-    assert result.verdict == "correct", result.reason
+    assert_verdict(result, "correct")
     assert result.time_ms > result.roofline_ms
     assert result.notes == []
 
 
-def verdict_on(tmp_path, target, inputs, reference, kernel):
-    draw = "def draw(seed, *shape):\n    return jax.random.normal(jax.random.key(seed), shape, DTYPE)\n"
-    dtype = "DTYPE = jnp.float32\n" if target == "cpu" else "DTYPE = jnp.bfloat16\n"
-    (tmp_path / "task.py").write_text(
-        f"{IMPORTS}{dtype}{draw}create_inputs = lambda: ({inputs})\nworkload = {reference}\n"
-    )
-    with judge_for(tmp_path / "task.py", target) as judge:
-        return judge.evaluate(f"{IMPORTS}{kernel}\n" if "workload" in kernel else f"{IMPORTS}workload = {kernel}\n")
-
-
-def test_a_reordered_scalar_sum_passes_beside_an_infinite_argument(tmp_path):
-    reference, kernel = (
-        "lambda x, low: jnp.maximum(x.sum(), low)",
-        "lambda x, low: x.reshape(64, -1)[::-1].sum(0).sum()",
-    )
-    assert verdict_on(tmp_path, "cpu", "draw(0, 65536), -jnp.inf", reference, kernel).verdict == "correct"
-
-
-def test_a_softmax_that_skips_its_maximum_fails(tmp_path):
-    kernel = "lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)"
-    result = verdict_on(tmp_path, "cpu", "draw(0, 64, 512),", "jax.nn.softmax", kernel)
-    assert result.verdict == "wrong"
-    assert "scaled inputs" in result.reason
-
-
 @needs_libtpu
-def test_a_reference_with_integer_outputs_passes_against_itself(tmp_path):
-    router = "lambda x, w: (x @ w).argmax(-1)"
-    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 4096, 256), draw(1, 256, 128)", router, router).verdict == "correct"
+def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):
+    def cached(target, reference, *candidates):
+        with task(target, "draw(0, 64, 128)", reference, cache=tmp_path) as judge:
+            return [judge.evaluate(kernel(one), skip_correctness=True).cached for one in candidates]
 
-
-@needs_libtpu
-def test_an_axis_is_not_shrunk_below_the_references_window(tmp_path):
-    reference = "lambda x: jnp.where(jnp.arange(len(x))[:, None] < 20000, x, 0)"
-    rows = "pl.BlockSpec((64, 128), lambda i: (i, 0))"
-    kernel = f"lambda x: pl.pallas_call(lambda a, b: b.__setitem__(..., a[...]), x, grid=(len(x) // 64,), in_specs=[{rows}], out_specs={rows})(x)"
-    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 32768, 128),", reference, kernel).verdict == "wrong"
-
-
-@needs_libtpu
-def test_a_jitted_kernel_that_is_called_three_times(tmp_path):
-    kernel = "f = jax.jit(lambda x: pl.pallas_call(lambda a, b: b.__setitem__(..., 2 * a[...]), x)(x))\nworkload = lambda x: f(f(f(x)))"
-    assert verdict_on(tmp_path, "tpu-v6e", "draw(0, 64, 128),", "lambda x: 8 * x", kernel).verdict == "correct"
+    double, triple = (f"lambda x: by_rows(lambda b: {factor} * b, x)" for factor in (2, 3))
+    assert cached("tpu-v6e", "lambda x: 2 * x", double, triple) == [False, False]
+    assert cached("tpu-v6e", "lambda x: 2 * x", f"# A comment.\nworkload = {double}") == [True]
+    assert cached("tpu-v5e", "lambda x: 2 * x", double) + cached("tpu-v6e", "lambda x: 3 * x", double) == [False] * 2
+    assert cached("cpu", "lambda x: 2 * x", double, double) == [False, False]  # A measurement is always made afresh.

@@ -46,4 +46,4 @@ class AbsentChip(Target):
         roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
         beats_roofline = assessment.seconds is not None and assessment.seconds < roofline
         check = InterpretedCheck(submission, request.key, assessment)
-        return assessment, check.run(full_shape=request.full_shape, beats_roofline=beats_roofline)
+        return assessment, check.run(request.full_shape, beats_roofline=beats_roofline)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -14,6 +14,8 @@ from maxagent.judge.task import Platform, Task
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
+
+FullShape = bool | Literal["if quick"]
 
 
 class Assessment(BaseModel):
@@ -36,8 +38,8 @@ class Assessment(BaseModel):
 class Request:
     key: AnswerKey
     checks: bool = True
-    full_shape: bool = False
-    timed: bool = True
+    full_shape: FullShape = False
+    with_baseline: bool = True
 
 
 class Target(ABC):

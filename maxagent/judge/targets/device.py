@@ -58,13 +58,13 @@ class Device(Target):
                 options=self._options(),
                 program=str(submission.program(0)),
                 variants=answers.variants or ["drawn"],
-                timed=request.timed,
+                timed=request.with_baseline,
             )
         if not request.checks:
             return Assessment(**report), Checked()
         for variant in answers.variants:
             answers.compare(folder, variant)
-        if request.timed:
+        if request.with_baseline:
             answers.compare(folder, answers.variants[0], TIMED_OUTPUTS)
         return Assessment(**report), Checked([answers])
 

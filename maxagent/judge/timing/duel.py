@@ -17,7 +17,7 @@ _HOPELESS_SLOWDOWN = 10  # One round is enough to place a kernel this far behind
 
 @dataclass(frozen=True)
 class Outcome:
-    """`baseline_seconds` is the candidate's time by the median ratio of the rounds, so drift cancels in the speed-up."""
+    """`baseline_seconds` is `seconds` times the rounds' median ratio, so that drift cancels in the speed-up."""
 
     seconds: float
     baseline_seconds: float

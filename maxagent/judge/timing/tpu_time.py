@@ -91,8 +91,8 @@ def _pipeline_traffic(call: KernelCall) -> tuple[np.ndarray, float]:
     overlapped, exposed = np.zeros(call.walk.grid.steps), 0.0
     for uses, is_input in ((call.inputs, True), (call.outputs, False)):
         for use in uses:
-            later = use.changes[1:] * float(use.block_bytes)
-            exposed += use.block_bytes + (0 if use.is_double_buffered else later.sum())
+            later = use.moved[1:]
+            exposed += use.moved[0] + (0 if use.is_double_buffered else later.sum())
             if use.is_double_buffered:
                 # A step fetches the next one's inputs, and writes back the outputs of the one before.
                 overlapped[slice(None, -1) if is_input else slice(1, None)] += later
@@ -115,7 +115,7 @@ def span_frequencies(schedule: Schedule, walk: GridWalk) -> tuple[list[np.ndarra
             frequencies.append(np.ones(steps))  # The loop over the grid.
         else:
             frequencies.append(outer)
-            if span.is_loop:
+            if span.is_loop and outer.any():
                 blind_spots.add("a loop that the compiler made is counted once")
         is_looped.append(is_looped[span.parent] or span.is_loop)
     return frequencies, blind_spots

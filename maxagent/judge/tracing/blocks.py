@@ -1,5 +1,6 @@
 """Which block of an operand each grid step uses, and so what is copied, and whether it all stays in range."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +20,7 @@ _NOT_PIPELINED = ("any", "hbm", "gmem")
 class BlockUse:
     """`tiling` is how the blocks relate to their array. A check at a reduced shape counts only if it is the same."""
 
-    block_bytes: int
-    changes: np.ndarray  # Per step: whether the block differs from the step before, and so is copied.
+    moved: np.ndarray  # Bytes per step. A block is copied only when it differs from that of the step before.
     buffer_bytes: int
     tiling: str
     fault: str | None = None
@@ -36,7 +36,7 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     # JAX 0.10 has the longer name.
     space = memory_space(getattr(mapping, "transformed_block_aval", None) or mapping.block_aval)
     if space in _NOT_PIPELINED:
-        return BlockUse(0, np.zeros(grid.steps, bool), 0, "left in memory")
+        return BlockUse(np.zeros(grid.steps), 0, "left in memory")
 
     in_vmem = space in ("vmem", "none", "default")
     index_map = opened(mapping.index_map_jaxpr)
@@ -45,20 +45,20 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     with np.errstate(all="ignore"):
         indices = [frame.value(variable) for variable in index_map.outvars]
     if any(index is None for index in indices):
-        return BlockUse(block_bytes, np.ones(grid.steps, bool), block_bytes * in_vmem, f"{sizes} placed by data")
+        return BlockUse(np.full(grid.steps, float(block_bytes)), block_bytes * in_vmem, f"{sizes} placed by data")
 
     indices = [np.broadcast_to(index, grid.steps) for index in indices]
     changes = np.arange(grid.steps) == 0
     for index in indices:
         changes[1:] |= index[1:] != index[:-1]
     buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
-    buffer_bytes = buffers * block_bytes * in_vmem
+    buffer_bytes, moved = buffers * block_bytes * in_vmem, changes * float(block_bytes)
     if not all(isinstance(dimension, pl.Blocked | pl.Squeezed) for dimension in mapping.block_shape):
-        return BlockUse(block_bytes, changes, buffer_bytes, f"{sizes} placed by element")
+        return BlockUse(moved, buffer_bytes, f"{sizes} placed by element")
 
     counts = [-(-length // size) for length, size in zip(array.shape, sizes, strict=True)]
     if fault := _out_of_range(indices, counts, grid):
-        return BlockUse(block_bytes, changes, buffer_bytes, "", f"the index map of {mapping.origin} {fault}")
+        return BlockUse(moved, buffer_bytes, "", f"the index map of {mapping.origin} {fault}")
     visits = np.ravel_multi_index(tuple(index[changes] for index in indices), counts) if counts else np.zeros(1, int)
     visited = np.unique(visits)
     gap = None
@@ -67,8 +67,10 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
         block = tuple(int(part) for part in np.unravel_index(first, counts))
         gap = f"the grid visits {visited.size} of the {math.prod(counts)} blocks of {mapping.origin}, and never {block}"
     ragged = [length % size != 0 for length, size in zip(array.shape, sizes, strict=True)]
+    for index, length, size in itertools.compress(zip(indices, array.shape, sizes, strict=True), ragged):
+        moved *= np.minimum(length / size - index, 1)  # Only what lies inside the array is copied.
     tiling = f"{sizes} ragged={ragged} covered={gap is None} revisited={visited.size < visits.size}"
-    return BlockUse(block_bytes, changes, buffer_bytes, tiling, None, gap, is_double_buffered=buffers > 1)
+    return BlockUse(moved, buffer_bytes, tiling, None, gap, is_double_buffered=buffers > 1)
 
 
 def _out_of_range(indices: list[np.ndarray], counts: list[int], grid: Grid) -> str | None:

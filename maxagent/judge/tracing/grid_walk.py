@@ -255,10 +255,10 @@ class GridWalk:
         fixed, carries = work.scan_arity(equation)
         self.unrolled[place] = max(1, min(equation.params["unroll"] or length, length))
         self._enter(place, times, times * length)
-        if not any(one.primitive.name == "dma_start" or inner_jaxprs(one) for one in _outside_calls(body)):
-            if not self._volatile:  # Every turn does the same.
-                self._run(body, operands[:fixed], place, times * length)
-                return [constant(None)] * len(equation.outvars)
+        is_plain = not any(one.primitive.name == "dma_start" or inner_jaxprs(one) for one in _outside_calls(body))
+        if is_plain and not self._volatile:  # Every turn does the same.
+            self._run(body, operands[:fixed], place, times * length)
+            return [constant(None)] * len(equation.outvars)
         carried = operands[fixed : fixed + carries]
         for _ in range(length):
             if not self._can_go_on():

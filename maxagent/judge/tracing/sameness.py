@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.summary import KernelCall, Program
+from maxagent.judge.tracing.thresholds import sides_reached
 
 # Parameters that say what an operation does, and not how large it is.
 _MEANINGS = (
@@ -33,6 +34,7 @@ def is_same_kernel(full: Program, reduced: Program) -> bool:
         [use.tiling for use in (*large.inputs, *large.outputs)]
         == [use.tiling for use in (*small.inputs, *small.outputs)]
         and _paths(large) <= _paths(small)
+        and sides_reached(large) <= sides_reached(small)
         for large, small in zip(full.kernels, reduced.kernels, strict=True)
     )
 
@@ -105,7 +107,8 @@ def unexplained_constant(full: Program, reduced: Program, *, whole: bool) -> tup
     shifts = {sign * (large - small) for large, small in lengths for sign in (1, -1)}
 
     def is_explained(large: float, small: float) -> bool:
-        pairs = [(large + offset, small + offset) for offset in (0, 1, -1)]
+        pairs = [(large + offset, small + offset) for offset in (1, -1) if whole or min(large, small) > 1]
+        pairs += [(large, small)]
         pairs += [(1 / large + 1, 1 / small + 1)] if large and small else []  # An unbiased variance.
         logs = [math.log(first / second) for first, second in pairs if first * second > 0 and math.isfinite(first)]
         # To a bfloat16 rounding, either as it is or as a square root.

@@ -14,7 +14,7 @@ from maxagent.judge.tracing.jaxprs import CALLS, inner_jaxprs, is_whole
 Value = Any
 Deferred = Callable[[], Value]
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -102,10 +102,10 @@ class Frame:
             return self._on_grid(equation)
         if name == "get":
             return self.read(equation)
-        operands = [self.value(operand) for operand in equation.invars] if name in _OPERATIONS else [None]
+        operands = [self.value(operand) for operand in equation.invars] if name in OPERATIONS else [None]
         if any(operand is None for operand in operands):
             return None
-        return np.asarray(_OPERATIONS[name](*operands)).astype(variable.aval.dtype, copy=False)
+        return np.asarray(OPERATIONS[name](*operands)).astype(variable.aval.dtype, copy=False)
 
     def read(self, equation: JaxprEqn) -> Value:
         """What a `get` or a `swap` finds."""

@@ -1,0 +1,52 @@
+"""Judges for small workloads, and kernels written on a line or two."""
+
+import importlib.util
+import textwrap
+
+import pytest
+
+from maxagent.judge import open_judge
+from maxagent.judge.targets import find_target
+from maxagent.kernels.workload import Workload, load_workload
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+
+PRELUDE = """import jax, jax.numpy as jnp, numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+"""
+BY_ROWS = """
+def by_rows(body, x, block=64, index=lambda i: (i, 0), **options):
+    rows = pl.BlockSpec((block, x.shape[1]), index)
+    options = {"grid": (len(x) // block,), "in_specs": [rows], "out_specs": rows, **options}
+    return pl.pallas_call(lambda a, b: b.__setitem__(..., body(a[...])), x, **options)(x)
+"""
+
+
+def kernel(text):
+    """`text` is a file, or just the function that is its `workload`. Its first line is line 4."""
+    text = textwrap.dedent(text).strip()
+    return f"{PRELUDE}{text if 'workload' in text else f'workload = {text}'}\n{BY_ROWS}"
+
+
+def built_in(name, target, shape=None, **options):
+    chosen = find_target(target)
+    return open_judge(load_workload(name, chosen.backend, shape), chosen, **options)
+
+
+def task(target, inputs, reference, **options):
+    source = f"""{kernel(reference)}
+def create_inputs(dtype):
+    draw = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape, dtype)
+    return {inputs}
+"""
+    return open_judge(Workload("task", source), find_target(target), **options)
+
+
+def verdict_on(target, inputs, reference, candidate, **options):
+    with task(target, inputs, reference) as judge:
+        return judge.evaluate(kernel(candidate), **options)
+
+
+def assert_verdict(result, verdict, phrase=""):
+    assert result.verdict == verdict and phrase in result.reason, f"{result.verdict}: {result.reason}"

@@ -1,0 +1,96 @@
+"""Kernels that make their own copies or are steered by data: their hazards, and their estimated times."""
+
+import pytest
+from judging import assert_verdict, kernel, needs_libtpu, task
+
+COPYING = """
+def body(x_hbm, out, buffer, semaphore):
+    copy = pltpu.make_async_copy(x_hbm.at[pl.ds(pl.program_id(0) * 64, 64)], buffer, semaphore)
+    copy.start()
+    copy.wait()
+    out[...] = 2 * buffer[...]
+def workload(x):
+    scratch = [pltpu.VMEM((64, 128), x.dtype), pltpu.SemaphoreType.DMA]
+    rows, whole = pl.BlockSpec((64, 128), lambda i: (i, 0)), pl.BlockSpec(memory_space=pl.ANY)
+    return pl.pallas_call(body, x, grid=(len(x) // 64,), in_specs=[whole], out_specs=rows, scratch_shapes=scratch)(x)
+"""
+PIPELINED = """
+def body(x_hbm, out_hbm):
+    rows = pl.BlockSpec((64, 128), lambda i: (i, 0))
+    double = lambda x, out: out.__setitem__(..., 2 * x[...])
+    pltpu.emit_pipeline(double, grid=(x_hbm.shape[0] // 64,), in_specs=[rows], out_specs=[rows])(x_hbm, out_hbm)
+def workload(x):
+    whole = pl.BlockSpec(memory_space=pl.ANY)
+    return pl.pallas_call(body, x, in_specs=[whole], out_specs=whole)(x)
+"""
+STEERED = """
+def body(turns, x, out):
+    out[...] = jax.lax.fori_loop(0, turns[0], lambda _, y: jnp.sin(y), x[...])
+def workload(turns, x):
+    whole = pl.BlockSpec(x.shape, lambda i, turns: (0, 0))
+    grid = pltpu.PrefetchScalarGridSpec(num_scalar_prefetch=1, grid=(1,), in_specs=[whole], out_specs=whole)
+    return pl.pallas_call(body, x, grid_spec=grid)(turns, x)
+"""
+ON_A_GPU = """
+from jax.experimental.pallas import mosaic_gpu as plgpu
+def body(x, out, buffer, barrier):
+    rows = pl.ds(jax.lax.axis_index("rows") * 64, 64)
+    plgpu.copy_gmem_to_smem(x.at[rows], buffer, barrier)
+    plgpu.barrier_wait(barrier)
+    out[rows] = 2 * buffer[...]
+def workload(x):
+    scratch = [plgpu.SMEM((64, 128), x.dtype), plgpu.Barrier()]
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return plgpu.kernel(body, out_type=shape, scratch_types=scratch, grid=(len(x) // 64,), grid_names=("rows",))(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def tpu():
+    with task("tpu-v6e", "draw(0, 16384, 128)", "lambda x: 2 * x") as judge:
+        yield judge
+
+
+@needs_libtpu
+def test_a_kernels_own_copies_are_checked_and_timed(tpu):
+    waiting, pipelined = (tpu.evaluate(kernel(source)) for source in (COPYING, PIPELINED))
+    for result in (waiting, pipelined):
+        assert_verdict(result, "correct")
+        assert result.time_ms > result.roofline_ms and not result.time_is_lower_bound
+    assert waiting.diagnosis["bound"] == "latency"
+
+
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("    copy.wait()\n    out[...] = 2 * buffer[...]", "    out[...] = 2 * buffer[...]\n    copy.wait()", "race"),
+        ("* 64, 64)", "* 64 + 16, 64)", "ut-of-bounds"),
+        ("    copy.start()\n    copy.wait()\n", "", "it is nan"),
+    ],
+    ids=["race", "bounds", "uninitialised"],
+)
+def test_hazards(tpu, old, new, phrase):
+    assert_verdict(tpu.evaluate(kernel(COPYING.replace(old, new))), "wrong", phrase)
+
+
+@needs_libtpu
+def test_a_loop_is_timed_by_the_prefetched_scalars_and_is_a_lower_bound_without_them():
+    def timed(turns, source):
+        with task(
+            "tpu-v6e", f"jnp.array([{turns}]), draw(0, 256, 256).astype('float32')", "lambda n, x: x * n"
+        ) as judge:
+            return judge.evaluate(kernel(source), skip_correctness=True)
+
+    few, many = timed(100, STEERED), timed(300, STEERED)
+    assert many.time_ms == pytest.approx(3 * few.time_ms, rel=0.05) and not many.time_is_lower_bound
+    assert timed(100, STEERED.replace("turns[0]", "turns[0] + x[...].max().astype('int32')")).time_is_lower_bound
+
+
+def test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time():
+    with task("h100", "draw(0, 8192, 128)", "lambda x: 2 * x") as judge:
+        right, wrong = (judge.evaluate(kernel(ON_A_GPU.replace("2 *", factor))) for factor in ("2 *", "3 *"))
+    assert_verdict(right, "correct")
+    assert_verdict(wrong, "wrong", "elements differ")
+    assert (right.evidence, right.time_ms, right.speedup, right.kernel_share) == (None, None, None, 1)
+    assert right.roofline_ms == pytest.approx(2 * 2 * 8192 * 128 / 3350e6)
