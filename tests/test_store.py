@@ -36,6 +36,11 @@ def test_estimates_never_outrank_measurements_and_failures_come_last(tmp_path):
     assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [3, 2, 1, 0]
 
 
+def test_a_lower_bound_never_outranks_an_estimate(tmp_path):
+    fill(tmp_path, timed(0.1, "estimated") | {"time_is_lower_bound": True}, timed(5.0, "estimated"))
+    assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [1, 0]
+
+
 def test_ids_are_found_by_their_start_and_are_never_sql(tmp_path):
     first, second = fill(tmp_path, timed(1.0), timed(2.0))
     assert "-A = 0\n+A = 1\n" in maxagent.diff(second.id[:7], first.id, runs=tmp_path).diff

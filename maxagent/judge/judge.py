@@ -67,7 +67,7 @@ class Judge:
         uncached = dataclasses.replace(self, cache=None)
         if uncached._evaluate(self.workload.source + _RETURNS_ZEROS, request).verdict == "correct":
             raise InputError(
-                f"A kernel that returns zeros passes for {self.workload.name}. Give it inputs that matter to its output."
+                f"A kernel that returns zeros passes for {self.workload.name}. Give it inputs that affect its output."
             )
 
     def estimated_baseline(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Judge:
                 submission = Submission.traced(source, attempt, self.task, self.target.platform, reduces=reduces)
                 name = (submission.digest(), request.checks, request.full_shape, request.with_baseline)
                 if (known := self._recall(name)) is not None:
-                    return CheckResult(**known | {"cached": True})
+                    return dataclasses.replace(CheckResult(**known), cached=True)
                 result = self._examine(submission, request)
         except Rejected as rejection:
             return self._failure(rejection)

@@ -39,7 +39,13 @@ def keeper_for(job: Job, control: Path, log: IO[bytes]) -> Iterator[tuple[int, s
         if group is None:
             command = [sys.executable, "-P", "-c", _START_KEEPER, str(control)]
             process = subprocess.Popen(
-                command, cwd=job.scratch, env=environment, stdin=far_end, stdout=log, stderr=log, start_new_session=True
+                command,
+                cwd=job.scratch,
+                env=environment,
+                stdin=far_end.fileno(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
             group = stack.enter_context(process).pid
         far_end.close()
@@ -61,7 +67,13 @@ def _forked(preload: tuple[str, ...], control: Path, far_end: socket.socket, log
                 command = [sys.executable, "-P", "-c", _START_SERVER, *preload]
                 quiet = subprocess.DEVNULL
                 server = subprocess.Popen(
-                    command, cwd="/", env=environment, stdin=theirs, stdout=quiet, stderr=quiet, start_new_session=True
+                    command,
+                    cwd="/",
+                    env=environment,
+                    stdin=theirs.fileno(),
+                    stdout=quiet,
+                    stderr=quiet,
+                    start_new_session=True,
                 )
             _servers[key] = ours, server
         channel, _ = entry = _servers.pop(key)  # An interrupt between question and answer must not leave it in use.

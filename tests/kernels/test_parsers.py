@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from maxagent import InputError
 from maxagent.evolve.budget import parse_duration
-from maxagent.judge.targets.tpu_schedule import Schedule, parse_schedule
 from maxagent.kernels.knobs import KnobError, read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
 
@@ -55,13 +54,3 @@ def test_any_other_text_is_refused_cleanly(text):
             assert parse(text) >= 0
         except InputError as error:
             assert "Give" in str(error)
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["", "LB", "PF"]))))
-def test_schedules(bundles):
-    lines = [
-        f"{n:#6x} {label:2}: {'>' * depth} {{ %1 = vld /* a comment\n  0: spans lines */ }}"
-        for n, (depth, label) in enumerate(bundles)
-    ]
-    looped = sum(depth > 0 for depth, _ in bundles)
-    assert parse_schedule("LB: loop body\n" + "\n".join(lines)) == Schedule(len(bundles) - looped, looped)

@@ -1,4 +1,4 @@
-"""How fast a TPU really goes. These are all of the time model's fitted constants; `docs/judge.md` gives the fit."""
+"""How fast a TPU really goes. These are all of the time model's fitted constants; `docs/speed.md` gives the fit."""
 
 from dataclasses import dataclass
 

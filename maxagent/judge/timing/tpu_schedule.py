@@ -24,7 +24,7 @@ _DUMP_NAME = re.compile(r"\d+-(.+)-\d+-final_bundles\.txt")
 
 @dataclass(frozen=True)
 class Span:
-    """Bundles that a branch repeats or skips. `place` is that of the loop or `cond`, if the kernel's author wrote it."""
+    """Bundles that a branch repeats or skips. `place` is that of the loop or `cond`, if the kernel's source has it."""
 
     start: int
     end: int

@@ -1,4 +1,4 @@
-"""The TPU time model. `docs/judge.md` gives the method, and its error against published timings."""
+"""The TPU time model. `docs/speed.md` gives the method, and its error against published timings."""
 
 import collections
 from dataclasses import dataclass, field

@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jax.extend.core import JaxprEqn
+
 from maxagent.judge.advice import rule_behind
 from maxagent.judge.result import Rejected, Verdict
+from maxagent.judge.tracing.exchange import KERNEL_FILE
+from maxagent.judge.tracing.jax_internals import line_in
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
 _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
@@ -47,10 +51,20 @@ def stage(name: str, on_error: Verdict, line: int = 0) -> Iterator[None]:
         raise rejection_for(error, name, on_error, line) from error
 
 
+def _lines_of_open_equations(error: BaseException | None) -> list[int]:
+    """Outermost first. JAX's loops over a jaxpr all call their variable `eqn`."""
+    if error is None:
+        return []
+    equations = (frame.f_locals.get("eqn") for frame, _ in traceback.walk_tb(error.__traceback__))
+    lines = [line_in(KERNEL_FILE, one.source_info) for one in equations if isinstance(one, JaxprEqn)]
+    lines += lines_in("".join(traceback.format_tb(error.__traceback__)))
+    return [*filter(None, lines), *_lines_of_open_equations(error.__cause__)]
+
+
 def rejection_for(error: Exception, stage_name: str, verdict: Verdict, line: int = 0) -> Rejected:
-    # The innermost frame is exact. Failing that, Mosaic's message has a location, or JAX's cause has the equation's.
+    # The innermost frame is exact. Failing that, Mosaic's message has a location, or JAX was at work on an equation.
     own = lines_in("".join(traceback.format_tb(error.__traceback__)))
-    found = own[-1:] or lines_in(str(error))[:1] or lines_in("".join(traceback.format_exception(error)))[-1:] or [line]
+    found = own[-1:] or lines_in(str(error))[:1] or _lines_of_open_equations(error)[-1:] or [line]
     text = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=600))
     facts = {"stage": stage_name, "line": found[0] or None, **rule_behind(f"{type(error).__name__}: {error}")}
     return Rejected(verdict, f"{stage_name} failed: {text}{f' (kernel.py, line {found[0]})' * bool(found[0])}", **facts)

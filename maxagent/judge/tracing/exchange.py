@@ -30,7 +30,9 @@ from maxagent.judge.tracing import jax_internals, rewrites
 
 KERNEL_FILE = "kernel.py"
 
-_BUILTINS = {cls.__name__: cls for cls in (tuple, list, set, frozenset, dict, collections.OrderedDict, type(None))}
+_BUILTINS: dict[str, type] = {
+    cls.__name__: cls for cls in (tuple, list, set, frozenset, dict, collections.OrderedDict, type(None))
+}
 # JAX interns these or writes them in C++, so they are rebuilt through their constructors.
 _BY_KEYWORD = ("ShapedArray", "ManualAxisType", "AbstractMesh")
 _BY_POSITION: dict[str, Callable[[Any], tuple[Any, ...]]] = {

@@ -177,7 +177,7 @@ def _kernel_call(equation: JaxprEqn, operands: list[Known], repeats: int, is_ret
     sizes = tuple(int(size) if isinstance(size, int | np.integer) else next(dynamic) for size in mapping.grid)
     grid = Grid(sizes, mapping.grid_names or (), mapping.vmapped_dims)
     pairs = zip(body.invars, operands, strict=False)
-    walk = _walk(body, grid, [one if np.shape(one) == ref.aval.shape else None for ref, one in pairs])  # type: ignore[attr-defined]
+    walk = _walk(body, grid, [one if one is not None and one.shape == ref.aval.shape else None for ref, one in pairs])  # type: ignore[attr-defined]
     is_grid_known = all(bound is not None for bound in bounds)
     if not is_grid_known:
         walk.blind_spots.add("a grid axis whose length depends on data is counted as one step")

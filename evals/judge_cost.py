@@ -1,0 +1,57 @@
+"""What a warm evaluation costs on `tpu-v6e`, for seeded draws of the built-in seeds' knobs at their full shapes.
+
+    python evals/judge_cost.py
+
+Run it on an idle machine: children are forked by a server, so CPU time is counted over all processes.
+"""
+
+import random
+import statistics
+import time
+
+import psutil
+
+from maxagent.judge import CheckResult, Judge, open_judge
+from maxagent.judge.targets import find_target
+from maxagent.kernels.knobs import read_knobs, write_knobs
+from maxagent.kernels.workload import load_workload
+
+VARIANTS = 9
+
+
+def cpu_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
+
+
+def costed(judge: Judge, source: str, **options: bool) -> tuple[CheckResult, float, float]:
+    """With its CPU-seconds and its seconds."""
+    cpu, start = cpu_seconds(), time.monotonic()
+    result = judge.evaluate(source, **options)
+    return result, cpu_seconds() - cpu, time.monotonic() - start
+
+
+def measure(judge: Judge) -> None:
+    seed, generator = judge.workload.seed_source, random.Random(0)
+    judge.evaluate(seed)
+    estimating, checking, refusing = [], [], []
+    while len(checking) < VARIANTS:
+        knobs = {knob.name: generator.choice(knob.choices) for knob in read_knobs(seed)}
+        result, cpu, seconds = costed(judge, write_knobs(seed, knobs), skip_correctness=True)
+        if "blocks and scratch alone" in result.reason:
+            refusing.append(seconds)
+        elif result.time_ms:
+            estimating.append(cpu)
+            result, cpu, _ = costed(judge, write_knobs(seed, knobs))
+            checking.append(cpu)
+            print(knobs, result.verdict, f"{estimating[-1]:.1f} and {cpu:.1f} CPU-seconds")
+    for label, costs in (("without interpretation", estimating), ("with it", checking)):
+        print(f"{judge.workload.name}, {label}: median {statistics.median(costs):.1f} CPU-s, at most {max(costs):.1f}")
+    if refusing:
+        print(f"{len(refusing)} plain overflows, each refused within {max(refusing):.2f} s")
+
+
+if __name__ == "__main__":
+    for name in ("matmul", "attention"):
+        with open_judge(load_workload(name, "tpu", None), find_target("tpu-v6e")) as opened:
+            measure(opened)
