@@ -35,7 +35,8 @@ def _arrays(value: Any) -> list[np.ndarray]:
         return _arrays([value[key] for key in sorted(value)])
     if isinstance(value, list | tuple):
         return [array for item in value for array in _arrays(item)]
-    return [np.array(value.detach() if hasattr(value, "detach") else value)] if hasattr(value, "shape") else []
+    is_numeric = hasattr(value, "shape") or isinstance(value, int | float)
+    return [np.array(value.detach() if hasattr(value, "detach") else value)] if is_numeric else []
 
 
 def _torch_side(index: int, case: dict[str, Any]) -> None:

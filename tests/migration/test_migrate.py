@@ -124,12 +124,17 @@ def test_each_module_gets_its_own_status(tmp_path):
         "Masked": ("pass", "return x[x > 0.5]"),
         "Unused": ("pass", "return x"),
         "Closure": ("self.a = a = nn.Linear(12, 3); self.f = lambda x: a(x)", "return self.f(x)"),
+        "Packed": (
+            "self.a = nn.GRU(3, 2)",
+            "return self.a(nn.utils.rnn.pack_padded_sequence(x.view(5, 4, 3), [4, 4, 2, 1]))",
+        ),
     }
-    project(tmp_path, modules, ["Unbuildable", "Outer", "Aliased", "Masked", "Closure"])
+    project(tmp_path, modules, ["Unbuildable", "Outer", "Aliased", "Masked", "Closure", "Packed"])
     result = maxagent_json("migrate", "src/net.py", "-o", "out", "--examples", "examples.py", cwd=tmp_path, status=1)
     found = {one["name"]: one for one in result["modules"]}
     assert [one["status"] for one in found.values()] == [
-        *("verified", "unsupported", "unsupported", "unsupported", "mismatch", "verified", "unverified", "verified")
+        *("verified", "unsupported", "unsupported", "unsupported", "mismatch", "verified", "unverified", "verified"),
+        "verified",
     ]
     assert "torch.special.airy_ai" in found["Exotic"]["reason"]
     assert (found["Sound"]["jittable"], found["Masked"]["jittable"]) == (True, False)

@@ -334,3 +334,26 @@ def test_pytorchs_runtime_switches_leave_working_code():
     assert namespace["facts"] == ([], 1, 0, (1,))
     assert namespace["half"] == (jnp.float16, jnp.bfloat16)
     assert namespace["pair"] == (3, 3)
+
+
+def test_torchscripts_annotations_become_pythons():
+    code = rewrite(
+        HEADER + "from torch.jit.annotations import BroadcastingList2, List\nfrom torch._jit_internal import Optional\n"
+        "def f(sizes: List[int], stride: BroadcastingList2[int]):\n    torch._C._log_api_usage_once('f')\n"
+        "kind = Optional[torch.Tensor]\n"
+    )
+    namespace = {}
+    exec(code, namespace)
+    assert namespace["f"]([], 1) is None
+    assert (namespace["f"].__annotations__["sizes"].__args__, namespace["kind"]) == ((int,), jax.Array | None)
+
+
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_initialising_a_computed_weight_has_pytorchs_effect(norm):
+    constructor = f"self.layer = nn.utils.{norm}(nn.Linear(4, 4)); self.apply(reset)"
+    reset = "def reset(m):\n    if 'Linear' in type(m).__name__:\n        m.weight.data.uniform_(5, 6)\n"
+    snippet = Snippet(model_source(constructor, "return self.layer(x)", reset))
+    models = snippet.torch["build"](), snippet.migrated()["build"]()
+    original, migrated = ({key for key, value in one.state_dict().items() if value.min() >= 5} for one in models)
+    assert migrated == original == ({"layer.weight_orig"} if norm == "spectral_norm" else set())

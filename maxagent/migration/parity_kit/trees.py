@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ def leaves(value: Any, is_array: IsArray, name: str) -> Iterator[tuple[str, Any]
         yield name, np.asarray(value)
     elif value is None or isinstance(value, str):
         yield f"{name}={value!r:.40}", np.zeros(0)
+    elif type(value).__name__ == "PackedSequence":
+        yield f"{name}.sum_over_time", _unpacked(value).sum(0)
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, is_array, f"{name}[{key!r}]")
@@ -27,6 +30,14 @@ def leaves(value: Any, is_array: IsArray, name: str) -> Iterator[tuple[str, Any]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from leaves(getattr(value, field.name), is_array, f"{name}.{field.name}")
+
+
+def _unpacked(sequence: Any) -> Any:
+    """Padded with zeros. PyTorch keeps only the valid steps, and the support module keeps all with their lengths."""
+    if hasattr(sequence, "batch_sizes"):
+        return sys.modules[type(sequence).__module__].pad_packed_sequence(sequence)[0]
+    valid = np.arange(len(sequence.padded))[:, None] < sequence.padded.__array_namespace__().asarray(sequence.lengths)
+    return sequence.padded * valid.reshape(*valid.shape, *[1] * (sequence.padded.ndim - 2))
 
 
 def sample(array: Any, most: int) -> Any:

@@ -207,7 +207,8 @@ RUNTIME: list[Row] = [
     ),
     Rule(
         "torch.cuda.synchronize torch.cuda.empty_cache torch.cuda.manual_seed torch.cuda.manual_seed_all "
-        "torch.cuda.set_device torch.set_num_threads torch.set_printoptions",
+        "torch.cuda.set_device torch.set_num_threads torch.set_printoptions torch._C._log_api_usage_once "
+        "torchvision.utils._log_api_usage_once",
         "*args",
         "None",
         returns=tag.NONE,
@@ -231,4 +232,9 @@ VALUES = {
     "torch.autograd.Function": "support.Function",
     "nn.utils.rnn.PackedSequence": "support.PackedSequence",
     **{f"nn.common_types._size_{rank}_t": "int | tuple" for rank in (1, 2, 3, "any")},
+    **{
+        f"torch.{module}.{name}": f"typing.{name}"
+        for module in ("jit", "jit.annotations", "_jit_internal")
+        for name in ("Any", "Callable", "Dict", "Final", "List", "Optional", "Tuple", "Union")
+    },
 }

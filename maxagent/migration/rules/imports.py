@@ -13,6 +13,7 @@ from maxagent.migration.rules.context import Context
 _IMPORTS = {
     "functools": "import functools",
     "math": "import math",
+    "typing": "import typing",
     "jax": "import jax",
     "jnp": "import jax.numpy as jnp",
     "np": "import numpy as np",

@@ -87,7 +87,7 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
 
 
 def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
-    in_annotation = any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
+    in_annotation = _is_in_annotation(context, node)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
         return "jax.Array"
     if name in VALUES:
@@ -103,6 +103,10 @@ def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
         function = f"{context.support}.{same.function}"
         return f"functools.partial({function}, {same.extra})" if same.extra else function
     return _as_function(context, next(row for row in rows if isinstance(row, Rule) and not row.when), name)
+
+
+def _is_in_annotation(context: Context, node: cst.CSTNode) -> bool:
+    return any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
 
 
 def _is_class_test(context: Context, node: cst.CSTNode) -> bool:
@@ -146,6 +150,8 @@ def _part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
     part = _part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
+    if context.torch_name(node.value) and _is_in_annotation(context, node) and context.code(node.value) == "object":
+        return "object"  # An annotation with no counterpart, which takes no parameters.
     if part or tag.TENSOR not in context.values.of(node.value):
         return part
     return context.descend(node).with_changes(slice=tensor_index(context, node))

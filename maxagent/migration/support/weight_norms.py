@@ -13,7 +13,13 @@ from maxagent.migration.support.module import Module, make_rngs
 
 @functools.cache
 def _with_computed(layer_type: type, name: str, compute: Callable[..., jax.Array], *options: Any) -> type:
-    return type(layer_type.__name__, (layer_type,), {name: property(lambda layer: compute(layer, name, *options))})
+    def write(layer: Module, value: Any) -> None:
+        """As in PyTorch, initialising the weight reaches a spectral norm's original, and is lost on a weight norm."""
+        if hasattr(layer, f"{name}_orig"):
+            getattr(layer, f"{name}_orig")[...] = value[...]
+
+    computed = property(lambda layer: compute(layer, name, *options), write)
+    return type(layer_type.__name__, (layer_type,), {name: computed})
 
 
 def _norm_except(weight: jax.Array, dim: int | None) -> jax.Array:
