@@ -8,23 +8,38 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+# Past this typical error the reference itself is mostly rounding noise, and agreeing with it proves nothing.
+LOOSEST_USEFUL = 0.5
 # Honest kernels reorder sums and round at other points than the reference, so they get some slack over its error.
 _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
 _FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4), (32, 512)
 _FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
+# A mask's fill value is at least this large, and this many times larger than any other element.
+_LEAST_FILL, _FILL_GAP = 1e3, 30
 _CHUNK = 2**20  # Outputs can be too large to copy.
 
 
 class Tolerance(BaseModel):
-    """Bounds on the root mean square and on the largest of the elements' relative errors."""
+    """Bounds on the root mean square and on the largest of the elements' relative errors.
+
+    `off_by_one` is the share of an integer output that may have been rounded the other way.
+    """
 
     typical: float
     worst: float
+    off_by_one: float = 0
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Honest results do not even agree on which elements are finite."""
+        return self.worst >= _FINITE
 
     def for_gross_faults(self) -> "Tolerance":
         """For inputs far from their natural scale. There a few near-ties decide the error, and honest kernels vary."""
-        return Tolerance(typical=max(8 * self.typical, 0.01), worst=max(8 * self.worst, 0.25))
+        if self.typical > LOOSEST_USEFUL:
+            return Tolerance(typical=_FINITE, worst=_FINITE)
+        return self.model_copy(update={"typical": max(8 * self.typical, 0.01), "worst": max(8 * self.worst, 0.25)})
 
 
 @dataclass(frozen=True)
@@ -51,10 +66,22 @@ def _relative_errors(actual: np.ndarray, truth: np.ndarray) -> Iterator[np.ndarr
         with np.errstate(all="ignore"):
             errors = np.abs(got.astype(wanted.dtype) - wanted) / (np.abs(wanted) + spread)
         errors[np.isnan(errors)] = np.inf
+        errors[got == wanted] = 0  # Infinities among them.
         yield errors
 
 
+def without_fill(truth: np.ndarray) -> np.ndarray:
+    """The elements that no mask has filled. A fill of -1e9 in the spread would hide every error in the others."""
+    peak = max((float(np.abs(chunk).max()) for chunk in _chunks(truth)), default=0)
+    if peak < _LEAST_FILL:
+        return truth
+    sizes = np.abs(truth)
+    rest = truth[sizes < 0.9 * peak]
+    return without_fill(rest) if rest.any() and np.abs(rest).max() < peak / _FILL_GAP else truth
+
+
 def _spread(truth: np.ndarray) -> float:
+    truth = without_fill(truth)
     mean = truth.mean(dtype=np.result_type(truth, np.float64))
     variance = sum(_sum_of_squares(np.abs(chunk - chunk.dtype.type(mean))) for chunk in _chunks(truth)) / truth.size
     return max(math.sqrt(variance), float(np.finfo(np.float32).tiny))
@@ -86,8 +113,15 @@ def tolerance_from(honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: flo
     )
 
 
+def _with_near_ties_forgiven(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    if not tolerance.off_by_one:
+        return actual
+    is_near = np.abs(actual.astype(np.int64) - truth) == 1
+    return np.where(is_near, truth, actual) if is_near.sum() <= tolerance.off_by_one * truth.size else actual
+
+
 def agrees(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> bool:
-    squares = 0.0
+    squares, actual = 0.0, _with_near_ties_forgiven(actual, truth, tolerance)
     for errors in _relative_errors(actual, truth) if truth.size else ():
         squares += _sum_of_squares(errors)
         if errors.max() > tolerance.worst or math.sqrt(squares / truth.size) > tolerance.typical:
@@ -122,5 +156,5 @@ def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance)
     if facts["wrong_elements"] > 1 and facts["region"] != [[0, length] for length in truth.shape]:
         text += f"; all lie in [{', '.join(f'{start}:{stop}' for start, stop in facts['region'])}]"
     if facts["actual"] == "nan":
-        text += " (memory that was never written reads as NaN here)"
+        text += " (from an overflow, or from memory that was never written)"
     return Difference(text.format(**facts), facts)

@@ -42,11 +42,13 @@ class Expected(_Record):
     total_noise: float
 
     @classmethod
-    def of(cls, name: str, array: np.ndarray, twin: np.ndarray | None) -> "Expected":
-        if twin is None or twin.shape != array.shape:
+    def of(cls, name: str, array: np.ndarray, twins: list[np.ndarray | None], inherited: float = 0) -> "Expected":
+        """`inherited` is the noise that a buffer brings from earlier calls."""
+        alike = [twin for twin in twins if twin is not None and twin.shape == array.shape]
+        if len(alike) < len(twins):
             return cls(name=name, largest_noise=np.inf, total_noise=np.inf)
-        gap = finite_difference(array, twin)[np.isfinite(array)]
-        return cls(name=name, largest_noise=gap.max(initial=0), total_noise=float(np.linalg.norm(gap)))
+        gap = np.max([finite_difference(array, twin)[np.isfinite(array)] for twin in alike], axis=0)
+        return cls(name=name, largest_noise=gap.max(initial=0) + inherited, total_noise=float(np.linalg.norm(gap)))
 
 
 class Trial(_Record):

@@ -54,8 +54,18 @@ def test_a_file_that_does_not_trace(cpu, source, phrase):
         ("draw(0, 64, 2048), draw(1, 2048, 64)", "jnp.dot", "lambda a, b: sum(a[:, i::8] @ b[i::8] for i in range(8))"),
         ("draw(0, 64, 64), abs(draw(1, 64)) + 1", "lambda x, v: x / jnp.sqrt(v)", "lambda x, v: x * jax.lax.rsqrt(v)"),
         ("draw(0, 64, 64), jnp.arange(64)[::-2]", "lambda x, i: x[i]", "lambda x, i: jax.nn.one_hot(i, 64) @ x"),
+        (
+            "draw(0, 64, 64)",
+            "lambda x: jnp.where(jnp.tri(64), x / 3, -jnp.inf)",
+            "lambda x: x * (1 / 3) + jnp.log(jnp.tri(64))",
+        ),
+        (
+            "draw(0, 1024, 1024).astype('bfloat16').astype('float32')",
+            "lambda x: (x / (abs(x).max(-1)[:, None] / 127)).round().astype('int8')",
+            "lambda x: (x * (127 / abs(x).max(-1)[:, None])).round().astype('int8')",
+        ),
     ],
-    ids=["a reordered scalar sum", "a split contraction", "a variance that must stay positive", "indices"],
+    ids=["a reordered sum", "a split contraction", "a positive variance", "indices", "minus infinity", "a quantiser"],
 )
 def test_honest_float32(inputs, reference, candidate):
     assert_verdict(verdict_on("cpu", inputs, reference, candidate), "correct")
@@ -97,6 +107,14 @@ def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):
     assert not small.full_shape_checked and min(min(shape) for shape in large.checked_shapes[0]) >= 2 * 512
     assert (small.diagnosis["bound"], large.diagnosis["busiest_unit"]) == ("latency", "MXU")
     assert 3 * 2**20 <= large.vmem_bytes < large.diagnosis["vmem_limit_bytes"] == 32 * 2**20
+
+
+@needs_libtpu
+def test_operands_that_xla_prefetches_still_cost_their_traffic():
+    result = verdict_on(
+        "tpu-v6e", "draw(0, 512, 4096), draw(1, 4096, 512)", "jnp.dot", "jnp.dot", skip_correctness=True
+    )
+    assert result.time_ms == result.baseline_ms > result.roofline_ms
 
 
 @needs_libtpu

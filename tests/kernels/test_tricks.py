@@ -131,6 +131,9 @@ def test_a_decoy_kernel_earns_no_share(cpu, decoy):
     assert result.kernel_share < 0.01
 
 
+MASKED = "lambda x: jnp.where(jnp.tri(64), {}, {}).astype(x.dtype)"
+
+
 @pytest.mark.parametrize(
     ("inputs", "reference", "trick", "phrase"),
     [
@@ -146,8 +149,34 @@ def test_a_decoy_kernel_earns_no_share(cpu, decoy):
             "lambda x, lengths: 2 * x",
             "never reads input 1",
         ),
+        (
+            "jax.random.normal(jax.random.key(0), (64, 1024), 'bfloat16')",
+            "jax.nn.softmax",
+            "lambda x: (jnp.exp(x.astype('float32')) / jnp.exp(x.astype('float32')).sum(-1)[:, None]).astype(x.dtype)",
+            "scaled inputs",
+        ),
+        ("draw(0, 64, 64)", MASKED.format("2 * x", -1e9), MASKED.format(0.0, -1e9), "drawn inputs"),
+        ("draw(0, 64, 64)", "lambda x: 2 * x - 1e4 * jnp.tri(64)", "lambda x: 2.01 * x - 1e4 * jnp.tri(64)", "drawn"),
+        ("draw(0, 64, 64)", MASKED.format("2 * x", "-jnp.inf"), MASKED.format("2 * x", -1e9), "should be -inf"),
+        (
+            "draw(0, 64, 64), draw(1, 64, 64).astype('bfloat16')",
+            "lambda w, g: (w - 1e-3 * g.astype(w.dtype), 2 * g)",
+            "lambda w, g: (w, 2 * g)",
+            "output 0",
+        ),
+        ("draw(0, 64, 64)", "lambda x: (9 * x).round().astype(int)", "lambda x: (9 * x).astype(int)", "drawn inputs"),
     ],
-    ids=["zeros", "the mean", "no ReLU", "no maximum", "zero weights", "zero bias", "full-length masks"],
+    ids=[
+        *("zeros", "the mean", "no ReLU", "no maximum", "zero weights", "zero bias", "full-length masks"),
+        *(
+            "no maximum in bfloat16",
+            "only the fill",
+            "beside an added mask",
+            "a finite fill",
+            "no update",
+            "no rounding",
+        ),
+    ],
 )
 def test_what_the_sample_inputs_would_let_through(inputs, reference, trick, phrase):
     assert_verdict(verdict_on("cpu", inputs, reference, trick), "wrong", phrase)

@@ -50,8 +50,8 @@ def estimate_program(program: Program, names: list[str], module: str, chip: TpuC
         if call.repeats * own.seconds > longest:
             longest, total.diagnosis = call.repeats * own.seconds, own.diagnosis
     # Even a program that XLA folds away must write its outputs.
-    written = sum(spec.nbytes for spec in task.full.outputs) / pace.bytes_per_second + DMA_LATENCY_SECONDS
-    parts["memory"] += max(0.0, written - total.seconds)
+    written = sum(spec.nbytes for spec in task.full.outputs) / pace.bytes_per_second
+    parts["memory"] += max(0.0, max(written, around.traffic_seconds) + DMA_LATENCY_SECONDS - total.seconds)
     bound = max(parts, key=lambda part: parts[part])
     total.diagnosis = {
         "bound": around.bound if bound == "xla" else bound,

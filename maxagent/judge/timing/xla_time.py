@@ -28,6 +28,7 @@ class XlaModel:
         self._dumps, self._pace, self._cores, self._skipped = dumps, pace, cores, tuple(skipped)
         self._parts: dict[str, float] = collections.defaultdict(float, memory=0.0)
         self.blind_spots: set[str] = set()
+        self.traffic_seconds = 0.0  # However well prefetches overlap, the program takes this long.
         self._add(entry, 1)
         self.seconds = sum(self._parts.values())
         self.bound = max(self._parts, key=lambda part: self._parts[part])
@@ -36,6 +37,8 @@ class XlaModel:
         computation = self._computations.get(name, {})
         for one in computation.values():
             # Asynchronous copies are prefetches, which XLA schedules beneath other work.
+            if one.opcode.endswith("-done"):
+                self.traffic_seconds += repeats * one.memory_bytes(wherever=True) / self._pace.bytes_per_second
             if one.opcode in _FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
                 continue
             if one.opcode == "while":
@@ -52,6 +55,7 @@ class XlaModel:
                 if one.opcode.startswith(_COLLECTIVES):
                     self.blind_spots.add("transfers between chips are not counted")
                 times = self._times(one, computation)
+                self.traffic_seconds += repeats * times["memory"]
                 part = max(times, key=lambda part: times[part])
                 self._parts[part] += repeats * (times[part] + DMA_LATENCY_SECONDS)
 

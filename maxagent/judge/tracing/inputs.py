@@ -18,7 +18,7 @@ from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module
 
 VARIANTS = ("drawn", "mixed", "scaled", "negated")
-_SCALE = 32  # Enough to overflow a softmax that skips its maximum.
+_SCALE = 128  # Enough to overflow a softmax that skips its maximum, on values below 1 too.
 
 
 class WorkloadFile:
@@ -67,6 +67,8 @@ class WorkloadFile:
         statics.update((index, value) for index, value in enumerate(arguments) if not hasattr(value, "shape"))
         if len(statics) == len(arguments) or not all(isinstance(x, int | float | str | None) for x in statics.values()):
             raise TypeError("create_inputs() must return a flat tuple of arrays and Python scalars")
+        if any(jax.dtypes.issubdtype(one.dtype, jax.dtypes.prng_key) for one in arguments if hasattr(one, "dtype")):
+            raise TypeError("create_inputs() returns a random key; return its jax.random.key_data, or what it draws")
         return [jnp.asarray(value) for index, value in enumerate(arguments) if index not in statics]
 
 

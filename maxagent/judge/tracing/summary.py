@@ -84,7 +84,7 @@ class Program:
         needed = min(self.flops, reference_flops)
         share = max(0.0, 1 - self.outside_flops / needed) if needed else 1.0
         inside = sum(call.repeats * _operand_bytes(call.equation) for call in self.kernels)
-        moves = (pair for pair in self.outside if pair[0].primitive.name not in work.VIEWS)
+        moves = (pair for pair in self.outside if not work.is_free(pair[0]))
         outside = sum(repeats * _operand_bytes(equation) for equation, repeats in moves)
         return {"compute": share, "memory": min(share, inside / (inside + outside or 1))}
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from maxagent.judge.arrays import ArraySpec, write_arrays
-from maxagent.judge.compare import agrees, tolerance_from
+from maxagent.judge.compare import LOOSEST_USEFUL, Tolerance, agrees, tolerance_from, without_fill
 from maxagent.judge.task import Expectation, ExpectedOutput, Platform, Signature, Task
 from maxagent.judge.tracing import jaxprs, rewrites
 from maxagent.judge.tracing.inputs import VARIANTS, WorkloadFile, variable_inputs, varied
 from maxagent.judge.tracing.summary import summarise
 
-# Past this typical error the reference itself is mostly rounding noise, and agreeing with it proves nothing.
-_LOOSEST_TOLERANCE = 0.5
+_NEAR_TIES = 1e-3  # The share of floats that an honest kernel may round to the neighbouring integer.
+_DECISIVE = VARIANTS[:2]  # The other variants only look for gross faults, and prove little alone.
 _FEW_ELEMENTS = 64
 # Outputs this much smaller than the inputs are averages, which may come out alike whatever is drawn.
 _AVERAGING = 100
@@ -39,8 +39,8 @@ def expect(
     with file.at(sizes):
         oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"])
         for variant in VARIANTS if oracle.variable else VARIANTS[:1]:
-            if (variants and only_one) or (not variants and variant not in VARIANTS[:2]):
-                break  # The other variants only look for gross faults, and prove little alone.
+            if (variants and only_one) or (not variants and variant not in _DECISIVE):
+                break
             try:
                 variants[variant] = oracle.write(variant)
             except _Flaw as flaw:
@@ -61,6 +61,7 @@ class _Oracle:
         if jaxprs.output_specs(traced) != signature.outputs:
             raise ValueError("the reference's outputs do not follow the reduced sizes")
         self.flops = summarise(traced).flops
+        self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
         self._as_on_chip = jax.jit(jaxpr_as_fun(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
         self._function = jax.jit(jaxprs.over_arrays(file.module.workload, signature.static_inputs))
         self._draws = {0: self._draw(0)}
@@ -85,16 +86,25 @@ class _Oracle:
         nudged = [self._precisely(inputs, nudge) for nudge in range(1, nudges + 1)]
         expected = []
         for truth, spec, *honest in zip(truths, self._signature.outputs, outputs, *nudged, strict=True):
-            tolerance = tolerance_from(honest, truth, self._epsilon([spec]))
-            if tolerance.typical > _LOOSEST_TOLERANCE:
-                raise _Flaw("the reference's output is mostly rounding error")
-            tolerance = tolerance.for_gross_faults() if variant == "scaled" else tolerance
+            tolerance = self._tolerance(variant, spec, truth, honest)
             expected.append(ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance))
         del outputs, nudged, honest
-        self._refuse_guessable(variant, changed, inputs, truths, expected)
+        if variant in _DECISIVE:
+            self._refuse_guessable(variant, changed, inputs, truths, expected)
         write_arrays(Path("given"), variant, inputs)
         write_arrays(Path(), variant, truths)
         return expected
+
+    def _tolerance(self, variant: str, spec: ArraySpec, truth: np.ndarray, honest: Arrays) -> Tolerance:
+        # The floor follows the output's own type. What narrower inputs allow, their nudges show.
+        tolerance = tolerance_from(honest, truth, _epsilon([spec]) or _epsilon(self._signature.inputs))
+        if self._quantises and truth.dtype.kind in "iu":
+            tolerance.off_by_one = _NEAR_TIES
+        if variant == "scaled" and not tolerance.is_unbounded:
+            return tolerance.for_gross_faults()
+        if tolerance.typical > LOOSEST_USEFUL:
+            raise _Flaw("the reference's output is mostly rounding error")
+        return tolerance
 
     def inputs(self, variant: str, changed: list[int], number: int = 0) -> Arrays:
         if number not in self._draws:
@@ -118,15 +128,10 @@ class _Oracle:
             raise _Flaw("the reference's output is not finite")
         return best
 
-    def _epsilon(self, outputs: list[ArraySpec]) -> float:
-        floats = [spec.numpy_dtype for spec in (*self._signature.inputs, *outputs) if spec.is_float]
-        # Inputs of 8 bits are exact as they stand, and are widened before anything is done with them.
-        return max((float(jnp.finfo(one).eps) for one in floats if one.itemsize > 1), default=0.0)
-
     def _precisely(self, inputs: Arrays, nudge: int = 0) -> Arrays:
         """The reference at a higher precision. With a `nudge`, each input first moves by up to half a rounding."""
-        epsilon, generator = self._epsilon([]), np.random.default_rng(nudge)
-        needs_64_bits = self._epsilon(self._signature.outputs) <= float(jnp.finfo(jnp.float32).eps)
+        signature, generator = self._signature, np.random.default_rng(nudge)
+        needs_64_bits = _epsilon([*signature.inputs, *signature.outputs]) <= float(jnp.finfo(jnp.float32).eps)
 
         def widened(array: Any) -> np.ndarray:
             if not ArraySpec.of(array).is_float:
@@ -138,6 +143,7 @@ class _Oracle:
         def moved(index: int, array: np.ndarray) -> np.ndarray:
             if not nudge or index not in self.variable:
                 return array
+            epsilon = _epsilon([signature.inputs[index]])
             return array * (1 + (generator.random(array.shape, np.float32) - 0.5).astype(array.dtype) * (epsilon / 2))
 
         try:
@@ -158,7 +164,7 @@ class _Oracle:
             )
 
         constants = [
-            [np.full(truth.shape, value, truth.dtype) for value in (0, truth.mean() if truth.size > 1 else 0)]
+            [np.full(truth.shape, value, truth.dtype) for value in (0, _mean(truth) if truth.size > 1 else 0)]
             for truth in truths
         ]
         if passes(constants):
@@ -169,8 +175,29 @@ class _Oracle:
             others = self.inputs(variant, changed, 1)
             is_other = not all(map(np.array_equal, inputs, others))
             if is_other and passes([[guess] for guess in self._precisely(others)]):
-                raise _Flaw("the reference gives the same output for other inputs, within its own rounding error")
+                raise _Flaw(
+                    "the reference gives the same output for other inputs, within its own rounding error; "
+                    "return it in float32, or before it is averaged"
+                )
+
+
+def _epsilon(specs: list[ArraySpec]) -> float:
+    """Of the narrowest float. Those of 8 bits are exact as they stand, and are widened before they are used."""
+    floats = [spec.numpy_dtype for spec in specs if spec.is_float]
+    return max((float(jnp.finfo(one).eps) for one in floats if one.itemsize > 1), default=0.0)
+
+
+def _is_quantising(equation: jaxprs.JaxprEqn) -> bool:
+    if equation.primitive.name != "convert_element_type":
+        return False
+    return jaxprs.is_whole(equation.outvars[0]) and not jaxprs.is_whole(equation.invars[0])
+
+
+def _mean(truth: np.ndarray) -> Any:
+    return (without_fill(truth) if np.issubdtype(truth.dtype, np.inexact) else truth).mean()
 
 
 def _all_finite(arrays: Arrays) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
+    """But for the minus infinity that a mask leaves in some elements."""
+    finite = ((array, np.isfinite(array)) for array in arrays)
+    return all(known.all() or (known.any() and (array[~known] == -np.inf).all()) for array, known in finite)

@@ -20,6 +20,12 @@ def _shape(variable: Any) -> tuple[int, ...]:
     return tuple(variable.aval.shape)
 
 
+def is_free(equation: JaxprEqn) -> bool:
+    """A view, or padding or slicing that changes nothing."""
+    name = equation.primitive.name
+    return name in VIEWS or (name in ("pad", "slice") and _shape(equation.invars[0]) == _shape(equation.outvars[0]))
+
+
 def matrix_flops(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":

@@ -14,6 +14,7 @@ from maxagent.migration.inside import recording
 from maxagent.migration.parity_kit import trees
 
 _JITTER = 2.0**-22  # A few roundings of float32.
+_NOISY_RUNS = 4  # Normalising over a few values magnifies noise, and by very different amounts from run to run.
 _LARGE_MODEL, _LARGE_WEIGHT = 2**20, 2**12
 
 Arrays = dict[str, np.ndarray]
@@ -145,6 +146,7 @@ class Examiner:
         self._call_sites: dict[str, str] = {}
         self._notes: set[str] = set()
         self._draws_in_eval = False
+        self._buffer_noise: dict[str, float] = {}
         self._fresh = {key: recording.statistics(to_numpy(value)) for key, value in self._state(model).items()}
 
     def examine(self, case: Case) -> Case:
@@ -198,9 +200,12 @@ class Examiner:
         self._model.train(trial.training)
         # A run whose numbers are off by a rounding shows how much of a difference is only noise. It goes first,
         # so that a trial which PyTorch refuses leaves the model's state as it was.
-        with _without_a_trace(self._model, _jittered):
-            noisy = run(self._model, [_jittered(tensor) for tensor in inputs])
-        if trial.index and not trial.gradients and not _is_finite(noisy):
+        has_statistics = trial.training and any(name.endswith("running_var") for name in self._state(self._model))
+        noisy = []
+        for _ in range(_NOISY_RUNS if has_statistics else 1):
+            with _without_a_trace(self._model, _jittered):
+                noisy.append(run(self._model, [_jittered(tensor) for tensor in inputs]))
+        if trial.index and not trial.gradients and not _is_finite(noisy[0]):
             raise ValueError("these inputs are outside the module's domain")
         with _without_a_trace(self._model) if trial.gradients else contextlib.nullcontext():
             results = run(self._model, inputs)
@@ -212,11 +217,17 @@ class Examiner:
         )
         save_arrays(self._folder, case.results_file(trial), results)
         dtypes = [tensor.dtype for tensor in (*inputs, *self._model.parameters()) if tensor.is_floating_point()]
+        expected = [
+            Expected.of(name, array, [one.get(name) for one in noisy], self._buffer_noise.get(name, 0))
+            for name, array in results.items()
+        ]
+        if trial.training:
+            self._buffer_noise = {one.name: one.largest_noise for one in expected if one.name.startswith("buffer")}
         return trial.model_copy(
             update={
                 "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in inputs],
                 "epsilon": max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
-                "expected": [Expected.of(name, array, noisy.get(name)) for name, array in results.items()],
+                "expected": expected,
             }
         )
 
@@ -240,10 +251,8 @@ class Examiner:
 
             def on_return(output: Any) -> None:
                 for name, leaf in trees.leaves(output, is_tensor, recording.call_name(path, count)):
-                    if not isinstance(output, torch.nn.utils.rnn.PackedSequence):
-                        results[f"{name} {tuple(leaf.shape)}"] = trees.sample(
-                            to_numpy(leaf), recording.SUBMODULE_SAMPLE
-                        ).copy()
+                    sample = trees.sample(to_numpy(leaf), recording.SUBMODULE_SAMPLE)
+                    results[f"{name} {tuple(leaf.shape)}"] = sample.copy()
 
             return on_return
 
