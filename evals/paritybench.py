@@ -13,12 +13,15 @@ import hashlib
 import json
 import os
 import random
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from independent import independent_errors
 
@@ -119,20 +122,36 @@ def example_line(case: dict[str, str]) -> str:
     return f"    import {case['module']}\n    yield {ast.unparse(example)}\n"
 
 
+def migrated(folder: Path, cases: list[dict[str, str]]) -> Any:
+    """A case that is past the sandbox's limits loses its example, and so counts as not verified."""
+    (folder / "examples.py").write_text("import torch\ndef examples():\n" + "".join(map(example_line, cases)))
+    try:
+        return maxagent.migrate(folder / "src", folder / "out", examples=folder / "examples.py", runs=folder)
+    except maxagent.InputError as error:
+        if not (culprit := re.search(r"at example (\d+)", str(error))):
+            raise
+        return migrated(folder, [case for number, case in enumerate(cases, 1) if number != int(culprit[1])])
+
+
 def run_batch(folder: Path, drawn: list[tuple[int, tuple[Path, int]]]) -> list[dict[str, object]]:
+    if (folder / "cases.json").exists():
+        return json.loads((folder / "cases.json").read_text())
+    shutil.rmtree(folder, ignore_errors=True)
     source = folder / "src"
     source.mkdir(parents=True)
     cases = []
     for number, (file, index) in drawn:
-        text, case = cut_out(file, index)
+        try:
+            text, case = cut_out(file, index)
+        except SyntaxError:  # It does not run in PyTorch either.
+            continue
         (source / f"case_{number}.py").write_text(text, encoding="utf-8")
         cases.append({**case, "module": f"case_{number}"})
     command = [sys.executable, "-B", "-c", RUNS_IN_PYTORCH]
     subprocess.run(command, cwd=source, input=json.dumps(cases), text=True, capture_output=True, check=True)
     cases = json.loads((folder / "working.json").read_text())
 
-    (folder / "examples.py").write_text("import torch\ndef examples():\n" + "".join(map(example_line, cases)))
-    result = maxagent.migrate(source, folder / "out", examples=folder / "examples.py", runs=folder)
+    result = migrated(folder, cases)
     modules = {(module.file, module.name): module for module in result.modules}
     for case in cases:
         module = modules.get((f"{case['module']}.py", case["name"]))
@@ -154,6 +173,7 @@ def run_batch(folder: Path, drawn: list[tuple[int, tuple[Path, int]]]) -> list[d
                 case.get("independent_error", ""),
                 flush=True,
             )
+    (folder / "cases.json").write_text(json.dumps(cases))
     return cases
 
 
@@ -162,7 +182,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--cases", type=int, default=320)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the cases and their migrations")
+    parser.add_argument("--keep", type=Path, help="where to leave the migrations; the same draw resumes from there")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     drawn = list(enumerate(draw(options.checkout, options.cases, options.seed)))
