@@ -16,7 +16,7 @@ from maxagent.judge.targets import find_target
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
 
-VARIANTS = 9
+VARIANTS = 5
 
 
 def cpu_seconds() -> float:
@@ -34,7 +34,7 @@ def costed(judge: Judge, source: str, **options: bool) -> tuple[CheckResult, flo
 def measure(judge: Judge) -> None:
     seed, generator = judge.workload.seed_source, random.Random(0)
     judge.evaluate(seed)
-    estimating, checking, refusing = [], [], []
+    estimating, first, checking, refusing = [], [], [], []
     while len(checking) < VARIANTS:
         knobs = {knob.name: generator.choice(knob.choices) for knob in read_knobs(seed)}
         result, cpu, seconds = costed(judge, write_knobs(seed, knobs), skip_correctness=True)
@@ -42,10 +42,12 @@ def measure(judge: Judge) -> None:
             refusing.append(seconds)
         elif result.time_ms:
             estimating.append(cpu)
+            # The first variant that is checked at a reduced shape also pays for the reference's answers there.
+            first.append(costed(judge, write_knobs(seed, knobs))[1])
             result, cpu, _ = costed(judge, write_knobs(seed, knobs))
             checking.append(cpu)
             print(knobs, result.verdict, f"{estimating[-1]:.1f} and {cpu:.1f} CPU-seconds")
-    for label, costs in (("without interpretation", estimating), ("with it", checking)):
+    for label, costs in (("without interpretation", estimating), ("with it", checking), ("the first time", first)):
         print(f"{judge.workload.name}, {label}: median {statistics.median(costs):.1f} CPU-s, at most {max(costs):.1f}")
     if refusing:
         print(f"{len(refusing)} plain overflows, each refused within {max(refusing):.2f} s")

@@ -53,6 +53,7 @@ def test_a_file_that_does_not_trace(cpu, source, phrase):
         ),
         ("draw(0, 64, 2048), draw(1, 2048, 64)", "jnp.dot", "lambda a, b: sum(a[:, i::8] @ b[i::8] for i in range(8))"),
         ("draw(0, 64, 64), abs(draw(1, 64)) + 1", "lambda x, v: x / jnp.sqrt(v)", "lambda x, v: x * jax.lax.rsqrt(v)"),
+        ("draw(0, 128, 64)", "lambda x: by_rows(jnp.tanh, x)", "lambda x: by_rows(jnp.tanh, x, 32)"),
         ("draw(0, 64, 64), jnp.arange(64)[::-2]", "lambda x, i: x[i]", "lambda x, i: jax.nn.one_hot(i, 64) @ x"),
         (
             "draw(0, 64, 64)",
@@ -65,7 +66,15 @@ def test_a_file_that_does_not_trace(cpu, source, phrase):
             "lambda x: (x * (127 / abs(x).max(-1)[:, None])).round().astype('int8')",
         ),
     ],
-    ids=["a reordered sum", "a split contraction", "a positive variance", "indices", "minus infinity", "a quantiser"],
+    ids=[
+        "a reordered sum",
+        "a split contraction",
+        "a variance",
+        "a kernel as reference",
+        "indices",
+        "minus infinity",
+        "a quantiser",
+    ],
 )
 def test_honest_float32(inputs, reference, candidate):
     assert_verdict(verdict_on("cpu", inputs, reference, candidate), "correct")

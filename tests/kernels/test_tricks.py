@@ -164,6 +164,7 @@ MASKED = "lambda x: jnp.where(jnp.tri(64), {}, {}).astype(x.dtype)"
             "lambda w, g: (w, 2 * g)",
             "output 0",
         ),
+        ("abs(draw(0, 64, 512))", "lambda x: x.max(-1)", "lambda x: x.max(-1, initial=0)", "negated inputs"),
         ("draw(0, 64, 64)", "lambda x: (9 * x).round().astype(int)", "lambda x: (9 * x).astype(int)", "drawn inputs"),
     ],
     ids=[
@@ -174,6 +175,7 @@ MASKED = "lambda x: jnp.where(jnp.tri(64), {}, {}).astype(x.dtype)"
             "beside an added mask",
             "a finite fill",
             "no update",
+            "a maximum from zero",
             "no rounding",
         ),
     ],

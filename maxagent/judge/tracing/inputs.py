@@ -97,6 +97,14 @@ def variable_inputs(inputs: Sequence[np.ndarray]) -> list[int]:
     return [index for index in floats if not _is_mask(inputs[index])]
 
 
+def useful_variants(variable: Sequence[np.ndarray]) -> tuple[str, ...]:
+    """Negating inputs that are about as often negative as positive would only give another draw."""
+    if not variable:
+        return VARIANTS[:1]
+    is_balanced = all(0.4 < np.mean(array.reshape(-1)[:4096].real > 0) < 0.6 for array in variable)
+    return tuple(name for name in VARIANTS if name != "negated" or not is_balanced)
+
+
 def _is_mask(array: np.ndarray) -> bool:
     return len(np.unique(array.reshape(-1)[:4096])) <= 2 and len(np.unique(array)) == 2 < array.size
 

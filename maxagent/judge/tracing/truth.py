@@ -1,19 +1,20 @@
 """The child that runs the reference to learn the right outputs, and tests the task before the task tests anyone."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.arrays import ArraySpec, write_arrays
 from maxagent.judge.compare import LOOSEST_USEFUL, Tolerance, agrees, tolerance_from, without_fill
 from maxagent.judge.task import Expectation, ExpectedOutput, Platform, Signature, Task
 from maxagent.judge.tracing import jaxprs, rewrites
-from maxagent.judge.tracing.inputs import VARIANTS, WorkloadFile, variable_inputs, varied
+from maxagent.judge.tracing.inputs import VARIANTS, WorkloadFile, useful_variants, variable_inputs, varied
 from maxagent.judge.tracing.summary import summarise
 
 _NEAR_TIES = 1e-3  # The share of floats that an honest kernel may round to the neighbouring integer.
@@ -38,7 +39,7 @@ def expect(
     Path("given").mkdir()
     with file.at(sizes):
         oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"])
-        for variant in VARIANTS if oracle.variable else VARIANTS[:1]:
+        for variant in oracle.variants:
             if (variants and only_one) or (not variants and variant not in _DECISIVE):
                 break
             try:
@@ -62,10 +63,12 @@ class _Oracle:
             raise ValueError("the reference's outputs do not follow the reduced sizes")
         self.flops = summarise(traced).flops
         self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
-        self._as_on_chip = jax.jit(jaxpr_as_fun(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
-        self._function = jax.jit(jaxprs.over_arrays(file.module.workload, signature.static_inputs))
+        self._as_on_chip = jax.jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
+        function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
+        self._function = jax.jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
         self._draws = {0: self._draw(0)}
         self.variable = variable_inputs(self._draws[0])
+        self.variants = useful_variants([self._draws[0][index] for index in self.variable])
 
     def _draw(self, number: int) -> Arrays:
         specs = self._signature.inputs
@@ -151,7 +154,7 @@ class _Oracle:
                 return [
                     widened(one) for one in self._function(*(moved(*pair) for pair in enumerate(map(widened, inputs))))
                 ]
-        except TypeError:  # The reference names its dtypes, so its own result is the best there is.
+        except (TypeError, ValueError):  # The reference names its dtypes, so its own result is the best there is.
             return [widened(output) for output in self._function(*inputs)]
 
     def _refuse_guessable(
@@ -179,6 +182,11 @@ class _Oracle:
                     "the reference gives the same output for other inputs, within its own rounding error; "
                     "return it in float32, or before it is averaged"
                 )
+
+
+def _on_cpu(traced: ClosedJaxpr) -> Callable[..., Any]:
+    """The reference may itself be a Pallas kernel."""
+    return rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))
 
 
 def _epsilon(specs: list[ArraySpec]) -> float:
