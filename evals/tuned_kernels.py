@@ -16,14 +16,20 @@ from maxagent.judge import open_judge
 from maxagent.judge.targets import find_target
 from maxagent.kernels.workload import Workload
 
-# This kernel takes other arguments than its baseline, in another layout, and does not scale the queries.
+ROUNDED = """
+_unrounded = workload
+workload = lambda *inputs: _unrounded(*inputs[:{}]).astype(inputs[0].dtype)
+"""
+# These do not quite compute their baselines. Two return float32, and one has other arguments and skips the scale.
 ADAPTERS = {
+    "3p_MLA_Attention": ROUNDED.format(7),
+    "11p_Megablox_GMM": ROUNDED.format(3),
     "6p_Paged_Attention": """
 _paged = workload
 def workload(q, k_pages, v_pages, lengths, page_indices, cu_q_lens):
     q = q[cu_q_lens[:-1]] * q.shape[-1] ** -0.5
     return _paged(q, k_pages.transpose(2, 0, 1, 3), v_pages.transpose(2, 0, 1, 3), lengths, page_indices)
-"""
+""",
 }
 
 

@@ -100,8 +100,15 @@ def test_honest_float32(inputs, reference, candidate):
             "jnp.dot",
             "lambda a, b: jnp.dot(a.astype('bfloat16'), b.astype('bfloat16'), preferred_element_type='float32')",
         ),
+        (
+            "draw(0, 2, 128, 128)",
+            "lambda x: 2 * x",
+            "options = pltpu.CompilerParams(dimension_semantics=('arbitrary', 'parallel'))\n"
+            "double = lambda x: by_rows(lambda b: 2 * b, x, index=lambda _, i: (i, 0), grid=(1, 2), compiler_params=options)\n"
+            "workload = jax.vmap(double)",
+        ),
     ],
-    ids=["integer outputs", "three calls", "a mean in float32", "bfloat16 operands, as the chip takes them anyway"],
+    ids=["integer outputs", "three calls", "a mean in float32", "bfloat16 operands", "vmap and a late parallel axis"],
 )
 def test_honest_on_a_tpu(inputs, reference, candidate):
     assert_verdict(verdict_on("tpu-v6e", inputs, reference, candidate), "correct")
@@ -116,6 +123,16 @@ def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):
     assert not small.full_shape_checked and min(min(shape) for shape in large.checked_shapes[0]) >= 2 * 512
     assert (small.diagnosis["bound"], large.diagnosis["busiest_unit"]) == ("latency", "MXU")
     assert 3 * 2**20 <= large.vmem_bytes < large.diagnosis["vmem_limit_bytes"] == 32 * 2**20
+
+
+@needs_libtpu
+def test_a_scalar_input_that_is_a_quotient_of_sizes_follows_them():
+    inputs = 'draw(0, CONFIG["rows"], 128), jnp.ones(CONFIG["groups"], int), CONFIG["rows"] // CONFIG["groups"]'
+    reference = 'CONFIG = {"rows": 4096, "groups": 64}\nworkload = lambda x, groups, size: x * size * groups.sum()'
+    with task("tpu-v6e", inputs, reference) as judge:
+        settings = judge.task.dials["CONFIG[groups]"].extents
+        scalars = {groups: judge.task.at({"CONFIG[groups]": groups}).static_inputs[2] for groups in settings}
+    assert len(scalars) > 2 and scalars == {groups: 4096 // groups for groups in settings}
 
 
 @needs_libtpu

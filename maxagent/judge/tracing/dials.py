@@ -70,6 +70,8 @@ class DialFinder:
 
         def arguments(size: int) -> Signature:
             """Tracing `create_inputs` is slow, so other settings are taken to lie on the line through these two."""
+            if small.static_inputs != self._full.static_inputs:  # Often a quotient, which lies on no line.
+                return self._file.arguments().model_copy(update={"outputs": self._full.outputs})
             extents = [large + Fraction(large - less, full - probe) * (size - full) for large, less in pairs]
             if any(extent != int(extent) or extent < min(1, large) for extent, (large, _) in zip(extents, pairs)):  # noqa: B905
                 raise ValueError("the sizes do not divide")

@@ -1,7 +1,9 @@
 """The child that runs a traced program in Pallas's TPU or GPU interpreter."""
 
 import contextlib
+import dataclasses
 import io
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -84,12 +86,25 @@ def _mode(program: Program, platform: Platform, notes: list[str]) -> Any:
     )
 
 
+def _for_interpreter(kernel: jaxprs.JaxprEqn, mode: Any) -> jaxprs.JaxprEqn:
+    """Unlike the compiler, it wants semantics for the axes that `vmap` added, and all parallel axes first."""
+    options = kernel.params.get("compiler_params")
+    if isinstance(options, pltpu.CompilerParams) and options.dimension_semantics and "grid_mapping" in kernel.params:
+        semantics: list[Any] = list(options.dimension_semantics)
+        for axis in sorted(kernel.params["grid_mapping"].vmapped_dims):
+            semantics.insert(axis, "parallel")
+        leading = list(itertools.takewhile(lambda one: one in ("parallel", pltpu.PARALLEL), semantics))
+        ordered = (*leading, *["arbitrary"] * (len(semantics) - len(leading)))
+        kernel = rewrites.with_params(kernel, compiler_params=dataclasses.replace(options, dimension_semantics=ordered))
+    return rewrites.with_params(kernel, interpret=mode)
+
+
 def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list[Any]]) -> None:
     announce("interpretation")
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     printed = io.StringIO()  # The interpreters print races, and go on.
     try:
-        function = jax.jit(rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=mode)))
+        function = jax.jit(rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode)))
         for variant, arrays in inputs.items():
             with contextlib.redirect_stdout(printed):
                 write_arrays(Path(), variant, function(*arrays))

@@ -61,6 +61,8 @@ class _Oracle:
         traced = file.trace(signature)
         if jaxprs.output_specs(traced) != signature.outputs:
             raise ValueError("the reference's outputs do not follow the reduced sizes")
+        if any(type(one) is int for one in signature.static_inputs.values()):
+            _check_scalars(file.arguments(), signature)
         self.flops = summarise(traced).flops
         self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
         self._as_on_chip = jax.jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
@@ -182,6 +184,12 @@ class _Oracle:
                     "the reference gives the same output for other inputs, within its own rounding error; "
                     "return it in float32, or before it is averaged"
                 )
+
+
+def _check_scalars(created: Signature, expected: Signature) -> None:
+    for place, value in expected.static_inputs.items():
+        if type(value) is int and created.static_inputs.get(place) != value:
+            raise ValueError(f"input {place} of create_inputs() does not follow the reduced sizes")
 
 
 def _on_cpu(traced: ClosedJaxpr) -> Callable[..., Any]:
