@@ -10,7 +10,7 @@ import numpy as np
 
 # Only the kernel's own module is needed. The package around it wants Python 3.12 and many more libraries.
 sys.modules["tokamax"] = importlib.util.module_from_spec(importlib.util.find_spec("tokamax"))
-sys.modules["tokamax._src.ops.ragged_dot.base"] = mock.Mock()
+sys.modules["tokamax._src.ops.ragged_dot.base"] = mock.MagicMock()
 kernels = importlib.import_module("tokamax._src.ops.ragged_dot.pallas_mosaic_tpu_kernel")
 
 SETTINGS = {}
