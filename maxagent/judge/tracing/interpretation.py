@@ -94,7 +94,7 @@ def _for_interpreter(kernel: jaxprs.JaxprEqn, mode: Any) -> jaxprs.JaxprEqn:
         for axis in sorted(kernel.params["grid_mapping"].vmapped_dims):
             semantics.insert(axis, "parallel")
         leading = list(itertools.takewhile(lambda one: one in ("parallel", pltpu.PARALLEL), semantics))
-        ordered = (*leading, *["arbitrary"] * (len(semantics) - len(leading)))
+        ordered: Any = (*leading, *["arbitrary"] * (len(semantics) - len(leading)))
         kernel = rewrites.with_params(kernel, compiler_params=dataclasses.replace(options, dimension_semantics=ordered))
     return rewrites.with_params(kernel, interpret=mode)
 
