@@ -23,8 +23,9 @@ _LANES = 128
 class DialFinder:
     def __init__(self, file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]):
         """`integers` are the inputs that are not floats, by position."""
-        self._file, self._full, self._traced, self._integers = file, full, traced, integers
+        self._file, self._full, self._integers = file, full, integers
         self._cpu_seconds = summarise(traced).cpu_seconds
+        self._mixed_lengths, self._constants = _mixed_lengths(traced), _integer_constants(traced)
 
     def find(self) -> dict[str, Dial]:
         """Named sizes where they reach every long axis. Otherwise axes, unless a cut would strand integer inputs."""
@@ -101,9 +102,9 @@ class DialFinder:
             with contextlib.suppress(Exception), self._file.at({name: size} if name else {}):
                 signature = arguments(size)
                 traced = self._file.trace(signature)
-                mixes = _mixed_lengths(traced) != _mixed_lengths(self._traced)
+                mixes = _mixed_lengths(traced) != self._mixed_lengths
                 # A window or a segment length has no effect on an axis that is not well longer than it.
-                fixed = _integer_constants(traced) & _integer_constants(self._traced) if mixes else set()
+                fixed = _integer_constants(traced) & self._constants if mixes else set()
                 if any(size < 2 * constant and constant < full for constant in fixed):
                     break
                 signature = signature.model_copy(update={"outputs": jaxprs.output_specs(traced)})
