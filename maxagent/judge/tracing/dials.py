@@ -1,13 +1,14 @@
 """Finding the ways in which a workload can be made smaller and still be the same task."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from maxagent.judge.task import Dial, Signature
 from maxagent.judge.tracing import jaxprs
@@ -83,6 +84,9 @@ class DialFinder:
     def _integers_fit(self, small: Signature, setting: int) -> bool:
         """Whether lengths and indices shrank along with what they count. One that is written out elsewhere does not."""
         pairs = [pair for pair in zip(self._full.extents(), small.extents(), strict=True) if pair[0] != pair[1]]
+        if self._integers:  # A length may count an axis that only the reference forms, as from pages.
+            mixed = zip(self._mixed_lengths, _mixed_lengths(self._file.trace(small)), strict=False)
+            pairs += [pair for pair in mixed if pair[0] != pair[1]]
         drawn = dict(zip(self._integers, self._file.draw(list(self._integers)), strict=True))
         kept = [index for index, array in drawn.items() if np.array_equal(array, self._integers[index])]
         for index, array in drawn.items():
@@ -135,9 +139,18 @@ def _settings(full: int) -> list[int]:
 
 
 def _integer_constants(traced: ClosedJaxpr) -> set[int]:
-    operands = (operand for equation in jaxprs.all_equations(traced.jaxpr) for operand in equation.invars)
+    """But for the lengths that JAX adds to an index in case it is negative."""
+    pairs = itertools.pairwise([None, *jaxprs.all_equations(traced.jaxpr)])
+    kept = (one for before, one in pairs if one and not (before and _wraps_index(before, one)))
+    operands = (operand for equation in kept for operand in equation.invars)
     values = (np.asarray(operand.val) for operand in operands if isinstance(operand, Literal))
     return {abs(int(value)) for value in values if value.ndim == 0 and value.dtype.kind in "iu"}
+
+
+def _wraps_index(test: JaxprEqn, shift: JaxprEqn) -> bool:
+    if (test.primitive.name, shift.primitive.name) != ("lt", "add"):
+        return False
+    return isinstance(bound := test.invars[1], Literal) and not np.any(bound.val)
 
 
 def _mixed_lengths(traced: ClosedJaxpr) -> list[int]:

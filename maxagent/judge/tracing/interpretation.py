@@ -106,7 +106,7 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
     try:
         function = jax.jit(rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode)))
         for variant, arrays in inputs.items():
-            with contextlib.redirect_stdout(printed):
+            with contextlib.redirect_stdout(printed), jax_internals.callbacks_on_numpy():
                 write_arrays(Path(), variant, function(*arrays))
                 jax.effects_barrier()
             _refuse_hazards(printed.getvalue())

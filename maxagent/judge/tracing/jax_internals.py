@@ -1,15 +1,18 @@
 """Everything that the judge takes from JAX's private modules, so that a new JAX release breaks one file."""
 
+import contextlib
 import functools
 import types
 from typing import Any
+from unittest import mock
 
-from jax._src import source_info_util, tree_util
+import numpy as np
+from jax._src import callback, source_info_util, tree_util
 from jax._src.core import new_jaxpr_eqn
 from jax._src.lib import xla_client
 from jax._src.linear_util import DebugInfo
 
-__all__ = ["DebugInfo", "gpu_interpreter", "line_in", "new_jaxpr_eqn", "origin", "tree_node", "warm_up"]
+__all__ = ["DebugInfo", "new_jaxpr_eqn"]
 
 
 def tree_node(node_data: Any, children: list[Any]) -> Any:
@@ -37,6 +40,15 @@ def gpu_interpreter(detect_races: bool) -> Any:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams(detect_races=detect_races)
+
+
+def callbacks_on_numpy() -> contextlib.AbstractContextManager[Any]:
+    """The TPU interpreter calls back for every load and store. Wrapping each index in a JAX array doubles its time."""
+
+    def call(*operands: Any, callback: Any, **_: Any) -> Any:
+        return tree_util.tree_map(np.asarray, callback(*map(np.array, operands)))
+
+    return mock.patch.object(callback, "io_callback_impl", call)
 
 
 def warm_up() -> None:

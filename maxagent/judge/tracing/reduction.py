@@ -12,7 +12,7 @@ from maxagent.judge.tracing.summary import Program
 _SECONDS_PER_STEP, _SECONDS_PER_COPY, _BYTES_PER_SECOND = 0.01, 0.004, 2e8
 # Each pass gives the steps to keep on every grid axis, the cost to stop at, and whether only batch axes may shrink.
 # Three steps are a first, a middle and a last. Large blocks make do with two.
-_PASSES = ((3, 0.2, True), (3, 0.5, False), (2, 0.8, True), (2, 0.8, False))
+_PASSES = ((3, 0.2, True), (3, 0.3, False), (2, 0.8, True), (2, 0.8, False))
 _TRIES_PER_TURN = 8
 _SHAPES_KEPT, _GROWTH = 4, 2.5
 
