@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from maxagent.agents.max_code import migrate, verify
     from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
-    from maxagent.evolve import EvolveResult, evolve, resume
+    from maxagent.evolve import EvolveResult, JobResult, Mutation, Operator, evolve, evolve_all, resume, resume_all
     from maxagent.judge import CheckResult, check
     from maxagent.judge.catalogue import targets, workloads
     from maxagent.leaderboard import Diff, Leaderboard, diff, leaderboard
@@ -27,7 +27,7 @@ _HOMES = {
     "agents.max_code": ("migrate", "verify"),
     "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
-    "evolve": ("EvolveResult", "evolve", "resume"),
+    "evolve": ("EvolveResult", "JobResult", "Mutation", "Operator", "evolve", "evolve_all", "resume", "resume_all"),
     "judge": ("CheckResult", "check"),
     "judge.catalogue": ("targets", "workloads"),
     "leaderboard": ("Diff", "Leaderboard", "diff", "leaderboard"),
@@ -44,18 +44,23 @@ __all__ = [
     "Diff",
     "EvolveResult",
     "InputError",
+    "JobResult",
     "Leaderboard",
     "MigrationResult",
     "ModuleStatus",
+    "Mutation",
+    "Operator",
     "Update",
     "WeightsResult",
     "check",
     "diff",
     "doctor",
     "evolve",
+    "evolve_all",
     "leaderboard",
     "migrate",
     "resume",
+    "resume_all",
     "targets",
     "verify",
     "weights",

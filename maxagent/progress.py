@@ -2,6 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from maxagent.runs import Candidate
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,7 @@ class Update:
     completed: int | None = None
     total: int | None = None
     notable: bool = False
+    candidate: "Candidate | None" = None  # One that a search has just committed.
 
 
 Listener = Callable[[Update], None]

@@ -10,9 +10,9 @@ def workloads(as_json: options.Json = False) -> None:
     if as_json:
         return output.print_json({"workloads": maxagent.workloads()})
     for workload in maxagent.workloads():
-        output.show(plain(f"{workload['name']:11}", "bold") + plain(workload["description"]))
-        for backend, sizes in workload["shapes"].items():
-            output.show(plain(f"{'':11}{backend}: {','.join(f'{name}={size}' for name, size in sizes.items())}"))
+        output.show(plain(f"{workload['name']:17}", "bold") + plain(workload["description"]))
+        for backend, sizes in (workload["shapes"] | workload["named"]).items():
+            output.show(plain(f"{'':17}{backend}: {','.join(f'{name}={size}' for name, size in sizes.items())}"))
 
 
 def targets(as_json: options.Json = False) -> None:

@@ -13,6 +13,7 @@ def check(
     target: options.Target = None,
     shape: options.Shape = None,
     dtype: options.Dtype = None,
+    grad: options.Grad = False,
     skip_correctness: Annotated[
         bool, typer.Option("--skip-correctness", help="Give the speed figures alone, with the verdict `unverified`.")
     ] = False,
@@ -39,6 +40,7 @@ def check(
             target=target,
             shape=shape,
             dtype=dtype,
+            grad=grad,
             skip_correctness=skip_correctness,
             full_shape=full_shape,
             use_cache=not no_cache,

@@ -1,6 +1,6 @@
-import functools
+import statistics
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,20 +12,34 @@ from maxagent.errors import InputError
 def evolve(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="WORKLOAD...", help="Built-ins' names or Python files; with --resume, a run's id."),
+        typer.Argument(
+            metavar="WORKLOAD...",
+            help="Built-ins' names, Python files, JAXBench folders or TOML job files; with --resume, a run's id.",
+        ),
     ] = None,
     target: options.Target = None,
     start_from: Annotated[Path | None, typer.Option("--from", metavar="KERNEL.py", help="The seed kernel.")] = None,
     shape: options.Shape = None,
     dtype: options.Dtype = None,
+    grad: options.Grad = False,
     time: Annotated[
         str | None, typer.Option("--time", metavar="8h", help="Start no evaluation after this long, per workload.")
     ] = None,
     evaluations: Annotated[
-        int | None, typer.Option("--evaluations", metavar="N", help="The run's total; 40 unless --time is given.")
+        int | None, typer.Option("--evaluations", metavar="N", help="The run's total; 40 if there is no other limit.")
+    ] = None,
+    stagnation: Annotated[
+        int | None, typer.Option("--stagnation", metavar="N", help="Stop after N evaluations that gain less than 1%.")
+    ] = None,
+    confirm_time: Annotated[
+        str | None,
+        typer.Option("--confirm-time", metavar="10m", help="What the winner's check at the full shape may take."),
     ] = None,
     seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds the search; 0 by default.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with a run, the latest by default.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a run, or with the latest job.")] = False,
+    ray_address: Annotated[
+        str | None, typer.Option("--ray-address", metavar="HOST:PORT", help="Judge on this Ray cluster.")
+    ] = None,
     timeout: options.Timeout = None,
     no_llm: options.NoLlm = False,
     allow_unconfined: options.AllowUnconfined = False,
@@ -35,48 +49,36 @@ def evolve(
     """Breed variants of a kernel, and keep the fastest correct one."""
     from maxagent.cli import output
     from maxagent.evolve.budget import parse_duration
-    from maxagent.judge import DEFAULT_TIMEOUT
-    from maxagent.judge.targets import find_target
-    from maxagent.kernels.workload import load_workload
 
     names = names or []
-    if resume:
-        if len(names) > 1 or any(value is not None for value in (target, start_from, shape, dtype, seed, timeout)):
-            raise InputError("A resumed run keeps its settings. Give only its id, --evaluations and --time.")
-        jobs = [functools.partial(maxagent.resume, names[0] if names else None)]
-    elif names:
-        for name in names:  # A typing mistake in the last one should not surface hours from now.
-            load_workload(name, find_target(target).backend, shape, dtype)
-        search = functools.partial(
-            maxagent.evolve,
-            target=target,
-            start_from=start_from,
-            shape=shape,
-            dtype=dtype,
-            seed=seed or 0,
-            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
-        )
-        jobs = [functools.partial(search, name) for name in names]
-    else:
+    seconds, confirm_seconds = (None if text is None else parse_duration(text) for text in (time, confirm_time))
+    limits = _given(evaluations=evaluations, seconds=seconds, stagnation=stagnation)
+    settings = _given(target=target, start_from=start_from, shape=shape, dtype=dtype, grad=grad or None, seed=seed)
+    settings |= _given(timeout=timeout, confirm_seconds=confirm_seconds)
+    if resume and (len(names) > 1 or settings):
+        raise InputError("A resumed run keeps its settings. Give only its id, --evaluations, --time and --stagnation.")
+    if not resume and not names:
         raise InputError("No workload was given. Name one, as in `maxagent evolve matmul`, or pass --resume.")
 
-    seconds = None if time is None else parse_duration(time)
-    results = []
-    for job in jobs:
-        with output.progress() as listener:
-            result = job(
-                evaluations=evaluations,
-                seconds=seconds,
-                allow_unconfined=allow_unconfined,
-                runs=runs,
-                on_progress=listener,
-            )
-        results.append(result)
-        if not as_json:
-            _show(result, runs)
+    with output.progress() as listener:
+        place = _given(ray_address=ray_address, allow_unconfined=allow_unconfined, runs=runs, on_progress=listener)
+        if resume:
+            job = maxagent.resume_all(names[0] if names else None, **limits, **place)
+        else:
+            job = maxagent.evolve_all(names, **settings, **limits, **place)
+    is_single = len(job.runs) == 1 and not job.failures
     if as_json:
-        output.print_json(results[0].to_json() if len(results) == 1 else {"runs": [one.to_json() for one in results]})
-    raise typer.Exit(0 if all(result.best for result in results) else 1)
+        output.print_json(job.runs[0].to_json() if is_single else job.to_json())
+    else:
+        for result in job.runs:
+            _show(result, runs)
+        if not is_single:
+            _show_summary(job)
+    raise typer.Exit(0 if all(result.best for result in job.runs) and not job.failures else 1)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
@@ -93,5 +95,22 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         return
     output.show(plain(f"Best: {figures(result.best.result)}", "bold"), plain(f"      {result.best.path}"))
     output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
-    if result.best.result["speedup"] <= 1:
+    if result.beats_baseline is False:
         output.show(plain("No kernel beat plain JAX under jit.", "yellow"))
+
+
+def _show_summary(job: "maxagent.JobResult") -> None:
+    from maxagent.cli import output
+    from maxagent.leaderboard.terminal import figures, plain
+
+    winners = [result.best.result for result in job.runs if result.best]
+    output.show(
+        plain(f"\n{len(winners)} of {len(job.runs) + len(job.failures)} workloads have a correct kernel.", "bold")
+    )
+    for result in job.runs:
+        output.show(plain(f"{result.workload}: {figures(result.best.result) if result.best else 'none was correct'}"))
+    output.show(*(plain(reason, "red") for reason in job.failures.values()))
+    for evidence in ("measured", "estimated"):
+        if speedups := [one["speedup"] for one in winners if one["speedup"] and one["evidence"] == evidence]:
+            mean = statistics.geometric_mean(speedups)
+            output.show(plain(f"Geometric mean of {len(speedups)} {evidence} speed-ups: {mean:.2f}×", "bold"))

@@ -16,12 +16,16 @@ Target = Annotated[
     ),
 ]
 Shape = Annotated[
-    str | None, typer.Option("--shape", metavar="SIZES", help="Sizes for a built-in: 512x512x1024, or n=1024,k=512.")
+    str | None,
+    typer.Option(
+        "--shape", metavar="SIZES", help="Sizes for a built-in: 512x512x1024, n=1024,k=512, or a model's name."
+    ),
 ]
 Dtype = Annotated[
     str | None,
     typer.Option("--dtype", metavar="DTYPE", help="Passed to create_inputs; float32 on cpu, else bfloat16 by default."),
 ]
+Grad = Annotated[bool, typer.Option("--grad", help="Check and time the forward and the backward pass together.")]
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="SECONDS", help="The limit for one kernel; 120 by default.")
 ]

@@ -5,12 +5,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 from rich.text import Text
 
-from maxagent.leaderboard.terminal import plain
+from maxagent.leaderboard.terminal import LiveStandings, plain
 from maxagent.progress import Listener, Update
 
 _WIDTH_WITHOUT_TERMINAL = 160
@@ -40,7 +41,7 @@ def print_error(message: str) -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Listener]:
-    """A live bar on a terminal, and one line per update elsewhere."""
+    """A live bar on a terminal, under a search's standings, and one line per update elsewhere."""
     console = _console(stderr=True)
     if not console.is_terminal:
         yield lambda update: console.print(_line(update), soft_wrap=True)
@@ -48,11 +49,14 @@ def progress() -> Iterator[Listener]:
     message = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
     count = TaskProgressColumn("{task.completed:.0f}/{task.total:.0f}")
     columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), count, message
-    with Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=4) as bar:
-        task = bar.add_task("", total=None)
+    bar, standings = Progress(*columns, console=console, expand=True), LiveStandings()
+    task = bar.add_task("", total=None)
+    with Live(Group(standings, bar), console=console, transient=True, refresh_per_second=2):
 
         def listen(update: Update) -> None:
             bar.update(task, description=plain(update.message).plain, completed=update.completed, total=update.total)
+            if update.candidate:
+                standings.add(update.candidate)
             if update.notable:
                 console.print(_line(update))
 

@@ -1,18 +1,22 @@
-"""Choosing the next generation. It depends only on the seed and on what was judged, so a run can be repeated."""
+"""Choosing the next candidate. It depends only on the seed and on what was judged, so a run can be repeated."""
 
-import ast
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from maxagent.evolve.operators import Mutation, Operator, knobs_of, retuned
+from maxagent.evolve.bandit import Bandit
+from maxagent.evolve.operators import Mutation, Operator, retuned
+from maxagent.evolve.population import Member, Population, best_of, fingerprint, knobs_in
+from maxagent.evolve.surrogate import promising_settings
 from maxagent.runs import Candidate
-from maxagent.source_files import parse_source
 
-_RANK_DECAY = 0.45  # Each place down the leaderboard is this much less likely to be a parent.
-_MOST_PARENTS = 20
-_TRIES_PER_CHILD = 40
+# A new structure is often several times slower than the best until its knobs are tuned.
+_YOUNG, _SHARE_OF_THE_YOUNG = 5, 0.25
+_SHARE_OF_THE_BEST = 0.6
+_RANK_DECAY = 0.6  # Each place down an island's archive is this much less likely to be a parent.
+_RELATIVES, _PARENTS_PER_CHILD = 5, 12
+_MEANINGFUL_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -22,51 +26,87 @@ class Offspring:
     mutation: Mutation
 
 
+class Tune:
+    """Set the knobs to what a model of this family's times finds most promising."""
+
+    name, weight = "tune", 6.0
+
+    def __init__(self, population: Population, is_new: Callable[[str], bool]) -> None:
+        self._population, self._is_new = population, is_new
+
+    def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
+        knobs, tried = knobs_in(parent.source), self._population.families[Member.of(parent).family]
+        settings = promising_settings(knobs, tried, rng) if knobs else []
+        children = (
+            retuned(parent, {knob.name: value for knob, value in zip(knobs, one, strict=True)}) for one in settings
+        )
+        return next((child for child in children if child and self._is_new(child.source)), None)
+
+
 class Breeder:
-    def __init__(self, operators: Sequence[Operator], seed: int) -> None:
-        self._operators = operators
-        self._seed = seed
-        self._population: list[Candidate] = []
-        self._seen: set[int] = set()
+    """`load` gives a stored candidate by its id. Without it, all of them are kept in memory."""
+
+    def __init__(
+        self, operators: Sequence[Operator], seed: int, load: Callable[[str], Candidate] | None = None
+    ) -> None:
+        self.population, self._bandit, self._seed = Population(), Bandit(), seed
+        self._tune = Tune(self.population, self.is_new)
+        self._operators = [self._tune, *operators]
+        self._seen: set[bytes] = set()
+        self._kept: dict[str, Candidate] | None = None if load else {}
+        self._load = load or (lambda name: (self._kept or {})[name])
+
+    def is_new(self, source: str) -> bool:
+        return fingerprint(source) not in self._seen
 
     def add(self, candidate: Candidate) -> None:
-        self._population.append(candidate)
-        self._population.sort(key=lambda member: member.rank_key)
-        self._seen.add(_fingerprint(candidate.source))
+        if self._kept is not None:
+            self._kept[candidate.id] = candidate
+        best, member = self.population.best, self.population.add(candidate)
+        self._seen.add(fingerprint(candidate.source))
+        if candidate.parent:
+            parent = Member.of(self._load(candidate.parent))
+            self._bandit.record(candidate.operator, (_beats(member, parent) + _beats(member, best)) / 2)
 
-    def breed(self, count: int) -> list[Offspring]:
-        """Up to `count` children that are new. Fewer means that every setting of the knobs has been tried."""
-        rng = random.Random(f"{self._seed}:{len(self._population)}")
-        children = []
-        for child in itertools.chain(self._mutants(rng, count * _TRIES_PER_CHILD), self._remaining_settings()):
-            if (fingerprint := _fingerprint(child.mutation.source)) not in self._seen:
-                self._seen.add(fingerprint)
+    def breed(self, count: int, pending: int = 0) -> list[Offspring]:
+        """Up to `count` children that are new, while `pending` others are being judged. None means none is left."""
+        children: list[Offspring] = []
+        for number in range(self.population.size + pending, self.population.size + pending + count):
+            rng = random.Random(f"{self._seed}:{number}")
+            options = itertools.chain(self._mutants(number, rng), self._last_resorts(rng))
+            if child := next((one for one in options if self.is_new(one.mutation.source)), None):
+                self._seen.add(fingerprint(child.mutation.source))
                 children.append(child)
-                if len(children) == count:
-                    break
         return children
 
-    def _mutants(self, rng: random.Random, tries: int) -> Iterator[Offspring]:
-        # Failures breed only while nothing works: a neighbour of a broken seed may be sound.
-        parents = ([member for member in self._population if member.is_correct] or self._population)[:_MOST_PARENTS]
-        chances = [_RANK_DECAY**rank for rank in range(len(parents))]
-        for _ in range(tries):
-            (parent,) = rng.choices(parents, chances)
-            (operator,) = rng.choices(self._operators, [operator.weight for operator in self._operators])
-            if mutation := operator.mutate(parent, parents, rng):
+    def _mutants(self, number: int, rng: random.Random) -> Iterator[Offspring]:
+        population, elites = self.population, self.population.elites(number)
+        relatives = [self._load(member.id) for member in elites[:_RELATIVES]]
+        young = [members for members in population.families.values() if len(members) < _YOUNG and best_of(members).cost]
+        for _ in range(_PARENTS_PER_CHILD if population.best else 0):
+            operators = self._bandit.ranked(self._operators, rng)
+            if young and rng.random() < _SHARE_OF_THE_YOUNG:
+                member, operators = best_of(rng.choice(young)), [self._tune]
+            elif population.best and (not elites or rng.random() < _SHARE_OF_THE_BEST):
+                member = population.best
+            else:
+                (member,) = rng.choices(elites, [_RANK_DECAY**rank for rank in range(len(elites))])
+            yield from self._children(self._load(member.id), operators, relatives, rng)
+
+    def _last_resorts(self, rng: random.Random) -> Iterator[Offspring]:
+        """Failures breed too, since a neighbour of a broken kernel may be sound. A broken one gets no new structure."""
+        for member in sorted(map(best_of, self.population.families.values()), key=lambda one: one.rank_key):
+            parent = self._load(member.id)
+            is_sound = member.cost or not self.population.best
+            yield from self._children(parent, self._operators if is_sound else [self._tune], [parent], rng)
+
+    def _children(
+        self, parent: Candidate, operators: Sequence[Operator], relatives: list[Candidate], rng: random.Random
+    ) -> Iterator[Offspring]:
+        for operator in operators:
+            if mutation := operator.mutate(parent, relatives or [parent], rng):
                 yield Offspring(parent, operator.name, mutation)
 
-    def _remaining_settings(self) -> Iterator[Offspring]:
-        best, first = self._population[0], min(self._population, key=lambda member: member.number)
-        knobs = knobs_of(first)
-        for values in itertools.product(*(knob.choices for knob in knobs)):
-            if mutation := retuned(best, {knob.name: value for knob, value in zip(knobs, values, strict=True)}):
-                yield Offspring(best, "sweep", mutation)
 
-
-def _fingerprint(source: str) -> int:
-    """The same for files that differ only in comments, layout or quoting."""
-    try:
-        return hash(ast.dump(parse_source(source)))
-    except SyntaxError:
-        return hash(source)
+def _beats(member: Member, other: Member | None) -> bool:
+    return bool(member.cost and (not other or not other.cost or member.cost < (1 - _MEANINGFUL_GAIN) * other.cost))

@@ -16,27 +16,29 @@ def parse_duration(text: str) -> float:
     compact = "".join(text.lower().split())
     if re.fullmatch(rf"(?:{_NUMBER}[dhms])+|{_NUMBER}", compact):
         return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})([dhms]?)", compact))
-    raise InputError(f"Cannot read --time {text!r}. Give a duration such as 8h, 1h30m or 45s.")
+    raise InputError(f"Cannot read the duration {text!r}. Give one such as 8h, 1h30m or 45s.")
 
 
 class Budget:
     """`evaluations` is the run's total, across resumes. The time counts from now."""
 
-    def __init__(self, evaluations: int | None, seconds: float | None) -> None:
+    def __init__(self, evaluations: int | None, seconds: float | None, stagnation: int | None = None) -> None:
         if evaluations is not None and evaluations < 1:
             raise InputError(f"--evaluations is {evaluations}. Give at least 1, since the seed counts as one.")
-        if seconds is not None and seconds <= 0:
+        if seconds is not None and not seconds > 0:
             raise InputError("--time is zero. Give a duration such as 8h, 1h30m or 45s.")
-        self.evaluations = DEFAULT_EVALUATIONS if evaluations is None and seconds is None else evaluations
-        self.seconds = seconds
+        if stagnation is not None and stagnation < 1:
+            raise InputError(f"--stagnation is {stagnation}. Give at least 1.")
+        self.evaluations = DEFAULT_EVALUATIONS if evaluations is seconds is stagnation is None else evaluations
+        self.seconds, self.stagnation = seconds, stagnation
         self._start = time.monotonic()
 
-    @property
-    def out_of_time(self) -> bool:
-        return self.seconds is not None and time.monotonic() - self._start >= self.seconds
-
-    def allowance(self, done: int, wanted: int) -> int:
-        """How many of `wanted` more evaluations may start."""
-        if self.out_of_time:
-            return 0
-        return wanted if self.evaluations is None else max(0, min(wanted, self.evaluations - done))
+    def spent(self, started: int, since_improvement: int) -> str | None:
+        """Why no other evaluation may start, if that is so. The first always may."""
+        if self.evaluations is not None and started >= self.evaluations:
+            return "the evaluations were used up"
+        if started and self.seconds is not None and time.monotonic() - self._start >= self.seconds:
+            return "the time was used up"
+        if self.stagnation is not None and since_improvement >= self.stagnation:
+            return f"the last {self.stagnation} evaluations gained less than 1%"
+        return None

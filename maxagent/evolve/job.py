@@ -1,42 +1,38 @@
-"""`maxagent evolve` as functions: start a run, or go on with one."""
+"""`maxagent evolve` as functions: start runs, or go on with them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+import secrets
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.search import Search
-from maxagent.judge import DEFAULT_TIMEOUT, Judge, open_judge
+from maxagent.evolve.operators import Operator
+from maxagent.evolve.plan import Plan, plans_for
+from maxagent.evolve.runner import EvolveResult, Runner, timed_target
+from maxagent.judge import DEFAULT_TIMEOUT
+from maxagent.judge.judge import require_timeout
 from maxagent.judge.lint import lint
 from maxagent.judge.result import Rejected
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets.base import Target
-from maxagent.kernels.workload import Workload, load_workload
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS
+from maxagent.kernels.workload import load_workload
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, Run, Store
 from maxagent.source_files import read_source
 
-_MEMORY_PER_SLOT = 3 * 2**30  # What libtpu takes to compile a large kernel.
 
+@dataclasses.dataclass(frozen=True)
+class JobResult:
+    """`failures` gives the reason for each workload that could not be searched."""
 
-@dataclass(frozen=True)
-class EvolveResult:
-    """`best` is None if no candidate was correct."""
-
-    run: str
-    evaluations: int
-    seed: Candidate
-    best: Candidate | None
-    stopped_because: str
+    runs: list[EvolveResult]
+    failures: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "seed": self.seed.to_json(), "best": self.best and self.best.to_json()}
+        return {"runs": [one.to_json() for one in self.runs], "failures": self.failures}
 
 
 def evolve(
@@ -46,90 +42,129 @@ def evolve(
     start_from: str | Path | None = None,
     shape: str | Mapping[str, int] | None = None,
     dtype: str | None = None,
+    grad: bool = False,
     evaluations: int | None = None,
     seconds: float | None = None,
+    stagnation: int | None = None,
+    confirm_seconds: float = FULL_SHAPE_SECONDS,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    operators: Sequence[Operator] = (),
+    ray_address: str | None = None,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
     on_progress: Listener = ignore,
 ) -> EvolveResult:
-    """Search for a faster kernel, starting from the file `start_from` or a built-in workload's own seed.
+    """Search for a faster kernel, starting from the file `start_from`, a built-in's seed, or a draft.
 
-    `timeout` limits each candidate. With neither `evaluations` nor `seconds`, it makes 40 evaluations.
+    `timeout` limits each candidate, and `confirm_seconds` the winner's check at the full shape. With no other limit, it
+    makes 40 evaluations. `operators` are used beside the built-in ones.
     """
-    budget = Budget(evaluations, seconds)
-    chosen = _timed_target(target)
-    loaded = load_workload(workload, chosen.backend, shape, dtype)
-    settings = {
-        "workload": dataclasses.asdict(loaded),
-        "seed_source": _seed_source(loaded, start_from, allow_unconfined),
-        "seed": seed,
-        "timeout": timeout,
-        "evaluations": budget.evaluations,
-        "seconds": seconds,
-    }
+    given = locals()
+    plan = Plan(**{name: given[name] for name in Plan.model_fields})
     with Store(runs) as store:
-        on_progress(Update(f"Running the reference of {loaded.name}"))
-        with open_judge(loaded, chosen, timeout, store.folder) as judge:
-            judge.test_itself()
-            return _search(
-                store, store.add_run("evolve", loaded.name, chosen.name, settings), judge, budget, on_progress
-            )
+        added = _add_runs(store, [plan], ray_address, allow_unconfined)
+        return _work_through(
+            added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress
+        ).runs[0]
 
 
-def resume(
+def evolve_all(
+    workloads: Sequence[str | Path],
+    *,
+    operators: Sequence[Operator] = (),
+    ray_address: str | None = None,
+    allow_unconfined: bool = False,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+    **options: Any,
+) -> JobResult:
+    """One search after another, as one job. Folders in JAXBench's layout and TOML job files stand for their workloads.
+
+    `options` are those of `evolve`, and hold for each workload.
+    """
+    plans = [plan for name in workloads for plan in plans_for(name, **options)]
+    with Store(runs) as store:
+        added = _add_runs(store, plans, ray_address, allow_unconfined)
+        return _work_through(added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress)
+
+
+def resume(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER, **options: Any) -> EvolveResult:
+    """Go on with one run, the latest by default. `options` are those of `resume_all`."""
+    with Store(runs, create=False) as store:
+        name = store.run(run, ("evolve",)).id
+    return resume_all(name, runs=runs, **options).runs[0]
+
+
+def resume_all(
     run: str | None = None,
     *,
     evaluations: int | None = None,
     seconds: float | None = None,
+    stagnation: int | None = None,
+    operators: Sequence[Operator] = (),
+    ray_address: str | None = None,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
     on_progress: Listener = ignore,
-) -> EvolveResult:
-    """Go on with a run, the latest by default. Without new limits, it keeps those that it had."""
+) -> JobResult:
+    """Go on with a run, or without one, with all those of the latest job. Without new limits, they keep theirs."""
+    limits = {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
     with Store(runs, create=False) as store:
         found = store.run(run, ("evolve",))
-        settings = found.settings
-        if evaluations is not None or seconds is not None:
-            settings = {**settings, "evaluations": evaluations, "seconds": seconds}
-        budget = Budget(settings["evaluations"], settings["seconds"])
-        workload = Workload(**settings["workload"])
-        if settings["seed_source"] != workload.seed_source:
+        chosen = [found] if run else store.runs_of_job(found)
+        if any(limit is not None for limit in limits.values()):
+            Budget(evaluations, seconds, stagnation)
+            chosen = [store.reopen(one, one.settings | limits) for one in chosen]
+        elif len(chosen) == 1:
+            chosen = [store.reopen(found, found.settings)]
+        if any(one.settings["seed_source"] != one.settings["workload"]["seed_source"] for one in chosen):
             sandbox.require_confinement(allow_unconfined)
-        store.update_settings(found, settings)
-        on_progress(Update(f"Running the reference of {workload.name}"))
-        with open_judge(workload, _timed_target(found.target), settings["timeout"], store.folder) as judge:
-            judge.test_itself()
-            return _search(store, found, judge, budget, on_progress)
+        address = ray_address or found.settings.get("ray_address")
+        return _work_through(chosen, Runner(store, address, allow_unconfined, on_progress, operators), on_progress)
 
 
-def _timed_target(name: str | None) -> Target:
-    target = find_target(name)
-    if target.evidence is None:
-        raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
-    return target
+def _add_runs(store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool) -> list[Run]:
+    """All are checked first, so that a typing mistake in the last one does not surface hours from now."""
+    job, checked = secrets.token_hex(4), []
+    for plan in plans:
+        budget, target = Budget(plan.evaluations, plan.seconds, plan.stagnation), timed_target(plan.target, ray_address)
+        require_timeout(plan.timeout)
+        workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
+        settings = {
+            **plan.model_dump(include={"seed", "timeout", "seconds", "stagnation", "confirm_seconds"}),
+            "workload": dataclasses.asdict(workload),
+            "seed_source": _given_seed(Path(plan.start_from), allow_unconfined)
+            if plan.start_from
+            else workload.seed_source,
+            "evaluations": budget.evaluations,
+            "job": job,
+            "ray_address": ray_address,
+        }
+        checked.append((workload.name, target.name, settings))
+    return [store.add_run("evolve", *one) for one in checked]
 
 
-def _seed_source(workload: Workload, start_from: str | Path | None, allow_unconfined: bool) -> str:
-    if start_from is None:
-        if workload.seed_source is None:
-            raise InputError(f"The workload {workload.name} has no seed kernel. Give one with --from KERNEL.py.")
-        return workload.seed_source
-    source = read_source(Path(start_from), "kernel")
+def _given_seed(path: Path, allow_unconfined: bool) -> str:
+    source = read_source(path, "kernel")
     try:
         lint(source)
     except Rejected as rejection:
-        raise InputError(f"Cannot start from {start_from}: {rejection.reason}.") from None
+        raise InputError(f"Cannot start from {path}: {rejection.reason}.") from None
     sandbox.require_confinement(allow_unconfined)
     return source
 
 
-def _search(store: Store, run: Run, judge: Judge, budget: Budget, on_progress: Listener) -> EvolveResult:
-    on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
-    slots = max(1, min(sandbox.usable_cpus(), psutil.virtual_memory().total // _MEMORY_PER_SLOT))
-    with sandbox.Pool(slots) as pool:
-        stopped_because = Search(store, run, budget, on_progress).go(judge, pool)
-    candidates = store.candidates(run)
-    best = min(candidates, key=lambda candidate: candidate.rank_key)
-    return EvolveResult(run.id, len(candidates), candidates[0], best if best.is_correct else None, stopped_because)
+def _work_through(runs: list[Run], runner: Runner, on_progress: Listener) -> JobResult:
+    """One workload that cannot be searched does not stop the others."""
+    result = JobResult([], {})
+    with contextlib.closing(runner):
+        for run in runs:
+            try:
+                result.runs.append(runner.finish(run))
+            except InputError as error:
+                if len(runs) == 1 or isinstance(error, sandbox.Outage):
+                    raise
+                result.failures[run.subject] = str(error)
+                on_progress(Update(str(error), notable=True))
+    return result

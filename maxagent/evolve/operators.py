@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from maxagent.kernels.knobs import Knob, KnobError, read_knobs, write_knobs
+from maxagent.evolve.population import knobs_in
+from maxagent.kernels.knobs import Knob, write_knobs
 from maxagent.runs import Candidate
 
 
@@ -18,7 +19,10 @@ class Mutation:
 
 
 class Operator(Protocol):
-    """Makes a child from `parent`, or None if it has nothing to offer. `population` is sorted best first."""
+    """Makes a child from `parent`, or None if it has nothing to offer. `population` holds good relatives, best first.
+
+    A candidate's `result` holds its diagnosis. `weight` is the bandit's first guess: 1 is like the simplest operators.
+    """
 
     name: str
     weight: float
@@ -29,7 +33,7 @@ class Operator(Protocol):
 class Step:
     """Move one knob to a neighbouring value."""
 
-    name, weight = "step", 4.0
+    name, weight = "step", 1.5
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         knobs = knobs_of(parent)
@@ -40,7 +44,7 @@ class Step:
 class Stride:
     """Move every knob the same way. Block sizes often pay only when they grow together."""
 
-    name, weight = "stride", 2.0
+    name, weight = "stride", 1.5
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         distance = rng.choice((-1, 1, 1, 2))
@@ -50,7 +54,7 @@ class Stride:
 class Trade:
     """Move one knob up and another down, which slides along a memory limit."""
 
-    name, weight = "trade", 2.0
+    name, weight = "trade", 1.0
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         knobs = knobs_of(parent)
@@ -63,17 +67,24 @@ class Trade:
 class Crossover:
     """Take some knobs from another good candidate."""
 
-    name, weight = "crossover", 1.0
+    name, weight = "crossover", 0.5
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
-        other = rng.choice(population[:5])
-        return retuned(parent, {knob.name: knob.value for knob in knobs_of(other) if rng.random() < 0.5})
+        other, own = rng.choice(population[:5]), {knob.name: knob.choices for knob in knobs_of(parent)}
+        return retuned(
+            parent,
+            {
+                knob.name: knob.value
+                for knob in knobs_of(other)
+                if knob.value in own.get(knob.name, ()) and rng.random() < 0.5
+            },
+        )
 
 
 class Jump:
     """Draw every knob afresh, to leave a local optimum."""
 
-    name, weight = "jump", 1.0
+    name, weight = "jump", 0.3
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         return retuned(parent, {knob.name: rng.choice(knob.choices) for knob in knobs_of(parent)})
@@ -83,10 +94,7 @@ KNOB_OPERATORS: tuple[Operator, ...] = (Step(), Stride(), Trade(), Crossover(), 
 
 
 def knobs_of(candidate: Candidate) -> list[Knob]:
-    try:
-        return read_knobs(candidate.source)
-    except (SyntaxError, KnobError):
-        return []
+    return knobs_in(candidate.source)
 
 
 def retuned(parent: Candidate, values: Mapping[str, Any]) -> Mutation | None:

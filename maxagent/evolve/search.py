@@ -1,55 +1,101 @@
-"""The loop: breed a generation, judge it on the pool, commit each verdict."""
+"""The loop: breed a candidate whenever a worker is free, commit each verdict, and confirm the winner."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from maxagent.evolve.breeding import Breeder
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.operators import KNOB_OPERATORS
-from maxagent.judge import CheckResult, Judge
+from maxagent.evolve.evaluation import Evaluator, Pending
+from maxagent.evolve.operators import KNOB_OPERATORS, Operator
+from maxagent.evolve.rewrites import REWRITES
+from maxagent.judge import CheckResult
 from maxagent.judge.versions import tool_versions
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store
-from maxagent.sandbox import Pool
+
+_MOST_CONFIRMATIONS = 6  # Of sound kernels. Measured ones that are nearly as fast can overtake each other for long.
+
+
+@dataclass(frozen=True)
+class Proposal:
+    source: str
+    operator: str
+    note: str = ""
+    parent: str | None = None
 
 
 class Search:
-    def __init__(self, store: Store, run: Run, budget: Budget, on_progress: Listener) -> None:
-        self._store, self._run, self._budget, self._on_progress = store, run, budget, on_progress
+    def __init__(
+        self, store: Store, run: Run, evaluator: Evaluator, on_progress: Listener, operators: Sequence[Operator] = ()
+    ) -> None:
+        """`operators` are used beside the built-in ones."""
+        self._store, self._run, self._evaluator, self._on_progress = store, run, evaluator, on_progress
         self._versions = tool_versions()
-        self._breeder = Breeder(KNOB_OPERATORS, run.settings["seed"])
-        self._done = 0
-        self._best: Candidate | None = None
-        for candidate in store.candidates(run):
-            self._admit(candidate)
+        # The rewrites are about VMEM and its pipeline, which only a TPU has.
+        rewrites = REWRITES if run.target != "cpu" else ()
+        self._breeder = Breeder([*KNOB_OPERATORS, *rewrites, *operators], run.settings["seed"], store.candidate)
+        for candidate in store.each_candidate(run):
+            self._breeder.add(candidate)
 
-    def go(self, judge: Judge, pool: Pool) -> str:
-        """Search until something stops it, and say what did."""
-        # Two timings at once would slow each other down.
-        exclusive = judge.target.evidence == "measured"
-        if not self._done:
-            source = self._run.settings["seed_source"]
-            self._commit(source, next(pool.map(judge.evaluate, [source], exclusive=exclusive)), "seed", None, "")
-        while count := self._budget.allowance(self._done, 1 if exclusive else pool.slots):
-            children = self._breeder.breed(count)
-            if not children:
-                return "every setting of the knobs was tried" if self._done > 1 else "the seed has no KNOBS to turn"
-            results = pool.map(judge.evaluate, [child.mutation.source for child in children], exclusive=exclusive)
-            for child, result in zip(children, results, strict=True):
-                self._commit(child.mutation.source, result, child.operator, child.parent.id, child.mutation.note)
-        return "the time was used up" if self._budget.out_of_time else "the evaluations were used up"
+    def go(self, seeds: Sequence[Proposal], budget: Budget) -> str:
+        """Search until something stops it, and say what did.
 
-    def _commit(self, source: str, result: CheckResult, operator: str, parent: str | None, note: str) -> None:
-        candidate = self._store.add_candidate(
-            self._run, source, result.to_json(), self._versions, operator=operator, parent=parent, note=note
+        Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
+        """
+        population, waiting = self._breeder.population, [seed for seed in seeds if self._breeder.is_new(seed.source)]
+        pending: collections.deque[tuple[Proposal, Pending]] = collections.deque()
+        while True:
+            reason = budget.spent(population.size + len(pending), population.since_improvement)
+            has_room = not reason and len(pending) < self._evaluator.width
+            # Nothing is bred while a seed is out, since its child could be that very seed.
+            may_breed = has_room and all(proposal.parent for proposal, _ in pending)
+            if proposal := waiting.pop(0) if has_room and waiting else self._bred(len(pending)) if may_breed else None:
+                pending.append((proposal, self._evaluator.start(proposal.source)))
+            elif pending:
+                proposal, verdict = pending.popleft()
+                self._commit(proposal, verdict(), budget)
+            else:
+                return reason or (
+                    "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
+                )
+
+    def _bred(self, pending: int) -> Proposal | None:
+        children = self._breeder.breed(1, pending)
+        return next(
+            (Proposal(one.mutation.source, one.operator, one.mutation.note, one.parent.id) for one in children), None
         )
-        self._admit(candidate)
-        if candidate.is_correct:
-            outcome = f"{result.time_ms:.4g} ms {result.evidence}{', the best so far' * (self._best is candidate)}"
-        else:
-            outcome = f"{result.verdict}: {result.reason}"
-        message = f"{candidate.id} {note or operator}: {outcome}"
-        self._on_progress(Update(message, self._done, self._budget.evaluations, notable=self._best is candidate))
 
-    def _admit(self, candidate: Candidate) -> None:
+    def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
+        lineage = {"operator": proposal.operator, "parent": proposal.parent, "note": proposal.note}
+        candidate = self._store.add_candidate(self._run, proposal.source, result.to_json(), self._versions, **lineage)  # type: ignore[arg-type]
         self._breeder.add(candidate)
-        self._done += 1
-        if candidate.is_correct and (self._best is None or candidate.rank_key < self._best.rank_key):
-            self._best = candidate
+        population = self._breeder.population
+        is_best = population.best is not None and population.best.id == candidate.id
+        message = (
+            f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}{', the best so far' * is_best}"
+        )
+        self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
+
+    def confirm(self, seconds: float) -> Candidate | None:
+        """The best candidate that passes afresh: timed again if it was measured, and else at the full shape."""
+        passed: list[Candidate] = []
+        while (best := self._store.best_candidate(self._run)) and not best.result.get("confirmed"):
+            if len(passed) == _MOST_CONFIRMATIONS:
+                return min(passed, key=lambda candidate: candidate.rank_key)
+            self._on_progress(Update(f"Confirming {best.id}"))
+            result = self._evaluator.start(best.source, full_shape=True, full_shape_seconds=seconds)()
+            if result.verdict not in ("correct", "wrong", "invalid"):  # That says nothing against the kernel.
+                note = f"A second check did not finish ({result.reason}), so the first one stands."
+                result = CheckResult(**{**best.result, "notes": [*best.result["notes"], note]})
+            best = self._store.update_candidate(best, dataclasses.replace(result, confirmed=True).to_json())
+            passed += [best] * best.is_correct
+            self._on_progress(Update(f"{best.id} checked again: {_outcome(result)}", notable=True))
+        return best
+
+
+def _outcome(result: CheckResult) -> str:
+    if result.verdict == "correct" and result.time_ms:
+        return f"{result.time_ms:.4g} ms {result.evidence}"
+    return f"{result.verdict}: {result.reason}"

@@ -1,16 +1,21 @@
 """The right outputs, and the comparison with them. No candidate's process can read them or learn the secret seed."""
 
+import contextlib
 import hashlib
+import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from maxagent.errors import InputError
 from maxagent.judge.arrays import read_arrays
-from maxagent.judge.children import once, run_reference
+from maxagent.judge.children import locked, once, run_reference
 from maxagent.judge.compare import find_difference
 from maxagent.judge.result import Rejected
 from maxagent.judge.task import Expectation, Platform, Sizes, Task
+
+_MOST_KEPT_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class AnswerKey:
     task: Task
     platform: Platform
     folder: Path
+    busy_seconds: float = 600  # For how long answers may be in use after they were asked for.
 
     def at(self, sizes: Sizes, *, only_one_variant: bool = False) -> Answers:
         """Computed once per shape and job. If the reference fails there, the answers have no variants and a flaw."""
@@ -75,7 +81,22 @@ class AnswerKey:
 
         name = hashlib.sha256(repr((sorted(sizes.items()), only_one_variant)).encode()).hexdigest()[:16]
         folder = self.folder / f"answers-{name}"
-        return Answers(self.task, sizes, Expectation(**once(folder, compute)), folder)
+        expectation = Expectation(**once(folder, compute))
+        folder.touch()
+        self._forget_old_answers()
+        return Answers(self.task, sizes, expectation, folder)
+
+    def _forget_old_answers(self) -> None:
+        """Every block size may have its own reduced shape, and a night's worth of answers would fill the disk."""
+        with contextlib.suppress(FileNotFoundError):  # Another worker is at it too.
+            folders = [record.with_suffix("") for record in self.folder.glob("answers-*.json")]
+            kept = 0
+            for folder in sorted(folders, key=lambda one: -one.stat().st_mtime):
+                kept += sum(file.stat().st_size for file in folder.rglob("*"))
+                with locked(folder.with_suffix(".lock")):
+                    if kept > _MOST_KEPT_BYTES and time.time() - folder.stat().st_mtime > self.busy_seconds:
+                        folder.with_suffix(".json").unlink()
+                        shutil.rmtree(folder)
 
 
 def unusable(answers: Answers) -> Rejected:

@@ -7,7 +7,7 @@ from maxagent.kernels.workload import built_in_workloads
 
 
 def workloads() -> list[dict[str, Any]]:
-    """Each built-in's `name`, `description` and default `shapes` per back end."""
+    """Each built-in's `name`, `description`, default `shapes` per back end, and `named` shapes of real models."""
     return [{"name": name, **details} for name, details in built_in_workloads().items()]
 
 

@@ -9,19 +9,25 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge.result import Rejected
 
 _REFERENCE_SECONDS = 1800
 _REFERENCE_SCRATCH_BYTES = 32 * 2**30
+_REFERENCE_MEMORY_SHARE = 0.6  # More than a candidate's: it runs once, and at a higher precision too.
 _PACKAGE = "maxagent.judge.tracing"
 _PRELOAD = (f"{_PACKAGE}.preload",)
 
 
-def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path) -> Any:
-    limits = sandbox.Limits(seconds=_REFERENCE_SECONDS, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
-    outcome = sandbox.run(sandbox.Job(f"{_PACKAGE}.{entry}", arguments, folder, limits=limits, preload=_PRELOAD))
+def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path, *readable: Path) -> Any:
+    memory = int(_REFERENCE_MEMORY_SHARE * psutil.virtual_memory().total)
+    limits = sandbox.Limits(seconds=_REFERENCE_SECONDS, memory_bytes=memory, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
+    outcome = sandbox.run(
+        sandbox.Job(f"{_PACKAGE}.{entry}", arguments, folder, readable, limits=limits, preload=_PRELOAD)
+    )
     if outcome.status == "raised":
         raise InputError(f"The workload {workload_name} failed: {outcome.problem}. Fix it and run again.")
     if outcome.status != "ok":

@@ -5,16 +5,17 @@ from typing import Any
 from maxagent.judge.answers import AnswerKey, Answers, Checked, unusable
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment, FullShape
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape
 
-FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
 _QUICK_SECONDS = 15.0
 _ALL_VARIANTS = 4
 _RUNS_OF_THE_REFERENCE = 3  # For each variant: as it is, at a higher precision, and on nudged inputs.
 
 
 class InterpretedCheck:
-    def __init__(self, submission: Submission, key: AnswerKey, assessment: Assessment) -> None:
+    def __init__(self, submission: Submission, key: AnswerKey, assessment: Assessment, seconds: float) -> None:
+        """`seconds` is what a check at the full shape may take, if it is asked for and nothing depends on it."""
+        self._seconds = seconds
         self._submission, self._key, self._assessment = submission, key, assessment
         self._task = submission.task
         self._checked = Checked()
@@ -33,10 +34,13 @@ class InterpretedCheck:
         objection = self._skipped_work(report["flops"])
         doubt = "it is faster than the roofline" if beats_roofline else report.get("doubt")
         if full_shape or objection or doubt:
-            budget = max(left, FULL_SHAPE_SECONDS) if full_shape or objection or beats_roofline else left / 4
+            budget = self._seconds if full_shape else left / 4
+            budget = max(left, FULL_SHAPE_SECONDS) if objection or beats_roofline else budget
             if not self._at_full_shape(budget):
                 if objection:
                     raise self._cannot_verify(objection, True)
+                if full_shape:
+                    self._at_a_larger_shape(budget)
                 self._checked.notes.append(f"The full shape is too large to check{f', though {doubt}' * bool(doubt)}.")
         elif asked:
             self._at_full_shape(min(left / 4, _QUICK_SECONDS))
@@ -52,6 +56,16 @@ class InterpretedCheck:
             if passed and not passed.get("objection"):
                 break
         return passed
+
+    def _at_a_larger_shape(self, budget: float) -> None:
+        """The largest reduced one that is affordable stands in for the full shape."""
+        for number, sizes in list(enumerate(self._submission.sizes))[:0:-1]:
+            if any(answers.sizes == sizes for answers in self._checked.answers):
+                return
+            if (_RUNS_OF_THE_REFERENCE + 1) * self._task.reference_seconds(sizes) < budget:
+                self._submission.attempt.extend(budget)
+                if self._interpret(number, self._key.at(sizes, only_one_variant=True), budget):
+                    return
 
     def _at_full_shape(self, budget: float) -> bool:
         attempt, own = self._submission.attempt, self._assessment.interpretation_seconds

@@ -22,6 +22,7 @@ def check(
     target: str | None = None,
     shape: str | Mapping[str, int] | None = None,
     dtype: str | None = None,
+    grad: bool = False,
     skip_correctness: bool = False,
     full_shape: bool = False,
     use_cache: bool = True,
@@ -36,7 +37,7 @@ def check(
     A bad kernel is a verdict; anything else that is wrong raises `InputError`.
     """
     chosen = find_target(target)
-    loaded = load_workload(workload, chosen.backend, shape, dtype)
+    loaded = load_workload(workload, chosen.backend, shape, dtype, grad=grad)
     source = read_source(Path(kernel), "kernel")
     sandbox.require_confinement(allow_unconfined)
     with Store(runs) as store:

@@ -19,9 +19,10 @@ from maxagent.judge.children import Attempt, once, run_reference
 from maxagent.judge.lint import lint
 from maxagent.judge.result import CheckResult, Rejected
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment, FullShape, Request, Target
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape, Request, Target
 from maxagent.judge.task import Task
 from maxagent.judge.versions import judge_fingerprint
+from maxagent.kernels.gradients import kernel_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Store
 
@@ -53,13 +54,21 @@ class Judge:
         return self.key.task
 
     def evaluate(
-        self, source: str, *, skip_correctness: bool = False, full_shape: FullShape = False, with_baseline: bool = True
+        self,
+        source: str,
+        *,
+        skip_correctness: bool = False,
+        full_shape: FullShape = False,
+        with_baseline: bool = True,
+        full_shape_seconds: float = FULL_SHAPE_SECONDS,
     ) -> CheckResult:
-        """`full_shape` adds a check at the full shape to one at a reduced shape.
+        """`full_shape` adds a check at the full shape to one at a reduced shape, if it fits `full_shape_seconds`.
 
         Without the baseline there is no speed-up, and on a device no time either.
         """
-        return self._evaluate(source, Request(self.key, not skip_correctness, full_shape, with_baseline))
+        return self._evaluate(
+            source, Request(self.key, not skip_correctness, full_shape, with_baseline, full_shape_seconds)
+        )
 
     def test_itself(self) -> None:
         """A search that starts with a judge who passes anything would waste the night."""
@@ -69,6 +78,19 @@ class Judge:
             raise InputError(
                 f"A kernel that returns zeros passes for {self.workload.name}. Give it inputs that affect its output."
             )
+
+    def drafts(self) -> tuple[dict[str, str], str]:
+        """Kernels that rules write from the reference, each with a few words on it. Without any, the reason."""
+        if self.target.platform.name == "cuda":
+            return {}, "the drafter writes kernels for TPUs only"
+        arguments = {
+            "origin": self.key.origin,
+            "task": self.task.model_dump(mode="json"),
+            "platform": self.target.platform.model_dump(mode="json"),
+        }
+        with sandbox.scratch_folder() as scratch:
+            report = run_reference(self.workload.name, "drafting:write_drafts", arguments, scratch, self.task.folder)
+        return {one["source"]: one["summary"] for one in report["drafts"]}, report.get("reason", "")
 
     def estimated_baseline(self) -> dict[str, Any]:
         """The reference's `seconds`, if it has any, and `notes` on them. It takes the same path as a candidate."""
@@ -80,8 +102,15 @@ class Judge:
             with sandbox.scratch_folder() as scratch:
                 reduces = request.checks and self.target.interprets
                 attempt = Attempt(scratch, self.timeout)
-                submission = Submission.traced(source, attempt, self.task, self.target.platform, reduces=reduces)
-                name = (submission.digest(), request.checks, request.full_shape, request.with_baseline)
+                judged = kernel_with_gradients(source) if self.workload.grad else source
+                submission = Submission.traced(judged, attempt, self.task, self.target.platform, reduces=reduces)
+                name = (
+                    submission.digest(),
+                    request.checks,
+                    request.full_shape,
+                    request.full_shape_seconds,
+                    request.with_baseline,
+                )
                 if (known := self._recall(name)) is not None:
                     return dataclasses.replace(CheckResult(**known), cached=True)
                 result = self._examine(submission, request)
@@ -144,7 +173,7 @@ class Judge:
 
     def _cache_key(self, name: tuple[Any, ...]) -> str:
         workload, target = self.workload, self.target
-        setting = workload.source, workload.shape, workload.dtype, target.name, target.evidence
+        setting = workload.source, workload.shape, workload.dtype, workload.grad, target.name, target.evidence
         parts = [name, setting, target.platform.model_dump(mode="json"), judge_fingerprint()]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -172,13 +201,17 @@ def _notes_on_the_task(checked: Checked) -> set[str]:
     return {f"Only varied inputs could be checked: on those that the workload draws, {flaw}." for flaw in flaws if flaw}
 
 
+def require_timeout(timeout: float) -> None:
+    if not 0 < timeout < math.inf:
+        raise InputError(f"--timeout is {timeout:g}. Give a positive number of seconds.")
+
+
 @contextlib.contextmanager
 def open_judge(
     workload: Workload, target: Target, timeout: float = DEFAULT_TIMEOUT, cache: Path | None = None
 ) -> Iterator[Judge]:
     """Choose a secret seed and trace the reference, once for all the kernels that are judged inside."""
-    if not 0 < timeout < math.inf:
-        raise InputError(f"--timeout is {timeout:g}. Give a positive number of seconds.")
+    require_timeout(timeout)
     origin = {
         "workload": dataclasses.asdict(workload),
         "default_dtype": target.default_dtype,
@@ -188,4 +221,4 @@ def open_judge(
     with sandbox.scratch_folder() as folder:
         (folder / "task").mkdir()
         task = Task(**run_reference(workload.name, "reference:describe", arguments, folder / "task"))
-        yield Judge(workload, target, AnswerKey(origin, task, target.platform, folder), timeout, cache)
+        yield Judge(workload, target, AnswerKey(origin, task, target.platform, folder, 5 * timeout), timeout, cache)

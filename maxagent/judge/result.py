@@ -36,6 +36,7 @@ class CheckResult:
     speedup_interval: list[float] | None = None
     diagnosis: dict[str, Any] = field(default_factory=dict)
     cached: bool = False
+    confirmed: bool = False  # A search's winner, after it was judged a second time.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -55,6 +55,7 @@ class Dial(BaseModel):
     extents: dict[int, list[int]]
     costs: dict[int, float]  # The share of its full time that the reference takes at each setting.
     is_batch: bool  # The reference neither sums nor counts along it.
+    steers: bool = False  # Integer inputs change with it, and with them the paths that a kernel takes.
     exceeds: list[str] = []  # Dials that it must stay a proper multiple of, as query heads do of key heads.
 
 

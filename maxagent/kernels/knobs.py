@@ -23,6 +23,11 @@ class Knob:
     choices: tuple[Any, ...]
 
     @property
+    def is_numeric(self) -> bool:
+        """The others are switches, which choose between structures."""
+        return all(type(choice) in (int, float) for choice in self.choices)
+
+    @property
     def position(self) -> int:
         return self.choices.index(self.value)
 

@@ -18,7 +18,8 @@ DTYPES = ("bfloat16", "float16", "float32")
 class Workload:
     """The source that defines `create_inputs`, `workload` and perhaps `get_flops`, and how to call it.
 
-    `shape` overrides a built-in's `CONFIG`. `dtype` is what the user asked for, if anything.
+    `shape` overrides a built-in's `CONFIG`. `dtype` is what the user asked for, if anything. With `grad`, gradients
+    are checked and timed too.
     """
 
     name: str
@@ -26,25 +27,33 @@ class Workload:
     shape: dict[str, int] = field(default_factory=dict)
     dtype: str | None = None
     seed_source: str | None = None
+    grad: bool = False
 
 
 def built_in_workloads() -> dict[str, dict[str, Any]]:
-    """Each built-in's `workload.toml`: its `description`, and its default `shapes` per back end."""
+    """Each built-in's `workload.toml`: its `description`, its default `shapes` per back end, and `named` shapes."""
     files = sorted(_BUILT_IN.glob("*/workload.toml"))
-    return {file.parent.name: tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
+    return {file.parent.name.replace("_", "-"): tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
 
 
 def load_workload(
-    name: str | Path, backend: str, shape: str | Mapping[str, int] | None = None, dtype: str | None = None
+    name: str | Path,
+    backend: str,
+    shape: str | Mapping[str, int] | None = None,
+    dtype: str | None = None,
+    *,
+    grad: bool = False,
 ) -> Workload:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"There is no dtype {dtype!r}. Give --dtype one of {', '.join(DTYPES)}.")
     built_ins = built_in_workloads()
     if isinstance(name, str) and name in built_ins:
-        sizes = _with_overrides(built_ins[name]["shapes"].get(backend) or built_ins[name]["shapes"]["tpu"], shape)
-        folder = _BUILT_IN / name
+        shapes, named = built_ins[name]["shapes"], built_ins[name]["named"]
+        sizes = _with_overrides(shapes.get(backend) or shapes["tpu"], shape, named)
+        folder = _BUILT_IN / name.replace("-", "_")
         seed = next(folder.glob(f"seed_{backend}.py"), folder / "seed.py")
-        return Workload(name, read_source(folder / "reference.py"), sizes, dtype, read_source(seed))
+        source = read_source(seed) if seed.exists() and (backend != "gpu" or seed.stem == "seed_gpu") else None
+        return Workload(name, read_source(folder / "reference.py"), sizes, dtype, source, grad)
     path = Path(name)
     if path.suffix != ".py" and not path.exists():
         raise InputError(f"There is no workload {str(name)!r}. Give a Python file, or one of {', '.join(built_ins)}.")
@@ -55,16 +64,21 @@ def load_workload(
         parse_source(source)
     except SyntaxError as error:
         raise InputError(f"The workload {path} has a {describe_syntax_error(error)}. Fix that line.") from None
-    return Workload(str(path), source, {}, dtype, None)
+    return Workload(str(path), source, {}, dtype, None, grad)
 
 
-def _with_overrides(defaults: dict[str, int], shape: str | Mapping[str, int] | None) -> dict[str, int]:
-    """`shape` gives every size in order (`8x2048x64`), or some of them by name (`seq=4096,heads=4`)."""
+def _with_overrides(
+    defaults: dict[str, int], shape: str | Mapping[str, int] | None, models: dict[str, dict[str, int]]
+) -> dict[str, int]:
+    """`shape` is one of the `models`, or gives every size in order (`8x2048x64`), or some by name (`seq=4096`)."""
+    shape = models.get(shape, shape) if isinstance(shape, str) else shape
     given = _parse_shape(shape, list(defaults)) if isinstance(shape, str) else dict(shape or {})
     if given is None or not given.keys() <= defaults.keys() or any(size < 1 for size in given.values()):
         named = ",".join(f"{name}={size}" for name, size in defaults.items())
         ordered = "x".join(map(str, defaults.values()))
-        raise InputError(f"Cannot read --shape {shape!r}. Give positive sizes, as in {named} or {ordered}.")
+        raise InputError(
+            f"Cannot read --shape {shape!r}. Give positive sizes, as in {named} or {ordered}, or one of {', '.join(models)}."
+        )
     return {**defaults, **given}
 
 

@@ -1,5 +1,6 @@
 """Verdicts, standings and diffs for a terminal. Every time is printed beside its evidence."""
 
+import collections
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -91,6 +92,24 @@ def render_leaderboard(board: Leaderboard, limit: int | None = None) -> Renderab
     if failed := [candidate for candidate in shown if not candidate.is_correct]:
         parts.append(_failures(failed))
     return Group(*parts) if shown else Group(title, "No candidate has been judged yet.")
+
+
+class LiveStandings:
+    """The best few candidates of the run in progress, and a count of its verdicts."""
+
+    def __init__(self) -> None:
+        self._best: list[Candidate] = []
+        self._run, self._verdicts = "", collections.Counter[str]()
+
+    def add(self, candidate: Candidate) -> None:
+        if candidate.run != self._run:
+            self._run, self._best, self._verdicts = candidate.run, [], collections.Counter()
+        self._verdicts = self._verdicts + collections.Counter([candidate.result["verdict"]])
+        self._best = sorted([*self._best, *[candidate] * candidate.is_correct], key=lambda one: one.rank_key)[:5]
+
+    def __rich__(self) -> RenderableType:
+        counts = Text(", ").join(plain(f"{count} ") + verdict_text(name) for name, count in self._verdicts.items())
+        return Group(_ranking(self._best), counts) if self._best else counts
 
 
 def _table(*unbroken: str, last: str) -> Table:

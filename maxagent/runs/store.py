@@ -1,10 +1,13 @@
 """Reading and writing runs. Every write is committed before its method returns."""
 
+import contextlib
+import dataclasses
 import difflib
+import fcntl
 import json
 import secrets
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +20,7 @@ from maxagent.runs.records import Candidate, Run, RunKind
 
 DEFAULT_FOLDER = "runs"
 DATABASE_FILE = "maxagent.db"
+_PAGE = 100
 
 
 class Store:
@@ -57,6 +61,33 @@ class Store:
 
     def update_settings(self, run: Run, settings: dict[str, Any]) -> None:
         self._database.table("runs").update(run.id, {"settings": settings})
+
+    def reopen(self, run: Run, settings: dict[str, Any]) -> Run:
+        """Forget that it had ended."""
+        self._database.table("runs").update(run.id, {"settings": settings, "result": None})
+        return dataclasses.replace(run, settings=settings, result=None)
+
+    def set_result(self, run: Run, result: dict[str, Any]) -> None:
+        self._database.table("runs").update(run.id, {"result": result})
+
+    def runs_of_job(self, run: Run) -> list[Run]:
+        """Those that were started together with it, in their order."""
+        where = "json_extract(settings, '$.job') = ?"
+        rows = self._database.table("runs").rows_where(where, [run.settings.get("job")], order_by="rowid")
+        return [_run(row) for row in rows] or [run]
+
+    @contextlib.contextmanager
+    def claimed(self, run: Run) -> Iterator[None]:
+        """Two searches in one run would repeat each other. The claim ends with its process, however that ends."""
+        (self.folder / run.id).mkdir(exist_ok=True)
+        with (self.folder / run.id / ".lock").open("w") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is working on the run {run.id}. Stop it, or wait for it.") from None
+            for candidate in self.each_candidate(run):
+                write_source_file(candidate)
+            yield
 
     def run(self, name: str | None, kinds: tuple[RunKind, ...]) -> Run:
         """The run whose id starts with `name`; without one, the latest of the first kind in `kinds` that has any."""
@@ -124,9 +155,25 @@ class Store:
         return self._candidate(self._by_prefix("candidates", name))
 
     def candidates(self, run: Run) -> list[Candidate]:
-        """In the order in which they were judged."""
-        rows = self._database.table("candidates").rows_where("run = ?", [run.id], order_by="number")
-        return [self._candidate(row) for row in rows]
+        return list(self.each_candidate(run))
+
+    def each_candidate(self, run: Run) -> Iterator[Candidate]:
+        """In the order in which they were judged. They are read in pages, so that no writer has to wait."""
+        for start in range(0, self.count(run), _PAGE):
+            where = "run = ? AND number >= ?"
+            rows = self._database.table("candidates").rows_where(where, [run.id, start], order_by="number", limit=_PAGE)
+            yield from map(self._candidate, list(rows))
+
+    def count(self, run: Run) -> int:
+        return self._database.table("candidates").count_where("run = ?", [run.id])
+
+    def best_candidate(self, run: Run) -> Candidate | None:
+        correct = (candidate for candidate in self.each_candidate(run) if candidate.is_correct)
+        return min(correct, key=lambda candidate: candidate.rank_key, default=None)
+
+    def update_candidate(self, candidate: Candidate, result: dict[str, Any]) -> Candidate:
+        self._database.table("candidates").update(candidate.id, {"verdict": result["verdict"], "result": result})
+        return self.candidate(candidate.id)
 
     def _candidate(self, row: dict[str, Any]) -> Candidate:
         return Candidate(
@@ -137,7 +184,7 @@ class Store:
         )
 
     def _by_prefix(self, table: str, prefix: str) -> dict[str, Any]:
-        rows = list(self._database.table(table).rows_where("substr(id, 1, ?) = ?", [len(prefix), prefix], limit=5))
+        rows = list(self._database.table(table).rows_where("id >= ? AND id < ?", [prefix, f"{prefix}~"], limit=5))
         noun = table.removesuffix("s")
         if not rows:
             raise InputError(f"There is no {noun} {prefix!r} in {self.folder}. `maxagent leaderboard` shows the ids.")
@@ -156,7 +203,9 @@ def write_source_file(candidate: Candidate) -> None:
     """Put the candidate's source at its `path`, unless a file is there. The database holds the master copy."""
     if not candidate.path.exists():
         candidate.path.parent.mkdir(exist_ok=True)
-        candidate.path.write_text(candidate.source, encoding="utf-8")
+        partial = candidate.path.with_suffix(".partial")
+        partial.write_text(candidate.source, encoding="utf-8")
+        partial.rename(candidate.path)
 
 
 def _run(row: dict[str, Any]) -> Run:

@@ -1,16 +1,20 @@
 """Confined child processes, and a Ray pool that schedules them. Knows nothing of kernels or models."""
 
 from maxagent.sandbox.confinement import missing_protections
-from maxagent.sandbox.job import Job, Limits, Outcome
-from maxagent.sandbox.pool import Pool, usable_cpus
-from maxagent.sandbox.supervisor import require_confinement, run, scratch_folder
+from maxagent.sandbox.job import Job, Limits, Outage, Outcome
+from maxagent.sandbox.pool import Pool, TaskLost, usable_cpus
+from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
+from maxagent.sandbox.supervisor import require_confinement, run
 
 __all__ = [
     "Job",
     "Limits",
+    "Outage",
     "Outcome",
     "Pool",
+    "TaskLost",
     "missing_protections",
+    "remove_abandoned_scratch",
     "require_confinement",
     "run",
     "scratch_folder",

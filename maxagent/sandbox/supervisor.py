@@ -5,9 +5,7 @@ import json
 import os
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -18,18 +16,13 @@ from maxagent.sandbox.confinement import missing_protections
 from maxagent.sandbox.environment import default_readable
 from maxagent.sandbox.job import GIB, Job, Limits, Outcome, Status
 from maxagent.sandbox.launch import keeper_for
+from maxagent.sandbox.scratch import require_space, scratch_folder
 
 _POLL_SECONDS = 0.1
 _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 # Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
 _RESERVED_BYTES_PER_CPU = GIB // 2
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="maxagent-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder).resolve()
 
 
 def require_confinement(allow_unconfined: bool) -> None:
@@ -56,6 +49,7 @@ def run(job: Job) -> Outcome:
         log = control / "printed"
         with log.open("ab") as printed, keeper_for(job, control, printed) as (group, lifeline):
             breach = _watch(group, lifeline, job, log)
+        require_space(job.scratch)
         stage, tail = _tail(job.scratch / STAGE_FILE, 200), _tail(log, _PRINTED_TAIL_BYTES)
         if breach:
             return Outcome(breach[0], None, breach[1], stage, tail)

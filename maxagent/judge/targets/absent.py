@@ -45,5 +45,5 @@ class AbsentChip(Target):
             return assessment, Checked()
         roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
         beats_roofline = assessment.seconds is not None and assessment.seconds < roofline
-        check = InterpretedCheck(submission, request.key, assessment)
+        check = InterpretedCheck(submission, request.key, assessment, request.full_shape_seconds)
         return assessment, check.run(request.full_shape, beats_roofline=beats_roofline)

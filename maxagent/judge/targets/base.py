@@ -15,6 +15,8 @@ from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
 
+FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
+
 FullShape = bool | Literal["if quick"]
 
 
@@ -40,6 +42,7 @@ class Request:
     checks: bool = True
     full_shape: FullShape = False
     with_baseline: bool = True
+    full_shape_seconds: float = FULL_SHAPE_SECONDS
 
 
 class Target(ABC):

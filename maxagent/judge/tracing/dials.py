@@ -25,6 +25,7 @@ class DialFinder:
     def __init__(self, file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]):
         """`integers` are the inputs that are not floats, by position."""
         self._file, self._full, self._integers = file, full, integers
+        self._steering: set[str] = set()
         self._cpu_seconds = summarise(traced).cpu_seconds
         self._mixed_lengths, self._constants = _mixed_lengths(traced), _integer_constants(traced)
 
@@ -64,7 +65,7 @@ class DialFinder:
                 small = self._file.arguments().model_copy(update={"outputs": self._full.outputs})
                 if small.inputs == self._full.inputs or small != self._full.with_extents(small.extents()):
                     return None
-                if not self._integers_fit(small, probe):
+                if not self._integers_fit(small, name, probe):
                     return None
         except Exception:
             return None
@@ -81,7 +82,7 @@ class DialFinder:
 
         return self._dial(name, full, arguments)
 
-    def _integers_fit(self, small: Signature, setting: int) -> bool:
+    def _integers_fit(self, small: Signature, name: str, setting: int) -> bool:
         """Whether lengths and indices shrank along with what they count. One that is written out elsewhere does not."""
         pairs = [pair for pair in zip(self._full.extents(), small.extents(), strict=True) if pair[0] != pair[1]]
         if self._integers:  # A length may count an axis that only the reference forms, as from pages.
@@ -89,6 +90,7 @@ class DialFinder:
             pairs += [pair for pair in mixed if pair[0] != pair[1]]
         drawn = dict(zip(self._integers, self._file.draw(list(self._integers)), strict=True))
         kept = [index for index, array in drawn.items() if np.array_equal(array, self._integers[index])]
+        self._steering |= {name} if len(kept) < len(drawn) else set()
         for index, array in drawn.items():
             was, now = int(self._integers[index].max(initial=0)), int(array.max(initial=0))
             if any(less < now and was <= large < 2 * was for large, less in pairs):
@@ -115,7 +117,8 @@ class DialFinder:
                 if signature == self._full.with_extents(signature.extents()):
                     extents[size], is_batch = signature.extents(), is_batch and not mixes
                     costs[size] = summarise(traced).cpu_seconds / self._cpu_seconds
-        return Dial(full=full, extents=extents, costs=costs, is_batch=is_batch) if extents else None
+        steers = name in self._steering
+        return Dial(full=full, extents=extents, costs=costs, is_batch=is_batch, steers=steers) if extents else None
 
     def _with_relations(self, dial: Dial, dials: dict[str, Dial]) -> Dial:
         """Were there as many query heads as key heads, a kernel that pairs them wrongly would pass."""

@@ -14,6 +14,7 @@ from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.task import Signature, Sizes
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.named_sizes import named_sizes, resized
+from maxagent.kernels.gradients import workload_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module
 
@@ -26,7 +27,7 @@ class WorkloadFile:
 
     def __init__(self, workload: dict[str, Any], default_dtype: str, secret: int) -> None:
         spec = Workload(**workload)
-        self.module = load_module("workload", spec.source)
+        self.module = load_module("workload", workload_with_gradients(spec.source) if spec.grad else spec.source)
         for name in ("create_inputs", "workload"):
             if not callable(getattr(self.module, name, None)):
                 raise TypeError(f"it must define create_inputs() and workload(*inputs), and has no {name}")

@@ -13,6 +13,7 @@ _SECONDS_PER_STEP, _SECONDS_PER_COPY, _BYTES_PER_SECOND = 0.01, 0.004, 2e8
 # Each pass gives the steps to keep on every grid axis, the cost to stop at, and whether only batch axes may shrink.
 # Three steps are a first, a middle and a last. Large blocks make do with two.
 _PASSES = ((3, 0.2, True), (3, 0.3, False), (2, 0.8, True), (2, 0.8, False))
+_LAST_RESORT = 2, 3.0, False, True
 _TRIES_PER_TURN = 8
 _SHAPES_KEPT, _GROWTH = 4, 2.5
 
@@ -38,13 +39,18 @@ def interpretation_seconds(program: Program, signature: Signature) -> float:
 def reductions(trace: Callable[[Sizes], Trace], task: Task, full: Trace) -> list[Trace]:
     """Smallest first. The larger ones are for a task that turns out to be degenerate at the smallest."""
     ladder = [full]
-    for least_steps, goal, only_batches in _PASSES:
-        turning = {name for name, dial in task.dials.items() if dial.is_batch or not only_batches}
+    # No inputs are known here, so it cannot be seen whether other integers would still take a kernel down every path.
+    is_blind = bool(full.program.blind_spots)
+    for least_steps, goal, only_batches, may_steer in [(*one, not is_blind) for one in _PASSES] + [
+        _LAST_RESORT
+    ] * is_blind:
+        dials = {name: dial for name, dial in task.dials.items() if may_steer or not dial.steers}
+        turning = {name for name, dial in dials.items() if dial.is_batch or not only_batches}
         while turning and ladder[-1].seconds > goal:
             name = max(turning, key=lambda name: (ladder[-1].sizes.get(name, task.dials[name].full), name))
             if smaller := _turn_down(trace, task, full, ladder[-1], name, least_steps):
                 ladder.append(smaller)
-                turning |= {other for other, dial in task.dials.items() if name in dial.exceeds}
+                turning |= {other for other, dial in dials.items() if name in dial.exceeds}
             else:
                 turning.remove(name)
     kept: list[Trace] = []

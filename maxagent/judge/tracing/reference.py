@@ -33,6 +33,9 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
 
     read = [work.bytes_read(traced.jaxpr, variable) for variable in traced.jaxpr.invars]
     counts_itself = hasattr(file.module, "get_flops")
+    least_bytes = sum(read) + sum(spec.nbytes for spec in full.outputs)
+    if hasattr(file.module, "get_bytes") and not origin["workload"]["grad"]:
+        least_bytes = int(file.module.get_bytes(max(full.inputs, key=lambda spec: spec.nbytes).numpy_dtype.itemsize))
     return Task(
         full=full,
         dials=DialFinder(file, full, traced, {index: drawn[index] for index in whole}).find() if reduces else {},
@@ -40,7 +43,7 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
         flops_source="get_flops" if counts_itself else "jaxpr",
         traced_flops=program.flops,
         cpu_seconds=program.cpu_seconds,
-        least_bytes=sum(read) + sum(spec.nbytes for spec in full.outputs),
+        least_bytes=least_bytes,
         dtype=_peak_dtype(program, full),
         constant_bytes=sum(array.nbytes for array in jaxprs.constants(traced)),
         used_inputs=[index for index, size in enumerate(read) if size],

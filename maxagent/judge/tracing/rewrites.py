@@ -14,6 +14,7 @@ from maxagent.judge.tracing import jax_internals
 from maxagent.judge.tracing.jaxprs import has_kernel, is_kernel, opened, with_equations, with_inner_jaxprs
 
 _WRAPPED_BODIES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
+_GROUP_TILE = 256
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 
 
@@ -78,6 +79,41 @@ def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
         return [*roundings.values(), equation.replace(invars=operands)]
 
     return _expanded(traced, expand)
+
+
+def with_sparse_groups(traced: ClosedJaxpr) -> ClosedJaxpr:
+    """On a CPU, XLA computes a `ragged_dot` by multiplying every row with every group's matrix."""
+
+    def expand(equation: JaxprEqn) -> list[JaxprEqn]:
+        avals: list[Any] = [one.aval for one in (*equation.invars, *equation.outvars)]
+        if equation.primitive.name != "ragged_dot_general" or [one.ndim for one in avals] != [2, 3, 1, 2]:
+            return [equation]
+        if equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0] not in (((1,), (1,)), ([1], [1])):
+            return [equation]
+        body = jax.make_jaxpr(functools.partial(_by_tiles, dtype=avals[3].dtype))(*avals[:3])
+        return [_as_call(equation, body, equation.invars)]
+
+    return _expanded(traced, expand)
+
+
+def _by_tiles(left: jax.Array, right: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
+    tile, ends = min(len(left), _GROUP_TILE), jnp.cumsum(sizes)
+
+    def add_group(group: Any, out: jax.Array) -> Any:
+        start, matrix = ends[group] - sizes[group], right[group]
+
+        def add_tile(number: Any, out: jax.Array) -> jax.Array:
+            first = jnp.minimum(start + number * tile, len(left) - tile)
+            rows, old = (jax.lax.dynamic_slice_in_dim(one, first, tile) for one in (left, out))
+            places = first + jnp.arange(tile)[:, None]
+            new = jnp.where(
+                (start <= places) & (places < ends[group]), jnp.dot(rows, matrix, preferred_element_type=dtype), old
+            )
+            return jax.lax.dynamic_update_slice_in_dim(out, new, first, 0)
+
+        return jax.lax.fori_loop(jnp.zeros_like(start), -(-sizes[group] // tile), add_tile, out)
+
+    return jax.lax.fori_loop(0, len(sizes), add_group, jnp.zeros((len(left), right.shape[2]), dtype))
 
 
 def with_places(jaxpr: Any, file_name: str, place: str = "") -> Any:

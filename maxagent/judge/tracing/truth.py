@@ -1,5 +1,6 @@
 """The child that runs the reference to learn the right outputs, and tests the task before the task tests anyone."""
 
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,9 @@ _FEW_ELEMENTS = 64
 _AVERAGING = 100
 
 Arrays = list[np.ndarray]
+
+# By default XLA runs independent operations side by side, and an unrolled loop then holds all its temporaries at once.
+_jit = functools.partial(jax.jit, compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"})
 
 
 def expect(
@@ -65,9 +69,9 @@ class _Oracle:
             _check_scalars(file.arguments(), signature)
         self.flops = summarise(traced).flops
         self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
-        self._as_on_chip = jax.jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
+        self._as_on_chip = _jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
         function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
-        self._function = jax.jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
+        self._function = _jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
         self._draws = {0: self._draw(0)}
         self.variable = variable_inputs(self._draws[0])
         self.variants = useful_variants([self._draws[0][index] for index in self.variable])
@@ -194,6 +198,7 @@ def _check_scalars(created: Signature, expected: Signature) -> None:
 
 def _on_cpu(traced: ClosedJaxpr) -> Callable[..., Any]:
     """The reference may itself be a Pallas kernel."""
+    traced = rewrites.with_sparse_groups(traced)
     return rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))
 
 

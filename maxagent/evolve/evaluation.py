@@ -1,0 +1,109 @@
+"""Where candidates are judged: on this machine, or on a cluster whose devices get only the promising ones."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from maxagent.errors import InputError
+from maxagent.judge import CheckResult, Judge, open_judge
+from maxagent.judge.targets import find_target
+from maxagent.judge.targets.absent import AbsentChip
+from maxagent.kernels.workload import Workload
+from maxagent.sandbox import Pool, TaskLost, require_confinement
+
+_PROMISING = 1.15  # An estimate within this factor of the best one earns a turn on a device.
+
+Pending = Callable[[], CheckResult]
+
+
+class LocalEvaluator:
+    def __init__(self, judge: Judge, pool: Pool) -> None:
+        self._judge, self._pool = judge, pool
+        self._is_exclusive = judge.target.evidence == "measured"  # Two timings at once would slow each other down.
+        self.width = 1 if self._is_exclusive else pool.slots
+
+    def start(self, source: str, **options: Any) -> Pending:
+        """Calling what it returns waits for the verdict."""
+        task = self._pool.submit(
+            functools.partial(self._judge.evaluate, **options), source, exclusive=self._is_exclusive
+        )
+        return functools.partial(_verdict, task, self._judge)
+
+
+@dataclass(frozen=True)
+class Commission:
+    """What a worker on another machine needs to open a judge of its own."""
+
+    workload: Workload
+    target: str
+    timeout: float
+    allow_unconfined: bool
+    on_device: bool = False
+
+    def evaluate(self, source: str, **options: Any) -> CheckResult:
+        require_confinement(self.allow_unconfined)
+        return _worker.judge(self).evaluate(source, **options)
+
+
+class _Worker:
+    """A worker's process keeps one judge open, since opening one runs the reference."""
+
+    def __init__(self) -> None:
+        self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
+        self._open: tuple[Commission, Judge] | None = None
+
+    def judge(self, commission: Commission) -> Judge:
+        with self._lock:
+            if self._open is None or self._open[0] != commission:
+                self._cleanup.close()
+                self._open, target = None, find_target(commission.target)
+                if commission.on_device and target.evidence != "measured":
+                    raise InputError(f"The cluster's devices are not {target.name}. Give --target their kind.")
+                if not commission.on_device and target.platform.chip:
+                    target = AbsentChip(target.name, target.platform.chip)
+                opened = open_judge(commission.workload, target, commission.timeout)
+                self._open = commission, self._cleanup.enter_context(opened)
+            return self._open[1]
+
+
+_worker = _Worker()
+
+
+class ClusterEvaluator:
+    """`devices` are the resources that a measurement takes, if the cluster has any."""
+
+    def __init__(self, judge: Judge, pool: Pool, commission: Commission, devices: dict[str, float]) -> None:
+        self._judge, self._pool, self._commission, self._devices = judge, pool, commission, devices
+        self._best_estimate = float("inf")
+        self.width = pool.slots
+
+    def start(self, source: str, **options: Any) -> Pending:
+        first = self._pool.submit(functools.partial(self._commission.evaluate, **options), source)
+        return functools.partial(self._finish, first, source)
+
+    def _finish(self, first: Callable[[], CheckResult], source: str) -> CheckResult:
+        result = _verdict(first, self._judge)
+        if not self._devices or result.verdict != "correct":
+            return result
+        if result.time_ms and not result.time_is_lower_bound:
+            self._best_estimate = min(self._best_estimate, result.time_ms)
+        if result.time_ms and result.time_ms > _PROMISING * self._best_estimate:
+            return result
+        on_device = dataclasses.replace(self._commission, on_device=True)
+        measured = _verdict(self._pool.submit(on_device.evaluate, source, resources=self._devices), self._judge)
+        facts = {**result.diagnosis, **measured.diagnosis, "estimated_ms": result.time_ms}
+        return dataclasses.replace(measured, diagnosis=facts, vmem_bytes=result.vmem_bytes)
+
+
+Evaluator = LocalEvaluator | ClusterEvaluator
+
+
+def _verdict(task: Callable[[], CheckResult], judge: Judge) -> CheckResult:
+    try:
+        return task()
+    except TaskLost:
+        return CheckResult("crashed", "each worker that took it was lost", judge.target.name, judge.target.evidence)

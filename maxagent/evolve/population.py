@@ -1,0 +1,115 @@
+"""What a search remembers of its candidates: a few numbers each. Their sources stay in the store."""
+
+import ast
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from maxagent.kernels.knobs import Knob, KnobError, read_knobs, write_knobs
+from maxagent.runs import Candidate
+from maxagent.source_files import parse_source
+
+ISLANDS = 3
+_MIGRATION_INTERVAL = 8 * ISLANDS  # Candidates.
+
+
+def fingerprint(source: str) -> bytes:
+    """The same for files that differ only in comments, layout or quoting."""
+    try:
+        text = ast.dump(parse_source(source))
+    except SyntaxError:
+        text = source
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+
+
+def knobs_in(source: str) -> list[Knob]:
+    try:
+        return read_knobs(source)
+    except (SyntaxError, KnobError):
+        return []
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """`family` is shared by sources that differ only in their knobs' values, and `cost` is None for a failure."""
+
+    id: str
+    number: int
+    family: bytes
+    values: tuple[Any, ...]
+    cost: float | None
+    rank_key: tuple[int, float, int]
+    niche: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Member":
+        knobs, result = knobs_in(candidate.source), candidate.result
+        family = fingerprint(
+            write_knobs(candidate.source, {knob.name: None for knob in knobs}) if knobs else candidate.source
+        )
+        # On a cluster only some are measured, so all are compared by their estimates.
+        facts = result.get("diagnosis", {})
+        cost = facts.get("estimated_ms") or result["time_ms"] if candidate.is_correct else None
+        switches = tuple(repr(knob.value) for knob in knobs if not knob.is_numeric)
+        vmem = int(math.log(result.get("vmem_bytes") or 1, 4))
+        niche = family, switches, facts.get("bound"), vmem
+        return cls(
+            candidate.id, candidate.number, family, tuple(knob.value for knob in knobs), cost, candidate.rank_key, niche
+        )
+
+
+class Archive:
+    """The best member of each niche. A niche is a structure, what bounds its time, and roughly its use of VMEM."""
+
+    def __init__(self) -> None:
+        self._elites: dict[tuple[Any, ...], Member] = {}
+
+    def offer(self, member: Member) -> None:
+        holder = self._elites.get(member.niche)
+        if member.cost is not None and (holder is None or member.rank_key < holder.rank_key):
+            self._elites[member.niche] = member
+
+    def elites(self) -> list[Member]:
+        """Best first."""
+        return sorted(self._elites.values(), key=lambda member: member.rank_key)
+
+
+class Population:
+    """All of it follows from the candidates in their order, so a resumed run has the same.
+
+    The islands take turns: candidate `n` belongs to island `n % ISLANDS`. Now and then each gets its neighbour's best.
+    """
+
+    def __init__(self) -> None:
+        self.families: dict[bytes, list[Member]] = {}
+        self.best: Member | None = None
+        self.size = self.since_improvement = 0
+        self._islands = [Archive() for _ in range(ISLANDS)]
+
+    def add(self, candidate: Candidate) -> Member:
+        member = Member.of(candidate)
+        self.families.setdefault(member.family, []).append(member)
+        for island in self._islands if candidate.parent is None else [self._islands[member.number % ISLANDS]]:
+            island.offer(member)
+        self.size += 1
+        self.since_improvement += 1
+        if member.cost is not None and (self.best is None or member.rank_key < self.best.rank_key):
+            if self.best is None or member.rank_key[:2] < (self.best.rank_key[0], 0.99 * self.best.rank_key[1]):
+                self.since_improvement = 0
+            self.best = member
+        if self.size % _MIGRATION_INTERVAL == 0:
+            emigrants = [island.elites()[:1] for island in self._islands]
+            for island, arrivals in zip(self._islands, [*emigrants[1:], emigrants[0]], strict=True):
+                for arrival in arrivals:
+                    island.offer(arrival)
+        return member
+
+    def elites(self, number: int) -> list[Member]:
+        """Of the island that candidate `number` belongs to."""
+        return self._islands[number % ISLANDS].elites()
+
+
+def best_of(members: Iterable[Member]) -> Member:
+    return min(members, key=lambda member: member.rank_key)

@@ -1,0 +1,137 @@
+"""Taking stored runs to their ends, one after another, on one pool of workers."""
+
+import contextlib
+import errno
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.evolve.budget import Budget
+from maxagent.evolve.evaluation import ClusterEvaluator, Commission, Evaluator, LocalEvaluator
+from maxagent.evolve.operators import Operator
+from maxagent.evolve.search import Proposal, Search
+from maxagent.judge import Judge, open_judge
+from maxagent.judge.targets import find_target
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
+from maxagent.kernels.workload import Workload
+from maxagent.progress import Listener, Update
+from maxagent.runs import Candidate, Run, Store
+
+_MEMORY_PER_SLOT = 3 * 2**30  # What libtpu takes to compile a large kernel.
+_DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU"}
+
+
+@dataclass(frozen=True)
+class EvolveResult:
+    """`best` is None if no candidate was correct."""
+
+    run: str
+    evaluations: int
+    seed: Candidate
+    best: Candidate | None
+    stopped_because: str
+    workload: str = ""
+
+    @property
+    def beats_baseline(self) -> bool | None:
+        """Whether the best is faster than the reference under `jax.jit`. None if that has no time."""
+        speedup = self.best.result["speedup"] if self.best else 0
+        return None if speedup is None else bool(speedup > 1)
+
+    def to_json(self) -> dict[str, Any]:
+        candidates = {"seed": self.seed.to_json(), "best": self.best and self.best.to_json()}
+        return {**vars(self), **candidates, "beats_baseline": self.beats_baseline}
+
+
+def timed_target(name: str | None, ray_address: str | None) -> Target:
+    target = find_target(name)
+    if target.evidence is None and not ray_address:
+        raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
+    return target
+
+
+class Runner:
+    """Ray starts when the first run needs it."""
+
+    def __init__(
+        self,
+        store: Store,
+        ray_address: str | None,
+        allow_unconfined: bool,
+        on_progress: Listener,
+        operators: Sequence[Operator],
+    ) -> None:
+        self._store, self._address, self._allow_unconfined = store, ray_address, allow_unconfined
+        self._on_progress, self._operators = on_progress, operators
+        self._cleanup, self._pool = contextlib.ExitStack(), None
+        sandbox.remove_abandoned_scratch()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def finish(self, run: Run) -> EvolveResult:
+        with _stopping_at_a_full_disk(), self._store.claimed(run):
+            outcome = run.result or self._search(run)
+            self._store.set_result(run, outcome)
+            best = self._store.candidate(outcome["best"]) if outcome["best"] else None
+            seed = next(self._store.each_candidate(run))
+            return EvolveResult(run.id, self._store.count(run), seed, best, outcome["stopped_because"], run.subject)
+
+    def _search(self, run: Run) -> dict[str, Any]:
+        settings, workload = run.settings, Workload(**run.settings["workload"])
+        self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
+        with open_judge(
+            workload, timed_target(run.target, self._address), settings["timeout"], self._store.folder
+        ) as judge:
+            seeds = _seeds(judge, settings["seed_source"])
+            judge.test_itself()
+            search = Search(self._store, run, self._evaluator(judge), self._on_progress, self._operators)
+            reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
+            best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
+        return {"stopped_because": reason, "best": best and best.id}
+
+    def _evaluator(self, judge: Judge) -> Evaluator:
+        if self._pool is None:
+            slots = max(1, min(sandbox.usable_cpus(), psutil.virtual_memory().total // _MEMORY_PER_SLOT))
+            self._pool = self._cleanup.enter_context(sandbox.Pool(slots, self._address))
+        if not self._address:
+            return LocalEvaluator(judge, self._pool)
+        devices = self._pool.whole_node(_DEVICE_RESOURCES.get(judge.target.backend, ""))
+        if judge.target.evidence is None and not devices:
+            raise sandbox.Outage(
+                f"{judge.target.name} needs a device, and the cluster has no GPU. Add a node with one."
+            )
+        commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined)
+        return ClusterEvaluator(judge, self._pool, commission, devices)
+
+
+def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
+    """A built-in's seed that has no gradient is of no use under `--grad`."""
+    workload = judge.workload
+    if given and not (workload.grad and given == workload.seed_source and "custom_vjp" not in given):
+        return [Proposal(given, "seed")]
+    drafts, reason = judge.drafts()
+    if not drafts:
+        raise InputError(
+            f"No kernel can be drafted for {workload.name}: {reason}. Write a first kernel, and give it with --from KERNEL.py."
+        )
+    return [Proposal(source, "draft", f"draft: {summary}") for source, summary in drafts.items()]
+
+
+@contextlib.contextmanager
+def _stopping_at_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if not is_full and "disk" not in str(error):
+            raise
+        raise sandbox.Outage(
+            f"The disk is full, or cannot be written ({error}). Every verdict so far is stored: free some space, "
+            "and run `maxagent evolve --resume`."
+        ) from None

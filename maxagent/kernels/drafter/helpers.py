@@ -1,0 +1,72 @@
+"""Functions that drafts share. A draft stands alone, so those that it calls are copied into it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+
+def dot(left: jax.Array, right: jax.Array, transposed: bool = False, precision: Any = None) -> jax.Array:
+    axes = ((1,), (int(transposed),)), ((), ())
+    return lax.dot_general(left, right, axes, precision=precision, preferred_element_type=jnp.float32)
+
+
+def rows_per_block(wanted: int, rows: int) -> int:
+    return min(wanted, pl.next_power_of_2(rows) if rows > 16 else rows)
+
+
+def rows_per_tile(columns: int) -> int:
+    """Few enough that temporaries stay small, and enough to hide the latency of a reduction."""
+    return max(16, 2**17 // pl.next_power_of_2(max(columns, 128)))
+
+
+def for_each_tile(rows: int, tile: int, body: Callable[[Any], Any]) -> None:
+    if rows <= tile or rows % tile:
+        body(pl.ds(0, rows))
+    else:
+        pl.loop(0, rows // tile)(lambda number: body(pl.ds(pl.multiple_of(number * tile, tile), tile)))
+
+
+def row_indices(first: Any, count: int) -> jax.Array:
+    return first + lax.broadcasted_iota(jnp.int32, (count, 1), 0)
+
+
+def column_indices(first: Any, count: int) -> jax.Array:
+    return first + lax.broadcasted_iota(jnp.int32, (1, count), 1)
+
+
+def first_along(block: jax.Array, axis: int, count: Any) -> jax.Array:
+    """The last block may reach past its array, and what lies there must not enter a sum."""
+    if count is None:
+        return block
+    is_inside = lax.broadcasted_iota(jnp.int32, block.shape, axis) < count
+    return jnp.where(is_inside, block.astype(jnp.float32), 0).astype(block.dtype)
+
+
+def padded_to(length: int, array: jax.Array, axis: int) -> jax.Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - array.shape[axis])
+    return jnp.pad(array, widths) if length > array.shape[axis] else array
+
+
+def spans_to_visit(
+    m: int, n: int, block_m: int, block_n: int, is_visible: Any = None, skips: bool = True
+) -> np.ndarray:
+    """Four bounds for each block of rows. They enclose blocks of columns that need a mask, need none, and need one."""
+    columns, spans = np.arange(n + -n % block_n)[None, :], []
+    for first in range(0, m, block_m):
+        rows = np.arange(first, min(first + block_m, m))[:, None]
+        with jax.ensure_compile_time_eval():
+            visible = np.asarray(is_visible(rows, columns) if is_visible else True) & (columns < n) & (rows >= 0)
+        by_block = visible.reshape(len(rows), -1, block_n)
+        # A row that sees nothing averages over every column.
+        can_skip = skips and visible.any(axis=1).all()
+        needed = np.flatnonzero(by_block.any(axis=(0, 2)) | (not can_skip))
+        clear = np.flatnonzero(by_block.all(axis=(0, 2)) & skips)
+        start, stop = (clear[0], clear[-1] + 1) if len(clear) and np.ptp(clear) < len(clear) else (needed[0],) * 2
+        spans.append((needed[0], start, stop, needed[-1] + 1))
+    return np.array(spans, np.int32).T

@@ -1,0 +1,68 @@
+"""Writing straight-line Python, with a name for whatever is long or is used twice."""
+
+import ast
+import itertools
+import keyword
+import re
+from collections.abc import Iterable
+
+_LONGEST_INLINE = 44
+_IMPORTED = "jax jnp lax np pl pltpu functools primitives abs min max len range zip workload".split()
+_NOUNS = {
+    "add": "shifted",
+    "sub": "shifted",
+    "mul": "scaled",
+    "div": "ratio",
+    "exp": "exponential",
+    "max": "clipped",
+    "min": "clipped",
+    "select_n": "chosen",
+    "reduce_sum": "summed",
+    "reduce_max": "highest",
+    "reduce_min": "lowest",
+    "dot_general": "product",
+    "convert_element_type": "cast",
+    "broadcast_in_dim": "spread",
+    "conv_general_dilated": "convolved",
+    "reshape": "reshaped",
+    "transpose": "transposed",
+    "slice": "part",
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "is_finite"), "condition"),
+}
+
+
+def tidy(expression: str) -> str:
+    """Without needless parentheses."""
+    return ast.unparse(ast.parse(expression, mode="eval"))
+
+
+def as_tuple(items: Iterable[str]) -> str:
+    listed = list(items)
+    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*taken, *_IMPORTED, *keyword.kwlist}
+
+    def fresh(self, hint: str) -> str:
+        stem = re.sub(r"\W+", "_", hint).strip("_").lower()
+        stem = stem if stem.isidentifier() else "value"
+        options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        self.taken.add(name := next(option for option in options if option not in self.taken))
+        return name
+
+
+class Statements:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.lines: list[str] = []
+
+    def keep(self, expression: str, op: str, uses: int) -> str:
+        """What to write where the value is used."""
+        text = tidy(expression)
+        if text.isidentifier() or (uses < 2 and len(text) <= _LONGEST_INLINE):
+            return text
+        name = self.names.fresh(_NOUNS.get(op, op))
+        self.lines.append(f"{name} = {text}")
+        return name
