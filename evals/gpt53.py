@@ -47,7 +47,7 @@ def judged(checkout: Path, record: dict) -> dict:
     (reference, kernel), start = sources(checkout, record), time.monotonic()
     try:
         with open_judge(
-            Workload(record["name"], for_this_jax(reference)), find_target("tpu-v6e"), timeout=180
+            Workload(record["name"], for_this_jax(reference)), find_target("tpu-v6e"), timeout=400
         ) as judge:
             result = judge.evaluate(for_this_jax(kernel), with_baseline=False)
         verdict, reason = result.verdict, result.reason

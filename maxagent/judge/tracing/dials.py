@@ -36,7 +36,8 @@ class DialFinder:
         lengths = [length for spec in self._full.inputs for length in spec.shape]
         turned = {place for dial in named.values() for place in self._places(dial)}
         reaches_all = all(place in turned for place, length in enumerate(lengths) if length > _LONG_AXIS)
-        if any(array.dtype != bool for array in self._integers.values()) or (named and reaches_all):
+        can_count = any(np.abs(array).max(initial=0) > 1 for array in self._integers.values())  # No mask or sign can.
+        if can_count or (named and reaches_all):
             return {name: self._with_relations(dial, named) for name, dial in named.items()}
         axes = {f"axes of {length}": dial for length in sorted(set(lengths)) if (dial := self._axes(length))}
         found = axes if sum(map(self._reach, axes.values())) > sum(map(self._reach, named.values())) else named

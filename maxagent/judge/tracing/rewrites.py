@@ -56,6 +56,11 @@ def _expanded(jaxpr: Any, expand: Callable[[JaxprEqn], list[JaxprEqn]]) -> Any:
     return with_equations(jaxpr, [new for equation in deeper for new in expand(equation)])
 
 
+def is_rounding_product(equation: JaxprEqn) -> bool:
+    is_default = equation.params.get("precision") in (None, (jax.lax.Precision.DEFAULT,) * 2)
+    return equation.primitive.name in _PRODUCTS and is_default
+
+
 def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
     """Make a CPU show what a chip does: products round their float32 operands, and `jnp.empty` holds garbage."""
 
@@ -64,13 +69,12 @@ def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
         return template.replace(invars=[operand], outvars=[jax.extend.core.Var(operand.aval)])
 
     def expand(equation: JaxprEqn) -> list[JaxprEqn]:
-        name, precision = equation.primitive.name, equation.params.get("precision")
+        name = equation.primitive.name
         if name in ("empty", "empty2"):
             aval: Any = equation.outvars[0].aval
             garbage = jnp.nan if jnp.issubdtype(aval.dtype, jnp.inexact) else 127
             return [_as_call(equation, jax.make_jaxpr(lambda: jnp.full(aval.shape, garbage, aval.dtype))(), [])]
-        is_default = precision in (None, (jax.lax.Precision.DEFAULT,) * 2)
-        if name not in _PRODUCTS or not is_default or mantissa_bits is None:
+        if not is_rounding_product(equation) or mantissa_bits is None:
             return [equation]
         operands: list[Any] = list(equation.invars)
         roundings = {place: rounding(one) for place, one in enumerate(operands) if one.aval.dtype == jnp.float32}

@@ -69,6 +69,7 @@ class _Oracle:
             _check_scalars(file.arguments(), signature)
         self.flops = summarise(traced).flops
         self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
+        self._needs_64_bits = _needs_64_bits(traced, signature, platform)
         self._as_on_chip = _jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
         function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
         self._function = _jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
@@ -140,7 +141,7 @@ class _Oracle:
     def _precisely(self, inputs: Arrays, nudge: int = 0) -> Arrays:
         """The reference at a higher precision. With a `nudge`, each input first moves by up to half a rounding."""
         signature, generator = self._signature, np.random.default_rng(nudge)
-        needs_64_bits = _epsilon([*signature.inputs, *signature.outputs]) <= float(jnp.finfo(jnp.float32).eps)
+        needs_64_bits = self._needs_64_bits
 
         def widened(array: Any) -> np.ndarray:
             if not ArraySpec.of(array).is_float:
@@ -188,6 +189,16 @@ class _Oracle:
                     "the reference gives the same output for other inputs, within its own rounding error; "
                     "return it in float32, or before it is averaged"
                 )
+
+
+def _needs_64_bits(traced: ClosedJaxpr, signature: Signature, platform: Platform) -> bool:
+    """Not if the chip's products lose far more than float32 does, nor if the reference would draw other numbers."""
+    equations = list(jaxprs.all_equations(traced.jaxpr))
+    if any(one.primitive.name == "random_bits" for one in equations):
+        return False
+    if platform.matmul_mantissa_bits and any(map(rewrites.is_rounding_product, equations)):
+        return False
+    return _epsilon([*signature.inputs, *signature.outputs]) <= float(jnp.finfo(jnp.float32).eps)
 
 
 def _check_scalars(created: Signature, expected: Signature) -> None:

@@ -1,5 +1,6 @@
 """Growing one kernel's region of the graph from an anchor: back through what feeds it, and on through what uses it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -74,7 +75,8 @@ class Region:
 
     def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool) -> None:
         self._graph, self._consumers, self._whole_rows = graph, graph.consumers(), whole_rows
-        self._tiles, self._pulled = Tiles(), dict[tuple[Node, Labels], Tile]()
+        self._tiles, self._pulled = Tiles(), dict[tuple[Node, Labels, bool], Tile]()
+        self._is_right = False
         self.fused: dict[Node, Fused] = {}
         labels = self._label_product(anchor) if is_product(anchor) else _label_array(anchor)
         self.sizes = {ROWS: ONE, **{label: size for label, size in zip(labels, anchor.shape, strict=True) if label}}
@@ -128,9 +130,11 @@ class Region:
         pairs.sort(key=lambda pair: COLUMNS in pair[1])
         if depth == ONE:
             raise DoesNotFit
-        left, right = (self._factor(*pair) for pair in pairs)
-        is_transposed = right.op == "load" and pairs[1][1] and _is_before(COLUMNS, DEPTH, right.detail.labels)
-        detail = _product_detail(product, left, right, bool(is_transposed))
+        left, self._is_right = self._factor(*pairs[0]), True
+        right, self._is_right = self._factor(*pairs[1]), False
+        if is_transposed := right.op == "load" and _is_before(COLUMNS, DEPTH, right.detail.labels):
+            right = self._tiles.make("load", (), "f", dataclasses.replace(right.detail, is_transposed=True), right.axes)
+        detail = _product_detail(product, left, right, is_transposed)
         return self._tiles.make("product", (left, right), "f", detail, {ROWS, COLUMNS})
 
     def _factor(self, node: Node, labels: Labels) -> Tile:
@@ -142,13 +146,13 @@ class Region:
         if not (kind := kind_of(node)) or node in self._descendants:
             raise DoesNotFit
         axes = {label for label in labels if label and not label.is_batch}
-        return self._tiles.make("load", (), kind, Operand(node, labels), axes)
+        return self._tiles.make("load", (), kind, Operand(node, labels, self._is_right), axes)
 
     def _pull(self, node: Node, labels: Labels) -> Tile:
         """The tile for a node whose axes have these labels."""
-        if (node, labels) not in self._pulled:
-            self._pulled[node, labels] = self._pull_afresh(node, labels)
-        return self._pulled[node, labels]
+        if (key := (node, labels, self._is_right)) not in self._pulled:
+            self._pulled[key] = self._pull_afresh(node, labels)
+        return self._pulled[key]
 
     def _pull_afresh(self, node: Node, labels: Labels) -> Tile:
         kind, axes = kind_of(node), [label for label in labels if label and not label.is_batch]
@@ -160,7 +164,7 @@ class Region:
             return self._tiles.make("number", (), kind, node.params["value"])
         if node.op in VIEWS and (before := labels_before(node, labels)) is not None:
             return self._pull(node.inputs[0], before)
-        if node.op == "iota" and kind and (axis := labels[node.params["dimension"]]) in axes:
+        if node.op == "iota" and kind and not self._is_right and (axis := labels[node.params["dimension"]]) in axes:
             index = self._tiles.make("index", (), "i", axis, {axis})
             return index if kind == "i" else self._tiles.make("convert", [index], kind)
         # Vectors are cheap, and are left to XLA unless they need no memory at all.

@@ -11,7 +11,7 @@ import numpy as np
 from maxagent.kernels.drafter import blocks
 from maxagent.kernels.drafter.attention import Attention, find_attention
 from maxagent.kernels.drafter.fusion import Region
-from maxagent.kernels.drafter.graph import Node, ancestors
+from maxagent.kernels.drafter.graph import Node
 from maxagent.kernels.drafter.operations import REDUCTIONS
 from maxagent.kernels.drafter.plain import dtype_name
 from maxagent.kernels.drafter.sizes import ONE, formula
@@ -77,11 +77,10 @@ class Kernel:
         axes = tile.axes
         if WIDTH in axes and COLUMNS in axes:
             return COLUMNS, WIDTH
-        if axes == {DEPTH, COLUMNS}:
-            is_transposed = any(one.inputs[1] is tile and one.detail.right_is_transposed for one in self._products)
-            return (COLUMNS, DEPTH) if is_transposed else (DEPTH, COLUMNS)
-        if DEPTH in axes and any(tile in ancestors(one.inputs[1:]) for one in self._products):
-            return DEPTH, None
+        if tile.detail.is_transposed:
+            return COLUMNS, DEPTH
+        if tile.detail.is_right:
+            return DEPTH if DEPTH in axes else None, COLUMNS if COLUMNS in axes else None
         return ROWS if ROWS in axes else None, next((one for one in (COLUMNS, DEPTH, WIDTH) if one in axes), None)
 
     def _batches_of(self, labels: Labels) -> list[Axis]:
@@ -134,9 +133,7 @@ class Kernel:
         lengths = self._region.batches, [axis for axis in (ROWS, COLUMNS, DEPTH, WIDTH) if axis in self._region.sizes]
         batches = [axis.name for axis in self._region.batches]
         sections = self._attention_sections(self._attention) if self._attention else self._sections()
-        arrays = [
-            (self._operands[tile], self._batches_of(tile.detail.labels), axes) for tile, axes in self._loads.items()
-        ]
+        arrays = [(self._operands[tile], tile.detail, axes) for tile, axes in self._loads.items()]
         shapes = [as_tuple(self._length(axis) for axis in self._output_axes(node)) for node in outputs]
         return template(self.kind).render(
             name=name,
@@ -152,7 +149,7 @@ class Kernel:
                 *((name, formula(size, {**self._extents, **self._sizes})) for size, name in self._groups.items()),
             ],
             batches=batches,
-            in_specs=[self._spec(batch_axes, axes) for _, batch_axes, axes in arrays],
+            in_specs=[self._spec(self._batches_of(one.labels), axes, one.is_right) for _, one, axes in arrays],
             out_specs=[self._spec(self._region.batches, self._output_axes(node)[-2:]) for node in outputs],
             out_shapes=[f"{shape}, {dtype_name(node.dtype)}" for shape, node in zip(shapes, outputs, strict=True)],
             padded=[(one, axes.index(COLUMNS) - 2) for one, _, axes in arrays if COLUMNS in axes],
@@ -171,9 +168,9 @@ class Kernel:
                 return f"{self._operands[tile]}.shape[{own.index(axis)}]"
         return formula(self._region.sizes[axis], self._extents)
 
-    def _spec(self, batches: Sequence[Axis], axes: Sequence[Axis | None]) -> str:
+    def _spec(self, batches: Sequence[Axis], axes: Sequence[Axis | None], is_right: bool = False) -> str:
         """The arguments of a `BlockSpec`."""
-        is_whole = self.has_whole_rows and (self.kind != "matmul" or DEPTH not in axes)
+        is_whole = self.has_whole_rows and (self.kind != "matmul" or not is_right)
         cuts = {ROWS: ("block_m", "i"), WIDTH: ("width", "0"), None: ("1", "0")}
         cuts[COLUMNS] = ("padded_n" if self._attention else "n", "0") if is_whole else ("block_n", "j")
         cuts[DEPTH] = ("k", "0") if self._attention else ("block_k", "step")
@@ -233,13 +230,7 @@ class Kernel:
         self._names.taken.update(totals)
         lines, calls = [], []
         for tile in self._products:
-            sides = [
-                {**places, DEPTH: (":", "column_indices(step * block_k, block_k)")},
-                {
-                    COLUMNS: (":", "column_indices(j * block_n, block_n)"),
-                    DEPTH: (":", "row_indices(step * block_k, block_k)"),
-                },
-            ]
+            sides = [{**places, DEPTH: (":", "column_indices(step * block_k, block_k)")}, {}]
             texts = []
             for one, side, axis in zip(tile.inputs, sides, (1, int(tile.detail.right_is_transposed)), strict=True):
                 own, (text,) = self._section([one], {}, side, True)

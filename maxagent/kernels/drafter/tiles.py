@@ -16,10 +16,12 @@ _FILLS_BELOW = -1e8  # No real score is so low that it would share a softmax wit
 
 @dataclass(frozen=True)
 class Operand:
-    """An array that a kernel reads."""
+    """An array that a kernel reads. One that feeds the right of the first product is cut into other blocks."""
 
     node: Node
     labels: Labels
+    is_right: bool = False
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 A pass keeps its rows in VMEM while the expert's weights stream by: first gate and up, which give the activations, and
 then down. Every product spans its whole depth, so nothing is accumulated, and a group is padded only to `GRAIN` rows.
+A group is cut into passes of nearly equal length, since the matrix units idle on a short one.
 """
 
 import functools
@@ -13,30 +14,27 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-CAPACITY = 1024
+CAPACITY = 256
 BLOCK_WIDTH = 256
 BLOCK_HIDDEN = 512
-TILE = 256
-GRAIN = 256
+GRAIN = 128
 
 KNOBS = {
-    "CAPACITY": [512, 1024, 1536, 2048],
+    "CAPACITY": [256, 384, 512, 640],
     "BLOCK_WIDTH": [256, 512],
     "BLOCK_HIDDEN": [512, 1024, 2048],
-    "TILE": [256, 512],
-    "GRAIN": [64, 128, 256],
+    "GRAIN": [64, 128],
 }
 
 ALIGNMENT = 16  # A copy starts and ends on a multiple of this many rows.
 VMEM_LIMIT_BYTES = 60 * 2**20
 
 
-def for_each_tile(count: jax.Array, body: Callable[[Any], None]) -> None:
-    """Whole tiles, and then one that is just large enough for the rest."""
-    whole, rest = jnp.divmod(pl.cdiv(count, GRAIN) * GRAIN, TILE)
-    pl.loop(0, whole)(lambda number: body(pl.ds(pl.multiple_of(number * TILE, TILE), TILE)))
-    for size in range(GRAIN, TILE, GRAIN):
-        pl.when(rest == size)(functools.partial(body, pl.ds(pl.multiple_of(whole * TILE, TILE), size)))
+def on_enough_rows(count: jax.Array, body: Callable[[Any], None]) -> None:
+    """A product's size is fixed when it is compiled, so there is a branch for each size that a pass may need."""
+    sizes = [size for size in range(GRAIN, CAPACITY + 1, GRAIN) if 2 * size > CAPACITY]
+    for smaller, size in zip([0, *sizes], sizes, strict=False):
+        pl.when((smaller < count) & (count <= size))(functools.partial(body, pl.ds(0, size)))
 
 
 def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: Any, *scratch: Any) -> None:
@@ -90,14 +88,14 @@ def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: An
         pl.when(block + 1 < width_blocks)(lambda: start(fetch_gate_up(this, block + 1)))
         wait(fetch_gate_up(this, block))
 
-        def activate(tile: Any) -> None:
+        def activate(held: Any) -> None:
             gated, raised = (
-                jnp.dot(resident[tile, :], gate_up[block % 2, which], preferred_element_type=jnp.float32)
+                jnp.dot(resident[held, :], gate_up[block % 2, which], preferred_element_type=jnp.float32)
                 for which in (0, 1)
             )
-            activations[tile, columns(block, block_width)] = (jax.nn.silu(gated) * raised).astype(activations.dtype)
+            activations[held, columns(block, block_width)] = (jax.nn.silu(gated) * raised).astype(activations.dtype)
 
-        for_each_tile(count, activate)
+        on_enough_rows(count, activate)
 
     pl.when(~is_last)(lambda: start(fetch_rows(this + 1) + fetch_gate_up(this + 1, 0)))
 
@@ -108,11 +106,11 @@ def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: An
         wait(fetch_down(block))
         result = results.at[block % 2]
 
-        def project(tile: Any) -> None:
-            product = jnp.dot(activations[tile, :], down_blocks[block % 2], preferred_element_type=jnp.float32)
-            result[tile, :] = product.astype(result.dtype)
+        def project(held: Any) -> None:
+            product = jnp.dot(activations[held, :], down_blocks[block % 2], preferred_element_type=jnp.float32)
+            result[held, :] = product.astype(result.dtype)
 
-        for_each_tile(count, project)
+        on_enough_rows(count, project)
         # The first few rows may belong to the pass before, whose last ones were kept for this.
         is_own = jax.lax.broadcasted_iota(jnp.int32, (ALIGNMENT, block_hidden), 0) >= passes[3, this]
         merged = jnp.where(is_own, result[:ALIGNMENT, :].astype(jnp.float32), shared[block])
@@ -129,10 +127,11 @@ def plan_passes(sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     ends = jnp.cumsum(sizes)
     starts = ends - sizes
     firsts = starts // ALIGNMENT * ALIGNMENT
-    counts = jnp.where(sizes > 0, pl.cdiv(ends - firsts, CAPACITY), 0)
+    grains = pl.cdiv(ends - firsts, GRAIN)
+    counts = jnp.where(sizes > 0, pl.cdiv(grains, CAPACITY // GRAIN), 0)
     numbers = jnp.arange(2 * len(sizes) + rows // CAPACITY)[:, None] - (jnp.cumsum(counts) - counts)
-    first = firsts + numbers * CAPACITY
-    length = jnp.minimum(pl.cdiv(ends - first, ALIGNMENT) * ALIGNMENT, CAPACITY)
+    first, stop = (firsts + number * grains // jnp.maximum(counts, 1) * GRAIN for number in (numbers, numbers + 1))
+    length = jnp.minimum(stop, pl.cdiv(ends, ALIGNMENT) * ALIGNMENT) - first
     fields = jnp.broadcast_arrays(jnp.arange(len(sizes)), first, length, jnp.maximum(starts - first, 0))
     return counts.sum(), jnp.where((numbers >= 0) & (numbers < counts), jnp.stack(fields), 0).sum(axis=2)
 
