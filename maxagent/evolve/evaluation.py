@@ -83,15 +83,15 @@ class ClusterEvaluator:
 
     def start(self, source: str, **options: Any) -> Pending:
         first = self._pool.submit(functools.partial(self._commission.evaluate, **options), source)
-        return functools.partial(self._finish, first, source)
+        return functools.partial(self._finish, first, source, is_winner="full_shape" in options)
 
-    def _finish(self, first: Callable[[], CheckResult], source: str) -> CheckResult:
+    def _finish(self, first: Callable[[], CheckResult], source: str, is_winner: bool) -> CheckResult:
         result = _verdict(first, self._judge)
         if not self._devices or result.verdict != "correct":
             return result
         if result.time_ms and not result.time_is_lower_bound:
             self._best_estimate = min(self._best_estimate, result.time_ms)
-        if result.time_ms and result.time_ms > _PROMISING * self._best_estimate:
+        if not is_winner and result.time_ms and result.time_ms > _PROMISING * self._best_estimate:
             return result
         on_device = dataclasses.replace(self._commission, on_device=True)
         measured = _verdict(self._pool.submit(on_device.evaluate, source, resources=self._devices), self._judge)

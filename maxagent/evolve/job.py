@@ -12,7 +12,7 @@ from maxagent.errors import InputError
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.plan import Plan, plans_for
-from maxagent.evolve.runner import EvolveResult, Runner, timed_target
+from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk, timed_target
 from maxagent.judge import DEFAULT_TIMEOUT
 from maxagent.judge.judge import require_timeout
 from maxagent.judge.lint import lint
@@ -62,7 +62,7 @@ def evolve(
     """
     given = locals()
     plan = Plan(**{name: given[name] for name in Plan.model_fields})
-    with Store(runs) as store:
+    with stopping_at_a_full_disk(), Store(runs) as store:
         added = _add_runs(store, [plan], ray_address, allow_unconfined)
         return _work_through(
             added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress
@@ -84,7 +84,7 @@ def evolve_all(
     `options` are those of `evolve`, and hold for each workload.
     """
     plans = [plan for name in workloads for plan in plans_for(name, **options)]
-    with Store(runs) as store:
+    with stopping_at_a_full_disk(), Store(runs) as store:
         added = _add_runs(store, plans, ray_address, allow_unconfined)
         return _work_through(added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress)
 
@@ -110,7 +110,7 @@ def resume_all(
 ) -> JobResult:
     """Go on with a run, or without one, with all those of the latest job. Without new limits, they keep theirs."""
     limits = {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
-    with Store(runs, create=False) as store:
+    with stopping_at_a_full_disk(), Store(runs, create=False) as store:
         found = store.run(run, ("evolve",))
         chosen = [found] if run else store.runs_of_job(found)
         if any(limit is not None for limit in limits.values()):

@@ -91,11 +91,12 @@ class GridOrder(_Rewrite):
             is_plain = len(parameters) == len(maps) and all(len(names) >= len(sizes) for names in parameters)
             if not is_plain or len(kinds) != len(sizes) or not all(isinstance(one, cst.Integer) for one in queries):
                 continue
+            rows: list[Sequence[cst.CSTNode]] = [sizes, *parameters]
             parallel = [axis for axis, kind in enumerate(kinds) if "parallel" in module.code_for_node(kind).lower()]
             for pair in itertools.combinations(parallel, 2):
                 edit: dict[cst.CSTNode, cst.CSTNode] = {}
                 for this, other in (pair, pair[::-1]):
-                    edit |= {row[this]: row[other] for row in (sizes, *parameters)}
+                    edit |= {row[this]: row[other] for row in rows}
                     edit |= {one: cst.Integer(str(other)) for one in queries if module.code_for_node(one) == str(this)}
                 yield edit, "grid axes {} and {} swapped".format(*pair)
 

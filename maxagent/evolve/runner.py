@@ -68,14 +68,17 @@ class Runner:
     ) -> None:
         self._store, self._address, self._allow_unconfined = store, ray_address, allow_unconfined
         self._on_progress, self._operators = on_progress, operators
-        self._cleanup, self._pool = contextlib.ExitStack(), None
+        self._cleanup = contextlib.ExitStack()
+        self._pool: sandbox.Pool | None = None
+        if operators:  # A model may be behind them.
+            sandbox.require_confinement(allow_unconfined)
         sandbox.remove_abandoned_scratch()
 
     def close(self) -> None:
         self._cleanup.close()
 
     def finish(self, run: Run) -> EvolveResult:
-        with _stopping_at_a_full_disk(), self._store.claimed(run):
+        with self._store.claimed(run):
             outcome = run.result or self._search(run)
             self._store.set_result(run, outcome)
             best = self._store.candidate(outcome["best"]) if outcome["best"] else None
@@ -118,13 +121,13 @@ def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
     drafts, reason = judge.drafts()
     if not drafts:
         raise InputError(
-            f"No kernel can be drafted for {workload.name}: {reason}. Write a first kernel, and give it with --from KERNEL.py."
+            f"No kernel can be drafted for {workload.name}: {reason}. Give a first one with --from KERNEL.py."
         )
     return [Proposal(source, "draft", f"draft: {summary}") for source, summary in drafts.items()]
 
 
 @contextlib.contextmanager
-def _stopping_at_a_full_disk() -> Iterator[None]:
+def stopping_at_a_full_disk() -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:

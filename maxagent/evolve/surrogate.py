@@ -6,11 +6,11 @@ Optuna's samplers keep a study of their own. This one is a function of the store
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
 
 from maxagent.evolve.population import Member
 from maxagent.kernels.knobs import Knob
@@ -40,9 +40,8 @@ def promising_settings(knobs: Sequence[Knob], tried: Sequence[Member], rng: rand
     seen, unseen = _points(knobs, [member.values for member in kept]), _points(knobs, options)
     mean, deviation = _predict(seen, (heights - heights.mean()) / (heights.std() or 1), unseen)
     gain = (heights.min() - heights.mean()) / (heights.std() or 1) - mean
-    expected = gain * ndtr(gain / deviation) + deviation * np.exp(-((gain / deviation) ** 2) / 2) / math.sqrt(
-        2 * math.pi
-    )
+    chance = np.vectorize(statistics.NormalDist().cdf)(gain / deviation)
+    expected = gain * chance + deviation * np.exp(-((gain / deviation) ** 2) / 2) / math.sqrt(2 * math.pi)
     return [options[index] for index in np.argsort(-expected.round(12), kind="stable")]
 
 

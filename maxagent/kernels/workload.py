@@ -77,7 +77,8 @@ def _with_overrides(
         named = ",".join(f"{name}={size}" for name, size in defaults.items())
         ordered = "x".join(map(str, defaults.values()))
         raise InputError(
-            f"Cannot read --shape {shape!r}. Give positive sizes, as in {named} or {ordered}, or one of {', '.join(models)}."
+            f"Cannot read --shape {shape!r}. Give positive sizes, as in {named} or {ordered}, "
+            f"or one of {', '.join(models)}."
         )
     return {**defaults, **given}
 

@@ -1,4 +1,4 @@
-"""A private Ray cluster on loopback, or the user's. Ray only schedules: its tasks are ours, and start confined children."""
+"""A private Ray cluster on loopback, or the user's. Ray only schedules: its tasks start confined children."""
 
 import contextlib
 import functools

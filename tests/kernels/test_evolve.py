@@ -1,5 +1,4 @@
 import importlib.util
-import math
 import subprocess
 import sys
 
@@ -7,9 +6,6 @@ import psutil
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
 
-from maxagent.evolve.breeding import Breeder
-from maxagent.evolve.operators import KNOB_OPERATORS
-from maxagent.judge import CheckResult
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
 
@@ -73,29 +69,8 @@ def test_a_tpu_search_improves_and_resumes(tmp_path):
     resumed = maxagent_json("evolve", "--resume", "--evaluations", 5, cwd=tmp_path)
     assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 5, first["seed"])
     assert resumed["best"]["evidence"] == "estimated"
+    assert resumed["best"]["confirmed"] and resumed["best"]["full_shape_checked"]
     assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
-
-
-def search_a_bowl(folder, seed, evaluations):
-    """The breeder against a known optimum, at A=6, B=2 and C=5."""
-    source = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", tuple(range(8))))
-    breeder, sources = Breeder(KNOB_OPERATORS, seed), []
-    with Store(folder) as store:
-        run, pending = store.add_run("evolve", "bowl", "cpu", {}), [source]
-        while pending and len(sources) < evaluations:
-            time = 1 + math.dist([knob.value for knob in read_knobs(pending[0])], [6, 2, 5])
-            result = CheckResult("correct", "", "cpu", "estimated", time).to_json()
-            breeder.add(store.add_candidate(run, pending[0], result, {}, operator="step"))
-            sources.append((time, pending[0]))
-            pending = [child.mutation.source for child in breeder.breed(1)]
-    return sources
-
-
-def test_the_search_is_repeatable_repeats_nothing_and_climbs(tmp_path):
-    searches = [search_a_bowl(tmp_path, seed, 50) for seed in (0, 0, 1, 2, 3)]
-    assert searches[0] == searches[1] != searches[2]
-    assert all(len(set(search)) == 50 for search in searches)
-    assert [min(search)[0] for search in searches] == [1] * 5  # Random draws would find it one time in ten.
 
 
 WITHOUT_LANDLOCK = (

@@ -188,3 +188,8 @@ def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):
     assert cached("tpu-v6e", "lambda x: 2 * x", f"# A comment.\nworkload = {double}") == [True]
     assert cached("tpu-v5e", "lambda x: 2 * x", double) + cached("tpu-v6e", "lambda x: 3 * x", double) == [False] * 2
     assert cached("cpu", "lambda x: 2 * x", double, double) == [False, False]  # A measurement is always made afresh.
+
+
+def test_a_reference_that_draws_its_own_weights_has_one_right_answer():
+    function = "lambda x: x * jax.random.normal(jax.random.key(1), x.shape)"
+    assert_verdict(verdict_on("cpu", "draw(0, 64, 128),", function, function, with_baseline=False), "correct")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from judging import needs_libtpu, verdict_on
 
 from maxagent.judge.timing.clocks import busy_seconds
 from maxagent.judge.timing.duel import duel, median_interval
@@ -102,3 +103,25 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up():
 
     outcome = duel(lambda: 0.01, lambda: 0.03, clock, lambda: elapsed)
     assert outcome.baseline_seconds / outcome.seconds == pytest.approx(3, rel=0.02)
+
+
+@needs_libtpu
+@pytest.mark.parametrize("target", ["tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x"])
+def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
+    """A product that fills the schedule gets the peak, less the stalls. Too fast a clock would give it all."""
+    source = """
+        def workload(x, w):
+            body = lambda x, w, out: out.__setitem__(..., jnp.dot(x[...], w[...], preferred_element_type="float32").astype(x.dtype))
+            rows, whole = pl.BlockSpec((512, 2048), lambda i: (i, 0)), pl.BlockSpec(w.shape, lambda i: (0, 0))
+            options = pltpu.CompilerParams(("parallel",), vmem_limit_bytes=2**25)
+            return pl.pallas_call(body, x, grid=(len(x) // 512,), in_specs=[rows, whole], out_specs=rows, compiler_params=options)(x, w)
+    """
+    result = verdict_on(
+        target,
+        "draw(0, 65536, 2048), draw(1, 2048, 2048)",
+        "lambda x, w: x @ w",
+        source,
+        skip_correctness=True,
+        with_baseline=False,
+    )
+    assert 0.7 < result.roofline_fraction < 0.9

@@ -25,6 +25,7 @@ class DialFinder:
     def __init__(self, file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]):
         """`integers` are the inputs that are not floats, by position."""
         self._file, self._full, self._integers = file, full, integers
+        self._counted_lengths = _counted_lengths(traced)
         self._steering: set[str] = set()
         self._cpu_seconds = summarise(traced).cpu_seconds
         self._mixed_lengths, self._constants = _mixed_lengths(traced), _integer_constants(traced)
@@ -85,10 +86,10 @@ class DialFinder:
 
     def _integers_fit(self, small: Signature, name: str, setting: int) -> bool:
         """Whether lengths and indices shrank along with what they count. One that is written out elsewhere does not."""
-        pairs = [pair for pair in zip(self._full.extents(), small.extents(), strict=True) if pair[0] != pair[1]]
-        if self._integers:  # A length may count an axis that only the reference forms, as from pages.
-            mixed = zip(self._mixed_lengths, _mixed_lengths(self._file.trace(small)), strict=False)
-            pairs += [pair for pair in mixed if pair[0] != pair[1]]
+        if not self._integers:
+            return True
+        lengths = zip(self._counted_lengths, _counted_lengths(self._file.trace(small)), strict=False)
+        pairs = [pair for pair in lengths if pair[0] != pair[1]]
         drawn = dict(zip(self._integers, self._file.draw(list(self._integers)), strict=True))
         kept = [index for index, array in drawn.items() if np.array_equal(array, self._integers[index])]
         self._steering |= {name} if len(kept) < len(drawn) else set()
@@ -168,4 +169,18 @@ def _mixed_lengths(traced: ClosedJaxpr) -> list[int]:
         if equation.primitive.name == "dot_general":
             axes += params["dimension_numbers"][0][0]
         lengths += [shape[axis] for axis in axes if isinstance(axis, int) and axis < len(shape)]
+    return lengths
+
+
+def _counted_lengths(traced: ClosedJaxpr) -> list[int]:
+    """Those of the axes in which an integer input may be a position. Some exist only inside the reference."""
+    lengths = _mixed_lengths(traced)
+    for equation in jaxprs.all_equations(traced.jaxpr):
+        name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
+        shape = next((getattr(operand.aval, "shape", ()) for operand in equation.invars), ())
+        indexed = getattr(numbers, "start_index_map", None) or getattr(numbers, "scatter_dims_to_operand_dims", ())
+        is_opaque = name.startswith("dynamic_") or jaxprs.is_kernel(equation)
+        lengths += (
+            shape if is_opaque else shape[:1] if name == "ragged_dot_general" else [shape[axis] for axis in indexed]
+        )
     return lengths

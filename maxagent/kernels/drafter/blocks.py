@@ -8,9 +8,9 @@ from maxagent.kernels.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH
 
 # What to call an operand with these axes, when the reference has no name for it.
 ROLES = {
-    "attention": ((ROWS, DEPTH, "query"), (COLUMNS, DEPTH, "key"), (COLUMNS, WIDTH, "value"), (ROWS, COLUMNS, "bias")),
-    "matmul": ((ROWS, DEPTH, "left"), (COLUMNS, DEPTH, "right"), (COLUMNS, "per_column"), (ROWS, "per_row")),
-    "rowwise": ((ROWS, COLUMNS, "array"), (COLUMNS, "per_column"), (ROWS, "per_row")),
+    "attention": {"query": [ROWS, DEPTH], "key": [COLUMNS, DEPTH], "value": [COLUMNS, WIDTH], "bias": [ROWS, COLUMNS]},
+    "matmul": {"left": [ROWS, DEPTH], "right": [COLUMNS, DEPTH], "per_column": [COLUMNS], "per_row": [ROWS]},
+    "rowwise": {"array": [ROWS, COLUMNS], "per_column": [COLUMNS], "per_row": [ROWS]},
 }
 _LANES = 128
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maxagent.kernels.drafter import helpers
+from maxagent.kernels.drafter.blocks import Choices
 from maxagent.kernels.drafter.graph import CannotDraft, Graph
 from maxagent.kernels.drafter.kernel import Kernel, template
 from maxagent.kernels.drafter.plain import PlainWriter
@@ -35,7 +36,7 @@ _IMPORTS = {
 class Reference:
     """`traces` are of one function at several shapes, the full one first.
 
-    `arguments` names all of its parameters; those at the positions in `statics` are Python scalars, and are no inputs of
+    `arguments` names all its parameters. Those at the positions in `statics` are Python scalars, and are no inputs of
     the traces. `sizes` are names for sizes, each with its value in every trace. `backward`, if given, has a trace for
     each shape too: from the inputs and the outputs' cotangents to the gradients of the float inputs.
     """
@@ -86,7 +87,8 @@ class _File:
             raise CannotDraft(_why_not(self._graphs[0]))
 
     def draft(self, vmem_mib: int) -> Draft:
-        knobs, kernels = {}, []
+        knobs: dict[str, Choices] = {}
+        kernels = []
         for kernel in self._kernels:
             name = self._names.fresh(kernel.kind)
             prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""

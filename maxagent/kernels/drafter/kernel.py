@@ -69,7 +69,7 @@ class Kernel:
     def _hint(self, tile: Tile, given: str | None) -> str:
         if given:
             return f"{given}_in" if given in self._names.taken else given
-        roles = {frozenset(pair): role for *pair, role in blocks.ROLES[self.kind]}
+        roles = {frozenset(axes): role for role, axes in blocks.ROLES[self.kind].items()}
         return roles.get(tile.axes, "extra")
 
     def _arranged_axes(self, tile: Tile) -> tuple[Axis | None, Axis | None]:
@@ -195,7 +195,9 @@ class Kernel:
             if tile.op == "index":
                 return places[tile.detail][1]
             parts = (
-                [places[axis][0] if axis in places else ":" for axis in self._loads[tile]] if tile.axes else ["0", "0"]
+                [places[axis][0] if axis and axis in places else ":" for axis in self._loads[tile]]
+                if tile.axes
+                else ["0", "0"]
             )
             text = f"{self._operands[tile]}_ref[{'...' if parts == [':', ':'] else ', '.join(parts)}]"
             if tile.kind == "b":

@@ -123,7 +123,7 @@ def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: An
 
 
 def plan_passes(sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
-    """How many there are, and for each its expert, first row, length, and the rows at its start that are not its own."""
+    """How many there are, and for each its expert, first row, length, and how many of its rows are another's."""
     ends = jnp.cumsum(sizes)
     starts = ends - sizes
     firsts = starts // ALIGNMENT * ALIGNMENT

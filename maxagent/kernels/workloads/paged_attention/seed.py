@@ -1,4 +1,4 @@
-"""Paged decoding with a running softmax. The pipeline fetches several pages per step, and none past a sequence's end."""
+"""Paged decoding with a running softmax. Each step fetches several pages, and none past a sequence's end."""
 
 import functools
 from typing import Any

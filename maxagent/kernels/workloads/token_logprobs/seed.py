@@ -77,8 +77,8 @@ class Blocking:
     def __init__(self, states: jax.Array, weights: jax.Array, over_words: bool) -> None:
         (tokens, hidden), self.vocabulary = states.shape, weights.shape[1]
         self.block = min(BLOCK_TOKENS, tokens), min(BLOCK_WORDS, self.vocabulary)
-        self.order = slice(None, None, 1 if over_words else -1)
-        self.grid = pl.cdiv(tokens, self.block[0]), pl.cdiv(self.vocabulary, self.block[1])
+        self.order: slice = slice(None, None, 1 if over_words else -1)
+        self.grid = [pl.cdiv(tokens, self.block[0]), pl.cdiv(self.vocabulary, self.block[1])]
         self.states = pl.BlockSpec((self.block[0], hidden), lambda *step: (step[self.order][0], 0))
         self.weights = pl.BlockSpec((hidden, self.block[1]), lambda *step: (0, step[self.order][1]))
         self.per_token = pl.BlockSpec((self.block[0], 1), lambda *step: (step[self.order][0], 0))
@@ -92,7 +92,7 @@ class Blocking:
         states, *columns = (jnp.pad(one, ((0, spare_tokens), (0, 0))) if spare_tokens else one for one in by_token)
         return pl.pallas_call(
             functools.partial(kernel, vocabulary=self.vocabulary),
-            grid=self.grid[self.order],
+            grid=tuple(self.grid[self.order]),
             in_specs=[self.states, self.weights, *[self.per_token] * len(columns)],
             compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=VMEM_LIMIT_BYTES),
             **options,
