@@ -83,13 +83,11 @@ def cluster() -> None:
     # Without these, Ray would look for cloud metadata and listen on every interface.
     Path("ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(HOME=str(Path.cwd()), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex(), RAY_TMPDIR=str(Path.cwd()))
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 80 * 2**20}
-    nodes = Cluster(
-        initialize_head=True, head_node_args={**node, "include_dashboard": False, "temp_dir": str(Path.cwd())}
-    )
+    nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
     try:
         second = nodes.add_node(**node)
         with evolve(*START, "--evaluations", 6, "--ray-address", nodes.address) as job:

@@ -12,7 +12,7 @@ from maxagent.evolve.surrogate import promising_settings
 from maxagent.runs import Candidate
 
 # A new structure is often several times slower than the best until its knobs are tuned.
-_YOUNG, _SHARE_OF_THE_YOUNG = 5, 0.25
+_YOUNG, _SHARE_OF_THE_YOUNG = 8, 1 / 3
 _SHARE_OF_THE_BEST = 0.6
 _RANK_DECAY = 0.6  # Each place down an island's archive is this much less likely to be a parent.
 _RELATIVES, _PARENTS_PER_CHILD = 5, 12

@@ -88,29 +88,36 @@ class Runner:
     def _search(self, run: Run) -> dict[str, Any]:
         settings, workload = run.settings, Workload(**run.settings["workload"])
         self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
+        if self._address:  # A wrong one should not take minutes to show.
+            self._started_pool()
         with open_judge(
             workload, timed_target(run.target, self._address), settings["timeout"], self._store.folder
         ) as judge:
             seeds = _seeds(judge, settings["seed_source"])
             judge.test_itself()
-            search = Search(self._store, run, self._evaluator(judge), self._on_progress, self._operators)
+            search = Search(
+                self._store, run, self._evaluator(judge, self._started_pool()), self._on_progress, self._operators
+            )
             reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
             best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
         return {"stopped_because": reason, "best": best and best.id}
 
-    def _evaluator(self, judge: Judge) -> Evaluator:
+    def _started_pool(self) -> sandbox.Pool:
         if self._pool is None:
             slots = max(1, min(sandbox.usable_cpus(), psutil.virtual_memory().total // _MEMORY_PER_SLOT))
             self._pool = self._cleanup.enter_context(sandbox.Pool(slots, self._address))
+        return self._pool
+
+    def _evaluator(self, judge: Judge, pool: sandbox.Pool) -> Evaluator:
         if not self._address:
-            return LocalEvaluator(judge, self._pool)
-        devices = self._pool.whole_node(_DEVICE_RESOURCES.get(judge.target.backend, ""))
+            return LocalEvaluator(judge, pool)
+        devices = pool.whole_node(_DEVICE_RESOURCES.get(judge.target.backend, ""))
         if judge.target.evidence is None and not devices:
             raise sandbox.Outage(
                 f"{judge.target.name} needs a device, and the cluster has no GPU. Add a node with one."
             )
         commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined)
-        return ClusterEvaluator(judge, self._pool, commission, devices)
+        return ClusterEvaluator(judge, pool, commission, devices)
 
 
 def _seeds(judge: Judge, given: str | None) -> list[Proposal]:

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from maxagent.sandbox.environment import PACKAGE, clean_environment
 from maxagent.sandbox.job import Outage
 from maxagent.sandbox.scratch import scratch_folder
+from maxagent.sandbox.watchdog import watching
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,6 +27,7 @@ _RAY_SETTINGS = {
     # The supervisor ends the child at fault; Ray's monitor would kill an innocent worker.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It answers SIGTERM with a native stack dump.
+    "SPT_NOENV": "1",  # Or a process that sets its title erases the environment by which the watchdog knows it.
     # Other users of this machine can reach loopback too. Ray keeps the first token for the life of the process.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -76,6 +78,7 @@ class Pool:
         with contextlib.ExitStack() as stack:
             # Ray's sockets live here and their paths must be short, which TMPDIR need not be.
             home = stack.enter_context(scratch_folder("/tmp"))
+            stack.enter_context(watching(home))
             # Without this file Ray asks the cloud metadata servers where it runs, even with statistics off.
             (home / "ray_bootstrap_config.yaml").write_text("{}")
             environment = {**clean_environment(home), **_RAY_SETTINGS, "TMPDIR": tempfile.gettempdir()}

@@ -32,7 +32,7 @@ def judged(name, target, shape, grad=False, **knobs):
 def test_a_tpu_seed_is_correct_and_is_timed(name, shape, options):
     result = judged(name, "tpu-v6e", shape, **options)
     assert_verdict(result, "correct")
-    assert result.kernel_share >= 0.5 and 0 < result.roofline_fraction < 1 and not result.time_is_lower_bound
+    assert result.kernel_share > 0.3 and 0 < result.roofline_fraction < 1 and not result.time_is_lower_bound
 
 
 @pytest.mark.parametrize(

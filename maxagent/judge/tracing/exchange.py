@@ -125,7 +125,7 @@ class _Writer:
         if isinstance(value, jax.tree_util.PyTreeDef):
             node = value.node_data()
             is_foreign = node and not _is_jax(node[0].__module__) and node[0] not in _BUILTINS.values()
-            return "tree", (tuple, None) if is_foreign else node, value.children()
+            return "tree", (tuple, None) if is_foreign else node, value.children(), jax_internals.is_for_tracing(value)
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return "key", jax.random.key_data(value), str(jax.random.key_impl(value))
         if _is_jax(cls.__module__) and not isinstance(value, jax.Array | enum.Enum):

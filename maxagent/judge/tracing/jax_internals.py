@@ -15,9 +15,18 @@ from jax._src.linear_util import DebugInfo
 __all__ = ["DebugInfo", "new_jaxpr_eqn"]
 
 
-def tree_node(node_data: Any, children: list[Any]) -> Any:
-    """A `PyTreeDef` in the registry that knows Pallas's transformed references."""
-    return tree_util.PyTreeDef.from_node_data_and_children(tree_util.tracing_registry, node_data, children)
+def is_for_tracing(tree: Any) -> bool:
+    """Whether a `PyTreeDef` is of the registry that knows Pallas's transformed references. The two do not mix."""
+    try:
+        tree_util.treedef_tuple([tree])
+    except ValueError:
+        return True
+    return False
+
+
+def tree_node(node_data: Any, children: list[Any], for_tracing: bool) -> Any:
+    registry = tree_util.tracing_registry if for_tracing else tree_util.default_registry
+    return tree_util.PyTreeDef.from_node_data_and_children(registry, node_data, children)
 
 
 def line_in(file_name: str, source_info: Any) -> int:

@@ -74,6 +74,8 @@ def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
             aval: Any = equation.outvars[0].aval
             garbage = jnp.nan if jnp.issubdtype(aval.dtype, jnp.inexact) else 127
             return [_as_call(equation, jax.make_jaxpr(lambda: jnp.full(aval.shape, garbage, aval.dtype))(), [])]
+        if name == "layout_cast":  # It only places values in a GPU's registers, and the interpreter does not know it.
+            return [_as_call(equation, jax.make_jaxpr(lambda x: x)(equation.invars[0].aval), equation.invars)]
         if not is_rounding_product(equation) or mantissa_bits is None:
             return [equation]
         operands: list[Any] = list(equation.invars)
