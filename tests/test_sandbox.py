@@ -121,6 +121,14 @@ def test_each_way_of_failing_is_told_apart(code, limits, status, phrase):
     assert phrase in outcome.problem
 
 
+def test_a_large_child_is_ended_before_the_machine_runs_out_of_memory(monkeypatch):
+    nearly_full = psutil.virtual_memory()._replace(total=2 * 2**30, available=2**20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: nearly_full)
+    holding = "held = b'x' * {}; import time; time.sleep(1)".format
+    assert run_code(holding(2**20)).status == "ok"
+    assert "the machine ran out of memory" in run_code(holding(2**28)).problem
+
+
 @pytest.mark.parametrize("ending", ["; return 1", ".wait()"])
 def test_no_descendant_outlives_the_job(ending):
     marker = uuid.uuid4().hex

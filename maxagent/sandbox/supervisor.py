@@ -21,6 +21,7 @@ from maxagent.sandbox.scratch import require_space, scratch_folder
 _POLL_SECONDS = 0.1
 _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
+_SPARE_MEMORY_SHARE = 0.08
 # Thread stacks and allocator arenas count against RLIMIT_DATA long before they are resident.
 _RESERVED_BYTES_PER_CPU = GIB // 2
 
@@ -77,6 +78,14 @@ def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[St
             return "crashed", f"started more than the limit of {limits.processes} processes"
         if sum(resident) > limits.memory_bytes:
             return "memory", _out_of_memory(limits)
+        if _starves_the_machine(sum(resident)):
+            return "memory", f"held {_size(sum(resident))} when the machine ran out of memory"
+
+
+def _starves_the_machine(resident_bytes: int) -> bool:
+    """Children within their limits may together fill it. Without swap it would then hang, not kill one of them."""
+    memory = psutil.virtual_memory()
+    return memory.available < _SPARE_MEMORY_SHARE * memory.total < resident_bytes
 
 
 def _resident_bytes(group: int) -> list[int]:
