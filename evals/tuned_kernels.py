@@ -40,7 +40,7 @@ def main(checkout: Path, pattern: str) -> None:
         if not re.search(pattern, name):
             continue
         workload = Workload(name, file.with_name("baseline.py").read_text())
-        with open_judge(workload, find_target("tpu-v6e"), timeout=1200) as judge:
+        with open_judge(workload, find_target("tpu-v6e"), timeout=600) as judge:
             result = judge.evaluate(for_this_jax(file.read_text()) + ADAPTERS.get(name, ""), with_baseline=False)
         verdicts.append(result.verdict)
         print(f"{name}: {result.verdict} in {time.monotonic() - start:.0f} s; {result.reason}", *result.notes)

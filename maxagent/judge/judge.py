@@ -83,6 +83,8 @@ class Judge:
         """Kernels that rules write from the reference, each with a few words on it. Without any, the reason."""
         if self.target.platform.name == "cuda":
             return {}, "the drafter writes kernels for TPUs only"
+        if self.target.platform.devices > 1:
+            return {}, "the drafter writes kernels for one device only"
         arguments = {
             "origin": self.key.origin,
             "task": self.task.model_dump(mode="json"),

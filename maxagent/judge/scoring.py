@@ -64,6 +64,8 @@ def _advice(diagnosis: dict[str, Any], roofline_fraction: float) -> str | None:
         return None
     if shares.get("xla", 0) > 0.5:
         return "most of the time goes to operations outside any kernel; fuse them into one"
+    if diagnosis["bound"] == "links":
+        return "transfers between devices are the limit; send fewer bytes, or a narrower type"
     if diagnosis["bound"] == "latency":
         return "steps wait for small copies to start; use larger blocks, or start copies earlier"
     if diagnosis["bound"] == "memory":

@@ -107,6 +107,10 @@ class Platform(BaseModel):
     chip: Chip | None = None
 
     @property
+    def devices(self) -> int:
+        return self.chip.devices if self.chip else 1
+
+    @property
     def matmul_mantissa_bits(self) -> int | None:
         """How many bits of a float32 operand a product keeps at default precision: bfloat16's, TF32's, or all."""
         return {"tpu": 7, "cuda": 10}.get(self.name)

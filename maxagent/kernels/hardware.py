@@ -37,6 +37,7 @@ class _Row(BaseModel):
     tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "int8", "int4"], _Figure]
     memory_gb_per_s: _Figure
     source: str
+    devices: PositiveInt = 1
 
     @field_validator("tflops")
     @classmethod
@@ -46,10 +47,11 @@ class _Row(BaseModel):
         return tflops
 
     def ceilings(self, dtype: str) -> Ceilings:
-        """A type with no figure of its own gets that of bfloat16, as float32 does on a TPU."""
+        """Of all its devices. A type with no figure of its own gets that of bfloat16, as float32 does on a TPU."""
         family = dtype.removeprefix("u").split("_")[0]
         peaks = {str(name): figure for name, figure in self.tflops.items()}
-        return Ceilings(peaks.get(family, peaks["bfloat16"]) * 1e12, self.memory_gb_per_s * 1e9)
+        peak = peaks.get(family, peaks["bfloat16"])
+        return Ceilings(self.devices * peak * 1e12, self.devices * self.memory_gb_per_s * 1e9)
 
 
 class TpuChip(_Row):
@@ -60,22 +62,27 @@ class TpuChip(_Row):
     clock_ghz: _Figure
     vmem_mib: PositiveInt
     scoped_vmem_mib: PositiveInt
+    link_gb_per_s: _Figure | None = None  # What one device of a slice can send to the others.
 
 
 class GpuChip(_Row):
     backend: Literal["gpu"]
+    devices: Literal[1] = 1
 
 
 Chip = Annotated[TpuChip | GpuChip, Field(discriminator="backend")]
 
 
 def chips() -> dict[str, Chip]:
-    """A user's row with a built-in's name changes only the fields that it gives."""
+    """A user's row with a built-in's name changes only the fields that it gives. So does a row `like` another."""
     rows = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
     path = os.environ.get(HARDWARE_VARIABLE)
     try:
         for name, row in tomllib.loads(read_source(Path(path), "hardware") if path else "").items():
             rows[name] = {**rows.get(name, {}), **row} if isinstance(row, dict) else row
+        for name, row in rows.items():
+            if isinstance(row, dict) and isinstance(other := rows.get(str(row.get("like"))), dict):
+                rows[name] = {key: fact for key, fact in (other | row).items() if key not in ("like", "pci_device")}
         return TypeAdapter(dict[str, Chip]).validate_python(rows)
     except tomllib.TOMLDecodeError as error:
         problem = str(error)

@@ -94,3 +94,16 @@ def test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time():
     assert_verdict(wrong, "wrong", "elements differ")
     assert (right.evidence, right.time_ms, right.speedup, right.kernel_share) == (None, None, None, 1)
     assert right.roofline_ms == pytest.approx(2 * 2 * 8192 * 128 / 3350e6)
+
+
+@needs_libtpu
+def test_a_load_through_a_reshaped_and_bitcast_reference_is_interpreted():
+    source = """
+        def body(x, out):
+            pairs = x.reshape(256, 128).bitcast(jnp.uint32)[0::2, :]
+            out[...] = pltpu.bitcast(pairs << 16, jnp.float32).astype(out.dtype)
+        workload = lambda x: pl.pallas_call(body, jax.ShapeDtypeStruct((64, 128), x.dtype))(x)
+    """
+    with task("tpu-v6e", "draw(0, 16, 16, 128),", "lambda x: x.reshape(256, 128)[::4]") as judge:
+        assert_verdict(judge.evaluate(kernel(source)), "correct")
+        assert_verdict(judge.evaluate(kernel(source.replace("0::2", "1::2"))), "wrong")

@@ -27,7 +27,8 @@ class AbsentChip(Target):
         self.platform = Platform(name="tpu" if self._is_tpu else "cuda", chip=chip)
         self.evidence = "estimated" if self._is_tpu else None
         how = "compiled by libtpu" if self._is_tpu else "lowered and interpreted; a time needs the device"
-        self.description = f"{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s; {how}"
+        each = f"{chip.devices} devices of " * (chip.devices > 1)
+        self.description = f"{each}{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s; {how}"
 
     def missing(self) -> str | None:
         if self._is_tpu and importlib.util.find_spec("libtpu") is None:

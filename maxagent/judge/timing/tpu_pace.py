@@ -17,9 +17,12 @@ class Pace:
     seconds_per_bundle: float
     bytes_per_second: float
     peak_flops_per_second: float
+    link_bytes_per_second: float | None
 
     @classmethod
     def of(cls, chip: TpuChip, dtype: str) -> "Pace":
-        ceilings = chip.ceilings(dtype)
+        """Of one device."""
+        ceilings = chip.model_copy(update={"devices": 1}).ceilings(dtype)
+        link = chip.link_gb_per_s and BANDWIDTH_SHARE * chip.link_gb_per_s * 1e9
         bundle = 1e-9 / chip.clock_ghz / ISSUE_RATE
-        return cls(bundle, BANDWIDTH_SHARE * ceilings.bytes_per_second, ceilings.flops_per_second)
+        return cls(bundle, BANDWIDTH_SHARE * ceilings.bytes_per_second, ceilings.flops_per_second, link)

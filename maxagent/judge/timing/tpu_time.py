@@ -21,7 +21,7 @@ _SPILL_UNITS = ("VLOAD:FILL", "VSTORE:SPILL")
 
 @dataclass
 class Estimate:
-    """`parts` splits the time by what sets the pace: compute, memory, latency, or operations left to XLA."""
+    """`parts` splits the time by what sets the pace: compute, memory, latency, links, or operations left to XLA."""
 
     parts: dict[str, float]
     blind_spots: set[str] = field(default_factory=set)
@@ -36,7 +36,9 @@ def estimate_program(program: Program, names: list[str], module: str, chip: TpuC
     """The kernels one after another, and the XLA operations around them. `module` is the compiled HLO."""
     dumps, pace = Dumps(Path(DUMP_FOLDER)), Pace.of(chip, task.dtype)
     around = XlaModel(module, dumps, pace, chip.cores, skipped=names)
-    parts: dict[str, float] = collections.defaultdict(float, xla=around.seconds)
+    parts: dict[str, float] = collections.defaultdict(
+        float, xla=around.seconds - around.link_seconds, links=around.link_seconds
+    )
     total = Estimate(parts, program.blind_spots | around.blind_spots)
     longest = 0.0
     for call, name in zip(program.kernels, names, strict=True):
@@ -45,12 +47,13 @@ def estimate_program(program: Program, names: list[str], module: str, chip: TpuC
             raise Rejected("unverified", "libtpu left no schedule that we can read, so the kernel's time is unknown")
         own = estimate_kernel(call, schedule, pace, chip.cores)
         total.blind_spots |= own.blind_spots
+        turns = call.repeats / call.devices
         for part, seconds in own.parts.items():
-            parts[part] += call.repeats * seconds
-        if call.repeats * own.seconds > longest:
-            longest, total.diagnosis = call.repeats * own.seconds, own.diagnosis
+            parts[part] += turns * seconds
+        if turns * own.seconds > longest:
+            longest, total.diagnosis = turns * own.seconds, own.diagnosis
     # Even a program that XLA folds away must write its outputs.
-    written = sum(spec.nbytes for spec in task.full.outputs) / pace.bytes_per_second
+    written = sum(spec.nbytes for spec in task.full.outputs) / chip.devices / pace.bytes_per_second
     parts["memory"] += max(0.0, max(written, around.traffic_seconds) + DMA_LATENCY_SECONDS - total.seconds)
     bound = max(parts, key=lambda part: parts[part])
     total.diagnosis = {

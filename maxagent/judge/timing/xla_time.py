@@ -16,7 +16,8 @@ _FREE = frozenset(
     "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
 )
 _SELECTIONS = ("slice", "dynamic-slice", "gather")
-_COLLECTIVES = ("all-", "reduce-scatter", "collective-", "ragged-all-to-all")
+# What each device sends, in units of all but its own share of the whole array.
+_COLLECTIVES = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1, "ragged-all-to-all": 1, "reduce-scatter": 1}
 
 
 class XlaModel:
@@ -29,13 +30,21 @@ class XlaModel:
         self._parts: dict[str, float] = collections.defaultdict(float, memory=0.0)
         self.blind_spots: set[str] = set()
         self.traffic_seconds = 0.0  # However well prefetches overlap, the program takes this long.
+        self.link_seconds = 0.0
         self._add(entry, 1)
-        self.seconds = sum(self._parts.values())
+        self.seconds = sum(self._parts.values()) + self.link_seconds
         self.bound = max(self._parts, key=lambda part: self._parts[part])
 
     def _add(self, name: str, repeats: int) -> None:
         computation = self._computations.get(name, {})
         for one in computation.values():
+            if (sent := self._sent_bytes(one, computation)) is not None:
+                if self._pace.link_bytes_per_second is None:
+                    self.blind_spots.add("transfers between chips are not counted")
+                self.link_seconds += repeats * sent / (self._pace.link_bytes_per_second or math.inf)
+                continue
+            if 'async_execution_thread="sparsecore"' in one.attributes and one.opcode.endswith("-start"):
+                self._add_offloaded(one, repeats)
             # Asynchronous copies are prefetches, which XLA schedules beneath other work.
             if one.opcode.endswith("-done"):
                 self.traffic_seconds += repeats * one.memory_bytes(wherever=True) / self._pace.bytes_per_second
@@ -52,12 +61,30 @@ class XlaModel:
                 or "tpu_custom_call" in one.attributes
                 or self._dumps.of_instruction(one.name)
             ):
-                if one.opcode.startswith(_COLLECTIVES):
-                    self.blind_spots.add("transfers between chips are not counted")
                 times = self._times(one, computation)
                 self.traffic_seconds += repeats * times["memory"]
                 part = max(times, key=lambda part: times[part])
                 self._parts[part] += repeats * (times[part] + DMA_LATENCY_SECONDS)
+
+    def _sent_bytes(self, one: Instruction, computation: Computation) -> float | None:
+        """None unless it is a collective, or wraps one."""
+        opcode = one.opcode.removesuffix("-start")
+        if opcode in _COLLECTIVES or opcode in ("collective-permute", "collective-broadcast"):
+            group = re.search(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])", one.attributes)
+            size = math.inf if group is None else int(group[2] or group[1].count(",") + 1)
+            held = sum(computation[name].memory_bytes(wherever=True) for name in one.operands)
+            whole = held * size if opcode == "all-gather" and group else held
+            return _COLLECTIVES.get(opcode, 1) * whole * (1 - 1 / size)
+        callees = (*one.called("calls"), *one.called("to_apply")) if opcode != one.opcode else ()
+        inner = (self._computations[name] for name in callees)
+        amounts = (self._sent_bytes(part, holder) for holder in inner for part in holder.values())
+        return next((amount for amount in amounts if amount is not None), None)
+
+    def _add_offloaded(self, one: Instruction, repeats: int) -> None:
+        """A gather or scatter that XLA hands to the sparse cores, which must at least read and write its result."""
+        *_, root = self._computations[(one.called("to_apply") or one.called("calls"))[0]].values()
+        self._parts["memory"] += repeats * 2 * root.memory_bytes() / self._pace.bytes_per_second
+        self.blind_spots.add("work on the sparse cores is counted by its traffic alone")
 
     def _trips(self, loop: Instruction) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):

@@ -11,7 +11,8 @@ from maxagent.judge.task import Platform, Signature, Task
 from maxagent.judge.tracing import jax_internals, jaxprs, work
 from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.exchange import KERNEL_FILE, read_program
-from maxagent.judge.tracing.summary import Known, Program, summarise
+from maxagent.judge.tracing.steering import Known
+from maxagent.judge.tracing.summary import Program, summarise
 from maxagent.kernels.hardware import TpuChip
 
 MIB = 2**20

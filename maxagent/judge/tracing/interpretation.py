@@ -14,10 +14,11 @@ from jax.experimental.pallas import tpu as pltpu
 from maxagent.judge.arrays import read_arrays, write_arrays
 from maxagent.judge.result import Rejected
 from maxagent.judge.task import Platform, Task
-from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, sameness
+from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, sameness, slices
 from maxagent.judge.tracing.admission import load
 from maxagent.judge.tracing.errors import lines_in, rejection_for, reports_rejection
 from maxagent.judge.tracing.reduction import interpretation_seconds
+from maxagent.judge.tracing.ref_views import with_plain_loads
 from maxagent.judge.tracing.summary import Program
 from maxagent.kernels.hardware import TpuChip
 from maxagent.sandbox.child import announce, is_out_of_memory
@@ -43,6 +44,7 @@ def interpret(
     known, target = Task(**task), Platform(**platform)
     signature = known.at(sizes)
     inputs = {variant: read_arrays(Path(given), variant, signature.inputs) for variant in variants}
+    slices.simulate(target.devices)
     with jaxprs.as_chip(target):
         program = load(programs[1], known, signature, target, _steering(inputs[variants[0]], known))
         if len(variants) * interpretation_seconds(program, signature) > seconds:
@@ -104,7 +106,9 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     printed = io.StringIO()  # The interpreters print races, and go on.
     try:
-        function = jax.jit(rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode)))
+        traced = with_plain_loads(traced) if isinstance(platform.chip, TpuChip) else traced
+        interpreted = rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode))
+        function = slices.spread(interpreted, traced.in_avals, traced.out_avals, jax.devices())
         for variant, arrays in inputs.items():
             with contextlib.redirect_stdout(printed), jax_internals.callbacks_on_numpy():
                 write_arrays(Path(), variant, function(*arrays))
@@ -119,7 +123,8 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
             line = next(iter(lines_in(fault[0])), None)
             raise Rejected("wrong", f"the interpreter stopped it: {fault[0][:400]}", rule="bounds", line=line) from None
         # It compiled, so the shortcoming is the interpreter's.
-        raise rejection_for(error, "interpretation", "unverified") from None
+        cause = RuntimeError(str(error).strip().splitlines()[-1]) if "calling callback" in str(error) else error
+        raise rejection_for(cause, "interpretation", "unverified") from None
 
 
 def _refuse_hazards(printed: str) -> None:

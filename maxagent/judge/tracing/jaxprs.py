@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.task import Platform, Signature
+from maxagent.judge.tracing import slices
 from maxagent.kernels.hardware import TpuChip
 
 CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"})
@@ -17,15 +18,16 @@ _KERNELS = frozenset({"pallas_call", "mpmd_map", "core_map"})
 
 
 def as_chip(platform: Platform) -> contextlib.AbstractContextManager[Any]:
-    """Inside, `pltpu.get_tpu_info()` describes the target."""
+    """Inside, `pltpu.get_tpu_info()` describes the target, and a slice's devices are the mesh."""
     if not isinstance(platform.chip, TpuChip):
         return contextlib.nullcontext()
     device = jax.sharding.AbstractDevice(platform.chip.device_kind, platform.chip.cores, "tpu")
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+    sizes, names = ((platform.devices,), (slices.AXIS,)) if platform.devices > 1 else ((), ())
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh(sizes, names, abstract_device=device))
 
 
-def abstract(specs: Sequence[ArraySpec], sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(spec.shape, spec.numpy_dtype, sharding=sharding) for spec in specs]
+def abstract(specs: Sequence[ArraySpec]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(spec.shape, spec.numpy_dtype) for spec in specs]
 
 
 def over_arrays(function: Callable[..., Any], static_inputs: Mapping[int, Any]) -> Callable[..., list[Any]]:

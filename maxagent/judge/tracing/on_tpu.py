@@ -10,7 +10,7 @@ from maxagent.judge.targets.base import Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import tpu_schedule
 from maxagent.judge.timing.tpu_time import estimate_program
-from maxagent.judge.tracing import admission, jaxprs, rewrites
+from maxagent.judge.tracing import admission, jaxprs, rewrites, slices
 from maxagent.judge.tracing.errors import reports_rejection, stage
 from maxagent.judge.tracing.exchange import KERNEL_FILE
 from maxagent.judge.tracing.reduction import interpretation_seconds
@@ -24,6 +24,7 @@ def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict
     chip = target.chip
     assert isinstance(chip, TpuChip)
     jax.config.update("jax_traceback_in_locations_limit", 1)
+    slices.simulate(chip.devices)
     with jaxprs.as_chip(target):
         loaded = admission.load(program, known, known.full, target, known.known_inputs())
         limit = max((admission.vmem_limit(call.vmem_limit_bytes, chip) for call in loaded.kernels), default=None)
@@ -55,10 +56,11 @@ def _compile(program: Program, task: Task, chip: TpuChip, limit: int | None) -> 
         scope = kernel.source_info.replace(name_stack=kernel.source_info.name_stack.extend(name))
         return rewrites.with_params(placed.replace(source_info=scope), interpret=False, cost_estimate=None, name=name)
 
-    topology = topologies.get_topology_desc(chip.topology, "tpu", chips_per_host_bounds=(1, 1, 1))
-    inputs = jaxprs.abstract(task.full.inputs, jax.sharding.SingleDeviceSharding(topology.devices[0]))
+    bounds = {"chips_per_host_bounds": (1, 1, 1)} if chip.devices == 1 else {}
+    devices = topologies.get_topology_desc(chip.topology, "tpu", **bounds).devices[: chip.devices]
+    inputs, function = jaxprs.abstract(task.full.inputs), rewrites.with_kernels(program.traced, for_compiler)
     try:
-        module = jax.jit(rewrites.with_kernels(program.traced, for_compiler)).lower(*inputs).compile().as_text()
+        module = slices.spread(function, inputs, task.full.outputs, devices).lower(*inputs).compile().as_text()
     except jax.errors.JaxRuntimeError as error:
         if not limit or not re.search("memory space vmem|space=vmem", str(error), re.IGNORECASE):
             raise

@@ -9,7 +9,8 @@ from maxagent.judge.tracing import jaxprs, work
 from maxagent.judge.tracing.dials import DialFinder
 from maxagent.judge.tracing.exchange import write_program
 from maxagent.judge.tracing.inputs import WorkloadFile
-from maxagent.judge.tracing.summary import MOST_STEERING_BYTES, Program, summarise
+from maxagent.judge.tracing.steering import MOST_STEERING_BYTES
+from maxagent.judge.tracing.summary import Program, summarise
 
 
 def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from maxagent.judge.tracing import jax_internals
+from maxagent.judge.tracing import jax_internals, slices
 from maxagent.judge.tracing.jaxprs import has_kernel, is_kernel, opened, with_equations, with_inner_jaxprs
 
 _WRAPPED_BODIES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
@@ -23,7 +23,7 @@ def _some_call() -> JaxprEqn:
     return jax.make_jaxpr(jax.jit(lambda x: -x))(1.0).eqns[0]
 
 
-def _as_call(equation: JaxprEqn, body: ClosedJaxpr, operands: list[Any]) -> JaxprEqn:
+def as_call(equation: JaxprEqn, body: ClosedJaxpr, operands: list[Any]) -> JaxprEqn:
     template = _some_call()
     params = {**template.params, "jaxpr": body}
     for name in ("in_shardings", "in_layouts", "donated_invars", "out_shardings", "out_layouts"):
@@ -34,7 +34,7 @@ def _as_call(equation: JaxprEqn, body: ClosedJaxpr, operands: list[Any]) -> Jaxp
 def without_derivative_rules(equation: JaxprEqn) -> JaxprEqn:
     """Custom derivatives and batching rules are Python functions, and a finished trace has no use for them."""
     name = _WRAPPED_BODIES.get(equation.primitive.name)
-    return _as_call(equation, equation.params[name], equation.invars) if name else equation
+    return as_call(equation, equation.params[name], equation.invars) if name else equation
 
 
 def on_platform(equation: JaxprEqn, platform: str) -> JaxprEqn:
@@ -47,12 +47,12 @@ def on_platform(equation: JaxprEqn, platform: str) -> JaxprEqn:
     if is_query:
         operands: list[Any] = [Literal(np.int32(number), equation.outvars[0].aval) for number in (chosen, 0)]
         return equation.replace(invars=operands, primitive=jax.lax.add_p, params={})
-    return _as_call(equation, equation.params["branches"][chosen], equation.invars[1:])
+    return as_call(equation, equation.params["branches"][chosen], equation.invars[1:])
 
 
-def _expanded(jaxpr: Any, expand: Callable[[JaxprEqn], list[JaxprEqn]]) -> Any:
+def expanded(jaxpr: Any, expand: Callable[[JaxprEqn], list[JaxprEqn]]) -> Any:
     """With each equation, at any depth, replaced by those that `expand` gives for it."""
-    deeper = (with_inner_jaxprs(one, lambda inner: _expanded(inner, expand)) for one in opened(jaxpr).eqns)
+    deeper = (with_inner_jaxprs(one, lambda inner: expanded(inner, expand)) for one in opened(jaxpr).eqns)
     return with_equations(jaxpr, [new for equation in deeper for new in expand(equation)])
 
 
@@ -73,9 +73,9 @@ def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
         if name in ("empty", "empty2"):
             aval: Any = equation.outvars[0].aval
             garbage = jnp.nan if jnp.issubdtype(aval.dtype, jnp.inexact) else 127
-            return [_as_call(equation, jax.make_jaxpr(lambda: jnp.full(aval.shape, garbage, aval.dtype))(), [])]
+            return [as_call(equation, jax.make_jaxpr(lambda: jnp.full(aval.shape, garbage, aval.dtype))(), [])]
         if name == "layout_cast":  # It only places values in a GPU's registers, and the interpreter does not know it.
-            return [_as_call(equation, jax.make_jaxpr(lambda x: x)(equation.invars[0].aval), equation.invars)]
+            return [as_call(equation, jax.make_jaxpr(lambda x: x)(equation.invars[0].aval), equation.invars)]
         if not is_rounding_product(equation) or mantissa_bits is None:
             return [equation]
         operands: list[Any] = list(equation.invars)
@@ -84,7 +84,7 @@ def as_on_chip(traced: ClosedJaxpr, mantissa_bits: int | None) -> ClosedJaxpr:
             operands[place] = added.outvars[0]
         return [*roundings.values(), equation.replace(invars=operands)]
 
-    return _expanded(traced, expand)
+    return expanded(traced, expand)
 
 
 def with_sparse_groups(traced: ClosedJaxpr) -> ClosedJaxpr:
@@ -97,9 +97,9 @@ def with_sparse_groups(traced: ClosedJaxpr) -> ClosedJaxpr:
         if equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0] not in (((1,), (1,)), ([1], [1])):
             return [equation]
         body = jax.make_jaxpr(functools.partial(_by_tiles, dtype=avals[3].dtype))(*avals[:3])
-        return [_as_call(equation, body, equation.invars)]
+        return [as_call(equation, body, equation.invars)]
 
-    return _expanded(traced, expand)
+    return expanded(traced, expand)
 
 
 def _by_tiles(left: jax.Array, right: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
@@ -149,8 +149,15 @@ def with_kernels(traced: ClosedJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) ->
         edited = jax.make_jaxpr(with_kernels(closed, change))(*closed.in_avals)
         return edited if closed is inner else edited.jaxpr
 
-    equations = [change(one) if is_kernel(one) else with_inner_jaxprs(one, retrace) for one in traced.jaxpr.eqns]
-    return jaxpr_as_fun(with_equations(traced, equations))
+    def changed(one: JaxprEqn) -> JaxprEqn:
+        if not slices.is_per_device(one):
+            return change(one) if is_kernel(one) else with_inner_jaxprs(one, retrace)
+        # Its body can be traced only where the mesh's axes have their meaning.
+        body = ClosedJaxpr(opened(one.params["jaxpr"]), ())
+        mapped = slices.per_device(one, lambda *shards: with_kernels(body, change)(*shards))
+        return as_call(one, jax.make_jaxpr(mapped)(*(operand.aval for operand in one.invars)), one.invars)
+
+    return jaxpr_as_fun(with_equations(traced, list(map(changed, traced.jaxpr.eqns))))
 
 
 def with_params(equation: JaxprEqn, **params: Any) -> JaxprEqn:

@@ -1,33 +1,27 @@
 """What a traced program does: the input of the checks, the score and the time model."""
 
-import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.result import Rejected
-from maxagent.judge.tracing import jaxprs, work
+from maxagent.judge.tracing import jaxprs, slices, steering, work
 from maxagent.judge.tracing.blocks import BlockUse, follow_blocks, memory_space
 from maxagent.judge.tracing.grid_walk import Grid, GridWalk
+from maxagent.judge.tracing.steering import Known, Values
 
 MAX_GRID_STEPS = 2**24
-# Limits on working out, on this CPU, the scalars that steer a kernel.
-MOST_STEERING_BYTES, _MOST_STEERING_FLOPS = 2**24, 1e10
 
 _CPU_MATRIX_FLOPS, _CPU_VECTOR_FLOPS = 8e10, 3e9  # Per second, on two cores.
-
-Known = np.ndarray | None
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    """One kernel, which the program runs `repeats` times."""
+    """One kernel, which the program runs `repeats` times in all, on `devices` at once."""
 
     equation: JaxprEqn
     repeats: int
@@ -38,6 +32,7 @@ class KernelCall:
     vmem_limit_bytes: int | None
     has_parallel_axis: bool
     fault: str | None
+    devices: int = 1
 
 
 @dataclass
@@ -92,69 +87,54 @@ class Program:
 def summarise(traced: ClosedJaxpr, inputs: Sequence[Known] = ()) -> Program:
     """`inputs` are the values of the program's arguments, where they are known."""
     program = Program(traced)
-    _visit(program, traced, inputs, 1, traced.jaxpr.outvars)
+    _visit(program, traced, steering.values_in(traced, inputs), 1, traced.jaxpr.outvars)
     return program
 
 
-def _visit(program: Program, body: Any, arguments: Sequence[Known], repeats: int, returned: Sequence[Any]) -> None:
+def _visit(program: Program, body: Any, known: Values, repeats: int, returned: Sequence[Any]) -> None:
     """`returned` are those of the body's variables that the whole program returns as they are."""
-    jaxpr = jaxprs.opened(body)
-    known = _steering_values(body, arguments) if jaxprs.has_kernel(jaxpr) else {}
-    for equation in jaxprs.live_equations(jaxpr):
+    for equation in jaxprs.live_equations(jaxprs.opened(body)):
         name = equation.primitive.name
         operands = [np.asarray(one.val) if isinstance(one, Literal) else known.get(one) for one in equation.invars]
         is_returned = [any(one is result for result in returned) for one in equation.outvars]
         if jaxprs.is_kernel(equation):
             program.kernels.append(_kernel_call(equation, operands, repeats, is_returned))
             program.blind_spots |= program.kernels[-1].walk.blind_spots
-        elif name in jaxprs.CALLS:
+        elif name in jaxprs.CALLS or slices.is_per_device(equation):
             inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             results = [one for one, kept in zip(jaxprs.opened(inner).outvars, is_returned, strict=True) if kept]
-            _visit(program, inner, operands, repeats, results)
+            if slices.is_per_device(equation):
+                _visit_slice(program, equation, operands, repeats, results)
+            else:
+                _visit(program, inner, steering.values_in(inner, operands), repeats, results)
         elif name == "scan":
-            fixed = operands[: work.scan_arity(equation)[0]]
+            fixed = steering.values_in(equation.params["jaxpr"], operands[: work.scan_arity(equation)[0]])
             _visit(program, equation.params["jaxpr"], fixed, repeats * equation.params["length"], ())
         elif (bodies := jaxprs.inner_jaxprs(equation)) and not name.startswith(("scatter", "reduce")):
             if name == "while":
                 program.blind_spots.add("a loop whose length depends on data is counted once")
             for inner in bodies:
-                _visit(program, inner, (), repeats, ())
+                _visit(program, inner, steering.values_in(inner, ()), repeats, ())
         else:
             program.outside.append((equation, repeats))
 
 
-def _steering_values(body: Any, arguments: Sequence[Known]) -> dict[Any, np.ndarray]:
-    """The small arrays that reach a kernel, such as group offsets, as far as they follow cheaply from what is known."""
-    jaxpr = jaxprs.opened(body)
-    given = [*zip(jaxpr.constvars, getattr(body, "consts", ()), strict=False)]
-    given += zip(jaxpr.invars, arguments, strict=False)
-    known = {variable: value for variable, value in given if value is not None and _is_small(variable)}
-    computable, wanted = set(known), []
-    for equation in jaxpr.eqns:
-        operands = [one for one in equation.invars if not isinstance(one, Literal)]
-        if jaxprs.is_kernel(equation) or any(map(jaxprs.has_kernel, jaxprs.inner_jaxprs(equation))):
-            wanted += [one for one in operands if one in computable and one not in known and jaxprs.is_whole(one)]
-        elif computable.issuperset(operands) and not equation.effects and all(map(_is_small, equation.outvars)):
-            computable.update(equation.outvars if work.flops(equation) < _MOST_STEERING_FLOPS else ())
-    if wanted:
-        sliced = jaxpr.replace(eqns=jaxprs.live_equations(jaxpr, wanted), outvars=wanted, effects=frozenset())
-
-        def compute(values: list[Known]) -> list[Any]:
-            avals: list[Any] = [one.aval for one in (*jaxpr.constvars, *jaxpr.invars)]
-            filled = [jnp.zeros_like(aval) if one is None else one for aval, one in zip(avals, values, strict=True)]
-            closed = ClosedJaxpr(sliced, filled[: len(jaxpr.constvars)])
-            return jaxpr_as_fun(closed)(*filled[len(jaxpr.constvars) :])
-
-        with contextlib.suppress(Exception):  # The scalars then stay unknown, and the estimate says so.
-            results = jax.jit(compute)([known.get(one) for one in (*jaxpr.constvars, *jaxpr.invars)])
-            known.update(zip(wanted, results, strict=True))
-    return {variable: np.asarray(value) for variable, value in known.items()}
-
-
-def _is_small(variable: Any) -> bool:
-    return isinstance(getattr(variable.aval, "dtype", None), np.dtype) and (
-        jaxprs.byte_count(variable) <= MOST_STEERING_BYTES and not jaxprs.is_reference(variable)
-    )
+def _visit_slice(
+    program: Program, equation: JaxprEqn, operands: list[Known], repeats: int, returned: list[Any]
+) -> None:
+    """The busiest device stands for all, since the others wait for it. A fault on any of them counts."""
+    devices, body, parts = equation.params["mesh"].size, jaxprs.inner_jaxprs(equation)[0], []
+    for known in steering.values_per_device(equation, operands):
+        parts.append(Program(program.traced))
+        _visit(parts[-1], body, known, repeats * devices, returned)
+    busiest = max(parts, key=lambda part: part.flops)
+    for calls in zip(busiest.kernels, *(part.kernels for part in parts), strict=True):
+        fault = next((call.fault for call in calls if call.fault), None)
+        program.kernels.append(replace(calls[0], fault=fault, devices=devices))
+    program.outside += busiest.outside
+    program.blind_spots |= busiest.blind_spots
+    if any(map(work.is_remote_copy, jaxprs.all_equations(body))):
+        program.blind_spots.add("a kernel's copies to other devices are counted as local ones")
 
 
 def _operand_bytes(equation: JaxprEqn) -> int:

@@ -62,6 +62,11 @@ def copy_destination(equation: JaxprEqn) -> Any:
     return destination
 
 
+def is_remote_copy(equation: JaxprEqn) -> bool:
+    is_copy = equation.primitive.name == "dma_start"
+    return is_copy and equation.params["tree"].unflatten(equation.invars)[-1] is not None
+
+
 def copied_bytes(equation: JaxprEqn, value_of: Callable[[Any], Any]) -> Any:
     """Of a DMA. `value_of` is asked for sizes that are not static, and None comes back if it has none."""
     tree = equation.params["tree"]
