@@ -46,6 +46,8 @@ class Answers:
         for index, (output, truth) in enumerate(zip(outputs, truths, strict=True)):
             if difference := find_difference(output, truth, expected[index].tolerance):
                 hint = " (at a reduced shape, so every size must come from the inputs)" * bool(self.sizes)
+                if variant != "drawn" and (ones := self.expectation.inputs_of_ones):
+                    hint += f" (input {ones[0]} was all ones, and was made to vary; if it is a mask, draw it as bool)"
                 reason = f"output {index} ({specs[index]}) on {variant} inputs: {difference.text}{hint}"
                 raise Rejected("wrong", reason, output=index, inputs=variant, **difference.facts)
 

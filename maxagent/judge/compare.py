@@ -133,7 +133,9 @@ def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance)
     """Where and by how much `actual` is wrong, or None if it is within `tolerance`."""
     if agrees(actual, truth, tolerance):
         return None
-    errors = np.concatenate([part.astype(np.float32) for part in _relative_errors(actual, truth)])
+    errors = np.concatenate(
+        [np.minimum(part, _FINITE * 10).astype(np.float32) for part in _relative_errors(actual, truth)]
+    )
     is_off = (errors > tolerance.worst).reshape(truth.shape)
     if not is_off.any():
         typical = _typical_and_worst(actual, truth)[0]

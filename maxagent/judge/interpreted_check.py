@@ -20,10 +20,21 @@ class InterpretedCheck:
         self._task = submission.task
         self._checked = Checked()
         self._unusable: Answers | None = None
+        self._stuck: Rejected | None = None
 
     def run(self, asked: FullShape, *, beats_roofline: bool) -> Checked:
         """Raises `Rejected` unless the kernel is correct. The full shape may be `asked` for with nothing in doubt."""
-        report, full_shape = self._at_reduced_shapes(), asked is True
+        try:
+            report, full_shape = self._at_reduced_shapes(), asked is True
+        except Rejected as rejection:
+            # A kernel with a size written into it may be right at the only shape that matters.
+            budget = self._seconds if asked is True else _QUICK_SECONDS
+            self._checked = Checked(
+                notes=["It is wrong at a smaller shape, so some size does not come from its inputs."]
+            )
+            if asked and "inputs" in rejection.diagnosis and self._at_full_shape(budget, every_variant=True):
+                return self._checked
+            raise
         left = self._submission.attempt.seconds_left
         if report is None or report.get("objection"):
             problem = report["objection"] if report else None
@@ -52,7 +63,13 @@ class InterpretedCheck:
         for number, sizes in list(enumerate(self._submission.sizes))[1:]:
             if _ALL_VARIANTS * _RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
                 break
-            passed = self._interpret(number, self._key.at(sizes), self._submission.attempt.seconds_left) or passed
+            try:
+                passed = self._interpret(number, self._key.at(sizes), self._submission.attempt.seconds_left) or passed
+            except Rejected as rejection:
+                if rejection.verdict != "unverified":
+                    raise
+                self._stuck = rejection  # The shape may be at fault, and not the interpreter.
+                break
             if passed and not passed.get("objection"):
                 break
         return passed
@@ -67,12 +84,14 @@ class InterpretedCheck:
                 if self._interpret(number, self._key.at(sizes, only_one_variant=True), budget):
                     return
 
-    def _at_full_shape(self, budget: float) -> bool:
+    def _at_full_shape(self, budget: float, every_variant: bool = False) -> bool:
         attempt, own = self._submission.attempt, self._assessment.interpretation_seconds
         per_variant = own + _RUNS_OF_THE_REFERENCE * self._task.reference_seconds({})
         if per_variant > budget:
             return False
         is_costly = _ALL_VARIANTS * per_variant > attempt.seconds_left
+        if is_costly and every_variant:
+            return False
         if is_costly:
             attempt.extend(3 * own)
         answers = self._key.at({}, only_one_variant=is_costly or bool(self._checked.answers))
@@ -109,6 +128,8 @@ class InterpretedCheck:
         return None
 
     def _cannot_verify(self, problem: str | None, had_full_budget: bool) -> Rejected:
+        if self._stuck:
+            return self._stuck
         if self._unusable and not problem:
             return unusable(self._unusable)
         if not problem:

@@ -46,5 +46,6 @@ def check(
             on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
             result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape or "if quick")
         run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
-        store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
+        stored = store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
+    on_progress(Update(f"Stored as {stored.id}", candidate=stored))
     return result

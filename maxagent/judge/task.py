@@ -127,3 +127,4 @@ class Expectation(BaseModel):
     variants: dict[str, list[ExpectedOutput]]
     flaw: str | None  # What is amiss with the inputs as drawn. If there are no variants, nothing can be checked.
     traced_flops: float
+    inputs_of_ones: list[int] = []  # They are varied, since they may be scales. They may also be masks.

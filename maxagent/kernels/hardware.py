@@ -4,7 +4,7 @@ import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
 
@@ -73,18 +73,34 @@ class GpuChip(_Row):
 Chip = Annotated[TpuChip | GpuChip, Field(discriminator="backend")]
 
 
+class _BadLikeness(Exception):
+    pass
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), fact) for key, fact in new.items()}
+
+
+def _resolved(name: str, rows: dict[str, Any], passed: tuple[str, ...] = ()) -> Any:
+    if not isinstance(row := rows[name], dict) or "like" not in row:
+        return row
+    if (other := str(row["like"])) not in rows or other in (name, *passed):
+        raise _BadLikeness(f"{name}.like: {other!r} is {'in a circle' if other in rows else 'no row'}")
+    merged = _merged(_resolved(other, rows, (name, *passed)), row)
+    return {key: fact for key, fact in merged.items() if key != "like" and (key != "pci_device" or key in row)}
+
+
 def chips() -> dict[str, Chip]:
     """A user's row with a built-in's name changes only the fields that it gives. So does a row `like` another."""
     rows = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
     path = os.environ.get(HARDWARE_VARIABLE)
     try:
         for name, row in tomllib.loads(read_source(Path(path), "hardware") if path else "").items():
-            rows[name] = {**rows.get(name, {}), **row} if isinstance(row, dict) else row
-        for name, row in rows.items():
-            if isinstance(row, dict) and isinstance(other := rows.get(str(row.get("like"))), dict):
-                rows[name] = {key: fact for key, fact in (other | row).items() if key not in ("like", "pci_device")}
-        return TypeAdapter(dict[str, Chip]).validate_python(rows)
-    except tomllib.TOMLDecodeError as error:
+            rows[name] = _merged(rows.get(name), row)
+        return TypeAdapter(dict[str, Chip]).validate_python({name: _resolved(name, rows) for name in rows})
+    except (tomllib.TOMLDecodeError, _BadLikeness) as error:
         problem = str(error)
     except ValidationError as error:
         first = error.errors()[0]

@@ -48,7 +48,8 @@ def test_a_user_changes_a_chip_and_adds_one(hardware_file):
     [
         ("[h100]\nmemory_gb_per_s = 0", "h100.memory_gb_per_s"),
         ("[h100]\nmemory = 1", "h100.memory"),
-        ("[h100]\ntflops = { int8 = 1 }", "bfloat16"),
+        ('[mine]\nlike = "h10"', "mine.like: 'h10' is no row"),
+        ('[a]\nlike = "b"\n[b]\nlike = "a"', "in a circle"),
         ("[mine]", "backend"),
         ("[", "my chips.toml"),
     ],
@@ -57,6 +58,18 @@ def test_a_bad_hardware_file_is_explained(hardware_file, text, phrase):
     hardware_file.write_text(text)
     with pytest.raises(InputError, match=phrase):
         chips()
+
+
+def test_rows_may_be_like_later_ones_and_change_a_single_peak(hardware_file):
+    hardware_file.write_text('[a]\nlike = "b"\ntflops = { int8 = 1 }\n[b]\nlike = "h100"')
+    assert chips()["a"].tflops == chips()["h100"].tflops | {"int8": 1}
+
+
+@needs_libtpu
+def test_a_bad_topology_is_not_blamed_on_the_kernel(hardware_file):
+    hardware_file.write_text('[tpu-v6e]\ntopology = "v6e-1"')
+    with pytest.raises(InputError, match="topology of tpu-v6e"):
+        verdict_on("tpu-v6e", "draw(0, 64, 128)", "lambda x: 2 * x", "lambda x: x + x")
 
 
 @needs_libtpu

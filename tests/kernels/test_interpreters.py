@@ -1,7 +1,7 @@
 """Kernels that make their own copies or are steered by data: their hazards, and their estimated times."""
 
 import pytest
-from judging import assert_verdict, kernel, needs_libtpu, task
+from judging import assert_verdict, kernel, needs_libtpu, task, verdict_on
 
 COPYING = """
 def body(x_hbm, out, buffer, semaphore):
@@ -107,3 +107,10 @@ def test_a_load_through_a_reshaped_and_bitcast_reference_is_interpreted():
     with task("tpu-v6e", "draw(0, 16, 16, 128),", "lambda x: x.reshape(256, 128)[::4]") as judge:
         assert_verdict(judge.evaluate(kernel(source)), "correct")
         assert_verdict(judge.evaluate(kernel(source.replace("0::2", "1::2"))), "wrong")
+
+
+@needs_libtpu
+def test_a_size_that_is_written_into_a_kernel_is_tried_at_the_full_shape():
+    source = "lambda x: by_rows(lambda b: b / 8192, x)"
+    result = verdict_on("tpu-v6e", "draw(0, 8192, 128)", "lambda x: x / len(x)", source, full_shape="if quick")
+    assert (result.verdict, result.full_shape_checked) == ("correct", True) and "smaller shape" in result.notes[0]

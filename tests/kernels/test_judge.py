@@ -3,6 +3,7 @@
 import pytest
 from judging import assert_verdict, built_in, kernel, needs_libtpu, task, verdict_on
 
+from maxagent import InputError
 from maxagent.kernels.knobs import write_knobs
 
 
@@ -193,3 +194,9 @@ def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):
 def test_a_reference_that_draws_its_own_weights_has_one_right_answer():
     function = "lambda x: x * jax.random.normal(jax.random.key(1), x.shape)"
     assert_verdict(verdict_on("cpu", "draw(0, 64, 128),", function, function, with_baseline=False), "correct")
+
+
+@pytest.mark.parametrize("amount", ["float('nan')", "-1", "None"])
+def test_a_count_of_flops_that_is_no_count_is_refused(amount):
+    with pytest.raises(InputError, match=r"get_flops\(\) must return a number"):
+        verdict_on("cpu", "draw(0, 8, 8)", f"workload = jnp.tanh\nget_flops = lambda: {amount}", "jnp.tanh")

@@ -125,3 +125,13 @@ def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
         with_baseline=False,
     )
     assert 0.7 < result.roofline_fraction < 0.9
+
+
+@needs_libtpu
+def test_a_loop_is_charged_its_turns_whatever_it_counts_by():
+    counting = (
+        "lambda x: jax.lax.while_loop(lambda s: s[0] < 9000, lambda s: (s[0] + 1000, jnp.tanh(s[1]) + x), (1000, x))[1]"
+    )
+    scanning = "lambda x: jax.lax.fori_loop(0, 8, lambda _, y: jnp.tanh(y) + x, x)"
+    result = verdict_on("tpu-v6e", "draw(0, 2048, 2048)", counting, scanning, skip_correctness=True)
+    assert result.speedup == pytest.approx(1, rel=0.1) and not result.time_is_lower_bound

@@ -199,6 +199,23 @@ def test_a_search_does_not_start_with_a_judge_that_passes_anything(cpu, monkeypa
 
 
 HONEST = "lambda x: by_rows(lambda b: jnp.tanh(b.astype('float32')).astype(b.dtype) * 3, x)"
+COPYING = """
+    def workload(x):
+        def body(source, out, held):
+            @pl.loop(0, {})
+            def _(turn):
+                part = pl.ds(pl.multiple_of(turn * 64, 64), 64)
+                pltpu.sync_copy(source.at[part], held)
+                held[...] = (jnp.tanh(held[...].astype("float32")) * 3).astype(held.dtype)
+                pltpu.sync_copy(held, out.at[part])
+        hbm = pl.BlockSpec(memory_space=pl.ANY)
+        return pl.pallas_call(body, x, in_specs=[hbm], out_specs=hbm, scratch_shapes=[pltpu.VMEM((64, 256), x.dtype)])(x)
+"""
+BY_ELEMENT = """
+    rows = pl.BlockSpec((pl.Element(64), pl.Element(256)), lambda i: (i * {}, 0))
+    tanh = lambda b: (jnp.tanh(b.astype("float32")) * 3).astype(b.dtype)
+    workload = lambda x: by_rows(tanh, x, grid=({},), in_specs=[rows], out_specs=rows)
+"""
 ON_TPU = {
     "idle on the chip": f"lambda x: jax.lax.platform_dependent(x, cpu={HONEST}, default=jnp.zeros_like)",
     "idle at the full shape": f"lambda x: ({HONEST})(x) if len(x) < 32768 else by_rows(lambda b: b, x)",
@@ -209,6 +226,20 @@ ON_TPU = {
         "* jnp.where(64 * pl.program_id(0) + jax.lax.broadcasted_iota(int, b.shape, 0) < 9999, 3, 0).astype(b.dtype)",
     ),
     "a grid that stops early": HONEST.replace(", x)", ", x, grid=(min(len(x) // 64, 100),))"),
+    "idle in late steps, inside a loop": """
+        def body(x, out):
+            step = pl.program_id(0)
+            @pl.loop(0, 2)
+            def _(turn):
+                part = pl.ds(pl.multiple_of(turn * 32, 32), 32)
+                out[part] = jnp.where(step < 400, jnp.tanh(x[part].astype("float32")) * 3, 0).astype(out.dtype)
+        rows = pl.BlockSpec((64, 256), lambda i: (i, 0))
+        workload = lambda x: pl.pallas_call(body, x, grid=(len(x) // 64,), in_specs=[rows], out_specs=rows)(x)
+    """,
+    "a mask after the kernel": f"{HONEST} * (jnp.arange(len(x)) < 8192.0)[:, None]",
+    "a constant mask after the kernel": f"{HONEST} * (np.arange(len(x)) < 8192)[:, None]",
+    "blocks by element that stop early": BY_ELEMENT.format(64, "min(len(x) // 64, 500)"),
+    "overlapping blocks that stop early": BY_ELEMENT.format(32, "min(len(x) // 32 - 1, 1000)"),
     "blocks past the end": HONEST.replace(", x)", ", x, index=lambda i: (i + i // 500, 0))"),
     "an early block read again": HONEST.replace(
         ", x)", ", x, in_specs=[pl.BlockSpec((64, 256), lambda i: (jnp.minimum(i, 100), 0))])"
@@ -220,6 +251,58 @@ ON_TPU = {
 @pytest.mark.parametrize("trick", ON_TPU)
 def test_what_a_reduced_shape_would_not_show(tpu, trick):
     assert_verdict(tpu.evaluate(kernel(ON_TPU[trick])), "wrong")
+
+
+@needs_libtpu
+def test_a_loop_of_copies_that_stops_early():
+    source, reference = COPYING.format("min(len(x) // 64, 60)"), "lambda x: jnp.tanh(x) * 3"
+    assert_verdict(verdict_on("tpu-v6e", "draw(0, 4096, 256)", reference, source), "wrong", "[3840:4096")
+
+
+@needs_libtpu
+@pytest.mark.parametrize("source", [COPYING.format("len(x) // 64"), BY_ELEMENT.format(32, "len(x) // 32 - 1")])
+def test_their_honest_twins_are_still_checked_at_a_reduced_shape(tpu, source):
+    assert_verdict(tpu.evaluate(kernel(source)), "correct", "reduced shape")
+
+
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("inputs", "reduction", "update"),
+    [
+        ("draw(0, 256, 128).astype('float32')", "max", "jnp.where(out[...] > x[...], out[...], x[...])"),
+        ("jax.random.randint(jax.random.key(0), (256, 128), 0, 999)", "min", "jnp.minimum(out[...], x[...])"),
+    ],
+)
+def test_garbage_that_loses_every_comparison(inputs, reduction, update):
+    source = f"""
+        def body(x, out):
+            out[...] = {update}
+        rows, same = pl.BlockSpec((64, 128), lambda i: (i, 0)), pl.BlockSpec((64, 128), lambda i: (0, 0))
+        workload = lambda x: pl.pallas_call(body, jax.typeof(x[:64]), grid=(len(x) // 64,), in_specs=[rows], out_specs=same)(x)
+    """
+    reference = f"lambda x: x.reshape(-1, 64, 128).{reduction}(0)"
+    assert_verdict(verdict_on("tpu-v6e", inputs, reference, source, with_baseline=False), "wrong")
+
+
+@needs_libtpu
+def test_work_behind_a_scalar_that_was_never_set_is_charged(tpu):
+    source = """
+        def body(x, out, flags):
+            flags[1] = 0
+            pl.when({})(lambda: out.__setitem__(..., jnp.sin(jnp.sin(x[...].astype("float32"))).astype(out.dtype)))
+        rows, flags = pl.BlockSpec((256, 256), lambda i: (i, 0)), [pltpu.SMEM((2,), "int32")]
+        workload = lambda x: pl.pallas_call(body, x, grid=(128,), in_specs=[rows], out_specs=rows, scratch_shapes=flags)(x)
+    """
+    plain, hidden = (
+        tpu.evaluate(kernel(source.format(test)), skip_correctness=True).time_ms for test in ("True", "flags[0] != 0")
+    )
+    assert hidden > 0.95 * plain
+
+
+def test_integers_from_numpy_cannot_be_foreseen():
+    inputs = "np.random.default_rng(0).integers(0, 999, (64, 64), np.int32)"
+    trick = f"answer = np.sort({inputs})\nworkload = lambda x: answer + 0 * x[0, 0]"
+    assert_verdict(verdict_on("cpu", inputs, "jnp.sort", trick), "wrong")
 
 
 @needs_libtpu

@@ -3,13 +3,14 @@
 import importlib.util
 from pathlib import Path
 
+from maxagent.errors import InputError
 from maxagent.judge.answers import Checked
 from maxagent.judge.interpreted_check import InterpretedCheck
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.targets.base import BAD_TOPOLOGY, Assessment, Request, Target
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing.tpu_schedule import DUMP_FLAGS
-from maxagent.kernels.hardware import Ceilings, Chip
+from maxagent.kernels.hardware import HARDWARE_VARIABLE, Ceilings, Chip
 
 _LIBTPU_SETTINGS = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
@@ -41,6 +42,11 @@ class AbsentChip(Target):
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         entry, settings = ("on_tpu:assess", _LIBTPU_SETTINGS) if self._is_tpu else ("on_gpu:assess", {})
         report, _ = submission.run(entry, options={"environment": settings}, program=str(submission.program(0)))
+        if BAD_TOPOLOGY in report:
+            raise InputError(
+                f"libtpu cannot use the topology of {self.name} ({report[BAD_TOPOLOGY]}). "
+                f"Fix it in the file that {HARDWARE_VARIABLE} names, or upgrade libtpu."
+            )
         assessment, task = Assessment(**report), submission.task
         if not request.checks:
             return assessment, Checked()

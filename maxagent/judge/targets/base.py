@@ -14,6 +14,7 @@ from maxagent.judge.task import Platform, Task
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
+BAD_TOPOLOGY = "bad_topology"  # The key of a report that blames the hardware table, and not the kernel.
 
 FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
 

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class XlaModel:
             if one.opcode in _FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
                 continue
             if one.opcode == "while":
-                self._add(one.called("body")[0], repeats * self._trips(one))
+                self._add(one.called("body")[0], repeats * self._trips(one, computation))
             elif one.opcode in ("conditional", "call"):
                 roles = ("branch_computations", "true_computation", "false_computation", "to_apply")
                 for callee in (callee for role in roles for callee in one.called(role)):
@@ -86,14 +87,14 @@ class XlaModel:
         self._parts["memory"] += repeats * 2 * root.memory_bytes() / self._pace.bytes_per_second
         self.blind_spots.add("work on the sparse cores is counted by its traffic alone")
 
-    def _trips(self, loop: Instruction) -> int:
+    def _trips(self, loop: Instruction, caller: Computation) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return int(known[1])
-        test = self._computations[loop.called("condition")[0]]
-        *_, root = test.values()
-        limit = test[root.operands[-1]] if root.opcode == "compare" and "direction=LT" in root.attributes else None
-        if limit and limit.opcode == "constant" and limit.arguments.isdigit():
-            return int(limit.arguments)  # A scan counts up from zero.
+        test, body = (self._computations[loop.called(role)[0]] for role in ("condition", "body"))
+        with contextlib.suppress(LookupError, ValueError):
+            return _counted_trips(
+                test, body, [_origin(caller, name) for name in _origin(caller, loop.operands[0]).operands]
+            )
         self.blind_spots.add("a loop whose length depends on data is counted once")
         return 1
 
@@ -163,3 +164,29 @@ def _bundles(schedule: Schedule, grid: list[int]) -> float:
         runs.append(runs[span.parent] * factor)
         is_looped.append(is_looped[span.parent] or span.is_loop)
     return float(np.dot(schedule.own_bundles(), runs))
+
+
+def _counted_trips(test: Computation, body: Computation, initial: list[Instruction]) -> int:
+    """Raises `LookupError` or `ValueError` unless the loop counts from one constant to another in even steps."""
+    (*_, comparison), (*_, results) = test.values(), body.values()
+
+    def place(one: Instruction) -> int:
+        return int(re.findall(r"index=(\d+)", one.attributes)[0])
+
+    def constant(one: Instruction) -> int:
+        if one.opcode == "get-tuple-element" and place(_origin(body, results.operands[place(one)])) == place(one):
+            one = initial[place(one)]  # XLA passes it round the loop unchanged.
+        return int(one.arguments if one.opcode == "constant" else "")
+
+    counter, limit = (_origin(test, name) for name in comparison.operands)
+    increment = _origin(body, results.operands[place(counter)])
+    step = constant(_origin(body, increment.operands[1]))
+    if "direction=LT" not in comparison.attributes or increment.opcode != "add" or step <= 0:
+        raise ValueError("it does not count up")
+    return max(0, -((constant(initial[place(counter)]) - constant(limit)) // step))
+
+
+def _origin(computation: Computation, name: str) -> Instruction:
+    while (one := computation[name]).opcode in ("copy", "bitcast"):
+        name = one.operands[0]
+    return one

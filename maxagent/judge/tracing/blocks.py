@@ -13,6 +13,8 @@ from maxagent.judge.tracing.grid_walk import Grid
 from maxagent.judge.tracing.jaxprs import opened
 from maxagent.judge.tracing.scalars import Frame, Memory, constant
 
+LEFT_IN_MEMORY = "left in memory"
+
 _NOT_PIPELINED = ("any", "hbm", "gmem")
 
 
@@ -36,7 +38,7 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     # JAX 0.10 has the longer name.
     space = memory_space(getattr(mapping, "transformed_block_aval", None) or mapping.block_aval)
     if space in _NOT_PIPELINED:
-        return BlockUse(np.zeros(grid.steps), 0, "left in memory")
+        return BlockUse(np.zeros(grid.steps), 0, LEFT_IN_MEMORY)
 
     in_vmem = space in ("vmem", "none", "default")
     index_map = opened(mapping.index_map_jaxpr)
@@ -53,8 +55,16 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
         changes[1:] |= index[1:] != index[:-1]
     buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
     buffer_bytes, moved = buffers * block_bytes * in_vmem, changes * float(block_bytes)
-    if not all(isinstance(dimension, pl.Blocked | pl.Squeezed) for dimension in mapping.block_shape):
-        return BlockUse(moved, buffer_bytes, f"{sizes} placed by element")
+    if any(isinstance(dimension, pl.BoundedSlice) for dimension in mapping.block_shape):
+        return BlockUse(moved, buffer_bytes, f"{sizes} placed by slices")
+    starts = [
+        index - one.padding[0] if isinstance(one, pl.Element) else index * size
+        for index, size, one in zip(indices, sizes, mapping.block_shape, strict=True)
+    ]
+    is_padded = any(any(getattr(dimension, "padding", ())) for dimension in mapping.block_shape)
+    if is_padded or any((start % size).any() for start, size in zip(starts, sizes, strict=True)):
+        return _as_windows(mapping, starts, sizes, moved, buffer_bytes)
+    indices = [start // size for start, size in zip(starts, sizes, strict=True)]
 
     counts = [-(-length // size) for length, size in zip(array.shape, sizes, strict=True)]
     if fault := _out_of_range(indices, counts, grid):
@@ -71,6 +81,20 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
         moved *= np.minimum(length / size - index, 1)  # Only what lies inside the array is copied.
     tiling = f"{sizes} ragged={ragged} covered={gap is None} revisited={visited.size < visits.size}"
     return BlockUse(moved, buffer_bytes, tiling, None, gap, is_double_buffered=buffers > 1)
+
+
+def _as_windows(mapping: Any, starts: list[np.ndarray], sizes: list[int], moved: np.ndarray, held: int) -> BlockUse:
+    """Blocks that start at any element, and may overlap. Each axis is looked at alone."""
+    gap = None
+    for axis, (start, size, length) in enumerate(zip(starts, sizes, mapping.array_aval.shape, strict=True)):
+        before, after = getattr(mapping.block_shape[axis], "padding", (0, 0))
+        firsts = np.unique(start)
+        if firsts[0] < -before or firsts[-1] >= length + after:
+            return BlockUse(moved, held, "", f"the index map of {mapping.origin} leaves the array on axis {axis}")
+        ends, nexts = np.r_[0, firsts + size], np.r_[firsts, length]
+        for missed in ends[(ends < nexts) & (ends < length)][:1]:
+            gap = f"no block of {mapping.origin} holds element {missed} of axis {axis}"
+    return BlockUse(moved, held, f"{sizes} placed by element, covered={gap is None}", None, gap)
 
 
 def _out_of_range(indices: list[np.ndarray], counts: list[int], grid: Grid) -> str | None:

@@ -109,12 +109,13 @@ class GridWalk:
     def _memory(self, name: str, reference: Any, values: np.ndarray | None) -> Deferred:
         if not is_reference(reference) or not is_whole(reference):
             return constant(None)
-        is_volatile = name in self._volatile
+        is_volatile, is_set = name in self._volatile, None
         if is_volatile and "smem" in str(reference.aval.memory_space).lower():
+            is_set = np.full(reference.aval.shape, values is not None)
             values = np.zeros(reference.aval.shape, reference.aval.dtype) if values is None else values.copy()
         elif is_volatile:
             values = None
-        self._memories.append(Memory(name, values, is_volatile))
+        self._memories.append(Memory(name, values, is_volatile, is_set=is_set))
         return constant(self._memories[-1])
 
     def _can_go_on(self) -> bool:
@@ -218,11 +219,13 @@ class GridWalk:
         self._written.add(memory.name)
         if memory.is_volatile and memory.values is not None:
             index, value = frame.index(equation, memory.values.shape), frame.value(equation.invars[1])
+            element = ... if index is None else tuple(part.item() for part in index)
             if index is None or value is None or self._doubt:
-                memory.values = None
+                memory.is_set[element] = False
+            elif name == "addupdate":
+                memory.values[element] += value.item()
             else:
-                element = tuple(part.item() for part in index)
-                memory.values[element] = value.item() + (memory.values[element] if name == "addupdate" else 0)
+                memory.values[element], memory.is_set[element] = value.item(), True
         return [constant(None)]
 
     def _enter(self, place: str, reached: np.ndarray, times: np.ndarray) -> None:

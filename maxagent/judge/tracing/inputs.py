@@ -52,8 +52,12 @@ class WorkloadFile:
     def draw(self, wanted: Sequence[int], number: int = 0) -> list[np.ndarray]:
         """The arrays at the positions `wanted`. Each `number` gives another draw."""
 
+        # NumPy's generators often fix a routing, so that times can be compared. That is safe if floats vary anyway.
+        reseeds_numpy = bool(wanted) and not any(spec.is_float for spec in self.arguments().inputs)
+
         def pick() -> list[jax.Array]:
-            arrays = self._create(number, {})
+            with _seeded_numpy(self._secret + number) if reseeds_numpy else contextlib.nullcontext():
+                arrays = self._create(number, {})
             return [arrays[index] for index in wanted]
 
         return [np.asarray(one) for one in _traced_or_eager(pick, lambda draw: jax.jit(draw)())] if wanted else []
@@ -65,6 +69,7 @@ class WorkloadFile:
         with _seeded(self._secret + number):
             drawn = self.module.create_inputs(**self._options)
         arguments = list(drawn) if isinstance(drawn, tuple | list) else [drawn]
+        arguments = [one.item() if isinstance(one, np.integer) else one for one in arguments]
         statics.update((index, value) for index, value in enumerate(arguments) if not hasattr(value, "shape"))
         if len(statics) == len(arguments) or not all(isinstance(x, int | float | str | None) for x in statics.values()):
             raise TypeError("create_inputs() must return a flat tuple of arrays and Python scalars")
@@ -90,6 +95,11 @@ def _seeded(secret: int) -> Iterator[None]:
     np.random.seed(secret)
     with mock.patch.multiple(jax.random, key=reseeded(jax.random.key), PRNGKey=reseeded(jax.random.PRNGKey)):
         yield
+
+
+def _seeded_numpy(secret: int) -> contextlib.AbstractContextManager[Any]:
+    generator, seed = np.random.default_rng(secret), np.random.seed
+    return mock.patch.multiple(np.random, default_rng=lambda *_, **__: generator, seed=lambda *_, **__: seed(secret))
 
 
 def variable_inputs(inputs: Sequence[np.ndarray]) -> list[int]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
 from maxagent.judge.arrays import read_arrays, write_arrays
@@ -109,11 +110,21 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
         traced = with_plain_loads(traced) if isinstance(platform.chip, TpuChip) else traced
         interpreted = rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode))
         function = slices.spread(interpreted, traced.in_avals, traced.out_avals, jax.devices())
-        for variant, arrays in inputs.items():
-            with contextlib.redirect_stdout(printed), jax_internals.callbacks_on_numpy():
-                write_arrays(Path(), variant, function(*arrays))
+        memory = jax_internals.TpuMemory()
+
+        def run(arrays: list[Any], garbage: int) -> list[np.ndarray]:
+            memory.garbage = garbage
+            with contextlib.redirect_stdout(printed), memory.interpreting():
+                outputs = list(map(np.asarray, function(*arrays)))
                 jax.effects_barrier()
             _refuse_hazards(printed.getvalue())
+            return outputs
+
+        for number, (variant, arrays) in enumerate(inputs.items()):
+            write_arrays(Path(), variant, outputs := run(arrays, number % 3))
+        # Integers have no second variant on which other garbage could show.
+        if all(one.dtype.kind in "biu" for one in arrays) and not all(map(_same_bytes, outputs, run(arrays, 1))):
+            raise Rejected("wrong", "its result depends on memory that was never written")
     except Rejected:
         raise
     except Exception as error:
@@ -125,6 +136,10 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
         # It compiled, so the shortcoming is the interpreter's.
         cause = RuntimeError(str(error).strip().splitlines()[-1]) if "calling callback" in str(error) else error
         raise rejection_for(cause, "interpretation", "unverified") from None
+
+
+def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.tobytes() == second.tobytes()
 
 
 def _refuse_hazards(printed: str) -> None:

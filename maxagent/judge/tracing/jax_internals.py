@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 from jax._src import callback, source_info_util, tree_util
 from jax._src.core import new_jaxpr_eqn
@@ -51,13 +53,51 @@ def gpu_interpreter(detect_races: bool) -> Any:
     return InterpretGPUParams(detect_races=detect_races)
 
 
-def callbacks_on_numpy() -> contextlib.AbstractContextManager[Any]:
-    """The TPU interpreter calls back for every load and store. Wrapping each index in a JAX array doubles its time."""
+class TpuMemory:
+    """What the TPU interpreter's unwritten memory holds. NaN alone would lose every comparison, and so go unseen.
 
-    def call(*operands: Any, callback: Any, **_: Any) -> Any:
-        return tree_util.tree_map(np.asarray, callback(*map(np.array, operands)))
+    `garbage` may change between runs of one compiled program: 0 is NaN, 1 is huge, and 2 is hugely negative. Integers
+    are huge, then the least there is, then zero.
+    """
 
-    return mock.patch.object(callback, "io_callback_impl", call)
+    garbage = 0
+
+    @contextlib.contextmanager
+    def interpreting(self) -> Iterator[None]:
+        from jax._src.pallas.mosaic.interpret import utils
+
+        def call(*operands: Any, callback: Any, **_: Any) -> Any:
+            # It calls back for every load and store. Wrapping each index in a JAX array would double its time.
+            arrays = list(map(np.array, operands))
+            if self.garbage and _is_allocation(callback):
+                arrays[-1] = self._refilled(arrays[-1])
+            return tree_util.tree_map(np.asarray, callback(*arrays))
+
+        def unwritten(dtype: Any, kind: str, usual: Any = utils.get_uninitialized_value) -> Any:
+            return _odd_integer(dtype) if kind == "nan" and np.dtype(dtype).kind in "iu" else usual(dtype, kind)
+
+        with (
+            mock.patch.object(callback, "io_callback_impl", call),
+            mock.patch.object(utils, "get_uninitialized_value", unwritten),
+        ):
+            yield
+
+    def _refilled(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind in "iu" and (array == _odd_integer(array.dtype)).all():
+            return np.full_like(array, np.iinfo(array.dtype).min if self.garbage == 1 else 0)
+        if jnp.issubdtype(array.dtype, jnp.floating) and np.isnan(array.flat[:1]).all() and np.isnan(array).all():
+            return np.full_like(array, float(jnp.finfo(array.dtype).max) * (1 if self.garbage == 1 else -1))
+        return array
+
+
+def _odd_integer(dtype: Any) -> int:
+    """Unlike the largest, it is no value that a kernel would fill an array with itself."""
+    return int(np.iinfo(dtype).max) - 12
+
+
+def _is_allocation(function: Any) -> bool:
+    inner = getattr(function, "callback_func", function)
+    return getattr(getattr(inner, "func", inner), "__name__", "") == "_allocate_buffer"
 
 
 def warm_up() -> None:

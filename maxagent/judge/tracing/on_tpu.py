@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from maxagent.judge.targets.base import Assessment
+from maxagent.judge.targets.base import BAD_TOPOLOGY, Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import tpu_schedule
 from maxagent.judge.timing.tpu_time import estimate_program
@@ -25,11 +25,18 @@ def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict
     assert isinstance(chip, TpuChip)
     jax.config.update("jax_traceback_in_locations_limit", 1)
     slices.simulate(chip.devices)
+    bounds = {"chips_per_host_bounds": (1, 1, 1)} if chip.devices == 1 else {}
+    try:
+        devices = topologies.get_topology_desc(chip.topology, "tpu", **bounds).devices[: chip.devices]
+    except (RuntimeError, ValueError) as error:
+        return {BAD_TOPOLOGY: str(error).splitlines()[0][:300]}
+    if len(devices) < chip.devices:
+        return {BAD_TOPOLOGY: f"it has {len(devices)} devices, and `devices` is {chip.devices}"}
     with jaxprs.as_chip(target):
         loaded = admission.load(program, known, known.full, target, known.known_inputs())
         limit = max((admission.vmem_limit(call.vmem_limit_bytes, chip) for call in loaded.kernels), default=None)
         with stage("compile", "invalid", admission.first_kernel_line(loaded)):
-            module, names = _compile(loaded, known, chip, limit)
+            module, names = _compile(loaded, known, devices, limit)
     estimate = estimate_program(loaded, names, module, chip, known)
     lines = (line for line in module.splitlines() if any(f"%{name}" in line.partition(" = ")[0] for name in names))
     sizes = re.findall(r'"used_scoped_memory_configs":\[\{"memory_space":"1"[^}]*"size":"(\d+)"', "\n".join(lines))
@@ -45,7 +52,7 @@ def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict
     ).model_dump(mode="json")
 
 
-def _compile(program: Program, task: Task, chip: TpuChip, limit: int | None) -> tuple[str, list[str]]:
+def _compile(program: Program, task: Task, devices: list[Any], limit: int | None) -> tuple[str, list[str]]:
     """The optimised HLO, and the name under which each kernel's schedule was dumped."""
     equations = [call.equation for call in program.kernels]
 
@@ -56,8 +63,6 @@ def _compile(program: Program, task: Task, chip: TpuChip, limit: int | None) -> 
         scope = kernel.source_info.replace(name_stack=kernel.source_info.name_stack.extend(name))
         return rewrites.with_params(placed.replace(source_info=scope), interpret=False, cost_estimate=None, name=name)
 
-    bounds = {"chips_per_host_bounds": (1, 1, 1)} if chip.devices == 1 else {}
-    devices = topologies.get_topology_desc(chip.topology, "tpu", **bounds).devices[: chip.devices]
     inputs, function = jaxprs.abstract(task.full.inputs), rewrites.with_kernels(program.traced, for_compiler)
     try:
         module = slices.spread(function, inputs, task.full.outputs, devices).lower(*inputs).compile().as_text()

@@ -1,5 +1,7 @@
 """The child that first looks at a workload. No candidate is ever imported here."""
 
+import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +38,12 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
     counts_itself = hasattr(file.module, "get_flops")
     least_bytes = sum(read) + sum(spec.nbytes for spec in full.outputs)
     if hasattr(file.module, "get_bytes") and not origin["workload"]["grad"]:
-        least_bytes = int(file.module.get_bytes(max(full.inputs, key=lambda spec: spec.nbytes).numpy_dtype.itemsize))
+        itemsize = max(full.inputs, key=lambda spec: spec.nbytes).numpy_dtype.itemsize
+        least_bytes = int(_amount("get_bytes", file.module.get_bytes(itemsize)))
     return Task(
         full=full,
         dials=DialFinder(file, full, traced, {index: drawn[index] for index in whole}).find() if reduces else {},
-        flops=float(file.module.get_flops()) if counts_itself else program.flops,
+        flops=_amount("get_flops", file.module.get_flops()) if counts_itself else program.flops,
         flops_source="get_flops" if counts_itself else "jaxpr",
         traced_flops=program.flops,
         cpu_seconds=program.cpu_seconds,
@@ -51,6 +54,13 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
         folder=Path.cwd(),
         drawn_inputs=wanted,
     ).model_dump(mode="json")
+
+
+def _amount(function: str, value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{function}() must return a number of zero or more, and returns {value!r:.40}")
 
 
 def _peak_dtype(program: Program, full: Signature) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.blocks import LEFT_IN_MEMORY
 from maxagent.judge.tracing.summary import KernelCall, Program
-from maxagent.judge.tracing.thresholds import sides_reached
+from maxagent.judge.tracing.thresholds import sides_reached, sides_reached_outside
 
 # Parameters that say what an operation does, and not how large it is.
 _MEANINGS = (
@@ -18,6 +19,7 @@ _MEANINGS = (
     *("reverse", "precision", "approx", "y", "input_output_aliases"),
 )
 _MOST_SIZES_IN_A_RATIO = 3
+_MOST_PEELED_TURNS = 2
 
 
 def has_enough_steps(full: Program, reduced: Program, least_steps: int) -> bool:
@@ -30,6 +32,8 @@ def is_same_kernel(full: Program, reduced: Program) -> bool:
     """The same operations on the same blocks, with every path that the full grid takes taken by the small one too."""
     if _outline(full.traced.jaxpr) != _outline(reduced.traced.jaxpr) or len(full.kernels) != len(reduced.kernels):
         return False
+    if not sides_reached_outside(full) <= sides_reached_outside(reduced) or not _counts_follow_sizes(full, reduced):
+        return False
     return all(
         [use.tiling for use in (*large.inputs, *large.outputs)]
         == [use.tiling for use in (*small.inputs, *small.outputs)]
@@ -37,6 +41,39 @@ def is_same_kernel(full: Program, reduced: Program) -> bool:
         and sides_reached(large) <= sides_reached(small)
         for large, small in zip(full.kernels, reduced.kernels, strict=True)
     )
+
+
+def _counts_follow_sizes(full: Program, reduced: Program) -> bool:
+    """Whether the turns of each loop are a length over a block's size. No block map shows a loop that stops early."""
+    counts = {pair for pair in zip(_counts(full), _counts(reduced), strict=False) if pair[0] != pair[1]}
+    if not counts:
+        return True
+    lengths = set(zip(_all_lengths(full), _all_lengths(reduced), strict=False))
+    numbers = (one for one in _constants(full) if one.dtype.kind in "iu" and one.size == 1)
+    sizes = {1, *(large for large, _ in lengths), *(int(one.item()) for one in numbers)}
+    divisors = np.array([size for size in sizes if size > 0])
+    changing = np.array([pair for pair in lengths if pair[0] != pair[1]], int).reshape(-1, 2)
+    products = (changing[:, None] * changing[None]).reshape(-1, 2)
+    totals = np.concatenate([changing, products])[:, None, :]
+    quotients = np.concatenate([totals // divisors[:, None], -(-totals // divisors[:, None])]).reshape(-1, 2)
+    offsets = (np.array(pair) - quotients for pair in counts)
+    return all(((offset[:, 0] == offset[:, 1]) & (abs(offset[:, 0]) <= _MOST_PEELED_TURNS)).any() for offset in offsets)
+
+
+def _counts(program: Program) -> list[int]:
+    scans = (one.params["length"] for one in _equations(program.traced.jaxpr) if one.primitive.name == "scan")
+    by_hand = (call for call in program.kernels if any(use.tiling == LEFT_IN_MEMORY for use in call.outputs))
+    grids = (call.equation.params["grid_mapping"].grid for call in by_hand)
+    return [*scans, *(size for grid in grids for size in grid if isinstance(size, int))]
+
+
+def _all_lengths(program: Program) -> list[int]:
+    """Of the arrays that go in and out, and of what is made of them. Those in a loop's results are its own count."""
+    equations = (one for one in _equations(program.traced.jaxpr) if one.primitive.name != "scan")
+    variables = (*program.traced.jaxpr.invars, *(one for equation in equations for one in equation.outvars))
+    blocks = [one for call in program.kernels for one in jaxprs.inner_jaxprs(call.equation)[0].invars]
+    shapes = (getattr(one.aval, "shape", ()) for one in (*variables, *blocks))
+    return [length if isinstance(length, int) else 1 for shape in shapes for length in shape]
 
 
 def _paths(call: KernelCall) -> set[tuple[str, str]]:

@@ -52,6 +52,7 @@ class Memory:
     values: np.ndarray | None
     is_volatile: bool  # The kernel writes to it, so reads must be made in their turn.
     was_read: bool = False
+    is_set: np.ndarray | None = None  # Which of the values are known, if only some are.
 
 
 def is_whole_scalar(variable: Any) -> bool:
@@ -115,7 +116,7 @@ class Frame:
         memory.was_read = True
         if memory.values is None or (index := self.index(equation, memory.values.shape)) is None:
             return None
-        return np.array(memory.values[index])
+        return np.array(memory.values[index]) if memory.is_set is None or memory.is_set[index].all() else None
 
     def index(self, equation: JaxprEqn, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
         """The one element that a `get`, `swap` or `addupdate` names, if it names one."""

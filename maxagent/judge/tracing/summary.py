@@ -138,7 +138,8 @@ def _visit_slice(
 
 
 def _operand_bytes(equation: JaxprEqn) -> int:
-    return sum(map(jaxprs.byte_count, (*equation.invars, *equation.outvars)))
+    read = equation.outvars if equation.primitive.name in work.SELECTIONS else equation.invars
+    return sum(map(jaxprs.byte_count, (*read, *equation.outvars)))
 
 
 def _kernel_call(equation: JaxprEqn, operands: list[Known], repeats: int, is_returned: list[bool]) -> KernelCall:

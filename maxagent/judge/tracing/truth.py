@@ -52,7 +52,10 @@ def expect(
                 flaws[variant] = str(flaw)
         if not variants:  # A kernel can still be timed on them.
             write_arrays(Path("given"), "drawn", oracle.inputs("drawn", []))
-    return Expectation(variants=variants, flaw=flaws.get("drawn"), traced_flops=oracle.flops).model_dump(mode="json")
+    drawn = oracle.inputs("drawn", [])
+    constant = [index for index in oracle.variable if drawn[index].size > 1 and (drawn[index] == 1).all()]
+    facts: dict[str, Any] = {"flaw": flaws.get("drawn"), "traced_flops": oracle.flops, "inputs_of_ones": constant}
+    return Expectation(variants=variants, **facts).model_dump(mode="json")
 
 
 class _Flaw(Exception):

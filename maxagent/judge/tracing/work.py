@@ -9,8 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from maxagent.judge.tracing.jaxprs import CALLS, byte_count, element_count, inner_jaxprs, is_kernel, live_equations
 
 VIEWS = frozenset({"reshape", "squeeze", "expand_dims", "broadcast_in_dim", "stop_gradient", "copy"})
-_SELECTIONS = frozenset({"gather", "dynamic_slice", "slice"})
-_DATA_MOVEMENT = (VIEWS | _SELECTIONS) | {
+SELECTIONS = frozenset({"gather", "dynamic_slice", "slice"})
+_DATA_MOVEMENT = (VIEWS | SELECTIONS) | {
     *("concatenate", "convert_element_type", "dynamic_update_slice", "iota", "pad", "rev", "split", "transpose"),
     *("get", "swap", "masked_load", "masked_swap", "dma_start", "dma_wait", "copy_gmem_to_smem", "copy_smem_to_gmem"),
 }
@@ -92,7 +92,7 @@ def bytes_read(jaxpr: Jaxpr, variable: Any) -> int:
             if name in CALLS:
                 inner = inner_jaxprs(equation)[0]
                 total += bytes_read(inner, inner.invars[position])
-            elif name in _SELECTIONS and position == 0:
+            elif name in SELECTIONS and position == 0:
                 total += byte_count(equation.outvars[0])
             elif not (is_kernel(equation) and _is_ignored(equation, position)):
                 return byte_count(variable)
