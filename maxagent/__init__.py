@@ -11,19 +11,27 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from maxagent.agents.explanation import Explanation, explain_kernel
+    from maxagent.agents.llm import Llm, calls
     from maxagent.agents.max_code import migrate, verify
+    from maxagent.agents.max_kernel import KernelResult, port_kernel, resume_kernel, write_kernel
     from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
     from maxagent.evolve import EvolveResult, JobResult, Mutation, Operator, evolve, evolve_all, resume, resume_all
     from maxagent.judge import CheckResult, check
     from maxagent.judge.catalogue import targets, workloads
     from maxagent.leaderboard import Diff, Leaderboard, diff, leaderboard
+    from maxagent.mcp_server import serve_mcp
     from maxagent.migration.report import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
     from maxagent.progress import Update
-    from maxagent.runs import Candidate
+    from maxagent.runs import Call, Candidate, Usage
 
 _HOMES = {
+    "agents.explanation": ("Explanation", "explain_kernel"),
+    "agents.llm": ("Llm", "calls"),
+    "agents.max_kernel": ("KernelResult", "port_kernel", "resume_kernel", "write_kernel"),
+    "mcp_server": ("serve_mcp",),
     "agents.max_code": ("migrate", "verify"),
     "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
@@ -34,37 +42,48 @@ _HOMES = {
     "migration.report": ("MigrationResult", "ModuleStatus"),
     "migration.weights": ("WeightsResult", "weights"),
     "progress": ("Update",),
-    "runs": ("Candidate",),
+    "runs": ("Call", "Candidate", "Usage"),
 }
 
 __all__ = [
+    "Call",
     "Candidate",
     "CheckResult",
     "Diagnosis",
     "Diff",
     "EvolveResult",
+    "Explanation",
     "InputError",
     "JobResult",
+    "KernelResult",
     "Leaderboard",
+    "Llm",
     "MigrationResult",
     "ModuleStatus",
     "Mutation",
     "Operator",
     "Update",
+    "Usage",
     "WeightsResult",
+    "calls",
     "check",
     "diff",
     "doctor",
     "evolve",
     "evolve_all",
+    "explain_kernel",
     "leaderboard",
     "migrate",
+    "port_kernel",
     "resume",
     "resume_all",
+    "resume_kernel",
+    "serve_mcp",
     "targets",
     "verify",
     "weights",
     "workloads",
+    "write_kernel",
 ]
 
 

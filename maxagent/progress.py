@@ -16,7 +16,7 @@ class Update:
     completed: int | None = None
     total: int | None = None
     notable: bool = False
-    candidate: "Candidate | None" = None  # One that a search has just committed.
+    candidate: "Candidate | None" = None  # One that has just been stored.
 
 
 Listener = Callable[[Update], None]

@@ -1,6 +1,7 @@
 """Reading Python files as people save them."""
 
 import ast
+import codecs
 import importlib.util
 import os
 import warnings
@@ -11,19 +12,36 @@ from maxagent.errors import InputError
 MAX_SOURCE_BYTES = 2 * 2**20
 
 
-def read_source(path: Path, role: str = "file") -> str:
-    """The text of a Python file, with its declared encoding honoured and newlines made `\\n`."""
+def _read_bytes(path: Path, role: str) -> bytes:
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         problem = "is not a file" if os.path.lexists(path) else "does not exist"
         raise InputError(f"The {role} {path} {problem}. Check the path.")
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise InputError(f"The {role} {path} is over the limit of {MAX_SOURCE_BYTES >> 20} MiB. Split it up.")
     try:
-        return importlib.util.decode_source(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"The {role} {path} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def read_source(path: Path, role: str = "file") -> str:
+    """The text of a Python file, with its declared encoding honoured and newlines made `\\n`."""
+    try:
+        return importlib.util.decode_source(_read_bytes(path, role))
     except (SyntaxError, UnicodeDecodeError, LookupError):
         raise InputError(f"The {role} {path} is not in an encoding that Python reads. Save it as UTF-8.") from None
+
+
+def read_text(path: Path, role: str, most_characters: int) -> str:
+    """Of a file that only a model will read, so a stray byte in a comment does no harm."""
+    content = _read_bytes(path, role)
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = content.decode(encoding, errors="replace").replace("\r\n", "\n")
+    if not text.strip() or "\0" in text:
+        raise InputError(f"The {role} {path} is empty, or is not text. Check the path.")
+    if len(text) > most_characters:
+        raise InputError(f"The {role} {path} is over the limit of {most_characters:,} characters. Cut it down.")
+    return text
 
 
 def parse_source(source: str) -> ast.Module:

@@ -4,6 +4,9 @@ from hypothesis import HealthCheck, settings
 
 # Before JAX loads: with libtpu installed, it would otherwise ask the cloud's metadata server for a TPU.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", XLA_FLAGS="--xla_backend_optimization_level=0")
+# A developer's own key must not make the tests call a real model.
+for name in [name for name in os.environ if name.startswith(("GEMINI_", "GOOGLE_", "OPENAI_"))]:
+    del os.environ[name]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -7,7 +7,7 @@ import pytest
 from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as package
-from maxagent.cli import app
+from maxagent.cli import app, kernel
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,15 @@ def test_subpackages_do_not_hide_the_functions_that_share_their_names():
 
 def test_doctor_and_the_lists(tmp_path):
     assert maxagent_json("doctor", cwd=tmp_path)["healthy"]
-    assert [one["name"] for one in maxagent_json("workloads", cwd=tmp_path)["workloads"]] == ["attention", "matmul"]
+    assert {one["name"] for one in maxagent_json("workloads", cwd=tmp_path)["workloads"]} > {"attention", "fused-moe"}
     assert re.search(r"tpu-7x +estimated", maxagent("targets", cwd=tmp_path).stdout)
 
 
 def test_the_docs_name_every_command_and_option(tmp_path):
     manual = (ROOT / "docs/commands.md").read_text()
-    for command in app.registered_commands:
-        name = command.callback.__name__
-        options = set(re.findall(r"--[a-z-]+", maxagent(name, "--help", cwd=tmp_path).stdout)) - {"--help"}
+    names = [command.callback.__name__ for command in app.registered_commands]
+    for name in [*names, *(f"kernel {command.callback.__name__}" for command in kernel.app.registered_commands)]:
+        options = set(re.findall(r"--[a-z-]+", maxagent(*name.split(), "--help", cwd=tmp_path).stdout)) - {"--help"}
         assert [word for word in (f"maxagent {name}", *options) if word not in manual] == []
 
 

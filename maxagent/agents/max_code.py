@@ -1,4 +1,4 @@
-"""Max Code: scan, find examples, observe, rewrite, verify, report."""
+"""Max Code: scan, find examples, observe, rewrite, propose examples, verify, repair, report."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,9 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import Runtime
 
 from maxagent import sandbox
+from maxagent.agents import example_proposals, repair
+from maxagent.agents.llm import Llm
+from maxagent.agents.migration_ledger import Ledger
 from maxagent.errors import InputError
 from maxagent.migration import job, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
@@ -18,7 +21,8 @@ from maxagent.migration.destination import STATE_FOLDER, Destination, default_ou
 from maxagent.migration.discovery.finder import infer_examples, observe_command
 from maxagent.migration.parity_export import parity_files
 from maxagent.migration.recording import Examples, Recording, record
-from maxagent.migration.report import MigrationResult
+from maxagent.migration.report import MigrationResult, Repair, with_repairs
+from maxagent.migration.revision import Revision
 from maxagent.migration.tree import SourceTree, scan
 from maxagent.migration.verification import Judged, Verifier
 from maxagent.progress import Listener, Update, ignore
@@ -39,6 +43,7 @@ class Request:
     verify: bool = True
     writes: bool = True
     force: bool = False
+    ledger: Ledger | None = None  # Without one, no model is asked.
 
 
 class State(TypedDict, total=False):
@@ -48,6 +53,8 @@ class State(TypedDict, total=False):
     recording: Recording
     draft: job.Draft
     judged: list[Judged]
+    has_proposed: bool
+    repairs: list[Repair]
     result: MigrationResult
 
 
@@ -75,7 +82,8 @@ def _find_examples(state: State, runtime: Runtime[Request]) -> State:
 def _observe(state: State, runtime: Runtime[Request]) -> State:
     runtime.context.on_progress(Update("Running the examples under PyTorch"))
     assert state["examples"] is not None
-    return {"recording": record(state["tree"], state["examples"], runtime.context.scratch / "recording")}
+    folder = runtime.context.scratch / ("with_proposals" if state.get("has_proposed") else "recording")
+    return {"recording": record(state["tree"], state["examples"], folder)}
 
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
@@ -91,11 +99,39 @@ def _origin(state: State, request: Request) -> dict[str, Any]:
     return {"source": str(request.source.resolve()), "examples": state["examples"] and vars(state["examples"])}
 
 
-def _verify(state: State, runtime: Runtime[Request]) -> State:
-    request, examples, jax_examples = runtime.context, state["examples"], state["draft"].jax_examples
+def _lacking_examples(state: State) -> dict[str, list[str]]:
+    return example_proposals.without_examples(state["draft"].rewritten.classes, state["tree"], state["recording"])
+
+
+def _propose(state: State, runtime: Runtime[Request]) -> State:
+    request, missing = runtime.context, _lacking_examples(state)
+    assert request.ledger is not None
+    examples = example_proposals.proposed(
+        state["examples"], missing, state["tree"], request.ledger.consultant(), request.scratch, request.on_progress
+    )
+    return {"examples": examples, "has_proposed": True}
+
+
+def _verifier(state: State, request: Request) -> Verifier:
+    examples, jax_examples = state["examples"], state["draft"].jax_examples
     assert examples is not None and jax_examples is not None
-    verifier = Verifier(state["tree"], request.out, examples, jax_examples, request.scratch, request.on_progress)
-    return {"judged": verifier.verify(state["recording"])}
+    return Verifier(state["tree"], request.out, examples, jax_examples, request.scratch, request.on_progress)
+
+
+def _verify(state: State, runtime: Runtime[Request]) -> State:
+    return {"judged": _verifier(state, runtime.context).verify(state["recording"])}
+
+
+def _revision(state: State, request: Request) -> Revision:
+    return Revision(_verifier(state, request), state["recording"], state["draft"], state["judged"])
+
+
+def _repair(state: State, runtime: Runtime[Request]) -> State:
+    request = runtime.context
+    assert request.ledger is not None and state["destination"] is not None
+    revision, repairs = repair.repaired(_revision(state, request), request.ledger.consultant(), request.on_progress)
+    state["destination"].write(revision.draft.files, **_origin(state, request))
+    return {"draft": job.without_gaps_in(revision.draft, repairs), "judged": revision.judged, "repairs": repairs}
 
 
 def _report(state: State, runtime: Runtime[Request]) -> State:
@@ -104,6 +140,8 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
         "no example runs it; add one with --examples" if request.verify else "verification was switched off"
     )
     result = job.conclude(tree, request.out, draft, recording, state["judged"], why_unverified)
+    if request.ledger:
+        result = request.ledger.added_to(with_repairs(result, state.get("repairs", [])))
     if state["destination"]:
         tests = parity_files(state["judged"], recording.folder, draft.jax_examples or "", tree.package)
         place = f"{STATE_FOLDER}/" * (report_text.REPORT_FILE in draft.files) + report_text.REPORT_FILE
@@ -117,19 +155,29 @@ def _after_finding(state: State) -> str:
 
 
 def _after_rewriting(state: State, runtime: Runtime[Request]) -> str:
-    return "verify" if runtime.context.verify and state["draft"].jax_examples else "report"
+    request = runtime.context
+    may_propose = request.ledger and request.verify and not request.examples and not state.get("has_proposed")
+    if may_propose and _lacking_examples(state):
+        return "propose"
+    return "verify" if request.verify and state["draft"].jax_examples else "report"
+
+
+def _after_verifying(state: State, runtime: Runtime[Request]) -> str:
+    return "repair" if runtime.context.ledger and _revision(state, runtime.context).next_failure(()) else "report"
 
 
 def build_graph() -> Any:
     graph = StateGraph(State, context_schema=Request)
-    for step in (_scan, _find_examples, _observe, _rewrite, _verify, _report):
+    for step in (_scan, _find_examples, _observe, _rewrite, _propose, _verify, _repair, _report):
         graph.add_node(step.__name__.lstrip("_"), step)
     graph.add_edge(START, "scan")
     graph.add_edge("scan", "find_examples")
     graph.add_conditional_edges("find_examples", _after_finding, ["observe", "rewrite"])
     graph.add_edge("observe", "rewrite")
-    graph.add_conditional_edges("rewrite", _after_rewriting, ["verify", "report"])
-    graph.add_edge("verify", "report")
+    graph.add_conditional_edges("rewrite", _after_rewriting, ["propose", "verify", "report"])
+    graph.add_conditional_edges("propose", _after_finding, ["observe", "rewrite"])
+    graph.add_conditional_edges("verify", _after_verifying, ["repair", "report"])
+    graph.add_edge("repair", "report")
     graph.add_edge("report", END)
     return graph.compile()
 
@@ -142,21 +190,25 @@ def migrate(
     observe: str | None = None,
     verify: bool = True,
     force: bool = False,
+    llm: Llm | None = None,
+    allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
     on_progress: Listener = ignore,
 ) -> MigrationResult:
     """Rewrite the folder or file `source` as Flax NNX in `out`, and verify each module against PyTorch.
 
     `examples` is a file whose `examples()` yields `(module, args, kwargs)`. Without one they are recorded from the
-    command `observe`, or else inferred. Bad input raises `InputError`.
+    command `observe`, or else inferred. An `llm` proposes missing examples and repairs what fails.
+    Bad input raises `InputError`.
     """
     source = Path(source)
     out = Path(out).resolve() if out else default_out(source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
-        return _run(
-            Request(source, out, scratch, on_progress, given, observe=observe, verify=verify, force=force), runs
-        )
+        folder = Path(runs) if _may_record(source, runs) else out / STATE_FOLDER
+        ledger = Ledger(llm, folder, source, allow_unconfined, on_progress) if llm else None
+        request = Request(source, out, scratch, on_progress, given, observe=observe, verify=verify, force=force)
+        return _run(dataclasses.replace(request, ledger=ledger), runs)
 
 
 def verify(
@@ -181,16 +233,25 @@ def verify(
         return _run(Request(source, out, scratch, on_progress, given, known, writes=False), runs)
 
 
-def _run(request: Request, runs: str | Path) -> MigrationResult:
-    # A store inside the source would change it.
-    is_recorded = request.source.exists() and not Path(runs).resolve().is_relative_to(request.source.resolve())
-    with contextlib.ExitStack() as stack:
-        store = stack.enter_context(Store(runs)) if is_recorded else None
-        # With tracing variables set for some other project, LangGraph would upload the user's source.
-        stack.enter_context(langsmith.tracing_context(enabled=False))
+def run_graph(request: Request) -> State:
+    # With tracing variables set for some other project, LangGraph would upload the user's source.
+    with langsmith.tracing_context(enabled=False):
         state: State = build_graph().invoke({}, context=request)
+    return state
+
+
+def _may_record(source: Path, runs: str | Path) -> bool:
+    """A store inside the source would change it."""
+    return source.exists() and not Path(runs).resolve().is_relative_to(source.resolve())
+
+
+def _run(request: Request, runs: str | Path) -> MigrationResult:
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(Store(runs)) if _may_record(request.source, runs) else None
+        state = run_graph(request)
+        begun = request.ledger and request.ledger.close(state["result"])
         if store:
-            run = store.add_run("migrate", str(request.source.resolve()), None, {}, state["result"].to_json())
+            run = begun or store.add_run("migrate", str(request.source.resolve()), None, {}, state["result"].to_json())
             old, new = state["tree"].sources, state["draft"].rewritten.sources
             changed = {path: (old[path], new[path]) for path in old if new.get(path, old[path]) != old[path]}
             store.add_migrated_files(run, changed if request.writes else {})

@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 import maxagent
-from maxagent.cli import catalogue, check, diff, doctor, evolve, leaderboard, migrate, verify, weights
+from maxagent.cli import (
+    calls,
+    catalogue,
+    check,
+    diff,
+    doctor,
+    evolve,
+    kernel,
+    leaderboard,
+    mcp,
+    migrate,
+    verify,
+    weights,
+)
 from maxagent.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -19,11 +32,14 @@ for command in (
     evolve.evolve,
     leaderboard.leaderboard,
     diff.diff,
+    calls.calls,
+    mcp.mcp,
     catalogue.workloads,
     catalogue.targets,
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(kernel.app, name="kernel")
 
 
 def _print_version(asked: bool) -> None:

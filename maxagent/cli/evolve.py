@@ -6,10 +6,13 @@ import typer
 
 import maxagent
 from maxagent.cli import options
+from maxagent.cli.llm_options import LlmOptions, chosen_llm, resumed_llm, with_llm_options
 from maxagent.errors import InputError
 
 
+@with_llm_options
 def evolve(
+    llm_options: LlmOptions,
     names: Annotated[
         list[str] | None,
         typer.Argument(
@@ -63,9 +66,11 @@ def evolve(
     with output.progress() as listener:
         place = _given(ray_address=ray_address, allow_unconfined=allow_unconfined, runs=runs, on_progress=listener)
         if resume:
-            job = maxagent.resume_all(names[0] if names else None, **limits, **place)
+            run = names[0] if names else None
+            llm = resumed_llm(maxagent.Llm.of_run(run, runs=runs), llm_options, no_llm)
+            job = maxagent.resume_all(run, llm=llm, **limits, **place)
         else:
-            job = maxagent.evolve_all(names, **settings, **limits, **place)
+            job = maxagent.evolve_all(names, llm=chosen_llm(llm_options, no_llm), **settings, **limits, **place)
     is_single = len(job.runs) == 1 and not job.failures
     if as_json:
         output.print_json(job.runs[0].to_json() if is_single else job.to_json())
@@ -90,6 +95,7 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         plain(f"Stopped after {result.evaluations} evaluations: {result.stopped_because}."),
         plain(f"Seed: {figures(result.seed.result)}"),
     )
+    output.show(*[plain(result.usage)] * bool(result.usage.calls))
     if result.best is None:
         output.show(plain("No candidate was correct. `maxagent leaderboard` gives each one's reason.", "red"))
         return

@@ -5,9 +5,12 @@ import typer
 
 import maxagent
 from maxagent.cli import options
+from maxagent.cli.llm_options import LlmOptions, chosen_llm, with_llm_options
 
 
+@with_llm_options
 def migrate(
+    llm_options: LlmOptions,
     source: Annotated[Path, typer.Argument(metavar="SRC", help="A folder or one Python file. It is never changed.")],
     out: Annotated[Path | None, typer.Option("-o", "--out", metavar="OUT", help="SRC_jax by default.")] = None,
     examples: options.Examples = None,
@@ -17,6 +20,7 @@ def migrate(
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Rewrite, but do not compare with PyTorch.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files in OUT that you wrote or edited.")] = False,
     no_llm: options.NoLlm = False,
+    allow_unconfined: options.AllowUnconfined = False,
     runs: options.Runs = options.DEFAULT_RUNS,
     as_json: options.Json = False,
 ) -> None:
@@ -32,6 +36,8 @@ def migrate(
             observe=observe,
             verify=not no_verify,
             force=force,
+            llm=chosen_llm(llm_options, no_llm),
+            allow_unconfined=allow_unconfined,
             runs=runs,
             on_progress=listener,
         )

@@ -31,5 +31,7 @@ def _render(result: MigrationResult) -> list[RenderableType]:
     lines += [plain(note, "yellow") for note in result.notes]
     if result.untranslated:
         lines.append(plain(f"Untranslated places, each marked TODO(migration): {len(result.untranslated)}."))
+    lines += [plain(f"{one.model} wrote {one.function} in {one.file}.") for one in result.repairs]
+    lines += [plain(result.usage)] * bool(result.usage.calls)
     lines += [plain(tally(result), "bold")]
     return [table, *lines] if result.modules else list(lines)

@@ -30,9 +30,10 @@ Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="SECONDS", help="The limit for one kernel; 120 by default.")
 ]
 AllowUnconfined = Annotated[
-    bool, typer.Option("--allow-unconfined", help="Run a kernel file even if this system cannot confine it.")
+    bool,
+    typer.Option("--allow-unconfined", help="Run a kernel, or a model's code, even if this system cannot confine it."),
 ]
 Examples = Annotated[
     Path | None, typer.Option("--examples", metavar="FILE.py", help="Its examples() yields (module, args, kwargs).")
 ]
-NoLlm = Annotated[bool, typer.Option("--no-llm", help="Never call a language model. This release calls none anyway.")]
+NoLlm = Annotated[bool, typer.Option("--no-llm", help="Send nothing to a language model, even with a key.")]

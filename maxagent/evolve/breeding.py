@@ -59,6 +59,12 @@ class Breeder:
     def is_new(self, source: str) -> bool:
         return fingerprint(source) not in self._seen
 
+    def claim(self, source: str) -> bool:
+        """Whether it was new. From now on it is not."""
+        is_new = self.is_new(source)
+        self._seen.add(fingerprint(source))
+        return is_new
+
     def add(self, candidate: Candidate) -> None:
         if self._kept is not None:
             self._kept[candidate.id] = candidate
@@ -74,10 +80,27 @@ class Breeder:
         for number in range(self.population.size + pending, self.population.size + pending + count):
             rng = random.Random(f"{self._seed}:{number}")
             options = itertools.chain(self._mutants(number, rng), self._last_resorts(rng))
-            if child := next((one for one in options if self.is_new(one.mutation.source)), None):
-                self._seen.add(fingerprint(child.mutation.source))
+            if child := next((one for one in options if self.claim(one.mutation.source)), None):
                 children.append(child)
         return children
+
+    def parent_and_rivals(self, number: int, rng: random.Random) -> tuple[Candidate, list[Candidate]]:
+        """For a change of structure. The rivals are the best sound members of the other structures."""
+        leaders = sorted(map(best_of, self.population.families.values()), key=lambda one: one.rank_key)
+        parent = self._parent(self.population.elites(number), rng) if self.population.best else leaders[-1]
+        rivals = [one for one in leaders if one.cost and one.family != parent.family][:_RELATIVES]
+        return self._load(parent.id), [self._load(one.id) for one in rivals]
+
+    def ranked_among_rules(self, others: Sequence[Operator], rng: random.Random) -> list[Operator]:
+        return self._bandit.ranked([*self._operators, *others], rng)
+
+    def record_nothing_from(self, operator: str) -> None:
+        self._bandit.record(operator, 0)
+
+    def _parent(self, elites: list[Member], rng: random.Random) -> Member:
+        if self.population.best and (not elites or rng.random() < _SHARE_OF_THE_BEST):
+            return self.population.best
+        return rng.choices(elites, [_RANK_DECAY**rank for rank in range(len(elites))])[0]
 
     def _mutants(self, number: int, rng: random.Random) -> Iterator[Offspring]:
         population, elites = self.population, self.population.elites(number)
@@ -87,10 +110,8 @@ class Breeder:
             operators = self._bandit.ranked(self._operators, rng)
             if young and rng.random() < _SHARE_OF_THE_YOUNG:
                 member, operators = best_of(rng.choice(young)), [self._tune]
-            elif population.best and (not elites or rng.random() < _SHARE_OF_THE_BEST):
-                member = population.best
             else:
-                (member,) = rng.choices(elites, [_RANK_DECAY**rank for rank in range(len(elites))])
+                member = self._parent(elites, rng)
             yield from self._children(self._load(member.id), operators, relatives, rng)
 
     def _last_resorts(self, rng: random.Random) -> Iterator[Offspring]:

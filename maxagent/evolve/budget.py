@@ -33,11 +33,14 @@ class Budget:
         self.seconds, self.stagnation = seconds, stagnation
         self._start = time.monotonic()
 
+    def is_out_of_time(self) -> bool:
+        return self.seconds is not None and time.monotonic() - self._start >= self.seconds
+
     def spent(self, started: int, since_improvement: int) -> str | None:
         """Why no other evaluation may start, if that is so. The first always may."""
         if self.evaluations is not None and started >= self.evaluations:
             return "the evaluations were used up"
-        if started and self.seconds is not None and time.monotonic() - self._start >= self.seconds:
+        if started and self.is_out_of_time():
             return "the time was used up"
         if self.stagnation is not None and since_improvement >= self.stagnation:
             return f"the last {self.stagnation} evaluations gained less than 1%"

@@ -9,6 +9,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.plan import Plan, plans_for
@@ -18,7 +19,7 @@ from maxagent.judge.judge import require_timeout
 from maxagent.judge.lint import lint
 from maxagent.judge.result import Rejected
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS
-from maxagent.kernels.workload import load_workload
+from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Run, Store
 from maxagent.source_files import read_source
@@ -50,6 +51,7 @@ def evolve(
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     operators: Sequence[Operator] = (),
+    llm: Assistant | None = None,
     ray_address: str | None = None,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
@@ -58,14 +60,14 @@ def evolve(
     """Search for a faster kernel, starting from the file `start_from`, a built-in's seed, or a draft.
 
     `timeout` limits each candidate, and `confirm_seconds` the winner's check at the full shape. With no other limit, it
-    makes 40 evaluations. `operators` are used beside the built-in ones.
+    makes 40 evaluations. `operators` are used beside the built-in ones. No model is called without an `llm`.
     """
     given = locals()
     plan = Plan(**{name: given[name] for name in Plan.model_fields})
     with stopping_at_a_full_disk(), Store(runs) as store:
-        added = _add_runs(store, [plan], ray_address, allow_unconfined)
+        added = add_runs(store, [plan], ray_address, allow_unconfined, llm)
         return _work_through(
-            added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress
+            added, Runner(store, ray_address, allow_unconfined, on_progress, operators, llm), on_progress
         ).runs[0]
 
 
@@ -73,6 +75,7 @@ def evolve_all(
     workloads: Sequence[str | Path],
     *,
     operators: Sequence[Operator] = (),
+    llm: Assistant | None = None,
     ray_address: str | None = None,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
@@ -85,8 +88,10 @@ def evolve_all(
     """
     plans = [plan for name in workloads for plan in plans_for(name, **options)]
     with stopping_at_a_full_disk(), Store(runs) as store:
-        added = _add_runs(store, plans, ray_address, allow_unconfined)
-        return _work_through(added, Runner(store, ray_address, allow_unconfined, on_progress, operators), on_progress)
+        added = add_runs(store, plans, ray_address, allow_unconfined, llm)
+        return _work_through(
+            added, Runner(store, ray_address, allow_unconfined, on_progress, operators, llm), on_progress
+        )
 
 
 def resume(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER, **options: Any) -> EvolveResult:
@@ -103,6 +108,7 @@ def resume_all(
     seconds: float | None = None,
     stagnation: int | None = None,
     operators: Sequence[Operator] = (),
+    llm: Assistant | None = None,
     ray_address: str | None = None,
     allow_unconfined: bool = False,
     runs: str | Path = DEFAULT_FOLDER,
@@ -118,31 +124,42 @@ def resume_all(
             chosen = [store.reopen(one, one.settings | limits) for one in chosen]
         elif len(chosen) == 1:
             chosen = [store.reopen(found, found.settings)]
-        if any(one.settings["seed_source"] != one.settings["workload"]["seed_source"] for one in chosen):
+        if llm:
+            chosen = [store.update_settings(one, one.settings | {"llm": llm.to_json()}) for one in chosen]
+        if any(map(_holds_foreign_code, chosen)):
             sandbox.require_confinement(allow_unconfined)
         address = ray_address or found.settings.get("ray_address")
-        return _work_through(chosen, Runner(store, address, allow_unconfined, on_progress, operators), on_progress)
+        return _work_through(chosen, Runner(store, address, allow_unconfined, on_progress, operators, llm), on_progress)
 
 
-def _add_runs(store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool) -> list[Run]:
+def _holds_foreign_code(run: Run) -> bool:
+    return bool(run.settings.get("llm") or run.settings["seed_source"] != run.settings["workload"]["seed_source"])
+
+
+def add_runs(
+    store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool, llm: Assistant | None
+) -> list[Run]:
     """All are checked first, so that a typing mistake in the last one does not surface hours from now."""
     job, checked = secrets.token_hex(4), []
     for plan in plans:
-        budget, target = Budget(plan.evaluations, plan.seconds, plan.stagnation), timed_target(plan.target, ray_address)
-        require_timeout(plan.timeout)
+        target = timed_target(plan.target, ray_address)
         workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
-        settings = {
-            **plan.model_dump(include={"seed", "timeout", "seconds", "stagnation", "confirm_seconds"}),
-            "workload": dataclasses.asdict(workload),
-            "seed_source": _given_seed(Path(plan.start_from), allow_unconfined)
-            if plan.start_from
-            else workload.seed_source,
-            "evaluations": budget.evaluations,
-            "job": job,
-            "ray_address": ray_address,
-        }
+        settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}
+        if plan.start_from:
+            settings["seed_source"] = _given_seed(Path(plan.start_from), allow_unconfined)
         checked.append((workload.name, target.name, settings))
     return [store.add_run("evolve", *one) for one in checked]
+
+
+def settings_of(plan: Plan, workload: Workload, llm: Assistant | None) -> dict[str, Any]:
+    require_timeout(plan.timeout)
+    return {
+        **plan.model_dump(include={"seed", "timeout", "seconds", "stagnation", "confirm_seconds"}),
+        "workload": dataclasses.asdict(workload),
+        "seed_source": workload.seed_source,
+        "evaluations": Budget(plan.evaluations, plan.seconds, plan.stagnation).evaluations,
+        "llm": llm and llm.to_json(),
+    }
 
 
 def _given_seed(path: Path, allow_unconfined: bool) -> str:

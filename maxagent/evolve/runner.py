@@ -4,13 +4,14 @@ import contextlib
 import errno
 import sqlite3
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import ClusterEvaluator, Commission, Evaluator, LocalEvaluator
 from maxagent.evolve.operators import Operator
@@ -20,7 +21,7 @@ from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, Run, Store
+from maxagent.runs import Candidate, Run, Store, Usage
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What libtpu takes to compile a large kernel.
 _DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU"}
@@ -36,6 +37,7 @@ class EvolveResult:
     best: Candidate | None
     stopped_because: str
     workload: str = ""
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def beats_baseline(self) -> bool | None:
@@ -45,7 +47,7 @@ class EvolveResult:
 
     def to_json(self) -> dict[str, Any]:
         candidates = {"seed": self.seed.to_json(), "best": self.best and self.best.to_json()}
-        return {**vars(self), **candidates, "beats_baseline": self.beats_baseline}
+        return {**vars(self), **candidates, "beats_baseline": self.beats_baseline, "usage": vars(self.usage)}
 
 
 def timed_target(name: str | None, ray_address: str | None) -> Target:
@@ -65,12 +67,13 @@ class Runner:
         allow_unconfined: bool,
         on_progress: Listener,
         operators: Sequence[Operator],
+        assistant: Assistant | None = None,
     ) -> None:
         self._store, self._address, self._allow_unconfined = store, ray_address, allow_unconfined
-        self._on_progress, self._operators = on_progress, operators
+        self._on_progress, self._operators, self._assistant = on_progress, operators, assistant
         self._cleanup = contextlib.ExitStack()
         self._pool: sandbox.Pool | None = None
-        if operators:  # A model may be behind them.
+        if operators or assistant:  # A model may be behind them.
             sandbox.require_confinement(allow_unconfined)
         sandbox.remove_abandoned_scratch()
 
@@ -83,22 +86,26 @@ class Runner:
             self._store.set_result(run, outcome)
             best = self._store.candidate(outcome["best"]) if outcome["best"] else None
             seed = next(self._store.each_candidate(run))
-            return EvolveResult(run.id, self._store.count(run), seed, best, outcome["stopped_because"], run.subject)
+            count, usage = self._store.count(run), self._store.calls.usage([run])
+            return EvolveResult(run.id, count, seed, best, outcome["stopped_because"], run.subject, usage)
 
     def _search(self, run: Run) -> dict[str, Any]:
         settings, workload = run.settings, Workload(**run.settings["workload"])
         self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
+        helper = self._assistant and self._assistant.join(self._store, run, self._on_progress)
         if self._address:  # A wrong one should not take minutes to show.
             self._started_pool()
         with open_judge(
             workload, timed_target(run.target, self._address), settings["timeout"], self._store.folder
         ) as judge:
             seeds = _seeds(judge, settings["seed_source"])
+            seeds += map(Proposal.of, helper.earlier_children() if helper else ())
             judge.test_itself()
             search = Search(
                 self._store, run, self._evaluator(judge, self._started_pool()), self._on_progress, self._operators
             )
-            reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
+            budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
+            reason = search.go(seeds, budget, helper.operators(judge) if helper else ())
             best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
         return {"stopped_because": reason, "best": best and best.id}
 

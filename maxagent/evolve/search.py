@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maxagent.evolve.breeding import Breeder
+from maxagent.evolve.assistance import Background, SlowOperator
+from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import Evaluator, Pending
 from maxagent.evolve.operators import KNOB_OPERATORS, Operator
@@ -25,6 +26,10 @@ class Proposal:
     note: str = ""
     parent: str | None = None
 
+    @classmethod
+    def of(cls, child: Offspring) -> "Proposal":
+        return cls(child.mutation.source, child.operator, child.mutation.note, child.parent.id)
+
 
 class Search:
     def __init__(
@@ -39,33 +44,37 @@ class Search:
         for candidate in store.each_candidate(run):
             self._breeder.add(candidate)
 
-    def go(self, seeds: Sequence[Proposal], budget: Budget) -> str:
+    def go(self, seeds: Sequence[Proposal], budget: Budget, slow_operators: Sequence[SlowOperator] = ()) -> str:
         """Search until something stops it, and say what did.
 
         Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
         """
-        population, waiting = self._breeder.population, [seed for seed in seeds if self._breeder.is_new(seed.source)]
+        population, waiting = self._breeder.population, [seed for seed in seeds if self._breeder.claim(seed.source)]
         pending: collections.deque[tuple[Proposal, Pending]] = collections.deque()
+        background = Background(slow_operators, self._breeder, self._run.settings["seed"])
         while True:
-            reason = budget.spent(population.size + len(pending), population.since_improvement)
+            waiting += map(Proposal.of, background.harvest())
+            started = population.size + len(pending) + len(background)
+            reason = budget.spent(started, population.since_improvement)
             has_room = not reason and len(pending) < self._evaluator.width
             # Nothing is bred while a seed is out, since its child could be that very seed.
-            may_breed = has_room and all(proposal.parent for proposal, _ in pending)
+            may_breed = has_room and not waiting and all(proposal.parent for proposal, _ in pending)
+            if may_breed and background.start(started):
+                continue
             if proposal := waiting.pop(0) if has_room and waiting else self._bred(len(pending)) if may_breed else None:
                 pending.append((proposal, self._evaluator.start(proposal.source)))
+            elif may_breed and background.start(started, is_last_resort=True):
+                continue
             elif pending:
                 proposal, verdict = pending.popleft()
                 self._commit(proposal, verdict(), budget)
-            else:
+            elif not background.wait(budget):
                 return reason or (
                     "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
                 )
 
     def _bred(self, pending: int) -> Proposal | None:
-        children = self._breeder.breed(1, pending)
-        return next(
-            (Proposal(one.mutation.source, one.operator, one.mutation.note, one.parent.id) for one in children), None
-        )
+        return next(map(Proposal.of, self._breeder.breed(1, pending)), None)
 
     def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
         lineage = {"operator": proposal.operator, "parent": proposal.parent, "note": proposal.note}

@@ -97,6 +97,17 @@ def _signature(name: str) -> ast.arguments:
     return (node if isinstance(node, ast.FunctionDef) else _constructors(name)[0]).args
 
 
+def public_signatures() -> list[str]:
+    """Layers by name, and functions with their parameters."""
+    public = (one for name, one in _library().definitions.items() if not name.startswith("_"))
+    return [
+        f"{one.name}({', '.join(argument.arg for argument in (*one.node.args.args, *one.node.args.kwonlyargs))})"
+        if isinstance(one.node, ast.FunctionDef)
+        else one.name
+        for one in public
+    ]
+
+
 def accepts(name: str, keyword: str) -> bool:
     signature = _signature(name)
     return signature.kwarg is not None or any(one.arg == keyword for one in (*signature.args, *signature.kwonlyargs))

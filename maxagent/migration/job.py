@@ -1,6 +1,7 @@
 """The steps of one migration. `maxagent.agents.max_code` decides which of them run."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maxagent import sandbox
@@ -9,7 +10,7 @@ from maxagent.migration import emit, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import STATE_FOLDER, encode_like
 from maxagent.migration.recording import Examples, Recording
-from maxagent.migration.report import MigrationResult, module_statuses
+from maxagent.migration.report import MigrationResult, Repair, module_statuses
 from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import Rewritten, rewrite_project
 from maxagent.migration.tree import SourceTree
@@ -62,6 +63,16 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
             raise InputError(f"{tree.root} has a file {taken[0]}, whose name the migrated code needs. Rename it.")
         additions = {path: text for path, text in additions.items() if path not in taken}
     return Draft(rewritten, files | {path: text.encode() for path, text in additions.items()})
+
+
+def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:
+    filled = {(one.file, one.function.replace(".__call__", ".forward")) for one in repairs}
+    gaps = [
+        gap
+        for gap in drafted.rewritten.gaps
+        if (gap.file, ".".join(filter(None, (gap.cls, gap.function)))) not in filled
+    ]
+    return replace(drafted, rewritten=replace(drafted.rewritten, gaps=gaps))
 
 
 def conclude(

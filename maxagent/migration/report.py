@@ -12,6 +12,7 @@ from maxagent.migration.observation import FileObservations
 from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import ModuleClass
 from maxagent.migration.verification import Judged
+from maxagent.runs import Usage
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
 _NEVER_CALLED = Verdict("unverified", "it was built, but never called")
@@ -30,6 +31,15 @@ class ModuleStatus:
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A function that a language model wrote, such as `Block.__call__`."""
+
+    file: str
+    function: str
+    model: str
+
+
+@dataclass(frozen=True)
 class MigrationResult:
     """`problems` are files that could not be migrated, and `unrun_lines` the statements that no example reached."""
 
@@ -41,6 +51,8 @@ class MigrationResult:
     left_alone: dict[str, str] = field(default_factory=dict)
     unrun_lines: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def succeeded(self) -> bool:
@@ -49,6 +61,15 @@ class MigrationResult:
     def to_json(self) -> dict[str, Any]:
         untranslated = [{"file": gap.file, "line": gap.line, "reason": gap.reason} for gap in self.untranslated]
         return {**dataclasses.asdict(self), "out": str(self.out), "untranslated": untranslated}
+
+
+def with_repairs(result: MigrationResult, repairs: Sequence[Repair]) -> MigrationResult:
+    modules = []
+    for module in result.modules:
+        own = (one for one in repairs if one.file == module.file and one.function.startswith(f"{module.name}."))
+        remarks = [f"{one.function.partition('.')[2]} is model-written ({one.model})" for one in own]
+        modules.append(dataclasses.replace(module, reason="; ".join([module.reason, *remarks])))
+    return dataclasses.replace(result, modules=modules, repairs=list(repairs))
 
 
 def module_statuses(

@@ -40,6 +40,12 @@ def markdown(result: MigrationResult, has_tests: bool) -> str:
                 [(one.file, one.name, one.status, one.reason) for one in result.modules],
             ),
             *_table(
+                "Model-written functions",
+                ("File", "Function", "Model"),
+                [(one.file, one.function, one.model) for one in result.repairs],
+                "Each passed the same checks as the rest. Read them all the same: the examples may miss a branch.",
+            ),
+            *_table(
                 "Untranslated code",
                 ("File", "Line in the original", "Reason"),
                 [(gap.file, gap.line, gap.reason) for gap in result.untranslated],

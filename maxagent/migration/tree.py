@@ -49,7 +49,7 @@ def scan(source: Path) -> SourceTree:
         raise InputError(f"{source} is not a Python file. Give a folder or a .py file.")
     for path in python_files:
         if (parsed := _read(tree, path)) and tree.is_one_file:
-            python_files += [found for found in _neighbours(tree.root, parsed) if found not in python_files]
+            python_files += [found for found in neighbours(tree.root, parsed) if found not in python_files]
     if not tree.sources:
         for path, reason in tree.unreadable.items():
             raise InputError(f"Cannot migrate {tree.root / path}: {reason}. Fix that and migrate again.")
@@ -123,7 +123,7 @@ def _depth(tree: ast.AST) -> int:
     return depth
 
 
-def _neighbours(root: Path, parsed: ast.Module) -> Iterator[str]:
+def neighbours(root: Path, parsed: ast.Module) -> Iterator[str]:
     for node in ast.walk(parsed):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = (getattr(node, "module", None) or "").split(".")

@@ -1,6 +1,7 @@
 """The SQLite store of runs and their candidates."""
 
+from maxagent.runs.calls import KEPT, Call, Usage
 from maxagent.runs.records import Candidate, Run
 from maxagent.runs.store import DEFAULT_FOLDER, Store
 
-__all__ = ["DEFAULT_FOLDER", "Candidate", "Run", "Store"]
+__all__ = ["DEFAULT_FOLDER", "KEPT", "Call", "Candidate", "Run", "Store", "Usage"]

@@ -39,6 +39,24 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
     ),
     ("CREATE TABLE verdicts (key TEXT PRIMARY KEY, created TEXT NOT NULL, verdict TEXT NOT NULL)",),
+    (
+        """CREATE TABLE calls (
+            id INTEGER PRIMARY KEY,
+            run TEXT NOT NULL REFERENCES runs (id),
+            created TEXT NOT NULL,
+            purpose TEXT NOT NULL,
+            model TEXT NOT NULL,
+            is_finished INTEGER NOT NULL,
+            flaw TEXT,
+            input_tokens INTEGER NOT NULL,
+            output_tokens INTEGER NOT NULL,
+            cost REAL,
+            outcome TEXT,
+            prompt TEXT NOT NULL,
+            reply TEXT NOT NULL
+        )""",
+        "CREATE INDEX calls_by_purpose ON calls (purpose)",
+    ),
 )
 VERSION = len(MIGRATIONS)
 

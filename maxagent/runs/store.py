@@ -16,6 +16,7 @@ import sqlite_utils
 
 from maxagent.errors import InputError
 from maxagent.runs import schema
+from maxagent.runs.calls import CallLog
 from maxagent.runs.records import Candidate, Run, RunKind
 
 DEFAULT_FOLDER = "runs"
@@ -37,6 +38,7 @@ class Store:
             schema.upgrade(self._database)
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"Cannot open the run store {path}: {error}. Choose another folder with --runs.") from None
+        self.calls = CallLog(self._database)
 
     def __enter__(self) -> Self:
         return self
@@ -59,8 +61,9 @@ class Store:
         self._database.table("runs").insert(vars(run))
         return run
 
-    def update_settings(self, run: Run, settings: dict[str, Any]) -> None:
+    def update_settings(self, run: Run, settings: dict[str, Any]) -> Run:
         self._database.table("runs").update(run.id, {"settings": settings})
+        return dataclasses.replace(run, settings=settings)
 
     def reopen(self, run: Run, settings: dict[str, Any]) -> Run:
         """Forget that it had ended."""
@@ -70,6 +73,11 @@ class Store:
     def set_result(self, run: Run, result: dict[str, Any]) -> None:
         self._database.table("runs").update(run.id, {"result": result})
 
+    def newest_first(self, kind: RunKind | None = None) -> Iterator[Run]:
+        return map(
+            _run, list(self._database.table("runs").rows_where("kind = coalesce(?, kind)", [kind], "rowid desc"))
+        )
+
     def runs_of_job(self, run: Run) -> list[Run]:
         """Those that were started together with it, in their order."""
         where = "json_extract(settings, '$.job') = ?"
@@ -77,10 +85,10 @@ class Store:
         return [_run(row) for row in rows] or [run]
 
     @contextlib.contextmanager
-    def claimed(self, run: Run) -> Iterator[None]:
+    def claimed(self, run: Run, job: str = "") -> Iterator[None]:
         """Two searches in one run would repeat each other. The claim ends with its process, however that ends."""
         (self.folder / run.id).mkdir(exist_ok=True)
-        with (self.folder / run.id / ".lock").open("w") as file:
+        with (self.folder / run.id / f"{job}.lock").open("w") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -88,6 +96,14 @@ class Store:
             for candidate in self.each_candidate(run):
                 write_source_file(candidate)
             yield
+
+    def is_claimed(self, run: str) -> bool:
+        try:
+            with (self.folder / run / ".lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def run(self, name: str | None, kinds: tuple[RunKind, ...]) -> Run:
         """The run whose id starts with `name`; without one, the latest of the first kind in `kinds` that has any."""

@@ -34,6 +34,13 @@ def _as_examples(found: Sequence[str], how: str) -> Examples:
     return Examples(_HEADER.format(how=how) + lines, EXAMPLES_FILE, is_users=False)
 
 
+def with_examples(examples: Examples | None, more: Sequence[str], remark: str = "") -> Examples:
+    """`examples` are found ones, whose function ends their file."""
+    start = examples.source if examples else _HEADER.format(how="found")
+    lines = [f"# {remark}"] * bool(remark) + [f"yield {example}" for example in more]
+    return Examples(start + "".join(f"    {line}\n" for line in lines), EXAMPLES_FILE, is_users=False)
+
+
 def _read_found(folder: Path) -> list[dict[str, str]]:
     file = folder / FOUND_FILE
     return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()] if file.exists() else []

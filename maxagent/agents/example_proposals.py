@@ -1,0 +1,104 @@
+"""Max Code's example agent: a model says how to build and call the modules that inference could not."""
+
+import ast
+import contextlib
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from maxagent.agents import answers
+from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.prompting import render
+from maxagent.migration.discovery.finder import with_examples
+from maxagent.migration.recording import Examples, Recording, record
+from maxagent.migration.rules.rewriter import ModuleClass
+from maxagent.migration.tree import SourceTree, neighbours
+from maxagent.progress import Listener, Update
+from maxagent.runs import KEPT
+from maxagent.source_files import describe_syntax_error, parse_source
+
+_TRIES, _MOST_NEIGHBOURS = 3, 3
+_LONGEST_FILE = 60_000  # Characters.
+
+
+def without_examples(classes: Sequence[ModuleClass], tree: SourceTree, recording: Recording) -> dict[str, list[str]]:
+    """By file, the callable modules that no working example holds."""
+    missing: dict[str, list[str]] = {}
+    for cls in classes:
+        if cls.file in tree.sources and "forward" in cls.first_lines and (cls.file, cls.name) not in _held(recording):
+            missing.setdefault(cls.file, []).append(cls.name)
+    return missing
+
+
+def _held(recording: Recording) -> set[tuple[str, str]]:
+    return {key for case in recording.cases if not case.error for lineage in case.classes.values() for key in lineage}
+
+
+def proposed(
+    examples: Examples | None,
+    missing: dict[str, list[str]],
+    tree: SourceTree,
+    consultant: Consultant,
+    scratch: Path,
+    on_progress: Listener,
+) -> Examples | None:
+    """`examples`, with each proposal that runs under PyTorch and reaches a missing module."""
+    with contextlib.suppress(Unavailable):
+        for path, names in missing.items():
+            complaint, digest = None, hashlib.sha256(tree.sources[path].encode()).hexdigest()[:16]
+            for number in range(_TRIES):
+                model = consultant.models[number % len(consultant.models)]
+                on_progress(Update(f"Asking {model} for examples of {', '.join(names)}"))
+                purpose = f"examples {path} {digest} {','.join(names)} {number + 1} {model}"
+                call = consultant.ask(purpose, _prompt(tree, path, names, complaint), model)
+                try:
+                    good, names, complaint = _tried(_examples_in(answers.text_of(call)), tree, path, names, scratch)
+                except answers.BadAnswer as error:
+                    good, complaint = [], str(error)
+                consultant.note(call, KEPT if good else complaint)
+                examples = with_examples(examples, good, f"Proposed by {model}.") if good else examples
+                if not names:
+                    break
+    return examples
+
+
+def _prompt(tree: SourceTree, path: str, names: list[str], complaint: str | None) -> str:
+    parsed, folders = parse_source(tree.sources[path]), dict.fromkeys([Path(path).parent, Path()])
+    imported = ((folder / one).as_posix() for folder in folders for one in neighbours(tree.root / folder, parsed))
+    others = [one for one in dict.fromkeys(imported) if one in tree.sources and one != path][:_MOST_NEIGHBOURS]
+    parts = [*filter(None, [tree.package]), *Path(path).with_suffix("").parts]
+    return render(
+        "examples",
+        path=path,
+        module=".".join(parts).removesuffix(".__init__"),
+        source=tree.sources[path][:_LONGEST_FILE],
+        neighbours={one: tree.sources[one][: _LONGEST_FILE // _MOST_NEIGHBOURS] for one in others},
+        names=names,
+        complaint=complaint,
+    )
+
+
+def _examples_in(reply: str) -> list[str]:
+    try:
+        tree = parse_source(answers.code_in(reply, r"\byield\b"))
+    except SyntaxError as error:
+        raise answers.BadAnswer(describe_syntax_error(error)) from None
+    found = (node.value for node in ast.walk(tree) if isinstance(node, ast.Yield) and node.value)
+    return list(dict.fromkeys(ast.unparse(one).removeprefix("(")[:-1] for one in found if isinstance(one, ast.Tuple)))
+
+
+def _tried(
+    proposals: list[str], tree: SourceTree, path: str, names: list[str], scratch: Path
+) -> tuple[list[str], list[str], str]:
+    """The useful ones, the names that still lack one, and why."""
+    good, problems, missing = [], [], {(path, name) for name in names}
+    for proposal in proposals[: 2 * len(names)]:  # Each alone, since one that cannot be built ends the rest.
+        if missing:
+            recording = record(tree, with_examples(None, [proposal]), Path(tempfile.mkdtemp(dir=scratch)) / "proposal")
+            good += [proposal] * bool(missing & _held(recording))
+            missing -= _held(recording)
+            error = recording.problem or next((case.error for case in recording.cases), None)
+            problems += [f"`{proposal}` raised {error}"] * bool(error)
+    left = [name for name in names if (path, name) in missing]
+    return good, left, "; ".join(problems) or f"no example holds {', '.join(left)}"

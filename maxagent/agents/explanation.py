@@ -1,0 +1,83 @@
+"""`maxagent kernel explain` as a function: the judge's diagnosis, and what to try next."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxagent import sandbox
+from maxagent.agents.llm import Llm
+from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.prompting import card_of, kernel_prompt
+from maxagent.agents.reference_cards import sections_for
+from maxagent.judge import DEFAULT_TIMEOUT, check, open_judge
+from maxagent.judge.targets import find_target
+from maxagent.kernels.workload import Workload
+from maxagent.progress import Listener, Update, ignore
+from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
+
+_NEAR_THE_ROOFLINE = 0.8
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`next_steps` come from rules. `commentary` is a model's, and nothing has checked it."""
+
+    candidate: Candidate
+    next_steps: list[str]
+    commentary: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.candidate.to_json(), "next_steps": self.next_steps, "commentary": self.commentary}
+
+
+def explain_kernel(
+    subject: str | Path,
+    kernel: str | Path | None = None,
+    *,
+    llm: Llm | None = None,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+    **options: Any,
+) -> Explanation:
+    """Explain a stored candidate, or judge the file `kernel` against the workload `subject` with `check`'s options."""
+
+    def listen(update: Update) -> None:
+        nonlocal subject
+        subject = update.candidate.id if update.candidate else subject
+        on_progress(dataclasses.replace(update, candidate=None))
+
+    if kernel is not None:
+        check(subject, kernel, runs=runs, on_progress=listen, **options)
+    with Store(runs, create=False) as store:
+        candidate = store.candidate(str(subject))
+        run = store.run(candidate.run, ("evolve", "check"))
+    commentary = _commentary(candidate, run, Consultant(llm, store.folder, run, on_progress)) if llm else None
+    return Explanation(candidate, _next_steps(candidate.result), commentary)
+
+
+def _next_steps(result: dict[str, Any]) -> list[str]:
+    advice = result.get("diagnosis", {}).get("advice")
+    if (result["roofline_fraction"] or 0) >= _NEAR_THE_ROOFLINE:
+        return [f"It is at {result['roofline_fraction']:.0%} of the roofline, so only doing less work can gain much."]
+    sections = sections_for(card_of(find_target(result["target"]).backend), result)
+    steps = [
+        f"{one.title}. {one.text.partition('```')[0].strip()}"
+        for one in sections
+        if one.occasions and one.text[0] != "`"
+    ]
+    tuning = ["Put its block sizes in KNOBS, and run `maxagent evolve WORKLOAD --from KERNEL.py`."]
+    return [*filter(None, [advice]), *steps, *tuning * (result["verdict"] == "correct")]
+
+
+def _commentary(candidate: Candidate, run: Run, consultant: Consultant) -> str | None:
+    model, workload = consultant.models[0], Workload(**run.settings["workload"])
+    if run.settings.get("kernel", {}).get("reference") == "model-written":
+        sandbox.require_confinement(allow_unconfined=False)
+    with open_judge(workload, find_target(run.target), DEFAULT_TIMEOUT) as judge:
+        prompt = kernel_prompt("explain", judge, candidate.result, source=candidate.source)
+    with contextlib.suppress(Unavailable):
+        call = consultant.ask(f"explain {candidate.id} {model}", prompt, model)
+        return f"The reply of {model} could not be used: {call.flaw}." if call.flaw else call.reply.strip()
+    return None

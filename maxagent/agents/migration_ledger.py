@@ -1,0 +1,44 @@
+"""The run under which a migration's calls to a model are recorded. It is opened when the first is needed."""
+
+import dataclasses
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.agents.llm import Llm
+from maxagent.agents.models import Consultant
+from maxagent.migration.report import MigrationResult
+from maxagent.progress import Listener
+from maxagent.runs import Run, Store
+
+
+class Ledger:
+    def __init__(self, llm: Llm, folder: Path, source: Path, allow_unconfined: bool, on_progress: Listener) -> None:
+        self._llm, self._folder, self._subject = llm, folder, str(source.resolve())
+        self._allow_unconfined, self._on_progress = allow_unconfined, on_progress
+        self._consultant: Consultant | None = None
+
+    def consultant(self) -> Consultant:
+        """A migration of the same source that never ended is taken up, with its answers and what it has used."""
+        if self._consultant is None:
+            sandbox.require_confinement(self._allow_unconfined)
+            with Store(self._folder) as store:
+                run = next((one for one in store.newest_first("migrate") if one.subject == self._subject), None)
+                if run is None or run.result is not None:
+                    run = store.add_run("migrate", self._subject, None, {"llm": self._llm.to_json()})
+            self._consultant = Consultant(self._llm, store.folder, run, self._on_progress)
+        return self._consultant
+
+    def added_to(self, result: MigrationResult) -> MigrationResult:
+        if self._consultant is None:
+            return result
+        with Store(self._folder) as store:
+            usage = store.calls.usage([self._consultant.run])
+        notes = [f"{trouble}, so rules alone did the rest." for trouble in [self._consultant.trouble] if trouble]
+        return dataclasses.replace(result, usage=usage, notes=[*result.notes, *notes])
+
+    def close(self, result: MigrationResult) -> Run | None:
+        if self._consultant is None:
+            return None
+        with Store(self._folder) as store:
+            store.set_result(self._consultant.run, result.to_json())
+        return self._consultant.run

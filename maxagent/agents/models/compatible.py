@@ -1,0 +1,64 @@
+"""Any server that speaks OpenAI's chat completions, such as vLLM, llama.cpp or Ollama."""
+
+import os
+import urllib.parse
+
+import httpx2
+from pydantic import BaseModel, Field, ValidationError
+
+from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply
+
+_FLAWS = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
+
+
+class _Message(BaseModel):
+    content: str | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class CompatibleServer:
+    def __init__(self, endpoint: str, timeout: float) -> None:
+        self.name, self.key, self._timeout = endpoint, os.environ.get("OPENAI_API_KEY", "").strip() or None, timeout
+        base = endpoint.rstrip("/").removesuffix("/chat/completions")
+        self._url = f"{base}{'' if urllib.parse.urlsplit(base).path else '/v1'}/chat/completions"
+
+    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+        # A server with a short context refuses a limit that would not fit, so none is sent unless it is needed.
+        limit = {"max_tokens": most_tokens} if most_tokens else {}
+        body = {"model": model, "messages": [{"role": "user", "content": prompt}], **limit}
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        try:
+            response = httpx2.post(self._url, json=body, headers=headers, timeout=self._timeout)
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+            raise CallFailed(f"{type(error).__name__}: {error}") from None
+        if not response.is_success:
+            status = response.status_code
+            raise CallFailed(f"{status} {_complaint(response)}", status, response.headers.get("retry-after"))
+        try:
+            completion = _Completion.model_validate_json(response.content)
+        except ValidationError:
+            raise CallFailed(f"the answer is no chat completion: {response.text[:200]!r}") from None
+        choice, usage = completion.choices[0], completion.usage or _Usage()
+        text = (choice.message.content or "").rpartition("</think>")[2]
+        return Reply(text, usage.prompt_tokens, usage.completion_tokens, _FLAWS.get(choice.finish_reason or ""))
+
+
+def _complaint(response: httpx2.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return response.text[:500]

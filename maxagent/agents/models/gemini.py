@@ -1,0 +1,56 @@
+"""Gemini through google-genai, with an API key or on Vertex AI.
+
+It uses `generate_content`, which both services have, and which says why a reply was blocked or cut off.
+"""
+
+import re
+
+from google import genai
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.genai import errors, types
+
+from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Reply
+from maxagent.agents.models.settings import HOW_TO_GET_A_MODEL, gemini_key, has_gemini, uses_vertex
+from maxagent.errors import InputError
+
+
+class Gemini:
+    def __init__(self, timeout: float) -> None:
+        if not has_gemini():
+            raise InputError(f"There is no key for Gemini. {HOW_TO_GET_A_MODEL}, or pass --no-llm.")
+        self.name, self.key = "Vertex AI" if uses_vertex() else "Google's Gemini API", gemini_key()
+        # Without a time-out the SDK waits for ever. On Vertex it chooses between a key and a project itself.
+        options = types.HttpOptions(timeout=max(1, round(1000 * timeout)))
+        try:
+            key = None if uses_vertex() else self.key
+            self._client = genai.Client(vertexai=uses_vertex(), api_key=key, http_options=options)
+        except (ValueError, GoogleAuthError) as error:
+            raise InputError(f"Cannot use {self.name}: {error} Set GOOGLE_CLOUD_PROJECT and log in.") from None
+
+    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+        config = types.GenerateContentConfig(
+            max_output_tokens=most_tokens or LONGEST_REPLY,
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+        )
+        try:
+            return _read(self._client.models.generate_content(model=model, contents=prompt, config=config))
+        except errors.APIError as error:
+            asked = re.search(r"'retryDelay': '([\d.]+)s'", str(error.details))
+            wait = asked[1] if asked else getattr(error.response, "headers", {}).get("retry-after")
+            raise CallFailed(f"{error.code} {error.message or error.status}", error.code, wait) from None
+        except Exception as error:  # The SDK lets through the errors of several HTTP libraries, and of JSON.
+            is_login = isinstance(error, GoogleAuthError) and not isinstance(error, TransportError)
+            raise CallFailed(f"{type(error).__name__}: {error}", 401 if is_login else None) from None
+
+
+def _read(response: types.GenerateContentResponse) -> Reply:
+    candidate = (response.candidates or [types.Candidate()])[0]
+    parts = (candidate.content and candidate.content.parts) or []
+    text = "".join(part.text for part in parts if part.text and not part.thought)
+    ending = (response.prompt_feedback and response.prompt_feedback.block_reason) or candidate.finish_reason
+    flaws = {"STOP": None, "FINISH_REASON_UNSPECIFIED": None, "MAX_TOKENS": TRUNCATED}
+    flaw = flaws.get(ending.name, f"the provider blocked it ({ending.name})") if ending else None
+    if (usage := response.usage_metadata) is None:
+        return Reply(text, None, None, flaw)
+    written = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
+    return Reply(text, usage.prompt_token_count, written, flaw)

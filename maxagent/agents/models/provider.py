@@ -1,0 +1,42 @@
+"""What a provider of models must offer."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Protocol
+
+LONGEST_REPLY = 32_768  # Tokens, thinking included.
+TRUNCATED = "it was cut off at the limit of tokens; think less, and answer more briefly"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`flaw` says why the text cannot be used. The counts are None if the provider gave none."""
+
+    text: str
+    input_tokens: int | None
+    output_tokens: int | None
+    flaw: str | None = None
+
+
+class CallFailed(Exception):
+    """No reply came. `status` is HTTP's, if it got that far, and `wait` is how long the provider asks us to."""
+
+    def __init__(self, message: str, status: int | None = None, wait: object = None) -> None:
+        super().__init__(message)
+        self.status, self.wait = status, 0.0
+        with contextlib.suppress(ValueError):
+            self.wait = float(str(wait).removesuffix("s"))
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 409, 429, 499) or self.status >= 500
+
+
+class Provider(Protocol):
+    """`name` tells the user where their code goes."""
+
+    name: str
+    key: str | None
+
+    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+        """One attempt. Raises `CallFailed`."""

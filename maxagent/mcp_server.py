@@ -1,0 +1,124 @@
+"""`maxagent mcp`: the verifier, the judge and the search as tools for a coding agent. They call no model themselves."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from maxagent import __version__, sandbox
+from maxagent.agents import max_code
+from maxagent.errors import InputError
+from maxagent.evolve.budget import parse_duration
+from maxagent.evolve.job import add_runs
+from maxagent.evolve.plan import Plan
+from maxagent.judge import job as judge_job
+from maxagent.leaderboard import standings
+from maxagent.runs import Store
+from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
+
+_LOG_FILE = "evolve.log"
+_INSTRUCTIONS = (
+    "A kernel is a standalone Python file that defines workload(*inputs) in JAX or Pallas. A workload is a built-in's "
+    "name, or a file that defines create_inputs() and workload(*inputs). Give absolute paths."
+)
+
+
+class Tools:
+    def __init__(self, runs: Path, allow_unconfined: bool) -> None:
+        self._runs, self._allow_unconfined = runs.resolve(), allow_unconfined
+        self._searches: dict[str, subprocess.Popen[bytes]] = {}
+
+    def migrate(self, source: str, out: str | None = None, examples: str | None = None) -> dict[str, Any]:
+        """Rewrite a PyTorch folder or file as Flax NNX, and verify each module. The source is never changed."""
+        return max_code.migrate(source, out, examples=examples, runs=self._runs).to_json()
+
+    def verify(self, out: str) -> dict[str, Any]:
+        """Check a migrated folder against its PyTorch source again, after editing it."""
+        sandbox.require_confinement(self._allow_unconfined)
+        return max_code.verify(out, runs=self._runs).to_json()
+
+    def check(
+        self, workload: str, kernel: str, target: str | None = None, shape: str | None = None, grad: bool = False
+    ) -> dict[str, Any]:
+        """Judge a kernel file: its verdict, time and diagnosis. Targets include cpu, tpu-v6e and h100."""
+        place: dict[str, Any] = {"runs": self._runs, "allow_unconfined": self._allow_unconfined}
+        return judge_job.check(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json()
+
+    def evolve_start(
+        self,
+        workload: str,
+        target: str | None = None,
+        start_from: str | None = None,
+        shape: str | None = None,
+        evaluations: int | None = None,
+        time: str | None = None,
+    ) -> dict[str, Any]:
+        """Start a search for a faster kernel, which outlives this server, and return its run. `time` is like 2h."""
+        limits: dict[str, Any] = {"evaluations": evaluations, "seconds": time and parse_duration(time)}
+        plan = Plan.model_validate({"name": workload, "target": target, "from": start_from, "shape": shape, **limits})
+        with Store(self._runs) as store:
+            (run,) = add_runs(store, [plan], None, self._allow_unconfined, None)
+        (self._runs / run.id).mkdir(exist_ok=True)
+        start = f"{IMPORT_THIS_MAXAGENT}; from maxagent.cli import main; main()"
+        options = [
+            "--resume",
+            run.id,
+            "--runs",
+            str(self._runs),
+            "--no-llm",
+            *["--allow-unconfined"] * self._allow_unconfined,
+        ]
+        with (self._runs / run.id / _LOG_FILE).open("wb") as log:
+            command = [sys.executable, "-P", "-c", start, "evolve", *options]
+            self._searches[run.id] = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        return {"run": run.id}
+
+    def evolve_poll(self, run: str) -> dict[str, Any]:
+        """A search's state (running, finished or stopped), its best candidate so far, and the end of its log."""
+        with Store(self._runs, create=False) as store:
+            name = store.run(run, ("evolve",)).id
+            is_running = self._searches[name].poll() is None if name in self._searches else store.is_claimed(name)
+            found = store.run(name, ("evolve",))
+            best, count = store.best_candidate(found), store.count(found)
+        log = ""
+        with contextlib.suppress(OSError):
+            log = (self._runs / name / _LOG_FILE).read_text(encoding="utf-8", errors="replace")[-1000:]
+        state = "running" if is_running else "finished" if found.result else "stopped"
+        return {"run": name, "state": state, "evaluations": count, "best": best and best.to_json(), "log": log}
+
+    def leaderboard(self, run: str | None = None, limit: int = 10) -> dict[str, Any]:
+        """The best candidates of a run, by default the latest. Each has the path of its source."""
+        board = standings.leaderboard(run, runs=self._runs).to_json()
+        return board | {"candidates": board["candidates"][: max(limit, 0)]}
+
+
+def _telling_the_caller(tool: Callable[..., Any]) -> Callable[..., Any]:
+    """The server hides the message of any other exception."""
+
+    @functools.wraps(tool)
+    def told(*arguments: Any, **options: Any) -> Any:
+        try:
+            return tool(*arguments, **options)
+        except InputError as error:
+            raise ToolError(str(error)) from None
+
+    return told
+
+
+def serve_mcp(*, runs: str | Path = "runs", allow_unconfined: bool = False) -> None:
+    """Serve over standard input and output, until the client leaves."""
+    server, tools = (
+        MCPServer("maxagent", instructions=_INSTRUCTIONS, version=__version__),
+        Tools(Path(runs), allow_unconfined),
+    )
+    for tool in (tools.migrate, tools.verify, tools.check, tools.evolve_start, tools.evolve_poll, tools.leaderboard):
+        server.add_tool(_telling_the_caller(tool))
+    server.run("stdio")

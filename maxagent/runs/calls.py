@@ -1,0 +1,78 @@
+"""The record of every call to a language model."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlite_utils
+
+from maxagent.runs.records import Run
+
+KEPT = "kept"  # The outcome of an answer that passed its check, and that a later run may use without asking.
+
+
+@dataclass(frozen=True)
+class Call:
+    """One attempt. If it `is_finished`, it was paid for. `flaw` says why there is no usable reply."""
+
+    id: int
+    run: str
+    created: str
+    purpose: str
+    model: str
+    prompt: str
+    reply: str
+    is_finished: bool
+    flaw: str | None
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    outcome: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`cost` is in US dollars, estimated from list prices. It is None if no call had a known price."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+
+    def __str__(self) -> str:
+        cost = "" if self.cost is None else f", an estimated ${self.cost:.2f}"
+        return f"Model calls: {self.calls}, with {self.input_tokens:,} tokens in and {self.output_tokens:,} out{cost}."
+
+
+class CallLog:
+    def __init__(self, database: sqlite_utils.Database) -> None:
+        self._database, self._table = database, database.table("calls")
+
+    def add(self, run: Run, **fields: Any) -> Call:
+        row = {"run": run.id, "created": datetime.now(UTC).isoformat(), **fields, "outcome": None}
+        return Call(id=self._table.insert(row).last_rowid or 0, **row)
+
+    def set_outcome(self, call: Call, outcome: str) -> None:
+        self._table.update(call.id, {"outcome": outcome})
+
+    def finished(self, run: Run, purpose: str) -> Call | None:
+        where = "purpose = ? AND is_finished AND (run = ? OR outcome = ?)"
+        return next(iter(self._where(where, [purpose, run.id, KEPT])), None)
+
+    def of(self, run: Run) -> list[Call]:
+        return self._where("run = ?", [run.id])
+
+    def usage(self, runs: Sequence[Run]) -> Usage:
+        sums = "count(*), total(input_tokens), total(output_tokens), sum(cost)"
+        query = f"SELECT {sums} FROM calls WHERE is_finished AND run IN ({', '.join('?' * len(runs))})"
+        calls, read, written, cost = self._database.execute(query, [run.id for run in runs]).fetchone()
+        return Usage(calls, int(read), int(written), cost)
+
+    def _where(self, where: str, values: list[Any]) -> list[Call]:
+        rows = self._table.rows_where(where, values, order_by="id")
+        return [Call(**{**row, "is_finished": bool(row["is_finished"])}) for row in rows]

@@ -1,0 +1,110 @@
+"""Reading a model's replies, and splicing its functions."""
+
+import ast
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxagent.agents.answers import BadAnswer, code_in, edited, kernel_in
+from maxagent.agents.prompting import fenced
+from maxagent.migration.splicing import SpliceError, splice
+
+SOURCE = "def workload(x):\n    if x:\n        a = f(x, 1)\n\n        b = g(a)\n    c = 2\n    return c\n"
+
+
+def edit(old, new):
+    return f"<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n"
+
+
+@given(st.integers(0, 9), st.sampled_from([" ", "\t"]), st.sampled_from(["", " ", "\t"]), st.booleans())
+def test_an_edit_applies_however_it_is_indented_and_spaced(depth, unit, trailing, keeps_blank):
+    margin = unit * depth
+    old = f"{margin}a = f( x,1 ){trailing}\n{chr(10) * keeps_blank}{margin}b = g(a)"
+    result = edited(SOURCE, edit(old, f"{margin}for _ in x:\n{margin}    b = h(x)"))
+    assert result == SOURCE.replace("a = f(x, 1)\n\n        b = g(a)", "for _ in x:\n            b = h(x)")
+
+
+@given(st.text(alphabet="`x \n", max_size=30))
+def test_any_text_comes_back_out_of_its_fence(text):
+    source = f"mark\n{text}".rstrip()
+    assert code_in(f"Words.\n{fenced(source)}\nMore.", "mark").split() == source.split()
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            ["<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE", "```", "```python", "c = 2", "workload = 1", ""]
+        )
+    )
+)
+def test_a_garbled_reply_is_an_error_or_a_real_change(lines):
+    try:
+        source = kernel_in("\n".join(lines), SOURCE)
+    except BadAnswer:
+        return
+    assert ast.parse(source) and source != SOURCE
+
+
+@pytest.mark.parametrize(
+    ("reply", "phrase"),
+    [
+        (edit("z = 9", "z = 8"), "0 times"),
+        (edit("c", "d"), "2 times"),
+        (edit("c = 2", "c = 2"), "changes nothing"),
+        (edit("c = 2", "c = (2"), "syntax error"),
+        (edit("c = 2", "c = 3") + "<<<<<<< SEARCH\nreturn c\n", "lacks"),
+        ("```python\ndef workload(x):\n    return", "no closed"),
+    ],
+)
+def test_an_edit_that_does_not_apply_says_why(reply, phrase):
+    with pytest.raises(BadAnswer, match=phrase):
+        kernel_in(reply, SOURCE)
+
+
+MIGRATED = '''"""Doc."""
+import jax
+
+
+class Block:
+\t# Mine.
+\t# TODO(migration): no rule.
+\tdef __call__(self, x):
+\t\treturn None
+
+\tdef other(self):  # Stays.
+\t\treturn 1
+'''
+
+
+@given(st.sampled_from(["  ", "    ", "\t"]), st.booleans())
+def test_a_splice_changes_its_function_alone_and_brings_what_it_needs(unit, under_class):
+    method = ["def __call__(self, x):", f"{unit}return helper(x)"]
+    lines = ["class Block:", *(unit + line for line in method)] if under_class else method
+    answer = "\n".join(
+        ["from jax import lax", "def unused(): pass", "def helper(x):", f"{unit}return lax.neg(jnp.abs(x))", *lines, ""]
+    )
+    spliced = splice(MIGRATED, answer, "Block.__call__", "By a model.")
+    helper = "import jax.numpy as jnp\nfrom jax import lax\n\n\n# By a model.\ndef helper(x):\n\treturn lax.neg(jnp.abs(x))\n"
+    expected = MIGRATED.replace("import jax\n", f"import jax\n{helper}").replace("None", "helper(x)")
+    assert (spliced.function, spliced.source) == (
+        "Block.__call__",
+        expected.replace("TODO(migration): no rule.", "By a model."),
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "phrase"),
+    [
+        ("def __call__(self, x):\n    import torch", "imports torch"),
+        ("def __call__(self, x):\n    return open('answers')", "may not use open"),
+        ("def __call__(self, y):\n    return y", "keep its parameters"),
+        ("def __call__(self, x):\n    return x\ndef other(self):\n    return 2", "changes 2"),
+        ("def __call__(self, x):\n    return x\ndef state_dict(self):\n    return {}", "cannot be added"),
+        ("def __call__(self, x):\n    return x\ndef jax():\n    pass", "cannot be added"),
+        ("jax.numpy.abs = None\ndef __call__(self, x):\n    return x", "top level"),
+    ],
+)
+def test_a_splice_that_reaches_further_is_refused(answer, phrase):
+    with pytest.raises(SpliceError, match=phrase):
+        splice(MIGRATED, answer, "Block.__call__", "By a model.")

@@ -1,0 +1,42 @@
+"""Every example on a reference card compiles and is right."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from judging import assert_verdict, needs_libtpu, task
+
+from maxagent.agents.reference_cards import FOLDER, sections_for
+from maxagent.migration import emit
+
+TEXT = "".join(file.read_text() for file in sorted(FOLDER.glob("*.md")))
+EXAMPLES = re.findall(r"<!-- check: (.*?) -->\n```python\n(.*?)```", TEXT, re.DOTALL)
+
+
+def test_no_example_goes_unchecked():
+    assert len(EXAMPLES) == TEXT.count("```python") > 0
+
+
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("check", "source"), [one for one in EXAMPLES if one[0] != "module"], ids=lambda text: text[:20]
+)
+def test_a_kernel_is_correct(check, source):
+    with task(*check.split("; ")) as judge:
+        assert_verdict(judge.evaluate(source, with_baseline=False), "correct")
+
+
+def test_the_module_runs_under_jit(tmp_path):
+    (tmp_path / "nnx_support.py").write_text(emit.support_source(["Linear"]))
+    use = "print(nnx.jit(lambda model, x: model(x))(Gate(3), jnp.ones((2, 3))).shape)"
+    finished = subprocess.run([sys.executable, "-c", dict(EXAMPLES)["module"] + use], cwd=tmp_path, capture_output=True)
+    assert finished.stdout == b"(2, 3)\n", finished.stderr
+
+
+def test_sections_follow_the_error_and_the_bottleneck():
+    def titles(verdict, **facts):
+        return [one.title for one in sections_for("pallas_tpu", {"verdict": verdict, "diagnosis": facts})]
+
+    assert titles("invalid", rule="vmem") == ["The model", "VMEM"]
+    assert titles("correct", bound="memory") == ["The model", "Bound by memory or latency"]

@@ -1,0 +1,115 @@
+"""Both providers, through their real clients, under every fault."""
+
+import time
+
+import pytest
+from scripted import HANG, KEY, Raw, chat, error, gemini
+
+from maxagent import InputError, Llm
+from maxagent.agents.models import Consultant, Unavailable
+from maxagent.runs import Store
+
+
+@pytest.fixture(params=["gemini", "compatible"])
+def consult(request, script, tmp_path, monkeypatch):
+    """Each call gives a fresh consultant for one run, as a resume would."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with Store(tmp_path) as store:
+        run = store.add_run("evolve", "matmul", "cpu", {})
+    place = {"endpoint": script.url} if request.param == "compatible" else {}
+
+    def consultant(**settings):
+        return Consultant(Llm("some-model", **place, **settings), tmp_path, run, consultant.updates.append)
+
+    consultant.updates, consultant.reply = [], gemini if request.param == "gemini" else chat
+    return consultant
+
+
+def test_a_call_is_announced_stored_and_never_made_twice(consult, script, tmp_path):
+    script.answers = ["Hello."]
+    first, again = (consult(price=(2, 10)).ask("greet", f"My key is {KEY}.", "some-model") for _ in range(2))
+    assert first == again and len(script.prompts) == 1
+    assert (first.reply, first.flaw, first.input_tokens, first.output_tokens) == ("Hello.", None, 1000, 100)
+    assert first.cost == pytest.approx(0.003)
+    assert "Source code will be sent" in consult.updates[0].message
+    assert KEY in str(script.requests[0][1]) and KEY.encode() not in (tmp_path / "maxagent.db").read_bytes()
+
+
+def test_passing_faults_are_waited_out(consult, script):
+    script.answers = [error(500, "oops"), HANG, Raw("<html>a proxy</html>"), "At last."]
+    assert consult(timeout=0.3).ask("greet", "Hi.", "some-model").reply == "At last."
+
+
+def test_the_providers_own_delay_is_kept(consult, script):
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.5s"}]
+    slow_down = Raw("{}", 429, {"Retry-After": "0.5"}) if consult.reply is chat else error(429, "", details=details)
+    script.answers, asker = ["Warm.", slow_down, "Now."], consult()
+    asker.ask("warm", "Hi.", "some-model")
+    start = time.monotonic()
+    assert asker.ask("greet", "Hi.", "some-model").reply == "Now." and time.monotonic() - start >= 0.5
+
+
+def test_an_outage_is_shown_once_and_then_left_alone(consult, script):
+    script.otherwise, asker = error(503, "overloaded"), consult()
+    for purpose in "ab":
+        with pytest.raises(Unavailable, match="overloaded"):
+            asker.ask(purpose, "Hi.", "some-model")
+    assert len(script.prompts) == 4 and sum("Going on with rules" in one.message for one in consult.updates) == 1
+
+
+def test_replies_that_cannot_be_used_say_why(consult, script):
+    is_gemini = consult.reply is gemini
+    blocked = Raw({"promptFeedback": {"blockReason": "SAFETY"}}) if is_gemini else chat(None, "content_filter")
+    script.answers = [consult.reply("def f(", "MAX_TOKENS" if is_gemini else "length"), blocked, " "]
+    flaws = [consult().ask(purpose, "Hi.", "some-model").flaw for purpose in "abc"]
+    assert [word in flaw for word, flaw in zip(("cut off", "blocked", "empty"), flaws, strict=True)] == [True] * 3
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_bad_key_or_name_fails_at_once_with_the_providers_words(consult, script, status):
+    script.otherwise = error(status, f"{KEY} is not valid.")
+    with pytest.raises(InputError, match=r"\[key\] is not valid"):
+        consult().ask("greet", "Hi.", "some-model")
+    assert len(script.prompts) == 1
+
+
+def test_a_key_that_is_revoked_later_is_an_outage(consult, script):
+    script.answers, script.otherwise, asker = ["Fine.", error(400, "too long")], error(403, "revoked"), consult()
+    assert [asker.ask(purpose, "Hi.", "some-model").flaw for purpose in "ab"] == [None, "400 too long"]
+    with pytest.raises(Unavailable, match="revoked"):
+        asker.ask("c", "Hi.", "some-model")
+
+
+@pytest.mark.parametrize("cap", [{"max_tokens": 2400}, {"max_cost": 0.0024, "price": (1, 1)}])
+def test_caps_hold_across_resumes_and_shorten_the_last_reply(consult, script, cap):
+    for purpose in "ab":
+        consult(**cap).ask(purpose, "Hi.", "some-model")
+    body = script.requests[1][2]
+    assert 1200 < (body.get("max_tokens") or body["generationConfig"]["maxOutputTokens"]) <= 1300
+    with pytest.raises(Unavailable, match="The cap of --max-"):
+        consult(**cap).ask("c", "Hi.", "some-model")
+    assert len(script.prompts) == 2
+
+
+def test_vertex_is_chosen_by_the_environment(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("GOOGLE_GENAI_USE_VERTEXAI", "true")
+    monkeypatch.setenv("GOOGLE_VERTEX_BASE_URL", script.url)
+    with Store(tmp_path) as store:
+        run = store.add_run("evolve", "matmul", "cpu", {})
+    Consultant(Llm(), tmp_path, run, print).ask("greet", "Hi.", "some-model")
+    assert "publishers/google/models/some-model:generateContent" in script.requests[0][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"endpoint": "localhost:8080", "models": "m"}, "not a URL"),
+        ({"endpoint": "http://me:secret@localhost", "models": "m"}, "OPENAI_API_KEY"),
+        ({"endpoint": "http://localhost"}, "needs a model"),
+        ({"models": "unheard-of", "max_cost": 1}, "--price"),
+        ({"max_cost": float("nan")}, "positive"),
+    ],
+)
+def test_bad_settings_are_explained(settings, phrase):
+    with pytest.raises(InputError, match=phrase):
+        Llm(**settings)

@@ -1,0 +1,106 @@
+"""Max Code's agents, from the first call to the stored result."""
+
+import subprocess
+
+import pytest
+from command import COMMAND, assert_refused, maxagent, maxagent_json
+from scripted import HANG, code, error, gemini
+
+import maxagent as api
+
+MODEL = """import torch
+from torch import nn
+
+
+def shaped(x):
+    return torch.special.i0e(x) if x.dim() == 3 else x * 2
+
+
+class Plain(nn.Module):
+    def forward(self, x):
+        return shaped(x) + 1
+
+
+class Odd(nn.Module):
+    def forward(self, x):
+        return shaped(x) * x
+"""
+EXAMPLES = """import torch
+from model import Odd, Plain
+def examples():
+    yield Plain(), (torch.randn(2, 3),), {}
+    yield Odd(), (torch.randn(2, 3, 4),), {}
+"""
+ARGUMENTS = ("migrate", "src", "--examples", "examples.py")
+
+
+def shaped(three, other="x * 2"):
+    return code(f"from jax.scipy import special\ndef shaped(x):\n    return {three} if x.ndim == 3 else {other}")
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/model.py").write_text(MODEL, newline="\r\n")
+    (tmp_path / "examples.py").write_text(EXAMPLES)
+    return tmp_path
+
+
+def migrated(project, **settings):
+    place = {"examples": project / "examples.py", "runs": project / "runs"}
+    return api.migrate(project / "src", llm=api.Llm(**settings), **place)
+
+
+def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill(script, project):
+    script.answers = [shaped("special.i1e(x)"), error(429, "slow down"), shaped("special.i0e(x)", "x"), HANG]
+    with subprocess.Popen([COMMAND, *ARGUMENTS], cwd=project, stderr=subprocess.DEVNULL) as job:
+        assert script.hanging.wait(300)
+        job.kill()
+    script.answers = [shaped("special.i0e(x)")]
+    result = maxagent_json(*ARGUMENTS, cwd=project)
+
+    assert len(script.prompts) == 5 and result["usage"]["calls"] == 3
+    assert "torch.special.i0e(x)" in script.prompts[0] and "was not translated" in script.prompts[0]
+    assert "differs by" in script.prompts[1] and "it breaks Plain" in script.prompts[4]
+    assert [one["status"] for one in result["modules"]] == ["verified"] * 2 and result["untranslated"] == []
+    assert result["repairs"] == [{"file": "model.py", "function": "shaped", "model": "gemini-3.8-flash"}]
+    written = (project / "src_jax/model.py").read_bytes()
+    assert written.count(b"# Written by gemini-3.8-flash") == 1 and written.count(b"\n") == written.count(b"\r\n")
+    assert "Model-written functions" in (project / "src_jax/MIGRATION.md").read_text()
+
+
+def test_without_a_good_answer_the_rules_result_stands(script, project):
+    cheat = code("import torch\ndef shaped(x):\n    return torch.special.i0e(x)")
+    script.answers, script.otherwise = (
+        [HANG, gemini("```python\ndef", "MAX_TOKENS"), error(500, "oops"), cheat],
+        "More.",
+    )
+    result = migrated(project, timeout=1, max_tokens=6000)
+    assert "cut off" in script.prompts[2] and len(script.prompts) == 4 and "The cap of" in result.notes[-1]
+    assert ([one.status for one in result.modules], result.repairs) == (["verified", "unsupported"], [])
+    assert "imports torch" in api.calls(runs=project / "runs")[-1].outcome
+
+
+def test_no_llm_sends_nothing_and_a_bad_key_is_an_error(script, project):
+    script.otherwise = error(400, "API key not valid.")
+    assert maxagent(*ARGUMENTS, "--no-llm", cwd=project).returncode == 1 and script.prompts == []
+    assert_refused(maxagent(*ARGUMENTS, cwd=project), "Source code will be sent", "API key not valid.")
+
+
+def test_a_module_that_inference_cannot_call_gets_a_proposed_example(script, tmp_path):
+    source = """import torch
+class Picky(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.linear = torch.nn.Linear(*map(int, spec.split(" to ")))
+    def forward(self, batch):
+        return self.linear(batch["left"] * batch["right"]).relu()
+"""
+    (tmp_path / "picky.py").write_text(source)
+    example = (
+        'yield load("picky").Picky("3 to 4"), ({{"left": torch.randn(2, {0}), "right": torch.randn(2, {0})}},), {{}}'
+    )
+    script.answers = [code(example.format(5)), code(example.format(3))]
+    result = api.migrate(tmp_path / "picky.py", llm=api.Llm(), runs=tmp_path / "runs")
+    assert result.modules[0].status == "verified" and "cannot be multiplied" in script.prompts[1]
+    assert "# Proposed by gemini" in (result.out / "maxagent_examples.py").read_text()
