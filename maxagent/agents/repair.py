@@ -130,6 +130,7 @@ def _prompt(revision: Revision, failure: Failure, history: list[str]) -> str:
         path=failure.file,
         suspect=failure.function,
         failure=failure.reason,
+        inputs=failure.inputs,
         original=excerpt(revision.verifier.tree.sources[failure.file], names),
         draft=excerpt(source, names),
         examples=revision.verifier.examples.source[:_EXAMPLES_SHOWN],

@@ -59,6 +59,7 @@ class Trial(_Record):
     training: bool
     gradients: bool
     dtypes: list[str] = []
+    shapes: list[list[int]] = []
     epsilon: float = 0.0
     expected: list[Expected] = []
 

@@ -22,12 +22,13 @@ ClassKey = tuple[str, str]  # Its file and its name.
 
 @dataclass(frozen=True)
 class Failure:
-    """`function`, in `file`, is where the fault most likely lies."""
+    """`function`, in `file`, is where the fault most likely lies. `inputs` describes the module's tensors."""
 
     module: ClassKey
     reason: str
     file: str
     function: str
+    inputs: list[str]
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,14 @@ class Revision:
     def _located(self, judged: Judged) -> Failure:
         verdict, classes = judged.verdict, judged.case.classes
         module, raised = classes[""][0], re.search(r"\(([^()]+\.py), line (\d+)\)$", verdict.reason)
+        trials = judged.case.trials[:1]
+        inputs = [f"{dtype}{shape}" for one in trials for dtype, shape in zip(one.dtypes, one.shapes, strict=True)]
         if verdict.status == "unsupported" and raised and self._is_in_the_project((raised[1], "")):
             file, line = raised[1], int(raised[2])
             for name, function in functions_in(parse_source(self.sources[file])).items():
                 if function.lineno <= line <= (function.end_lineno or 0):
                     quoted = self.sources[file].split("\n")[line - 1].strip()
-                    return Failure(module, f"{verdict.reason}, which is `{quoted}`", file, name)
+                    return Failure(module, f"{verdict.reason}, which is `{quoted}`", file, name, inputs)
         path = verdict.first_divergence or ""
         while path and not (path in classes and self._is_in_the_project(classes[path][0])):
             path = path.rpartition(".")[0]
@@ -126,7 +129,7 @@ class Revision:
         owners = (key for key in classes[path] if self._is_in_the_project(key))
         defined = (key for key in owners if f"{key[1]}.{method}" in functions_in(parse_source(self.sources[key[0]])))
         file, owner = next(defined, classes[path][0])
-        return Failure(module, verdict.reason, file, f"{owner}.{method}")
+        return Failure(module, verdict.reason, file, f"{owner}.{method}", inputs)
 
 
 def _classes(judged: Judged) -> list[ClassKey]:

@@ -61,6 +61,7 @@ def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill
 
     assert len(script.prompts) == 5 and result["usage"]["calls"] == 3
     assert "torch.special.i0e(x)" in script.prompts[0] and "was not translated" in script.prompts[0]
+    assert "float32[2, 3, 4]" in script.prompts[0]
     assert "differs by" in script.prompts[1] and "it breaks Plain" in script.prompts[4]
     assert [one["status"] for one in result["modules"]] == ["verified"] * 2 and result["untranslated"] == []
     assert result["repairs"] == [{"file": "model.py", "function": "shaped", "model": "gemini-3.8-flash"}]

@@ -16,6 +16,7 @@ from maxagent.judge.timing.tpu_schedule import Dumps, Schedule
 _FREE = frozenset(
     "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
 )
+_TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
 _SELECTIONS = ("slice", "dynamic-slice", "gather")
 # What each device sends, in units of all but its own share of the whole array.
 _COLLECTIVES = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1, "ragged-all-to-all": 1, "reduce-scatter": 1}
@@ -45,7 +46,7 @@ class XlaModel:
                 self.link_seconds += repeats * sent / (self._pace.link_bytes_per_second or math.inf)
                 continue
             if 'async_execution_thread="sparsecore"' in one.attributes and one.opcode.endswith("-start"):
-                self._add_offloaded(one, repeats)
+                self._add_offloaded(one, computation, repeats)
             # Asynchronous copies are prefetches, which XLA schedules beneath other work.
             if one.opcode.endswith("-done"):
                 self.traffic_seconds += repeats * one.memory_bytes(wherever=True) / self._pace.bytes_per_second
@@ -81,11 +82,15 @@ class XlaModel:
         amounts = (self._sent_bytes(part, holder) for holder in inner for part in holder.values())
         return next((amount for amount in amounts if amount is not None), None)
 
-    def _add_offloaded(self, one: Instruction, repeats: int) -> None:
+    def _add_offloaded(self, one: Instruction, computation: Computation, repeats: int) -> None:
         """A gather or scatter that XLA hands to the sparse cores, which must at least read and write its result."""
         *_, root = self._computations[(one.called("to_apply") or one.called("calls"))[0]].values()
         self._parts["memory"] += repeats * 2 * root.memory_bytes() / self._pace.bytes_per_second
-        self.blind_spots.add("work on the sparse cores is counted by its traffic alone")
+        if (
+            max(part.memory_bytes(wherever=True) for part in (root, *map(computation.__getitem__, one.operands)))
+            > _TRIFLE
+        ):
+            self.blind_spots.add("work on the sparse cores is counted by its traffic alone")
 
     def _trips(self, loop: Instruction, caller: Computation) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):

@@ -71,7 +71,7 @@ def _turn_down(
         for size in options[:_TRIES_PER_TURN]:
             try:
                 trial = trace({**current.sizes, name: size})
-            except (Rejected, ValueError):
+            except (Rejected, ValueError, ZeroDivisionError):  # An axis may have shrunk to nothing.
                 continue
             if not has_enough_steps(full.program, trial.program, least_steps):
                 break

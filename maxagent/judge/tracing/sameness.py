@@ -56,6 +56,7 @@ def _counts_follow_sizes(full: Program, reduced: Program) -> bool:
     products = (changing[:, None] * changing[None]).reshape(-1, 2)
     totals = np.concatenate([changing, products])[:, None, :]
     quotients = np.concatenate([totals // divisors[:, None], -(-totals // divisors[:, None])]).reshape(-1, 2)
+    quotients = np.concatenate([quotients, np.frexp(changing)[1], np.frexp(changing - 1)[1]])  # A binary search's.
     offsets = (np.array(pair) - quotients for pair in counts)
     return all(((offset[:, 0] == offset[:, 1]) & (abs(offset[:, 0]) <= _MOST_PEELED_TURNS)).any() for offset in offsets)
 

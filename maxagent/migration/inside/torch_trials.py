@@ -226,6 +226,7 @@ class Examiner:
         return trial.model_copy(
             update={
                 "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in inputs],
+                "shapes": [list(tensor.shape) for tensor in inputs],
                 "epsilon": max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
                 "expected": expected,
             }
