@@ -1,4 +1,4 @@
-"""PyTorch modules that the rules cannot translate, or translate wrongly, with an example of each."""
+"""PyTorch modules with an example of each. The rules fail on all but `SmallestFew`, which must stay verified."""
 
 import torch
 from torch import nn
