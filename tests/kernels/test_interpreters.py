@@ -114,3 +114,15 @@ def test_a_size_that_is_written_into_a_kernel_is_tried_at_the_full_shape():
     source = "lambda x: by_rows(lambda b: b / 8192, x)"
     result = verdict_on("tpu-v6e", "draw(0, 8192, 128)", "lambda x: x / len(x)", source, full_shape="if quick")
     assert (result.verdict, result.full_shape_checked) == ("correct", True) and "smaller shape" in result.notes[0]
+
+
+@needs_libtpu
+def test_a_masked_store_that_is_taller_than_it_is_wide_stays_in_bounds():
+    source = """
+        def body(x, out):
+            out[...] = x[...]
+            pltpu.store(out, -x[...], mask=jax.lax.broadcasted_iota(int, x.shape, 0) >= 200)
+        workload = lambda x: pl.pallas_call(body, x)(x)
+    """
+    inputs, reference = "draw(0, 256, 128).astype('float32')", "lambda x: x.at[200:].multiply(-1)"
+    assert_verdict(verdict_on("tpu-v6e", inputs, reference, source, with_baseline=False), "correct")

@@ -79,6 +79,7 @@ class TpuMemory:
         with (
             mock.patch.object(callback, "io_callback_impl", call),
             mock.patch.object(utils, "get_uninitialized_value", unwritten),
+            _masked_stores_in_bounds(),
         ):
             yield
 
@@ -88,6 +89,21 @@ class TpuMemory:
         if jnp.issubdtype(array.dtype, jnp.floating) and np.isnan(array.flat[:1]).all() and np.isnan(array).all():
             return np.full_like(array, float(jnp.finfo(array.dtype).max) * (1 if self.garbage == 1 else -1))
         return array
+
+
+def _masked_stores_in_bounds() -> contextlib.AbstractContextManager[Any]:
+    """JAX 0.10 holds every axis's length against the first axis, and so calls a tall masked store out of bounds."""
+    from jax._src.pallas.mosaic.interpret.shared_memory import SharedMemory
+
+    usual: Any = SharedMemory.swap_buffer_content
+
+    def swap(memory: Any, key: Any, place: Any, value: Any, mask: Any, core: int, **options: Any) -> Any:
+        old = None if mask is None else memory.get_buffer_content(key, place, core, increment_clock=False)[0]
+        if old is not None and old.shape == value.shape:
+            value, mask = np.where(mask, value, old), None
+        return usual(memory, key, place, value, mask, core, **options)
+
+    return mock.patch.object(SharedMemory, "swap_buffer_content", swap)
 
 
 def _odd_integer(dtype: Any) -> int:
