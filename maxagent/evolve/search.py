@@ -91,6 +91,8 @@ class Search:
         """The best candidate that passes afresh: timed again if it was measured, and else at the full shape."""
         passed: list[Candidate] = []
         while (best := self._store.best_candidate(self._run)) and not best.result.get("confirmed"):
+            if not seconds and best.result["evidence"] == "estimated":  # The same check would only be repeated.
+                break
             if len(passed) == _MOST_CONFIRMATIONS:
                 return min(passed, key=lambda candidate: candidate.rank_key)
             self._on_progress(Update(f"Confirming {best.id}"))
