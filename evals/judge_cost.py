@@ -34,7 +34,9 @@ def costed(judge: Judge, source: str, **options: bool) -> tuple[CheckResult, flo
 def measure(judge: Judge) -> None:
     seed, generator = judge.workload.seed_source, random.Random(0)
     judge.evaluate(seed)
-    estimating, first, checking, refusing = [], [], [], []
+    estimating, first, checking = [], [], []
+    result, _, seconds = costed(judge, write_knobs(seed, {knob.name: 8192 for knob in read_knobs(seed)}))
+    refusing = [seconds] if "blocks and scratch alone" in result.reason else []
     while len(checking) < VARIANTS:
         knobs = {knob.name: generator.choice(knob.choices) for knob in read_knobs(seed)}
         result, cpu, seconds = costed(judge, write_knobs(seed, knobs), skip_correctness=True)

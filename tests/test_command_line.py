@@ -13,7 +13,7 @@ from maxagent.cli import app, kernel
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        ("check nothing kernel.py", "one of attention, matmul"),
+        ("check nothing kernel.py", "one of attention, "),
         ("check matmul absent.py", "does not exist"),
         ("check matmul kernel.py --target tpu-v9", "one of cpu, tpu-v5e"),
         ("check matmul kernel.py --shape 0x1x1", "m=1024,k=1024,n=1024"),
@@ -23,7 +23,7 @@ from maxagent.cli import app, kernel
         ("check broken.py kernel.py", "syntax error on line 1"),
         ("check matmul kernel.py --runs kernel.py", "--runs"),
         ("evolve", "Name one"),
-        ("evolve kernel.py", "--from KERNEL.py"),
+        ("evolve kernel.py", "has no create_inputs"),
         ("evolve matmul --time soon", "8h"),
         ("evolve matmul --evaluations 0", "at least 1"),
         ("evolve matmul --from broken.py", "syntax error"),

@@ -106,9 +106,12 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up():
 
 
 @needs_libtpu
-@pytest.mark.parametrize("target", ["tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x"])
+@pytest.mark.parametrize("target", ["tpu-v6e", "tpu-7x"])
 def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
-    """A product that fills the schedule gets the peak, less the stalls. Too fast a clock would give it all."""
+    """A product that fills the schedule gets the peak, less the stalls. Too fast a clock would give it all.
+
+    On a v5 the floor of products at peak sets this kernel's time, so it says nothing about the clock there.
+    """
     source = """
         def workload(x, w):
             body = lambda x, w, out: out.__setitem__(..., jnp.dot(x[...], w[...], preferred_element_type="float32").astype(x.dtype))

@@ -19,6 +19,7 @@ _BUNDLE = re.compile(r"\n *(?:0x[0-9a-f]+|\d+) +(?:[A-Z]{2})?: *>* *\{")
 _REGION = re.compile(r"Start(?:/End empty)? region (\d+)")
 _BRANCH = re.compile(r"sbr\.rel\b([^$]*?)target = \$region(\d+)")
 _PLACE = re.compile(r'"@([^@"]*)@')
+_VECTOR_WORK = re.compile(r"= v(?!ld|st\b|nop)")
 _DUMP_NAME = re.compile(r"\d+-(.+)-\d+-final_bundles\.txt")
 
 
@@ -43,6 +44,10 @@ class Schedule:
 
     def own_bundles(self) -> np.ndarray:
         return np.bincount(self.owners, minlength=len(self.spans))
+
+    def only_copies(self, span: Span) -> bool:
+        """Whether its only vector operations are loads and stores."""
+        return not _VECTOR_WORK.search(self.text, self.offsets[span.start], self.offsets[span.end])
 
     def mentions(self, span: Span, place: str) -> int:
         """How many operations in the span come from the jaxpr at `place`, or from one inside it."""

@@ -118,7 +118,8 @@ def span_frequencies(schedule: Schedule, walk: GridWalk) -> tuple[list[np.ndarra
             frequencies.append(np.ones(steps))  # The loop over the grid.
         else:
             frequencies.append(outer)
-            if span.is_loop and outer.any():
+            # Where XLA keeps a small operand in VMEM, a loop copies its blocks. That is charged as traffic already.
+            if span.is_loop and outer.any() and not schedule.only_copies(span):
                 blind_spots.add("a loop that the compiler made is counted once")
         is_looped.append(is_looped[span.parent] or span.is_loop)
     return frequencies, blind_spots
