@@ -9,6 +9,9 @@ from jax.extend.core import JaxprEqn
 
 AXIS = "devices"
 
+# Simulated devices deadlock if each waits in another of two independent collectives.
+_IN_ONE_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 def simulate(devices: int) -> None:
     """Before JAX has run anything."""
@@ -33,7 +36,8 @@ def spread(
         return jax.NamedSharding(mesh, jax.P(AXIS) if is_split else jax.P())
 
     results = jax.NamedSharding(mesh, jax.P()) if outputs is None else list(map(placed, outputs))
-    return jax.jit(function, in_shardings=tuple(map(placed, inputs)), out_shardings=results)
+    options = _IN_ONE_ORDER if devices[0].platform == "cpu" else None
+    return jax.jit(function, in_shardings=tuple(map(placed, inputs)), out_shardings=results, compiler_options=options)
 
 
 def is_per_device(equation: JaxprEqn) -> bool:
