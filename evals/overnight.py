@@ -102,7 +102,7 @@ def cluster() -> None:
 
 
 def memory(count: int = 2000) -> None:
-    with evolve(*START, "--target", "tpu-v6e", "--evaluations", count) as job:
+    with evolve(*START, "--target", "cpu", "--evaluations", count) as job:
         for number, _ in enumerate(commits(job), 1):
             if number % (count // 10) == 0:
                 resident = psutil.Process(job.pid).memory_info().rss
