@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from maxagent import sandbox
+from maxagent.judge.amd.submission import device_libraries
 from maxagent.judge.targets import all_targets
 from maxagent.judge.versions import tool_versions
 
@@ -47,7 +48,16 @@ def doctor() -> Diagnosis:
     for target in all_targets().values():
         lack, times = target.missing(), f"times are {target.evidence}" if target.evidence else "no device, so no times"
         findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
-    return Diagnosis(findings)
+    return Diagnosis(findings + ([_device_libraries()] if tool_versions(("flydsl",)).get("flydsl") else []))
+
+
+def _device_libraries() -> Finding:
+    if (folder := device_libraries()).joinpath("ocml.bc").exists():
+        return Finding("ROCm device libraries", "ok", str(folder))
+    fix = "install ROCm or conda-forge's rocm-device-libs, and set ROCM_PATH to the folder that holds amdgcn/bitcode"
+    return Finding(
+        "ROCm device libraries", "warning", f"missing, so FlyDSL kernels cannot use sin, erf and the like; {fix}"
+    )
 
 
 def _starts(library: str, entry: str) -> Finding:

@@ -10,8 +10,7 @@ from typing import Any
 
 from maxagent.errors import InputError
 from maxagent.judge import CheckResult, Judge, open_judge
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets.absent import AbsentChip
+from maxagent.judge.targets import find_target, without_the_chip
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox import Pool, TaskLost, require_confinement
 
@@ -64,7 +63,7 @@ class _Worker:
                 if commission.on_device and target.evidence != "measured":
                     raise InputError(f"The cluster's devices are not {target.name}. Give --target their kind.")
                 if not commission.on_device and target.platform.chip:
-                    target = AbsentChip(target.name, target.platform.chip)
+                    target = without_the_chip(target.name, target.platform.chip)
                 opened = open_judge(commission.workload, target, commission.timeout)
                 self._open = commission, self._cleanup.enter_context(opened)
             return self._open[1]

@@ -24,7 +24,7 @@ from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store, Usage
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What libtpu takes to compile a large kernel.
-_DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU"}
+_DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU", "amd": "GPU"}
 
 
 @dataclass(frozen=True)

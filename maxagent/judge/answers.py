@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maxagent.errors import InputError
-from maxagent.judge.arrays import read_arrays
+from maxagent.judge.arrays import ArraySpec, read_array, read_arrays
 from maxagent.judge.children import locked, once, run_reference
 from maxagent.judge.compare import find_difference
 from maxagent.judge.result import Rejected
@@ -50,6 +52,22 @@ class Answers:
                     hint += f" (input {ones[0]} was all ones, and was made to vary; if it is a mask, draw it as bool)"
                 reason = f"output {index} ({specs[index]}) on {variant} inputs: {difference.text}{hint}"
                 raise Rejected("wrong", reason, output=index, inputs=variant, **difference.facts)
+
+    def compare_sample(self, outputs_folder: Path, variant: str) -> int:
+        """Only the elements that `written-VARIANT` marks, by the byte. Returns how many those are."""
+        specs, expected, count = self.task.at(self.sizes).outputs, self.expectation.variants[variant], 0
+        truths = read_arrays(self.folder, variant, [output.spec for output in expected])
+        for index, (spec, truth) in enumerate(zip(specs, truths, strict=True)):
+            marks = ArraySpec(shape=(spec.nbytes,), dtype="bool")
+            places = np.flatnonzero(
+                read_array(outputs_folder, f"written-{variant}", index, marks)[:: spec.numpy_dtype.itemsize]
+            )
+            sample = read_array(outputs_folder, variant, index, spec).reshape(-1)[places]
+            if difference := find_difference(sample, truth.reshape(-1)[places], expected[index].tolerance):
+                reason = f"output {index} ({spec}), in a sample of workgroups at the full shape: {difference.text}"
+                raise Rejected("wrong", reason, output=index)
+            count += len(places)
+        return count
 
 
 @dataclass

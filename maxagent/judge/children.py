@@ -77,16 +77,17 @@ class Attempt:
         readable: tuple[Path, ...] = (),
         environment: Mapping[str, str] | None = None,
         drives_device: bool = False,
+        package: str = _PACKAGE,
     ) -> tuple[dict[str, Any], Path]:
-        """The child's result, and the folder that it wrote in."""
+        """The child's result, and the folder that it wrote in. `entry` is in `package`, which has a `preload`."""
         self._children += 1
         folder = self._folder / str(self._children)
         folder.mkdir()
         limits, start = sandbox.Limits(seconds=self.seconds_left), time.monotonic()
         # JAX reads its choice of platform when it is imported, so a device's child starts afresh.
-        preload = () if drives_device else _PRELOAD
+        preload = () if drives_device else (f"{package}.preload",)
         job = sandbox.Job(
-            f"{_PACKAGE}.{entry}", arguments, folder, readable, environment or {}, limits, preload, drives_device
+            f"{package}.{entry}", arguments, folder, readable, environment or {}, limits, preload, drives_device
         )
         outcome = sandbox.run(job)
         self.seconds_left -= time.monotonic() - start

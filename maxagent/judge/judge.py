@@ -73,6 +73,8 @@ class Judge:
     def test_itself(self) -> None:
         """A search that starts with a judge who passes anything would waste the night."""
         request = Request(self.key, with_baseline=False)
+        if not self.target.takes_jax:  # Answers that zeros would match are never used, so this is only a second guard.
+            return
         uncached = dataclasses.replace(self, cache=None)
         if uncached._evaluate(self.workload.source + _RETURNS_ZEROS, request).verdict == "correct":
             raise InputError(
@@ -81,7 +83,7 @@ class Judge:
 
     def drafts(self) -> tuple[dict[str, str], str]:
         """Kernels that rules write from the reference, each with a few words on it. Without any, the reason."""
-        if self.target.platform.name == "cuda":
+        if self.target.platform.name in ("cuda", "rocm"):
             return {}, "the drafter writes kernels for TPUs only"
         if self.target.platform.devices > 1:
             return {}, "the drafter writes kernels for one device only"
@@ -96,6 +98,11 @@ class Judge:
 
     def estimated_baseline(self) -> dict[str, Any]:
         """The reference's `seconds`, if it has any, and `notes` on them. It takes the same path as a candidate."""
+        if not self.target.takes_jax:
+            return {
+                "seconds": None,
+                "notes": ["XLA's time cannot be estimated for this target, so there is no speed-up."],
+            }
         return dict(once(self.key.folder / "baseline", self._estimate_baseline))
 
     def _evaluate(self, source: str, request: Request) -> CheckResult:
@@ -105,7 +112,7 @@ class Judge:
                 reduces = request.checks and self.target.interprets
                 attempt = Attempt(scratch, self.timeout)
                 judged = kernel_with_gradients(source) if self.workload.grad else source
-                submission = Submission.traced(judged, attempt, self.task, self.target.platform, reduces=reduces)
+                submission = self.target.submit(judged, attempt, self.task, reduces=reduces)
                 name = (
                     submission.digest(),
                     request.checks,
@@ -118,7 +125,7 @@ class Judge:
                 result = self._examine(submission, request)
         except Rejected as rejection:
             return self._failure(rejection)
-        if _would_repeat(result):
+        if _would_repeat(result, self.target):
             self._remember(name, result.to_json())
         return result
 
@@ -191,10 +198,10 @@ class Judge:
                 store.cache_verdict(self._cache_key(name), verdict)
 
 
-def _would_repeat(result: CheckResult) -> bool:
+def _would_repeat(result: CheckResult, target: Target) -> bool:
     """Measurements and accidents would not. Nor would a line number, which differs between sources."""
     if result.time_ms is not None:
-        return result.evidence == "estimated" and result.baseline_ms is not None
+        return result.evidence == "estimated" and (result.baseline_ms is not None or not target.takes_jax)
     return result.verdict in ("correct", "wrong", "invalid") and not result.diagnosis.get("line")
 
 
@@ -214,6 +221,10 @@ def open_judge(
 ) -> Iterator[Judge]:
     """Choose a secret seed and trace the reference, once for all the kernels that are judged inside."""
     require_timeout(timeout)
+    if workload.grad and not target.takes_jax:
+        raise InputError(
+            f"--grad needs JAX kernels, and {target.name} takes FlyDSL. Make the backward pass a workload."
+        )
     origin = {
         "workload": dataclasses.asdict(workload),
         "default_dtype": target.default_dtype,

@@ -1,6 +1,8 @@
 """A verdict, with its figures and its evidence."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -50,3 +52,16 @@ class Rejected(Exception):
         self.verdict = verdict
         self.reason = reason
         self.diagnosis = diagnosis
+
+
+def reports_rejection(entry: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """For a child's entry point: hand a `Rejected` to the parent as data."""
+
+    @functools.wraps(entry)
+    def wrapped(**arguments: Any) -> dict[str, Any]:
+        try:
+            return entry(**arguments)
+        except Rejected as rejection:
+            return {"rejected": rejection.verdict, "reason": rejection.reason, "diagnosis": rejection.diagnosis}
+
+    return wrapped

@@ -18,6 +18,14 @@ _UNITS = {
     "VSTORE": "stores to VMEM are the limit; accumulate over more work between stores",
     "SALU": "scalar work is the limit; make fewer, larger copies and steps",
 }
+_AMD_LIMITS = {
+    "MFMA": "the matrix units are the limit; use a wider instruction or a narrower type, or skip masked work",
+    "VALU": "vector arithmetic is the limit; compute indices and conversions outside the inner loop",
+    "LDS": "LDS is the limit; pad or swizzle its rows against bank conflicts, and give each wave a larger tile",
+    "cache": "traffic from the caches is the limit; use larger tiles, and loads of 16 adjacent bytes",
+    "memory": "memory traffic is the limit; read and write each tensor only once",
+    "latency": "waves wait for their loads; fetch the next tile early, or fit more waves by using fewer registers",
+}
 
 
 def figures(task: Task, ceilings: Ceilings, assessment: Assessment) -> dict[str, Any]:
@@ -60,8 +68,10 @@ def _advice(diagnosis: dict[str, Any], roofline_fraction: float) -> str | None:
     shares = diagnosis.get("time_shares")
     if roofline_fraction > _NEAR_THE_ROOFLINE:
         return "it is near the roofline, and only doing less work would gain much"
+    if diagnosis.get("spilled_registers"):
+        return "registers spill to memory; give each wave a smaller tile"
     if not shares:
-        return None
+        return _AMD_LIMITS.get(diagnosis.get("limit", ""))
     if shares.get("xla", 0) > 0.5:
         return "most of the time goes to operations outside any kernel; fuse them into one"
     if diagnosis["bound"] == "links":

@@ -36,6 +36,11 @@ class Submission:
             raise Rejected("crashed", f"left a garbled report ({type(error).__name__})") from error
         return submission
 
+    @property
+    def setting(self) -> dict[str, Any]:
+        """The arguments that every child takes."""
+        return _setting(self.task, self.platform)
+
     def program(self, number: int) -> Path:
         return self.folder / f"{number}.json"
 
@@ -50,7 +55,7 @@ class Submission:
     def run(self, entry: str, given: Path | None = None, *, options: Any = None, **arguments: Any) -> tuple[Any, Path]:
         """Run a child that may read the programs, and the inputs in `given`. `options` go to `Attempt.run`."""
         readable = (self.folder, self.task.folder, *([given] if given else []))
-        arguments |= _setting(self.task, self.platform) | ({"given": str(given)} if given else {})
+        arguments |= self.setting | ({"given": str(given)} if given else {})
         return self.attempt.run(entry, arguments, readable=readable, **(options or {}))
 
 

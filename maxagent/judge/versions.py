@@ -10,7 +10,7 @@ from pathlib import Path
 from maxagent import __version__
 
 
-def tool_versions(packages: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "numpy")) -> dict[str, str]:
+def tool_versions(packages: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "flydsl", "numpy")) -> dict[str, str]:
     """Packages that are not installed are left out."""
     versions = {"maxagent": __version__, "python": platform.python_version()}
     for package in packages:

@@ -34,7 +34,7 @@ class _Row(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device_kind: str
-    tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "int8", "int4"], _Figure]
+    tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "float4", "int8", "int4"], _Figure]
     memory_gb_per_s: _Figure
     source: str
     devices: PositiveInt = 1
@@ -70,7 +70,17 @@ class GpuChip(_Row):
     devices: Literal[1] = 1
 
 
-Chip = Annotated[TpuChip | GpuChip, Field(discriminator="backend")]
+class AmdChip(_Row):
+    backend: Literal["amd"]
+    devices: Literal[1] = 1
+    pci_device: str | None = None
+    architecture: Literal["gfx942", "gfx950"]
+    compute_units: PositiveInt
+    clock_ghz: _Figure
+    lds_kib: PositiveInt
+
+
+Chip = Annotated[TpuChip | GpuChip | AmdChip, Field(discriminator="backend")]
 
 
 class _BadLikeness(Exception):

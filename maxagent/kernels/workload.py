@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.errors import InputError
+from maxagent.kernels.seeds import seed_in
 from maxagent.source_files import describe_syntax_error, parse_source, read_source
 
 _BUILT_IN = Path(__file__).with_name("workloads")
@@ -51,9 +52,7 @@ def load_workload(
         shapes, named = built_ins[name]["shapes"], built_ins[name]["named"]
         sizes = _with_overrides(shapes.get(backend) or shapes["tpu"], shape, named)
         folder = _BUILT_IN / name.replace("-", "_")
-        seed = next(folder.glob(f"seed_{backend}.py"), folder / "seed.py")
-        source = _standalone(seed) if seed.exists() and (backend != "gpu" or seed.stem == "seed_gpu") else None
-        return Workload(name, read_source(folder / "reference.py"), sizes, dtype, source, grad)
+        return Workload(name, read_source(folder / "reference.py"), sizes, dtype, seed_in(folder, backend), grad)
     path = Path(name)
     if path.suffix != ".py" and not path.exists():
         raise InputError(f"There is no workload {str(name)!r}. Give a Python file, or one of {', '.join(built_ins)}.")
@@ -65,18 +64,6 @@ def load_workload(
     except SyntaxError as error:
         raise InputError(f"The workload {path} has a {describe_syntax_error(error)}. Fix that line.") from None
     return Workload(str(path), source, {}, dtype, None, grad)
-
-
-def _standalone(seed: Path) -> str:
-    """A seed may import another's `workload`. A kernel is one file, so that one's code is written in."""
-    source = read_source(seed)
-    imported = re.search(r"from maxagent[\w.]*\.(\w+)\.seed import workload as (\w+)\n", source)
-    if imported is None:
-        return source
-    other = read_source(_BUILT_IN / imported[1] / "seed.py").replace("def workload(", f"def {imported[2]}(")
-    code = re.sub(r'(?ms)\A""".*?"""\n\n|^KNOBS = \{.*?^\}\n\n', "", other).splitlines(keepends=True)
-    fresh = (line for line in code if not (line.startswith(("import ", "from ")) and line in source))
-    return source.replace(imported[0], "".join(fresh).lstrip() + "\n")
 
 
 def _with_overrides(

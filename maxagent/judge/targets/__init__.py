@@ -4,10 +4,11 @@ import re
 
 from maxagent.errors import InputError
 from maxagent.judge.targets.absent import AbsentChip
+from maxagent.judge.targets.amd import AbsentAmd, PresentAmd
 from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.detection import is_present
 from maxagent.judge.targets.device import Device
-from maxagent.kernels.hardware import chips
+from maxagent.kernels.hardware import AmdChip, Chip, chips
 
 _PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 
@@ -15,8 +16,16 @@ _PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 def all_targets() -> dict[str, Target]:
     targets: dict[str, Target] = {"cpu": Device("cpu", "cpu")}
     for name, chip in chips().items():
-        targets[name] = Device(name, _PLATFORMS[chip.backend], chip) if is_present(chip) else AbsentChip(name, chip)
+        targets[name] = _present(name, chip) if is_present(chip) else without_the_chip(name, chip)
     return targets
+
+
+def without_the_chip(name: str, chip: Chip) -> Target:
+    return AbsentAmd(name, chip) if isinstance(chip, AmdChip) else AbsentChip(name, chip)
+
+
+def _present(name: str, chip: Chip) -> Target:
+    return PresentAmd(name, chip) if isinstance(chip, AmdChip) else Device(name, _PLATFORMS[chip.backend], chip)
 
 
 def find_target(name: str | None) -> Target:

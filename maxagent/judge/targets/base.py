@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from maxagent.judge.answers import AnswerKey, Checked
+from maxagent.judge.children import Attempt
 from maxagent.judge.result import Evidence
 from maxagent.judge.submission import Submission
 from maxagent.judge.task import Platform, Task
@@ -47,13 +48,17 @@ class Request:
 
 
 class Target(ABC):
-    """`backend` chooses a built-in workload's shapes and seed. Without `evidence`, a target gives no times."""
+    """`backend` chooses a built-in workload's shapes and seed. Without `evidence`, a target gives no times.
+
+    Unless it `takes_jax`, its kernels are in another language, so the reference cannot stand in as one.
+    """
 
     name: str
     backend: str
     platform: Platform
     evidence: Evidence | None
     description: str
+    takes_jax = True
 
     @property
     def default_dtype(self) -> str:
@@ -62,6 +67,10 @@ class Target(ABC):
     @property
     def interprets(self) -> bool:
         return self.evidence != "measured"
+
+    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+        """Trace a kernel's source, or raise `Rejected`."""
+        return Submission.traced(source, attempt, task, self.platform, reduces=reduces)
 
     @abstractmethod
     def missing(self) -> str | None:

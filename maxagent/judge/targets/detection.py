@@ -8,16 +8,18 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from maxagent.kernels.hardware import Chip, TpuChip
+from maxagent.kernels.hardware import AmdChip, Chip, TpuChip
 
-_GOOGLE = "0x1ae0"
+_GOOGLE, _AMD = "0x1ae0", "0x1002"
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def is_present(chip: Chip) -> bool:
     """Whether the chip is here, along with the JAX plugin that drives it."""
     if isinstance(chip, TpuChip):
-        return chip.pci_device in _google_devices() and importlib.util.find_spec("libtpu") is not None
+        return chip.pci_device in _devices_of(_GOOGLE) and importlib.util.find_spec("libtpu") is not None
+    if isinstance(chip, AmdChip):
+        return chip.pci_device in _devices_of(_AMD) and any("rocm" in name for name in plugins())
     return any("cuda" in name for name in plugins()) and _first_nvidia_gpu() == chip.device_kind
 
 
@@ -25,11 +27,11 @@ def plugins() -> list[str]:
     return sorted(entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
 
 
-def _google_devices() -> set[str]:
+def _devices_of(maker: str) -> set[str]:
     devices = set()
     for vendor in PCI_DEVICES.glob("*/vendor"):
         with contextlib.suppress(OSError):
-            if vendor.read_text().strip() == _GOOGLE:
+            if vendor.read_text().strip() == maker:
                 devices.add(vendor.with_name("device").read_text().strip())
     return devices
 

@@ -17,7 +17,7 @@ from maxagent.kernels.hardware import Ceilings, Chip
 
 _CEILING_SECONDS = 300
 # What tells a runtime which devices are the user's, and where its libraries are.
-_RUNTIME_SETTINGS = ("CUDA_", "NVIDIA_", "TPU_", "LIBTPU_", "PJRT_", "XLA_PYTHON_CLIENT_", "ONEAPI_", "ZE_", "ROCR_")
+_RUNTIME_SETTINGS = tuple("CUDA_ NVIDIA_ TPU_ LIBTPU_ PJRT_ XLA_PYTHON_CLIENT_ ONEAPI_ ZE_ ROCR_ ROCM_ HIP_".split())
 
 
 class Device(Target):
@@ -30,7 +30,7 @@ class Device(Target):
         how = "Pallas through XLA" if chip is None else chip.device_kind
         self.description = f"{how}, timed on this machine"
 
-    def missing(self) -> None:
+    def missing(self) -> str | None:
         return None
 
     def ceilings(self, task: Task, folder: Path) -> Ceilings:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.result import Rejected
+from maxagent.judge.named_sizes import resized
+from maxagent.judge.result import Rejected, reports_rejection
 from maxagent.judge.task import Platform, Signature, Sizes, Task
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.admission import admit
-from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.exchange import write_program
-from maxagent.judge.tracing.named_sizes import resized
 from maxagent.judge.tracing.reduction import Trace, reductions
 from maxagent.sandbox.child import load_module
 

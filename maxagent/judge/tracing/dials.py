@@ -10,10 +10,10 @@ from fractions import Fraction
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from maxagent.judge.named_sizes import named_sizes
 from maxagent.judge.task import Dial, Signature
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.inputs import WorkloadFile
-from maxagent.judge.tracing.named_sizes import named_sizes
 from maxagent.judge.tracing.summary import summarise
 
 _LONG_AXIS = 256

@@ -1,12 +1,10 @@
 """Turning what goes wrong in a child into a verdict that names the line and the rule."""
 
 import contextlib
-import functools
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -18,19 +16,6 @@ from maxagent.sandbox.child import announce, describe_exception, is_out_of_memor
 
 _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 _PLACE_AND_FOLDER = re.compile(r'[^\s"(]*[@/](?=kernel\.py)')
-
-
-def reports_rejection(entry: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """For a child's entry point: hand a `Rejected` to the parent as data."""
-
-    @functools.wraps(entry)
-    def wrapped(**arguments: Any) -> dict[str, Any]:
-        try:
-            return entry(**arguments)
-        except Rejected as rejection:
-            return {"rejected": rejection.verdict, "reason": rejection.reason, "diagnosis": rejection.diagnosis}
-
-    return wrapped
 
 
 def lines_in(text: str) -> list[int]:

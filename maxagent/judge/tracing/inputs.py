@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxagent.judge.arrays import ArraySpec
+from maxagent.judge.named_sizes import named_sizes, resized
 from maxagent.judge.task import Signature, Sizes
 from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.named_sizes import named_sizes, resized
 from maxagent.kernels.gradients import workload_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module

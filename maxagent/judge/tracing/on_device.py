@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from maxagent.judge.arrays import read_arrays, write_arrays
-from maxagent.judge.result import Rejected
+from maxagent.judge.result import Rejected, reports_rejection
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
 from maxagent.judge.tracing import admission, jaxprs, rewrites
-from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.summary import Program
 
 # Inputs rotate through copies that add up to this, so that a kernel does not find them in a cache.
@@ -54,18 +54,33 @@ def measure(
         with stage("compile", "invalid", admission.first_kernel_line(loaded)):
             candidate = _compile(loaded, known, target)
         result = Assessment(flops=loaded.flops, kernel_shares=loaded.kernel_shares(known.traced_flops))
-        # Before the reference has run here, so that no buffer can still hold its answer.
-        with stage("run", "crashed"):
-            for variant in variants:
-                inputs = jax.device_put(read_arrays(Path(given), variant, known.full.inputs))
-                _poison_free_memory(known)
-                write_arrays(Path(), variant, candidate(*inputs))
-        if timed:
-            with stage("compiling the reference", "unverified"):
-                reference = admission.load(str(known.folder / "0.json"), known, known.full, target, ())
-                baseline = _compile(reference, known, target)
-            with stage("timing", "crashed"):
-                result = _timed(result, candidate, baseline, read_arrays(Path(given), variants[0], known.full.inputs))
+        return run_and_time(candidate, result, known, target, given, variants, timed)
+
+
+def run_and_time(
+    candidate: Callable[..., Any],
+    result: Assessment,
+    task: Task,
+    platform: Platform,
+    given: str,
+    variants: list[str],
+    timed: bool,
+    outputs_of: Callable[[Any], Any] = list,
+) -> dict[str, Any]:
+    """`outputs_of` gives the arrays in what `candidate` returns."""
+    # Before the reference has run here, so that no buffer can still hold its answer.
+    with stage("run", "crashed"):
+        for variant in variants:
+            inputs = jax.device_put(read_arrays(Path(given), variant, task.full.inputs))
+            _poison_free_memory(task)
+            write_arrays(Path(), variant, outputs_of(candidate(*inputs)))
+    if timed:
+        with stage("compiling the reference", "unverified"):
+            reference = admission.load(str(task.folder / "0.json"), task, task.full, platform, ())
+            baseline = _compile(reference, task, platform)
+        with stage("timing", "crashed"):
+            result, last = _timed(result, candidate, baseline, read_arrays(Path(given), variants[0], task.full.inputs))
+            write_arrays(Path(), TIMED_OUTPUTS, outputs_of(last))
     return result.model_dump(mode="json")
 
 
@@ -86,10 +101,10 @@ def _poison_free_memory(task: Task) -> None:
 
 def _timed(
     result: Assessment, candidate: Callable[..., Any], baseline: Callable[..., Any], inputs: list[Any]
-) -> Assessment:
+) -> tuple[Assessment, Any]:
+    """With what the candidate returns afterwards."""
     count = min(max(_ROTATED_BYTES // max(sum(array.nbytes for array in inputs), 1), 1), _MOST_COPIES)
     rotation = itertools.cycle([[jnp.array(array) for array in inputs] for _ in range(count)])
     clock, note = clocks.best_clock(lambda: baseline(*next(rotation)))
     outcome = duel(lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock)
-    write_arrays(Path(), TIMED_OUTPUTS, candidate(*next(rotation)))
-    return result.model_copy(update={**vars(outcome), "notes": [note] if note else []})
+    return result.model_copy(update={**vars(outcome), "notes": [note] if note else []}), candidate(*next(rotation))

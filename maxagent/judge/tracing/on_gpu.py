@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 
+from maxagent.judge.result import reports_rejection
 from maxagent.judge.targets.base import Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.tracing import admission, jaxprs, rewrites
-from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.reduction import interpretation_seconds
 
 

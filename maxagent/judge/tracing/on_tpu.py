@@ -6,12 +6,13 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from maxagent.judge.result import reports_rejection
 from maxagent.judge.targets.base import BAD_TOPOLOGY, Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import tpu_schedule
 from maxagent.judge.timing.tpu_time import estimate_program
 from maxagent.judge.tracing import admission, jaxprs, rewrites, slices
-from maxagent.judge.tracing.errors import reports_rejection, stage
+from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.exchange import KERNEL_FILE
 from maxagent.judge.tracing.reduction import interpretation_seconds
 from maxagent.judge.tracing.summary import Program

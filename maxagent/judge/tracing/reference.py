@@ -48,7 +48,7 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
         traced_flops=program.flops,
         cpu_seconds=program.cpu_seconds,
         least_bytes=least_bytes,
-        dtype=_peak_dtype(program, full),
+        dtype=str(getattr(file.module, "PEAK_DTYPE", None) or _peak_dtype(program, full)),
         constant_bytes=sum(array.nbytes for array in jaxprs.constants(traced)),
         used_inputs=[index for index, size in enumerate(read) if size],
         folder=Path.cwd(),

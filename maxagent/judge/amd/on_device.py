@@ -1,0 +1,78 @@
+"""The child that runs a FlyDSL program on an AMD GPU, in JAX's buffers, and times it against the reference."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxagent.judge.amd.children import load
+from maxagent.judge.amd.compiled import Lowered
+from maxagent.judge.amd.errors import stage
+from maxagent.judge.amd.internals import wait_for_device
+from maxagent.judge.amd.program import Address, Fill
+from maxagent.judge.result import reports_rejection
+from maxagent.judge.targets.base import Assessment
+from maxagent.judge.task import Platform, Signature, Task
+from maxagent.judge.tracing import on_device
+from maxagent.kernels.hardware import AmdChip
+
+Launcher = Callable[[list[bytes]], None]
+
+
+@reports_rejection
+def measure(
+    program: str, task: dict[str, Any], platform: dict[str, Any], given: str, variants: list[str], timed: bool
+) -> dict[str, Any]:
+    known, target = Task(**task), Platform(**platform)
+    assert isinstance(target.chip, AmdChip)
+    lowered = load(program, known.full, target.chip)
+    with stage("compile", "invalid", target.chip):
+        replay = Replay(lowered, known.full, [one.executable() for one in lowered.compilations], wait_for_device)
+    result = Assessment(flops=0, kernel_shares={"compute": 1, "memory": 1})
+    return on_device.run_and_time(replay, result, known, target, given, variants, timed, replay.outputs)
+
+
+class Replay:
+    """Calling it launches the program on JAX's arrays. Its outputs and scratch are allocated once, as NaN."""
+
+    def __init__(self, lowered: Lowered, signature: Signature, launchers: list[Launcher], wait: Callable[[], None]):
+        self._program, self._signature, self._launchers, self._wait = lowered.program, signature, launchers, wait
+        self._own: dict[int, jax.Array] = {}
+        self._poison()
+
+    def _poison(self) -> None:
+        sizes = list(enumerate(self._program.buffers))[len(self._signature.inputs) :]
+        self._own = jax.block_until_ready({number: jnp.full(size, 255, jnp.uint8) for number, size in sizes})
+
+    def __call__(self, *inputs: jax.Array) -> dict[int, jax.Array]:
+        buffers, launchers = dict(enumerate(jax.block_until_ready(inputs))) | self._own, iter(self._launchers)
+        for step in self._program.steps:
+            if isinstance(step, Fill):
+                self._wait()
+                buffers[step.buffer] = _filled(step.element, self._program.buffers[step.buffer]).block_until_ready()
+            else:
+                next(launchers)([_argument(one, buffers) for one in step.arguments])
+        self._wait()  # FlyDSL launches on a stream that JAX does not know of.
+        return buffers
+
+    def outputs(self, buffers: dict[int, jax.Array]) -> list[np.ndarray]:
+        pairs = zip(self._program.outputs, self._signature.outputs, strict=True)
+        raw = ((np.array(buffers[one.buffer]).reshape(-1).view(np.uint8), one, spec) for one, spec in pairs)
+        results = [contents[one.offset : one.offset + spec.nbytes] for contents, one, spec in raw]
+        self._poison()
+        return results
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _filled(element: str, size: int) -> jax.Array:
+    pattern = np.frombuffer(bytes.fromhex(element), np.uint8)
+    return jnp.tile(pattern, size // len(pattern))
+
+
+def _argument(given: Address | str, buffers: dict[int, jax.Array]) -> bytes:
+    if isinstance(given, Address):
+        return (buffers[given.buffer].unsafe_buffer_pointer() + given.offset).to_bytes(8, "little")
+    return bytes.fromhex(given)

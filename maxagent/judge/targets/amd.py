@@ -1,0 +1,70 @@
+"""AMD's GPUs, whose kernels are in FlyDSL: compiled and interpreted when absent, and also run when present."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from maxagent.judge.amd.check import Check
+from maxagent.judge.amd.profile import Profile
+from maxagent.judge.amd.submission import PACKAGE, Launches
+from maxagent.judge.answers import Checked
+from maxagent.judge.children import Attempt
+from maxagent.judge.submission import Submission
+from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.targets.device import Device
+from maxagent.judge.task import Platform, Task
+from maxagent.kernels.hardware import AmdChip, Ceilings
+
+
+class AbsentAmd(Target):
+    backend, takes_jax = "amd", False
+
+    def __init__(self, name: str, chip: AmdChip) -> None:
+        self.name, self._chip, self.platform, self.evidence = name, chip, Platform(name="rocm", chip=chip), "estimated"
+        peaks = f"{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s"
+        self.description = f"{peaks}; FlyDSL, compiled for {chip.architecture}"
+
+    def missing(self) -> str | None:
+        return (
+            None if importlib.util.find_spec("flydsl") else "FlyDSL is not installed; install maxagent's `rocm` extra"
+        )
+
+    def ceilings(self, task: Task, folder: Path) -> Ceilings:
+        return self._chip.ceilings(task.dtype)
+
+    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+        return Launches.recorded(source, attempt, task, self.platform)
+
+    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+        assert isinstance(submission, Launches)
+        report, task = submission.examine("assess", submission.program(0))[0], submission.task
+        assessment = Assessment(**report["assessment"])
+        roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
+        assessment.seconds = max(assessment.seconds or 0, roofline)
+        return assessment, Check(
+            submission, request, Profile(**report["profile"])
+        ).run() if request.checks else Checked()
+
+
+class PresentAmd(Device):
+    takes_jax = False
+
+    def __init__(self, name: str, chip: AmdChip) -> None:
+        super().__init__(name, "rocm", chip)
+        self._absent = AbsentAmd(name, chip)
+
+    def missing(self) -> str | None:
+        return self._absent.missing()
+
+    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+        return Launches.recorded(source, attempt, task, self.platform)
+
+    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+        """A device's child is not confined, so it gets only a program all of whose operations the interpreter knows."""
+        compiled = self._absent.examine(submission, Request(request.key, checks=False))[0]
+        measured, checked = super().examine(submission, request)
+        facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
+        return measured.model_copy(update={"diagnosis": facts}), checked
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"package": PACKAGE}
