@@ -84,8 +84,8 @@ def report(title, rows, constants):
     errors = np.abs(np.exp(log_ratios(rows, constants)) - 1)
     shortest, longest = min(time for _, time in rows), max(time for _, time in rows)
     print(
-        f"{title}: {len(rows)} timings of {shortest:.1f} to {longest:.0f} µs; median error {statistics.median(errors):.1%}, "
-        f"{(errors <= 0.3).sum()} within 30%, worst {errors.max():.0%}"
+        f"{title}: {len(rows)} timings of {shortest:.1f} to {longest:.0f} µs; "
+        f"median error {statistics.median(errors):.1%}, {(errors <= 0.3).sum()} within 30%, worst {errors.max():.0%}"
     )
 
 

@@ -10,6 +10,7 @@ from maxagent.judge.targets import find_target
 from maxagent.kernels.workload import Workload, load_workload
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+needs_flydsl = pytest.mark.skipif(not importlib.util.find_spec("flydsl"), reason="needs the rocm extra")
 
 PRELUDE = """import jax, jax.numpy as jnp, numpy as np
 from jax.experimental import pallas as pl

@@ -12,9 +12,9 @@ import jinja2
 from maxagent.agents.reference_cards import sections_for
 from maxagent.judge import Judge
 from maxagent.judge.versions import tool_versions
-from maxagent.kernels.hardware import TpuChip
+from maxagent.kernels.hardware import AmdChip, TpuChip
 
-_BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu"}
+_BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu", "amd": "flydsl"}
 _TOLD = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "kernel_share", "notes")
 
 
@@ -39,7 +39,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(fenced=fenced, verdict=verdict_text)
-    templates.globals["versions"] = tool_versions(("jax", "flax"))
+    templates.globals["versions"] = tool_versions(("jax", "flax", "flydsl"))
     return templates
 
 
@@ -67,6 +67,7 @@ def kernel_prompt(name: str, judge: Judge, result: Mapping[str, Any] | None = No
         task=task,
         target=judge.target,
         tpu=chip if isinstance(chip, TpuChip) else None,
+        amd=chip if isinstance(chip, AmdChip) else None,
         card=sections_for(card_of(judge.target.backend), result),
         result=result,
         **values,

@@ -40,17 +40,22 @@ def _time(result: Mapping[str, Any]) -> str:
     return f"{'at least ' * bool(result.get('time_is_lower_bound'))}{result['time_ms']:.4g} ms {result['evidence']}"
 
 
-def _diagnosis_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def diagnosis_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "time_shares" in facts:
         yield "time goes to", ", ".join(f"{part} {share:.0%}" for part, share in facts["time_shares"].items())
     elif "bound" in facts:
-        yield "bound by", str(facts["bound"])
+        yield "bound by", str(facts.get("limit", facts["bound"]))
     if "unit_usage" in facts:
         unit = facts["busiest_unit"]
         spills = f"{facts['spill_share']:.0%} of bundles spill or refill a register"
         yield "busiest unit", f"{unit}, at {facts['unit_usage'][unit]:.0%}; {spills}"
     if all(isinstance(facts.get(key), int) for key in ("vmem_bytes", "vmem_limit_bytes")):
         yield "VMEM", f"{facts['vmem_bytes'] / 2**20:.1f} of {facts['vmem_limit_bytes'] / 2**20:.0f} MiB"
+    if "vgprs" in facts:
+        registers = "{vgprs} vector, {agprs} of them accumulators; {sgprs} scalar; {spilled_registers} spilled"
+        yield "registers", registers.format_map(facts)
+        yield "occupancy", "{waves_per_simd:g} waves per SIMD, with {lds_bytes:,} bytes of LDS".format_map(facts)
+        yield "MFMAs", "{mfma_instructions} in the code, and {mfmas_per_wave:,} run by each wave".format_map(facts)
     if "advice" in facts:
         yield "advice", str(facts["advice"])
 
@@ -72,7 +77,7 @@ def render_result(result: Mapping[str, Any]) -> RenderableType:
     if result["roofline_ms"] is not None:
         table.add_row("roofline", f"{result['roofline_ms']:.4g} ms")
         table.add_row("kernel share", f"{result['kernel_share']:.0%}")
-    for heading, text in _diagnosis_rows(result.get("diagnosis", {})):
+    for heading, text in diagnosis_rows(result.get("diagnosis", {})):
         table.add_row(heading, plain(text))
     for shapes in result["checked_shapes"]:
         is_full = result["full_shape_checked"] and shapes is result["checked_shapes"][-1]

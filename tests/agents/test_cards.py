@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from judging import assert_verdict, needs_libtpu, task
+from judging import assert_verdict, needs_flydsl, needs_libtpu, task
 
 from maxagent.agents.reference_cards import FOLDER, sections_for
 from maxagent.migration import emit
@@ -18,10 +18,12 @@ def test_no_example_goes_unchecked():
     assert len(EXAMPLES) == TEXT.count("```python") > 0
 
 
-@needs_libtpu
-@pytest.mark.parametrize(
-    ("check", "source"), [one for one in EXAMPLES if one[0] != "module"], ids=lambda text: text[:20]
-)
+def with_its_needs(check, source):
+    marks = {"tpu": [needs_libtpu], "mi3": [needs_flydsl]}.get(check[:3], [])
+    return pytest.param(check, source, marks=marks, id=check[:20])
+
+
+@pytest.mark.parametrize(("check", "source"), [with_its_needs(*one) for one in EXAMPLES if one[0] != "module"])
 def test_a_kernel_is_correct(check, source):
     with task(*check.split("; ")) as judge:
         assert_verdict(judge.evaluate(source, with_baseline=False), "correct")

@@ -21,7 +21,8 @@ _TRIPS, _SHORT_AXIS = 4, 16
 
 def reduced_shapes(task: Task, full: Profile) -> Iterator[Sizes]:
     """Best first: two or three tiles along each axis of the output, and a few trips of the longest loop."""
-    first, wanted, along_output = sum(len(spec.shape) for spec in task.full.inputs), {}, []
+    first, wanted = sum(len(spec.shape) for spec in task.full.inputs), {}
+    along_output: list[str] = []
     for name, dial in task.dials.items():
         small = next(iter(dial.extents.values()))[first:]
         axes = zip(task.full.outputs[0].shape, small, full.tile, strict=False)

@@ -126,7 +126,7 @@ def _instruction(line: str) -> Instruction:
 
 
 def _mfma_cycles(line: str) -> int:
-    """As many as the tile has rows. Twice that for float32, and for 8-bit floats in the instruction of mixed formats."""
+    """As many as the tile has rows. Twice that for float32, and for 8-bit floats in an `f8f6f4`."""
     name, formats = line.split()[0], re.findall(r"(?:cbsz|blgp):([2-4])", line)
     is_slow = name.endswith(("_f32", "_f64")) or ("f8f6f4" in name and len(formats) < 2)
     return (32 if "32x32" in name else 16) * (2 if is_slow else 1)

@@ -88,7 +88,7 @@ class _OnTheCpu(TorchFunctionMode):
 @contextlib.contextmanager
 def _without_a_gpu() -> Iterator[None]:
     """A file that was written on a machine with a GPU names it. A stream of None is FlyDSL's default one."""
-    stand_ins = {
+    stand_ins: dict[str, Any] = {
         "current_stream": lambda *_, **__: None,
         "synchronize": lambda *_, **__: None,
         "device": lambda *_: contextlib.nullcontext(),

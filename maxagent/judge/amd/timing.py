@@ -119,13 +119,12 @@ def _runs_of_regions(code: Region, counts: Counter[str], tally: Tally) -> tuple[
     held = np.array([[sum(map(measure, region.own)) for region in regions] for _, measure in anchors], float)
     wanted = np.array([count for count, _ in anchors], float)
     usable = held.any(axis=1) & (wanted > 0)
-    is_counted = held[usable].any(axis=0)
     guesses = np.array([1, *[max(tally.trips.values(), default=1)] * (len(regions) - 1)], float).clip(1)
     # The code outside all loops runs once, unless a branch skips it.
     trust = np.array([0.3, *[_PRIOR] * (len(regions) - 1)])
     rows = np.vstack([held[usable] / wanted[usable, None], np.diag(trust / guesses)])
     runs = nnls(rows, np.concatenate([np.ones(usable.sum()), trust]))[0]
-    is_lost = [not counted and len(list(one.regions())) == 1 for one, counted in zip(regions, is_counted, strict=True)]
+    is_lost = [not held[usable, place].any() and len(list(one.regions())) == 1 for place, one in enumerate(regions)]
     return dict(zip(regions, runs.tolist(), strict=True)), any(is_lost[1:])
 
 

@@ -40,9 +40,9 @@ def run_block(waves: Waves, block: Block, arguments: Sequence[Any], values: dict
         tally.counts["operations"] += len(block.operations) * waves.runs()
     for op, dying in _with_last_uses(block):
         name, operands = name_of(op), [values[number] for number in op.operands]
-        waves.clock += 1
         if handler := OPERATIONS.get(name):
             result = handler(waves, op, *operands)
+            waves.clock += result.shape[1] if isinstance(result, np.ndarray) else 1
             results = result if isinstance(result, list) else [result]
         elif name in _ENDINGS:
             return operands

@@ -180,13 +180,13 @@ class _Machine:
         return Batch(self._architecture, grid, block, places, first, memory, lds, starts, findings, tally, epochs)
 
     def _run_batch(self, batch: Batch, count: int, kernel: Block, arguments: list[Any]) -> None:
-        """The chip matches barriers by their order, not their place in the code, and counts a finished wave as there."""
+        """The chip matches barriers by their order, not their place in the code. It waits for no finished wave."""
         teams = [range(count)] if self._in_lockstep else [range(number, number + 1) for number in range(count)]
         running = {waves: run_block(waves, kernel, arguments, {}) for waves in (Waves(batch, one) for one in teams)}
         while running := {waves: run for waves, run in running.items() if next(run, None)}:
             for waves in running:
-                present, waves.clock = waves.mask.reshape(len(batch.places), -1, LANES).any(axis=2), 0
-                arrived = present.any(axis=1)
+                present: Any = waves.mask.reshape(len(batch.places), -1, LANES).any(axis=2)
+                arrived, waves.clock = present.any(axis=1), 0
                 if self._in_lockstep and (arrived != present.all(axis=1)).any():
                     raise _WavesDrift
                 if not self._in_lockstep and not arrived.all():

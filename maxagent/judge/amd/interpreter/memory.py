@@ -13,7 +13,7 @@ _BUFFER_BITS = 40  # Buffers lie this far apart, so an address that is out of ra
 class Access:
     """By the active lanes. `epochs` count the barriers that each one's workgroup has passed.
 
-    `clock` counts operations since the last barrier.
+    `clock` counts the elements that a lane has computed since the last barrier.
     """
 
     addresses: np.ndarray
@@ -99,7 +99,7 @@ class GlobalMemory:
             buffer, lanes = self.buffers[number], numbers == number
             inside = lanes & (offsets >= 0) & (offsets <= buffer.size - access.size)
             if (outside := lanes & ~inside).any():
-                text = f"it {verb} {access.size} bytes at byte {offsets[outside][0]} of {buffer.name}, which has {buffer.size}"
+                text = f"it {verb} at byte {offsets[outside][0]} of {buffer.name}, which has {buffer.size} bytes"
                 self._findings.add(Finding("error", "out-of-range", text, access.line))
             if inside.any():
                 parts.append((buffer, inside, access.only(inside, offsets)))
@@ -149,7 +149,7 @@ class GlobalMemory:
             if buffer in self._written and buffer.stamps is not None:
                 stamps = _gather(buffer.stamps, read.addresses, read.size)
                 if (_unordered(stamps, _stamps(read)) | (stamps == _ATOMIC)).any():
-                    text = f"it reads a part of {buffer.name} that another wave writes in the same launch, in no fixed order"
+                    text = f"it reads a part of {buffer.name} that another wave writes, in no fixed order"
                     self._findings.add(Finding("error", "race", text, read.line))
         for buffer in self._written:
             assert buffer.stamps is not None

@@ -18,7 +18,7 @@ _WIDE_READ_ORDER = {32: (0, 5, 1, 4, 2, 7, 3, 6), 64: (0, 3, 5, 6, 1, 2, 4, 7)}
 class Tally:
     """`counts` add up over the sample's waves.
 
-    They are `mfma`, `flops`, `barrier`, `operations`, `lds cycles`, `sector bytes`, `atomic`, and `SPACE VERB`, which is
+    They are `mfma`, `flops`, `barrier`, `operations`, `lds cycles`, `sector bytes`, and `SPACE VERB`, which is
     bytes per lane. `moved` is the bytes of each buffer, `trips` the most of each loop, and `tile` the first
     workgroup's stores to each buffer.
     """
