@@ -18,9 +18,13 @@ if TYPE_CHECKING:
     from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
     from maxagent.evolve import EvolveResult, JobResult, Mutation, Operator, evolve, evolve_all, resume, resume_all
+    from maxagent.export import ExportResult, export
     from maxagent.judge import CheckResult, check
     from maxagent.judge.catalogue import targets, workloads
+    from maxagent.judge.measuring import MeasureResult, measure
     from maxagent.leaderboard import Diff, Leaderboard, diff, leaderboard
+    from maxagent.leaderboard.reviews import Reviews, review
+    from maxagent.leaderboard.web import html_report, serve_leaderboard
     from maxagent.mcp_server import serve_mcp
     from maxagent.migration.report import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
@@ -36,9 +40,13 @@ _HOMES = {
     "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
     "evolve": ("EvolveResult", "JobResult", "Mutation", "Operator", "evolve", "evolve_all", "resume", "resume_all"),
+    "export": ("ExportResult", "export"),
     "judge": ("CheckResult", "check"),
     "judge.catalogue": ("targets", "workloads"),
     "leaderboard": ("Diff", "Leaderboard", "diff", "leaderboard"),
+    "judge.measuring": ("MeasureResult", "measure"),
+    "leaderboard.reviews": ("Reviews", "review"),
+    "leaderboard.web": ("html_report", "serve_leaderboard"),
     "migration.report": ("MigrationResult", "ModuleStatus"),
     "migration.weights": ("WeightsResult", "weights"),
     "progress": ("Update",),
@@ -53,15 +61,18 @@ __all__ = [
     "Diff",
     "EvolveResult",
     "Explanation",
+    "ExportResult",
     "InputError",
     "JobResult",
     "KernelResult",
     "Leaderboard",
     "Llm",
+    "MeasureResult",
     "MigrationResult",
     "ModuleStatus",
     "Mutation",
     "Operator",
+    "Reviews",
     "Update",
     "Usage",
     "WeightsResult",
@@ -72,12 +83,17 @@ __all__ = [
     "evolve",
     "evolve_all",
     "explain_kernel",
+    "export",
+    "html_report",
     "leaderboard",
+    "measure",
     "migrate",
     "port_kernel",
     "resume",
     "resume_all",
     "resume_kernel",
+    "review",
+    "serve_leaderboard",
     "serve_mcp",
     "targets",
     "verify",

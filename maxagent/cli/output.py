@@ -32,7 +32,7 @@ def show(*parts: RenderableType) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    print(json.dumps(document, indent=2), flush=True)
 
 
 def print_error(message: str) -> None:

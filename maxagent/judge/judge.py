@@ -161,6 +161,7 @@ class Judge:
             checked_shapes=[
                 [list(one.shape) for one in self.task.at(answers.sizes).inputs] for answers in checked.answers
             ],
+            checked_sizes=[dict(answers.sizes) for answers in checked.answers],
             full_shape_checked=is_full,
             **figures,
         )

@@ -39,6 +39,8 @@ class CheckResult:
     diagnosis: dict[str, Any] = field(default_factory=dict)
     cached: bool = False
     confirmed: bool = False  # A search's winner, after it was judged a second time.
+    checked_sizes: list[dict[str, int]] = field(default_factory=list)  # What was turned down, for each checked shape.
+    roofline: dict[str, float] | None = None  # The work and the peaks that `roofline_ms` comes from.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

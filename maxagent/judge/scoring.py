@@ -40,6 +40,12 @@ def figures(task: Task, ceilings: Ceilings, assessment: Assessment) -> dict[str,
     }
     found = {
         "roofline_ms": 1e3 * roofline,
+        "roofline": {
+            "flops": task.flops,
+            "bytes": task.least_bytes,
+            "peak_flops_per_second": ceilings.flops_per_second,
+            "peak_bytes_per_second": ceilings.bytes_per_second,
+        },
         "kernel_share": assessment.kernel_shares[bound],
         "flops_source": task.flops_source,
         "vmem_bytes": assessment.vmem_bytes,

@@ -1,24 +1,43 @@
 """`maxagent leaderboard` and `maxagent diff` as functions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maxagent.leaderboard.spreadsheet import as_csv
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
+from maxagent.runs.standings import Standing
 from maxagent.runs.store import unified_diff
+
+_LATER_FACTS = "decision", "device_verdict", "device_ms"
 
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`candidates` are best first, with the failures last."""
+    """`candidates` are best first, with the failures last. `winner` is the best that was not rejected."""
 
     run: str
     workload: str
     target: str | None
     candidates: list[Candidate]
+    winner: str | None = None
+    standings: dict[str, Standing] = field(default_factory=dict, repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "candidates": [candidate.to_json() for candidate in self.candidates]}
+        rows = [
+            one.to_json() | {name: getattr(self.standings.get(one.id), name, None) for name in _LATER_FACTS}
+            for one in self.candidates
+        ]
+        return {
+            "run": self.run,
+            "workload": self.workload,
+            "target": self.target,
+            "winner": self.winner,
+            "candidates": rows,
+        }
+
+    def to_csv(self) -> str:
+        return as_csv(self.to_json()["candidates"])
 
 
 @dataclass(frozen=True)
@@ -37,8 +56,11 @@ def leaderboard(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) ->
     """The standings of a run, by default the latest search. Any unique start of an id will do."""
     with Store(runs, create=False) as store:
         found = store.run(run, ("evolve", "check"))
-        ranked = sorted(store.candidates(found), key=lambda candidate: candidate.rank_key)
-    return Leaderboard(found.id, found.subject, found.target, ranked)
+        candidates = store.candidates(found)
+        standings = {one.id: one for one in store.standings.of(found.id)}
+    ranked = sorted(candidates, key=lambda candidate: standings[candidate.id].rank_key)
+    winner = next((one.id for one in ranked if standings[one.id].may_win), None)
+    return Leaderboard(found.id, found.subject, found.target, ranked, winner, standings)
 
 
 def diff(candidate: str, other: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> Diff:

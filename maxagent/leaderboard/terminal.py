@@ -1,26 +1,30 @@
 """Verdicts, standings and diffs for a terminal. Every time is printed beside its evidence."""
 
 import collections
-import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from maxagent.leaderboard.reviews import Reviews
 from maxagent.leaderboard.standings import Diff, Leaderboard
+from maxagent.leaderboard.text import inert
 from maxagent.runs import Candidate
+from maxagent.runs.standings import Standing
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_VERDICT_STYLES = {"correct": "green", "verified": "green", "unverified": "yellow"}
+if TYPE_CHECKING:
+    from maxagent.judge.measuring import MeasureResult
+
+_VERDICT_STYLES = {"correct": "green", "verified": "green", "approved": "green", "unverified": "yellow"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def plain(text: object, style: str = "") -> Text:
     """Users' text as text: neither markup nor escape sequences take effect."""
-    return Text().append(_CONTROL_CHARACTERS.sub("�", str(text)), style)
+    return Text().append(inert(str(text)), style)
 
 
 def verdict_text(verdict: str) -> Text:
@@ -93,7 +97,7 @@ def render_leaderboard(board: Leaderboard, limit: int | None = None) -> Renderab
     shown = board.candidates[:limit]
     parts: list[RenderableType] = [title]
     if correct := [candidate for candidate in shown if candidate.is_correct]:
-        parts.append(_ranking(correct))
+        parts.append(_ranking(correct, board.standings))
     if failed := [candidate for candidate in shown if not candidate.is_correct]:
         parts.append(_failures(failed))
     return Group(*parts) if shown else Group(title, "No candidate has been judged yet.")
@@ -125,7 +129,7 @@ def _table(*unbroken: str, last: str) -> Table:
     return table
 
 
-def _ranking(candidates: list[Candidate]) -> Table:
+def _ranking(candidates: list[Candidate], standings: Mapping[str, Standing] | None = None) -> Table:
     table = _table("#", "id", "time", "speed-up", "roofline", last="change from parent")
     for place, candidate in enumerate(candidates, 1):
         result = candidate.result
@@ -135,9 +139,17 @@ def _ranking(candidates: list[Candidate]) -> Table:
             _time(result),
             f"{result['speedup']:.2f}×" if result["speedup"] else "",
             f"{result['roofline_fraction']:.0%}" if result["time_ms"] else "",
-            plain(candidate.note or candidate.operator),
+            plain(candidate.note or candidate.operator) + _later_facts((standings or {}).get(candidate.id)),
         )
     return table
+
+
+def _later_facts(standing: Standing | None) -> Text:
+    text = Text()
+    if standing and standing.device_verdict:
+        outcome = f"{standing.device_ms:.4g} ms measured" if standing.device_ms else standing.device_verdict
+        text += plain(f" · {outcome} on the device", "bold")
+    return text + Text(" · ") + verdict_text(standing.decision) if standing and standing.decision else text
 
 
 def _failures(candidates: list[Candidate]) -> Table:
@@ -153,3 +165,24 @@ def render_diff(change: Diff) -> list[Text]:
     heading = [plain(f"{side.id}: {figures(side.result)}", "bold") for side in (change.other, change.candidate) if side]
     lines = [plain(line, _DIFF_STYLES.get(line[:1], "")) for line in change.diff.splitlines()]
     return [*heading, *(lines or [Text("The two sources are the same.")])]
+
+
+def render_reviews(reviews: Reviews) -> list[Text]:
+    lines = [
+        plain(f"{reviews.candidate}: ") + (verdict_text(reviews.decision) if reviews.decision else plain("undecided"))
+    ]
+    for one in reviews.reviews:
+        lines.append(plain(f"{one.created[:16]} ", "dim") + plain(": ".join(filter(None, (one.decision, one.comment)))))
+    return lines
+
+
+def render_measurements(result: "MeasureResult") -> RenderableType:
+    table = _table("id", "in the run", "on the device", "off by", last="verdict")
+    for one in result.comparisons:
+        measured, error = one.measured, "" if one.error is None else f"{one.error:+.0%}"
+        verdict = verdict_text(measured.verdict) + plain(f": {measured.reason}" * (measured.verdict != "correct"))
+        table.add_row(one.candidate.id, _time(one.candidate.result), _time(measured.to_json()), error, verdict)
+    gap = (
+        "" if result.median_error is None else f"The run's times were off by {result.median_error:.0%} at the median. "
+    )
+    return Group(table, plain(gap + (f"The winner is {result.winner}." if result.winner else "There is no winner.")))

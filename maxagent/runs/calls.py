@@ -67,6 +67,11 @@ class CallLog:
     def of(self, run: Run) -> list[Call]:
         return self._where("run = ?", [run.id])
 
+    def quoting(self, run: Run, summary: str) -> Call | None:
+        """The first whose reply holds the start of `summary`."""
+        where = "run = ? AND instr(replace(reply, char(10), ' '), ?)"
+        return next(iter(self._where(where, [run.id, summary[:60]])), None) if summary else None
+
     def usage(self, runs: Sequence[Run]) -> Usage:
         sums = "count(*), total(input_tokens), total(output_tokens), sum(cost)"
         query = f"SELECT {sums} FROM calls WHERE is_finished AND run IN ({', '.join('?' * len(runs))})"

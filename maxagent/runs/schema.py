@@ -4,6 +4,33 @@ import sqlite_utils
 
 from maxagent.errors import InputError
 
+# A candidate's row in `standings`. Its kind is one of those in `standings.py`.
+_IN_BRIEF = """
+    INSERT INTO standings (
+        id, run, number, created, parent, operator, note, verdict, reason, rule, kind, time_ms, speedup,
+        roofline_fraction
+    )
+    SELECT id, run, number, created, parent, operator, substr(note, 1, 500), verdict,
+        CASE verdict WHEN 'correct' THEN '' ELSE substr(json_extract(result, '$.reason'), 1, 500) END,
+        json_extract(result, '$.diagnosis.rule'),
+        CASE
+            WHEN verdict != 'correct' THEN 4
+            WHEN json_extract(result, '$.time_ms') IS NULL THEN 3
+            WHEN json_extract(result, '$.time_is_lower_bound') THEN 2
+            ELSE json_extract(result, '$.evidence') != 'measured'
+        END,
+        json_extract(result, '$.time_ms'), json_extract(result, '$.speedup'),
+        json_extract(result, '$.roofline_fraction')
+    FROM (
+        SELECT id, run, number, created, parent, operator, note, verdict,
+            CASE WHEN json_valid(result) THEN result ELSE '{{"reason": ""}}' END AS result
+        FROM candidates WHERE {which}
+    ) WHERE true
+    ON CONFLICT (id) DO UPDATE SET (verdict, reason, rule, kind, time_ms, speedup, roofline_fraction) = (
+        excluded.verdict, excluded.reason, excluded.rule, excluded.kind, excluded.time_ms, excluded.speedup,
+        excluded.roofline_fraction
+    )"""
+
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         """CREATE TABLE runs (
@@ -56,6 +83,43 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             reply TEXT NOT NULL
         )""",
         "CREATE INDEX calls_by_purpose ON calls (purpose)",
+    ),
+    (
+        """CREATE TABLE reviews (
+            id INTEGER PRIMARY KEY,
+            candidate TEXT NOT NULL REFERENCES candidates (id),
+            created TEXT NOT NULL,
+            decision TEXT,
+            comment TEXT NOT NULL
+        )""",
+        """CREATE TABLE measurements (
+            id INTEGER PRIMARY KEY,
+            candidate TEXT NOT NULL REFERENCES candidates (id),
+            created TEXT NOT NULL,
+            result TEXT NOT NULL
+        )""",
+        # Derived from the other tables by triggers. Reading a run from `candidates` would read all its sources too.
+        """CREATE TABLE standings (
+            id TEXT PRIMARY KEY, run TEXT, number INTEGER, created TEXT, parent TEXT, operator TEXT, note TEXT,
+            verdict TEXT, reason TEXT, rule TEXT, kind INTEGER, time_ms REAL, speedup REAL, roofline_fraction REAL,
+            decision TEXT, device_verdict TEXT, device_ms REAL
+        )""",
+        "CREATE INDEX standings_by_run ON standings (run, number)",
+        "CREATE INDEX calls_by_run ON calls (run, is_finished, input_tokens, output_tokens, cost)",
+        _IN_BRIEF.format(which="true"),
+        f"CREATE TRIGGER judged AFTER INSERT ON candidates BEGIN {_IN_BRIEF.format(which='id = new.id')}; END",
+        f"CREATE TRIGGER judged_again AFTER UPDATE ON candidates BEGIN {_IN_BRIEF.format(which='id = new.id')}; END",
+        """CREATE TRIGGER reviewed AFTER INSERT ON reviews WHEN new.decision IS NOT NULL BEGIN
+            UPDATE standings SET decision = new.decision WHERE id = new.candidate;
+        END""",
+        # A time-out or a lost process says nothing against the kernel.
+        """CREATE TRIGGER measured AFTER INSERT ON measurements
+        WHEN json_extract(new.result, '$.verdict') IN ('correct', 'wrong', 'invalid') BEGIN
+            UPDATE standings
+            SET device_verdict = json_extract(new.result, '$.verdict'),
+                device_ms = json_extract(new.result, '$.time_ms')
+            WHERE id = new.candidate;
+        END""",
     ),
 )
 VERSION = len(MIGRATIONS)

@@ -7,10 +7,11 @@ import fcntl
 import json
 import secrets
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import sqlite_utils
 
@@ -18,6 +19,7 @@ from maxagent.errors import InputError
 from maxagent.runs import schema
 from maxagent.runs.calls import CallLog
 from maxagent.runs.records import Candidate, Run, RunKind
+from maxagent.runs.standings import Standings
 
 DEFAULT_FOLDER = "runs"
 DATABASE_FILE = "maxagent.db"
@@ -38,13 +40,19 @@ class Store:
             schema.upgrade(self._database)
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"Cannot open the run store {path}: {error}. Choose another folder with --runs.") from None
-        self.calls = CallLog(self._database)
+        self.calls, self.standings = CallLog(self._database), Standings(self._database)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._database.close()
+
+    def revision(self) -> str:
+        """It changes with every write, and when a search starts or stops."""
+        unfinished = self._database.execute("SELECT id FROM runs WHERE result IS NULL AND kind = 'evolve'").fetchall()
+        file = (self.folder / DATABASE_FILE).stat()
+        return f"{file.st_mtime_ns}-{file.st_size}-{sum(self.is_claimed(run) for (run,) in unfinished)}"
 
     def add_run(
         self,
@@ -89,10 +97,9 @@ class Store:
         """Two searches in one run would repeat each other. The claim ends with its process, however that ends."""
         (self.folder / run.id).mkdir(exist_ok=True)
         with (self.folder / run.id / f"{job}.lock").open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another process is working on the run {run.id}. Stop it, or wait for it.") from None
+            # `is_claimed` holds the lock for an instant.
+            if not any(_takes_lock(file) for _ in range(4)):
+                raise InputError(f"Another process is working on the run {run.id}. Stop it, or wait for it.")
             for candidate in self.each_candidate(run):
                 write_source_file(candidate)
             yield
@@ -159,6 +166,10 @@ class Store:
         )
         self._database.table("migrated_files").insert_all(rows)
 
+    def migrated_files(self, run: Run) -> dict[str, tuple[str, str]]:
+        rows = self._database.table("migrated_files").rows_where("run = ?", [run.id], order_by="path")
+        return {row["path"]: (row["original"], row["migrated"]) for row in rows}
+
     def cache_verdict(self, key: str, verdict: dict[str, Any]) -> None:
         row = {"key": key, "created": datetime.now(UTC).isoformat(), "verdict": verdict}
         self._database.table("verdicts").insert(row, replace=True)
@@ -208,6 +219,15 @@ class Store:
             matches = ", ".join(row["id"] for row in rows)
             raise InputError(f"More than one {noun} starts with {prefix!r} ({matches}). Give more of the id.")
         return rows[0]
+
+
+def _takes_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(0.05)
+        return False
+    return True
 
 
 def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:

@@ -1,0 +1,125 @@
+"""The files of an export. Whatever a user or a model wrote enters the templates only through `repr`."""
+
+import ast
+import dataclasses
+import hashlib
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from maxagent.errors import InputError
+from maxagent.judge import open_judge
+from maxagent.judge.reproduction import check_command
+from maxagent.judge.targets import all_targets, find_target
+from maxagent.judge.targets.base import Target
+from maxagent.kernels.workload import Workload
+from maxagent.runs import Candidate, Run, Store
+from maxagent.source_files import parse_source
+
+_RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
+FILES = *_RENDERED, "evolved.py", "reference.py", "provenance.json"
+_SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
+_MOST_ANCESTORS = 100
+
+
+def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, str], list[str]]:
+    """Each file's text, and what its user should know."""
+    workload, name = Workload(**run.settings["workload"]), str(run.target)
+    target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
+    standing, is_flydsl = store.standings.one(candidate.id), not target.takes_jax
+    has_launcher = is_flydsl and _has_plain_launcher(candidate.source)
+    notes = ["Its time is an estimate. Run benchmark.py on the device."] * (standing.rank_key[0] != 0)
+    notes += ["It does not beat XLA."] * (0 < (standing.speedup or 0) <= 1)
+    notes += ["It has no `launch` of tensors and a stream, so it cannot run under jax.jit."] * (
+        is_flydsl and not has_launcher
+    )
+    facts = {
+        **_facts_of_the_task(workload, target, candidate),
+        "candidate": candidate,
+        "target": target,
+        "chip": target.platform.chip,
+        "own_gradient": workload.grad,
+        "is_flydsl": is_flydsl,
+        "has_launcher": has_launcher,
+        "notes": notes,
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["repr"] = _literal
+    reference = workload.source + f"\n\nCONFIG.update({workload.shape!r})\n" * bool(workload.shape)
+    files = {file: templates.get_template(f"{file}.jinja").render(**facts) for file in _RENDERED}
+    provenance = json.dumps(_provenance(store, run, workload, candidate), indent=2) + "\n"
+    return files | {"evolved.py": candidate.source, "reference.py": reference, "provenance.json": provenance}, notes
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return f'float("{value}")' if isinstance(value, float) and value - value != 0 else repr(value)
+
+
+def _facts_of_the_task(workload: Workload, target: Target, candidate: Candidate) -> dict[str, Any]:
+    """The full signature, and the smallest shape that the judge checked, with the error that it allowed there."""
+    with open_judge(dataclasses.replace(workload, grad=False), target) as judge:
+        task = judge.task
+        sizes: dict[str, int] = next(iter(candidate.result.get("checked_sizes") or []), {})
+        try:
+            small = task.at(sizes)
+        except (KeyError, ValueError):
+            small, sizes = task.full, {}
+        expectation = judge.key.at(sizes, only_one_variant=True).expectation
+    if not expectation.variants:
+        raise InputError(f"No test can be written for {workload.name}: {expectation.flaw}.")
+    arguments: list[Any] = [(spec.dtype, spec.shape) for spec in task.full.inputs]
+    for place, value in sorted(task.full.static_inputs.items()):
+        arguments.insert(place, value)
+    outputs = next(iter(expectation.variants.values()))
+    return {
+        "arguments": arguments,
+        "dtype": workload.dtype or target.default_dtype,
+        "test_sizes": {
+            name: (task.dials[name].full, size) for name, size in sizes.items() if not name.startswith("axes")
+        },
+        "test_shapes": [spec.shape for spec in small.inputs],
+        "tolerances": [
+            tuple(float(f"{_SLACK * bound:.2g}") for bound in (one.tolerance.typical, one.tolerance.worst))
+            for one in outputs
+        ],
+    }
+
+
+def _has_plain_launcher(source: str) -> bool:
+    """jax-aiter's bridge passes the inputs, then the outputs, then a stream."""
+    for node in parse_source(source).body:
+        if isinstance(node, ast.FunctionDef) and node.name == "launch":
+            kinds = [ast.unparse(one.annotation).split(".")[-1] if one.annotation else "" for one in node.args.args]
+            return kinds[-1:] == ["Stream"] and set(kinds[:-1]) == {"Tensor"}
+    return False
+
+
+def _provenance(store: Store, run: Run, workload: Workload, candidate: Candidate) -> dict[str, Any]:
+    lineage = [store.standings.one(candidate.id)]
+    while lineage[-1].parent and len(lineage) < _MOST_ANCESTORS:
+        lineage.append(store.standings.one(lineage[-1].parent))
+    return {
+        "candidate": candidate.id,
+        "run": run.id,
+        "exported": datetime.now(UTC).isoformat(),
+        "workload": {name: getattr(workload, name) for name in ("name", "shape", "dtype", "grad")},
+        "target": run.target,
+        "sha256": hashlib.sha256(candidate.source.encode()).hexdigest(),
+        "result": candidate.result,
+        "measurements": [vars(one) for one in store.standings.measurements(candidate.id)],
+        "reviews": [one.to_json() for one in store.standings.reviews(candidate.id)],
+        "lineage": [{name: getattr(one, name) for name in ("id", "operator", "note", "time_ms")} for one in lineage],
+        "tool_versions": candidate.tool_versions,
+        "reproduce": check_command(run, candidate),
+    }

@@ -1,0 +1,81 @@
+"""`maxagent measure` as a function: a run's best estimates, checked and timed on the real device."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.judge.judge import DEFAULT_TIMEOUT, open_judge
+from maxagent.judge.result import CheckResult
+from maxagent.judge.targets import find_target
+from maxagent.kernels.workload import Workload
+from maxagent.progress import Listener, Update, ignore
+from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A candidate as the run judged it, and what the device made of it."""
+
+    candidate: Candidate
+    measured: CheckResult
+
+    @property
+    def error(self) -> float | None:
+        """The run's time over the device's, less one. Below zero, the run was too hopeful."""
+        before, now = self.candidate.result["time_ms"], self.measured.time_ms
+        return before / now - 1 if before and now else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"candidate": self.candidate.to_json(), "measured": self.measured.to_json(), "error": self.error}
+
+
+@dataclass(frozen=True)
+class MeasureResult:
+    run: str
+    comparisons: list[Comparison]
+    winner: str | None
+
+    @property
+    def median_error(self) -> float | None:
+        errors = [abs(one.error) for one in self.comparisons if one.error is not None]
+        return statistics.median(errors) if errors else None
+
+    def to_json(self) -> dict[str, Any]:
+        comparisons = [one.to_json() for one in self.comparisons]
+        return {**vars(self), "comparisons": comparisons, "median_error": self.median_error}
+
+
+def measure(
+    run: str | None = None,
+    *,
+    top: int = 5,
+    timeout: float = DEFAULT_TIMEOUT,
+    allow_unconfined: bool = False,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+) -> MeasureResult:
+    """Judge a run's `top` candidates on its target, which must be present. Their estimates stay in the store."""
+    if top < 1:
+        raise InputError(f"--top is {top}. Give 1 or more.")
+    with Store(runs, create=False) as store:
+        found = store.run(run, ("evolve", "check"))
+        target = find_target(found.target)
+        if target.evidence != "measured":
+            raise InputError(
+                f"This machine has no {target.name} that JAX can drive. Copy {store.folder} to one that has, and run "
+                "`maxagent measure` there."
+            )
+        if not (leaders := store.standings.leaders(found.id, top)):
+            raise InputError(f"The run {found.id} has no correct candidate to measure. See `maxagent leaderboard`.")
+        sandbox.require_confinement(allow_unconfined)
+        comparisons = []
+        with open_judge(Workload(**found.settings["workload"]), target, timeout) as judge:
+            for number, candidate in enumerate(store.candidate(one.id) for one in leaders):
+                on_progress(Update(f"Measuring {candidate.id}", number, len(leaders)))
+                comparisons.append(Comparison(candidate, result := judge.evaluate(candidate.source)))
+                store.standings.add_measurement(candidate.id, result.to_json())
+        winner = store.standings.winner(found.id)
+    return MeasureResult(found.id, comparisons, winner and winner.id)

@@ -1,0 +1,28 @@
+"""A run's standings as CSV."""
+
+import csv
+import io
+from typing import Any
+
+from maxagent.leaderboard.text import inert
+
+_COLUMNS = (
+    "id parent operator note verdict reason evidence time_ms time_is_lower_bound baseline_ms speedup roofline_fraction "
+    "full_shape_checked decision device_verdict device_ms path"
+).split()
+_STARTS_A_FORMULA = tuple("=+-@＝＋－＠")
+
+
+def as_csv(candidates: list[dict[str, Any]]) -> str:
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(_COLUMNS)
+    writer.writerows([_cell(row.get(column)) for column in _COLUMNS] for row in candidates)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A leading apostrophe makes a spreadsheet take the rest as text."""
+    if not isinstance(value, str):
+        return value
+    text = inert(value)
+    return f"'{text}" if text.lstrip().startswith(_STARTS_A_FORMULA) else text

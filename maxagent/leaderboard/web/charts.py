@@ -1,0 +1,119 @@
+"""The geometry of a run's two charts. `charts.html` draws them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from maxagent.runs.standings import ESTIMATED, LOWER_BOUND, MEASURED, UNTIMED, Standing
+
+WIDTH, HEIGHT = 560, 280
+LEFT, RIGHT, TOP, BOTTOM = 58, 546, 14, 238
+KINDS = {MEASURED: "measured", ESTIMATED: "estimated", LOWER_BOUND: "lower-bound"}
+_MOST_DOTS = 300
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+    is_logarithmic: bool = True
+
+    def __call__(self, value: float) -> float:
+        scale: Any = math.log if self.is_logarithmic else float
+        share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        return round(self.start + min(max(share, 0), 1) * (self.end - self.start), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        if self.is_logarithmic:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            ladders = (1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1,)
+            choices = [[step * 10.0**power for power in powers for step in ladder] for ladder in ladders]
+        else:
+            unit = 10.0 ** math.floor(math.log10(self.high))
+            choices = [[count * step * unit for count in range(51)] for step in (0.2, 0.5, 1, 2)]
+        choices = [[one for one in values if self.low <= one <= self.high] for values in choices]
+        values = next((values for values in choices if len(values) <= 7), choices[-1][::2])
+        return [(self(value), f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") for value in values]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A dot, or with `to` a line. `style` is a CSS class, and `label` is written beside it."""
+
+    style: str
+    x: float
+    y: float
+    to: str = ""
+    label: str = ""
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    across: Axis
+    up: Axis
+    across_title: str
+    up_title: str
+    marks: list[Mark] = field(default_factory=list)
+
+
+def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart | None:
+    """Each time, and the best so far of each kind. `reference` is a result, for its baseline and roofline."""
+    if not (timed := [one for one in standings if one.kind < UNTIMED and one.time_ms]):
+        return None
+    start = datetime.fromisoformat(standings[0].created)
+    span = max((datetime.fromisoformat(standings[-1].created) - start).total_seconds(), 1)
+    unit, seconds = next(
+        pair for pair in (("hours", 3600), ("minutes", 60), ("seconds", 1)) if span >= 3 * pair[1] or pair[1] == 1
+    )
+    levels = {
+        name: reference[key]
+        for name, key in (("XLA", "baseline_ms"), ("roofline", "roofline_ms"))
+        if reference.get(key)
+    }
+    times = [*(one.time_ms or 0 for one in timed), *levels.values()]
+    across, up = (
+        Axis(0, 1.03 * span / seconds, LEFT, RIGHT, False),
+        Axis(min(times) / 1.3, max(times) * 1.3, BOTTOM, TOP),
+    )
+
+    def place(one: Standing) -> tuple[float, float]:
+        return across((datetime.fromisoformat(one.created) - start).total_seconds() / seconds), up(one.time_ms or 0)
+
+    marks = [Mark(f"level {name.lower()}", LEFT, up(level), f"H{RIGHT}", name) for name, level in levels.items()]
+    for one in timed[:: math.ceil(len(timed) / _MOST_DOTS)]:
+        marks.append(Mark(f"faint {KINDS[one.kind]}", *place(one), hint=f"{one.id}: {one.time_ms:.4g} ms"))
+    for kind in (MEASURED, ESTIMATED):
+        records: list[Standing] = []
+        for one in timed:
+            if one.kind == kind and (not records or (one.time_ms or 0) < (records[-1].time_ms or 0)):
+                records.append(one)
+        if points := [place(one) for one in records[:: math.ceil(len(records) / _MOST_DOTS) or 1] + records[-1:]]:
+            marks.append(Mark(f"best {KINDS[kind]}", *points[0], "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"))
+    return Chart(across, up, f"{unit} since the first candidate", "ms", marks)
+
+
+def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
+    """`results` are by label. All do the workload's useful work, so they lie one above the other."""
+    timed = {label: one for label, one in results.items() if one.get("time_ms") and one.get("roofline")}
+    if not timed or not (facts := next(iter(timed.values()))["roofline"])["flops"] * facts["bytes"]:
+        return None
+    peak, slope = facts["peak_flops_per_second"] / 1e12, facts["peak_bytes_per_second"] / 1e12
+    intensity, ridge = facts["flops"] / facts["bytes"], peak / slope
+    points = [(label, one["evidence"], one["time_ms"]) for label, one in timed.items()]
+    points += [("XLA", "xla", one["baseline_ms"]) for one in list(timed.values())[:1] if one["baseline_ms"]]
+    rates = [facts["flops"] / 1e9 / time for _, _, time in points]
+    across = Axis(min(intensity, ridge) / 8, max(intensity, ridge) * 8, LEFT, RIGHT)
+    up = Axis(min(min(rates) / 1.5, slope * across.low), max(peak, *rates) * 1.6, BOTTOM, TOP)
+    marks = [Mark("roof", LEFT, up(slope * across.low), f"L{across(ridge)} {up(peak)}H{RIGHT}")]
+    lowest_label = -math.inf
+    for (label, style, _), rate in sorted(zip(points, rates, strict=True), key=lambda pair: -pair[1]):
+        lowest_label = max(up(rate) + 12, lowest_label + 14)
+        marks.append(Mark(style, across(intensity), up(rate), hint=label))
+        marks.append(Mark("caption", across(intensity) + 10, lowest_label, label=f"{label} {rate:.3g}"))
+    return Chart(across, up, "FLOPs per byte", "TFLOP/s", marks)

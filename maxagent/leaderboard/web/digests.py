@@ -1,0 +1,104 @@
+"""What a run's page makes of thousands of candidates: one page of the table, a family tree, and causes of failure."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from maxagent.runs.standings import FAILED, Standing
+
+_NUMBERS = re.compile(r"-?\b\d[\d.e+-]*|\bnan\b|\binf\b")
+_LONGEST_CHAIN, _MOST_CAUSES = 8, 12
+
+# Figures sort within their kind, since a measurement and an estimate are not to be compared.
+ORDERS: dict[str, Callable[[Standing], Any]] = {
+    "rank": lambda one: one.rank_key,
+    "number": lambda one: one.number,
+    "change": lambda one: one.note or one.operator,
+    "verdict": lambda one: one.verdict,
+    "time": lambda one: (one.kind, one.time_ms or 0),
+    "speedup": lambda one: (one.kind, -(one.speedup or 0)),
+    "roofline": lambda one: (one.kind, -(one.roofline_fraction or 0)),
+    "review": lambda one: (one.decision is None, one.decision or ""),
+}
+FILTERS: dict[str, Callable[[Standing], bool]] = {
+    "all": lambda one: True,
+    "correct": lambda one: one.kind != FAILED,
+    "failed": lambda one: one.kind == FAILED,
+    "approved": lambda one: one.decision == "approved",
+    "rejected": lambda one: one.decision == "rejected",
+}
+
+
+@dataclass(frozen=True)
+class Query:
+    sort: str = "rank"
+    reverse: bool = False
+    show: str = "all"
+    search: str = ""
+    page: int = 1
+
+    @classmethod
+    def read(cls, given: Mapping[str, str]) -> "Query":
+        """What makes no sense is ignored."""
+        sort, show, page = given.get("sort", ""), given.get("show", ""), given.get("page", "")
+        number = int(page) if re.fullmatch("[1-9][0-9]{0,8}", page) else 1
+        reverse, search = given.get("reverse") == "True", given.get("search", "")[:200]
+        return cls(sort if sort in ORDERS else "rank", reverse, show if show in FILTERS else "all", search, number)
+
+    def apply(self, standings: Sequence[Standing]) -> list[Standing]:
+        kept, needle = list(filter(FILTERS[self.show], standings)), self.search.strip().lower()
+        if needle:
+            kept = [
+                one
+                for one in kept
+                if needle in f"{one.id} {one.operator} {one.note} {one.verdict} {one.reason}".lower()
+            ]
+        return sorted(kept, key=ORDERS[self.sort], reverse=self.reverse)
+
+
+def failures(standings: Sequence[Standing]) -> list[list[Standing]]:
+    """By cause, the commonest first. Reasons that differ only in their numbers have one cause."""
+    groups: dict[tuple[str, str], list[Standing]] = defaultdict(list)
+    for one in standings:
+        if one.kind == FAILED:
+            groups[one.verdict, one.rule or _NUMBERS.sub("", one.reason[:100])[:50]].append(one)
+    return sorted(groups.values(), key=len, reverse=True)[:_MOST_CAUSES]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """`skipped` counts the ancestors just above it that are left out."""
+
+    standing: Standing
+    depth: int
+    skipped: int = 0
+
+
+def lineage(standings: Sequence[Standing], leaves: Sequence[Standing]) -> list[Branch]:
+    """The tree that leads to `leaves`, in reading order. Only a fork indents."""
+    by_id, children, kept = {one.id: one for one in standings}, defaultdict(list), set()
+    for leaf in leaves:
+        one: Standing | None = leaf
+        while one and one.id not in kept:
+            kept.add(one.id)
+            children[one.parent if one.parent in by_id else None].append(one)
+            one = by_id.get(one.parent or "")
+    shown = {one.id for one in leaves}
+
+    def walk(start: Standing, depth: int) -> Iterator[Branch]:
+        chain = [start]
+        while len(children[chain[-1].id]) == 1:
+            chain.append(children[chain[-1].id][0])
+        skipped = 0
+        for place, one in enumerate(chain):
+            if 0 < place <= len(chain) - _LONGEST_CHAIN and one.id not in shown:
+                skipped += 1
+            else:
+                yield Branch(one, depth, skipped)
+                skipped = 0
+        for child in children[chain[-1].id]:
+            yield from walk(child, depth + 1)
+
+    return [branch for root in children[None] for branch in walk(root, 0)]

@@ -1,0 +1,120 @@
+"""A run's candidates in brief, with what reviewers said of them and what a device measured. It decides the winner."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+import sqlite_utils
+
+Decision = Literal["approved", "rejected"]
+
+# The kinds of time, in their order of rank. Times of different kinds are never compared.
+MEASURED, ESTIMATED, LOWER_BOUND, UNTIMED, FAILED = range(5)
+
+
+@dataclass(frozen=True)
+class Review:
+    """Without a `decision` it is only a comment. A candidate's latest decision holds."""
+
+    candidate: str
+    created: str
+    decision: Decision | None
+    comment: str
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A later verdict from a device. `result` holds the `check` fields."""
+
+    candidate: str
+    created: str
+    result: dict[str, Any]
+
+
+class Standing(NamedTuple):
+    """A candidate without its source. `device_verdict` and `device_ms` are from its latest `Measurement`."""
+
+    id: str
+    run: str
+    number: int
+    created: str
+    parent: str | None
+    operator: str
+    note: str
+    verdict: str
+    reason: str
+    rule: str | None
+    kind: int
+    time_ms: float | None
+    speedup: float | None
+    roofline_fraction: float | None
+    decision: Decision | None
+    device_verdict: str | None
+    device_ms: float | None
+
+    @property
+    def may_win(self) -> bool:
+        return self.kind != FAILED and self.decision != "rejected" and self.device_verdict in (None, "correct")
+
+    @property
+    def rank_key(self) -> tuple[int, float, int]:
+        """Sorts best first."""
+        if self.device_verdict not in (None, "correct"):
+            return FAILED, 0.0, self.number
+        if self.device_ms is not None:
+            return MEASURED, self.device_ms, self.number
+        return self.kind, self.time_ms if self.kind < UNTIMED and self.time_ms else 0.0, self.number
+
+
+_SELECT = f"SELECT {', '.join(Standing._fields)} FROM standings"
+_MAY_WIN = f"kind != {FAILED} AND decision IS NOT 'rejected' AND coalesce(device_verdict, 'correct') = 'correct'"
+
+
+class Standings:
+    def __init__(self, database: sqlite_utils.Database) -> None:
+        self._database = database
+
+    def of(self, run: str) -> list[Standing]:
+        """In the order in which they were judged."""
+        return self._select("WHERE run = ? ORDER BY number", run)
+
+    def one(self, candidate: str) -> Standing:
+        return self._select("WHERE id = ?", candidate)[0]
+
+    def leaders(self, run: str, count: int) -> list[Standing]:
+        """The best of those that may win, the winner first."""
+        order = f"CASE WHEN device_ms IS NULL THEN kind ELSE {MEASURED} END, coalesce(device_ms, time_ms), number"
+        return self._select(f"WHERE run = ? AND {_MAY_WIN} ORDER BY {order} LIMIT ?", run, count)
+
+    def winner(self, run: str) -> Standing | None:
+        return next(iter(self.leaders(run, 1)), None)
+
+    def counts(self) -> dict[str, int]:
+        """How many candidates each run has."""
+        return dict(self._database.execute("SELECT run, count(*) FROM standings GROUP BY run").fetchall())
+
+    def add_review(self, candidate: str, decision: Decision | None, comment: str) -> Review:
+        review = Review(candidate, datetime.now(UTC).isoformat(), decision, comment)
+        self._database.table("reviews").insert(vars(review))
+        return review
+
+    def reviews(self, candidate: str) -> list[Review]:
+        query = "SELECT candidate, created, decision, comment FROM reviews WHERE candidate = ? ORDER BY id"
+        return [Review(*row) for row in self._database.execute(query, [candidate]).fetchall()]
+
+    def add_measurement(self, candidate: str, result: dict[str, Any]) -> Measurement:
+        measurement = Measurement(candidate, datetime.now(UTC).isoformat(), result)
+        self._database.table("measurements").insert(vars(measurement))
+        return measurement
+
+    def measurements(self, candidate: str) -> list[Measurement]:
+        query = "SELECT created, result FROM measurements WHERE candidate = ? ORDER BY id"
+        rows = self._database.execute(query, [candidate]).fetchall()
+        return [Measurement(candidate, created, json.loads(result)) for created, result in rows]
+
+    def _select(self, clause: str, *values: Any) -> list[Standing]:
+        return list(map(Standing._make, self._database.execute(f"{_SELECT} {clause}", values).fetchall()))

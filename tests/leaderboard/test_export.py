@@ -1,0 +1,95 @@
+"""Exports, run by a Python that cannot import maxagent."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from command import assert_refused, maxagent, maxagent_json
+from judging import kernel, needs_flydsl
+from stores import WORKLOAD, add, start_run, timed
+
+import maxagent as api
+from maxagent.kernels.workload import Workload, load_workload
+from maxagent.runs import Store
+
+FLOORED = kernel("workload = lambda x, factor: by_rows(lambda rows: jnp.tanh(rows) * factor, x, 32)")
+
+
+def without_maxagent(folder, *arguments):
+    """`-S` skips the path file through which the checkout is installed."""
+    environment = {
+        "PYTHONPATH": sysconfig.get_path("purelib"),
+        "JAX_PLATFORMS": "cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "HOME": str(folder),
+    }
+    return subprocess.run(
+        [sys.executable, "-S", *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def assert_its_test_says(folder, summary):
+    finished = without_maxagent(folder, "-m", "pytest", "-q")
+    assert summary in finished.stdout.splitlines()[-1], finished.stdout[-3000:] + finished.stderr
+
+
+def test_a_checked_kernel_ships_with_a_gradient_a_guard_and_a_benchmark(tmp_path):
+    (tmp_path / "task.py").write_text(WORKLOAD.replace("4096", "64"))
+    (tmp_path / "mine.py").write_text(FLOORED)
+    maxagent_json("check", "task.py", "mine.py", "--target", "cpu", cwd=tmp_path)
+    board, out = maxagent_json("leaderboard", cwd=tmp_path), tmp_path / "my export"
+    assert maxagent_json("export", board["run"], "-o", out, cwd=tmp_path)["candidate"]["id"] == board["winner"]
+    assert "No module named 'maxagent'" in without_maxagent(out, "-c", "import maxagent").stderr
+    assert_its_test_says(out, "3 passed")
+    assert "speed-up" in without_maxagent(out, "benchmark.py").stdout
+    assert json.loads((out / "provenance.json").read_text())["result"]["verdict"] == "correct"
+
+    use = "import jax, kernel; draw = lambda rows: jax.random.normal(jax.random.key(0), (rows, 128)); "
+    use += "kernel.allow(draw(96), 3.0); print(jax.vmap(lambda x: kernel.workload(x, 3.0))(draw(96)[None])['scaled'].shape); "
+    finished = without_maxagent(out, "-c", use + "kernel.allow(draw(40), 3.0)")
+    assert (
+        finished.stdout == "(1, 96, 128)\n"
+        and "cannot take (float32[40, 128], 3.0): output 0 differs" in finished.stderr
+    )
+
+    (out / "evolved.py").write_text(FLOORED.replace("tanh", "sin"))
+    assert_its_test_says(out, "2 errors")
+    assert_refused(maxagent("export", board["run"], "-o", out, cwd=tmp_path), "--force")
+    assert "sin" in (out / "evolved.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "shape", "grad", "sizes", "summary"),
+    [
+        ("grouped-matmul", "tpu-v6e", "2048x3x256x256", False, {"CONFIG[rows]": 512}, "3 passed"),
+        ("token-logprobs", "tpu-v6e", "256x128x512", True, {}, "3 passed"),
+        ("rmsnorm", "h100", "8x256", False, {}, "3 passed"),
+        pytest.param("matmul", "mi300x", "64x64x64", False, {}, "1 passed, 2 skipped", marks=needs_flydsl),
+    ],
+)
+def test_a_seed_for_an_absent_chip_passes_its_own_test(tmp_path, name, target, shape, grad, sizes, summary):
+    workload = load_workload(name, {"h": "gpu", "m": "amd", "t": "tpu"}[target[0]], shape, grad=grad)
+    with Store(tmp_path) as store:
+        candidate = add(
+            store, start_run(store, target, workload), workload.seed_source, timed(1.0, checked_sizes=[sizes])
+        )
+    assert "estimate" in api.export(candidate.id, tmp_path / "out", runs=tmp_path).notes[0]
+    assert_its_test_says(tmp_path / "out", summary)
+    assert "Run this on the device" in without_maxagent(tmp_path / "out", "benchmark.py").stderr
+
+
+def test_users_text_does_not_become_code(tmp_path):
+    text = '"""\nraise SystemExit(3) # {{ 7 * 7 }}'
+    source = f"import jax\ncreate_inputs = lambda: (jax.random.normal(jax.random.key(0), (8,)), {text!r})\nworkload = lambda x, _: 2 * x"
+    with Store(tmp_path) as store:
+        candidate = add(
+            store,
+            start_run(store, workload=Workload(text, source)),
+            "workload = lambda x: x + x",
+            timed(1.0),
+            note=text,
+        )
+    api.export(candidate.id, tmp_path / "out", runs=tmp_path)
+    assert_its_test_says(tmp_path / "out", "3 passed")

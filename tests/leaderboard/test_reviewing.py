@@ -1,0 +1,144 @@
+"""Reviews, measurements, the server's guards, and the text that leaves by the terminal or as CSV."""
+
+import csv
+import http.client
+import re
+import shlex
+import sqlite3
+from urllib.parse import urlencode
+
+import pytest
+from command import ROOT, assert_refused, maxagent, maxagent_json
+from hypothesis import given
+from hypothesis import strategies as st
+from stores import WORKLOAD, add, failed, served, start_run, timed
+
+import maxagent as api
+from maxagent.judge.reproduction import check_command
+from maxagent.kernels.workload import Workload
+from maxagent.leaderboard.web.diffs import side_by_side
+from maxagent.runs import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "runs") as opened:
+        yield opened
+
+
+def test_a_rejected_kernel_does_not_win_until_it_is_approved(store, tmp_path):
+    run = start_run(store)
+    slow, fast, wrong = (add(store, run, "", one) for one in (timed(2.0), timed(1.0), failed("no", "wrong")))
+    assert maxagent_json("review", fast.id, "--reject", "-m", "Unreadable.", cwd=tmp_path)["decision"] == "rejected"
+    assert maxagent_json("review", fast.id, "-m", "Or is it?", cwd=tmp_path)["decision"] == "rejected"
+    board = maxagent_json("leaderboard", cwd=tmp_path)
+    assert (board["winner"], board["candidates"][0]["decision"]) == (slow.id, "rejected")
+    assert_refused(maxagent("export", fast.id, "-o", "out", cwd=tmp_path), "was rejected", "--approve")
+    assert_refused(maxagent("export", wrong.id, "-o", "out", cwd=tmp_path), "is wrong")
+    assert_refused(maxagent("review", wrong.id, "--approve", cwd=tmp_path), "cannot be approved")
+    assert api.export(run.id, tmp_path / "out", runs=store.folder).candidate.id == slow.id
+    assert "Unreadable." in maxagent("review", fast.id, "--approve", cwd=tmp_path).stdout
+    assert store.standings.winner(run.id).id == fast.id
+
+
+def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, tmp_path):
+    run, right = start_run(store), "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n"
+    wrong, sound, unmeasured = (
+        add(store, run, *one)
+        for one in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0)), (right, timed(3.0))]
+    )
+    result = maxagent_json("measure", "--top", 2, cwd=tmp_path, status=1)
+    first, second = result["comparisons"]
+    assert (first["measured"]["verdict"], first["error"], result["winner"]) == ("wrong", None, sound.id)
+    assert second["measured"]["evidence"] == "measured" and second["error"] == 2.0 / second["measured"]["time_ms"] - 1
+    assert store.candidate(sound.id).result == timed(2.0)
+    assert [one.id for one in api.leaderboard(runs=store.folder).candidates] == [sound.id, unmeasured.id, wrong.id]
+    assert "ms measured on the device" in maxagent("leaderboard", cwd=tmp_path).stdout
+    add(store, start_run(store, "h100"), right, timed(1.0))
+    assert_refused(maxagent("measure", cwd=tmp_path), "has no h100", "one that has")
+
+
+def test_the_command_on_a_page_reproduces_the_verdict(store, tmp_path):
+    run = start_run(store, workload=Workload("gone; echo.py", WORKLOAD))
+    candidate = add(store, run, "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n", timed(1.0))
+    assert maxagent_json(*shlex.split(check_command(run, candidate))[1:], cwd=tmp_path)["verdict"] == "correct"
+
+
+def test_the_server_answers_only_its_own_pages(store):
+    candidate = add(store, start_run(store), "A = 1\n", timed(1.0))
+    with served(store.folder) as url:
+        assert url.startswith("http://127.0.0.1:")
+
+        def ask(path, form=None, **headers):
+            connection = http.client.HTTPConnection(url.removeprefix("http://"))
+            connection.request("GET" if form is None else "POST", path, form and urlencode(form), headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+        page, reviews = f"/candidates/{candidate.id}", f"/candidates/{candidate.id}/reviews"
+        form = {"token": re.search('name="token" value="(.*?)"', ask(page)[1])[1], "decision": "rejected"}
+        assert [ask(page, Host=host)[0] for host in ("localhost:9000", "site.example", "127.0.0.1.example:80")] == [
+            200,
+            403,
+            403,
+        ]
+        assert ask(page, Origin="http://site.example")[0] == 403
+        assert [
+            ask(reviews, form, **origin)[0] for origin in ({}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"})
+        ] == [403] * 3
+        assert [
+            ask(reviews, form | change, Origin=url)[0]
+            for change in ({"token": "é"}, {"decision": "x"}, {"comment": "x" * 10_001})
+        ] == [403, 400, 400]
+        assert [
+            ask(path)[0]
+            for path in (reviews, "/candidates/nothing", "/static/../pages.py", f"/runs/{candidate.run}?page=-1&sort=x")
+        ] == [405, 404, 404, 200]
+        assert store.standings.reviews(candidate.id) == []
+        assert ask(reviews, form, Origin=url)[0] == 303 and store.standings.one(candidate.id).decision == "rejected"
+        assert_refused(
+            maxagent("leaderboard", "--serve", "--port", url.rpartition(":")[2], "--runs", store.folder, cwd=ROOT),
+            "--port",
+        )
+
+
+def test_formulas_and_escapes_stay_text(store, tmp_path):
+    run, escape = start_run(store), "\x1b]0;title\x07\x9b2J[red]x[/red]"
+    notes = "=SUM(A1)", " +1", "\t-2", "@x", '\r=1,"2"', escape
+    for note in notes:
+        candidate = add(store, run, f"# {escape}\n", failed(note), note=note)
+    api.review(candidate.id, comment=escape, runs=store.folder)
+    for command in (
+        ["leaderboard", "--csv", "new/board.csv"],
+        ["leaderboard"],
+        ["diff", candidate.id],
+        ["review", candidate.id],
+    ):
+        printed = maxagent(*command, cwd=tmp_path, prefix=("env", "FORCE_COLOR=1")).stdout
+        assert not re.search("\x1b]|\x07|\x9b", printed) and ("--csv" in command or "[red]x[/red]" in printed)
+    with (tmp_path / "new/board.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["note"] for row in rows[:4]] == [f"'{note}" for note in notes[:4]] and len(rows) == len(notes)
+    assert not any(re.search(r"^\s*[=+@-]|[\x1b\r]", cell) for row in rows for cell in row.values())
+
+
+def test_a_store_of_the_first_format_gets_its_standings(tmp_path):
+    with sqlite3.connect(tmp_path / "maxagent.db") as database:
+        database.executescript((ROOT / "tests/store_format_1.sql").read_text())
+    board = api.leaderboard(runs=tmp_path)
+    assert board.winner == board.candidates[0].id and board.winner in api.html_report(runs=tmp_path)
+
+
+SOURCES = st.lists(
+    st.sampled_from(["", "a = 1", "a = 12  # b", '"""', "\tdef f(x):", "é = '<b>'", "\x0c", "$ ?"]), max_size=30
+)
+
+
+@given(SOURCES, SOURCES)
+def test_a_diff_holds_both_sources_whole(old, new):
+    rows = [
+        row for hunk in side_by_side(*("".join(f"{line}\n" for line in one) for one in (old, new))) for row in hunk.rows
+    ]
+    for side, lines in enumerate((old, new)):
+        shown = [(row[side].number, "".join(text for _, text in row[side].pieces)) for row in rows if row[side]]
+        assert shown == list(enumerate(lines, 1))
