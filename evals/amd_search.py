@@ -1,4 +1,4 @@
-"""What 30 evaluations gain over the untuned FlyDSL seeds, and what one evaluation costs. Run it on a quiet machine.
+"""What 30 evaluations gain over the untuned FlyDSL seeds, and what one evaluation costs. Its cores must be quiet.
 
 python evals/amd_search.py RUNS
 """
@@ -18,9 +18,9 @@ JOBS = ("matmul", "mi300x"), ("mxfp4-matmul", "mi355x")
 
 
 def cpu_seconds():
-    """Of the whole machine, since the sandbox's processes are not our children for long."""
-    times = psutil.cpu_times()
-    return times.user + times.system
+    """Of all the cores that we may use, since the sandbox's processes are not our children for long."""
+    cores = psutil.cpu_times(percpu=True)
+    return sum(cores[one].user + cores[one].nice + cores[one].system for one in psutil.Process().cpu_affinity())
 
 
 def costs(name, target, sources):

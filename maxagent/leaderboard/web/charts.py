@@ -113,7 +113,7 @@ def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
     marks = [Mark("roof", LEFT, up(slope * across.low), f"L{across(ridge)} {up(peak)}H{RIGHT}")]
     lowest_label = -math.inf
     for (label, style, _), rate in sorted(zip(points, rates, strict=True), key=lambda pair: -pair[1]):
-        lowest_label = max(up(rate) + 12, lowest_label + 14)
+        lowest_label = max(up(rate) + 4, lowest_label + 14)
         marks.append(Mark(style, across(intensity), up(rate), hint=label))
         marks.append(Mark("caption", across(intensity) + 10, lowest_label, label=f"{label} {rate:.3g}"))
     return Chart(across, up, "FLOPs per byte", "TFLOP/s", marks)

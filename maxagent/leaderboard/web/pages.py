@@ -21,7 +21,7 @@ from maxagent.leaderboard.terminal import diagnosis_rows
 from maxagent.leaderboard.text import inert
 from maxagent.leaderboard.web import charts, digests
 from maxagent.leaderboard.web.diffs import side_by_side
-from maxagent.runs import Candidate, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
 from maxagent.runs.standings import Standing
 
 STATIC = Path(__file__).with_name("static")
@@ -175,7 +175,8 @@ class Pages:
         )
 
     def _export_command(self, name: str) -> str:
-        return shlex.join(["maxagent", "export", name, "-o", "exported", "--runs", str(self.store.folder)])
+        elsewhere = ["--runs", str(self.store.folder)] * (self.store.folder != Path(DEFAULT_FOLDER).resolve())
+        return shlex.join(["maxagent", "export", name, "-o", "exported", *elsewhere])
 
 
 def _lines_of(functions: list[str], source: str) -> set[int]:
