@@ -15,12 +15,12 @@ from maxagent.agents import example_proposals, repair
 from maxagent.agents.llm import Llm
 from maxagent.agents.migration_ledger import Ledger
 from maxagent.errors import InputError
-from maxagent.migration import job, report_text
+from maxagent.migration import job, report_text, training
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import STATE_FOLDER, Destination, default_out, read_manifest
 from maxagent.migration.discovery.finder import infer_examples, observe_command
 from maxagent.migration.parity_export import parity_files
-from maxagent.migration.recording import Examples, Recording, record
+from maxagent.migration.recording import Examples, Recording, record, with_observations
 from maxagent.migration.report import MigrationResult, Repair, with_repairs
 from maxagent.migration.revision import Revision
 from maxagent.migration.tree import SourceTree, scan
@@ -31,7 +31,7 @@ from maxagent.runs import DEFAULT_FOLDER, Store
 
 @dataclass(frozen=True)
 class Request:
-    """`writes` is false when `out` is only to be checked. `known_examples` are those of the migration that wrote it."""
+    """`writes` is false when `out` is only to be checked. What is `known` is from the migration that wrote it."""
 
     source: Path
     out: Path
@@ -40,10 +40,15 @@ class Request:
     examples: Path | None = None
     known_examples: Examples | None = None
     observe: str | None = None
+    known_command: str | None = None
     verify: bool = True
     writes: bool = True
     force: bool = False
     ledger: Ledger | None = None  # Without one, no model is asked.
+
+    @property
+    def trains_with(self) -> str | None:
+        return self.observe or self.known_command
 
 
 class State(TypedDict, total=False):
@@ -53,6 +58,7 @@ class State(TypedDict, total=False):
     recording: Recording
     draft: job.Draft
     judged: list[Judged]
+    rehearsal: training.Rehearsal
     has_proposed: bool
     repairs: list[Repair]
     result: MigrationResult
@@ -83,7 +89,12 @@ def _observe(state: State, runtime: Runtime[Request]) -> State:
     runtime.context.on_progress(Update("Running the examples under PyTorch"))
     assert state["examples"] is not None
     folder = runtime.context.scratch / ("with_proposals" if state.get("has_proposed") else "recording")
-    return {"recording": record(state["tree"], state["examples"], folder)}
+    recording, command = record(state["tree"], state["examples"], folder), runtime.context.trains_with
+    if command is None or not training.trains(state["tree"]):
+        return {"recording": recording}
+    runtime.context.on_progress(Update("Training under PyTorch"))
+    rehearsal = state.get("rehearsal") or training.rehearse(state["tree"], command, runtime.context.scratch)
+    return {"recording": with_observations(recording, rehearsal.observations), "rehearsal": rehearsal}
 
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
@@ -96,7 +107,8 @@ def _rewrite(state: State, runtime: Runtime[Request]) -> State:
 
 def _origin(state: State, request: Request) -> dict[str, Any]:
     """What `verify` needs to check this migration again."""
-    return {"source": str(request.source.resolve()), "examples": state["examples"] and vars(state["examples"])}
+    examples = state["examples"] and vars(state["examples"])
+    return {"source": str(request.source.resolve()), "examples": examples, "command": request.trains_with}
 
 
 def _lacking_examples(state: State) -> dict[str, list[str]]:
@@ -140,6 +152,15 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
         "no example runs it; add one with --examples" if request.verify else "verification was switched off"
     )
     result = job.conclude(tree, request.out, draft, recording, state["judged"], why_unverified)
+    if request.verify and "rehearsal" in state:
+        request.on_progress(Update("Training under JAX"))
+        status = training.compare(tree, state["rehearsal"], request.out, request.scratch)
+        result = dataclasses.replace(result, training=status)
+    elif training.trains(tree):
+        status = training.TrainingStatus(
+            "unverified", "give its command to --observe" if request.verify else why_unverified
+        )
+        result = dataclasses.replace(result, training=status)
     if request.ledger:
         result = request.ledger.added_to(with_repairs(result, state.get("repairs", [])))
     if state["destination"]:
@@ -230,7 +251,12 @@ def verify(
         known = dataclasses.replace(known, source=job.read_examples(out / EXAMPLES_FILE).source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
-        return _run(Request(source, out, scratch, on_progress, given, known, writes=False), runs)
+        return _run(
+            Request(
+                source, out, scratch, on_progress, given, known, known_command=manifest.get("command"), writes=False
+            ),
+            runs,
+        )
 
 
 def run_graph(request: Request) -> State:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def _library() -> _Library:
                 origin = getattr(node, "module", "")
                 library.imports.update({one.asname or one.name: (origin, ast.unparse(one)) for one in node.names})
             else:
-                name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name  # type: ignore[attr-defined]
+                name = _defined_name(node)
                 assert name not in library.definitions, f"{name} is defined twice in the support library"
                 first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
                 library.definitions[name] = Definition(
@@ -73,6 +74,13 @@ def _library() -> _Library:
     for module in ("module", *sorted(path.stem for path in _FOLDER.glob("[!_]*.py"))):
         read(module)
     return library
+
+
+def _defined_name(node: ast.stmt) -> str:
+    match node:
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
+            return ast.unparse(target)
+    return str(node.name)  # type: ignore[attr-defined]
 
 
 def _lineage(name: str) -> list[ast.ClassDef]:
@@ -135,7 +143,7 @@ def support_source(used: Iterable[str]) -> str:
         if definition.module != module:
             module = definition.module
             parts.append(f"# {library.titles[module]}")
-        parts.append(definition.source.replace("  # type: ignore[override]", ""))
+        parts.append(re.sub(r"  # type: ignore\[.*", "", definition.source))
     mentioned = frozenset().union(*(definition.mentions for definition in chosen))
     imports = _import_block([entry for name, entry in library.imports.items() if name in mentioned])
     return f"{_HEADER}\n{imports}\n\n" + "\n\n\n".join(parts) + "\n"

@@ -17,6 +17,13 @@ from maxagent.migration.tree import SourceTree
 from maxagent.migration.verification import Judged
 from maxagent.source_files import describe_syntax_error, parse_source, read_source
 
+# By the support library's names that call for them.
+_NOTES = {
+    "DataLoader torch_data torchvision save_image": "Data loading stays on PyTorch, whose batches are converted to JAX arrays.",
+    "DistributedDataParallel": "DistributedDataParallel now splits each batch over the devices of one process. Start it "
+    "without torchrun, give it the batch of all ranks together, and expect batch statistics over all of that.",
+}
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -94,6 +101,10 @@ def conclude(
         notes.append(
             f"The examples that were found are in {EXAMPLES_FILE}; edit them and pass that file to --examples."
         )
+    names = {name for path, used in rewritten.support_names.items() if path in tree.sources for name in used}
+    notes += [note for signs, note in _NOTES.items() if names & set(signs.split())]
+    if "accumulate" in names and any("autocast" in source for source in tree.sources.values()):
+        notes.append("Autocast was dropped, so training is in float32. A TPU still multiplies in bfloat16 by default.")
     if recording.cases and (missing := sandbox.missing_protections()):
         notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")
     return MigrationResult(

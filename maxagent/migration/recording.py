@@ -1,8 +1,9 @@
 """Running the original in the sandbox."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
@@ -52,13 +53,25 @@ def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, 
     cases = [Case(**case) for case in report.get("cases", ())]
     if focus is None and examples.is_users:
         _require_working(examples, report.get("error"), cases, report["skipped"])
-    observations = {
-        path: FileObservations(
-            {tuple(position): frozenset(tags) for position, tags in seen["tags"]}, seen["unrun_lines"]
-        )
-        for path, seen in report.get("observations", {}).items()
-    }
+    observations = read_observations(report.get("observations", {}))
     return Recording(folder, cases, observations, report["skipped"], report.get("error"))
+
+
+def read_observations(report: dict[str, Any]) -> dict[str, FileObservations]:
+    return {
+        path: FileObservations({tuple(place): frozenset(tags) for place, tags in seen["tags"]}, seen["unrun_lines"])
+        for path, seen in report.items()
+    }
+
+
+def with_observations(recording: Recording, more: dict[str, FileObservations]) -> Recording:
+    """From another run of the same source."""
+    merged = dict(recording.observations)
+    for path, seen in more.items():
+        known = merged.get(path, seen)
+        tags = seen.tags | {place: one | seen.tags.get(place, one) for place, one in known.tags.items()}
+        merged[path] = FileObservations(tags, sorted(set(known.unrun_lines) & set(seen.unrun_lines)))
+    return replace(recording, observations=merged)
 
 
 def staged(tree: SourceTree, folder: Path) -> Path:

@@ -11,6 +11,7 @@ from maxagent.migration.comparison import Status, Verdict
 from maxagent.migration.observation import FileObservations
 from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import ModuleClass
+from maxagent.migration.training import TrainingStatus
 from maxagent.migration.verification import Judged
 from maxagent.runs import Usage
 
@@ -53,10 +54,12 @@ class MigrationResult:
     notes: list[str] = field(default_factory=list)
     repairs: list[Repair] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    training: TrainingStatus | None = None
 
     @property
     def succeeded(self) -> bool:
-        return not self.problems and all(module.status in ("verified", "unverified") for module in self.modules)
+        checked = [*self.modules, *filter(None, [self.training])]
+        return not self.problems and all(one.status in ("verified", "unverified") for one in checked)  # type: ignore[attr-defined]
 
     def to_json(self) -> dict[str, Any]:
         untranslated = [{"file": gap.file, "line": gap.line, "reason": gap.reason} for gap in self.untranslated]

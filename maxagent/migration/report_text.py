@@ -9,26 +9,32 @@ from maxagent.migration.report import MigrationResult
 
 REPORT_FILE = "MIGRATION.md"
 REQUIREMENTS_FILE = "requirements-jax.txt"
+_OPTIONAL_REQUIREMENTS = {
+    "einops": r"^\s*(import|from) einops\b",
+    "optax": "^import optax",
+    "torch": "^class _Deferred",
+    "torchvision": "^torchvision = ",
+}
 
 
 def requirements(sources: Iterable[str]) -> str:
-    uses_einops = any(re.search(r"^\s*(import|from) einops\b", source, re.MULTILINE) for source in sources)
-    return "".join(
-        f"{line}\n" for line in ["einops"] * uses_einops + ["flax>=0.12.8", "jax>=0.10.2", "numpy", "safetensors"]
-    )
+    text = "\n".join(sources)
+    optional = [name for name, sign in _OPTIONAL_REQUIREMENTS.items() if re.search(sign, text, re.MULTILINE)]
+    return "".join(f"{line}\n" for line in sorted([*optional, "flax>=0.12.8", "jax>=0.10.2", "numpy", "safetensors"]))
 
 
 def tally(result: MigrationResult) -> str:
     statuses = [module.status for module in result.modules]
     counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(sorted(statuses, reverse=True))]
-    return f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
+    training = f" Training is {result.training.status}: {result.training.reason}." if result.training else ""
+    return (f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module.") + training
 
 
 def markdown(result: MigrationResult, has_tests: bool) -> str:
     return "\n".join(
         [
             "# Migration report\n",
-            f"{tally(result)}\n",
+            f"{_text(tally(result))}\n",
             *(f"{_text(note)}\n" for note in result.notes),
             "With this folder on `sys.path`, build a model as before and load PyTorch's weights:\n",
             f"```python\nfrom {result.support} import load_state_dict\n",

@@ -188,7 +188,7 @@ def test_the_tree_is_mirrored_and_edits_are_not_overwritten(tmp_path):
 def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
     project(tmp_path, {"Net": ("self.idle = Idle()", "return x * 2")}, ["Net"])
     idle = "class Idle(nn.Module):\n    def encode(self, x):\n        return x\n"
-    script = "import torch\nclass Trained(torch.nn.Linear):\n    pass\ntorch.optim.SGD(Trained(1, 1).parameters())\n"
+    script = "import torch\nclass Trained(torch.nn.Linear):\n    pass\ntorch.optim.LBFGS(Trained(1, 1).parameters())\n"
     with (tmp_path / "src/net.py").open("a") as net, (tmp_path / "examples.py").open("a") as examples:
         net.write(idle)
         examples.write("    import script\n    yield script.Trained(2, 3), (torch.randn(2),), {}\n")

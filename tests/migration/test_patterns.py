@@ -279,11 +279,11 @@ def test_comments_survive_dropped_statements_and_rearranged_calls():
 
 def test_what_has_no_rule_is_marked_and_raises_only_when_reached():
     code = rewrite(
-        HEADER + "from torch.utils.data import Dataset\nWINDOW = torch.kaiser_window(4)\n"
+        HEADER + "from torch.nn import Bilinear3d as Dataset\nWINDOW = torch.kaiser_window(4)\n"
         "class Data(Dataset):\n    pass\ndef fine(x):\n    return F.relu(x)\n"
-        "def train(model):\n    return torch.optim.SGD(model, lr=1)\n"
+        "def train(model):\n    return torch.optim.LBFGS(model, lr=1)\n"
     )
-    assert "    # TODO(migration): no rule translates torch.optim.SGD.\n    return" in code
+    assert "    # TODO(migration): no rule translates torch.optim.LBFGS.\n    return" in code
     namespace = {}
     exec(code, namespace)
     assert namespace["fine"](jnp.array(-1.0)) == 0

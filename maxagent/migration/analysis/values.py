@@ -19,7 +19,7 @@ _TELLTALE_METHODS = frozenset(
         "view view_as unsqueeze contiguous permute numel masked_fill expand expand_as type_as reshape_as "
         "detach size dim chunk unbind softmax log_softmax topk clamp long half bool narrow bmm matmul sigmoid "
         "repeat_interleave numpy new_zeros new_ones new_full new_tensor normal_ uniform_ zero_ fill_ copy_ "
-        "add_ mul_ div_ clamp_ masked_fill_"
+        "add_ mul_ div_ clamp_ masked_fill_ backward pow exp sqrt rsqrt eq"
     ).split()
 )
 _BUILT_IN_METHODS = frozenset(name for kind in (str, list, dict, set) for name in dir(kind))
@@ -153,9 +153,20 @@ class Values:
         # Ranks change from one assignment to the next.
         found = frozenset(one for one in found if not one.startswith(tag.RANK))
         found = found or _union(self._bound(home, binding) for binding in home.bindings[node.value]) - {tag.NONE}
+        if not found and any(self._is_used_as_module(read) for read in reads):
+            return frozenset({tag.MODULE})
         if tag.TENSOR not in found and any(map(self._is_used_as_tensor, reads)):
             return found | _PLAIN
         return found
+
+    def _is_used_as_module(self, read: cst.Name) -> bool:
+        parent = self._file.parents[read]
+        match parent, self._file.parents[parent]:
+            case cst.Attribute(attr=cst.Name(value="parameters" | "named_parameters" | "train" | "eval")), cst.Call(
+                args=[]
+            ) as call:
+                return call.func is parent
+        return False
 
     def _is_used_as_tensor(self, read: cst.Name) -> bool:
         parent = self._file.parents[read]

@@ -1,8 +1,6 @@
 """Turning what the children found into an examples file."""
 
 import json
-import shlex
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +10,7 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.commands import workplace
 from maxagent.migration.discovery.spelling import FOUND_FILE
 from maxagent.migration.recording import TORCH_ENVIRONMENT, Examples, staged
 from maxagent.migration.tree import SourceTree
@@ -72,29 +71,12 @@ def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
 
 def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
     """The command runs confined, in a copy of the source, so that it may write there."""
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise InputError(f"Cannot read --observe {command!r}: {error}. Quote it as you would for a shell.") from None
-    if not words:
-        raise InputError('--observe is empty. Give the command that runs your model, as in "python train.py".')
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    root = _working_copy(tree, folder / (tree.package or "source"))
-    readable = [] if tree.is_one_file else [tree.root]
-    for index, word in enumerate(words):
-        if (
-            word
-            and len(word) < 256
-            and (path := Path(word).resolve()).exists()
-            and not Path.home().is_relative_to(path)
-        ):
-            inside = root / path.relative_to(tree.root) if path.is_relative_to(tree.root) else None
-            words[index] = str(inside if inside and inside.exists() else path if index else Path(word).absolute())
-            readable.append(path)
-    arguments = {"words": words, "root": str(root), "package": tree.package, "python": sys.executable}
+    place = workplace(tree, command, folder)
+    arguments = {"words": place.words, "root": str(place.root), "package": tree.package, "python": sys.executable}
     entry = "maxagent.migration.discovery.eavesdropper:run_command"
     limits = sandbox.Limits(seconds=_COMMAND_SECONDS)
-    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, tuple(readable), TORCH_ENVIRONMENT, limits))
+    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, place.readable, TORCH_ENVIRONMENT, limits))
     if found := _read_found(folder):
         return _as_examples([one["example"] for one in found], "recorded from your command")
     last_words = outcome.problem or next(iter(reversed(outcome.printed.strip().splitlines())), "it printed nothing")
@@ -102,14 +84,3 @@ def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
         f"--observe {command!r} called no module of {tree.root} that could be written down ({last_words[:300]}). "
         "It runs in a copy of SRC with no network. Fix the command, or pass --examples FILE.py."
     )
-
-
-def _working_copy(tree: SourceTree, root: Path) -> Path:
-    for path in (*tree.sources, *tree.other_files):
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(tree.root / path, root / path)
-    for parent in [root, *(path for path in root.rglob("*") if path.is_dir())] if not tree.is_one_file else ():
-        for original in (tree.root / parent.relative_to(root)).iterdir():  # Data stays where it is, read-only.
-            if not (parent / original.name).exists():
-                (parent / original.name).symlink_to(original)
-    return root

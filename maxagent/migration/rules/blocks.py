@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.rules import gradients
+from maxagent.migration.rules import gradients, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.statements import rewrite_small
 
@@ -34,6 +34,39 @@ def rewrite_statements(
     context: Context, statements: Sequence[cst.BaseStatement]
 ) -> tuple[list[cst.BaseStatement], list[cst.EmptyLine]]:
     """The new statements, and the comments of dropped ones that found no later statement to stand above."""
+    if not any(step.anchor in statements or set(statements) & set(step.unbound.values()) for step in context.steps):
+        return _rewrite_in_order(context, statements)
+    moved = {one for step in context.steps for one in (*step.forward, *step.postponed)}
+    result: list[cst.BaseStatement] = []
+    waiting: list[cst.BaseStatement] = []
+    for statement in statements:
+        unbound = dict.fromkeys(
+            name for step in context.steps for name, first in step.unbound.items() if first is statement
+        )
+        anchored = [step for step in context.steps if step.anchor is statement]
+        stays = statement not in moved
+        if stays and anchored and anchored[0].call not in m.findall(statement, m.Call()):  # It feeds the loss.
+            waiting, stays = [*waiting, statement], False
+        if unbound or anchored:
+            result += [
+                *_rewrite_in_order(context, waiting)[0],
+                *(cst.parse_statement(f"{name} = None") for name in unbound),
+            ]
+            waiting = []
+        for step in anchored:
+            first_gap = len(context.gaps)
+            function, call = training.differentiation(context, step, lambda part: _rewrite_in_order(context, part)[0])
+            marks = [cst.EmptyLine(comment=cst.Comment(one)) for one in _marks(context, first_gap)]
+            result += [function, call.with_changes(leading_lines=[*call.leading_lines, *marks])]  # type: ignore[attr-defined]
+            waiting += step.postponed
+        waiting += [statement] * stays
+    rest, leftover = _rewrite_in_order(context, waiting)
+    return [*result, *rest], leftover
+
+
+def _rewrite_in_order(
+    context: Context, statements: Sequence[cst.BaseStatement]
+) -> tuple[list[cst.BaseStatement], list[cst.EmptyLine]]:
     result: list[cst.BaseStatement] = []
     carried: list[cst.EmptyLine] = []
     for statement in statements:

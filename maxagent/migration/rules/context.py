@@ -11,6 +11,7 @@ from maxagent.migration import observation as tag
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.steps import StepFinder
 from maxagent.migration.analysis.values import Values
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.rules.templates import ATOM, binding_power, bracketed, power_needed
@@ -53,6 +54,7 @@ class Context(cst.CSTTransformer):
         self.marked: set[Gap] = set()  # Those that already have a comment in the new code.
         self.hoisted: list[str] = []  # Statements that must run just before the one being rewritten.
         self.needs_all_layers = False
+        self.steps = StepFinder(project, file, values).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
         self.support = SUPPORT_MODULE if is_taken else "support"
         self._handlers = handlers

@@ -93,5 +93,5 @@ MODULE_METHODS: list[Row] = [
     Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
 ]
 MISSING_MODULE_METHODS = frozenset(
-    {"zero_grad", "register_backward_hook", "register_full_backward_hook", "_register_state_dict_hook", "get_parameter"}
+    {"register_backward_hook", "register_full_backward_hook", "_register_state_dict_hook", "get_parameter"}
 )

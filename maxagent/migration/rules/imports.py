@@ -11,6 +11,7 @@ from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.rules.context import Context
 
 _IMPORTS = {
+    "contextlib": "import contextlib",
     "functools": "import functools",
     "math": "import math",
     "typing": "import typing",

@@ -22,10 +22,18 @@ def without_data(context: Context, node: cst.BaseExpression) -> cst.BaseExpressi
     return node
 
 
+def gradient_owner(context: Context, node: cst.BaseExpression) -> cst.BaseExpression | None:
+    """The `p` of `p.grad`."""
+    match without_data(context, node):
+        case cst.Attribute(value=owner, attr=cst.Name(value="grad")) if tag.TENSOR in context.values.of(owner):
+            return owner
+    return None
+
+
 def _subject(context: Context, node: cst.BaseExpression) -> cst.BaseExpression | None:
     """The tensor that this call changes, if it is an in-place operation."""
     name = operator_name(context, node) if isinstance(node, cst.Call) else None
-    if not name or not isinstance(node, cst.Call) or table.result_of(name) in (None, tag.MODULE):
+    if not name or not isinstance(node, cst.Call) or table.result_of(name) in (None, tag.MODULE, tag.OTHER):
         return None
     is_flagged = any(
         one.keyword and one.keyword.value == "inplace" and code_of(one.value) == "True" for one in node.args
@@ -189,6 +197,9 @@ def write(context: Context, target: cst.BaseExpression, value: str, operator: st
     target = without_data(context, target)
     if isinstance(target, cst.Subscript) and is_tensor_element(context, target):
         return _write_element(context, target, value, operator, is_scalar)
+    if owner := gradient_owner(context, target):
+        combined = f"{context.code(target)} {operator} {bracketed(value, 13)}" if operator else value
+        return f"{context.support}.set_grad({context.code(owner)}, {combined})"
     if context.values.is_variable(target):
         return f"{context.code(target)}[...] {operator}= {value}"
     if isinstance(target, cst.Name | cst.Attribute | cst.Subscript):

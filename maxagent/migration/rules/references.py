@@ -5,7 +5,7 @@ import libcst as cst
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import table
+from maxagent.migration.rules import table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
 from maxagent.migration.rules.rule import Rule, Same
@@ -73,6 +73,8 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
         return _TENSOR_ATTRIBUTES[attribute]
     if attribute == "requires_grad":
         return f"isinstance({context.code(node.value)}, nnx.Param)"
+    if attribute == "grad" and tag.VARIABLE in context.values.of(node.value):
+        return f"{context.support}.grad_of({context.code(node.value)})"
     if attribute != "data":
         is_certain = context.values.observed(node.value) or attribute in ("grad", "grad_fn", "is_leaf")
         return context.untranslated(node, f"Tensor.{attribute}") if is_certain else None
@@ -90,12 +92,14 @@ def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
     in_annotation = _is_in_annotation(context, node)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
         return "jax.Array"
-    if name in VALUES:
-        return VALUES[name].replace("support.", f"{context.support}.")
+    if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):
+        return value.replace("support.", f"{context.support}.")
     if name == "nn":
         context.needs_all_layers = True
         return context.support
     rows = table.rows_for(name)
+    if not rows and not in_annotation and (kept := training.left_on_pytorch(name)):
+        return f"{context.support}.{kept}"
     if not rows:
         return "object" if in_annotation else context.untranslated(node, name)
     same = next((row for row in rows if isinstance(row, Same)), None)

@@ -71,12 +71,12 @@ def rewrite_project(
         randomness = Randomness(project, values, table.draws)
         for file in files:
             result.classes += [_described(cls) for cls in file.scopes.values() if project.is_module_class(cls)]
-            context = Context(project, file, values[file], randomness, _HANDLERS)
             try:
+                context = Context(project, file, values[file], randomness, _HANDLERS)
                 result.sources[file.path], result.support_names[file.path] = _rewrite_file(context)
+                result.gaps += dict.fromkeys(context.gaps)
             except Exception as error:  # A fault in one rule must not cost the user the other files.
                 result.failures[file.path] = f"a rule failed on it ({type(error).__name__}: {str(error)[:200]})"
-            result.gaps += dict.fromkeys(context.gaps)
     return result
 
 

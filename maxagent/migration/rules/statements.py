@@ -4,7 +4,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.torch_names import NAMESPACES
-from maxagent.migration.rules import imports, in_place
+from maxagent.migration.rules import imports, in_place, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import stops_gradient
 
@@ -39,7 +39,7 @@ def parsed(code: str) -> Replacement:
 
 
 def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
-    if code := in_place.as_statement(context, call):
+    if code := training.accumulation(context, call) or in_place.as_statement(context, call):
         return parsed(code)
     result = context.rewrite(call)
     if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call):
@@ -85,6 +85,8 @@ def _special_assignment(context: Context, target: cst.BaseExpression, value: cst
         if tag.PLAIN in holder and tag.VARIABLE not in holder:
             return []
         return parsed(f"{context.support}.set_trainable({context.code(target.value)}, {context.code(value)})")
+    if in_place.gradient_owner(context, target):
+        return parsed(in_place.write(context, target, context.array(value)))
     if attribute == "data" and context.values.is_variable(target.value):
         return parsed(f"{context.code(target.value)}.set_value({context.array(value)})")
     if attribute == "data" and tag.TENSOR in holder:
@@ -125,8 +127,10 @@ def _is_scalar(context: Context, value: cst.BaseExpression) -> bool:
 
 def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
     target = in_place.without_data(context, node.target)
-    if target is node.target and not (
-        in_place.is_tensor_element(context, target) or context.values.is_variable(target)
+    if (
+        target is node.target
+        and not in_place.gradient_owner(context, target)
+        and not (in_place.is_tensor_element(context, target) or context.values.is_variable(target))
     ):
         return [context.descend(node).with_changes(value=_stopped(context, node.value, context.array_node(node.value)))]
     if lost := in_place.lost_write(context, target, node):

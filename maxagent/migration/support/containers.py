@@ -1,8 +1,11 @@
 """Containers, whose members are attributes named as in PyTorch's checkpoints."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import jax
+import numpy as np
 from flax import nnx
 
 from maxagent.migration.support.module import Module
@@ -153,3 +156,23 @@ class Identity(Module):
 
     def __call__(self, input: Any) -> Any:
         return input
+
+
+class DistributedDataParallel(DataParallel):
+    """One process drives all devices. Each has the weights, and its share of the first axis of every argument."""
+
+    def __init__(self, module: Module, *args: Any, **options: Any) -> None:
+        self.module, self.mesh = module, jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+        nnx.update(module, jax.device_put(nnx.state(module), jax.NamedSharding(self.mesh, jax.P())))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def spread(leaf: Any) -> Any:
+            if not isinstance(leaf, jax.Array) or not leaf.ndim or len(leaf) % self.mesh.size:
+                return leaf
+            return jax.lax.with_sharding_constraint(leaf, jax.NamedSharding(self.mesh, jax.P("data")))
+
+        args, kwargs = jax.tree.map(spread, (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
