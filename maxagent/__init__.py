@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from maxagent.mcp_server import serve_mcp
     from maxagent.migration.report import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
+    from maxagent.optimization import OptimizeResult, Profile, optimize, profile
     from maxagent.progress import Update
     from maxagent.runs import Call, Candidate, Usage
 
@@ -49,6 +50,7 @@ _HOMES = {
     "leaderboard.web": ("html_report", "serve_leaderboard"),
     "migration.report": ("MigrationResult", "ModuleStatus"),
     "migration.weights": ("WeightsResult", "weights"),
+    "optimization": ("OptimizeResult", "Profile", "optimize", "profile"),
     "progress": ("Update",),
     "runs": ("Call", "Candidate", "Usage"),
 }
@@ -72,6 +74,8 @@ __all__ = [
     "ModuleStatus",
     "Mutation",
     "Operator",
+    "OptimizeResult",
+    "Profile",
     "Reviews",
     "Update",
     "Usage",
@@ -88,7 +92,9 @@ __all__ = [
     "leaderboard",
     "measure",
     "migrate",
+    "optimize",
     "port_kernel",
+    "profile",
     "resume",
     "resume_all",
     "resume_kernel",

@@ -36,4 +36,5 @@ AllowUnconfined = Annotated[
 Examples = Annotated[
     Path | None, typer.Option("--examples", metavar="FILE.py", help="Its examples() yields (module, args, kwargs).")
 ]
+Example = Annotated[int, typer.Option("--example", metavar="N", help="Which of the examples, counting from 1.")]
 NoLlm = Annotated[bool, typer.Option("--no-llm", help="Send nothing to a language model, even with a key.")]

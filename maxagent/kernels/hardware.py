@@ -36,6 +36,7 @@ class _Row(BaseModel):
     device_kind: str
     tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "float4", "int8", "int4"], _Figure]
     memory_gb_per_s: _Figure
+    memory_gib: _Figure | None = None
     source: str
     devices: PositiveInt = 1
 

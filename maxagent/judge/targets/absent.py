@@ -12,7 +12,7 @@ from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing.tpu_schedule import DUMP_FLAGS
 from maxagent.kernels.hardware import HARDWARE_VARIABLE, Ceilings, Chip
 
-_LIBTPU_SETTINGS = {
+LIBTPU_SETTINGS = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_ACCELERATOR_TYPE": "v6e-1",  # Only quiets start-up; the topology decides the chip.
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -40,7 +40,7 @@ class AbsentChip(Target):
         return self._chip.ceilings(task.dtype)
 
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
-        entry, settings = ("on_tpu:assess", _LIBTPU_SETTINGS) if self._is_tpu else ("on_gpu:assess", {})
+        entry, settings = ("on_tpu:assess", LIBTPU_SETTINGS) if self._is_tpu else ("on_gpu:assess", {})
         report, _ = submission.run(entry, options={"environment": settings}, program=str(submission.program(0)))
         if BAD_TOPOLOGY in report:
             raise InputError(

@@ -66,5 +66,5 @@ class PresentAmd(Device):
         facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
         return measured.model_copy(update={"diagnosis": facts}), checked
 
-    def _options(self) -> dict[str, Any]:
-        return super()._options() | {"package": PACKAGE}
+    def child_options(self) -> dict[str, Any]:
+        return super().child_options() | {"package": PACKAGE}

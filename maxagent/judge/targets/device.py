@@ -41,7 +41,7 @@ class Device(Target):
             attempt = Attempt(scratch, _CEILING_SECONDS)
             try:
                 with self._exclusive():
-                    return attempt.run("on_device:measure_ceilings", {"dtype": task.dtype}, **self._options())[0]
+                    return attempt.run("on_device:measure_ceilings", {"dtype": task.dtype}, **self.child_options())[0]
             except Rejected as rejection:
                 raise InputError(f"JAX cannot use {self.name}: {rejection.reason}. Check its plugin.") from None
 
@@ -55,7 +55,7 @@ class Device(Target):
             report, folder = submission.run(
                 "on_device:measure",
                 answers.given,
-                options=self._options(),
+                options=self.child_options(),
                 program=str(submission.program(0)),
                 variants=answers.variants or ["drawn"],
                 timed=request.with_baseline,
@@ -72,7 +72,7 @@ class Device(Target):
         """Other maxagent jobs on this machine wait their turn."""
         return locked(Path(tempfile.gettempdir(), f"maxagent.{self.platform.name}.lock"))
 
-    def _options(self) -> dict[str, Any]:
+    def child_options(self) -> dict[str, Any]:
         if self.platform.name == "cpu":
             return {}
         settings = {name: value for name, value in os.environ.items() if name.startswith(_RUNTIME_SETTINGS)}

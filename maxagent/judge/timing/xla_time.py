@@ -13,7 +13,7 @@ from maxagent.judge.timing.hlo import Computation, Instruction, convolution_flop
 from maxagent.judge.timing.tpu_pace import DMA_LATENCY_SECONDS, ISSUE_RATE, Pace
 from maxagent.judge.timing.tpu_schedule import Dumps, Schedule
 
-_FREE = frozenset(
+FREE = frozenset(
     "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
 )
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
@@ -33,6 +33,7 @@ class XlaModel:
         self.blind_spots: set[str] = set()
         self.traffic_seconds = 0.0  # However well prefetches overlap, the program takes this long.
         self.link_seconds = 0.0
+        self.by_instruction: dict[str, float] = collections.defaultdict(float)
         self._add(entry, 1)
         self.seconds = sum(self._parts.values()) + self.link_seconds
         self.bound = max(self._parts, key=lambda part: self._parts[part])
@@ -50,7 +51,7 @@ class XlaModel:
             # Asynchronous copies are prefetches, which XLA schedules beneath other work.
             if one.opcode.endswith("-done"):
                 self.traffic_seconds += repeats * one.memory_bytes(wherever=True) / self._pace.bytes_per_second
-            if one.opcode in _FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
+            if one.opcode in FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
                 continue
             if one.opcode == "while":
                 self._add(one.called("body")[0], repeats * self._trips(one, computation))
@@ -67,6 +68,7 @@ class XlaModel:
                 self.traffic_seconds += repeats * times["memory"]
                 part = max(times, key=lambda part: times[part])
                 self._parts[part] += repeats * (times[part] + DMA_LATENCY_SECONDS)
+                self.by_instruction[one.name] += repeats * (times[part] + DMA_LATENCY_SECONDS)
 
     def _sent_bytes(self, one: Instruction, computation: Computation) -> float | None:
         """None unless it is a collective, or wraps one."""

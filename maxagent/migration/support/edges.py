@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import io
 import pickle
+import pkgutil
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -103,11 +105,18 @@ def _with_values(value: Any) -> Any:
     return value[...] if isinstance(value, nnx.Variable) else value
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """JAX's activations are wrapped, and pickle cannot find them by their own names."""
+        name = getattr(obj, "__name__", "") if callable(obj) else ""
+        return (pkgutil.resolve_name, (f"jax.nn:{name}",)) if getattr(jax.nn, name, ...) is obj else NotImplemented
+
+
 def save(obj: Any, f: Any) -> None:
     """As a pickle, like PyTorch's. It is made first, so that a failure leaves an earlier checkpoint whole."""
-    content = pickle.dumps(_with_values(obj))
+    _Pickler(content := io.BytesIO()).dump(_with_values(obj))
     with _opened(f, "wb") as file:
-        file.write(content)
+        file.write(content.getbuffer())
 
 
 def load(f: Any, map_location: Any = None, weights_only: Any = None, mmap: Any = None) -> Any:

@@ -1,0 +1,1 @@
+"""Children that import the user's model."""

@@ -1,0 +1,155 @@
+"""The child that traces, compiles and times a subject, and finds its hot spots."""
+
+import collections
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxagent.judge.task import Platform
+from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.on_device import measure_ceilings
+from maxagent.judge.tracing.summary import summarise
+from maxagent.kernels.drafter import CannotDraft
+from maxagent.kernels.drafter.writing import Names
+from maxagent.kernels.hardware import Ceilings, TpuChip
+from maxagent.optimization.inside import loading, operations
+from maxagent.optimization.inside.probes import Probes, Region
+from maxagent.optimization.inside.workloads import kind_of, workload_source
+from maxagent.optimization.profiling import STABLEHLO_FILE
+from maxagent.optimization.records import Fusion, HotSpot
+from maxagent.sandbox.child import announce
+
+_LEAST_SHARE = 0.01  # Of the whole time, that a kernel must be able to save.
+_MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's, it is the hot spot.
+_MOST_HOT_SPOTS = 10
+
+
+def profile(subject: dict[str, Any], platform: dict[str, Any], is_present: bool, default_dtype: str) -> dict[str, Any]:
+    probes, chip = Probes(), Platform(**platform).chip
+    if subject["root"]:
+        loaded = loading.load_model(subject, Path(subject["root"]), probes.instrument)
+    else:
+        loaded = loading.load_workload(subject["workload"], default_dtype, probes.instrument)
+    weights: dict[int, Any] = {}
+
+    def function(*arrays: Any) -> list[Any]:
+        weights.update(zip(map(id, arrays[: loaded.weights]), loaded.arrays, strict=False))
+        probes.start(lambda module: loaded.names.get(id(module)))
+        return loaded.function(*arrays)
+
+    announce("compiling")
+    is_absent = isinstance(chip, TpuChip) and not is_present
+    lowered = (
+        operations.for_absent_chip(function, loaded.arrays, chip)
+        if is_absent
+        else jax.jit(function).lower(*loaded.arrays)
+    )  # type: ignore[arg-type]
+    Path(STABLEHLO_FILE).write_text(lowered.as_text())
+    compiled = lowered.compile()
+    module, memory = compiled.as_text() or "", compiled.memory_analysis()
+    found = operations.operations_in(module)
+    floats = [one for one in loaded.arrays if jnp.issubdtype(one.dtype, jnp.floating)]
+    dtype = str(max(floats, key=lambda one: one.size).dtype) if floats else "float32"
+    announce("timing")
+    if isinstance(chip, TpuChip) and is_absent:
+        seconds, notes = operations.estimated_seconds(module, chip, dtype)
+    else:
+        seconds, notes = operations.measured_seconds(
+            functools.partial(compiled, *loaded.arrays), {one.name for one in found}
+        )
+    ceilings = chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype))
+    report = _Report(probes, found, seconds, ceilings)
+    return {
+        "time_ms": 1e3 * report.total,
+        "peak_memory_bytes": memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        + memory.temp_size_in_bytes
+        - memory.alias_size_in_bytes,  # type: ignore[union-attr]
+        "fusions": [one.model_dump() for one in report.fusions()],
+        "hot_spots": [one.model_dump() for one in report.hot_spots(weights)],
+        "notes": notes,
+    }
+
+
+class _Report:
+    def __init__(
+        self, probes: Probes, found: list[operations.Operation], seconds: dict[str, float], ceilings: Ceilings
+    ) -> None:
+        self._probes, self._operations, self._seconds, self._ceilings = probes, found, seconds, ceilings
+        self.total = max(sum(seconds.values()), 1e-12)
+        self._spent: dict[Region, float] = collections.defaultdict(float)
+        for one in found:
+            for region in {probes.calls[number][0] for number in one.calls}:
+                self._spent[region] += seconds.get(one.name, 0)
+
+    def _cost(self, flops: float, nbytes: float, seconds: float, region: Region | None) -> dict[str, Any]:
+        return {
+            "flops": flops,
+            "bytes": nbytes,
+            "bound": "compute" if self._ceilings.is_compute_bound(flops, nbytes) else "memory",
+            "time_ms": 1e3 * seconds,
+            "share": seconds / self.total,
+            "file": region and region.site.file,
+            "line": region and region.site.line,
+        }
+
+    def fusions(self) -> list[Fusion]:
+        fusions = []
+        for one in self._operations:
+            region, module = self._probes.calls[one.calls[-1]] if one.calls else (None, None)
+            cost = self._cost(one.flops, one.nbytes, self._seconds.get(one.name, 0), region)
+            fusions.append(Fusion(name=one.name, module=module, **cost))
+        return sorted(fusions, key=lambda one: -one.time_ms)
+
+    def hot_spots(self, weights: dict[int, Any]) -> list[HotSpot]:
+        """Those that a kernel could save the most on. None lies inside another, and none holds a module of the user's."""
+        work = {region: _work(region) for region in self._spent if _can_be_replaced(region)}
+        gains = {region: self._spent[region] - self._ceilings.seconds(*work[region]) for region in work}
+        chosen: list[Region] = []
+        spots, names = [], Names(["dispatch"])
+        for region in sorted(gains, key=lambda one: -gains[one]):
+            is_diluted = any(
+                gains.get(inner, 0) >= _MOST_OF_THE_GAIN * gains[region] for inner in region.inner - {region}
+            )
+            overlaps = any(
+                region in other.inner or other in region.inner or other.site == region.site for other in chosen
+            )
+            if gains[region] < _LEAST_SHARE * self.total or is_diluted or overlaps:
+                continue
+            with contextlib.suppress(CannotDraft):
+                source = workload_source(region, [weights.get(id(one)) for one in region.traced.consts])
+                chosen.append(region)
+                spots.append(
+                    HotSpot(
+                        **self._cost(*work[region], self._spent[region], region),
+                        name=names.fresh(kind := kind_of(region.traced)),
+                        kind=kind,
+                        modules=region.modules,
+                        calls=region.calls,
+                        speedup_at_most=self.total / max(self.total - gains[region], 1e-12),
+                        site=region.site,
+                        fingerprint=region.fingerprint,
+                        source=source,
+                    )
+                )
+        return spots[:_MOST_HOT_SPOTS]
+
+
+def _can_be_replaced(region: Region) -> bool:
+    """Integer inputs may be indices, for which no valid values can be drawn."""
+    if region.traced is None or any(inner.site.is_method for inner in region.inner):
+        return False
+    arrays = [*region.traced.jaxpr.constvars, *region.traced.jaxpr.outvars]
+    return bool(region.traced.consts) and all(jnp.issubdtype(one.aval.dtype, jnp.floating) for one in arrays)
+
+
+def _work(region: Region) -> tuple[float, float]:
+    """The FLOPs and the least bytes of all its calls."""
+    jaxpr = region.traced.jaxpr
+    opened = type(region.traced)(jaxpr.replace(constvars=[], invars=list(jaxpr.constvars)), [])
+    moved = sum(map(jaxprs.byte_count, (*jaxpr.constvars, *jaxpr.outvars)))
+    return region.calls * summarise(opened).flops, region.calls * moved

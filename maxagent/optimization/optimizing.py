@@ -1,0 +1,153 @@
+"""`maxagent optimize` as a function."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.evolve import evolve
+from maxagent.evolve.assistance import Assistant
+from maxagent.judge.result import Evidence
+from maxagent.judge.targets import find_target
+from maxagent.judge.targets.base import Target
+from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files
+from maxagent.optimization.profiling import profile_of
+from maxagent.optimization.records import HotSpot, Profile
+from maxagent.optimization.subject import Subject, find_subject, run_child
+from maxagent.progress import Listener, Update, ignore
+from maxagent.runs import DEFAULT_FOLDER, Candidate
+
+_LEAST_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of one hot spot."""
+
+    hot_spot: str
+    is_kept: bool
+    reason: str
+    run: str | None = None
+    candidate: str | None = None
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    """`patch` is None if no kernel sped the model up. `speedup` is that of the whole forward pass."""
+
+    profile: Profile
+    attempts: list[Attempt]
+    patch: Path | None
+    is_applied: bool
+    speedup: float | None
+    evidence: Evidence
+    checks: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        attempts = list(map(dataclasses.asdict, self.attempts))
+        return {
+            **vars(self),
+            "profile": self.profile.to_json(),
+            "attempts": attempts,
+            "patch": self.patch and str(self.patch),
+        }
+
+
+def optimize(
+    model: str | Path,
+    *,
+    target: str | None = None,
+    examples: str | Path | None = None,
+    example: int = 1,
+    top: int = 2,
+    evaluations: int = 12,
+    out: str | Path | None = None,
+    apply: bool = False,
+    llm: Assistant | None = None,
+    allow_unconfined: bool = False,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+) -> OptimizeResult:
+    """Evolve kernels for the `top` hot spots of a migrated folder, and write a patch with those that speed it up."""
+    chosen, root = find_target(target), Path(model).resolve()
+    if not root.is_dir():
+        raise InputError(
+            f"{model} is no folder. Give the one that `maxagent migrate` wrote; a workload needs `evolve`."
+        )
+    if top < 1 or evaluations < 1:
+        raise InputError("Give --top and --evaluations of 1 or more.")
+    subject, patch = find_subject(model, chosen, examples, example, None, None), Path(out or f"{root.name}.patch")
+    if (root / PACKAGE).exists():
+        raise InputError(f"{model} already has {PACKAGE}/. Undo the earlier patch first, with `patch -R -p1`.")
+    if patch.exists() or not patch.resolve().parent.is_dir():
+        raise InputError(f"{patch} {'exists' if patch.exists() else 'is in no folder'}. Choose another file with -o.")
+    found = profile_of(subject, chosen, Path(runs, "hot_spots", root.name), None, on_progress)
+    kept: list[Winner] = []
+    attempts, speedup, checks = [], 1.0, []
+    for spot in found.hot_spots[:top]:
+        options: dict[str, Any] = {
+            "llm": llm,
+            "allow_unconfined": allow_unconfined,
+            "runs": runs,
+            "on_progress": on_progress,
+        }
+        try:
+            search = evolve(str(spot.workload), target=chosen.name, evaluations=evaluations, **options)
+        except sandbox.Outage:
+            raise
+        except InputError as error:
+            attempts.append(Attempt(spot.name, False, str(error)))
+            continue
+        if (best := search.best) is None or search.beats_baseline is False:
+            attempts.append(Attempt(spot.name, False, "no kernel beats XLA", search.run, best and best.id))
+            continue
+        on_progress(Update(f"Checking the model with {best.id} in it"))
+        trial = _try([*kept, winner := Winner(spot, best.id, best.source)], subject, chosen)
+        gained = trial.get("speedup") or _estimated_speedup(found, spot, best, speedup)
+        is_kept = not trial["problem"] and gained >= _LEAST_GAIN * speedup and trial.get("least_speedup", gained) > 1
+        reason = trial["problem"] or f"with it the model is {gained:.2f}× as fast ({chosen.evidence})"
+        attempts.append(Attempt(spot.name, is_kept, reason, search.run, best.id))
+        if is_kept:
+            kept, speedup, checks = [*kept, winner], gained, trial["checks"]
+    if kept:
+        files = patched_files(root, kept, chosen.platform)
+        patch.write_bytes(as_patch(root, files))
+        _write(root, files if apply else {})
+    return OptimizeResult(
+        found,
+        attempts,
+        patch if kept else None,
+        apply and bool(kept),
+        speedup if kept else None,
+        found.evidence,
+        checks,
+    )
+
+
+def _write(root: Path, files: dict[str, bytes]) -> None:
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content)
+
+
+def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, Any]:
+    """The patched model against the original."""
+    root = Path(subject.root or "")
+    with sandbox.scratch_folder() as scratch:
+        for file in root.rglob("*"):
+            if file.is_file() and (file.suffix == ".py" or file.stat().st_size < 2**20):
+                (copy := scratch / "patched" / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        _write(scratch / "patched", patched_files(root, winners, target.platform))
+        try:
+            return dict(run_child("comparison:compare", subject, target, scratch, patched=str(scratch / "patched")))
+        except InputError as error:
+            return {"problem": str(error)}
+
+
+def _estimated_speedup(found: Profile, spot: HotSpot, best: Candidate, so_far: float) -> float:
+    """The kernel's estimate in the place of the operations that it replaces."""
+    return float(found.time_ms / (found.time_ms / so_far - spot.time_ms + spot.calls * best.result["time_ms"]))

@@ -1,0 +1,84 @@
+"""A migrated model's source with kernels called from it."""
+
+import ast
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from maxagent.judge.task import Platform
+from maxagent.migration.destination import encode_like
+from maxagent.optimization.records import HotSpot
+from maxagent.source_files import parse_source, read_source
+
+PACKAGE = "fast_kernels"
+
+
+@dataclass(frozen=True)
+class Winner:
+    spot: HotSpot
+    candidate: str
+    source: str
+
+
+def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> dict[str, bytes]:
+    """Those that are new or changed."""
+    kind = platform.chip and platform.chip.device_kind
+    imports = "".join(f"from {PACKAGE} import {one.spot.name}_kernel\n" for one in winners)
+    entries = "".join(
+        f"\n# Candidate {one.candidate}.\n"
+        f"{one.spot.name} = Kernel({one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {platform.name!r}, {kind!r})\n"
+        for one in winners
+    )
+    files = {
+        f"{PACKAGE}/__init__.py": f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'.encode(),
+        f"{PACKAGE}/dispatch.py": Path(__file__).with_name("dispatch.py").read_bytes(),
+        **{f"{PACKAGE}/{one.spot.name}_kernel.py": one.source.encode() for one in winners},
+    }
+    for path in {one.spot.site.file for one in winners}:
+        spots = [one.spot for one in winners if one.spot.site.file == path]
+        files[path] = encode_like((root / path).read_bytes(), _with_calls(read_source(root / path), spots))
+    return files
+
+
+def _with_calls(source: str, spots: Sequence[HotSpot]) -> str:
+    lines = source.encode().split(b"\n")
+    insertions = [(_place_for_import(source), 0, f"import {PACKAGE}\n")]
+    for spot in spots:
+        line, column, end_line, end_column = spot.site.span
+        if spot.site.is_method:
+            insertions.append((line, column, f"@{PACKAGE}.{spot.name}.method\n{lines[line - 1][:column].decode()}"))
+        else:
+            insertions += [(line, column, f"{PACKAGE}.{spot.name}(lambda: "), (end_line, end_column, ")")]
+    for line, column, text in sorted(insertions, reverse=True):
+        lines[line - 1] = lines[line - 1][:column] + text.encode() + lines[line - 1][column:]
+    return b"\n".join(lines).decode()
+
+
+def _place_for_import(source: str) -> int:
+    """The line after the docstring and the imports at the top."""
+    line = 1
+    for node in parse_source(source).body:
+        if not isinstance(node, ast.Import | ast.ImportFrom) and not (
+            isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        ):
+            break
+        line = (node.end_lineno or 0) + 1
+    return line
+
+
+def as_patch(root: Path, files: Mapping[str, bytes]) -> bytes:
+    """For `patch -p1` or `git apply` in `root`."""
+    parts = []
+    for path, new in sorted(files.items()):
+        exists = (root / path).exists()
+        old, end = (root / path).read_bytes() if exists else b"", "\t" * (" " in path)
+        names = (f"a/{path}{end}" if exists else "/dev/null").encode(), f"b/{path}{end}".encode()
+        sides = (
+            [line + b"\n" for line in one.split(b"\n")[:-1]]
+            + [one.rpartition(b"\n")[2]] * (not one.endswith(b"\n") and bool(one))
+            for one in (old, new)
+        )
+        for line in difflib.diff_bytes(difflib.unified_diff, next(sides), next(sides), *names):
+            parts.append(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
+    return b"".join(parts)

@@ -1,0 +1,80 @@
+"""What is profiled: a migrated model with one of its examples, or a workload."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.judge.targets.absent import LIBTPU_SETTINGS
+from maxagent.judge.targets.base import Target
+from maxagent.judge.targets.device import Device
+from maxagent.kernels.workload import load_workload
+from maxagent.migration import emit
+from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.destination import read_manifest
+from maxagent.migration.job import read_examples
+from maxagent.migration.rules.rewriter import rewrite_project
+
+_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model has a `root`. `examples` are in JAX, and `support` is what they need of the support library."""
+
+    name: str
+    root: str | None = None
+    package: str | None = None
+    examples: str = ""
+    support: str = ""
+    example: int = 1
+    workload: dict[str, Any] | None = None
+
+
+def find_subject(
+    name: str | Path, target: Target, examples: str | Path | None, example: int, shape: str | None, dtype: str | None
+) -> Subject:
+    if not target.takes_jax or target.evidence is None:
+        raise InputError(f"XLA cannot compile for {target.name} on this machine. Give --target cpu or a TPU.")
+    if target.platform.devices > 1:
+        raise InputError(f"A profile is of one device, and {target.name} has several. Give --target one chip.")
+    if not Path(name).is_dir():
+        if examples:
+            raise InputError("--examples is for a migrated model. Give its folder, or leave the option out.")
+        workload = load_workload(name, target.backend, shape, dtype)
+        return Subject(workload.name, workload=dataclasses.asdict(workload))
+    if shape or dtype:
+        raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")
+    root = Path(name).resolve()
+    if (manifest := read_manifest(root)) is None:
+        raise InputError(f"{name} holds no migration. Give the folder that `maxagent migrate` wrote, or a workload.")
+    if not examples and not manifest["examples"]:
+        raise InputError(f"The migration in {name} has no examples. Give one at a real size with --examples FILE.py.")
+    source = read_examples(Path(examples)).source if examples else manifest["examples"]["source"]
+    rewritten = rewrite_project({EXAMPLES_FILE: source}, {})
+    if rewritten.failures or example < 1:
+        raise InputError(
+            f"Cannot use the examples: {rewritten.failures.get(EXAMPLES_FILE, '--example counts from 1')}."
+        )
+    package = Path(manifest["source"]).name if (root / "__init__.py").exists() else None
+    support = emit.support_source(rewritten.support_names[EXAMPLES_FILE])
+    return Subject(str(name), str(root), package, rewritten.sources[EXAMPLES_FILE], support, example)
+
+
+def run_child(entry: str, subject: Subject, target: Target, folder: Path, *readable: Path, **arguments: Any) -> Any:
+    """The model is the user's own code. It is confined unless it must drive a real device."""
+    options = target.child_options() if isinstance(target, Device) else {"environment": LIBTPU_SETTINGS}
+    environment, is_real = options.get("environment", {}), options.get("drives_device", False)
+    arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
+    arguments |= {"is_present": target.evidence == "measured"}
+    readable = (*readable, *([Path(subject.root)] if subject.root else []))
+    limits = sandbox.Limits(seconds=_SECONDS)
+    job = sandbox.Job(
+        f"maxagent.optimization.inside.{entry}", arguments, folder, readable, environment, limits, (), is_real
+    )
+    if (outcome := sandbox.run(job)).status != "ok":
+        during = f" while {outcome.stage}" if outcome.stage else ""
+        raise InputError(f"{subject.name} stopped{during}: {outcome.problem}. Fix that, or use a smaller example.")
+    return outcome.result
