@@ -20,9 +20,9 @@ import maxagent
 
 WORDS = "python main.py --data corpus --emsize 32 --nhid 32 --bptt 12 --batch_size 4 --epochs 1 --log-interval 10"
 GPT = (
-    "python train.py --device=cpu --compile=False --dtype=float32 --dataset=synthetic --n_layer=2 --n_head=2 --n_embd=32 "
-    "--block_size=16 --batch_size=4 --gradient_accumulation_steps=2 --max_iters=24 --eval_interval=12 --eval_iters=2 "
-    "--warmup_iters=5 --lr_decay_iters=24 --learning_rate=0.003 --dropout=0.1"
+    "python train.py --device=cpu --compile=False --dtype=float32 --dataset=synthetic --n_layer=2 --n_head=2 "
+    "--n_embd=32 --block_size=16 --batch_size=4 --gradient_accumulation_steps=2 --max_iters=24 --eval_interval=12 "
+    "--eval_iters=2 --warmup_iters=5 --lr_decay_iters=24 --learning_rate=0.003 --dropout=0.1"
 )
 JOBS = {
     "mnist": ("mnist", "python main.py --batch-size 16 --epochs 2 --save-model"),

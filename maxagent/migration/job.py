@@ -19,9 +19,9 @@ from maxagent.source_files import describe_syntax_error, parse_source, read_sour
 
 # By the support library's names that call for them.
 _NOTES = {
-    "DataLoader torch_data torchvision save_image": "Data loading stays on PyTorch, whose batches are converted to JAX arrays.",
-    "DistributedDataParallel": "DistributedDataParallel now splits each batch over the devices of one process. Start it "
-    "without torchrun, give it the batch of all ranks together, and expect batch statistics over all of that.",
+    "DataLoader torch_data torchvision save_image": "Data loading stays on PyTorch, whose batches become JAX arrays.",
+    "DistributedDataParallel": "DistributedDataParallel now splits each batch over the devices of one process. "
+    "Start it without torchrun, give it the batch of all ranks together, and expect batch statistics over all of that.",
 }
 
 

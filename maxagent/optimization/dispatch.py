@@ -36,7 +36,7 @@ def fingerprint(traced: Any) -> str:
             (one.primitive.name, operands(one.invars), described(sorted(one.params.items()))) for one in value.eqns
         ]
         return (
-            [(one.aval.shape, str(one.aval.dtype)) for one in made if hasattr(one.aval, "dtype")],
+            [(getattr(one.aval, "shape", None), str(getattr(one.aval, "dtype", None))) for one in made],
             steps,
             operands(value.outvars),
         )
@@ -45,7 +45,7 @@ def fingerprint(traced: Any) -> str:
 
 
 class Kernel:
-    """With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts the calls that it took."""
+    """With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts its calls."""
 
     def __init__(self, function: Callable[..., Any], checked_for: str, platform: str, device_kind: str | None) -> None:
         self._function, self._checked_for, self._platform, self._kind = function, checked_for, platform, device_kind

@@ -102,7 +102,7 @@ def optimize(
             attempts.append(Attempt(spot.name, False, str(error)))
             continue
         if (best := search.best) is None or search.beats_baseline is False:
-            attempts.append(Attempt(spot.name, False, "no kernel beats XLA", search.run, best and best.id))
+            attempts.append(Attempt(spot.name, False, "no kernel beats XLA", search.run, best.id if best else None))
             continue
         on_progress(Update(f"Checking the model with {best.id} in it"))
         trial = _try([*kept, winner := Winner(spot, best.id, best.source)], subject, chosen)

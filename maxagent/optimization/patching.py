@@ -23,15 +23,16 @@ class Winner:
 
 def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> dict[str, bytes]:
     """Those that are new or changed."""
-    kind = platform.chip and platform.chip.device_kind
+    device = f"{platform.name!r}, {platform.chip and platform.chip.device_kind!r}"
     imports = "".join(f"from {PACKAGE} import {one.spot.name}_kernel\n" for one in winners)
     entries = "".join(
         f"\n# Candidate {one.candidate}.\n"
-        f"{one.spot.name} = Kernel({one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {platform.name!r}, {kind!r})\n"
+        f"{one.spot.name} = Kernel({one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {device})\n"
         for one in winners
     )
+    index = f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'
     files = {
-        f"{PACKAGE}/__init__.py": f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'.encode(),
+        f"{PACKAGE}/__init__.py": index.encode(),
         f"{PACKAGE}/dispatch.py": Path(__file__).with_name("dispatch.py").read_bytes(),
         **{f"{PACKAGE}/{one.spot.name}_kernel.py": one.source.encode() for one in winners},
     }

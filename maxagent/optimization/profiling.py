@@ -42,12 +42,11 @@ def profile_of(
 ) -> Profile:
     on_progress(Update(f"Profiling {subject.name} for {target.name}"))
     chip = target.platform.chip
-    memory = chip.memory_gib and int(chip.memory_gib * 2**30) if chip else psutil.virtual_memory().total
+    memory = int((chip.memory_gib or 0) * 2**30) if chip else psutil.virtual_memory().total
     with sandbox.scratch_folder() as scratch:
         report = run_child("profiler:profile", subject, target, scratch, default_dtype=target.default_dtype)
-        result = Profile(
-            **report, subject=subject.name, target=target.name, evidence=target.evidence, device_memory_bytes=memory
-        )  # type: ignore[arg-type]
+        report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence}
+        result = Profile(**report, device_memory_bytes=memory or None)
         try:
             if stablehlo:
                 stablehlo.parent.mkdir(parents=True, exist_ok=True)

@@ -66,7 +66,7 @@ def find_subject(
 def run_child(entry: str, subject: Subject, target: Target, folder: Path, *readable: Path, **arguments: Any) -> Any:
     """The model is the user's own code. It is confined unless it must drive a real device."""
     options = target.child_options() if isinstance(target, Device) else {"environment": LIBTPU_SETTINGS}
-    environment, is_real = options.get("environment", {}), options.get("drives_device", False)
+    environment, is_real = options.get("environment", {}), bool(options.get("drives_device"))
     arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
     arguments |= {"is_present": target.evidence == "measured"}
     readable = (*readable, *([Path(subject.root)] if subject.root else []))

@@ -106,7 +106,7 @@ class StepFinder:
         return any(tag.MODULE in self._values.of(value) for value in values)
 
     def _differentiable(self, relevant: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
-        found, carrying = [], set[str]()
+        found, carrying = list[cst.BaseStatement](), set[str]()
         for statement in relevant:
             effects = self._effects(statement)
             scope = self._file.scope_of[statement]

@@ -37,7 +37,8 @@ class _Run:
         built, module, backward = list[Any](), torch.nn.Module, torch.Tensor.backward
 
         def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            built.append(weakref.ref(instance := object.__new__(cls)))
+            instance: Any = object.__new__(cls)
+            built.append(weakref.ref(instance))
             return instance
 
         def before_forward(*_: Any) -> None:

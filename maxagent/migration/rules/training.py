@@ -75,7 +75,7 @@ def left_on_pytorch(name: str) -> str | None:
 def accumulation(context: Context, call: cst.Call) -> str | None:
     """What replaces `loss.backward()`."""
     step = next((one for one in context.steps if one.call is call), None)
-    return step and f"{context.support}.accumulate(grads{step.suffix})"
+    return f"{context.support}.accumulate(grads{step.suffix})" if step else None
 
 
 def differentiation(

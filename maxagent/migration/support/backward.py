@@ -39,7 +39,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 class _Static:
-    """An argument that is no array. It is the same to jit while it is equal, or the same object with the same fields."""
+    """An argument that is no array. To jit it is the same while equal, or the same object with the same fields."""
 
     def __init__(self, value: Any) -> None:
         fields = getattr(value, "__dict__", {}) if not callable(value) else {}
@@ -106,8 +106,12 @@ class _Step:
         reached = set()
 
         def watched(place: int, value: jax.Array) -> jax.Array:
+            def note(_: None, grad: jax.Array) -> tuple[jax.Array]:
+                reached.add(place)
+                return (grad,)
+
             identity = jax.custom_vjp(lambda array: array)
-            identity.defvjp(lambda array: (array, None), lambda _, grad: (reached.add(place), grad)[1:])
+            identity.defvjp(lambda array: (array, None), note)
             return identity(value)
 
         def loss(values: list[jax.Array], traced: list[Any]) -> Any:

@@ -147,11 +147,11 @@ class Adam(Optimizer):
         def with_peak(grad: Any, state: Any, params: Any = None) -> Any:
             """PyTorch keeps the largest second moment before correcting its bias, and optax after."""
             moments = adam.update(grad, state[0])[1]
-            peak = jnp.maximum(state[1], moments.nu)  # type: ignore[attr-defined]
-            mean, spread = (one / (1 - beta**moments.count) for one, beta in ((moments.mu, first), (peak, second)))  # type: ignore[attr-defined]
+            peak = jnp.maximum(state[1], moments.nu)
+            mean, spread = (one / (1 - beta**moments.count) for one, beta in ((moments.mu, first), (peak, second)))
             return mean / (jnp.sqrt(spread) + eps), (moments, peak)
 
-        amsgrad = optax.GradientTransformation(lambda params: (adam.init(params), 0 * params), with_peak)  # type: ignore[operator]
+        amsgrad = optax.GradientTransformation(lambda params: (adam.init(params), 0 * params), with_peak)
         return amsgrad if group["amsgrad"] else adam
 
 

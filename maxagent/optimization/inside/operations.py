@@ -64,7 +64,7 @@ def operations_in(module: str) -> list[Operation]:
             elif one.opcode not in FREE:
                 work = [(_flops(*pair), pair[0]) for pair in parts(one, holder)]
                 # A fusion may span lines. It is charged to that of its heaviest part.
-                origins = [*(part for _, part in sorted(work[::-1], key=lambda pair: -pair[0])), one]
+                origins = [*(part for _, part in sorted(work, key=lambda pair: pair[0])[::-1]), one]
                 calls = next(filter(None, (re.findall(rf"{SCOPE}(\d+)", part.attributes) for part in origins)), [])
                 moved = one.memory_bytes() + sum(holder[operand].memory_bytes() for operand in one.operands)
                 yield Operation(

@@ -42,21 +42,20 @@ def profile(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
         return loaded.function(*arrays)
 
     announce("compiling")
-    is_absent = isinstance(chip, TpuChip) and not is_present
-    lowered = (
-        operations.for_absent_chip(function, loaded.arrays, chip)
-        if is_absent
-        else jax.jit(function).lower(*loaded.arrays)
-    )  # type: ignore[arg-type]
+    absent = chip if isinstance(chip, TpuChip) and not is_present else None
+    if absent:
+        lowered = operations.for_absent_chip(function, loaded.arrays, absent)
+    else:
+        lowered = jax.jit(function).lower(*loaded.arrays)
     Path(STABLEHLO_FILE).write_text(lowered.as_text())
     compiled = lowered.compile()
-    module, memory = compiled.as_text() or "", compiled.memory_analysis()
+    module = compiled.as_text() or ""
     found = operations.operations_in(module)
     floats = [one for one in loaded.arrays if jnp.issubdtype(one.dtype, jnp.floating)]
     dtype = str(max(floats, key=lambda one: one.size).dtype) if floats else "float32"
     announce("timing")
-    if isinstance(chip, TpuChip) and is_absent:
-        seconds, notes = operations.estimated_seconds(module, chip, dtype)
+    if absent:
+        seconds, notes = operations.estimated_seconds(module, absent, dtype)
     else:
         seconds, notes = operations.measured_seconds(
             functools.partial(compiled, *loaded.arrays), {one.name for one in found}
@@ -65,14 +64,16 @@ def profile(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
     report = _Report(probes, found, seconds, ceilings)
     return {
         "time_ms": 1e3 * report.total,
-        "peak_memory_bytes": memory.argument_size_in_bytes
-        + memory.output_size_in_bytes
-        + memory.temp_size_in_bytes
-        - memory.alias_size_in_bytes,  # type: ignore[union-attr]
+        "peak_memory_bytes": _peak_bytes(compiled.memory_analysis()),
         "fusions": [one.model_dump() for one in report.fusions()],
         "hot_spots": [one.model_dump() for one in report.hot_spots(weights)],
         "notes": notes,
     }
+
+
+def _peak_bytes(memory: Any) -> int:
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return int(held - memory.alias_size_in_bytes)
 
 
 class _Report:
@@ -106,7 +107,7 @@ class _Report:
         return sorted(fusions, key=lambda one: -one.time_ms)
 
     def hot_spots(self, weights: dict[int, Any]) -> list[HotSpot]:
-        """Those that a kernel could save the most on. None lies inside another, and none holds a module of the user's."""
+        """Those that a kernel could save the most on. None lies inside another, or holds a user's module."""
         work = {region: _work(region) for region in self._spent if _can_be_replaced(region)}
         gains = {region: self._spent[region] - self._ceilings.seconds(*work[region]) for region in work}
         chosen: list[Region] = []
