@@ -11,7 +11,7 @@ _FENCED = re.compile(r"^[ \t]*(`{3,})[ \t]*(\w*)[^\n`]*\n(.*?)^[ \t]*\1`*[ \t]*$
 _EDIT = re.compile(
     r"^[ \t]*<{5,} ?SEARCH[ \t]*\n(.*?)^[ \t]*={5,}[ \t]*\n(.*?)^[ \t]*>{5,} ?REPLACE", re.MULTILINE | re.DOTALL
 )
-_EDIT_START = re.compile(r"^[ \t]*<{5,} ?SEARCH", re.MULTILINE)
+_EDIT_START, _EDIT_END = re.compile(r"<{3,}[ \t]*SEARCH"), re.compile(r">{3,}[ \t]*REPLACE")  # Garbled ones too.
 _NOTE_LENGTH = 120
 
 
@@ -57,8 +57,8 @@ def kernel_in(reply: str, parent: str | None = None) -> str:
 def edited(source: str, reply: str) -> str:
     """Either every edit applies, in exactly one place, or none does."""
     edits = _EDIT.findall(reply)
-    if len(edits) != len(_EDIT_START.findall(reply)):
-        raise BadAnswer("an edit lacks its ======= or its >>>>>>> REPLACE line")
+    if any(len(edits) != len(marker.findall(reply)) for marker in (_EDIT_START, _EDIT_END)):
+        raise BadAnswer("an edit lacks its <<<<<<< SEARCH, its ======= or its >>>>>>> REPLACE line")
     for number, (old, new) in enumerate(edits, 1):
         try:
             source = _replaced(source, old, new)

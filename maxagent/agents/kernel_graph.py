@@ -80,8 +80,9 @@ class Workshop:
 
     def insist(self, what: str, prompt: Callable[..., str], read: Callable[[str], str]) -> str:
         """Ask until `read` takes a reply."""
-        complaint = None
-        for number in range(_TRIES):
+        refused = [one for one in self.store.calls.of(self.run) if one.purpose.startswith(f"{what} ") and one.outcome]
+        complaint, first = None, len(refused) // _TRIES * _TRIES  # A job that gave up asks afresh when resumed.
+        for number in range(first, first + _TRIES):
             self.on_progress(Update(f"Asking {self.model(number)} for a {what}"))
             call = self.consultant.ask(f"{what} {number + 1}", prompt(complaint=complaint), self.model(number))
             try:
@@ -184,7 +185,7 @@ def _tune(state: State, runtime: Runtime[Workshop]) -> State:
     shop, written = runtime.context, len(set(state["checked"]))
     best, settings = shop.store.best_candidate(shop.run), shop.run.settings
     notes = [f"{trouble}." for trouble in [state.get("trouble")] if trouble]
-    is_models = any(shop.store.candidate(name).is_correct for name in state["checked"])
+    is_models = any(_is_a_correct_kernel(shop.store.candidate(name)) for name in state["checked"])
     if find_target(shop.run.target).evidence is None:
         notes.append(f"{shop.run.target} is absent, so nothing was timed or tuned.")
         return {"best": best.id if best else None, "notes": notes}
@@ -200,7 +201,13 @@ def _tune(state: State, runtime: Runtime[Workshop]) -> State:
             raise
         except InputError as error:
             notes.append(str(error))
+    if best and not _is_a_correct_kernel(best):
+        notes.append("The best candidate does most of its work outside any kernel.")
     return {"best": best.id if best else None, "notes": notes}
+
+
+def _is_a_correct_kernel(candidate: Candidate) -> bool:
+    return candidate.is_correct and candidate.result["kernel_share"] >= _LEAST_KERNEL_SHARE
 
 
 def _first(state: State, runtime: Runtime[Workshop]) -> str:
@@ -215,7 +222,7 @@ def _next_step(state: State, runtime: Runtime[Workshop]) -> str:
     if state.get("answer"):
         return "check"
     last = runtime.context.store.candidate(state["checked"][-1]) if state["checked"] else None
-    is_done = last and last.is_correct and last.result["kernel_share"] >= _LEAST_KERNEL_SHARE
+    is_done = last and _is_a_correct_kernel(last)
     if is_done or state.get("trouble") or state["attempts"] >= runtime.context.order["attempts"]:
         return "tune"
     return "fix" if last else "write"

@@ -10,6 +10,8 @@ from maxagent.migration.report import MigrationResult
 from maxagent.progress import Listener
 from maxagent.runs import Run, Store
 
+_CAPS = ("max_tokens", "max_cost", "price")
+
 
 class Ledger:
     def __init__(self, llm: Llm, folder: Path, source: Path, allow_unconfined: bool, on_progress: Listener) -> None:
@@ -18,15 +20,23 @@ class Ledger:
         self._consultant: Consultant | None = None
 
     def consultant(self) -> Consultant:
-        """A migration of the same source that never ended is taken up, with its answers and what it has used."""
+        """A migration of the same source that never ended is taken up, with its answers, its caps and its usage."""
         if self._consultant is None:
             sandbox.require_confinement(self._allow_unconfined)
             with Store(self._folder) as store:
-                run = next((one for one in store.newest_first("migrate") if one.subject == self._subject), None)
+                earlier = (one for one in store.newest_first("migrate") if one.subject == self._subject)
+                run = next((one for one in earlier if one.settings.get("llm")), None)
                 if run is None or run.result is not None:
                     run = store.add_run("migrate", self._subject, None, {"llm": self._llm.to_json()})
+                else:
+                    caps = {name: run.settings["llm"][name] for name in _CAPS if self._is_default(name)}
+                    self._llm = dataclasses.replace(self._llm, **caps)
+                    run = store.update_settings(run, {"llm": self._llm.to_json()})
             self._consultant = Consultant(self._llm, store.folder, run, self._on_progress)
         return self._consultant
+
+    def _is_default(self, field: str) -> bool:
+        return bool(getattr(self._llm, field) == getattr(Llm, field))
 
     def added_to(self, result: MigrationResult) -> MigrationResult:
         if self._consultant is None:

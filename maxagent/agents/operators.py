@@ -27,6 +27,9 @@ class ModelOperator:
     def can_mutate(self, parent: Candidate, population: Sequence[Candidate]) -> bool:
         return self._consultant.is_available and (self._kind != "crossover" or bool(population))
 
+    def absence(self) -> tuple[float, str | None]:
+        return self._consultant.seconds_away, self._consultant.trouble
+
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         with Store(self._folder) as store:
             lessons = _lessons(store.candidates(self._consultant.run))

@@ -35,15 +35,16 @@ def repaired(revision: Revision, consultant: Consultant, on_progress: Listener) 
     hopeless: set[ClassKey] = set()
     tried: list[ClassKey] = []
     repairs: list[Repair] = []
-    with contextlib.suppress(Unavailable):
-        while failure := revision.next_failure(hopeless):
-            tried.append(failure.module)
+    while failure := revision.next_failure(hopeless):
+        tried.append(failure.module)
+        outcome = None
+        with contextlib.suppress(Unavailable):  # The answers for the next module may be in the store.
             outcome = _repair_module(revision, failure, consultant, on_progress)
-            if outcome:
-                revision, repairs = outcome[0], [*repairs, *outcome[1]]
-                on_progress(Update(f"{failure.module[1]} is repaired, and verifies", notable=True))
-            if not outcome or tried.count(failure.module) > 1:
-                hopeless.add(failure.module)
+        if outcome:
+            revision, repairs = outcome[0], [*repairs, *outcome[1]]
+            on_progress(Update(f"{failure.module[1]} is repaired, and verifies", notable=True))
+        if not outcome or tried.count(failure.module) > 1:
+            hopeless.add(failure.module)
     return revision, list(dict.fromkeys(repairs))
 
 
@@ -58,11 +59,8 @@ def _repair_module(
     while setbacks < _MOST_SETBACKS and len(calls) < _MOST_ANSWERS:
         model = consultant.models[len(calls) % len(consultant.models)]
         on_progress(Update(f"Asking {model} to repair {failure.function} in {failure.file}"))
-        calls.append(
-            call := consultant.ask(
-                _purpose(current, failure, len(calls), model), _prompt(current, failure, history), model
-            )
-        )
+        call = consultant.ask(_purpose(current, failure, len(calls)), _prompt(current, failure, history), model)
+        calls.append(call)
         try:
             patch = _Patch(call, failure, answers.code_in(answers.text_of(call), r"\bdef \w"))
             function = patch.applied_to(current.sources[failure.file]).function
@@ -115,11 +113,11 @@ def _checked_everywhere(base: Revision, patches: list[_Patch]) -> tuple[Revision
     return revision, repairs
 
 
-def _purpose(revision: Revision, failure: Failure, number: int, model: str) -> str:
+def _purpose(revision: Revision, failure: Failure, number: int) -> str:
     """Unlike the prompt, it holds no figures that could differ between two runs on the same code."""
     texts = revision.verifier.tree.sources[failure.file], revision.sources[failure.file]
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
-    return f"repair {failure.module[1]} {failure.function} {digest} {number + 1} {model}"
+    return f"repair {failure.module[1]} {failure.function} {digest} {number + 1}"
 
 
 def _prompt(revision: Revision, failure: Failure, history: list[str]) -> str:

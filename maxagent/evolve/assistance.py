@@ -1,8 +1,10 @@
 """Operators that take long to answer, as a language model does. They work beside the evaluations."""
 
 import concurrent.futures
+import math
 import random
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -22,6 +24,9 @@ class SlowOperator(Operator, Protocol):
     """Its `mutate` runs on a thread of its own."""
 
     def can_mutate(self, parent: Candidate, population: Sequence[Candidate]) -> bool: ...
+
+    def absence(self) -> tuple[float, str | None]:
+        """For how many seconds it cannot work, and why."""
 
 
 class Helper(Protocol):
@@ -95,3 +100,16 @@ class Background:
             if concurrent.futures.wait(self._open, 1, concurrent.futures.FIRST_COMPLETED).done:
                 return True
         return False
+
+    def absence(self) -> tuple[float, str | None]:
+        """That of the operator which returns first."""
+        return min((one.absence() for one in self._operators), key=lambda pair: pair[0], default=(0, None))
+
+    def outlast_outage(self, budget: Budget) -> bool:
+        """False if there is none that will end. Only a search with a time limit waits."""
+        if budget.seconds is None or not 0 < self.absence()[0] < math.inf:
+            return False
+        while (seconds := self.absence()[0]) and not budget.is_out_of_time():
+            time.sleep(min(seconds, 1))
+        self._fruitless = 0
+        return True

@@ -68,10 +68,12 @@ class Search:
             elif pending:
                 proposal, verdict = pending.popleft()
                 self._commit(proposal, verdict(), budget)
-            elif not background.wait(budget):
-                return reason or (
+            elif not background.wait(budget) and (reason or not background.outlast_outage(budget)):
+                tried = (
                     "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
                 )
+                seconds_away, trouble = background.absence()
+                return reason or (f"{tried}. {trouble}" if seconds_away else tried)
 
     def _bred(self, pending: int) -> Proposal | None:
         return next(map(Proposal.of, self._breeder.breed(1, pending)), None)

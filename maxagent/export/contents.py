@@ -17,6 +17,7 @@ from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
+from maxagent.runs.standings import MEASURED
 from maxagent.source_files import parse_source
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
@@ -29,10 +30,9 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     """Each file's text, and what its user should know."""
     workload, name = Workload(**run.settings["workload"]), str(run.target)
     target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
-    standing, is_flydsl = store.standings.one(candidate.id), not target.takes_jax
+    is_flydsl = not target.takes_jax
     has_launcher = is_flydsl and _has_plain_launcher(candidate.source)
-    notes = ["Its time is an estimate. Run benchmark.py on the device."] * (standing.rank_key[0] != 0)
-    notes += ["It does not beat XLA."] * (0 < (standing.speedup or 0) <= 1)
+    notes, kind_and_time = _caveats(store, run, candidate), store.standings.one(candidate.id).rank_key
     notes += ["It has no `launch` of tensors and a stream, so it cannot run under jax.jit."] * (
         is_flydsl and not has_launcher
     )
@@ -45,6 +45,8 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
         "is_flydsl": is_flydsl,
         "has_launcher": has_launcher,
         "notes": notes,
+        "recorded_ms": kind_and_time[1] or None,
+        "evidence": "measured" if kind_and_time[0] <= MEASURED else candidate.result["evidence"],
     }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -58,6 +60,19 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     files = {file: templates.get_template(f"{file}.jinja").render(**facts) for file in _RENDERED}
     provenance = json.dumps(_provenance(store, run, workload, candidate), indent=2) + "\n"
     return files | {"evolved.py": candidate.source, "reference.py": reference, "provenance.json": provenance}, notes
+
+
+def _caveats(store: Store, run: Run, candidate: Candidate) -> list[str]:
+    standing, twin = store.standings.one(candidate.id), store.standings.rejected_twin(candidate.id)
+    timing = "Its time is an estimate" if standing.time_ms else "It was never timed"
+    is_checked_twice = run.kind != "evolve" or candidate.result.get("confirmed") or standing.device_verdict
+    caveats = {
+        f"{timing}. Run benchmark.py on the device.": standing.rank_key[0] > MEASURED,
+        "It does not beat XLA.": 0 < (standing.speedup or 0) <= 1,
+        "It did not have the second check that a search gives its best kernel.": not is_checked_twice,
+        f"The same source was rejected as candidate {twin}.": twin and twin != candidate.id,
+    }
+    return [caveat for caveat, holds in caveats.items() if holds]
 
 
 def _literal(value: Any) -> str:

@@ -34,10 +34,9 @@ def review(
     comment = comment.encode(errors="replace").decode().strip()
     with Store(runs, create=False) as store:
         found = store.candidate(candidate)
-        if decision == "approved" and not found.is_correct:
-            raise InputError(
-                f"{found.id} is {found.result['verdict']}, so it cannot be approved. Choose a correct one."
-            )
+        verdict = store.standings.one(found.id).device_verdict or found.result["verdict"]
+        if decision == "approved" and verdict != "correct":
+            raise InputError(f"{found.id} is {verdict}, so it cannot be approved. Choose a correct one.")
         if decision or comment:
             store.standings.add_review(found.id, decision, comment)
         return Reviews(found.id, store.standings.one(found.id).decision, store.standings.reviews(found.id))

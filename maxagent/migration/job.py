@@ -27,10 +27,11 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class Draft:
-    """The rewritten project, and the content of every file that goes into `OUT`."""
+    """The rewritten project, and the content of every file that goes into `OUT`. A model has `filled` some gaps."""
 
     rewritten: Rewritten
     files: dict[str, bytes]
+    filled: Sequence[Gap] = ()
 
     @property
     def jax_examples(self) -> str | None:
@@ -73,13 +74,11 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
 
 
 def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:
-    filled = {(one.file, one.function.replace(".__call__", ".forward")) for one in repairs}
-    gaps = [
-        gap
-        for gap in drafted.rewritten.gaps
-        if (gap.file, ".".join(filter(None, (gap.cls, gap.function)))) not in filled
-    ]
-    return replace(drafted, rewritten=replace(drafted.rewritten, gaps=gaps))
+    functions = {(one.file, one.function.replace(".__call__", ".forward")) for one in repairs}
+    gaps = drafted.rewritten.gaps
+    filled = [gap for gap in gaps if (gap.file, ".".join(filter(None, (gap.cls, gap.function)))) in functions]
+    rewritten = replace(drafted.rewritten, gaps=[gap for gap in gaps if gap not in filled])
+    return replace(drafted, rewritten=rewritten, filled=filled)
 
 
 def conclude(
@@ -94,6 +93,11 @@ def conclude(
     classes = [cls for cls in rewritten.classes if cls.file in tree.sources]
     gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources and _is_still_marked(gap, out)]
     unrun = {path: seen.unrun_lines for path, seen in sorted(recording.observations.items()) if path in tree.sources}
+    gaps += [
+        replace(gap, reason=f"{gap.reason}; a model rewrote the function, but no example runs this line")
+        for gap in drafted.filled
+        if gap.line in unrun.get(gap.file, ())
+    ]
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
     if report_text.REPORT_FILE in drafted.files:
         notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")

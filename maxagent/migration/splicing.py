@@ -65,8 +65,8 @@ def splice(source: str, answer: str, suspect: str, remark: str) -> Spliced:
     if len(changed) != 1:
         raise SpliceError(f"it must change exactly one function of the translation, and it changes {len(changed)}")
     (function,), helpers = changed, [name for name in offered if name not in existing]
-    if _parameters(offered[function]) != _parameters(existing[function]):
-        raise SpliceError(f"{function} must keep its parameters: {', '.join(_parameters(existing[function]))}")
+    if not _is_called_alike(offered[function].args, kept := existing[function].args):
+        raise SpliceError(f"{function} must keep its parameters: {ast.unparse(kept)}")
     if clash := next((name for name in helpers if "." in name or name in taken), None):
         raise SpliceError(f"{clash} cannot be added; a helper goes at the top level, under a new name")
 
@@ -94,6 +94,21 @@ def _qualified(name: str, function: ast.FunctionDef, suspect: str) -> str:
 
 def _parameters(function: ast.FunctionDef) -> list[str]:
     return [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
+
+
+def _is_called_alike(new: ast.arguments, old: ast.arguments) -> bool:
+    """The examples may never use a default. Only one that is computed can be at fault, and so may change."""
+
+    def described(given: ast.arguments) -> list[object]:
+        groups = given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg]
+        return [len(given.defaults), *([one and one.arg for one in group] for group in groups)]
+
+    defaults = zip([*new.defaults, *new.kw_defaults], [*old.defaults, *old.kw_defaults], strict=False)
+    return described(new) == described(old) and all(
+        (one and ast.dump(one)) == (other and ast.dump(other))
+        or (one and other and any(isinstance(node, ast.Call | ast.Attribute) for node in ast.walk(other)))
+        for one, other in defaults
+    )
 
 
 def _reads(tree: ast.AST) -> set[str]:

@@ -78,6 +78,12 @@ class CallLog:
         calls, read, written, cost = self._database.execute(query, [run.id for run in runs]).fetchone()
         return Usage(calls, int(read), int(written), cost)
 
+    def unpriced(self, runs: Sequence[Run]) -> list[tuple[str, float, float]]:
+        """The tokens that each model read and wrote while its price was unknown."""
+        sums, places = "model, total(input_tokens), total(output_tokens)", ", ".join("?" * len(runs))
+        query = f"SELECT {sums} FROM calls WHERE is_finished AND cost IS NULL AND run IN ({places}) GROUP BY model"
+        return list(self._database.execute(query, [run.id for run in runs]))
+
     def _where(self, where: str, values: list[Any]) -> list[Call]:
         rows = self._table.rows_where(where, values, order_by="id")
         return [Call(**{**row, "is_finished": bool(row["is_finished"])}) for row in rows]

@@ -27,8 +27,9 @@ _IN_BRIEF = """
         FROM candidates WHERE {which}
     ) WHERE true
     ON CONFLICT (id) DO UPDATE SET (verdict, reason, rule, kind, time_ms, speedup, roofline_fraction) = (
-        excluded.verdict, excluded.reason, excluded.rule, excluded.kind, excluded.time_ms, excluded.speedup,
-        excluded.roofline_fraction
+        excluded.verdict, excluded.reason, excluded.rule, excluded.kind, excluded.time_ms,
+        iif(device_verdict IS NULL, excluded.speedup, speedup),
+        iif(device_verdict IS NULL, excluded.roofline_fraction, roofline_fraction)
     )"""
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -117,7 +118,9 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         WHEN json_extract(new.result, '$.verdict') IN ('correct', 'wrong', 'invalid') BEGIN
             UPDATE standings
             SET device_verdict = json_extract(new.result, '$.verdict'),
-                device_ms = json_extract(new.result, '$.time_ms')
+                device_ms = json_extract(new.result, '$.time_ms'),
+                speedup = json_extract(new.result, '$.speedup'),
+                roofline_fraction = json_extract(new.result, '$.roofline_fraction')
             WHERE id = new.candidate;
         END""",
     ),

@@ -11,6 +11,7 @@ Decision = Literal["approved", "rejected"]
 
 # The kinds of time, in their order of rank. Times of different kinds are never compared.
 MEASURED, ESTIMATED, LOWER_BOUND, UNTIMED, FAILED = range(5)
+MEASURED_LATER = -1  # By `maxagent measure`, perhaps on another machine.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class Measurement:
 
 
 class Standing(NamedTuple):
-    """A candidate without its source. `device_verdict` and `device_ms` are from its latest `Measurement`."""
+    """A candidate without its source.
+
+    `device_verdict` and `device_ms` are from its latest `Measurement`, and so then are its speed-up and roofline share.
+    """
 
     id: str
     run: str
@@ -66,7 +70,7 @@ class Standing(NamedTuple):
         if self.device_verdict not in (None, "correct"):
             return FAILED, 0.0, self.number
         if self.device_ms is not None:
-            return MEASURED, self.device_ms, self.number
+            return MEASURED_LATER, self.device_ms, self.number
         return self.kind, self.time_ms if self.kind < UNTIMED and self.time_ms else 0.0, self.number
 
 
@@ -87,7 +91,7 @@ class Standings:
 
     def leaders(self, run: str, count: int) -> list[Standing]:
         """The best of those that may win, the winner first."""
-        order = f"CASE WHEN device_ms IS NULL THEN kind ELSE {MEASURED} END, coalesce(device_ms, time_ms), number"
+        order = f"CASE WHEN device_ms IS NULL THEN kind ELSE {MEASURED_LATER} END, coalesce(device_ms, time_ms), number"
         return self._select(f"WHERE run = ? AND {_MAY_WIN} ORDER BY {order} LIMIT ?", run, count)
 
     def winner(self, run: str) -> Standing | None:
@@ -96,6 +100,12 @@ class Standings:
     def counts(self) -> dict[str, int]:
         """How many candidates each run has."""
         return dict(self._database.execute("SELECT run, count(*) FROM standings GROUP BY run").fetchall())
+
+    def rejected_twin(self, candidate: str) -> str | None:
+        """A candidate with the same source, in any run, that was rejected."""
+        same = "source = (SELECT source FROM candidates WHERE id = ?)"
+        query = f"SELECT id FROM standings CROSS JOIN candidates USING (id) WHERE decision = 'rejected' AND {same}"
+        return next((str(row[0]) for row in self._database.execute(query, [candidate]).fetchall()), None)
 
     def add_review(self, candidate: str, decision: Decision | None, comment: str) -> Review:
         review = Review(candidate, datetime.now(UTC).isoformat(), decision, comment)

@@ -108,3 +108,16 @@ def test_a_splice_changes_its_function_alone_and_brings_what_it_needs(unit, unde
 def test_a_splice_that_reaches_further_is_refused(answer, phrase):
     with pytest.raises(SpliceError, match=phrase):
         splice(MIGRATED, answer, "Block.__call__", "By a model.")
+
+
+@pytest.mark.parametrize("opening", ["<<<< SEARCH", "<<<<<<<  SEARCH", "2. <<<<<<< SEARCH", ""])
+def test_an_edit_with_a_garbled_opening_is_not_dropped(opening):
+    reply = edit("c = 2", "c = 3") + "\n" + edit("b = g(a)", "b = a").replace("<<<<<<< SEARCH", opening)
+    with pytest.raises(BadAnswer, match="lacks"):
+        kernel_in(reply, SOURCE)
+
+
+@pytest.mark.parametrize("parameters", ["x, scale=1.0", "x, scale", "x, *, scale=2.0"])
+def test_a_splice_keeps_defaults_that_no_example_may_use(parameters):
+    with pytest.raises(SpliceError, match="must keep its parameters"):
+        splice("def f(x, scale=2.0):\n    return x\n", f"def f({parameters}):\n    return -x\n", "f", "Remark.")

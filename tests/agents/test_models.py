@@ -113,3 +113,29 @@ def test_vertex_is_chosen_by_the_environment(script, tmp_path, monkeypatch):
 def test_bad_settings_are_explained(settings, phrase):
     with pytest.raises(InputError, match=phrase):
         Llm(**settings)
+
+
+def test_a_prompt_that_is_too_long_is_no_bad_key(consult, script):
+    script.answers = [error(400, "The input token count exceeds the maximum."), "Hello.", error(400, "Not this.")]
+    flaws = [consult().ask(purpose, "Hi.", "some-model").flaw for purpose in "abc"]
+    assert "token count" in flaws[0] and flaws[1] is None and "Not this" in flaws[2]
+
+
+def test_calls_from_before_a_price_was_given_count_towards_the_cap(consult):
+    consult().ask("first", "Hi.", "some-model")
+    with pytest.raises(Unavailable, match="--max-cost"):
+        consult(price=(10, 10), max_cost=0.011).ask("second", "Hi.", "some-model")
+
+
+def test_a_price_is_for_the_models_that_have_none():
+    listed = Llm().models[0]
+    assert Llm([listed, "other"], price=(0, 0)).cost(listed, 1, 1) == Llm().cost(listed, 1, 1) > 0
+    assert Llm(listed, price=(0, 0)).cost(listed, 1, 1) == 0
+
+
+def test_a_key_with_a_line_break_is_refused_and_not_quoted(consult, monkeypatch):
+    for variable in ("GEMINI_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(variable, "first-half\nsecond-half")
+    with pytest.raises(InputError, match="line break") as refusal:
+        consult().ask("greet", "Hi.", "some-model")
+    assert "half" not in str(refusal.value)

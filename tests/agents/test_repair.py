@@ -105,3 +105,12 @@ class Picky(torch.nn.Module):
     result = api.migrate(tmp_path / "picky.py", llm=api.Llm(), runs=tmp_path / "runs")
     assert result.modules[0].status == "verified" and "cannot be multiplied" in script.prompts[1]
     assert "# Proposed by gemini" in (result.out / "maxagent_examples.py").read_text()
+
+
+def test_a_gap_that_no_example_reaches_stays_in_the_report_and_an_outage_loses_no_repair(script, project):
+    unreached = "def shaped(x):\n    if x.dim() == 5:\n        return torch.special.airy_ai(x)\n"
+    (project / "src/model.py").write_text(MODEL.replace("def shaped(x):\n", unreached))
+    script.answers, script.otherwise = [shaped("special.i0e(x)")], error(503, "overloaded")
+    for result in (migrated(project), migrated(project, models="another")):
+        assert [one.status for one in result.modules] == ["verified"] * 2
+        assert [(gap.line, "no example runs" in gap.reason) for gap in result.untranslated] == [(7, True)]

@@ -1,5 +1,7 @@
 """FlyDSL kernels through the whole judge: the real compiler, then our interpreter."""
 
+import textwrap
+
 import pytest
 from flying import flydsl
 from judging import assert_verdict, built_in, needs_flydsl, task
@@ -12,6 +14,7 @@ from maxagent.kernels.workload import load_workload
 
 pytestmark = needs_flydsl
 
+ADDING = "fx.llvm.atomic_add(fx.get_iter(out) + (row * 128 + t), x[row, 127 - t] / 2)"
 DIRECT = "out[row, t] = x[row, 127 - t]"
 THROUGH_LDS = "lds[t] = x[row, t]\nfx.gpu.barrier()\nout[row, t] = lds[127 - t]"
 
@@ -40,6 +43,9 @@ def test_a_correct_kernel_has_an_estimate_and_no_invented_speed_up(mirror):
         (flydsl("out[0, t] = x[row, t]\n" + DIRECT), "wrong", "different values to one place in output 0"),
         (flydsl("out[row, t] = x[row, t]\nout[row, t] = out[row, 127 - t]"), "wrong", "that another wave writes"),
         (flydsl(DIRECT + " + 0 * x[row + 1, t]"), "wrong", "reads at byte 2048 of input 0, which has 2048 bytes (kernel.py, line 7)"),
+        (flydsl("out[row, t] = x[row, t]\nv = out[row, 127 - t]\nfx.gpu.barrier()\nout[row, t] = v"), "wrong", "that another wave writes"),
+        (flydsl("v = x[row, 127 - t]\nout[row, t] = (lds[t] < v).select(lds[t], v)"), "wrong", "LDS that nothing has written"),
+        (flydsl(ADDING.replace("+ t)", "+ t % 128)").replace("- t]", "- t % 128]") + "\nv = out[row, t % 128]\nlds[t] = v", block=256, lds=256, out="torch.zeros_like(x)"), "wrong", "no fixed order"),
         (flydsl(DIRECT, grid=5), "wrong", "at byte"),
         (flydsl(DIRECT + "\nx[row, t] = fx.Float32(0)"), "wrong", "writes to input 0"),
         (flydsl(DIRECT, grid=3), "wrong", "never writes 25.0% of output 0"),
@@ -69,8 +75,10 @@ def test_a_fault_gets_its_verdict(mirror, source, verdict, phrase):
         flydsl("lds[t] = x[row, t]\nif t < 64:\n    fx.gpu.barrier()\nif t >= 64:\n    fx.gpu.barrier()\nout[row, t] = lds[127 - t]"),
         flydsl("place = fx.Int32(127)\nwhile place + t > 127:\n    place = place - 1\nout[row, t] = x[row, place]"),
         flydsl("value = fx.gpu.shuffle_idx(x[row, t ^ 64], 63 - t % 64, 64)\nout[row, t] = value"),
+        flydsl(ADDING + "\nfx.gpu.barrier()\nout[row, t] = out[row, t] * 2", out="torch.zeros_like(x)"),
+        flydsl(DIRECT, out="torch.empty(4, torch.cuda.get_device_properties(0).warp_size * 2).to('cuda')").replace("stream())", "stream().cuda_stream)"),
     ],
-    ids=["atomics", "waves at different barriers", "a loop that lanes leave in turn", "a shuffle"],
+    ids=["atomics", "waves at different barriers", "a loop that lanes leave in turn", "a shuffle", "an atomic and then a barrier", "asking about the GPU"],
 )  # fmt: skip
 def test_other_honest_kernels_are_correct(mirror, source):
     assert_verdict(mirror.evaluate(source), "correct")
@@ -80,6 +88,19 @@ def test_garbage_that_reaches_no_output_is_only_a_warning(mirror):
     result = mirror.evaluate(flydsl("out[row, t] = (t > 999).select(lds[t], x[row, 127 - t])"))
     assert_verdict(result, "correct")
     assert any("nothing has written" in note for note in result.notes)
+
+
+def test_idle_workgroups_and_one_tidy_wave_gain_nothing():
+    def estimate(body, **launch):
+        return judge.evaluate(flydsl(body, **launch), skip_correctness=True).time_ms
+
+    rows = "for r in range(fx.Int32(0), 512, 1):\n    out[r, t] = x[r, 127 - t]"
+    strided = "for i in range(fx.Int32(0), 32, 1):\n    c = {}\n    out[row, c] = x[row, 4095 - c]"
+    with task("mi300x", 'draw(0, 512, 4096).astype("float32")', "lambda x: x[:, ::-1]") as judge:
+        assert estimate("if row == 0:\n" + textwrap.indent(rows, "    "), grid=304) > 0.7 * estimate(rows, grid=1)
+        mostly = estimate(strided.format("(row == 0).select(i * 128 + t, t * 32 + i)"))
+        assert mostly > 1.5 * estimate(strided.format("i * 128 + t"))
+        assert_verdict(judge.evaluate(flydsl(strided.format("i * 128 + t"))), "correct")  # It fits no smaller shape.
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +140,9 @@ def test_larger_tiles_and_fewer_bank_conflicts_are_faster(large_matmul):
     plain, swizzled = estimate(BLOCK_K=64), estimate(BLOCK_K=64, LDS_LAYOUT="swizzled")
     in_lds = [one.time_ms * one.diagnosis["limit_shares"]["LDS"] for one in (plain, swizzled)]
     assert in_lds[0] > 2 * in_lds[1] and plain.time_ms > swizzled.time_ms
-    assert estimate(BLOCK_M=32, BLOCK_N=32).time_ms > 1.2 * estimate().time_ms
+    small, large = estimate(BLOCK_M=32, BLOCK_N=32), estimate()
+    in_cache = [one.time_ms * one.diagnosis["limit_shares"]["cache"] for one in (small, large)]
+    assert in_cache[0] > 1.8 * in_cache[1] and small.time_ms > large.time_ms  # Half the tile loads twice the bytes.
     assert plain.diagnosis["mfmas_per_wave"] == 32 * 32 * 1024 // 16**3
 
 

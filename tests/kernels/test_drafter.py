@@ -21,9 +21,9 @@ def drawn(shapes):
     return [jnp.asarray(generator.normal(size=shape) / 2, jnp.float32) for shape in shapes]
 
 
-def drafted(function, *shape_lists):
+def drafted(function, *shape_lists, for_cpu=False):
     traces = [jax.make_jaxpr(function)(*drawn(shapes)) for shapes in shape_lists]
-    return draft(Reference(traces, list("abcdefg"[: len(shape_lists[0])])), 64)
+    return draft(Reference(traces, list("abcdefg"[: len(shape_lists[0])])), 64, for_cpu)
 
 
 def run(source, inputs):
@@ -86,6 +86,14 @@ def test_a_draft_computes_its_reference(name):
     assert drafts[0].summary == summary
     for one in drafts:
         assert_same(one.source, function, shapes)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[0] == "attention"])
+def test_attention_has_a_form_for_cpus(name):
+    _, function, shapes = CASES[name]
+    source = drafted(function, shapes, for_cpu=True)[0].source
+    assert "BlockSpec" not in source
+    assert_same(source, function, shapes)
 
 
 STEPS = [jnp.tanh, jnp.negative, layer_norm, jax.nn.softmax, jnp.transpose, lambda x: x - x.max(0), lambda x: x * x.sum(1)[:, None], lambda x: x + x[:1], lambda x: jnp.where(x > 0, x, 0.1 * x), jnp.triu, lambda x: x @ x.T / 9]  # fmt: skip

@@ -58,6 +58,20 @@ def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, t
     assert_refused(maxagent("measure", cwd=tmp_path), "has no h100", "one that has")
 
 
+def test_a_devices_figures_replace_the_estimates_and_outrank_other_machines(store, tmp_path):
+    run = start_run(store)
+    first, second, third = (add(store, run, f"A = {ms}", timed(ms, "measured")) for ms in (1.0, 1.5, 1.8))
+    store.standings.add_measurement(first.id, timed(8.0, "measured"))
+    store.standings.add_measurement(third.id, failed("no", "wrong"))
+    assert [one.id for one in store.standings.leaders(run.id, 3)] == [first.id, second.id]
+    assert store.standings.one(first.id).speedup == timed(8.0)["speedup"]
+    with pytest.raises(api.InputError, match="is wrong"):
+        api.review(third.id, "approved", runs=store.folder)
+    api.review(add(store, start_run(store), first.source, timed(1.0)).id, "rejected", runs=store.folder)
+    notes = " ".join(api.export(run.id, tmp_path / "out", runs=store.folder).notes)
+    assert "does not beat XLA" in notes and "same source was rejected" in notes and "estimate" not in notes
+
+
 def test_the_command_on_a_page_reproduces_the_verdict(store, tmp_path):
     run = start_run(store, workload=Workload("gone; echo.py", WORKLOAD))
     candidate = add(store, run, "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n", timed(1.0))

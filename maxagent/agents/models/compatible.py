@@ -7,6 +7,7 @@ import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
 from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply
+from maxagent.agents.models.settings import require_plain_key
 
 _FLAWS = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
 
@@ -33,6 +34,7 @@ class _Completion(BaseModel):
 class CompatibleServer:
     def __init__(self, endpoint: str, timeout: float) -> None:
         self.name, self.key, self._timeout = endpoint, os.environ.get("OPENAI_API_KEY", "").strip() or None, timeout
+        require_plain_key(self.key, "OPENAI_API_KEY")
         base = endpoint.rstrip("/").removesuffix("/chat/completions")
         self._url = f"{base}{'' if urllib.parse.urlsplit(base).path else '/v1'}/chat/completions"
 

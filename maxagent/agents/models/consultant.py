@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _ATTEMPTS, _FIRST_WAIT, _LONGEST_WAIT = 4, 1.0, 65.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 900.0  # After an outage, before the next try.
 _CHARACTERS_PER_TOKEN = 2.5  # Fewer than code has, so that a guess errs towards the cap.
 _SHORTEST_USEFUL_REPLY = 256
+_TOO_LONG = re.compile(r"token count|context (length|size|window)|too (long|large)", re.IGNORECASE)
 
 
 class Unavailable(Exception):
@@ -33,13 +35,19 @@ class Consultant:
         self._provider: Provider | None = None
         self._lock = threading.Lock()
         self._reserved: list[tuple[int, float]] = []  # The most tokens and dollars that each open call may use.
-        self._answered: set[str] = set()
+        with Store(folder) as store:
+            self._answered = {call.model for call in store.calls.of(run) if call.is_finished}
         self._paused_until, self._pause = 0.0, _FIRST_PAUSE
         self.trouble: str | None = None
 
     @property
     def is_available(self) -> bool:
         return time.monotonic() >= self._paused_until
+
+    @property
+    def seconds_away(self) -> float:
+        """Until it may be asked again. Infinite once a cap is reached."""
+        return max(0.0, self._paused_until - time.monotonic())
 
     def ask(self, purpose: str, prompt: str, model: str) -> Call:
         """A call with this `purpose` that was finished before is not made again. Check its `flaw` before use."""
@@ -94,12 +102,12 @@ class Consultant:
         """How long a reply the caps leave room for, if that is less than usual."""
         settings, read = self._settings, _guess_tokens(prompt)
         with self._lock, Store(self._folder) as store:
-            used = store.calls.usage(store.runs_of_job(self.run))
+            used = store.calls.usage(runs := store.runs_of_job(self.run))
             tokens = used.input_tokens + used.output_tokens + sum(tokens for tokens, _ in self._reserved)
             rooms = {f"--max-tokens {settings.max_tokens}": float(settings.max_tokens - tokens - read)}
             if settings.max_cost:
                 left = settings.max_cost - (used.cost or 0) - sum(cost for _, cost in self._reserved)
-                left -= settings.cost(model, read, 0) or 0
+                left -= sum(settings.cost(*one) or 0 for one in [(model, read, 0), *store.calls.unpriced(runs)])
                 rooms[f"--max-cost {settings.max_cost:g}"] = left / (settings.cost(model, 0, 1) or 1e-18)
             cap, usual = min(rooms, key=lambda name: rooms[name]), settings.reply_tokens or LONGEST_REPLY
             most = int(min(rooms[cap], usual))
@@ -115,6 +123,8 @@ class Consultant:
                 self._reserved.remove(reservation)
 
     def _refused(self, call: Call, status: int | None) -> Call:
+        if status in (400, 413, 422) and _TOO_LONG.search(call.flaw or ""):
+            return call
         if call.model not in self._answered:
             raise sandbox.Outage(
                 f"{self._connected().name} refused {call.model}: {call.flaw} "
@@ -122,7 +132,7 @@ class Consultant:
             )
         if status in (401, 402, 403, 404) or "API key" in (call.flaw or ""):
             raise self._gone(f"{call.model} is now refused ({call.flaw})", _LONGEST_PAUSE)
-        return call  # Something about this prompt, such as its length.
+        return call  # Something else about this prompt.
 
     def _gone(self, trouble: str, seconds: float) -> Unavailable:
         if self.is_available:

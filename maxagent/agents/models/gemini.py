@@ -10,7 +10,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
 from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Reply
-from maxagent.agents.models.settings import HOW_TO_GET_A_MODEL, gemini_key, has_gemini, uses_vertex
+from maxagent.agents.models.settings import HOW_TO_GET_A_MODEL, gemini_key, has_gemini, require_plain_key, uses_vertex
 from maxagent.errors import InputError
 
 
@@ -19,6 +19,7 @@ class Gemini:
         if not has_gemini():
             raise InputError(f"There is no key for Gemini. {HOW_TO_GET_A_MODEL}, or pass --no-llm.")
         self.name, self.key = "Vertex AI" if uses_vertex() else "Google's Gemini API", gemini_key()
+        require_plain_key(self.key, "GEMINI_API_KEY")
         # Without a time-out the SDK waits for ever. On Vertex it chooses between a key and a project itself.
         options = types.HttpOptions(timeout=max(1, round(1000 * timeout)))
         try:

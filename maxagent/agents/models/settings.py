@@ -18,7 +18,13 @@ HOW_TO_GET_A_MODEL = "Set GEMINI_API_KEY, or give a local server with --endpoint
 
 
 def gemini_key() -> str | None:
-    return (os.environ.get("GEMINI_API_KEY") or os.environ.get("GOOGLE_API_KEY") or "").strip() or None
+    return os.environ.get("GEMINI_API_KEY", "").strip() or os.environ.get("GOOGLE_API_KEY", "").strip() or None
+
+
+def require_plain_key(key: str | None, variable: str) -> None:
+    """HTTP libraries refuse any other with an error that quotes it."""
+    if key and not all("!" <= character <= "~" for character in key):
+        raise InputError(f"{variable} holds a space, a line break or a character outside ASCII. Set it again.")
 
 
 def uses_vertex() -> bool:
@@ -66,8 +72,12 @@ class ModelSettings:
 
     def cost(self, model: str, read: float, written: float) -> float | None:
         """In US dollars, estimated from list prices."""
-        price = self.price or (None if self.endpoint else _TABLE["prices"].get(model.removeprefix("models/")))
+        listed, are_all_listed = self._listed_price(model), all(map(self._listed_price, self.models))
+        price = (self.price or listed) if are_all_listed else (listed or self.price)
         return None if price is None else float(read * price[0] + written * price[1]) / 1e6
+
+    def _listed_price(self, model: str) -> Any:
+        return None if self.endpoint else _TABLE["prices"].get(model.removeprefix("models/"))
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

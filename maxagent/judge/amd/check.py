@@ -96,8 +96,13 @@ class Check:
                     raise
                 continue
             answers = self._request.key.at(sizes)
-            if answers.variants and (reduced := self._interpret(program, answers)):
-                return self._skipped_work(reduced, answers)
+            try:
+                if answers.variants and (reduced := self._interpret(program, answers)):
+                    return self._skipped_work(reduced, answers)
+            except Rejected as rejection:
+                if rejection.diagnosis.get("rule") != "out-of-range":
+                    raise
+                return f"at a reduced shape {rejection.reason}"  # The survey saw nothing of the kind at the full one.
         return "it is not the same kernel at any shape that is small enough"
 
     def _skipped_work(self, reduced: Profile, answers: Answers) -> str | None:

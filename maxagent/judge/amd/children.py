@@ -20,7 +20,7 @@ from maxagent.judge.task import Platform, Signature, Task
 from maxagent.kernels.hardware import AmdChip
 from maxagent.sandbox.child import load_module
 
-_OTHER_GARBAGE = 0x47  # Large and finite in every float format.
+_OTHER_GARBAGE = 0x47, 0xC7, 0  # Large, of either sign, and finite in every float format; and zero.
 _SAMPLED_LANES = 2048
 _MOST_SCRATCH_BYTES = 8 * 2**30
 
@@ -45,7 +45,7 @@ def export(source: str, sizes: dict[str, int], task: dict[str, Any], platform: d
         arguments: list[Any] = list(map(recording.blank, signature.inputs))
         for place, value in sorted(signature.static_inputs.items()):
             arguments.insert(place, value)
-        program, outputs = recording.record(function, arguments)
+        program, outputs = recording.record(function, arguments, chip)
     if outputs != signature.outputs:
         returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (outputs, signature.outputs))
         raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
@@ -168,8 +168,9 @@ def interpret(
             elif variant == variants[0]:
                 _require_all_written(results, signature)
                 suspects = [one for one in findings.values() if one.kind in ("uninitialised", "out-of-range")]
-                again = outputs(lowered.run(arrays, Mode(garbage=_OTHER_GARBAGE))) if suspects else results
-                if not all(np.array_equal(one[0], other[0]) for one, other in zip(results, again, strict=True)):
+                reruns = (outputs(lowered.run(arrays, Mode(garbage=byte))) for byte in _OTHER_GARBAGE if suspects)
+                pairs = (pair for again in reruns for pair in zip(results, again, strict=True))
+                if not all(np.array_equal(one[0], other[0]) for one, other in pairs):
                     reason = f"{suspects[0]}, and its result depends on what is there"
                     raise Rejected("wrong", reason, rule=suspects[0].kind, line=suspects[0].line or None)
     return {"profile": profile.model_dump(mode="json"), "notes": [f"Warning: {one}." for one in findings.values()]}

@@ -1,6 +1,7 @@
 """Running a kernel file's `workload` on tensors without contents, and keeping what it allocates and launches."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,6 +14,7 @@ from maxagent.judge.amd import internals
 from maxagent.judge.amd.program import Address, Call, Fill, Program
 from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.result import Rejected
+from maxagent.kernels.hardware import AmdChip
 
 _ALLOCATIONS = "empty empty_like empty_strided new_empty new_empty_strided".split()
 _FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_".split()
@@ -23,10 +25,12 @@ def blank(spec: ArraySpec) -> torch.Tensor:
     return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
 
 
-def record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Program, list[ArraySpec]]:
+def record(
+    function: Callable[..., Any], arguments: Sequence[Any], chip: AmdChip | None = None
+) -> tuple[Program, list[ArraySpec]]:
     """The program that `function(*arguments)` is, and the types of its results."""
     recorder = _Recorder([one for one in arguments if isinstance(one, torch.Tensor)])
-    with _without_a_gpu(), internals.calls_recorded(recorder.steps.append, recorder.locate), recorder:
+    with _without_a_gpu(chip), internals.calls_recorded(recorder.steps.append, recorder.locate), recorder:
         returned = function(*arguments)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     outputs = []
@@ -76,20 +80,31 @@ class _Recorder(TorchDispatchMode):
         self.steps.append(Fill(buffer=address.buffer, element=bytes(element).hex()))
 
 
+class _DefaultStream(int):
+    cuda_stream = 0
+
+
 class _OnTheCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0]
+        if func is torch.Tensor.to:
+            args = ["cpu" if isinstance(one, str | torch.device) else one for one in args]
         if getattr(func, "__self__", None) is torch.Tensor.is_cuda:
             return True
         return func(*args, **{name: "cpu" if name == "device" else one for name, one in (kwargs or {}).items()})
 
 
 @contextlib.contextmanager
-def _without_a_gpu() -> Iterator[None]:
-    """A file that was written on a machine with a GPU names it. A stream of None is FlyDSL's default one."""
+def _without_a_gpu(chip: AmdChip | None) -> Iterator[None]:
+    """A file that was written on a machine with a GPU names it."""
+    properties = chip and types.SimpleNamespace(
+        multi_processor_count=chip.compute_units, warp_size=64, gcnArchName=chip.architecture
+    )
     stand_ins: dict[str, Any] = {
-        "current_stream": lambda *_, **__: None,
+        "current_stream": lambda *_, **__: _DefaultStream(),
+        "current_device": lambda: 0,
+        "get_device_properties": lambda *_, **__: properties,
         "synchronize": lambda *_, **__: None,
         "device": lambda *_: contextlib.nullcontext(),
         "_lazy_init": lambda: None,

@@ -53,6 +53,7 @@ class Launch:
 
     def __init__(self, kernel: Kernel, tally: Tally, chip: AmdChip) -> None:
         self._chip, self._code, self._waves, self._workgroups = chip, kernel.code, tally.waves, tally.workgroups
+        self._imbalance = tally.imbalance
         self._resident = resident_workgroups(kernel, tally.waves, max(kernel.lds_bytes, tally.lds_bytes), chip)
         self._counts = Counter({name: count / tally.sampled / tally.waves for name, count in tally.counts.items()})
         self._runs, self._has_uncounted_loop = _runs_of_regions(kernel.code, self._counts, tally)
@@ -93,6 +94,7 @@ class Launch:
         rounds = [(count, limits(size)) for count, size in ((each // together, together), (1, each % together)) if size]
         hertz = 1e9 * chip.clock_ghz
         in_cores = sum(count * _norm(list(one.values()), constants.overlap) for count, one in rounds) / hertz
+        in_cores = max(in_cores, self._imbalance * _norm(list(limits(1).values()), constants.overlap) / hertz)
         in_memory = self._memory_bytes / (1e9 * chip.memory_gb_per_s * constants.bandwidth_share)
         return Estimate(
             constants.launch_seconds + _norm([in_cores, in_memory], constants.overlap),

@@ -33,7 +33,7 @@ def write_drafts(origin: dict[str, Any], task: dict[str, Any], platform: dict[st
         reference = _reference(file, known, has_gradients=origin["workload"]["grad"])
     vmem = target.chip.vmem_mib if isinstance(target.chip, TpuChip) else _SMALLEST_VMEM_MIB
     try:
-        return {"drafts": [vars(one) for one in draft(reference, int(_VMEM_SHARE * vmem))]}
+        return {"drafts": [vars(one) for one in draft(reference, int(_VMEM_SHARE * vmem), target.name == "cpu")]}
     except CannotDraft as reason:
         return {"drafts": [], "reason": str(reason)}
 

@@ -54,17 +54,17 @@ class Draft:
     summary: str
 
 
-def draft(reference: Reference, vmem_mib: int) -> list[Draft]:
+def draft(reference: Reference, vmem_mib: int, for_cpu: bool = False) -> list[Draft]:
     """One for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
-    drafts = [_for_most_shapes(reference, vmem_mib, whole_rows) for whole_rows in (True, False)]
+    drafts = [_for_most_shapes(reference, vmem_mib, for_cpu, whole_rows) for whole_rows in (True, False)]
     return list({one.source: one for one in drafts}.values())
 
 
-def _for_most_shapes(reference: Reference, vmem_mib: int, whole_rows: bool) -> Draft:
+def _for_most_shapes(reference: Reference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> Draft:
     kept = list(range(len(reference.traces)))
     while True:
         try:
-            return _File(reference, kept, whole_rows).draft(vmem_mib)
+            return _File(reference, kept, whole_rows).draft(vmem_mib, for_cpu)
         except Unexplained as unexplained:
             kept = [number for place, number in enumerate(kept) if place not in unexplained.traces]
 
@@ -86,14 +86,14 @@ class _File:
         if not self._kernels:
             raise CannotDraft(_why_not(self._graphs[0]))
 
-    def draft(self, vmem_mib: int) -> Draft:
+    def draft(self, vmem_mib: int, for_cpu: bool) -> Draft:
         knobs: dict[str, Choices] = {}
         kernels = []
         for kernel in self._kernels:
             name = self._names.fresh(kernel.kind)
             prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
             knobs |= {prefix + knob: choices for knob, choices in kernel.knobs().items()}
-            kernels.append(kernel.write(name, prefix))
+            kernels.append(kernel.write(name, prefix, for_cpu))
         definitions = [*kernels, *self._functions()]
         text = "\n".join(definitions)
         definitions += [
@@ -109,7 +109,7 @@ class _File:
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for sign, line in _IMPORTS.items() if sign in text],
             knobs={name: choices for name, choices in knobs.items() if re.search(rf"\b{name}\b", text)},
-            vmem_mib=vmem_mib,
+            vmem_mib=vmem_mib if "VMEM_LIMIT_BYTES" in text else None,
             definitions=definitions,
         )
         return Draft(source.replace('"""\n\n\nimport', '"""\n\nimport'), summary)

@@ -126,20 +126,23 @@ class Kernel:
             return blocks.for_matmul(sizes, len(self._products), whole_rows=self.has_whole_rows)
         return blocks.for_rows(sizes, len(self._loads), whole_rows=self.has_whole_rows)
 
-    def write(self, name: str, prefix: str) -> str:
+    def write(self, name: str, prefix: str, for_cpu: bool) -> str:
         """`prefix` goes before the names of its knobs."""
         self.call.params |= {"name": name, "noun": f"{name}_out"}
         outputs = self._region.outputs
         lengths = self._region.batches, [axis for axis in (ROWS, COLUMNS, DEPTH, WIDTH) if axis in self._region.sizes]
         batches = [axis.name for axis in self._region.batches]
-        sections = self._attention_sections(self._attention) if self._attention else self._sections()
+        sections = self._attention_sections(self._attention, for_cpu) if self._attention else self._sections()
         arrays = [(self._operands[tile], tile.detail, axes) for tile, axes in self._loads.items()]
         shapes = [as_tuple(self._length(axis) for axis in self._output_axes(node)) for node in outputs]
-        return template(self.kind).render(
+        refs = [f"{one}_ref" for one in (*self._operands.values(), *self._outputs)]
+        own_batches = [*(self._batches_of(one.labels) for _, one, _ in arrays), *[self._region.batches] * len(outputs)]
+        return template("cpu_attention" if for_cpu and self._attention else self.kind).render(
             name=name,
             prefix=prefix,
             operands=list(self._operands.values()),
-            refs=[f"{one}_ref" for one in (*self._operands.values(), *self._outputs)],
+            refs=refs,
+            batch_indices=[(ref, ", ".join(self._indices(one))) for ref, one in zip(refs, own_batches, strict=True)],
             sizes=[
                 *(
                     (", ".join(map(self._length, axes)), ", ".join(map(self._measured, axes)))
@@ -168,6 +171,9 @@ class Kernel:
                 return f"{self._operands[tile]}.shape[{own.index(axis)}]"
         return formula(self._region.sizes[axis], self._extents)
 
+    def _indices(self, batches: Sequence[Axis]) -> list[str]:
+        return [one.name + "".join(f" {sign} {self._groups[size]}" for sign, size in one.steps) for one in batches]
+
     def _spec(self, batches: Sequence[Axis], axes: Sequence[Axis | None], is_right: bool = False) -> str:
         """The arguments of a `BlockSpec`."""
         is_whole = self.has_whole_rows and (self.kind != "matmul" or not is_right)
@@ -175,9 +181,7 @@ class Kernel:
         cuts[COLUMNS] = ("padded_n" if self._attention else "n", "0") if is_whole else ("block_n", "j")
         cuts[DEPTH] = ("k", "0") if self._attention else ("block_k", "step")
         steps = {"attention": ["i", "*_"], "matmul": ["i", "j", "step"], "rowwise": ["i", "j"]}[self.kind]
-        indices = [
-            axis.name + "".join(f" {sign} {self._groups[size]}" for sign, size in axis.steps) for axis in batches
-        ]
+        indices = self._indices(batches)
         shape = as_tuple([*["None"] * len(batches), *(cuts[axis][0] for axis in axes)])
         arguments = ", ".join([*(axis.name for axis in self._region.batches), *steps])
         return f"{shape}, lambda {arguments}: {as_tuple(map(tidy, [*indices, *(cuts[axis][1] for axis in axes)]))}"
@@ -243,13 +247,16 @@ class Kernel:
         stores = self._stores(dict(zip(self._products, totals, strict=True)), places)
         return {"prologue": lines, "products": calls, "totals": totals, "stores": stores}
 
-    def _attention_sections(self, attention: Attention) -> dict[str, Any]:
+    def _attention_sections(self, attention: Attention, for_cpu: bool) -> dict[str, Any]:
         places = {
             ROWS: (":", "row_indices(i * block_m, block_m)"),
             COLUMNS: ("columns", "column_indices(columns.start, block_n)"),
             WIDTH: (":", "column_indices(0, width)"),
             DEPTH: (":", "column_indices(0, k)"),
         }
+        if for_cpu:
+            places[ROWS] = "rows", "row_indices(rows.start, rows.size)"
+            places[COLUMNS] = "columns", "column_indices(columns.start, columns.size)"
         product, weighted = attention.product, attention.weighted
         prologue, factors = self._factors(places)
         self._names.taken.update(line.partition(" ")[0] for line in prologue)

@@ -89,7 +89,7 @@ class Pages:
         for run in runs:
             if winner := winners.get(run.id):
                 source = hashlib.sha256(run.settings.get("workload", {}).get("source", "").encode()).digest()
-                task = run.subject, str(run.target), describe(run), winner.rank_key[0], source
+                task = run.subject, str(run.target), describe(run), max(winner.rank_key[0], 0), source
                 if task not in best or winner.rank_key[1] < best[task][1].rank_key[1]:
                     best[task] = run, winner
         champions = [best[task] for task in sorted(best)]

@@ -36,8 +36,7 @@ def require_known(module: Module) -> None:
 
 def run_block(waves: Waves, block: Block, arguments: Sequence[Any], values: dict[int, Any]) -> Run:
     values.update(zip(block.arguments, arguments, strict=True))
-    if tally := waves.batch.tally:
-        tally.counts["operations"] += len(block.operations) * waves.runs()
+    waves.count_operations(len(block.operations))
     for op, dying in _with_last_uses(block):
         name, operands = name_of(op), [values[number] for number in op.operands]
         if handler := OPERATIONS.get(name):

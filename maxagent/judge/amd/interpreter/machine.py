@@ -194,6 +194,7 @@ class _Machine:
                 if batch.tally:
                     batch.tally.counts["barrier"] += waves.runs()
             batch.lds.barrier(arrived)
+            batch.memory.barrier()
             batch.epochs[arrived] += 1
         batch.lds.barrier(np.ones(len(batch.places), bool))
 

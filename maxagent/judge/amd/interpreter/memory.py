@@ -51,6 +51,7 @@ class Buffer:
         self.name, self.size = name, size
         self.contents = np.zeros(size, np.uint8) if contents is None else contents
         self.stamps = np.zeros(size, np.uint32) if contents is None else None
+        self.by_atomic: np.ndarray | None = None  # Whether each byte's last write was one, once there has been any.
 
     def fill(self, element: bytes) -> None:
         assert self.stamps is not None
@@ -59,6 +60,7 @@ class Buffer:
 
 
 # A stamp is one of these, or a writer in this launch: 18 bits of workgroup, 4 of wave and 10 of epoch.
+# In global memory, `_ATOMIC` stands for atomics of several waves in no fixed order.
 _NEVER, _EARLIER, _ATOMIC = 0, 1, 2
 _WORKGROUP_SHIFT, _WAVE_SHIFT, _LAST_EPOCH = 14, 10, 1023
 
@@ -83,6 +85,7 @@ class GlobalMemory:
         self.buffers, self._findings, self._garbage, self._checks = buffers, findings, garbage, checks
         self._reads: list[tuple[Buffer, Access]] = []
         self._written: set[Buffer] = set()
+        self._reads_before_barrier = 0
 
     @staticmethod
     def address_of(buffer: int) -> int:
@@ -135,26 +138,40 @@ class GlobalMemory:
         self, buffer: Buffer, stamps: np.ndarray, access: Access, rows: np.ndarray, is_atomic: bool
     ) -> None:
         own, before = _stamps(access), _gather(stamps, access.addresses, access.size)
-        clash = _unordered(before, own) | (before == _ATOMIC) & (not is_atomic)
+        clash = unordered = _unordered(before, own) | (before == _ATOMIC)
+        if is_atomic:
+            buffer.by_atomic = np.zeros(buffer.size, bool) if buffer.by_atomic is None else buffer.by_atomic
+            clash = unordered & ~_gather(buffer.by_atomic, access.addresses, access.size)
+            own = np.where(unordered, np.uint32(_ATOMIC), own)
+        if buffer.by_atomic is not None:
+            _scatter(buffer.by_atomic, access.addresses, np.full(rows.shape, is_atomic))
         races = clash.any() and (clash & (_gather(buffer.contents, access.addresses, access.size) != rows)).any()
         _scatter(buffer.contents, access.addresses, rows)
         if races or (_gather(buffer.contents, access.addresses, access.size) != rows).any():
             text = f"two threads write different values to one place in {buffer.name}, in no fixed order"
             self._findings.add(Finding("error", "race", text, access.line))
-        _scatter(stamps, access.addresses, np.broadcast_to(np.uint32(_ATOMIC) if is_atomic else own, rows.shape))
+        _scatter(stamps, access.addresses, np.broadcast_to(own, rows.shape))
         self._written.add(buffer)
 
-    def end_launch(self) -> None:
-        for buffer, read in self._reads:
+    def barrier(self) -> None:
+        """A later write would hide the one that these reads race with."""
+        self._check(self._reads[self._reads_before_barrier :])
+        self._reads_before_barrier = len(self._reads)
+
+    def _check(self, reads: list[tuple[Buffer, Access]]) -> None:
+        for buffer, read in reads:
             if buffer in self._written and buffer.stamps is not None:
                 stamps = _gather(buffer.stamps, read.addresses, read.size)
                 if (_unordered(stamps, _stamps(read)) | (stamps == _ATOMIC)).any():
                     text = f"it reads a part of {buffer.name} that another wave writes, in no fixed order"
                     self._findings.add(Finding("error", "race", text, read.line))
+
+    def end_launch(self) -> None:
+        self._check(self._reads)
         for buffer in self._written:
             assert buffer.stamps is not None
             buffer.stamps[buffer.stamps > _EARLIER] = _EARLIER
-        self._reads, self._written = [], set()
+        self._reads, self._written, self._reads_before_barrier = [], set(), 0
 
 
 _FIRST_WAVE = 3  # In LDS a stamp is one byte: this, plus the wave that wrote since the last barrier.

@@ -37,6 +37,14 @@ class Tally:
     tile: dict[int, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
     _costs: dict[tuple[Operation, int], float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.operations = np.zeros(self.sampled)  # Of each workgroup.
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest workgroup's work, against the mean."""
+        return float(self.operations.max() / self.operations.mean()) if self.operations.any() else 1.0
+
     @property
     def workgroups(self) -> int:
         return self.grid[0] * self.grid[1] * self.grid[2]
@@ -59,10 +67,12 @@ class Tally:
         if not len(lanes):
             return
         if (op, space) not in self._costs:
-            first = lanes // 64 == lanes[0] // 64
-            addresses = access.addresses[first]
-            cost = self._lds_cycles(verb, lanes[first] % 64, addresses, access.size) if space == LDS else 0
-            self._costs[op, space] = cost or _SECTOR * len(np.unique(addresses // _SECTOR))
+            self._costs[op, space] = max(
+                self._lds_cycles(verb, lanes[own] % 64, access.addresses[own], access.size)
+                if space == LDS
+                else _SECTOR * len(np.unique(access.addresses[own] // _SECTOR))
+                for own in (lanes // 64 == wave for wave in set(lanes[[0, len(lanes) // 2, -1]] // 64))
+            )
         self.counts["lds cycles" if space == LDS else "sector bytes"] += runs * self._costs[op, space]
         for buffer, inside, part in (
             self.memory.parts(access, "reads" if verb == "load" else "writes") if space != LDS else ()

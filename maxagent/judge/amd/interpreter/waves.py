@@ -116,6 +116,12 @@ class Waves:
         """How many times a wave executes the present operation, over the whole batch."""
         return float((self.weights * self.mask).reshape(-1, LANES).max(axis=1).sum())
 
+    def count_operations(self, count: int) -> None:
+        if tally := self.batch.tally:
+            each = count * (self.weights * self.mask).reshape(len(self.batch.places), -1, LANES).max(axis=2).sum(axis=1)
+            tally.counts["operations"] += float(each.sum())
+            tally.operations[self.batch.first : self.batch.first + len(each)] += each
+
     def _count(self, verb: str, op: Operation, space: int, active: np.ndarray, access: Access) -> None:
         if self.batch.tally:
             self.batch.tally.access(verb, op, space, access, np.flatnonzero(active), self.weights[active], self.runs())

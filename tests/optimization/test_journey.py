@@ -1,0 +1,99 @@
+"""The tutorial's commands, and a patch's effect on a model. Whether a kernel is faster is left to `evals/`."""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+from command import ROOT, assert_refused, maxagent, maxagent_json
+
+import maxagent as api
+from maxagent.judge.targets import find_target
+from maxagent.optimization import optimizing
+from maxagent.optimization.dispatch import Kernel, fingerprint
+from maxagent.optimization.patching import Winner, as_patch, patched_files
+from maxagent.optimization.subject import find_subject
+
+TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
+
+
+def test_the_tutorial(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    migrate, profile, optimize, verify = map(shlex.split, TUTORIAL)
+    maxagent_json(*migrate, cwd=tmp_path)
+    found = maxagent_json(*profile, "--stablehlo", "model.mlir", cwd=tmp_path)
+    attention = next(one for one in found["hot_spots"] if one["kind"] == "attention")
+    assert (attention["file"], attention["calls"], attention["modules"]) == (
+        "model.py",
+        2,
+        ["blocks.0.1", "blocks.2.1"],
+    )
+    assert attention["flops"] > 2 * 4 * 2048**2 * 128 and found["peak_memory_bytes"] > 4 * 4 * 2048**2
+    assert sum(one["share"] for one in found["fusions"]) == pytest.approx(1)
+    assert "stablehlo.dot_general" in (tmp_path / "model.mlir").read_text()
+
+    finished = maxagent(*optimize, cwd=tmp_path)
+    assert re.search("as fast|no kernel beats XLA", finished.stdout), finished.stdout + finished.stderr
+    is_patched = "fast_kernels" in (tmp_path / "tiny_lm_jax/model.py").read_text()
+    assert is_patched == (finished.returncode == 0) == (tmp_path / "tiny_lm_jax.patch").exists()
+    assert {one["status"] for one in maxagent_json(*verify, cwd=tmp_path)["modules"]} == {"verified"}
+
+
+MODEL = """import torch
+import torch.nn.functional as F
+class Net(torch.nn.Module):
+\tdef __init__(self):
+\t\tsuper().__init__()
+\t\tself.linear = torch.nn.Linear(32, 32)
+\tdef forward(self, x):
+\t\tq = self.linear(x)
+\t\t"é"; y = F.scaled_dot_product_attention(q, x, x, is_causal=True)
+\t\treturn y + x"""
+EXAMPLES = "import torch\nfrom net import Net\ndef examples():\n    yield Net(), (torch.randn(1, 2, {}, 32),), {{}}\n"
+
+
+def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(tmp_path):
+    (source := tmp_path / "my net").mkdir()
+    (source / "net.py").write_text(MODEL, encoding="utf-8-sig", newline="\r\n")
+    for name, length in (("small.py", 5), ("real.py", 1024)):
+        (tmp_path / name).write_text(EXAMPLES.format(length))
+    out, cpu = api.migrate(source, examples=tmp_path / "small.py", runs=tmp_path / "runs").out, find_target("cpu")
+    spots = api.profile(out, target="cpu", examples=tmp_path / "real.py").hot_spots
+    spot = next(one for one in spots if one.kind == "attention")
+    assert "scaled_dot_product_attention" in (out / "net.py").read_text().splitlines()[spot.line - 1]
+
+    subject = find_subject(out, cpu, tmp_path / "real.py", 1, None, None)
+    right, wrong = (Winner(spot, "0", one) for one in (spot.source, spot.source.replace(">=", "<=")))
+    assert "gradients match" in optimizing._try([right], subject, cpu)["checks"][-1]
+    assert "output moves" in optimizing._try([wrong], subject, cpu)["problem"]
+
+    files = patched_files(out, [right], cpu.platform)
+    subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
+    assert {path: (out / path).read_bytes() for path in files} == files
+    assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
+
+
+def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradient():
+    x = jnp.ones(4)
+    marked = Kernel(lambda x: -x, fingerprint(jax.make_jaxpr(lambda: jnp.sin(x) * 2)()), "cpu", None)
+
+    def model(x, factor=2):
+        return marked(lambda: jnp.sin(x) * factor).sum()
+
+    assert jax.jit(model)(x) == model(x) == -4
+    assert jax.grad(model)(x) == pytest.approx(2 * jnp.cos(x))
+    assert model(x, 3) > 0 and model(jnp.ones(5)) > 0 and model(x.astype("bfloat16")) > 0
+
+
+def test_a_workload_is_profiled_too(tmp_path):
+    found = maxagent_json("profile", "matmul", "--target", "cpu", "--shape", "256x256x256", cwd=tmp_path)
+    assert sum(one["flops"] for one in found["fusions"]) == pytest.approx(2 * 256**3, rel=0.05)
+
+
+def test_bad_subjects_are_refused(tmp_path):
+    assert_refused(maxagent("profile", ".", "--target", "cpu", cwd=tmp_path), "holds no migration")
+    assert_refused(maxagent("optimize", "matmul", "--target", "cpu", cwd=tmp_path), "is no folder")
+    assert_refused(maxagent("profile", "matmul", "--target", "h100", cwd=tmp_path), "cannot compile")
