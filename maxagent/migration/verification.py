@@ -20,6 +20,8 @@ _MOST_CHILDREN = 4
 _QUICK_COMPILES = "--xla_backend_optimization_level=0"
 # This halves the compile time again. An XLA that does not know a flag aborts, so it is kept to where it was tried.
 _QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+# Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
+_ENVIRONMENT = {"XLA_FLAGS": _QUICK_COMPILES, "FAST_KERNELS": "0"}
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,7 @@ class Verifier:
             limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
             readable = self.out, recording.folder / "given"
             entry = "maxagent.migration.inside.jax_side:replay"
-            outcome = sandbox.run(
-                sandbox.Job(entry, arguments, scratch, readable, {"XLA_FLAGS": _QUICK_COMPILES}, limits)
-            )
+            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT, limits))
             while cases and (report := scratch / cases[0].replay_file).exists():
                 case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
                 verdict = judge_case(case, replay, recording.folder, scratch)

@@ -2,11 +2,13 @@
 
 A kernel is used only where that code traces to exactly the operations, shapes and constants for which it was checked,
 and only on its own kind of device. Anywhere else the plain code runs. Gradients are always the plain code's.
+Set FAST_KERNELS=0 to switch them all off.
 """
 
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +54,8 @@ class Kernel:
         self.interprets, self.uses = platform == "cpu", 0
 
     def __call__(self, plain: Callable[[], Any]) -> Any:
+        if os.environ.get("FAST_KERNELS") == "0":
+            return plain()
         try:
             traced, shapes = jax.make_jaxpr(plain, return_shape=True)()
             is_checked = fingerprint(traced) == self._checked_for

@@ -7,6 +7,7 @@ from command import COMMAND, assert_refused, maxagent, maxagent_json
 from scripted import HANG, code, error, gemini
 
 import maxagent as api
+from maxagent.agents.models import consultant
 
 MODEL = """import torch
 from torch import nn
@@ -70,13 +71,14 @@ def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill
     assert "Model-written functions" in (project / "src_jax/MIGRATION.md").read_text()
 
 
-def test_without_a_good_answer_the_rules_result_stands(script, project):
+def test_without_a_good_answer_the_rules_result_stands(script, project, monkeypatch):
+    monkeypatch.setattr(consultant, "_guess_tokens", lambda prompt: 3500)  # So the cap has room for two answers.
     cheat = code("import torch\ndef shaped(x):\n    return torch.special.i0e(x)")
     script.answers, script.otherwise = (
         [HANG, gemini("```python\ndef", "MAX_TOKENS"), error(500, "oops"), cheat],
         "More.",
     )
-    result = migrated(project, timeout=1, max_tokens=6000)
+    result = migrated(project, timeout=1, max_tokens=5500)
     assert "cut off" in script.prompts[2] and len(script.prompts) == 4 and "The cap of" in result.notes[-1]
     assert ([one.status for one in result.modules], result.repairs) == (["verified", "unsupported"], [])
     assert "imports torch" in api.calls(runs=project / "runs")[-1].outcome

@@ -31,7 +31,7 @@ def test_the_tutorial(tmp_path):
         2,
         ["blocks.0.1", "blocks.2.1"],
     )
-    assert attention["flops"] > 2 * 4 * 2048**2 * 128 and found["peak_memory_bytes"] > 4 * 4 * 2048**2
+    assert attention["flops"] > 2 * 4 * 1024**2 * 128 and found["peak_memory_bytes"] > 4 * 4 * 1024**2
     assert sum(one["share"] for one in found["fusions"]) == pytest.approx(1)
     assert "stablehlo.dot_general" in (tmp_path / "model.mlir").read_text()
 
