@@ -97,6 +97,12 @@ class Standings:
     def winner(self, run: str) -> Standing | None:
         return next(iter(self.leaders(run, 1)), None)
 
+    def seed_of(self, candidate: str) -> Standing:
+        """Its earliest ancestor."""
+        ancestors = "SELECT ? UNION SELECT parent FROM standings JOIN line USING (id) WHERE parent IS NOT NULL"
+        line = f"WITH RECURSIVE line (id) AS ({ancestors}) SELECT id FROM line"
+        return self._select(f"WHERE id IN ({line}) ORDER BY number LIMIT 1", candidate)[0]
+
     def counts(self) -> dict[str, int]:
         """How many candidates each run has."""
         return dict(self._database.execute("SELECT run, count(*) FROM standings GROUP BY run").fetchall())

@@ -1,9 +1,11 @@
 """Two sources side by side, with their syntax and their differences marked."""
 
 import difflib
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
@@ -41,6 +43,11 @@ class Hunk:
     is_folded: bool = False
 
 
+@functools.cache
+def _style(token: Any) -> str:
+    return next((_STYLES[kind] for kind in reversed(token.split()) if kind in _STYLES), "")
+
+
 def _lines(source: str) -> list[list[Piece]]:
     if not source:
         return []
@@ -48,7 +55,7 @@ def _lines(source: str) -> list[list[Piece]]:
     tokens = PythonLexer().get_tokens_unprocessed(source + "\n") if len(source) < _MOST_HIGHLIGHTED else None
     lines: list[list[Piece]] = [[]]
     for _, token, text in tokens or [(0, Token.Text, source + "\n")]:
-        style = next((_STYLES[kind] for kind in reversed(token.split()) if kind in _STYLES), "")
+        style = _style(token)
         for place, part in enumerate(text.split("\n")):
             lines += [[]] * bool(place)
             if lines[-1] and lines[-1][-1][0] == style:

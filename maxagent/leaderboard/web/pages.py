@@ -43,6 +43,13 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
+def warm_up() -> None:
+    """Compile the templates and the lexer, or the first pages would wait for that."""
+    for name in _templates().list_templates():
+        _templates().get_template(name)
+    side_by_side("", "pass")
+
+
 def describe(run: Run) -> str:
     """What sets a run's workload apart from others of its name."""
     workload = run.settings.get("workload", {})
@@ -103,7 +110,7 @@ class Pages:
         last_page = max(math.ceil(len(matching) / rows_per_page), 1)
         query = dataclasses.replace(query, page=min(query.page, last_page))
         winner = self.store.candidate(leaders[0].id) if leaders else None
-        seed = self.seed_of(leaders[0], standings) if leaders else None
+        seed = self.store.standings.seed_of(leaders[0].id) if leaders else None
         results = {"winner": winner.result, "seed": self.store.candidate(seed.id).result} if winner and seed else {}
         if winner and (measurements := self.store.standings.measurements(winner.id)):
             results["on the device"] = measurements[-1].result
@@ -126,19 +133,11 @@ class Pages:
             usage=self.store.calls.usage([run]),
         )
 
-    @staticmethod
-    def seed_of(standing: Standing, standings: list[Standing]) -> Standing:
-        """Its earliest ancestor."""
-        by_id = {one.id: one for one in standings}
-        while standing.parent in by_id:
-            standing = by_id[standing.parent]
-        return standing
-
     def candidate(self, candidate: Candidate, against: str = "parent") -> Markup:
         """`against` is `parent`, `seed` or a candidate's id."""
         standings, run = self.store.standings, self.store.run(candidate.run, ("evolve", "check"))
         standing, winner = standings.one(candidate.id), standings.winner(run.id)
-        seed = self.seed_of(standing, standings.of(run.id)).id if candidate.parent else None
+        seed = standings.seed_of(candidate.id).id if candidate.parent else None
         others = {"parent": candidate.parent, "seed": seed}
         # A report cannot ask for another diff, so it has both.
         names = [others.get(against, against)] if self.token else dict.fromkeys(others.values())

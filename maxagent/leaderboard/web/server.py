@@ -1,6 +1,7 @@
 """`maxagent leaderboard --serve` as a function. It answers only this machine, and only pages of its own."""
 
 import errno
+import gc
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,7 @@ from maxagent.errors import InputError
 from maxagent.leaderboard.reviews import LONGEST_COMMENT, review
 from maxagent.leaderboard.standings import leaderboard
 from maxagent.leaderboard.web.digests import Query
-from maxagent.leaderboard.web.pages import STATIC, Pages
+from maxagent.leaderboard.web.pages import STATIC, Pages, warm_up
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Store
 
@@ -132,6 +133,8 @@ def serve_leaderboard(
     with Store(runs, create=False) as store:
         path = f"/runs/{store.run(run, ('evolve', 'check', 'migrate')).id}" if run else "/"
     with _listening(port) as listener:
+        warm_up()
+        gc.freeze()  # A page's thousands of rows set off full collections, which would walk every import each time.
         on_progress(Update(f"http://{_LOOPBACK}:{listener.getsockname()[1]}{path}", notable=True))
         config = uvicorn.Config(application(runs), log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
         uvicorn.Server(config).run([listener])
