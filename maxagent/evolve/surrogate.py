@@ -18,7 +18,6 @@ from maxagent.kernels.knobs import Knob
 _MOST_OBSERVATIONS, _MOST_SETTINGS = 150, 2000
 _LENGTH_SCALES = (0.35, 0.7, 1.4)  # As shares of a knob's range. The likeliest is used.
 _NOISE = 1e-3
-_REACH = 0.1  # How far from the best each observation lets the search look, as a share of a knob's range.
 _FAILURE_PENALTY = 0.3  # A failure counts as this much slower, in the logarithm, than the median success.
 
 Setting = tuple[Any, ...]
@@ -43,8 +42,6 @@ def promising_settings(knobs: Sequence[Knob], tried: Sequence[Member], rng: rand
     gain = (heights.min() - heights.mean()) / (heights.std() or 1) - mean
     chance = np.vectorize(statistics.NormalDist().cdf)(gain / deviation)
     expected = gain * chance + deviation * np.exp(-((gain / deviation) ** 2) / 2) / math.sqrt(2 * math.pi)
-    # The model is least sure of the far corners, but a seed's knobs were set with sense. Trust grows with data.
-    expected *= np.exp(-np.linalg.norm(unseen - seen[heights.argmin()], axis=1) / (_REACH * len(kept)))
     return [options[index] for index in np.argsort(-expected.round(12), kind="stable")]
 
 

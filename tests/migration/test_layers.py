@@ -71,6 +71,7 @@ def test_layer_equals_pytorchs_in_both_modes(layer, inputs):
 def test_every_layer_is_tested():
     tested = {re.match(r"\w+", layer)[0] for layer, _ in CASES}
     elsewhere = {"Module", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict", "Rearrange", "Reduce"}
+    elsewhere.add("DistributedDataParallel")  # In test_training.py.
     public = {name for name in emit.layer_names() if not name.startswith("_") and not name.endswith("Base")}
     assert public - tested - elsewhere == set()
 

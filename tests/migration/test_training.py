@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -154,6 +155,7 @@ LOOPS = {
         if loss > 0.8:
             loss = loss.sqrt()
         loss.backward()
+        nn.utils.clip_grad_value_(a.parameters(), 0.02)
         optimizer.step()
         seen.append(loss.item())
     """,
@@ -204,6 +206,35 @@ def train(a, b, x: torch.Tensor, y: torch.Tensor):
 )
 def test_what_cannot_be_followed_is_marked(code, mark):
     assert mark in rewrite(f"import torch\n{code}")
+
+
+@pytest.mark.parametrize("base", ["LRScheduler", "_LRScheduler"])
+def test_a_scripts_set_up_runs_as_the_only_rank(base):
+    source = f"""import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
+class Halving(torch.optim.lr_scheduler.{base}):
+    def get_lr(self):
+        return [rate / 2**self.last_epoch for rate in self.base_lrs]
+def set_up():
+    dist.init_process_group("gloo")
+    torch.set_float32_matmul_precision("high")
+    part, _ = random_split(TensorDataset(torch.ones(10, 3)), [6, 4])
+    loader = DataLoader(part, batch_size=4, sampler=DistributedSampler(part))
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+    Halving(optimizer).step()
+    device, sums = torch.accelerator.current_accelerator(), [batch.sum() for batch, in loader]
+    return dist.get_rank(), dist.get_world_size(), torch.cuda.is_bf16_supported(), device, sums, optimizer
+"""
+    exec(rewrite(source), migrated := {})
+    *facts, sums, optimiser = migrated["set_up"]()
+    assert facts == [0, 1, True, jax.devices()[0]] and optimiser.param_groups[0]["lr"] == 0.5
+    assert sums == [12, 6] and isinstance(sums[0], jax.Array)
+
+
+@pytest.mark.parametrize("name", ["save_image", "make_grid"])
+def test_images_go_to_torchvision_through_the_edge(name):
+    assert f"support.{name}(x" in rewrite(f"import torchvision\ndef f(x):\n    return torchvision.utils.{name}(x, 4)\n")
 
 
 SCRIPT = """import torch

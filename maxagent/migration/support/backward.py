@@ -15,7 +15,7 @@ from flax import nnx
 from maxagent.migration.support.module import Module
 
 _GRADS: dict[int, list[Any]] = {}
-_STEPS: dict[Any, "_Step"] = {}
+_STEPS: dict[Any, Callable[..., Any]] = {}
 
 
 def value_and_grad(loss_function: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
