@@ -1,7 +1,8 @@
-"""Max Code: scan, find examples, observe, rewrite, propose examples, verify, repair, report."""
+"""Max Code: scan, find examples, include libraries, observe, rewrite, propose examples, verify, repair, report."""
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -19,6 +20,7 @@ from maxagent.migration import job, report_text, training
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import STATE_FOLDER, Destination, default_out, read_manifest
 from maxagent.migration.discovery.finder import infer_examples, observe_command
+from maxagent.migration.libraries.inclusion import with_excerpts, with_libraries
 from maxagent.migration.parity_export import parity_files
 from maxagent.migration.recording import Examples, Recording, record, with_observations
 from maxagent.migration.report import MigrationResult, Repair, with_repairs
@@ -45,6 +47,7 @@ class Request:
     writes: bool = True
     force: bool = False
     ledger: Ledger | None = None  # Without one, no model is asked.
+    include: Sequence[str] = ()
 
     @property
     def trains_with(self) -> str | None:
@@ -67,7 +70,7 @@ class State(TypedDict, total=False):
 def _scan(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     request.on_progress(Update(f"Reading {request.source}"))
-    tree = scan(request.source)
+    tree = with_libraries(scan(request.source), request.include)
     destination = Destination(request.out, tree, request.force, request.examples) if request.writes else None
     return {"tree": tree, "destination": destination, "recording": Recording(request.scratch), "judged": []}
 
@@ -83,6 +86,14 @@ def _find_examples(state: State, runtime: Runtime[Request]) -> State:
         return {"examples": request.known_examples}
     request.on_progress(Update("Looking for ways to build and call each module"))
     return {"examples": infer_examples(state["tree"], request.scratch)}
+
+
+def _include(state: State, runtime: Runtime[Request]) -> State:
+    request = runtime.context
+    if not request.include:
+        return {}
+    request.on_progress(Update(f"Following the examples into {', '.join(request.include)}"))
+    return {"tree": with_excerpts(state["tree"], state["examples"], request.scratch)}
 
 
 def _observe(state: State, runtime: Runtime[Request]) -> State:
@@ -108,7 +119,8 @@ def _rewrite(state: State, runtime: Runtime[Request]) -> State:
 def _origin(state: State, request: Request) -> dict[str, Any]:
     """What `verify` needs to check this migration again."""
     examples = state["examples"] and vars(state["examples"])
-    return {"source": str(request.source.resolve()), "examples": examples, "command": request.trains_with}
+    origin = {"source": str(request.source.resolve()), "examples": examples, "command": request.trains_with}
+    return origin | {"include": list(request.include)}
 
 
 def _lacking_examples(state: State) -> dict[str, list[str]]:
@@ -189,14 +201,15 @@ def _after_verifying(state: State, runtime: Runtime[Request]) -> str:
 
 def build_graph() -> Any:
     graph = StateGraph(State, context_schema=Request)
-    for step in (_scan, _find_examples, _observe, _rewrite, _propose, _verify, _repair, _report):
+    for step in (_scan, _find_examples, _include, _observe, _rewrite, _propose, _verify, _repair, _report):
         graph.add_node(step.__name__.lstrip("_"), step)
     graph.add_edge(START, "scan")
     graph.add_edge("scan", "find_examples")
-    graph.add_conditional_edges("find_examples", _after_finding, ["observe", "rewrite"])
+    graph.add_edge("find_examples", "include")
+    graph.add_conditional_edges("include", _after_finding, ["observe", "rewrite"])
     graph.add_edge("observe", "rewrite")
     graph.add_conditional_edges("rewrite", _after_rewriting, ["propose", "verify", "report"])
-    graph.add_conditional_edges("propose", _after_finding, ["observe", "rewrite"])
+    graph.add_edge("propose", "include")
     graph.add_conditional_edges("verify", _after_verifying, ["repair", "report"])
     graph.add_edge("repair", "report")
     graph.add_edge("report", END)
@@ -209,6 +222,7 @@ def migrate(
     *,
     examples: str | Path | None = None,
     observe: str | None = None,
+    include: Sequence[str] = (),
     verify: bool = True,
     force: bool = False,
     llm: Llm | None = None,
@@ -219,17 +233,17 @@ def migrate(
     """Rewrite the folder or file `source` as Flax NNX in `out`, and verify each module against PyTorch.
 
     `examples` is a file whose `examples()` yields `(module, args, kwargs)`. Without one they are recorded from the
-    command `observe`, or else inferred. An `llm` proposes missing examples and repairs what fails.
-    Bad input raises `InputError`.
+    command `observe`, or else inferred. What the models reach in the installed packages `include` is migrated too.
+    An `llm` proposes missing examples and repairs what fails. Bad input raises `InputError`.
     """
-    source = Path(source)
+    source, packages = Path(source), [include] if isinstance(include, str) else list(include)
     out = Path(out).resolve() if out else default_out(source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
         folder = Path(runs) if _may_record(source, runs) else out / STATE_FOLDER
         ledger = Ledger(llm, folder, source, allow_unconfined, on_progress) if llm else None
         request = Request(source, out, scratch, on_progress, given, observe=observe, verify=verify, force=force)
-        return _run(dataclasses.replace(request, ledger=ledger), runs)
+        return _run(dataclasses.replace(request, ledger=ledger, include=packages), runs)
 
 
 def verify(
@@ -251,12 +265,9 @@ def verify(
         known = dataclasses.replace(known, source=job.read_examples(out / EXAMPLES_FILE).source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
-        return _run(
-            Request(
-                source, out, scratch, on_progress, given, known, known_command=manifest.get("command"), writes=False
-            ),
-            runs,
-        )
+        request = Request(source, out, scratch, on_progress, given, known, writes=False)
+        earlier = {"known_command": manifest.get("command"), "include": manifest.get("include", ())}
+        return _run(dataclasses.replace(request, **earlier), runs)
 
 
 def run_graph(request: Request) -> State:

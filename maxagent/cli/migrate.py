@@ -17,6 +17,12 @@ def migrate(
     observe: Annotated[
         str | None, typer.Option("--observe", metavar="COMMAND", help="Record examples from your own script or tests.")
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--include", metavar="PACKAGE", help="Also migrate what the models use of this installed library."
+        ),
+    ] = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Rewrite, but do not compare with PyTorch.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files in OUT that you wrote or edited.")] = False,
     no_llm: options.NoLlm = False,
@@ -34,6 +40,7 @@ def migrate(
             out,
             examples=examples,
             observe=observe,
+            include=include or (),
             verify=not no_verify,
             force=force,
             llm=chosen_llm(llm_options, no_llm),

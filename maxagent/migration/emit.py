@@ -97,7 +97,16 @@ def _constructors(name: str) -> list[ast.FunctionDef]:
 
 @functools.cache
 def layer_names() -> frozenset[str]:
-    return frozenset(name for name in _library().definitions if any(one.name == "Module" for one in _lineage(name)))
+    """Those that `torch.nn` has."""
+    names = (name for name, one in _library().definitions.items() if not one.module.startswith("hf_"))
+    return frozenset(name for name in names if any(one.name == "Module" for one in _lineage(name)))
+
+
+@functools.cache
+def attribute_names() -> frozenset[str]:
+    """The methods that the support library has or may call, which a subclass may override."""
+    nodes = (node for one in _library().definitions.values() for node in ast.walk(one.node))
+    return frozenset(name for node in nodes if (name := getattr(node, "attr", None) or getattr(node, "name", None)))
 
 
 def _signature(name: str) -> ast.arguments:
@@ -124,7 +133,7 @@ def accepts(name: str, keyword: str) -> bool:
 @functools.cache
 def draws_random_numbers(name: str) -> bool:
     """Whether calling this function or layer class uses the stream that it is given."""
-    if name not in layer_names():
+    if isinstance(_library().definitions[name].node, ast.FunctionDef):
         return any(one.arg == "rngs" for one in _signature(name).kwonlyargs)
     return any("make_rngs" in _free_names(constructor) for constructor in _constructors(name))
 

@@ -9,6 +9,8 @@ from maxagent.errors import InputError
 from maxagent.migration import emit, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import STATE_FOLDER, encode_like
+from maxagent.migration.libraries.inclusion import libraries_to_include
+from maxagent.migration.libraries.tidying import cut_lines, without_cuts
 from maxagent.migration.recording import Examples, Recording
 from maxagent.migration.report import MigrationResult, Repair, module_statuses
 from maxagent.migration.rules.context import Gap
@@ -50,8 +52,12 @@ def read_examples(path: Path) -> Examples:
 def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> Draft:
     """The examples are rewritten along with the project, to build the same models on the JAX side."""
     sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
-    rewritten = rewrite_project(sources, recording.observations, tree.package)
-    files = {}
+    included = tree.included
+    rewritten = rewrite_project(sources | included.relinked | included.sources, recording.observations, tree.package)
+    rewritten.sources = {path: without_cuts(text) for path, text in rewritten.sources.items()}
+    files = included.notices | {
+        path: rewritten.sources.get(path, without_cuts(text)).encode() for path, text in included.sources.items()
+    }
     for path in (*tree.sources, *tree.unreadable, *tree.other_files):
         try:
             original = (tree.root / path).read_bytes()
@@ -90,15 +96,24 @@ def conclude(
     why_unverified: str,
 ) -> MigrationResult:
     rewritten = drafted.rewritten
-    classes = [cls for cls in rewritten.classes if cls.file in tree.sources]
-    gaps = [gap for gap in rewritten.gaps if gap.file in tree.sources and _is_still_marked(gap, out)]
-    unrun = {path: seen.unrun_lines for path, seen in sorted(recording.observations.items()) if path in tree.sources}
+    sources = tree.sources | tree.included.sources
+    # A library's tables name many layers that this project never builds.
+    built = {key for case in recording.cases for lineage in case.classes.values() for key in lineage}
+    classes = [cls for cls in rewritten.classes if cls.file in tree.sources or (cls.file, cls.name) in built]
+    classes = [cls for cls in classes if cls.file in sources]
+    gaps = [gap for gap in rewritten.gaps if gap.file in sources and _is_still_marked(gap, out)]
+    unrun = {
+        path: sorted(set(seen.unrun_lines) - cut_lines(sources[path]))
+        for path, seen in sorted(recording.observations.items())
+        if path in sources
+    }
     gaps += [
         replace(gap, reason=f"{gap.reason}; a model rewrote the function, but no example runs this line")
         for gap in drafted.filled
         if gap.line in unrun.get(gap.file, ())
     ]
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
+    notes += _notes_on_libraries(tree)
     if report_text.REPORT_FILE in drafted.files:
         notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")
     if EXAMPLES_FILE in drafted.files:
@@ -121,6 +136,23 @@ def conclude(
         unrun_lines={path: lines for path, lines in unrun.items() if lines},
         notes=notes,
     )
+
+
+def _notes_on_libraries(tree: SourceTree) -> list[str]:
+    notes = [
+        f"This code imports {name}, which is built on PyTorch. To migrate what it uses of it, pass --include {name}."
+        for name in libraries_to_include(tree)
+    ]
+    for name in tree.included.packages:
+        is_used = f"{name}_jax/ORIGIN.txt" in tree.included.notices
+        notes.append(
+            f"The parts of {name} that this code reaches are in {name}_jax, with its licence."
+            if is_used
+            else f"This code reaches nothing in {name} that is part of a model."
+        )
+    if tree.included.unreached:
+        notes.append(f"No example reaches these, so they stay on PyTorch: {', '.join(tree.included.unreached)}.")
+    return notes
 
 
 def _is_still_marked(gap: Gap, out: Path) -> bool:

@@ -1,6 +1,8 @@
 """Running the original in the sandbox."""
 
+import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,14 +38,38 @@ class Recording:
     problem: str | None = None  # Why examples that maxagent found could not be run after all.
 
 
+def model_access(tree: SourceTree) -> tuple[tuple[Path, ...], dict[str, str]]:
+    """With a library included, a child may read the models that were downloaded earlier, but not the Hub's token."""
+    if not tree.included.packages:
+        return (), {}
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().resolve()
+    return (cache,) * cache.is_dir(), {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+
+
+def torch_job(
+    tree: SourceTree,
+    entry: str,
+    arguments: Mapping[str, Any],
+    folder: Path,
+    readable: tuple[Path, ...],
+    limits: sandbox.Limits,
+) -> sandbox.Job:
+    """For a child that runs the original."""
+    models, settings = model_access(tree)
+    readable = (*readable, *tree.included.folders, *models)
+    return sandbox.Job(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits)
+
+
 def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, list[str]] | None = None) -> Recording:
     """`folder` is created, and keeps the arrays for as long as the recording is used."""
     folder.mkdir()
     root = staged(tree, folder.with_suffix(".source"))
     arguments = {"root": str(root), "package": tree.package, "examples": examples.source, "focus": focus}
+    arguments |= {"libraries": tree.included.origins}
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
     entry = "maxagent.migration.inside.torch_side:record"
-    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, (root,), TORCH_ENVIRONMENT, limits))
+    outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
     if outcome.status != "ok" and (focus is not None or not examples.is_users):
         return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
     if outcome.status != "ok":

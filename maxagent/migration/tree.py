@@ -17,6 +17,23 @@ _NEVER_ENTERED = frozenset({"__pycache__", "node_modules", "site-packages"})
 _DATA_FOLDERS = frozenset({"data", "dataset", "datasets", "checkpoints", "logs", "runs", "wandb", "outputs"})
 
 
+@dataclass(frozen=True)
+class Included:
+    """Excerpts of installed libraries, by their paths in `OUT`. `origins` maps installed files to those paths.
+
+    `relinked` holds the project's files that import a library, changed to import its excerpt. `unreached` names
+    what they import and that was left out.
+    """
+
+    packages: tuple[str, ...] = ()
+    folders: tuple[Path, ...] = ()
+    sources: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    relinked: dict[str, str] = field(default_factory=dict)
+    unreached: list[str] = field(default_factory=list)
+    notices: dict[str, bytes] = field(default_factory=dict)
+
+
 @dataclass
 class SourceTree:
     """Paths are relative to `root`. `unreadable` and `left_alone` give a reason for each."""
@@ -27,6 +44,7 @@ class SourceTree:
     other_files: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
     left_alone: dict[str, str] = field(default_factory=dict)
+    included: Included = Included()
 
     @property
     def package(self) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.migration.cases import Case, Replay
 from maxagent.migration.comparison import Verdict, judge_case
-from maxagent.migration.recording import Examples, Recording, record
+from maxagent.migration.recording import Examples, Recording, model_access, record
 from maxagent.migration.tree import SourceTree
 from maxagent.progress import Listener, Update, ignore
 
@@ -81,9 +81,10 @@ class Verifier:
                 "lenient": list(recording.skipped),
             }
             limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
-            readable = self.out, recording.folder / "given"
+            models, settings = model_access(self.tree)
+            readable = self.out, recording.folder / "given", *models
             entry = "maxagent.migration.inside.jax_side:replay"
-            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT, limits))
+            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT | settings, limits))
             while cases and (report := scratch / cases[0].replay_file).exists():
                 case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
                 verdict = judge_case(case, replay, recording.folder, scratch)

@@ -14,7 +14,9 @@ Referent = Scope | str | None
 
 _PASSES = frozenset({"forward", "backward"})  # An autograd function has both.
 _MOST_HOPS = 20
-MODULE_BASES = frozenset({"torch.jit.ScriptModule", *(f"nn.{name}" for name in layer_names())})
+MODULE_BASES = frozenset(
+    {"torch.jit.ScriptModule", "plumbing.PreTrainedModel", *(f"nn.{name}" for name in layer_names())}
+)
 
 
 class Project:
@@ -26,6 +28,7 @@ class Project:
         self._folders = {
             ".".join(name.split(".")[:end]) for name in self._modules for end in range(1, name.count(".") + 1)
         }
+        self._being_resolved: set[tuple[Scope, str]] = set()
         self.referent = functools.cache(self._referent)
         self.lineage = functools.cache(self._lineage)
 
@@ -48,7 +51,11 @@ class Project:
         if hops > _MOST_HOPS:
             return None
         if home := scope.find(name):
+            if (home, name) in self._being_resolved:  # As in `x = x.shape`. Several of those would branch without end.
+                return None
+            self._being_resolved.add((home, name))
             options = [self._bound(home.file, binding, hops + 1) for binding in home.bindings[name]]
+            self._being_resolved.discard((home, name))
             return options[-1] if all(options) else None
         for module in reversed(scope.file.star_imports):
             found = self._member(self.imported(scope.file, module), name, hops + 4)

@@ -9,6 +9,7 @@ from maxagent.migration import observation as tag
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.values import Values
+from maxagent.migration.libraries import plumbing
 
 
 class Randomness:
@@ -20,7 +21,14 @@ class Randomness:
         self._function_names: set[str] = set()
         # Methods are matched by name, so that an override accepts whatever its callers pass.
         self._method_names = {"reset_parameters"}
+        self._has_plumbing = any(map(self._is_pretrained, project.classes()))
+        if self._has_plumbing:
+            self._method_names |= plumbing.DRAWING_METHODS
+            self._function_names |= plumbing.DRAWING_FUNCTIONS
         self._spread()
+
+    def _is_pretrained(self, cls: Scope) -> bool:
+        return "plumbing.PreTrainedModel" in self._project.lineage(cls)
 
     def _spread(self) -> None:
         pending = [
@@ -81,9 +89,17 @@ class Randomness:
             method = call.func.attr.value
             if method == "__init__":
                 return self._base_needs_it(file, call.func.value)
+            if method in plumbing.DRAWING_FACTORIES and self._makes_pretrained(file, call.func.value):
+                return True
             if method == "apply" and len(call.args) == 1 and self._may_be_module(file, call.func.value):
                 return self._needs_it(file, call.args[0].value)
         return self._project.torch_name(file, call.func) is None and self._needs_it(file, call.func)
+
+    def _makes_pretrained(self, file: SourceFile, node: cst.BaseExpression) -> bool:
+        if isinstance(cls := self._project.referent(file, node), Scope):
+            return cls.is_class and self._is_pretrained(cls)
+        name = node.attr if isinstance(node, cst.Attribute) else node
+        return self._has_plumbing and isinstance(name, cst.Name) and name.value.startswith("AutoModel")
 
     def _may_be_module(self, file: SourceFile, node: cst.BaseExpression) -> bool:
         tags = self._values[file].of(node)

@@ -6,7 +6,7 @@ import re
 _TORCH_LIBRARIES = (
     "torch torchvision torchaudio torchtext torchmetrics torchsummary torchinfo timm apex triton xformers flash_attn "
     "fairscale deepspeed accelerate lightning pytorch_lightning kornia functorch torch_geometric torch_scatter "
-    "einops.layers.torch safetensors.torch"
+    "einops.layers.torch safetensors.torch maxagent_plumbing"
 )
 _PREFIXES = tuple(f"{library}." for library in _TORCH_LIBRARIES.split())
 
@@ -25,6 +25,8 @@ _SHORTENINGS = (
     (r"^torch\.autograd\.(function|variable)\b", "torch.autograd"),
     (r"^torch\.cuda\.(?=[A-Z]\w+Tensor$)", "torch."),
     (r"^torch\.Tensor\.", "Tensor."),
+    (r"^maxagent_plumbing\.Module$", "nn.Module"),
+    (r"^maxagent_plumbing\b", "plumbing"),
     (r"^einops\.layers\.torch\b", "nn"),
 )
 NAMESPACES = frozenset({"torch", "nn", "F", "init", "nn.utils", "nn.utils.rnn", "torch.fft", "torch.linalg"})

@@ -12,7 +12,7 @@ from maxagent.errors import InputError
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.commands import workplace
 from maxagent.migration.discovery.spelling import FOUND_FILE
-from maxagent.migration.recording import TORCH_ENVIRONMENT, Examples, staged
+from maxagent.migration.recording import Examples, staged, torch_job
 from maxagent.migration.tree import SourceTree
 
 _SECONDS_PER_FILE = 120
@@ -57,7 +57,7 @@ def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
             arguments = {"root": str(root), "package": tree.package, "paths": share}
             limits = sandbox.Limits(seconds=_SECONDS_PER_FILE * len(share))
             entry = "maxagent.migration.discovery.inference:search"
-            outcome = sandbox.run(sandbox.Job(entry, arguments, folder, (root,), TORCH_ENVIRONMENT, limits))
+            outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
             found += _read_found(folder)
             share = share[share.index(outcome.stage) + 1 :] if outcome.status != "ok" and outcome.stage in share else []
         return found
@@ -76,7 +76,7 @@ def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
     arguments = {"words": place.words, "root": str(place.root), "package": tree.package, "python": sys.executable}
     entry = "maxagent.migration.discovery.eavesdropper:run_command"
     limits = sandbox.Limits(seconds=_COMMAND_SECONDS)
-    outcome = sandbox.run(sandbox.Job(entry, arguments, folder, place.readable, TORCH_ENVIRONMENT, limits))
+    outcome = sandbox.run(torch_job(tree, entry, arguments, folder, place.readable, limits))
     if found := _read_found(folder):
         return _as_examples([one["example"] for one in found], "recorded from your command")
     last_words = outcome.problem or next(iter(reversed(outcome.printed.strip().splitlines())), "it printed nothing")

@@ -9,7 +9,7 @@ import importlib.util
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -65,6 +65,7 @@ class ProjectImporter:
     ) -> None:
         self.root = root
         self.skipped: dict[str, str] = {}  # The first failure in each file.
+        self.libraries: Mapping[str, str] = {}  # Installed files to be run in the same way, and their paths.
         self._package, self._transform, self._tolerates = package, transform, tolerates
         sys.path.insert(0, str(root))
         sys.meta_path.insert(0, self)
@@ -76,11 +77,7 @@ class ProjectImporter:
             spec = importlib.util.spec_from_file_location(name, self.root / "__init__.py")
         elif spec is None and path is None:
             spec = importlib.machinery.PathFinder.find_spec(name, self._folders_of_importer())
-        if (
-            spec is None
-            or not (spec.origin or "").endswith(".py")
-            or not Path(spec.origin or "").is_relative_to(self.root)
-        ):
+        if spec is None or not (spec.origin or "").endswith(".py") or not self._path(Path(spec.origin or "")):
             return None
         spec.loader = self  # type: ignore[assignment]
         return spec
@@ -98,8 +95,11 @@ class ProjectImporter:
 
     def exec_module(self, module: types.ModuleType) -> None:
         file = Path(module.__file__ or "")
-        path, source = file.relative_to(self.root).as_posix(), read_source(file)
+        path, source = self._path(file) or "", read_source(file)
         tree = self._transform(path, source, parse_source(source))
+        if str(file) in self.libraries:  # It counts on failures, and on its docstring.
+            exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
+            return
         flags = 0
         for statement in tree.body:
             is_import = isinstance(statement, ast.Import | ast.ImportFrom)
@@ -128,5 +128,9 @@ class ProjectImporter:
 
     def path_of(self, cls: type) -> str | None:
         """The project's file that defines the class, if any does."""
-        file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+        return self._path(Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or ""))
+
+    def _path(self, file: Path) -> str | None:
+        if str(file) in self.libraries:
+            return self.libraries[str(file)]
         return file.relative_to(self.root).as_posix() if file.is_relative_to(self.root) else None

@@ -7,7 +7,7 @@ import functools
 import itertools
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,10 @@ _LEFT_ALONE = {"annotation", "returns", "decorator_list", "pattern", "type_param
 
 
 class Observer:
-    def __init__(self) -> None:
+    """The `included` libraries count as part of the project."""
+
+    def __init__(self, included: Collection[str] = ()) -> None:
+        self._included = included
         self._sites: list[tuple[str, tag.Position]] = []
         self._tags: dict[int, set[str]] = defaultdict(set)
         self._statements: dict[str, set[int]] = defaultdict(set)
@@ -61,7 +64,7 @@ class Observer:
 
     def value(self, site: int, value: Any) -> Any:
         try:
-            self._tags[site].update(_tags_of(value))
+            self._tags[site].update(_tags_of(value, self._included))
         except Exception:  # Objects that answer for any attribute can raise anything. Looking must not change the run.
             self._tags[site].add(tag.OTHER)
         return value
@@ -91,7 +94,7 @@ def _is_variable(value: Any) -> bool:
     )
 
 
-def _tags_of(value: Any) -> Iterator[str]:
+def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
         yield from (tag.TENSOR, tag.VARIABLE if _is_variable(value) else tag.PLAIN, f"{tag.RANK}{value.ndim}")
         is_inexact = value.is_floating_point() or value.is_complex()
@@ -108,7 +111,7 @@ def _tags_of(value: Any) -> Iterator[str]:
     elif isinstance(value, list | tuple | range):
         yield from _sequence_tags(value)
     elif callable(value):
-        yield _callable_tag(value)
+        yield _callable_tag(value, included)
     else:
         yield next((name for kinds, name in _SIMPLE_TAGS if isinstance(value, kinds)), tag.OTHER)
 
@@ -142,13 +145,13 @@ def _sequence_tags(sequence: Any) -> Iterator[str]:
             yield tag.MODULES
 
 
-def _callable_tag(value: Any) -> str:
+def _callable_tag(value: Any, included: Collection[str]) -> str:
     while isinstance(value, functools.partial):
         value = value.func
     name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None)
     if not isinstance(name, str) or not isinstance(module, str) or name == "<lambda>":
         return tag.OTHER
-    if short := short_torch_name(f"{module}.{name}"):
+    if module.partition(".")[0] not in included and (short := short_torch_name(f"{module}.{name}")):
         return tag.TORCH_NAME + short
     if isinstance(value, type):
         return tag.PROJECT_MODULE_CLASS if issubclass(value, torch.nn.Module) else tag.OTHER

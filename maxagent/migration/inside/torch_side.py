@@ -20,14 +20,17 @@ _EXAMPLE_SECONDS = 300
 _SHAPE_OF_AN_EXAMPLE = "examples() must yield (module, args, kwargs), as in `yield model, (x,), {}`"
 
 
-def record(root: str, package: str | None, examples: str, focus: dict[str, list[str]] | None) -> dict[str, Any]:
+def record(
+    root: str, package: str | None, examples: str, focus: dict[str, list[str]] | None, libraries: dict[str, str]
+) -> dict[str, Any]:
     """With a `focus`, which lists submodules by example, those are examined on their own in place of the whole."""
     warnings.simplefilter("ignore")
-    observer = Observer()
+    observer = Observer({path.partition("_jax")[0] for path in libraries.values()})
     importer = ProjectImporter(Path(root), package, observer.instrument, lambda path, error: True)
+    importer.libraries = libraries
     cases: list[Case] = []
     try:
-        for index, (model, arguments) in enumerate(_examples(importer, examples)):
+        for index, (model, arguments) in enumerate(yielded_examples(importer, examples)):
             announce(f"example {index + 1}")
             subjects = (
                 [("", model, arguments)] if focus is None else _parts(model, arguments, focus.get(str(index), []))
@@ -72,7 +75,7 @@ def _unset_memory_as_nan() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(False)
 
 
-def _examples(importer: ProjectImporter, source: str) -> Iterator[tuple[torch.nn.Module, tuple[Any, Any]]]:
+def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[tuple[torch.nn.Module, tuple[Any, Any]]]:
     torch.manual_seed(0)
     function = getattr(importer.run_file(EXAMPLES_FILE, source), "examples", None)
     if not callable(function):

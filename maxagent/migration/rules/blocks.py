@@ -91,7 +91,7 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
     """Without the statement's own leading lines."""
     if isinstance(statement, cst.SimpleStatementLine):
         parts = [new for old in statement.body for new in _rewrite_or_mark(context, old)]
-        if len(parts) == len(statement.body):
+        if len(parts) == len(statement.body) and not (parts[1:] and isinstance(parts[0], cst.Import | cst.ImportFrom)):
             return [statement.with_changes(body=parts, leading_lines=())]
         lines = [cst.SimpleStatementLine([part.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]) for part in parts]
         return [

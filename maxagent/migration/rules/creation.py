@@ -108,7 +108,9 @@ CREATION: list[Row] = [
         returns=tag.VARIABLE,
     ),
     Rule("nn.Parameter", "", "nnx.Param(jnp.zeros(0))", returns=tag.VARIABLE),
-    Rule("nn.Buffer", "data", "support.Buffer(data)", returns=tag.VARIABLE),
+    Rule(
+        "nn.Buffer", "data, *, persistent=...", "support.new_buffer(data, persistent=persistent)", returns=tag.VARIABLE
+    ),
 ]
 
 RANDOM: list[Row] = [
@@ -200,8 +202,8 @@ RUNTIME: list[Row] = [
     Rule(
         "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export torch.is_autocast_enabled "
         "torch.compiler.is_compiling torch._C._get_tracing_state torch.backends.mps.is_available "
-        "torch.distributed.is_available torch.distributed.is_initialized",
-        "",
+        "torch.distributed.is_available torch.distributed.is_initialized torch.compiler.is_exporting",
+        "*device_type",
         "False",
         returns=tag.INT,
     ),
@@ -214,6 +216,12 @@ RUNTIME: list[Row] = [
         returns=tag.NONE,
     ),
     Rule("torch.jit.script torch.compile", "model", "model", returns=tag.OTHER),
+    Rule(
+        "torch._assert torch._check",
+        "cond, message=''",
+        "support.require(cond, message, AssertionError)",
+        returns=tag.NONE,
+    ),
     Rule("torch.jit.annotate", "the_type, the_value", "the_value"),
     Same("torch.utils.checkpoint.checkpoint", "checkpoint"),
 ]

@@ -4,6 +4,7 @@ import libcst as cst
 from libcst import matchers
 
 from maxagent.migration import observation as tag
+from maxagent.migration.rules import libraries
 from maxagent.migration.rules.context import Context, code_of
 
 _NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad"})
@@ -16,7 +17,7 @@ _WITHOUT_EFFECT = frozenset(
         "nn.attention.sdpa_kernel torch.compile torch.jit.script torch.jit.script_method torch.jit.export "
         "torch.jit.ignore torch.jit.unused torch.fx.wrap torch.compiler.disable "
         "torch.autograd.once_differentiable torch.amp.custom_fwd torch.amp.custom_bwd "
-        "torch.cuda.amp.custom_fwd torch.cuda.amp.custom_bwd"
+        "torch.cuda.amp.custom_fwd torch.cuda.amp.custom_bwd plumbing.no_effect"
     ).split()
 )
 
@@ -59,7 +60,7 @@ def rewrite_decorators(context: Context, node: cst.FunctionDef | cst.ClassDef) -
             decorators.append(decorator.with_changes(decorator=cst.parse_expression(f"{context.support}.no_grad")))
         elif is_dropped(context, decorator.decorator) or _caches_tensors(context, node, decorator.decorator):
             continue
-        elif name := _switch_name(context, decorator.decorator):
+        elif (name := _switch_name(context, decorator.decorator)) and not libraries.is_in_support(name):
             stand_in = f"{context.untranslated(decorator.decorator, name)}.decorator"
             decorators.append(decorator.with_changes(decorator=cst.parse_expression(stand_in)))
         else:

@@ -6,7 +6,7 @@ import re
 import libcst as cst
 
 from maxagent.migration import emit
-from maxagent.migration.rules import table, training
+from maxagent.migration.rules import libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.rule import Facts, Rule, Same
 from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, bracketed, fill
@@ -18,6 +18,7 @@ def operator_name(context: Context, call: cst.Call) -> str | None:
     if name := context.torch_name(call.func):
         # `nn.Conv2d.__init__(self)` is an attribute of a class that migrated code has too.
         is_member = name.startswith("nn.") and name.split(".")[1] in emit.layer_names() and name.count(".") > 1
+        is_member |= libraries.is_in_support(name)
         return None if is_member or (training.left_on_pytorch(name) and not table.rows_for(name)) else name
     if isinstance(call.func, cst.Attribute) and context.values.is_tensor_method(call):
         return f"Tensor.{call.func.attr.value}"

@@ -5,7 +5,7 @@ import libcst as cst
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import table, training
+from maxagent.migration.rules import libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
 from maxagent.migration.rules.rule import Rule, Same
@@ -90,6 +90,8 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
 
 def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
     in_annotation = _is_in_annotation(context, node)
+    if libraries.is_in_support(name):
+        return name.replace("plumbing", context.support, 1)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
         return "jax.Array"
     if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):
@@ -189,6 +191,12 @@ def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
 
 
 def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:
+    match node:
+        case cst.Comparison(
+            left=cst.SimpleString() as member,
+            comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],
+        ) if namespace := context.torch_name(holder.value):
+            return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
     if any(isinstance(one.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for one in node.comparisons):
         return None
     others = [one.with_changes(comparator=context.array_node(one.comparator)) for one in node.comparisons]

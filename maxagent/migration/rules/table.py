@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import arithmetic, creation, functional, layout, training
+from maxagent.migration.rules import arithmetic, creation, functional, layout, libraries, training
 from maxagent.migration.rules.rule import Row, Same
 
 
@@ -22,7 +22,7 @@ ROWS = _index(
     *(arithmetic.ELEMENTWISE, arithmetic.REDUCTIONS, arithmetic.LINEAR_ALGEBRA),
     *(layout.SHAPES, layout.JOINING, layout.INDEXING),
     *(creation.CREATION, creation.RANDOM, creation.INITIALISERS, creation.CONVERSIONS, creation.RUNTIME),
-    *(functional.FUNCTIONAL, functional.MODULE_METHODS, training.TRAINING),
+    *(functional.FUNCTIONAL, functional.MODULE_METHODS, training.TRAINING, libraries.PLUMBING),
     [Same(f"nn.{name}", name, returns=tag.MODULE) for name in sorted(emit.layer_names())],
 )
 

@@ -3,15 +3,15 @@
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from os import PathLike
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from safetensors import safe_open
+
+from maxagent.migration.support.abstract import _recipe_for
+from maxagent.migration.support.loading import UnmatchedKeys, load_state_dict
 
 
 class Buffer(nnx.Variable):
@@ -24,6 +24,11 @@ class TransientBuffer(Buffer):
 
 class FrozenParam(nnx.Variable):
     """A parameter that `nnx.grad` and optimisers pass over."""
+
+
+def new_buffer(data: Any, persistent: bool = True) -> Buffer:
+    """Assigning it to an attribute of a module registers it."""
+    return (Buffer if persistent else TransientBuffer)(data, is_new=True)
 
 
 def make_rngs(rngs: nnx.Rngs | None = None) -> nnx.Rngs:
@@ -72,6 +77,12 @@ class Module(nnx.Module):
     _members: tuple[str, ...] = ()  # In order of assignment, which NNX's transforms do not keep.
     _buffer_types: tuple[tuple[str, type[Buffer]], ...] = ()
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        module = object.__new__(cls)
+        if recipe := _recipe_for(args, kwargs):
+            vars(module)["_recipe"] = recipe
+        return module
+
     def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
         pass
 
@@ -84,6 +95,8 @@ class Module(nnx.Module):
         if isinstance(value, FunctionType | MethodType) and (closure := _Closure(value, self)).paths:
             vars(self).pop(name, None)
             name, value = f"_closure_{name}", closure
+        if isinstance(value, Buffer) and getattr(value, "is_new", False):
+            super().__setattr__("_buffer_types", (*self._buffer_types, (name, type(value))))
         if _is_buffer(value) and type(value) is not nnx.BatchStat:
             value = value[...]  # A second name for a buffer is not a second buffer.
         if isinstance(value, jax.Array):
@@ -170,7 +183,7 @@ class Module(nnx.Module):
         variables = self._variables(lambda member: isinstance(member, nnx.Variable), "", True)
         return {key: variable for key, variable in variables if not isinstance(variable, TransientBuffer)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "UnmatchedKeys":
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         return load_state_dict(self, state_dict, strict)
 
 
@@ -210,48 +223,6 @@ def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(member) not in seen:
             seen.add(id(member))
             yield name, member
-
-
-class UnmatchedKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-def load_state_dict(
-    model: Module, state: str | PathLike[str] | Mapping[str, Any], strict: bool = True
-) -> UnmatchedKeys:
-    """Load PyTorch's weights from a safetensors file, or from a mapping of `state_dict` keys to arrays.
-
-    If any key is missing, unexpected or misshapen, this raises `ValueError` and leaves the model as it was.
-    """
-    if not isinstance(state, Mapping):
-        with safe_open(state, framework="flax") as file:
-            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    state = dict(state)
-    for path, module in model.named_modules():
-        if hook := getattr(module, "before_loading", None):  # PyTorch's load_state_dict pre-hook.
-            hook(state, _joined(path, ""), {}, strict, [], [], [])
-    variables = model.state_dict()
-    matched = {key: variable for key, variable in variables.items() if key in state}
-    filled = {id(variable) for variable in matched.values()}
-    unmatched = UnmatchedKeys(
-        # One name of a tied weight is enough, and old checkpoints have no batch counters.
-        [key for key in variables if id(variables[key]) not in filled and not key.endswith("num_batches_tracked")],
-        [key for key in state if key not in variables],
-    )
-    problems = [
-        f"{key} has shape {tuple(np.shape(state[key]))}, and the model needs {variable.shape}"
-        for key, variable in matched.items()
-        if tuple(np.shape(state[key])) != variable.shape
-    ]
-    if strict:
-        problems += [f"{key} is missing" for key in unmatched.missing_keys]
-        problems += [f"{key} is not in the model" for key in unmatched.unexpected_keys]
-    if problems:
-        raise ValueError(f"These weights do not fit {type(model).__name__}:\n  " + "\n  ".join(problems))
-    for key, variable in matched.items():
-        variable.set_value(jnp.array(state[key], variable.dtype))
-    return unmatched
 
 
 def cast_module(model: Module, dtype: Any) -> Module:

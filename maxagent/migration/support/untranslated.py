@@ -24,3 +24,20 @@ class Untranslated:
 
     def decorator(self, function: Any) -> Any:
         return lambda *args, **kwargs: self._refuse()
+
+
+class LeftOut(Untranslated):
+    """A part of a library that no example reached. Nothing is an instance of it, and it may stand in annotations."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name}, which no example reached,")
+
+    def __instancecheck__(self, instance: Any) -> bool:  # type: ignore[override]
+        return False
+
+    __subclasscheck__ = __instancecheck__
+
+    def __or__(self, other: Any) -> Any:
+        return other
+
+    __ror__ = __or__

@@ -1,0 +1,1 @@
+"""Following a model into the installed libraries that `--include` names."""

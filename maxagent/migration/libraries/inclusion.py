@@ -1,0 +1,98 @@
+"""Adding excerpts of installed libraries to a source tree."""
+
+import ast
+import dataclasses
+import importlib.metadata
+import importlib.util
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.errors import InputError
+from maxagent.migration.analysis.torch_names import short_torch_name
+from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.libraries import plumbing
+from maxagent.migration.recording import Examples, staged, torch_job
+from maxagent.migration.tree import Included, SourceTree
+from maxagent.source_files import parse_source
+
+_SECONDS = 1800
+_LICENCE_FILE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)", re.IGNORECASE)
+_MODEL_LIBRARIES = ("transformers", "timm", "torchvision", "diffusers")
+_NOTICE = """\
+The files in this folder are derived from {name} {version}, and remain under its licence{licence}.
+maxagent changed them: it kept the parts that one project uses, and rewrote them from PyTorch to JAX.
+"""
+
+
+def with_libraries(tree: SourceTree, packages: Sequence[str]) -> SourceTree:
+    """The tree, allowed to read these libraries. Nothing of them is imported here."""
+    folders: list[Path] = []
+    for name in packages:
+        if not name.isidentifier():
+            raise InputError(f"--include {name!r} is no package's name. Give the name that is imported, as in timm.")
+        if name == "torch":
+            raise InputError("PyTorch itself is translated by rules. Leave out --include torch.")
+        if any(path.split("/")[0].removesuffix(".py") in (name, plumbing.migrated_name(name)) for path in tree.sources):
+            raise InputError(
+                f"{tree.root} has a {name} or {name}_jax of its own. Leave out --include {name}, or rename it."
+            )
+        if (spec := importlib.util.find_spec(name)) is None:
+            raise InputError(f"--include {name}: it is not installed. Install it where maxagent is, with pip.")
+        folders += map(Path, spec.submodule_search_locations or [spec.origin or ""])
+    included = Included(tuple(dict.fromkeys(packages)), tuple(folder.parent for folder in folders))
+    return dataclasses.replace(tree, included=included)
+
+
+def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) -> SourceTree:
+    folder, packages = Path(tempfile.mkdtemp(dir=scratch)), tree.included.packages
+    root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
+    sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
+    arguments = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
+    arguments |= {"examples": examples and examples.source}  # type: ignore[dict-item]
+    entry = "maxagent.migration.libraries.reach:excerpt"
+    outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS)))
+    if problem := outcome.problem if outcome.status != "ok" else outcome.result.get("error"):
+        raise InputError(f"Cannot follow the examples into {', '.join(packages)}: {problem}. Fix that first.")
+    homes = tuple(map(plumbing.migrated_name, packages))
+    if not all(path.startswith(homes) and ".." not in path for path in outcome.result["sources"]):
+        raise InputError("The examples changed where the libraries lie. Use examples that only build models.")
+    used = [name for name in packages if any(path.startswith(f"{name}_jax") for path in outcome.result["sources"])]
+    notices = dict(pair for name in used for pair in _notices(name))
+    return dataclasses.replace(tree, included=dataclasses.replace(tree.included, **outcome.result, notices=notices))
+
+
+def _notices(package: str) -> Iterator[tuple[str, bytes]]:
+    names = importlib.metadata.packages_distributions().get(package)
+    distribution = importlib.metadata.distribution(names[0]) if names else None
+    files = [one for one in (distribution and distribution.files) or () if _LICENCE_FILE.match(one.name)]
+    found = {file.name: Path(file.locate()) for file in files if file.parts[0].endswith("-info")}
+    if not found:  # Installed from a checkout, or not installed by pip at all.
+        spec = importlib.util.find_spec(package)
+        home = Path(spec.origin or "").parent if spec else Path()
+        beside = [*home.iterdir(), *(home.parent.iterdir() if home.parent.name != "site-packages" else ())]
+        found = {file.name: file for file in beside if _LICENCE_FILE.match(file.name) and file.is_file()}
+    folder = plumbing.migrated_name(package)
+    yield from ((f"{folder}/{name}", file.read_bytes()) for name, file in found.items() if file.is_file())
+    licence = f", in {', '.join(sorted(found))}" if found else ". No licence file came with it, so ask its authors"
+    version = distribution.version if distribution else "(of no known version)"
+    yield f"{folder}/ORIGIN.txt", _NOTICE.format(name=package, version=version, licence=licence).encode()
+
+
+def libraries_to_include(tree: SourceTree) -> list[str]:
+    """Libraries of models that the project imports, and that were not included."""
+    imported = set()
+    for source in tree.sources.values():
+        for node in ast.walk(parse_source(source)) if re.search("|".join(_MODEL_LIBRARIES), source) else ():
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
+    used = {name.partition(".")[0] for name in imported if _may_hold_layers(name)}
+    return [name for name in _MODEL_LIBRARIES if name in used and name not in tree.included.packages]
+
+
+def _may_hold_layers(dotted: str) -> bool:
+    if dotted.startswith("torchvision"):
+        return (short_torch_name(dotted) or "").startswith(("torchvision.models", "torchvision.ops"))
+    return not re.search(r"Tokenizer|Processor|Trainer|TrainingArguments", dotted) and not plumbing.stays(dotted)

@@ -1,0 +1,83 @@
+"""The parts of transformers and timm that are not migrated from their source, and what takes their place.
+
+An excerpt imports these from `NAMESPACE`, a package that does not exist. The rules know its names as they know
+PyTorch's, and turn them into the support library's.
+"""
+
+import re
+
+NAMESPACE = "maxagent_plumbing"
+
+# The support library has these under the same names.
+CLASSES = (
+    "PreTrainedModel PreTrainedConfig SubConfigSpec AutoConfig AutoModelClass GenerationMixin ModelOutput "
+    "OutputRecorder Cache DynamicCache StaticCache EncoderDecoderCache AttentionInterface LeftOut"
+).split()
+FUNCTIONS = (
+    "create_causal_mask create_sliding_window_causal_mask create_bidirectional_mask "
+    "create_bidirectional_sliding_window_mask get_logger require load_timm_weights"
+).split()
+DECORATORS = (
+    "can_return_tuple merge_with_config_defaults capture_outputs deprecate_kwarg use_experts_implementation"
+).split()
+TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS"]
+# They write documentation, check types, or swap in another device's kernels.
+_DROPPED_DECORATORS = re.compile(
+    r"auto_docstring|add_(start|end|code_sample)_docstrings\w*|replace_return_docstrings|strict|requires|"
+    r"use_kernel\w+|force_accelerate_hooks|compile_compatible_method_lru_cache|maybe_autocast|register_notrace_\w+"
+)
+_RENAMED = {
+    "PretrainedConfig": "PreTrainedConfig",
+    "GradientCheckpointingLayer": "Module",
+    "torch_compilable_check": "require",
+    "load_pretrained": "load_timm_weights",
+    **dict.fromkeys(("Unpack", "TransformersKwargs", "FlashAttentionKwargs", "RopeParameters"), "annotation"),
+    **dict.fromkeys(("is_torch_available", "is_torch_greater_or_equal"), "always"),
+}
+_NEVER_TRUE = re.compile(r"is_\w+_(available|enabled|requested|compiling|exporting|module)|is_tracing")
+_MODULES = {"transformers.initialization": "torch.nn.init", "transformers.utils.logging": NAMESPACE}
+# What prepares inputs or runs a job is no part of a model, and goes on coming from the library itself.
+_STAYS = re.compile(
+    r"transformers\.(.*\b(tokenization|(\w+_)?processing|feature_extraction)_|trainer|training_args|pipelines|data\b)|"
+    r"timm\.(optim|scheduler|data\.(?!constants))"
+)
+# Registering a model reads this table of its file, which has an entry for each function.
+COMPANIONS = {"register_model": "default_cfgs"}
+
+# These take the stream, though the rules cannot see their source.
+DRAWING_METHODS = frozenset({"post_init", "init_weights", "_init_weights"})
+DRAWING_FACTORIES = frozenset({"from_config", "_from_config", "from_pretrained"})
+DRAWING_FUNCTIONS = frozenset({"sdpa_attention_forward"})
+
+
+def migrated_name(dotted: str) -> str:
+    """The excerpt has a name of its own, so that the library's tokenizers can be imported beside it."""
+    package, dot, rest = dotted.partition(".")
+    return f"{package}_jax{dot}{rest}"
+
+
+def replacement(module: str, name: str) -> tuple[str, str] | None:
+    """Where to import it from instead. An empty `name` means the module itself."""
+    package = module.partition(".")[0]
+    if not name and module in _MODULES:
+        return _MODULES[module], ""
+    if _STAYS.match(module) and name not in _RENAMED:
+        return module, name
+    if package == "timm" and name == "trunc_normal_":
+        return "timm.layers", name
+    is_shared = package in ("transformers", "timm", "huggingface_hub") and not re.search(
+        r"\.models\.(?!auto|_)", module
+    )
+    if not is_shared:
+        return None
+    if _DROPPED_DECORATORS.fullmatch(name):
+        return NAMESPACE, "no_effect"
+    if name in _RENAMED:
+        return NAMESPACE, _RENAMED[name]
+    if package == "transformers" and name in (*CLASSES, *FUNCTIONS, *DECORATORS, *TABLES):
+        return NAMESPACE, name
+    return (NAMESPACE, "never") if package == "transformers" and _NEVER_TRUE.fullmatch(name) else None
+
+
+def stays(module: str) -> bool:
+    return bool(_STAYS.match(module))

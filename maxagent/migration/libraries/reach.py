@@ -1,0 +1,128 @@
+"""The child that runs the examples to see what they reach in the libraries, and writes the excerpts."""
+
+import contextlib
+import importlib
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from maxagent.migration.inside.importer import ProjectImporter
+from maxagent.migration.inside.torch_side import yielded_examples
+from maxagent.migration.libraries import plumbing, transformers_tables
+from maxagent.migration.libraries.excerpts import Excerpt, import_statements
+from maxagent.migration.libraries.index import File, Libraries, Target
+from maxagent.migration.libraries.selection import Selection, Trace
+from maxagent.sandbox.child import describe_exception
+
+
+def excerpt(
+    root: str, package: str | None, sources: dict[str, str], examples: str | None, packages: list[str]
+) -> dict[str, Any]:
+    """`sources` are the project's, with the examples among them."""
+    warnings.simplefilter("ignore")
+    libraries, trace = Libraries(packages), Trace()
+    importer = ProjectImporter(Path(root), package, lambda path, source, tree: tree, lambda path, error: True)
+    with _tracing(libraries, trace):
+        for name in packages:
+            try:
+                importlib.import_module(name)
+            except Exception as error:
+                return {"error": f"importing {name} raises {describe_exception(error, Path(root))}"}
+        with contextlib.suppress(Exception, SystemExit):  # Recording the examples reports what is wrong with them.
+            for model, (args, kwargs) in yielded_examples(importer, examples) if examples else ():
+                trace.built |= {one for one in _classes_of(model) if libraries.holds(one[0])}
+                for training in (False, True):
+                    with contextlib.suppress(Exception):
+                        model.train(training)(*args, **kwargs)
+    project = {path: File(source) for path, source in sources.items()}
+    selection = Selection(libraries, trace, project.values())
+    relinked = {path: Excerpt(selection, file).of_project() for path, file in project.items()}
+    unreached = {target for file in project.values() for target in selection.links[file].values()}
+    files = _files(selection)
+    return {
+        "relinked": {path: text for path, text in relinked.items() if text != sources[path]},
+        "sources": {_path_of(file): text for file, text in files.items()},
+        "origins": {file.origin: _path_of(file) for file in files if file.origin},
+        "unreached": sorted(f"{one.module}.{one.name}" for one in unreached if not selection.has(one)),
+    }
+
+
+@contextlib.contextmanager
+def _tracing(libraries: Libraries, trace: Trace) -> Iterator[None]:
+    places: dict[CodeType, tuple[str, str] | None] = {}
+
+    def place_of(frame: FrameType) -> tuple[str, str] | None:
+        if (code := frame.f_code) not in places:
+            module = frame.f_globals.get("__name__") or ""
+            is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_qualname.startswith("<")
+            name = code.co_qualname.partition(".<")[0]
+            is_own = is_function and libraries.holds(module) and not code.co_filename.startswith("<")
+            places[code] = (module, name) if is_own else None
+        return places[code]
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> None:
+        if place := place_of(frame):
+            trace.ran.add(place)
+            if frame.f_back and (caller := place_of(frame.f_back)):
+                trace.calls[caller].add(place)
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def _classes_of(model: torch.nn.Module) -> set[tuple[str, str]]:
+    configs = [vars(module).get("config") for module in model.modules()]
+    return {(type(one).__module__, type(one).__name__) for one in (*model.modules(), *configs)}
+
+
+def _path_of(file: File) -> str:
+    return plumbing.migrated_name(file.module).replace(".", "/") + ("/__init__.py" if file.is_package else ".py")
+
+
+def _files(selection: Selection) -> dict[File, str]:
+    libraries = selection.libraries
+    kept = sorted(one for one in selection.named if one.kind == "definition" and selection.has(one))
+    modules = {one.module for one in (*kept, *selection.named) if one.kind == "module" or one in kept}
+    modules |= {module.rsplit(".", depth)[0] for module in modules for depth in range(module.count(".") + 1)}
+    for target in kept:  # As the library offers it, and so that whatever registers itself is loaded.
+        package = target.module.partition(".")[0]
+        if libraries.member(package, target.name) == target and not target.name.startswith("_"):
+            selection.exports[package][target.name] = target
+    files = {}
+    for module in sorted(modules | selection.exports.keys()):
+        file = libraries.file(module)
+        if transformers_tables.is_generated(module):
+            names = [one.name for one in kept if one.module == module]
+            files[file] = transformers_tables.auto_models(names, [one.name for one in kept])
+            continue
+        exports = {
+            name: one for name, one in selection.exports[module].items() if one != Target("definition", module, name)
+        }
+        ending = import_statements(selection, exports)
+        if module in libraries.packages:
+            ending += _loading_the_rest(module, kept, selection)
+        files[file] = "\n".join([Excerpt(selection, file).of_library().rstrip("\n"), *ending]) + "\n"
+    return files
+
+
+def _loading_the_rest(package: str, kept: list[Target], selection: Selection) -> list[str]:
+    own = [target for target in kept if target.module.partition(".")[0] == package]
+    registered = {
+        target.module
+        for target in own
+        for unit in selection.libraries.file(target.module).binders[target.name]
+        if any(use.is_vital and use.chain[-1] in plumbing.COMPANIONS for use in unit.uses)
+    }
+    lines = [f"import {plumbing.migrated_name(module)}" for module in sorted(registered)]
+    values = [getattr(sys.modules.get(target.module), target.name, None) for target in own]
+    classes = [value for value in values if isinstance(value, type)]
+    return lines + (transformers_tables.checkpoint_conversions(classes) if package == "transformers" else [])

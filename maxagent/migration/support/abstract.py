@@ -1,0 +1,77 @@
+"""Models from `nnx.eval_shape`: what no checkpoint holds is computed by running their constructors again."""
+
+import inspect
+import secrets
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+
+class _Recipe:
+    """A constructor's arguments. Any two are equal, so that they do not make equal models differ under jit."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Recipe)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _recipe_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Recipe | None:
+    """Only while tracing, and only of arguments that outlive the trace."""
+    if not isinstance(jnp.zeros(()), jax.core.Tracer):
+        return None
+    kwargs = {name: value for name, value in kwargs.items() if name != "rngs"}
+    leaves = jax.tree.leaves((args, list(kwargs.values())), is_leaf=nnx.is_data)
+    is_traced = any(isinstance(leaf, nnx.Pytree | nnx.Variable | jax.core.Tracer) for leaf in leaves)
+    return None if is_traced else _Recipe(args, kwargs)
+
+
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def _arrays_by_path(module: Any) -> dict[tuple[Any, ...], Any]:
+    flat = nnx.to_flat_state(nnx.state(module))
+    return {path: leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf for path, leaf in flat}
+
+
+def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) -> dict[tuple[Any, ...], jax.Array]:
+    """Under jit, so that the arrays which are not wanted are never made."""
+    recipe, cls = module._recipe, type(module)
+    takes_stream = any(
+        name == "rngs" or one.kind is one.VAR_KEYWORD
+        for name, one in inspect.signature(cls.__init__).parameters.items()
+    )
+
+    def build(key: jax.Array) -> list[Any]:
+        stream = {"rngs": nnx.Rngs(key)} if takes_stream else {}
+        arrays = _arrays_by_path(cls(*recipe.args, **recipe.kwargs, **stream))
+        return [arrays.get(path) for path in wanted]
+
+    return {
+        path: array if array.dtype == shape.dtype else array.astype(shape.dtype)
+        for (path, shape), array in zip(wanted.items(), jax.jit(build)(rngs()), strict=True)
+        if array is not None and array.shape == shape.shape
+    }
+
+
+def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:
+    """Random streams, rotary frequencies, masks and the like, and weights that a lenient load found no values for."""
+    built = [module for module in model.modules() if "_recipe" in vars(module)]
+    for module in built:
+        if wanted := {path: one for path, one in _arrays_by_path(module).items() if _is_abstract(one)}:
+            rngs = nnx.Rngs(secrets.randbits(31)) if rngs is None else rngs
+            nnx.update(module, nnx.from_flat_state(_rebuilt(module, wanted, rngs)))
+        del module._recipe
+    for path, array in _arrays_by_path(model).items():
+        if _is_abstract(array):
+            raise ValueError(
+                f"{'.'.join(map(str, path))} is in no checkpoint, and its constructor cannot make it again. "
+                "Build this model without nnx.eval_shape."
+            )

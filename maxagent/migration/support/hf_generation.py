@@ -1,0 +1,88 @@
+"""Generating text with a cache of a fixed size."""
+
+import functools
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxagent.migration.support.hf_caches import StaticCache
+from maxagent.migration.support.module import make_rngs
+
+_GENERATION_DEFAULTS = {
+    "max_new_tokens": None,
+    "max_length": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+    "use_cache": True,
+}
+
+
+@functools.partial(nnx.jit, donate_argnames="cache")
+def decode_step(model: Any, tokens: jax.Array, positions: jax.Array, mask: jax.Array, cache: Any) -> tuple[Any, Any]:
+    """The logits that follow `tokens`, and the cache with them in it. `mask` spans the whole cache."""
+    accepted = inspect.signature(model.__call__).parameters
+    inputs = {"position_ids": positions, "logits_to_keep": 1, "cache": cache, "past_key_values": cache}
+    inputs = {name: value for name, value in inputs.items() if name in accepted}
+    return model(tokens, attention_mask=mask, use_cache=True, return_dict=True, **inputs).logits[:, -1], cache
+
+
+def _sampled(logits: jax.Array, options: dict[str, Any], key: jax.Array) -> jax.Array:
+    logits /= options["temperature"]
+    if options["top_k"]:
+        least = jax.lax.top_k(logits, min(options["top_k"], logits.shape[-1]))[0][:, -1:]
+        logits = jnp.where(logits < least, -jnp.inf, logits)
+    if options["top_p"] < 1:
+        ranked = jnp.sort(logits, descending=True)
+        chances = jax.nn.softmax(ranked)
+        least = jnp.where(chances.cumsum(-1) - chances < options["top_p"], ranked, jnp.inf).min(-1, keepdims=True)
+        logits = jnp.where(logits < least, -jnp.inf, logits)
+    return jax.random.categorical(key, logits)
+
+
+class GenerationMixin:
+    config: Any
+
+    def generate(
+        self, input_ids: Any, attention_mask: Any = None, *, rngs: nnx.Rngs | None = None, **given: Any
+    ) -> jax.Array:
+        """Greedy or sampled, for decoder-only models. Prompts of different lengths are padded on the left."""
+        stored = vars(self.config) | getattr(self.config, "generation_defaults", {})
+        options = {name: stored.get(name, default) for name, default in _GENERATION_DEFAULTS.items()} | given
+        unknown = given.keys() - _GENERATION_DEFAULTS.keys()
+        if unknown or options["num_beams"] != 1 or self.config.is_encoder_decoder:
+            what = ", ".join(sorted(unknown)) or "beams or an encoder"
+            raise NotImplementedError(f"generate does not support {what}. Write a loop around the model's call.")
+        tokens = jnp.asarray(input_ids)
+        batch, start = tokens.shape
+        count = options["max_new_tokens"] or (options["max_length"] or start + 20) - start
+        mask = jnp.ones_like(tokens) if attention_mask is None else jnp.asarray(attention_mask, tokens.dtype)
+        mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=1)
+        positions = jnp.maximum(mask.cumsum(-1) - 1, 0)
+        ends = jnp.array([] if options["eos_token_id"] is None else options["eos_token_id"], tokens.dtype).ravel()
+        padding = ends[:1].sum() if options["pad_token_id"] is None else options["pad_token_id"]
+        stream = make_rngs(rngs) if options["do_sample"] else None
+        cache, has_ended = StaticCache(max_cache_len=start + count), jnp.zeros(batch, bool)
+        # The rest of the row repeats a token of the prompt, so that every step sees the same shapes.
+        tokens, first = jnp.pad(tokens, ((0, 0), (0, count)), mode="edge"), 0
+        for end in range(start, start + count):
+            new = [jax.lax.dynamic_slice_in_dim(one, first, end - first, 1) for one in (tokens, positions)]
+            logits, cache = decode_step(self, *new, mask, cache)
+            logits = logits.astype(jnp.float32)
+            if (penalty := options["repetition_penalty"]) != 1:
+                is_seen = jnp.zeros(logits.shape, bool).at[jnp.arange(batch)[:, None], tokens].set(True)
+                logits = jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+            chosen = logits.argmax(-1) if stream is None else _sampled(logits, options, stream())
+            tokens, first = tokens.at[:, end].set(jnp.where(has_ended, padding, chosen)), end
+            has_ended |= jnp.isin(chosen, ends)
+            if has_ended.all():
+                return tokens[:, : end + 1]
+        return tokens
