@@ -10,7 +10,7 @@ from rich.table import Table
 from maxagent.cli import output
 from maxagent.leaderboard.terminal import plain, verdict_text
 from maxagent.migration.report import MigrationResult
-from maxagent.migration.report_text import tally
+from maxagent.migration.report_text import precision_summary, tally
 
 
 def finish(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:
@@ -33,5 +33,7 @@ def _render(result: MigrationResult) -> list[RenderableType]:
         lines.append(plain(f"Untranslated places, each marked TODO(migration): {len(result.untranslated)}."))
     lines += [plain(f"{one.model} wrote {one.function} in {one.file}.") for one in result.repairs]
     lines += [plain(result.usage)] * bool(result.usage.calls)
+    if summary := precision_summary(result):
+        lines.append(plain(summary))
     lines += [plain(tally(result), "bold")]
     return [table, *lines] if result.modules else list(lines)

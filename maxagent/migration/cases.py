@@ -3,12 +3,16 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 EXAMPLES_FILE = "maxagent_examples.py"
+
+# The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
+PrecisionRun = Literal["bfloat16", "drift"]
+PRECISION_SECONDS = 120
 
 
 def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -80,6 +84,7 @@ class Case(_Record):
     seeded_weights: dict[str, tuple[int, list[int], float, float]] = {}
     draws_in_eval: bool = False
     notes: list[str] = []
+    precision_runs: list[PrecisionRun] = []  # Those that JAX is to make.
 
     @property
     def weights_file(self) -> str:
@@ -94,6 +99,26 @@ class Case(_Record):
     @property
     def replay_file(self) -> str:
         return f"{self.number}.json"
+
+
+class Outputs(_Record):
+    """What one side's precision run returned or raised. It lies among its results, which the other never sees."""
+
+    finished: bool = True
+    error: str | None = None
+    dtypes: dict[str, str] = {}
+
+    def save(self, folder: Path, case: Case, run: PrecisionRun, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+        save_arrays(folder, f"results/{case.number}-{run}.npz", arrays or {})
+        (folder / f"results/{case.number}-{run}.json").write_text(self.model_dump_json())
+
+    @classmethod
+    def load(cls, folder: Path, case: Case, run: PrecisionRun) -> tuple["Outputs", dict[str, np.ndarray]]:
+        try:
+            outputs = cls.model_validate_json((folder / f"results/{case.number}-{run}.json").read_text())
+        except (OSError, ValueError):  # The child died or ran out of time.
+            return cls(finished=False), {}
+        return outputs, load_arrays(folder, f"results/{case.number}-{run}.npz")
 
 
 class Replay(_Record):

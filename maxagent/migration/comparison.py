@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from maxagent.migration.cases import Case, Expected, Replay, Trial, finite_difference, load_arrays
+from maxagent.migration.precision import Precision, judge_precision
 
 Status = Literal["verified", "mismatch", "unverified", "unsupported"]
 
@@ -32,6 +33,7 @@ class Verdict:
     checks: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     first_divergence: str | None = None
+    precision: Precision | None = None
 
 
 class _Difference(Exception):
@@ -66,7 +68,10 @@ def judge_case(case: Case, replay: Replay, expected_folder: Path, actual_folder:
         return Verdict("unverified", "PyTorch's output holds no finite number to compare")
     notes = [*case.notes, *([f"it runs eagerly but not under jit ({replay.jit_error})"] if replay.jit_error else [])]
     checks = [trial.description for trial in case.trials if trial.index in replay.finished]
-    return Verdict("verified", error=max(errors), jittable=not replay.jit_error, checks=checks, notes=notes)
+    precision = judge_precision(case, expected_folder, actual_folder)
+    return Verdict(
+        "verified", error=max(errors), jittable=not replay.jit_error, checks=checks, notes=notes, precision=precision
+    )
 
 
 def _compare_call(

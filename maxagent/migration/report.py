@@ -9,6 +9,7 @@ from typing import Any
 
 from maxagent.migration.comparison import Status, Verdict
 from maxagent.migration.observation import FileObservations
+from maxagent.migration.precision import Precision, worst_of
 from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import ModuleClass
 from maxagent.migration.training import TrainingStatus
@@ -21,7 +22,10 @@ _NEVER_CALLED = Verdict("unverified", "it was built, but never called")
 
 @dataclass(frozen=True)
 class ModuleStatus:
-    """`error` is the largest difference from PyTorch, as a share of the output's scale, in the examples it was in."""
+    """`error` is the largest difference from PyTorch, as a share of the output's scale, in the examples it was in.
+
+    `status` is about float32. `precision` is given for a verified class that is the top module of an example.
+    """
 
     file: str
     name: str
@@ -29,6 +33,7 @@ class ModuleStatus:
     reason: str
     error: float | None = None
     jittable: bool | None = None
+    precision: Precision | None = None
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,10 @@ def module_statuses(
             for key in lineage:
                 if is_idle:
                     verdicts[key].append(_NEVER_CALLED)
-                elif one.verdict.status == "verified" or not path:
+                elif not path:
                     verdicts[key].append(one.verdict)
+                elif one.verdict.status == "verified":
+                    verdicts[key].append(dataclasses.replace(one.verdict, precision=None))
                 else:
                     verdicts[key].append(
                         Verdict("unverified", f"it ran only inside {one.case.name}, which did not verify")
@@ -132,9 +139,12 @@ def _verified(
     error = max(verdict.error or 0.0 for verdict in verdicts)
     remarks = [f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"]
     remarks += dict.fromkeys(note for verdict in verdicts for note in verdict.notes)
+    precision = worst_of([verdict.precision for verdict in verdicts if verdict.precision])
+    if precision and precision.bfloat16 == "differs":
+        remarks.append(f"in bfloat16, {precision.reason}")
     if functions := dict.fromkeys(gap.function or "its body" for gap in gaps):
         remarks.append(f"untranslated code is marked in {', '.join(functions)}")
     if cls.file in skipped:
         remarks.append(f"part of its file's top level was passed over: {skipped[cls.file]}")
     jittable = all(verdict.jittable for verdict in verdicts)
-    return ModuleStatus(cls.file, cls.name, "verified", "; ".join(remarks), error, jittable)
+    return ModuleStatus(cls.file, cls.name, "verified", "; ".join(remarks), error, jittable, precision)

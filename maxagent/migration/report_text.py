@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from maxagent.migration import parity_export
+from maxagent.migration.precision import Precision
 from maxagent.migration.report import MigrationResult
 
 REPORT_FILE = "MIGRATION.md"
@@ -30,6 +31,17 @@ def tally(result: MigrationResult) -> str:
     return (f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module.") + training
 
 
+def precision_summary(result: MigrationResult) -> str:
+    """One line, or nothing if no module was tried below float32."""
+    found = [module.precision for module in result.modules if module.precision]
+    verdicts = [one.bfloat16 for one in found]
+    counts = [f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))]
+    counts = [count if count.startswith("1 ") else count.removesuffix("s") for count in counts]
+    drifts = [one.estimated_tpu_drift for one in found if one.estimated_tpu_drift is not None]
+    drift = f" Estimated drift at a TPU's default matmul precision: up to {max(drifts):.0e}." if drifts else ""
+    return f"Models in bfloat16, against PyTorch's own error: {', '.join(counts)}.{drift}" if found else ""
+
+
 def markdown(result: MigrationResult, has_tests: bool) -> str:
     return "\n".join(
         [
@@ -44,6 +56,14 @@ def markdown(result: MigrationResult, has_tests: bool) -> str:
                 "Modules",
                 ("File", "Module", "Status", "Detail"),
                 [(one.file, one.name, one.status, one.reason) for one in result.modules],
+            ),
+            *_table(
+                "Precision",
+                ("File", "Module", "In bfloat16", "JAX's error", "PyTorch's error", "Estimated TPU drift"),
+                [(one.file, one.name, *_precision_cells(one.precision)) for one in result.modules if one.precision],
+                "Each figure is a relative RMS error against PyTorch's float32 output, in eval mode on the examples. "
+                "The drift is what float32 code loses at a TPU's default matmul precision. It is an estimate, from a "
+                'simulation on a CPU. Setting JAX\'s default matmul precision to "highest" avoids it.',
             ),
             *_table(
                 "Model-written functions",
@@ -67,6 +87,12 @@ def markdown(result: MigrationResult, has_tests: bool) -> str:
             *_table("Not copied", ("Path", "Reason"), list(result.left_alone.items())),
         ]
     )
+
+
+def _precision_cells(precision: Precision) -> list[str]:
+    figures = precision.jax_error, precision.torch_error, precision.estimated_tpu_drift
+    verdict = ": ".join(filter(None, (precision.bfloat16, precision.reason)))
+    return [verdict, *("n/a" if figure is None else f"{figure:.1e}" for figure in figures)]
 
 
 def _ranges(lines: Sequence[int]) -> str:

@@ -16,10 +16,11 @@ import numpy as np
 import psutil
 from flax import nnx
 
-from maxagent.migration.cases import EXAMPLES_FILE, Case, Replay, Trial, load_arrays, save_arrays
+from maxagent.migration.cases import EXAMPLES_FILE, PRECISION_SECONDS, Case, Replay, Trial, load_arrays, save_arrays
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.inside import recording
 from maxagent.migration.inside.importer import ProjectImporter, TookTooLong, time_limit
+from maxagent.migration.inside.jax_precision import portable, record_runs, weightless_clone
 from maxagent.migration.parity_kit import trees
 from maxagent.migration.parity_kit.example_guard import Example, ExampleGuard, as_example
 from maxagent.sandbox.child import announce, describe_exception
@@ -51,29 +52,42 @@ def replay(
 
     importer = ProjectImporter(Path(root), package, transform, tolerates)
     pending = [Case(**case) for case in cases]
+    postponed: list[Callable[[], None]] = []
     try:
         for index, yielded in enumerate(importer.run_file(EXAMPLES_FILE, examples).examples()):
             example = as_example(yielded)
             while pending and pending[0].example == index:
                 announce(str(pending[0].number))
-                _replay_case(pending.pop(0), example, importer, Path(given))
+                postponed += _replay_case(pending.pop(0), example, importer, Path(given))
             if not pending:
-                return
-        raise ValueError("the migrated examples ended early")
+                break
+        else:
+            raise ValueError("the migrated examples ended early")
     except (Exception, SystemExit) as error:
         for case in pending:
             Path(case.replay_file).write_text(Replay(error=_described(error, importer.root)).model_dump_json())
+    # These come once every `Replay` is written, so that not even a crash in them can change a verdict.
+    while postponed:
+        with contextlib.suppress(Exception, TookTooLong), time_limit(PRECISION_SECONDS):
+            postponed.pop(0)()
+        _limit_caches()
 
 
-def _replay_case(case: Case, example: Example, importer: ProjectImporter, given: Path) -> None:
-    outcome = Replay()
+def _replay_case(case: Case, example: Example, importer: ProjectImporter, given: Path) -> list[Callable[[], None]]:
+    """Returns what is left to do for the case: its precision runs."""
+    outcome, postponed = Replay(), []
     try:
         with time_limit(_CASE_SECONDS):
-            _Replayer(case, example, given, importer.root, outcome).run()
+            postponed = _Replayer(case, example, given, importer.root, outcome).run()
     except (Exception, TookTooLong) as error:
         outcome.error = _described(error, importer.root)
     outcome.skipped = importer.skipped
     Path(case.replay_file).write_text(outcome.model_dump_json())
+    _limit_caches()
+    return postponed
+
+
+def _limit_caches() -> None:
     if psutil.Process().memory_info().rss > _MOST_CACHED_BYTES:
         jax.clear_caches()
 
@@ -118,7 +132,7 @@ class _Replayer:
         self._twin = None if trees.is_portable(case.tree) else example.arguments()
         self._jitted = {False: nnx.jit(self._forward), True: nnx.jit(self._backward)}
 
-    def run(self) -> None:
+    def run(self) -> list[Callable[[], None]]:
         model, outcome = self._model, self._outcome
         outcome.fresh_statistics = {
             key: recording.statistics(np.asarray(one[...])) for key, one in model.state_dict().items()
@@ -128,25 +142,44 @@ class _Replayer:
         ]
         outcome.streams_differ = len(set(keys)) == len(keys)
         try:
-            importlib.import_module(SUPPORT_MODULE).load_state_dict(
-                model, load_arrays(self._given, self._case.weights_file)
-            )
+            _load_weights(model, self._case, self._given)
         except ValueError as error:
             outcome.weights_error = " ".join(str(error).split())[:400]
-            return
+            return []
+        postponed = []
+        with contextlib.suppress(Exception):
+            postponed = [self._precision_runs()] if self._case.precision_runs else []
         for trial in self._case.trials:
             model.train(trial.training)
-            arrays = load_arrays(self._given, self._case.inputs_file(trial))
-            inputs = [
-                jnp.asarray(arrays[str(index)]).astype(getattr(jnp, dtype)) for index, dtype in enumerate(trial.dtypes)
-            ]
-            if (results := self._try(trial, inputs)) is not None:
+            if (results := self._try(trial, _inputs(self._case, trial, self._given))) is not None:
                 if not trial.gradients:
                     results |= {f"buffer {name}": buffer[...] for name, buffer in model.named_buffers()}
                 save_arrays(
-                    Path(), self._case.results_file(trial), {name: _portable(one) for name, one in results.items()}
+                    Path(), self._case.results_file(trial), {name: portable(one) for name, one in results.items()}
                 )
                 outcome.finished.append(trial.index)
+        return postponed
+
+    def _precision_runs(self) -> Callable[[], None]:
+        """On the model as it is now. The function does not hold `self`, so the weights can be freed meanwhile."""
+        case, given, root, twin, model = self._case, self._given, self._root, self._twin, weightless_clone(self._model)
+
+        def outputs(model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
+            return _outputs(_call(model, case, inputs, twin))
+
+        def run() -> None:
+            _load_weights(model, case, given)
+            model.train(False)
+            with _shared_noise():
+                record_runs(
+                    case,
+                    model,
+                    _inputs(case, case.trials[0], given),
+                    outputs,
+                    lambda error: _described(error, root, 200),
+                )
+
+        return run
 
     def _try(self, trial: Trial, inputs: list[jax.Array]) -> dict[str, Any] | None:
         outcome = self._outcome
@@ -165,11 +198,6 @@ class _Replayer:
         outcome.jit_error = outcome.jit_error or f"{trial.description}, {jit_error}"
         return results
 
-    def _call(self, model: Any, inputs: list[jax.Array]) -> Any:
-        args, kwargs = trees.decode(self._case.tree, inputs, self._twin)
-        recording.seed_python()
-        return model(*args, **kwargs)
-
     def _forward(self, model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
         results = {}
 
@@ -181,17 +209,16 @@ class _Replayer:
             return on_return
 
         with recording.watching(model, "__call__", on_call):
-            output = self._call(model, inputs)
-        return results | {name: leaf[...] for name, leaf in trees.leaves(output, _is_array, "output")}
+            output = _call(model, self._case, inputs, self._twin)
+        return results | _outputs(output)
 
     def _backward(self, model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
         def loss(sources: dict[str, jax.Array]) -> jax.Array:
             copy = nnx.clone(model)
             for name, parameter in copy.named_parameters():
                 parameter.set_value(sources.get(f"gradient of {name}", parameter[...]))
-            output = self._call(
-                copy, [sources.get(f"gradient of input {index}", one) for index, one in enumerate(inputs)]
-            )
+            given = [sources.get(f"gradient of input {index}", one) for index, one in enumerate(inputs)]
+            output = _call(copy, self._case, given, self._twin)
             floats = [
                 leaf[...] for _, leaf in trees.leaves(output, _is_array, "") if jnp.issubdtype(leaf.dtype, jnp.floating)
             ]
@@ -205,5 +232,20 @@ class _Replayer:
         return {name: trees.sample(gradient, recording.GRADIENT_SAMPLE) for name, gradient in gradients.items()}
 
 
-def _portable(array: Any) -> np.ndarray:
-    return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+def _load_weights(model: Any, case: Case, given: Path) -> None:
+    importlib.import_module(SUPPORT_MODULE).load_state_dict(model, load_arrays(given, case.weights_file))
+
+
+def _inputs(case: Case, trial: Trial, given: Path) -> list[jax.Array]:
+    arrays = load_arrays(given, case.inputs_file(trial))
+    return [jnp.asarray(arrays[str(index)]).astype(getattr(jnp, dtype)) for index, dtype in enumerate(trial.dtypes)]
+
+
+def _call(model: Any, case: Case, inputs: list[jax.Array], twin: Any) -> Any:
+    args, kwargs = trees.decode(case.tree, inputs, twin)
+    recording.seed_python()
+    return model(*args, **kwargs)
+
+
+def _outputs(output: Any) -> dict[str, Any]:
+    return {name: leaf[...] for name, leaf in trees.leaves(output, _is_array, "output")}

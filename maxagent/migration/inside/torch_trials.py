@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maxagent.migration.cases import Case, Expected, Trial, save_arrays
+from maxagent.migration.cases import PRECISION_SECONDS, Case, Expected, Outputs, PrecisionRun, Trial, save_arrays
 from maxagent.migration.inside import recording
+from maxagent.migration.inside.importer import TookTooLong, time_limit
+from maxagent.migration.inside.torch_state import StateCopy
 from maxagent.migration.parity_kit import trees
+from maxagent.sandbox.child import describe_exception
 
 _JITTER = 2.0**-22  # A few roundings of float32.
 _NOISY_RUNS = 4  # Normalising over a few values magnifies noise, and by very different amounts from run to run.
@@ -97,37 +100,8 @@ def _redraw_large_weights(model: torch.nn.Module) -> dict[str, tuple[int, list[i
     return {key: recipes[id(parameter)] for key, parameter in named if id(parameter) in recipes}
 
 
-@contextlib.contextmanager
-def _without_a_trace(
-    model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor] = torch.clone
-) -> Iterator[None]:
-    """Inside, the model has copies of its state, and parameters passed through `change`.
-
-    A deep copy would not do: its lambdas and hooks would still refer to the original.
-    """
-    copies: dict[int, torch.Tensor] = {}
-
-    def copied(value: Any) -> Any:
-        if is_tensor(value) and not isinstance(value, torch.nn.Parameter):
-            return copies.setdefault(id(value), value.detach().clone())
-        if type(value) is dict:
-            return {key: copied(item) for key, item in value.items()}
-        return [copied(item) for item in value] if type(value) is list else value
-
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    values = [(parameter, parameter.data) for parameter in model.parameters()]
-    try:
-        for live, saved in attributes:
-            live.update(copied(saved))
-        for parameter, value in values:
-            parameter.data = change(value.clone())
-        yield
-    finally:
-        for live, saved in attributes:
-            live.clear()
-            live.update(saved)
-        for parameter, value in values:
-            parameter.data = value
+def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
 def _jittered(tensor: torch.Tensor) -> torch.Tensor:
@@ -155,6 +129,8 @@ class Examiner:
         self._prepare_weights()
         state = self._state(self._model)
         save_arrays(self._folder, case.weights_file, {key: to_numpy(value) for key, value in state.items()})
+        # It is used last, so that nothing which it leaves in the project's globals can reach the trials.
+        narrow = StateCopy(self._model, _narrowed, _narrowed) if self._is_float32() and not case.path else None
         trials: list[Trial] = []
         for description, inputs, training, gradients in self._plan():
             trial = Trial(index=len(trials), description=description, training=training, gradients=gradients)
@@ -168,17 +144,40 @@ class Examiner:
                 "seeded_weights": seeded,
                 "draws_in_eval": self._draws_in_eval,
                 "notes": sorted(self._notes),
+                "precision_runs": self._try_bfloat16(case, narrow) if narrow else [],
             }
         )
 
     def _state(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {key: value for key, value in model.state_dict().items() if is_tensor(value)}
 
+    def _is_float32(self) -> bool:
+        tensors = *self._model.parameters(), *self._inputs
+        return all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point())
+
+    def _try_bfloat16(self, case: Case, narrow: StateCopy) -> list[PrecisionRun]:
+        """Returns the runs that JAX can be judged on."""
+        try:
+            with time_limit(PRECISION_SECONDS), torch.random.fork_rng(devices=[]), narrow.in_use():
+                self._model.eval()
+                output = self._call(self._model, [_narrowed(tensor) for tensor in self._inputs])
+                leaves = dict(trees.leaves(output, is_tensor, "output"))
+                arrays = {name: to_numpy(leaf) for name, leaf in leaves.items()}
+        except TookTooLong:
+            return ["drift"]
+        except (Exception, SystemExit) as error:
+            Outputs(error=describe_exception(error, self._root, 200)).save(self._folder, case, "bfloat16")
+            return ["drift"]
+        floats = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf) and leaf.is_floating_point()}
+        dtypes = {name: str(leaf.dtype).removeprefix("torch.") for name, leaf in floats.items()}
+        Outputs(dtypes=dtypes).save(self._folder, case, "bfloat16", arrays)
+        return ["bfloat16", "drift"]
+
     def _prepare_weights(self) -> None:
         perturb(self._model, constants=False)
         original = {key: value.clone() for key, value in self._state(self._model).items()}
         perturb(self._model, constants=True)
-        with contextlib.suppress(Exception), _without_a_trace(self._model):
+        with contextlib.suppress(Exception), StateCopy(self._model).in_use():
             if _is_finite(self._forward(self._model.eval(), self._inputs)):
                 return
         self._model.load_state_dict(original, strict=False)  # Some constant was an exponent or a size.
@@ -203,11 +202,11 @@ class Examiner:
         has_statistics = trial.training and any(name.endswith("running_var") for name in self._state(self._model))
         noisy = []
         for _ in range(_NOISY_RUNS if has_statistics else 1):
-            with _without_a_trace(self._model, _jittered):
+            with StateCopy(self._model, _jittered).in_use():
                 noisy.append(run(self._model, [_jittered(tensor) for tensor in inputs]))
         if trial.index and not trial.gradients and not _is_finite(noisy[0]):
             raise ValueError("these inputs are outside the module's domain")
-        with _without_a_trace(self._model) if trial.gradients else contextlib.nullcontext():
+        with StateCopy(self._model).in_use() if trial.gradients else contextlib.nullcontext():
             results = run(self._model, inputs)
         if recording.drew_from_python():
             self._draws_in_eval |= not trial.training

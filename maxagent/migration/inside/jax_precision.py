@@ -1,0 +1,80 @@
+"""The migrated model's runs in bfloat16, and at a TPU's simulated matmul precision."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from maxagent.migration.cases import Case, Outputs, PrecisionRun
+from maxagent.migration.inside.tpu_rounding import rounded_operands
+
+# A model and its input arrays in, and its outputs by name out.
+Call = Callable[[Any, list[Any]], dict[str, Any]]
+
+# By default XLA may keep float32 between operations, which would hide a lost upcast on one back end and not another.
+_ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}
+
+
+def weightless_clone(model: Any) -> Any:
+    """It can wait for its turn at no cost in memory. `load_state_dict` fills it again."""
+    clone = nnx.clone(model)
+    for variable in clone.state_dict().values():
+        variable.set_value(jax.ShapeDtypeStruct(variable.shape, variable.dtype))
+    return clone
+
+
+def record_runs(
+    case: Case, model: Any, inputs: list[jax.Array], call: Call, describe: Callable[[BaseException], str]
+) -> None:
+    """All runs share one compile. One that jit cannot trace is repeated eagerly, to get its outputs or its error."""
+    subjects = {
+        run: _in_bfloat16(model, inputs) if run == "bfloat16" else (model, inputs) for run in case.precision_runs
+    }
+    graphs = {run: nnx.graphdef(subject) for run, (subject, _) in subjects.items()}
+    arrays = {run: (nnx.state(subject), given) for run, (subject, given) in subjects.items()}
+
+    def outputs_of(run: PrecisionRun, state: Any, given: list[Any]) -> dict[str, Any]:
+        with rounded_operands() if run == "drift" else contextlib.nullcontext():
+            return call(nnx.merge(graphs[run], state, copy=True), given)
+
+    def traceable(arrays: dict[PrecisionRun, Any]) -> dict[PrecisionRun, dict[str, Any]]:
+        found = {}
+        for run, operands in arrays.items():
+            with contextlib.suppress(Exception):
+                found[run] = outputs_of(run, *operands)
+        return found
+
+    jitted = {}
+    with contextlib.suppress(Exception):
+        jitted = jax.block_until_ready(jax.jit(traceable, compiler_options=_ROUND_AS_WRITTEN)(arrays))
+    for run in case.precision_runs:
+        try:
+            found = jitted[run] if run in jitted else outputs_of(run, *arrays[run])
+            outputs = Outputs(dtypes={name: str(one.dtype) for name, one in found.items()})
+            outputs.save(Path(), case, run, {name: portable(one) for name, one in found.items()})
+        except Exception as error:
+            Outputs(error=describe(error)).save(Path(), case, run)
+
+
+def _in_bfloat16(model: Any, inputs: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
+    clone = nnx.clone(model)
+    for variable in (*clone.parameters(), *clone.buffers()):
+        variable.set_value(_narrowed(variable[...]))
+    return clone, [_narrowed(array) for array in inputs]
+
+
+def _narrowed(array: jax.Array) -> jax.Array:
+    """In NumPy, since JAX would compile a cast for each shape."""
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return jax.device_put(np.asarray(array).astype(jnp.bfloat16)) if is_float else array
+
+
+def portable(array: Any) -> np.ndarray:
+    """NumPy's files cannot hold bfloat16."""
+    values = np.asarray(array)
+    return values.astype(np.float32) if values.dtype == jnp.bfloat16 else values

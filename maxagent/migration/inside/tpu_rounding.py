@@ -1,0 +1,46 @@
+"""A simulation of a TPU's default matmul precision: operands rounded to bfloat16, and products summed in float32."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive, primitives
+
+_DEFAULT = (jax.lax.Precision.DEFAULT,) * 2
+
+
+@contextlib.contextmanager
+def rounded_operands() -> Iterator[None]:
+    """Applies to what is traced inside, inner jits and scans included. A product that asks for more is left alone."""
+    # The setting is part of the key of JAX's caches, so these traces are not confused with any made outside.
+    with jax.default_matmul_precision("bfloat16"), contextlib.ExitStack() as patches:
+        for primitive in _products():
+            patches.enter_context(mock.patch.object(primitive, "bind", _rounding(primitive.bind)))
+        yield
+
+
+@functools.cache
+def _products() -> tuple[Primitive, ...]:
+    """JAX does not export the primitive behind `ragged_dot`, so it is taken from a trace."""
+    operands = (jax.ShapeDtypeStruct((1,) * rank, dtype) for rank, dtype in ((2, "f4"), (3, "f4"), (1, "i4")))
+    ragged_dot = jax.make_jaxpr(jax.lax.ragged_dot)(*operands).eqns[-1].primitive
+    return primitives.dot_general_p, primitives.conv_general_dilated_p, ragged_dot
+
+
+def _rounding(bind: Callable[..., Any]) -> Callable[..., Any]:
+    def rounding_bind(left: Any, right: Any, *rest: Any, **parameters: Any) -> Any:
+        if parameters["precision"] in (None, _DEFAULT):
+            left, right = _rounded(left), _rounded(right)
+        return bind(left, right, *rest, **parameters)
+
+    return rounding_bind
+
+
+def _rounded(operand: Any) -> Any:
+    """XLA may drop a cast to bfloat16 and back, but never this."""
+    is_float32 = jnp.result_type(operand) == jnp.float32
+    return jax.lax.reduce_precision(operand, exponent_bits=8, mantissa_bits=7) if is_float32 else operand
