@@ -63,9 +63,14 @@ def gumbel_softmax(
     rngs: nnx.Rngs | None = None,
 ) -> jax.Array:
     soft = jax.nn.softmax((logits - jnp.log(make_rngs(rngs).exponential(logits.shape))) / tau, axis=dim)
+    soft = soft.astype(logits.dtype)
     if not hard:
         return soft
-    return jax.nn.one_hot(soft.argmax(dim), soft.shape[dim], axis=dim) - jax.lax.stop_gradient(soft) + soft
+    return (
+        jax.nn.one_hot(soft.argmax(dim), soft.shape[dim], dtype=soft.dtype, axis=dim)
+        - jax.lax.stop_gradient(soft)
+        + soft
+    )
 
 
 def activation(name: str) -> Callable[..., jax.Array]:
@@ -273,4 +278,6 @@ class RReLU(Module):
 
     def __call__(self, input: jax.Array) -> jax.Array:
         position = self.rngs.uniform(input.shape) if self.training else 0.5
-        return jnp.where(input > 0, input, (self.lower + (self.upper - self.lower) * position) * input)
+        return jnp.where(input > 0, input, (self.lower + (self.upper - self.lower) * position) * input).astype(
+            input.dtype
+        )

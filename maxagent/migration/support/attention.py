@@ -12,6 +12,12 @@ from maxagent.migration.support.linear import Linear, linear
 from maxagent.migration.support.module import Module, make_rngs
 
 
+def _attention_scores(query: jax.Array, key: jax.Array, scale: float | None = None) -> jax.Array:
+    """In float32 at least, since the softmax turns a score's absolute error into a relative one."""
+    products = jnp.matmul(query, key.mT, preferred_element_type=jnp.promote_types(query.dtype, jnp.float32))
+    return products * (query.shape[-1] ** -0.5 if scale is None else scale)
+
+
 def scaled_dot_product_attention(
     query: jax.Array,
     key: Any,
@@ -27,7 +33,7 @@ def scaled_dot_product_attention(
     """On `[..., heads, length, size]`. A boolean mask is true where a query may look; any other is added."""
     if enable_gqa:
         key, value = (jnp.repeat(array, query.shape[-3] // array.shape[-3], axis=-3) for array in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _attention_scores(query, key, scale)
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is None:
@@ -36,7 +42,7 @@ def scaled_dot_product_attention(
         scores = jnp.where(attn_mask[...], scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
         sees_nothing = jnp.isneginf(scores).all(axis=-1, keepdims=True)
         weights = jnp.where(sees_nothing, 0, jax.nn.softmax(jnp.where(sees_nothing, 0, scores)))
-    return dropout(weights, dropout_p, rngs=rngs) @ value
+    return dropout(weights, dropout_p, rngs=rngs).astype(value.dtype) @ value
 
 
 def _additive_mask(mask: Any) -> Any:
@@ -95,7 +101,7 @@ def multi_head_attention_forward(
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
     rate = dropout_p if training else 0.0
     if need_weights:
-        attention = dropout(jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5 + mask), rate, rngs=rngs)
+        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), rate, rngs=rngs).astype(v.dtype)
         mixed, reported = attention @ v, attention.mean(1) if average_attn_weights else attention
     else:
         masked = attn_mask is not None or key_padding_mask is not None

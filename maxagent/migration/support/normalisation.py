@@ -10,17 +10,13 @@ from flax import nnx
 from maxagent.migration.support.initialisers import assign
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
-
-
-def _widened(input: jax.Array) -> jax.Array:
-    """Statistics are taken in float32 at least."""
-    return input.astype(jnp.promote_types(input.dtype, jnp.float32))
+from maxagent.migration.support.widening import _widened
 
 
 def _standardised(input: jax.Array, axes: tuple[int, ...], eps: float) -> jax.Array:
     wide = _widened(input)
     centred = wide - wide.mean(axes, keepdims=True)
-    return (centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)).astype(input.dtype)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
 
 
 def _scaled(input: jax.Array, weight: Any, bias: Any, trailing_axes: int = 0) -> jax.Array:
@@ -43,7 +39,7 @@ class _Affine(Module):
 def layer_norm(
     input: jax.Array, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
-    return _scaled(_standardised(input, tuple(range(-len(normalized_shape), 0)), eps), weight, bias)
+    return _scaled(_standardised(input, tuple(range(-len(normalized_shape), 0)), eps), weight, bias).astype(input.dtype)
 
 
 class LayerNorm(_Affine):
@@ -70,7 +66,7 @@ def rms_norm(input: jax.Array, normalized_shape: Sequence[int], weight: Any = No
     wide = _widened(input)
     mean_square = jnp.square(wide).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True)
     scale = jax.lax.rsqrt(mean_square + (jnp.finfo(wide.dtype).eps if eps is None else eps))
-    return _scaled((wide * scale).astype(input.dtype), weight, None)
+    return _scaled(wide * scale, weight, None).astype(input.dtype)
 
 
 class RMSNorm(_Affine):
@@ -93,7 +89,7 @@ class RMSNorm(_Affine):
 
 def group_norm(input: jax.Array, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> jax.Array:
     grouped = _standardised(input.reshape(len(input), num_groups, -1), (2,), eps)
-    return _scaled(grouped.reshape(input.shape), weight, bias, input.ndim - 2)
+    return _scaled(grouped.reshape(input.shape), weight, bias, input.ndim - 2).astype(input.dtype)
 
 
 class GroupNorm(_Affine):
@@ -137,10 +133,10 @@ def batch_norm(
     if training:
         axes = (0, *range(2, input.ndim))
         _track(input, axes, running_mean, running_var, momentum)
-        return _scaled(_standardised(input, axes, eps), weight, bias, spatial)
-    centred = _scaled(input, None, -running_mean[...], spatial)
-    standardised = _scaled(centred, jax.lax.rsqrt(running_var[...] + eps), None, spatial).astype(input.dtype)
-    return _scaled(standardised, weight, bias, spatial)
+        return _scaled(_standardised(input, axes, eps), weight, bias, spatial).astype(input.dtype)
+    centred = _scaled(_widened(input), None, -running_mean[...], spatial)
+    standardised = _scaled(centred, jax.lax.rsqrt(_widened(running_var[...]) + eps), None, spatial)
+    return _scaled(standardised, weight, bias, spatial).astype(input.dtype)
 
 
 def instance_norm(
@@ -157,7 +153,7 @@ def instance_norm(
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     axes = tuple(range(2, input.ndim))
     _track(input, axes, running_mean, running_var, momentum)
-    return _scaled(_standardised(input, axes, eps), weight, bias, len(axes))
+    return _scaled(_standardised(input, axes, eps), weight, bias, len(axes)).astype(input.dtype)
 
 
 class _NormBase(_Affine):
@@ -237,9 +233,9 @@ class _InstanceNorm(_NormBase):
 def local_response_norm(
     input: jax.Array, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> jax.Array:
-    padded = jnp.pad(jnp.square(input), [(0, 0), (size // 2, (size - 1) // 2)] + [(0, 0)] * (input.ndim - 2))
+    padded = jnp.pad(jnp.square(_widened(input)), [(0, 0), (size // 2, (size - 1) // 2)] + [(0, 0)] * (input.ndim - 2))
     total = sum(padded[:, offset : offset + input.shape[1]] for offset in range(size))
-    return input / (k + alpha * total / size) ** beta
+    return (input / (k + alpha * total / size) ** beta).astype(input.dtype)
 
 
 class LocalResponseNorm(Module):

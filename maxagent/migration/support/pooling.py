@@ -11,6 +11,7 @@ from flax import nnx
 
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
+from maxagent.migration.support.widening import _widened
 
 
 def _pool_window(
@@ -103,9 +104,9 @@ def avg_pool(
     rank: int,
 ) -> jax.Array:
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
-    total = jax.lax.reduce_window(input, 0.0, jax.lax.add, **window)
+    total = jax.lax.reduce_window(_widened(input), 0.0, jax.lax.add, **window)
     if divisor_override:
-        return total / divisor_override
+        return (total / divisor_override).astype(input.dtype)
     counts = np.ones((), int)
     for axis in range(-rank, 0):
         margin = window["padding"][axis][0]
@@ -113,14 +114,14 @@ def avg_pool(
         starts = np.arange(total.shape[axis]) * window["window_strides"][axis] - margin
         stops = np.minimum(starts + window["window_dimensions"][axis], input.shape[axis] + counted)
         counts = counts[..., None] * (stops - np.maximum(starts, -counted))
-    return total / counts.astype(total.dtype)
+    return (total / counts.astype(total.dtype)).astype(input.dtype)
 
 
 def lp_pool(
     input: jax.Array, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False, *, rank: int
 ) -> jax.Array:
-    mean = avg_pool(input**norm_type, kernel_size, stride, 0, ceil_mode, rank=rank)
-    return (mean * math.prod(per_axis(kernel_size, rank))) ** (1 / norm_type)
+    mean = avg_pool(_widened(input) ** norm_type, kernel_size, stride, 0, ceil_mode, rank=rank)
+    return ((mean * math.prod(per_axis(kernel_size, rank))) ** (1 / norm_type)).astype(input.dtype)
 
 
 def _adaptive_pool(input: jax.Array, output_size: Any, rank: int, reduce: Any) -> jax.Array:
@@ -136,7 +137,7 @@ def _adaptive_pool(input: jax.Array, output_size: Any, rank: int, reduce: Any) -
 
 
 def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
-    return _adaptive_pool(input, output_size, rank, jnp.mean)
+    return _adaptive_pool(_widened(input), output_size, rank, jnp.mean).astype(input.dtype)
 
 
 def adaptive_max_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:

@@ -11,6 +11,7 @@ from maxagent.migration.support.dropout import dropout
 from maxagent.migration.support.initialisers import init_uniform
 from maxagent.migration.support.linear import linear
 from maxagent.migration.support.module import Module, make_rngs
+from maxagent.migration.support.widening import _widened
 
 _State = tuple[jax.Array, ...]
 
@@ -85,6 +86,11 @@ class _Recurrent(Module):
     def _project(self, input: jax.Array, name: str) -> jax.Array:
         return linear(input, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
 
+    def _next_state(self, from_input: jax.Array, state: _State, hidden_name: str) -> _State:
+        from_hidden = self._project(state[0], hidden_name)
+        proposed = self._step(_widened(from_input), _widened(from_hidden), state)
+        return tuple(part.astype(jnp.result_type(from_input, *state)) for part in proposed)
+
     def _initial_state(self, given: Any, shape: tuple[int, ...], dtype: Any) -> _State:
         if given is None:
             return (jnp.zeros((*shape, self.hidden_size), dtype),) * self._state_parts
@@ -99,7 +105,7 @@ class RNNCellBase(_Recurrent):
 
     def __call__(self, input: jax.Array, hx: Any = None) -> Any:
         state = self._initial_state(hx, input.shape[:-1], input.dtype)
-        state = self._step(self._project(input, "ih"), self._project(state[0], "hh"), state)
+        state = self._next_state(self._project(input, "ih"), state, "hh")
         return state if self._state_parts > 1 else state[0]
 
 
@@ -158,7 +164,7 @@ class RNNBase(_Recurrent):
 
     def _sweep(self, sequence: jax.Array, valid: jax.Array, state: _State, suffix: str) -> tuple[_State, jax.Array]:
         def advance(state: _State, step: tuple[jax.Array, jax.Array]) -> tuple[_State, jax.Array]:
-            proposed = self._step(step[0], self._project(state[0], f"hh{suffix}"), state)
+            proposed = self._next_state(step[0], state, f"hh{suffix}")
             state = tuple(jnp.where(step[1], new, old) for new, old in zip(proposed, state, strict=True))
             return state, state[0]
 

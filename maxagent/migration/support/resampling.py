@@ -40,7 +40,9 @@ def _resize_axis(
         weights *= (taps >= 0) & (taps < length)
         weights /= weights.sum(axis=1, keepdims=True)
     gathered = jnp.take(input, taps.clip(0, length - 1), axis=axis)
-    return jnp.sum(gathered * weights.reshape(*taps.shape, *[1] * (input.ndim - axis - 1)), axis + 1, input.dtype)
+    return jnp.sum(gathered * weights.reshape(*taps.shape, *[1] * (input.ndim - axis - 1)), axis + 1).astype(
+        input.dtype
+    )
 
 
 def interpolate(
