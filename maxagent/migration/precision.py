@@ -111,7 +111,7 @@ def _drift(exact: Mapping[str, np.ndarray], rounded: Mapping[str, np.ndarray]) -
 
 
 def _relative_rms(exact: np.ndarray, actual: np.ndarray) -> float:
-    norm = np.linalg.norm(np.abs(exact).astype(np.float64))
+    norm = float(np.linalg.norm(np.abs(exact).astype(np.float64)))
     return float(np.linalg.norm(finite_difference(exact, actual)) / max(norm, _SMALLEST_NORM))
 
 
