@@ -242,6 +242,8 @@ class Examiner:
     def _forward(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Arrays:
         """In the order in which they were computed, so that the first difference is the cause of the others."""
         results: Arrays = {}
+        # Grouped experts see their tokens in no fixed order, so only their own output can be compared.
+        experts = tuple(f"{path}.".lstrip(".") for path, module in model.named_modules() if _groups_tokens(module))
 
         def on_call(path: str, count: int, args: Any, kwargs: Any, frame: Any) -> Callable[[Any], None]:
             while frame and not Path(frame.f_code.co_filename).is_relative_to(self._root):
@@ -254,7 +256,7 @@ class Examiner:
                     sample = trees.sample(to_numpy(leaf), recording.SUBMODULE_SAMPLE)
                     results[f"{name} {tuple(leaf.shape)}"] = sample.copy()
 
-            return on_return
+            return (lambda output: None) if path.startswith(experts) else on_return
 
         with recording.watching(model, "forward", on_call):
             output = self._call(model, inputs)
@@ -277,6 +279,10 @@ class Examiner:
             name: trees.sample(to_numpy(gradient), recording.GRADIENT_SAMPLE)
             for name, gradient in zip(sources, gradients, strict=True)
         }
+
+
+def _groups_tokens(module: torch.nn.Module) -> bool:
+    return {"has_gate", "is_transposed"} <= vars(module).keys()  # Set by transformers' `use_experts_implementation`.
 
 
 def _signed_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,20 +15,20 @@ from maxagent.migration.libraries.tidying import CUT
 
 def import_statements(selection: Selection, links: Mapping[str, Target]) -> list[str]:
     names: dict[str, list[str]] = defaultdict(list)
-    others = []
+    others, stand_ins = [], []
     for local, target in links.items():
         module = target.module if target.kind == "outside" else plumbing.migrated_name(target.module)
         if not selection.has(target):
-            others += _stand_in(local, target)
+            stand_ins.append(f'{local} = LeftOut("{target.module}.{target.name}")')
         elif target.name:
             names[module].append(target.name if local == target.name else f"{target.name} as {local}")
         else:
             others.append(f"import {module}" + f" as {local}" * (local != module))
-    return [*(f"from {module} import {', '.join(listed)}" for module, listed in names.items()), *others]
-
-
-def _stand_in(local: str, target: Target) -> list[str]:
-    return [f"from {plumbing.NAMESPACE} import LeftOut", f'{local} = LeftOut("{target.module}.{target.name}")']
+    if stand_ins:
+        names[plumbing.NAMESPACE].append("LeftOut")
+    # The plumbing's import goes first, since that of the support library will take its place.
+    modules = sorted(names, key=lambda module: module != plumbing.NAMESPACE)
+    return [*(f"from {module} import {', '.join(names[module])}" for module in modules), *others, *stand_ins]
 
 
 class Excerpt:

@@ -18,7 +18,8 @@ FUNCTIONS = (
     "create_bidirectional_sliding_window_mask get_logger require load_timm_weights"
 ).split()
 DECORATORS = (
-    "can_return_tuple merge_with_config_defaults capture_outputs deprecate_kwarg use_experts_implementation"
+    "can_return_tuple merge_with_config_defaults capture_outputs deprecate_kwarg use_experts_implementation "
+    "as_validated_field"
 ).split()
 TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS"]
 # They write documentation, check types, or swap in another device's kernels.
@@ -74,7 +75,7 @@ def replacement(module: str, name: str) -> tuple[str, str] | None:
         return NAMESPACE, "no_effect"
     if name in _RENAMED:
         return NAMESPACE, _RENAMED[name]
-    if package == "transformers" and name in (*CLASSES, *FUNCTIONS, *DECORATORS, *TABLES):
+    if package != "timm" and name in (*CLASSES, *FUNCTIONS, *DECORATORS, *TABLES):
         return NAMESPACE, name
     return (NAMESPACE, "never") if package == "transformers" and _NEVER_TRUE.fullmatch(name) else None
 

@@ -117,7 +117,8 @@ class Selection:
         home = user.file.module
         if not home or (user.name and any(module == home for module, _ in self._trace.built)):
             return True
-        is_helper = target.module == home and not _is_model_class(target)
+        is_class = any(isinstance(unit.node, ast.ClassDef) for unit in self._units(target))
+        is_helper = (target.module == home or is_class) and not _is_model_class(target)
         return (
             is_helper
             or (user in self._bought and bool(user.name))

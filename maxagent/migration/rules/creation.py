@@ -190,7 +190,12 @@ CONVERSIONS: list[Row] = [
     Rule("torch.finfo", "type=jnp.float32", "jnp.finfo(type)", returns=tag.OTHER),
     Rule("torch.iinfo", "type", "jnp.iinfo(type)", returns=tag.OTHER),
     Rule("torch.promote_types", "type1, type2", "jnp.promote_types(type1, type2)", returns=tag.DTYPE),
-    Rule("torch.get_default_dtype", "", "jnp.float32", returns=tag.DTYPE),
+    Rule(
+        "torch.get_default_dtype torch.get_autocast_dtype torch.get_autocast_cpu_dtype torch.get_autocast_gpu_dtype",
+        "*device_type",
+        "jnp.float32",
+        returns=tag.DTYPE,
+    ),
 ]
 
 RUNTIME: list[Row] = [
@@ -202,7 +207,8 @@ RUNTIME: list[Row] = [
     Rule(
         "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export torch.is_autocast_enabled "
         "torch.compiler.is_compiling torch._C._get_tracing_state torch.backends.mps.is_available "
-        "torch.distributed.is_available torch.distributed.is_initialized torch.compiler.is_exporting",
+        "torch.distributed.is_available torch.distributed.is_initialized torch.compiler.is_exporting "
+        "torch.is_autocast_cpu_enabled",
         "*device_type",
         "False",
         returns=tag.INT,

@@ -86,6 +86,8 @@ def _described(cls: Scope) -> ModuleClass:
         method: Any = cls.method(name)
         if method and method.is_function and (body := method.node.body.body[method.node.get_docstring() is not None :]):
             first_lines[name] = cls.file.position(body[0])[0]
+    if any("use_experts_implementation" in code_of(one) for one in getattr(cls.node, "decorators", ())):
+        first_lines = {}  # Both sides run the library's own implementation in place of its methods.
     return ModuleClass(cls.file.path, cls.name, first_lines)
 
 

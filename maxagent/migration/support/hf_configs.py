@@ -57,8 +57,8 @@ class PreTrainedConfig:
     def __init__(self, **kwargs: Any) -> None:
         for ancestor in reversed(type(self).__mro__):
             for name, annotation in inspect.get_annotations(ancestor).items():
-                if "ClassVar" not in str(annotation) and name not in vars(self):
-                    vars(self)[name] = kwargs.pop(name) if name in kwargs else self._default(name)
+                if "ClassVar" not in str(annotation) and self.attribute_map.get(name, name) not in vars(self):
+                    setattr(self, name, kwargs.pop(name) if name in kwargs else self._default(name))
         self.__post_init__(**kwargs)
 
     def _default(self, name: str) -> Any:
@@ -178,6 +178,11 @@ class PreTrainedConfig:
         """Configurations that PyTorch accepted are not checked again."""
 
     validate_architecture = validate_layer_type = validate_rope
+
+
+def as_validated_field(validator: Any) -> Any:
+    """Only the field's default is kept."""
+    return lambda **options: dataclasses.field(**options)
 
 
 class AutoConfig:
