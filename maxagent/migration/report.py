@@ -96,9 +96,9 @@ def module_statuses(
             for key in lineage:
                 if is_idle:
                     verdicts[key].append(_NEVER_CALLED)
-                elif not path:
+                elif not path and key == lineage[0]:
                     verdicts[key].append(one.verdict)
-                elif one.verdict.status == "verified":
+                elif not path or one.verdict.status == "verified":
                     verdicts[key].append(dataclasses.replace(one.verdict, precision=None))
                 else:
                     verdicts[key].append(

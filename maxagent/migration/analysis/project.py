@@ -78,7 +78,8 @@ class Project:
         if binding.how == "value":
             found = self._referent(file, binding.node, hops)
             # Another name for a namespace is an import in effect. Other aliases stay in the migrated code.
-            return found if isinstance(found, str) and short_torch_name(found) in NAMESPACES else None
+            short = short_torch_name(found) or "" if isinstance(found, str) else ""
+            return found if short in NAMESPACES or short.startswith("plumbing.") else None
         return None
 
     def imported(self, file: SourceFile, dotted: str, hops: int = 0) -> Referent:

@@ -76,7 +76,7 @@ class Values:
             return tags
         bindings = self._file.scope_of[node].bindings.get(node.value, [])
         aliases = [
-            one.how == "value" and isinstance(one.node, cst.Attribute) and self.is_variable(one.node)
+            one.how == "value" and isinstance(one.node, cst.Attribute | cst.Call) and self.is_variable(one.node)
             for one in bindings
         ]
         if not any(aliases):

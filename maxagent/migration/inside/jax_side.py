@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-import importlib
+import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -42,6 +42,9 @@ def replay(
     warnings.simplefilter("ignore")
     jax.config.update("jax_default_matmul_precision", "highest")
     sys.meta_path.insert(0, _NoTorch())
+    # A library that only looks for torch, as transformers does for its tokenizers, must find none and go on.
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
     guard = ExampleGuard()
 
     def transform(path: str, source: str, tree: ast.Module) -> ast.Module:

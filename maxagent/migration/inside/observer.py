@@ -69,8 +69,8 @@ class Observer:
             self._tags[site].add(tag.OTHER)
         return value
 
-    def attribute(self, site: int, holder: Any, name: str) -> Any:
-        value = getattr(holder, name)
+    def attribute(self, site: int, holder: Any, name: str, *default: Any) -> Any:
+        value = getattr(holder, name, *default)
         if isinstance(value, torch.Tensor):
             if name == "data" and _is_variable(holder):
                 setattr(value, _STANDS_FOR_VARIABLE, True)
@@ -191,7 +191,10 @@ class _Instrumenter(ast.NodeTransformer):
         if not isinstance(node, _OBSERVED) or not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return self.generic_visit(node)
         first = node.args[0] if isinstance(node, ast.Call) and node.args else None
+        is_getattr = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "getattr"
         site, node = self._site(node), self.generic_visit(node)
+        if is_getattr and isinstance(node, ast.Call):
+            return self._call("attribute", node, site, *node.args)
         if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):  # Private names are mangled in place.
             return self._call("attribute", node, site, node.value, ast.Constant(node.attr))
         if isinstance(first, ast.Name):

@@ -1,6 +1,7 @@
 """Running a PyTorch module on a copy of its state, so that the run leaves no trace."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ class StateCopy:
         def copied(value: Any) -> Any:
             if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
                 return copies.setdefault(id(value), value.detach().clone())
-            if type(value) is dict:
-                return {key: copied(item) for key, item in value.items()}
+            if type(value) in (dict, OrderedDict):  # Hooks are kept in the latter.
+                return type(value)({key: copied(item) for key, item in value.items()})
             return [copied(item) for item in value] if type(value) is list else value
 
         self._attributes = [(vars(module), copied(vars(module))) for module in model.modules()]

@@ -13,12 +13,13 @@ from maxagent.migration.libraries.selection import Selection
 from maxagent.migration.libraries.tidying import CUT
 
 
-def import_statements(selection: Selection, links: Mapping[str, Target]) -> list[str]:
+def import_statements(selection: Selection, links: Mapping[str, Target], in_excerpt: bool = False) -> list[str]:
+    """An excerpt must not load the library itself, as the project may for a tokenizer."""
     names: dict[str, list[str]] = defaultdict(list)
     others, stand_ins = [], []
     for local, target in links.items():
         module = target.module if target.kind == "outside" else plumbing.migrated_name(target.module)
-        if not selection.has(target):
+        if not selection.has(target) or (in_excerpt and target.name and plumbing.stays(target.module)):
             stand_ins.append(f'{local} = LeftOut("{target.module}.{target.name}")')
         elif target.name:
             names[module].append(target.name if local == target.name else f"{target.name} as {local}")
@@ -76,7 +77,9 @@ class Excerpt:
         if isinstance(node, Import):
             is_future = getattr(node, "module", "") == "__future__"
             if not is_future:
-                self._replace(node, "; ".join(import_statements(selection, self._bound_by(node))) or CUT)
+                self._replace(
+                    node, "; ".join(import_statements(selection, self._bound_by(node), in_excerpt=True)) or CUT
+                )
             if self._lines[node.lineno - 1] == CUT:
                 self._cut(previous_end + 1, node)
         elif unit in selection.kept:
@@ -103,7 +106,7 @@ class Excerpt:
                     # An import that nothing reads may still be there to see whether it fails.
                     links = self._bound_by(node, unread_too=not unit.name)
                     links = {name: one for name, one in links.items() if name in self._links or one.kind == "outside"}
-                    self._replace(node, "; ".join(import_statements(self._selection, links)) or "pass")
+                    self._replace(node, "; ".join(import_statements(self._selection, links, in_excerpt=True)) or "pass")
         body: list[ast.stmt] = getattr(unit.node, "body", [])
         for method in unit.methods:
             if method not in kept:

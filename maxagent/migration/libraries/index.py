@@ -192,7 +192,7 @@ class Libraries:
         if (home := self._home(value, name)) is None:
             return self._from_elsewhere(module, name, value)
         found = self.target(*home)
-        return Target("outside", module, name) if plumbing.stays(found.module) else found
+        return Target("outside", module, name) if plumbing.stays(found.module) and module in self.packages else found
 
     def _from_elsewhere(self, module: str, name: str, value: Any) -> Target:
         """A library may hand on what it imported itself."""

@@ -62,6 +62,8 @@ def replacement(module: str, name: str) -> tuple[str, str] | None:
     package = module.partition(".")[0]
     if not name and module in _MODULES:
         return _MODULES[module], ""
+    if package == "transformers" and name.endswith("GenerationMixin"):
+        return NAMESPACE, "GenerationMixin"
     if _STAYS.match(module) and name not in _RENAMED:
         return module, name
     if package == "timm" and name == "trunc_normal_":

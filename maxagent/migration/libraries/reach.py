@@ -97,6 +97,8 @@ def _files(selection: Selection) -> dict[File, str]:
         package = target.module.partition(".")[0]
         if libraries.member(package, target.name) == target and not target.name.startswith("_"):
             selection.exports[package][target.name] = target
+    for name in ("DynamicCache", "StaticCache") if "transformers" in modules else ():
+        selection.exports["transformers"][name] = Target("outside", plumbing.NAMESPACE, name)
     files = {}
     for module in sorted(modules | selection.exports.keys()):
         file = libraries.file(module)
@@ -107,7 +109,11 @@ def _files(selection: Selection) -> dict[File, str]:
         exports = {
             name: one for name, one in selection.exports[module].items() if one != Target("definition", module, name)
         }
-        ending = import_statements(selection, exports)
+        # The rules take the plumbing's imports out, so what is offered of it is assigned.
+        offered = {name: one.name for name, one in exports.items() if one.module == plumbing.NAMESPACE and one.name}
+        ending = import_statements(selection, {name: one for name, one in exports.items() if name not in offered})
+        ending += [f"import {plumbing.NAMESPACE}"] * bool(offered)
+        ending += [f"{name} = {plumbing.NAMESPACE}.{own_name}" for name, own_name in offered.items()]
         if module in libraries.packages:
             ending += _loading_the_rest(module, kept, selection)
         files[file] = "\n".join([Excerpt(selection, file).of_library().rstrip("\n"), *ending]) + "\n"
@@ -116,12 +122,8 @@ def _files(selection: Selection) -> dict[File, str]:
 
 def _loading_the_rest(package: str, kept: list[Target], selection: Selection) -> list[str]:
     own = [target for target in kept if target.module.partition(".")[0] == package]
-    registered = {
-        target.module
-        for target in own
-        for unit in selection.libraries.file(target.module).binders[target.name]
-        if any(use.is_vital and use.chain[-1] in plumbing.COMPANIONS for use in unit.uses)
-    }
+    registered = selection.registered & {target.module for target in own}
+    registered -= {package, *(target.module for target in selection.exports[package].values())}
     lines = [f"import {plumbing.migrated_name(module)}" for module in sorted(registered)]
     values = [getattr(sys.modules.get(target.module), target.name, None) for target in own]
     classes = [value for value in values if isinstance(value, type)]

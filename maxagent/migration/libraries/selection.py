@@ -38,6 +38,7 @@ class Selection:
         self.links: dict[File, dict[str, Target]] = defaultdict(dict)
         self.exports: dict[str, dict[str, Target]] = defaultdict(dict)
         self.named: set[Target] = set()
+        self.registered = {module for module, _ in trace.built}  # These files may be reached by no import.
         self._words = set(emit.attribute_names())
         self._waiting: list[Unit] = []  # Methods that nothing has named so far.
         self._optional: deque[Target] = deque()
@@ -54,11 +55,27 @@ class Selection:
                 self._waiting = [method for method in self._waiting if method not in named]
                 for method in named:
                     self._keep(method)
-            elif not self._optional:
+            elif self._optional:
+                if closure := self._affordable(target := self._optional.popleft()):
+                    self._bought |= closure
+                    self._require(target)
+            elif entries := [one for file in self._files() for one in file.units if self._is_registration(one)]:
+                for entry in entries:
+                    self._keep(entry)
+            else:
                 return
-            elif closure := self._affordable(target := self._optional.popleft()):
-                self._bought |= closure
-                self._require(target)
+
+    def _files(self) -> list[File]:
+        return sorted({unit.file for unit in self.kept if unit.file.module}, key=lambda file: file.module)
+
+    def _is_registration(self, unit: Unit) -> bool:
+        """A top-level call that hands something which is kept to a registry which is kept."""
+        if unit in self.kept or not isinstance(unit.node, ast.Expr | ast.Assign):
+            return False
+        if isinstance(unit.node, ast.Assign) and not isinstance(unit.node.targets[0], ast.Subscript):
+            return False
+        targets = {target for use in unit.uses for target in self._targets(unit, use, record=False)}
+        return len(targets) > 1 and all(target.kind != "outside" and self.has(target) for target in targets)
 
     def has(self, target: Target) -> bool:
         return target.kind != "definition" or any(unit in self.kept for unit in self._units(target))
@@ -99,6 +116,7 @@ class Selection:
             found = self.libraries.file(callee[0]).definitions.get(callee[1])
             if found and "." not in found.name and isinstance(found.node, Function) and found.node.decorator_list:
                 self._require(self.libraries.target(*callee))  # It was found in a registry.
+                self.registered.add(callee[0])
 
     def _is_needed(self, target: Target, user: Unit, use: Use) -> bool:
         units = self._units(target)

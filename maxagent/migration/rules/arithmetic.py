@@ -181,6 +181,7 @@ LINEAR_ALGEBRA: list[Row] = [
     Rule("outer ger", "input, vec2", "jnp.outer(input, vec2)"),
     Rule("addmm addmv baddbmm", "input, mat1, mat2", "input + mat1 @ mat2"),
     Rule("addmm addmv baddbmm", "input, mat1, mat2, *, beta=1, alpha=1", "beta * input + alpha * (mat1 @ mat2)"),
+    Rule("baddbmm", "input, batch1, batch2, *, beta=1, alpha=1", "beta * input + alpha * (batch1 @ batch2)"),
     Rule("addmm", "input, beta, alpha, mat1, mat2", "beta * input + alpha * (mat1 @ mat2)"),
     Rule(
         "torch.einsum",

@@ -1,0 +1,131 @@
+"""`load_state_dict`: where weights come from, abstract models and shardings."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from parity import support
+from safetensors.numpy import save_file
+
+from maxagent.migration import emit
+
+
+class Net(support.Module):
+    def __init__(self, width, scale=2.0, *, rngs=None):
+        self.body = support.Sequential(support.Linear(3, width, rngs=rngs), support.Dropout(0.5, rngs=rngs))
+        self.first, self.second = (support.Linear(width, width, bias=False, rngs=rngs) for _ in range(2))
+        self.second.weight = self.first.weight
+        self.ramp = support.new_buffer(jnp.arange(width) * scale, persistent=False)
+        self.plain = jnp.full(width, scale)
+
+    def __call__(self, x):
+        return self.second(self.first(self.body(x))) * self.ramp[...] + self.plain
+
+
+def abstract():
+    return nnx.eval_shape(lambda: Net(8, scale=3.0, rngs=nnx.Rngs(1)))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A model, and a folder with its weights in two shards."""
+    model = Net(8, scale=3.0, rngs=nnx.Rngs(0)).eval()
+    places = {"body.0.weight": "a.safetensors", "body.0.bias": "b.safetensors", "first.weight": "b.safetensors"}
+    folder = tmp_path / "my weights"
+    folder.mkdir()
+    for shard in set(places.values()):
+        save_file(
+            {key: np.asarray(model.state_dict()[key][...]) for key in places if places[key] == shard}, folder / shard
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}), encoding="utf-8-sig")
+    return model, folder
+
+
+def test_an_abstract_model_gets_its_weights_and_all_that_checkpoints_lack(saved):
+    original, folder = saved
+    model, x = abstract().eval(), jnp.ones((2, 3))
+    support.load_state_dict(model, folder)
+    assert model.second.weight is model.first.weight
+    assert nnx.graphdef(model) == nnx.graphdef(original)
+    call = nnx.jit(lambda model, x: model(x))
+    np.testing.assert_allclose(call(model, x), original(x), rtol=1e-5)
+    assert not np.array_equal(call(model.train(), x), call(model, x))
+
+
+def test_weights_that_a_lenient_load_lacks_start_afresh():
+    model = abstract()
+    unmatched = support.load_state_dict(model, {"first.weight": np.eye(8)}, strict=False)
+    assert unmatched.missing_keys == ["body.0.weight", "body.0.bias"]
+    assert 0 < jnp.abs(model.body[0].weight[...]).max() < 3**-0.5
+    np.testing.assert_array_equal(model.second.weight[...], np.eye(8))
+
+
+def test_what_cannot_be_made_again_is_named(saved):
+    def build():
+        model = Net(8, rngs=nnx.Rngs(0))
+        model.later = jnp.ones(2)
+        return model
+
+    with pytest.raises(ValueError, match="later is in no checkpoint"):
+        support.load_state_dict(nnx.eval_shape(build), saved[1])
+
+
+def test_bfloat16_is_read(tmp_path):
+    save_file({"weight": np.asarray(jnp.full((2, 3), 1.5, jnp.bfloat16))}, tmp_path / "w.safetensors")
+    model = support.Linear(3, 2, bias=False)
+    support.load_state_dict(model, str(tmp_path))
+    assert model.weight.dtype == jnp.float32 and (model.weight[...] == 1.5).all()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "phrase"),
+    [
+        (lambda folder: (folder / "b.safetensors").unlink(), "not beside it: b.safetensors"),
+        (
+            lambda folder: (folder / "b.safetensors").write_bytes((folder / "b.safetensors").read_bytes()[:-9]),
+            "damaged",
+        ),
+        (lambda folder: (folder / "model.safetensors.index.json").write_text("[]"), "no index"),
+        (lambda folder: (folder / "model.safetensors.index.json").unlink(), "holds 2 safetensors"),
+        (lambda folder: folder.rename(folder.with_name("moved")), "does not exist"),
+    ],
+)
+def test_a_spoiled_checkpoint_is_named_and_changes_nothing(saved, spoil, phrase):
+    model = Net(8, rngs=nnx.Rngs(5))
+    before = jax.tree.leaves(nnx.state(model, nnx.Param))
+    spoil(saved[1])
+    with pytest.raises((ValueError, FileNotFoundError), match=phrase):
+        support.load_state_dict(model, saved[1])
+    assert all(old is new for old, new in zip(before, jax.tree.leaves(nnx.state(model, nnx.Param)), strict=True))
+
+
+SHARDED = """
+import jax, numpy as np, pytest
+from flax import nnx
+from nnx_support import Linear, load_state_dict
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",))
+rows, columns = jax.NamedSharding(mesh, jax.P("model")), jax.NamedSharding(mesh, jax.P(None, "model"))
+weights, x = {"weight": np.arange(48.0).reshape(16, 3), "bias": np.ones(16)}, np.ones((2, 3))
+for shardings in (rows, {"weight": rows}, lambda key, shape: rows if len(shape) == 2 else None):
+    model = nnx.eval_shape(lambda: Linear(3, 16, rngs=nnx.Rngs(0)))
+    load_state_dict(model, weights, shardings=shardings)
+    load_state_dict(model, weights)  # It stays where it is.
+    assert [shard.data.shape for shard in model.weight[...].addressable_shards] == [(2, 3)] * 8
+    np.testing.assert_allclose(nnx.jit(lambda model, x: model(x))(model, x), x @ weights["weight"].T + 1)
+for shardings, phrase in (({"weight": columns}, "does not divide"), ({"wieght": rows}, "wieght")):
+    with pytest.raises(ValueError, match=phrase):
+        load_state_dict(model, weights, shardings=shardings)
+print("sharded")
+"""
+
+
+def test_weights_are_spread_over_devices(tmp_path):
+    (tmp_path / "nnx_support.py").write_text(emit.support_source(["Linear"]))
+    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    assert subprocess.check_output([sys.executable, "-c", SHARDED], cwd=tmp_path, env=settings) == b"sharded\n"

@@ -1,0 +1,113 @@
+"""Models of the installed transformers, with checkpoints that it saved."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from command import maxagent_json
+
+MODEL = """import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM, BertModel, MixtralConfig
+
+SIZES = dict(vocab_size=64, hidden_size=24, intermediate_size=20, num_hidden_layers=1, num_attention_heads=4, initializer_range=0.2)
+
+
+def mixtral():
+    options = dict(num_key_value_heads=2, num_local_experts=3, sliding_window=5, tie_word_embeddings=True, pad_token_id=0)
+    return AutoModelForCausalLM.from_config(MixtralConfig(**SIZES, **options))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = BertModel(BertConfig(**SIZES, attn_implementation="eager"))
+        self.head = nn.Linear(24, 3)
+
+    def forward(self, ids, mask):
+        output = self.encoder(ids, attention_mask=mask, output_hidden_states=True, output_attentions=True)
+        return self.head(output[0]), output.hidden_states, output["attentions"]
+"""
+EXAMPLES = """import torch
+from model import Tagger, mixtral
+
+def examples():
+    ids, mask = torch.randint(1, 64, (2, 7)), torch.tensor([[1] * 7, [1] * 5 + [0] * 2])
+    yield mixtral(), (ids,), dict(attention_mask=mask, labels=ids, output_router_logits=True)
+    yield Tagger(), (ids, mask), {}
+"""
+IN_PYTORCH = """
+import numpy as np, torch
+from model import *
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+decoder, encoder = mixtral().eval(), BertForMaskedLM(BertConfig(**SIZES)).eval()
+decoder.save_pretrained("../mixtral", max_shard_size="10KB")
+encoder.save_pretrained("../bert")
+ids = torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])
+positions = torch.tensor([[0, 1, 0, 1]])
+np.savez(
+    "../expected.npz",
+    tokens=decoder.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=9, do_sample=False, repetition_penalty=1.5),
+    whole=decoder(ids).logits,
+    packed=decoder(ids, position_ids=positions, use_cache=False).logits,
+    encoded=encoder.bert(ids).last_hidden_state,
+)
+"""
+IN_JAX = """
+import sys
+sys.modules["torch"] = sys.modules["maxagent"] = None
+import jax.numpy as jnp, numpy as np, pytest
+from flax import nnx
+from model import *
+from transformers_jax import StaticCache
+ids, call = jnp.array([[5, 9, 3, 7], [0, 0, 8, 4]]), nnx.jit(lambda model, ids, cache: model(ids, past_key_values=cache))
+decoder = AutoModelForCausalLM.from_pretrained("../mixtral")
+with pytest.warns(UserWarning, match="pooler.dense.weight"):
+    encoder = BertModel.from_pretrained("../bert")
+
+def in_steps(cache):
+    first = call(decoder, ids[:, :3], cache)
+    second = call(decoder, ids[:, 3:], first.past_key_values)
+    return jnp.concatenate([first.logits, second.logits], 1), second.cache
+
+fixed, full = in_steps(StaticCache(max_cache_len=4))
+assert jnp.isnan(call(decoder, ids[:, 3:], full).logits).all()
+with pytest.raises(ValueError, match="Raise max_cache_len"):
+    decoder(ids, cache=StaticCache(max_cache_len=3))
+with pytest.raises(NotImplementedError, match="beams"):
+    decoder.generate(ids, num_beams=2)
+options = dict(attention_mask=ids > 0, max_new_tokens=9, repetition_penalty=1.5)
+np.savez(
+    "../actual.npz",
+    tokens=decoder.generate(ids, **options),
+    likeliest=decoder.generate(ids, **options, do_sample=True, top_p=1e-6, rngs=nnx.Rngs(0)),
+    sampled=decoder.generate(ids, **options, do_sample=True, temperature=9.0, rngs=nnx.Rngs(0)),
+    fixed=fixed,
+    growing=in_steps(None)[0],
+    packed=nnx.jit(lambda model: model(ids, position_ids=jnp.array([[0, 1, 0, 1]]), use_cache=False).logits)(decoder),
+    encoded=nnx.jit(lambda model: model(ids).last_hidden_state)(encoder),
+)
+"""
+
+
+def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
+    (source := tmp_path / "src").mkdir()
+    (source / "model.py").write_text(MODEL)
+    (tmp_path / "examples.py").write_text(EXAMPLES)
+    result = maxagent_json("migrate", source, "--examples", "examples.py", "--include", "transformers", cwd=tmp_path)
+    assert {"Tagger", "BertSelfAttention", "MixtralExperts"} <= {one["name"] for one in result["modules"]}
+    assert {(one["status"], one["jittable"]) for one in result["modules"]} == {("verified", True)}
+    out = tmp_path / "src_jax"
+    assert "Apache License" in (out / "transformers_jax/LICENSE").read_text()
+    assert "from transformers import AutoTokenizer" in (out / "model.py").read_text()
+    assert "ForQuestionAnswering" not in (out / "transformers_jax/models/bert/modeling_bert.py").read_text()
+
+    subprocess.run([sys.executable, "-c", IN_PYTORCH], cwd=source, check=True)
+    subprocess.run([sys.executable, "-c", IN_JAX], cwd=out, check=True)
+    expected, actual = np.load(tmp_path / "expected.npz"), np.load(tmp_path / "actual.npz")
+    assert actual["tokens"].tolist() == actual["likeliest"].tolist() == expected["tokens"].tolist()
+    assert actual["sampled"].tolist() != actual["tokens"].tolist()
+    for ours, theirs in {"fixed": "whole", "growing": "whole", "packed": "packed", "encoded": "encoded"}.items():
+        assert actual[ours] == pytest.approx(expected[theirs], abs=1e-4), ours
