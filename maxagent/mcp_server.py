@@ -34,9 +34,14 @@ class Tools:
         self._runs, self._allow_unconfined = runs.resolve(), allow_unconfined
         self._searches: dict[str, subprocess.Popen[bytes]] = {}
 
-    def migrate(self, source: str, out: str | None = None, examples: str | None = None) -> dict[str, Any]:
-        """Rewrite a PyTorch folder or file as Flax NNX, and verify each module. The source is never changed."""
-        return max_code.migrate(source, out, examples=examples, runs=self._runs).to_json()
+    def migrate(
+        self, source: str, out: str | None = None, examples: str | None = None, include: list[str] | None = None
+    ) -> dict[str, Any]:
+        """Rewrite a PyTorch folder or file as Flax NNX, and verify each module. The source is never changed.
+
+        `include` names installed libraries, such as transformers or timm, whose layers are to be migrated too.
+        """
+        return max_code.migrate(source, out, examples=examples, include=include or (), runs=self._runs).to_json()
 
     def verify(self, out: str) -> dict[str, Any]:
         """Check a migrated folder against its PyTorch source again, after editing it."""

@@ -20,8 +20,9 @@ def rotate(x):
     """Turn each pair of features by an angle that grows with the position."""
     length, size = x.size(-2), x.size(-1)
     angles = torch.outer(torch.arange(length).float(), 10000 ** (-torch.arange(0, size, 2).float() / size))
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
 
 
 class Attention(nn.Module):

@@ -113,7 +113,7 @@ def conclude(
         if gap.line in unrun.get(gap.file, ())
     ]
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
-    notes += _notes_on_libraries(tree)
+    notes += _notes_on_libraries(tree, recording)
     if report_text.REPORT_FILE in drafted.files:
         notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")
     if EXAMPLES_FILE in drafted.files:
@@ -138,10 +138,10 @@ def conclude(
     )
 
 
-def _notes_on_libraries(tree: SourceTree) -> list[str]:
+def _notes_on_libraries(tree: SourceTree, recording: Recording) -> list[str]:
     notes = [
         f"This code imports {name}, which is built on PyTorch. To migrate what it uses of it, pass --include {name}."
-        for name in libraries_to_include(tree)
+        for name in libraries_to_include(tree, recording.libraries)
     ]
     for name in tree.included.packages:
         is_used = f"{name}_jax/ORIGIN.txt" in tree.included.notices

@@ -1,6 +1,7 @@
 """Running the original in the sandbox."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -36,15 +37,21 @@ class Recording:
     observations: dict[str, FileObservations] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     problem: str | None = None  # Why examples that maxagent found could not be run after all.
+    libraries: list[str] = field(default_factory=list)  # Outside the project, those whose layers the examples built.
 
 
-def model_access(tree: SourceTree) -> tuple[tuple[Path, ...], dict[str, str]]:
-    """With a library included, a child may read the models that were downloaded earlier, but not the Hub's token."""
+def model_access(tree: SourceTree, folder: Path) -> tuple[tuple[Path, ...], dict[str, str]]:
+    """With a library included, a child in `folder` may read the models on this machine, but not the Hub's token."""
     if not tree.included.packages:
         return (), {}
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().resolve()
-    return (cache,) * cache.is_dir(), {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    for written, checkpoint in tree.included.checkpoints.items():
+        if not (link := folder / written).exists() and ".." not in link.parts:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(checkpoint)
+    readable = (*[cache] * cache.is_dir(), *tree.included.checkpoints.values())
+    return readable, {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 
 def torch_job(
@@ -56,8 +63,8 @@ def torch_job(
     limits: sandbox.Limits,
 ) -> sandbox.Job:
     """For a child that runs the original."""
-    models, settings = model_access(tree)
-    readable = (*readable, *tree.included.folders, *models)
+    models, settings = model_access(tree, folder)
+    readable = (*readable, *models)
     return sandbox.Job(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits)
 
 
@@ -65,8 +72,8 @@ def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, 
     """`folder` is created, and keeps the arrays for as long as the recording is used."""
     folder.mkdir()
     root = staged(tree, folder.with_suffix(".source"))
-    arguments = {"root": str(root), "package": tree.package, "examples": examples.source, "focus": focus}
-    arguments |= {"libraries": tree.included.origins}
+    arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "libraries": tree.included.origins}
+    arguments |= {"examples": examples.source, "focus": focus}
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
     entry = "maxagent.migration.inside.torch_side:record"
     outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
@@ -80,7 +87,7 @@ def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, 
     if focus is None and examples.is_users:
         _require_working(examples, report.get("error"), cases, report["skipped"])
     observations = read_observations(report.get("observations", {}))
-    return Recording(folder, cases, observations, report["skipped"], report.get("error"))
+    return Recording(folder, cases, observations, report["skipped"], report.get("error"), report.get("libraries", []))
 
 
 def read_observations(report: dict[str, Any]) -> dict[str, FileObservations]:
@@ -116,4 +123,6 @@ def _require_working(examples: Examples, error: str | None, cases: list[Case], s
     if problem:
         earlier = "".join(f" Before that, importing {path} raised {why}." for path, why in list(skipped.items())[:1])
         problem = problem.replace(EXAMPLES_FILE, examples.origin)
+        if re.search("huggingface|offline mode|local cache", problem, re.IGNORECASE):
+            earlier += " Examples run without a network: pass --include, and fetch the model first with `hf download`."
         raise InputError(f"{examples.origin} does not run under PyTorch: {problem}.{earlier} Fix it and migrate again.")

@@ -12,7 +12,9 @@ REPORT_FILE = "MIGRATION.md"
 REQUIREMENTS_FILE = "requirements-jax.txt"
 _OPTIONAL_REQUIREMENTS = {
     "einops": r"^\s*(import|from) einops\b",
+    "huggingface_hub": r"^class PreTrainedModel|^def load_timm_weights",
     "optax": "^import optax",
+    "transformers": r"^\s*(import|from) transformers\b",
     "torch": "^class _Deferred",
     "torchvision": "^torchvision = ",
 }

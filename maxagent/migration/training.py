@@ -14,7 +14,7 @@ from maxagent.migration.commands import workplace
 from maxagent.migration.comparison import Status
 from maxagent.migration.inside.rehearsal import FINAL, INITIAL
 from maxagent.migration.observation import FileObservations
-from maxagent.migration.recording import TORCH_ENVIRONMENT, read_observations
+from maxagent.migration.recording import TORCH_ENVIRONMENT, model_access, read_observations
 from maxagent.migration.tree import SourceTree
 
 LOSS_TOLERANCE = 1e-3
@@ -52,7 +52,8 @@ def trains(tree: SourceTree) -> bool:
 
 def _run(entry: str, tree: SourceTree, command: str, folder: Path, out: Path | None = None, **arguments: Any) -> Any:
     place = workplace(tree, command, folder, out)
-    words, environment = list(place.words), dict(TORCH_ENVIRONMENT)
+    models, settings = model_access(tree, folder)
+    words, environment = list(place.words), TORCH_ENVIRONMENT | settings
     while "=" in words[0] and words[1:]:
         name, _, environment[name] = words.pop(0).partition("=")
     rest = [word for place, word in enumerate(words[1:]) if place or word != "-u"]
@@ -66,7 +67,7 @@ def _run(entry: str, tree: SourceTree, command: str, folder: Path, out: Path | N
     arguments |= {"root": str(place.root), "words": rest}
     limits = sandbox.Limits(seconds=_SECONDS)
     outcome = sandbox.run(
-        sandbox.Job(f"maxagent.migration.inside.{entry}", arguments, folder, readable, environment, limits)
+        sandbox.Job(f"maxagent.migration.inside.{entry}", arguments, folder, (*readable, *models), environment, limits)
     )
     return (
         outcome.result if outcome.status == "ok" else {"error": f"it {outcome.problem}", "losses": [], "is_lost": True}

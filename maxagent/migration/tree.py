@@ -22,11 +22,11 @@ class Included:
     """Excerpts of installed libraries, by their paths in `OUT`. `origins` maps installed files to those paths.
 
     `relinked` holds the project's files that import a library, changed to import its excerpt. `unreached` names
-    what they import and that was left out.
+    what they import and that was left out. `checkpoints` are the folders of models that their strings name.
     """
 
     packages: tuple[str, ...] = ()
-    folders: tuple[Path, ...] = ()
+    checkpoints: dict[str, Path] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     relinked: dict[str, str] = field(default_factory=dict)

@@ -81,7 +81,7 @@ class Verifier:
                 "lenient": list(recording.skipped),
             }
             limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
-            models, settings = model_access(self.tree)
+            models, settings = model_access(self.tree, scratch)
             readable = self.out, recording.folder / "given", *models
             entry = "maxagent.migration.inside.jax_side:replay"
             outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT | settings, limits))

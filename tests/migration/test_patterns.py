@@ -357,3 +357,9 @@ def test_initialising_a_computed_weight_has_pytorchs_effect(norm):
     models = snippet.torch["build"](), snippet.migrated()["build"]()
     original, migrated = ({key for key, value in one.state_dict().items() if value.min() >= 5} for one in models)
     assert migrated == original == ({"layer.weight_orig"} if norm == "spectral_norm" else set())
+
+
+def test_a_name_that_is_rebound_to_its_own_attributes_is_resolved():
+    """Each binding refers to all the others, which once took time exponential in their number."""
+    source = "import torch\ndef f(x):\n" + "    x = x.parent\n" * 12 + "    return torch.relu(x)\n"
+    assert "jax.nn.relu(x)" in rewrite_project({"model.py": source}, {}).sources["model.py"]

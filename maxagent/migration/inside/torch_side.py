@@ -1,6 +1,7 @@
 """The child that runs the original: it observes the source, and records what each example gives."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,9 +30,13 @@ def record(
     importer = ProjectImporter(Path(root), package, observer.instrument, lambda path, error: True)
     importer.libraries = libraries
     cases: list[Case] = []
+    outside: set[str] = set()
     try:
         for index, (model, arguments) in enumerate(yielded_examples(importer, examples)):
             announce(f"example {index + 1}")
+            classes = {cls for module in model.modules() for cls in type(module).__mro__}
+            layers = (cls for cls in classes if issubclass(cls, torch.nn.Module) and not importer.path_of(cls))
+            outside |= {cls.__module__.partition(".")[0] for cls in layers}
             subjects = (
                 [("", model, arguments)] if focus is None else _parts(model, arguments, focus.get(str(index), []))
             )
@@ -53,7 +58,12 @@ def record(
         "cases": [case.model_dump() for case in cases],
         "observations": observer.report(),
         "skipped": importer.skipped,
+        "libraries": sorted(name for name in outside - {"torch", "einops"} if _is_installed(name)),
     }
+
+
+def _is_installed(package: str) -> bool:
+    return bool(getattr(sys.modules.get(package), "__spec__", None)) and package not in sys.stdlib_module_names
 
 
 def _described(error: BaseException, importer: ProjectImporter) -> str:

@@ -7,6 +7,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Mapping
 
+from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.libraries import plumbing
 from maxagent.migration.libraries.index import File, Import, Target, Unit, bound_name
 from maxagent.migration.libraries.selection import Selection
@@ -19,7 +20,7 @@ def import_statements(selection: Selection, links: Mapping[str, Target], in_exce
     others, stand_ins = [], []
     for local, target in links.items():
         module = target.module if target.kind == "outside" else plumbing.migrated_name(target.module)
-        if not selection.has(target) or (in_excerpt and target.name and plumbing.stays(target.module)):
+        if not selection.has(target) or (in_excerpt and _loads_the_library(target)):
             stand_ins.append(f'{local} = LeftOut("{target.module}.{target.name}")')
         elif target.name:
             names[module].append(target.name if local == target.name else f"{target.name} as {local}")
@@ -30,6 +31,11 @@ def import_statements(selection: Selection, links: Mapping[str, Target], in_exce
     # The plumbing's import goes first, since that of the support library will take its place.
     modules = sorted(names, key=lambda module: module != plumbing.NAMESPACE)
     return [*(f"from {module} import {', '.join(names[module])}" for module in modules), *others, *stand_ins]
+
+
+def _loads_the_library(target: Target) -> bool:
+    """The rules take out the imports of some libraries, and leave those of others."""
+    return bool(target.name) and plumbing.stays(target.module) and short_torch_name(target.module) is None
 
 
 class Excerpt:
@@ -134,7 +140,7 @@ class Excerpt:
             named = {bound_name(alias) for one in _imports(file.tree) for alias in one.names}
             starred = {name: target for name, target in self._links.items() if name not in named}
             return {name: target for name, target in starred.items() if libraries.member(module, name) == target}
-        links = {}
+        links: dict[str, Target] = {}
         for alias in node.names:
             if unread_too or bound_name(alias) in self._links:
                 target = libraries.imported_by(file, node, alias)

@@ -1,13 +1,15 @@
 """Adding excerpts of installed libraries to a source tree."""
 
 import ast
+import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
@@ -20,7 +22,7 @@ from maxagent.source_files import parse_source
 
 _SECONDS = 1800
 _LICENCE_FILE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)", re.IGNORECASE)
-_MODEL_LIBRARIES = ("transformers", "timm", "torchvision", "diffusers")
+_MODEL_LIBRARIES = ("transformers", "timm", "torchvision")
 _NOTICE = """\
 The files in this folder are derived from {name} {version}, and remain under its licence{licence}.
 maxagent changed them: it kept the parts that one project uses, and rewrote them from PyTorch to JAX.
@@ -28,8 +30,7 @@ maxagent changed them: it kept the parts that one project uses, and rewrote them
 
 
 def with_libraries(tree: SourceTree, packages: Sequence[str]) -> SourceTree:
-    """The tree, allowed to read these libraries. Nothing of them is imported here."""
-    folders: list[Path] = []
+    """Nothing of them is imported in this process."""
     for name in packages:
         if not name.isidentifier():
             raise InputError(f"--include {name!r} is no package's name. Give the name that is imported, as in timm.")
@@ -39,19 +40,31 @@ def with_libraries(tree: SourceTree, packages: Sequence[str]) -> SourceTree:
             raise InputError(
                 f"{tree.root} has a {name} or {name}_jax of its own. Leave out --include {name}, or rename it."
             )
-        if (spec := importlib.util.find_spec(name)) is None:
+        if importlib.util.find_spec(name) is None:
             raise InputError(f"--include {name}: it is not installed. Install it where maxagent is, with pip.")
-        folders += map(Path, spec.submodule_search_locations or [spec.origin or ""])
-    included = Included(tuple(dict.fromkeys(packages)), tuple(folder.parent for folder in folders))
-    return dataclasses.replace(tree, included=included)
+    checkpoints = _checkpoints_named(tree.sources.values(), tree.root) if packages else {}
+    return dataclasses.replace(tree, included=Included(tuple(dict.fromkeys(packages)), checkpoints))
+
+
+def _checkpoints_named(sources: Iterable[str], root: Path) -> dict[str, Path]:
+    found = {}
+    for node in (node for source in sources for node in ast.walk(parse_source(source))):
+        if isinstance(node, ast.Constant) and isinstance(text := node.value, str) and re.fullmatch(r".{1,250}", text):
+            for folder in (root / text, Path(text)):
+                with contextlib.suppress(OSError, ValueError):
+                    if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
+                        found[text] = folder.resolve()
+    return found
 
 
 def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) -> SourceTree:
     folder, packages = Path(tempfile.mkdtemp(dir=scratch)), tree.included.packages
     root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
     sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
-    arguments = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
-    arguments |= {"examples": examples and examples.source}  # type: ignore[dict-item]
+    checkpoints = _checkpoints_named(sources.values(), tree.root)
+    tree = dataclasses.replace(tree, included=dataclasses.replace(tree.included, checkpoints=checkpoints))
+    arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
+    arguments |= {"examples": examples and examples.source}
     entry = "maxagent.migration.libraries.reach:excerpt"
     outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS)))
     if problem := outcome.problem if outcome.status != "ok" else outcome.result.get("error"):
@@ -81,15 +94,15 @@ def _notices(package: str) -> Iterator[tuple[str, bytes]]:
     yield f"{folder}/ORIGIN.txt", _NOTICE.format(name=package, version=version, licence=licence).encode()
 
 
-def libraries_to_include(tree: SourceTree) -> list[str]:
-    """Libraries of models that the project imports, and that were not included."""
+def libraries_to_include(tree: SourceTree, built_from: Sequence[str]) -> list[str]:
+    """Libraries of models that the project imports or is `built_from`, and that were not included."""
     imported = set()
     for source in tree.sources.values():
         for node in ast.walk(parse_source(source)) if re.search("|".join(_MODEL_LIBRARIES), source) else ():
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
     used = {name.partition(".")[0] for name in imported if _may_hold_layers(name)}
-    return [name for name in _MODEL_LIBRARIES if name in used and name not in tree.included.packages]
+    return sorted({*used.intersection(_MODEL_LIBRARIES), *built_from} - {*tree.included.packages, tree.package})
 
 
 def _may_hold_layers(dotted: str) -> bool:

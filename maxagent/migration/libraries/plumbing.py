@@ -40,7 +40,7 @@ _MODULES = {"transformers.initialization": "torch.nn.init", "transformers.utils.
 # What prepares inputs or runs a job is no part of a model, and goes on coming from the library itself.
 _STAYS = re.compile(
     r"transformers\.(.*\b(tokenization|(\w+_)?processing|feature_extraction)_|trainer|training_args|pipelines|data\b)|"
-    r"timm\.(optim|scheduler|data\.(?!constants))"
+    r"timm\.(optim|scheduler|data\.(?!constants))|torchvision\.(transforms|datasets|io|utils)\b"
 )
 # Registering a model reads this table of its file, which has an entry for each function.
 COMPANIONS = {"register_model": "default_cfgs"}

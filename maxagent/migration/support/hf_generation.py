@@ -1,6 +1,5 @@
 """Generating text with a cache of a fixed size."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -26,7 +25,7 @@ _GENERATION_DEFAULTS = {
 }
 
 
-@functools.partial(nnx.jit, donate_argnames="cache")
+@nnx.jit(donate_argnames="cache")
 def decode_step(model: Any, tokens: jax.Array, positions: jax.Array, mask: jax.Array, cache: Any) -> tuple[Any, Any]:
     """The logits that follow `tokens`, and the cache with them in it. `mask` spans the whole cache."""
     accepted = inspect.signature(model.__call__).parameters

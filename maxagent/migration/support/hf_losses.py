@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from maxagent.migration.support.losses import binary_cross_entropy_with_logits, cross_entropy
 
 
-def _token_loss(
+def _row_loss(
     logits: jax.Array, labels: Any, *args: Any, num_items_in_batch: Any = None, ignore_index: int = -100, **options: Any
 ) -> jax.Array:
     rows, reduction = logits.reshape(-1, logits.shape[-1]), "mean" if num_items_in_batch is None else "sum"
-    loss = cross_entropy(rows.astype(jnp.float32), labels.ravel(), ignore_index=ignore_index, reduction=reduction)
+    loss = cross_entropy(rows, labels.ravel(), ignore_index=ignore_index, reduction=reduction)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def _token_loss(logits: jax.Array, labels: Any, *args: Any, **options: Any) -> jax.Array:
+    return _row_loss(logits.astype(jnp.float32), labels, **options)
 
 
 def _next_token_loss(logits: jax.Array, labels: Any, *args: Any, shift_labels: Any = None, **options: Any) -> jax.Array:
@@ -28,7 +32,7 @@ def _sequence_loss(labels: Any, pooled_logits: jax.Array, config: Any, **options
     if kind == "regression" or (kind is None and config.num_labels == 1):
         return jnp.square(pooled_logits.squeeze() - labels.squeeze()).mean()
     if kind == "single_label_classification" or (kind is None and jnp.issubdtype(labels.dtype, jnp.integer)):
-        return _token_loss(pooled_logits, labels, num_items_in_batch=options.get("num_items_in_batch"))
+        return _row_loss(pooled_logits, labels, num_items_in_batch=options.get("num_items_in_batch"))
     return binary_cross_entropy_with_logits(pooled_logits, labels)
 
 
@@ -36,7 +40,7 @@ def _span_loss(start_logits: Any, end_logits: Any, start_positions: Any, end_pos
     """An answer outside the text is ignored."""
     length = start_logits.shape[1]
     pairs = (start_logits, start_positions), (end_logits, end_positions)
-    return sum(_token_loss(logits, places.clip(0, length), ignore_index=length) for logits, places in pairs) / 2
+    return sum(_row_loss(logits, places.clip(0, length), ignore_index=length) for logits, places in pairs) / 2
 
 
 def _loss_for(class_name: str) -> Callable[..., jax.Array]:
