@@ -1,9 +1,11 @@
-"""Reading Python files as people save them."""
+"""Reading and comparing Python files as people save them."""
 
 import ast
 import codecs
+import difflib
 import importlib.util
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -56,3 +58,10 @@ def parse_source(source: str) -> ast.Module:
 
 def describe_syntax_error(error: SyntaxError) -> str:
     return f"syntax error on line {error.lineno}: {error.msg}" if error.lineno else f"syntax error: {error.msg}"
+
+
+def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:
+    """Exact, as `patch` needs it: only `\\n` ends a line, and a last line without one is marked."""
+    before, after = (re.findall(r".*\n|.+", text) for text in (old, new))
+    lines = difflib.unified_diff(before, after, old_name, new_name)
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

@@ -1,14 +1,19 @@
 import io
 import sqlite3
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from rich.console import Console
 
 import maxagent
 from maxagent.judge import CheckResult
 from maxagent.leaderboard.terminal import render_leaderboard
 from maxagent.runs import Store
+from maxagent.source_files import unified_diff
 
 
 def timed(time_ms, evidence="measured"):
@@ -39,6 +44,48 @@ def test_estimates_never_outrank_measurements_and_failures_come_last(tmp_path):
 def test_a_lower_bound_never_outranks_an_estimate(tmp_path):
     fill(tmp_path, timed(0.1, "estimated") | {"time_is_lower_bound": True}, timed(5.0, "estimated"))
     assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [1, 0]
+
+
+RESULTS = st.builds(
+    lambda verdict, evidence, time_ms, is_bound: (
+        timed(1.0, evidence) | {"verdict": verdict, "time_ms": time_ms, "time_is_lower_bound": is_bound}
+    ),
+    st.sampled_from(["correct", "correct", "correct", "wrong"]),
+    st.sampled_from(["measured", "estimated"]),
+    st.sampled_from([1.0, 2.0, 3.0, None]),
+    st.booleans(),
+)
+DECISIONS = st.sampled_from([None, "approved", "rejected"])
+
+
+@given(st.lists(st.tuples(RESULTS, DECISIONS, st.none() | RESULTS), min_size=3, max_size=8))
+def test_the_search_the_leaderboard_and_its_winner_follow_one_ranking(histories):
+    with tempfile.TemporaryDirectory() as folder:
+        candidates = fill(folder, *(result for result, _, _ in histories))
+        with Store(folder) as store:
+            assert [one.rank_key for one in store.standings.of(candidates[0].run)] == [
+                one.rank_key for one in candidates
+            ]
+            eligible = set()
+            for one, (_, decision, later) in zip(candidates, histories, strict=True):
+                store.standings.add_review(one.id, decision, "")
+                if later:
+                    store.standings.add_measurement(one.id, later)
+                if one.is_correct and decision != "rejected" and (not later or later["verdict"] == "correct"):
+                    eligible.add(one.id)
+            leaders = [one.id for one in store.standings.leaders(candidates[0].run, len(candidates))]
+        board = maxagent.leaderboard(runs=folder)
+    assert leaders == [one.id for one in board.candidates if one.id in eligible]
+    assert board.winner == next(iter(leaders), None)
+
+
+@given(*[st.text("a\n\r\f\u2028", min_size=1, max_size=12)] * 2)
+def test_a_diff_turns_one_text_into_the_other(old, new):
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "one")).write_bytes(old.encode())
+        if diff := unified_diff(old, new, "a/one", "b/one"):
+            subprocess.run(["git", "apply"], input=diff.encode(), cwd=folder, check=True)
+        assert file.read_bytes() == new.encode()
 
 
 def test_ids_are_found_by_their_start_and_are_never_sql(tmp_path):

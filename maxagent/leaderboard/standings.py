@@ -7,7 +7,7 @@ from typing import Any
 from maxagent.leaderboard.spreadsheet import as_csv
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
 from maxagent.runs.standings import Standing
-from maxagent.runs.store import unified_diff
+from maxagent.source_files import unified_diff
 
 _LATER_FACTS = "decision", "device_verdict", "device_ms"
 

@@ -59,23 +59,23 @@ class Standing(NamedTuple):
     decision: Decision | None
     device_verdict: str | None
     device_ms: float | None
-
-    @property
-    def may_win(self) -> bool:
-        return self.kind != FAILED and self.decision != "rejected" and self.device_verdict in (None, "correct")
+    rank_kind: int
+    rank_ms: float
+    may_win: bool
 
     @property
     def rank_key(self) -> tuple[int, float, int]:
         """Sorts best first."""
-        if self.device_verdict not in (None, "correct"):
-            return FAILED, 0.0, self.number
-        if self.device_ms is not None:
-            return MEASURED_LATER, self.device_ms, self.number
-        return self.kind, self.time_ms if self.kind < UNTIMED and self.time_ms else 0.0, self.number
+        return self.rank_kind, self.rank_ms, self.number
 
 
-_SELECT = f"SELECT {', '.join(Standing._fields)} FROM standings"
-_MAY_WIN = f"kind != {FAILED} AND decision IS NOT 'rejected' AND coalesce(device_verdict, 'correct') = 'correct'"
+# The ranking. It is in SQL so that a winner is found without reading its whole run.
+_DERIVED = {
+    "rank_kind": f"iif(device_verdict != 'correct', {FAILED}, iif(device_ms IS NULL, kind, {MEASURED_LATER}))",
+    "rank_ms": f"iif(device_verdict != 'correct', 0.0, coalesce(device_ms, iif(kind < {UNTIMED}, time_ms, 0.0)))",
+    "may_win": f"kind != {FAILED} AND decision IS NOT 'rejected' AND coalesce(device_verdict, 'correct') = 'correct'",
+}
+_SELECT = f"SELECT {', '.join(f'{_DERIVED.get(name, name)} AS {name}' for name in Standing._fields)} FROM standings"
 
 
 class Standings:
@@ -91,8 +91,7 @@ class Standings:
 
     def leaders(self, run: str, count: int) -> list[Standing]:
         """The best of those that may win, the winner first."""
-        order = f"CASE WHEN device_ms IS NULL THEN kind ELSE {MEASURED_LATER} END, coalesce(device_ms, time_ms), number"
-        return self._select(f"WHERE run = ? AND {_MAY_WIN} ORDER BY {order} LIMIT ?", run, count)
+        return self._select("WHERE run = ? AND may_win ORDER BY rank_kind, rank_ms, number LIMIT ?", run, count)
 
     def winner(self, run: str) -> Standing | None:
         return next(iter(self.leaders(run, 1)), None)
@@ -133,4 +132,5 @@ class Standings:
         return [Measurement(candidate, created, json.loads(result)) for created, result in rows]
 
     def _select(self, clause: str, *values: Any) -> list[Standing]:
-        return list(map(Standing._make, self._database.execute(f"{_SELECT} {clause}", values).fetchall()))
+        rows = self._database.execute(f"{_SELECT} {clause}", values).fetchall()
+        return [Standing._make((*facts, bool(may_win))) for *facts, may_win in rows]

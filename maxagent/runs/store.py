@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import fcntl
 import json
 import secrets
@@ -20,6 +19,7 @@ from maxagent.runs import schema
 from maxagent.runs.calls import CallLog
 from maxagent.runs.records import Candidate, Run, RunKind
 from maxagent.runs.standings import Standings
+from maxagent.source_files import unified_diff
 
 DEFAULT_FOLDER = "runs"
 DATABASE_FILE = "maxagent.db"
@@ -228,11 +228,6 @@ def _takes_lock(file: IO[str]) -> bool:
         time.sleep(0.05)
         return False
     return True
-
-
-def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), old_name, new_name, lineterm="")
-    return "".join(f"{line}\n" for line in lines)
 
 
 def write_source_file(candidate: Candidate) -> None:
