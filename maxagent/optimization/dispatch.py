@@ -1,7 +1,7 @@
 """Evolved kernels, each standing in for some plain JAX.
 
 A kernel is used only where that code traces to exactly the operations, shapes and constants for which it was checked,
-and only on its own kind of device. Anywhere else the plain code runs. Gradients are always the plain code's.
+and only on its own kind of device. Anywhere else the plain code runs. So it does under differentiation.
 Set FAST_KERNELS=0 to switch them all off.
 """
 
@@ -9,12 +9,32 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def shapes_in(plain: Callable[[], Any]) -> Shapes:
+    """Of the arrays in the local variables that it uses. Finding them takes no tracing."""
+
+    def shapes(value: Any, depth: int = 2) -> Iterator[tuple[int, ...]]:
+        if isinstance(value, jax.Array | np.ndarray):
+            yield value.shape
+        elif depth and isinstance(value, tuple | list | dict):
+            for one in value.values() if isinstance(value, dict) else value:
+                yield from shapes(one, depth - 1)
+
+    found: list[tuple[int, ...]] = []
+    for cell in plain.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable is not set.
+            found += shapes(cell.cell_contents)
+    return tuple(sorted(found, key=str))  # Symbolic sizes have no order.
 
 
 def fingerprint(traced: Any) -> str:
@@ -46,43 +66,60 @@ def fingerprint(traced: Any) -> str:
     return hashlib.sha256(repr(described(traced)).encode()).hexdigest()[:16]
 
 
-class Kernel:
-    """With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts its calls."""
+def _evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
+    return list(jaxpr_as_fun(ClosedJaxpr(jaxpr, arrays))())
 
-    def __init__(self, function: Callable[..., Any], checked_for: str, platform: str, device_kind: str | None) -> None:
+
+class Kernel:
+    """`checked_for` is the plain code's fingerprint, and `shapes` has what `shapes_in` may say of it.
+
+    With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts its calls.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        checked_for: str,
+        platform: str,
+        device_kind: str | None,
+        shapes: Collection[Shapes] | None = None,
+    ) -> None:
         self._function, self._checked_for, self._platform, self._kind = function, checked_for, platform, device_kind
+        self._shapes, self._compiled = shapes, dict[bool, Callable[..., Any]]()
         self.interprets, self.uses = platform == "cpu", 0
 
     def __call__(self, plain: Callable[[], Any]) -> Any:
-        if os.environ.get("FAST_KERNELS") == "0":
+        if not self._may_match(plain):
             return plain()
         try:
-            traced, shapes = jax.make_jaxpr(plain, return_shape=True)()
+            traced, outputs = jax.make_jaxpr(plain, return_shape=True)()
             is_checked = fingerprint(traced) == self._checked_for
         except Exception:  # It changes state, say. If it is at fault, it raises again below.
             is_checked = False
-        is_other_chip = self._kind and jax.default_backend() != "cpu" and jax.devices()[0].device_kind != self._kind
-        if not is_checked or is_other_chip:
+        if not is_checked:
             return plain()
         self.uses += 1
+        exact = functools.partial(_evaluate, traced.jaxpr)
+        if self.interprets not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
+            self._compiled[self.interprets] = jax.jit(functools.partial(self._forward, exact))
+        compiled = self._compiled[self.interprets]
+        differentiable = jax.custom_jvp(lambda *arrays: compiled(*arrays))
+        differentiable.defjvp(functools.partial(jax.jvp, exact))
+        return jax.tree.unflatten(jax.tree.structure(outputs), differentiable(*traced.consts))
 
-        def exact(*arrays: Any) -> list[Any]:
-            return list(jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))())
+    def _may_match(self, plain: Callable[[], Any]) -> bool:
+        has_shapes = self._shapes is None or shapes_in(plain) in self._shapes
+        is_other_chip = self._kind and jax.default_backend() != "cpu" and jax.devices()[0].device_kind != self._kind
+        return has_shapes and not is_other_chip and os.environ.get("FAST_KERNELS") != "0"
 
+    def _forward(self, exact: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
         def fast(*arrays: Any) -> list[Any]:
             with pltpu.force_tpu_interpret_mode(True) if self.interprets else contextlib.nullcontext():  # type: ignore[arg-type]
                 return jax.tree.leaves(self._function(*arrays))
 
-        def forward(*arrays: Any) -> list[Any]:
-            return jax.lax.platform_dependent(
-                *arrays, default=exact, **{"cpu" if self.interprets else self._platform: fast}
-            )
-
-        differentiable = jax.custom_vjp(forward)
-        differentiable.defvjp(
-            lambda *arrays: (forward(*arrays), arrays), lambda arrays, grads: jax.vjp(exact, *arrays)[1](grads)
+        return jax.lax.platform_dependent(
+            *arrays, default=exact, **{"cpu" if self.interprets else self._platform: fast}
         )
-        return jax.tree.unflatten(jax.tree.structure(shapes), differentiable(*traced.consts))
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

@@ -1,7 +1,6 @@
 """A migrated model's source with kernels called from it."""
 
 import ast
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,11 @@ from pathlib import Path
 from maxagent.judge.task import Platform
 from maxagent.migration.destination import encode_like
 from maxagent.optimization.records import HotSpot
-from maxagent.source_files import parse_source, read_source
+from maxagent.source_files import parse_source, read_source, unified_diff
 
 PACKAGE = "fast_kernels"
+
+_AS_IT_IS = "surrogateescape"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> 
     imports = "".join(f"from {PACKAGE} import {one.spot.name}_kernel\n" for one in winners)
     entries = "".join(
         f"\n# Candidate {one.candidate}.\n"
-        f"{one.spot.name} = Kernel({one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {device})\n"
+        f"{one.spot.name} = Kernel(\n    {one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {device},\n"
+        f"    shapes={one.spot.shapes or None},\n)\n"
         for one in winners
     )
     index = f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'
@@ -69,17 +71,11 @@ def _place_for_import(source: str) -> int:
 
 
 def as_patch(root: Path, files: Mapping[str, bytes]) -> bytes:
-    """For `patch -p1` or `git apply` in `root`."""
+    """For `patch -p1` or `git apply` in `root`. A file's bytes pass through, whatever its encoding."""
     parts = []
-    for path, new in sorted(files.items()):
-        exists = (root / path).exists()
-        old, end = (root / path).read_bytes() if exists else b"", "\t" * (" " in path)
-        names = (f"a/{path}{end}" if exists else "/dev/null").encode(), f"b/{path}{end}".encode()
-        sides = (
-            [line + b"\n" for line in one.split(b"\n")[:-1]]
-            + [one.rpartition(b"\n")[2]] * (not one.endswith(b"\n") and bool(one))
-            for one in (old, new)
-        )
-        for line in difflib.diff_bytes(difflib.unified_diff, next(sides), next(sides), *names):
-            parts.append(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
-    return b"".join(parts)
+    for path, content in sorted(files.items()):
+        exists, end = (root / path).exists(), "\t" * (" " in path)
+        old = (root / path).read_bytes() if exists else b""
+        names = f"a/{path}{end}" if exists else "/dev/null", f"b/{path}{end}"
+        parts.append(unified_diff(old.decode(errors=_AS_IT_IS), content.decode(errors=_AS_IT_IS), *names))
+    return "".join(parts).encode(errors=_AS_IT_IS)

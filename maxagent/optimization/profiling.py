@@ -44,7 +44,14 @@ def profile_of(
     chip = target.platform.chip
     memory = int((chip.memory_gib or 0) * 2**30) if chip else psutil.virtual_memory().total
     with sandbox.scratch_folder() as scratch:
-        report = run_child("profiler:profile", subject, target, scratch, default_dtype=target.default_dtype)
+        report = run_child(
+            "profiler:profile",
+            subject,
+            target,
+            scratch,
+            default_dtype=target.default_dtype,
+            writes_stablehlo=bool(stablehlo),
+        )
         report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence}
         result = Profile(**report, device_memory_bytes=memory or None)
         try:

@@ -51,6 +51,7 @@ class HotSpot(Cost):
     workload: str | None = None
     site: Site
     fingerprint: str
+    shapes: list[tuple[tuple[int, ...], ...]] = []  # `dispatch.shapes_in` of its calls.
     source: str
 
 
@@ -66,4 +67,6 @@ class Profile(BaseModel):
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"hot_spots": {"__all__": {"site", "fingerprint", "source"}}})
+        return self.model_dump(
+            mode="json", exclude={"hot_spots": {"__all__": {"site", "fingerprint", "shapes", "source"}}}
+        )

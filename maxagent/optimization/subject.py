@@ -18,6 +18,7 @@ from maxagent.migration.job import read_examples
 from maxagent.migration.rules.rewriter import rewrite_project
 
 _SECONDS = 1800
+_CHILDREN = "maxagent.optimization.inside"
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,8 @@ def run_child(entry: str, subject: Subject, target: Target, folder: Path, *reada
     arguments |= {"is_present": target.evidence == "measured"}
     readable = (*readable, *([Path(subject.root)] if subject.root else []))
     limits = sandbox.Limits(seconds=_SECONDS)
-    job = sandbox.Job(
-        f"maxagent.optimization.inside.{entry}", arguments, folder, readable, environment, limits, (), is_real
-    )
+    preload = () if is_real else (f"{_CHILDREN}.preload",)  # JAX reads its choice of platform when it is imported.
+    job = sandbox.Job(f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, preload, is_real)
     if (outcome := sandbox.run(job)).status != "ok":
         during = f" while {outcome.stage}" if outcome.stage else ""
         raise InputError(f"{subject.name} stopped{during}: {outcome.problem}. Fix that, or use a smaller example.")

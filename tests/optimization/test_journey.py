@@ -85,7 +85,24 @@ def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradie
 
     assert jax.jit(model)(x) == model(x) == -4
     assert jax.grad(model)(x) == pytest.approx(2 * jnp.cos(x))
+    assert jax.jvp(model, [x], [x])[1] == pytest.approx(8 * jnp.cos(1))
     assert model(x, 3) > 0 and model(jnp.ones(5)) > 0 and model(x.astype("bfloat16")) > 0
+
+
+def test_other_shapes_are_not_traced_and_the_kernel_is_compiled_once():
+    x, runs = jnp.ones(4), []
+
+    def noted(name, value):
+        runs.append(name)
+        return value
+
+    marked = Kernel(
+        lambda x: noted("kernel", -x), fingerprint(jax.make_jaxpr(lambda: jnp.sin(x))()), "cpu", None, [((4,),)]
+    )
+    method = marked.method(lambda self, x: noted("plain", jnp.sin(x)))
+    for model in (lambda x: marked(lambda: noted("plain", jnp.sin(x))), lambda x: method(None, x=x)):
+        assert model(jnp.ones(5))[0] > 0 and model(x)[0] == model(x)[0] == jax.vmap(model)(jnp.ones((2, 4)))[0, 0] == -1
+    assert (runs.count("plain"), runs.count("kernel")) == (8, 1)
 
 
 def test_a_workload_is_profiled_too(tmp_path):

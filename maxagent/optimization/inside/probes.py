@@ -12,7 +12,7 @@ import jax
 
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
-from maxagent.optimization.dispatch import fingerprint
+from maxagent.optimization.dispatch import Shapes, fingerprint, shapes_in
 from maxagent.optimization.records import Site
 
 SCOPE = "maxagent_call"
@@ -28,6 +28,7 @@ class Region:
     traced: Any
     fingerprint: str
     calls: int = 0
+    shapes: set[Shapes] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)
     inner: set["Region"] = field(default_factory=set)
 
@@ -106,6 +107,7 @@ class Probes(ast.NodeTransformer):
         region = self.regions.setdefault((site, key), Region(self._sites[site], traced if key else None, key))
         module = module or (self._open[-1][1] if self._open else None)
         region.calls += 1
+        region.shapes.add(shapes_in(compute))
         region.modules += [module] if module and module not in region.modules else []
         for outer, _ in self._open:
             outer.inner.add(region)

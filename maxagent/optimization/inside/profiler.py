@@ -28,7 +28,9 @@ _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's, it is
 _MOST_HOT_SPOTS = 10
 
 
-def profile(subject: dict[str, Any], platform: dict[str, Any], is_present: bool, default_dtype: str) -> dict[str, Any]:
+def profile(
+    subject: dict[str, Any], platform: dict[str, Any], is_present: bool, default_dtype: str, writes_stablehlo: bool
+) -> dict[str, Any]:
     probes, chip = Probes(), Platform(**platform).chip
     if subject["root"]:
         loaded = loading.load_model(subject, Path(subject["root"]), probes.instrument)
@@ -47,7 +49,8 @@ def profile(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
         lowered = operations.for_absent_chip(function, loaded.arrays, absent)
     else:
         lowered = jax.jit(function).lower(*loaded.arrays)
-    Path(STABLEHLO_FILE).write_text(lowered.as_text())
+    if writes_stablehlo:
+        Path(STABLEHLO_FILE).write_text(lowered.as_text())
     compiled = lowered.compile()
     module = compiled.as_text() or ""
     found = operations.operations_in(module)
@@ -134,6 +137,7 @@ class _Report:
                         speedup_at_most=self.total / max(self.total - gains[region], 1e-12),
                         site=region.site,
                         fingerprint=region.fingerprint,
+                        shapes=sorted(region.shapes),
                         source=source,
                     )
                 )
