@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 # Before JAX loads: with libtpu installed, it would otherwise ask the cloud's metadata server for a TPU.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", XLA_FLAGS="--xla_backend_optimization_level=0")
+# No test asserts how fast a kernel is, and on a busy machine each timing would take its full 8 s.
+os.environ["MAXAGENT_TIMING_SECONDS"] = "0.1"
 # A developer's own key must not make the tests call a real model.
 for name in [name for name in os.environ if name.startswith(("GEMINI_", "GOOGLE_", "OPENAI_"))]:
     del os.environ[name]

@@ -19,6 +19,18 @@ _PROMISING = 1.15  # An estimate within this factor of the best one earns a turn
 Pending = Callable[[], CheckResult]
 
 
+class DirectEvaluator:
+    """Starts the judge's children from this process, when the verdict is asked for."""
+
+    width = 1
+
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+
+    def start(self, source: str, **options: Any) -> Pending:
+        return functools.partial(self._judge.evaluate, source, **options)
+
+
 class LocalEvaluator:
     def __init__(self, judge: Judge, pool: Pool) -> None:
         self._judge, self._pool = judge, pool
@@ -98,7 +110,7 @@ class ClusterEvaluator:
         return dataclasses.replace(measured, diagnosis=facts, vmem_bytes=result.vmem_bytes)
 
 
-Evaluator = LocalEvaluator | ClusterEvaluator
+Evaluator = DirectEvaluator | LocalEvaluator | ClusterEvaluator
 
 
 def _verdict(task: Callable[[], CheckResult], judge: Judge) -> CheckResult:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.evaluation import ClusterEvaluator, Commission, Evaluator, LocalEvaluator
+from maxagent.evolve.evaluation import ClusterEvaluator, Commission, DirectEvaluator, Evaluator, LocalEvaluator
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import Judge, open_judge
@@ -101,9 +102,7 @@ class Runner:
             seeds = _seeds(judge, settings["seed_source"])
             seeds += map(Proposal.of, helper.earlier_children() if helper else ())
             judge.test_itself()
-            search = Search(
-                self._store, run, self._evaluator(judge, self._started_pool()), self._on_progress, self._operators
-            )
+            search = Search(self._store, run, self._evaluator(judge, run), self._on_progress, self._operators)
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget, helper.operators(judge) if helper else ())
             best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
@@ -115,7 +114,11 @@ class Runner:
             self._pool = self._cleanup.enter_context(sandbox.Pool(slots, self._address))
         return self._pool
 
-    def _evaluator(self, judge: Judge, pool: sandbox.Pool) -> Evaluator:
+    def _evaluator(self, judge: Judge, run: Run) -> Evaluator:
+        left = (run.settings["evaluations"] or math.inf) - self._store.count(run)
+        if left <= 1 and not self._address:  # There is nothing to schedule, and Ray takes seconds to start.
+            return DirectEvaluator(judge)
+        pool = self._started_pool()
         if not self._address:
             return LocalEvaluator(judge, pool)
         devices = pool.whole_node(_DEVICE_RESOURCES.get(judge.target.backend, ""))

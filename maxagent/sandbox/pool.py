@@ -82,7 +82,9 @@ class Pool:
             # Without this file Ray asks the cloud metadata servers where it runs, even with statistics off.
             (home / "ray_bootstrap_config.yaml").write_text("{}")
             environment = {**clean_environment(home), **_RAY_SETTINGS, "TMPDIR": tempfile.gettempdir()}
-            environment["PYTHONPATH"] += os.pathsep + str(PACKAGE.parent)
+            if str(PACKAGE.parent) not in (roots := environment["PYTHONPATH"].split(os.pathsep)):
+                # First, or the workers would run another maxagent that is installed.
+                environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *roots])
             with _environment(environment), _keeping_signals():
                 import ray
 

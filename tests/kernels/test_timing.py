@@ -11,9 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judging import needs_libtpu, verdict_on
 
+from maxagent import InputError
+from maxagent.judge.targets import find_target
 from maxagent.judge.timing.clocks import busy_seconds
 from maxagent.judge.timing.duel import duel, median_interval
 from maxagent.judge.timing.hlo import convolution_flops, parse_module
+from maxagent.judge.timing.limit import TIMING_VARIABLE
 from maxagent.judge.timing.tpu_schedule import parse_schedule
 
 # A bundle, or a loop or branch with a list of these inside.
@@ -92,7 +95,8 @@ def test_the_interval_holds_the_median_95_times_in_100():
     assert median_interval([1.0] * 5) is None
 
 
-def test_a_machine_that_slows_down_does_not_change_the_speed_up():
+def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
+    monkeypatch.delenv(TIMING_VARIABLE)
     elapsed = 0.0
 
     def clock(calls):
@@ -103,6 +107,28 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up():
 
     outcome = duel(lambda: 0.01, lambda: 0.03, clock, lambda: elapsed)
     assert outcome.baseline_seconds / outcome.seconds == pytest.approx(3, rel=0.02)
+
+
+@pytest.mark.parametrize(("limit", "noise", "lasts"), [("", 0, 1), ("", 1, 8), ("20", 1, 20), ("0.01", 1, 0.24)])
+def test_a_measurement_lasts_until_it_is_precise_or_its_limit_and_always_has_an_interval(
+    monkeypatch, limit, noise, lasts
+):
+    monkeypatch.setenv(TIMING_VARIABLE, limit)
+    samples, rng = [], np.random.default_rng(0)
+
+    def clock(calls):
+        samples.append(0.01 * rng.lognormal(sigma=noise))
+        return samples[-1]
+
+    assert duel(None, None, clock, lambda: 0.01 * len(samples)).speedup_interval
+    assert 0.01 * len(samples) == pytest.approx(lasts, abs=0.1)
+
+
+@pytest.mark.parametrize("limit", ["0", "8s", "nan"])
+def test_a_limit_that_is_no_duration_is_refused(monkeypatch, limit):
+    monkeypatch.setenv(TIMING_VARIABLE, limit)
+    with pytest.raises(InputError, match=TIMING_VARIABLE):
+        find_target("cpu")
 
 
 @needs_libtpu

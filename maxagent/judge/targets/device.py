@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,15 @@ from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
 from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing.limit import TIMING_VARIABLE, timing_seconds
 from maxagent.kernels.hardware import Ceilings, Chip
 
 _CEILING_SECONDS = 300
+_CEILINGS_HOLD_SECONDS = 600  # One process may open many judges, as for a job of several workloads.
 # What tells a runtime which devices are the user's, and where its libraries are.
 _RUNTIME_SETTINGS = tuple("CUDA_ NVIDIA_ TPU_ LIBTPU_ PJRT_ XLA_PYTHON_CLIENT_ ONEAPI_ ZE_ ROCR_ ROCM_ HIP_".split())
+
+_measured_ceilings: dict[tuple[str, str], tuple[float, Any]] = {}
 
 
 class Device(Target):
@@ -29,6 +34,7 @@ class Device(Target):
         self.backend = chip.backend if chip else "cpu"
         how = "Pallas through XLA" if chip is None else chip.device_kind
         self.description = f"{how}, timed on this machine"
+        self._timing = {TIMING_VARIABLE: str(timing_seconds())}  # Read here, since Ray's workers get no variables.
 
     def missing(self) -> str | None:
         return None
@@ -45,7 +51,13 @@ class Device(Target):
             except Rejected as rejection:
                 raise InputError(f"JAX cannot use {self.name}: {rejection.reason}. Check its plugin.") from None
 
-        return Ceilings(**once(folder / "ceilings", measure))
+        def recent(scratch: Path) -> Any:
+            key = self.platform.name, task.dtype
+            if key not in _measured_ceilings or time.monotonic() - _measured_ceilings[key][0] > _CEILINGS_HOLD_SECONDS:
+                _measured_ceilings[key] = time.monotonic(), measure(scratch)
+            return _measured_ceilings[key][1]
+
+        return Ceilings(**once(folder / "ceilings", recent))
 
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         answers = request.key.at({}, only_one_variant=not request.checks)
@@ -74,8 +86,9 @@ class Device(Target):
 
     def child_options(self) -> dict[str, Any]:
         if self.platform.name == "cpu":
-            return {}
+            return {"environment": self._timing}
         settings = {name: value for name, value in os.environ.items() if name.startswith(_RUNTIME_SETTINGS)}
         # A TPU that is really there learns its topology from the metadata server.
         defaults = {"TPU_SKIP_MDS_QUERY": "0"} if self.platform.name == "tpu" else {}
-        return {"environment": {**defaults, **settings, "JAX_PLATFORMS": self.platform.name}, "drives_device": True}
+        environment = {**defaults, **settings, **self._timing, "JAX_PLATFORMS": self.platform.name}
+        return {"environment": environment, "drives_device": True}

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from maxagent.judge.timing.clocks import Call, Clock
+from maxagent.judge.timing.limit import DEFAULT_SECONDS, timing_seconds
 
 _SAMPLE_SECONDS = 0.004  # Shorter calls are timed in batches.
-_LEAST_SECONDS, _MOST_SECONDS = 1.0, 8.0
+_LEAST_SECONDS = 1.0
 _FEWEST_ROUNDS = 6  # The fewest whose extremes make a 95% interval.
 _PRECISION = 0.02
 _HOPELESS_SLOWDOWN = 10  # One round is enough to place a kernel this far behind the baseline.
@@ -40,8 +41,8 @@ def duel(candidate: Call, baseline: Call, clock: Clock, now: Callable[[], float]
         sides.append([call] * min(math.ceil(_SAMPLE_SECONDS / max(clock([call]), 1e-9)), 100))
     times: list[float] = []
     ratios: list[float] = []
-    start = now()
-    while not _is_settled(ratios, now() - start):
+    limit, start = timing_seconds(), now()
+    while not _is_settled(ratios, now() - start, limit):
         # Each side goes first as often as second, since a call pays for what the one before it left in the caches.
         first, second, third, fourth = (clock(sides[(side + len(times)) % 2]) for side in (0, 1, 1, 0))
         own, other = (first + fourth, second + third)[:: -1 if len(times) % 2 else 1]
@@ -51,10 +52,10 @@ def duel(candidate: Call, baseline: Call, clock: Clock, now: Callable[[], float]
     return Outcome(seconds, seconds * statistics.median(ratios), median_interval(times), median_interval(ratios))
 
 
-def _is_settled(ratios: list[float], elapsed: float) -> bool:
-    if not ratios or elapsed < _LEAST_SECONDS:
+def _is_settled(ratios: list[float], elapsed: float, limit: float) -> bool:
+    if not ratios or elapsed < min(_LEAST_SECONDS, limit):
         return False
     if len(ratios) < _FEWEST_ROUNDS:
-        return max(ratios) < 1 / _HOPELESS_SLOWDOWN or elapsed > 4 * _MOST_SECONDS
+        return max(ratios) < 1 / _HOPELESS_SLOWDOWN or elapsed > 4 * max(limit, DEFAULT_SECONDS)
     low, high = median_interval(ratios) or (0.0, math.inf)
-    return high - low < _PRECISION * (high + low) or elapsed > _MOST_SECONDS
+    return high - low < _PRECISION * (high + low) or elapsed > limit
