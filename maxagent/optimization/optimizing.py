@@ -80,7 +80,7 @@ def optimize(
     if top < 1 or evaluations < 1:
         raise InputError("Give --top and --evaluations of 1 or more.")
     subject, patch = find_subject(model, chosen, examples, example, None, None), Path(out or f"{root.name}.patch")
-    if (root / PACKAGE).exists():
+    if any((root / PACKAGE).glob("*.py")):  # Undoing a patch leaves its __pycache__.
         raise InputError(f"{model} already has {PACKAGE}/. Undo the earlier patch first, with `patch -R -p1`.")
     if patch.exists() or not patch.resolve().parent.is_dir():
         raise InputError(f"{patch} {'exists' if patch.exists() else 'is in no folder'}. Choose another file with -o.")
@@ -114,8 +114,14 @@ def optimize(
             kept, speedup, checks = [*kept, winner], gained, trial["checks"]
     if kept:
         files = patched_files(root, kept, chosen.platform)
-        patch.write_bytes(as_patch(root, files))
-        _write(root, files if apply else {})
+        try:
+            patch.write_bytes(as_patch(root, files))
+            _write(root, files if apply else {})
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {error.filename or patch} ({error.strerror}). Make it writable and run again; "
+                f"the kernels are kept in {runs}."
+            ) from None
     return OptimizeResult(
         found,
         attempts,
@@ -138,9 +144,12 @@ def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, A
     root = Path(subject.root or "")
     with sandbox.scratch_folder() as scratch:
         for file in root.rglob("*"):
-            if file.is_file() and (file.suffix == ".py" or file.stat().st_size < 2**20):
+            if file.is_file():
                 (copy := scratch / "patched" / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+                if file.suffix == ".py":
+                    shutil.copyfile(file, copy)
+                else:  # The model may read it, and it may be a checkpoint.
+                    copy.symlink_to(file)
         _write(scratch / "patched", patched_files(root, winners, target.platform))
         try:
             return dict(run_child("comparison:compare", subject, target, scratch, patched=str(scratch / "patched")))

@@ -17,6 +17,8 @@ from maxagent.migration.destination import read_manifest
 from maxagent.migration.job import read_examples
 from maxagent.migration.rules.rewriter import rewrite_project
 
+REFUSED = "refused"  # The key of a child's report that holds a message for the user.
+
 _SECONDS = 1800
 _CHILDREN = "maxagent.optimization.inside"
 
@@ -32,6 +34,7 @@ class Subject:
     support: str = ""
     example: int = 1
     workload: dict[str, Any] | None = None
+    examples_name: str = ""
 
 
 def find_subject(
@@ -42,26 +45,31 @@ def find_subject(
     if target.platform.devices > 1:
         raise InputError(f"A profile is of one device, and {target.name} has several. Give --target one chip.")
     if not Path(name).is_dir():
+        if examples and not Path(name).exists():
+            raise InputError(f"There is no folder {name}. Give the one that `maxagent migrate` wrote.")
         if examples:
             raise InputError("--examples is for a migrated model. Give its folder, or leave the option out.")
         workload = load_workload(name, target.backend, shape, dtype)
         return Subject(workload.name, workload=dataclasses.asdict(workload))
     if shape or dtype:
         raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")
+    if example < 1:
+        raise InputError(f"--example is {example}. They count from 1.")
     root = Path(name).resolve()
-    if (manifest := read_manifest(root)) is None:
+    if (manifest := read_manifest(root)) is None or not manifest.keys() >= {"source", "examples"}:
         raise InputError(f"{name} holds no migration. Give the folder that `maxagent migrate` wrote, or a workload.")
     if not examples and not manifest["examples"]:
         raise InputError(f"The migration in {name} has no examples. Give one at a real size with --examples FILE.py.")
     source = read_examples(Path(examples)).source if examples else manifest["examples"]["source"]
     rewritten = rewrite_project({EXAMPLES_FILE: source}, {})
-    if rewritten.failures or example < 1:
-        raise InputError(
-            f"Cannot use the examples: {rewritten.failures.get(EXAMPLES_FILE, '--example counts from 1')}."
-        )
+    if rewritten.failures:
+        raise InputError(f"Cannot rewrite the examples for JAX: {rewritten.failures[EXAMPLES_FILE]}. Simplify them.")
     package = Path(manifest["source"]).name if (root / "__init__.py").exists() else None
     support = emit.support_source(rewritten.support_names[EXAMPLES_FILE])
-    return Subject(str(name), str(root), package, rewritten.sources[EXAMPLES_FILE], support, example)
+    origin = str(examples or "the migration's examples")
+    return Subject(
+        str(name), str(root), package, rewritten.sources[EXAMPLES_FILE], support, example, examples_name=origin
+    )
 
 
 def run_child(entry: str, subject: Subject, target: Target, folder: Path, *readable: Path, **arguments: Any) -> Any:
@@ -76,5 +84,8 @@ def run_child(entry: str, subject: Subject, target: Target, folder: Path, *reada
     job = sandbox.Job(f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, preload, is_real)
     if (outcome := sandbox.run(job)).status != "ok":
         during = f" while {outcome.stage}" if outcome.stage else ""
-        raise InputError(f"{subject.name} stopped{during}: {outcome.problem}. Fix that, or use a smaller example.")
+        fix = "Fix that and run again" if outcome.status == "raised" else "Try smaller inputs"
+        raise InputError(f"{subject.name} stopped{during}: {outcome.problem.rstrip('.')}. {fix}.")
+    if REFUSED in outcome.result:
+        raise InputError(str(outcome.result[REFUSED]))
     return outcome.result

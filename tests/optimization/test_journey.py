@@ -55,12 +55,25 @@ class Net(torch.nn.Module):
 EXAMPLES = "import torch\nfrom net import Net\ndef examples():\n    yield Net(), (torch.randn(1, 2, {}, 32),), {{}}\n"
 
 
-def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(tmp_path):
-    (source := tmp_path / "my net").mkdir()
+@pytest.fixture(scope="module")
+def migrated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("migrated")
+    (source := folder / "my net").mkdir()
     (source / "net.py").write_text(MODEL, encoding="utf-8-sig", newline="\r\n")
-    for name, length in (("small.py", 5), ("real.py", 1024)):
-        (tmp_path / name).write_text(EXAMPLES.format(length))
-    out, cpu = api.migrate(source, examples=tmp_path / "small.py", runs=tmp_path / "runs").out, find_target("cpu")
+    (folder / "small.py").write_text(EXAMPLES.format(5))
+    return api.migrate(source, examples=folder / "small.py", runs=folder / "runs").out
+
+
+@pytest.fixture
+def out(migrated, tmp_path):
+    return shutil.copytree(migrated, tmp_path / migrated.name)
+
+
+def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(out, tmp_path):
+    (out / "table.bin").write_bytes(bytes(2**21))
+    reading = "import net, pathlib\npathlib.Path(net.__file__).with_name('table.bin').read_bytes()\n"
+    (tmp_path / "real.py").write_text(reading + EXAMPLES.format(1024))
+    cpu = find_target("cpu")
     spots = api.profile(out, target="cpu", examples=tmp_path / "real.py").hot_spots
     spot = next(one for one in spots if one.kind == "attention")
     assert "scaled_dot_product_attention" in (out / "net.py").read_text().splitlines()[spot.line - 1]
@@ -74,6 +87,36 @@ def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(tmp_p
     subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
     assert {path: (out / path).read_bytes() for path in files} == files
     assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("examples", "edit", "phrase"),
+    [
+        ("", None, r"no function examples\(\) in .*mine.py"),
+        ("def examples(): pass", None, "no example 1 in .* must yield"),
+        (EXAMPLES.replace("32),),", "32)),").format(5), None, "Cannot use example 1 of .* must yield"),
+        (EXAMPLES.replace("32", "31").format(5), None, r"does not run: TypeError.*\(net.py, line \d+\)"),
+        (EXAMPLES.format(5), (b"class Net", b"class class"), "net.py has a syntax error on line"),
+        (EXAMPLES.format(5), (b"class Net(", b"class Net(absent, "), "mine.py. Before that, .* 'absent'"),
+    ],
+    ids=["no function", "no example", "no tuple", "bad shape", "bad syntax", "bad class"],
+)
+def test_a_model_that_does_not_run_is_explained(out, tmp_path, examples, edit, phrase):
+    (tmp_path / "mine.py").write_text(examples)
+    if edit:
+        (out / "net.py").write_bytes((out / "net.py").read_bytes().replace(*edit))
+    with pytest.raises(api.InputError, match=phrase):
+        api.profile(out, target="cpu", examples=tmp_path / "mine.py")
+
+
+def test_what_an_undone_patch_leaves_behind_is_no_obstacle(out, tmp_path):
+    (out / "fast_kernels/__pycache__").mkdir(parents=True)
+    (tmp_path / "taken.patch").touch()
+    with pytest.raises(api.InputError, match="Choose another file"):
+        api.optimize(out, target="cpu", out=tmp_path / "taken.patch")
+    (out / "fast_kernels/__init__.py").touch()
+    with pytest.raises(api.InputError, match="Undo the earlier patch"):
+        api.optimize(out, target="cpu", out=tmp_path / "taken.patch")
 
 
 def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradient():

@@ -14,6 +14,7 @@ from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
 from maxagent.kernels.hardware import TpuChip
 from maxagent.optimization.inside import loading, operations
+from maxagent.optimization.inside.failures import explains_failure
 from maxagent.optimization.patching import PACKAGE
 from maxagent.sandbox.child import announce
 
@@ -21,6 +22,7 @@ _FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 3e-2  # Of an array's largest magn
 _MOST_GRADIENT_BYTES = 3 * 2**30
 
 
+@explains_failure
 def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool, patched: str) -> dict[str, Any]:
     target, root = Platform(**platform), Path(subject["root"])
     original = loading.load_model(subject, root)
@@ -50,7 +52,7 @@ def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
     tolerance = _FLOAT32_TOLERANCE if is_exact else _NARROW_TOLERANCE
     if not (error := _error(after(*arrays), before(*arrays))) <= tolerance:
         return {"problem": f"the model's output moves by {error:.1e} of its size"}
-    checks.append(f"outputs match to {error:.0e}")
+    checks.append(f"outputs match {_how_closely(error)}")
     gradient = _gradient(changed)
     if gradient_before.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
         checks.append("its gradient compiles, and is too large to compare here")
@@ -64,7 +66,7 @@ def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
     ):
         return {"problem": f"the model's gradient moves by {error:.1e} of its size"}
     else:
-        checks.append(f"gradients match to {error:.0e}")
+        checks.append(f"gradients match {_how_closely(error)}")
     if not is_present:
         return {"problem": None, "checks": checks}
     announce("timing")
@@ -77,6 +79,10 @@ def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
         "speedup": speedup,
         "least_speedup": (outcome.speedup_interval or [speedup])[0],
     }
+
+
+def _how_closely(error: float) -> str:
+    return f"to {error:.0e}" if error else "exactly"
 
 
 def _floats(arrays: Any) -> list[Any]:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.errors import InputError
 from maxagent.judge.tracing.inputs import WorkloadFile
 from maxagent.judge.tracing.jaxprs import over_arrays
 from maxagent.migration.cases import EXAMPLES_FILE
@@ -23,6 +24,8 @@ from maxagent.migration.inside.importer import ProjectImporter, Transform
 from maxagent.sandbox.child import announce
 
 WORKLOAD_FILE = "workload.py"
+
+_MUST_YIELD = "must yield (module, args, kwargs), as in `yield model, (x,), {}`"
 
 
 @dataclass
@@ -57,10 +60,7 @@ def load_model(subject: dict[str, Any], root: Path, transform: Transform = uncha
     seeds, importer = itertools.count(), ProjectImporter(root, subject["package"], transform, lambda path, error: True)
     with mock.patch("secrets.randbits", lambda bits: next(seeds)):
         _extend_support(subject["support"])
-        examples = importer.run_file(EXAMPLES_FILE, subject["examples"]).examples()
-        if (example := next(itertools.islice(examples, subject["example"] - 1, None), None)) is None:
-            raise ValueError(f"there is no example {subject['example']}")
-    model, arguments = example[0], example[1:]
+        model, *arguments = _example(importer.run_file(EXAMPLES_FILE, subject["examples"]), subject)
     model.eval()
     graph, state = nnx.split(model)
     leaves, structure = jax.tree.flatten((state, arguments))
@@ -75,6 +75,21 @@ def load_model(subject: dict[str, Any], root: Path, transform: Transform = uncha
 
     loaded = Loaded(forward, [leaves[place] for place in places], len(jax.tree.leaves(state)))
     return loaded
+
+
+def _example(file: types.ModuleType, subject: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    name, number, found = subject["examples_name"], subject["example"], 0
+    if not callable(examples := getattr(file, "examples", None)):
+        raise InputError(f"There is no function examples() in {name}. It {_MUST_YIELD}.")
+    for found, example in enumerate(examples() or (), 1):
+        if found < number:
+            continue
+        match example:
+            case (nnx.Module() as model, tuple() | list() as args, dict() as kwargs):
+                return model, tuple(args), kwargs
+        raise InputError(f"Cannot use example {number} of {name}. examples() {_MUST_YIELD}.")
+    fix = f"Give --example {found} or less" if found else f"examples() {_MUST_YIELD}"
+    raise InputError(f"There is no example {number} in {name}. {fix}.")
 
 
 def _extend_support(source: str) -> None:

@@ -17,6 +17,7 @@ from maxagent.kernels.drafter import CannotDraft
 from maxagent.kernels.drafter.writing import Names
 from maxagent.kernels.hardware import Ceilings, TpuChip
 from maxagent.optimization.inside import loading, operations
+from maxagent.optimization.inside.failures import explains_failure
 from maxagent.optimization.inside.probes import Probes, Region
 from maxagent.optimization.inside.workloads import kind_of, workload_source
 from maxagent.optimization.profiling import STABLEHLO_FILE
@@ -28,6 +29,7 @@ _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's, it is
 _MOST_HOT_SPOTS = 10
 
 
+@explains_failure
 def profile(
     subject: dict[str, Any], platform: dict[str, Any], is_present: bool, default_dtype: str, writes_stablehlo: bool
 ) -> dict[str, Any]:
