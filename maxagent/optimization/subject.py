@@ -15,6 +15,7 @@ from maxagent.migration import emit
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import read_manifest
 from maxagent.migration.job import read_examples
+from maxagent.migration.libraries.plumbing import pointed_at_excerpts
 from maxagent.migration.rules.rewriter import rewrite_project
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.
@@ -61,7 +62,7 @@ def find_subject(
     if not examples and not manifest["examples"]:
         raise InputError(f"The migration in {name} has no examples. Give one at a real size with --examples FILE.py.")
     source = read_examples(Path(examples)).source if examples else manifest["examples"]["source"]
-    rewritten = rewrite_project({EXAMPLES_FILE: source}, {})
+    rewritten = rewrite_project({EXAMPLES_FILE: pointed_at_excerpts(source, manifest.get("include", ()))}, {})
     if rewritten.failures:
         raise InputError(f"Cannot rewrite the examples for JAX: {rewritten.failures[EXAMPLES_FILE]}. Simplify them.")
     package = Path(manifest["source"]).name if (root / "__init__.py").exists() else None

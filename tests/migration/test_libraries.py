@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxagent as package
+from maxagent.migration.libraries.plumbing import pointed_at_excerpts
 from maxagent.migration.libraries.tidying import CUT, without_cuts
 
 LIBRARY = {
@@ -171,3 +172,9 @@ def test_without_the_flag_the_report_names_it(tmp_path, line, flags):
 def test_tidying_takes_out_nothing_but_cuts_and_blank_lines(lines):
     kept = [line for line in lines if line and CUT not in line]
     assert [line for line in without_cuts("\n".join(lines)).split("\n") if line] == kept
+
+
+def test_later_examples_are_pointed_at_the_excerpt():
+    source = "import zoo\nimport zoology\nif True:\n    from zoo.layers import Gate\n"
+    expected = "import zoo_jax as zoo\nimport zoology\nif True:\n    from zoo_jax.layers import Gate\n"
+    assert pointed_at_excerpts(source, ["zoo"]) == expected

@@ -5,6 +5,7 @@ PyTorch's, and turn them into the support library's.
 """
 
 import re
+from collections.abc import Iterable
 
 NAMESPACE = "maxagent_plumbing"
 
@@ -55,6 +56,16 @@ def migrated_name(dotted: str) -> str:
     """The excerpt has a name of its own, so that the library's tokenizers can be imported beside it."""
     package, dot, rest = dotted.partition(".")
     return f"{package}_jax{dot}{rest}"
+
+
+def pointed_at_excerpts(source: str, packages: Iterable[str]) -> str:
+    """For examples that come after a migration, and can use only what it wrote."""
+    for name in packages:
+        source = re.sub(rf"^(\s*from ){name}\b", rf"\1{migrated_name(name)}", source, flags=re.MULTILINE)
+        source = re.sub(
+            rf"^(\s*import ){name}\b(?!\.| as)", rf"\1{migrated_name(name)} as {name}", source, flags=re.MULTILINE
+        )
+    return source
 
 
 def replacement(module: str, name: str) -> tuple[str, str] | None:
