@@ -144,6 +144,13 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
     assert statuses["Gate"] == "mismatch"
 
 
+def test_an_observed_command_may_take_its_whole_model_from_the_library(project):
+    (project / "src/model.py").write_text("import torch, zoo\nzoo.create('tower', noisy=True)(torch.randn(2, 6))\n")
+    arguments = "migrate", "src", "--observe", "python model.py", "--include", "zoo", "--no-verify"
+    assert {one["name"] for one in maxagent_json(*arguments, cwd=project)["modules"]} == {"Tower", "Gate", "Noise"}
+    assert "zoo.create('tower', noisy=True)" in (project / "src_jax/maxagent_examples.py").read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "phrase"), [("absent", "not installed"), ("zoo.layers", "no package's name"), ("model", "of its own")]
 )

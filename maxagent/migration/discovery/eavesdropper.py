@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import importlib
 import inspect
 import math
 import os
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import types
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,16 @@ from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
 _PATIENCE = 10  # Calls in a row that bring no new model, after which the command is only repeating itself.
 _LARGEST_BATCH = 3
+_IGNORED_LABEL = -100
 _BUILT_WITH = "_maxagent_built_with"
 
 
-def run_command(words: list[str], root: str, package: str | None, python: str) -> None:
+def run_command(words: list[str], root: str, package: str | None, python: str, included: list[str]) -> None:
     hooks = Path("hooks").resolve()
     hooks.mkdir()
     (hooks / "sitecustomize.py").write_text(
         f"{IMPORT_THIS_MAXAGENT}\nfrom maxagent.migration.discovery.eavesdropper import Eavesdropper\n"
-        f"Eavesdropper({root!r}, {package!r}, {str(Path.cwd())!r}).install()\n"
+        f"Eavesdropper({root!r}, {package!r}, {str(Path.cwd())!r}, {included!r}).install()\n"
     )
     environment = dict(os.environ)
     while "=" in words[0] and words[1:]:
@@ -42,8 +45,8 @@ class _Unspellable(Exception):
 
 
 class Eavesdropper:
-    def __init__(self, root: str, package: str | None, folder: str) -> None:
-        self._root, self._package, self._folder = Path(root), package, Path(folder)
+    def __init__(self, root: str, package: str | None, folder: str, included: Collection[str] = ()) -> None:
+        self._root, self._package, self._folder, self._included = Path(root), package, Path(folder), included
         self._seen: set[tuple[Any, ...]] = set()
         self._depth = self._repeats = 0
 
@@ -60,7 +63,7 @@ class Eavesdropper:
             return instance
 
         def watch(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._depth or self._path_of(type(instance)) is None:
+            if self._depth or not (self._path_of(type(instance)) or self._library_of(type(instance))):
                 return call(instance, *args, **kwargs)
             example = self._try(lambda: self._example(instance, args, kwargs))
             self._depth += 1
@@ -72,6 +75,26 @@ class Eavesdropper:
             return result
 
         module.__new__, module.__call__ = staticmethod(construct), watch  # type: ignore[assignment,method-assign]
+        for library in self._included:
+            importlib.import_module(library)
+            for holder in filter(None, map(sys.modules.get, (library, f"{library}.models"))):
+                functions = {name: one for name, one in vars(holder).items() if inspect.isfunction(one)}
+                vars(holder).update(
+                    {name: self._as_factory(one, f"{holder.__name__}.{name}") for name, one in functions.items()}
+                )
+
+    def _as_factory(self, function: Any, name: str) -> Any:
+        """A model from `create_model` is written down as that call, so that the example reaches the factory too."""
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            spelled = self._try(lambda: f"{name}({self._arguments(args, kwargs)})")
+            result = function(*args, **kwargs)
+            if spelled and isinstance(result, self._torch.nn.Module):
+                vars(result)[_BUILT_WITH] = spelled
+            return result
+
+        return call
 
     def _note(self, instance: Any, form: tuple[Any, ...], example: str | None) -> None:
         key = (type(instance), vars(instance).get(_BUILT_WITH), form)
@@ -99,9 +122,15 @@ class Eavesdropper:
         file = Path(getattr(sys.modules.get(getattr(thing, "__module__", "")), "__file__", None) or "/").resolve()
         return file.relative_to(self._root).as_posix() if file.is_relative_to(self._root) else None
 
+    def _library_of(self, thing: Any) -> str | None:
+        library = (getattr(thing, "__module__", None) or "").partition(".")[0]
+        return library if library in self._included else None
+
     def _call_of(self, function: Any, args: Any, kwargs: Any) -> str:
-        arguments = [*map(self._spell, args), *(f"{name}={self._spell(value)}" for name, value in kwargs.items())]
-        return f"{self._spell(function)}({', '.join(arguments)})"
+        return f"{self._spell(function)}({self._arguments(args, kwargs)})"
+
+    def _arguments(self, args: Any, kwargs: Any) -> str:
+        return ", ".join([*map(self._spell, args), *(f"{name}={self._spell(value)}" for name, value in kwargs.items())])
 
     def _spell(self, value: Any, batch: int | None = None) -> str:
         """Code that gives `value` again, or for a tensor one like it."""
@@ -127,6 +156,9 @@ class Eavesdropper:
             return self._call_of(functools.partial, (value.func, *value.args), value.keywords)
         if inspect.isclass(value) or inspect.isroutine(value):
             return self._name_of(value)
+        if hasattr(type(value), "to_diff_dict"):  # A configuration of transformers'.
+            settings = value.to_diff_dict() | {"attn_implementation": value._attn_implementation}
+            return f"{spell(type(value))}(**{spell(settings)})"
         if dataclasses.is_dataclass(value):
             return self._call_of(
                 type(value), (), {one.name: getattr(value, one.name) for one in dataclasses.fields(value) if one.init}
@@ -151,6 +183,9 @@ class Eavesdropper:
         name, short_name = getattr(thing, "__qualname__", "<"), thing.__name__
         if "<" not in name and (path := self._path_of(thing)):
             return reference(path, self._package, name)
+        if "<" not in name and (library := self._library_of(thing)):
+            is_exported = getattr(sys.modules[library], name, None) is thing
+            return f"{library if is_exported else thing.__module__}.{name}"
         for prefix, namespace in (
             ("torch.nn", self._torch.nn),
             ("torch.nn.functional", self._torch.nn.functional),
@@ -170,6 +205,7 @@ class Eavesdropper:
         if tensor.dtype == self._torch.bool:
             return f"torch.rand({shape}) < {tensor.float().mean():.2f}"
         if not tensor.is_floating_point():
-            return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape})"
+            values = tensor.clamp(min=0) if tensor.min() == _IGNORED_LABEL else tensor
+            return f"torch.randint({int(values.min())}, {int(values.max()) + 1}, {shape})"
         is_fraction = bool(((tensor >= 0) & (tensor <= 1)).all())
         return f"torch.{'rand' if is_fraction else 'randn'}({shape})"

@@ -22,20 +22,21 @@ _HEADER = '''"""Examples that maxagent {how}. Edit them, and pass this file to -
 from importlib import import_module as load
 
 import torch
-
+{imports}
 
 def examples():
 '''
 
 
-def _as_examples(found: Sequence[str], how: str) -> Examples:
+def _as_examples(found: Sequence[str], how: str, libraries: Sequence[str] = ()) -> Examples:
     lines = "".join(f"    yield {example}\n" for example in dict.fromkeys(found))
-    return Examples(_HEADER.format(how=how) + lines, EXAMPLES_FILE, is_users=False)
+    imports = "".join(f"import {name}\n" for name in libraries if f"{name}." in lines)
+    return Examples(_HEADER.format(how=how, imports=imports) + lines, EXAMPLES_FILE, is_users=False)
 
 
 def with_examples(examples: Examples | None, more: Sequence[str], remark: str = "") -> Examples:
     """`examples` are found ones, whose function ends their file."""
-    start = examples.source if examples else _HEADER.format(how="found")
+    start = examples.source if examples else _HEADER.format(how="found", imports="")
     lines = [f"# {remark}"] * bool(remark) + [f"yield {example}" for example in more]
     return Examples(start + "".join(f"    {line}\n" for line in lines), EXAMPLES_FILE, is_users=False)
 
@@ -74,11 +75,12 @@ def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     place = workplace(tree, command, folder)
     arguments = {"words": place.words, "root": str(place.root), "package": tree.package, "python": sys.executable}
+    arguments |= {"included": list(tree.included.packages)}
     entry = "maxagent.migration.discovery.eavesdropper:run_command"
     limits = sandbox.Limits(seconds=_COMMAND_SECONDS)
     outcome = sandbox.run(torch_job(tree, entry, arguments, folder, place.readable, limits))
     if found := _read_found(folder):
-        return _as_examples([one["example"] for one in found], "recorded from your command")
+        return _as_examples([one["example"] for one in found], "recorded from your command", tree.included.packages)
     last_words = outcome.problem or next(iter(reversed(outcome.printed.strip().splitlines())), "it printed nothing")
     raise InputError(
         f"--observe {command!r} called no module of {tree.root} that could be written down ({last_words[:300]}). "

@@ -73,8 +73,8 @@ class GenerationMixin:
         # The rest of the row repeats a token of the prompt, so that every step sees the same shapes.
         tokens, first = jnp.pad(tokens, ((0, 0), (0, count)), mode="edge"), 0
         for end in range(start, start + count):
-            new = [jax.lax.dynamic_slice_in_dim(one, first, end - first, 1) for one in (tokens, positions)]
-            logits, cache = decode_step(self, *new, mask, cache)
+            new, places = (jax.lax.dynamic_slice_in_dim(one, first, end - first, 1) for one in (tokens, positions))
+            logits, cache = decode_step(self, new, places, mask, cache)
             logits = logits.astype(jnp.float32)
             if (penalty := options["repetition_penalty"]) != 1:
                 is_seen = jnp.zeros(logits.shape, bool).at[jnp.arange(batch)[:, None], tokens].set(True)
