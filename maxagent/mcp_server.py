@@ -19,7 +19,7 @@ from maxagent.evolve.job import add_runs
 from maxagent.evolve.plan import Plan
 from maxagent.judge import job as judge_job
 from maxagent.leaderboard import standings
-from maxagent.runs import Store
+from maxagent.runs import DEFAULT_FOLDER, Store
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
 _LOG_FILE = "evolve.log"
@@ -118,7 +118,7 @@ def _telling_the_caller(tool: Callable[..., Any]) -> Callable[..., Any]:
     return told
 
 
-def serve_mcp(*, runs: str | Path = "runs", allow_unconfined: bool = False) -> None:
+def serve_mcp(*, runs: str | Path = DEFAULT_FOLDER, allow_unconfined: bool = False) -> None:
     """Serve over standard input and output, until the client leaves."""
     server, tools = (
         MCPServer("maxagent", instructions=_INSTRUCTIONS, version=__version__),

@@ -36,6 +36,11 @@ def _with_keyword(call: cst.Call, text: str) -> cst.Call:
     return call.with_changes(args=[*arguments, added])
 
 
+def _uses_most_vmem(parent: Candidate) -> bool:
+    used, limit = (parent.result.get("diagnosis", {}).get(key) or 0 for key in ("vmem_bytes", "vmem_limit_bytes"))
+    return 2 * used > limit
+
+
 class _Replacing(cst.CSTTransformer):
     def __init__(self, replacements: dict[cst.CSTNode, cst.CSTNode]) -> None:
         self._replacements = replacements
@@ -107,8 +112,7 @@ class Buffering(_Rewrite):
     name = "buffering"
 
     def edits(self, module: cst.Module, parent: Candidate) -> Iterator[Edit]:
-        used, limit = (parent.result.get("diagnosis", {}).get(key) or 0 for key in ("vmem_bytes", "vmem_limit_bytes"))
-        for number, spec in enumerate(_calls(module, "BlockSpec") if 2 * used > limit else (), 1):
+        for number, spec in enumerate(_calls(module, "BlockSpec") if _uses_most_vmem(parent) else (), 1):
             if isinstance(spec.func, cst.Attribute) and len(spec.args) == 2:
                 pallas = module.code_for_node(spec.func.value)
                 yield (
@@ -124,8 +128,7 @@ class MoreVmem(_Rewrite):
 
     def edits(self, module: cst.Module, parent: Candidate) -> Iterator[Edit]:
         limited = [call for call in _calls(module, "CompilerParams") if not _keywords(call, "vmem_limit_bytes")]
-        used, limit = (parent.result.get("diagnosis", {}).get(key) or 0 for key in ("vmem_bytes", "vmem_limit_bytes"))
-        if limited and 2 * used > limit:
+        if limited and _uses_most_vmem(parent):
             raised = f"vmem_limit_bytes={_ROOMY_VMEM_BYTES}"
             yield {call: _with_keyword(call, raised) for call in limited}, "the VMEM limit is raised"
 

@@ -73,13 +73,13 @@ def find_subject(
     )
 
 
-def run_child(entry: str, subject: Subject, target: Target, folder: Path, *readable: Path, **arguments: Any) -> Any:
+def run_child(entry: str, subject: Subject, target: Target, folder: Path, **arguments: Any) -> Any:
     """The model is the user's own code. It is confined unless it must drive a real device."""
     options = target.child_options() if isinstance(target, Device) else {"environment": LIBTPU_SETTINGS}
     environment, is_real = options.get("environment", {}), bool(options.get("drives_device"))
     arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
     arguments |= {"is_present": target.evidence == "measured"}
-    readable = (*readable, *([Path(subject.root)] if subject.root else []))
+    readable = (Path(subject.root),) if subject.root else ()
     limits = sandbox.Limits(seconds=_SECONDS)
     preload = () if is_real else (f"{_CHILDREN}.preload",)  # JAX reads its choice of platform when it is imported.
     job = sandbox.Job(f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, preload, is_real)

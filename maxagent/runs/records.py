@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from maxagent.runs.standings import ESTIMATED, FAILED, LOWER_BOUND, MEASURED, UNTIMED
+
 RunKind = Literal["evolve", "check", "migrate"]
 
 
@@ -44,9 +46,9 @@ class Candidate:
         """Sorts best first. Measurements, estimates and lower bounds are never compared with each other."""
         result = self.result
         if not self.is_correct or result["time_ms"] is None:
-            return 3 if self.is_correct else 4, 0.0, self.number
-        kind = 2 if result.get("time_is_lower_bound") else int(result["evidence"] != "measured")
-        return kind, result["time_ms"], self.number
+            return UNTIMED if self.is_correct else FAILED, 0.0, self.number
+        kind = MEASURED if result["evidence"] == "measured" else ESTIMATED
+        return LOWER_BOUND if result.get("time_is_lower_bound") else kind, result["time_ms"], self.number
 
     def to_json(self) -> dict[str, Any]:
         lineage = {"parent": self.parent, "operator": self.operator, "note": self.note}
