@@ -1,1 +1,1 @@
-"""Workloads, their seed kernels, knobs and the hardware table. Nothing here runs a kernel."""
+"""Workloads, their seed kernels, the drafter, knobs and the hardware table. Nothing here runs a kernel."""

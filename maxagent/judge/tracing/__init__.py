@@ -1,1 +1,1 @@
-"""Everything that imports JAX. It runs only in confined children."""
+"""Tracing, compiling and running JAX programs. It runs only in the sandbox's children."""
