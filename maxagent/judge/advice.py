@@ -1,7 +1,8 @@
-"""The rules that kernels most often break, in words that say what to change."""
+"""Reading an error: the kernel's lines that it names, and the rule that it breaks, in words that say what to change."""
 
 import re
 
+_LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 # A name, what the error looks like, and the rule.
 _RULES = (
     (
@@ -54,6 +55,10 @@ _RULES = (
         "Mosaic cannot lay this out in vector registers. Avoid reshaping or transposing the last two axes.",
     ),
 )
+
+
+def lines_in(text: str) -> list[int]:
+    return [int(line) for line in _LINE.findall(text)]
 
 
 def rule_behind(message: str) -> dict[str, str]:

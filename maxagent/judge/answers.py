@@ -15,7 +15,7 @@ from maxagent.judge.arrays import ArraySpec, read_array, read_arrays
 from maxagent.judge.children import locked, once, run_reference
 from maxagent.judge.compare import find_difference
 from maxagent.judge.result import Rejected
-from maxagent.judge.task import Expectation, Platform, Sizes, Task
+from maxagent.judge.task import Expectation, Platform, Sizes, Task, as_arguments
 
 _MOST_KEPT_BYTES = 4 * 2**30
 
@@ -92,7 +92,7 @@ class AnswerKey:
         """Computed once per shape and job. If the reference fails there, the answers have no variants and a flaw."""
 
         def compute(folder: Path) -> Any:
-            setting = {"task": self.task.model_dump(mode="json"), "platform": self.platform.model_dump(mode="json")}
+            setting = as_arguments(self.task, self.platform)
             arguments = {"origin": self.origin, "sizes": sizes, "only_one": only_one_variant, **setting}
             try:
                 return run_reference(self.origin["workload"]["name"], "truth:expect", arguments, folder)

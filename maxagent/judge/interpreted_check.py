@@ -5,11 +5,9 @@ from typing import Any
 from maxagent.judge.answers import AnswerKey, Answers, Checked, unusable
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Assessment, FullShape
 
-_QUICK_SECONDS = 15.0
 _ALL_VARIANTS = 4
-_RUNS_OF_THE_REFERENCE = 3  # For each variant: as it is, at a higher precision, and on nudged inputs.
 
 
 class InterpretedCheck:
@@ -28,7 +26,7 @@ class InterpretedCheck:
             report, full_shape = self._at_reduced_shapes(), asked is True
         except Rejected as rejection:
             # A kernel with a size written into it may be right at the only shape that matters.
-            budget = self._seconds if asked is True else _QUICK_SECONDS
+            budget = self._seconds if asked is True else QUICK_SECONDS
             self._checked = Checked(
                 notes=["It is wrong at a smaller shape, so some size does not come from its inputs."]
             )
@@ -54,14 +52,14 @@ class InterpretedCheck:
                     self._at_a_larger_shape(budget)
                 self._checked.notes.append(f"The full shape is too large to check{f', though {doubt}' * bool(doubt)}.")
         elif asked:
-            self._at_full_shape(min(left / 4, _QUICK_SECONDS))
+            self._at_full_shape(min(left / 4, QUICK_SECONDS))
         return self._checked
 
     def _at_reduced_shapes(self) -> dict[str, Any] | None:
         """The report of the last one that the kernel passed."""
         passed = None
         for number, sizes in list(enumerate(self._submission.sizes))[1:]:
-            if _ALL_VARIANTS * _RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
+            if _ALL_VARIANTS * RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
                 break
             try:
                 passed = self._interpret(number, self._key.at(sizes), self._submission.attempt.seconds_left) or passed
@@ -79,14 +77,14 @@ class InterpretedCheck:
         for number, sizes in list(enumerate(self._submission.sizes))[:0:-1]:
             if any(answers.sizes == sizes for answers in self._checked.answers):
                 return
-            if (_RUNS_OF_THE_REFERENCE + 1) * self._task.reference_seconds(sizes) < budget:
+            if (RUNS_OF_THE_REFERENCE + 1) * self._task.reference_seconds(sizes) < budget:
                 self._submission.attempt.extend(budget)
                 if self._interpret(number, self._key.at(sizes, only_one_variant=True), budget):
                     return
 
     def _at_full_shape(self, budget: float, every_variant: bool = False) -> bool:
         attempt, own = self._submission.attempt, self._assessment.interpretation_seconds
-        per_variant = own + _RUNS_OF_THE_REFERENCE * self._task.reference_seconds({})
+        per_variant = own + RUNS_OF_THE_REFERENCE * self._task.reference_seconds({})
         if per_variant > budget:
             return False
         is_costly = _ALL_VARIANTS * per_variant > attempt.seconds_left

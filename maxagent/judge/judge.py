@@ -20,7 +20,7 @@ from maxagent.judge.lint import lint
 from maxagent.judge.result import CheckResult, Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape, Request, Target
-from maxagent.judge.task import Task
+from maxagent.judge.task import Task, as_arguments
 from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.gradients import kernel_with_gradients
 from maxagent.kernels.workload import Workload
@@ -87,11 +87,7 @@ class Judge:
             return {}, "the drafter writes kernels for TPUs only"
         if self.target.platform.devices > 1:
             return {}, "the drafter writes kernels for one device only"
-        arguments = {
-            "origin": self.key.origin,
-            "task": self.task.model_dump(mode="json"),
-            "platform": self.target.platform.model_dump(mode="json"),
-        }
+        arguments = {"origin": self.key.origin, **as_arguments(self.task, self.target.platform)}
         with sandbox.scratch_folder() as scratch:
             report = run_reference(self.workload.name, "drafting:write_drafts", arguments, scratch, self.task.folder)
         return {one["source"]: one["summary"] for one in report["drafts"]}, report.get("reason", "")

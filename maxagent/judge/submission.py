@@ -7,7 +7,7 @@ from typing import Any
 
 from maxagent.judge.children import Attempt
 from maxagent.judge.result import Rejected
-from maxagent.judge.task import Platform, Task
+from maxagent.judge.task import Platform, Task, as_arguments
 
 _MOST_PROGRAMS = 8
 
@@ -24,7 +24,7 @@ class Submission:
 
     @classmethod
     def traced(cls, source: str, attempt: Attempt, task: Task, platform: Platform, *, reduces: bool) -> "Submission":
-        arguments = {"source": source, "reduces": reduces, **_setting(task, platform)}
+        arguments = {"source": source, "reduces": reduces, **as_arguments(task, platform)}
         report, folder = attempt.run("candidate:export", arguments)
         try:  # The candidate can overwrite its process's report.
             sizes = [{}, *({str(name): int(size) for name, size in one.items()} for one in report["sizes"][1:])]
@@ -39,7 +39,7 @@ class Submission:
     @property
     def setting(self) -> dict[str, Any]:
         """The arguments that every child takes."""
-        return _setting(self.task, self.platform)
+        return as_arguments(self.task, self.platform)
 
     def program(self, number: int) -> Path:
         return self.folder / f"{number}.json"
@@ -57,7 +57,3 @@ class Submission:
         readable = (self.folder, self.task.folder, *([given] if given else []))
         arguments |= self.setting | ({"given": str(given)} if given else {})
         return self.attempt.run(entry, arguments, readable=readable, **(options or {}))
-
-
-def _setting(task: Task, platform: Platform) -> dict[str, Any]:
-    return {"task": task.model_dump(mode="json"), "platform": platform.model_dump(mode="json")}

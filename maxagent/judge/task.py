@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from maxagent.judge.arrays import ArraySpec, read_array
 from maxagent.judge.compare import Tolerance
+from maxagent.judge.result import Rejected
 from maxagent.kernels.hardware import Chip
 
 # The setting of each dial that is turned down. Empty at the full shape.
@@ -29,6 +30,11 @@ class Signature(BaseModel):
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in (*self.inputs, *self.outputs))
+
+    def require_outputs(self, actual: list[ArraySpec]) -> None:
+        if actual != self.outputs:
+            returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (actual, self.outputs))
+            raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
 
     def extents(self) -> list[int]:
         """Every number that may follow a size: the lengths of all axes, then the whole-number scalars."""
@@ -114,6 +120,11 @@ class Platform(BaseModel):
     def matmul_mantissa_bits(self) -> int | None:
         """How many bits of a float32 operand a product keeps at default precision: bfloat16's, TF32's, or all."""
         return {"tpu": 7, "cuda": 10}.get(self.name)
+
+
+def as_arguments(task: Task, platform: Platform) -> dict[str, Any]:
+    """As a child takes them."""
+    return {"task": task.model_dump(mode="json"), "platform": platform.model_dump(mode="json")}
 
 
 class ExpectedOutput(BaseModel):

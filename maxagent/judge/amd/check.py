@@ -11,11 +11,11 @@ from maxagent.judge.amd.profile import Profile
 from maxagent.judge.amd.submission import Launches
 from maxagent.judge.answers import Answers, Checked, unusable
 from maxagent.judge.result import Rejected
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Request
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Request
 from maxagent.judge.task import Sizes, Task
 
-_VARIANTS, _RUNS_OF_THE_REFERENCE = 3, 3
-_NOT_WORTH_REDUCING, _QUICK_SECONDS = 0.3, 15.0
+_VARIANTS = 3
+_NOT_WORTH_REDUCING = 0.3
 _TRIPS, _SHORT_AXIS = 4, 16
 
 
@@ -77,12 +77,12 @@ class Check:
             attempt.extend(2 * self._seconds({}) * (asked is True))
             self._interpret(self._submission.program(0), self._request.key.at({}))
         elif asked:
-            self._at_the_full_shape(self._request.full_shape_seconds if asked is True else _QUICK_SECONDS)
+            self._at_the_full_shape(self._request.full_shape_seconds if asked is True else QUICK_SECONDS)
         return self._checked
 
     def _seconds(self, sizes: Sizes, variants: int = _VARIANTS) -> float:
         share = math.prod(size / self._task.dials[name].full for name, size in sizes.items())
-        return variants * (share * self._full.seconds + _RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes))
+        return variants * (share * self._full.seconds + RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes))
 
     def _at_a_reduced_shape(self) -> str | None:
         """What speaks against stopping there, if anything does."""
@@ -126,9 +126,7 @@ class Check:
     def _at_the_full_shape(self, budget: float) -> None:
         program, attempt = self._submission.program(0), self._submission.attempt
         is_whole = self._seconds({}, variants=1) < budget
-        if not is_whole and not (
-            self._full.can_be_sampled and _RUNS_OF_THE_REFERENCE * self._task.cpu_seconds < budget
-        ):
+        if not is_whole and not (self._full.can_be_sampled and RUNS_OF_THE_REFERENCE * self._task.cpu_seconds < budget):
             self._checked.notes += ["The full shape is too large to check."] * (self._request.full_shape is True)
             return
         attempt.extend(2 * budget)

@@ -46,9 +46,7 @@ def export(source: str, sizes: dict[str, int], task: dict[str, Any], platform: d
         for place, value in sorted(signature.static_inputs.items()):
             arguments.insert(place, value)
         program, outputs = recording.record(function, arguments, chip)
-    if outputs != signature.outputs:
-        returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (outputs, signature.outputs))
-        raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
+    signature.require_outputs(outputs)
     Path("0.json").write_text(program.model_dump_json())
     return {}
 
@@ -148,9 +146,9 @@ def interpret(
         [read_arrays(Path(given), one, signature.inputs) for one in variants],
     )
 
-    def outputs(outcome: Outcome, garbage: int = Mode.garbage) -> list[tuple[np.ndarray, np.ndarray]]:
+    def outputs(outcome: Outcome) -> list[tuple[np.ndarray, np.ndarray]]:
         pairs = zip(lowered.program.outputs, signature.outputs, strict=True)
-        return [outcome.read(address, spec.nbytes, garbage) for address, spec in pairs]
+        return [outcome.read(address, spec.nbytes) for address, spec in pairs]
 
     with stage("interpretation", "unverified", chip):
         profile = Profile.of(lowered.program, lowered.modules, lowered.run(inputs[0], compiled.SURVEY), signature)

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from maxagent.judge.advice import lines_in
 from maxagent.judge.amd.compiled import lds_overflow, miscompiled
 from maxagent.judge.amd.internals import CompilerComplaint
 from maxagent.judge.amd.interpreter.machine import BadLaunch
@@ -14,7 +15,6 @@ from maxagent.judge.result import Rejected, Verdict
 from maxagent.kernels.hardware import AmdChip
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
-_LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 _LDS_OVERFLOW = re.compile(r"local memory \((\d+)\) exceeds limit")
 _NEEDS_LIBRARIES = re.compile(r"no libcall available|bitcode|__ocml")
 
@@ -38,8 +38,8 @@ def stage(name: str, on_error: Verdict, chip: AmdChip) -> Iterator[None]:
         text = describe_exception(error, Path("/nowhere"), limit=600).replace(f"{Path.cwd()}/", "")
         if isinstance(error, CompilerComplaint) or (name == "compile" and _NEEDS_LIBRARIES.search(text)):
             raise miscompiled(text.partition(": ")[2]) from error
-        lines = _LINE.findall("".join(traceback.format_tb(error.__traceback__)))[-1:] or _LINE.findall(text)[:1]
+        lines = lines_in("".join(traceback.format_tb(error.__traceback__)))[-1:] or lines_in(text)[:1]
         where = "".join(f" (kernel.py, line {line})" for line in lines)
         raise Rejected(
-            on_error, f"{name} failed: {text}{where}", stage=name, line=int(lines[0]) if lines else None
+            on_error, f"{name} failed: {text}{where}", stage=name, line=lines[0] if lines else None
         ) from error

@@ -57,7 +57,7 @@ class PresentAmd(Device):
         return self._absent.missing()
 
     def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
-        return Launches.recorded(source, attempt, task, self.platform)
+        return self._absent.submit(source, attempt, task, reduces=reduces)
 
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         """A device's child is not confined, so it gets only a program all of whose operations the interpreter knows."""

@@ -19,6 +19,8 @@ BAD_TOPOLOGY = "bad_topology"  # The key of a report that blames the hardware ta
 
 FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
 
+QUICK_SECONDS = 15.0  # What it may take when it is wanted only "if quick".
+RUNS_OF_THE_REFERENCE = 3  # For each variant: as it is, at a higher precision, and on nudged inputs.
 FullShape = bool | Literal["if quick"]
 
 

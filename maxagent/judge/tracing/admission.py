@@ -40,9 +40,7 @@ def admit(
             f"the program holds {constant_bytes / MIB:.0f} MiB of constants, and the limit is "
             f"{_MOST_CONSTANT_BYTES // MIB} MiB more than the reference; compute them in the program",
         )
-    if (actual := jaxprs.output_specs(traced)) != signature.outputs:
-        returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (actual, signature.outputs))
-        raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
+    signature.require_outputs(jaxprs.output_specs(traced))
     for index in task.used_inputs:
         # Integers cannot be varied, so lengths that are all full would never show that they are ignored.
         if not signature.inputs[index].is_float and not work.bytes_read(traced.jaxpr, traced.jaxpr.invars[index]):

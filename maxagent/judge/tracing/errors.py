@@ -8,18 +8,13 @@ from pathlib import Path
 
 from jax.extend.core import JaxprEqn
 
-from maxagent.judge.advice import rule_behind
+from maxagent.judge.advice import lines_in, rule_behind
 from maxagent.judge.result import Rejected, Verdict
 from maxagent.judge.tracing.exchange import KERNEL_FILE
 from maxagent.judge.tracing.jax_internals import line_in
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
-_LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 _PLACE_AND_FOLDER = re.compile(r'[^\s"(]*[@/](?=kernel\.py)')
-
-
-def lines_in(text: str) -> list[int]:
-    return [int(line) for line in _LINE.findall(text)]
 
 
 @contextlib.contextmanager

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
+from maxagent.judge.advice import lines_in
 from maxagent.judge.arrays import read_arrays, write_arrays
 from maxagent.judge.result import Rejected, reports_rejection
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, sameness, slices
 from maxagent.judge.tracing.admission import load
-from maxagent.judge.tracing.errors import lines_in, rejection_for
+from maxagent.judge.tracing.errors import rejection_for
 from maxagent.judge.tracing.reduction import interpretation_seconds
 from maxagent.judge.tracing.ref_views import with_plain_loads
 from maxagent.judge.tracing.summary import Program

@@ -19,7 +19,7 @@ LAUNCH = "gpu.launch_func"
 
 _ENDINGS = ("scf.yield", "scf.condition", "gpu.return", "func.return")
 _LONGEST_SEARCH = 1024
-_GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = (5**0.5 - 1) / 2
 
 # It pauses at each barrier and launch, with the operation and its operands, and returns the block's results.
 Run = Generator[tuple[Operation, list[Any]], None, list[Any]]
@@ -103,7 +103,7 @@ def _for(waves: Waves, op: Operation, operands: list[Any], values: dict[int, Any
         tally.trips[op] = max(tally.trips[op], most)
         if tally.skips_iterations and most > 3 and (most > _LONGEST_SEARCH or not _may_be_a_search(op)):
             # The first and the last, and for all the others one that differs between workgroups.
-            middle = 1 + ((waves.members + 1) * _GOLDEN % 1 * (trips - 2)).astype(np.int64)
+            middle = 1 + ((waves.members + 1) * GOLDEN % 1 * (trips - 2)).astype(np.int64)
             iterations = (0, trips > 0, 1), (middle, trips > 2, np.maximum(trips - 2, 0)), (trips - 1, trips > 1, 1)
     for number, is_due, weight in iterations:
         active, counter = waves.mask & is_due, (start + np.reshape(number, (-1, 1)) * step).astype(start.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.judge.amd.interpreter.control import LAUNCH, name_of, require_known, run_block
+from maxagent.judge.amd.interpreter.control import GOLDEN, LAUNCH, name_of, require_known, run_block
 from maxagent.judge.amd.interpreter.findings import Findings
 from maxagent.judge.amd.interpreter.memory import Buffer, GlobalMemory, Lds
 from maxagent.judge.amd.interpreter.tally import Tally
@@ -19,7 +19,6 @@ from maxagent.judge.amd.program import Address, Fill, Program
 NAN_BYTE = 0xFF
 _LANES_AT_ONCE = 8192  # More would leave the CPU's cache, and fewer would spend the time in Python.
 _MOST_THREADS, _MOST_LDS = 1024, 2**20
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class BadLaunch(Exception):
@@ -161,7 +160,7 @@ class _Machine:
         wanted = count if self._mode.sample is None else max(self._mode.sample // LANES // waves, 8)
         if count <= wanted:
             return np.arange(count)
-        spread = (self._mode.seed * 2**0.5 + np.arange(1, wanted - 1) * _GOLDEN) % 1
+        spread = (self._mode.seed * 2**0.5 + np.arange(1, wanted - 1) * GOLDEN) % 1
         return np.unique([0, count - 1, *(spread * count).astype(np.int64)])
 
     def _batch(

@@ -45,8 +45,7 @@ class Waves:
         self.members = np.repeat(np.arange(len(batch.places)), len(threads))
         self.count = len(self.threads)
         self.lanes = np.arange(self.count) % LANES
-        self.existing = self.threads < np.prod(batch.block)
-        self.mask, self.weights = self.existing, np.ones(self.count)
+        self.mask, self.weights = self.threads < np.prod(batch.block), np.ones(self.count)
         self._identity = self.members + batch.first, (self.threads // LANES).astype(np.uint8)
 
     def each(self, value: np.ndarray) -> np.ndarray:
