@@ -15,6 +15,13 @@ from maxagent.migration.verification import Judged
 FOLDER = "parity_tests"
 
 _KIT = Path(__file__).with_name("parity_kit")
+_CONFTEST = '''"""The tests import their neighbours, whichever import mode the surrounding project has chosen."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+'''
 _MOST_BYTES_PER_CASE = 16 * 2**20
 
 
@@ -36,6 +43,7 @@ def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, pa
         return {}
     for file in _KIT.glob("[!_]*.py"):
         files[file.name] = file.read_bytes().replace(b"maxagent.migration.parity_kit.", b"")
+    files["conftest.py"] = _CONFTEST.encode()
     files["migrated_examples.py"] = jax_examples.encode()
     files["cases.json"] = json.dumps({"package": package, "cases": cases}).encode()
     return {f"{FOLDER}/{name}": content for name, content in files.items()}

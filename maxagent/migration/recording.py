@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,7 +51,10 @@ def model_access(tree: SourceTree, folder: Path) -> tuple[tuple[Path, ...], dict
         if not (link := folder / written).exists() and ".." not in link.parts:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(checkpoint)
-    readable = (*[cache] * cache.is_dir(), *tree.included.checkpoints.values())
+    # The Hub's client loads the system's public certificates even when it is offline.
+    trusted = ssl.get_default_verify_paths()
+    shared = (Path(one).resolve() for one in (cache, trusted.openssl_cafile, trusted.openssl_capath))
+    readable = (*filter(Path.exists, shared), *tree.included.checkpoints.values())
     return readable, {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 

@@ -45,11 +45,16 @@ torch.set_grad_enabled(False)
 decoder, encoder = mixtral().eval(), BertForMaskedLM(BertConfig(**SIZES)).eval()
 decoder.save_pretrained("../mixtral", max_shard_size="10KB")
 encoder.save_pretrained("../bert")
+apart = AutoModelForCausalLM.from_pretrained("../mixtral")
+apart.lm_head.weight = nn.Parameter(torch.randn(64, 24))
+apart.generation_config.no_repeat_ngram_size = 2
+apart.save_pretrained("../more/apart")
 ids = torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])
 positions = torch.tensor([[0, 1, 0, 1]])
 np.savez(
     "../expected.npz",
     tokens=decoder.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=9, do_sample=False, repetition_penalty=1.5),
+    apart=apart(ids).logits,
     whole=decoder(ids).logits,
     packed=decoder(ids, position_ids=positions, use_cache=False).logits,
     encoded=encoder.bert(ids).last_hidden_state,
@@ -78,13 +83,19 @@ with pytest.raises(ValueError, match="Raise max_cache_len"):
     decoder(ids, cache=StaticCache(max_cache_len=3))
 with pytest.raises(NotImplementedError, match="beams"):
     decoder.generate(ids, num_beams=2)
-options = dict(attention_mask=ids > 0, max_new_tokens=9, repetition_penalty=1.5)
+apart = AutoModelForCausalLM.from_pretrained("../more", subfolder="apart", config=decoder.config, dtype="float32")
+assert decoder.config.tie_word_embeddings and decoder.lm_head.weight is decoder.get_input_embeddings().weight
+with pytest.raises(NotImplementedError, match="no_repeat_ngram_size"):
+    apart.generate(ids)
+decoder.post_init()  # It must leave loaded weights alone.
+options = dict(max_new_tokens=9, repetition_penalty=1.5)
 np.savez(
     "../actual.npz",
     tokens=decoder.generate(ids, **options),
     likeliest=decoder.generate(ids, **options, do_sample=True, top_p=1e-6, rngs=nnx.Rngs(0)),
     sampled=decoder.generate(ids, **options, do_sample=True, temperature=9.0, rngs=nnx.Rngs(0)),
     fixed=fixed,
+    apart=call(apart, ids, None).logits,
     growing=in_steps(None)[0],
     packed=nnx.jit(lambda model: model(ids, position_ids=jnp.array([[0, 1, 0, 1]]), use_cache=False).logits)(decoder),
     encoded=nnx.jit(lambda model: model(ids).last_hidden_state)(encoder),
@@ -100,14 +111,24 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
     assert {"Tagger", "BertSelfAttention", "MixtralExperts"} <= {one["name"] for one in result["modules"]}
     assert {(one["status"], one["jittable"]) for one in result["modules"]} == {("verified", True)}
     out = tmp_path / "src_jax"
+    tests = [sys.executable, "-m", "pytest", "--import-mode=importlib", "--collect-only", "-q", "parity_tests"]
+    assert b"MixtralForCausalLM-0" in subprocess.check_output(tests, cwd=out)
     assert "Apache License" in (out / "transformers_jax/LICENSE").read_text()
     assert "from transformers import AutoTokenizer" in (out / "model.py").read_text()
     assert "ForQuestionAnswering" not in (out / "transformers_jax/models/bert/modeling_bert.py").read_text()
+
+    assert maxagent_json("profile", out, "--target", "cpu", cwd=tmp_path)["hot_spots"]
 
     subprocess.run([sys.executable, "-c", IN_PYTORCH], cwd=source, check=True)
     subprocess.run([sys.executable, "-c", IN_JAX], cwd=out, check=True)
     expected, actual = np.load(tmp_path / "expected.npz"), np.load(tmp_path / "actual.npz")
     assert actual["tokens"].tolist() == actual["likeliest"].tolist() == expected["tokens"].tolist()
     assert actual["sampled"].tolist() != actual["tokens"].tolist()
-    for ours, theirs in {"fixed": "whole", "growing": "whole", "packed": "packed", "encoded": "encoded"}.items():
+    for ours, theirs in {
+        "fixed": "whole",
+        "growing": "whole",
+        "packed": "packed",
+        "encoded": "encoded",
+        "apart": "apart",
+    }.items():
         assert actual[ours] == pytest.approx(expected[theirs], abs=1e-4), ours

@@ -45,7 +45,8 @@ class SharedNoise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_like")
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        # On a CPU, fused attention is used only where there is no dropout.
+        if torch.Tag.nondeterministic_seeded not in func.tags or name.startswith("_scaled_dot_product_flash"):
             return func(*args, **(kwargs or {}))
         self.drew = True
         chance = args[0].clone() if name == "bernoulli" else None

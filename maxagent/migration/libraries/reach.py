@@ -48,7 +48,7 @@ def excerpt(
     return {
         "relinked": {path: text for path, text in relinked.items() if text != sources[path]},
         "sources": {_path_of(file): text for file, text in files.items()},
-        "origins": {file.origin: _path_of(file) for file in files if file.origin},
+        "origins": {file.origin: _path_of(file) for file in files if _has_code(selection, file)},
         "unreached": sorted(f"{one.module}.{one.name}" for one in unreached if not selection.has(one)),
     }
 
@@ -116,8 +116,13 @@ def _files(selection: Selection) -> dict[File, str]:
         ending += [f"{name} = {plumbing.NAMESPACE}.{own_name}" for name, own_name in offered.items()]
         if module in libraries.packages:
             ending += _loading_the_rest(module, kept, selection)
-        files[file] = "\n".join([Excerpt(selection, file).of_library().rstrip("\n"), *ending]) + "\n"
+        code = [Excerpt(selection, file).of_library().rstrip("\n")] if _has_code(selection, file) else []
+        files[file] = "".join(f"{part}\n" for part in (*code, *ending))
     return files
+
+
+def _has_code(selection: Selection, file: File) -> bool:
+    return not selection.kept.isdisjoint(file.units) and not transformers_tables.is_generated(file.module)
 
 
 def _loading_the_rest(package: str, kept: list[Target], selection: Selection) -> list[str]:

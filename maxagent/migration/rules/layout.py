@@ -167,6 +167,12 @@ INDEXING: list[Row] = [
         "jnp.unique(input, return_inverse=return_inverse, return_counts=return_counts, axis=dim)",
     ),
     Rule("bincount", "input, weights=..., minlength=...", "jnp.bincount(input, weights=weights, minlength=minlength)"),
+    Rule(
+        "histc",
+        "input, bins, min, max",
+        "jnp.histogram(input, bins, (min, max))[0].astype(input.dtype)",
+        lambda call: call.code["min"] != call.code["max"],  # Equal bounds mean those of the data.
+    ),
     Rule("torch.bucketize", "input, boundaries, *, right=False", "jnp.digitize(input, boundaries, right=not right)"),
     Rule(
         "torch.searchsorted",

@@ -83,6 +83,18 @@ def _adapted_checkpoint(model: Any, stored: dict[str, _Stored]) -> dict[str, _St
     }
 
 
+def _untie_what_differs(model: Any, stored: dict[str, _Stored]) -> None:
+    """A head that was trained apart from the embeddings is kept, though the configuration ties the two."""
+    modules = dict(model._walk())
+    first_names: dict[int, str] = {}
+    for key, variable in model.state_dict().items():
+        first = first_names.setdefault(id(variable), key) if key in stored else key
+        if first != key and not np.array_equal(stored[first].read(), stored[key].read()):
+            path, _, name = key.rpartition(".")
+            setattr(modules[path], name, variable.copy())
+            model.config.tie_word_embeddings = False
+
+
 def load_timm_weights(
     model: Any,
     pretrained_cfg: dict[str, Any] | None = None,

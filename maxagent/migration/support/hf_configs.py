@@ -4,7 +4,10 @@ import copy
 import dataclasses
 import inspect
 import json
+import posixpath
+from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -12,10 +15,18 @@ import jax.numpy as jnp
 from maxagent.migration.support.stored import _located
 
 _CONFIG_CLASSES: dict[str, Any] = {}
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
-def _read_json(source: str | PathLike[str], name: str) -> dict[str, Any] | None:
-    path = _located(source, ["config.json", "generation_config.json"])
+def _pretrained_folder(source: str | PathLike[str], options: dict[str, Any], weights: Sequence[str] = ()) -> Path:
+    """Takes those that say where to look out of `options`."""
+    subfolder = options.pop("subfolder", None) or ""
+    hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    patterns = [posixpath.join(subfolder, name) for name in ("config.json", "generation_config.json", *weights)]
+    return _located(source, patterns, **hub_options) / subfolder
+
+
+def _read_json(path: Path, name: str) -> dict[str, Any] | None:
     file = path / name if path.is_dir() else path
 
     def untagged(entry: dict[str, Any]) -> Any:  # JSON has no infinity.
@@ -24,8 +35,8 @@ def _read_json(source: str | PathLike[str], name: str) -> dict[str, Any] | None:
     return json.loads(file.read_text(encoding="utf-8-sig"), object_hook=untagged) if file.exists() else None
 
 
-def _read_config(source: str | PathLike[str]) -> dict[str, Any]:
-    if (settings := _read_json(source, "config.json")) is None:
+def _read_config(source: str | PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    if (settings := _read_json(_pretrained_folder(source, options), "config.json")) is None:
         raise FileNotFoundError(f"{source} has no config.json. Give the folder that save_pretrained wrote.")
     return settings
 
@@ -52,7 +63,7 @@ class PreTrainedConfig:
 
     def __init_subclass__(cls) -> None:
         if vars(cls).get("model_type"):
-            _CONFIG_CLASSES[cls.model_type] = cls
+            _CONFIG_CLASSES.setdefault(cls.model_type, cls)
 
     def __init__(self, **kwargs: Any) -> None:
         for ancestor in reversed(type(self).__mro__):
@@ -78,7 +89,7 @@ class PreTrainedConfig:
         self.id2label = {int(index): label for index, label in self.id2label.items()}
         if hasattr(self, "rope_parameters"):
             kwargs = self.convert_rope_params_to_dict(**kwargs)
-        self._name_or_path = str(kwargs.pop("name_or_path", ""))
+        self._name_or_path = ""
         self._attn_implementation = self._experts_implementation = None
         self.update(kwargs)
 
@@ -86,7 +97,7 @@ class PreTrainedConfig:
         return super().__getattribute__(type(self).attribute_map.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = f"_{name}" if name in ("attn_implementation", "experts_implementation") else name
+        name = f"_{name}" if name in ("attn_implementation", "experts_implementation", "name_or_path") else name
         if name in ("_attn_implementation", "_experts_implementation") and value is not None:
             for part in vars(self).values():
                 if isinstance(part, PreTrainedConfig):
@@ -105,7 +116,7 @@ class PreTrainedConfig:
 
     @property
     def name_or_path(self) -> str:
-        return self._name_or_path
+        return str(self._name_or_path)
 
     @property
     def use_return_dict(self) -> bool:
@@ -137,7 +148,7 @@ class PreTrainedConfig:
 
     @classmethod
     def from_pretrained(cls, source: str | PathLike[str], **overrides: Any) -> Self:
-        values = _read_config(source)
+        values = _read_config(source, overrides)
         parts = (one for one in values.values() if isinstance(one, dict) and one.get("model_type") == cls.model_type)
         values = values if values.get("model_type") == cls.model_type else next(parts, values)
         return cls.from_dict(values | {"name_or_path": source}, **overrides)
@@ -196,7 +207,7 @@ class AutoConfig:
 
     @staticmethod
     def from_pretrained(source: str | PathLike[str], **overrides: Any) -> Any:
-        config = AutoConfig.for_model(**_read_config(source), name_or_path=source)
+        config = AutoConfig.for_model(**_read_config(source, overrides), name_or_path=source)
         config.update(overrides)
         return config
 

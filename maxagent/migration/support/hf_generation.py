@@ -1,6 +1,7 @@
 """Generating text with a cache of a fixed size."""
 
 import inspect
+import types
 from typing import Any
 
 import jax
@@ -21,8 +22,8 @@ _GENERATION_DEFAULTS = {
     "top_p": 1.0,
     "repetition_penalty": 1.0,
     "num_beams": 1,
-    "use_cache": True,
 }
+_WITHOUT_EFFECT = ("use_cache", "cache_implementation", "bos_token_id", "transformers_version", "_from_model_config")
 
 
 @nnx.jit(donate_argnames="cache")
@@ -47,27 +48,44 @@ def _sampled(logits: jax.Array, options: dict[str, Any], key: jax.Array) -> jax.
     return jax.random.categorical(key, logits)
 
 
+class _GenerationConfig(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        return _GENERATION_DEFAULTS[name] if name in _GENERATION_DEFAULTS else object.__getattribute__(self, name)
+
+
 class GenerationMixin:
     config: Any
+
+    @property
+    def generation_config(self) -> Any:
+        tokens = {name: getattr(self.config, name, None) for name in ("eos_token_id", "pad_token_id")}
+        return vars(self.config).setdefault("_generation", _GenerationConfig(**tokens))
+
+    def _generation_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        stored = {name: value for name, value in vars(self.generation_config).items() if value is not None}
+        options = _GENERATION_DEFAULTS | stored | given
+        asked = (name for name, value in options.items() if value and name not in _GENERATION_DEFAULTS)
+        refused = sorted(name for name in asked if name not in _WITHOUT_EFFECT)
+        refused += ["num_beams"] * (options["num_beams"] != 1) + ["an encoder"] * self.config.is_encoder_decoder
+        if refused:
+            raise NotImplementedError(
+                f"generate does not support {', '.join(refused)}. Switch that off, or write a loop around the model."
+            )
+        return options
 
     def generate(
         self, input_ids: Any, attention_mask: Any = None, *, rngs: nnx.Rngs | None = None, **given: Any
     ) -> jax.Array:
         """Greedy or sampled, for decoder-only models. Prompts of different lengths are padded on the left."""
-        stored = vars(self.config) | getattr(self.config, "generation_defaults", {})
-        options = {name: stored.get(name, default) for name, default in _GENERATION_DEFAULTS.items()} | given
-        unknown = given.keys() - _GENERATION_DEFAULTS.keys()
-        if unknown or options["num_beams"] != 1 or self.config.is_encoder_decoder:
-            what = ", ".join(sorted(unknown)) or "beams or an encoder"
-            raise NotImplementedError(f"generate does not support {what}. Write a loop around the model's call.")
-        tokens = jnp.asarray(input_ids)
+        options, tokens = self._generation_options(given), jnp.asarray(input_ids)
         batch, start = tokens.shape
         count = options["max_new_tokens"] or (options["max_length"] or start + 20) - start
-        mask = jnp.ones_like(tokens) if attention_mask is None else jnp.asarray(attention_mask, tokens.dtype)
-        mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=1)
-        positions = jnp.maximum(mask.cumsum(-1) - 1, 0)
         ends = jnp.array([] if options["eos_token_id"] is None else options["eos_token_id"], tokens.dtype).ravel()
         padding = ends[:1].sum() if options["pad_token_id"] is None else options["pad_token_id"]
+        if attention_mask is None:  # Padding shows by its token, unless that also ends a text.
+            attention_mask = (tokens != padding) | (options["pad_token_id"] is None) | jnp.isin(padding, ends)
+        mask = jnp.pad(jnp.asarray(attention_mask, tokens.dtype), ((0, 0), (0, count)), constant_values=1)
+        positions = jnp.maximum(mask.cumsum(-1) - 1, 0)
         stream = make_rngs(rngs) if options["do_sample"] else None
         cache, has_ended = StaticCache(max_cache_len=start + count), jnp.zeros(batch, bool)
         # The rest of the row repeats a token of the prompt, so that every step sees the same shapes.
@@ -76,6 +94,10 @@ class GenerationMixin:
             new, places = (jax.lax.dynamic_slice_in_dim(one, first, end - first, 1) for one in (tokens, positions))
             logits, cache = decode_step(self, new, places, mask, cache)
             logits = logits.astype(jnp.float32)
+            if jnp.isnan(logits).any():
+                raise ValueError(
+                    f"The logits after {end} tokens are NaN, as past a model's last position. Ask for fewer."
+                )
             if (penalty := options["repetition_penalty"]) != 1:
                 is_seen = jnp.zeros(logits.shape, bool).at[jnp.arange(batch)[:, None], tokens].set(True)
                 logits = jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)

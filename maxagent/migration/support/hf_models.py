@@ -1,5 +1,6 @@
 """The base class of transformers' models."""
 
+import copy
 import inspect
 import re
 import warnings
@@ -11,16 +12,17 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.support.hf_attention import ALL_ATTENTION_FUNCTIONS
-from maxagent.migration.support.hf_checkpoints import _adapted_checkpoint
-from maxagent.migration.support.hf_configs import AutoConfig, PreTrainedConfig, _read_json
+from maxagent.migration.support.hf_checkpoints import _adapted_checkpoint, _untie_what_differs
+from maxagent.migration.support.hf_configs import AutoConfig, PreTrainedConfig, _pretrained_folder, _read_json
 from maxagent.migration.support.hf_losses import _loss_for
 from maxagent.migration.support.initialisers import init_constant, init_normal, init_xavier_uniform
 from maxagent.migration.support.loading import Shardings, load_state_dict
 from maxagent.migration.support.module import Module, make_rngs
+from maxagent.migration.support.stored import _HUB_FILES, _stored_tensors
 
 _MODEL_CLASSES: dict[str, Any] = {}
 # Where PyTorch puts a model and how it fetches one.
-_LOADING_OPTIONS = ("device_map", "low_cpu_mem_usage", "use_safetensors", "local_files_only", "trust_remote_code")
+_LOADING_OPTIONS = ("device_map", "low_cpu_mem_usage", "use_safetensors", "trust_remote_code")
 _DRAWN_LAYERS = frozenset({"Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "Embedding"})
 
 
@@ -37,7 +39,8 @@ class PreTrainedModel(Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        _MODEL_CLASSES[cls.__name__] = cls
+        if cls.__module__.startswith("transformers_jax."):
+            _MODEL_CLASSES[cls.__name__] = cls
         annotated = inspect.get_annotations(cls).get("config")
         if "config_class" not in vars(cls) and isinstance(annotated, type):
             cls.config_class = annotated
@@ -61,12 +64,11 @@ class PreTrainedModel(Module):
     init_weights = post_init
 
     def _initialise_parts(self, module: Any, rngs: nnx.Rngs) -> None:
-        """A model within this one has already done so in its own way."""
+        """Each part only once, so that a new head can be added to a model that holds trained weights."""
         for child in module.children():
-            if not vars(child).get("_is_initialised"):
-                (child if isinstance(child, PreTrainedModel) else self)._initialise_parts(child, rngs)
-        self._init_weights(module, rngs=rngs)
-        if isinstance(module, PreTrainedModel):
+            (child if isinstance(child, PreTrainedModel) else self)._initialise_parts(child, rngs)
+        if not vars(module).get("_is_initialised"):
+            self._init_weights(module, rngs=rngs)
             module._is_initialised = True
 
     def _init_weights(self, module: Any, *, rngs: nnx.Rngs | None = None) -> None:
@@ -122,16 +124,25 @@ class PreTrainedModel(Module):
         **kwargs: Any,
     ) -> Self:
         """From a folder or a Hugging Face name, in eval mode, and in the checkpoint's dtype unless one is given."""
-        config = config or cls.config_class.from_pretrained(source)
+        folder = _pretrained_folder(source, kwargs, _HUB_FILES)
+        if isinstance(config, PreTrainedConfig):
+            config = copy.deepcopy(config)
+        else:
+            config = cls.config_class.from_pretrained(config or folder, name_or_path=source)
+        ignores_sizes = kwargs.pop("ignore_mismatched_sizes", False)
         dtype = dtype or kwargs.pop("torch_dtype", None)
         config.dtype = config.dtype if dtype in (None, "auto") else jnp.dtype(dtype)
         config.update({name: kwargs.pop(name) for name in list(kwargs) if hasattr(config, name)})
         kwargs = {name: value for name, value in kwargs.items() if name not in _LOADING_OPTIONS}
         model = nnx.eval_shape(lambda: cls._from_config(config, **kwargs, rngs=nnx.Rngs(0)))
-        if missing := load_state_dict(model, source, strict=False, shardings=shardings, rngs=rngs).missing_keys:
+        stored, wanted = model.adapt_checkpoint(_stored_tensors(folder)), model.state_dict()
+        if ignores_sizes:
+            stored = {key: one for key, one in stored.items() if key not in wanted or one.shape == wanted[key].shape}
+        _untie_what_differs(model, stored)
+        if missing := load_state_dict(model, stored, strict=False, shardings=shardings, rngs=rngs).missing_keys:
             warnings.warn(f"{source} lacks these weights, which start afresh: {', '.join(missing)}", stacklevel=2)
         if hasattr(model, "generate"):
-            config.generation_defaults = _read_json(source, "generation_config.json") or {}
+            vars(model.generation_config).update(_read_json(folder, "generation_config.json") or {})
         return model.eval()
 
     def adapt_checkpoint(self, stored: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +151,10 @@ class PreTrainedModel(Module):
     @property
     def base_model(self) -> Any:
         return getattr(self, self.base_model_prefix, self)
+
+    @property
+    def name_or_path(self) -> str:
+        return self.config.name_or_path
 
     @property
     def dtype(self) -> Any:
@@ -182,20 +197,22 @@ class PreTrainedModel(Module):
 class AutoModelClass:
     """Stands for `AutoModel` and its like. `names` gives the class for each model type that was migrated."""
 
-    def __init__(self, names: dict[str, str]) -> None:
+    def __init__(self, names: dict[str, Any]) -> None:
         self._names = names
 
     def _class_for(self, config: Any) -> Any:
         if config.model_type not in self._names:
             raise ValueError(f"No such {config.model_type} model was migrated. Add an example, and migrate again.")
-        return _MODEL_CLASSES[self._names[config.model_type]]
+        chosen = self._names[config.model_type]
+        return _MODEL_CLASSES.get(chosen, chosen)
 
     def register(self, config_class: Any, model_class: type, exist_ok: bool = False) -> None:
-        self._names[config_class.model_type] = model_class.__name__
+        self._names[config_class.model_type] = model_class
 
     def from_config(self, config: Any, **kwargs: Any) -> Any:
         return self._class_for(config)._from_config(config, **kwargs)
 
     def from_pretrained(self, source: str | PathLike[str], *, config: Any = None, **kwargs: Any) -> Any:
-        config = config or AutoConfig.from_pretrained(source)
+        if not isinstance(config, PreTrainedConfig):
+            config = AutoConfig.from_pretrained(config or _pretrained_folder(source, dict(kwargs)), name_or_path=source)
         return self._class_for(config).from_pretrained(source, config=config, **kwargs)

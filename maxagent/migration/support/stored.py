@@ -25,7 +25,7 @@ def _in_memory(array: Any) -> _Stored:
     return array if isinstance(array, _Stored) else _Stored(tuple(np.shape(array)), lambda: array)
 
 
-def _located(source: str | PathLike[str], patterns: list[str]) -> Path:
+def _located(source: str | PathLike[str], patterns: list[str], **hub_options: Any) -> Path:
     """`source` itself, or the folder with those files of the Hub's model of that name."""
     name = fspath(source)
     if Path(name).exists():
@@ -36,7 +36,7 @@ def _located(source: str | PathLike[str], patterns: list[str]) -> Path:
     try:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options))
     except Exception as error:
         cause = "pip install huggingface_hub" if isinstance(error, ImportError) else str(error).partition("\n")[0]
         raise FileNotFoundError(f"{name} is no folder here, and could not be had from Hugging Face: {cause}") from None

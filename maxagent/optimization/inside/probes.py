@@ -4,9 +4,11 @@ import ast
 import builtins
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -31,6 +33,12 @@ class Region:
     shapes: set[Shapes] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)
     inner: set["Region"] = field(default_factory=set)
+
+
+def _without_caches() -> contextlib.AbstractContextManager[Any]:
+    """Code that fills a key-value cache can be neither traced twice nor replaced by a kernel, so here it raises."""
+    cache = getattr(sys.modules.get(SUPPORT_MODULE), "Cache", None)
+    return mock.patch.object(cache, "_layer", side_effect=RuntimeError) if cache else contextlib.nullcontext()
 
 
 class Probes(ast.NodeTransformer):
@@ -101,7 +109,7 @@ class Probes(ast.NodeTransformer):
         if self._is_peeking or not self._is_started:
             return compute()
         traced, key, self._is_peeking = None, "", True
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), _without_caches():
             key = fingerprint(traced := jax.make_jaxpr(compute)())
         self._is_peeking = False
         region = self.regions.setdefault((site, key), Region(self._sites[site], traced if key else None, key))
