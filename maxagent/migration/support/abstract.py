@@ -2,6 +2,7 @@
 
 import inspect
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,9 +28,13 @@ def _recipe_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Recipe | None
     if not isinstance(jnp.zeros(()), jax.core.Tracer):
         return None
     kwargs = {name: value for name, value in kwargs.items() if name != "rngs"}
-    leaves = jax.tree.leaves((args, list(kwargs.values())), is_leaf=nnx.is_data)
-    is_traced = any(isinstance(leaf, nnx.Pytree | nnx.Variable | jax.core.Tracer) for leaf in leaves)
-    return None if is_traced else _Recipe(args, kwargs)
+    return _Recipe(args, kwargs) if _can_be_used_again((args, kwargs)) else None
+
+
+def _can_be_used_again(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_can_be_used_again, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, nnx.Pytree | nnx.Variable | jax.core.Tracer | Iterator)
 
 
 def _is_abstract(value: Any) -> bool:

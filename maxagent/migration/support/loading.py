@@ -100,7 +100,7 @@ def _under_the_models_names(model: Any, stored: dict[str, _Stored], strict: bool
         adapt, hook = getattr(module, "adapt_checkpoint", None), getattr(module, "before_loading", None)
         own = {key: stored.pop(key) for key in list(stored) if key.startswith(prefix)} if adapt or hook else {}
         if hook:  # PyTorch's load_state_dict pre-hook, which works on the arrays themselves.
-            arrays = {key: tensor.read() for key, tensor in own.items()}
+            arrays = {key: jnp.asarray(tensor.read()) for key, tensor in own.items()}
             hook(arrays, prefix, {}, strict, [], [], [])
             own = {key: _in_memory(array) for key, array in arrays.items()}
         if adapt:
