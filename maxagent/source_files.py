@@ -56,6 +56,11 @@ def parse_source(source: str) -> ast.Module:
         raise SyntaxError(str(error) or "the code is nested too deeply") from None
 
 
+def bound_name(alias: ast.alias) -> str:
+    """The name that an import gives to what it imports."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
 def describe_syntax_error(error: SyntaxError) -> str:
     return f"syntax error on line {error.lineno}: {error.msg}" if error.lineno else f"syntax error: {error.msg}"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from maxagent.migration.emit import SUPPORT_MODULE
-from maxagent.source_files import describe_syntax_error, parse_source
+from maxagent.source_files import bound_name, describe_syntax_error, parse_source
 
 PACKAGES = ("jax", "flax", "numpy", "math", "functools", "itertools", "operator", "typing")
 
@@ -115,14 +115,10 @@ def _reads(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _imported_as(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
-
-
 def _names(tree: ast.Module) -> set[str]:
     """Every name that it reads, defines or imports."""
     defined = {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-    return _reads(tree) | defined | {_imported_as(node) for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    return _reads(tree) | defined | {bound_name(node) for node in ast.walk(tree) if isinstance(node, ast.alias)}
 
 
 def _require_plain_jax(given: ast.Module, taken: set[str]) -> None:
@@ -143,7 +139,7 @@ def _missing_imports(given: ast.Module, tree: ast.Module, used: set[str], alias:
     for node in given.body:
         for one in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-            lines[_imported_as(one)] = f"{origin}import {ast.unparse(one)}"
+            lines[bound_name(one)] = f"{origin}import {ast.unparse(one)}"
     plain = [node for node in tree.body if not isinstance(node, ast.ClassDef | ast.FunctionDef)]
     bound = _names(ast.Module(plain, [])) | {getattr(node, "name", "") for node in tree.body}
     return [line for name, line in lines.items() if name in used - bound]

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.sandbox.child import describe_exception
-from maxagent.source_files import parse_source, read_source
+from maxagent.source_files import bound_name, parse_source, read_source
 
 _STATEMENT_SECONDS = 10
 
@@ -113,7 +113,7 @@ class ProjectImporter:
                     raise
                 self.skipped.setdefault(path, describe_exception(error, self.root, library=f"{SUPPORT_MODULE}.py"))
                 for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
-                    vars(module).setdefault(alias.asname or alias.name.split(".")[0], _Missing(error))
+                    vars(module).setdefault(bound_name(alias), _Missing(error))
 
     def run_file(self, name: str, source: str) -> types.ModuleType:
         """Import a file from outside the project, such as the examples, under the path `name`."""

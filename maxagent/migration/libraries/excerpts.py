@@ -9,9 +9,10 @@ from collections.abc import Mapping
 
 from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.libraries import plumbing
-from maxagent.migration.libraries.index import File, Import, Target, Unit, bound_name
+from maxagent.migration.libraries.index import File, Import, Target, Unit
 from maxagent.migration.libraries.selection import Selection
 from maxagent.migration.libraries.tidying import CUT
+from maxagent.source_files import bound_name
 
 
 def import_statements(selection: Selection, links: Mapping[str, Target], in_excerpt: bool = False) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from maxagent.migration.analysis.effects import effects_of
 from maxagent.migration.libraries import plumbing
-from maxagent.source_files import parse_source, read_source
+from maxagent.source_files import bound_name, parse_source, read_source
 
 Import = ast.Import | ast.ImportFrom
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -94,10 +94,6 @@ def _vital(node: ast.AST) -> Iterator[ast.AST]:
         parts = [] if isinstance(node, ast.Lambda) else list(ast.iter_child_nodes(node))
     for part in parts:
         yield from _vital(part)
-
-
-def bound_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
 
 
 class File:

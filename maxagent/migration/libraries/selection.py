@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from maxagent.migration import emit
 from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.libraries import plumbing, transformers_tables
-from maxagent.migration.libraries.index import File, Function, Import, Libraries, Target, Unit, Use, bound_name
+from maxagent.migration.libraries.index import File, Function, Import, Libraries, Target, Unit, Use
+from maxagent.source_files import bound_name
 
 MOST_UNREACHED_STATEMENTS = 250
 _ALWAYS_AT_HAND = frozenset({*sys.stdlib_module_names, "numpy", "einops", "typing_extensions", plumbing.NAMESPACE})
