@@ -148,10 +148,11 @@ def test_no_descendant_outlives_a_killed_supervisor(tmp_path):
 
 def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
     monkeypatch.setenv("GEMINI_API_KEY", "secret")
+    earlier = psutil.Process().children(recursive=True)  # Such as the fork servers of other tests, which stay.
     with sandbox.Pool(2) as pool:
         assert list(pool.map(os.getenv, ["GEMINI_API_KEY", "RAY_USAGE_STATS_ENABLED"])) == [None, "0"]
         assert pool.submit(eval, "__import__('maxagent.sandbox').sandbox.__file__")() == sandbox.__file__
-        daemons = psutil.Process().children(recursive=True)
+        daemons = [one for one in psutil.Process().children(recursive=True) if one not in earlier]
         connections = [connection for daemon in daemons for connection in daemon.net_connections()]
         addresses = {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
     assert addresses

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxagent as package
-from maxagent.migration.libraries.plumbing import pointed_at_excerpts
+from maxagent.migration.libraries.plumbing import pointed_at_excerpts, replacement
 from maxagent.migration.libraries.tidying import CUT, without_cuts
+from maxagent.migration.rules.rewriter import rewrite_project
 
 LIBRARY = {
     "__init__.py": "from .registry import create\nfrom . import models\nfrom .layers import *\n",
@@ -185,3 +186,14 @@ def test_later_examples_are_pointed_at_the_excerpt():
     source = "import zoo\nimport zoology\nif True:\n    from zoo.layers import Gate\n"
     expected = "import zoo_jax as zoo\nimport zoology\nif True:\n    from zoo_jax.layers import Gate\n"
     assert pointed_at_excerpts(source, ["zoo"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("question", "stand_in", "answer"),
+    [("is_torch_available", "always", True), ("is_kernels_available", "never", False)],
+)
+def test_questions_about_the_installation_become_constants(question, stand_in, answer):
+    module, name = replacement("transformers.utils.import_utils", question)
+    assert name == stand_in
+    source = f"from {module} import {name} as {question}\nanswer = {question}()\n"
+    assert rewrite_project({"part.py": source}, {}).sources["part.py"].strip() == f"answer = {answer}"

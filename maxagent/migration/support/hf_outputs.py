@@ -112,6 +112,9 @@ class OutputRecorder:
     capture_initial_hidden_state: bool = True
     num_hidden_layers_key: str = "num_hidden_layers"
 
+    def part_of(self, output: Any) -> Any:
+        return output[self.index] if isinstance(output, tuple) else output
+
     def matches(self, path: str, module: Any) -> bool:
         is_kind = isinstance(module, self.target_class or ()) or path.endswith(self.class_name or ())
         return is_kind and f".{(self.layer_name or path).strip('.')}." in f".{path}."
@@ -128,9 +131,10 @@ def _recorders(field: str, specs: Any) -> Iterator[OutputRecorder]:
 def _recording_class(base: Any, recorder: OutputRecorder, records: list[Any], records_input: bool) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         output = base.__call__(self, *args, **kwargs)
+        part = recorder.part_of(output)
         if records_input and recorder.capture_initial_hidden_state and not records:
             records.append(args[0])
-        if (part := output[recorder.index] if isinstance(output, tuple) else output) is not None:
+        if part is not None:
             records.append(part)
         return output
 

@@ -5,7 +5,7 @@ import builtins
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -35,10 +35,14 @@ class Region:
     inner: set["Region"] = field(default_factory=set)
 
 
-def _without_caches() -> contextlib.AbstractContextManager[Any]:
-    """Code that fills a key-value cache can be neither traced twice nor replaced by a kernel, so here it raises."""
-    cache = getattr(sys.modules.get(SUPPORT_MODULE), "Cache", None)
-    return mock.patch.object(cache, "_layer", side_effect=RuntimeError) if cache else contextlib.nullcontext()
+@contextlib.contextmanager
+def _without_side_effects() -> Iterator[None]:
+    """Code that fills a cache or records outputs can be neither traced twice nor replaced, so here it raises."""
+    with contextlib.ExitStack() as patches:
+        for name, method in (("Cache", "_layer"), ("OutputRecorder", "part_of")):
+            if cls := getattr(sys.modules.get(SUPPORT_MODULE), name, None):
+                patches.enter_context(mock.patch.object(cls, method, side_effect=RuntimeError, create=True))
+        yield
 
 
 class Probes(ast.NodeTransformer):
@@ -109,7 +113,7 @@ class Probes(ast.NodeTransformer):
         if self._is_peeking or not self._is_started:
             return compute()
         traced, key, self._is_peeking = None, "", True
-        with contextlib.suppress(Exception), _without_caches():
+        with contextlib.suppress(Exception), _without_side_effects():
             key = fingerprint(traced := jax.make_jaxpr(compute)())
         self._is_peeking = False
         region = self.regions.setdefault((site, key), Region(self._sites[site], traced if key else None, key))
