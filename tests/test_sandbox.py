@@ -159,3 +159,8 @@ def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert os.environ["GEMINI_API_KEY"] == "secret"
     assert wait_until(lambda: not any(daemon.is_running() and daemon.status() != "zombie" for daemon in daemons))
+
+
+def test_children_order_sets_alike():
+    first, second = (run_code("print(list(set('abcdefghijklmnop')))").printed for _ in range(2))
+    assert first == second != ""

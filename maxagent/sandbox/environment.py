@@ -31,6 +31,7 @@ def clean_environment(home: Path) -> dict[str, str]:
         "TMPDIR": str(home),
         "PYTHONPATH": os.pathsep.join(map(str, _import_roots())),
         "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONHASHSEED": "0",  # Children that are compared must loop over a set of strings in the same order.
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
         "JAX_PLATFORMS": "cpu",

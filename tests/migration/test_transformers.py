@@ -87,6 +87,9 @@ apart = AutoModelForCausalLM.from_pretrained("../more", subfolder="apart", confi
 assert decoder.config.tie_word_embeddings and decoder.lm_head.weight is decoder.get_input_embeddings().weight
 with pytest.raises(NotImplementedError, match="no_repeat_ngram_size"):
     apart.generate(ids)
+apart.generation_config.no_repeat_ngram_size, apart.generation_config.eos_token_id = None, 0
+endless = dict(max_new_tokens=6, eos_token_id=None)  # Token 0 still ends texts, so in a prompt it is no padding.
+assert (apart.generate(ids, **endless) == apart.generate(ids, jnp.ones_like(ids), **endless)).all()
 decoder.post_init()  # It must leave loaded weights alone.
 options = dict(max_new_tokens=9, repetition_penalty=1.5)
 np.savez(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from maxagent.migration.support.hf_caches import StaticCache
@@ -83,7 +84,9 @@ class GenerationMixin:
         ends = jnp.array([] if options["eos_token_id"] is None else options["eos_token_id"], tokens.dtype).ravel()
         padding = ends[:1].sum() if options["pad_token_id"] is None else options["pad_token_id"]
         if attention_mask is None:  # Padding shows by its token, unless that also ends a text.
-            attention_mask = (tokens != padding) | (options["pad_token_id"] is None) | jnp.isin(padding, ends)
+            usual_ends = np.ravel(self.generation_config.eos_token_id).tolist()
+            is_plain = options["pad_token_id"] not in (None, *ends.tolist(), *usual_ends)
+            attention_mask = (tokens != padding) | (not is_plain)
         mask = jnp.pad(jnp.asarray(attention_mask, tokens.dtype), ((0, 0), (0, count)), constant_values=1)
         positions = jnp.maximum(mask.cumsum(-1) - 1, 0)
         stream = make_rngs(rngs) if options["do_sample"] else None
