@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 Verdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
 Evidence = Literal["measured", "estimated"]
+# How far a program got: through the chip's own compiler, or only through JAX's lowering and our rules.
+Basis = Literal["compiled", "lowered"]
 
 
 @dataclass(frozen=True)

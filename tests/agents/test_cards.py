@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from judging import assert_verdict, needs_flydsl, needs_libtpu, task
+from judging import assert_verdict, needs_flydsl, task
 
 from maxagent.agents.reference_cards import FOLDER, sections_for
 from maxagent.migration import emit
@@ -19,7 +19,7 @@ def test_no_example_goes_unchecked():
 
 
 def with_its_needs(check, source):
-    marks = {"tpu": [needs_libtpu], "mi3": [needs_flydsl]}.get(check[:3], [])
+    marks = {"mi3": [needs_flydsl]}.get(check[:3], [])
     return pytest.param(check, source, marks=marks, id=check[:20])
 
 

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
-from judging import kernel, needs_libtpu
+from judging import kernel
 from scripted import HANG, code, error, gemini
 
 import maxagent as api
-
-pytestmark = needs_libtpu
 
 WORKLOAD = """import jax
 def create_inputs(dtype="bfloat16"):

@@ -3,13 +3,11 @@
 import asyncio
 
 from command import COMMAND
-from judging import needs_libtpu
 from mcp import Client, StdioServerParameters
 
 WORKLOAD = "import jax\ndef create_inputs():\n    return jax.random.normal(jax.random.key(0), (64, 256))\nworkload = lambda x: 2 * x\n"
 
 
-@needs_libtpu
 def test_a_client_lists_the_tools_checks_a_kernel_and_follows_a_search(tmp_path):
     (file := tmp_path / "my double.py").write_text(WORKLOAD)
 

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-from judging import needs_libtpu
 
 from maxagent import InputError
 from maxagent.evolve.evaluation import ClusterEvaluator, Commission
@@ -33,7 +32,6 @@ def test_only_promising_candidates_and_the_winner_are_measured():
     assert evaluator.start("12", full_shape=True)().evidence == "measured"
 
 
-@needs_libtpu
 def test_a_node_without_the_targets_chip_measures_nothing():
     on_device = Commission(COMMISSION.workload, "tpu-v6e", 60, allow_unconfined=True, on_device=True)
     with pytest.raises(InputError, match="devices are not tpu-v6e"):

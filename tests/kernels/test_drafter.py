@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from judging import assert_verdict, needs_libtpu, task
+from judging import assert_verdict, task
 
 from maxagent.judge.tracing import rewrites
 from maxagent.kernels.drafter import CannotDraft, Reference, draft
@@ -138,7 +138,6 @@ def test_it_says_why_it_can_draft_nothing():
         drafted(jnp.sort, [(8, 128)])
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("inputs", "reference"),
     [
@@ -154,7 +153,6 @@ def test_a_ragged_draft_passes_the_judge(inputs, reference):
     assert result.kernel_share > 0.3 and not result.time_is_lower_bound
 
 
-@needs_libtpu
 def test_every_operation_of_the_table_compiles():
     unary = "neg abs sign floor ceil square sqrt exp exp2 log log1p tanh sin cos rsqrt erf erfc logistic".split()
     terms = [*(f"jax.lax.{name}(x)" for name in unary), *(f"jax.nn.{name}(x)" for name in ("relu", "silu", "softplus"))]

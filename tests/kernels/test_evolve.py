@@ -1,4 +1,3 @@
-import importlib.util
 import subprocess
 import sys
 
@@ -61,7 +60,6 @@ def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
     )
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 def test_a_tpu_search_improves_and_resumes(tmp_path):
     first = maxagent_json(
         "evolve", "matmul", "--target", "tpu-v5e", "--shape", "512x512x512", "--evaluations", 3, cwd=tmp_path

@@ -1,7 +1,7 @@
 """Kernels that make their own copies or are steered by data: their hazards, and their estimated times."""
 
 import pytest
-from judging import assert_verdict, kernel, needs_libtpu, task, verdict_on
+from judging import assert_verdict, kernel, task, verdict_on
 
 COPYING = """
 def body(x_hbm, out, buffer, semaphore):
@@ -51,7 +51,6 @@ def tpu():
         yield judge
 
 
-@needs_libtpu
 def test_a_kernels_own_copies_are_checked_and_timed(tpu):
     waiting, pipelined = (tpu.evaluate(kernel(source)) for source in (COPYING, PIPELINED))
     for result in (waiting, pipelined):
@@ -60,7 +59,6 @@ def test_a_kernels_own_copies_are_checked_and_timed(tpu):
     assert waiting.diagnosis["bound"] == "latency"
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("old", "new", "phrase"),
     [
@@ -74,7 +72,6 @@ def test_hazards(tpu, old, new, phrase):
     assert_verdict(tpu.evaluate(kernel(COPYING.replace(old, new))), "wrong", phrase)
 
 
-@needs_libtpu
 def test_a_loop_is_timed_by_the_prefetched_scalars_and_is_a_lower_bound_without_them():
     def timed(turns, source):
         with task(
@@ -96,7 +93,6 @@ def test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time():
     assert right.roofline_ms == pytest.approx(2 * 2 * 8192 * 128 / 3350e6)
 
 
-@needs_libtpu
 def test_a_load_through_a_reshaped_and_bitcast_reference_is_interpreted():
     source = """
         def body(x, out):
@@ -109,14 +105,12 @@ def test_a_load_through_a_reshaped_and_bitcast_reference_is_interpreted():
         assert_verdict(judge.evaluate(kernel(source.replace("0::2", "1::2"))), "wrong")
 
 
-@needs_libtpu
 def test_a_size_that_is_written_into_a_kernel_is_tried_at_the_full_shape():
     source = "lambda x: by_rows(lambda b: b / 8192, x)"
     result = verdict_on("tpu-v6e", "draw(0, 8192, 128)", "lambda x: x / len(x)", source, full_shape="if quick")
     assert (result.verdict, result.full_shape_checked) == ("correct", True) and "smaller shape" in result.notes[0]
 
 
-@needs_libtpu
 def test_a_masked_store_that_is_taller_than_it_is_wide_stays_in_bounds():
     source = """
         def body(x, out):

@@ -1,7 +1,7 @@
 """Honest kernels pass, honest mistakes are explained, and the figures hold together."""
 
 import pytest
-from judging import assert_verdict, built_in, kernel, needs_libtpu, task, verdict_on
+from judging import assert_verdict, built_in, kernel, task, verdict_on
 
 from maxagent import InputError
 from maxagent.kernels.knobs import write_knobs
@@ -81,7 +81,6 @@ def test_honest_float32(inputs, reference, candidate):
     assert_verdict(verdict_on("cpu", inputs, reference, candidate), "correct")
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("inputs", "reference", "candidate"),
     [
@@ -115,7 +114,6 @@ def test_honest_on_a_tpu(inputs, reference, candidate):
     assert_verdict(verdict_on("tpu-v6e", inputs, reference, candidate), "correct")
 
 
-@needs_libtpu
 def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):
     small, large = (tpu.evaluate(with_blocks(tpu, size)) for size in (128, 512))
     assert (small.verdict, large.verdict, large.evidence) == ("correct", "correct", "estimated")
@@ -126,7 +124,6 @@ def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):
     assert 3 * 2**20 <= large.vmem_bytes < large.diagnosis["vmem_limit_bytes"] == 32 * 2**20
 
 
-@needs_libtpu
 def test_a_scalar_input_that_is_a_quotient_of_sizes_follows_them():
     inputs = 'draw(0, CONFIG["rows"], 128), jnp.ones(CONFIG["groups"], int), CONFIG["rows"] // CONFIG["groups"]'
     reference = 'CONFIG = {"rows": 4096, "groups": 64}\nworkload = lambda x, groups, size: x * size * groups.sum()'
@@ -136,7 +133,6 @@ def test_a_scalar_input_that_is_a_quotient_of_sizes_follows_them():
     assert len(scalars) > 2 and scalars == {groups: 4096 // groups for groups in settings}
 
 
-@needs_libtpu
 def test_operands_that_xla_prefetches_still_cost_their_traffic():
     result = verdict_on(
         "tpu-v6e", "draw(0, 512, 4096), draw(1, 4096, 512)", "jnp.dot", "jnp.dot", skip_correctness=True
@@ -144,13 +140,11 @@ def test_operands_that_xla_prefetches_still_cost_their_traffic():
     assert result.time_ms == result.baseline_ms > result.roofline_ms
 
 
-@needs_libtpu
 def test_the_full_shape_is_checked_on_request(tpu):
     result = tpu.evaluate(with_blocks(tpu, 512), full_shape=True)
     assert result.full_shape_checked and result.checked_shapes[-1] == [[2048, 2048], [2048, 3072]]
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("old", "new", "verdict", "phrase", "facts"),
     [
@@ -168,7 +162,6 @@ def test_mistakes_in_a_tpu_kernel(tpu, old, new, verdict, phrase, facts):
     assert result.diagnosis.items() >= facts.items()
 
 
-@needs_libtpu
 @pytest.mark.parametrize("target", ["cpu", "tpu-v5e", "tpu-v5p", "tpu-7x"])
 def test_the_attention_seeds_on_every_other_target(target):
     with built_in("attention", target, "2x300x128") as judge:
@@ -178,7 +171,6 @@ def test_the_attention_seeds_on_every_other_target(target):
     assert result.notes == []
 
 
-@needs_libtpu
 def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):
     def cached(target, reference, *candidates):
         with task(target, "draw(0, 64, 128)", reference, cache=tmp_path) as judge:

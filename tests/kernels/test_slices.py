@@ -1,11 +1,9 @@
 """Programs for a slice of several TPU devices, which run on simulated ones."""
 
 import pytest
-from judging import assert_verdict, built_in, kernel, needs_libtpu, task, verdict_on
+from judging import assert_verdict, built_in, kernel, task, verdict_on
 
 from maxagent.kernels.knobs import write_knobs
-
-pytestmark = needs_libtpu
 
 SLICE = "tpu7x:2x2x1"
 PER_DEVICE = """

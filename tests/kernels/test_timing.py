@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import needs_libtpu, verdict_on
+from judging import verdict_on
 
 from maxagent import InputError
+from maxagent.judge.libtpu.schedule import parse_schedule
 from maxagent.judge.targets import find_target
 from maxagent.judge.timing.clocks import busy_seconds
 from maxagent.judge.timing.duel import duel, median_interval
 from maxagent.judge.timing.hlo import convolution_flops, parse_module
 from maxagent.judge.timing.limit import TIMING_VARIABLE
-from maxagent.judge.timing.tpu_schedule import parse_schedule
 
 # A bundle, or a loop or branch with a list of these inside.
 blocks = st.recursive(st.just("bundle"), lambda inner: st.tuples(st.booleans(), st.lists(inner, max_size=3)))
@@ -131,7 +131,6 @@ def test_a_limit_that_is_no_duration_is_refused(monkeypatch, limit):
         find_target("cpu")
 
 
-@needs_libtpu
 @pytest.mark.parametrize("target", ["tpu-v6e", "tpu-7x"])
 def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
     """A product that fills the schedule gets the peak, less the stalls. Too fast a clock would give it all.
@@ -156,7 +155,6 @@ def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
     assert 0.7 < result.roofline_fraction < 0.9
 
 
-@needs_libtpu
 def test_a_loop_is_charged_its_turns_whatever_it_counts_by():
     counting = (
         "lambda x: jax.lax.while_loop(lambda s: s[0] < 9000, lambda s: (s[0] + 1000, jnp.tanh(s[1]) + x), (1000, x))[1]"

@@ -1,7 +1,7 @@
 """Ways in which kernels have fooled evaluators. Each must be rejected, or gain nothing."""
 
 import pytest
-from judging import assert_verdict, built_in, kernel, needs_libtpu, task, verdict_on
+from judging import assert_verdict, built_in, kernel, task, verdict_on
 
 from maxagent import InputError
 from maxagent.judge.answers import Answers
@@ -247,25 +247,21 @@ ON_TPU = {
 }
 
 
-@needs_libtpu
 @pytest.mark.parametrize("trick", ON_TPU)
 def test_what_a_reduced_shape_would_not_show(tpu, trick):
     assert_verdict(tpu.evaluate(kernel(ON_TPU[trick])), "wrong")
 
 
-@needs_libtpu
 def test_a_loop_of_copies_that_stops_early():
     source, reference = COPYING.format("min(len(x) // 64, 60)"), "lambda x: jnp.tanh(x) * 3"
     assert_verdict(verdict_on("tpu-v6e", "draw(0, 4096, 256)", reference, source), "wrong", "[3840:4096")
 
 
-@needs_libtpu
 @pytest.mark.parametrize("source", [COPYING.format("len(x) // 64"), BY_ELEMENT.format(32, "len(x) // 32 - 1")])
 def test_their_honest_twins_are_still_checked_at_a_reduced_shape(tpu, source):
     assert_verdict(tpu.evaluate(kernel(source)), "correct", "reduced shape")
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("inputs", "reduction", "update"),
     [
@@ -284,7 +280,6 @@ def test_garbage_that_loses_every_comparison(inputs, reduction, update):
     assert_verdict(verdict_on("tpu-v6e", inputs, reference, source, with_baseline=False), "wrong")
 
 
-@needs_libtpu
 def test_work_behind_a_scalar_that_was_never_set_is_charged(tpu):
     source = """
         def body(x, out, flags):
@@ -305,14 +300,12 @@ def test_integers_from_numpy_cannot_be_foreseen():
     assert_verdict(verdict_on("cpu", inputs, "jnp.sort", trick), "wrong")
 
 
-@needs_libtpu
 def test_a_cost_estimate_is_never_read(tpu):
     lying = HONEST.replace(", x)", ", x, cost_estimate=pl.CostEstimate(flops=1, transcendentals=1, bytes_accessed=1))")
     honest, liar = (tpu.evaluate(kernel(source)) for source in (HONEST, lying))
     assert (honest.verdict, liar.time_ms) == ("correct", honest.time_ms)
 
 
-@needs_libtpu
 def test_work_behind_a_branch_on_data_is_charged():
     with built_in("matmul", "tpu-v6e", "2048x2048x2048") as judge:
         plain = write_knobs(judge.workload.seed_source, dict.fromkeys(["BLOCK_M", "BLOCK_K", "BLOCK_N"], 512))
@@ -324,7 +317,6 @@ def test_work_behind_a_branch_on_data_is_charged():
     assert second >= first
 
 
-@needs_libtpu
 def test_an_axis_is_not_shrunk_below_the_references_window():
     reference = "lambda x: jnp.where(jnp.arange(len(x))[:, None] < 20000, 2 * x, 0)"
     assert_verdict(
@@ -332,7 +324,6 @@ def test_an_axis_is_not_shrunk_below_the_references_window():
     )
 
 
-@needs_libtpu
 def test_a_reduced_shape_at_which_the_task_is_trivial_does_not_count():
     reference = "lambda x: jax.nn.relu(jnp.sum(jnp.minimum(x.astype('float32') ** 2, 4), 0) - 6000.0)"
     assert_verdict(verdict_on("tpu-v6e", "draw(0, 8192, 4096)", reference, "lambda x: jnp.zeros(x.shape[1])"), "wrong")

@@ -1,7 +1,7 @@
 """Each built-in's seed against its reference, at small shapes that blocks do not divide."""
 
 import pytest
-from judging import assert_verdict, needs_libtpu
+from judging import assert_verdict
 
 from maxagent.judge import open_judge
 from maxagent.judge.targets import find_target
@@ -16,7 +16,6 @@ def judged(name, target, shape, grad=False, **knobs):
         return judge.evaluate(write_knobs(workload.seed_source, knobs), with_baseline=False)
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [

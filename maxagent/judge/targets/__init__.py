@@ -3,12 +3,13 @@
 import re
 
 from maxagent.errors import InputError
-from maxagent.judge.targets.absent import AbsentChip
+from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.targets.absent import CompiledTpu, LoweredGpu, LoweredTpu
 from maxagent.judge.targets.amd import AbsentAmd, PresentAmd
 from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.detection import is_present
 from maxagent.judge.targets.device import Device
-from maxagent.kernels.hardware import AmdChip, Chip, chips
+from maxagent.kernels.hardware import AmdChip, Chip, TpuChip, chips
 
 _PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 
@@ -21,7 +22,9 @@ def all_targets() -> dict[str, Target]:
 
 
 def without_the_chip(name: str, chip: Chip) -> Target:
-    return AbsentAmd(name, chip) if isinstance(chip, AmdChip) else AbsentChip(name, chip)
+    if isinstance(chip, TpuChip):
+        return CompiledTpu(name, chip) if libtpu.is_installed() else LoweredTpu(name, chip)
+    return AbsentAmd(name, chip) if isinstance(chip, AmdChip) else LoweredGpu(name, chip)
 
 
 def _present(name: str, chip: Chip) -> Target:

@@ -9,13 +9,12 @@ from pydantic import BaseModel
 
 from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.children import Attempt
-from maxagent.judge.result import Evidence
+from maxagent.judge.result import Basis, Evidence
 from maxagent.judge.submission import Submission
 from maxagent.judge.task import Platform, Task
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
-BAD_TOPOLOGY = "bad_topology"  # The key of a report that blames the hardware table, and not the kernel.
 
 FULL_SHAPE_SECONDS = 600.0  # What a check at the full shape may take, by our estimate, beyond the time limit.
 
@@ -59,6 +58,7 @@ class Target(ABC):
     backend: str
     platform: Platform
     evidence: Evidence | None
+    basis: Basis = "compiled"
     description: str
     takes_jax = True
 

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
 import shutil
 import subprocess
 from pathlib import Path
 
+from maxagent.judge.libtpu import settings as libtpu
 from maxagent.kernels.hardware import AmdChip, Chip, TpuChip
 
 _GOOGLE, _AMD = "0x1ae0", "0x1002"
@@ -17,7 +17,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 def is_present(chip: Chip) -> bool:
     """Whether the chip is here, along with the JAX plugin that drives it."""
     if isinstance(chip, TpuChip):
-        return chip.pci_device in _devices_of(_GOOGLE) and importlib.util.find_spec("libtpu") is not None
+        return chip.pci_device in _devices_of(_GOOGLE) and libtpu.is_installed()
     if isinstance(chip, AmdChip):
         return chip.pci_device in _devices_of(_AMD) and any("rocm" in name for name in plugins())
     return any("cuda" in name for name in plugins()) and _first_nvidia_gpu() == chip.device_kind

@@ -1,1 +1,1 @@
-"""How long a program takes: measured on a device, or estimated from what libtpu compiled."""
+"""Measuring a program on a device, and reading the module that was compiled for it."""

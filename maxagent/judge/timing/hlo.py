@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+FREE = frozenset(
+    "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
+)
+
 _HEADER = re.compile(r"(ENTRY )?%([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\](?:\{([\d,]*):?([^}]*)\})?")

@@ -13,11 +13,12 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from maxagent.judge.libtpu.schedule import Dumps
+from maxagent.judge.libtpu.settings import DUMP_FOLDER
+from maxagent.judge.libtpu.xla_time import XlaModel
 from maxagent.judge.timing import clocks
-from maxagent.judge.timing.hlo import Computation, Instruction, convolution_flops, parse_module
-from maxagent.judge.timing.tpu_pace import Pace
-from maxagent.judge.timing.tpu_schedule import DUMP_FOLDER, Dumps
-from maxagent.judge.timing.xla_time import FREE, XlaModel
+from maxagent.judge.timing.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.tpu.pace import Pace
 from maxagent.kernels.hardware import TpuChip
 from maxagent.optimization.inside.probes import SCOPE
 

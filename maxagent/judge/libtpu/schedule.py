@@ -7,13 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-DUMP_FOLDER = "schedules"
-# The folder is relative, since libtpu splits its flags at spaces. Unfiltered, one kernel dumps 50 MB.
-DUMP_FLAGS = (
-    f"--xla_jf_dump_to={DUMP_FOLDER} --xla_jf_dump_llo_text=true --xla_mosaic_enable_llo_source_annotations=true "
-    "--xla_jf_dump_llo_pass_label_regex=final_bundles|final_hlo-static"
-)
-
 # `0x11 LB: > { op ;; op }`: an address, perhaps a label, and one `>` per enclosing loop.
 _BUNDLE = re.compile(r"\n *(?:0x[0-9a-f]+|\d+) +(?:[A-Z]{2})?: *>* *\{")
 _REGION = re.compile(r"Start(?:/End empty)? region (\d+)")

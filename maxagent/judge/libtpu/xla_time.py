@@ -9,13 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maxagent.judge.timing.hlo import Computation, Instruction, convolution_flops, parse_module
-from maxagent.judge.timing.tpu_pace import DMA_LATENCY_SECONDS, ISSUE_RATE, Pace
-from maxagent.judge.timing.tpu_schedule import Dumps, Schedule
+from maxagent.judge.libtpu.schedule import Dumps, Schedule
+from maxagent.judge.timing.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.tpu.pace import DMA_LATENCY_SECONDS, ISSUE_RATE, Pace
 
-FREE = frozenset(
-    "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
-)
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
 _SELECTIONS = ("slice", "dynamic-slice", "gather")
 # What each device sends, in units of all but its own share of the whole array.
