@@ -35,6 +35,7 @@ TOKAMAX_HELD_OUT = {
     _LOSS: f"{_LOSS}.base:LinearSoftmaxCrossEntropyLoss",
     "triangle_multiplication": "triangle_multiplication.base:TriangleMultiplication",
 }
+_DISPATCH_MS = 0.1
 _CHIPS = {"tpu_v5_lite": "tpu-v5e", "tpu_v5": "tpu-v5p", "tpu_v6_lite": "tpu-v6e", "tpu7x": "tpu-7x"}
 
 
@@ -74,8 +75,18 @@ def jaxbench_rows(checkout: Path) -> Iterator[Row]:
             family = group = program.partition("/")[0]
             name, is_pallas = f"{program}@{commit}", "optimized" in program
         is_fitted = family in FITTED_PALLAS if is_pallas else family.partition("_")[0][-2] in "13579"
-        dispatch_ms = 0.1 if line["timer"] == "host" else 0.0
+        dispatch_ms = _DISPATCH_MS if line["timer"] == "host" else 0.0
         yield Row(line["chip"], family, name, source, float(line["ms"]), group, is_pallas, is_fitted, dispatch_ms)
+
+
+def kernelbench_rows(checkout: Path) -> Iterator[Row]:
+    """XLA's times for KernelBench's single operations, which JAXBench's other programs do not repeat. All are fitted."""
+    interface = (WORKLOADS / "model_class.py").read_text()
+    for record in json.loads((checkout / "pallas_eval/results/baseline_validation.json").read_text())["results"]:
+        if record["level"] == "level1" and record["status"] == "pass":
+            name, ms = record["name"], record["avg_ms"]
+            source = for_this_jax(f"{(checkout / f'jaxkernelbench/level1/{name}.py').read_text()}\n{interface}")
+            yield Row("tpu-v6e", "kernelbench", name, source, ms, name, False, True, _DISPATCH_MS)
 
 
 def tokamax_rows(folder: Path, most: int) -> Iterator[Row]:

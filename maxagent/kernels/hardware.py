@@ -55,6 +55,21 @@ class _Row(BaseModel):
         return Ceilings(self.devices * peak * 1e12, self.devices * self.memory_gb_per_s * 1e9)
 
 
+class TpuUnits(BaseModel):
+    """What one core issues in a cycle, counted in registers of 8 × 128 words. The defaults are a v5's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    matrix_side: PositiveInt = 128
+    vector: _Figure = 4
+    transcendental: _Figure = 1
+    cross_lane: _Figure = 3
+    loads: _Figure = 3
+    stores: _Figure = 1
+    scalar: _Figure = 2
+    computes_in_bfloat16: bool = False  # Or its vector units widen every operand to 32 bits.
+
+
 class TpuChip(_Row):
     backend: Literal["tpu"]
     pci_device: str | None = None
@@ -63,6 +78,7 @@ class TpuChip(_Row):
     clock_ghz: _Figure
     vmem_mib: PositiveInt
     scoped_vmem_mib: PositiveInt
+    units: TpuUnits = TpuUnits()
     link_gb_per_s: _Figure | None = None  # What one device of a slice can send to the others.
 
 

@@ -1,18 +1,19 @@
 """A program's time on a TPU, from its jaxpr alone."""
 
+import dataclasses
+
 from maxagent.judge.task import Task
-from maxagent.judge.tpu.pace import Pace
-from maxagent.judge.tpu.time_model import Estimate, OutsideTime, StepCycles, estimate_program
+from maxagent.judge.tpu.copies import with_whole_tiles
+from maxagent.judge.tpu.fitted import FITTED, Fitted
+from maxagent.judge.tpu.step_cycles import step_cycles
+from maxagent.judge.tpu.time_model import Estimate, estimate_program
+from maxagent.judge.tpu.xla.timeline import timeline_of
 from maxagent.judge.tracing.summary import Program
 from maxagent.kernels.hardware import TpuChip
 
 
-def estimate_lowered(program: Program, chip: TpuChip, task: Task) -> Estimate:
-    pace = Pace.of(chip, task.dtype)
-    per_cycle = pace.peak_flops_per_second / chip.cores / chip.clock_ghz / 1e9
-    steps = [
-        StepCycles(call.walk.matrix_flops / per_cycle + (call.walk.flops - call.walk.matrix_flops) / 8192)
-        for call in program.kernels
-    ]
-    outside = OutsideTime(program.outside_flops / pace.peak_flops_per_second, 0, 0, "compute")
-    return estimate_program(program, steps, outside, chip, task)
+def estimate_lowered(program: Program, chip: TpuChip, task: Task, fitted: Fitted = FITTED) -> Estimate:
+    steps = [step_cycles(call, chip, fitted) for call in program.kernels]
+    outside = timeline_of(program.traced.jaxpr, chip, fitted).as_outside_time()
+    tiled = dataclasses.replace(program, kernels=[with_whole_tiles(call) for call in program.kernels])
+    return estimate_program(tiled, steps, outside, chip, task)

@@ -35,8 +35,7 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     array = mapping.array_aval
     sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
     block_bytes = math.prod(sizes) * array.dtype.itemsize
-    # JAX 0.10 has the longer name.
-    space = memory_space(getattr(mapping, "transformed_block_aval", None) or mapping.block_aval)
+    space = memory_space(mapping.transformed_block_aval)
     if space in _NOT_PIPELINED:
         return BlockUse(np.zeros(grid.steps), 0, LEFT_IN_MEMORY)
 

@@ -1,6 +1,7 @@
 """Following a kernel's branches, loops and copies over its whole grid, to learn which work each step does.
 
-All steps are walked at once, as the lanes of arrays, unless they pass scalars to each other through memory.
+All steps are walked at once, as the lanes of arrays, unless they pass scalars to each other through memory. So are the
+turns of a long loop.
 """
 
 import collections
@@ -13,12 +14,15 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from maxagent.judge.tracing import work
+from maxagent.judge.tracing import loop_turns, work
 from maxagent.judge.tracing.jaxprs import CALLS, inner_jaxprs, is_reference, is_whole, opened
 from maxagent.judge.tracing.scalars import Deferred, Frame, Memory, Value, constant, is_whole_scalar
 
 _MOST_RUNS = 200_000  # Of jaxprs, in one walk: several seconds.
 _LANES_PER_RUN = 4096
+_FEW_TURNS = 32  # Up to this many are walked one by one.
+_MOST_LANES = 2**17  # For all turns of all steps.
+_COUNTERS = ("flops", "matrix_flops", "copies", "copied_bytes", "unoverlapped_flops", "stalls")
 _WRITES = ("swap", "addupdate")
 
 
@@ -263,6 +267,9 @@ class GridWalk:
             self._run(body, operands[:fixed], place, times * length)
             return [constant(None)] * len(equation.outvars)
         carried = operands[fixed : fixed + carries]
+        carry = loop_turns.Carry(body, operands[:fixed], carried, self._frame)
+        if self._suits_lanes(length, carry):
+            return self._all_turns(carry, place, times, np.full(len(times), length))
         for _ in range(length):
             if not self._can_go_on():
                 return [constant(None)] * len(equation.outvars)
@@ -274,6 +281,11 @@ class GridWalk:
         test, body = opened(params["cond_jaxpr"]), opened(params["body_jaxpr"])
         place = f"{place}.{inner_jaxprs(equation).index(body)}"
         tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], self._frame)
+        lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
+        if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
+            self._enter(place, times, times * lengths)
+            return self._all_turns(carry, place, times, lengths)
         carried, active, turns = [one() for one in operands[fixed:]], times, np.zeros_like(times)
         while self._can_go_on():
             state = [constant(value) for value in carried]
@@ -295,6 +307,39 @@ class GridWalk:
             ]
         self._enter(place, times, turns)
         return [constant(value) for value in carried]
+
+    def _suits_lanes(self, turns: int, carry: loop_turns.Carry) -> bool:
+        return _FEW_TURNS < turns <= self._most_turns() and carry.is_plain()
+
+    def _most_turns(self) -> int:
+        """That may be walked at once."""
+        return 0 if self._volatile or self._budget < 0 else _MOST_LANES // self.grid.steps
+
+    def _all_turns(self, carry: loop_turns.Carry, place: str, times: np.ndarray, lengths: np.ndarray) -> list[Deferred]:
+        """Walk a loop's body over a grid that has its turns as one more axis. `lengths` are those at each step."""
+        steps, turns = self.grid.steps, int(lengths.max())
+        grid = Grid((*self.grid.sizes, turns), self.grid.names, self.grid.hidden_axes)
+        taken = (times[:, None] * (np.arange(turns) < lengths[:, None])).ravel()
+        arguments = carry.arguments(steps, turns)
+        self._budget -= turns  # The carry is still computed turn by turn.
+
+        def walked(in_flight: np.ndarray | None) -> "GridWalk":
+            inner = GridWalk(grid, self._volatile, in_flight)
+            inner.skipped, inner.unrolled, inner.blind_spots = self.skipped, self.unrolled, self.blind_spots
+            inner._written, inner._memories, inner._budget = self._written, self._memories, self._budget
+            inner._run(carry.body, arguments, place, taken)
+            self._budget = inner._budget
+            return inner
+
+        # The first walk learns what each turn leaves under way for the next.
+        added = walked(None).in_flight.reshape(steps, turns)
+        inner = walked((self.in_flight[:, None] + added.cumsum(axis=1) - added).ravel())
+        self.in_flight += added.sum(axis=1)
+        for counter in _COUNTERS:
+            getattr(self, counter)[:] += getattr(inner, counter).reshape(steps, turns).sum(axis=1)
+        for body, runs in inner.runs.items():
+            self.runs[body] += runs.reshape(steps, turns).sum(axis=1)
+        return carry.results(lengths)
 
 
 def _copy(name: str, size: Any) -> _Straight:

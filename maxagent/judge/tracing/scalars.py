@@ -99,6 +99,8 @@ class Frame:
         if name in CALLS:
             inner = Frame(inner_jaxprs(equation)[0], self.deferred(equation.invars), self._on_grid)
             return inner.value(inner.jaxpr.outvars[equation.outvars.index(variable)])
+        if name == "cond":
+            return self._chosen(equation, equation.outvars.index(variable))
         if name in ("program_id", "num_programs", "axis_index"):
             return self._on_grid(equation)
         if name == "get":
@@ -107,6 +109,17 @@ class Frame:
         if any(operand is None for operand in operands):
             return None
         return np.asarray(OPERATIONS[name](*operands)).astype(variable.aval.dtype, copy=False)
+
+    def _chosen(self, cond: JaxprEqn, output: int) -> Value:
+        which, branches = self.value(cond.invars[0]), inner_jaxprs(cond)
+        if which is None:
+            return None
+        which = np.clip(which, 0, len(branches) - 1)
+        taken, operands = np.unique(which), self.deferred(cond.invars[1:])
+        values = [Frame(branches[at], operands, self._on_grid).value(branches[at].outvars[output]) for at in taken]
+        if any(value is None for value in values):
+            return None
+        return np.select([which == number for number in taken], values, values[0])
 
     def read(self, equation: JaxprEqn) -> Value:
         """What a `get` or a `swap` finds."""

@@ -49,10 +49,7 @@ def flops(equation: JaxprEqn) -> int:
 
 def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in equation.params:
-        return equation.params["num_consts"], equation.params["num_carry"]
-    fixed, carried, _ = equation.params["ft_in"].unpack()  # JAX 0.12
-    return len(fixed), len(carried)
+    return equation.params["num_consts"], equation.params["num_carry"]
 
 
 def copy_destination(equation: JaxprEqn) -> Any:
