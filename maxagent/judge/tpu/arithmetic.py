@@ -11,8 +11,6 @@ from jax.extend.core import JaxprEqn
 from maxagent.judge.tpu.units import LANES, SUBLANES, Work, bits_of
 from maxagent.kernels.hardware import TpuChip
 
-CROSS_LANE_CYCLES = 8  # For which one register occupies a cross-lane unit: a row passes in each.
-
 # Vector and transcendental instructions for one register. These are counted from how each function is usually
 # expanded, and not measured. Any other elementwise operation is one vector instruction.
 _EXPANSIONS = {

@@ -5,15 +5,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fitted:
+    """All chips share them."""
+
     # A core's units work at once, but wait for each other's results. This share of the work of all but the busiest
     # unit is not hidden behind it.
-    unhidden_share: float = 0.2
+    unhidden_share: float = 0.1
+    # Cycles for which one register occupies a cross-lane unit.
+    cross_lane_cycles: float = 4
     # Cycles in which the scalar unit describes one copy, and checks its bounds.
-    copy_start_cycles: float = 10.0
-    # The share of a fusion's traffic or computation, whichever is shorter, that the other does not hide.
-    fusion_unhidden_share: float = 0.2
-    # What one of XLA's operations takes besides: its launch, its first fetch and its last write.
+    copy_start_cycles: float = 14
+    # What one of XLA's fusions takes besides its work: its launch, its first fetch and its last write.
     fusion_start_seconds: float = 1e-6
+    # How much longer a fusion takes than its traffic or its computation alone, where those two are equal.
+    fusion_overlap_loss: float = 0.75
+    # XLA keeps a value in VMEM between fusions if it takes no more of it than this.
+    vmem_share: float = 0.25
 
 
 FITTED = Fitted()

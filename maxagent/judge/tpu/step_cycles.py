@@ -28,9 +28,9 @@ def step_cycles(call: KernelCall, chip: TpuChip, fitted: Fitted) -> StepCycles:
     for place, work in bodies.items():
         runs = walk.runs.get(place) if place else np.ones(walk.grid.steps)
         if runs is not None:
-            cycles += runs * work.cycles(chip.units, fitted.unhidden_share)
+            cycles += runs * work.cycles(chip.units, fitted)
             total += work * float(runs.sum())
-    return StepCycles(cycles, _unit_usage(total, float(cycles.sum()), chip))
+    return StepCycles(cycles, _unit_usage(total, float(cycles.sum()), chip, fitted))
 
 
 def _bodies(jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: Fitted, unrolled: dict[str, int]) -> dict[str, Work]:
@@ -44,8 +44,8 @@ def _bodies(jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: Fitted, unrolled: d
     return bodies
 
 
-def _unit_usage(total: Work, cycles: float, chip: TpuChip) -> dict[str, Any]:
-    usage = {unit: round(busy / cycles, 3) for unit, busy in total.busy_cycles(chip.units).items()}
+def _unit_usage(total: Work, cycles: float, chip: TpuChip, fitted: Fitted) -> dict[str, Any]:
+    usage = {unit: round(busy / cycles, 3) for unit, busy in total.busy_cycles(chip.units, fitted).items()}
     spilling = max(total.spills / chip.units.stores, total.fills / chip.units.loads)
     return {
         "busiest_unit": max(usage, key=lambda unit: usage[unit]),

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.tpu import arithmetic
-from maxagent.judge.tpu.arithmetic import CROSS_LANE_CYCLES, Product
+from maxagent.judge.tpu.arithmetic import Product
 from maxagent.judge.tpu.fitted import Fitted
 from maxagent.judge.tpu.units import LANES, SUBLANES, Work, bits_of, registers
 from maxagent.judge.tracing.jaxprs import inner_jaxprs, is_reference
@@ -151,7 +151,7 @@ class StraightCode:
     def _to_rows(self, value: _Value) -> _Value:
         """A column becomes the last axis again only by passing across the lanes."""
         if value.is_column:
-            self.work.cross_lane += CROSS_LANE_CYCLES * value.registers(32)
+            self.work.cross_lane += value.registers(32)
         return replace(value, is_column=False)
 
     def _elementwise(self, equation: JaxprEqn, operands: list[_Value]) -> _Value:
@@ -173,7 +173,7 @@ class StraightCode:
     def _spread(self, value: _Value) -> None:
         """Repeat a single column across the lanes."""
         if value.extent and value.extent[-1] == 1 < math.prod(value.extent) and not value.fills_lanes:
-            self.work.cross_lane += CROSS_LANE_CYCLES * value.registers(32)
+            self.work.cross_lane += value.registers(32)
 
     def _iota(self, equation: JaxprEqn, _: list[_Value]) -> _Value:
         shape, axis = _shape(equation.outvars[0]), equation.params["dimension"]
@@ -190,7 +190,7 @@ class StraightCode:
         if keeps_last_axis:
             self._to_rows(source)
         elif not source.is_column and math.prod(source.extent) > 1:  # Its lanes become rows.
-            self.work.cross_lane += CROSS_LANE_CYCLES * result.registers(32)
+            self.work.cross_lane += result.registers(32)
         result = replace(result, fills_lanes=source.fills_lanes or not keeps_last_axis)
         if shape[-1] > 1:
             self._spread(result)
@@ -211,15 +211,15 @@ class StraightCode:
             # Whole rows of registers move, which strided loads and stores do.
             self.work += Work(loads=max(counts), stores=max(counts))
         else:
-            self.work += Work(cross_lane=CROSS_LANE_CYCLES * max(counts), vector=max(counts))
+            self.work += Work(cross_lane=max(counts), vector=max(counts))
         return result
 
     def _transpose(self, equation: JaxprEqn, operands: list[_Value]) -> _Value:
         order, source = list(equation.params["permutation"]), operands[0]
         result = _Value(tuple(source.extent[axis] for axis in order), source.bits)
-        count = max(source.registers(32), result.registers(32))
+        count = max(source.registers(), result.registers())
         if order[-1] != len(order) - 1:
-            self.work.cross_lane += CROSS_LANE_CYCLES * count
+            self.work.cross_lane += count
             return replace(result, ready=_CROSS_LANE_LATENCY)
         if order[-2:] != sorted(order)[-2:]:
             self.work += Work(loads=count, stores=count)
@@ -241,7 +241,7 @@ class StraightCode:
             offsets = [[piece[axis] for piece in alike if piece[axis] != size] for axis, size in enumerate(whole)]
         *_, rows, lanes = ([], [], *offsets)
         if any(offset % LANES for offset in lanes):
-            self.work += Work(cross_lane=CROSS_LANE_CYCLES * count, vector=count)
+            self.work += Work(cross_lane=count, vector=count)
         elif any(offset % SUBLANES for offset in rows):
             self.work.vector += 2 * count
         elif name == "slice":
@@ -254,7 +254,7 @@ class StraightCode:
         if equation.params.get("axis", len(result.extent) - 1) != len(result.extent) - 1:
             self.work.vector += 2 * count
             return result
-        self.work += Work(cross_lane=CROSS_LANE_CYCLES * count, vector=count)
+        self.work += Work(cross_lane=count, vector=count)
         return replace(result, ready=_CROSS_LANE_LATENCY)
 
     def _reduce(self, equation: JaxprEqn, operands: list[_Value]) -> _Value:
@@ -270,7 +270,7 @@ class StraightCode:
             self.work.vector += passes * _SUBLANE_REDUCTION * result.registers()
         if last not in axes:
             return result
-        self.work.cross_lane += passes * CROSS_LANE_CYCLES * result.registers()
+        self.work.cross_lane += passes * result.registers()
         return replace(result, fills_lanes=True, ready=_CROSS_LANE_LATENCY)
 
     def _dot(self, equation: JaxprEqn, operands: list[_Value]) -> _Value:
@@ -283,7 +283,7 @@ class StraightCode:
         self.work.loads += (passes - 1) * registers(left, operands[0].bits)
         latency = _MATRIX_LATENCY
         if left_axes and len(left) - 1 not in left_axes:
-            self.work.cross_lane += CROSS_LANE_CYCLES * registers(left)
+            self.work.cross_lane += registers(left, operands[0].bits)
             latency += _CROSS_LANE_LATENCY
         return _Value(_shape(equation.outvars[0]), _bits(equation.outvars[0]), stage=1, ready=latency)
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import dtypes
 
+from maxagent.judge.tpu.fitted import Fitted
 from maxagent.kernels.hardware import TpuUnits
 
 SUBLANES, LANES = 8, 128
@@ -17,12 +18,12 @@ REGISTER_BYTES = 4 * SUBLANES * LANES
 
 @dataclass
 class Work:
-    """`matrix`, `cross_lane` and `waiting` are in cycles. The rest count instructions, each on one register."""
+    """`matrix` and `waiting` are in cycles. The rest count instructions, each on one register."""
 
     matrix: float = 0  # Of all matrix units together.
     vector: float = 0
     transcendental: float = 0
-    cross_lane: float = 0  # Of one of these units.
+    cross_lane: float = 0
     loads: float = 0
     stores: float = 0
     fills: float = 0  # Loads of what was spilled.
@@ -36,21 +37,21 @@ class Work:
     def __mul__(self, factor: float) -> Self:
         return dataclasses.replace(self, **{unit: factor * amount for unit, amount in vars(self).items()})
 
-    def busy_cycles(self, units: TpuUnits) -> dict[str, float]:
+    def busy_cycles(self, units: TpuUnits, fitted: Fitted) -> dict[str, float]:
         """For each unit, under the name that it has in a TPU's profiles."""
         return {
             "MXU": self.matrix,
             "VALU": self.vector / units.vector,
             "EUP": self.transcendental / units.transcendental,
-            "XLU": self.cross_lane / units.cross_lane,
+            "XLU": self.cross_lane * fitted.cross_lane_cycles / units.cross_lane,
             "VLOAD": (self.loads + self.fills) / units.loads,
             "VSTORE": (self.stores + self.spills) / units.stores,
             "SALU": self.scalar / units.scalar,
         }
 
-    def cycles(self, units: TpuUnits, unhidden_share: float) -> float:
-        busy = self.busy_cycles(units).values()
-        return max(busy) + unhidden_share * (sum(busy) - max(busy)) + self.waiting
+    def cycles(self, units: TpuUnits, fitted: Fitted) -> float:
+        busy = self.busy_cycles(units, fitted).values()
+        return max(busy) + fitted.unhidden_share * (sum(busy) - max(busy)) + self.waiting
 
 
 def bits_of(dtype: Any) -> int:

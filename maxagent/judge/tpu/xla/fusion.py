@@ -5,9 +5,11 @@ result. Whatever needs a finished reduction comes in a later fusion. Elementwise
 fusion that needs them, unless storing them moves fewer bytes.
 """
 
+import math
 from dataclasses import dataclass, field
 
-from maxagent.judge.tpu.xla.graph import SLICES, Graph, Kind, Node
+from maxagent.judge.tpu.units import LANES, SUBLANES
+from maxagent.judge.tpu.xla.graph import SLICES, Graph, Kind, Node, shapes_of
 
 
 @dataclass(eq=False)
@@ -23,7 +25,7 @@ class Fusion:
 def fuse(graph: Graph) -> list[Fusion]:
     """In the order in which they run."""
     _unfuse_relayouts(graph)
-    stored = {node for node in graph.nodes if node.kind in (Kind.GIVEN, Kind.REDUCTION, Kind.UNFUSED)}
+    stored = set(filter(_is_stored, graph.nodes))
     stored.update(graph.outputs, *(node.operands for node in graph.nodes if node.kind is Kind.UNFUSED))
     products = _place_epilogues(graph, stored)
     _store_shared(graph, stored, products)
@@ -56,8 +58,16 @@ def _unfuse_relayouts(graph: Graph) -> None:
         feeds_products[node] = any(
             user.kind is Kind.PRODUCT or (user.kind is Kind.ELEMENTWISE and feeds_products[user]) for user in node.users
         )
-        if node.name == "reshape" and not feeds_products[node] and node.registers > 1:
-            node.kind = Kind.UNFUSED
+        if node.name == "reshape" and not feeds_products[node] and not node.lanes and node.registers > 1:
+            before = shapes_of(node.equation.invars)[0]
+            if any(size % LANES for size in (*before[-1:], *node.shape[-1:])) or math.prod(before[-2:-1]) % SUBLANES:
+                node.kind = Kind.UNFUSED
+
+
+def _is_stored(node: Node) -> bool:
+    """Whoever uses it. A product can take neither pieces that are joined nor an axis that is repeated in part."""
+    is_repeat = node.name == "reshape" and node.operands[0].name == "broadcast_in_dim"
+    return node.kind in (Kind.GIVEN, Kind.REDUCTION, Kind.UNFUSED) or node.name in ("concatenate", "stack") or is_repeat
 
 
 def _place_epilogues(graph: Graph, stored: set[Node]) -> dict[Node, Node]:

@@ -43,7 +43,7 @@ class Node:
     number: int = 0
     users: list["Node"] = field(default_factory=list)
     padding: float = 1.0  # Its size in the chip's tiles, over that of its elements.
-    is_literal: bool = False
+    lanes: int | None = None  # The size of the axis that a convolution put in its lanes, if one did.
 
     @property
     def name(self) -> str:
@@ -71,7 +71,7 @@ class Graph:
         self.outputs = self._inline(jaxpr, self.inputs, scope)
         self.nodes = self._live()
         for number, node in enumerate(self.nodes):
-            node.number, node.padding = number, _padding(node)
+            node.number = number
             for operand in dict.fromkeys(node.operands):
                 operand.users.append(node)
 
@@ -79,7 +79,6 @@ class Graph:
         aval = variable.aval
         bits = bits_of(aval.dtype) if hasattr(aval, "dtype") and aval.dtype != bool else 8
         node = Node(Kind.GIVEN, tuple(getattr(aval, "shape", ())), bits, operands=list(operands))
-        node.is_literal = isinstance(variable, Literal)
         self._made.append(node)
         return node
 
@@ -151,7 +150,7 @@ def _is_view(equation: JaxprEqn) -> bool:
     if name == "transpose":
         order = [axis for axis in equation.params["permutation"] if before[axis] > 1]
         return order == sorted(order)
-    if name in _RESHAPES:
+    if name in _RESHAPES or name in ("reduce_sum", "reduce_max", "reduce_min"):
         return math.prod(before) == math.prod(after) and _keeps_tiles(before, after)
     return name in ("slice", "pad", "concatenate", "dynamic_slice") and before == after
 
@@ -163,7 +162,7 @@ def _keeps_tiles(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
 
 def _kind(equation: JaxprEqn) -> Kind:
     name = equation.primitive.name
-    if name in ("dot_general", "conv_general_dilated"):
+    if name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
         return Kind.PRODUCT
     if name in MOVES or name in _GENERATORS or name == "bitcast_convert_type":
         return Kind.ELEMENTWISE
@@ -178,20 +177,3 @@ def _kind(equation: JaxprEqn) -> Kind:
         for shape in operands
     )
     return Kind.ELEMENTWISE if broadcasts and all(shape == result for shape in others) else Kind.UNFUSED
-
-
-def _padding(node: Node) -> float:
-    """XLA lays an array out with the axis in the lanes that wastes least. A convolution has only two to choose from."""
-    if not node.size:
-        return 1.0
-    if node.name == "conv_general_dilated":
-        batch, features = (node.shape[axis] for axis in node.equation.params["dimension_numbers"].out_spec[:2])
-        return min(_waste(batch, LANES) * _waste(features, SUBLANES), _waste(features, LANES))
-    alike = [operand.padding for operand in node.operands if operand.size == node.size]
-    if node.kind is Kind.ELEMENTWISE and alike and node.name not in ("reshape", "transpose"):
-        return max(alike)
-    return min((_waste(size, LANES) for size in node.shape), default=1.0) if node.size > SUBLANES * LANES else 1.0
-
-
-def _waste(size: int, multiple: int) -> float:
-    return multiple * math.ceil(size / multiple) / size

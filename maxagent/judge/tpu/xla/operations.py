@@ -3,7 +3,7 @@
 import math
 
 from maxagent.judge.tpu import arithmetic
-from maxagent.judge.tpu.arithmetic import CROSS_LANE_CYCLES, Product
+from maxagent.judge.tpu.arithmetic import Product
 from maxagent.judge.tpu.fitted import Fitted
 from maxagent.judge.tpu.units import LANES, SUBLANES, Work
 from maxagent.judge.tpu.xla.graph import MOVES, Kind, Node, shapes_of
@@ -17,9 +17,11 @@ def work_of(node: Node, chip: TpuChip, fitted: Fitted) -> Work | None:
     """None if it is not known."""
     name = node.name
     if name == "dot_general":
-        return _either_way(Product.of_dot(node.equation), chip)
+        return _dot(Product.of_dot(node.equation), chip)
     if name == "conv_general_dilated":
-        return _either_way(_as_product(node), chip)
+        product = _as_product(node)
+        has_batch_in_lanes = node.lanes == node.shape[node.equation.params["dimension_numbers"].out_spec[0]]
+        return (product.swapped() if has_batch_in_lanes else product).work(chip)
     if name == "ragged_dot_general":
         return _ragged_product(node).work(chip)
     if node.kind is Kind.REDUCTION:
@@ -35,8 +37,18 @@ def work_of(node: Node, chip: TpuChip, fitted: Fitted) -> Work | None:
     return _along_an_axis(node)
 
 
-def _either_way(product: Product, chip: TpuChip) -> Work:
-    """XLA chooses which operand stays in the matrix units."""
+def reread_bytes(node: Node) -> float:
+    """Beyond one pass over its operands: a grouped product fetches a group's matrix again for each tile of rows."""
+    if node.name != "ragged_dot_general":
+        return 0.0
+    product, groups = _ragged_product(node), shapes_of(node.equation.invars)[2][-1]
+    return max(product.batch - groups, 0) * product.depth * product.columns * node.operands[1].bits / 8
+
+
+def _dot(product: Product, chip: TpuChip) -> Work:
+    """XLA chooses which operand stays in the matrix units. It leaves a product with a vector to the vector units."""
+    if min(product.rows, product.depth, product.columns) == 1:
+        return Work(vector=2 * product.batch * product.rows * product.depth * product.columns / (SUBLANES * LANES))
     return min(product.work(chip), product.swapped().work(chip), key=lambda work: work.matrix)
 
 
@@ -72,7 +84,11 @@ def _reduction(node: Node) -> Work:
     if window := params.get("window_dimensions"):
         return Work(vector=node.registers * math.prod(window), loads=node.registers * math.prod(window))
     passes = 3 if node.name.startswith("arg") else 1
-    return Work(vector=passes * source.registers)
+    shape = shapes_of(node.equation.invars)[0]
+    # Lanes that are full stay where they are. Each row's result crosses them, and most often comes back.
+    crosses_lanes = len(shape) - 1 in params.get("axes", params.get("dimensions", ())) and shape[-1] % LANES == 0
+    rows = math.ceil(node.size / SUBLANES) if crosses_lanes and not source.lanes else 0
+    return Work(vector=passes * source.registers, cross_lane=2 * passes * rows)
 
 
 def _move(node: Node) -> Work:
@@ -80,7 +96,7 @@ def _move(node: Node) -> Work:
     changes_lanes = node.name == "reshape" and node.kind is Kind.UNFUSED
     if node.name == "transpose":
         changes_lanes = node.equation.params["permutation"][-1] != len(before) - 1
-    return Work(cross_lane=CROSS_LANE_CYCLES * node.registers * node.bits / 32 if changes_lanes else 0)
+    return Work(cross_lane=node.registers * node.bits / 32 if changes_lanes else 0)
 
 
 def _indexing(node: Node, fitted: Fitted) -> Work:
@@ -99,10 +115,12 @@ def _along_an_axis(node: Node) -> Work | None:
     params, shape = node.equation.params, shapes_of(node.equation.invars)[0] if node.operands else ()
     if not shape or not node.name.startswith(("cum", "sort", "top_k", "approx_top_k")):
         return None
-    steps = math.ceil(math.log2(max(shape[params.get("axis", params.get("dimension", -1))], 2)))
+    length = shape[params.get("axis", params.get("dimension", -1))]
+    steps = math.ceil(math.log2(max(length, 2)))
     count = node.operands[0].registers
     if node.name.startswith("cum"):
-        return Work(vector=2 * steps * count)
+        # Each element is the reduction of a window. Long axes are cut into pieces of 128 first.
+        return Work(vector=min(length, LANES) * count, loads=min(length, LANES) * count)
     stages = steps * (steps + 1) / 2
     if "k" in params:  # A few passes that each pick the largest are quicker than a sort.
         return Work(vector=2 * _COMPARE_AND_SWAP * min(stages, params["k"]) * count)

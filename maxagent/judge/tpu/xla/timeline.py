@@ -16,14 +16,14 @@ from maxagent.judge.tpu.units import REGISTER_BYTES, Work
 from maxagent.judge.tpu.xla import links
 from maxagent.judge.tpu.xla.fusion import Fusion, fuse
 from maxagent.judge.tpu.xla.graph import Graph, Kind, Node
-from maxagent.judge.tpu.xla.operations import work_of
+from maxagent.judge.tpu.xla.layouts import assign_layouts
+from maxagent.judge.tpu.xla.operations import reread_bytes, work_of
 from maxagent.judge.tracing import jaxprs, loop_turns, work
 from maxagent.judge.tracing.scalars import Frame
 from maxagent.kernels.hardware import TpuChip
 
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
 _MOST_TURNS = 2**16
-_VMEM_SHARE = 0.25  # A value between two fusions stays in VMEM if it takes no more of it than this.
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ class _Pricer:
     def run(self, jaxpr: Jaxpr, context: _Context, carried: range = range(0)) -> Timeline:
         """The inputs at `carried` are a loop's state, and its first outputs their next values."""
         graph, timeline = Graph(jaxpr, context.scope), Timeline()
+        copies = assign_layouts(graph)
         fusions = fuse(graph)
         state = {*(graph.inputs[place] for place in carried), *graph.outputs[: len(carried)]}
         in_vmem = self._in_vmem(graph, state, context)
@@ -97,6 +98,8 @@ class _Pricer:
                 inner_peak = max(inner_peak, inner.peak_bytes)
             else:
                 timeline.operations.append(self._operation(fusion, graph, in_vmem, context, timeline.blind_spots))
+            in_vmem.update(node for node in fusion.read if node.nbytes <= self._vmem_bytes(context))
+        timeline.operations += [self._copy(node, nbytes, context) for node, nbytes in copies]
         timeline.peak_bytes = inner_peak + _peak_bytes(fusions, graph)
         return timeline
 
@@ -105,8 +108,17 @@ class _Pricer:
         kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
         in_memory = {node for node in graph.nodes if node.kind is Kind.GIVEN} | set(graph.outputs)
         in_memory = (in_memory - state).union(kernels, *(kernel.operands for kernel in kernels))
-        limit = _VMEM_SHARE * self._chip.vmem_mib * 2**20 * self._chip.cores * context.devices
-        return {node for node in graph.nodes if node not in in_memory and node.nbytes <= limit}
+        return {node for node in graph.nodes if node not in in_memory and node.nbytes <= self._vmem_bytes(context)}
+
+    def _vmem_bytes(self, context: _Context) -> float:
+        """Of the largest value that stays in VMEM once it has been computed or read."""
+        return self._fitted.vmem_share * self._chip.vmem_mib * 2**20 * context.devices
+
+    def _copy(self, node: Node, nbytes: float, context: _Context) -> Operation:
+        moved = context.repeats * nbytes if nbytes / 2 > self._vmem_bytes(context) else 0
+        memory = moved / self._pace.bytes_per_second / context.devices
+        seconds = memory + context.repeats * self._fitted.fusion_start_seconds
+        return Operation("copy", [node.scope], 0, moved, seconds, memory, "memory")
 
     def _nested(self, node: Node, context: _Context) -> Timeline | None:
         """Of a loop, a branch, a `shard_map` or a collective."""
@@ -156,10 +168,12 @@ class _Pricer:
             blind_spots.add("transfers that XLA adds outside a shard_map are not counted")
 
         moved = sum(nbytes for node, nbytes in (*read.items(), *written.items()) if node not in in_vmem)
+        moved += sum(map(reread_bytes, fusion.computed))
         memory = moved / self._pace.bytes_per_second / context.devices
-        cycles = total.cycles(chip.units, fitted.unhidden_share)
+        cycles = total.cycles(chip.units, fitted)
         compute = cycles * self._pace.seconds_per_bundle / chip.cores / context.devices
-        seconds = max(memory, compute) + fitted.fusion_unhidden_share * min(memory, compute)
+        shorter, longer = sorted((memory, compute))
+        seconds = longer + (fitted.fusion_overlap_loss * shorter**2 / longer if longer else 0)
         parts = sorted(weights, key=lambda node: -weights[node])
         return Operation(
             name=parts[0].name,
