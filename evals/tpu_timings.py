@@ -5,14 +5,22 @@ TOKAMAX is the unpacked wheel of tokamax 0.0.18, whose autotuning data holds its
 """
 
 import collections
+import contextlib
 import csv
+import dataclasses
 import json
 import statistics
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxbench import WORKLOADS, at_commit, for_this_jax
+
+from maxagent.judge.targets import find_target
+from maxagent.judge.task import Platform, Task
+from maxagent.judge.tracing.reference import describe
+from maxagent.kernels.workload import Workload
 
 # Constants may be fitted to these Pallas families, to JAXBench's odd-numbered XLA programs, and to the first table
 # below. Everything else is held out.
@@ -57,6 +65,18 @@ class Row:
         """A row without an estimate has an infinite one."""
         return (self.estimate_ms + self.dispatch_ms) / self.published_ms - 1 if self.estimate_ms else float("inf")
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.estimate_ms or 0:.4g} for {self.published_ms} ms, {self.error:+.0%}"
+
+
+@contextlib.contextmanager
+def described(row: Row) -> Iterator[tuple[Task, Platform]]:
+    """The row's workload, traced in this process. Its program is `0.json` in the task's folder."""
+    platform = find_target(row.chip).platform
+    origin = {"workload": dataclasses.asdict(Workload(row.name, row.source)), "default_dtype": "bfloat16", "secret": 0}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        yield Task(**describe(origin, platform.model_dump(mode="json"), reduces=False)), platform
+
 
 def _configured(file: str, **settings: object) -> str:
     return f"{(WORKLOADS / file).read_text()}\nSETTINGS.update({settings!r})\n"
@@ -80,7 +100,7 @@ def jaxbench_rows(checkout: Path) -> Iterator[Row]:
 
 
 def kernelbench_rows(checkout: Path) -> Iterator[Row]:
-    """XLA's times for KernelBench's single operations, which JAXBench's other programs do not repeat. All are fitted."""
+    """XLA's times for KernelBench's single operations, which no held-out program repeats. All are fitted."""
     interface = (WORKLOADS / "model_class.py").read_text()
     for record in json.loads((checkout / "pallas_eval/results/baseline_validation.json").read_text())["results"]:
         if record["level"] == "level1" and record["status"] == "pass":

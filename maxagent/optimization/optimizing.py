@@ -10,7 +10,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve import evolve
 from maxagent.evolve.assistance import Assistant
-from maxagent.judge.result import Evidence
+from maxagent.judge.result import Basis, Evidence
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import Target
 from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files
@@ -46,10 +46,15 @@ class OptimizeResult:
     evidence: Evidence
     checks: list[str] = field(default_factory=list)
 
+    @property
+    def basis(self) -> Basis:
+        return self.profile.basis
+
     def to_json(self) -> dict[str, Any]:
         attempts = list(map(dataclasses.asdict, self.attempts))
         return {
             **vars(self),
+            "basis": self.basis,
             "profile": self.profile.to_json(),
             "attempts": attempts,
             "patch": self.patch and str(self.patch),

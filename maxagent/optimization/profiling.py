@@ -52,7 +52,7 @@ def profile_of(
             default_dtype=target.default_dtype,
             writes_stablehlo=bool(stablehlo),
         )
-        report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence}
+        report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence, "basis": target.basis}
         result = Profile(**report, device_memory_bytes=memory or None)
         try:
             if stablehlo:

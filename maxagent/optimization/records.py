@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from maxagent.judge.result import Evidence
+from maxagent.judge.result import Basis, Evidence
 
 
 class Site(BaseModel):
@@ -31,7 +31,7 @@ class Cost(BaseModel):
 
 
 class Fusion(Cost):
-    """One operation of the compiled program, with all its runs."""
+    """One operation of the program, as XLA fuses it, with all its runs."""
 
     name: str
     module: str | None
@@ -59,6 +59,7 @@ class Profile(BaseModel):
     subject: str
     target: str
     evidence: Evidence
+    basis: Basis
     time_ms: float
     peak_memory_bytes: int
     device_memory_bytes: int | None

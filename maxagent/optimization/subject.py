@@ -8,6 +8,7 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.targets.absent import CompiledTpu
 from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.workload import load_workload
@@ -75,10 +76,12 @@ def find_subject(
 
 def run_child(entry: str, subject: Subject, target: Target, folder: Path, **arguments: Any) -> Any:
     """The model is the user's own code. It is confined unless it must drive a real device."""
-    options = target.child_options() if isinstance(target, Device) else {"environment": libtpu.ENVIRONMENT}
+    options = target.child_options() if isinstance(target, Device) else {}
+    if isinstance(target, CompiledTpu):
+        options = {"environment": libtpu.ENVIRONMENT}
     environment, is_real = options.get("environment", {}), bool(options.get("drives_device"))
     arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
-    arguments |= {"is_present": target.evidence == "measured"}
+    arguments |= {"is_present": target.evidence == "measured", "basis": target.basis}
     readable = (Path(subject.root),) if subject.root else ()
     limits = sandbox.Limits(seconds=_SECONDS)
     preload = () if is_real else (f"{_CHILDREN}.preload",)  # JAX reads its choice of platform when it is imported.

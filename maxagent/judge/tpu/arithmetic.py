@@ -36,8 +36,8 @@ _EXPANSIONS = {
     **dict.fromkeys(("sin", "cos", "tan"), (80, 0)),
     **dict.fromkeys(("threefry2x32", "random_bits"), (110, 0)),  # Twenty rounds of five instructions, and the keys.
 }
-_INTEGER_DIVISION = 30
-_PASSES = {
+_INTEGER_DIVISION, _DIVISION_BY_SCALAR = 30, 3  # A scalar is most often a constant, which takes a few shifts.
+_PASSES: dict[Any, int] = {
     jax.lax.Precision.HIGH: 3,
     jax.lax.Precision.HIGHEST: 6,
     jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3: 3,
@@ -59,7 +59,7 @@ def elementwise(equation: JaxprEqn, count: float, chip: TpuChip) -> Work:
         power = equation.params["y"]
         vector, transcendental = abs(power).bit_length() + abs(power).bit_count() - 2, int(power < 0)
     elif name in ("div", "rem") and jnp.issubdtype(result.dtype, jnp.integer):
-        vector, transcendental = _INTEGER_DIVISION, 0
+        vector, transcendental = _INTEGER_DIVISION if operand.shape else _DIVISION_BY_SCALAR, 0
     elif name == "div" and math.prod(operand.shape) < math.prod(result.shape):
         transcendental = 0  # The divisor's reciprocal is taken before it is broadcast.
     if jnp.issubdtype(operand.dtype, jnp.complexfloating):

@@ -16,8 +16,8 @@ class Fitted:
     copy_start_cycles: float = 14
     # What one of XLA's fusions takes besides its work: its launch, its first fetch and its last write.
     fusion_start_seconds: float = 1e-6
-    # How much longer a fusion takes than its traffic or its computation alone, where those two are equal.
-    fusion_overlap_loss: float = 0.75
+    # The share of a fusion's computation during which none of its copies is under way.
+    fusion_overlap_loss: float = 0.3
     # XLA keeps a value in VMEM between fusions if it takes no more of it than this.
     vmem_share: float = 0.25
 

@@ -49,14 +49,17 @@ class StraightCode:
         self.work, self.latency = Work(), 0
         self.bodies: dict[str, Jaxpr] = {}
         self._chip, self._fitted = chip, fitted
+        self._computed: dict[Any, list[_Value]] = {}
         self._spilled: set[_Value] = set()
         self._filled: set[tuple[_Value, int]] = set()
         self._leave(self._follow(jaxpr, place, {}))
 
     def _follow(self, jaxpr: Jaxpr, place: str, values: dict[Any, _Value]) -> list[_Value]:
         def value_of(variable: Any) -> _Value:
-            if isinstance(variable, Literal) or variable not in values:
-                return _in_memory(variable)
+            if isinstance(variable, Literal):
+                return self._computed.setdefault(repr(variable.val), [_in_memory(variable)])[0]
+            if variable not in values:
+                values[variable] = _in_memory(variable)
             return values[variable]
 
         for index, equation in enumerate(jaxpr.eqns):
@@ -69,7 +72,10 @@ class StraightCode:
                 results = self._follow(inner[0], f"{place}/{index}.0", given)
                 values.update(zip(equation.outvars, results, strict=False))
             else:
-                values.update(zip(equation.outvars, self._issue(equation, operands), strict=False))
+                key = (equation.primitive, str(equation.params), *operands)
+                if equation.effects or key not in self._computed:  # The compiler does the same work only once.
+                    self._computed[key] = self._issue(equation, operands)
+                values.update(zip(equation.outvars, self._computed[key], strict=False))
         return [value_of(variable) for variable in jaxpr.outvars]
 
     def _issue(self, equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
@@ -80,12 +86,11 @@ class StraightCode:
         arrays = [variable for variable in (*equation.invars, *equation.outvars) if not is_reference(variable)]
         if not any(_shape(variable) for variable in arrays):
             self.work.scalar += 1
-            return []
+            return [_Value(()) for _ in equation.outvars]
         if name in _FREE:
             return [replace(operands[0], extent=_shape(result), bits=_bits(result)) for result in equation.outvars]
         if name in ("get", "masked_load"):
-            loaded = _in_memory(equation.outvars[0])
-            return [loaded]
+            return [_in_memory(equation.outvars[0])]
         if name in ("swap", "masked_swap", "addupdate"):
             return self._store(equation, operands)
         if not equation.outvars:
@@ -239,7 +244,7 @@ class StraightCode:
             whole = _shape(equation.invars[0]) if name in ("split", "unstack") else shape
             alike = [_shape(piece) for piece in pieces if len(_shape(piece)) == len(whole)]
             offsets = [[piece[axis] for piece in alike if piece[axis] != size] for axis, size in enumerate(whole)]
-        *_, rows, lanes = ([], [], *offsets)
+        rows, lanes = ([[0], [0], *offsets])[-2:]
         if any(offset % LANES for offset in lanes):
             self.work += Work(cross_lane=count, vector=count)
         elif any(offset % SUBLANES for offset in rows):

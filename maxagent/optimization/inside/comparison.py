@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxagent.judge.libtpu import whole_model as with_libtpu
+from maxagent.judge.result import Basis
 from maxagent.judge.task import Platform
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
+from maxagent.judge.tpu import whole_model as without_libtpu
 from maxagent.kernels.hardware import TpuChip
-from maxagent.optimization.inside import loading, operations
+from maxagent.optimization.inside import loading
 from maxagent.optimization.inside.failures import explains_failure
 from maxagent.optimization.patching import PACKAGE
 from maxagent.sandbox.child import announce
@@ -23,7 +26,9 @@ _MOST_GRADIENT_BYTES = 3 * 2**30
 
 
 @explains_failure
-def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool, patched: str) -> dict[str, Any]:
+def compare(
+    subject: dict[str, Any], platform: dict[str, Any], is_present: bool, basis: Basis, patched: str
+) -> dict[str, Any]:
     target, root = Platform(**platform), Path(subject["root"])
     original = loading.load_model(subject, root)
     before = jax.jit(original.function).lower(*original.arrays).compile()
@@ -33,15 +38,10 @@ def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
     kernels = [one for one in vars(sys.modules[PACKAGE]).values() if type(one).__name__ == "Kernel"]
     checks = []
     if isinstance(target.chip, TpuChip) and not is_present:
-        announce("compiling for the chip")
-        if (
-            "tpu_custom_call"
-            not in operations.for_absent_chip(lambda *given: changed.function(*given), arrays, target.chip)
-            .compile()
-            .as_text()
-        ):
-            return {"problem": "the program that was compiled for the chip holds no kernel"}
-        checks.append("it compiles for the chip, and was interpreted on the CPU for the other checks")
+        if "tpu_custom_call" not in _for_the_chip(changed, target.chip, basis):
+            return {"problem": f"the program that was {basis} for the chip holds no kernel"}
+        verb = "compiles" if basis == "compiled" else "lowers"
+        checks.append(f"it {verb} for the chip, and was interpreted on the CPU for the other checks")
         for kernel in kernels:
             kernel.interprets = True
     announce("running the patched model")
@@ -79,6 +79,20 @@ def compare(subject: dict[str, Any], platform: dict[str, Any], is_present: bool,
         "speedup": speedup,
         "least_speedup": (outcome.speedup_interval or [speedup])[0],
     }
+
+
+def _for_the_chip(model: loading.Loaded, chip: TpuChip, basis: Basis) -> str:
+    """The text of its program."""
+
+    def function(*arrays: Any) -> Any:
+        """A new one, so that JAX does not keep this trace for the run on the CPU."""
+        return model.function(*arrays)
+
+    if basis == "compiled":
+        announce("compiling for the chip")
+        return str(with_libtpu.ready_to_compile(function, model.arrays, chip).compile().as_text())
+    announce("lowering for the chip")
+    return str(without_libtpu.lower(function, model.arrays, chip)[1].as_text())
 
 
 def _how_closely(error: float) -> str:

@@ -11,15 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
-from maxagent.judge.libtpu.schedule import Dumps
-from maxagent.judge.libtpu.settings import DUMP_FOLDER
-from maxagent.judge.libtpu.xla_time import XlaModel
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
-from maxagent.judge.tpu.pace import Pace
-from maxagent.kernels.hardware import TpuChip
 from maxagent.optimization.inside.probes import SCOPE
 
 _MOVES = frozenset("broadcast copy transpose reshape slice dynamic-slice concatenate pad iota gather".split())
@@ -36,11 +30,10 @@ class Operation:
     calls: list[int]
 
 
-def for_absent_chip(function: Callable[..., Any], arrays: list[Any], chip: TpuChip) -> Any:
-    """Lowered for libtpu to compile."""
-    device = topologies.get_topology_desc(chip.topology, "tpu", chips_per_host_bounds=(1, 1, 1)).devices[0]
-    place = jax.sharding.SingleDeviceSharding(device)
-    return jax.jit(function).lower(*(jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=place) for one in arrays))
+def calls_around(origins: list[str]) -> list[int]:
+    """A fusion may span lines. It is charged to that of its heaviest part that has one, so those come first."""
+    calls = next(filter(None, (re.findall(rf"{SCOPE}(\d+)", origin) for origin in origins)), [])
+    return list(dict.fromkeys(map(int, calls)))
 
 
 def operations_in(module: str) -> list[Operation]:
@@ -64,15 +57,13 @@ def operations_in(module: str) -> list[Operation]:
                     yield from walk(callee, repeats * (int(trips[1]) if trips else 1))
             elif one.opcode not in FREE:
                 work = [(_flops(*pair), pair[0]) for pair in parts(one, holder)]
-                # A fusion may span lines. It is charged to that of its heaviest part.
                 origins = [*(part for _, part in sorted(work, key=lambda pair: pair[0])[::-1]), one]
-                calls = next(filter(None, (re.findall(rf"{SCOPE}(\d+)", part.attributes) for part in origins)), [])
                 moved = one.memory_bytes() + sum(holder[operand].memory_bytes() for operand in one.operands)
                 yield Operation(
                     one.name,
                     repeats * sum(flops for flops, _ in work),
                     repeats * moved,
-                    list(dict.fromkeys(map(int, calls))),
+                    calls_around([part.attributes for part in origins]),
                 )
 
     return list(walk(entry, 1))
@@ -92,12 +83,6 @@ def _flops(one: Instruction, holder: Computation) -> int:
     if one.opcode in FREE or one.opcode in _MOVES:
         return 0
     return math.prod((holder[one.operands[0]] if one.opcode.startswith("reduce") else one).sizes)
-
-
-def estimated_seconds(module: str, chip: TpuChip, dtype: str) -> tuple[dict[str, float], list[str]]:
-    """Each operation's, with notes on them."""
-    model = XlaModel(module, Dumps(Path(DUMP_FOLDER)), Pace.of(chip, dtype), chip.cores, skipped=())
-    return model.by_instruction, [f"The time is a lower bound: {spot}." for spot in sorted(model.blind_spots)]
 
 
 def measured_seconds(call: Callable[[], Any], names: set[str]) -> tuple[dict[str, float], list[str]]:

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import functools
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
+from maxagent.judge.result import Basis
 from maxagent.judge.task import Platform
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.on_device import measure_ceilings
@@ -16,13 +15,12 @@ from maxagent.judge.tracing.summary import summarise
 from maxagent.kernels.drafter import CannotDraft
 from maxagent.kernels.drafter.writing import Names
 from maxagent.kernels.hardware import Ceilings, TpuChip
-from maxagent.optimization.inside import loading, operations
+from maxagent.optimization.inside import breakdown, loading, operations
 from maxagent.optimization.inside.failures import explains_failure
 from maxagent.optimization.inside.probes import Probes, Region
 from maxagent.optimization.inside.workloads import kind_of, workload_source
 from maxagent.optimization.profiling import STABLEHLO_FILE
 from maxagent.optimization.records import Fusion, HotSpot
-from maxagent.sandbox.child import announce
 
 _LEAST_SHARE = 0.01  # Of the whole time, that a kernel must be able to save.
 _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's, it is the hot spot.
@@ -31,7 +29,12 @@ _MOST_HOT_SPOTS = 10
 
 @explains_failure
 def profile(
-    subject: dict[str, Any], platform: dict[str, Any], is_present: bool, default_dtype: str, writes_stablehlo: bool
+    subject: dict[str, Any],
+    platform: dict[str, Any],
+    is_present: bool,
+    basis: Basis,
+    default_dtype: str,
+    writes_stablehlo: bool,
 ) -> dict[str, Any]:
     probes, chip = Probes(), Platform(**platform).chip
     if subject["root"]:
@@ -45,40 +48,25 @@ def profile(
         probes.start(lambda module: loaded.names.get(id(module)))
         return loaded.function(*arrays)
 
-    announce("compiling")
-    absent = chip if isinstance(chip, TpuChip) and not is_present else None
-    if absent:
-        lowered = operations.for_absent_chip(function, loaded.arrays, absent)
-    else:
-        lowered = jax.jit(function).lower(*loaded.arrays)
-    if writes_stablehlo:
-        Path(STABLEHLO_FILE).write_text(lowered.as_text())
-    compiled = lowered.compile()
-    module = compiled.as_text() or ""
-    found = operations.operations_in(module)
     floats = [one for one in loaded.arrays if jnp.issubdtype(one.dtype, jnp.floating)]
     dtype = str(max(floats, key=lambda one: one.size).dtype) if floats else "float32"
-    announce("timing")
-    if absent:
-        seconds, notes = operations.estimated_seconds(module, absent, dtype)
+    if is_present or not isinstance(chip, TpuChip):
+        found = breakdown.measured(function, loaded.arrays)
+    elif basis == "compiled":
+        found = breakdown.compiled_by_libtpu(function, loaded.arrays, chip, dtype)
     else:
-        seconds, notes = operations.measured_seconds(
-            functools.partial(compiled, *loaded.arrays), {one.name for one in found}
-        )
+        found = breakdown.from_jaxpr(function, loaded.arrays, chip, dtype)
+    if writes_stablehlo:
+        Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
     ceilings = chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype))
-    report = _Report(probes, found, seconds, ceilings)
+    report = _Report(probes, found.operations, found.seconds, ceilings)
     return {
         "time_ms": 1e3 * report.total,
-        "peak_memory_bytes": _peak_bytes(compiled.memory_analysis()),
+        "peak_memory_bytes": found.peak_bytes,
         "fusions": [one.model_dump() for one in report.fusions()],
         "hot_spots": [one.model_dump() for one in report.hot_spots(weights)],
-        "notes": notes,
+        "notes": found.notes,
     }
-
-
-def _peak_bytes(memory: Any) -> int:
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return int(held - memory.alias_size_in_bytes)
 
 
 class _Report:

@@ -172,8 +172,7 @@ class _Pricer:
         memory = moved / self._pace.bytes_per_second / context.devices
         cycles = total.cycles(chip.units, fitted)
         compute = cycles * self._pace.seconds_per_bundle / chip.cores / context.devices
-        shorter, longer = sorted((memory, compute))
-        seconds = longer + (fitted.fusion_overlap_loss * shorter**2 / longer if longer else 0)
+        seconds = max(compute, memory + fitted.fusion_overlap_loss * compute)
         parts = sorted(weights, key=lambda node: -weights[node])
         return Operation(
             name=parts[0].name,
