@@ -23,6 +23,7 @@ from maxagent.judge.tracing.scalars import Frame
 from maxagent.kernels.hardware import TpuChip
 
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
+_IN_PLACE = ("dynamic_update_slice", "scatter")
 _MOST_TURNS = 2**16
 
 
@@ -82,9 +83,9 @@ class _Pricer:
     def run(self, jaxpr: Jaxpr, context: _Context, carried: range = range(0)) -> Timeline:
         """The inputs at `carried` are a loop's state, and its first outputs their next values."""
         graph, timeline = Graph(jaxpr, context.scope), Timeline()
-        copies = assign_layouts(graph)
-        fusions = fuse(graph)
         state = {*(graph.inputs[place] for place in carried), *graph.outputs[: len(carried)]}
+        copies = assign_layouts(graph) + _copies_before_overwriting(graph, state)
+        fusions = fuse(graph)
         in_vmem = self._in_vmem(graph, state, context)
         inner_peak = 0.0
         for fusion in fusions:
@@ -97,7 +98,7 @@ class _Pricer:
                 timeline.blind_spots |= inner.blind_spots
                 inner_peak = max(inner_peak, inner.peak_bytes)
             else:
-                timeline.operations.append(self._operation(fusion, graph, in_vmem, context, timeline.blind_spots))
+                timeline.operations.append(self._operation(fusion, in_vmem, context, timeline.blind_spots))
             in_vmem.update(node for node in fusion.read if node.nbytes <= self._vmem_bytes(context))
         timeline.operations += [self._copy(node, nbytes, context) for node, nbytes in copies]
         timeline.peak_bytes = inner_peak + _peak_bytes(fusions, graph)
@@ -151,10 +152,10 @@ class _Pricer:
         return timeline
 
     def _operation(
-        self, fusion: Fusion, graph: Graph, in_vmem: Collection[Node], context: _Context, blind_spots: set[str]
+        self, fusion: Fusion, in_vmem: Collection[Node], context: _Context, blind_spots: set[str]
     ) -> Operation:
         chip, fitted = self._chip, self._fitted
-        read, written = _traffic(fusion, graph)
+        read, written = _traffic(fusion)
         total = Work(loads=sum(read.values()) / REGISTER_BYTES, stores=sum(written.values()) / REGISTER_BYTES)
         is_large = sum(read.values()) + sum(written.values()) > _TRIFLE
         weights: dict[Node, float] = {}
@@ -185,13 +186,25 @@ class _Pricer:
         )
 
 
-def _traffic(fusion: Fusion, graph: Graph) -> tuple[dict[Node, float], dict[Node, float]]:
+def _copies_before_overwriting(graph: Graph, state: set[Node]) -> list[tuple[Node, float]]:
+    """An array that is changed in place is copied first if it is the caller's, or is needed afterwards."""
+    kept, copies = {*graph.inputs, *graph.outputs} - state, []
+    for node in graph.nodes:
+        aliases = node.equation.params.get("input_output_aliases", ()) if node.equation else ()
+        for place in [0] if node.name.startswith(_IN_PLACE) else dict(aliases):
+            array = node.operands[place]
+            if array in kept or array.users[-1] is not node:
+                copies.append((node, 2 * array.nbytes))
+    return copies
+
+
+def _traffic(fusion: Fusion) -> tuple[dict[Node, float], dict[Node, float]]:
     """The bytes that it reads of each array, and those that it writes."""
     read = {node: share * node.nbytes for node, share in fusion.read.items()}
     results = [user for node in fusion.written for user in node.users if user.kind is Kind.GIVEN]
     written = {node: node.nbytes for node in (*fusion.written, *results)}
     root = fusion.written[0]
-    if root.name.startswith(("dynamic_update_slice", "scatter")):  # In place.
+    if root.name.startswith(_IN_PLACE):
         update = root.operands[1 if root.name == "dynamic_update_slice" else 2]
         written[root] = min(root.nbytes, update.nbytes)
         read[root.operands[0]] = 0 if root.name == "dynamic_update_slice" else written[root]

@@ -1,0 +1,52 @@
+"""Estimates from a jaxpr, made in this process."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from maxagent.judge.arrays import ArraySpec
+from maxagent.judge.task import Platform, Signature, Task
+from maxagent.judge.tpu.fitted import FITTED
+from maxagent.judge.tpu.from_jaxpr import estimate_lowered
+from maxagent.judge.tpu.xla.timeline import timeline_of
+from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.summary import summarise
+from maxagent.kernels.hardware import chips
+
+CHIPS = chips()
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def traced_for(chip, function, *inputs):
+    with jaxprs.as_chip(Platform(name="tpu", chip=CHIPS[chip])):
+        return jax.make_jaxpr(functools.partial(function))(*inputs)
+
+
+def task_of(traced):
+    inputs = [ArraySpec.of(aval) for aval in traced.in_avals]
+    full = Signature(inputs=inputs, static_inputs={}, outputs=jaxprs.output_specs(traced))
+    unused = dict.fromkeys(("flops", "traced_flops", "cpu_seconds", "least_bytes", "constant_bytes"), 0)
+    return Task(
+        full=full,
+        dials={},
+        flops_source="jaxpr",
+        dtype=inputs[0].dtype,
+        used_inputs=[],
+        folder=Path(),
+        drawn_inputs=[],
+        **unused,
+    )
+
+
+def estimate(function, *inputs, chip="tpu-v6e"):
+    traced = traced_for(chip, function, *inputs)
+    return estimate_lowered(summarise(traced), CHIPS[chip], task_of(traced))
+
+
+def timeline(function, *inputs, chip="tpu-v6e"):
+    return timeline_of(traced_for(chip, function, *inputs).jaxpr, CHIPS[chip], FITTED)
