@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from maxagent.judge.tracing import loop_turns, work
 from maxagent.judge.tracing.jaxprs import CALLS, inner_jaxprs, is_reference, is_whole, opened
-from maxagent.judge.tracing.scalars import Deferred, Frame, Memory, Value, constant, is_whole_scalar
+from maxagent.judge.tracing.scalars import Deferred, Frame, Memory, Value, clamped, constant, is_whole_scalar
 
 _MOST_RUNS = 200_000  # Of jaxprs, in one walk: several seconds.
 _LANES_PER_RUN = 4096
@@ -83,6 +83,7 @@ class GridWalk:
         self._lanes = slice(None)
         self._doubt = 0  # How many of the enclosing branches may or may not be taken.
         self._budget = float(_MOST_RUNS)
+        self._stepwise: set[str] = set()  # Loops that were once found short, or too intricate for lanes.
         self._plans: dict[Any, list[Any]] = {}
 
     @classmethod
@@ -243,7 +244,7 @@ class GridWalk:
         self._doubt += which is None
         for number, branch in enumerate(branches):
             # A branch on unknown data is charged as if always taken, so that hiding work behind one gains nothing.
-            taken = times if which is None else times * (np.clip(which, 0, len(branches) - 1) == number)
+            taken = times if which is None else times * (clamped(which, len(branches)) == number)
             self._enter(f"{place}.{number}", times, taken)
             if taken.any():
                 results.append((taken > 0, self._run(branch, operands[1:], f"{place}.{number}", taken)))
@@ -282,10 +283,12 @@ class GridWalk:
         place = f"{place}.{inner_jaxprs(equation).index(body)}"
         tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], self._frame)
-        lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
-        if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
-            self._enter(place, times, times * lengths)
-            return self._all_turns(carry, place, times, lengths)
+        if place not in self._stepwise:
+            lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
+            if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
+                self._enter(place, times, times * lengths)
+                return self._all_turns(carry, place, times, lengths)
+            self._stepwise.add(place)
         carried, active, turns = [one() for one in operands[fixed:]], times, np.zeros_like(times)
         while self._can_go_on():
             state = [constant(value) for value in carried]

@@ -59,6 +59,11 @@ def is_whole_scalar(variable: Any) -> bool:
     return getattr(variable.aval, "shape", None) == () and is_whole(variable)
 
 
+def clamped(index: Any, length: int) -> Any:
+    """`np.clip` takes several times as long, and a walk may do this a million times."""
+    return np.minimum(np.maximum(index, 0), length - 1)
+
+
 def constant(value: Value) -> Deferred:
     return lambda: value
 
@@ -114,7 +119,7 @@ class Frame:
         which, branches = self.value(cond.invars[0]), inner_jaxprs(cond)
         if which is None:
             return None
-        which = np.clip(which, 0, len(branches) - 1)
+        which = clamped(which, len(branches))
         taken, operands = np.unique(which), self.deferred(cond.invars[1:])
         values = [Frame(branches[at], operands, self._on_grid).value(branches[at].outvars[output]) for at in taken]
         if any(value is None for value in values):
@@ -140,4 +145,4 @@ class Frame:
         if len(parts) != len(shape) or not all(isinstance(part, int | np.ndarray) for part in parts):
             return None
         # Steps that do not take this branch may hold any index.
-        return tuple(np.clip(part, 0, length - 1) for part, length in zip(parts, shape, strict=True))
+        return tuple(clamped(part, length) for part, length in zip(parts, shape, strict=True))
