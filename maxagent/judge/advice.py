@@ -16,6 +16,11 @@ _RULES = (
         "A slice of the last two axes must start and end on a tile. Declare a computed start with pl.multiple_of.",
     ),
     (
+        "strided-slice",
+        r"Strided (load|store|slices)|strides to be confined|last dim size is not 128|Stride on last dim",
+        "Strides work only on references to 32-bit rows of at most 128 columns, and not along the last axis.",
+    ),
+    (
         "vmem",
         r"memory space vmem|space=vmem",
         "Blocks are held twice in VMEM, beside scratch and temporaries. Use smaller ones, or raise vmem_limit_bytes.",
@@ -34,7 +39,8 @@ _RULES = (
     ),
     (
         "unsupported-operation",
-        r"Unimplemented primitive|Triton-specific|gather is supported|Shape mismatch in input, indices",
+        r"Unimplemented primitive|Triton-specific|gathers? (is )?supported|Unsupported gather|Only gathers along"
+        r"|Shape mismatch in input, indices|contracting dims must be|batch dim supported",
         "Mosaic has no lowering for this operation. Write it with simpler ones, or do it outside the kernel.",
     ),
     (
@@ -48,6 +54,12 @@ _RULES = (
         "block-spec",
         r"Block shape for|Index map function|Pytree for `(in|out)_specs`",
         "Give each operand one BlockSpec, with a size and a block index for each of its axes.",
+    ),
+    (
+        "dtype",
+        r"Bad [lr]hs type|Invalid vector type|Unsupported cast|acc to be 32-bit|Unsigned integer dtype|32-bit element"
+        r"|Only float32 is supported|tpu\.iota' op result",
+        "Keep arrays in bfloat16, float32, int8 or int32, and do arithmetic, scalars and sums of products in 32 bits.",
     ),
     (
         "layout",
@@ -65,3 +77,7 @@ def rule_behind(message: str) -> dict[str, str]:
     """`rule` and `advice` for a diagnosis, or nothing if the error is not a known one."""
     matches = ({"rule": name, "advice": advice} for name, sign, advice in _RULES if re.search(sign, message, re.I))
     return next(matches, {})
+
+
+def advice_on(rule: str) -> str:
+    return next(advice for name, _, advice in _RULES if name == rule)

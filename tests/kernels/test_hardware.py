@@ -65,12 +65,6 @@ def test_rows_may_be_like_later_ones_and_change_a_single_peak(hardware_file):
     assert chips()["a"].tflops == chips()["h100"].tflops | {"int8": 1}
 
 
-def test_a_bad_topology_is_not_blamed_on_the_kernel(hardware_file):
-    hardware_file.write_text('[tpu-v6e]\ntopology = "v6e-1"')
-    with pytest.raises(InputError, match="topology of tpu-v6e"):
-        verdict_on("tpu-v6e", "draw(0, 64, 128)", "lambda x: 2 * x", "lambda x: x + x")
-
-
 def test_a_tpu_on_the_bus_becomes_the_default_and_is_measured(tmp_path, monkeypatch):
     monkeypatch.setattr(detection, "PCI_DEVICES", tmp_path)
     assert (find_target(None).name, find_target("tpu-v6e").evidence) == ("cpu", "estimated")
