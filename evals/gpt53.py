@@ -1,9 +1,10 @@
 """Set our verdicts on 217 model-written Pallas kernels beside those of a real TPU v6e.
 
-    python evals/gpt53.py JAXBENCH RESULTS.jsonl [--only PATTERN]
+    python evals/gpt53.py JAXBENCH RESULTS.jsonl [--only PATTERN] [--jobs N] [--model gemini3] [--compile-only]
 
 JAXBENCH is a checkout of aryatschand/JAXBench. Verdicts are appended to RESULTS.jsonl, and those that it already
-holds are not made again.
+holds are not made again. `--model gemini3` takes JAXBench's other set of kernels. `--compile-only` interprets nothing,
+and compares only whether a kernel compiles.
 """
 
 import argparse
@@ -29,7 +30,7 @@ NO_VERDICT = re.compile(r"Unable to initialize backend|Command timed out|Error a
 
 def sources(checkout: Path, record: dict) -> tuple[str, str]:
     """The workload and the kernel."""
-    name, generated = record["name"], checkout / "pallas_eval/generated/gpt53"
+    name, generated = record["name"], checkout / "pallas_eval/generated" / record["model"]
     if record["suite"] == "priority_kernels":
         reference = (checkout / f"priority_kernels/{name}/baseline.py").read_text()
         return reference, (generated / f"priority_kernels/{name}.py").read_text()
@@ -43,13 +44,13 @@ def sources(checkout: Path, record: dict) -> tuple[str, str]:
     return reference + interface, "\n".join([kernel, *map(ast.unparse, sizes), interface])
 
 
-def judged(checkout: Path, record: dict) -> dict:
+def judged(checkout: Path, record: dict, compile_only: bool) -> dict:
     (reference, kernel), start = sources(checkout, record), time.monotonic()
     try:
         with open_judge(
             Workload(record["name"], for_this_jax(reference)), find_target("tpu-v6e"), timeout=400
         ) as judge:
-            result = judge.evaluate(for_this_jax(kernel), with_baseline=False)
+            result = judge.evaluate(for_this_jax(kernel), skip_correctness=compile_only, with_baseline=False)
         verdict, reason = result.verdict, result.reason
     except InputError as error:
         verdict, reason = "bad workload", str(error)
@@ -68,7 +69,12 @@ def agrees(row: dict) -> bool:
     return row["ours"] != "unverified" and (row["ours"] == "correct") == (row["real"] == "correct")
 
 
-def report(rows: list[dict]) -> None:
+def was_refused(record: dict) -> bool:
+    """Whether the kernel failed to trace, lower or compile in the published run."""
+    return record["status"] != "success" and not NO_VERDICT.search(record.get("error") or "")
+
+
+def report(rows: list[dict], refused: set[str]) -> None:
     for row in rows:
         if not agrees(row):
             print(
@@ -78,6 +84,22 @@ def report(rows: list[dict]) -> None:
         print("on the TPU {}, here {}: {}".format(*pair, count))
     for label, chosen in (("all", rows), ("with a verdict on the TPU", [row for row in rows if row["real"] != "none"])):
         print(f"{label}: {sum(map(agrees, chosen))} of {len(chosen)} agree")
+    ours = [row["ours"] for row in rows if row["name"] in refused]
+    print(f"refused by the TPU and correct here: {ours.count('correct')} of {len(ours)}")
+
+
+def report_compiling(rows: list[dict], refused: set[str]) -> None:
+    """A kernel that is `wrong` by its index maps alone never reaches the lowering, so it is counted apart."""
+    outcomes = {"unverified": "admitted", "invalid": "refused"}
+    pairs = collections.Counter()
+    for row in (row for row in rows if row["real"] != "none"):
+        pair = "refused" if row["name"] in refused else "admitted", outcomes.get(row["ours"], row["ours"])
+        pairs[pair] += 1
+        if pair[0] != pair[1]:
+            print(f"{row['name']}: on the TPU {pair[0]} ({row['real_reason']}), here {pair[1]} ({row['reason']})")
+    for pair, count in sorted(pairs.items()):
+        print("on the TPU {}, here {}: {}".format(*pair, count))
+    print(f"{sum(count for (real, ours), count in pairs.items() if real == ours)} of {pairs.total()} agree")
 
 
 def main() -> None:
@@ -85,20 +107,24 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", default="")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4))
+    parser.add_argument("--model", choices=["gpt53", "gemini3"], default="gpt53")
+    parser.add_argument("--compile-only", action="store_true")
     options = parser.parse_args()
     options.results.touch()
     rows = {row["name"]: row for row in map(json.loads, options.results.read_text().splitlines())}
-    records = json.loads((options.checkout / "pallas_eval/results/eval_gpt53.json").read_text())["results"]
+    records = json.loads((options.checkout / f"pallas_eval/results/eval_{options.model}.json").read_text())["results"]
 
     def run(record: dict) -> None:
         if key_of(record) not in rows and re.search(options.only, key_of(record)):
-            rows[key_of(record)] = row = judged(options.checkout, record)
+            rows[key_of(record)] = row = judged(options.checkout, record, options.compile_only)
             with options.results.open("a") as file:
                 print(json.dumps(row), file=file)
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
+    with ThreadPoolExecutor(options.jobs) as threads:
         list(threads.map(run, records))
-    report(list(rows.values()))
+    refused = {key_of(record) for record in records if was_refused(record)}
+    (report_compiling if options.compile_only else report)(list(rows.values()), refused)
 
 
 if __name__ == "__main__":
