@@ -1,6 +1,7 @@
 """Set our verdicts on 217 model-written Pallas kernels beside those of a real TPU v6e.
 
-    python evals/gpt53.py JAXBENCH RESULTS.jsonl [--only PATTERN] [--jobs N] [--model gemini3] [--compile-only]
+    python evals/gpt53.py JAXBENCH RESULTS.jsonl [--only PATTERN] [--jobs N] [--timeout S]
+                          [--model gemini3] [--compile-only]
 
 JAXBENCH is a checkout of aryatschand/JAXBench. Verdicts are appended to RESULTS.jsonl, and those that it already
 holds are not made again. `--model gemini3` takes JAXBench's other set of kernels. `--compile-only` interprets nothing,
@@ -44,11 +45,11 @@ def sources(checkout: Path, record: dict) -> tuple[str, str]:
     return reference + interface, "\n".join([kernel, *map(ast.unparse, sizes), interface])
 
 
-def judged(checkout: Path, record: dict, compile_only: bool) -> dict:
+def judged(checkout: Path, record: dict, compile_only: bool, timeout: float) -> dict:
     (reference, kernel), start = sources(checkout, record), time.monotonic()
     try:
         with open_judge(
-            Workload(record["name"], for_this_jax(reference)), find_target("tpu-v6e"), timeout=400
+            Workload(record["name"], for_this_jax(reference)), find_target("tpu-v6e"), timeout=timeout
         ) as judge:
             result = judge.evaluate(for_this_jax(kernel), skip_correctness=compile_only, with_baseline=False)
         verdict, reason = result.verdict, result.reason
@@ -108,6 +109,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", default="")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4))
+    parser.add_argument("--timeout", type=float, default=400)
     parser.add_argument("--model", choices=["gpt53", "gemini3"], default="gpt53")
     parser.add_argument("--compile-only", action="store_true")
     options = parser.parse_args()
@@ -117,7 +119,7 @@ def main() -> None:
 
     def run(record: dict) -> None:
         if key_of(record) not in rows and re.search(options.only, key_of(record)):
-            rows[key_of(record)] = row = judged(options.checkout, record, options.compile_only)
+            rows[key_of(record)] = row = judged(options.checkout, record, options.compile_only, options.timeout)
             with options.results.open("a") as file:
                 print(json.dumps(row), file=file)
 

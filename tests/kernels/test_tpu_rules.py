@@ -79,7 +79,7 @@ NEIGHBOURS = {
     "a product of mixed integers": ("dtype", "one type", (product("int32"), "i8[128,128] int4[128,128]"), (product(), "bf16[128,128] i8[128,128]")),
     "bfloat16 at the highest precision": ("dtype", "precision", (product(precision="highest"), "bf16[128,128]"), (product(precision="highest"), "f32[128,128]")),
     "a sum of int8": ("dtype", "int8 arrays", ("x[...] + y[...]", "i8[32,128]"), ("x[...] + y[...]", "i16[32,128]")),
-    "a sum of narrow scalars": ("dtype", "int16 scalars", ("i.astype('int16') + 1", "f32[8,128]"), ("i + 1", "f32[8,128]")),
+    "a sum of narrow scalars": ("dtype", "int16 scalars", ("i.astype('int16') + 1", "f32[8,128]"), ("i.astype('int16') * 3", "f32[8,128]")),
     "a narrow scalar from VMEM": ("dtype", "32-bit scalars", ("x[0, 0]", "bf16[16,128]"), ("x[:1, :1]", "bf16[16,128]")),
     "a reshape across lanes": ("layout", "[16, 96]", ("x[...].reshape(16, 96)", "f32[8,192]"), ("x[...].reshape(8, 2, 96)", "f32[8,192]")),
     "a reshape to part of a tile": ("layout", "outside the kernel", ("x[...].reshape(32, 192)", "f32[24,256]"), ("x[...].reshape(16, 384)", "f32[24,256]")),
@@ -162,6 +162,7 @@ def test_a_chip_that_jax_does_not_know_gets_the_rules_that_all_chips_share():
         (":, :64", ":, :128", "f32[16,256]", "all of the last axis"),
         (":, 64:192", ":, 128:", "f32[16,200]", "start at a provable multiple of 128"),
         ("pl.ds(4 * i, 8)", "pl.ds(8 * i, 8)", "f32[16,256]", "multiple of 8 on the second to last"),
+        ("pl.ds(3 * i, 3)", "pl.ds(2 * i, 2)", "bf16[16,256]", "multiple of 2 on the second to last"),
         ("0, pl.ds(i, 1)", "pl.ds(i, 1)", "bf16[2,16,64]", "second to last"),
     ],
 )

@@ -68,6 +68,8 @@ def _check_precision(operation: Operation) -> None:
 
 def _check_integer_arithmetic(operation: Operation) -> None:
     result = operation.results[0]
+    if not result.is_array and operation.name != "add":  # The compiler widens the other scalar operations itself.
+        return
     least_bits = 16 if result.is_array else WORD_BITS
     if jnp.issubdtype(result.dtype, jnp.integer) and tiling.bits(result.dtype) < least_bits and not result.is_static:
         problem = f"a TPU has no `{operation.name}` for {result.dtype} {'arrays' if result.is_array else 'scalars'}"

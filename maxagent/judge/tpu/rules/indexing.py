@@ -1,5 +1,6 @@
 """Loads, stores and copies that do not fit the tiles of the memory that they address."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,7 @@ def _check_strides(operation: Operation, window: _Window) -> None:
 
 def _check_computed_starts(operation: Operation, window: _Window) -> None:
     """A constant start may lie anywhere, since the compiler then knows how far to shift the registers."""
-    for axis, span, tile in _aligned_axes(window):
+    for axis, span, tile in _aligned_axes(window, window.row_tile):
         if span.is_computed and not is_multiple(span.start, tile):
             problem = f"the compiler cannot prove that this index into the {axis} axis is a multiple of {tile}"
             fix = f"declare it with pl.multiple_of(index, {tile}) if it is, or else index an earlier axis or mask"
@@ -86,7 +87,10 @@ def _check_computed_starts(operation: Operation, window: _Window) -> None:
 
 
 def _check_copy(operation: Operation, window: _Window) -> None:
-    for axis, span, tile in _aligned_axes(window):
+    # The compiler lowers the tiles' height to suit a short copy, as far as the rows that share a word allow.
+    height = window.rows.size if window.rows and isinstance(window.rows.size, int) else 1
+    row_tile = max(tiling.packing(window.dtype), math.gcd(height, window.row_tile))
+    for axis, span, tile in _aligned_axes(window, row_tile):
         if span.size == span.length:
             continue
         reaches_end = (
@@ -102,11 +106,11 @@ def _check_copy(operation: Operation, window: _Window) -> None:
         raise refusal("slice-alignment", operation.line, problem, fix)
 
 
-def _aligned_axes(window: _Window) -> Iterator[tuple[str, _Span, int]]:
+def _aligned_axes(window: _Window, row_tile: int) -> Iterator[tuple[str, _Span, int]]:
     if window.columns is not None:
         yield "last", window.columns, LANES
     if window.rows is not None and not window.may_start_on_any_row:
-        yield "second to last", window.rows, window.row_tile
+        yield "second to last", window.rows, row_tile
 
 
 def _accessed(operation: Operation) -> tuple[Any, Sequence[Any]]:

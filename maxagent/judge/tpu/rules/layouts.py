@@ -95,7 +95,7 @@ def _lies_along_lanes(mask: Value) -> bool:
 def _check_gather(operation: Operation) -> None:
     """The lowering lets only `take_along_axis` through, which the chip does within one register."""
     source = operation.operands[0]
-    (axis,) = operation.params["dimension_numbers"].collapsed_slice_dims
+    axis = operation.params["dimension_numbers"].start_index_map[0]
     most = LANES if axis == len(source.shape) - 1 else SUBLANES * tiling.packing(source.dtype)
     if source.shape[axis] > most:
         problem = f"a TPU gathers from at most {most} elements along axis {axis}, and this has {source.shape[axis]}"
