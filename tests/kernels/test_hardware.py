@@ -4,6 +4,7 @@ import pytest
 from judging import verdict_on
 
 from maxagent import InputError
+from maxagent.judge.libtpu import settings as libtpu
 from maxagent.judge.targets import detection, find_target
 from maxagent.kernels.hardware import HARDWARE_VARIABLE, chips
 
@@ -71,6 +72,9 @@ def test_a_tpu_on_the_bus_becomes_the_default_and_is_measured(tmp_path, monkeypa
     (tmp_path / "0000:00:04.0").mkdir()
     (tmp_path / "0000:00:04.0/vendor").write_text("0x1ae0\n")
     (tmp_path / "0000:00:04.0/device").write_text("0x006f\n")
+    monkeypatch.setattr(libtpu, "is_installed", lambda: False)
+    assert (find_target(None).name, find_target("tpu-v6e").basis) == ("cpu", "lowered")  # Nothing can drive it.
+    monkeypatch.setattr(libtpu, "is_installed", lambda: True)
     assert (find_target(None).name, find_target(None).evidence) == ("tpu-v6e", "measured")
     assert find_target("tpu-v5e").evidence == "estimated"
 

@@ -8,7 +8,6 @@ from jax.extend.core import Var
 from maxagent.judge.tpu.rules import tiling
 from maxagent.judge.tpu.rules.dataflow import Body, Value
 from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.grid_walk import Grid
 from maxagent.judge.tracing.summary import KernelCall
 
 
@@ -35,7 +34,7 @@ def buffers_in(space: str, call: KernelCall, body: Body) -> list[Buffer]:
     mapping = call.equation.params.get("grid_mapping")
     blocks = dict(enumerate(mapping.block_mappings, mapping.num_index_operands)) if mapping else {}
     buffers = [
-        _block(blocks[position], reference, call.walk.grid)
+        _block(blocks[position], reference, mapping.grid)
         if position in blocks
         else Buffer("scratch", reference.shape, reference.dtype)
         for position, reference in enumerate(body.arguments)
@@ -48,19 +47,19 @@ def _is_in(space: str, value: Value) -> bool:
     return value.is_reference and value.space == space and tiling.is_numeric(value.dtype)
 
 
-def _block(mapping: Any, reference: Value, grid: Grid) -> Buffer:
+def _block(mapping: Any, reference: Value, grid: tuple[Any, ...]) -> Buffer:
     # An axis that the body does not see is still there in memory, and is padded if it is one of the last two.
     shape = tuple(getattr(dimension, "block_size", 1) for dimension in mapping.block_shape)
     copies = getattr(mapping.pipeline_mode, "buffer_count", 2) if _moves(mapping, grid) else 1
     return Buffer("block", shape, reference.dtype, copies)
 
 
-def _moves(mapping: Any, grid: Grid) -> bool:
-    """The compiler holds a block once if its index map reads no grid axis of more than one step."""
+def _moves(mapping: Any, grid: tuple[Any, ...]) -> bool:
+    """The compiler holds a block once if its index map reads only grid axes that are known to have one step."""
     index_map = jaxprs.opened(mapping.index_map_jaxpr)
     atoms = [*index_map.outvars, *(atom for equation in jaxprs.live_equations(index_map) for atom in equation.invars)]
     read = {atom for atom in atoms if isinstance(atom, Var)}
-    return any(size > 1 and index in read for index, size in zip(index_map.invars, grid.sizes, strict=False))
+    return any(size != 1 and index in read for index, size in zip(index_map.invars, grid, strict=False))
 
 
 def _scoped(space: str, body: Body) -> list[Buffer]:
