@@ -239,6 +239,17 @@ def test_scores_that_wait_for_their_maximum_are_held_once():
     assert admitted(SOFTMAX.replace(" - scores.max(1, keepdims=True)", ""), "bf16[2048,128] bf16[128,4096]") < 3 * MIB
 
 
+def test_a_block_whose_lanes_are_regrouped_is_held_with_its_padding():
+    source = """
+        def body(x, out):
+            groups = x[...].reshape(128, -1, SIZE)
+            out[...] = (groups - groups.mean(2, keepdims=True)).reshape(out.shape)
+        workload = lambda x: pl.pallas_call(body, x)(x)
+    """
+    assert_refused(source.replace("SIZE", "16"), "f32[128,8192]", "vmem", 5, "float32[128, 512, 16]")
+    assert admitted(source.replace("SIZE", "128"), "f32[128,8192]") < 13 * MIB
+
+
 def test_the_turns_of_a_python_loop_share_their_intermediates():
     source = """
         def body(q, k, out):

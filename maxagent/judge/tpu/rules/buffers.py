@@ -35,7 +35,7 @@ def buffers_in(space: str, call: KernelCall, body: Body) -> list[Buffer]:
     blocks = dict(enumerate(mapping.block_mappings, mapping.num_index_operands)) if mapping else {}
     buffers = [
         _block(blocks[position], reference, mapping.grid)
-        if position in blocks
+        if mapping and position in blocks
         else Buffer("scratch", reference.shape, reference.dtype)
         for position, reference in enumerate(body.arguments)
         if _is_in(space, reference)

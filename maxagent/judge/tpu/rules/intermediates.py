@@ -89,8 +89,14 @@ def _held_spans(body: Body) -> dict[Value, tuple[int, int]]:
 
 
 def _is_made_again(operation: Operation, computed: Container[Value]) -> bool:
+    if operation.name == "reshape" and _moves_across_lanes(operation):
+        return False
     is_view = operation.name in _VIEWS and operation.operands[0] not in computed
     return is_view or operation.name in LOADS or operation.name in _BROADCASTS
+
+
+def _moves_across_lanes(reshape: Operation) -> bool:
+    return reshape.operands[0].shape[-1:] != reshape.results[0].shape[-1:]
 
 
 def _takes_room(value: Value) -> bool:
