@@ -8,6 +8,7 @@ from maxagent import sandbox
 from maxagent.judge.amd.submission import device_libraries
 from maxagent.judge.targets import all_targets
 from maxagent.judge.versions import tool_versions
+from maxagent.tested_versions import TESTED_VERSIONS
 
 _REQUIRED = ("jax", "jaxlib", "flax", "torch", "libcst", "ray", "langgraph", "sqlite-utils")
 
@@ -36,7 +37,7 @@ class Diagnosis:
 def doctor() -> Diagnosis:
     """Inspect the installation, and start JAX and PyTorch in the sandbox. Nothing touches the network."""
     versions = tool_versions(_REQUIRED)
-    findings = [Finding(name, "ok", version) for name, version in versions.items()]
+    findings = [_installed(name, version) for name, version in (versions | tool_versions(("flydsl",))).items()]
     findings += [
         Finding(name, "problem", "not installed; reinstall maxagent") for name in _REQUIRED if name not in versions
     ]
@@ -49,6 +50,13 @@ def doctor() -> Diagnosis:
         lack, times = target.missing(), f"times are {target.evidence}" if target.evidence else "no device, so no times"
         findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
     return Diagnosis(findings + ([_device_libraries()] if tool_versions(("flydsl",)).get("flydsl") else []))
+
+
+def _installed(package: str, version: str) -> Finding:
+    tested = TESTED_VERSIONS.get(package, version)
+    if version.partition("+")[0] == tested.partition("+")[0]:  # A vendor's build of the same release will do.
+        return Finding(package, "ok", version)
+    return Finding(package, "warning", f"{version} is untested and may fail; run `pip install {package}=={tested}`")
 
 
 def _device_libraries() -> Finding:

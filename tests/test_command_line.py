@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -8,6 +9,8 @@ from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.cli import app, kernel
+from maxagent.judge.versions import tool_versions
+from maxagent.tested_versions import TESTED_VERSIONS, requirements_text
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,21 @@ def test_doctor_and_the_lists(tmp_path):
     assert maxagent_json("doctor", cwd=tmp_path)["healthy"]
     assert {one["name"] for one in maxagent_json("workloads", cwd=tmp_path)["workloads"]} > {"attention", "fused-moe"}
     assert re.search(r"tpu-7x +estimated", maxagent("targets", cwd=tmp_path).stdout)
+
+
+def test_pip_installs_the_versions_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    assert set(requirements_text(list(TESTED_VERSIONS)).split()) <= {*project["dependencies"], *extras["rocm"]}
+    assert extras["tpu"] == [f"jax[tpu]=={TESTED_VERSIONS['jax']}"]
+    installed = tool_versions(tuple(TESTED_VERSIONS))
+    assert all(installed.get(name, version) == version for name, version in TESTED_VERSIONS.items()), installed
+
+
+def test_doctor_warns_of_an_untested_version(monkeypatch):
+    monkeypatch.setitem(TESTED_VERSIONS, "jax", "0.1.2")
+    (finding,) = (finding for finding in package.doctor().findings if finding.name == "jax")
+    assert finding.status == "warning" and "pip install jax==0.1.2" in finding.detail
 
 
 def test_the_docs_name_every_command_and_option(tmp_path):

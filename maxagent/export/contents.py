@@ -19,9 +19,10 @@ from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.standings import MEASURED
 from maxagent.source_files import parse_source
+from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
-FILES = *_RENDERED, "evolved.py", "reference.py", "provenance.json"
+FILES = *_RENDERED, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
 _MOST_ANCESTORS = 100
 
@@ -58,8 +59,13 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     templates.filters["repr"] = _literal
     reference = workload.source + f"\n\nCONFIG.update({workload.shape!r})\n" * bool(workload.shape)
     files = {file: templates.get_template(f"{file}.jinja").render(**facts) for file in _RENDERED}
-    provenance = json.dumps(_provenance(store, run, workload, candidate), indent=2) + "\n"
-    return files | {"evolved.py": candidate.source, "reference.py": reference, "provenance.json": provenance}, notes
+    files |= {
+        "evolved.py": candidate.source,
+        "reference.py": reference,
+        "provenance.json": json.dumps(_provenance(store, run, workload, candidate), indent=2) + "\n",
+        REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *(["flydsl", "torch"] if is_flydsl else [])]),
+    }
+    return files, notes
 
 
 def _caveats(store: Store, run: Run, candidate: Candidate) -> list[str]:

@@ -18,6 +18,7 @@ from maxagent.migration.rules.rewriter import Rewritten, rewrite_project
 from maxagent.migration.tree import SourceTree
 from maxagent.migration.verification import Judged
 from maxagent.source_files import describe_syntax_error, parse_source, read_source
+from maxagent.tested_versions import REQUIREMENTS_FILE
 
 # By the support library's names that call for them.
 _NOTES = {
@@ -68,7 +69,7 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
     support = emit.support_source(name for names in rewritten.support_names.values() for name in names)
     additions = {
         f"{emit.SUPPORT_MODULE}.py": support,
-        report_text.REQUIREMENTS_FILE: report_text.requirements([support, *rewritten.sources.values()]),
+        REQUIREMENTS_FILE: report_text.requirements([support, *rewritten.sources.values()]),
     }
     if examples and not examples.is_users:
         additions[EXAMPLES_FILE] = examples.source

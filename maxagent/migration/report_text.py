@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from maxagent.migration import parity_export
 from maxagent.migration.precision import Precision
 from maxagent.migration.report import MigrationResult
+from maxagent.tested_versions import requirements_text
 
 REPORT_FILE = "MIGRATION.md"
-REQUIREMENTS_FILE = "requirements-jax.txt"
 _OPTIONAL_REQUIREMENTS = {
     "einops": r"^\s*(import|from) einops\b",
     "huggingface_hub": r"^class PreTrainedModel|^def load_timm_weights",
@@ -23,7 +23,7 @@ _OPTIONAL_REQUIREMENTS = {
 def requirements(sources: Iterable[str]) -> str:
     text = "\n".join(sources)
     optional = [name for name, sign in _OPTIONAL_REQUIREMENTS.items() if re.search(sign, text, re.MULTILINE)]
-    return "".join(f"{line}\n" for line in sorted([*optional, "flax>=0.12.8", "jax>=0.10.2", "numpy", "safetensors"]))
+    return requirements_text([*optional, "flax", "jax", "jaxlib", "numpy", "safetensors"])
 
 
 def tally(result: MigrationResult) -> str:

@@ -169,10 +169,7 @@ class PlainWriter:
                 f"lax.while_loop(lambda state: {test}({', '.join([*operands[:tested], '*state'])})[0], "
                 f"lambda state: {body}({', '.join([*operands[tested:fixed], '*state'])}), {as_tuple(operands[fixed:])})"
             )
-        if "num_consts" in params:
-            fixed, carried = params["num_consts"], params["num_carry"]
-        else:  # JAX 0.12
-            fixed, carried, _ = map(len, params["ft_in"].unpack())
+        fixed, carried = params["num_consts"], params["num_carry"]
         body, step = self._function(params["jaxpr"], "turn"), self._body.names.fresh("step")
         self._body.lines += [
             f"def {step}(carry, items):",
