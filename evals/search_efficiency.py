@@ -48,7 +48,8 @@ def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
 
 
 def by_search(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
-    breeder, source, lineage = Breeder(KNOB_OPERATORS, seed), next(iter(table)), {"operator": "seed"}
+    source, lineage = next(iter(table)), {"operator": "seed"}
+    breeder = Breeder(KNOB_OPERATORS, seed, table[source].basis)
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
         run = store.add_run("evolve", "table", "tpu-v6e", {})
         while source not in good:

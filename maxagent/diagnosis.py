@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from maxagent import sandbox
+from maxagent.evidence import describe_evidence
 from maxagent.judge.amd.submission import device_libraries
 from maxagent.judge.targets import all_targets
 from maxagent.judge.versions import tool_versions
@@ -47,7 +48,8 @@ def doctor() -> Diagnosis:
         findings.append(Finding("confinement", "ok", "Landlock and seccomp"))
     findings += [_starts("JAX", "jax:device_count"), _starts("PyTorch", "torch:get_num_threads")]
     for target in all_targets().values():
-        lack, times = target.missing(), f"times are {target.evidence}" if target.evidence else "no device, so no times"
+        lack, evidence = target.missing(), describe_evidence(target.evidence, target.basis)
+        times = f"times are {evidence}" if target.evidence else f"no device, so {evidence}"
         findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
     return Diagnosis(findings + ([_device_libraries()] if tool_versions(("flydsl",)).get("flydsl") else []))
 

@@ -25,7 +25,9 @@ from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 _LOG_FILE = "evolve.log"
 _INSTRUCTIONS = (
     "A kernel is a standalone Python file that defines workload(*inputs) in JAX or Pallas. A workload is a built-in's "
-    "name, or a file that defines create_inputs() and workload(*inputs). Give absolute paths."
+    "name, or a file that defines create_inputs() and workload(*inputs). Give absolute paths. A result's "
+    "`evidence` says whether its time is measured or estimated, and its `basis` whether the kernel was compiled for "
+    "the chip or only lowered by JAX. Compare times only where both are the same."
 )
 
 
@@ -51,7 +53,7 @@ class Tools:
     def check(
         self, workload: str, kernel: str, target: str | None = None, shape: str | None = None, grad: bool = False
     ) -> dict[str, Any]:
-        """Judge a kernel file: its verdict, time and diagnosis. Targets include cpu, tpu-v6e and h100."""
+        """Judge a kernel file: its verdict, time, basis and diagnosis. Targets include cpu, tpu-v6e and h100."""
         place: dict[str, Any] = {"runs": self._runs, "allow_unconfined": self._allow_unconfined}
         return judge_job.check(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json()
 

@@ -9,6 +9,8 @@ from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.cli import app, kernel
+from maxagent.evidence import BASIS_WORDS
+from maxagent.judge.targets import find_target
 from maxagent.judge.versions import tool_versions
 from maxagent.tested_versions import TESTED_VERSIONS, requirements_text
 
@@ -59,9 +61,12 @@ def test_subpackages_do_not_hide_the_functions_that_share_their_names():
 
 
 def test_doctor_and_the_lists(tmp_path):
-    assert maxagent_json("doctor", cwd=tmp_path)["healthy"]
+    diagnosis, words = maxagent_json("doctor", cwd=tmp_path), f"estimated, {BASIS_WORDS[find_target('tpu-7x').basis]}"
+    assert diagnosis["healthy"]
+    assert {"name": "tpu-7x", "status": "ok", "detail": f"times are {words}"} in diagnosis["findings"]
+    assert {target["name"]: target["basis"] for target in package.targets()}["h100"] == "lowered"
     assert {one["name"] for one in maxagent_json("workloads", cwd=tmp_path)["workloads"]} > {"attention", "fused-moe"}
-    assert re.search(r"tpu-7x +estimated", maxagent("targets", cwd=tmp_path).stdout)
+    assert re.search(f"tpu-7x +{words}", maxagent("targets", cwd=tmp_path).stdout)
 
 
 def test_pip_installs_the_versions_that_are_tested():

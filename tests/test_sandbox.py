@@ -151,6 +151,7 @@ def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
     earlier = psutil.Process().children(recursive=True)  # Such as the fork servers of other tests, which stay.
     with sandbox.Pool(2) as pool:
         assert list(pool.map(os.getenv, ["GEMINI_API_KEY", "RAY_USAGE_STATS_ENABLED"])) == [None, "0"]
+        assert pool.on_each_node(os.getuid) == [os.getuid()]
         assert pool.submit(eval, "__import__('maxagent.sandbox').sandbox.__file__")() == sandbox.__file__
         daemons = [one for one in psutil.Process().children(recursive=True) if one not in earlier]
         connections = [connection for daemon in daemons for connection in daemon.net_connections()]

@@ -1,4 +1,8 @@
+import contextlib
+import csv
 import io
+import json
+import re
 import sqlite3
 import subprocess
 import tempfile
@@ -46,12 +50,32 @@ def test_a_lower_bound_never_outranks_an_estimate(tmp_path):
     assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [1, 0]
 
 
+def test_compiled_and_lowered_times_are_ranked_apart(tmp_path):
+    lowered, bound = {"basis": "lowered"}, {"time_is_lower_bound": True}
+    changes = lowered | bound, bound, lowered, {}
+    fill(tmp_path, *(timed(time_ms, "estimated") | change for time_ms, change in enumerate(changes, 1)), timed(5.0))
+    board = maxagent.leaderboard(runs=tmp_path)
+    assert [candidate.result["time_ms"] for candidate in board.candidates] == [5, 4, 3, 2, 1]
+    console = Console(file=io.StringIO(), width=120)
+    console.print(render_leaderboard(board))
+    assert re.findall(r"(?:at least )?\d ms \w+(?:, compiled|, lowered only)?", console.file.getvalue()) == [
+        "5 ms measured",
+        "4 ms estimated, compiled",
+        "3 ms estimated, lowered only",
+        "at least 2 ms estimated, compiled",
+        "at least 1 ms estimated, lowered only",
+    ]
+    rows = csv.DictReader(io.StringIO(board.to_csv()))
+    assert [row["basis"] for row in rows] == ["compiled", "compiled", "lowered", "compiled", "lowered"]
+
+
 RESULTS = st.builds(
-    lambda verdict, evidence, time_ms, is_bound: (
-        timed(1.0, evidence) | {"verdict": verdict, "time_ms": time_ms, "time_is_lower_bound": is_bound}
+    lambda verdict, evidence, basis, time_ms, is_bound: (
+        timed(1.0, evidence) | {"verdict": verdict, "basis": basis, "time_ms": time_ms, "time_is_lower_bound": is_bound}
     ),
     st.sampled_from(["correct", "correct", "correct", "wrong"]),
     st.sampled_from(["measured", "estimated"]),
+    st.sampled_from(["compiled", "lowered"]),
     st.sampled_from([1.0, 2.0, 3.0, None]),
     st.booleans(),
 )
@@ -103,11 +127,42 @@ def test_a_reason_is_shown_as_text(tmp_path):
     assert "[red]x[/red]\ufffd[2J" in console.file.getvalue()
 
 
+def restore(folder, version):
+    """Gives each candidate's result as it was stored."""
+    with contextlib.closing(sqlite3.connect(folder / "maxagent.db")) as database:
+        database.executescript(Path(__file__).with_name(f"store_format_{version}.sql").read_text())
+        return {name: json.loads(result) for name, result in database.execute("SELECT id, result FROM candidates")}
+
+
 def test_a_store_of_format_1_opens(tmp_path):
-    with sqlite3.connect(tmp_path / "maxagent.db") as database:
-        database.executescript(Path(__file__).with_name("store_format_1.sql").read_text())
+    restore(tmp_path, 1)
     best, failed = maxagent.leaderboard(runs=tmp_path).candidates
     assert (best.source, best.result["time_ms"], failed.parent) == ("A = 1\n", 1.0, best.id)
+    assert best.result["basis"] == failed.result["basis"] == "compiled"
+
+
+def test_a_store_of_format_4_opens_whole_and_gains_each_results_basis(tmp_path):
+    before = restore(tmp_path, 4)
+    with Store(tmp_path) as store:
+        on_gpu, on_cluster, on_tpu = store.newest_first()
+        after = {name: store.candidate(name).result for name in before}
+        (measured,) = store.candidates(on_cluster)
+        assert after[measured.id]["diagnosis"].pop("estimate_basis") == "compiled"
+        for name, result in after.items():
+            assert result.pop("basis") == ("lowered" if result["target"] == "h100" else "compiled")
+            assert json.dumps(result) == json.dumps(before[name])
+
+        # Triggers rank what comes later among the old.
+        lowered = timed(0.1, "estimated") | {"basis": "lowered"}
+        store.add_candidate(on_tpu, "A = 9\n", lowered, {}, operator="step", note="lowered")
+        board = maxagent.leaderboard(on_tpu.id, runs=tmp_path)
+        notes = [candidate.note for candidate in board.candidates]
+        assert notes == ["measured later", "rejected", "seed", "lowered", "lower bound", "invalid", "holds NaN"]
+        winner, rejected = (board.standings[candidate.id] for candidate in board.candidates[:2])
+        assert (winner.device_ms, winner.speedup, rejected.decision) == (4.0, 0.5, "rejected")
+        assert store.standings.measurements(winner.id)[0].result["basis"] == "compiled"
+        assert (store.calls.usage([on_tpu]).calls, store.standings.winner(on_gpu.id).basis) == (1, "lowered")
+    assert "estimated, compiled" in maxagent.html_report(on_tpu.id, runs=tmp_path)
 
 
 @pytest.mark.parametrize(("damage", "phrase"), [("newer", "Upgrade maxagent"), ("garbage", "Cannot open")])

@@ -16,6 +16,7 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.models import Consultant, Unavailable
 from maxagent.agents.prompting import kernel_prompt, render
 from maxagent.errors import InputError
+from maxagent.evidence import describe_verdict
 from maxagent.evolve.runner import Runner
 from maxagent.judge import Judge, open_judge
 from maxagent.judge.targets import find_target
@@ -175,8 +176,7 @@ def _check(state: State, runtime: Runtime[Workshop]) -> State:
     if candidate is None:
         result = shop.judge.evaluate(source, full_shape="if quick").to_json()
         candidate = shop.store.add_candidate(shop.run, source, result, tool_versions(), parent=parent, **answer)
-    verdict = f"{candidate.result['verdict']}: {candidate.result['reason']}"
-    shop.on_progress(Update(f"{candidate.id} {verdict}", notable=True, candidate=candidate))
+    shop.on_progress(Update(f"{candidate.id} {describe_verdict(candidate.result)}", notable=True, candidate=candidate))
     return {"answer": None, "checked": [*state["checked"], candidate.id]}
 
 

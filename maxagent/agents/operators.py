@@ -81,7 +81,9 @@ def _mutation(call: Call, parent: Candidate) -> Mutation:
 
 def _lessons(candidates: Sequence[Candidate]) -> list[str]:
     """The latest failure of each kind, and what came of the models' latest ideas."""
-    times = {one.id: one.result["time_ms"] for one in candidates if one.is_correct}
+    timed = {
+        candidate.id: candidate for candidate in candidates if candidate.is_correct and candidate.result["time_ms"]
+    }
     failures, ideas = {}, []
     for one in candidates:
         is_idea = " by " in one.operator
@@ -89,6 +91,7 @@ def _lessons(candidates: Sequence[Candidate]) -> list[str]:
             kind = one.result.get("diagnosis", {}).get("rule") or one.result["reason"][:30]
             lesson = f"{one.note or one.operator}: {one.result['verdict']}, {one.result['reason'][:240]}"
             failures[one.id if is_idea else kind] = lesson
-        elif is_idea and times[one.id] and (before := times.get(one.parent or "")):
-            ideas.append(f"{one.note}: from {before:.4g} to {times[one.id]:.4g} ms, before tuning")
+        elif is_idea and (parent := timed.get(one.parent or "")) and parent.rank_key[0] == one.rank_key[0]:
+            before, after = parent.result["time_ms"], one.result["time_ms"]
+            ideas.append(f"{one.note}: from {before:.4g} to {after:.4g} ms, before tuning")
     return [*list(failures.values())[-_MOST_LESSONS:], *ideas[-_MOST_LESSONS:]]

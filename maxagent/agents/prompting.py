@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 
 from maxagent.agents.reference_cards import sections_for
+from maxagent.evidence import describe_result_time
 from maxagent.judge import Judge
 from maxagent.judge.versions import tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
 
 _BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu", "amd": "flydsl"}
-_TOLD = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "kernel_share", "notes")
+_TOLD = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "basis", "kernel_share", "notes")
 
 
 def fenced(text: str, language: str = "python") -> str:
@@ -38,7 +39,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(fenced=fenced, verdict=verdict_text)
+    templates.filters.update(fenced=fenced, verdict=verdict_text, time=describe_result_time)
     templates.globals["versions"] = tool_versions(("jax", "flax", "flydsl"))
     return templates
 

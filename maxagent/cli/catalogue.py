@@ -16,12 +16,14 @@ def workloads(as_json: options.Json = False) -> None:
 
 
 def targets(as_json: options.Json = False) -> None:
-    """List the targets, and whether their times are measured or estimated."""
+    """List the targets, and whether their times are measured, or estimated from compiling or only lowering."""
     from maxagent.cli import output
+    from maxagent.evidence import describe_evidence
     from maxagent.leaderboard.terminal import plain
 
     if as_json:
         return output.print_json({"targets": maxagent.targets()})
     for target in maxagent.targets():
-        detail = f"{target['evidence'] or 'no times':11}{target['missing'] or target['description']}"
-        output.show(plain(f"{target['name']:9}", "bold") + plain(detail))
+        evidence = describe_evidence(target["evidence"], target["basis"])
+        detail = f"{evidence:25}{target['missing'] or target['description']}"
+        output.show(plain(f"{target['name']:13}", "bold") + plain(detail))

@@ -1,3 +1,4 @@
+import collections
 import statistics
 from pathlib import Path
 from typing import Annotated, Any
@@ -90,8 +91,9 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
     from maxagent.cli import output
     from maxagent.leaderboard.terminal import figures, plain, render_leaderboard
 
+    board = maxagent.leaderboard(result.run, runs=runs)
     output.show(
-        render_leaderboard(maxagent.leaderboard(result.run, runs=runs), limit=5),
+        render_leaderboard(board, limit=5),
         plain(f"Stopped after {result.evaluations} evaluations: {result.stopped_because}."),
         plain(f"Seed: {figures(result.seed.result)}"),
     )
@@ -100,6 +102,9 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         output.show(plain("No candidate was correct. `maxagent leaderboard` gives each one's reason.", "red"))
         return
     output.show(plain(f"Best: {figures(result.best.result)}", "bold"), plain(f"      {result.best.path}"))
+    other_basis = (rival for rival in board.candidates if rival.result["basis"] != result.best.result["basis"])
+    if rival := next((rival for rival in other_basis if rival.is_correct), None):
+        output.show(plain(f"Best of those ranked apart: {figures(rival.result)}"), plain(f"      {rival.path}"))
     output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
     if result.beats_baseline is False:
         output.show(plain("No kernel beat plain JAX under jit.", "yellow"))
@@ -107,6 +112,7 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
 
 def _show_summary(job: "maxagent.JobResult") -> None:
     from maxagent.cli import output
+    from maxagent.evidence import describe_evidence
     from maxagent.leaderboard.terminal import figures, plain
 
     winners = [result.best.result for result in job.runs if result.best]
@@ -116,7 +122,10 @@ def _show_summary(job: "maxagent.JobResult") -> None:
     for result in job.runs:
         output.show(plain(f"{result.workload}: {figures(result.best.result) if result.best else 'none was correct'}"))
     output.show(*(plain(reason, "red") for reason in job.failures.values()))
-    for evidence in ("measured", "estimated"):
-        if speedups := [one["speedup"] for one in winners if one["speedup"] and one["evidence"] == evidence]:
-            mean = statistics.geometric_mean(speedups)
-            output.show(plain(f"Geometric mean of {len(speedups)} {evidence} speed-ups: {mean:.2f}×", "bold"))
+    by_evidence = collections.defaultdict(list)
+    for winner in winners:
+        if winner["speedup"]:
+            by_evidence[describe_evidence(winner["evidence"], winner["basis"])].append(winner["speedup"])
+    for evidence, speedups in by_evidence.items():
+        mean = statistics.geometric_mean(speedups)
+        output.show(plain(f"Geometric mean of {len(speedups)} speed-ups: {mean:.2f}× {evidence}", "bold"))

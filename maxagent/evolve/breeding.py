@@ -1,13 +1,15 @@
 """Choosing the next candidate. It depends only on the seed and on what was judged, so a run can be repeated."""
 
+import collections
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from maxagent.evidence import TimeSource
 from maxagent.evolve.bandit import Bandit
 from maxagent.evolve.operators import Mutation, Operator, retuned
-from maxagent.evolve.population import Member, Population, best_of, fingerprint, knobs_in
+from maxagent.evolve.population import Member, Population, best_of, cost_of, fingerprint, holds_for, knobs_in
 from maxagent.evolve.surrogate import promising_settings
 from maxagent.runs import Candidate
 
@@ -17,6 +19,7 @@ _SHARE_OF_THE_BEST = 0.6
 _RANK_DECAY = 0.6  # Each place down an island's archive is this much less likely to be a parent.
 _RELATIVES, _PARENTS_PER_CHILD = 5, 12
 _MEANINGFUL_GAIN = 0.01
+_CARRIED_OVER = 5  # Of the best candidates that another source timed, how many are judged again.
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,26 @@ class Tune:
 
 
 class Breeder:
-    """`load` gives a stored candidate by its id. Without it, all of them are kept in memory."""
+    """`load` gives a stored candidate by its id. Without it, all of them are kept in memory.
+
+    It compares only times from `time_source`. A run has others if it moved to another machine, or if libtpu was
+    installed or removed. Those candidates are set aside, and may be judged again.
+    """
 
     def __init__(
-        self, operators: Sequence[Operator], seed: int, load: Callable[[str], Candidate] | None = None
+        self,
+        operators: Sequence[Operator],
+        seed: int,
+        time_source: TimeSource,
+        load: Callable[[str], Candidate] | None = None,
     ) -> None:
         self.population, self._bandit, self._seed = Population(), Bandit(), seed
         self._tune = Tune(self.population, self.is_new)
         self._operators = [self._tune, *operators]
+        self._time_source = time_source
         self._seen: set[bytes] = set()
+        self._set_aside: set[bytes] = set()
+        self._leaders_set_aside: dict[TimeSource, list[Candidate]] = collections.defaultdict(list)
         self._kept: dict[str, Candidate] | None = None if load else {}
         self._load = load or (lambda name: (self._kept or {})[name])
 
@@ -68,11 +82,19 @@ class Breeder:
     def add(self, candidate: Candidate) -> None:
         if self._kept is not None:
             self._kept[candidate.id] = candidate
+        if not holds_for(candidate, self._time_source):
+            return self._put_aside(candidate)
         best, member = self.population.best, self.population.add(candidate)
         self._seen.add(fingerprint(candidate.source))
-        if candidate.parent:
-            parent = Member.of(self._load(candidate.parent))
-            self._bandit.record(candidate.operator, (_beats(member, parent) + _beats(member, best)) / 2)
+        if candidate.parent and holds_for(parent := self._load(candidate.parent), self._time_source):
+            self._bandit.record(candidate.operator, (_beats(member, Member.of(parent)) + _beats(member, best)) / 2)
+
+    def was_set_aside(self, source: str) -> bool:
+        return fingerprint(source) in self._set_aside
+
+    def leaders_set_aside(self) -> list[Candidate]:
+        """The best few of each other source of times."""
+        return [leader for leaders in self._leaders_set_aside.values() for leader in leaders]
 
     def breed(self, count: int, pending: int = 0) -> list[Offspring]:
         """Up to `count` children that are new, while `pending` others are being judged. None means none is left."""
@@ -96,6 +118,13 @@ class Breeder:
 
     def record_nothing_from(self, operator: str) -> None:
         self._bandit.record(operator, 0)
+
+    def _put_aside(self, candidate: Candidate) -> None:
+        self.population.skip()
+        self._set_aside.add(fingerprint(candidate.source))
+        if candidate.is_correct:
+            leaders = self._leaders_set_aside[cost_of(candidate.result)[1]]
+            leaders[:] = sorted([*leaders, candidate], key=lambda leader: leader.rank_key)[:_CARRIED_OVER]
 
     def _parent(self, elites: list[Member], rng: random.Random) -> Member:
         if self.population.best and (not elites or rng.random() < _SHARE_OF_THE_BEST):

@@ -1,16 +1,23 @@
 """Where candidates are judged: on this machine, or on a cluster whose devices get only the promising ones."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from maxagent.errors import InputError
+from maxagent.evidence import TimeSource, time_source
 from maxagent.judge import CheckResult, Judge, open_judge
+from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.result import Basis
 from maxagent.judge.targets import find_target, without_the_chip
+from maxagent.judge.targets.base import Target
+from maxagent.kernels.hardware import TpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox import Pool, TaskLost, require_confinement
 
@@ -25,7 +32,7 @@ class DirectEvaluator:
     width = 1
 
     def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+        self._judge, self.time_source = judge, time_source(judge.target.evidence, judge.target.basis)
 
     def start(self, source: str, **options: Any) -> Pending:
         return functools.partial(self._judge.evaluate, source, **options)
@@ -35,6 +42,7 @@ class LocalEvaluator:
     def __init__(self, judge: Judge, pool: Pool) -> None:
         self._judge, self._pool = judge, pool
         self._is_exclusive = judge.target.evidence == "measured"  # Two timings at once would slow each other down.
+        self.time_source = time_source(judge.target.evidence, judge.target.basis)
         self.width = 1 if self._is_exclusive else pool.slots
 
     def start(self, source: str, **options: Any) -> Pending:
@@ -47,13 +55,17 @@ class LocalEvaluator:
 
 @dataclass(frozen=True)
 class Commission:
-    """What a worker on another machine needs to open a judge of its own."""
+    """What a worker on another machine needs to open a judge of its own.
+
+    With the `basis` "lowered", a worker leaves its libtpu unused, so that its estimates compare with the others'.
+    """
 
     workload: Workload
     target: str
     timeout: float
     allow_unconfined: bool
     on_device: bool = False
+    basis: Basis = "compiled"
 
     def evaluate(self, source: str, **options: Any) -> CheckResult:
         require_confinement(self.allow_unconfined)
@@ -75,7 +87,7 @@ class _Worker:
                 if commission.on_device and target.evidence != "measured":
                     raise InputError(f"The cluster's devices are not {target.name}. Give --target their kind.")
                 if not commission.on_device and target.platform.chip:
-                    target = without_the_chip(target.name, target.platform.chip)
+                    target = without_the_chip(target.name, target.platform.chip, commission.basis)
                 opened = open_judge(commission.workload, target, commission.timeout)
                 self._open = commission, self._cleanup.enter_context(opened)
             return self._open[1]
@@ -84,13 +96,30 @@ class _Worker:
 _worker = _Worker()
 
 
+def basis_of_cluster(target: Target, pool: Pool) -> Basis:
+    """How all of a cluster's nodes can judge for `target` without the chip."""
+    chip = target.platform.chip
+    if isinstance(chip, TpuChip):
+        answers = pool.on_each_node(libtpu.is_installed) or [libtpu.is_installed()]  # It may have no workers yet.
+        return "compiled" if all(answers) else "lowered"
+    return without_the_chip(target.name, chip).basis if chip else target.basis
+
+
 class ClusterEvaluator:
     """`devices` are the resources that a measurement takes, if the cluster has any."""
 
     def __init__(self, judge: Judge, pool: Pool, commission: Commission, devices: dict[str, float]) -> None:
         self._judge, self._pool, self._commission, self._devices = judge, pool, commission, devices
-        self._best_estimate = float("inf")
+        # A node that joins later may lack libtpu after all.
+        self._best_estimates: dict[Basis, float] = collections.defaultdict(lambda: math.inf)
         self.width = pool.slots
+
+    @property
+    def time_source(self) -> TimeSource:
+        """That of the first stage's estimates, if it gives any."""
+        target = self._judge.target
+        has_estimates = target.platform.chip and without_the_chip(target.name, target.platform.chip).evidence
+        return self._commission.basis if has_estimates else "measured"
 
     def start(self, source: str, **options: Any) -> Pending:
         first = self._pool.submit(functools.partial(self._commission.evaluate, **options), source)
@@ -101,12 +130,17 @@ class ClusterEvaluator:
         if not self._devices or result.verdict != "correct":
             return result
         if result.time_ms and not result.time_is_lower_bound:
-            self._best_estimate = min(self._best_estimate, result.time_ms)
-        if not is_winner and result.time_ms and result.time_ms > _PROMISING * self._best_estimate:
+            self._best_estimates[result.basis] = min(self._best_estimates[result.basis], result.time_ms)
+        if not is_winner and result.time_ms and result.time_ms > _PROMISING * self._best_estimates[result.basis]:
             return result
         on_device = dataclasses.replace(self._commission, on_device=True)
         measured = _verdict(self._pool.submit(on_device.evaluate, source, resources=self._devices), self._judge)
-        facts = {**result.diagnosis, **measured.diagnosis, "estimated_ms": result.time_ms}
+        facts = {
+            **result.diagnosis,
+            **measured.diagnosis,
+            "estimated_ms": result.time_ms,
+            "estimate_basis": result.basis,
+        }
         return dataclasses.replace(measured, diagnosis=facts, vmem_bytes=result.vmem_bytes)
 
 
@@ -117,4 +151,4 @@ def _verdict(task: Callable[[], CheckResult], judge: Judge) -> CheckResult:
     try:
         return task()
     except TaskLost:
-        return CheckResult("crashed", "each worker that took it was lost", judge.target.name, judge.target.evidence)
+        return judge.result("crashed", "each worker that took it was lost")

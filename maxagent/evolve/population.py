@@ -3,10 +3,11 @@
 import ast
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from maxagent.evidence import TimeSource, time_source
 from maxagent.kernels.knobs import Knob, KnobError, read_knobs, write_knobs
 from maxagent.runs import Candidate
 from maxagent.source_files import parse_source
@@ -31,6 +32,28 @@ def knobs_in(source: str) -> list[Knob]:
         return []
 
 
+def cost_of(result: Mapping[str, Any]) -> tuple[float | None, TimeSource]:
+    """The time by which a search compares a result. On a cluster only some are measured, so all go by estimates."""
+    facts = result.get("diagnosis", {})
+    if facts.get("estimate_basis") and facts["estimated_ms"]:
+        return facts["estimated_ms"], time_source("estimated", facts["estimate_basis"])
+    return result["time_ms"], time_source(result["evidence"], result["basis"])
+
+
+def holds_for(candidate: Candidate, source: TimeSource) -> bool:
+    """Whether a search whose times come from `source` can learn from this verdict."""
+    result = candidate.result
+    if candidate.is_correct:
+        return cost_of(result)[1] == source
+    # Our own rules stand in for an absent compiler, which may accept what they refuse.
+    is_refused_by_rules = (result["verdict"], result["evidence"], result["basis"]) == (
+        "invalid",
+        "estimated",
+        "lowered",
+    )
+    return source == "lowered" or not is_refused_by_rules
+
+
 @dataclass(frozen=True, slots=True)
 class Member:
     """`family` is shared by sources that differ only in their knobs' values, and `cost` is None for a failure."""
@@ -49,9 +72,8 @@ class Member:
         family = fingerprint(
             write_knobs(candidate.source, {knob.name: None for knob in knobs}) if knobs else candidate.source
         )
-        # On a cluster only some are measured, so all are compared by their estimates.
         facts = result.get("diagnosis", {})
-        cost = facts.get("estimated_ms") or result["time_ms"] if candidate.is_correct else None
+        cost = cost_of(result)[0] if candidate.is_correct else None
         switches = tuple(repr(knob.value) for knob in knobs if not knob.is_numeric)
         vmem = int(math.log(result.get("vmem_bytes") or 1, 4))
         niche = family, switches, facts.get("bound"), vmem
@@ -105,6 +127,10 @@ class Population:
                 for arrival in arrivals:
                     island.offer(arrival)
         return member
+
+    def skip(self) -> None:
+        """Count a candidate that is no member."""
+        self.size += 1
 
     def elites(self, number: int) -> list[Member]:
         """Of the island that candidate `number` belongs to."""

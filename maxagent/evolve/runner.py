@@ -14,7 +14,14 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.evaluation import ClusterEvaluator, Commission, DirectEvaluator, Evaluator, LocalEvaluator
+from maxagent.evolve.evaluation import (
+    ClusterEvaluator,
+    Commission,
+    DirectEvaluator,
+    Evaluator,
+    LocalEvaluator,
+    basis_of_cluster,
+)
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import Judge, open_judge
@@ -126,7 +133,10 @@ class Runner:
             raise sandbox.Outage(
                 f"{judge.target.name} needs a device, and the cluster has no GPU. Add a node with one."
             )
-        commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined)
+        basis = basis_of_cluster(judge.target, pool)
+        if judge.target.basis == "compiled" and basis == "lowered" and judge.target.backend == "tpu":
+            self._on_progress(Update("Not every node has libtpu, so all of them only lower.", notable=True))
+        commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined, basis=basis)
         return ClusterEvaluator(judge, pool, commission, devices)
 
 

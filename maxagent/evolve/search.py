@@ -5,6 +5,14 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from maxagent.evidence import (
+    TIME_SOURCES,
+    TimeSource,
+    describe_evidence,
+    describe_result_time,
+    describe_verdict,
+    time_source,
+)
 from maxagent.evolve.assistance import Background, SlowOperator
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
@@ -17,6 +25,7 @@ from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store
 
 _MOST_CONFIRMATIONS = 6  # Of sound kernels. Measured ones that are nearly as fast can overtake each other for long.
+_WHAT_WAS_CHECKED = "reason", "checked_shapes", "checked_sizes", "full_shape_checked"
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,8 @@ class Search:
         self._versions = tool_versions()
         # The rewrites are about VMEM and its pipeline, which only a TPU has.
         rewrites = REWRITES if run.target != "cpu" else ()
-        self._breeder = Breeder([*KNOB_OPERATORS, *rewrites, *operators], run.settings["seed"], store.candidate)
+        every_operator = [*KNOB_OPERATORS, *rewrites, *operators]
+        self._breeder = Breeder(every_operator, run.settings["seed"], evaluator.time_source, store.candidate)
         for candidate in store.each_candidate(run):
             self._breeder.add(candidate)
 
@@ -49,7 +59,7 @@ class Search:
 
         Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
         """
-        population, waiting = self._breeder.population, [seed for seed in seeds if self._breeder.claim(seed.source)]
+        population, waiting = self._breeder.population, self._first_proposals(seeds)
         pending: collections.deque[tuple[Proposal, Pending]] = collections.deque()
         background = Background(slow_operators, self._breeder, self._run.settings["seed"])
         while True:
@@ -58,7 +68,8 @@ class Search:
             reason = budget.spent(started, population.since_improvement)
             has_room = not reason and len(pending) < self._evaluator.width
             # Nothing is bred while a seed is out, since its child could be that very seed.
-            may_breed = has_room and not waiting and all(proposal.parent for proposal, _ in pending)
+            has_parents = population.families and all(proposal.parent for proposal, _ in pending)
+            may_breed = has_room and not waiting and has_parents
             if may_breed and background.start(started):
                 continue
             if proposal := waiting.pop(0) if has_room and waiting else self._bred(len(pending)) if may_breed else None:
@@ -75,6 +86,24 @@ class Search:
                 seconds_away, trouble = background.absence()
                 return reason or (f"{tried}. {trouble}" if seconds_away else tried)
 
+    def _first_proposals(self, seeds: Sequence[Proposal]) -> list[Proposal]:
+        """Leaders that another source timed go before the seeds, lest a small budget leave a seed as the winner."""
+        breeder = self._breeder
+        carried = [
+            Proposal(leader.source, "rejudge", f"{leader.id} judged again", leader.id)
+            for leader in breeder.leaders_set_aside()
+            if breeder.claim(leader.source)
+        ]
+        if carried:
+            message = (
+                f"Times here are {_describe_source(self._evaluator.time_source)}, and some earlier ones are not. "
+                f"The two are ranked apart, so the best {len(carried)} of those are judged again first."
+            )
+            self._on_progress(Update(message, notable=True))
+        # A model's earlier children are among the seeds. Judging them all again would use up the budget.
+        wanted = [seed for seed in seeds if not (seed.parent and breeder.was_set_aside(seed.source))]
+        return carried + [seed for seed in wanted if breeder.claim(seed.source)]
+
     def _bred(self, pending: int) -> Proposal | None:
         return next(map(Proposal.of, self._breeder.breed(1, pending)), None)
 
@@ -84,9 +113,8 @@ class Search:
         self._breeder.add(candidate)
         population = self._breeder.population
         is_best = population.best is not None and population.best.id == candidate.id
-        message = (
-            f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}{', the best so far' * is_best}"
-        )
+        message = f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}"
+        message += "; the best so far" if is_best else ""
         self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
 
     def confirm(self, seconds: float) -> Candidate | None:
@@ -99,16 +127,38 @@ class Search:
                 return min(passed, key=lambda candidate: candidate.rank_key)
             self._on_progress(Update(f"Confirming {best.id}"))
             result = self._evaluator.start(best.source, full_shape=True, full_shape_seconds=seconds)()
-            if result.verdict not in ("correct", "wrong", "invalid"):  # That says nothing against the kernel.
-                note = f"A second check did not finish ({result.reason}), so the first one stands."
-                result = CheckResult(**{**best.result, "notes": [*best.result["notes"], note]})
+            result = _after_second_check(CheckResult(**best.result), result)
             best = self._store.update_candidate(best, dataclasses.replace(result, confirmed=True).to_json())
             passed += [best] * best.is_correct
             self._on_progress(Update(f"{best.id} checked again: {_outcome(result)}", notable=True))
         return best
 
 
+def _after_second_check(first: CheckResult, second: CheckResult) -> CheckResult:
+    """The result that stands. Its figures all come from one of the two, and never from the less certain source."""
+    if second.verdict not in ("correct", "wrong", "invalid"):  # That says nothing against the kernel.
+        return _with_note(first, f"A second check did not finish ({second.reason}), so the first one stands.")
+    first_rank, second_rank = (
+        TIME_SOURCES.index(time_source(check.evidence, check.basis)) for check in (first, second)
+    )
+    if second_rank <= first_rank or second.verdict == "wrong":
+        return second
+    if second.verdict == "invalid":
+        return _with_note(first, f"A less certain second check refused it ({second.reason}). The first one stands.")
+    if not first.full_shape_checked:
+        first = dataclasses.replace(first, **{name: getattr(second, name) for name in _WHAT_WAS_CHECKED})
+    evidence = describe_evidence(second.evidence, second.basis)
+    return _with_note(first, f"The times are the first check's, since those of the second were {evidence}.")
+
+
+def _with_note(result: CheckResult, note: str) -> CheckResult:
+    return dataclasses.replace(result, notes=[*result.notes, note])
+
+
+def _describe_source(source: TimeSource) -> str:
+    return source if source == "measured" else describe_evidence("estimated", source)
+
+
 def _outcome(result: CheckResult) -> str:
-    if result.verdict == "correct" and result.time_ms:
-        return f"{result.time_ms:.4g} ms {result.evidence}"
-    return f"{result.verdict}: {result.reason}"
+    describe = describe_result_time if result.verdict == "correct" and result.time_ms else describe_verdict
+    return describe(result.to_json())

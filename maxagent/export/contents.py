@@ -11,13 +11,14 @@ from typing import Any
 import jinja2
 
 from maxagent.errors import InputError
+from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_time
 from maxagent.judge import open_judge
 from maxagent.judge.reproduction import check_command
 from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
-from maxagent.runs.standings import MEASURED
+from maxagent.runs.standings import MEASURED, Standing
 from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
@@ -25,6 +26,7 @@ _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
 FILES = *_RENDERED, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
 _MOST_ANCESTORS = 100
+_FACTS_OF_AN_ANCESTOR = "id", "operator", "note", "time_ms", "basis"
 
 
 def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, str], list[str]]:
@@ -33,7 +35,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
     is_flydsl = not target.takes_jax
     has_launcher = is_flydsl and _has_plain_launcher(candidate.source)
-    notes, kind_and_time = _caveats(store, run, candidate), store.standings.one(candidate.id).rank_key
+    notes, standing = _caveats(store, run, candidate), store.standings.one(candidate.id)
     notes += ["It has no `launch` of tensors and a stream, so it cannot run under jax.jit."] * (
         is_flydsl and not has_launcher
     )
@@ -46,8 +48,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
         "is_flydsl": is_flydsl,
         "has_launcher": has_launcher,
         "notes": notes,
-        "recorded_ms": kind_and_time[1] or None,
-        "evidence": "measured" if kind_and_time[0] <= MEASURED else candidate.result["evidence"],
+        **_record(standing, candidate.result["basis"]),
     }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -68,12 +69,27 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     return files, notes
 
 
+def _record(standing: Standing, judged_basis: str) -> dict[str, Any]:
+    """The time that ranks the kernel, and its evidence. A device's outranks the search's."""
+    evidence, basis = ("measured", "compiled") if standing.device_ms else (standing.evidence, judged_basis)
+    if not standing.rank_ms:
+        return {"recorded_ms": None, "evidence": None, "record": f"{BASIS_WORDS[basis]}, and never timed"}
+    is_lower_bound = standing.time_is_lower_bound and not standing.device_ms
+    return {
+        "recorded_ms": standing.rank_ms,
+        "evidence": describe_evidence(evidence, basis),
+        "record": describe_time(standing.rank_ms, evidence, basis, is_lower_bound=is_lower_bound),
+    }
+
+
 def _caveats(store: Store, run: Run, candidate: Candidate) -> list[str]:
     standing, twin = store.standings.one(candidate.id), store.standings.rejected_twin(candidate.id)
     timing = "Its time is an estimate" if standing.time_ms else "It was never timed"
     is_checked_twice = run.kind != "evolve" or candidate.result.get("confirmed") or standing.device_verdict
+    is_only_lowered = candidate.result["basis"] == "lowered" and not standing.device_verdict
     caveats = {
         f"{timing}. Run benchmark.py on the device.": standing.rank_key[0] > MEASURED,
+        "It was only lowered. The chip's own compiler has not seen it, and may refuse it.": is_only_lowered,
         "It does not beat XLA.": 0 < (standing.speedup or 0) <= 1,
         "It did not have the second check that a search gives its best kernel.": not is_checked_twice,
         f"The same source was rejected as candidate {twin}.": twin and twin != candidate.id,
@@ -140,7 +156,7 @@ def _provenance(store: Store, run: Run, workload: Workload, candidate: Candidate
         "result": candidate.result,
         "measurements": [vars(one) for one in store.standings.measurements(candidate.id)],
         "reviews": [one.to_json() for one in store.standings.reviews(candidate.id)],
-        "lineage": [{name: getattr(one, name) for name in ("id", "operator", "note", "time_ms")} for one in lineage],
+        "lineage": [{name: getattr(one, name) for name in _FACTS_OF_AN_ANCESTOR} for one in lineage],
         "tool_versions": candidate.tool_versions,
         "reproduce": check_command(run, candidate),
     }

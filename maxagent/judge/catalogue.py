@@ -12,8 +12,14 @@ def workloads() -> list[dict[str, Any]]:
 
 
 def targets() -> list[dict[str, Any]]:
-    """Each target's `name`, `evidence` and `description`, and what is `missing` to use it here, if anything."""
+    """Each target's `name`, `evidence`, `basis` and `description`, and what is `missing` to use it here, or None."""
     return [
-        {"name": name, "evidence": target.evidence, "description": target.description, "missing": target.missing()}
+        {
+            "name": name,
+            "evidence": target.evidence,
+            "basis": target.basis,
+            "description": target.description,
+            "missing": target.missing(),
+        }
         for name, target in all_targets().items()
     ]

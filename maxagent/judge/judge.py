@@ -17,7 +17,7 @@ from maxagent.judge import scoring
 from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.children import Attempt, once, run_reference
 from maxagent.judge.lint import lint
-from maxagent.judge.result import CheckResult, Rejected
+from maxagent.judge.result import CheckResult, Rejected, Verdict
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape, Request, Target
 from maxagent.judge.task import Task, as_arguments
@@ -69,6 +69,10 @@ class Judge:
         return self._evaluate(
             source, Request(self.key, not skip_correctness, full_shape, with_baseline, full_shape_seconds)
         )
+
+    def result(self, verdict: Verdict, reason: str, **fields: Any) -> CheckResult:
+        """A result that carries the target's name, evidence and basis."""
+        return CheckResult(verdict, reason, self.target.name, self.target.evidence, basis=self.target.basis, **fields)
 
     def test_itself(self) -> None:
         """A search that starts with a judge who passes anything would waste the night."""
@@ -126,10 +130,7 @@ class Judge:
         return result
 
     def _failure(self, rejection: Rejected) -> CheckResult:
-        target = self.target
-        return CheckResult(
-            rejection.verdict, rejection.reason, target.name, target.evidence, diagnosis=rejection.diagnosis
-        )
+        return self.result(rejection.verdict, rejection.reason, diagnosis=rejection.diagnosis)
 
     def _examine(self, submission: Submission, request: Request) -> CheckResult:
         ceilings = self.target.ceilings(self.task, self.key.folder)
@@ -143,17 +144,13 @@ class Judge:
             assessment = assessment.model_copy(update={"baseline_seconds": baseline["seconds"], "notes": notes})
         figures = scoring.figures(self.task, ceilings, assessment)
         if not request.checks:
-            return CheckResult(
-                "unverified", "correctness was not checked", self.target.name, self.target.evidence, **figures
-            )
+            return self.result("unverified", "correctness was not checked", **figures)
         figures["notes"] += [*checked.notes, *_notes_on_the_task(checked)]
         is_full = any(not answers.sizes for answers in checked.answers)
         variants = ", ".join(dict.fromkeys(variant for answers in checked.answers for variant in answers.variants))
-        return CheckResult(
+        return self.result(
             "correct",
             f"matches the reference on {variants} inputs{' at a reduced shape' * (not is_full)}",
-            self.target.name,
-            self.target.evidence,
             checked_shapes=[
                 [list(one.shape) for one in self.task.at(answers.sizes).inputs] for answers in checked.answers
             ],
@@ -179,8 +176,9 @@ class Judge:
 
     def _cache_key(self, name: tuple[Any, ...]) -> str:
         workload, target = self.workload, self.target
-        setting = workload.source, workload.shape, workload.dtype, workload.grad, target.name, target.evidence
-        parts = [name, setting, target.platform.model_dump(mode="json"), judge_fingerprint()]
+        setting = workload.source, workload.shape, workload.dtype, workload.grad
+        method = target.name, target.evidence, target.basis
+        parts = [name, setting, method, target.platform.model_dump(mode="json"), judge_fingerprint()]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _recall(self, name: tuple[Any, ...]) -> dict[str, Any] | None:

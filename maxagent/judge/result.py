@@ -16,6 +16,7 @@ Basis = Literal["compiled", "lowered"]
 class CheckResult:
     """A kernel that failed has no figures, nor has one for a target without `evidence`.
 
+    `basis` says how the target judges, so a kernel that failed before it got that far has one too.
     `checked_shapes` lists the inputs' shapes for each check that ran. The intervals are 95% confidence intervals of
     measurements. `docs/judge.md` lists the keys of `diagnosis`.
     """
@@ -24,6 +25,7 @@ class CheckResult:
     reason: str
     target: str
     evidence: Evidence | None
+    basis: Basis = field(default="compiled", kw_only=True)
     time_ms: float | None = None
     baseline_ms: float | None = None
     roofline_ms: float | None = None

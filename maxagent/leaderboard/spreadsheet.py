@@ -8,7 +8,7 @@ from maxagent.leaderboard.text import inert
 
 _COLUMNS = (
     "id parent operator note verdict reason evidence time_ms time_is_lower_bound baseline_ms speedup roofline_fraction "
-    "full_shape_checked decision device_verdict device_ms path"
+    "full_shape_checked decision device_verdict device_ms path basis"
 ).split()
 _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")
 

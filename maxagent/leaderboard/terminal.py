@@ -1,4 +1,4 @@
-"""Verdicts, standings and diffs for a terminal. Every time is printed beside its evidence."""
+"""Verdicts, standings and diffs for a terminal. Every time is printed beside its evidence and basis."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from maxagent.evidence import BASIS_WORDS, describe_result_time, describe_time, describe_verdict
 from maxagent.leaderboard.reviews import Reviews
 from maxagent.leaderboard.standings import Diff, Leaderboard
 from maxagent.leaderboard.text import inert
@@ -33,15 +34,9 @@ def verdict_text(verdict: str) -> Text:
 
 def figures(result: Mapping[str, Any]) -> str:
     if result["time_ms"] is None:
-        return f"{result['verdict']}: {result['reason']}"
+        return describe_verdict(result)
     speedup = f"{result['speedup']:.3g}× the baseline's speed, " if result["speedup"] else ""
-    return f"{_time(result)}, {speedup}{result['roofline_fraction']:.0%} of the roofline"
-
-
-def _time(result: Mapping[str, Any]) -> str:
-    if result["time_ms"] is None:
-        return "no time"
-    return f"{'at least ' * bool(result.get('time_is_lower_bound'))}{result['time_ms']:.4g} ms {result['evidence']}"
+    return f"{describe_result_time(result)}; {speedup}{result['roofline_fraction']:.0%} of the roofline"
 
 
 def diagnosis_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -71,13 +66,14 @@ def render_result(result: Mapping[str, Any]) -> RenderableType:
     table.add_column(overflow="fold")
     table.add_row("verdict", verdict_text(result["verdict"]) + plain(f": {result['reason']}"))
     table.add_row("target", result["target"])
+    table.add_row("basis", BASIS_WORDS[result["basis"]])
     if result["time_ms"] is not None:
         table.add_row("time", figures(result))
     if result.get("speedup_interval"):
         ends = *result["time_interval_ms"], *result["speedup_interval"]
         table.add_row("95% intervals", "{:.4g} to {:.4g} ms, {:.3g}× to {:.3g}×".format(*ends))
     if result["baseline_ms"] is not None:
-        table.add_row("baseline", f"{result['baseline_ms']:.4g} ms {result['evidence']}")
+        table.add_row("baseline", describe_time(result["baseline_ms"], result["evidence"], result["basis"]))
     if result["roofline_ms"] is not None:
         table.add_row("roofline", f"{result['roofline_ms']:.4g} ms")
         table.add_row("kernel share", f"{result['kernel_share']:.0%}")
@@ -136,7 +132,7 @@ def _ranking(candidates: list[Candidate], standings: Mapping[str, Standing] | No
         table.add_row(
             str(place),
             candidate.id,
-            _time(result),
+            describe_result_time(result),
             f"{result['speedup']:.2f}×" if result["speedup"] else "",
             f"{result['roofline_fraction']:.0%}" if result["time_ms"] else "",
             plain(candidate.note or candidate.operator) + _later_facts((standings or {}).get(candidate.id)),
@@ -153,10 +149,11 @@ def _later_facts(standing: Standing | None) -> Text:
 
 
 def _failures(candidates: list[Candidate]) -> Table:
-    table = _table("id", "verdict", last="reason")
+    table = _table("id", "verdict", "basis", last="reason")
     for candidate in candidates:
         reason = plain(candidate.result["reason"]) + plain(f" ({candidate.note or candidate.operator})", "dim")
-        table.add_row(candidate.id, verdict_text(candidate.result["verdict"]), reason)
+        basis = BASIS_WORDS[candidate.result["basis"]]
+        table.add_row(candidate.id, verdict_text(candidate.result["verdict"]), basis, reason)
     return table
 
 
@@ -181,7 +178,8 @@ def render_measurements(result: "MeasureResult") -> RenderableType:
     for one in result.comparisons:
         measured, error = one.measured, "" if one.error is None else f"{one.error:+.0%}"
         verdict = verdict_text(measured.verdict) + plain(f": {measured.reason}" * (measured.verdict != "correct"))
-        table.add_row(one.candidate.id, _time(one.candidate.result), _time(measured.to_json()), error, verdict)
+        times = describe_result_time(one.candidate.result), describe_result_time(measured.to_json())
+        table.add_row(one.candidate.id, *times, error, verdict)
     gap = (
         "" if result.median_error is None else f"The run's times were off by {result.median_error:.0%} at the median. "
     )

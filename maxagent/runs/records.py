@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from maxagent.runs.standings import ESTIMATED, FAILED, LOWER_BOUND, MEASURED, UNTIMED
+from maxagent.runs.standings import (
+    COMPILED_BOUND,
+    COMPILED_ESTIMATE,
+    FAILED,
+    LOWERED_BOUND,
+    LOWERED_ESTIMATE,
+    MEASURED,
+    UNTIMED,
+)
 
 RunKind = Literal["evolve", "check", "migrate"]
 
@@ -43,12 +51,18 @@ class Candidate:
 
     @property
     def rank_key(self) -> tuple[int, float, int]:
-        """Sorts best first. Measurements, estimates and lower bounds are never compared with each other."""
+        """Sorts best first. Times of different kinds, as `standings.py` lists them, are never compared."""
         result = self.result
         if not self.is_correct or result["time_ms"] is None:
             return UNTIMED if self.is_correct else FAILED, 0.0, self.number
-        kind = MEASURED if result["evidence"] == "measured" else ESTIMATED
-        return LOWER_BOUND if result.get("time_is_lower_bound") else kind, result["time_ms"], self.number
+        is_lowered = result["basis"] == "lowered"
+        if result.get("time_is_lower_bound"):
+            kind = LOWERED_BOUND if is_lowered else COMPILED_BOUND
+        elif result["evidence"] == "measured":
+            kind = MEASURED
+        else:
+            kind = LOWERED_ESTIMATE if is_lowered else COMPILED_ESTIMATE
+        return kind, result["time_ms"], self.number
 
     def to_json(self) -> dict[str, Any]:
         lineage = {"parent": self.parent, "operator": self.operator, "note": self.note}

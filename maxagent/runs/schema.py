@@ -4,7 +4,7 @@ import sqlite_utils
 
 from maxagent.errors import InputError
 
-# A candidate's row in `standings`. Its kind is one of those in `standings.py`.
+# A candidate's row in `standings`, as format 4 derived it.
 _IN_BRIEF = """
     INSERT INTO standings (
         id, run, number, created, parent, operator, note, verdict, reason, rule, kind, time_ms, speedup,
@@ -31,6 +31,45 @@ _IN_BRIEF = """
         iif(device_verdict IS NULL, excluded.speedup, speedup),
         iif(device_verdict IS NULL, excluded.roofline_fraction, roofline_fraction)
     )"""
+
+# The same since format 5. Its kind is one of those in `standings.py`.
+_IN_BRIEF_WITH_BASIS = """
+    INSERT INTO standings (
+        id, run, number, created, parent, operator, note, verdict, reason, rule, basis, kind, time_ms, speedup,
+        roofline_fraction
+    )
+    SELECT id, run, number, created, parent, operator, substr(note, 1, 500), verdict,
+        CASE verdict WHEN 'correct' THEN '' ELSE substr(json_extract(result, '$.reason'), 1, 500) END,
+        json_extract(result, '$.diagnosis.rule'), json_extract(result, '$.basis'),
+        CASE
+            WHEN verdict != 'correct' THEN 6
+            WHEN json_extract(result, '$.time_ms') IS NULL THEN 5
+            WHEN json_extract(result, '$.time_is_lower_bound')
+                THEN iif(json_extract(result, '$.basis') = 'lowered', 4, 3)
+            WHEN json_extract(result, '$.evidence') = 'measured' THEN 0
+            ELSE iif(json_extract(result, '$.basis') = 'lowered', 2, 1)
+        END,
+        json_extract(result, '$.time_ms'), json_extract(result, '$.speedup'),
+        json_extract(result, '$.roofline_fraction')
+    FROM (
+        SELECT id, run, number, created, parent, operator, note, verdict,
+            CASE WHEN json_valid(result) THEN result ELSE '{{"reason": ""}}' END AS result
+        FROM candidates WHERE {which}
+    ) WHERE true
+    ON CONFLICT (id) DO UPDATE SET (verdict, reason, rule, basis, kind, time_ms, speedup, roofline_fraction) = (
+        excluded.verdict, excluded.reason, excluded.rule, excluded.basis, excluded.kind, excluded.time_ms,
+        iif(device_verdict IS NULL, excluded.speedup, speedup),
+        iif(device_verdict IS NULL, excluded.roofline_fraction, roofline_fraction)
+    )"""
+_NEW_IN_BRIEF = _IN_BRIEF_WITH_BASIS.format(which="id = new.id")
+
+# Before format 5, only an absent NVIDIA GPU lowered without compiling, and only it had no evidence.
+# The text is edited, since SQLite's JSON functions refuse a result that holds NaN.
+_ADD_BASIS = """
+    UPDATE {table} SET result = replace(replace(replace(result,
+        '"evidence": null', '"evidence": null, "basis": "lowered"'),
+        '"evidence": "estimated"', '"evidence": "estimated", "basis": "compiled"'),
+        '"evidence": "measured"', '"evidence": "measured", "basis": "compiled"')"""
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -123,6 +162,21 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
                 roofline_fraction = json_extract(new.result, '$.roofline_fraction')
             WHERE id = new.candidate;
         END""",
+    ),
+    (
+        "DROP TRIGGER judged",
+        "DROP TRIGGER judged_again",
+        _ADD_BASIS.format(table="candidates"),
+        _ADD_BASIS.format(table="measurements"),
+        # A cluster keeps the estimate of what it measures, and now its basis too.
+        """UPDATE candidates
+        SET result = replace(result, '"estimated_ms": ', '"estimate_basis": "compiled", "estimated_ms": ')
+        WHERE run IN (SELECT id FROM runs WHERE instr(settings, '"ray_address": "'))""",
+        "DELETE FROM verdicts",  # Their keys lack the basis, so none would be found again.
+        "ALTER TABLE standings ADD COLUMN basis TEXT",
+        _IN_BRIEF_WITH_BASIS.format(which="true"),
+        f"CREATE TRIGGER judged AFTER INSERT ON candidates BEGIN {_NEW_IN_BRIEF}; END",
+        f"CREATE TRIGGER judged_again AFTER UPDATE ON candidates BEGIN {_NEW_IN_BRIEF}; END",
     ),
 )
 VERSION = len(MIGRATIONS)

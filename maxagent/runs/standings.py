@@ -10,8 +10,9 @@ import sqlite_utils
 Decision = Literal["approved", "rejected"]
 
 # The kinds of time, in their order of rank. Times of different kinds are never compared.
-MEASURED, ESTIMATED, LOWER_BOUND, UNTIMED, FAILED = range(5)
+MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE, COMPILED_BOUND, LOWERED_BOUND, UNTIMED, FAILED = range(7)
 MEASURED_LATER = -1  # By `maxagent measure`, perhaps on another machine.
+LOWER_BOUNDS = COMPILED_BOUND, LOWERED_BOUND
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Standing(NamedTuple):
     verdict: str
     reason: str
     rule: str | None
+    basis: str | None
     kind: int
     time_ms: float | None
     speedup: float | None
@@ -67,6 +69,15 @@ class Standing(NamedTuple):
     def rank_key(self) -> tuple[int, float, int]:
         """Sorts best first."""
         return self.rank_kind, self.rank_ms, self.number
+
+    @property
+    def evidence(self) -> str:
+        """That of `time_ms`."""
+        return "measured" if self.kind == MEASURED else "estimated"
+
+    @property
+    def time_is_lower_bound(self) -> bool:
+        return self.kind in LOWER_BOUNDS
 
 
 # The ranking. It is in SQL so that a winner is found without reading its whole run.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import os
 import secrets
 import signal
@@ -136,6 +137,17 @@ class Pool:
         import ray
 
         return ray.remote(_call)
+
+    def on_each_node(self, function: Callable[[], Result]) -> list[Result]:
+        """What `function` returns on each node that has slots. It takes none of them."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        # Softly, so that the loss of a node does not fail the question.
+        placements = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
+        tasks = [self._remote.options(num_cpus=0, scheduling_strategy=placement) for placement in placements]
+        return list(map(_result, [task.remote(operator.call, function) for task in tasks]))
 
     def whole_node(self, resource: str) -> dict[str, float]:
         """All that one node has of a resource, such as its TPUs, or nothing if no node has any."""

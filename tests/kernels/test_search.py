@@ -2,6 +2,7 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -32,12 +33,13 @@ class Timed:
 
     width = 2
 
-    def __init__(self, time_of):
-        self._time_of = time_of
+    def __init__(self, time_of, basis="compiled"):
+        self._time_of, self.time_source = time_of, basis
 
     def start(self, source, **options):
         time = self._time_of(source, **options)
-        return lambda: CheckResult("correct" if time else "wrong", "", "cpu", "estimated", time)
+        facts = {"basis": self.time_source, "full_shape_checked": "full_shape" in options}
+        return lambda: CheckResult("correct" if time else "wrong", "", "cpu", "estimated", time, **facts)
 
 
 def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
@@ -108,6 +110,68 @@ def test_a_winner_that_fails_at_the_full_shape_gives_way(tmp_path):
     candidates, _, winner = search(tmp_path, time_of, Budget(40, None))
     assert [bowl(one.source) for one in candidates if not one.is_correct] == [1]
     assert (winner.result["time_ms"], winner.result["confirmed"]) == (2, True)
+
+
+def sit(store, run, evaluator, evaluations, stagnation=None):
+    """One sitting of a run. Gives the search, and the candidates that it added."""
+    sitting, before = Search(store, run, evaluator, ignore), store.count(run)
+    sitting.go([Proposal(BOWL, "seed")], Budget(evaluations, None, stagnation))
+    return sitting, store.candidates(run)[before:]
+
+
+@pytest.fixture
+def store_and_run(tmp_path):
+    with Store(tmp_path) as store:
+        yield store, store.add_run("evolve", "made up", "cpu", {"seed": 0})
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("lowered", "compiled"), ("compiled", "lowered")])
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_a_search_goes_on_climbing_when_libtpu_comes_or_goes(store_and_run, earlier, later, scale):
+    def elsewhere(source, **_):
+        """The other source sees another best setting, at times of another order."""
+        return scale * (1 + math.dist([knob.value for knob in read_knobs(source)], [5, 3, 4]))
+
+    _, old = sit(*store_and_run, Timed(bowl, earlier), 30)
+    sitting, new = sit(*store_and_run, Timed(elsewhere, later), 60, stagnation=20)
+    leaders = sorted(old, key=lambda candidate: candidate.rank_key)[:5]
+    assert [(again.parent, again.source) for again in new[:5]] == [(leader.id, leader.source) for leader in leaders]
+    assert new[5].operator == "seed" and {child.parent for child in new[6:]} <= {parent.id for parent in new}
+    assert len({candidate.source for candidate in new}) == len(new)
+    assert min(candidate.result["time_ms"] for candidate in new) == scale
+
+    winner = sitting.confirm(1).result
+    assert (winner["basis"], winner["confirmed"], winner["full_shape_checked"]) == ("compiled", True, True)
+    assert winner["time_ms"] == (scale if later == "compiled" else leaders[0].result["time_ms"])
+    _, third = sit(*store_and_run, Timed(elsewhere, later), len(old) + len(new) + 2)
+    assert "rejudge" not in [candidate.operator for candidate in third]
+
+
+def test_a_compiler_gets_to_see_what_only_our_rules_refused(store_and_run):
+    store, run = store_and_run
+    refusal = CheckResult("invalid", "too much VMEM", "cpu", "estimated", basis="lowered")
+    store.add_candidate(run, BOWL, refusal.to_json(), {}, operator="seed")
+    assert sit(store, run, Timed(bowl, "lowered"), 2)[1][0].source != BOWL
+    assert BOWL in [candidate.source for candidate in sit(store, run, Timed(bowl, "compiled"), 4)[1]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "verdict", "expected"),
+    [
+        ("compiled", "lowered", "wrong", ("wrong", "lowered", None)),
+        ("compiled", "lowered", "invalid", ("correct", "compiled", 2.0)),
+        ("lowered", "compiled", "invalid", ("invalid", "compiled", None)),
+        ("lowered", "compiled", "correct", ("correct", "compiled", 7.0)),
+    ],
+)
+def test_a_second_check_on_another_basis(store_and_run, first, second, verdict, expected):
+    store, run = store_and_run
+    sit(store, run, Timed(lambda *_, **__: 2.0, first), 1)
+    result = CheckResult(verdict, "", "cpu", "estimated", 7.0 if verdict == "correct" else None, basis=second)
+    evaluator = SimpleNamespace(time_source=second, start=lambda *_, **__: lambda: result)
+    Search(store, run, evaluator, ignore).confirm(1)
+    (stored,) = (candidate.result for candidate in store.candidates(run))
+    assert (stored["verdict"], stored["basis"], stored["time_ms"]) == expected
 
 
 def rewritten(operator, source, vmem_bytes=30):

@@ -106,6 +106,24 @@ def test_a_report_works_alone(page, family, tmp_path):
     expect(page.locator("section.winner")).to_be_hidden()
 
 
+def test_lowered_estimates_are_marked_and_ranked_apart(page, family):
+    store, run, seed, middle, best = family
+    lowered = add(store, run, "BLOCK = 4\n", timed(0.6, basis="lowered"), best, "BLOCK 32 → 4")
+    with served(store.folder) as url:
+        page.goto(f"{url}/runs/{run.id}?show=correct&sort=time")
+        expect(ids_in_table(page)).to_have_text([best.id, middle.id, seed.id, lowered.id])
+        expect(page.locator("#standings .time + .tag")).to_have_text(
+            [*["estimated, compiled"] * 3, "estimated, lowered only"]
+        )
+        expect(page.locator("path.best")).to_have_class(["best compiled", "best lowered"])
+        for candidate in (seed, middle, best):
+            api.review(candidate.id, "rejected", runs=store.folder)
+        expect(page.locator("section.winner")).to_contain_text(lowered.id)
+        expect(page.locator(".figures div", has_text="Against its seed").locator("dd")).to_have_text("–")
+        page.locator("section.winner").get_by_role("link", name=lowered.id).click()
+        expect(page.get_by_text("The chip's own compiler has not seen it")).to_be_visible()
+
+
 def test_a_migration_marks_what_never_ran_and_what_a_model_wrote(page, tmp_path):
     original = "class Net:\n    def forward(self, x):\n        if x is None:\n            return 0\n        return x\n"
     module = {"file": "a b.py", "name": "Net", "status": "verified", "reason": "matches", "error": 2e-7}

@@ -13,6 +13,7 @@ from stores import WORKLOAD, add, start_run, timed
 import maxagent as api
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.runs import Store
+from maxagent.tested_versions import TESTED_VERSIONS
 
 FLOORED = kernel("workload = lambda x, factor: by_rows(lambda rows: jnp.tanh(rows) * factor, x, 32)")
 
@@ -78,6 +79,23 @@ def test_a_seed_for_an_absent_chip_passes_its_own_test(tmp_path, name, target, s
     assert "estimate" in api.export(candidate.id, tmp_path / "out", runs=tmp_path).notes[0]
     assert_its_test_says(tmp_path / "out", summary)
     assert "Run this on the device" in without_maxagent(tmp_path / "out", "benchmark.py").stderr
+
+
+def test_an_export_says_that_it_was_only_lowered_until_a_device_has_run_it(tmp_path):
+    def exported():
+        out = api.export(candidate.id, tmp_path / "out", force=True, runs=tmp_path).out
+        return {file.name: file.read_text() for file in out.iterdir()}
+
+    with Store(tmp_path) as store:
+        candidate = add(store, start_run(store, "tpu-v6e"), FLOORED, timed(4.9, basis="lowered"))
+        before = exported()
+        store.standings.add_measurement(candidate.id, timed(1.5, "measured"))
+    after = exported()
+    for name in ("README.md", "kernel.py"):
+        assert "4.9 ms estimated, lowered only" in before[name] and "1.5 ms measured" in after[name]
+    assert "4.9, 'estimated, lowered only'" in before["benchmark.py"] and "1.5, 'measured'" in after["benchmark.py"]
+    assert "may refuse it" in before["README.md"] and "lowered" not in after["README.md"]
+    assert f"jax=={TESTED_VERSIONS['jax']}" in before["requirements-jax.txt"].split()
 
 
 def test_users_text_does_not_become_code(tmp_path):

@@ -4,6 +4,7 @@ import re
 
 from maxagent.errors import InputError
 from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.result import Basis
 from maxagent.judge.targets.absent import CompiledTpu, LoweredGpu, LoweredTpu
 from maxagent.judge.targets.amd import AbsentAmd, PresentAmd
 from maxagent.judge.targets.base import Target
@@ -21,9 +22,10 @@ def all_targets() -> dict[str, Target]:
     return targets
 
 
-def without_the_chip(name: str, chip: Chip) -> Target:
+def without_the_chip(name: str, chip: Chip, at_most: Basis = "compiled") -> Target:
+    """A TPU's kernels are compiled if libtpu is installed, unless `at_most` is "lowered"."""
     if isinstance(chip, TpuChip):
-        return CompiledTpu(name, chip) if libtpu.is_installed() else LoweredTpu(name, chip)
+        return CompiledTpu(name, chip) if at_most == "compiled" and libtpu.is_installed() else LoweredTpu(name, chip)
     return AbsentAmd(name, chip) if isinstance(chip, AmdChip) else LoweredGpu(name, chip)
 
 

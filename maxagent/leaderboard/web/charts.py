@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from maxagent.runs.standings import ESTIMATED, LOWER_BOUND, MEASURED, UNTIMED, Standing
+from maxagent.evidence import describe_evidence, describe_time, time_source
+from maxagent.runs.standings import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED, Standing
 
 WIDTH, HEIGHT = 560, 280
 LEFT, RIGHT, TOP, BOTTOM = 58, 546, 14, 238
-KINDS = {MEASURED: "measured", ESTIMATED: "estimated", LOWER_BOUND: "lower-bound"}
 _MOST_DOTS = 300
 
 
@@ -86,16 +86,27 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         return across((datetime.fromisoformat(one.created) - start).total_seconds() / seconds), up(one.time_ms or 0)
 
     marks = [Mark(f"level {name.lower()}", LEFT, up(level), f"H{RIGHT}", name) for name, level in levels.items()]
-    for one in timed[:: math.ceil(len(timed) / _MOST_DOTS)]:
-        marks.append(Mark(f"faint {KINDS[one.kind]}", *place(one), hint=f"{one.id}: {one.time_ms:.4g} ms"))
-    for kind in (MEASURED, ESTIMATED):
-        records: list[Standing] = []
-        for one in timed:
-            if one.kind == kind and (not records or (one.time_ms or 0) < (records[-1].time_ms or 0)):
-                records.append(one)
-        if points := [place(one) for one in records[:: math.ceil(len(records) / _MOST_DOTS) or 1] + records[-1:]]:
-            marks.append(Mark(f"best {KINDS[kind]}", *points[0], "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"))
+    for standing in timed[:: math.ceil(len(timed) / _MOST_DOTS)]:
+        evidence = standing.evidence, str(standing.basis)
+        time = describe_time(standing.time_ms or 0, *evidence, is_lower_bound=standing.time_is_lower_bound)
+        marks.append(Mark(f"faint {time_source(*evidence)}", *place(standing), hint=f"{standing.id}: {time}"))
+    for kind in (MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE):
+        if records := _records([standing for standing in timed if standing.kind == kind]):
+            points = [place(record) for record in records[:: math.ceil(len(records) / _MOST_DOTS)] + records[-1:]]
+            steps = "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"
+            evidence = records[0].evidence, str(records[0].basis)
+            marks.append(Mark(f"best {time_source(*evidence)}", *points[0], steps))
+            marks.append(Mark("caption end", RIGHT, points[-1][1] - 7, label=describe_evidence(*evidence)))
     return Chart(across, up, f"{unit} since the first candidate", "ms", marks)
+
+
+def _records(standings: Sequence[Standing]) -> list[Standing]:
+    """Those that were faster than all before them."""
+    records: list[Standing] = []
+    for standing in standings:
+        if not records or (standing.time_ms or 0) < (records[-1].time_ms or 0):
+            records.append(standing)
+    return records
 
 
 def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
@@ -105,7 +116,12 @@ def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
         return None
     peak, slope = facts["peak_flops_per_second"] / 1e12, facts["peak_bytes_per_second"] / 1e12
     intensity, ridge = facts["flops"] / facts["bytes"], peak / slope
-    points = [(label, one["evidence"], one["time_ms"]) for label, one in timed.items()]
+    sources = {label: time_source(result["evidence"], result["basis"]) for label, result in timed.items()}
+    is_mixed = len(set(sources.values())) > 1
+    points: list[tuple[str, str, float]] = [
+        (f"{label} ({sources[label]})" if is_mixed else label, sources[label], result["time_ms"])
+        for label, result in timed.items()
+    ]
     points += [("XLA", "xla", one["baseline_ms"]) for one in list(timed.values())[:1] if one["baseline_ms"]]
     rates = [facts["flops"] / 1e9 / time for _, _, time in points]
     across = Axis(min(intensity, ridge) / 8, max(intensity, ridge) * 8, LEFT, RIGHT)

@@ -16,6 +16,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 from markupsafe import Markup
 
+from maxagent.evidence import describe_evidence, time_source
 from maxagent.judge.reproduction import check_command
 from maxagent.leaderboard.terminal import diagnosis_rows
 from maxagent.leaderboard.text import inert
@@ -40,6 +41,7 @@ def _templates() -> jinja2.Environment:
     templates.filters["moment"] = lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M} UTC"
     templates.filters["figure"] = lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.4g}"
     templates.globals.update(charts=charts, describe=describe, diagnosis_rows=diagnosis_rows, filters=digests.FILTERS)
+    templates.globals.update(describe_evidence=describe_evidence, time_source=time_source)
     return templates
 
 
