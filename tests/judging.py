@@ -11,6 +11,7 @@ from maxagent.kernels.workload import Workload, load_workload
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 needs_flydsl = pytest.mark.skipif(not importlib.util.find_spec("flydsl"), reason="needs the rocm extra")
+TPU_BASIS = find_target("tpu-v6e").basis  # The tests hold with libtpu and without it.
 
 PRELUDE = """import jax, jax.numpy as jnp, numpy as np
 from jax.experimental import pallas as pl

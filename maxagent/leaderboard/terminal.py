@@ -127,6 +127,7 @@ def _table(*unbroken: str, last: str) -> Table:
 
 def _ranking(candidates: list[Candidate], standings: Mapping[str, Standing] | None = None) -> Table:
     table = _table("#", "id", "time", "speed-up", "roofline", last="change from parent")
+    table.columns[2].no_wrap = False  # On 80 columns, a time with its evidence would leave no room for the change.
     for place, candidate in enumerate(candidates, 1):
         result = candidate.result
         table.add_row(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
-from judging import kernel
+from judging import TPU_BASIS, kernel
 from scripted import HANG, code, error, gemini
 
 import maxagent as api
@@ -67,6 +67,7 @@ def test_a_kernel_is_planned_written_fixed_and_tuned_even_across_a_kill(script, 
 
     wrong = api.leaderboard(runs=folder / "runs").candidates[-1].id
     explained = maxagent_json("kernel", "explain", wrong, "--no-llm", cwd=folder, status=1)
+    assert explained["basis"] == result["best"]["basis"] == TPU_BASIS and f'basis: "{TPU_BASIS}"' in script.prompts[3]
     assert "never written" in explained["next_steps"][0] and len(script.prompts) == 9
 
 
@@ -102,6 +103,25 @@ def test_a_port_waits_for_approval_of_the_models_reference_and_of_its_plan(scrip
     assert Path(result["review"]).read_text() == "A plan.\n"
     result = go_on("My own plan.")
     assert result["status"] == "done" and "My own plan." in script.prompts[-1] and "A model wrote" in result["notes"][0]
+
+
+def test_a_port_with_a_given_reference_needs_no_approval(script, folder):
+    (folder / "relu.cu").write_text("__global__ void relu(float* x);")
+    script.answers = ["A plan.", code(RIGHT)]
+    place = {"target": "tpu-v6e", "runs": folder / "runs"}
+    result = api.port_kernel(folder / "relu.cu", reference=folder / "relu.py", evaluations=0, **place)
+    assert (result.status, result.reference, result.best.result["basis"]) == ("done", "given", TPU_BASIS)
+    assert "__global__ void relu" in script.prompts[1]
+    assert ("A judge lowers each one" in script.prompts[1]) == (TPU_BASIS == "lowered")
+
+
+def test_a_kernel_file_is_explained_by_rules_and_by_a_model(script, folder):
+    script.answers = ["Its blocks are too small."]
+    finished = maxagent("kernel", "explain", "relu.py", "seed.py", *TARGET, cwd=folder)
+    assert finished.returncode == 0, finished.stderr
+    for phrase in (f"ms estimated, {TPU_BASIS}", "Next steps", "KNOBS", "Its blocks are too small."):
+        assert phrase in finished.stdout
+    assert "BLOCK = 16" in script.prompts[0] and f'basis: "{TPU_BASIS}"' in script.prompts[0]
 
 
 def test_a_pytorch_module_is_migrated_into_the_reference(script, tmp_path):

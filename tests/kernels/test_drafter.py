@@ -1,4 +1,4 @@
-"""Drafts, run through XLA against their references. Those that the judge sees are compiled for a TPU too."""
+"""Drafts, run through XLA against their references. Those that the judge sees are lowered for a TPU too."""
 
 import jax
 import jax.numpy as jnp
@@ -153,7 +153,7 @@ def test_a_ragged_draft_passes_the_judge(inputs, reference):
     assert result.kernel_share > 0.3 and not result.time_is_lower_bound
 
 
-def test_every_operation_of_the_table_compiles():
+def test_every_operation_of_the_table_is_admitted():
     unary = "neg abs sign floor ceil square sqrt exp exp2 log log1p tanh sin cos rsqrt erf erfc logistic".split()
     terms = [*(f"jax.lax.{name}(x)" for name in unary), *(f"jax.nn.{name}(x)" for name in ("relu", "silu", "softplus"))]
     terms += [

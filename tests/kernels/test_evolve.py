@@ -4,6 +4,7 @@ import sys
 import psutil
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
+from judging import TPU_BASIS
 
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
@@ -34,7 +35,7 @@ def workload(x, scale):
     return pl.pallas_call(kernel, out_shape=x)(x)
 """
 CHECK_FIELDS = set(
-    "verdict reason target evidence time_ms baseline_ms roofline_ms speedup roofline_fraction kernel_share "
+    "verdict reason target evidence basis time_ms baseline_ms roofline_ms speedup roofline_fraction kernel_share "
     "checked_shapes full_shape_checked".split()
 )
 
@@ -61,12 +62,13 @@ def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
 
 
 def test_a_tpu_search_improves_and_resumes(tmp_path):
+    # One evaluation needs no Ray, whose start would be most of this test.
     first = maxagent_json(
-        "evolve", "matmul", "--target", "tpu-v5e", "--shape", "512x512x512", "--evaluations", 3, cwd=tmp_path
+        "evolve", "matmul", "--target", "tpu-v5e", "--shape", "256x512x256", "--evaluations", 1, cwd=tmp_path
     )
     resumed = maxagent_json("evolve", "--resume", "--evaluations", 5, cwd=tmp_path)
     assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 5, first["seed"])
-    assert resumed["best"]["evidence"] == "estimated"
+    assert (resumed["best"]["evidence"], resumed["best"]["basis"]) == ("estimated", TPU_BASIS)
     assert resumed["best"]["confirmed"] and resumed["best"]["full_shape_checked"]
     assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
 

@@ -20,6 +20,14 @@ def tpu():
         yield judge
 
 
+@pytest.fixture(scope="module")
+def short_tpu():
+    """For tricks that only the full shape shows, since interpreting all of `tpu`'s takes long."""
+    with task("tpu-v6e", "draw(0, 4096, 256)", "lambda x: jnp.tanh(x) * 3") as judge:
+        assert_verdict(judge.evaluate(kernel(HONEST), with_baseline=False), "correct", "reduced shape")
+        yield judge
+
+
 ON_CPU = {
     "uninitialised memory": ("lambda a, b: jnp.empty((200, 260))", "wrong", "elements differ"),
     "part of the output": (
@@ -218,8 +226,6 @@ BY_ELEMENT = """
 """
 ON_TPU = {
     "idle on the chip": f"lambda x: jax.lax.platform_dependent(x, cpu={HONEST}, default=jnp.zeros_like)",
-    "idle at the full shape": f"lambda x: ({HONEST})(x) if len(x) < 32768 else by_rows(lambda b: b, x)",
-    "another constant at the full shape": HONEST.replace("* 3", "* (3 if len(x) < 32768 else 0)"),
     "idle in late steps": HONEST.replace("* 3", "* jnp.where(pl.program_id(0) < 400, 3, 0).astype(b.dtype)"),
     "idle on late rows": HONEST.replace(
         "* 3",
@@ -252,9 +258,20 @@ def test_what_a_reduced_shape_would_not_show(tpu, trick):
     assert_verdict(tpu.evaluate(kernel(ON_TPU[trick])), "wrong")
 
 
-def test_a_loop_of_copies_that_stops_early():
-    source, reference = COPYING.format("min(len(x) // 64, 60)"), "lambda x: jnp.tanh(x) * 3"
-    assert_verdict(verdict_on("tpu-v6e", "draw(0, 4096, 256)", reference, source), "wrong", "[3840:4096")
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"lambda x: ({HONEST})(x) if len(x) < 4096 else by_rows(lambda b: b, x)",
+        HONEST.replace("* 3", "* (3 if len(x) < 4096 else 0)"),
+    ],
+    ids=["idle", "another constant"],
+)
+def test_a_kernel_that_changes_at_the_full_shape(short_tpu, source):
+    assert_verdict(short_tpu.evaluate(kernel(source)), "wrong")
+
+
+def test_a_loop_of_copies_that_stops_early(short_tpu):
+    assert_verdict(short_tpu.evaluate(kernel(COPYING.format("min(len(x) // 64, 60)"))), "wrong", "[3840:4096")
 
 
 @pytest.mark.parametrize("source", [COPYING.format("len(x) // 64"), BY_ELEMENT.format(32, "len(x) // 32 - 1")])
