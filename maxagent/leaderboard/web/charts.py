@@ -90,13 +90,17 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         evidence = standing.evidence, str(standing.basis)
         time = describe_time(standing.time_ms or 0, *evidence, is_lower_bound=standing.time_is_lower_bound)
         marks.append(Mark(f"faint {time_source(*evidence)}", *place(standing), hint=f"{standing.id}: {time}"))
+    key_line = TOP
     for kind in (MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE):
         if records := _records([standing for standing in timed if standing.kind == kind]):
             points = [place(record) for record in records[:: math.ceil(len(records) / _MOST_DOTS)] + records[-1:]]
             steps = "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"
             evidence = records[0].evidence, str(records[0].basis)
             marks.append(Mark(f"best {time_source(*evidence)}", *points[0], steps))
-            marks.append(Mark("caption end", RIGHT, points[-1][1] - 7, label=describe_evidence(*evidence)))
+            marks.append(
+                Mark(f"caption end {time_source(*evidence)}", RIGHT, key_line, label=describe_evidence(*evidence))
+            )
+            key_line += 13
     return Chart(across, up, f"{unit} since the first candidate", "ms", marks)
 
 
@@ -116,11 +120,8 @@ def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
         return None
     peak, slope = facts["peak_flops_per_second"] / 1e12, facts["peak_bytes_per_second"] / 1e12
     intensity, ridge = facts["flops"] / facts["bytes"], peak / slope
-    sources = {label: time_source(result["evidence"], result["basis"]) for label, result in timed.items()}
-    is_mixed = len(set(sources.values())) > 1
     points: list[tuple[str, str, float]] = [
-        (f"{label} ({sources[label]})" if is_mixed else label, sources[label], result["time_ms"])
-        for label, result in timed.items()
+        (label, time_source(result["evidence"], result["basis"]), result["time_ms"]) for label, result in timed.items()
     ]
     points += [("XLA", "xla", one["baseline_ms"]) for one in list(timed.values())[:1] if one["baseline_ms"]]
     rates = [facts["flops"] / 1e9 / time for _, _, time in points]
