@@ -107,7 +107,7 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         output.show(plain(f"Best of those ranked apart: {figures(rival.result)}"), plain(f"      {rival.path}"))
     output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
     if result.beats_baseline is False:
-        output.show(plain("No kernel beat plain JAX under jit.", "yellow"))
+        output.show(plain(f"{'The winner does not' if rival else 'No kernel'} beat plain JAX under jit.", "yellow"))
 
 
 def _show_summary(job: "maxagent.JobResult") -> None:

@@ -97,7 +97,7 @@ class Search:
         if carried:
             message = (
                 f"Times here are {_describe_source(self._evaluator.time_source)}, and some earlier ones are not. "
-                f"The two are ranked apart, so the best {len(carried)} of those are judged again first."
+                "The two are ranked apart, so the best earlier candidates are judged again first."
             )
             self._on_progress(Update(message, notable=True))
         # A model's earlier children are among the seeds. Judging them all again would use up the budget.

@@ -1,11 +1,15 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
 from judging import TPU_BASIS
+from stores import timed
 
+from maxagent import JobResult
+from maxagent.cli.evolve import _show_summary
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
 
@@ -71,6 +75,17 @@ def test_a_tpu_search_improves_and_resumes(tmp_path):
     assert (resumed["best"]["evidence"], resumed["best"]["basis"]) == ("estimated", TPU_BASIS)
     assert resumed["best"]["confirmed"] and resumed["best"]["full_shape_checked"]
     assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
+
+
+def test_a_jobs_geometric_means_keep_the_bases_apart(capsys):
+    def searched(time_ms, basis):
+        best = SimpleNamespace(result=timed(time_ms, basis=basis))
+        return SimpleNamespace(workload="made up", best=best)
+
+    runs = [searched(1.0, "lowered"), searched(0.25, "lowered"), searched(4.0, "compiled")]
+    _show_summary(JobResult(runs, {}))
+    shown = capsys.readouterr().out
+    assert "2 speed-ups: 4.00× estimated, lowered only" in shown and "0.50× estimated, compiled" in shown
 
 
 WITHOUT_LANDLOCK = (
