@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from maxagent import sandbox
+from maxagent.evidence import describe_evidence
 from maxagent.judge.amd.submission import device_libraries
 from maxagent.judge.targets import all_targets
 from maxagent.judge.versions import tool_versions
+from maxagent.tested_versions import TESTED_VERSIONS
 
 _REQUIRED = ("jax", "jaxlib", "flax", "torch", "libcst", "ray", "langgraph", "sqlite-utils")
 
@@ -36,7 +38,7 @@ class Diagnosis:
 def doctor() -> Diagnosis:
     """Inspect the installation, and start JAX and PyTorch in the sandbox. Nothing touches the network."""
     versions = tool_versions(_REQUIRED)
-    findings = [Finding(name, "ok", version) for name, version in versions.items()]
+    findings = [_installed(name, version) for name, version in (versions | tool_versions(("flydsl",))).items()]
     findings += [
         Finding(name, "problem", "not installed; reinstall maxagent") for name in _REQUIRED if name not in versions
     ]
@@ -46,9 +48,17 @@ def doctor() -> Diagnosis:
         findings.append(Finding("confinement", "ok", "Landlock and seccomp"))
     findings += [_starts("JAX", "jax:device_count"), _starts("PyTorch", "torch:get_num_threads")]
     for target in all_targets().values():
-        lack, times = target.missing(), f"times are {target.evidence}" if target.evidence else "no device, so no times"
+        lack, evidence = target.missing(), describe_evidence(target.evidence, target.basis)
+        times = f"times are {evidence}" if target.evidence else f"no device, so {evidence}"
         findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
     return Diagnosis(findings + ([_device_libraries()] if tool_versions(("flydsl",)).get("flydsl") else []))
+
+
+def _installed(package: str, version: str) -> Finding:
+    tested = TESTED_VERSIONS.get(package, version)
+    if version.partition("+")[0] == tested.partition("+")[0]:  # A vendor's build of the same release will do.
+        return Finding(package, "ok", version)
+    return Finding(package, "warning", f"{version} is untested and may fail; run `pip install {package}=={tested}`")
 
 
 def _device_libraries() -> Finding:

@@ -1,10 +1,15 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from command import COMMAND, assert_refused, maxagent, maxagent_json
+from judging import TPU_BASIS
+from stores import timed
 
+from maxagent import JobResult
+from maxagent.cli.evolve import _show_summary
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
 
@@ -34,7 +39,7 @@ def workload(x, scale):
     return pl.pallas_call(kernel, out_shape=x)(x)
 """
 CHECK_FIELDS = set(
-    "verdict reason target evidence time_ms baseline_ms roofline_ms speedup roofline_fraction kernel_share "
+    "verdict reason target evidence basis time_ms baseline_ms roofline_ms speedup roofline_fraction kernel_share "
     "checked_shapes full_shape_checked".split()
 )
 
@@ -61,14 +66,26 @@ def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
 
 
 def test_a_tpu_search_improves_and_resumes(tmp_path):
+    # One evaluation needs no Ray, whose start would be most of this test.
     first = maxagent_json(
-        "evolve", "matmul", "--target", "tpu-v5e", "--shape", "512x512x512", "--evaluations", 3, cwd=tmp_path
+        "evolve", "matmul", "--target", "tpu-v5e", "--shape", "256x512x256", "--evaluations", 1, cwd=tmp_path
     )
     resumed = maxagent_json("evolve", "--resume", "--evaluations", 5, cwd=tmp_path)
     assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 5, first["seed"])
-    assert resumed["best"]["evidence"] == "estimated"
+    assert (resumed["best"]["evidence"], resumed["best"]["basis"]) == ("estimated", TPU_BASIS)
     assert resumed["best"]["confirmed"] and resumed["best"]["full_shape_checked"]
     assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
+
+
+def test_a_jobs_geometric_means_keep_the_bases_apart(capsys):
+    def searched(time_ms, basis):
+        best = SimpleNamespace(result=timed(time_ms, basis=basis))
+        return SimpleNamespace(workload="made up", best=best)
+
+    runs = [searched(1.0, "lowered"), searched(0.25, "lowered"), searched(4.0, "compiled")]
+    _show_summary(JobResult(runs, {}))
+    shown = capsys.readouterr().out
+    assert "2 speed-ups: 4.00× estimated, lowered only" in shown and "0.50× estimated, compiled" in shown
 
 
 WITHOUT_LANDLOCK = (
