@@ -30,7 +30,7 @@ def main(nanogpt, target="cpu", evaluations="6"):
         out = maxagent.migrate(source, examples=folder / "small.py", runs=folder / "runs").out
         options = {"examples": folder / "real.py", "out": folder / "gpt.patch", "runs": folder / "runs"}
         result = maxagent.optimize(out, target=target, evaluations=int(evaluations), **options)
-        print(f"{result.profile.time_ms:.4g} ms {result.evidence}")
+        print(f"{result.profile.time_ms:.4g} ms {result.evidence}, {result.basis}")
         for spot in result.profile.hot_spots:
             line = (out / spot.file).read_text().splitlines()[spot.line - 1].strip()
             print(f"{spot.name}: {spot.share:.0%} of the time, at {spot.file}:{spot.line}: {line[:60]}")

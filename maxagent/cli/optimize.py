@@ -30,6 +30,7 @@ def optimize(
     import shlex
 
     from maxagent.cli import output
+    from maxagent.evidence import describe_evidence
     from maxagent.leaderboard.terminal import plain
 
     with output.progress() as listener:
@@ -49,9 +50,8 @@ def optimize(
         )
     lines = [f"{one.hot_spot}: {'kept' if one.is_kept else 'left out'}; {one.reason}" for one in result.attempts]
     if result.patch:
-        lines.append(
-            f"The forward pass is {result.speedup:.2f}× as fast ({result.evidence}); {'; '.join(result.checks)}."
-        )
+        evidence = describe_evidence(result.evidence, result.basis)
+        lines.append(f"The forward pass is {result.speedup:.2f}× as fast ({evidence}); {'; '.join(result.checks)}.")
         command = shlex.join(["patch", "-p1", "--binary", "-d", str(model), "-i", str(result.patch.resolve())])
         lines.append(
             f"Wrote {result.patch}" + (", and applied it." if result.is_applied else f". Apply it with: {command}")

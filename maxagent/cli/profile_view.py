@@ -4,6 +4,7 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
+from maxagent.evidence import describe_time
 from maxagent.leaderboard.terminal import plain
 from maxagent.optimization.records import Cost, Profile
 
@@ -13,9 +14,8 @@ _FUSIONS_SHOWN = 10
 def render_profile(profile: Profile) -> list[RenderableType]:
     room = f" of {profile.device_memory_bytes / 2**30:.3g}" if profile.device_memory_bytes else ""
     memory = f"{profile.peak_memory_bytes / 2**30:.3g}{room} GiB at its peak"
-    heading = plain(
-        f"{profile.subject} on {profile.target}: {profile.time_ms:.4g} ms {profile.evidence}, and {memory}", "bold"
-    )
+    time = describe_time(profile.time_ms, profile.evidence, profile.basis)
+    heading = plain(f"{profile.subject} on {profile.target}: {time}, and {memory}", "bold")
     columns = "source", "time", "GFLOP", "MB", "bound"
     fusions, spots = (
         Table(*names, box=box.SIMPLE_HEAD, pad_edge=False)

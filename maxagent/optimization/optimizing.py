@@ -8,6 +8,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.evidence import describe_evidence
 from maxagent.evolve import evolve
 from maxagent.evolve.assistance import Assistant
 from maxagent.judge.result import Basis, Evidence
@@ -90,6 +91,7 @@ def optimize(
     if patch.exists() or not patch.resolve().parent.is_dir():
         raise InputError(f"{patch} {'exists' if patch.exists() else 'is in no folder'}. Choose another file with -o.")
     found = profile_of(subject, chosen, Path(runs, "hot_spots", root.name), None, on_progress)
+    evidence = describe_evidence(chosen.evidence, chosen.basis)
     kept: list[Winner] = []
     attempts, speedup, checks = [], 1.0, []
     for spot in found.hot_spots[:top]:
@@ -113,7 +115,7 @@ def optimize(
         trial = _try([*kept, winner := Winner(spot, best.id, best.source)], subject, chosen)
         gained = trial.get("speedup") or _estimated_speedup(found, spot, best, speedup)
         is_kept = not trial["problem"] and gained >= _LEAST_GAIN * speedup and trial.get("least_speedup", gained) > 1
-        reason = trial["problem"] or f"with it the model is {gained:.2f}× as fast ({chosen.evidence})"
+        reason = trial["problem"] or f"with it the model is {gained:.2f}× as fast ({evidence})"
         attempts.append(Attempt(spot.name, is_kept, reason, search.run, best.id))
         if is_kept:
             kept, speedup, checks = [*kept, winner], gained, trial["checks"]

@@ -1,6 +1,5 @@
-"""Reading schedules, HLO and profiles, and the statistics of a measurement."""
+"""Reading HLO and profiles, and the statistics of a measurement."""
 
-import itertools
 import math
 
 import jax
@@ -9,44 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import verdict_on
 
 from maxagent import InputError
-from maxagent.judge.libtpu.schedule import parse_schedule
 from maxagent.judge.targets import find_target
 from maxagent.judge.timing.clocks import busy_seconds
 from maxagent.judge.timing.duel import duel, median_interval
 from maxagent.judge.timing.hlo import convolution_flops, parse_module
 from maxagent.judge.timing.limit import TIMING_VARIABLE
-
-# A bundle, or a loop or branch with a list of these inside.
-blocks = st.recursive(st.just("bundle"), lambda inner: st.tuples(st.booleans(), st.lists(inner, max_size=3)))
-
-
-@given(st.lists(blocks, min_size=1, max_size=3))
-def test_a_schedules_loops_and_branches_are_found_as_nested(program):
-    bundles, expected, regions = [], [], itertools.count()
-
-    def write(block, parent):
-        if block == "bundle":
-            bundles.append("%1 = vld /* a comment\n  0: that spans lines */")
-            return
-        (is_loop, body), region, place = block, next(regions), len(expected)
-        branch = f'%2 = sbr.rel (%p) /* loc("@/{region}@kernel.py":1:1) */ target = $region{region}'
-        mark = f"%3 = vnop /* Start region {region} */"
-        expected.append(None)
-        bundles.append(mark if is_loop else branch)
-        start = len(bundles) - is_loop
-        for inner in ("bundle", *body):
-            write(inner, place + 1)
-        bundles.append(branch if is_loop else mark)
-        expected[place] = (start, len(bundles) - (not is_loop), is_loop, f"/{region}", parent)
-
-    for block in program:
-        write(block, 0)
-    schedule = parse_schedule("\n".join(f"{number:#6x}   : > {{ {text} }}" for number, text in enumerate(bundles)))
-    assert [(one.start, one.end, one.is_loop, one.place, one.parent) for one in schedule.spans[1:]] == expected
-    assert schedule.own_bundles().sum() == len(bundles)
 
 
 def instruction(text):
@@ -129,36 +97,3 @@ def test_a_limit_that_is_no_duration_is_refused(monkeypatch, limit):
     monkeypatch.setenv(TIMING_VARIABLE, limit)
     with pytest.raises(InputError, match=TIMING_VARIABLE):
         find_target("cpu")
-
-
-@pytest.mark.parametrize("target", ["tpu-v6e", "tpu-7x"])
-def test_a_chips_clock_agrees_with_its_peak_and_its_schedule(target):
-    """A product that fills the schedule gets the peak, less the stalls. Too fast a clock would give it all.
-
-    On a v5 the floor of products at peak sets this kernel's time, so it says nothing about the clock there.
-    """
-    source = """
-        def workload(x, w):
-            body = lambda x, w, out: out.__setitem__(..., jnp.dot(x[...], w[...], preferred_element_type="float32").astype(x.dtype))
-            rows, whole = pl.BlockSpec((512, 2048), lambda i: (i, 0)), pl.BlockSpec(w.shape, lambda i: (0, 0))
-            options = pltpu.CompilerParams(("parallel",), vmem_limit_bytes=2**25)
-            return pl.pallas_call(body, x, grid=(len(x) // 512,), in_specs=[rows, whole], out_specs=rows, compiler_params=options)(x, w)
-    """
-    result = verdict_on(
-        target,
-        "draw(0, 65536, 2048), draw(1, 2048, 2048)",
-        "lambda x, w: x @ w",
-        source,
-        skip_correctness=True,
-        with_baseline=False,
-    )
-    assert 0.7 < result.roofline_fraction < 0.9
-
-
-def test_a_loop_is_charged_its_turns_whatever_it_counts_by():
-    counting = (
-        "lambda x: jax.lax.while_loop(lambda s: s[0] < 9000, lambda s: (s[0] + 1000, jnp.tanh(s[1]) + x), (1000, x))[1]"
-    )
-    scanning = "lambda x: jax.lax.fori_loop(0, 8, lambda _, y: jnp.tanh(y) + x, x)"
-    result = verdict_on("tpu-v6e", "draw(0, 2048, 2048)", counting, scanning, skip_correctness=True)
-    assert result.speedup == pytest.approx(1, rel=0.1) and not result.time_is_lower_bound

@@ -89,6 +89,25 @@ def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(out, 
     assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
 
 
+def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path):
+    (tmp_path / "real.py").write_text(EXAMPLES.format(2048))
+    options = {"target": "tpu-v5p", "examples": tmp_path / "real.py"}
+    result = api.optimize(
+        out, **options, top=1, evaluations=1, out=tmp_path / "net.patch", apply=True, runs=tmp_path / "runs"
+    )
+    spot, basis = result.profile.hot_spots[0], find_target("tpu-v5p").basis
+    line = (out / "net.py").read_text().splitlines()[spot.line]  # The patch adds an import above it.
+    assert spot.kind == "attention" and "fast_kernels.attention(lambda: support.scaled_dot_product_attention" in line
+    assert result.profile.peak_memory_bytes > 2 * 4 * 2048**2
+    assert result.is_applied and result.speedup > 1.02, result.attempts
+    assert (result.to_json()["evidence"], result.to_json()["basis"]) == ("estimated", basis)
+    assert "for the chip" in result.checks[0] and "gradients match" in result.checks[-1]
+
+    patched = api.profile(out, **options, stablehlo=tmp_path / "net.mlir")
+    assert "tpu_custom_call" in (tmp_path / "net.mlir").read_text()
+    assert result.profile.time_ms / patched.time_ms == pytest.approx(result.speedup, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("examples", "edit", "phrase"),
     [
