@@ -1,6 +1,7 @@
 """XLA's time on a TPU from a jaxpr: what it fuses, and so how often it passes over memory."""
 
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import pytest
 from estimating import CHIPS, array, estimate, timeline
@@ -30,9 +31,16 @@ def untouched(x, aliases=None):
     )(x)
 
 
+def through_a_reference(x, y):
+    reference = jax.empty_ref(jax.typeof(x))
+    reference[...] = x @ y
+    return reference[:1024]
+
+
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
+        pytest.param(through_a_reference, 5.25, id="a mutable reference hides no work"),
         pytest.param(lambda x, y: jax.nn.gelu(x.astype("float32") * y).astype(x.dtype), 3, id="a chain is one pass"),
         pytest.param(lambda x, y: (x + y, x - y), 4, id="siblings share their reads"),
         pytest.param(lambda x, y: (x.sum(1), x.max(1)), 1, id="so do reductions"),
@@ -141,6 +149,8 @@ OPERATIONS = [
     lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 1), "SAME"),
     lambda x: lax.ragged_dot(x, jnp.stack([x.T, x.T]), jnp.array([0, len(x)])),
     lambda x: x * jax.random.normal(jax.random.key(0), x.shape),
+    lambda x: jax.extend.random.threefry2x32_p.bind(*[x.astype("uint32")] * 4)[1].astype(x.dtype),
+    jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME").sum()),
     lambda x: (x * 1j * x).real,
     jax.grad(lambda x: jax.nn.logsumexp(x @ x.T)),
 ]

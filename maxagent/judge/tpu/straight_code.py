@@ -93,6 +93,9 @@ class StraightCode:
             return [_in_memory(equation.outvars[0])]
         if name in ("swap", "masked_swap", "addupdate"):
             return self._store(equation, operands)
+        if name == "matmul_acc_lhs":  # The kernel drives a matrix unit itself.
+            (rows, side), dtype = _shape(equation.invars[0]), equation.invars[0].aval.dtype  # type: ignore[attr-defined]
+            self.work += Product(1, rows, side, side, (dtype, dtype)).work(self._chip)
         if not equation.outvars:
             return []
 

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 
 from maxagent.judge.tpu.units import LANES, SUBLANES
-from maxagent.judge.tpu.xla.graph import SLICES, Graph, Kind, Node, shapes_of
+from maxagent.judge.tpu.xla.graph import REFERENCE_ACCESSES, SLICES, Graph, Kind, Node, shapes_of
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ def fuse(graph: Graph) -> list[Fusion]:
     """In the order in which they run."""
     _unfuse_relayouts(graph)
     stored = set(filter(_is_stored, graph.nodes))
-    stored.update(graph.outputs, *(node.operands for node in graph.nodes if node.kind is Kind.UNFUSED))
+    stored.update(graph.outputs, *(node.operands for node in graph.nodes if node.kind in (Kind.UNFUSED, Kind.GIVEN)))
     products = _place_epilogues(graph, stored)
     _store_shared(graph, stored, products)
 
@@ -160,6 +160,6 @@ def _find_needs(fusion: Fusion, stored: set[Node]) -> None:
             continue
         fusion.computed[node] = shares[node]
         for operand in dict.fromkeys(node.operands):
-            is_selected = node.name in (*SLICES, "gather") and operand is node.operands[0]
+            is_selected = node.name in (*SLICES, *REFERENCE_ACCESSES, "gather") and operand is node.operands[0]
             share = shares[node] * node.size / max(operand.size, 1) if is_selected else shares[node]
             shares[operand] = min(1.0, shares[operand] + share)

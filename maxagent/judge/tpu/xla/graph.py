@@ -13,12 +13,14 @@ from maxagent.judge.tracing import jaxprs
 
 _ALIASES = frozenset(
     "copy stop_gradient sharding_constraint mesh_cast reshard pvary pbroadcast device_put name random_wrap "
-    "random_unwrap optimization_barrier with_memory_space_constraint layout_constraint".split()
+    "random_unwrap optimization_barrier with_memory_space_constraint layout_constraint new_ref freeze".split()
 )
 _RESHAPES = frozenset({"reshape", "squeeze", "expand_dims", "broadcast_in_dim"})
 SLICES = frozenset({"slice", "dynamic_slice", "split", "unstack"})
 MOVES = SLICES | _RESHAPES | {"transpose", "concatenate", "stack", "pad", "rev", "tile"}
-_GENERATORS = frozenset("iota empty axis_index random_seed random_bits random_split random_fold_in".split())
+_GENERATORS = frozenset("iota axis_index random_seed random_bits random_split random_fold_in".split())
+_UNINITIALISED = frozenset({"empty", "empty2", "empty_ref"})
+REFERENCE_ACCESSES = frozenset({"get", "swap", "addupdate"})
 _WHOLE_AXIS = ("cum", "sort", "fft", "cholesky", "triangular_solve", "scatter", "dynamic_update_slice", "gather")
 
 
@@ -66,6 +68,7 @@ class Node:
 class Graph:
     def __init__(self, jaxpr: Jaxpr, scope: str = "") -> None:
         self._made: list[Node] = []
+        self._effects: list[Node] = []  # What is done to a mutable reference counts, whoever uses its result.
         self._seen: dict[Any, list[Node]] = {}
         self.inputs = [self._given(variable) for variable in jaxpr.invars]
         self.outputs = self._inline(jaxpr, self.inputs, scope)
@@ -107,12 +110,12 @@ class Graph:
     def _apply(self, equation: JaxprEqn, operands: list[Node], scope: str) -> list[Node]:
         if _is_view(equation):
             return operands
-        is_comparable = not jaxprs.inner_jaxprs(equation) and not equation.effects
-        key = (
-            (equation.primitive, str(equation.params), *operands) if is_comparable else id(equation),
-            str(equation.outvars[:1] and equation.outvars[0].aval),
-        )
-        if is_comparable and key in self._seen:
+        if equation.primitive.name in _UNINITIALISED:
+            return [self._given(equation.outvars[0])]
+        types = str([variable.aval for variable in equation.outvars])
+        is_repeatable = not jaxprs.inner_jaxprs(equation) and not equation.effects
+        key = (equation.primitive, str(equation.params), types, *operands) if is_repeatable else object()
+        if key in self._seen:
             return self._seen[key]
         kind = _kind(equation)
         results: list[Node] = []
@@ -122,11 +125,15 @@ class Graph:
                 continue
             results.append(node := self._given(variable, *operands))
             node.kind, node.equation, node.scope = kind, equation, scope
+        if not results:
+            self._made.append(Node(Kind.UNFUSED, (), 0, equation, operands, scope))
+        if any(map(jaxprs.is_reference, equation.invars)):
+            self._effects.append(results[0] if results else self._made[-1])
         self._seen[key] = results
         return results
 
     def _live(self) -> list[Node]:
-        needed = set(self.outputs)
+        needed = {*self.outputs, *self._effects}
         for node in reversed(self._made):
             if node in needed:
                 needed.update(node.operands)
@@ -162,6 +169,8 @@ def _keeps_tiles(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
 
 def _kind(equation: JaxprEqn) -> Kind:
     name = equation.primitive.name
+    if not equation.outvars:
+        return Kind.UNFUSED
     if name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
         return Kind.PRODUCT
     if name in MOVES or name in _GENERATORS or name == "bitcast_convert_type":

@@ -6,7 +6,7 @@ from maxagent.judge.tpu import arithmetic
 from maxagent.judge.tpu.arithmetic import Product
 from maxagent.judge.tpu.fitted import Fitted
 from maxagent.judge.tpu.units import LANES, SUBLANES, Work
-from maxagent.judge.tpu.xla.graph import MOVES, Kind, Node, shapes_of
+from maxagent.judge.tpu.xla.graph import MOVES, REFERENCE_ACCESSES, Kind, Node, shapes_of
 from maxagent.kernels.hardware import TpuChip
 
 _COMPARE_AND_SWAP = 4  # Vector instructions for each array, in one stage of a sorting network.
@@ -24,7 +24,7 @@ def work_of(node: Node, chip: TpuChip, fitted: Fitted) -> Work | None:
         return (product.swapped() if has_batch_in_lanes else product).work(chip)
     if name == "ragged_dot_general":
         return _ragged_product(node).work(chip)
-    if node.kind is Kind.REDUCTION:
+    if node.kind is Kind.REDUCTION or name.startswith("select_and_"):
         return _reduction(node)
     if name in MOVES:
         return _move(node)
@@ -32,7 +32,7 @@ def work_of(node: Node, chip: TpuChip, fitted: Fitted) -> Work | None:
         return arithmetic.elementwise(node.equation, node.registers, chip)
     if name.startswith(("gather", "scatter")):
         return _indexing(node, fitted)
-    if name == "dynamic_update_slice":
+    if name == "dynamic_update_slice" or name in REFERENCE_ACCESSES:
         return Work()
     return _along_an_axis(node)
 

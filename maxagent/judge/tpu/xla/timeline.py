@@ -80,13 +80,13 @@ class _Pricer:
     def __init__(self, chip: TpuChip, fitted: Fitted) -> None:
         self._chip, self._fitted, self._pace = chip, fitted, Pace.of(chip, "bfloat16")
 
-    def run(self, jaxpr: Jaxpr, context: _Context, carried: range = range(0)) -> Timeline:
-        """The inputs at `carried` are a loop's state, and its first outputs their next values."""
+    def run(self, jaxpr: Jaxpr, context: _Context, fixed: int = 0, carried: int = 0) -> Timeline:
+        """A loop's body has `fixed` inputs, and then `carried` ones whose next values are its first outputs."""
         graph, timeline = Graph(jaxpr, context.scope), Timeline()
-        state = {*(graph.inputs[place] for place in carried), *graph.outputs[: len(carried)]}
+        state = {*graph.inputs[fixed : fixed + carried], *graph.outputs[:carried]}
         copies = assign_layouts(graph) + _copies_before_overwriting(graph, state)
         fusions = fuse(graph)
-        in_vmem = self._in_vmem(graph, state, context)
+        in_vmem = self._in_vmem(graph, state.union(graph.inputs[:fixed]), context)
         inner_peak = 0.0
         for fusion in fusions:
             root = fusion.written[0]
@@ -104,11 +104,11 @@ class _Pricer:
         timeline.peak_bytes = inner_peak + _peak_bytes(fusions, graph)
         return timeline
 
-    def _in_vmem(self, graph: Graph, state: set[Node], context: _Context) -> set[Node]:
+    def _in_vmem(self, graph: Graph, of_loop: set[Node], context: _Context) -> set[Node]:
         """A kernel's copies are priced as those from main memory, so its operands and results are there."""
         kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
         in_memory = {node for node in graph.nodes if node.kind is Kind.GIVEN} | set(graph.outputs)
-        in_memory = (in_memory - state).union(kernels, *(kernel.operands for kernel in kernels))
+        in_memory = (in_memory - of_loop).union(kernels, *(kernel.operands for kernel in kernels))
         return {node for node in graph.nodes if node not in in_memory and node.nbytes <= self._vmem_bytes(context)}
 
     def _vmem_bytes(self, context: _Context) -> float:
@@ -133,11 +133,11 @@ class _Pricer:
         if node.name == "scan":
             fixed, carries = work.scan_arity(equation)
             turns = replace(context, repeats=context.repeats * params["length"])
-            return self.run(bodies[0], turns, range(fixed, fixed + carries))
+            return self.run(bodies[0], turns, fixed, carries)
         if node.name == "while":
             body, count = jaxprs.opened(params["body_jaxpr"]), _counted_turns(equation)
             turns = replace(context, repeats=context.repeats * (1 if count is None else count))
-            inner = self.run(body, turns, range(params["body_nconsts"], len(body.invars)))
+            inner = self.run(body, turns, params["body_nconsts"], len(body.outvars))
             if count is None:
                 inner.blind_spots.add("a loop whose length depends on data is counted once")
             return inner
@@ -208,6 +208,8 @@ def _traffic(fusion: Fusion) -> tuple[dict[Node, float], dict[Node, float]]:
         update = root.operands[1 if root.name == "dynamic_update_slice" else 2]
         written[root] = min(root.nbytes, update.nbytes)
         read[root.operands[0]] = 0 if root.name == "dynamic_update_slice" else written[root]
+    if root.name == "swap" and not root.users:
+        read[root.operands[0]] = 0
     return read, written
 
 
