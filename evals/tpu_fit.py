@@ -25,13 +25,14 @@ from maxagent.judge.tracing.summary import Program, summarise
 from maxagent.kernels.hardware import TpuChip
 
 RECORDS = 12  # Of each of tokamax's operations on each chip.
-KERNEL_CHOICES = {"unhidden_share": (0.05, 0.1, 0.15, 0.2), "copy_start_cycles": (10, 12, 14, 16, 18)}
+KERNEL_CHOICES = {"unhidden_share": (0, 0.025, 0.05, 0.075, 0.1, 0.15), "copy_start_cycles": (10, 12, 14, 16, 18)}
 XLA_CHOICES = {
     "fusion_overlap_loss": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6),
     "cross_lane_cycles": (2, 4, 8),
     "vmem_share": (0.125, 0.25, 0.5),
     "fusion_start_seconds": (0.5e-6, 1e-6, 2e-6),
 }
+LEAST_GAIN = 0.01  # For which a constant is changed.
 WORST = 0.5  # A row that the model misses altogether must not steer the fit.
 
 Case = tuple[Row, Program, TpuChip, Task]
@@ -65,7 +66,8 @@ def main(jaxbench: str, tokamax: str) -> None:
         for name, values in choices.items():
             losses = {value: loss(chosen, dataclasses.replace(fitted, **{name: value})) for value in values}
             print(name, {value: round(amount, 4) for value, amount in losses.items()}, flush=True)
-            fitted = dataclasses.replace(fitted, **{name: min(losses, key=losses.get)})
+            if losses[best := min(losses, key=losses.get)] < (1 - LEAST_GAIN) * losses[getattr(fitted, name)]:
+                fitted = dataclasses.replace(fitted, **{name: best})
     loss(cases, fitted)
     print(fitted)
     print_errors([case[0] for case in cases], by_family=True)

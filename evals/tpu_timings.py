@@ -129,7 +129,7 @@ def print_errors(rows: list[Row], *, by_family: bool = False) -> None:
     for row in rows:
         kind = f"{'Pallas' if row.is_pallas else 'XLA'}, {'fitted' if row.is_fitted else 'held out'}"
         kinds[kind].append(row.error)
-        if by_family:
+        if by_family and not row.family[0].isdigit():  # Each of JAXBench's families is a row or two.
             kinds[f"{kind}, {row.family}"].append(row.error)
             kinds[f"{kind}, {row.family}, {row.chip}"].append(row.error)
     for kind, errors in sorted(kinds.items()):

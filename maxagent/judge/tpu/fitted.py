@@ -9,7 +9,7 @@ class Fitted:
 
     # A core's units work at once, but wait for each other's results. This share of the work of all but the busiest
     # unit is not hidden behind it.
-    unhidden_share: float = 0.1
+    unhidden_share: float = 0.05
     # Cycles for which one register occupies a cross-lane unit.
     cross_lane_cycles: float = 4
     # Cycles in which the scalar unit describes one copy, and checks its bounds.
