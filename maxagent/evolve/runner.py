@@ -31,7 +31,7 @@ from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store, Usage
 
-_MEMORY_PER_SLOT = 3 * 2**30  # What libtpu takes to compile a large kernel.
+_MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
 _DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU", "amd": "GPU"}
 
 

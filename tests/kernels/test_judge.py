@@ -153,7 +153,7 @@ def test_the_full_shape_is_checked_on_request(tpu):
         ("(step, column)", "(step + 1, column)", "wrong", "asks for block 16 on axis 0", {"line": 45}),
         ("BLOCK_K = 128", "BLOCK_K = 64", "invalid", "8 and 128", {"rule": "block-alignment", "line": 45}),
         ("jnp.zeros_like(total_ref)", "jnp.cumsum(total_ref[...], 0)", "invalid", "cumsum", {"line": 27}),
-        ("= 128\n", "= 2048\n", "invalid", "VMEM overflow: the blocks and scratch alone", {"rule": "vmem"}),
+        ("= 128\n", "= 2048\n", "invalid", "VMEM overflow: the blocks and scratch alone", {"rule": "vmem", "line": 45}),
     ],
 )
 def test_mistakes_in_a_tpu_kernel(tpu, old, new, verdict, phrase, facts):

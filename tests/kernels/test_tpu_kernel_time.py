@@ -149,8 +149,8 @@ def test_many_small_copies_take_longer_than_a_few_of_the_same_bytes():
 
 
 def test_blocks_move_as_whole_tiles_and_gathered_pieces_cost_more():
-    def moving(shape, block):
-        spec, x = pl.BlockSpec(block, lambda row, column: (row, column)), array(*shape)
+    def moving(shape, block, dtype=jnp.bfloat16):
+        spec, x = pl.BlockSpec(block, lambda row, column: (row, column)), array(*shape, dtype=dtype)
         grid = tuple(size // part for size, part in zip(shape, block, strict=True))
         call = pl.pallas_call(
             lambda x, out: out.__setitem__(..., x[...]), x, grid=grid, in_specs=[spec], out_specs=spec
@@ -158,6 +158,7 @@ def test_blocks_move_as_whole_tiles_and_gathered_pieces_cost_more():
         return estimate(call, x).parts["memory"]
 
     assert moving((2**20, 1), (8192, 1)) == pytest.approx(moving((2**20, 128), (8192, 128)))
+    assert moving((8192, 8192), (512, 8192), jnp.int4) == pytest.approx(moving((8192, 8192), (512, 8192)) / 4)
     assert moving((8192, 8192), (8192, 128)) > 1.1 * moving((8192, 8192), (128, 8192))
 
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from maxagent.judge.tpu.units import LANES, SUBLANES
-from maxagent.judge.tracing.blocks import BlockUse
+from maxagent.judge.tracing.blocks import BlockUse, packed_bytes
 from maxagent.judge.tracing.summary import KernelCall
 
 # A copy that gathers pieces from far apart loses the time of this many bytes for each, as published for a v5e.
@@ -36,5 +36,5 @@ def _overhead(mapping: Any) -> float:
     array_tiles = [math.ceil(size / side) for size, side in zip(array.shape, tile, strict=True)]
     partial_axes = [axis for axis, count in enumerate(block_tiles) if count < array_tiles[axis]]
     pieces = math.prod(block_tiles[: max(partial_axes, default=0)])
-    padded_bytes = math.prod(block_tiles) * math.prod(tile) * array.dtype.itemsize
-    return float((padded_bytes + (pieces - 1) * _BYTES_PER_PIECE) / (math.prod(sizes) * array.dtype.itemsize))
+    padded_bytes = packed_bytes([*block_tiles, *tile], array.dtype)
+    return float((padded_bytes + (pieces - 1) * _BYTES_PER_PIECE) / max(packed_bytes(sizes, array.dtype), 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
@@ -70,16 +71,16 @@ def _refuse_plain_overflow(program: Program, chip: TpuChip) -> None:
     """The compiler can take minutes to find this out."""
     for call in program.kernels:
         if call.buffer_bytes > (limit := vmem_limit(call.vmem_limit_bytes, chip)):
-            raise overflow("the blocks and scratch alone need", call.buffer_bytes, limit)
+            raise overflow("the blocks and scratch alone need", call.buffer_bytes, limit, line_of(call.equation))
 
 
-def overflow(subject: str, needed: int | None, limit: int) -> Rejected:
+def overflow(subject: str, needed: int | None, limit: int, line: int = 0) -> Rejected:
     amount = f"{needed / MIB:.1f} MiB" if needed else "more than there is"
+    place = f" ({KERNEL_FILE}, line {line})" if line else ""
+    facts: dict[str, Any] = {"vmem_bytes": needed, "vmem_limit_bytes": limit, **rule_behind("memory space vmem")}
     return Rejected(
         "invalid",
         f"VMEM overflow: {subject} {amount}, and the limit is {limit / MIB:.0f} MiB; "
-        "use smaller blocks or raise vmem_limit_bytes",
-        vmem_bytes=needed,
-        vmem_limit_bytes=limit,
-        **rule_behind("memory space vmem"),
+        f"use smaller blocks or raise vmem_limit_bytes{place}",
+        **facts | ({"line": line} if line else {}),
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import dtypes
 from jax.experimental import pallas as pl
 
 from maxagent.judge.tracing.grid_walk import Grid
@@ -34,7 +35,7 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     """`mapping` is one of a `pallas_call`'s block mappings."""
     array = mapping.array_aval
     sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
-    block_bytes = math.prod(sizes) * array.dtype.itemsize
+    block_bytes = packed_bytes(sizes, array.dtype)
     space = memory_space(mapping.transformed_block_aval)
     if space in _NOT_PIPELINED:
         return BlockUse(np.zeros(grid.steps), 0, LEFT_IN_MEMORY)
@@ -102,6 +103,12 @@ def _out_of_range(indices: list[np.ndarray], counts: list[int], grid: Grid) -> s
             step = tuple(int(coordinate[first]) for coordinate in grid.coordinates)
             return f"asks for block {index[first]} on axis {axis} at grid step {step}, and the array has {count} there"
     return None
+
+
+def packed_bytes(shape: Sequence[int], dtype: Any) -> int:
+    """NumPy gives a 4-bit number a whole byte, and a chip does not."""
+    bits = dtypes.itemsize_bits(dtype) if isinstance(dtype, np.dtype) else 8 * dtype.itemsize
+    return math.prod(shape) * bits // 8
 
 
 def memory_space(reference: Any) -> str:

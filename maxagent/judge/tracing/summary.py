@@ -1,6 +1,5 @@
 """What a traced program does: the input of the checks, the score and the time model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.result import Rejected
 from maxagent.judge.tracing import jaxprs, slices, steering, work
-from maxagent.judge.tracing.blocks import BlockUse, follow_blocks, memory_space
+from maxagent.judge.tracing.blocks import BlockUse, follow_blocks, memory_space, packed_bytes
 from maxagent.judge.tracing.grid_walk import Grid, GridWalk
 from maxagent.judge.tracing.steering import Known, Values
 
@@ -171,9 +170,7 @@ def _kernel_call(equation: JaxprEqn, operands: list[Known], repeats: int, is_ret
         if is_grid_known and is_returned[index] and index not in dict(params["input_output_aliases"]).values():
             faults.append(use.gap)
     scratch = [aval for aval in mapping.scratch_avals if memory_space(aval) == "vmem"]
-    buffers = sum(use.buffer_bytes for use in blocks) + sum(
-        math.prod(one.shape) * one.dtype.itemsize for one in scratch
-    )
+    buffers = sum(use.buffer_bytes for use in blocks) + sum(packed_bytes(aval.shape, aval.dtype) for aval in scratch)
     is_parallel = "parallel" in str(getattr(options, "dimension_semantics", "")).lower()
     fault = next(filter(None, faults), None)
     return KernelCall(equation, repeats, walk, inputs, outputs, buffers, limit, is_parallel, fault)

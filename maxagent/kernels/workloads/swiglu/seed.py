@@ -52,5 +52,6 @@ def workload(tokens: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array)
         in_specs=[rows, columns, columns, pl.BlockSpec((block_width, hidden), lambda row, step: (step, 0))],
         out_specs=rows,
         scratch_shapes=[pltpu.VMEM((block_tokens, hidden), jnp.float32)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        # Whole rows of a wide model do not fit in the 16 MiB that a v5 gives a kernel by default.
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=2**25),
     )(tokens, gate, up, down)
