@@ -16,6 +16,7 @@ KNOBS = {
 }
 
 TILE_TOKENS = 256
+VMEM_LIMIT_BYTES = 56 * 2**20  # Whole rows of a wide model do not fit in a v5's default of 16 MiB.
 
 
 def swiglu_kernel(tokens_ref: Any, gate_ref: Any, up_ref: Any, down_ref: Any, out_ref: Any, total_ref: Any) -> None:
@@ -52,6 +53,5 @@ def workload(tokens: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array)
         in_specs=[rows, columns, columns, pl.BlockSpec((block_width, hidden), lambda row, step: (step, 0))],
         out_specs=rows,
         scratch_shapes=[pltpu.VMEM((block_tokens, hidden), jnp.float32)],
-        # Whole rows of a wide model do not fit in the 16 MiB that a v5 gives a kernel by default.
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=2**25),
+        compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=VMEM_LIMIT_BYTES),
     )(tokens, gate, up, down)
