@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from maxagent.judge.result import Rejected
 from maxagent.judge.tpu.fitted import FITTED
 from maxagent.judge.tpu.step_cycles import step_cycles
 from maxagent.judge.tracing import grid_walk
@@ -101,6 +102,11 @@ def test_the_diagnosis_names_the_busiest_unit(compute, unit):
     assert one_step(compute, BLOCK).diagnosis["busiest_unit"] == unit
 
 
+def test_the_matrix_units_transpose_their_right_operand_themselves():
+    assert one_step(lambda x: x @ x.T, BLOCK).diagnosis["unit_usage"]["XLU"] == 0
+    assert one_step(lambda x: x.T @ x, BLOCK).diagnosis["unit_usage"]["XLU"] > 0
+
+
 def test_what_outlasts_a_reduction_is_spilled_unless_it_fits_the_registers():
     def normalised(x):
         return (grown := jnp.exp(x)) / grown.sum(axis=1, keepdims=True)
@@ -162,6 +168,61 @@ def test_blocks_move_as_whole_tiles_and_gathered_pieces_cost_more():
     assert moving((8192, 8192), (8192, 128)) > 1.1 * moving((8192, 8192), (128, 8192))
 
 
+@pytest.mark.parametrize(
+    ("shape", "block"), [((4096, 4096), (128, 128)), ((2**20, 8), (4096, 8)), ((4096, 4096), (512, 4096))]
+)
+def test_a_pipeline_of_the_kernels_own_costs_about_what_the_grids_does(shape, block):
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    spec, x = pl.BlockSpec(block, lambda row, column: (row, column)), array(*shape, dtype=jnp.float32)
+    grid = tuple(size // part for size, part in zip(shape, block, strict=True))
+    pipeline = {"grid": grid, "in_specs": [spec], "out_specs": [spec]}
+    own = pl.pallas_call(
+        lambda *refs: pltpu.emit_pipeline(double, **pipeline)(*refs), x, in_specs=[ANYWHERE], out_specs=ANYWHERE
+    )
+    assert estimate(own, x).seconds == pytest.approx(
+        estimate(pl.pallas_call(double, [x], **pipeline), x).seconds, rel=0.3
+    )
+
+
+def test_a_mask_moves_as_words_after_xla_has_widened_it():
+    def seconds(dtype):
+        rows, x = pl.BlockSpec((512, 4096), lambda row: (row, 0)), array(4096, 4096)
+        call = pl.pallas_call(
+            lambda mask, out: out.__setitem__(..., mask[...].astype(x.dtype)),
+            x,
+            grid=(8,),
+            in_specs=[rows],
+            out_specs=rows,
+        )
+        return estimate(call, array(*x.shape, dtype=dtype)).seconds
+
+    assert seconds(jnp.bool_) > seconds(jnp.int32) > seconds(jnp.int8)
+
+
+def test_a_store_costs_the_same_however_it_is_written():
+    def seconds(store):
+        def body(x, out):
+            pl.loop(0, 1000)(lambda turn: store(out.at[pl.ds(turn % 2 * 256, 256), :], x[:256]))
+
+        return estimate(pl.pallas_call(body, BLOCK), BLOCK).seconds
+
+    assert seconds(pltpu.store) == pytest.approx(seconds(lambda ref, value: ref.__setitem__(..., value)), rel=0.05)
+
+
+def test_a_kernel_may_return_a_semaphore_but_not_have_an_empty_block():
+    def start(x, out, done):
+        pltpu.make_async_copy(x, out, done).start()
+
+    specs = {"in_specs": [ANYWHERE], "out_specs": (ANYWHERE, pl.BlockSpec(memory_space=pltpu.SEMAPHORE))}
+    starting = pl.pallas_call(start, (BLOCK, pltpu.SemaphoreType.DMA(())), **specs)
+    assert estimate(lambda x: starting(x)[0], BLOCK).seconds > 4 * BLOCK.size / 1638e9
+    empty = pl.BlockSpec((0, 1024), lambda row: (row, 0))
+    with pytest.raises(Rejected, match="is empty"):
+        estimate(pl.pallas_call(lambda x, out: None, BLOCK, grid=(1,), in_specs=[empty]), BLOCK)
+
+
 def test_two_cores_share_only_a_parallel_grid():
     def seconds(semantics):
         rows, x = pl.BlockSpec((512, 1024), lambda row: (row, 0)), array(8192, 1024, dtype=jnp.float32)
@@ -178,8 +239,8 @@ def test_two_cores_share_only_a_parallel_grid():
     assert seconds("arbitrary") == pytest.approx(2 * seconds("parallel"), rel=0.05)
 
 
-@given(st.integers(33, 60), st.integers(1, 4), st.booleans())
-def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, grows):
+@given(st.integers(33, 60), st.integers(1, 4), st.booleans(), st.booleans())
+def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, grows, starts_from_data):
     def body(x, out, buffer, done):
         def turn(number, count):
             copy = pltpu.make_async_copy(x.at[pl.ds(0, 8)], buffer, done)
@@ -187,9 +248,11 @@ def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, g
             out[...] += 1
             pl.when(number % period == period - 1)(copy.wait)
             pl.when(count > 7)(lambda: out.__setitem__(..., jnp.exp(out[...])))
+            count = jax.lax.cond(number == 5, lambda: 0, lambda: count)
             return jax.lax.cond(number % 3 == pl.program_id(0), lambda: count + 2, lambda: count)
 
-        count = jax.lax.fori_loop(0, turns + pl.program_id(0) if grows else turns, turn, 0)
+        first = out[0, 0].astype(jnp.int32) if starts_from_data else 0
+        count = jax.lax.fori_loop(0, turns + pl.program_id(0) if grows else turns, turn, first)
         pl.when(count % 4 == 0)(lambda: out.__setitem__(..., -out[...]))
 
     small = array(8, 128, dtype=jnp.float32)
@@ -203,5 +266,5 @@ def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, g
         in_turn = summarise(traced).kernels[0].walk
     assert at_once.skipped == in_turn.skipped and at_once.copies.min() >= turns / period
     np.testing.assert_equal(dict(at_once.runs), dict(in_turn.runs))
-    for counter in ("flops", "copies", "copied_bytes", "stalls", "unoverlapped_flops", "in_flight"):
-        np.testing.assert_equal(getattr(at_once, counter), getattr(in_turn, counter))
+    for counter in ("flops", "copies", "copied_bytes", "stalls", "latencies", "unoverlapped_flops", "in_flight"):
+        np.testing.assert_allclose(getattr(at_once, counter), getattr(in_turn, counter))

@@ -1,5 +1,7 @@
 """XLA's time on a TPU from a jaxpr: what it fuses, and so how often it passes over memory."""
 
+import functools
+
 import jax
 import jax.extend.random
 import jax.numpy as jnp
@@ -20,13 +22,14 @@ def passes(function, *inputs):
     return sum(operation.nbytes for operation in timeline(function, *inputs).operations) / (2 * SIDE**2)
 
 
-def untouched(x, aliases=None):
+def untouched(x, aliases=None, grid=()):
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
     return pl.pallas_call(
         lambda x, out: None,
         array(*x.shape),
         in_specs=[anywhere],
         out_specs=anywhere,
+        grid=grid,
         input_output_aliases=aliases or {},
     )(x)
 
@@ -64,6 +67,9 @@ def through_a_reference(x, y):
         ),
         pytest.param(lambda x, y: untouched(x, {0: 0}), 2, id="which a kernel cannot overwrite either"),
         pytest.param(lambda x, y: untouched(untouched(x), {0: 0}), 0, id="unlike one that nothing else needs"),
+        pytest.param(lambda x, y: untouched(x, {0: 0}, (jnp.int32(1) + 0,)), 2, id="whatever its grid"),
+        pytest.param(lambda x, y: untouched(lax.reshape(x, x.shape, (1, 0))), 2, id="a reshape may transpose"),
+        pytest.param(lambda x, y: untouched(lax.pad(x, x[0, 0], ((1, -1, 0), (0, 0, 0)))), 2, id="padding may shift"),
         pytest.param(lambda x, y: lax.fori_loop(0, 5, lambda _, z: z * y, x), 15, id="a loop takes its turns"),
         pytest.param(
             lambda x, y: lax.cond(x[0, 0] > 0, lambda: -x, lambda: x * y), 3, id="a branch takes the longer way"
@@ -77,6 +83,39 @@ def test_passes_over_memory(function, expected):
 def test_a_small_value_between_two_fusions_stays_in_vmem():
     small = array(1024, 1024)
     assert passes(lambda x, y: (x @ y) @ x, small, small) == pytest.approx(3 / 64)
+
+
+@pytest.mark.parametrize(("count", "least_reads"), [(2, 2), (16, 16 + 7 * 12)])
+def test_a_loop_reads_its_constants_once_and_again_if_vmem_cannot_hold_them(count, least_reads):
+    def turn(vector, matrices):
+        return sum(vector @ matrix for matrix in matrices)
+
+    def looped(vector, *matrices):
+        return lax.fori_loop(0, 8, lambda _, state: turn(state, matrices), vector)
+
+    def unrolled(vector, *matrices):
+        return functools.reduce(turn, [matrices] * 8, vector)
+
+    for function in (looped, unrolled):
+        reads = 4 * passes(function, array(8, 4096), *[array(4096, 4096)] * count)
+        assert least_reads <= reads < 1.2 * least_reads
+
+
+def test_unrolling_a_loop_by_hand_gains_or_loses_little():
+    def turn(x):
+        return (x := jnp.sin(x)) - x.mean(-1, keepdims=True)
+
+    by_hand = estimate(lambda x: functools.reduce(lambda x, _: turn(x), range(32), x), LARGE)
+    looped = estimate(lambda x: lax.fori_loop(0, 32, lambda _, x: turn(x), x), LARGE)
+    assert by_hand.seconds == pytest.approx(looped.seconds, rel=0.35)
+
+    def decayed(rows, unroll):
+        return lax.scan(lambda state, row: (0.9 * state + row, None), rows[0], rows, unroll=unroll)[0]
+
+    rows = array(256, 4096)
+    by_hand = estimate(lambda rows: functools.reduce(lambda state, row: 0.9 * state + row, rows), rows)
+    assert estimate(lambda rows: decayed(rows, True), rows).seconds < 3 * by_hand.seconds
+    assert estimate(lambda rows: decayed(rows, 1), rows).seconds > 10 * by_hand.seconds
 
 
 @pytest.mark.parametrize(
@@ -129,6 +168,11 @@ def test_asking_for_an_input_on_every_device_is_charged_its_transfer():
     assert link_seconds(jax.P(None, "devices")) == pytest.approx(gathered / 8)
 
 
+def test_the_gradient_of_an_integer_takes_no_room():
+    gradient = jax.grad(lambda x, count: (x * count).sum(), (0, 1), allow_int=True)
+    assert passes(gradient, LARGE, array(SIDE, SIDE, dtype=jnp.int32)) == pytest.approx(3, abs=0.01)
+
+
 OPERATIONS = [
     *(jnp.exp, jnp.transpose, jnp.flip, jnp.sort, jnp.tril, jnp.square, jax.nn.softmax, jax.nn.standardize),
     lambda x: x @ x.T,
@@ -151,6 +195,8 @@ OPERATIONS = [
     lambda x: x * jax.random.normal(jax.random.key(0), x.shape),
     lambda x: jax.extend.random.threefry2x32_p.bind(*[x.astype("uint32")] * 4)[1].astype(x.dtype),
     jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME").sum()),
+    lambda x: x * x.sum().at[()].set(1),
+    lambda x: x * lax.conv(x.sum().reshape(1, 1, 1), jnp.ones((1, 1, 1)), (1,), "SAME")[0],
     lambda x: (x * 1j * x).real,
     jax.grad(lambda x: jax.nn.logsumexp(x @ x.T)),
 ]

@@ -3,8 +3,9 @@
 import dataclasses
 
 from maxagent.judge.task import Task
-from maxagent.judge.tpu.copies import with_whole_tiles
+from maxagent.judge.tpu.copies import with_copy_overheads
 from maxagent.judge.tpu.fitted import FITTED, Fitted
+from maxagent.judge.tpu.pace import Pace
 from maxagent.judge.tpu.step_cycles import step_cycles
 from maxagent.judge.tpu.time_model import Estimate, estimate_program
 from maxagent.judge.tpu.xla.timeline import timeline_of
@@ -15,5 +16,5 @@ from maxagent.kernels.hardware import TpuChip
 def estimate_lowered(program: Program, chip: TpuChip, task: Task, fitted: Fitted = FITTED) -> Estimate:
     steps = [step_cycles(call, chip, fitted) for call in program.kernels]
     outside = timeline_of(program.traced.jaxpr, chip, fitted).as_outside_time()
-    tiled = dataclasses.replace(program, kernels=[with_whole_tiles(call) for call in program.kernels])
-    return estimate_program(tiled, steps, outside, chip, task)
+    kernels = [with_copy_overheads(call, Pace.of(chip, task.dtype)) for call in program.kernels]
+    return estimate_program(dataclasses.replace(program, kernels=kernels), steps, outside, chip, task)

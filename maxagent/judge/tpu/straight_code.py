@@ -35,6 +35,7 @@ class _Value:
     is_column: bool = False
     fills_lanes: bool = False  # A single column that is already repeated across the lanes.
     is_in_memory: bool = False  # Loading it again is as good as keeping it.
+    is_transposed: bool = False  # Which is paid for when it is used, since the matrix units can do it themselves.
     stage: int = 0  # How many products and reductions lie before it. Values of one stage are computed together.
     ready: int = 0  # The cycles of latency before it.
 
@@ -51,6 +52,7 @@ class StraightCode:
         self._chip, self._fitted = chip, fitted
         self._computed: dict[Any, list[_Value]] = {}
         self._spilled: set[_Value] = set()
+        self._transposed: set[_Value] = set()
         self._filled: set[tuple[_Value, int]] = set()
         self._leave(self._follow(jaxpr, place, {}))
 
@@ -88,7 +90,9 @@ class StraightCode:
             self.work.scalar += 1
             return [_Value(()) for _ in equation.outvars]
         if name in _FREE:
-            return [replace(operands[0], extent=_shape(result), bits=_bits(result)) for result in equation.outvars]
+            self._finish_transpose(operands[0])
+            source = replace(operands[0], is_transposed=False)
+            return [replace(source, extent=_shape(result), bits=_bits(result)) for result in equation.outvars]
         if name in ("get", "masked_load"):
             return [_in_memory(equation.outvars[0])]
         if name in ("swap", "masked_swap", "addupdate"):
@@ -129,6 +133,7 @@ class StraightCode:
 
     def _use(self, value: _Value, stage: int) -> None:
         """What outlasts its stage and does not fit in the registers passes through VMEM."""
+        self._finish_transpose(value)
         if not value.extent or (value, stage) in self._filled:
             return
         self._filled.add((value, stage))
@@ -139,15 +144,25 @@ class StraightCode:
             self.work.spills += 0 if value in self._spilled else value.registers()
             self._spilled.add(value)
 
+    def _finish_transpose(self, value: _Value) -> None:
+        if value.is_transposed and value not in self._transposed:
+            self._transposed.add(value)
+            *leading, rows, columns = value.extent
+            self.work.cross_lane += max(value.registers(), registers((*leading, columns, rows), value.bits))
+
     def _leave(self, values: Sequence[_Value]) -> None:
         """For values that other code takes over."""
         for value in set(values) - self._spilled:
+            self._finish_transpose(value)
             if not value.is_in_memory and value.registers() > _REGISTER_FILE // 2:
                 self.work.spills += value.registers()
                 self._spilled.add(value)
 
     def _store(self, equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
-        variable, value = equation.invars[1], operands[1]
+        # A masked store has its indices before its value.
+        tree = equation.params.get("args_tree")
+        place = tree.unflatten(range(len(operands)))[2] if tree else 1
+        variable, value = equation.invars[place], operands[place]
         count = registers(_shape(variable), _bits(variable))
         self._use(value, value.stage)
         self._to_rows(value)
@@ -226,6 +241,8 @@ class StraightCode:
         order, source = list(equation.params["permutation"]), operands[0]
         result = _Value(tuple(source.extent[axis] for axis in order), source.bits)
         count = max(source.registers(), result.registers())
+        if order[-2:] == sorted(order)[:-3:-1] and len(order) > 1:
+            return replace(result, is_transposed=True, ready=_CROSS_LANE_LATENCY)
         if order[-1] != len(order) - 1:
             self.work.cross_lane += count
             return replace(result, ready=_CROSS_LANE_LATENCY)
@@ -285,7 +302,9 @@ class StraightCode:
         (left_axes, right_axes), _ = equation.params["dimension_numbers"]
         left, right = (_shape(variable) for variable in equation.invars)
         product = Product.of_dot(equation)
-        self.work += product.work(self._chip, transposes_right=len(right) - 1 in right_axes)
+        self._transposed.add(operands[1])
+        transposes_right = (len(right) - 1 in right_axes) != operands[1].is_transposed
+        self.work += product.work(self._chip, transposes_right=transposes_right)
         # The left operand passes once for each tile of columns.
         passes = math.ceil(product.columns / self._chip.units.matrix_side)
         self.work.loads += (passes - 1) * registers(left, operands[0].bits)

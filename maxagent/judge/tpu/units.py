@@ -55,9 +55,11 @@ class Work:
 
 
 def bits_of(dtype: Any) -> int:
-    """A mask takes a whole word of a register, and a random key two."""
-    if jnp.issubdtype(dtype, dtypes.prng_key):
+    """A mask takes a whole word of a register, and a random key or a semaphore two."""
+    if jnp.issubdtype(dtype, dtypes.extended):
         return 64
+    if dtype == dtypes.float0:
+        return 0
     return 32 if dtype == jnp.bool_ else dtypes.itemsize_bits(dtype)
 
 

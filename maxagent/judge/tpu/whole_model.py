@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from maxagent.judge.task import Platform
-from maxagent.judge.tpu.copies import with_whole_tiles
+from maxagent.judge.tpu.copies import with_copy_overheads
 from maxagent.judge.tpu.fitted import FITTED
 from maxagent.judge.tpu.pace import Pace
 from maxagent.judge.tpu.step_cycles import step_cycles
@@ -33,14 +33,15 @@ def timeline_with_kernels(traced: ClosedJaxpr, chip: TpuChip, dtype: str) -> Tim
     timeline = timeline_of(traced.jaxpr, chip, FITTED)
     with jaxprs.as_chip(Platform(name="tpu", chip=chip)):
         calls = summarise(traced).kernels
-    for call in map(with_whole_tiles, calls):
-        own = estimate_kernel(call, step_cycles(call, chip, FITTED), Pace.of(chip, dtype), chip.cores)
+    pace = Pace.of(chip, dtype)
+    for call in calls:
+        own = estimate_kernel(with_copy_overheads(call, pace), step_cycles(call, chip, FITTED), pace, chip.cores)
         moved = call.walk.copied_bytes.sum() + sum(use.moved.sum() for use in (*call.inputs, *call.outputs))
         timeline.blind_spots |= call.walk.blind_spots
         timeline.operations.append(
             Operation(
                 name="kernel",
-                scopes=[str(call.equation.source_info.name_stack)],
+                scopes=[timeline.kernel_scopes.get(id(call.equation), "")],
                 flops=call.repeats * float(call.walk.flops.sum()),
                 nbytes=call.repeats * float(moved),
                 seconds=call.repeats * own.seconds,

@@ -10,13 +10,14 @@ import numpy as np
 from jax import dtypes
 from jax.experimental import pallas as pl
 
+from maxagent.judge.result import Rejected
 from maxagent.judge.tracing.grid_walk import Grid
 from maxagent.judge.tracing.jaxprs import opened
 from maxagent.judge.tracing.scalars import Frame, Memory, constant
 
 LEFT_IN_MEMORY = "left in memory"
 
-_NOT_PIPELINED = ("any", "hbm", "gmem")
+_NOT_PIPELINED = ("any", "hbm", "gmem", "semaphore_mem")
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,30 @@ def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | No
     """`mapping` is one of a `pallas_call`'s block mappings."""
     array = mapping.array_aval
     sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
-    block_bytes = packed_bytes(sizes, array.dtype)
     space = memory_space(mapping.transformed_block_aval)
     if space in _NOT_PIPELINED:
         return BlockUse(np.zeros(grid.steps), 0, LEFT_IN_MEMORY)
+    if not math.prod(sizes):
+        raise Rejected(
+            "invalid", f"the block of {mapping.origin} is empty, {sizes}; give each axis a size of 1 or more"
+        )
 
-    in_vmem = space in ("vmem", "none", "default")
+    block_bytes = math.prod(sizes) * array.dtype.itemsize
+    held_bytes = packed_bytes(sizes, array.dtype) if space in ("vmem", "none", "default") else 0
     index_map = opened(mapping.index_map_jaxpr)
     arguments = [*grid.coordinates, *(Memory("", values, False) for values in prefetched)]
     frame = Frame(index_map, [constant(one) for one in arguments], grid.answer)
     with np.errstate(all="ignore"):
         indices = [frame.value(variable) for variable in index_map.outvars]
     if any(index is None for index in indices):
-        return BlockUse(np.full(grid.steps, float(block_bytes)), block_bytes * in_vmem, f"{sizes} placed by data")
+        return BlockUse(np.full(grid.steps, float(block_bytes)), held_bytes, f"{sizes} placed by data")
 
     indices = [np.broadcast_to(index, grid.steps) for index in indices]
     changes = np.arange(grid.steps) == 0
     for index in indices:
         changes[1:] |= index[1:] != index[:-1]
     buffers = getattr(mapping.pipeline_mode, "buffer_count", 2) if changes.sum() > 1 else 1
-    buffer_bytes, moved = buffers * block_bytes * in_vmem, changes * float(block_bytes)
+    buffer_bytes, moved = buffers * held_bytes, changes * float(block_bytes)
     if any(isinstance(dimension, pl.BoundedSlice) for dimension in mapping.block_shape):
         return BlockUse(moved, buffer_bytes, f"{sizes} placed by slices")
     starts = [

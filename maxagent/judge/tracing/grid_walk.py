@@ -5,6 +5,7 @@ turns of a long loop.
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ _MOST_RUNS = 200_000  # Of jaxprs, in one walk: several seconds.
 _LANES_PER_RUN = 4096
 _FEW_TURNS = 32  # Up to this many are walked one by one.
 _MOST_LANES = 2**17  # For all turns of all steps.
-_COUNTERS = ("flops", "matrix_flops", "copies", "copied_bytes", "unoverlapped_flops", "stalls")
+_COUNTERS = ("flops", "matrix_flops", "copies", "copied_bytes", "unoverlapped_flops", "stalls", "latencies")
 _WRITES = ("swap", "addupdate")
 
 
@@ -75,6 +76,7 @@ class GridWalk:
         self.flops, self.matrix_flops, self.copies, self.copied_bytes = zeros(), zeros(), zeros(), zeros()
         self.unoverlapped_flops = zeros()  # Done while none of the kernel's own copies is under way.
         self.stalls = zeros()  # Waits that leave no copy under way.
+        self.latencies = zeros()  # Of the other waits. Copies that are under way together share one.
         self.in_flight = zeros() if in_flight is None else in_flight.copy()
         self.blind_spots: set[str] = set()
         self._volatile = volatile
@@ -184,6 +186,9 @@ class GridWalk:
             self.in_flight[lanes] += times * straight.started_bytes
         if np.any(straight.awaited_bytes):
             self.in_flight[lanes] -= times * straight.awaited_bytes
+            others = self.in_flight[lanes]
+            share = straight.awaited_bytes / np.maximum(others + straight.awaited_bytes, 1)
+            self.latencies[lanes] += times * share * (others > 0)
             self.stalls[lanes] += times * (self.in_flight[lanes] <= 0)
         if straight.flops:
             self.flops[lanes] += times * straight.flops
@@ -268,9 +273,10 @@ class GridWalk:
             self._run(body, operands[:fixed], place, times * length)
             return [constant(None)] * len(equation.outvars)
         carried = operands[fixed : fixed + carries]
-        carry = loop_turns.Carry(body, operands[:fixed], carried, self._frame)
+        carry = loop_turns.Carry(body, operands[:fixed], carried, self.grid.answer)
         if self._suits_lanes(length, carry):
-            return self._all_turns(carry, place, times, np.full(len(times), length))
+            with contextlib.suppress(loop_turns.PartlyKnown):
+                return self._all_turns(carry, place, times, np.full(len(times), length))
         for _ in range(length):
             if not self._can_go_on():
                 return [constant(None)] * len(equation.outvars)
@@ -282,12 +288,14 @@ class GridWalk:
         test, body = opened(params["cond_jaxpr"]), opened(params["body_jaxpr"])
         place = f"{place}.{inner_jaxprs(equation).index(body)}"
         tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], self._frame)
-        if place not in self._stepwise:
+        carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], self.grid.answer)
+        if place not in self._stepwise and self._most_turns():
             lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
             if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
-                self._enter(place, times, times * lengths)
-                return self._all_turns(carry, place, times, lengths)
+                with contextlib.suppress(loop_turns.PartlyKnown):
+                    results = self._all_turns(carry, place, times, lengths)
+                    self._enter(place, times, times * lengths)
+                    return results
             self._stepwise.add(place)
         carried, active, turns = [one() for one in operands[fixed:]], times, np.zeros_like(times)
         while self._can_go_on():
@@ -328,7 +336,7 @@ class GridWalk:
 
         def walked(in_flight: np.ndarray | None) -> "GridWalk":
             inner = GridWalk(grid, self._volatile, in_flight)
-            inner.skipped, inner.unrolled, inner.blind_spots = self.skipped, self.unrolled, self.blind_spots
+            inner.unrolled = self.unrolled
             inner._written, inner._memories, inner._budget = self._written, self._memories, self._budget
             inner._run(carry.body, arguments, place, taken)
             self._budget = inner._budget
@@ -338,6 +346,8 @@ class GridWalk:
         added = walked(None).in_flight.reshape(steps, turns)
         inner = walked((self.in_flight[:, None] + added.cumsum(axis=1) - added).ravel())
         self.in_flight += added.sum(axis=1)
+        self.skipped |= inner.skipped
+        self.blind_spots |= inner.blind_spots
         for counter in _COUNTERS:
             getattr(self, counter)[:] += getattr(inner, counter).reshape(steps, turns).sum(axis=1)
         for body, runs in inner.runs.items():

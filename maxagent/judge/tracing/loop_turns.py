@@ -6,24 +6,28 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from maxagent.judge.tracing.jaxprs import CALLS, inner_jaxprs, live_equations
-from maxagent.judge.tracing.scalars import Deferred, Frame, Value, constant, is_whole_scalar
+from maxagent.judge.tracing.scalars import BranchingFrame, Deferred, Value, constant, is_whole_scalar
 
-NewFrame = Callable[[Jaxpr, Sequence[Deferred]], Frame]
+
+class PartlyKnown(Exception):
+    """A carried value is known at some turns only, which lanes cannot express."""
 
 
 class Carry:
     """Only what is asked for is computed: a pipeline carries many counters, and few of them steer it."""
 
-    def __init__(self, body: Jaxpr, fixed: list[Deferred], initial: list[Deferred], new_frame: NewFrame) -> None:
-        self.body, self._fixed, self._initial, self._new_frame = body, fixed, initial, new_frame
+    def __init__(
+        self, body: Jaxpr, fixed: list[Deferred], initial: list[Deferred], on_grid: Callable[[JaxprEqn], Value]
+    ) -> None:
+        self.body, self._fixed, self._initial, self._on_grid = body, fixed, initial, on_grid
         self._variables = body.invars[len(fixed) : len(fixed) + len(initial)]
         self._histories: dict[int, list[Value]] = {}
 
     def is_plain(self) -> bool:
-        """Whether a `Frame` alone can compute it, which it cannot if an inner loop or scope does."""
+        """Whether a frame alone can compute it, which it cannot if an inner loop or scope does."""
         results = [variable for variable in self.body.outvars[: len(self._initial)] if is_whole_scalar(variable)]
         return not results or all(map(_is_plain, live_equations(self.body, results)))
 
@@ -32,7 +36,7 @@ class Carry:
         lengths, is_active = np.zeros(len(is_reached), int), is_reached
         wanted = _places_read(test, test.outvars[0], test.invars[len(tested) :])
         for state in itertools.islice(self._states(wanted), most + 1):
-            goes_on = self._new_frame(test, tested + state).value(test.outvars[0])
+            goes_on = BranchingFrame(test, tested + state, self._on_grid).value(test.outvars[0])
             if goes_on is None:
                 return None
             if not (is_active := is_active & goes_on).any():
@@ -50,24 +54,29 @@ class Carry:
         """What the loop returns, after that many turns at each grid step."""
 
         def result(place: int) -> Value:
-            table = self._table(place, len(lengths), int(lengths.max()))
-            return None if table is None else table[np.arange(len(lengths)), lengths]
+            history = self._history(place, int(lengths.max()))
+            values = [history[length] for length in np.unique(lengths)]
+            if any(value is None for value in values):
+                return None
+            return np.select([lengths == length for length in np.unique(lengths)], values, values[0])
 
         return [functools.partial(result, place) for place in range(len(self._initial))]
 
     def _before_turns(self, place: int, steps: int, turns: int) -> Value:
-        table = self._table(place, steps, turns)
-        return None if table is None else table[:, :turns].ravel()
+        values = self._history(place, turns)[:turns]
+        if all(value is None for value in values):
+            return None
+        if any(value is None for value in values):
+            raise PartlyKnown
+        return np.stack([np.broadcast_to(value, steps) for value in values], axis=1).ravel()
 
-    def _table(self, place: int, steps: int, turns: int) -> np.ndarray | None:
-        """A row for each grid step, which holds one place's value before each turn and after the last."""
+    def _history(self, place: int, turns: int) -> list[Value]:
+        """One place's value before each turn, and after the last."""
         if place not in self._histories:
             states = list(itertools.islice(self._states([place]), turns + 1))
             for found in self._dependencies([place]):
                 self._histories[found] = [state[found]() for state in states]
-        if any(value is None for value in self._histories[place]):
-            return None
-        return np.stack([np.broadcast_to(value, steps) for value in self._histories[place]], axis=1)
+        return self._histories[place]
 
     def _states(self, wanted: Sequence[int]) -> Iterator[list[Deferred]]:
         """Before each turn, without end. Places that `wanted` does not depend on are unknown."""
@@ -75,7 +84,7 @@ class Carry:
         values = [start() if place in needed else None for place, start in enumerate(self._initial)]
         while True:
             yield (state := [constant(value) for value in values])
-            frame = self._new_frame(self.body, self._fixed + state)
+            frame = BranchingFrame(self.body, self._fixed + state, self._on_grid)
             values = [frame.value(self.body.outvars[place]) if place in needed else None for place in range(len(state))]
 
     def _dependencies(self, wanted: Sequence[int]) -> set[int]:

@@ -102,7 +102,7 @@ class Frame:
             return None
         name = equation.primitive.name
         if name in CALLS:
-            inner = Frame(inner_jaxprs(equation)[0], self.deferred(equation.invars), self._on_grid)
+            inner = type(self)(inner_jaxprs(equation)[0], self.deferred(equation.invars), self._on_grid)
             return inner.value(inner.jaxpr.outvars[equation.outvars.index(variable)])
         if name == "cond":
             return self._chosen(equation, equation.outvars.index(variable))
@@ -116,15 +116,8 @@ class Frame:
         return np.asarray(OPERATIONS[name](*operands)).astype(variable.aval.dtype, copy=False)
 
     def _chosen(self, cond: JaxprEqn, output: int) -> Value:
-        which, branches = self.value(cond.invars[0]), inner_jaxprs(cond)
-        if which is None:
-            return None
-        which = clamped(which, len(branches))
-        taken, operands = np.unique(which), self.deferred(cond.invars[1:])
-        values = [Frame(branches[at], operands, self._on_grid).value(branches[at].outvars[output]) for at in taken]
-        if any(value is None for value in values):
-            return None
-        return np.select([which == number for number in taken], values, values[0])
+        """The grid walk defines a branch's results as it takes it. Anywhere else they are unknown."""
+        return None
 
     def read(self, equation: JaxprEqn) -> Value:
         """What a `get` or a `swap` finds."""
@@ -146,3 +139,19 @@ class Frame:
             return None
         # Steps that do not take this branch may hold any index.
         return tuple(clamped(part, length) for part, length in zip(parts, shape, strict=True))
+
+
+class BranchingFrame(Frame):
+    """It takes branches itself, for code that the grid walk does not go through in order."""
+
+    def _chosen(self, cond: JaxprEqn, output: int) -> Value:
+        which, branches = self.value(cond.invars[0]), inner_jaxprs(cond)
+        if which is None:
+            return None
+        which = clamped(which, len(branches))
+        taken, operands = np.unique(which), self.deferred(cond.invars[1:])
+        frames = [BranchingFrame(branches[number], operands, self._on_grid) for number in taken]
+        values = [frame.value(frame.jaxpr.outvars[output]) for frame in frames]
+        if any(value is None for value in values):
+            return None
+        return np.select([which == number for number in taken], values, values[0])

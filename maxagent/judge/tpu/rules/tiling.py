@@ -12,8 +12,8 @@ WORD_BITS = 32
 
 
 def is_numeric(dtype: Any) -> bool:
-    """Semaphores and random keys are not."""
-    return dtype is not None and not jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+    """Semaphores, random keys and the gradients of integers are not."""
+    return dtype is not None and dtype != jax.dtypes.float0 and not jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
 
 
 def bits(dtype: Any) -> int:

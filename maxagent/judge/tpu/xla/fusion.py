@@ -2,7 +2,7 @@
 
 A fusion holds at most one product, with the elementwise operations before and after it and the reductions of its
 result. Whatever needs a finished reduction comes in a later fusion. Elementwise operations are computed again in each
-fusion that needs them, unless storing them moves fewer bytes.
+fusion that needs them, unless storing them moves fewer bytes or they end a long chain.
 """
 
 import math
@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from maxagent.judge.tpu.units import LANES, SUBLANES
 from maxagent.judge.tpu.xla.graph import REFERENCE_ACCESSES, SLICES, Graph, Kind, Node, shapes_of
+
+_LONGEST_REPEATED = 12  # A chain of this many operations takes about as long as writing and reading its result.
 
 
 @dataclass(eq=False)
@@ -109,14 +111,22 @@ def _cheapest_cut(epilogue: list[Node], leaving: list[Node], stored: set[Node]) 
 
 
 def _store_shared(graph: Graph, stored: set[Node], products: dict[Node, Node]) -> None:
+    depths: dict[Node, int] = {}  # The longest chain of operations that computing it again would take.
+    for node in graph.nodes:
+        before = (depths[operand] for operand in node.operands if operand.size == node.size)
+        depths[node] = 0 if node in stored else 1 + max(before, default=0)
     consumers: dict[Node, set[Node]] = {}
     for node in reversed(graph.nodes):
         found = set().union(*(consumers[user] for user in node.users))
-        if node not in stored and node not in products and len(found) > 1:
-            reread = sum(min(source.nbytes, node.nbytes * source.bits / node.bits) for source in _sources(node, stored))
-            if (len(found) - 1) * reread > (len(found) + 1) * node.nbytes:
-                stored.add(node)
+        is_shared = node not in stored and node not in products and len(found) > 1
+        if is_shared and (depths[node] > _LONGEST_REPEATED or _is_cheaper_stored(node, len(found), stored)):
+            stored.add(node)
         consumers[node] = {products.get(node, node)} if node in stored or node.kind is Kind.PRODUCT else found
+
+
+def _is_cheaper_stored(node: Node, consumers: int, stored: set[Node]) -> bool:
+    reread = sum(min(source.nbytes, node.nbytes * source.bits / max(node.bits, 1)) for source in _sources(node, stored))
+    return (consumers - 1) * reread > (consumers + 1) * node.nbytes
 
 
 def _sources(node: Node, stored: set[Node]) -> list[Node]:

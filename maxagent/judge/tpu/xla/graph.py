@@ -157,9 +157,13 @@ def _is_view(equation: JaxprEqn) -> bool:
     if name == "transpose":
         order = [axis for axis in equation.params["permutation"] if before[axis] > 1]
         return order == sorted(order)
+    if name == "reshape" and equation.params["dimensions"] is not None:
+        return False
+    if name == "pad":
+        return not any(map(any, equation.params["padding_config"]))
     if name in _RESHAPES or name in ("reduce_sum", "reduce_max", "reduce_min"):
         return math.prod(before) == math.prod(after) and _keeps_tiles(before, after)
-    return name in ("slice", "pad", "concatenate", "dynamic_slice") and before == after
+    return name in ("slice", "concatenate", "dynamic_slice") and before == after
 
 
 def _keeps_tiles(before: tuple[int, ...], after: tuple[int, ...]) -> bool:

@@ -17,7 +17,7 @@ def assign_layouts(graph: Graph) -> list[tuple[Node, float]]:
         if node.name == "dot_general":
             copies += _batch_out_of_lanes(node)
     for node in graph.outputs:
-        if node.lanes and node.lanes != node.shape[-1]:
+        if node.lanes and (node.lanes,) != node.shape[-1:]:
             copies.append((node, node.nbytes * (1 + 1 / node.padding)))
     return copies
 
@@ -48,7 +48,7 @@ def _lay_out_convolution(node: Node) -> list[tuple[Node, float]]:
         lanes, padding = taken, min(_waste(taken, LANES), _waste(batch, LANES) * _waste(taken, SUBLANES))
     while source.name == "transpose":
         source = source.operands[0]
-    if source.lanes or source.shape[-1] == lanes:
+    if source.lanes or source.shape[-1:] == (lanes,):
         return []
     # The copy is written and read again in bfloat16, which is what the matrix units take.
     return [(node, 2 * source.size * padding * min(source.bits, 16) / 8)]

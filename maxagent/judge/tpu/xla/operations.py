@@ -104,7 +104,7 @@ def _indexing(node: Node, fitted: Fitted) -> Work:
     indices = shapes_of(node.equation.invars)[1]
     count = math.prod(indices[:-1])
     moved = node.size if node.name == "gather" else node.operands[2].size
-    width = shapes_of(node.equation.invars)[0][-1]
+    width = math.prod(shapes_of(node.equation.invars)[0][-1:])
     per_slice = moved / max(count, 1)
     rows = count * math.ceil(per_slice / (LANES if per_slice < SUBLANES * width else SUBLANES * LANES))
     passes = 1 if node.name == "gather" else 2  # A scatter reads what it changes.

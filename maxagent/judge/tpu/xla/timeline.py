@@ -2,7 +2,6 @@
 
 import collections
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from maxagent.judge.tpu.xla.fusion import Fusion, fuse
 from maxagent.judge.tpu.xla.graph import Graph, Kind, Node
 from maxagent.judge.tpu.xla.layouts import assign_layouts
 from maxagent.judge.tpu.xla.operations import reread_bytes, work_of
+from maxagent.judge.tpu.xla.residency import Residency
 from maxagent.judge.tracing import jaxprs, loop_turns, work
 from maxagent.judge.tracing.scalars import Frame
 from maxagent.kernels.hardware import TpuChip
@@ -48,6 +48,14 @@ class Timeline:
     link_seconds: float = 0.0
     peak_bytes: float = 0.0
     blind_spots: set[str] = field(default_factory=set)
+    kernel_scopes: dict[int, str] = field(default_factory=dict)  # By the identity of each kernel's equation.
+
+    def add(self, inner: "Timeline") -> None:
+        self.operations += inner.operations
+        self.link_seconds += inner.link_seconds
+        self.peak_bytes = max(self.peak_bytes, inner.peak_bytes)
+        self.blind_spots |= inner.blind_spots
+        self.kernel_scopes |= inner.kernel_scopes
 
     @property
     def seconds(self) -> float:
@@ -69,6 +77,17 @@ class _Context:
     repeats: float = 1
     scope: str = ""
     devices: int = 1
+    unrolled: int = 1  # Elementwise work of this many turns of a loop is one fusion.
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """Its body has `fixed` inputs, and then `carried` ones whose next values are its first outputs."""
+
+    fixed: int
+    carried: int
+    turns: int
+    unrolled: int = 1
 
 
 def timeline_of(jaxpr: Jaxpr, chip: TpuChip, fitted: Fitted) -> Timeline:
@@ -80,46 +99,39 @@ class _Pricer:
     def __init__(self, chip: TpuChip, fitted: Fitted) -> None:
         self._chip, self._fitted, self._pace = chip, fitted, Pace.of(chip, "bfloat16")
 
-    def run(self, jaxpr: Jaxpr, context: _Context, fixed: int = 0, carried: int = 0) -> Timeline:
-        """A loop's body has `fixed` inputs, and then `carried` ones whose next values are its first outputs."""
+    def run(self, jaxpr: Jaxpr, context: _Context, loop: _Loop | None = None) -> Timeline:
+        """`loop` is given for a loop's body, with the `context` around the loop."""
         graph, timeline = Graph(jaxpr, context.scope), Timeline()
-        state = {*graph.inputs[fixed : fixed + carried], *graph.outputs[:carried]}
-        copies = assign_layouts(graph) + _copies_before_overwriting(graph, state)
-        fusions = fuse(graph)
-        in_vmem = self._in_vmem(graph, state.union(graph.inputs[:fixed]), context)
-        inner_peak = 0.0
+        layout_copies, fusions = assign_layouts(graph), fuse(graph)
+        vmem_bytes = self._chip.vmem_mib * 2**20 * context.devices
+        largest = self._fitted.vmem_share * vmem_bytes
+        residency = Residency(graph, fusions, largest, vmem_bytes - largest)  # Fusions need room for their own tiles.
+        state: set[Node] = set()
+        if loop:
+            timeline.operations.append(self._copy(context.scope, _pin_operands(graph, loop, residency), context))
+            state = {*graph.inputs[loop.fixed : loop.fixed + loop.carried], *graph.outputs[: loop.carried]}
+            context = replace(context, repeats=context.repeats * loop.turns, unrolled=loop.unrolled)
+
         for fusion in fusions:
             root = fusion.written[0]
+            residency.before(fusion)
             if jaxprs.is_kernel(root.equation):
-                continue
-            if root.kind is Kind.UNFUSED and (inner := self._nested(root, context)):
-                timeline.operations += inner.operations
-                timeline.link_seconds += inner.link_seconds
-                timeline.blind_spots |= inner.blind_spots
-                inner_peak = max(inner_peak, inner.peak_bytes)
+                timeline.kernel_scopes[id(root.equation)] = root.scope
+            elif root.kind is Kind.UNFUSED and (inner := self._nested(root, context)):
+                timeline.add(inner)
             else:
-                timeline.operations.append(self._operation(fusion, in_vmem, context, timeline.blind_spots))
-            in_vmem.update(node for node in fusion.read if node.nbytes <= self._vmem_bytes(context))
-        timeline.operations += [self._copy(node, nbytes, context) for node, nbytes in copies]
-        timeline.peak_bytes = inner_peak + _peak_bytes(fusions, graph)
+                timeline.operations.append(self._operation(fusion, residency, context, timeline.blind_spots))
+            residency.after(fusion)
+        copies = [(node, nbytes if nbytes / 2 > largest else 0) for node, nbytes in layout_copies]
+        copies += _copies_before_overwriting(graph, state) + _widened_masks(graph)
+        timeline.operations += [self._copy(node.scope, nbytes, context) for node, nbytes in copies]
+        timeline.peak_bytes += _peak_bytes(fusions, graph)
         return timeline
 
-    def _in_vmem(self, graph: Graph, of_loop: set[Node], context: _Context) -> set[Node]:
-        """A kernel's copies are priced as those from main memory, so its operands and results are there."""
-        kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
-        in_memory = {node for node in graph.nodes if node.kind is Kind.GIVEN} | set(graph.outputs)
-        in_memory = (in_memory - of_loop).union(kernels, *(kernel.operands for kernel in kernels))
-        return {node for node in graph.nodes if node not in in_memory and node.nbytes <= self._vmem_bytes(context)}
-
-    def _vmem_bytes(self, context: _Context) -> float:
-        """Of the largest value that stays in VMEM once it has been computed or read."""
-        return self._fitted.vmem_share * self._chip.vmem_mib * 2**20 * context.devices
-
-    def _copy(self, node: Node, nbytes: float, context: _Context) -> Operation:
-        moved = context.repeats * nbytes if nbytes / 2 > self._vmem_bytes(context) else 0
-        memory = moved / self._pace.bytes_per_second / context.devices
+    def _copy(self, scope: str, nbytes: float, context: _Context) -> Operation:
+        memory = context.repeats * nbytes / self._pace.bytes_per_second / context.devices
         seconds = memory + context.repeats * self._fitted.fusion_start_seconds
-        return Operation("copy", [node.scope], 0, moved, seconds, memory, "memory")
+        return Operation("copy", [scope], 0, context.repeats * nbytes, seconds, memory, "memory")
 
     def _nested(self, node: Node, context: _Context) -> Timeline | None:
         """Of a loop, a branch, a `shard_map` or a collective."""
@@ -131,13 +143,12 @@ class _Pricer:
             inner = self.run(bodies[0], replace(context, devices=1))
             return self._with_transfer(inner, context.repeats * links.resharded_bytes(equation, params["mesh"].size))
         if node.name == "scan":
-            fixed, carries = work.scan_arity(equation)
-            turns = replace(context, repeats=context.repeats * params["length"])
-            return self.run(bodies[0], turns, fixed, carries)
+            unrolled = max(1, min(params["unroll"] or params["length"], params["length"]))
+            return self.run(bodies[0], context, _Loop(*work.scan_arity(equation), params["length"], unrolled))
         if node.name == "while":
             body, count = jaxprs.opened(params["body_jaxpr"]), _counted_turns(equation)
-            turns = replace(context, repeats=context.repeats * (1 if count is None else count))
-            inner = self.run(body, turns, params["body_nconsts"], len(body.outvars))
+            turns = 1 if count is None else count
+            inner = self.run(body, context, _Loop(params["body_nconsts"], len(body.outvars), turns))
             if count is None:
                 inner.blind_spots.add("a loop whose length depends on data is counted once")
             return inner
@@ -151,9 +162,7 @@ class _Pricer:
         timeline.link_seconds += sent / (self._pace.link_bytes_per_second or math.inf)
         return timeline
 
-    def _operation(
-        self, fusion: Fusion, in_vmem: Collection[Node], context: _Context, blind_spots: set[str]
-    ) -> Operation:
+    def _operation(self, fusion: Fusion, in_vmem: Residency, context: _Context, blind_spots: set[str]) -> Operation:
         chip, fitted = self._chip, self._fitted
         read, written = _traffic(fusion)
         total = Work(loads=sum(read.values()) / REGISTER_BYTES, stores=sum(written.values()) / REGISTER_BYTES)
@@ -174,24 +183,49 @@ class _Pricer:
         cycles = total.cycles(chip.units, fitted)
         compute = cycles * self._pace.seconds_per_bundle / chip.cores / context.devices
         seconds = max(compute, memory + fitted.fusion_overlap_loss * compute)
+        is_elementwise = all(node.kind is Kind.ELEMENTWISE for node in fusion.computed)
+        seconds += fitted.fusion_start_seconds / (context.unrolled if is_elementwise else 1)
         parts = sorted(weights, key=lambda node: -weights[node])
         return Operation(
             name=parts[0].name,
             scopes=[node.scope for node in parts],
             flops=context.repeats * sum(weights.values()),
             nbytes=context.repeats * moved,
-            seconds=context.repeats * (seconds + fitted.fusion_start_seconds),
+            seconds=context.repeats * seconds,
             memory_seconds=context.repeats * memory,
             bound="compute" if compute > memory else "memory",
         )
+
+
+def _pin_operands(graph: Graph, loop: _Loop, residency: Residency) -> float:
+    """The bytes that move once, for those of a loop's operands that then stay in VMEM."""
+    fixed, carried = graph.inputs[: loop.fixed], graph.inputs[loop.fixed : loop.fixed + loop.carried]
+    pairs = zip(carried, graph.outputs, strict=False)
+    moved = sum(2 * node.nbytes for node, successor in pairs if residency.pin(node, [successor]))
+    return moved + sum(node.nbytes for node in fixed if node.users and residency.pin(node))
+
+
+def _widened_masks(graph: Graph) -> list[tuple[Node, float]]:
+    """A kernel takes and gives booleans as words, so XLA converts them: a byte read, and four written."""
+    kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
+    arrays = ((node, array) for node in kernels for array in (*node.equation.invars, *node.equation.outvars))
+    return [(node, 5 * jaxprs.element_count(array)) for node, array in arrays if array.aval.dtype == bool]
+
+
+def _overwritten(node: Node) -> list[int]:
+    """The places of the operands that it changes in place."""
+    if node.name.startswith(_IN_PLACE):
+        return [0]
+    params = node.equation.params if node.equation else {}
+    first = getattr(params.get("grid_mapping"), "num_dynamic_grid_bounds", 0)
+    return [first + place for place in dict(params.get("input_output_aliases", ()))]
 
 
 def _copies_before_overwriting(graph: Graph, state: set[Node]) -> list[tuple[Node, float]]:
     """An array that is changed in place is copied first if it is the caller's, or is needed afterwards."""
     kept, copies = {*graph.inputs, *graph.outputs} - state, []
     for node in graph.nodes:
-        aliases = node.equation.params.get("input_output_aliases", ()) if node.equation else ()
-        for place in [0] if node.name.startswith(_IN_PLACE) else dict(aliases):
+        for place in _overwritten(node):
             array = node.operands[place]
             if array in kept or array.users[-1] is not node:
                 copies.append((node, 2 * array.nbytes))
@@ -229,11 +263,8 @@ def _counted_turns(loop: Any) -> int | None:
     test, body = jaxprs.opened(params["cond_jaxpr"]), jaxprs.opened(params["body_jaxpr"])
     tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    def new_frame(jaxpr: Jaxpr, arguments: Any) -> Frame:
-        return Frame(jaxpr, arguments, lambda _: None)
-
-    operands = new_frame(body, ()).deferred(loop.invars)
-    carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], new_frame)
+    operands = Frame(body, (), lambda _: None).deferred(loop.invars)
+    carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], lambda _: None)
     with np.errstate(all="ignore"):
         lengths = carry.lengths(test, operands[:tested], np.ones(1, bool), _MOST_TURNS)
     return None if lengths is None else int(lengths[0])
