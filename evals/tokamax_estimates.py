@@ -1,4 +1,4 @@
-"""Set the estimates from jaxprs beside tokamax's autotuning timings, and see that its kernels pass our rules.
+"""Set the estimates from jaxprs beside tokamax's held-out timings, and see that its kernels pass our rules.
 
     PYTHONPATH=TOKAMAX python evals/tokamax_estimates.py TOKAMAX [--most 40] [--only PATTERN]
 
@@ -32,7 +32,8 @@ def main() -> None:
     parser.add_argument("--most", type=int, default=40, help="records of each operation on each chip")
     parser.add_argument("--only", default="")
     options = parser.parse_args()
-    rows = [row for row in tokamax_rows(options.tokamax, options.most) if re.search(options.only, row.name)]
+    held_out = (row for row in tokamax_rows(options.tokamax, options.most) if not row.is_fitted)
+    rows = [row for row in held_out if re.search(options.only, row.name)]
     for row in rows:
         estimate(row)
     print_errors(rows, by_family=True)

@@ -293,9 +293,9 @@ class GridWalk:
             lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
             if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
                 with contextlib.suppress(loop_turns.PartlyKnown):
-                    results = self._all_turns(carry, place, times, lengths)
+                    outcome = self._all_turns(carry, place, times, lengths)
                     self._enter(place, times, times * lengths)
-                    return results
+                    return outcome
             self._stepwise.add(place)
         carried, active, turns = [one() for one in operands[fixed:]], times, np.zeros_like(times)
         while self._can_go_on():
