@@ -1,6 +1,10 @@
 """Kernels that make their own copies or are steered by data: their hazards, and their estimated times."""
 
+import subprocess
+import sys
+
 import pytest
+from command import ROOT
 from judging import assert_verdict, kernel, task, verdict_on
 
 COPYING = """
@@ -120,3 +124,13 @@ def test_a_masked_store_that_is_taller_than_it_is_wide_stays_in_bounds():
     """
     inputs, reference = "draw(0, 256, 128).astype('float32')", "lambda x: x.at[200:].multiply(-1)"
     assert_verdict(verdict_on("tpu-v6e", inputs, reference, source, with_baseline=False), "correct")
+
+
+def test_a_chips_two_cores_are_interpreted_on_one_cpu(tmp_path):
+    script = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import maxagent, sys; "
+        "print(maxagent.check('attention', sys.argv[1], target='tpu-v5p', shape='2x300x128', timeout=90).verdict)"
+    )
+    seed = ROOT / "maxagent/kernels/workloads/attention/seed_tpu.py"
+    finished = subprocess.run([sys.executable, "-c", script, seed], cwd=tmp_path, capture_output=True, text=True)
+    assert finished.stdout.strip() == "correct", finished.stderr

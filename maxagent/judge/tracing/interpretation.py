@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from maxagent.judge.tracing.reduction import interpretation_seconds
 from maxagent.judge.tracing.ref_views import with_plain_loads
 from maxagent.judge.tracing.summary import Program
 from maxagent.kernels.hardware import TpuChip
+from maxagent.sandbox import usable_cpus
 from maxagent.sandbox.child import announce, is_out_of_memory
 
 _MOST_COPIES_FOR_RACES = 5000  # The detector compares every access to a buffer with every earlier one.
@@ -46,6 +48,8 @@ def interpret(
     known, target = Task(**task), Platform(**platform)
     signature = known.at(sizes)
     inputs = {variant: read_arrays(Path(given), variant, signature.inputs) for variant in variants}
+    # Simulated cores wait for each other, so with one thread XLA would hang. It reads this when it first runs.
+    os.environ["PJRT_NPROC"] = str(max(usable_cpus(), 2))
     slices.simulate(target.devices)
     with jaxprs.as_chip(target):
         program = load(programs[1], known, signature, target, _steering(inputs[variants[0]], known))
