@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 HAS_FLYDSL := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 EXTRAS := dev$(if $(HAS_FLYDSL),$(shell echo ,rocm))
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint pytest
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -25,5 +25,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint pytest
+
+pytest: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
