@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from maxagent.judge.tpu.pace import DMA_LATENCY_SECONDS, Pace
 from maxagent.judge.tpu.units import LANES, SUBLANES, bits_of
-from maxagent.judge.tracing.blocks import BlockUse, memory_space
+from maxagent.judge.tracing.blocks import BlockUse, block_sizes, memory_space
 from maxagent.judge.tracing.jaxprs import inner_jaxprs
 from maxagent.judge.tracing.summary import KernelCall
 
@@ -32,7 +32,7 @@ def with_copy_overheads(call: KernelCall, pace: Pace) -> KernelCall:
 def _in_tiles(use: BlockUse, mapping: Any) -> BlockUse:
     if not use.moved.any():
         return use
-    array, sizes = mapping.array_aval, [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
+    array, sizes = mapping.array_aval, block_sizes(mapping)
     overhead = _effective_bytes(sizes, array.shape, array.dtype) / (math.prod(sizes) * array.dtype.itemsize)
     return dataclasses.replace(use, moved=use.moved * overhead)
 

@@ -35,7 +35,7 @@ class BlockUse:
 def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | None]) -> BlockUse:
     """`mapping` is one of a `pallas_call`'s block mappings."""
     array = mapping.array_aval
-    sizes = [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
+    sizes = block_sizes(mapping)
     space = memory_space(mapping.transformed_block_aval)
     if space in _NOT_PIPELINED:
         return BlockUse(np.zeros(grid.steps), 0, LEFT_IN_MEMORY)
@@ -108,6 +108,11 @@ def _out_of_range(indices: list[np.ndarray], counts: list[int], grid: Grid) -> s
             step = tuple(int(coordinate[first]) for coordinate in grid.coordinates)
             return f"asks for block {index[first]} on axis {axis} at grid step {step}, and the array has {count} there"
     return None
+
+
+def block_sizes(mapping: Any) -> list[int]:
+    """Along each of the array's axes. One that the kernel does not see has a size of 1."""
+    return [getattr(dimension, "block_size", 1) for dimension in mapping.block_shape]
 
 
 def packed_bytes(shape: Sequence[int], dtype: Any) -> int:

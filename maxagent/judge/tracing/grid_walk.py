@@ -266,7 +266,7 @@ class GridWalk:
     def _scan(self, equation: JaxprEqn, operands: list[Deferred], place: str, times: np.ndarray) -> list[Deferred]:
         length, body, place = equation.params["length"], opened(equation.params["jaxpr"]), f"{place}.0"
         fixed, carries = work.scan_arity(equation)
-        self.unrolled[place] = max(1, min(equation.params["unroll"] or length, length))
+        self.unrolled[place] = work.unrolled_turns(equation)
         self._enter(place, times, times * length)
         is_plain = not any(one.primitive.name == "dma_start" or inner_jaxprs(one) for one in _outside_calls(body))
         if is_plain and not self._volatile:  # Every turn does the same.

@@ -52,6 +52,12 @@ def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
     return equation.params["num_consts"], equation.params["num_carry"]
 
 
+def unrolled_turns(scan: JaxprEqn) -> int:
+    """How many of its turns are written out in one body. JAX gives 0 for all of them."""
+    length = scan.params["length"]
+    return int(max(1, min(scan.params["unroll"] or length, length)))
+
+
 def copy_destination(equation: JaxprEqn) -> Any:
     destination = equation.params["tree"].unflatten(equation.invars)[1]
     while hasattr(destination, "ref"):

@@ -8,6 +8,7 @@ from jax.extend.core import Var
 from maxagent.judge.tpu.rules import tiling
 from maxagent.judge.tpu.rules.dataflow import Body, Value
 from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.blocks import block_sizes, packed_bytes
 from maxagent.judge.tracing.summary import KernelCall
 
 
@@ -26,7 +27,7 @@ class Buffer:
 
     @property
     def plain_bytes(self) -> int:
-        return self.copies * tiling.plain_bytes(self.shape, self.dtype)
+        return self.copies * packed_bytes(self.shape, self.dtype)
 
 
 def buffers_in(space: str, call: KernelCall, body: Body) -> list[Buffer]:
@@ -49,7 +50,7 @@ def _is_in(space: str, value: Value) -> bool:
 
 def _block(mapping: Any, reference: Value, grid: tuple[Any, ...]) -> Buffer:
     # An axis that the body does not see is still there in memory, and is padded if it is one of the last two.
-    shape = tuple(getattr(dimension, "block_size", 1) for dimension in mapping.block_shape)
+    shape = tuple(block_sizes(mapping))
     copies = getattr(mapping.pipeline_mode, "buffer_count", 2) if _moves(mapping, grid) else 1
     return Buffer("block", shape, reference.dtype, copies)
 

@@ -9,6 +9,7 @@ from maxagent.judge.tpu.rules import chip, tiling
 from maxagent.judge.tpu.rules.dataflow import LOADS, Operation
 from maxagent.judge.tpu.rules.refusal import refusal
 from maxagent.judge.tpu.rules.tiling import WORD_BITS
+from maxagent.judge.tpu.units import bits_of
 
 _ARITHMETIC = ("add", "sub", "mul")
 _WITHOUT_INTEGER_MXU = 7  # From this generation on, the compiler converts a product's integers to floats.
@@ -32,7 +33,7 @@ def _check_type(operation: Operation, dtype: Any, is_array: bool) -> None:
         fix = "convert to bfloat16 or float32 outside the kernel"
     elif dtype.kind == "c":
         fix = "pass the real and imaginary parts as two float32 arrays"
-    elif is_array and tiling.bits(dtype) > WORD_BITS:
+    elif is_array and bits_of(dtype) > WORD_BITS:
         fix = "use a 32-bit type"
     else:
         return
@@ -44,7 +45,7 @@ def _check_product(operation: Operation) -> None:
     result, generation = operation.results[0].dtype, chip.generation()
     is_integer = [jnp.issubdtype(dtype, jnp.integer) for dtype in (left, right)]
     has_integer_mxu = generation is not None and generation < _WITHOUT_INTEGER_MXU
-    if all(is_integer) and max(map(tiling.bits, (left, right))) > 8:
+    if all(is_integer) and max(map(bits_of, (left, right))) > 8:
         fix = "cast both to int8 or to float32"
     elif all(is_integer) and has_integer_mxu and (left != right or result != jnp.int32):
         fix = "give both one type and set preferred_element_type=jnp.int32, or cast them to bfloat16"
@@ -71,14 +72,14 @@ def _check_integer_arithmetic(operation: Operation) -> None:
     if not result.is_array and operation.name != "add":  # The compiler widens the other scalar operations itself.
         return
     least_bits = 16 if result.is_array else WORD_BITS
-    if jnp.issubdtype(result.dtype, jnp.integer) and tiling.bits(result.dtype) < least_bits and not result.is_static:
+    if jnp.issubdtype(result.dtype, jnp.integer) and bits_of(result.dtype) < least_bits and not result.is_static:
         problem = f"a TPU has no `{operation.name}` for {result.dtype} {'arrays' if result.is_array else 'scalars'}"
         raise refusal("dtype", operation.line, problem, "cast to int32 first")
 
 
 def _check_scalar_load(operation: Operation) -> None:
     reference, result = operation.operands[0], operation.results[0]
-    is_narrow = tiling.is_numeric(result.dtype) and tiling.bits(result.dtype) < WORD_BITS
+    is_narrow = tiling.is_numeric(result.dtype) and bits_of(result.dtype) < WORD_BITS
     if reference.space == "vmem" and not result.shape and is_narrow:
         problem = f"only 32-bit scalars can be read from VMEM, and this is {result.dtype}"
         raise refusal("dtype", operation.line, problem, "load a (1, 1) slice, or pass that operand in a 32-bit type")

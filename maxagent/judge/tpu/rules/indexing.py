@@ -9,7 +9,7 @@ from maxagent.judge.tpu.rules import tiling
 from maxagent.judge.tpu.rules.dataflow import LOADS, STORES, Operation, Value
 from maxagent.judge.tpu.rules.divisibility import is_multiple
 from maxagent.judge.tpu.rules.refusal import refusal
-from maxagent.judge.tpu.rules.tiling import LANES
+from maxagent.judge.tpu.units import LANES, SUBLANES
 
 _TILED_SPACES = ("vmem", "hbm", "any")
 
@@ -146,7 +146,7 @@ def _windows(reference: Any, transforms: Sequence[Any]) -> Iterator[_Window]:
             roles = [role for role, index in zip(roles, transform.indices, strict=True) if hasattr(index, "stride")]
         elif hasattr(transform, "dtype"):  # A bitcast, which packs or unpacks rows.
             row_tile = max(1, row_tile * tiling.packing(transform.dtype) // tiling.packing(dtype))
-            row_tile, dtype = min(row_tile, tiling.SUBLANES), transform.dtype
+            row_tile, dtype = min(row_tile, SUBLANES), transform.dtype
         elif hasattr(transform, "shape"):  # A reshape, after which the compiler chooses the tiles' height anew.
             width, row_tile, roles = transform.shape[-1], tiling.packing(dtype), _roles(len(transform.shape))
         else:

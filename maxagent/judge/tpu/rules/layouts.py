@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from maxagent.judge.tpu.rules import tiling
 from maxagent.judge.tpu.rules.dataflow import LOADS, Operation, Value
 from maxagent.judge.tpu.rules.refusal import refusal
-from maxagent.judge.tpu.rules.tiling import LANES, SUBLANES
+from maxagent.judge.tpu.units import LANES, SUBLANES
 
 Shape = tuple[int, ...]
 

@@ -10,6 +10,7 @@ from maxagent.judge.tpu.rules.buffers import buffers_in
 from maxagent.judge.tpu.rules.dataflow import Body
 from maxagent.judge.tpu.rules.refusal import refusal
 from maxagent.judge.tracing import admission, jaxprs
+from maxagent.judge.tracing.blocks import packed_bytes
 from maxagent.judge.tracing.summary import KernelCall, Program
 from maxagent.kernels.hardware import TpuChip
 
@@ -47,4 +48,4 @@ def _gib(atoms: Iterable[Any]) -> float:
     """An array that is passed twice is there once."""
     avals = [atom.aval for atom in {atom for atom in atoms if not isinstance(atom, Literal)}]
     arrays = [aval for aval in avals if tiling.is_numeric(getattr(aval, "dtype", None))]
-    return sum(tiling.plain_bytes(aval.shape, aval.dtype) for aval in arrays) / _GIB
+    return sum(packed_bytes(aval.shape, aval.dtype) for aval in arrays) / _GIB

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-LANES, SUBLANES = 128, 8
+from maxagent.judge.tpu.units import LANES, SUBLANES, bits_of
+
 WORD_BITS = 32
 
 
@@ -16,14 +16,9 @@ def is_numeric(dtype: Any) -> bool:
     return dtype is not None and dtype != jax.dtypes.float0 and not jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
 
 
-def bits(dtype: Any) -> int:
-    """A boolean takes a whole word in memory."""
-    return WORD_BITS if dtype == jnp.bool_ else jax.dtypes.itemsize_bits(dtype)
-
-
 def packing(dtype: Any) -> int:
     """How many rows share the words of one sublane."""
-    return max(1, WORD_BITS // bits(dtype))
+    return max(1, WORD_BITS // bits_of(dtype))
 
 
 def tile_rows(rows: int, dtype: Any) -> int:
@@ -34,14 +29,10 @@ def tile_rows(rows: int, dtype: Any) -> int:
 def tiled_bytes(shape: Sequence[int], dtype: Any) -> int:
     """The size of an array that is padded to whole tiles."""
     if len(shape) < 2:
-        return _rounded_up(math.prod(shape), LANES * packing(dtype)) * bits(dtype) // 8
+        return _rounded_up(math.prod(shape), LANES * packing(dtype)) * bits_of(dtype) // 8
     *leading, rows, columns = shape
     matrix = _rounded_up(rows, tile_rows(rows, dtype)) * _rounded_up(columns, LANES)
-    return math.prod(leading) * matrix * bits(dtype) // 8
-
-
-def plain_bytes(shape: Sequence[int], dtype: Any) -> int:
-    return math.prod(shape) * jax.dtypes.itemsize_bits(dtype) // 8
+    return math.prod(leading) * matrix * bits_of(dtype) // 8
 
 
 def described(array: Any) -> str:

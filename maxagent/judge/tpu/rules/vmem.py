@@ -5,6 +5,7 @@ from maxagent.judge.tpu.rules.buffers import Buffer, buffers_in
 from maxagent.judge.tpu.rules.dataflow import Body
 from maxagent.judge.tpu.rules.intermediates import Peak, peak_of
 from maxagent.judge.tpu.rules.refusal import refusal
+from maxagent.judge.tpu.units import LANES, SUBLANES
 from maxagent.judge.tracing import admission
 from maxagent.judge.tracing.admission import MIB
 from maxagent.judge.tracing.summary import KernelCall
@@ -45,7 +46,7 @@ def _blame_buffers(buffers: list[Buffer]) -> tuple[str, str]:
     cause = f"The {largest.kind} {tiling.described(largest)}{copies} takes {_mib(largest.tiled_bytes)}"
     if largest.tiled_bytes < 2 * largest.plain_bytes:
         return cause, "use smaller blocks and scratch"
-    padding = f"once its last two axes are padded to tiles of {tiling.SUBLANES} by {tiling.LANES}"
+    padding = f"once its last two axes are padded to tiles of {SUBLANES} by {LANES}"
     return f"{cause} {padding}", "put its long axes last or make it smaller"
 
 

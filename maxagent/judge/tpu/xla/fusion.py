@@ -53,6 +53,11 @@ def fuse(graph: Graph) -> list[Fusion]:
     return fusions
 
 
+def last_reads(fusions: list[Fusion]) -> dict[Node, int]:
+    """The number of the last fusion that reads each stored value."""
+    return {node: fusion.number for fusion in fusions for node in fusion.read}
+
+
 def _unfuse_relayouts(graph: Graph) -> None:
     """A reshape of the lanes is a copy of its own, unless a product can take its operand in another layout."""
     feeds_products: dict[Node, bool] = {}

@@ -78,6 +78,10 @@ class Graph:
             for operand in dict.fromkeys(node.operands):
                 operand.users.append(node)
 
+    @property
+    def kernels(self) -> list[Node]:
+        return [node for node in self.nodes if node.equation and jaxprs.is_kernel(node.equation)]
+
     def _given(self, variable: Any, *operands: Node) -> Node:
         aval = variable.aval
         bits = bits_of(aval.dtype) if hasattr(aval, "dtype") and aval.dtype != bool else 8

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from maxagent.judge.tpu.xla.fusion import Fusion
+from maxagent.judge.tpu.xla.fusion import Fusion, last_reads
 from maxagent.judge.tpu.xla.graph import Graph, Kind, Node
-from maxagent.judge.tracing import jaxprs
 
 
 class Residency:
@@ -12,10 +11,9 @@ class Residency:
 
     def __init__(self, graph: Graph, fusions: list[Fusion], largest_bytes: float, room_bytes: float) -> None:
         self._largest_bytes, self._room_bytes = largest_bytes, room_bytes
-        self._last_reads = {node: fusion.number for fusion in fusions for node in fusion.read}
+        self._last_reads = last_reads(fusions)
         # A kernel's copies are priced as those from main memory, so its operands and results are there.
-        kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
-        self._of_kernels = set(kernels).union(*(kernel.operands for kernel in kernels))
+        self._of_kernels = {node for kernel in graph.kernels for node in (kernel, *kernel.operands)}
         self._outputs = set(graph.outputs)
         self._held: set[Node] = set()
         self._pinned: set[Node] = set()

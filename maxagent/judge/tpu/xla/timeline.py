@@ -13,7 +13,7 @@ from maxagent.judge.tpu.pace import Pace
 from maxagent.judge.tpu.time_model import OutsideTime
 from maxagent.judge.tpu.units import REGISTER_BYTES, Work
 from maxagent.judge.tpu.xla import links
-from maxagent.judge.tpu.xla.fusion import Fusion, fuse
+from maxagent.judge.tpu.xla.fusion import Fusion, fuse, last_reads
 from maxagent.judge.tpu.xla.graph import Graph, Kind, Node
 from maxagent.judge.tpu.xla.layouts import assign_layouts
 from maxagent.judge.tpu.xla.operations import reread_bytes, work_of
@@ -143,7 +143,7 @@ class _Pricer:
             inner = self.run(bodies[0], replace(context, devices=1))
             return self._with_transfer(inner, context.repeats * links.resharded_bytes(equation, params["mesh"].size))
         if node.name == "scan":
-            unrolled = max(1, min(params["unroll"] or params["length"], params["length"]))
+            unrolled = work.unrolled_turns(equation)
             return self.run(bodies[0], context, _Loop(*work.scan_arity(equation), params["length"], unrolled))
         if node.name == "while":
             body, count = jaxprs.opened(params["body_jaxpr"]), _counted_turns(equation)
@@ -207,8 +207,7 @@ def _pin_operands(graph: Graph, loop: _Loop, residency: Residency) -> float:
 
 def _widened_masks(graph: Graph) -> list[tuple[Node, float]]:
     """A kernel takes and gives booleans as words, so XLA converts them: a byte read, and four written."""
-    kernels = [node for node in graph.nodes if node.equation and jaxprs.is_kernel(node.equation)]
-    arrays = ((node, array) for node in kernels for array in (*node.equation.invars, *node.equation.outvars))
+    arrays = ((node, array) for node in graph.kernels for array in (*node.equation.invars, *node.equation.outvars))
     return [(node, 5 * jaxprs.element_count(array)) for node, array in arrays if array.aval.dtype == bool]
 
 
@@ -248,12 +247,12 @@ def _traffic(fusion: Fusion) -> tuple[dict[Node, float], dict[Node, float]]:
 
 
 def _peak_bytes(fusions: list[Fusion], graph: Graph) -> float:
-    last_reads = {node: fusion.number for fusion in fusions for node in fusion.read}
+    last_uses = last_reads(fusions)
     changes = np.zeros(len(fusions) + 1)
     for fusion in fusions:
         for node in set(fusion.written) - set(graph.outputs):
             changes[fusion.number] += node.nbytes
-            changes[max(last_reads.get(node, 0), fusion.number) + 1] -= node.nbytes
+            changes[max(last_uses.get(node, 0), fusion.number) + 1] -= node.nbytes
     return float(changes.cumsum().max())
 
 
