@@ -3,13 +3,10 @@
 import libcst as cst
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import table
+from maxagent.migration.rules import subscripts, table
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.operators import operator_name, receiver_of, translate
-from maxagent.migration.rules.references import tensor_index
 from maxagent.migration.rules.templates import bracketed
-
-_UPDATE_METHODS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "**": "power"}
 
 
 def without_data(context: Context, node: cst.BaseExpression) -> cst.BaseExpression:
@@ -217,18 +214,9 @@ def write(context: Context, target: cst.BaseExpression, value: str, operator: st
 
 def _write_element(context: Context, target: cst.Subscript, value: str, operator: str, is_scalar: bool) -> str:
     base = without_data(context, target.value)
-    array, index = bracketed(context.array(base)), "".join(map(code_of, tensor_index(context, target)))
-    first = target.slice[0].slice
-    mask = context.values.of(first.value) if len(target.slice) == 1 and isinstance(first, cst.Index) else frozenset()
-    if is_scalar and mask & {tag.BOOLEAN, tag.BYTES}:
-        # Indexing by a mask has a shape that depends on the data; choosing by it does not.
-        chosen = f"{array} {operator} {bracketed(value, 13)}" if operator else value
-        ranks = tag.tag_values(mask, tag.RANK), tag.tag_values(context.values.of(base), tag.RANK)
-        if ranks[0] == ranks[1] and not context.values.of(base) & {tag.BOOLEAN, tag.INTEGRAL}:
-            return write(context, base, f"jnp.where({index}, {chosen}, {array})")
-        return write(context, base, f"{context.support}.masked_fill({array}, {index}, {chosen})")
-    if context.values.is_variable(base):
+    array = bracketed(context.array(base))
+    whole = subscripts.updated(context, target, array, value, operator, is_scalar)
+    index = "".join(map(code_of, subscripts.tensor_index(context, target)))
+    if context.values.is_variable(base) and whole.startswith(f"{array}.at[{index}]."):
         return f"{context.code(base)}[{index}] {operator}= {value}"
-    if operator and operator not in _UPDATE_METHODS:
-        value, operator = f"{array}[{index}] {operator} {bracketed(value)}", ""
-    return write(context, base, f"{array}.at[{index}].{_UPDATE_METHODS.get(operator, 'set')}({value})")
+    return write(context, base, whole)

@@ -1,4 +1,4 @@
-"""Names and attributes that are not called, subscripts, and operators."""
+"""Names and attributes that are not called."""
 
 import libcst as cst
 
@@ -42,7 +42,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
         return "jax.default_backend()"
     if attribute == "is_floating_point" and tag.DTYPE in base:
         return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
-    if part := _part_of_ranked(context, node.value, attribute):
+    if part := part_of_ranked(context, node.value, attribute):
         return part
     if tag.TENSOR in base or (attribute in ("requires_grad", "is_cuda", "is_xpu", "is_mps") and not base):
         return _tensor_attribute(context, node)
@@ -89,7 +89,7 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
 
 
 def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
-    in_annotation = _is_in_annotation(context, node)
+    in_annotation = is_in_annotation(context, node)
     if libraries.is_in_support(name):
         return name.replace("plumbing", context.support, 1)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
@@ -111,7 +111,7 @@ def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
     return _as_function(context, next(row for row in rows if isinstance(row, Rule) and not row.when), name)
 
 
-def _is_in_annotation(context: Context, node: cst.CSTNode) -> bool:
+def is_in_annotation(context: Context, node: cst.CSTNode) -> bool:
     return any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
 
 
@@ -142,7 +142,7 @@ def _as_function(context: Context, rule: Rule, name: str) -> str:
     return function if is_renaming else f"lambda {', '.join(parameters)}: {body}"
 
 
-def _part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
+def part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
     """`x.max(1)[0]` needs no indices, and `x.max(1)[1]` no values."""
     if part not in _RANKED_PARTS or not isinstance(ranked, cst.Call):
         return None
@@ -152,52 +152,3 @@ def _part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> 
             options = "".join(map(code_of, call.args[1:]))
             return f"{bracketed(code_of(call.args[0].value))}.{_RANKED_PARTS[part]}{name}({options})"
     return None
-
-
-def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
-    part = _part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
-    if context.torch_name(node.value) and _is_in_annotation(context, node) and context.code(node.value) == "object":
-        return "object"  # An annotation with no counterpart, which takes no parameters.
-    if part or tag.TENSOR not in context.values.of(node.value):
-        return part
-    return context.descend(node).with_changes(slice=tensor_index(context, node))
-
-
-def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptElement]:
-    elements = []
-    for element in node.slice:
-        if not isinstance(element.slice, cst.Index):
-            elements.append(context.rewrite(element))
-            continue
-        tags, value = context.values.of(element.slice.value), context.array_node(element.slice.value)
-        if tag.BYTES in tags:
-            value = cst.parse_expression(f"{bracketed(code_of(value))}.astype(bool)")
-        elif code_of(value).startswith("range("):
-            value = cst.parse_expression(f"jnp.a{code_of(value)}")
-        elif len(node.slice) == 1 and tag.LIST in tags:
-            # JAX refuses a bare list. PyTorch reads one of numbers as positions, and any other as a tuple.
-            value = cst.parse_expression(f"{'jnp.array' if tag.NUMBERS in tags else 'tuple'}({code_of(value)})")
-        elements.append(element.with_changes(slice=element.slice.with_changes(value=value)))
-    return elements
-
-
-def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode:
-    left, right = context.array_node(node.left), context.array_node(node.right)
-    return node.with_changes(left=left, right=right)
-
-
-def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
-    return node.with_changes(expression=context.array_node(node.expression))
-
-
-def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:
-    match node:
-        case cst.Comparison(
-            left=cst.SimpleString() as member,
-            comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],
-        ) if namespace := context.torch_name(holder.value):
-            return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
-    if any(isinstance(one.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for one in node.comparisons):
-        return None
-    others = [one.with_changes(comparator=context.array_node(one.comparator)) for one in node.comparisons]
-    return node.with_changes(left=context.array_node(node.left), comparisons=others)

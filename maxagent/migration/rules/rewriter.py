@@ -15,7 +15,7 @@ from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.values import Values
 from maxagent.migration.observation import FileObservations
-from maxagent.migration.rules import blocks, calls, definitions, imports, references, table
+from maxagent.migration.rules import binary, blocks, calls, definitions, imports, references, subscripts, table
 from maxagent.migration.rules.context import Context, Gap, Handler, code_of
 from maxagent.source_files import parse_source
 
@@ -25,10 +25,10 @@ _HANDLERS: dict[type, Handler] = {
     cst.Call: calls.rewrite_call,
     cst.Name: references.rewrite_name,
     cst.Attribute: references.rewrite_attribute,
-    cst.Subscript: references.rewrite_subscript,
-    cst.BinaryOperation: references.rewrite_binary,
-    cst.UnaryOperation: references.rewrite_unary,
-    cst.Comparison: references.rewrite_comparison,
+    cst.Subscript: subscripts.rewrite_subscript,
+    cst.BinaryOperation: binary.rewrite_binary,
+    cst.UnaryOperation: binary.rewrite_unary,
+    cst.Comparison: binary.rewrite_comparison,
     cst.ClassDef: definitions.rewrite_class,
     cst.FunctionDef: definitions.rewrite_function,
     cst.IndentedBlock: blocks.rewrite_indented,
