@@ -15,12 +15,15 @@ INTEGRAL = "integral"
 FLOATING = "floating"
 EMPTY = "empty"  # A tensor of shape (0,), or a sequence that holds one.
 RANK = "rank="
+ELEMENT_TYPE = "dtype="  # PyTorch's name for it, such as "dtype=bfloat16".
+PAST_32_BITS = "past-32-bits"  # An integer, or a tensor or sequence of them, that int32 cannot hold.
 
 MODULE = "module"
 FIRST_LAYER_IN_PLACE = "first-layer-in-place"  # A Sequential that overwrites its input.
 PROJECT_MODULE_CLASS = "project-module-class"
 TORCH_NAME = "torch="  # A class or function of PyTorch's, such as "torch=nn.Conv2d".
 PROJECT_FUNCTION = "function="
+RUNS = "runs="  # What calling it runs, such as "runs=Block.forward".
 
 NONE = "none"
 INT = "int"
@@ -34,6 +37,7 @@ TENSORS = "tensors"  # A sequence that holds tensors.
 VARIABLES = "variables"
 MODULES = "modules"
 NUMPY = "numpy"
+NUMPY_SCALAR = "numpy-scalar"
 DTYPE = "dtype"
 DEVICE = "device"
 OTHER = "other"
@@ -41,6 +45,12 @@ OTHER = "other"
 # On a call whose first argument is a name.
 CHANGES_INPUT = "changes-input"
 RETURNS_INPUT = "returns-input"
+
+# On a call or subscript that gave tensors. An operand is `RECEIVER`, an argument's position or its keyword.
+IS_OPERAND = "is="
+VIEWS_OPERAND = "views="
+OWN_MEMORY = "own-memory"
+RECEIVER = "self"
 
 
 def tag_values(tags: Tags, prefix: str) -> set[str]:

@@ -2,13 +2,15 @@
 
 import ast
 import builtins
+import contextlib
 import copy
 import functools
 import itertools
 import numbers
+import types
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +21,22 @@ from maxagent.migration.analysis.torch_names import short_torch_name
 _HANDLE = "_maxagent_observer"
 _STANDS_FOR_VARIABLE = "_maxagent_stands_for_variable"
 _SAMPLED_ELEMENTS = 16
+_INT32 = range(-(2**31), 2**31)
 _OBSERVED = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
 _LEFT_ALONE = {"annotation", "returns", "decorator_list", "pattern", "type_params"}
+
+
+class _Memory(NamedTuple):
+    """Identities, and not references, which would keep every activation alive."""
+
+    tensor: int
+    storage: int
+
+
+def _memory_of(value: Any) -> _Memory | None:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    return _Memory(id(value), value.untyped_storage()._cdata)
 
 
 class Observer:
@@ -32,6 +48,8 @@ class Observer:
         self._tags: dict[int, set[str]] = defaultdict(set)
         self._statements: dict[str, set[int]] = defaultdict(set)
         self._ran: set[tuple[str, int]] = set()
+        self._operands: dict[int, dict[str, int]] = {}  # The sites of each call's and subscript's operands.
+        self._latest: dict[int, _Memory | None] = {}
         setattr(builtins, _HANDLE, self)
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
@@ -40,6 +58,9 @@ class Observer:
     def new_site(self, path: str, position: tag.Position) -> int:
         self._sites.append((path, position))
         return len(self._sites) - 1
+
+    def note_operands(self, site: int, operands: dict[str, int]) -> None:
+        self._operands[site] = operands
 
     def new_statement(self, path: str, line: int) -> None:
         self._statements[path].add(line)
@@ -67,7 +88,23 @@ class Observer:
             self._tags[site].update(_tags_of(value, self._included))
         except Exception:  # Objects that answer for any attribute can raise anything. Looking must not change the run.
             self._tags[site].add(tag.OTHER)
+        with contextlib.suppress(Exception):
+            self._latest[site] = _memory_of(value)
+            if site in self._operands:
+                self._tags[site].update(self._sharing(site, value))
         return value
+
+    def _sharing(self, site: int, result: Any) -> set[str]:
+        """Which of its operands the result shares memory with."""
+        parts = result[:_SAMPLED_ELEMENTS] if isinstance(result, list | tuple) else [result]
+        memories = list(filter(None, map(_memory_of, parts)))
+        found = set()
+        for name, operand_site in self._operands[site].items():
+            operand = self._latest.get(operand_site)
+            for memory in memories:
+                if operand and memory.storage == operand.storage:
+                    found.add((tag.IS_OPERAND if memory == operand else tag.VIEWS_OPERAND) + name)
+        return {tag.OWN_MEMORY} if memories and not found else found
 
     def attribute(self, site: int, holder: Any, name: str, *default: Any) -> Any:
         value = getattr(holder, name, *default)
@@ -76,6 +113,7 @@ class Observer:
                 setattr(value, _STANDS_FOR_VARIABLE, True)
             elif isinstance(holder, torch.nn.Module) and name in vars(holder).get("_buffers", ()):
                 self._tags[site].update({*_tags_of(value), tag.VARIABLE} - {tag.PLAIN})
+                self._latest[site] = _memory_of(value)
                 return value
         return self.value(site, value)
 
@@ -99,12 +137,15 @@ def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
         yield from (tag.TENSOR, tag.VARIABLE if _is_variable(value) else tag.PLAIN, f"{tag.RANK}{value.ndim}")
         is_inexact = value.is_floating_point() or value.is_complex()
         yield {torch.bool: tag.BOOLEAN}.get(value.dtype, tag.FLOATING if is_inexact else tag.INTEGRAL)
+        yield tag.ELEMENT_TYPE + str(value.dtype).removeprefix("torch.")
+        if value.dtype == torch.int64 and _holds_large_integers(value):
+            yield tag.PAST_32_BITS
         if value.dtype == torch.uint8:
             yield tag.BYTES
         if value.ndim == 1 and not value.numel():
             yield tag.EMPTY
     elif isinstance(value, torch.nn.Module):
-        yield tag.MODULE
+        yield from (tag.MODULE, tag.RUNS + getattr(type(value).forward, "__qualname__", ""))
         first = next(iter(vars(value).get("_modules", {}).values()), None)  # It may still be under construction.
         if isinstance(value, torch.nn.Sequential) and getattr(first, "inplace", False):
             yield tag.FIRST_LAYER_IN_PLACE
@@ -112,8 +153,26 @@ def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
         yield from _sequence_tags(value)
     elif callable(value):
         yield _callable_tag(value, included)
+        if isinstance(value, types.FunctionType | types.MethodType):
+            yield tag.RUNS + getattr(value, "__qualname__", "")
     else:
         yield next((name for kinds, name in _SIMPLE_TAGS if isinstance(value, kinds)), tag.OTHER)
+        if isinstance(value, np.floating | np.integer):
+            yield tag.NUMPY_SCALAR
+        if _is_large_integer(value):
+            yield tag.PAST_32_BITS
+
+
+def _is_large_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) not in _INT32
+
+
+def _holds_large_integers(tensor: torch.Tensor) -> bool:
+    try:
+        values = tensor.numpy()
+    except (RuntimeError, TypeError):  # It is sparse, or has no data.
+        return False
+    return values.size > 0 and (_is_large_integer(values.min()) or _is_large_integer(values.max()))
 
 
 _SIMPLE_TAGS: tuple[tuple[Any, str], ...] = (
@@ -137,6 +196,8 @@ def _sequence_tags(sequence: Any) -> Iterator[str]:
     if all(isinstance(one, numbers.Real) or getattr(one, "ndim", None) == 0 for one in elements):
         yield tag.NUMBERS
     for element in elements:
+        if _is_large_integer(element):
+            yield tag.PAST_32_BITS
         if isinstance(element, torch.Tensor):
             yield tag.VARIABLES if _is_variable(element) else tag.TENSORS
             if element.shape == (0,):
@@ -158,17 +219,31 @@ def _callable_tag(value: Any, included: Collection[str]) -> str:
     return tag.PROJECT_FUNCTION + name
 
 
+def _operands_of(node: ast.AST) -> dict[str, ast.AST]:
+    if isinstance(node, ast.Subscript):
+        return {tag.RECEIVER: node.value}
+    if not isinstance(node, ast.Call):
+        return {}
+    operands: dict[str, ast.AST] = {str(position): argument for position, argument in enumerate(node.args)}
+    operands |= {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+    if isinstance(node.func, ast.Attribute):
+        operands[tag.RECEIVER] = node.func.value
+    return operands
+
+
 class _Instrumenter(ast.NodeTransformer):
     def __init__(self, observer: Observer, path: str, source: str) -> None:
         self._observer, self._path, self._lines = observer, path, source.split("\n")
         self._function_depth = 0
+        self._sites: dict[ast.AST, int] = {}
 
     def _site(self, node: Any) -> ast.Constant:
         def column(line: int, byte_offset: int) -> int:
             return len(self._lines[line - 1].encode()[:byte_offset].decode(errors="ignore"))
 
         start, end = column(node.lineno, node.col_offset), column(node.end_lineno, node.end_col_offset)
-        return ast.Constant(self._observer.new_site(self._path, (node.lineno, start, node.end_lineno, end)))
+        self._sites[node] = self._observer.new_site(self._path, (node.lineno, start, node.end_lineno, end))
+        return ast.Constant(self._sites[node])
 
     def _call(self, method: str, origin: ast.AST, *arguments: ast.expr) -> ast.Call:
         function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
@@ -192,7 +267,11 @@ class _Instrumenter(ast.NodeTransformer):
             return self.generic_visit(node)
         first = node.args[0] if isinstance(node, ast.Call) and node.args else None
         is_getattr = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "getattr"
+        operands = _operands_of(node)
         site, node = self._site(node), self.generic_visit(node)
+        if operands:
+            sites = {name: self._sites[operand] for name, operand in operands.items() if operand in self._sites}
+            self._observer.note_operands(self._sites[node], sites)
         if is_getattr and isinstance(node, ast.Call):
             return self._call("attribute", node, site, *node.args)
         if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):  # Private names are mangled in place.
