@@ -8,7 +8,7 @@ from flax import nnx
 
 from maxagent.migration.support.dropout import dropout
 from maxagent.migration.support.initialisers import init_xavier_normal, init_xavier_uniform, init_zeros
-from maxagent.migration.support.linear import Linear, linear
+from maxagent.migration.support.linear import Linear, _is_under_qwix, linear
 from maxagent.migration.support.module import Module, make_rngs
 
 
@@ -79,9 +79,44 @@ def multi_head_attention_forward(
 ) -> tuple[jax.Array, Any]:
     """On `[length, batch, features]` or `[length, features]`. `is_causal` is only a hint about `attn_mask`."""
     separate = q_proj_weight, k_proj_weight, v_proj_weight
-    weights = separate if use_separate_proj_weight else jnp.split(in_proj_weight[...], 3)
-    biases = (None,) * 3 if in_proj_bias is None else jnp.split(in_proj_bias[...], 3)
-    projected = [linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True)]
+    projected = _projected((query, key, value), separate if use_separate_proj_weight else in_proj_weight, in_proj_bias)
+    mixed, attention = _attend_by_heads(
+        projected,
+        num_heads,
+        bias_k,
+        bias_v,
+        add_zero_attn,
+        dropout_p if training else 0.0,
+        key_padding_mask,
+        attn_mask,
+        need_weights,
+        average_attn_weights,
+        rngs,
+    )
+    return linear(mixed, out_proj_weight, out_proj_bias), attention
+
+
+def _projected(inputs: tuple[jax.Array, ...], weights: Any, bias: Any) -> list[jax.Array]:
+    """`weights` is a tuple of three, or one array in which they are stacked."""
+    weights = weights if isinstance(weights, tuple) else jnp.split(weights[...], 3)
+    biases = (None,) * 3 if bias is None else jnp.split(bias[...], 3)
+    return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
+
+
+def _attend_by_heads(
+    projected: list[jax.Array],
+    num_heads: int,
+    bias_k: Any,
+    bias_v: Any,
+    add_zero_attn: bool,
+    dropout_p: float,
+    key_padding_mask: Any,
+    attn_mask: Any,
+    need_weights: bool,
+    average_attn_weights: bool,
+    rngs: nnx.Rngs | None,
+) -> tuple[jax.Array, Any]:
+    query = projected[0]
     q, k, v = (array.reshape(len(array), -1, array.shape[-1]) for array in projected)
     batch, source_length = q.shape[1], len(k)
     if bias_k is not None:
@@ -99,14 +134,13 @@ def multi_head_attention_forward(
     if key_padding_mask is not None:
         mask += _additive_mask(key_padding_mask).reshape(batch, 1, 1, source_length)
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
-    rate = dropout_p if training else 0.0
     if need_weights:
-        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), rate, rngs=rngs).astype(v.dtype)
+        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), dropout_p, rngs=rngs).astype(v.dtype)
         mixed, reported = attention @ v, attention.mean(1) if average_attn_weights else attention
     else:
         masked = attn_mask is not None or key_padding_mask is not None
-        mixed, reported = scaled_dot_product_attention(q, k, v, mask if masked else None, rate, rngs=rngs), None
-    output = linear(mixed.transpose(2, 0, 1, 3).reshape(*query.shape[:-1], -1), out_proj_weight, out_proj_bias)
+        mixed, reported = scaled_dot_product_attention(q, k, v, mask if masked else None, dropout_p, rngs=rngs), None
+    output = mixed.transpose(2, 0, 1, 3).reshape(query.shape)
     return output, reported[0] if reported is not None and query.ndim == 2 else reported
 
 
@@ -127,6 +161,8 @@ class MultiheadAttention(Module):
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        if embed_dim % num_heads:
+            raise ValueError(f"embed_dim is {embed_dim}, which {num_heads} heads cannot share equally")
         rngs = make_rngs(rngs)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
@@ -148,6 +184,14 @@ class MultiheadAttention(Module):
             init_zeros(self.out_proj.bias)
         self.rngs = rngs.fork()
 
+    def _project_in(self, *inputs: jax.Array) -> list[jax.Array]:
+        if self.in_proj_weight is None:
+            return _projected(inputs, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight), self.in_proj_bias)
+        if not _is_under_qwix(self):
+            return _projected(inputs, self.in_proj_weight, self.in_proj_bias)
+        stacked = (linear(input, self.in_proj_weight, self.in_proj_bias) for input in inputs)
+        return [jnp.split(projections, 3, axis=-1)[part] for part, projections in enumerate(stacked)]
+
     def __call__(
         self,
         query: jax.Array,
@@ -162,12 +206,21 @@ class MultiheadAttention(Module):
         swapped = self.batch_first and query.ndim == 3
         if swapped:
             query, key, value = (array.swapaxes(0, 1) for array in (query, key, value))
-        output, attention = multi_head_attention_forward(
-            *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
-            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
-            *(self.training, key_padding_mask, need_weights, attn_mask, self.in_proj_weight is None),
-            *(self.q_proj_weight, self.k_proj_weight, self.v_proj_weight),
-            average_attn_weights=average_attn_weights,
-            rngs=self.rngs,
+        mixed, attention = _attend_by_heads(
+            self._project_in(query, key, value),
+            self.num_heads,
+            self.bias_k,
+            self.bias_v,
+            self.add_zero_attn,
+            self.dropout if self.training else 0.0,
+            key_padding_mask,
+            attn_mask,
+            need_weights,
+            average_attn_weights,
+            self.rngs,
+        )
+        # PyTorch reads the weights of `out_proj` without calling it, so its hooks and overrides do not run.
+        output = (
+            self.out_proj(mixed) if _is_under_qwix(self) else linear(mixed, self.out_proj.weight, self.out_proj.bias)
         )
         return output.swapaxes(0, 1) if swapped else output, attention

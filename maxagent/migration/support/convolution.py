@@ -7,19 +7,23 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.support.initialisers import _reset_by_fan_in
+from maxagent.migration.support.linear import _is_under_qwix, _times_weight
 from maxagent.migration.support.module import Module, make_rngs
 from maxagent.migration.support.padding import pad
 from maxagent.migration.support.sizes import per_axis
+from maxagent.migration.support.windows import _windows
 
 
-def _convolve(input: jax.Array, weight: jax.Array, bias: Any, groups: int, **window: Any) -> jax.Array:
+def _convolve(input: jax.Array, weight: Any, bias: Any, groups: int, **window: Any) -> jax.Array:
     batched = input.ndim == weight.ndim
-    dtype = jnp.result_type(input, weight)
+    dtype = jnp.result_type(input, weight.dtype)
     batch = (input if batched else input[None]).astype(dtype)
-    output = jax.lax.conv_general_dilated(batch, weight.astype(dtype), feature_group_count=groups, **window)
-    if bias is not None:
-        output += bias.reshape(-1, *[1] * (weight.ndim - 2))
-    return output if batched else output[0]
+    output = jax.lax.conv_general_dilated(batch, jnp.asarray(weight, dtype), feature_group_count=groups, **window)
+    return _plus_channel_bias(output if batched else output[0], bias, weight.ndim - 2)
+
+
+def _plus_channel_bias(output: jax.Array, bias: Any, rank: int) -> jax.Array:
+    return output if bias is None else output + bias.reshape(-1, *[1] * rank)
 
 
 def _padding_pairs(padding: Any, kernel_size: tuple[int, ...], dilation: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -43,7 +47,7 @@ def conv(
     dilation = per_axis(dilation, rank)
     pairs = _padding_pairs(padding, weight.shape[2:], dilation)
     return _convolve(
-        input, weight[...], bias, groups, window_strides=per_axis(stride, rank), padding=pairs, rhs_dilation=dilation
+        input, weight, bias, groups, window_strides=per_axis(stride, rank), padding=pairs, rhs_dilation=dilation
     )
 
 
@@ -75,6 +79,47 @@ def conv_transpose(
         lhs_dilation=stride,
         rhs_dilation=dilation,
     )
+
+
+def _conv_as_product(
+    input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> jax.Array:
+    """Slower than `conv`, but qwix's LoRA takes no convolution whose kernel has its output channels first."""
+    rank, channel = weight.ndim - 2, input.ndim - weight.ndim + 1
+    padded = jnp.pad(input, [(0, 0)] * (channel + 1) + _padding_pairs(padding, weight.shape[2:], dilation))
+    windows = _windows(padded, weight.shape[2:], stride, dilation)
+    summed = range(1, weight.ndim)
+    if groups == 1:
+        output = jnp.moveaxis(_times_weight(windows, weight, (range(channel, channel + rank + 1), summed)), -1, channel)
+    else:
+        grouped = windows.reshape(*windows.shape[:channel], groups, -1, *windows.shape[channel + 1 :])
+        per_output = jnp.repeat(grouped, weight.shape[0] // groups, channel)
+        products = _times_weight(
+            per_output, weight, (range(channel + 1, channel + rank + 2), summed), ((channel,), (0,))
+        )
+        output = jnp.moveaxis(products, 0, channel)
+    return _plus_channel_bias(output, bias, rank)
+
+
+def _conv_transpose_as_product(
+    input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
+) -> jax.Array:
+    """For qwix, which cannot follow a kernel that is flipped. Each place adds its window to the output."""
+    rank, kernel = weight.ndim - 2, weight.shape[2:]
+    batch = input.reshape(-1, *input.shape[-rank - 1 :])
+    if groups == 1:
+        products = _times_weight(batch, weight, ((1,), (0,)))[:, None]
+    else:
+        products = _times_weight(batch, weight, ((), ()), ((1,), (0,)))
+        products = products.reshape(groups, -1, *products.shape[1:]).sum(1).swapaxes(0, 1)
+    windows = jnp.moveaxis(products, range(2, 2 + rank), range(-rank, 0))
+    axes = zip(batch.shape[2:], kernel, stride, dilation, strict=True)
+    lengths = [(places - 1) * step + spacing * (width - 1) + 1 for places, width, step, spacing in axes]
+    canvas = jax.ShapeDtypeStruct((*windows.shape[:3], *lengths), windows.dtype)
+    (added,) = jax.linear_transpose(lambda image: _windows(image, kernel, stride, dilation), canvas)(windows)
+    margins = [amount for margin, more in zip(padding, extra, strict=True) for amount in (more - margin, -margin)]
+    output = pad(added.reshape(*input.shape[: -rank - 1], -1, *lengths), margins[::-1])
+    return _plus_channel_bias(output, bias, rank)
 
 
 class _ConvNd(Module):
@@ -113,11 +158,13 @@ class _ConvNd(Module):
         _reset_by_fan_in(self, rngs)
 
     def _conv_forward(self, input: jax.Array, weight: Any, bias: Any) -> jax.Array:
+        has_lora = getattr(self, "qwix_rngs", None) is not None or hasattr(self, "weight_lora_a")
+        convolve = _conv_as_product if has_lora else conv
         if self.padding_mode == "zeros":
-            return conv(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+            return convolve(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         pairs = _padding_pairs(self.padding, self.kernel_size, self.dilation)
         padded = pad(input, [amount for pair in reversed(pairs) for amount in pair], self.padding_mode)
-        return conv(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
+        return convolve(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
     def __call__(self, input: jax.Array) -> jax.Array:
         return self._conv_forward(input, self.weight, self.bias)
@@ -153,9 +200,8 @@ class _ConvTransposeNd(_ConvNd):
             axes: Any = input.shape[-self._rank :], self.stride, self.padding, self.dilation, self.kernel_size
             least = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, s, p, d, k in zip(*axes, strict=True)]
             extra = tuple(wanted - size for wanted, size in zip(output_size[-self._rank :], least, strict=True))
-        return conv_transpose(
-            input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
-        )
+        convolve = _conv_transpose_as_product if _is_under_qwix(self) else conv_transpose
+        return convolve(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
 
 
 class Conv1d(_ConvNd):

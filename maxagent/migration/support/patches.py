@@ -11,6 +11,7 @@ from flax import nnx
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.shapes import flatten, unflatten
 from maxagent.migration.support.sizes import per_axis
+from maxagent.migration.support.windows import _windows
 
 
 def pixel_shuffle(input: jax.Array, upscale_factor: int) -> jax.Array:
@@ -33,15 +34,9 @@ def channel_shuffle(input: jax.Array, groups: int) -> jax.Array:
 
 def unfold(input: jax.Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> jax.Array:
     """Sliding blocks of an image, as `[batch, channels × kernel, places]`."""
-    patches = jax.lax.conv_general_dilated_patches(
-        input.reshape(-1, *input.shape[-3:]),
-        per_axis(kernel_size, 2),
-        per_axis(stride, 2),
-        [(amount, amount) for amount in per_axis(padding, 2)],
-        rhs_dilation=per_axis(dilation, 2),
-        precision=jax.lax.Precision.HIGHEST,
-    )
-    return patches.reshape(*input.shape[:-3], patches.shape[1], -1)
+    margins = [(0, 0)] * (input.ndim - 2) + [(amount, amount) for amount in per_axis(padding, 2)]
+    blocks = _windows(jnp.pad(input, margins), per_axis(kernel_size, 2), per_axis(stride, 2), per_axis(dilation, 2))
+    return blocks.reshape(*input.shape[:-3], math.prod(blocks.shape[-5:-2]), math.prod(blocks.shape[-2:]))
 
 
 def fold(

@@ -9,7 +9,7 @@ from flax import nnx
 
 from maxagent.migration.support.dropout import dropout
 from maxagent.migration.support.initialisers import init_uniform
-from maxagent.migration.support.linear import linear
+from maxagent.migration.support.linear import _is_under_qwix, linear
 from maxagent.migration.support.module import Module, make_rngs
 from maxagent.migration.support.widening import _widened
 
@@ -69,15 +69,21 @@ def _lstm_step(from_input: jax.Array, from_hidden: jax.Array, state: _State) -> 
 
 
 class _Recurrent(Module):
-    _gates, _state_parts = 1, 1
+    _gates, _state_parts, proj_size = 1, 1, 0
     _step: Callable[[jax.Array, jax.Array, _State], _State]
 
-    def _add_weights(self, suffix: str, input_size: int) -> None:
+    def _add_weights(self, suffix: str, input_size: int, dtype: Any) -> None:
         rows = self._gates * self.hidden_size
-        setattr(self, f"weight_ih{suffix}", nnx.Param(jnp.zeros((rows, input_size))))
-        setattr(self, f"weight_hh{suffix}", nnx.Param(jnp.zeros((rows, self.hidden_size))))
-        for source in ("ih", "hh") if self.bias else ():
-            setattr(self, f"bias_{source}{suffix}", nnx.Param(jnp.zeros(rows)))
+        shapes: dict[str, Any] = {
+            "weight_ih": (rows, input_size),
+            "weight_hh": (rows, self.proj_size or self.hidden_size),
+        }
+        if self.bias:
+            shapes |= {"bias_ih": rows, "bias_hh": rows}
+        if self.proj_size:
+            shapes["weight_hr"] = self.proj_size, self.hidden_size
+        for name, shape in shapes.items():
+            setattr(self, name + suffix, nnx.Param(jnp.zeros(shape, dtype)))
 
     def reset_parameters(self, *, rngs: nnx.Rngs | None = None) -> None:
         for parameter in self.parameters():
@@ -86,26 +92,43 @@ class _Recurrent(Module):
     def _project(self, input: jax.Array, name: str) -> jax.Array:
         return linear(input, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
 
-    def _next_state(self, from_input: jax.Array, state: _State, hidden_name: str) -> _State:
-        from_hidden = self._project(state[0], hidden_name)
+    def _next_state(self, from_input: jax.Array, state: _State, suffix: str) -> _State:
+        from_hidden = self._project(state[0], f"hh{suffix}")
         proposed = self._step(_widened(from_input), _widened(from_hidden), state)
-        return tuple(part.astype(jnp.result_type(from_input, *state)) for part in proposed)
+        hidden, *cell = (part.astype(jnp.result_type(from_input, *state)) for part in proposed)
+        return self._project(hidden, f"hr{suffix}") if self.proj_size else hidden, *cell
 
-    def _initial_state(self, given: Any, shape: tuple[int, ...], dtype: Any) -> _State:
+    def _initial_state(self, given: Any, leading: tuple[int, ...], dtype: Any) -> _State:
+        sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: self._state_parts]
+        shapes = [(*leading, size) for size in sizes]
         if given is None:
-            return (jnp.zeros((*shape, self.hidden_size), dtype),) * self._state_parts
-        return tuple(part[...] for part in (given if self._state_parts > 1 else [given]))
+            return tuple(jnp.zeros(shape, dtype) for shape in shapes)
+        state = tuple(part[...] for part in (given if self._state_parts > 1 else [given]))
+        if (found := [part.shape for part in state]) != shapes:
+            raise ValueError(f"For this input the hidden state must have the shapes {shapes}, not {found}")
+        return state
 
 
 class RNNCellBase(_Recurrent):
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, rngs: nnx.Rngs | None = None) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
         self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
-        self._add_weights("", input_size)
+        self._add_weights("", input_size, dtype)
         self.reset_parameters(rngs=make_rngs(rngs))
 
     def __call__(self, input: jax.Array, hx: Any = None) -> Any:
+        if input.ndim not in (1, 2):
+            raise ValueError(f"{type(self).__name__} takes an input of 1 or 2 axes, not {input.ndim}")
         state = self._initial_state(hx, input.shape[:-1], input.dtype)
-        state = self._next_state(self._project(input, "ih"), state, "hh")
+        state = self._next_state(self._project(input, "ih"), state, "")
         return state if self._state_parts > 1 else state[0]
 
 
@@ -116,10 +139,12 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, bias, rngs=rngs)
+        super().__init__(input_size, hidden_size, bias, dtype=dtype, rngs=rngs)
         self._step = {"tanh": _tanh_step, "relu": _relu_step}[nonlinearity]
 
 
@@ -141,22 +166,31 @@ class RNNBase(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        if not 0 <= proj_size < hidden_size or (proj_size and self._state_parts == 1):
+            raise ValueError(f"proj_size is {proj_size}. Only an LSTM takes one, and it must be less than hidden_size")
+        if num_layers < 1 or not 0 <= dropout <= 1:
+            raise ValueError(f"num_layers must be positive and dropout from 0 to 1, not {num_layers} and {dropout}")
         rngs = make_rngs(rngs)
+        self.proj_size = proj_size
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         self._directions = ("", "_reverse") if bidirectional else ("",)
         for layer in range(num_layers):
+            features = len(self._directions) * (proj_size or hidden_size) if layer else input_size
             for direction in self._directions:
-                self._add_weights(f"_l{layer}{direction}", len(self._directions) * hidden_size if layer else input_size)
+                self._add_weights(f"_l{layer}{direction}", features, dtype)
         self.reset_parameters(rngs=rngs)
         self.rngs = rngs.fork()
 
     @property
     def all_weights(self) -> list[list[Any]]:
-        parameters, count = list(self.parameters()), 4 if self.bias else 2
+        parameters, count = list(self.parameters()), (4 if self.bias else 2) + bool(self.proj_size)
         return [parameters[start : start + count] for start in range(0, len(parameters), count)]
 
     def flatten_parameters(self) -> None:
@@ -164,17 +198,21 @@ class RNNBase(_Recurrent):
 
     def _sweep(self, sequence: jax.Array, valid: jax.Array, state: _State, suffix: str) -> tuple[_State, jax.Array]:
         def advance(state: _State, step: tuple[jax.Array, jax.Array]) -> tuple[_State, jax.Array]:
-            proposed = self._next_state(step[0], state, f"hh{suffix}")
+            proposed = self._next_state(step[0], state, suffix)
             state = tuple(jnp.where(step[1], new, old) for new, old in zip(proposed, state, strict=True))
             return state, state[0]
 
         steps = self._project(sequence, f"ih{suffix}"), valid
+        if _is_under_qwix(self):  # It makes its variables at a weight's first use, which cannot be inside a scan.
+            self._next_state(steps[0][0], state, suffix)
         return jax.lax.scan(advance, state, steps, reverse=suffix.endswith("_reverse"))
 
     def __call__(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         packed = isinstance(input, PackedSequence)
         swapped = not packed and self.batch_first and input.ndim == 3
         sequence = input.padded if packed else input.swapaxes(0, 1) if swapped else input
+        if sequence.ndim not in (2, 3):
+            raise ValueError(f"{type(self).__name__} takes an input of 2 or 3 axes, not {sequence.ndim}")
         valid = jnp.ones(len(sequence), bool)
         if packed:
             valid = (jnp.arange(len(sequence))[:, None] < jnp.asarray(input.lengths))[..., None]
