@@ -252,7 +252,8 @@ class Values:
                 library, UNKNOWN
             )
         if isinstance(function, cst.Name) and function.value in ("list", "tuple", "reversed") and node.args:
-            return self._sequence_of(self._element(self.of(node.args[0].value)))
+            found = self._sequence_of(self._element(self.of(node.args[0].value)))
+            return found | {tag.LIST} if function.value == "list" else found
         if isinstance(function, cst.Name) and function.value in _BUILT_IN_RESULTS:
             return frozenset({_BUILT_IN_RESULTS[function.value]})
         if isinstance(function, cst.Attribute):

@@ -9,6 +9,7 @@ from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.rules.context import Context
+from maxagent.migration.rules.subscripts import needs_range_check
 
 _IMPORTS = {
     "contextlib": "import contextlib",
@@ -20,6 +21,7 @@ _IMPORTS = {
     "np": "import numpy as np",
     "nnx": "from flax import nnx",
 }
+_RANGE_CHECK = '\njax.config.update("jax_check_static_indices", True)  # Or an index out of range would be clamped.'
 
 
 def without_torch(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
@@ -51,18 +53,22 @@ def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.
 def import_lines(context: Context, code: ast.Module) -> list[cst.SimpleStatementLine]:
     """For the names that the rewritten `code` reads and the original did not bind."""
     read = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+    settings = [_RANGE_CHECK] if needs_range_check(context) else []
+    if settings:
+        read.add("jax")
     lines = [line for name, line in _IMPORTS.items() if name in read and name not in context.file.top.bindings]
     if context.support in read:
         lines.append(f"import {SUPPORT_MODULE}" + f" as {context.support}" * (context.support != SUPPORT_MODULE))
-    return [cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine) for line in lines]
+    return [cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine) for line in [*lines, *settings]]
 
 
 def place_for_imports(context: Context, statements: Sequence[cst.BaseStatement]) -> int:
     """Where the first import of PyTorch stood, or else after the docstring and the imports at the top."""
+    is_followed_by_setting = needs_range_check(context)
     for index, statement in enumerate(statements):
         match statement:
             case cst.SimpleStatementLine(body=[cst.Import() | cst.ImportFrom() as first, *_]):
-                if not without_torch(context, first):
+                if not is_followed_by_setting and not without_torch(context, first):
                     return index
             case cst.SimpleStatementLine(body=[cst.Expr(value=cst.BaseString())]):
                 continue

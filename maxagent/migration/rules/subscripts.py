@@ -1,25 +1,121 @@
 """Reading and replacing the elements of a tensor that an index picks."""
 
+import enum
+
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.observation import Tags
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.references import is_in_annotation, part_of_ranked
 from maxagent.migration.rules.templates import bracketed
 
-_UPDATE_METHODS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "**": "power"}
+_OPERATOR_FUNCTIONS = {
+    **{"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "floor_divide", "%": "remainder"},
+    **{"**": "power", "@": "matmul", "&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor"},
+    **{"<<": "left_shift", ">>": "right_shift"},
+}
+
+
+class _Part(enum.Enum):
+    """What stands between two commas of an index."""
+
+    IN_RANGE = enum.auto()  # A slice, `None`, `...`, or the first or last position.
+    INTEGER = enum.auto()
+    MASK = enum.auto()
+    POSITIONS = enum.auto()  # A tensor of integers.
+    OTHER = enum.auto()
+
+
+def _part(context: Context, element: cst.SubscriptElement) -> _Part:
+    if not isinstance(element.slice, cst.Index):
+        return _Part.IN_RANGE
+    written, tags = code_of(element.slice.value), context.values.of(element.slice.value)
+    if written in ("None", "...", "0", "-1"):
+        return _Part.IN_RANGE
+    if element.slice.star or written in ("True", "False"):
+        return _Part.OTHER
+    if tags and tags <= {tag.INT, tag.NONE}:
+        return _Part.INTEGER
+    if tag.TENSOR not in tags or tags & {tag.INT, tag.SEQUENCE, tag.BYTES, f"{tag.RANK}0"}:
+        return _Part.OTHER
+    dtypes = tags & {tag.BOOLEAN, tag.INTEGRAL}
+    if len(dtypes) != 1:
+        return _Part.OTHER
+    return _Part.MASK if tag.BOOLEAN in dtypes else _Part.POSITIONS
+
+
+def _has_integer(context: Context, node: cst.Subscript) -> bool:
+    indices = [element.slice.value for element in node.slice if isinstance(element.slice, cst.Index)]
+    return any(tag.INT in context.values.of(index) for index in indices)
+
+
+def _holds_floats(tags: Tags) -> bool:
+    return tag.FLOATING in tags and tags.isdisjoint({tag.BOOLEAN, tag.INTEGRAL, tag.SEQUENCE, tag.NUMPY, tag.OTHER})
+
+
+def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
+    base = context.values.of(node.value) - {tag.NONE}
+    if base or context.project.referent(context.file, node.value) or is_in_annotation(context, node):
+        return tag.TENSOR in base
+    # Nothing is known of what is indexed, so go by the index: `table[key]` is far more often a dictionary.
+    for element in node.slice:
+        if not isinstance(element.slice, cst.Index):
+            if len(node.slice) > 1:
+                return True
+        elif isinstance(element.slice.value, cst.Ellipsis):
+            return True
+        elif not context.values.of(element.slice.value).isdisjoint({tag.TENSOR, tag.LIST}):
+            return True
+    return False
 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
     part = part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
     if context.torch_name(node.value) and is_in_annotation(context, node) and context.code(node.value) == "object":
         return "object"  # An annotation with no counterpart, which takes no parameters.
-    if part or tag.TENSOR not in context.values.of(node.value):
+    if part or not _is_read(context, node) or not _may_index_tensor(context, node):
         return part
-    return context.descend(node).with_changes(slice=tensor_index(context, node))
+    parts = {_part(context, element) for element in node.slice} - {_Part.IN_RANGE}
+    is_mixed = len(node.slice) > 2 and _has_integer(context, node)  # PyTorch may then order the axes differently.
+    if parts <= {_Part.INTEGER} or (parts == {_Part.MASK} and not is_mixed):
+        return context.descend(node).with_changes(slice=tensor_index(context, node))
+    index = _as_written(context, node)
+    if parts == {_Part.POSITIONS} and not _has_integer(context, node) and _holds_floats(context.values.of(node.value)):
+        return f"{bracketed(context.array(node.value))}.at[{index}].get(mode='fill')"
+    return f"{context.support}.at({context.code(node.value)})[{index}].get()"
+
+
+def _is_read(context: Context, node: cst.CSTNode) -> bool:
+    parent = context.parent(node)
+    if isinstance(parent, cst.Element | cst.Tuple):
+        return node not in context.file.stores and _is_read(context, parent)
+    return node not in context.file.stores and node is not getattr(parent, "target", None)
+
+
+def needs_range_check(context: Context) -> bool:
+    """Whether the file reads a tensor at a Python integer that may be out of range, which JAX checks on request."""
+    return any(
+        isinstance(node, cst.Subscript)
+        and any(_part(context, element) is _Part.INTEGER for element in node.slice)
+        and _is_read(context, node)
+        and _may_index_tensor(context, node)
+        for node in context.file.parents
+    )
+
+
+def _as_written(context: Context, node: cst.Subscript) -> str:
+    elements = [
+        element.with_changes(slice=element.slice.with_changes(value=context.array_node(element.slice.value)))
+        if isinstance(element.slice, cst.Index)
+        else context.rewrite(element)
+        for element in node.slice
+    ]
+    return "".join(map(code_of, elements))
 
 
 def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptElement]:
+    """The index in a form that a JAX array takes."""
     elements = []
     for element in node.slice:
         if not isinstance(element.slice, cst.Index):
@@ -41,16 +137,28 @@ def updated(
     context: Context, target: cst.Subscript, array: str, value: str, operator: str = "", is_scalar: bool = False
 ) -> str:
     """The code for all of `array`, the tensor that `target` indexes, after `target = value` or `target += value`."""
-    array, index = bracketed(array), "".join(map(code_of, tensor_index(context, target)))
-    first, base = target.slice[0].slice, context.values.of(target.value)
-    mask = context.values.of(first.value) if len(target.slice) == 1 and isinstance(first, cst.Index) else frozenset()
-    if is_scalar and mask & {tag.BOOLEAN, tag.BYTES}:
-        # Indexing by a mask has a shape that depends on the data; choosing by it does not.
-        chosen = f"{array} {operator} {bracketed(value, 13)}" if operator else value
-        ranks = tag.tag_values(mask, tag.RANK), tag.tag_values(base, tag.RANK)
-        if ranks[0] == ranks[1] and not base & {tag.BOOLEAN, tag.INTEGRAL}:
-            return f"jnp.where({index}, {chosen}, {array})"
-        return f"{context.support}.masked_fill({array}, {index}, {chosen})"
-    if operator and operator not in _UPDATE_METHODS:
-        value, operator = f"{array}[{index}] {operator} {bracketed(value)}", ""
-    return f"{array}.at[{index}].{_UPDATE_METHODS.get(operator, 'set')}({value})"
+    index = _as_written(context, target)
+    if is_scalar and not operator and _holds_floats(context.values.of(target.value)):
+        if all(_part(context, element) is _Part.IN_RANGE for element in target.slice):
+            return f"{bracketed(array)}.at[{index}].set({value})"
+        if _is_masked_by_itself(context, target) and _is_literal(value):
+            return f"jnp.where({index}, {value}, {array})"
+    selection = f"{context.support}.at({array})[{index}]"
+    value = bracketed(value, 1)
+    if operator:
+        return f"{selection}.update(jnp.{_OPERATOR_FUNCTIONS[operator]}, {value})"
+    return f"{selection}.set({value})"
+
+
+def _is_masked_by_itself(context: Context, target: cst.Subscript) -> bool:
+    """In `x[x < 0]` the mask has the array's shape, whatever that is."""
+    match target.slice:
+        case [cst.SubscriptElement(slice=cst.Index(value=cst.Comparison(left=left, comparisons=[other])))]:
+            is_number = context.values.of(other.comparator) in ({tag.INT}, {tag.FLOAT})
+            return is_number and left.deep_equals(target.value)
+    return False
+
+
+def _is_literal(code: str) -> bool:
+    number = code.removeprefix("-")
+    return number.startswith("float(") or isinstance(cst.parse_expression(f"({number})"), cst.Integer | cst.Float)
