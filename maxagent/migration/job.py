@@ -123,8 +123,6 @@ def conclude(
         )
     names = {name for path, used in rewritten.support_names.items() if path in tree.sources for name in used}
     notes += [note for signs, note in _NOTES.items() if names & set(signs.split())]
-    if "accumulate" in names and any("autocast" in source for source in tree.sources.values()):
-        notes.append("Autocast was dropped, so training is in float32. A TPU still multiplies in bfloat16 by default.")
     if recording.cases and (missing := sandbox.missing_protections()):
         notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")
     return MigrationResult(

@@ -190,12 +190,7 @@ CONVERSIONS: list[Row] = [
     Rule("torch.finfo", "type=jnp.float32", "jnp.finfo(type)", returns=tag.OTHER),
     Rule("torch.iinfo", "type", "jnp.iinfo(type)", returns=tag.OTHER),
     Rule("torch.promote_types", "type1, type2", "jnp.promote_types(type1, type2)", returns=tag.DTYPE),
-    Rule(
-        "torch.get_default_dtype torch.get_autocast_dtype torch.get_autocast_cpu_dtype torch.get_autocast_gpu_dtype",
-        "*device_type",
-        "jnp.float32",
-        returns=tag.DTYPE,
-    ),
+    Rule("torch.get_default_dtype", "", "jnp.float32", returns=tag.DTYPE),
 ]
 
 RUNTIME: list[Row] = [
@@ -205,10 +200,9 @@ RUNTIME: list[Row] = [
     Rule("torch.cuda.is_available", "", "jax.default_backend() == 'gpu'", returns=tag.INT),
     Rule("torch.cuda.device_count", "", "jax.device_count()", returns=tag.INT),
     Rule(
-        "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export torch.is_autocast_enabled "
+        "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export "
         "torch.compiler.is_compiling torch._C._get_tracing_state torch.backends.mps.is_available "
-        "torch.distributed.is_available torch.distributed.is_initialized torch.compiler.is_exporting "
-        "torch.is_autocast_cpu_enabled",
+        "torch.distributed.is_available torch.distributed.is_initialized torch.compiler.is_exporting",
         "*device_type",
         "False",
         returns=tag.INT,

@@ -4,20 +4,18 @@ import libcst as cst
 from libcst import matchers
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import libraries
+from maxagent.migration.rules import autocast, libraries
 from maxagent.migration.rules.context import Context, code_of
 
 _NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad"})
-# These change how PyTorch runs code, and not what it computes in float32.
+# These change how PyTorch runs code, and not what it computes.
 _WITHOUT_EFFECT = frozenset(
     (
-        "torch.enable_grad torch.autocast torch.amp.autocast torch.cuda.amp.autocast torch.cuda.device "
-        "torch.device torch.cuda.device_of torch.autograd.profiler.record_function "
+        "torch.enable_grad torch.cuda.device torch.device torch.cuda.device_of torch.autograd.profiler.record_function "
         "torch.profiler.record_function torch.backends.cuda.sdp_kernel torch.backends.cudnn.flags "
         "nn.attention.sdpa_kernel torch.compile torch.jit.script torch.jit.script_method torch.jit.export "
         "torch.jit.ignore torch.jit.unused torch.fx.wrap torch.compiler.disable "
-        "torch.autograd.once_differentiable torch.amp.custom_fwd torch.amp.custom_bwd "
-        "torch.cuda.amp.custom_fwd torch.cuda.amp.custom_bwd plumbing.no_effect"
+        "torch.autograd.once_differentiable plumbing.no_effect"
     ).split()
 )
 
@@ -32,6 +30,8 @@ def is_no_grad(context: Context, node: cst.BaseExpression) -> bool:
 
 
 def is_dropped(context: Context, node: cst.BaseExpression) -> bool:
+    if autocast.is_switch(context, node):
+        return not autocast.devices_of(context.project)
     return is_no_grad(context, node) or _switch_name(context, node) in _WITHOUT_EFFECT
 
 
@@ -60,6 +60,8 @@ def rewrite_decorators(context: Context, node: cst.FunctionDef | cst.ClassDef) -
             decorators.append(decorator.with_changes(decorator=cst.parse_expression(f"{context.support}.no_grad")))
         elif is_dropped(context, decorator.decorator) or _caches_tensors(context, node, decorator.decorator):
             continue
+        elif autocast.is_switch(context, decorator.decorator):
+            decorators.append(context.rewrite(decorator))
         elif (name := _switch_name(context, decorator.decorator)) and not libraries.is_in_support(name):
             stand_in = f"{context.untranslated(decorator.decorator, name)}.decorator"
             decorators.append(decorator.with_changes(decorator=cst.parse_expression(stand_in)))

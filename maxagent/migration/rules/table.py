@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import arithmetic, creation, functional, layout, libraries, training
+from maxagent.migration.rules import arithmetic, autocast, creation, functional, layout, libraries, training
 from maxagent.migration.rules.rule import Row, Same
 
 
@@ -23,6 +23,7 @@ ROWS = _index(
     *(layout.SHAPES, layout.JOINING, layout.INDEXING),
     *(creation.CREATION, creation.RANDOM, creation.INITIALISERS, creation.CONVERSIONS, creation.RUNTIME),
     *(functional.FUNCTIONAL, functional.MODULE_METHODS, training.TRAINING, libraries.PLUMBING),
+    autocast.AUTOCAST,
     [Same(f"nn.{name}", name, returns=tag.MODULE) for name in sorted(emit.layer_names())],
 )
 

@@ -15,22 +15,15 @@ _SCHEDULERS = (
     "LRScheduler LambdaLR StepLR MultiStepLR ExponentialLR LinearLR ConstantLR CosineAnnealingLR "
     "CosineAnnealingWarmRestarts OneCycleLR SequentialLR ReduceLROnPlateau"
 ).split()
-_AUTOCAST = "torch.autocast torch.amp.autocast torch.cuda.amp.autocast"
 
 TRAINING: list[Row] = [
     *(Same(f"torch.optim.{name}", name, returns=tag.OTHER) for name in _OPTIMISERS),
     *(Same(f"torch.optim.lr_scheduler.{name}", name, returns=tag.OTHER) for name in _SCHEDULERS),
     Same("torch.optim.lr_scheduler._LRScheduler", "LRScheduler", returns=tag.OTHER),
-    Same("torch.amp.GradScaler torch.cuda.amp.GradScaler", "GradScaler", returns=tag.OTHER),
     Same("nn.utils.clip_grad_norm_ nn.utils.clip_grad_norm", "clip_grad_norm", returns=tag.OTHER),
     Same("nn.utils.clip_grad_value_", "clip_grad_value", returns=tag.OTHER),
     Rule("Module.zero_grad", "input, set_to_none=...", "support.zero_grad(input, set_to_none)", returns=tag.NONE),
-    Rule(
-        f"{_AUTOCAST} torch.serialization.safe_globals",
-        "device_type=None, dtype=None, enabled=True, cache_enabled=None",
-        "contextlib.nullcontext()",
-        returns=tag.OTHER,
-    ),
+    Rule("torch.serialization.safe_globals", "safe_globals", "contextlib.nullcontext()", returns=tag.OTHER),
     Same("torch.save", "save", returns=tag.NONE),
     Same("torch.load", "load", returns=tag.OTHER),
     *(
@@ -86,12 +79,16 @@ def differentiation(
         context.note_gap(step.call, caveat)
     body, loss = rewrite(step.forward), context.array(step.loss)
     draws = re.search(r"(?<![.\w])rngs\b(?!=)", "".join(map(code_of, body)) + loss)
-    arguments = ", ".join(dict.fromkeys([*step.inputs, *["rngs"] * bool(draws)]))
-    name, others = f"compute_loss{step.suffix}", [one for one in step.outputs if one != loss]
+    scaled = cst.ensure_type(step.call.func, cst.Attribute).value
+    objective, scalers = loss, []
+    if isinstance(scaled, cst.Call) and scaled is not step.loss:  # As in `scaler.scale(loss).backward()`.
+        objective, scalers = f"{context.code(scaled.func)}({loss})", re.findall(r"^\w+", code_of(scaled.func))
+    arguments = ", ".join(dict.fromkeys([*step.inputs, *scalers, *(["rngs"] if draws else [])]))
+    name, others = f"compute_loss{step.suffix}", [output for output in step.outputs if output != objective]
     extras = f"({', '.join(others)})" if len(others) > 1 else "".join(others)
-    target = loss if loss in step.outputs else "_"
+    target = objective if objective in step.outputs else "_"
     target = f"({target}, {extras})" if others else target
-    returned = cst.parse_statement(f"return {loss}, {extras}" if others else f"return {loss}")
+    returned = cst.parse_statement(f"return {objective}, {extras}" if others else f"return {objective}")
     function = cst.ensure_type(cst.parse_statement(f"def {name}({arguments}): pass"), cst.FunctionDef)
     above = [cst.EmptyLine(indent=False)]
     if body:

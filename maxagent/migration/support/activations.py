@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_float32, autocast_low
 from maxagent.migration.support.module import Module, make_rngs
 
 
@@ -20,6 +21,7 @@ def leaky_relu(input: jax.Array, negative_slope: float = 0.01, inplace: bool = F
     return jnp.where(input > 0, input, negative_slope * input)
 
 
+@_autocasts(autocast_float32, on="cuda")
 def softplus(input: jax.Array, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
     return jnp.where(input * beta > threshold, input, jax.nn.softplus(input * beta) / beta)
 
@@ -44,6 +46,7 @@ def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = 
     return jnp.where(input > threshold, input, value)
 
 
+@_autocasts(autocast_low)
 def prelu(input: jax.Array, weight: Any) -> jax.Array:
     return jnp.where(input > 0, input, weight.reshape(-1, *[1] * (input.ndim - 2)) * input)
 
@@ -242,22 +245,22 @@ class _AlongAxis(Module):
 
 class Softmax(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(input, axis=self._axis(input))
+        return jax.nn.softmax(autocast_float32(input, "cuda"), axis=self._axis(input))
 
 
 class Softmin(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(-input, axis=self._axis(input))
+        return jax.nn.softmax(-autocast_float32(input, "cuda"), axis=self._axis(input))
 
 
 class LogSoftmax(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.log_softmax(input, axis=self._axis(input))
+        return jax.nn.log_softmax(autocast_float32(input, "cuda"), axis=self._axis(input))
 
 
 class Softmax2d(Module):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(input, axis=-3)
+        return jax.nn.softmax(autocast_float32(input, "cuda"), axis=-3)
 
 
 class PReLU(Module):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_float32, autocast_low
 from maxagent.migration.support.dropout import dropout
 from maxagent.migration.support.initialisers import init_xavier_normal, init_xavier_uniform, init_zeros
 from maxagent.migration.support.linear import Linear, _is_under_qwix, linear
@@ -18,6 +19,7 @@ def _attention_scores(query: jax.Array, key: jax.Array, scale: float | None = No
     return products * (query.shape[-1] ** -0.5 if scale is None else scale)
 
 
+@_autocasts(autocast_low)
 def scaled_dot_product_attention(
     query: jax.Array,
     key: Any,
@@ -118,6 +120,7 @@ def _attend_by_heads(
 ) -> tuple[jax.Array, Any]:
     query = projected[0]
     q, k, v = (array.reshape(len(array), -1, array.shape[-1]) for array in projected)
+    bias_k, bias_v = autocast_low((bias_k, bias_v))
     batch, source_length = q.shape[1], len(k)
     if bias_k is not None:
         k, v = (
@@ -135,8 +138,9 @@ def _attend_by_heads(
         mask += _additive_mask(key_padding_mask).reshape(batch, 1, 1, source_length)
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
     if need_weights:
-        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), dropout_p, rngs=rngs).astype(v.dtype)
-        mixed, reported = attention @ v, attention.mean(1) if average_attn_weights else attention
+        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), dropout_p, rngs=rngs)
+        reported = attention.mean(1) if average_attn_weights else attention
+        mixed, reported = attention.astype(v.dtype) @ v, reported.astype(autocast_float32(v, "cuda").dtype)
     else:
         masked = attn_mask is not None or key_padding_mask is not None
         mixed, reported = scaled_dot_product_attention(q, k, v, mask if masked else None, dropout_p, rngs=rngs), None

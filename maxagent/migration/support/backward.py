@@ -182,24 +182,3 @@ def clip_grad_norm(parameters: Any, max_norm: float, norm_type: float = 2.0, for
 def clip_grad_value(parameters: Any, clip_value: float, foreach: Any = None) -> None:
     for parameter in _with_grads(parameters):
         set_grad(parameter, jnp.clip(grad_of(parameter), -clip_value, clip_value))
-
-
-class GradScaler:
-    """Migrated code computes in float32, whose gradients need no scaling."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def scale(self, outputs: Any) -> Any:
-        return outputs
-
-    def step(self, optimizer: Any) -> None:
-        optimizer.step()
-
-    def get_scale(self) -> float:
-        return 1.0
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    unscale_ = update = load_state_dict = __init__

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_low
 from maxagent.migration.support.initialisers import _reset_by_fan_in
 from maxagent.migration.support.linear import _is_under_qwix, _times_weight
 from maxagent.migration.support.module import Module, make_rngs
@@ -33,6 +34,7 @@ def _padding_pairs(padding: Any, kernel_size: tuple[int, ...], dilation: tuple[i
     return [(amount, amount) for amount in per_axis(0 if padding == "valid" else padding, len(kernel_size))]
 
 
+@_autocasts(autocast_low)
 def conv(
     input: jax.Array,
     weight: Any,
@@ -51,6 +53,7 @@ def conv(
     )
 
 
+@_autocasts(autocast_low)
 def conv_transpose(
     input: jax.Array,
     weight: Any,
@@ -81,6 +84,7 @@ def conv_transpose(
     )
 
 
+@_autocasts(autocast_low)
 def _conv_as_product(
     input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> jax.Array:
@@ -101,6 +105,7 @@ def _conv_as_product(
     return _plus_channel_bias(output, bias, rank)
 
 
+@_autocasts(autocast_low)
 def _conv_transpose_as_product(
     input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> jax.Array:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _AUTOCAST
+
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | nnx.Variable)
@@ -75,14 +77,16 @@ class Function:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         positions = [index for index, value in enumerate(args) if _is_array(value)]
+        region = _AUTOCAST.value  # Inside a scan or an inner jit, JAX calls `forward` only after it has closed.
 
         def forward(*arrays: jax.Array) -> tuple[Any, FunctionContext]:
             given, context = dict(zip(positions, arrays, strict=True)), FunctionContext()
             context.needs_input_grad = tuple(index in given for index in range(len(args)))
             inputs = tuple(given.get(index, value) for index, value in enumerate(args))
-            if not hasattr(cls, "setup_context"):
-                return cls.forward(context, *inputs), context
-            output = cls.forward(*inputs)
+            with _AUTOCAST(region):
+                if not hasattr(cls, "setup_context"):
+                    return cls.forward(context, *inputs), context
+                output = cls.forward(*inputs)
             cls.setup_context(context, inputs, output)
             return output, context
 

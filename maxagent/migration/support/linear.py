@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_low
 from maxagent.migration.support.initialisers import _reset_by_fan_in, assign, init_normal, init_uniform
 from maxagent.migration.support.module import FrozenParam, Module, make_rngs
 
@@ -22,6 +23,7 @@ def _times_weight(input: jax.Array, weight: Any, contracting: Any, batch: Any = 
     return jax.lax.dot_general(jnp.asarray(input, dtype), jnp.asarray(weight, dtype), (axes, batch))
 
 
+@_autocasts(autocast_low)
 def linear(input: jax.Array, weight: Any, bias: Any = None) -> jax.Array:
     output = _times_weight(input, weight, ((input.ndim - 1,), (weight.ndim - 1,)))
     return output if bias is None else output + bias

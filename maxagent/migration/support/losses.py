@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_float32
 from maxagent.migration.support.distances import pairwise_distance
 from maxagent.migration.support.module import Module
 
@@ -28,18 +29,21 @@ def _magnitude(difference: jax.Array) -> jax.Array:
     return jnp.sign(difference) * difference
 
 
+@_autocasts(autocast_float32)
 def mse_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
     return _reduced(jnp.square(input - target), size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def l1_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
     return _reduced(_magnitude(input - target), size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def smooth_l1_loss(
     input: jax.Array,
     target: Any,
@@ -57,6 +61,7 @@ def huber_loss(input: jax.Array, target: Any, reduction: str = "mean", delta: fl
     return delta * smooth_l1_loss(input, target, reduction=reduction, beta=delta)
 
 
+@_autocasts(autocast_float32)
 def nll_loss(
     input: jax.Array,
     target: Any,
@@ -69,6 +74,7 @@ def nll_loss(
     return _class_loss(input, target, weight, ignore_index, reduction_name(size_average, reduce, reduction), 0.0)
 
 
+@_autocasts(autocast_float32)
 def cross_entropy(
     input: jax.Array,
     target: Any,
@@ -108,6 +114,7 @@ def _floored_log(probability: jax.Array) -> jax.Array:
     return jnp.where(probability == 0, -100, jnp.log(jnp.where(probability == 0, 1, probability)))
 
 
+@_autocasts(autocast_float32)
 def binary_cross_entropy(
     input: jax.Array,
     target: Any,
@@ -120,6 +127,7 @@ def binary_cross_entropy(
     return _reduced(losses if weight is None else losses * weight, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def binary_cross_entropy_with_logits(
     input: jax.Array,
     target: Any,
@@ -146,12 +154,14 @@ def multilabel_soft_margin_loss(
     return _reduced(losses, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def soft_margin_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
     return _reduced(jax.nn.softplus(-input * target), size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def kl_div(
     input: jax.Array,
     target: Any,
@@ -168,6 +178,7 @@ def kl_div(
     return _reduced(losses, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def margin_ranking_loss(
     input1: jax.Array,
     input2: Any,
@@ -180,6 +191,7 @@ def margin_ranking_loss(
     return _reduced(jax.nn.relu(margin - target * (input1 - input2)), size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def hinge_embedding_loss(
     input: jax.Array,
     target: Any,
@@ -192,6 +204,7 @@ def hinge_embedding_loss(
     return _reduced(losses, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def cosine_embedding_loss(
     input1: jax.Array,
     input2: Any,
@@ -207,6 +220,7 @@ def cosine_embedding_loss(
     return _reduced(losses, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def triplet_margin_loss(
     anchor: jax.Array,
     positive: Any,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_float32
 from maxagent.migration.support.initialisers import assign
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
@@ -36,6 +37,7 @@ class _Affine(Module):
                 assign(parameter, value)
 
 
+@_autocasts(autocast_float32, on="cuda")
 def layer_norm(
     input: jax.Array, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
@@ -62,6 +64,7 @@ class LayerNorm(_Affine):
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+@_autocasts(autocast_float32, on="cuda")
 def rms_norm(input: jax.Array, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None) -> jax.Array:
     wide = _widened(input)
     mean_square = jnp.square(wide).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True)
@@ -87,6 +90,7 @@ class RMSNorm(_Affine):
         return rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
+@_autocasts(autocast_float32, on="cuda")
 def group_norm(input: jax.Array, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> jax.Array:
     grouped = _standardised(input.reshape(len(input), num_groups, -1), (2,), eps)
     return _scaled(grouped.reshape(input.shape), weight, bias, input.ndim - 2).astype(input.dtype)

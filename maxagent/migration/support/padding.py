@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import autocast_float32
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
 
@@ -15,6 +16,8 @@ _PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
     """`pad` is (left, right, top, bottom, …). A negative amount crops."""
+    if mode == "replicate" or (mode == "reflect" and len(pad) < 6):
+        input = autocast_float32(input, "cpu")
     amounts = [(int(before), int(after)) for before, after in zip(pad[::2], pad[1::2], strict=True)]
     widths = [(0, 0)] * (input.ndim - len(amounts)) + amounts[::-1]
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]

@@ -9,9 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from maxagent.migration.support.autocast import autocast_float32
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
 from maxagent.migration.support.widening import _widened
+
+
+def _cast_if_volume(input: jax.Array, rank: int) -> jax.Array:
+    return autocast_float32(input, "cpu") if rank == 3 else input
 
 
 def _pool_window(
@@ -60,6 +65,7 @@ def max_pool(
     *,
     rank: int,
 ) -> Any:
+    input = _cast_if_volume(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, dilation, ceil_mode)
     if not return_indices and set(window["window_dilation"]) == {1}:  # Dilated windows have no gradient in JAX.
         return jax.lax.reduce_window(input, -np.inf, jax.lax.max, **window)
@@ -83,6 +89,7 @@ def max_unpool(
     *,
     rank: int,
 ) -> jax.Array:
+    input = autocast_float32(input, "cpu")
     if output_size is None:
         window = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
         output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(input.shape[-rank:], *window, strict=True)]
@@ -103,6 +110,7 @@ def avg_pool(
     *,
     rank: int,
 ) -> jax.Array:
+    input = _cast_if_volume(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
     total = jax.lax.reduce_window(_widened(input), 0.0, jax.lax.add, **window)
     if divisor_override:
@@ -137,10 +145,12 @@ def _adaptive_pool(input: jax.Array, output_size: Any, rank: int, reduce: Any) -
 
 
 def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+    input = _cast_if_volume(input, rank)
     return _adaptive_pool(_widened(input), output_size, rank, jnp.mean).astype(input.dtype)
 
 
 def adaptive_max_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+    input = _cast_if_volume(input, rank)
     return _adaptive_pool(input, output_size, rank, jnp.max)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.autocast import autocast_low
 from maxagent.migration.support.dropout import dropout
 from maxagent.migration.support.initialisers import init_uniform
 from maxagent.migration.support.linear import _is_under_qwix, linear
@@ -98,6 +99,10 @@ class _Recurrent(Module):
         hidden, *cell = (part.astype(jnp.result_type(from_input, *state)) for part in proposed)
         return self._project(hidden, f"hr{suffix}") if self.proj_size else hidden, *cell
 
+    def _autocast(self, state: _State) -> _State:
+        """On a CPU, PyTorch computes gates in the compute dtype and leaves the state that they scale as it is."""
+        return autocast_low(state, None if self._gates == 1 else "cuda")
+
     def _initial_state(self, given: Any, leading: tuple[int, ...], dtype: Any) -> _State:
         sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: self._state_parts]
         shapes = [(*leading, size) for size in sizes]
@@ -128,7 +133,7 @@ class RNNCellBase(_Recurrent):
         if input.ndim not in (1, 2):
             raise ValueError(f"{type(self).__name__} takes an input of 1 or 2 axes, not {input.ndim}")
         state = self._initial_state(hx, input.shape[:-1], input.dtype)
-        state = self._next_state(self._project(input, "ih"), state, "")
+        state = self._next_state(self._project(input, "ih"), self._autocast(state), "")
         return state if self._state_parts > 1 else state[0]
 
 
@@ -203,6 +208,7 @@ class RNNBase(_Recurrent):
             return state, state[0]
 
         steps = self._project(sequence, f"ih{suffix}"), valid
+        state = tuple(part.astype(jnp.result_type(steps[0], *state)) for part in state)
         if _is_under_qwix(self):  # It makes its variables at a weight's first use, which cannot be inside a scan.
             self._next_state(steps[0][0], state, suffix)
         return jax.lax.scan(advance, state, steps, reverse=suffix.endswith("_reverse"))
@@ -224,7 +230,7 @@ class RNNBase(_Recurrent):
                 sequence = dropout(sequence, self.dropout, self.training, rngs=self.rngs)
             outputs = []
             for direction in self._directions:
-                state = tuple(part[len(finals)] for part in initial)
+                state = self._autocast(tuple(part[len(finals)] for part in initial))
                 state, output = self._sweep(sequence, valid, state, f"_l{layer}{direction}")
                 finals.append(state)
                 outputs.append(output)
@@ -255,3 +261,6 @@ class GRU(RNNBase):
 
 class LSTM(RNNBase):
     _gates, _state_parts, _step = 4, 2, staticmethod(_lstm_step)
+
+    def _autocast(self, state: _State) -> _State:
+        return autocast_low(state)

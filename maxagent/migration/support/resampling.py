@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from maxagent.migration.support.autocast import _autocasts, autocast_float32
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.pooling import adaptive_avg_pool
 from maxagent.migration.support.sizes import per_axis
@@ -45,6 +46,7 @@ def _resize_axis(
     )
 
 
+@_autocasts(autocast_float32, on="cuda")
 def interpolate(
     input: jax.Array,
     size: Any = None,
@@ -105,6 +107,7 @@ def _sample_position(coordinate: jax.Array, length: int, padding_mode: str, alig
     return position + low if padding_mode == "zeros" else jnp.clip(position + low, 0, length - 1)
 
 
+@_autocasts(autocast_float32)
 def grid_sample(
     input: jax.Array, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> jax.Array:
