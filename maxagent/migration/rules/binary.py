@@ -2,13 +2,13 @@
 
 import libcst as cst
 
-from maxagent.migration.rules import table
+from maxagent.migration.rules import autocast, table
 from maxagent.migration.rules.context import Context
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode:
     left, right = context.array_node(node.left), context.array_node(node.right)
-    return node.with_changes(left=left, right=right)
+    return autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
 
 
 def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
