@@ -6,7 +6,7 @@ import re
 import libcst as cst
 
 from maxagent.migration import emit
-from maxagent.migration.rules import libraries, table, training
+from maxagent.migration.rules import autocast, libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.rule import Facts, Rule, Same
 from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, bracketed, fill
@@ -32,6 +32,8 @@ def receiver_of(context: Context, call: cst.Call) -> cst.BaseExpression | None:
 
 def translate(context: Context, call: cst.Call, name: str, subject: str | None = None) -> cst.CSTNode | str:
     """`subject`, if given, is the code of the first argument."""
+    if setting := autocast.translate_setting(context, call, name):
+        return setting
     receiver = receiver_of(context, call)
     if any(one.keyword and one.keyword.value == "generator" for one in call.args):
         context.note_gap(call, "the generator is replaced by rngs, so seed that")
@@ -89,7 +91,7 @@ def _filled(
             return Argument(subject)
         is_measured = f"{name}.shape" in rule.template or rule.template in (f"{name}.size", f"{name}.ndim")
         as_is = keeps_variables or (is_measured and rule.template.count(name) == 1)
-        new = context.rewrite(node) if as_is else context.array_node(node)
+        new = context.rewrite(node) if as_is else autocast.cast_argument(context, call, node, context.array_node(node))
         if isinstance(new, cst.BinaryOperation | cst.Comparison) and "\n" not in code_of(new):
             new = new.with_changes(lpar=(), rpar=())  # The template brackets it again if it must.
         is_bare_generator = isinstance(new, cst.GeneratorExp) and not new.lpar
@@ -130,7 +132,7 @@ def _renamed(context: Context, call: cst.Call, row: Same, subject: str | None) -
             value = context.array_node(argument.value)
         else:
             value = context.rewrite(argument.value)
-        arguments.append(argument.with_changes(value=value))
+        arguments.append(argument.with_changes(value=autocast.cast_argument(context, call, argument.value, value)))
         kept.append(arguments[-1])
     extra = [ast.unparse(one) for one in ast.parse(f"f({row.extra})").body[0].value.keywords]  # type: ignore[attr-defined]
     extra += [f"rngs={context.stream(call)}"] if row.draws else []
