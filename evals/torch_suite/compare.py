@@ -51,6 +51,7 @@ class Kind(enum.StrEnum):
     AGREES_WHERE_SPECIFIED = "agrees in all that PyTorch specifies"
     NEEDS_X64 = "is past 32 bits, and agrees with jax_enable_x64"
     MARKED = "marked"
+    PROMOTES_OTHERWISE = "has JAX's promotion: an operand is 0-d, bool or integer, and was not seen so"
     RAISES = "raises"
     DIFFERS = "differs silently"
     BAD_INDEX_CAUGHT = "bad index: raises or gives NaN"
@@ -63,6 +64,7 @@ class Kind(enum.StrEnum):
 class Outcome:
     kind: Kind
     detail: str = ""
+    is_about_dtype: bool = False
 
 
 @dataclass
@@ -98,6 +100,10 @@ def to_numpy(value: Any) -> np.ndarray:
 
 def _is_inexact(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _dtype_names(arrays: Arrays) -> list[str]:
+    return [_NARROWED.get(array.dtype.name, array.dtype.name) for array in arrays]
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -138,7 +144,7 @@ def difference(
     for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if ours.shape != theirs.shape:
             return f"[{position}] has shape {ours.shape}, not {theirs.shape}"
-        if len({_NARROWED.get(array.dtype.name, array.dtype.name) for array in (ours, theirs)}) > 1:
+        if _dtype_names([ours]) != _dtype_names([theirs]):
             return f"[{position}] has dtype {ours.dtype}, not {theirs.dtype}"
         if _is_inexact(theirs):
             allowed = max(tolerance, _TOLERANCES.get(theirs.dtype.name, 0))
@@ -261,6 +267,7 @@ def _evaluator(code: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 def run_jax(code: str, inputs: Arrays, expected: Result | None = None) -> Result:
     """Under jit, unless shapes or branches depend on the data."""
     evaluate, jitted = _evaluator(code)
+    inputs = [array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) for array in inputs]
     cotangents = None
     if expected is not None and expected.gradients is not None:
         cotangents = [cotangent if cotangent.any() else None for cotangent in expected.cotangents]
@@ -334,9 +341,9 @@ def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, 
     if difference(actual.values, expected.values) and (
         found := difference(actual.values, expected.values, exact().values, tolerance=tolerance)
     ):
-        return Outcome(Kind.DIFFERS, f"value {found}")
+        return Outcome(Kind.DIFFERS, f"value {found}", _dtype_names(actual.values) != _dtype_names(expected.values))
     if actual.is_weak:
-        return Outcome(Kind.DIFFERS, "the result is weakly typed")
+        return Outcome(Kind.DIFFERS, "the result is weakly typed", is_about_dtype=True)
     if actual.gradients is None or expected.gradients is None or not difference(actual.gradients, expected.gradients):
         return Outcome(Kind.AGREES)
     gradients = functools.partial(
@@ -379,13 +386,20 @@ def check(
             expected = run_pytorch(program, tensors)
         except Exception as error:
             return refusal(error, lambda: run_jax(code, inputs).values)
-        needs_x64 = any(map(_is_past_32_bits, [*inputs, *expected.values]))
         is_open = specified is not None and specified.part(expected.values, inputs) is not None
-        try:
-            with jax.enable_x64(needs_x64):
+
+        def attempt() -> Outcome:
+            try:
                 outcome = _compare(program, tensors, run_jax(code, inputs, expected), expected)
                 if outcome.kind is Kind.DIFFERS and specified and is_open:
-                    outcome = _compare_specified(program, code, tensors, specified)
-        except Exception as error:
-            return Outcome(Kind.RAISES, _first_line(error))
-        return Outcome(Kind.NEEDS_X64) if needs_x64 and outcome.kind is Kind.AGREES else outcome
+                    return _compare_specified(program, code, tensors, specified)
+            except Exception as error:
+                return Outcome(Kind.RAISES, _first_line(error))
+            return outcome
+
+        outcome = attempt()
+        if outcome.kind in (Kind.DIFFERS, Kind.RAISES) and any(map(_is_past_32_bits, [*inputs, *expected.values])):
+            with jax.enable_x64():
+                outcome = attempt()
+            return Outcome(Kind.NEEDS_X64) if outcome.kind is Kind.AGREES else outcome
+        return outcome

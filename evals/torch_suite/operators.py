@@ -112,8 +112,13 @@ class _Entry:
     def records(self, program: Program, tensors: edges.Tensors, edge: str, codes: dict[str, str]) -> Iterator[Record]:
         specified = UNSPECIFIED.get(self.operator.name)
         outcomes = {code: compare.check(program, tensors, code, specified) for code in set(codes.values())}
+        # Operators stay operators, as in `a * b`, unless an example showed that their operands promote otherwise.
+        needs_promotion = "support.promoted(" in codes["itself"] or "support.power(" in codes["itself"]
         for observed, code in codes.items():
-            yield Record(outcomes[code].kind, observed, _described(program, tensors, edge), outcomes[code].detail)
+            outcome = outcomes[code]
+            was_unseen = needs_promotion and code != codes["itself"] and outcome.is_about_dtype
+            kind = Kind.PROMOTES_OTHERWISE if was_unseen else outcome.kind
+            yield Record(kind, observed, _described(program, tensors, edge), outcome.detail)
 
     def run_once(self, sample: Any, form: Form, edge: str) -> Iterator[Record]:
         program, tensors = self.spelled(sample, form)

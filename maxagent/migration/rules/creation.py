@@ -1,5 +1,7 @@
 """Making arrays, converting them, and what JAX does without: devices and autograd's switches."""
 
+from collections.abc import Callable
+
 from maxagent.migration import observation as tag
 from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals
 
@@ -34,6 +36,41 @@ def _holds_data(call: Facts) -> bool:
     return call.is_("data", tag.SEQUENCE, tag.TENSOR, tag.NUMPY) and not is_shape
 
 
+def _is_float_literal(parameter: str) -> Callable[[Facts], bool]:
+    infinities = equals(parameter, "float('inf')", "float('-inf')", "-float('inf')", "math.inf", "-math.inf")
+    return lambda call: isinstance(call.literal(parameter), float) or infinities(call)
+
+
+def _holds_no_tensor(call: Facts) -> bool:
+    return not call.is_("data", tag.TENSOR, tag.TENSORS, tag.VARIABLES)
+
+
+def _has_number_bounds(call: Facts) -> bool:
+    return all(call.is_(bound, tag.INT, tag.FLOAT) and not call.is_(bound, tag.TENSOR) for bound in ("start", "end"))
+
+
+def _has_dtype(call: Facts) -> bool:
+    """Whether `dtype` is given, and is not a None that stands for the default."""
+    return call.is_("dtype", tag.DTYPE) and not call.is_("dtype", tag.NONE)
+
+
+def _is_device(call: Facts) -> bool:
+    """`Tensor.to` takes a device, a dtype or a tensor in the same place."""
+    if call.is_("device", tag.DTYPE, tag.TENSOR):
+        return False
+    return call.is_("device", tag.DEVICE, tag.TEXT, tag.INT) or "device" in call.code.get("device", "device")
+
+
+def _from_data(names: str, function: str) -> list[Row]:
+    """A lone Python number would be weakly typed in JAX."""
+    return [
+        Rule(names, "data, dtype", f"{function}(data, dtype=dtype)", _has_dtype),
+        Rule(names, "data", f"{function}(data, jnp.float32)", _is_float_literal("data")),
+        Rule(names, "data", f"{function}(data)", lambda call: call.is_("data", tag.SEQUENCE, tag.NUMPY, tag.TENSOR)),
+        Rule(names, "data, dtype=...", f"support.strong({function}(data, dtype=dtype))"),
+    ]
+
+
 def _old_constructor(names: str, dtype: str, receiver: str = "") -> list[Row]:
     return [
         Rule(names, f"{receiver}data", f"jnp.array(data, {dtype})", _holds_data),
@@ -49,18 +86,32 @@ CREATION: list[Row] = [
         for row in (
             Rule(f"torch.{name}", "*size, dtype=...", f"jnp.{function}(size, dtype=dtype)"),
             Rule(f"torch.{name}_like", "input, *, dtype=...", f"jnp.{function}_like(input, dtype=dtype)"),
-            Rule(f"Tensor.new_{name}", "input, *size, dtype", f"jnp.{function}(size, dtype)"),
+            Rule(f"Tensor.new_{name}", "input, *size, dtype", f"jnp.{function}(size, dtype)", _has_dtype),
+            Rule(f"Tensor.new_{name}", "input, *size, dtype", f"jnp.{function}(size, dtype or input.dtype)"),
             Rule(f"Tensor.new_{name}", "input, *size", f"jnp.{function}(size, input.dtype)"),
         )
     ),
-    Rule("torch.full", "size, fill_value, *, dtype=...", "jnp.full(size, fill_value, dtype=dtype)"),
+    Rule("torch.full", "size, fill_value, *, dtype", "jnp.full(size, fill_value, dtype=dtype)", _has_dtype),
+    Rule("torch.full", "size, fill_value", "jnp.full(size, fill_value, jnp.float32)", _is_float_literal("fill_value")),
+    Rule("torch.full", "size, fill_value, *, dtype=...", "support.strong(jnp.full(size, fill_value, dtype=dtype))"),
     Rule("torch.full_like", "input, fill_value, *, dtype=...", "jnp.full_like(input, fill_value, dtype=dtype)"),
-    Rule("Tensor.new_full", "input, size, fill_value, *, dtype", "jnp.full(size, fill_value, dtype)"),
+    Rule("Tensor.new_full", "input, size, fill_value, *, dtype", "jnp.full(size, fill_value, dtype)", _has_dtype),
+    Rule("Tensor.new_full", "input, size, fill_value, *, dtype", "jnp.full(size, fill_value, dtype or input.dtype)"),
     Rule("Tensor.new_full", "input, size, fill_value", "jnp.full(size, fill_value, input.dtype)"),
-    Rule("Tensor.new_tensor", "input, data, *, dtype", "jnp.array(data, dtype)"),
-    Rule("Tensor.new_tensor", "input, data", "jnp.array(data, input.dtype)"),
-    Rule("torch.tensor torch.scalar_tensor", "data, dtype=...", "jnp.array(data, dtype=dtype)"),
-    Rule("torch.as_tensor torch.asarray torch.from_numpy", "data, dtype=...", "jnp.asarray(data, dtype=dtype)"),
+    Rule("Tensor.new_tensor", "input, data", "jnp.array(data, input.dtype)", _holds_no_tensor),
+    Rule("Tensor.new_tensor", "input, data", "jax.lax.stop_gradient(jnp.array(data, input.dtype))"),
+    Rule("Tensor.new_tensor", "input, data, *, dtype", "jax.lax.stop_gradient(jnp.array(data, dtype or input.dtype))"),
+    # Unlike `as_tensor`, `torch.tensor` cuts its data off from the gradient.
+    Rule(
+        "torch.tensor",
+        "data, dtype=...",
+        "jax.lax.stop_gradient(jnp.array(data, dtype=dtype))",
+        lambda call: not _holds_no_tensor(call),
+    ),
+    *_from_data("torch.tensor", "jnp.array"),
+    *_from_data("torch.as_tensor torch.asarray", "jnp.asarray"),
+    Rule("torch.from_numpy", "data", "jnp.asarray(data)"),
+    Rule("torch.scalar_tensor", "data, dtype=None", "jnp.array(data, dtype or jnp.float32)"),
     *_old_constructor("torch.Tensor", "jnp.float32"),
     *(
         row
@@ -75,15 +126,16 @@ CREATION: list[Row] = [
         "start, end, step=1, *, dtype=jnp.float32",
         "jnp.arange(start, end + step / 2, step).astype(dtype)",
     ),
-    Rule("torch.linspace", "start, end, steps, *, dtype=...", "jnp.linspace(start, end, steps, dtype=dtype)"),
+    Rule("torch.linspace", "start, end, steps", "jnp.linspace(start, end, steps)", _has_number_bounds),
+    Rule("torch.linspace", "start, end, steps, *, dtype=...", "support.linspace(start, end, steps, dtype=dtype)"),
     Rule(
         "torch.logspace",
         "start, end, steps, base=..., *, dtype=...",
-        "jnp.logspace(start, end, steps, base=base, dtype=dtype)",
+        "support.logspace(start, end, steps, base=base, dtype=dtype)",
     ),
     Rule("torch.eye", "n, m=..., *, dtype=...", "jnp.eye(n, m, dtype=dtype)"),
-    Rule("torch.hann_window", "window_length", "jnp.hanning(window_length + 1)[:-1]"),
-    Rule("torch.hamming_window", "window_length", "jnp.hamming(window_length + 1)[:-1]"),
+    Rule("torch.hann_window", "window_length", "support.periodic_window(jnp.hanning, window_length)"),
+    Rule("torch.hamming_window", "window_length", "support.periodic_window(jnp.hamming, window_length)"),
     Rule("Tensor.zero_", "input", "jnp.zeros_like(input)"),
     Rule("Tensor.fill_", "input, value", "jnp.full_like(input, value)"),
     Rule("Tensor.copy_", "input, src, non_blocking=False", "support.assign(input, src)"),
@@ -119,13 +171,17 @@ RANDOM: list[Row] = [
         for name, method in (("randn", "normal"), ("rand", "uniform"))
         for row in (
             Rule(f"torch.{name}", "*size, dtype=...", f"rngs.{method}(size, dtype=dtype)"),
-            Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype)"),
+            Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype)", _has_dtype),
+            Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype or input.dtype)"),
             Rule(f"torch.{name}_like", "input", f"rngs.{method}(input.shape, input.dtype)"),
         )
     ),
-    Rule("torch.randint", "high, size, *, dtype=None", "rngs.randint(size, 0, high)"),
-    Rule("torch.randint", "low, high, size, *, dtype=None", "rngs.randint(size, low, high)"),
-    Rule("torch.randperm", "n, *, dtype=None", "rngs.permutation(n)"),
+    Rule("torch.randint", "high, size", "rngs.randint(size, 0, high)"),
+    Rule("torch.randint", "low, high, size", "rngs.randint(size, low, high)"),
+    Rule("torch.randint", "high, size, *, dtype", "rngs.randint(size, 0, high).astype(dtype or int)"),
+    Rule("torch.randint", "low, high, size, *, dtype", "rngs.randint(size, low, high).astype(dtype or int)"),
+    Rule("torch.randperm", "n", "rngs.permutation(n)"),
+    Rule("torch.randperm", "n, *, dtype", "rngs.permutation(n).astype(dtype or int)"),
     Rule("torch.normal", "mean=0.0, std=1.0, size=...", "support.normal(mean, std, size, rngs=rngs)"),
     Rule("Tensor.bernoulli_", "input, p=0.5", "rngs.bernoulli(p, input.shape).astype(input.dtype)"),
     Rule("bernoulli", "input", "rngs.bernoulli(input).astype(input.dtype)"),
@@ -168,16 +224,14 @@ CONVERSIONS: list[Row] = [
     ),
     Rule("Tensor.type_as", "input, other", "input.astype(other.dtype)"),
     Rule("Tensor.type", "input", "input.dtype", returns=tag.DTYPE),
-    Rule("Tensor.type", "input, dtype", "input.astype(dtype)"),
+    Rule("Tensor.type", "input, dtype", "input.astype(dtype)", lambda call: not call.is_("dtype", tag.TEXT)),
     Rule("Tensor.to", "input, other", "input.astype(other.dtype)", lambda call: call.is_("other", tag.TENSOR)),
-    Rule(
-        "Tensor.to",
-        "input, dtype",
-        "input.astype(dtype)",
-        lambda call: call.is_("dtype", tag.DTYPE) or "dtype" in call.code["dtype"],
-    ),
-    Rule("Tensor.to Tensor.cuda", "input, device=None", "input"),
-    Rule("Tensor.to", "input, device=None, dtype=None", "input.astype(dtype)"),
+    Rule("Tensor.to", "input, dtype", "input.astype(dtype)", _has_dtype),
+    Rule("Tensor.to", "input, device=None", "input", _is_device),
+    Rule("Tensor.to", "input, device, dtype", "input.astype(dtype)", _has_dtype),
+    Rule("Tensor.to", "input, dtype", "support.to(input, dtype)"),
+    Rule("Tensor.to", "input, device, dtype=..., non_blocking=False, copy=False", "support.to(input, device, dtype)"),
+    Rule("Tensor.cuda", "input, device=None", "input"),
     Rule("clone Tensor.contiguous Tensor.cpu Tensor.pin_memory Tensor.to_dense", "input", "input"),
     Rule("torch.autograd.Variable", "data, requires_grad=False, volatile=False", "data"),
     Rule("detach", "input", "jax.lax.stop_gradient(input)"),

@@ -1,12 +1,18 @@
 """Shapes, joining and splitting, and indexing."""
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules.rule import Facts, Row, Rule, equals
+from maxagent.migration.rules.rule import Facts, Row, Rule, equals, has_axes, promotes_otherwise
 
 
-def _drops_one_axis(call: Facts) -> bool:
-    before, after = call.rank("input"), call.rank()
-    return before is not None and after == before - 1 and call.is_("dim", tag.INT)
+def _fills_alike(call: Facts) -> bool:
+    """`jnp.where` keeps the input's dtype only if that is floating and the value is a Python number."""
+    is_number = call.is_("value", tag.INT, tag.FLOAT) and not call.is_("value", tag.TENSOR, tag.NUMPY_SCALAR)
+    return is_number and call.is_always_floating("input")
+
+
+def _may_hold_empty_vector(call: Facts) -> bool:
+    """`torch.cat` passes over a tensor of shape (0,), where `jnp.concatenate` raises."""
+    return call.is_("tensors", tag.EMPTY) or not call.result
 
 
 SHAPES: list[Row] = [
@@ -20,18 +26,20 @@ SHAPES: list[Row] = [
     Rule("Tensor.view", "input, dtype", "input.view(dtype)", lambda call: call.is_("dtype", tag.DTYPE)),
     Rule("Tensor.view", "input, *size", "input.reshape(*size)"),
     Rule("reshape Tensor.resize", "input, *shape", "input.reshape(*shape)"),
+    Rule("Tensor.resize_", "input, *sizes", "support.resize(input, sizes)"),
+    Rule("Tensor.resize_as_", "input, other", "support.resize(input, other.shape)"),
     Rule("Tensor.view_as Tensor.reshape_as Tensor.resize_as", "input, other", "input.reshape(other.shape)"),
     Rule("flatten ravel", "input", "input.ravel()"),
     Rule("flatten", "input, start_dim=0, end_dim=...", "support.flatten(input, start_dim, end_dim)"),
     Rule("unflatten", "input, dim, sizes", "support.unflatten(input, dim, sizes)"),
     Rule("squeeze", "input", "input.squeeze()"),
-    Rule("squeeze", "input, dim", "input.squeeze(dim)", _drops_one_axis),
     Rule("squeeze", "input, dim", "support.squeeze(input, dim)"),
     Rule("unsqueeze", "input, dim", "input[None]", equals("dim", "0")),
     Rule("unsqueeze", "input, dim", "input[:, None]", equals("dim", "1")),
     Rule("unsqueeze", "input, dim", "input[..., None]", equals("dim", "-1")),
     Rule("unsqueeze", "input, dim", "jnp.expand_dims(input, dim)"),
-    Rule("transpose swapaxes swapdims", "input, dim0, dim1", "input.swapaxes(dim0, dim1)"),
+    Rule("transpose swapaxes swapdims", "input, dim0, dim1", "input.swapaxes(dim0, dim1)", has_axes),
+    Rule("transpose swapaxes swapdims", "input, dim0, dim1", "support.swapaxes(input, dim0, dim1)"),
     Rule("permute", "input, *dims", "input.transpose(*dims)"),
     Rule("t", "input", "input.T"),
     Rule("movedim moveaxis", "input, source, destination", "jnp.moveaxis(input, source, destination)"),
@@ -65,7 +73,7 @@ JOINING: list[Row] = [
         "torch.cat torch.concat torch.concatenate",
         "tensors, dim=...",
         "support.concatenate(tensors, axis=dim)",
-        lambda call: call.is_("tensors", tag.EMPTY),
+        _may_hold_empty_vector,
     ),
     Rule("torch.cat torch.concat torch.concatenate", "tensors, dim=...", "jnp.concatenate(tensors, axis=dim)"),
     Rule("torch.stack", "tensors, dim=...", "jnp.stack(tensors, axis=dim)"),
@@ -103,19 +111,25 @@ JOINING: list[Row] = [
 ]
 
 INDEXING: list[Row] = [
-    Rule("torch.where", "condition, input, other", "jnp.where(condition, input, other)"),
-    Rule("torch.where", "condition", "jnp.nonzero(condition)", returns=tag.TENSORS),
-    Rule("Tensor.where", "input, condition, other", "jnp.where(condition, input, other)"),
-    Rule(
-        "masked_fill",
-        "input, mask, value",
-        "jnp.where(mask, value, input)",
-        lambda call: not call.is_("input", tag.BOOLEAN, tag.INTEGRAL),
+    *(
+        row
+        for name, signature in (("torch.where", "condition, input, other"), ("Tensor.where", "input, condition, other"))
+        for row in (
+            Rule(
+                name,
+                signature,
+                "jnp.where(condition, *support.promoted(input, other))",
+                promotes_otherwise("input", "other"),
+            ),
+            Rule(name, signature, "jnp.where(condition, input, other)"),
+        )
     ),
-    Rule("masked_fill", "input, mask, value", "jnp.where(mask, jnp.array(value, input.dtype), input)"),
+    Rule("torch.where", "condition", "support.nonzero(condition)", returns=tag.TENSORS),
+    Rule("masked_fill", "input, mask, value", "jnp.where(mask, value, input)", _fills_alike),
+    Rule("masked_fill", "input, mask, value", "support.masked_fill(input, mask, value)"),
     Rule("masked_select", "input, mask", "support.masked_select(input, mask)"),
     Rule("masked_scatter", "input, mask, source", "support.masked_scatter(input, mask, source)"),
-    Rule("nonzero", "input, *, as_tuple", "jnp.nonzero(input)", equals("as_tuple", "True"), tag.TENSORS),
+    Rule("nonzero", "input, *, as_tuple", "support.nonzero(input)", equals("as_tuple", "True"), tag.TENSORS),
     Rule(
         "nonzero argwhere",
         "input, *, as_tuple=False",
@@ -123,9 +137,10 @@ INDEXING: list[Row] = [
         lambda call: call.code.get("as_tuple", "False") == "False",
     ),
     Rule("narrow", "input, dim, start, length", "support.narrow(input, dim, start, length)"),
-    Rule("select index_select", "input, dim, index", "jnp.take(input, index, axis=dim)"),
-    Rule("take", "input, index", "jnp.take(input, index)"),
-    Rule("take_along_dim", "input, indices, dim=None", "jnp.take_along_axis(input, indices, axis=dim)"),
+    Rule("select", "input, dim, index", "support.select(input, dim, index)"),
+    Rule("index_select", "input, dim, index", "support.index_select(input, dim, index)"),
+    Rule("take", "input, index", "support.take(input, index)"),
+    Rule("take_along_dim", "input, indices, dim=...", "support.take_along_axis(input, indices, axis=dim)"),
     Rule("gather", "input, dim, index", "support.gather(input, dim, index)"),
     Rule("scatter", "input, dim, index, src, *, reduce=...", "support.scatter(input, dim, index, src, reduce=reduce)"),
     Rule("scatter", "input, dim, index, value", "support.scatter(input, dim, index, value)"),
@@ -135,10 +150,15 @@ INDEXING: list[Row] = [
         "input, dim, index, src, reduce, *, include_self=...",
         "support.scatter(input, dim, index, src, reduce, include_self=include_self)",
     ),
-    Rule("index_add", "input, dim, index, source", "support.along_axis(input, dim, index).add(source)"),
-    Rule("index_copy", "input, dim, index, source", "support.along_axis(input, dim, index).set(source)"),
-    Rule("index_fill", "input, dim, index, value", "support.along_axis(input, dim, index).set(value)"),
-    Rule("index_put", "input, indices, values", "input.at[tuple(indices)].set(values)"),
+    Rule("index_add", "input, dim, index, source, *, alpha=...", "support.index_add(input, dim, index, source, alpha)"),
+    Rule("index_copy", "input, dim, index, source", "support.index_copy(input, dim, index, source)"),
+    Rule("index_fill", "input, dim, index, value", "support.index_fill(input, dim, index, value)"),
+    Rule(
+        "index_put",
+        "input, indices, values, accumulate=False",
+        "support.at(input)[tuple(indices)].set(values)",
+        lambda call: call.code.get("accumulate", "False") == "False",
+    ),
     Rule("Tensor.fill_diagonal_", "input, fill_value", "jnp.fill_diagonal(input, fill_value, inplace=False)"),
     Rule(
         "sort",
@@ -147,7 +167,15 @@ INDEXING: list[Row] = [
         returns=tag.TENSORS,
     ),
     Rule(
-        "argsort", "input, dim=..., descending=..., stable=True", "jnp.argsort(input, axis=dim, descending=descending)"
+        "argsort",
+        "input, dim=..., descending=..., stable=True",
+        "jnp.argsort(input, axis=dim, descending=descending)",
+        has_axes,
+    ),
+    Rule(
+        "argsort",
+        "input, dim=..., descending=..., stable=True",
+        "support.sort(input, axis=dim, descending=descending).indices",
     ),
     Rule(
         "topk",
@@ -166,19 +194,19 @@ INDEXING: list[Row] = [
         "input, sorted=True, return_inverse=..., return_counts=..., dim=...",
         "jnp.unique(input, return_inverse=return_inverse, return_counts=return_counts, axis=dim)",
     ),
-    Rule("bincount", "input, weights=..., minlength=...", "jnp.bincount(input, weights=weights, minlength=minlength)"),
     Rule(
-        "histc",
-        "input, bins, min, max",
-        "jnp.histogram(input, bins, (min, max))[0].astype(input.dtype)",
-        lambda call: call.code["min"] != call.code["max"],  # Equal bounds mean those of the data.
+        "bincount", "input, weights=..., minlength=...", "support.bincount(input, weights=weights, minlength=minlength)"
     ),
-    Rule("torch.bucketize", "input, boundaries, *, right=False", "jnp.digitize(input, boundaries, right=not right)"),
+    Rule("histc", "input, bins=..., min=..., max=...", "support.histogram(input, bins=bins, lowest=min, highest=max)"),
+    Rule(
+        "torch.bucketize",
+        "input, boundaries, *, right=..., out_int32=False",
+        "support.searchsorted(boundaries, input, right=right)",
+    ),
     Rule(
         "torch.searchsorted",
-        "sorted_sequence, input",
-        "jnp.searchsorted(sorted_sequence, input)",
-        lambda call: call.rank("sorted_sequence") == 1,
+        "sorted_sequence, input, *, right=..., out_int32=False",
+        "support.searchsorted(sorted_sequence, input, right=right)",
     ),
     *(
         Rule(f"torch.{name}_indices", "row, col, offset=0", f"jnp.array(np.{name}_indices(row, offset, col))")

@@ -8,6 +8,7 @@ import libcst as cst
 from maxagent.migration import emit
 from maxagent.migration.rules import autocast, libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.floating import is_always_floating
 from maxagent.migration.rules.rule import Facts, Rule, Same
 from maxagent.migration.rules.templates import IGNORED_KEYWORDS, Argument, Bound, bind, bracketed, fill
 from maxagent.migration.rules.whitespace import realigned, with_arguments
@@ -75,6 +76,7 @@ def _filled(
         {name: value.tags for name, value in single.items()},
         {name: value.code for name, value in single.items()},
         context.values.observed(call),
+        lambda name: not single[name].trailer and is_always_floating(context, single[name].node),
     )
     if rule.when and not rule.when(facts):
         return None
@@ -103,11 +105,11 @@ def _filled(
     }
     spacing = code_of(call.func.dot.whitespace_before) if receiver else ""  # type: ignore[attr-defined]
     names = {"support": context.support, "rngs": context.stream(call)}
-    # A template may use an argument twice, and a layer that is called twice draws and updates twice.
+    # A template may use an argument twice, and a layer or a stream that is called twice draws and updates twice.
     repeated = {
         name: value.code
         for name, value in filled.items()
-        if isinstance(value, Argument) and name in rule.repeats and re.search(r"self\.\w+\(", value.code)
+        if isinstance(value, Argument) and name in rule.repeats and re.search(r"self\.\w+\(|\brngs\b", value.code)
     }
     filled |= {name: Argument(name) for name in repeated}
     code = fill(rule, filled, names, as_method=receiver is not None, dot_spacing=spacing * ("input" not in repeated))

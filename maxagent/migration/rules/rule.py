@@ -17,9 +17,29 @@ class Facts:
     tags: Mapping[str, Tags]
     code: Mapping[str, str]
     result: Tags
+    is_always_floating: Callable[[str], bool]
 
     def is_(self, parameter: str, *wanted: str) -> bool:
         return not self.tags.get(parameter, frozenset()).isdisjoint(wanted)
+
+    def was_observed(self, parameter: str) -> bool:
+        """For a tensor: whether an example reached it, so that its tags are more than inferred."""
+        return bool(tag.tag_values(self.tags.get(parameter, frozenset()), tag.RANK))
+
+    def was_scalar(self, parameter: str) -> bool:
+        """Whether it was ever a 0-d tensor."""
+        return self.is_(parameter, f"{tag.RANK}0")
+
+    def literal(self, parameter: str) -> object:
+        """Its value, if it is written as a literal, or else `...`."""
+        try:
+            return ast.literal_eval(self.code.get(parameter, "..."))
+        except (ValueError, SyntaxError):
+            return ...
+
+    def is_comparison(self, parameter: str) -> bool:
+        """Whether it is written as a comparison, and so holds bools for every caller."""
+        return isinstance(ast.parse(f"({self.code[parameter]})", mode="eval").body, ast.Compare)
 
     def rank(self, parameter: str | None = None) -> int | None:
         """Of an argument or, by default, the result, if it was the same every time."""
@@ -95,6 +115,30 @@ Row = Rule | Same
 
 def is_tensor(parameter: str) -> Callable[[Facts], bool]:
     return lambda call: call.is_(parameter, tag.TENSOR)
+
+
+def has_axes(call: Facts) -> bool:
+    """PyTorch lets an axis of a 0-d tensor be named, where `jnp` raises."""
+    return not call.was_scalar("input")
+
+
+def promotes_otherwise(*parameters: str) -> Callable[[Facts], bool]:
+    """Whether JAX may find another dtype for these operands than PyTorch does."""
+
+    def condition(call: Facts) -> bool:
+        numbers = [name for name in parameters if call.is_(name, tag.INT, tag.FLOAT) and not call.is_(name, tag.TENSOR)]
+        tensors = [name for name in parameters if name not in numbers]
+        if not tensors or any(call.is_(name, tag.NUMPY_SCALAR) for name in numbers):
+            return True
+        if len(tensors) > 1:
+            return any(call.was_scalar(name) or not call.was_observed(name) for name in tensors)
+        (tensor,) = tensors
+        if any(call.is_(name, tag.FLOAT) for name in numbers):
+            was_floating = call.is_(tensor, tag.FLOATING) and not call.is_(tensor, tag.INTEGRAL, tag.BOOLEAN)
+            return not (was_floating or call.is_always_floating(tensor))
+        return call.is_(tensor, tag.BOOLEAN)
+
+    return condition
 
 
 def equals(parameter: str, *spellings: str) -> Callable[[Facts], bool]:

@@ -87,9 +87,12 @@ def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
     for argument in arguments:
         free = [name for name in positional if name not in bound]
         if argument.star == "**":
-            if "dtype" not in named:  # In a constructor of arrays, it can only hold a device and a dtype.
+            # Only in a constructor of arrays can it hold no more than a device and a dtype.
+            if "dtype" not in named or "dim" in named:
                 return None
             bound["dtype"] = Argument("dtype", node=argument.node, trailer=".get('dtype')")
+        elif argument.keyword == "out" and argument.code == "None":
+            continue
         elif argument.keyword:
             name = argument.keyword if argument.keyword in named else _SYNONYMS.get(argument.keyword, argument.keyword)
             if name in named and name not in bound:

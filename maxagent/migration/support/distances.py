@@ -6,19 +6,40 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.elementwise import absolute
 from maxagent.migration.support.module import Module
+from maxagent.migration.support.reductions import _reduced_axes
+from maxagent.migration.support.widening import _widened
 
 
 def norm(input: jax.Array, p: Any = 2, dim: Any = None, keepdim: bool = False) -> jax.Array:
     """The vector norm over `dim`, or over everything."""
-    axis = tuple(dim) if isinstance(dim, list) else dim
-    p = 2 if p in ("fro", None) else p
+    axis, p = _reduced_axes(input, dim), 2 if p in ("fro", None) else p
     if p == "nuc":
         return jnp.linalg.norm(input, "nuc", axis, keepdim)
-    if p in (0, jnp.inf, -jnp.inf):
-        return jnp.linalg.vector_norm(input, ord=p, axis=axis, keepdims=keepdim)
-    total = jnp.sum(jnp.where(input == 0, 0, jnp.abs(input)) ** p, axis=axis, keepdims=keepdim)
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+    magnitudes = absolute(_widened(input))
+    if p == 0:
+        result = jnp.sum(magnitudes != 0, axis, keepdims=keepdim)
+    elif p in (jnp.inf, -jnp.inf):
+        result = (jnp.max if p > 0 else jnp.min)(magnitudes, axis, keepdims=keepdim, initial=-p if input.size else 0)
+    else:
+        total = jnp.sum(magnitudes**p, axis, keepdims=keepdim)
+        result = jnp.where(total == 0, 0 if p > 0 else jnp.inf, jnp.where(total == 0, 1, total) ** (1 / p))
+    return result.astype(input.real.dtype)
+
+
+def linalg_norm(input: jax.Array, ord: Any = None, dim: Any = None, keepdim: bool = False) -> jax.Array:
+    """A matrix norm over two axes, and a vector norm over one."""
+    axes = _reduced_axes(input, dim) or tuple(range(input.ndim))
+    if len(axes) != 2 or ord in (None, "fro"):
+        return norm(input, ord, dim, keepdim)
+    if ord in ("nuc", 2, -2):
+        return jnp.linalg.norm(input, ord, axes, keepdim)
+    if abs(ord) not in (1, jnp.inf):
+        raise ValueError(f"a matrix norm's order is 'fro', 'nuc', or plus or minus 1, 2 or inf, and not {ord!r}")
+    summed, compared = axes if abs(ord) == 1 else axes[::-1]
+    result = norm(norm(input, 1, summed, keepdim=True), jnp.inf if ord > 0 else -jnp.inf, compared, keepdim=True)
+    return result if keepdim else result.squeeze(axes)
 
 
 def normalize(input: jax.Array, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxagent.migration.support.elementwise import _inexact, promoted
 from maxagent.migration.support.module import make_rngs
 
 
@@ -21,7 +22,8 @@ def multinomial(
 
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, rngs: nnx.Rngs | None = None) -> jax.Array:
     shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(std)) if size is None else tuple(size)
-    return jax.lax.stop_gradient(mean + std * make_rngs(rngs).normal(shape))
+    mean, std = map(_inexact, promoted(mean, std))
+    return jax.lax.stop_gradient(mean + std * make_rngs(rngs).normal(shape, mean.dtype))
 
 
 class Normal:

@@ -1,5 +1,6 @@
 """Reshaping and splitting, where JAX's function of the same name means something else."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,13 +14,15 @@ import numpy as np
 def split(array: jax.Array, sizes: Any, axis: int = 0) -> tuple[jax.Array, ...]:
     """Into pieces of the given size or sizes, where `jnp.split` takes their number."""
     if np.ndim(sizes) == 0:
-        return tuple(jnp.split(array, list(range(sizes, array.shape[axis], sizes)), axis))
+        return tuple(jnp.split(array, list(range(sizes, array.shape[axis], sizes or 1)), axis))
     return tuple(jnp.split(array, list(itertools.accumulate(map(int, sizes)))[:-1], axis))
 
 
 def chunk(array: jax.Array, count: int, axis: int = 0) -> tuple[jax.Array, ...]:
     """Into at most `count` pieces, of which only the last may be smaller."""
-    return split(array, max(-(-array.shape[axis] // count), 1), axis)
+    if not array.shape[axis]:
+        return (array,) * count
+    return split(array, -(-array.shape[axis] // count), axis)
 
 
 def flatten(array: jax.Array, start: int = 0, end: int = -1) -> jax.Array:
@@ -30,12 +33,19 @@ def flatten(array: jax.Array, start: int = 0, end: int = -1) -> jax.Array:
 
 def unflatten(array: jax.Array, axis: int, sizes: Sequence[int]) -> jax.Array:
     axis %= array.ndim
+    known = math.prod(size for size in sizes if size != -1)
+    sizes = [array.shape[axis] // known if size == -1 else size for size in sizes]  # `reshape` cannot, if it is empty.
     return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis + 1 :])
 
 
 def squeeze(array: jax.Array, axis: int | Sequence[int]) -> jax.Array:
     """Leaves an axis alone unless its size is one, where `jnp.squeeze` raises."""
-    return array.squeeze([one for one in np.atleast_1d(axis).tolist() if array.ndim and array.shape[one] == 1])
+    return array.squeeze([place for place in np.atleast_1d(axis).tolist() if array.ndim and array.shape[place] == 1])
+
+
+def swapaxes(array: jax.Array, first: int, second: int) -> jax.Array:
+    """Unlike `jnp.swapaxes`, it takes a 0-d array."""
+    return array.swapaxes(first, second) if array.ndim else array
 
 
 def expand(array: jax.Array, sizes: Sequence[int]) -> jax.Array:
@@ -43,12 +53,16 @@ def expand(array: jax.Array, sizes: Sequence[int]) -> jax.Array:
     return jnp.broadcast_to(array, [array.shape[i] if n == -1 else n for i, n in enumerate(sizes, -len(sizes))])
 
 
-def narrow(array: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, length, axis % array.ndim)
+def resize(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """The first elements in a new shape. Any further ones, which PyTorch leaves unset, are zero."""
+    size = math.prod(shape)
+    return jnp.pad(array.ravel()[:size], (0, max(size - array.size, 0))).reshape(shape)
 
 
 def sliding_windows(array: jax.Array, axis: int, size: int, step: int) -> jax.Array:
     """The windows take the place of `axis`, and their elements form a new last axis."""
+    if not array.ndim:
+        return array[None][:size]
     axis %= array.ndim
     positions = np.arange(0, array.shape[axis] - size + 1, step)[:, None] + np.arange(size)
     return jnp.moveaxis(jnp.take(array, positions, axis=axis), axis + 1, -1)
@@ -56,7 +70,10 @@ def sliding_windows(array: jax.Array, axis: int, size: int, step: int) -> jax.Ar
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> jax.Array:
     """Passes over arrays of shape (0,), with which loops start an accumulation."""
-    return jnp.concatenate([array[...] for array in arrays if array.shape != (0,)] or [arrays[0]], axis)
+    arrays = [array[...] for array in arrays]
+    kept = [array for array in arrays if array.shape != (0,)]
+    dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
+    return (jnp.concatenate(kept, axis) if kept else arrays[0]).astype(dtype)
 
 
 def diag_embed(array: jax.Array, offset: int = 0) -> jax.Array:

@@ -1,0 +1,32 @@
+"""Evenly spaced values, and windows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def linspace(start: Any, end: Any, steps: int, dtype: Any = None) -> jax.Array:
+    """No gradient reaches the ends. For an integer dtype, they and the values are rounded toward zero."""
+    if dtype is not None and jnp.issubdtype(dtype, jnp.integer):
+        start, end = jnp.trunc(start), jnp.trunc(end)
+    ends = jax.lax.stop_gradient(jnp.array([start, end]))
+    wide = jnp.promote_types(ends.dtype, jnp.promote_types(dtype or jnp.float32, jnp.float32))
+    start, end = ends.astype(wide)
+    # Each half is measured from its own end, so that both ends are exact.
+    step, counts = (end - start) / max(steps - 1, 1), jnp.arange(steps)
+    values = jnp.where(counts < max(steps // 2, 1), start + step * counts, end - step * (steps - 1 - counts))
+    return values.astype(dtype or wide)
+
+
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, dtype: Any = None) -> jax.Array:
+    is_integer = dtype is not None and jnp.issubdtype(dtype, jnp.integer)
+    if is_integer:
+        start, end = jnp.trunc(start), jnp.trunc(end)
+    values = float(base) ** linspace(start, end, steps, dtype and jnp.promote_types(dtype, jnp.float32))
+    return values.astype(dtype or values.dtype)
+
+
+def periodic_window(window: Callable[[int], jax.Array], length: int) -> jax.Array:
+    return window(length + 1)[:-1] if length > 1 else window(length)
