@@ -224,7 +224,7 @@ CONVERSIONS: list[Row] = [
     ),
     Rule("Tensor.type_as", "input, other", "input.astype(other.dtype)"),
     Rule("Tensor.type", "input", "input.dtype", returns=tag.DTYPE),
-    Rule("Tensor.type", "input, dtype", "input.astype(dtype)", lambda call: not call.is_("dtype", tag.TEXT)),
+    Rule("Tensor.type", "input, dtype", "input.astype(dtype)", lambda call: not isinstance(call.literal("dtype"), str)),
     Rule("Tensor.to", "input, other", "input.astype(other.dtype)", lambda call: call.is_("other", tag.TENSOR)),
     Rule("Tensor.to", "input, dtype", "input.astype(dtype)", _has_dtype),
     Rule("Tensor.to", "input, device=None", "input", _is_device),
