@@ -4,14 +4,17 @@ import ast
 import codecs
 import difflib
 import importlib.util
+import io
 import os
 import re
+import tokenize
 import warnings
 from pathlib import Path
 
 from maxagent.errors import InputError
 
 MAX_SOURCE_BYTES = 2 * 2**20
+_CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 def _read_bytes(path: Path, role: str) -> bytes:
@@ -32,6 +35,24 @@ def read_source(path: Path, role: str = "file") -> str:
         return importlib.util.decode_source(_read_bytes(path, role))
     except (SyntaxError, UnicodeDecodeError, LookupError):
         raise InputError(f"The {role} {path} is not in an encoding that Python reads. Save it as UTF-8.") from None
+
+
+def _declared_encoding(content: bytes) -> str:
+    return tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+
+
+def encode_source(source: str) -> bytes:
+    """In the encoding that it declares. Where that cannot hold it, the declaration is changed to UTF-8."""
+    try:
+        return source.encode(_declared_encoding(source.encode()))
+    except (SyntaxError, UnicodeError, LookupError):
+        return _CODING_LINE.sub(r"\1utf-8", source).encode()
+
+
+def encode_like(original: bytes, source: str) -> bytes:
+    """Also with the byte-order mark and line ends of `original`."""
+    mark = codecs.BOM_UTF8 if original.startswith(codecs.BOM_UTF8) else b""
+    return mark + encode_source(source.replace("\n", "\r\n") if b"\r\n" in original else source)
 
 
 def read_text(path: Path, role: str, most_characters: int) -> str:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,6 +64,19 @@ def proposed(
     return examples
 
 
+def with_earlier(examples: Examples | None, earlier: str, tree: SourceTree, scratch: Path) -> Examples | None:
+    """`examples`, with those that a model proposed in the examples file `earlier` and that still run."""
+    for remark, lines in re.findall(r"(?m)^    # (Proposed by .+)\n((?:    yield .+\n)+)", earlier):
+        proposals = [line.removeprefix("    yield ") for line in lines.splitlines()]
+        if good := [proposal for proposal in proposals if _held(_recorded(proposal, tree, scratch))]:
+            examples = with_examples(examples, good, remark)
+    return examples
+
+
+def _recorded(proposal: str, tree: SourceTree, scratch: Path) -> Recording:
+    return record(tree, with_examples(None, [proposal]), Path(tempfile.mkdtemp(dir=scratch)) / "proposal")
+
+
 def _prompt(tree: SourceTree, path: str, names: list[str], complaint: str | None) -> str:
     parsed, folders = parse_source(tree.sources[path]), dict.fromkeys([Path(path).parent, Path()])
     imported = ((folder / one).as_posix() for folder in folders for one in neighbours(tree.root / folder, parsed))
@@ -95,7 +109,7 @@ def _tried(
     good, problems, missing = [], [], {(path, name) for name in names}
     for proposal in proposals[: 2 * len(names)]:  # Each alone, since one that cannot be built ends the rest.
         if missing:
-            recording = record(tree, with_examples(None, [proposal]), Path(tempfile.mkdtemp(dir=scratch)) / "proposal")
+            recording = _recorded(proposal, tree, scratch)
             good += [proposal] * bool(missing & _held(recording))
             missing -= _held(recording)
             error = recording.problem or next((case.error for case in recording.cases), None)

@@ -1,7 +1,8 @@
-"""Max Code: scan, find examples, include libraries, observe, rewrite, propose examples, verify, repair, report."""
+"""Max Code: scan, find examples, include libraries, observe, rewrite, propose, verify, repair, report, write."""
 
 import contextlib
 import dataclasses
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,20 +16,21 @@ from maxagent import sandbox
 from maxagent.agents import example_proposals, repair
 from maxagent.agents.llm import Llm
 from maxagent.agents.migration_ledger import Ledger
+from maxagent.atomic_files import STATE_FOLDER, write_files
 from maxagent.errors import InputError
-from maxagent.migration import job, report_text, training
+from maxagent.migration import earlier_repairs, emit, job, parity_export, report_text, training
 from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import STATE_FOLDER, Destination, default_out, read_manifest
+from maxagent.migration.destination import Destination, default_out, read_manifest
 from maxagent.migration.discovery.finder import infer_examples, observe_command
 from maxagent.migration.libraries.inclusion import with_excerpts, with_libraries
-from maxagent.migration.parity_export import parity_files
 from maxagent.migration.recording import Examples, Recording, record, with_observations
-from maxagent.migration.report import MigrationResult, Repair, with_repairs
+from maxagent.migration.report import MigrationResult, with_repairs
 from maxagent.migration.revision import Revision
 from maxagent.migration.tree import SourceTree, scan
 from maxagent.migration.verification import Judged, Verifier
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Store
+from maxagent.tested_versions import REQUIREMENTS_FILE
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Request:
     force: bool = False
     ledger: Ledger | None = None  # Without one, no model is asked.
     include: Sequence[str] = ()
+    runs: Path | None = None
 
     @property
     def trains_with(self) -> str | None:
@@ -59,11 +62,13 @@ class State(TypedDict, total=False):
     destination: Destination | None
     examples: Examples | None
     recording: Recording
+    by_rules: job.Draft
     draft: job.Draft
+    checked: Path  # The folder with the draft's files. Until the last step, OUT is only read.
+    carried: list[earlier_repairs.SavedRepair]
     judged: list[Judged]
     rehearsal: training.Rehearsal
     has_proposed: bool
-    repairs: list[Repair]
     result: MigrationResult
 
 
@@ -71,8 +76,34 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     request.on_progress(Update(f"Reading {request.source}"))
     tree = with_libraries(scan(request.source), request.include)
-    destination = Destination(request.out, tree, request.force, request.examples) if request.writes else None
-    return {"tree": tree, "destination": destination, "recording": Recording(request.scratch), "judged": []}
+    destination, carried = None, []
+    if request.writes:
+        destination = Destination(request.out, request.source, tree, request.force, request.examples)
+        additions = _expected_additions(request, tree, destination)
+        job.require_free_names(tree, [path for path in additions if "/" not in path])
+        destination.check(additions)
+        carried = earlier_repairs.recorded(destination.earlier, request.out, tree, request.runs)
+    nothing_yet: State = {"recording": Recording(request.scratch), "judged": []}
+    return {"tree": tree, "destination": destination, "carried": carried, **nothing_yet}
+
+
+def _expected_additions(request: Request, tree: SourceTree, destination: Destination) -> list[str]:
+    """What will be written beside the source's files, so that a refusal comes before the work."""
+    paths = [f"{emit.SUPPORT_MODULE}.py", REQUIREMENTS_FILE, _report_path(tree)]
+    if not request.examples:
+        paths.append(EXAMPLES_FILE)
+    if request.verify:
+        tests = f"{parity_export.FOLDER}/"
+        paths += [
+            f"{tests}conftest.py",
+            *(path for path in destination.earlier.get("files", ()) if path.startswith(tests)),
+        ]
+    return list(dict.fromkeys(paths))
+
+
+def _report_path(tree: SourceTree) -> str:
+    is_taken = report_text.REPORT_FILE in tree.other_files
+    return f"{STATE_FOLDER}/{report_text.REPORT_FILE}" if is_taken else report_text.REPORT_FILE
 
 
 def _find_examples(state: State, runtime: Runtime[Request]) -> State:
@@ -81,11 +112,19 @@ def _find_examples(state: State, runtime: Runtime[Request]) -> State:
         return {"examples": job.read_examples(request.examples)}
     if request.observe is not None:
         request.on_progress(Update(f"Watching {request.observe}"))
-        return {"examples": observe_command(state["tree"], request.observe, request.scratch)}
+        return _with_proposals(observe_command(state["tree"], request.observe, request.scratch), state, request)
     if request.known_examples:
         return {"examples": request.known_examples}
     request.on_progress(Update("Looking for ways to build and call each module"))
-    return {"examples": infer_examples(state["tree"], request.scratch)}
+    return _with_proposals(infer_examples(state["tree"], request.scratch), state, request)
+
+
+def _with_proposals(found: Examples | None, state: State, request: Request) -> State:
+    """Those of the last migration, without which the repairs that they led to could not be verified again."""
+    earlier = state["destination"].earlier.get("examples") if state["destination"] else None
+    if earlier and not earlier["is_users"]:
+        found = example_proposals.with_earlier(found, earlier["source"], state["tree"], request.scratch)
+    return {"examples": found}
 
 
 def _include(state: State, runtime: Runtime[Request]) -> State:
@@ -109,18 +148,19 @@ def _observe(state: State, runtime: Runtime[Request]) -> State:
 
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
-    draft = job.draft(state["tree"], state["examples"], state["recording"])
-    if state["destination"]:
-        runtime.context.on_progress(Update(f"Writing {runtime.context.out}"))
-        state["destination"].write(draft.files, **_origin(state, runtime.context))
-    return {"draft": draft}
+    request = runtime.context
+    by_rules = job.draft(state["tree"], state["examples"], state["recording"])
+    if state["destination"] is None:
+        return {"draft": by_rules, "checked": request.out}
+    draft, carried = earlier_repairs.applied(by_rules, state["tree"], state["carried"])
+    state["destination"].check(draft.files)
+    return {"by_rules": by_rules, "draft": draft, "carried": carried, "checked": _staged(draft, request)}
 
 
-def _origin(state: State, request: Request) -> dict[str, Any]:
-    """What `verify` needs to check this migration again."""
-    examples = state["examples"] and vars(state["examples"])
-    origin = {"source": str(request.source.resolve()), "examples": examples, "command": request.trains_with}
-    return origin | {"include": list(request.include)}
+def _staged(draft: job.Draft, request: Request) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=request.scratch), request.out.name)
+    write_files(folder, draft.files)
+    return folder
 
 
 def _lacking_examples(state: State) -> dict[str, list[str]]:
@@ -139,11 +179,21 @@ def _propose(state: State, runtime: Runtime[Request]) -> State:
 def _verifier(state: State, request: Request) -> Verifier:
     examples, jax_examples = state["examples"], state["draft"].jax_examples
     assert examples is not None and jax_examples is not None
-    return Verifier(state["tree"], request.out, examples, jax_examples, request.scratch, request.on_progress)
+    return Verifier(state["tree"], state["checked"], examples, jax_examples, request.scratch, request.on_progress)
 
 
 def _verify(state: State, runtime: Runtime[Request]) -> State:
-    return {"judged": _verifier(state, runtime.context).verify(state["recording"])}
+    request = runtime.context
+    judged = _verifier(state, request).verify(state["recording"])
+    if not state["carried"]:
+        return {"judged": judged}
+    revision = _revision({**state, "judged": judged}, request)
+    revision, carried = earlier_repairs.reverified(revision, state["by_rules"], state["carried"])
+    return {**_adopted(revision, request), "carried": carried}
+
+
+def _adopted(revision: Revision, request: Request) -> State:
+    return {"draft": revision.draft, "judged": revision.judged, "checked": _staged(revision.draft, request)}
 
 
 def _revision(state: State, request: Request) -> Revision:
@@ -152,35 +202,55 @@ def _revision(state: State, request: Request) -> Revision:
 
 def _repair(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
-    assert request.ledger is not None and state["destination"] is not None
-    revision, repairs = repair.repaired(_revision(state, request), request.ledger.consultant(), request.on_progress)
-    state["destination"].write(revision.draft.files, **_origin(state, request))
-    return {"draft": job.without_gaps_in(revision.draft, repairs), "judged": revision.judged, "repairs": repairs}
+    assert request.ledger is not None
+    return _adopted(
+        repair.repaired(_revision(state, request), request.ledger.consultant(), request.on_progress), request
+    )
 
 
 def _report(state: State, runtime: Runtime[Request]) -> State:
-    request, tree, draft, recording = runtime.context, state["tree"], state["draft"], state["recording"]
+    request, tree, recording = runtime.context, state["tree"], state["recording"]
+    saved = earlier_repairs.to_keep(state["draft"], tree, state["carried"])
+    repairs = [repair.credit for repair in saved if not repair.set_aside]
+    draft = job.without_gaps_in(state["draft"], repairs)
     why_unverified = (
         "no example runs it; add one with --examples" if request.verify else "verification was switched off"
     )
-    result = job.conclude(tree, request.out, draft, recording, state["judged"], why_unverified)
+    result = job.conclude(tree, request.out, state["checked"], draft, recording, state["judged"], why_unverified)
     if request.verify and "rehearsal" in state:
         request.on_progress(Update("Training under JAX"))
-        status = training.compare(tree, state["rehearsal"], request.out, request.scratch)
+        status = training.compare(tree, state["rehearsal"], state["checked"], request.scratch)
         result = dataclasses.replace(result, training=status)
     elif training.trains(tree):
         status = training.TrainingStatus(
             "unverified", "give its command to --observe" if request.verify else why_unverified
         )
         result = dataclasses.replace(result, training=status)
-    if request.ledger:
-        result = request.ledger.added_to(with_repairs(result, state.get("repairs", [])))
-    if state["destination"]:
-        tests = parity_files(state["judged"], recording.folder, draft.jax_examples or "", tree.package)
-        place = f"{STATE_FOLDER}/" * (report_text.REPORT_FILE in draft.files) + report_text.REPORT_FILE
-        report = {place: report_text.markdown(result, has_tests=bool(tests)).encode()}
-        state["destination"].write({**report, **tests, **draft.files}, **_origin(state, request))
-    return {"result": result}
+    notes = [*earlier_repairs.notes(saved), *(state["destination"].notes() if state["destination"] else ())]
+    result = with_repairs(dataclasses.replace(result, notes=[*result.notes, *notes]), repairs)
+    return {"result": request.ledger.added_to(result) if request.ledger else result, "carried": saved}
+
+
+def _write(state: State, runtime: Runtime[Request]) -> State:
+    request, tree, draft, destination = runtime.context, state["tree"], state["draft"], state["destination"]
+    if destination is None:
+        return {}
+    request.on_progress(Update(f"Writing {request.out}"))
+    tests = parity_export.parity_files(
+        state["judged"], state["recording"].folder, draft.jax_examples or "", tree.package
+    )
+    report = report_text.markdown(state["result"], has_tests=bool(tests))
+    additions = {_report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(state["carried"])}
+    draft = job.with_support(draft, destination.support_in_use([*additions, *draft.files]))
+    destination.write(
+        additions | draft.files,
+        # What `verify` needs to check this migration again, and the next one to build on it.
+        examples=state["examples"] and vars(state["examples"]),
+        command=request.trains_with,
+        include=list(request.include),
+        repairs=[vars(repair) for repair in state["carried"]],
+    )
+    return {}
 
 
 def _after_finding(state: State) -> str:
@@ -201,7 +271,7 @@ def _after_verifying(state: State, runtime: Runtime[Request]) -> str:
 
 def build_graph() -> Any:
     graph = StateGraph(State, context_schema=Request)
-    for step in (_scan, _find_examples, _include, _observe, _rewrite, _propose, _verify, _repair, _report):
+    for step in (_scan, _find_examples, _include, _observe, _rewrite, _propose, _verify, _repair, _report, _write):
         graph.add_node(step.__name__.lstrip("_"), step)
     graph.add_edge(START, "scan")
     graph.add_edge("scan", "find_examples")
@@ -212,7 +282,8 @@ def build_graph() -> Any:
     graph.add_edge("propose", "include")
     graph.add_conditional_edges("verify", _after_verifying, ["repair", "report"])
     graph.add_edge("repair", "report")
-    graph.add_edge("report", END)
+    graph.add_edge("report", "write")
+    graph.add_edge("write", END)
     return graph.compile()
 
 
@@ -285,11 +356,13 @@ def _may_record(source: Path, runs: str | Path) -> bool:
 def _run(request: Request, runs: str | Path) -> MigrationResult:
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(Store(runs)) if _may_record(request.source, runs) else None
-        state = run_graph(request)
+        state = run_graph(dataclasses.replace(request, runs=store.folder if store else None))
         begun = request.ledger and request.ledger.close(state["result"])
         if store:
             run = begun or store.add_run("migrate", str(request.source.resolve()), None, {}, state["result"].to_json())
             old, new = state["tree"].sources, state["draft"].rewritten.sources
-            changed = {path: (old[path], new[path]) for path in old if new.get(path, old[path]) != old[path]}
-            store.add_migrated_files(run, changed if request.writes else {})
+            pairs = {path: (old[path], new.get(path, old[path])) for path in old}
+            unrun = state["result"].unrun_lines
+            shown = {path: pair for path, pair in pairs.items() if pair[0] != pair[1] or path in unrun}
+            store.add_migrated_files(run, shown if request.writes else {})
     return state["result"]

@@ -24,7 +24,7 @@ from maxagent.judge.targets import find_target
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store, Usage
-from maxagent.source_files import read_source, read_text
+from maxagent.source_files import encode_source, read_source, read_text
 
 _CHECKPOINTS = "graph.db"
 _MOST_ATTEMPTS = 100
@@ -157,14 +157,15 @@ def _advance(shop: Workshop, approve: bool) -> KernelResult:
 
 def _for_review(folder: Path, request: dict[str, str]) -> Path:
     if not (file := folder / request["file"]).exists():
-        file.write_text(request["text"].rstrip() + "\n", encoding="utf-8")
+        text = request["text"].rstrip() + "\n"
+        file.write_bytes(encode_source(text) if file.suffix == ".py" else text.encode())
     return file
 
 
 def _approved(file: Path, shop: Workshop) -> str:
     text = read_text(file, "file to approve", _LONGEST_ORIGINAL)
     if file.name == REFERENCE_FILE:  # An edit that broke it must be found while it can still be undone.
-        shop.judge_for(text)
+        shop.judge_for(text := read_source(file, "file to approve"))
     return text
 
 

@@ -10,7 +10,6 @@ from maxagent.agents.models import Consultant, Unavailable
 from maxagent.agents.prompting import render
 from maxagent.agents.reference_cards import sections_for
 from maxagent.migration import emit, splicing
-from maxagent.migration.report import Repair
 from maxagent.migration.revision import ClassKey, Failure, Revision, excerpt
 from maxagent.progress import Listener, Update
 from maxagent.runs import KEPT, Call
@@ -27,30 +26,27 @@ class _Patch:
     code: str
 
     def applied_to(self, source: str) -> splicing.Spliced:
-        remark = f"Written by {self.call.model}, and verified against PyTorch on the examples."
+        remark = splicing.REMARK.format(model=self.call.model)
         return splicing.splice(source, self.code, self.failure.function, remark)
 
 
-def repaired(revision: Revision, consultant: Consultant, on_progress: Listener) -> tuple[Revision, list[Repair]]:
+def repaired(revision: Revision, consultant: Consultant, on_progress: Listener) -> Revision:
     hopeless: set[ClassKey] = set()
     tried: list[ClassKey] = []
-    repairs: list[Repair] = []
     while failure := revision.next_failure(hopeless):
         tried.append(failure.module)
         outcome = None
         with contextlib.suppress(Unavailable):  # The answers for the next module may be in the store.
             outcome = _repair_module(revision, failure, consultant, on_progress)
         if outcome:
-            revision, repairs = outcome[0], [*repairs, *outcome[1]]
+            revision = outcome
             on_progress(Update(f"{failure.module[1]} is repaired, and verifies", notable=True))
         if not outcome or tried.count(failure.module) > 1:
             hopeless.add(failure.module)
-    return revision, list(dict.fromkeys(repairs))
+    return revision
 
 
-def _repair_module(
-    base: Revision, failure: Failure, consultant: Consultant, on_progress: Listener
-) -> tuple[Revision, list[Repair]] | None:
+def _repair_module(base: Revision, failure: Failure, consultant: Consultant, on_progress: Listener) -> Revision | None:
     """Patches pile up until the module verifies. If it never does, none is kept."""
     module, current, setbacks = failure.module, base, 0
     patches: list[_Patch] = []
@@ -64,7 +60,7 @@ def _repair_module(
         try:
             patch = _Patch(call, failure, answers.code_in(answers.text_of(call), r"\bdef \w"))
             function = patch.applied_to(current.sources[failure.file]).function
-            trial = base.with_sources(_patched(base, [*patches, patch])[0], module)
+            trial = base.with_sources(_patched(base, [*patches, patch]), module)
             if module in trial.verified():
                 outcome = _checked_everywhere(base, _needed(base, [*patches, patch], module))
                 for one in calls:
@@ -83,15 +79,12 @@ def _repair_module(
     return None
 
 
-def _patched(base: Revision, patches: Sequence[_Patch]) -> tuple[dict[str, str], list[Repair]]:
+def _patched(base: Revision, patches: Sequence[_Patch]) -> dict[str, str]:
     sources: dict[str, str] = {}
-    repairs = []
     for patch in patches:
         file = patch.failure.file
-        spliced = patch.applied_to(sources.get(file, base.sources[file]))
-        sources[file] = spliced.source
-        repairs.append(Repair(file, spliced.function, patch.call.model))
-    return sources, repairs
+        sources[file] = patch.applied_to(sources.get(file, base.sources[file])).source
+    return sources
 
 
 def _needed(base: Revision, patches: list[_Patch], module: ClassKey) -> list[_Patch]:
@@ -99,18 +92,17 @@ def _needed(base: Revision, patches: list[_Patch], module: ClassKey) -> list[_Pa
     for patch in patches[:-1]:
         others = [one for one in patches if one is not patch]
         with contextlib.suppress(splicing.SpliceError):
-            if module in base.with_sources(_patched(base, others)[0], module).verified():
+            if module in base.with_sources(_patched(base, others), module).verified():
                 patches = others
     return patches
 
 
-def _checked_everywhere(base: Revision, patches: list[_Patch]) -> tuple[Revision, list[Repair]]:
-    sources, repairs = _patched(base, patches)
-    revision = base.with_sources(sources)
+def _checked_everywhere(base: Revision, patches: list[_Patch]) -> Revision:
+    revision = base.with_sources(_patched(base, patches))
     if broken := sorted(base.verified() - revision.verified()):
         failure = revision.failure_of(broken[0])
         raise answers.BadAnswer(f"it breaks {broken[0][1]}{f' ({failure.reason})' if failure else ''}")
-    return revision, repairs
+    return revision
 
 
 def _purpose(revision: Revision, failure: Failure, number: int) -> str:

@@ -19,7 +19,7 @@ from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.standings import MEASURED, Standing
-from maxagent.source_files import parse_source
+from maxagent.source_files import encode_source, parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
@@ -152,7 +152,7 @@ def _provenance(store: Store, run: Run, workload: Workload, candidate: Candidate
         "exported": datetime.now(UTC).isoformat(),
         "workload": {name: getattr(workload, name) for name in ("name", "shape", "dtype", "grad")},
         "target": run.target,
-        "sha256": hashlib.sha256(candidate.source.encode()).hexdigest(),
+        "sha256": hashlib.sha256(encode_source(candidate.source)).hexdigest(),
         "result": candidate.result,
         "measurements": [vars(one) for one in store.standings.measurements(candidate.id)],
         "reviews": [one.to_json() for one in store.standings.reviews(candidate.id)],

@@ -1,12 +1,17 @@
 """`maxagent export` as a function: choosing the kernel, and writing its folder."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from maxagent.atomic_files import NewFile, held_still, require_writable, update_folder
 from maxagent.errors import InputError
 from maxagent.export.contents import FILES, contents
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
+from maxagent.source_files import encode_source
 
 
 @dataclass(frozen=True)
@@ -25,18 +30,35 @@ def export(name: str, out: str | Path, *, force: bool = False, runs: str | Path 
     out = Path(out)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give -o a folder.")
-    if not force and (taken := [one for one in FILES if (out / one).exists()]):
-        raise InputError(f"{out} already has {', '.join(taken)}. Choose another folder, or pass --force.")
+
+    def check() -> None:
+        require_writable(out.resolve(), FILES)
+        if not force and (taken := [file for file in FILES if os.path.lexists(out / file)]):
+            raise InputError(f"{out} already has {', '.join(taken)}. Choose another folder, or pass --force.")
+
+    def changes() -> dict[str, NewFile]:
+        check()
+        return {
+            file: NewFile(encode_source(text) if file.endswith(".py") else text.encode())
+            for file, text in files.items()
+        }
+
+    with _errors_explained(out), held_still(out):
+        check()
     with Store(runs, create=False) as store:
         candidate = _chosen(store, name)
         files, notes = contents(store, store.run(candidate.run, ("evolve", "check")), candidate)
+    with _errors_explained(out):
+        update_folder(out, changes)
+    return ExportResult(out, candidate, list(files), notes)
+
+
+@contextlib.contextmanager
+def _errors_explained(out: Path) -> Iterator[None]:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        for file, text in files.items():
-            (out / file).write_bytes(text.encode())
+        yield
     except OSError as error:
         raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another folder.") from None
-    return ExportResult(out, candidate, list(files), notes)
 
 
 def _chosen(store: Store, name: str) -> Candidate:

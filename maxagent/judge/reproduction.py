@@ -6,6 +6,7 @@ import shlex
 from maxagent.kernels.workload import Workload, built_in_workloads
 from maxagent.runs import Candidate, Run
 from maxagent.runs.store import write_source_file
+from maxagent.source_files import encode_source
 
 _WORKLOAD_COPY = "workload.py"
 
@@ -17,7 +18,7 @@ def check_command(run: Run, candidate: Candidate) -> str:
     with contextlib.suppress(OSError):  # The store may be on a disk that cannot be written.
         write_source_file(candidate)
         if not is_built_in and not copy.exists():
-            copy.write_text(workload.source, encoding="utf-8")
+            copy.write_bytes(encode_source(workload.source))
     words = ["maxagent", "check", workload.name if is_built_in else str(copy), str(candidate.path)]
     words += ["--target", str(run.target)]
     words += ["--shape", ",".join(f"{name}={size}" for name, size in workload.shape.items())] * bool(workload.shape)

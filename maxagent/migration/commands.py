@@ -58,6 +58,7 @@ def _working_copy(tree: SourceTree, root: Path, migrated: Path | None) -> Path:
     for path, origin in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(origin / path, root / path)
+        (root / path).chmod((origin / path).stat().st_mode | 0o600)
     for parent in [root, *(path for path in root.rglob("*") if path.is_dir())] if not tree.is_one_file else ():
         original = tree.root / parent.relative_to(root)
         for entry in original.iterdir() if original.is_dir() else ():  # Data stays where it is, read-only.

@@ -1,30 +1,37 @@
-"""Writing `OUT` without losing anything that the user put there."""
+"""Writing `OUT` without losing anything that the user, or a migration of something else, put there."""
 
+import contextlib
 import hashlib
-import io
 import json
-import tokenize
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from maxagent.atomic_files import (
+    STATE_FOLDER,
+    NewFile,
+    held_still,
+    require_writable,
+    update_folder,
+)
 from maxagent.errors import InputError
+from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.tree import SourceTree
 
-STATE_FOLDER = ".maxagent"
 _MANIFEST = f"{STATE_FOLDER}/manifest.json"
-_FORMAT = 1
+_FORMAT = 1  # Keys have only been added, so every release reads it.
+_PICKLING_OUTPUT = f"{STATE_FOLDER}/pickling_output"
+_PICKLES_NOTE = (
+    "Checkpoints are now safetensors. The code that was here wrote pickles. Those of state dicts still load. For "
+    f"those of whole modules it is kept in {_PICKLING_OUTPUT}: load them there, and save the module's state_dict()."
+)
 
 
 def default_out(source: Path) -> Path:
     source = source.resolve()
     return source.with_name(f"{source.name if source.is_dir() else source.stem}_jax")
-
-
-def encode_like(original: bytes, text: str) -> bytes:
-    """`text` with the encoding, byte-order mark and line ends of `original`."""
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(original).readline)
-    return text.replace("\n", "\r\n" if b"\r\n" in original else "\n").encode(encoding)
 
 
 def _digest(content: bytes) -> str:
@@ -34,58 +41,133 @@ def _digest(content: bytes) -> str:
 def read_manifest(out: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads((out / _MANIFEST).read_text(encoding="utf-8"))
-        version = manifest["format"]
+        is_newer = manifest["format"] > _FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    if version > _FORMAT:
+    if is_newer:
         raise InputError(f"{out} was written by a newer maxagent. Upgrade, or choose another folder with -o.")
     return dict(manifest)
 
 
 class Destination:
-    """A manifest remembers what was written, so that a later migration can tell its own files from the user's."""
+    """A manifest remembers what was written, so that a later migration can tell its own files from the user's.
 
-    def __init__(self, out: Path, tree: SourceTree, force: bool, spared: Path | None = None) -> None:
+    `earlier` is the manifest of the last migration of the same source into this folder, and is empty without one.
+    """
+
+    def __init__(self, out: Path, source: Path, tree: SourceTree, force: bool, spared: Path | None = None) -> None:
         """`spared` is never removed: the examples file, which an earlier migration may have written."""
-        self.out, self._force, self._spared = out.resolve(), force, spared and spared.resolve()
+        self.out, self._source, self._tree = out.resolve(), source.resolve(), tree
+        self._force, self._spared = force, spared and spared.resolve()
         is_inside = self.out.is_relative_to(tree.root) and (not tree.is_one_file or self.out == tree.root)
         if is_inside or tree.root.is_relative_to(self.out):
             raise InputError(f"{out} overlaps the source, which is never changed. Choose a folder beside it with -o.")
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{out} is a file. Choose a folder with -o.")
-        self._written: dict[str, str] = (read_manifest(self.out) or {}).get("files", {})
-        self._refuse_to_overwrite(dict.fromkeys([*tree.sources, *tree.other_files], b""))
+        self.check([*tree.sources, *tree.unreadable, *tree.other_files])
 
-    def _is_ours(self, path: str) -> bool:
-        file = self.out / path
-        return file.is_file() and not file.is_symlink() and _digest(file.read_bytes()) == self._written.get(path)
+    def check(self, paths: Iterable[str]) -> None:
+        """Refuses now what `write` would refuse of these paths."""
+        with self._errors_explained(), held_still(self.out):
+            self._check(list(paths))
 
-    def _refuse_to_overwrite(self, files: Mapping[str, bytes]) -> None:
-        edited = [path for path in files if (self.out / path).exists() and not self._is_ours(path)]
-        if edited and not self._force:
-            listed = ", ".join(edited[:5]) + f" and {len(edited) - 5} more" * (len(edited) > 5)
+    def write(self, files: Mapping[str, bytes], **about: Any) -> None:
+        """Files that an earlier migration of this source wrote, and this one does not, go unless they were edited."""
+        with self._errors_explained():
+            update_folder(self.out, lambda: self._changes(files, about))
+
+    def support_in_use(self, paths: Iterable[str]) -> set[str]:
+        """The names of the support library that are used by migrated files which stay, beside the new `paths`."""
+        staying = (self.out / path for path in self._left_behind(set(paths)) if path.endswith(".py"))
+        text = "\n".join(file.read_bytes().decode(errors="replace") for file in staying)
+        return set(re.findall(r"support\.(\w+)", text))
+
+    def notes(self) -> list[str]:
+        notes = [_PICKLES_NOTE] if self._writes_pickles() else []
+        if self._manifest and not self.earlier:
+            notes.append(f"The files that were migrated from {self._manifest.get('source')} stay, and are now yours.")
+        return notes
+
+    @contextlib.contextmanager
+    def _errors_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"Cannot write {self.out}: {error.strerror}. Choose another folder with -o.") from None
+
+    def _check(self, paths: list[str]) -> None:
+        require_writable(self.out, [*paths, _MANIFEST])
+        self._manifest = read_manifest(self.out) or {}
+        self.earlier = self._manifest if self._is_same_source(self._manifest.get("source")) else {}
+        if self._force:
+            return
+        if self._manifest and not self.earlier:
             raise InputError(
-                f"{self.out} holds files that you wrote or edited: {listed}. "
+                f"{self.out} holds the migration of {self._manifest['source']}. Choose another folder with -o, or pass "
+                "--force to overwrite its report, its parity tests and any file of the same name."
+            )
+        if edited := [path for path in paths if os.path.lexists(self.out / path) and not self._is_ours(path)]:
+            more = f" and {len(edited) - 5} more" if len(edited) > 5 else ""
+            raise InputError(
+                f"{self.out} holds files that you wrote or edited: {', '.join(edited[:5])}{more}. "
                 "Choose another folder with -o, or pass --force to overwrite them."
             )
 
-    def write(self, files: Mapping[str, bytes], **about: Any) -> None:
-        """Files of an earlier migration that are not among `files` are removed, unless the user has edited them."""
-        self._refuse_to_overwrite(files)
-        try:
-            for path in self._written.keys() - files.keys():
-                file = (self.out / path).resolve()
-                if file.is_relative_to(self.out) and file != self._spared and self._is_ours(path):
-                    (self.out / path).unlink()
-            for path, content in files.items():
-                (self.out / path).parent.mkdir(parents=True, exist_ok=True)
-                (self.out / path).unlink(missing_ok=True)  # Never write through a link.
-                (self.out / path).write_bytes(content)
-            self._written = {path: _digest(content) for path, content in files.items()}
-            (self.out / STATE_FOLDER).mkdir(exist_ok=True)
-            manifest = {"format": _FORMAT, **about, "files": self._written}
-            (self.out / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {error.filename}: {error.strerror}. Choose another folder with -o."
-            ) from None
+    def _is_same_source(self, recorded: str | None) -> bool:
+        """Also one that has moved, or has grown from a file to more of its folder."""
+        if recorded is None or (earlier := Path(recorded)) == self._source:
+            return True
+        if earlier.parent == self._tree.root and earlier.name in self._tree.sources:
+            return True
+        if self._manifest.get("source_digest") == self._source_digest():
+            return True
+        has_moved = not earlier.exists() and earlier.name == self._source.name
+        return has_moved and not self._tree.sources.keys().isdisjoint(self._manifest.get("files", ()))
+
+    def _source_digest(self) -> str:
+        return _digest(json.dumps(self._tree.sources, sort_keys=True).encode())
+
+    def _is_plain_file(self, path: str) -> bool:
+        file = self.out / path
+        return file.resolve() == file and file.is_relative_to(self.out) and file.is_file()
+
+    def _is_ours(self, path: str) -> bool:
+        written = self.earlier.get("files", {}).get(path)
+        return bool(written) and self._is_plain_file(path) and _digest((self.out / path).read_bytes()) == written
+
+    def _left_behind(self, paths: set[str]) -> list[str]:
+        """What a migration wrote, this one does not, and must not be removed."""
+        known = {*self._manifest.get("files", ()), *self._manifest.get("left_behind", ())} - paths
+        return sorted(path for path in known if self._is_plain_file(path) and not self._is_ours(path))
+
+    def _writes_pickles(self) -> bool:
+        support = self.out / f"{SUPPORT_MODULE}.py"
+        return support.is_file() and b"\nclass _Pickler(" in support.read_bytes()
+
+    def _mode(self, path: str) -> int:
+        original = self._tree.root / path
+        return (original.stat().st_mode & 0o777) | 0o600 if original.is_file() else 0o666
+
+    def _changes(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, NewFile | None]:
+        self._check(list(files))
+        stale = self.earlier.get("files", {}).keys() - files.keys()
+        changes: dict[str, NewFile | None] = {
+            path: None for path in stale if self._is_ours(path) and self.out / path != self._spared
+        }
+        changes |= {path: NewFile(content, self._mode(path)) for path, content in files.items()}
+        if self._writes_pickles():  # A pickle of a module opens only with the classes that wrote it.
+            code = [path for path in self._manifest.get("files", ()) if self._is_plain_file(path)]
+            changes |= {
+                f"{_PICKLING_OUTPUT}/{path}": NewFile((self.out / path).read_bytes())
+                for path in code
+                if path.endswith(".py")
+            }
+        manifest = {
+            "format": _FORMAT,
+            "source": str(self._source),
+            "source_digest": self._source_digest(),
+            **about,
+            "files": {path: _digest(content) for path, content in files.items()},
+            "left_behind": self._left_behind(set(files)),
+        }
+        return changes | {_MANIFEST: NewFile(json.dumps(manifest, indent=1).encode())}

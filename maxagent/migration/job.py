@@ -1,23 +1,26 @@
 """The steps of one migration. `maxagent.agents.max_code` decides which of them run."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maxagent import sandbox
+from maxagent.atomic_files import STATE_FOLDER
 from maxagent.errors import InputError
 from maxagent.migration import emit, report_text
 from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import STATE_FOLDER, encode_like
 from maxagent.migration.libraries.inclusion import libraries_to_include
 from maxagent.migration.libraries.tidying import cut_lines, without_cuts
 from maxagent.migration.recording import Examples, Recording
 from maxagent.migration.report import MigrationResult, Repair, module_statuses
 from maxagent.migration.rules.context import Gap
 from maxagent.migration.rules.rewriter import Rewritten, rewrite_project
+from maxagent.migration.splicing import support_alias
 from maxagent.migration.tree import SourceTree
+from maxagent.migration.unrun_lines import unrun_lines
 from maxagent.migration.verification import Judged
-from maxagent.source_files import describe_syntax_error, parse_source, read_source
+from maxagent.source_files import describe_syntax_error, encode_like, encode_source, parse_source, read_source
 from maxagent.tested_versions import REQUIREMENTS_FILE
 
 # By the support library's names that call for them.
@@ -57,7 +60,7 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
     rewritten = rewrite_project(sources | included.relinked | included.sources, recording.observations, tree.package)
     rewritten.sources = {path: without_cuts(text) for path, text in rewritten.sources.items()}
     files = included.notices | {
-        path: rewritten.sources.get(path, without_cuts(text)).encode() for path, text in included.sources.items()
+        path: encode_source(rewritten.sources.get(path, without_cuts(text))) for path, text in included.sources.items()
     }
     for path in (*tree.sources, *tree.unreadable, *tree.other_files):
         try:
@@ -73,11 +76,32 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
     }
     if examples and not examples.is_users:
         additions[EXAMPLES_FILE] = examples.source
-    if taken := [path for path in (*additions, report_text.REPORT_FILE) if path in files]:
-        if taken[0].endswith(".py"):
-            raise InputError(f"{tree.root} has a file {taken[0]}, whose name the migrated code needs. Rename it.")
-        additions = {path: text for path, text in additions.items() if path not in taken}
-    return Draft(rewritten, files | {path: text.encode() for path, text in additions.items()})
+    require_free_names(tree, additions)
+    return Draft(rewritten, {path: encode_source(text) for path, text in additions.items()} | files)
+
+
+def require_free_names(tree: SourceTree, additions: Iterable[str]) -> None:
+    for path in additions:
+        if path in tree.sources or path in tree.unreadable:
+            raise InputError(f"{tree.root} has a file {path}, whose name the migrated code needs. Rename it.")
+
+
+def with_sources(drafted: Draft, changed: Mapping[str, str]) -> Draft:
+    """The support library grows by whatever the new sources use."""
+    if not changed:
+        return drafted
+    files, names = dict(drafted.files), dict(drafted.rewritten.support_names)
+    for path, source in changed.items():
+        names[path] = {*names.get(path, ()), *re.findall(rf"\b{support_alias(source)}\.(\w+)", source)}
+        files[path] = encode_like(files[path], source)
+    rewritten = replace(drafted.rewritten, sources=drafted.rewritten.sources | dict(changed), support_names=names)
+    return with_support(Draft(rewritten, files), ())
+
+
+def with_support(drafted: Draft, more: Iterable[str]) -> Draft:
+    """`more` are names of the support library that code outside the draft needs."""
+    support = emit.support_source(set(more).union(*drafted.rewritten.support_names.values()))
+    return replace(drafted, files=drafted.files | {f"{emit.SUPPORT_MODULE}.py": support.encode()})
 
 
 def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:
@@ -91,22 +115,24 @@ def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:
 def conclude(
     tree: SourceTree,
     out: Path,
+    checked: Path,
     drafted: Draft,
     recording: Recording,
     judged: list[Judged],
     why_unverified: str,
 ) -> MigrationResult:
+    """`checked` is the folder with the files that were verified, which may not be in `out` yet."""
     rewritten = drafted.rewritten
     sources = tree.sources | tree.included.sources
     # A library's tables name many layers that this project never builds.
     built = {key for case in recording.cases for lineage in case.classes.values() for key in lineage}
     classes = [cls for cls in rewritten.classes if cls.file in tree.sources or (cls.file, cls.name) in built]
     classes = [cls for cls in classes if cls.file in sources]
-    gaps = [gap for gap in rewritten.gaps if gap.file in sources and _is_still_marked(gap, out)]
-    unrun = {
+    gaps = [gap for gap in rewritten.gaps if gap.file in sources and _is_still_marked(gap, checked)]
+    unrun = unrun_lines(tree.sources, recording.observations, drafted.jax_examples or "") | {
         path: sorted(set(seen.unrun_lines) - cut_lines(sources[path]))
-        for path, seen in sorted(recording.observations.items())
-        if path in sources
+        for path, seen in recording.observations.items()
+        if path in tree.included.sources
     }
     gaps += [
         replace(gap, reason=f"{gap.reason}; a model rewrote the function, but no example runs this line")
@@ -132,7 +158,7 @@ def conclude(
         untranslated=gaps,
         problems={**tree.unreadable, **rewritten.failures},
         left_alone=tree.left_alone,
-        unrun_lines={path: lines for path, lines in unrun.items() if lines},
+        unrun_lines={path: lines for path, lines in sorted(unrun.items()) if lines},
         notes=notes,
     )
 

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from maxagent.migration import emit, job
-from maxagent.migration.destination import encode_like
+from maxagent.atomic_files import write_files
+from maxagent.migration import job
 from maxagent.migration.recording import Recording
 from maxagent.migration.report import module_statuses
-from maxagent.migration.splicing import functions_in, support_alias
+from maxagent.migration.splicing import functions_in
 from maxagent.migration.verification import Judged, Verifier
 from maxagent.source_files import parse_source
 
@@ -57,9 +57,14 @@ class Revision:
         own = [one for one in holders if one.case.classes[""][0] == module]
         return next(map(self._located, own or holders), None)
 
+    def has_failure_near(self, path: str) -> bool:
+        """In a module of that file, or of one that may import it."""
+        reached = self._importers([path])
+        return any(file in reached for failing in self._failing() for file, _ in _classes(failing))
+
     def with_sources(self, changed: Mapping[str, str], focus: ClassKey | None = None) -> "Revision":
         """Checked again on the examples that hold the class `focus`, or else on all that a change could reach."""
-        draft, reached = self._redrafted(changed), self._importers(changed)
+        draft, reached = job.with_sources(self.draft, changed), self._importers(changed)
         examples = {
             one.case.example
             for one in self.judged
@@ -67,30 +72,13 @@ class Revision:
         }
         folder = Path(tempfile.mkdtemp(dir=self.verifier.folder))
         out = folder / self.verifier.out.name
-        for path, content in draft.files.items():
-            (out / path).parent.mkdir(parents=True, exist_ok=True)
-            (out / path).write_bytes(content)
+        write_files(out, draft.files)
         cases = [case for case in self.recording.cases if case.example in examples]
         verifier = dataclasses.replace(self.verifier, out=out, folder=Path(tempfile.mkdtemp(dir=folder)))
         fresh = verifier.verify(dataclasses.replace(self.recording, cases=cases))
         shutil.rmtree(folder)
         judged = [*(one for one in self.judged if one.case.example not in examples), *fresh]
         return dataclasses.replace(self, draft=draft, judged=sorted(judged, key=lambda one: one.case.example))
-
-    def _redrafted(self, changed: Mapping[str, str]) -> job.Draft:
-        rewritten, files = self.draft.rewritten, dict(self.draft.files)
-        names = dict(rewritten.support_names)
-        for path, source in changed.items():
-            mentioned = re.findall(rf"\b{support_alias(source)}\.(\w+)", source)
-            names[path] = {*names.get(path, ()), *mentioned}
-            try:
-                files[path] = encode_like(files[path], source)
-            except UnicodeEncodeError:  # The file declares a narrow encoding.
-                files[path] = encode_like(files[path], source.encode("ascii", "backslashreplace").decode())
-        files[f"{emit.SUPPORT_MODULE}.py"] = emit.support_source(set().union(*names.values())).encode()
-        return job.Draft(
-            dataclasses.replace(rewritten, sources={**self.sources, **changed}, support_names=names), files
-        )
 
     def _importers(self, paths: Collection[str]) -> set[str]:
         """With every file that may import them, however indirectly."""

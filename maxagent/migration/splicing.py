@@ -11,6 +11,9 @@ from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.source_files import bound_name, describe_syntax_error, parse_source
 
 PACKAGES = ("jax", "flax", "numpy", "math", "functools", "itertools", "operator", "typing")
+# The comment above a function that a model wrote. Later migrations know repairs by it.
+REMARK = "Written by {model}, and verified against PyTorch on the examples."
+CREDIT = re.compile("# " + re.escape(REMARK).replace(r"\{model\}", "(.+)"))
 
 _FORBIDDEN = frozenset("open exec eval compile globals __import__ __builtins__".split())
 _USUAL_IMPORTS = {
@@ -163,10 +166,14 @@ def _with_function(owner: cst.BaseStatement, new: cst.FunctionDef) -> cst.BaseSt
     """`owner` is the old function, or its class."""
     members = owner.body.body if isinstance(owner, cst.ClassDef) else [owner]
     old = [one for one in members if isinstance(one, cst.FunctionDef) and one.name.value == new.name.value][-1]
-    stale = ("# TODO(migration)", *(line.comment.value for line in new.leading_lines if line.comment))
-    kept = [line for line in old.leading_lines if not (line.comment and line.comment.value.startswith(stale))]
+    kept = [line for line in old.leading_lines if not (line.comment and _is_stale(line.comment.value))]
     new = new.with_changes(leading_lines=[*kept, *new.leading_lines])
     return new if old is owner else cst.ensure_type(owner.deep_replace(old, new), cst.ClassDef)
+
+
+def _is_stale(comment: str) -> bool:
+    """Of a function that is being replaced."""
+    return comment.startswith("# TODO(migration)") or bool(CREDIT.fullmatch(comment))
 
 
 def _is_heading(node: cst.CSTNode) -> bool:

@@ -1,12 +1,14 @@
 """`maxagent optimize` as a function."""
 
 import dataclasses
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
+from maxagent.atomic_files import NewFile, replacing, require_writable, update_folder, write_files
 from maxagent.errors import InputError
 from maxagent.evidence import describe_evidence
 from maxagent.evolve import evolve
@@ -88,9 +90,14 @@ def optimize(
     subject, patch = find_subject(model, chosen, examples, example, None, None), Path(out or f"{root.name}.patch")
     if any((root / PACKAGE).glob("*.py")):  # Undoing a patch leaves its __pycache__.
         raise InputError(f"{model} already has {PACKAGE}/. Undo the earlier patch first, with `patch -R -p1`.")
-    if patch.exists() or not patch.resolve().parent.is_dir():
-        raise InputError(f"{patch} {'exists' if patch.exists() else 'is in no folder'}. Choose another file with -o.")
+    if os.path.lexists(patch) or not patch.parent.is_dir():
+        problem = "exists" if os.path.lexists(patch) else "is in no folder"
+        raise InputError(f"{patch} {problem}. Choose another file with -o.")
+    if apply:
+        require_writable(root, [f"{PACKAGE}/__init__.py"])
     found = profile_of(subject, chosen, Path(runs, "hot_spots", root.name), None, on_progress)
+    if apply:
+        require_writable(root, [spot.site.file for spot in found.hot_spots[:top]])
     evidence = describe_evidence(chosen.evidence, chosen.basis)
     kept: list[Winner] = []
     attempts, speedup, checks = [], 1.0, []
@@ -122,8 +129,10 @@ def optimize(
     if kept:
         files = patched_files(root, kept, chosen.platform)
         try:
-            patch.write_bytes(as_patch(root, files))
-            _write(root, files if apply else {})
+            with replacing(patch) as partial:
+                partial.write_bytes(as_patch(root, files))
+            if apply:
+                update_folder(root, lambda: {path: NewFile(content) for path, content in files.items()})
         except OSError as error:
             raise InputError(
                 f"Cannot write {error.filename or patch} ({error.strerror}). Make it writable and run again; "
@@ -140,12 +149,6 @@ def optimize(
     )
 
 
-def _write(root: Path, files: dict[str, bytes]) -> None:
-    for path, content in files.items():
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(content)
-
-
 def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, Any]:
     """The patched model against the original."""
     root = Path(subject.root or "")
@@ -157,7 +160,7 @@ def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, A
                     shutil.copyfile(file, copy)
                 else:  # The model may read it, and it may be a checkpoint.
                     copy.symlink_to(file)
-        _write(scratch / "patched", patched_files(root, winners, target.platform))
+        write_files(scratch / "patched", patched_files(root, winners, target.platform))
         try:
             return dict(run_child("comparison:compare", subject, target, scratch, patched=str(scratch / "patched")))
         except InputError as error:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maxagent.judge.task import Platform
-from maxagent.migration.destination import encode_like
 from maxagent.optimization.records import HotSpot
-from maxagent.source_files import parse_source, read_source, unified_diff
+from maxagent.source_files import encode_like, encode_source, parse_source, read_source, unified_diff
 
 PACKAGE = "fast_kernels"
 
@@ -36,7 +35,7 @@ def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> 
     files = {
         f"{PACKAGE}/__init__.py": index.encode(),
         f"{PACKAGE}/dispatch.py": Path(__file__).with_name("dispatch.py").read_bytes(),
-        **{f"{PACKAGE}/{one.spot.name}_kernel.py": one.source.encode() for one in winners},
+        **{f"{PACKAGE}/{one.spot.name}_kernel.py": encode_source(one.source) for one in winners},
     }
     for path in {one.spot.site.file for one in winners}:
         spots = [one.spot for one in winners if one.spot.site.file == path]

@@ -71,6 +71,6 @@ def profile_of(
 def _unused(file: Path, text: str) -> Path:
     """A file that holds something else may have been edited."""
     number, stem = 1, file.stem
-    while file.exists() and file.read_bytes() != text.encode():
+    while file.is_symlink() or (file.exists() and file.read_bytes() != text.encode()):
         file = file.with_stem(f"{stem}_{(number := number + 1)}")
     return file

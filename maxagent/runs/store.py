@@ -19,7 +19,7 @@ from maxagent.runs import schema
 from maxagent.runs.calls import CallLog
 from maxagent.runs.records import Candidate, Run, RunKind
 from maxagent.runs.standings import Standings
-from maxagent.source_files import unified_diff
+from maxagent.source_files import encode_source, unified_diff
 
 DEFAULT_FOLDER = "runs"
 DATABASE_FILE = "maxagent.db"
@@ -235,7 +235,7 @@ def write_source_file(candidate: Candidate) -> None:
     if not candidate.path.exists():
         candidate.path.parent.mkdir(exist_ok=True)
         partial = candidate.path.with_suffix(".partial")
-        partial.write_text(candidate.source, encoding="utf-8")
+        partial.write_bytes(encode_source(candidate.source))
         partial.rename(candidate.path)
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from maxagent.sandbox.confinement import confine
+from maxagent.source_files import encode_source
 
 RESULT_FILE = ".result.json"
 STAGE_FILE = ".stage"
@@ -33,7 +34,7 @@ def announce(stage: str) -> None:
 def load_module(name: str, source: str) -> types.ModuleType:
     """Import `source` from a file in the scratch folder, so that tracebacks and `inspect` can find its lines."""
     path = Path(f"{name}.py").resolve()
-    path.write_text(source, encoding="utf-8")
+    path.write_bytes(encode_source(source))
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     exec(compile(source, str(path), "exec"), vars(module))

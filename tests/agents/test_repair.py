@@ -1,5 +1,6 @@
 """Max Code's agents, from the first call to the stored result."""
 
+import json
 import subprocess
 
 import pytest
@@ -8,6 +9,10 @@ from scripted import HANG, code, error, gemini
 
 import maxagent as api
 from maxagent.agents.models import consultant
+from maxagent.atomic_files import write_files
+from maxagent.migration import earlier_repairs, job, splicing
+from maxagent.migration.recording import Recording
+from maxagent.migration.tree import scan
 
 MODEL = """import torch
 from torch import nn
@@ -50,6 +55,10 @@ def project(tmp_path):
 def migrated(project, **settings):
     place = {"examples": project / "examples.py", "runs": project / "runs"}
     return api.migrate(project / "src", llm=api.Llm(**settings), **place)
+
+
+def without_a_model(project):
+    return api.migrate(project / "src", examples=project / "examples.py", runs=project / "runs")
 
 
 def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill(script, project):
@@ -106,13 +115,43 @@ class Picky(torch.nn.Module):
     script.answers = [code(example.format(5)), code(example.format(3))]
     result = api.migrate(tmp_path / "picky.py", llm=api.Llm(), runs=tmp_path / "runs")
     assert result.modules[0].status == "verified" and "cannot be multiplied" in script.prompts[1]
-    assert "# Proposed by gemini" in (result.out / "maxagent_examples.py").read_text()
+    examples = (result.out / "maxagent_examples.py").read_text()
+    assert "# Proposed by gemini" in examples
+    api.migrate(tmp_path / "picky.py", verify=False, runs=tmp_path / "runs")
+    assert (result.out / "maxagent_examples.py").read_text() == examples
 
 
 def test_a_gap_that_no_example_reaches_stays_in_the_report_and_an_outage_loses_no_repair(script, project):
     unreached = "def shaped(x):\n    if x.dim() == 5:\n        return torch.special.airy_ai(x)\n"
     (project / "src/model.py").write_text(MODEL.replace("def shaped(x):\n", unreached))
     script.answers, script.otherwise = [shaped("special.i0e(x)")], error(503, "overloaded")
-    for result in (migrated(project), migrated(project, models="another")):
+    first = migrated(project)
+    manifest = json.loads((file := first.out / ".maxagent/manifest.json").read_text())
+    first_keys = "format", "source", "examples", "command", "include", "files"
+    file.write_text(json.dumps({key: manifest[key] for key in first_keys}))
+    for result in (first, without_a_model(project)):
+        assert [(repair.function, repair.model) for repair in result.repairs] == [("shaped", "gemini-3.8-flash")]
         assert [one.status for one in result.modules] == ["verified"] * 2
         assert [(gap.line, "no example runs" in gap.reason) for gap in result.untranslated] == [(7, True)]
+
+
+def test_a_repair_that_no_longer_holds_is_set_aside_and_comes_back_with_its_original(project):
+    def saved(body, original=MODEL):
+        remark = f"# {splicing.REMARK.format(model='m')}"
+        migrated = f"{remark}\ndef twice(x):\n    return x * 2\n{remark}\ndef shaped(x):\n    return {body}\n"
+        return earlier_repairs.repairs_in("model.py", migrated, original)
+
+    tree = scan(project / "src")
+    draft = job.draft(tree, None, Recording(project))
+    stale = saved("twice(x)", MODEL.replace("x * 2", "x * 3"))
+    same, outcomes = earlier_repairs.applied(draft, tree, stale)
+    assert same == draft and "its original has changed" in earlier_repairs.notes(outcomes)[0]
+    tree.sources["model.py"] = MODEL.replace("x * 2", "x * 3  # As it was.")
+    assert b"def twice" in earlier_repairs.applied(draft, tree, outcomes)[0].files["model.py"]
+
+    manifest = {"format": 1, "source": str(project / "src"), "repairs": [vars(saved("twice(x) + 1")[0])]}
+    write_files(project / "src_jax", {".maxagent/manifest.json": json.dumps(manifest).encode()})
+    (project / "examples.py").write_text(EXAMPLES.replace("    yield Odd", "    # Odd"))
+    result = without_a_model(project)
+    assert (result.modules[0].status, result.repairs) == ("verified", []) and "set aside" in result.notes[0]
+    assert "twice(x) + 1" in (result.out / earlier_repairs.SET_ASIDE_FILE).read_text()

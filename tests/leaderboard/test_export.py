@@ -84,13 +84,19 @@ def test_a_seed_for_an_absent_chip_passes_its_own_test(tmp_path, name, target, s
 def test_an_export_says_that_it_was_only_lowered_until_a_device_has_run_it(tmp_path):
     def exported():
         out = api.export(candidate.id, tmp_path / "out", force=True, runs=tmp_path).out
-        return {file.name: file.read_text() for file in out.iterdir()}
+        return {file.name: file.read_text("latin-1") for file in out.iterdir()}
 
+    source = f"# coding: latin-1\n# Café\n{FLOORED}"
     with Store(tmp_path) as store:
-        candidate = add(store, start_run(store, "tpu-v6e"), FLOORED, timed(4.9, basis="lowered"))
+        candidate = add(store, start_run(store, "tpu-v6e"), source, timed(4.9, basis="lowered"))
         before = exported()
+        (tmp_path / "mine.md").write_text("mine")
+        (tmp_path / "out/README.md").unlink()
+        (tmp_path / "out/README.md").symlink_to(tmp_path / "mine.md")
         store.standings.add_measurement(candidate.id, timed(1.5, "measured"))
     after = exported()
+    assert after["evolved.py"] == candidate.path.read_text("latin-1") == source
+    assert (tmp_path / "mine.md").read_text() == "mine"
     for name in ("README.md", "kernel.py"):
         assert "4.9 ms estimated, lowered only" in before[name] and "1.5 ms measured" in after[name]
     assert "4.9, 'estimated, lowered only'" in before["benchmark.py"] and "1.5, 'measured'" in after["benchmark.py"]

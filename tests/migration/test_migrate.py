@@ -8,8 +8,8 @@ import pytest
 from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as package
+from maxagent.atomic_files import write_files
 from maxagent.migration import job
-from maxagent.migration.destination import Destination
 from maxagent.migration.recording import Examples, record
 from maxagent.migration.tree import scan
 from maxagent.migration.verification import Verifier
@@ -106,7 +106,7 @@ def test_planted_faults_are_caught(tmp_path):
     for _, _, old, new, _ in FAULTS.values():
         assert old in code
         code = code.replace(old, new)
-    Destination(tmp_path / "out", tree, False).write({**draft.files, "net.py": code.encode()})
+    write_files(tmp_path / "out", {**draft.files, "net.py": code.encode()})
     judged = Verifier(tree, tmp_path / "out", examples, draft.jax_examples, tmp_path).verify(recording)
     assert len(judged) == len(FAULTS)
     for one in judged:
@@ -192,7 +192,18 @@ def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
     with (tmp_path / "src/net.py").open("a") as net, (tmp_path / "examples.py").open("a") as examples:
         net.write(idle)
         examples.write("    import script\n    yield script.Trained(2, 3), (torch.randn(2),), {}\n")
-    (tmp_path / "src/script.py").write_text(script)
+    others = {
+        "script.py": f"{script}import sizes, half\nif __name__ == '__main__':\n    n = 1\n    print(n)\n",
+        "sizes.py": "WIDTH = 3\n",
+        "half.py": "import absent\nx = len('é')\ny = absent.load(\n    x)\nclass A(absent.B):\n    z = len('')\n",
+        "helper.py": "import torch\n\nSCALE = 2\n",
+    }
+    write_files(tmp_path / "src", {path: text.encode() for path, text in others.items()})
+    examples = (tmp_path / "examples.py").read_text()
+    (tmp_path / "examples.py").write_text(f"# coding: latin-1\n{examples}assert len('é') == 1\n", "latin-1")
     result = maxagent_json("migrate", "src", "--examples", "examples.py", cwd=tmp_path, status=1)
     found = {one["name"]: one["status"] for one in result["modules"]}
     assert found == {"Net": "verified", "Idle": "unverified", "Trained": "unsupported"}
+    unrun = {path: lines for path, lines in result["unrun_lines"].items() if path != "net.py"}
+    assert unrun == {"script.py": [7, 8], "half.py": [3, 5, 6], "helper.py": [1, 2, 3]}
+    assert "len('é')" in (tmp_path / "src_jax/parity_tests/migrated_examples.py").read_text("latin-1")
