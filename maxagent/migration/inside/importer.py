@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.sandbox.child import describe_exception
-from maxagent.source_files import bound_name, parse_source, read_source
+from maxagent.source_files import bound_name, encode_source, parse_source, read_source
 
 _STATEMENT_SECONDS = 10
 
@@ -118,7 +118,7 @@ class ProjectImporter:
     def run_file(self, name: str, source: str) -> types.ModuleType:
         """Import a file from outside the project, such as the examples, under the path `name`."""
         file = Path(name).resolve()
-        file.write_text(source, encoding="utf-8")
+        file.write_bytes(encode_source(source))
         module = sys.modules[file.stem] = types.ModuleType(file.stem)
         module.__file__ = str(file)
         exec(
