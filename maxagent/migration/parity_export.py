@@ -11,6 +11,7 @@ import numpy as np
 from maxagent.migration.cases import load_arrays
 from maxagent.migration.comparison import tolerance_for
 from maxagent.migration.verification import Judged
+from maxagent.source_files import encode_source
 
 FOLDER = "parity_tests"
 
@@ -44,7 +45,7 @@ def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, pa
     for file in _KIT.glob("[!_]*.py"):
         files[file.name] = file.read_bytes().replace(b"maxagent.migration.parity_kit.", b"")
     files["conftest.py"] = _CONFTEST.encode()
-    files["migrated_examples.py"] = jax_examples.encode()
+    files["migrated_examples.py"] = encode_source(jax_examples)
     files["cases.json"] = json.dumps({"package": package, "cases": cases}).encode()
     return {f"{FOLDER}/{name}": content for name, content in files.items()}
 
