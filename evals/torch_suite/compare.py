@@ -8,6 +8,7 @@ import ast
 import contextlib
 import enum
 import functools
+import logging
 import os
 import sys
 import warnings
@@ -29,6 +30,8 @@ import torch
 
 from maxagent.migration.inside.observer import Observer
 from maxagent.migration.observation import FileObservations
+
+logging.getLogger("jax._src.debugging").disabled = True  # It prints each error that a range check raises under jit.
 
 Arrays = list[np.ndarray]
 Observations = frozenset[tuple[Any, frozenset[str]]]
@@ -64,7 +67,6 @@ class Kind(enum.StrEnum):
 class Outcome:
     kind: Kind
     detail: str = ""
-    is_about_dtype: bool = False
 
 
 @dataclass
@@ -341,9 +343,9 @@ def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, 
     if difference(actual.values, expected.values) and (
         found := difference(actual.values, expected.values, exact().values, tolerance=tolerance)
     ):
-        return Outcome(Kind.DIFFERS, f"value {found}", _dtype_names(actual.values) != _dtype_names(expected.values))
+        return Outcome(Kind.DIFFERS, f"value {found}")
     if actual.is_weak:
-        return Outcome(Kind.DIFFERS, "the result is weakly typed", is_about_dtype=True)
+        return Outcome(Kind.DIFFERS, "the result is weakly typed")
     if actual.gradients is None or expected.gradients is None or not difference(actual.gradients, expected.gradients):
         return Outcome(Kind.AGREES)
     gradients = functools.partial(

@@ -7,6 +7,8 @@ import torch
 
 Tensors = list[torch.Tensor]
 
+LARGE_INTEGERS = "large integers"
+
 _PARTNERS = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.uint8, torch.bool)
 
 
@@ -54,7 +56,7 @@ def value_edges(
     elif not dtype.is_complex and dtype != torch.bool:
         limits = torch.iinfo(torch.int32 if dtype == torch.int64 else dtype)
         large = [limits.min, limits.max, limits.max - 1, limits.max // 100 + 2, 3]
-        changes["large integers"] = lambda tensor: _drawn_from(large, tensor, chance)
+        changes[LARGE_INTEGERS] = lambda tensor: _drawn_from(large, tensor, chance)
     is_data = [tensor.dtype == dtype and not is_index(position) for position, tensor in enumerate(tensors)]
     for name, change in changes.items() if any(is_data) else ():
         yield name, [change(tensor) if changed else tensor for tensor, changed in zip(tensors, is_data, strict=True)]

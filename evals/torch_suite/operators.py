@@ -32,10 +32,11 @@ DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.complex64),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
-DEFAULT_CAP = 3
+DEFAULT_CAP = 2
 
 _LARGEST = 2000
 _MOST_GENERATED = 600
+_SIZED_BY_VALUES = ("bincount", "repeat_interleave", "nn.functional.one_hot")  # Large ones would take all memory.
 _TAKE_INDICES = ("gather", "scatter", "index_", "take", "__getitem__", "one_hot", "embedding", "nll_", "cross_entropy")
 
 
@@ -103,7 +104,8 @@ class _Entry:
         has_indices = any(word in self.operator.name for word in _TAKE_INDICES)
         variants = [("as given", tensors), *edges.value_edges(tensors, dtype, literals, self.chance, has_indices)]
         for edge, variant in variants:
-            yield from self.records(program, variant, edge, codes)
+            if edge != edges.LARGE_INTEGERS or self.operator.name not in _SIZED_BY_VALUES:
+                yield from self.records(program, variant, edge, codes)
         mixed = edges.mixed_dtypes(tensors, dtype, self.chance)
         if mixed and _accepts(program, mixed):
             codes |= {"itself": program.migrate(program.observe(mixed)), "another": own}
@@ -113,10 +115,10 @@ class _Entry:
         specified = UNSPECIFIED.get(self.operator.name)
         outcomes = {code: compare.check(program, tensors, code, specified) for code in set(codes.values())}
         # Operators stay operators, as in `a * b`, unless an example showed that their operands promote otherwise.
-        needs_promotion = "support.promoted(" in codes["itself"] or "support.power(" in codes["itself"]
+        needs_promotion = any(f"support.{name}(" in codes["itself"] for name in ("promoted", "power", "divide"))
         for observed, code in codes.items():
             outcome = outcomes[code]
-            was_unseen = needs_promotion and code != codes["itself"] and outcome.is_about_dtype
+            was_unseen = needs_promotion and outcome.kind is Kind.DIFFERS and outcomes[codes["itself"]] != outcome
             kind = Kind.PROMOTES_OTHERWISE if was_unseen else outcome.kind
             yield Record(kind, observed, _described(program, tensors, edge), outcome.detail)
 

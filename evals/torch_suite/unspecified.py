@@ -51,6 +51,49 @@ def _values_of_duplicate_writes(values: Arrays, inputs: Arrays) -> Arrays | None
     return values if any(array.dtype.kind == "i" and _has_repeats(array) for array in inputs[1:]) else None
 
 
+def _values_at_infinity(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """At an infinite input there is no derivative."""
+    return values if any(np.isinf(array).any() for array in inputs) else None
+
+
+def _spread_at_infinity(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """PyTorch's running mean is infinite or NaN by where in the row the infinity stands."""
+    return _values_at_infinity(values[:1], inputs)
+
+
+def _values_on_branch_cut(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """On a branch cut there is no derivative."""
+    return values if inputs[0].dtype.kind == "c" and (inputs[0].imag == 0).any() else None
+
+
+def _casts_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """A float that the integer dtype cannot hold converts to anything."""
+    (result,), source = values, inputs[0]
+    if result.dtype.kind not in "iu" or source.dtype.kind in "iub":
+        return None
+    limits, source = np.iinfo(np.int32 if result.dtype == np.int64 else result.dtype), source.real.astype(np.float64)
+    return [np.where((source > limits.min - 1) & (source < limits.max + 1), result, 0)]
+
+
+def _powers_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
+    (result,) = values
+    if result.dtype.kind != "i":
+        return None
+    return [np.where(np.abs(result.astype(np.float64)) < np.iinfo(np.int32).max, result, 0)]
+
+
+def _is_singular(matrix: np.ndarray) -> bool:
+    """To float32, in which rounding then decides what the smallest singular value is."""
+    if not matrix.size or not np.isfinite(matrix).all():
+        return bool(matrix.size)
+    singular = np.linalg.svd(matrix.astype(np.complex128), compute_uv=False)
+    return bool((singular[..., -1] <= 1e-5 * singular[..., 0]).any())
+
+
+def _nothing_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
+    return [] if _is_singular(inputs[0]) else None
+
+
 def _adjoint(matrix: np.ndarray) -> np.ndarray:
     return matrix.conj().swapaxes(-1, -2)
 
@@ -80,6 +123,12 @@ UNSPECIFIED = {
         Specified(lambda values, inputs: _values_of_ties(values, inputs) if values[1:] else None, (0,), _in_order),
     ),
     **dict.fromkeys(("scatter", "index_copy", "index_put"), Specified(_values_of_duplicate_writes)),
+    **dict.fromkeys(("cumprod", "hypot"), Specified(_values_at_infinity)),
+    **dict.fromkeys(("var_mean", "std_mean"), Specified(_spread_at_infinity)),
+    "acosh": Specified(_values_on_branch_cut),
+    **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
+    "logspace": Specified(_powers_in_range),
+    "pinverse": Specified(_nothing_if_singular),
     "linalg.svd": Specified(_svd_product),
     "linalg.eigh": Specified(_eigh_product),
     **dict.fromkeys(("qr", "linalg.qr"), Specified(_qr_product)),

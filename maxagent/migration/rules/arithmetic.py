@@ -10,7 +10,7 @@ _UNARY_ALIKE = (
     "arcsin arccos arctan arctanh floor ceil trunc reciprocal isnan isinf isfinite isneginf isposinf logical_not "
     "bitwise_not conj deg2rad rad2deg sinc signbit"
 )
-_BINARY_ALIKE = "maximum minimum fmod hypot logaddexp"
+_BINARY_ALIKE = "maximum minimum fmod hypot"
 _UNPROMOTED_ALIKE = "logical_and logical_or logical_xor kron inner vdot"
 _UNARY_IN_SUPPORT = {
     "abs absolute": "absolute",
@@ -24,13 +24,12 @@ _UNARY_IN_SUPPORT = {
 _BINARY_IN_SUPPORT = {
     "atan2 arctan2": "atan2",
     "xlogy torch.special.xlogy": "xlogy",
-    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside")},
+    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside", "logaddexp")},
 }
 _OPERATORS = {
     "add": ("+", "add"),
     "sub subtract": ("-", "subtract"),
     "mul multiply": ("*", "multiply"),
-    "div divide true_divide": ("/", "divide"),
     "remainder": ("%", "remainder"),
     "bitwise_and": ("&", "bitwise_and"),
     "bitwise_or": ("|", "bitwise_or"),
@@ -84,6 +83,11 @@ def _sums_alike(call: Facts) -> bool:
     return _has_plain_axes(call) and (call.is_always_floating("input") or call.is_comparison("input"))
 
 
+def _has_one_operand(call: Facts) -> bool:
+    equation = call.literal("equation")
+    return isinstance(equation, str) and "," not in equation
+
+
 def _is_plain_variance(call: Facts) -> bool:
     return _has_plain_axes(call) and call.code.get("correction", "1") in ("0", "1")
 
@@ -133,6 +137,13 @@ ELEMENTWISE: list[Row] = [
     Rule("add", "input, other, *, alpha", "support.add_scaled(input, other, alpha)"),
     Rule("add", "input, alpha, other", "support.add_scaled(input, other, alpha)"),
     Rule("sub subtract", "input, other, *, alpha", "support.add_scaled(input, other, -alpha)"),
+    Rule(
+        "div divide true_divide",
+        "input, other",
+        "support.divide(input, other)",
+        lambda call: _promotes_otherwise(call) or call.is_("input", tag.BOOLEAN),
+    ),
+    Rule("div divide true_divide", "input, other", "input / other"),
     Rule("floor_divide", "input, other", "support.divide(input, other, 'floor')"),
     Rule("div divide", "input, other, *, rounding_mode", "support.divide(input, other, rounding_mode)"),
     Rule("pow", "input, exponent", "input ** exponent", _has_plain_exponent),
@@ -302,6 +313,12 @@ LINEAR_ALGEBRA: list[Row] = [
     ),
     Rule(
         "torch.einsum",
+        "equation, operand",
+        "support.einsum_of_one(equation, operand)",
+        lambda call: _has_one_operand(call) and not call.is_always_floating("operand"),
+    ),
+    Rule(
+        "torch.einsum",
         "equation, operands",
         "jnp.einsum(equation, *operands)",
         lambda call: call.is_("operands", tag.SEQUENCE),
@@ -329,7 +346,7 @@ LINEAR_ALGEBRA: list[Row] = [
     ),
     Rule("torch.linalg.solve", "A, B", "jnp.linalg.solve(A, B)"),
     Rule("matrix_power torch.linalg.matrix_power", "input, n", "jnp.linalg.matrix_power(input, n)"),
-    Rule("matrix_exp torch.linalg.matrix_exp", "input", "jax.scipy.linalg.expm(input)"),
+    Rule("matrix_exp torch.linalg.matrix_exp", "input", "support.matrix_exp(input)"),
     *(
         Rule(f"torch.fft.{name}", "input, n=..., dim=..., norm=...", f"jnp.fft.{name}(input, n=n, axis=dim, norm=norm)")
         for name in _FFT.split()

@@ -49,6 +49,14 @@ def _has_number_bounds(call: Facts) -> bool:
     return all(call.is_(bound, tag.INT, tag.FLOAT) and not call.is_(bound, tag.TENSOR) for bound in ("start", "end"))
 
 
+def _counts_alike(call: Facts) -> bool:
+    """Whether the dtype of an `arange` surely holds its first values exactly."""
+    if "dtype" not in call.code or equals("dtype", "torch.float", "torch.float32")(call):
+        return True
+    has_floats = any(call.is_(bound, tag.FLOAT, tag.FLOATING) for bound in ("start", "end", "step"))
+    return equals("dtype", "torch.long", "torch.int64", "torch.int", "torch.int32")(call) and not has_floats
+
+
 def _has_dtype(call: Facts) -> bool:
     """Whether `dtype` is given, and is not a None that stands for the default."""
     return call.is_("dtype", tag.DTYPE) and not call.is_("dtype", tag.NONE)
@@ -120,7 +128,13 @@ CREATION: list[Row] = [
     ),
     *_old_constructor("Tensor.new", "input.dtype", "input, "),
     Rule("torch.arange", "end, *, dtype=...", "jnp.arange(end, dtype=dtype)"),
-    Rule("torch.arange", "start=0, end=None, step=..., *, dtype=...", "jnp.arange(start, end, step, dtype=dtype)"),
+    Rule(
+        "torch.arange",
+        "start=0, end=None, step=..., *, dtype=...",
+        "jnp.arange(start, end, step, dtype=dtype)",
+        _counts_alike,
+    ),
+    Rule("torch.arange", "start=0, end=None, step=..., *, dtype", "support.arange(start, end, step, dtype=dtype)"),
     Rule(
         "torch.range",
         "start, end, step=1, *, dtype=jnp.float32",

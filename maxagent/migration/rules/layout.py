@@ -65,6 +65,15 @@ SHAPES: list[Row] = [
         "jnp.diagonal(input, offset=offset, axis1=dim1, axis2=dim2)",
     ),
     Rule("Tensor.unfold", "input, dimension, size, step", "support.sliding_windows(input, dimension, size, step)"),
+    *(
+        Rule(
+            f"torch.atleast_{rank}d",
+            "input",
+            f"tuple(map(jnp.atleast_{rank}d, input))",
+            lambda call: call.is_("input", tag.SEQUENCE),
+        )
+        for rank in (1, 2, 3)
+    ),
     *(Rule(f"torch.atleast_{rank}d", "input", f"jnp.atleast_{rank}d(input)") for rank in (1, 2, 3)),
 ]
 
@@ -101,13 +110,8 @@ JOINING: list[Row] = [
     ),
     Rule("unbind", "input, dim=...", "jnp.unstack(input, axis=dim)", returns=tag.TENSORS),
     Rule(
-        "torch.meshgrid",
-        "tensors, *, indexing='ij'",
-        "jnp.meshgrid(*tensors, indexing=indexing)",
-        lambda call: call.is_("tensors", tag.SEQUENCE),
-        tag.TENSORS,
+        "torch.meshgrid", "*tensors, indexing=...", "support.meshgrid(*tensors, indexing=indexing)", returns=tag.TENSORS
     ),
-    Rule("torch.meshgrid", "*tensors, indexing='ij'", "jnp.meshgrid(*tensors, indexing=indexing)", returns=tag.TENSORS),
 ]
 
 INDEXING: list[Row] = [

@@ -55,7 +55,8 @@ def pairwise_distance(x1: jax.Array, x2: Any, p: float = 2, eps: float = 1e-6, k
     return norm(x1 - x2 + eps, p, -1, keepdim)
 
 
-def cdist(x1: jax.Array, x2: Any, p: float = 2) -> jax.Array:
+def cdist(x1: jax.Array, x2: Any, p: float = 2, compute_mode: str | None = None) -> jax.Array:
+    """`compute_mode` only picks one of PyTorch's algorithms."""
     return norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 

@@ -126,7 +126,8 @@ def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Arra
     """`rounding` is None, "floor" or "trunc". Integers are divided exactly, and a float by zero is infinite."""
     dividend, divisor = jnp.broadcast_arrays(*promoted(dividend, divisor))
     if rounding is None:
-        return dividend / divisor
+        # The compiler would turn the quotient of a converted bool into a choice, by which 0 / 0 is 0.
+        return jax.lax.optimization_barrier(_inexact(dividend)) / divisor
     is_integer = jnp.issubdtype(dividend.dtype, jnp.integer)
     if rounding == "trunc":
         return jax.lax.div(dividend, divisor) if is_integer else jnp.trunc(dividend / divisor)
@@ -174,6 +175,16 @@ def polar(magnitude: jax.Array, phase: jax.Array) -> jax.Array:
     change = jnp.where(jnp.isinf(magnitude), 0, absolute(magnitude) - jax.lax.stop_gradient(absolute(magnitude)))
     magnitude = jax.lax.stop_gradient(magnitude) + change
     return jax.lax.complex(magnitude * jnp.cos(phase), magnitude * jnp.sin(phase))
+
+
+def logaddexp(array: jax.Array, other: jax.Array) -> jax.Array:
+    """Of complex numbers, the phase follows the larger one's and is not wrapped."""
+    array, other = promoted(array, other)
+    if not jnp.iscomplexobj(array):
+        return jnp.logaddexp(array, other)
+    is_smaller = array.real < other.real
+    larger, smaller = jnp.where(is_smaller, other, array), jnp.where(is_smaller, array, other)
+    return larger + jnp.log1p(jnp.exp(smaller - larger))
 
 
 def xlogy(x: Any, y: Any) -> jax.Array:

@@ -49,8 +49,16 @@ def gather(array: jax.Array, axis: int, index: jax.Array) -> jax.Array:
     return _if_in_range(result, index, array.shape[axis])
 
 
+def _adding(array: jax.Array) -> str:
+    """The method of `array.at[...]` that adds. For bools that is a logical or."""
+    return "max" if array.dtype == bool else "add"
+
+
 def _scatter_product(array: jax.Array, places: tuple[jax.Array, ...], source: jax.Array) -> jax.Array:
     """JAX has no gradient of its own for a place that is multiplied twice."""
+
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array.at[places].min(source) if array.dtype == bool else array.at[places].multiply(source)
 
     def differential(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         (array, source, places), (array_tangent, source_tangent, _) = primals, tangents
@@ -64,7 +72,7 @@ def _scatter_product(array: jax.Array, places: tuple[jax.Array, ...], source: ja
 
     function = jax.custom_jvp(lambda array, source, places: array.at[places].multiply(source))
     function.defjvp(differential)
-    return function(array, source, places) if jnp.issubdtype(array.dtype, jnp.inexact) else array.at[places].mul(source)
+    return function(array, source, places)
 
 
 def _scatter_extreme(
@@ -94,7 +102,8 @@ def _scattered(
         return _scatter_product(array if include_self else array.at[places].set(_cast(1, array.dtype)), places, source)
     if reduce not in ("add", "sum", "mean"):
         raise ValueError(f"reduce is {reduce!r}, but must be 'sum', 'prod', 'mean', 'amax' or 'amin'")
-    total = (array if include_self else array.at[places].set(_cast(0, array.dtype))).at[places].add(source)
+    start = array if include_self else array.at[places].set(_cast(0, array.dtype))
+    total = getattr(start.at[places], _adding(array))(source)
     if reduce != "mean":
         return total
     counts = jnp.maximum(jnp.full(array.shape, int(include_self)).at[places].add(1), 1)
@@ -146,7 +155,7 @@ def _index_update(
 
 
 def index_add(array: jax.Array, axis: int, index: jax.Array, source: jax.Array, alpha: Any = 1) -> jax.Array:
-    return _index_update(array, axis, index, "add", _cast(alpha, source.dtype) * source)
+    return _index_update(array, axis, index, _adding(array), _cast(alpha, source.dtype) * source)
 
 
 def index_copy(array: jax.Array, axis: int, index: jax.Array, source: jax.Array) -> jax.Array:
@@ -154,7 +163,7 @@ def index_copy(array: jax.Array, axis: int, index: jax.Array, source: jax.Array)
 
 
 def index_fill(array: jax.Array, axis: int, index: jax.Array, value: Any) -> jax.Array:
-    return _index_update(array, axis, index, "set", value, may_be_negative=True)
+    return _index_update(array, axis, index, "set", value, may_be_negative=array.ndim > 0)
 
 
 def narrow(array: jax.Array, axis: int, start: Any, length: int) -> jax.Array:

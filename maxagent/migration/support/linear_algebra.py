@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from maxagent.migration.support.elementwise import _cast
+from maxagent.migration.support.reductions import _for_accumulating
+from maxagent.migration.support.widening import _widened
 
 
 def add_matmul(array: jax.Array, first: jax.Array, second: jax.Array, beta: Any = 1, alpha: Any = 1) -> jax.Array:
@@ -13,6 +15,14 @@ def add_matmul(array: jax.Array, first: jax.Array, second: jax.Array, beta: Any 
     product = first @ second
     beta, alpha = _cast(beta, product.dtype), _cast(alpha, product.dtype)
     return beta * jnp.where(beta == 0, jnp.zeros_like(array), array) + alpha * product
+
+
+def einsum_of_one(equation: str, operand: Any) -> jax.Array:
+    """With a single operand, what is summed is widened as by `reduce_sum`."""
+    (array,) = operand if isinstance(operand, list | tuple) else [operand]
+    labels, arrow, kept = equation.replace(" ", "").replace("...", ".").partition("->")
+    is_summed = not set(labels) <= set(kept) if arrow else len(set(labels)) < len(labels)
+    return jnp.einsum(equation, _for_accumulating(array, None) if is_summed else array)
 
 
 def cross(first: jax.Array, second: jax.Array, axis: int | None = None) -> jax.Array:
@@ -24,6 +34,10 @@ def logdet(matrix: jax.Array) -> jax.Array:
     """Through logarithms, since the determinant itself soon overflows."""
     phase, magnitude = jnp.linalg.slogdet(matrix)
     return magnitude + jnp.log(phase)
+
+
+def matrix_exp(matrix: jax.Array) -> jax.Array:
+    return jax.scipy.linalg.expm(_widened(matrix)).astype(matrix.dtype)
 
 
 def pinv(matrix: jax.Array) -> jax.Array:

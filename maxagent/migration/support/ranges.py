@@ -5,6 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+
+def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None) -> jax.Array:
+    """Rounded once, where `jnp.arange` would take its step from two values of `dtype`."""
+    if dtype is None:
+        return jnp.arange(start, end, step)
+    if jnp.issubdtype(dtype, jnp.integer):
+        start, end, step = int(start), int(end), int(step)
+    return jnp.asarray(np.arange(float(start), float(end), float(step)).astype(dtype))
 
 
 def linspace(start: Any, end: Any, steps: int, dtype: Any = None) -> jax.Array:

@@ -80,6 +80,12 @@ def diag_embed(array: jax.Array, offset: int = 0) -> jax.Array:
     return jnp.vectorize(lambda row: jnp.diag(row, offset), signature="(n)->(m,m)")(array)
 
 
+def meshgrid(*arrays: Any, indexing: str | None = None) -> tuple[jax.Array, ...]:
+    """Of arrays, 0-d ones too, or of one list of them. The default is "ij", where `jnp`'s is "xy"."""
+    vectors = [array[...].ravel() for array in (arrays[0] if isinstance(arrays[0], list | tuple) else arrays)]
+    return tuple(jnp.meshgrid(*vectors, indexing=indexing or "ij"))
+
+
 def cartesian_prod(*arrays: jax.Array) -> jax.Array:
     return (
         jnp.stack(jnp.meshgrid(*arrays, indexing="ij"), axis=-1).reshape(-1, len(arrays)) if arrays[1:] else arrays[0]
