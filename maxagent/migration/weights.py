@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
+from maxagent.atomic_files import replacing
 from maxagent.errors import InputError
+from maxagent.migration.support.stored import WEIGHT_FILE_NAMES
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _RESULT_FILE = "weights.safetensors"
@@ -33,8 +36,9 @@ class WeightsResult:
 def weights(checkpoint: str | Path, out: str | Path, *, force: bool = False) -> WeightsResult:
     """Convert a checkpoint file, an index of shards or a folder of them. Nothing but tensors is ever unpickled."""
     shards, expected = _shards(Path(checkpoint))
-    target = Path(out).resolve()
-    if target in shards or target.is_dir() or (target.exists() and not force):
+    target = Path(out).parent.resolve() / Path(out).name  # A link of that name is replaced, not written through.
+    is_checkpoint = target.resolve() in (*shards, Path(checkpoint).resolve())
+    if is_checkpoint or target.is_dir() or (os.path.lexists(target) and not force):
         raise InputError(f"{out} exists. Choose another file with -o, or pass --force unless it is the checkpoint.")
     size = sum(shard.stat().st_size for shard in shards)
     limits = sandbox.Limits(seconds=3600, scratch_bytes=4 * size + 2**30)
@@ -48,31 +52,33 @@ def weights(checkpoint: str | Path, out: str | Path, *, force: bool = False) -> 
             raise InputError(f"Cannot convert {checkpoint}: {outcome.problem.removeprefix('ValueError: ')}.")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(scratch / _RESULT_FILE, partial := target.with_name(f".{target.name}.partial"))
-            partial.replace(target)
+            with replacing(target) as partial:
+                shutil.copyfile(scratch / _RESULT_FILE, partial)
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Choose another file with -o.") from None
     return WeightsResult(target, **outcome.result)
 
 
-def _shards(checkpoint: Path) -> tuple[list[Path], list[str]]:
-    """The files to read, and the keys that an index promises."""
+def _shards(checkpoint: Path) -> tuple[list[Path], dict[str, str]]:
+    """The files to read, and the file that an index gives for each key."""
     if checkpoint.is_dir():
-        found = sorted(checkpoint.glob("*.index.json"), reverse=True)[:1]
+        found = [checkpoint / name for name in WEIGHT_FILE_NAMES if (checkpoint / name).is_file()][:1]
+        found = found or sorted(checkpoint.glob("*.safetensors.index.json"))[:1]
+        found = found or sorted(checkpoint.glob("*.index.json"))[:1]
         for suffix in _SUFFIXES:
             found = found or sorted(path for path in checkpoint.glob(f"*{suffix}") if path.name != "training_args.bin")
         if len(found) != 1 and not (found and all("-of-" in path.name for path in found)):
             raise InputError(f"{checkpoint} holds {len(found)} checkpoints and no index. Name the file to convert.")
-        return _shards(found[0]) if len(found) == 1 else ([path.resolve() for path in found], [])
+        return _shards(found[0]) if len(found) == 1 else ([path.resolve() for path in found], {})
     if not checkpoint.is_file():
         raise InputError(f"{checkpoint} does not exist. Give a checkpoint file, an index of shards or their folder.")
     if checkpoint.suffix != ".json":
-        return [checkpoint.resolve()], []
+        return [checkpoint.resolve()], {}
     try:
         places = dict(json.loads(checkpoint.read_text(encoding="utf-8-sig"))["weight_map"])
-        shards = [(checkpoint.parent / name).resolve() for name in sorted(set(places.values()))]
+        files = {name: (checkpoint.parent / name).resolve() for name in sorted(set(places.values()))}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{checkpoint} is no index of shards. Give one with a weight_map, or a checkpoint.") from None
-    if absent := [shard.name for shard in shards if not shard.is_file()]:
+    if absent := [name for name, shard in files.items() if not shard.is_file()]:
         raise InputError(f"{checkpoint} names shards that are not beside it: {', '.join(absent)}. Download them.")
-    return shards, list(places)
+    return list(dict.fromkeys(files.values())), {key: str(files[name]) for key, name in places.items()}

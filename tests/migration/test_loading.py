@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from flax import nnx
 from parity import support
 from safetensors.numpy import save_file
@@ -76,11 +79,39 @@ def test_what_cannot_be_made_again_is_named(saved):
         support.load_state_dict(nnx.eval_shape(build), saved[1])
 
 
-def test_bfloat16_is_read(tmp_path):
-    save_file({"weight": np.asarray(jnp.full((2, 3), 1.5, jnp.bfloat16))}, tmp_path / "w.safetensors")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_narrow_floats_are_read_from_the_single_file_before_a_stale_index(saved, dtype):
+    save_file({"weight": np.full((2, 3), 1.5, dtype)}, saved[1] / "model.safetensors")
     model = support.Linear(3, 2, bias=False)
-    support.load_state_dict(model, str(tmp_path))
+    support.load_state_dict(model, str(saved[1]))
     assert model.weight.dtype == jnp.float32 and (model.weight[...] == 1.5).all()
+
+
+def test_from_the_hub_only_the_chosen_files_come_and_shards_by_their_indexs_names(saved, tmp_path, monkeypatch):
+    def snapshot_download(name, allow_patterns):
+        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    (original, remote), cache = saved, tmp_path / "cache"
+    cache.mkdir()
+    (remote / "pytorch_model.bin").write_text("large")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(snapshot_download=snapshot_download))
+    support.load_state_dict(model := Net(8, rngs=nnx.Rngs(5)), "someone/net")
+    np.testing.assert_array_equal(model.first.weight[...], original.first.weight[...])
+    assert sorted(file.name for file in cache.iterdir()) == [
+        "a.safetensors",
+        "b.safetensors",
+        "model.safetensors.index.json",
+    ]
+
+
+def test_a_published_model_may_have_only_pytorchs_files_or_a_variant(tmp_path):
+    torch.save({"w": torch.zeros(1)}, tmp_path / "part one.bin")
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"w": "part one.bin"}}))
+    save_file({"w": np.ones(1)}, tmp_path / "model.fp16.safetensors")
+    assert support._published_tensors(tmp_path)["w"].read() == 0
+    assert support._published_tensors(tmp_path, variant="fp16")["w"].read() == 1
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,9 @@ def test_an_optimiser_takes_pytorchs_steps(case):
             support.set_grad(other, None if grad is None else jnp.array(grad))
         reference.step()
         optimiser.step()
-        if step == 4:
-            support.save(optimiser.state_dict(), file := io.BytesIO())
+        if step in (2, 5):
+            saver, saved = (torch, reference) if step == 2 else (support, optimiser)
+            saver.save(saved.state_dict(), file := io.BytesIO())
             (optimiser := made(support, ours)).load_state_dict(support.load(io.BytesIO(file.getvalue())))
     np.testing.assert_allclose(
         [one[...] for one in ours], [one.detach().numpy() for one in theirs], rtol=2e-4, atol=1e-5
@@ -83,14 +84,24 @@ def test_a_schedule_gives_pytorchs_rates(schedule):
     def rates(library, optimiser):
         scheduler = eval(schedule, {"s": library, "o": optimiser})
         for step in range(16):
+            if library is support and step in (3, 9):  # It resumes from PyTorch's state, and later from its own.
+                file = pytorch_state if step == 3 else io.BytesIO()
+                if step == 9:
+                    support.save([optimiser.state_dict(), scheduler.state_dict()], file)
+                states = support.load(io.BytesIO(file.getvalue()))
+                optimiser = support.Adam([nnx.Param(jnp.ones(1))], 0.5)
+                scheduler = eval(schedule, {"s": library, "o": optimiser})
+                optimiser.load_state_dict(states[0])
+                scheduler.load_state_dict(states[1])
+            elif step == 3:
+                torch.save([optimiser.state_dict(), scheduler.state_dict()], pytorch_state)
             yield optimiser.param_groups[0]["lr"], optimiser.param_groups[0]["betas"][0]
             optimiser.step()
             scheduler.step(*[abs(step - 4)] * ("Plateau" in schedule))
 
-    expected = rates(torch.optim.lr_scheduler, torch.optim.Adam([torch.nn.Parameter(torch.ones(1))], 0.5))
-    np.testing.assert_allclose(
-        list(rates(support, support.Adam([nnx.Param(jnp.ones(1))], 0.5))), list(expected), atol=1e-12
-    )
+    pytorch_state = io.BytesIO()
+    expected = list(rates(torch.optim.lr_scheduler, torch.optim.Adam([torch.nn.Parameter(torch.ones(1))], 0.5)))
+    np.testing.assert_allclose(list(rates(support, support.Adam([nnx.Param(jnp.ones(1))], 0.5))), expected, atol=1e-12)
 
 
 LOOPS = {

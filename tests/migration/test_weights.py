@@ -2,6 +2,7 @@ import argparse
 import json
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from parity import support
@@ -13,7 +14,10 @@ import maxagent
 def test_a_wrapped_prefixed_tied_bfloat16_checkpoint(tmp_path):
     weight = torch.arange(4.0).reshape(2, 2).t().bfloat16()
     state = {"module._orig_mod.0.weight": weight, "module._orig_mod.1.weight": weight}
-    torch.save({"epoch": 3, "args": argparse.Namespace(lr=1), "model": state}, tmp_path / "last run.pt")
+    torch.save(
+        {"best": np.float64(0.5), "losses": np.ones(2, "f4"), "args": argparse.Namespace(lr=1), "model": state},
+        tmp_path / "last run.pt",
+    )
     result = maxagent.weights(tmp_path / "last run.pt", tmp_path / "out.safetensors")
     assert (result.unwrapped, result.tied, result.dtypes) == (["model"], [["0.weight", "1.weight"]], ["bfloat16"])
     model = support.Sequential(support.Linear(2, 2, bias=False), support.Linear(2, 2, bias=False))
@@ -28,9 +32,19 @@ def test_shards_are_joined_and_a_missing_one_is_named(tmp_path):
     (tmp_path / "model.index.json").write_text(json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.bin"}}))
     with pytest.raises(maxagent.InputError, match=r"2\.bin"):
         maxagent.weights(tmp_path, tmp_path / "out.safetensors")
-    torch.save({"b": torch.zeros(2)}, tmp_path / "2.bin")
+    torch.save({"a": torch.zeros(1), "b": torch.zeros(2), "step": np.int64(3)}, tmp_path / "2.bin")
     joined = load_file(maxagent.weights(tmp_path, tmp_path / "out.safetensors").out)
     assert {key: value.tolist() for key, value in joined.items()} == {"a": [1], "b": [0, 0]}
+
+
+def test_a_stale_index_is_passed_over_and_a_link_is_not_written_through(tmp_path):
+    save_file({"a": torch.ones(1).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
+    for name in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
+        (tmp_path / name).write_text(json.dumps({"weight_map": {"a": "gone"}}))
+    (tmp_path / "mine").write_text("mine")
+    (tmp_path / "link").symlink_to("mine")
+    assert maxagent.weights(tmp_path, tmp_path / "link", force=True).dtypes == ["float8_e4m3fn"]
+    assert (tmp_path / "mine").read_text() == "mine" and not (tmp_path / "link").is_symlink()
 
 
 @pytest.mark.parametrize(("is_whole_model", "phrase"), [(True, "would run code"), (False, "damaged")])

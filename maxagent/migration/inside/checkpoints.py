@@ -3,23 +3,34 @@
 import argparse
 import pickle
 import re
+import types
 import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+# What scripts save beside their weights. NumPy 1 kept its functions in another module.
+_NUMPY_BUILDERS = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+_PLAIN_DATA: list[Any] = [
+    *(argparse.Namespace, types.SimpleNamespace, PosixPath, np.ndarray, np.dtype, *_NUMPY_BUILDERS),
+    *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _NUMPY_BUILDERS),  # type: ignore[union-attr]
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"},
+]
 
 
-def convert(shards: list[str], expected: list[str], out: str) -> dict[str, Any]:
+def convert(shards: list[str], expected: dict[str, str], out: str) -> dict[str, Any]:
+    """`expected` is the shard of each key, by the index."""
     tensors: dict[str, torch.Tensor] = {}
     for shard in shards:
         state, unwrapped = _unwrapped(_load(Path(shard)))
+        state = {key: tensor for key, tensor in state.items() if expected.get(key, shard) == shard}
         if twice := tensors.keys() & state.keys():
             raise ValueError(f"{min(twice)} is in more than one shard; merge them first")
         tensors |= state
@@ -57,7 +68,7 @@ def _load(path: Path) -> Any:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_PLAIN_DATA):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
@@ -70,12 +81,15 @@ def _load(path: Path) -> Any:
 
 
 def _holds_tensors(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value) and all(isinstance(one, torch.Tensor) for one in value.values())
+    """With nothing beside them but scalars, such as a step or a score."""
+    if not isinstance(value, Mapping) or not any(isinstance(item, torch.Tensor) for item in value.values()):
+        return False
+    return all(isinstance(item, torch.Tensor | np.generic | int | float | str | None) for item in value.values())
 
 
 def _unwrapped(loaded: Any) -> tuple[dict[str, torch.Tensor], list[str]]:
     if _holds_tensors(loaded):
-        return {str(key): tensor for key, tensor in loaded.items()}, []
+        return {str(key): tensor for key, tensor in loaded.items() if isinstance(tensor, torch.Tensor)}, []
     if not isinstance(loaded, Mapping):
         raise ValueError("it holds no state_dict; save model.state_dict()")
     keys = [key for key in _WRAPPER_KEYS if isinstance(loaded.get(key), Mapping)][:1]

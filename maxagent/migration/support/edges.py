@@ -1,20 +1,13 @@
-"""Where data comes in and checkpoints go out. PyTorch's loaders stay, and are imported only when they are used."""
+"""Where data comes in and images go out. PyTorch's loaders stay, and are imported only when they are used."""
 
-import contextlib
 import importlib
-import io
-import pickle
-import pkgutil
-from collections.abc import Iterator, Mapping
-from os import PathLike
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from safetensors.flax import load as read_safetensors
 
 from maxagent.migration.support.module import make_rngs
 
@@ -93,36 +86,3 @@ def save_image(tensor: Any, *args: Any, **options: Any) -> None:
 
 def make_grid(tensor: Any, *args: Any, **options: Any) -> Any:
     return _to_arrays(torchvision.utils.make_grid(_to_tensors(tensor), *args, **options))
-
-
-def _opened(file: Any, mode: str) -> Any:
-    return Path(file).open(mode) if isinstance(file, str | PathLike) else contextlib.nullcontext(file)
-
-
-def _with_values(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _with_values(one) for key, one in value.items()}
-    return value[...] if isinstance(value, nnx.Variable) else value
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        """JAX's activations are wrapped, and pickle cannot find them by their own names."""
-        name = getattr(obj, "__name__", "") if callable(obj) else ""
-        return (pkgutil.resolve_name, (f"jax.nn:{name}",)) if getattr(jax.nn, name, ...) is obj else NotImplemented
-
-
-def save(obj: Any, f: Any) -> None:
-    """As a pickle, like PyTorch's. It is made first, so that a failure leaves an earlier checkpoint whole."""
-    _Pickler(content := io.BytesIO()).dump(_with_values(obj))
-    with _opened(f, "wb") as file:
-        file.write(content.getbuffer())
-
-
-def load(f: Any, map_location: Any = None, weights_only: Any = None, mmap: Any = None) -> Any:
-    """What `save` wrote, or a safetensors file. A pickle can run code, so load only your own."""
-    with _opened(f, "rb") as file:
-        content = file.read()
-    if content.startswith(b"PK"):
-        raise ValueError(f"{f} is a checkpoint of PyTorch's. Convert it with `maxagent weights`, and load the result.")
-    return read_safetensors(content) if content[8:10] == b'{"' else pickle.loads(content)

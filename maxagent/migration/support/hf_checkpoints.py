@@ -4,6 +4,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,10 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxagent.migration.support.loading import load_state_dict
-from maxagent.migration.support.stored import _Stored, _stored_tensors
+from maxagent.migration.support.restoring import _read_checkpoint
+from maxagent.migration.support.stored import WEIGHT_FILE_NAMES, _in_memory, _safetensors_in, _Stored, _stored_tensors
 
 # By class or model type: patterns of stored keys, what replaces them, and the steps that make the new tensors.
 CHECKPOINT_CONVERSIONS: dict[str, list[tuple[list[str], list[str], list[Any]]]] = {}
+
+
+def _tensors_in(shard: Path) -> dict[str, _Stored]:
+    if shard.suffix == ".safetensors":
+        return _safetensors_in(shard)
+    loaded = _read_checkpoint(shard, lambda view: view)
+    state = loaded.get("state_dict") or loaded.get("model") or loaded
+    return {key: _in_memory(array) for key, array in state.items()}
+
+
+def _published_tensors(
+    source: Any, variant: str | None = None, use_safetensors: bool | None = None, file: str | None = None, **where: Any
+) -> dict[str, _Stored]:
+    """From the files that transformers would choose. `file` is one that the configuration names."""
+    names = [name for name in WEIGHT_FILE_NAMES if use_safetensors in (None, "safetensors" in name)]
+    if variant:
+        names = [f"{stem}.{variant}.{suffix}" for stem, _, suffix in (name.rpartition(".") for name in names)]
+    return _stored_tensors(source, [file] if file else names, _tensors_in, is_exact=bool(file or variant), **where)
 
 
 def _after_steps(library: Any, steps: Sequence[Any], count: int, index: int, groups: list[list[Any]]) -> Any:
@@ -108,7 +128,7 @@ def load_timm_weights(
     settings = pretrained_cfg or model.pretrained_cfg
     if not (source := settings.get("file") or settings.get("hf_hub_id")):
         raise ValueError(f"{settings.get('architecture')} has no weights on Hugging Face. Use load_state_dict.")
-    stored: dict[str, Any] = _stored_tensors(source)
+    stored: dict[str, Any] = _published_tensors(source)
     if num_classes != settings["num_classes"]:
         heads = tuple(f"{name}." for name in np.atleast_1d(settings.get("classifier") or []))
         stored = {key: tensor for key, tensor in stored.items() if not key.startswith(heads)}

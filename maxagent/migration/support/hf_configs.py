@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import json
 import posixpath
-from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,11 +17,11 @@ _CONFIG_CLASSES: dict[str, Any] = {}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
-def _pretrained_folder(source: str | PathLike[str], options: dict[str, Any], weights: Sequence[str] = ()) -> Path:
+def _pretrained_folder(source: str | PathLike[str], options: dict[str, Any]) -> Path:
     """Takes those that say where to look out of `options`."""
     subfolder = options.pop("subfolder", None) or ""
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    patterns = [posixpath.join(subfolder, name) for name in ("config.json", "generation_config.json", *weights)]
+    patterns = [posixpath.join(subfolder, name) for name in ("config.json", "generation_config.json")]
     return _located(source, patterns, **hub_options) / subfolder
 
 

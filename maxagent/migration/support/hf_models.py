@@ -12,17 +12,22 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.support.hf_attention import ALL_ATTENTION_FUNCTIONS
-from maxagent.migration.support.hf_checkpoints import _adapted_checkpoint, _untie_what_differs
-from maxagent.migration.support.hf_configs import AutoConfig, PreTrainedConfig, _pretrained_folder, _read_json
+from maxagent.migration.support.hf_checkpoints import _adapted_checkpoint, _published_tensors, _untie_what_differs
+from maxagent.migration.support.hf_configs import (
+    _HUB_OPTIONS,
+    AutoConfig,
+    PreTrainedConfig,
+    _pretrained_folder,
+    _read_json,
+)
 from maxagent.migration.support.hf_losses import _loss_for
 from maxagent.migration.support.initialisers import init_constant, init_normal, init_xavier_uniform
 from maxagent.migration.support.loading import Shardings, load_state_dict
 from maxagent.migration.support.module import Module, make_rngs
-from maxagent.migration.support.stored import _HUB_FILES, _stored_tensors
 
 _MODEL_CLASSES: dict[str, Any] = {}
 # Where PyTorch puts a model and how it fetches one.
-_LOADING_OPTIONS = ("device_map", "low_cpu_mem_usage", "use_safetensors", "trust_remote_code")
+_LOADING_OPTIONS = ("device_map", "low_cpu_mem_usage", "trust_remote_code", "weights_only")
 _DRAWN_LAYERS = frozenset({"Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "Embedding"})
 
 
@@ -124,7 +129,9 @@ class PreTrainedModel(Module):
         **kwargs: Any,
     ) -> Self:
         """From a folder or a Hugging Face name, in eval mode, and in the checkpoint's dtype unless one is given."""
-        folder = _pretrained_folder(source, kwargs, _HUB_FILES)
+        where = {name: kwargs[name] for name in (*_HUB_OPTIONS, "subfolder") if kwargs.get(name)}
+        where |= {name: kwargs.pop(name, None) for name in ("variant", "use_safetensors")}
+        folder = _pretrained_folder(source, kwargs)
         if isinstance(config, PreTrainedConfig):
             config = copy.deepcopy(config)
         else:
@@ -135,7 +142,8 @@ class PreTrainedModel(Module):
         config.update({name: kwargs.pop(name) for name in list(kwargs) if hasattr(config, name)})
         kwargs = {name: value for name, value in kwargs.items() if name not in _LOADING_OPTIONS}
         model = nnx.eval_shape(lambda: cls._from_config(config, **kwargs, rngs=nnx.Rngs(0)))
-        stored, wanted = model.adapt_checkpoint(_stored_tensors(folder)), model.state_dict()
+        stored = _published_tensors(source, file=getattr(config, "transformers_weights", None), **where)
+        stored, wanted = model.adapt_checkpoint(stored), model.state_dict()
         if ignores_sizes:
             stored = {key: one for key, one in stored.items() if key not in wanted or one.shape == wanted[key].shape}
         _untie_what_differs(model, stored)

@@ -49,6 +49,11 @@ class Optimizer:
     def direction(group: dict[str, Any]) -> optax.GradientTransformation:
         raise NotImplementedError
 
+    @staticmethod
+    def state_names(group: dict[str, Any]) -> list[str]:
+        """PyTorch's names for the arrays in the state of `direction`, in their order."""
+        raise NotImplementedError
+
     @classmethod
     def transformation(cls, group: dict[str, Any]) -> optax.GradientTransformation:
         decay = optax.add_decayed_weights(group["weight_decay"])
@@ -85,12 +90,35 @@ class Optimizer:
         return {"state": {places[one]: state for one, state in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        parameters, saved = self._all_parameters(), state_dict["param_groups"]
+        """From `state_dict`, or from that of PyTorch's optimiser of the same name."""
+        saved = state_dict["param_groups"]
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("This state is of an optimiser with other groups of parameters.")
-        self.state = {id(parameters[place]): list(state) for place, state in state_dict["state"].items()}
+        self.state = {}
         for group, settings in zip(self.param_groups, saved, strict=True):
             group.update(settings, params=group["params"])
+            for parameter, place in zip(group["params"], settings["params"], strict=True):
+                state = state_dict["state"].get(place)
+                if state := self._from_pytorch(state, group) if isinstance(state, dict) else state:
+                    self.state[id(parameter)] = list(state)
+
+    def _from_pytorch(self, state: dict[str, Any], group: dict[str, Any]) -> list[jax.Array]:
+        if all(value is None for value in state.values()):
+            return []
+        names = self.state_names(group)
+        if missing := [name for name in names if name != "step" and name not in state]:
+            raise ValueError(f"This state has no {missing[0]}, so it is not that of {type(self).__name__}.")
+        # PyTorch's SGD counts no steps. Ours only needs to know that the first is over.
+        return [jnp.asarray(int(state.get(name, 1))) if name == "step" else jnp.asarray(state[name]) for name in names]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The ids of parameters mean nothing to a copy, so their states go in order."""
+        return {**vars(self), "state": [self.state.get(id(parameter)) for parameter in self._all_parameters()]}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        pairs = zip(self._all_parameters(), attributes["state"], strict=True)
+        self.state = {id(parameter): state for parameter, state in pairs if state is not None}
 
     def _all_parameters(self) -> list[nnx.Variable]:
         return [one for group in self.param_groups for one in group["params"]]
@@ -123,6 +151,10 @@ class SGD(Optimizer):
         dampen = optax.scale_by_schedule(lambda count: jnp.where(count == 0, 1.0, 1 - group["dampening"]))
         return optax.chain(dampen, _momentum(group))
 
+    @staticmethod
+    def state_names(group: dict[str, Any]) -> list[str]:
+        return ["step", "momentum_buffer"] if _is_on(group["momentum"]) else []
+
 
 class Adam(Optimizer):
     def __init__(
@@ -153,6 +185,10 @@ class Adam(Optimizer):
 
         amsgrad = optax.GradientTransformation(lambda params: (adam.init(params), 0 * params), with_peak)
         return amsgrad if group["amsgrad"] else adam
+
+    @staticmethod
+    def state_names(group: dict[str, Any]) -> list[str]:
+        return ["step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
 
 
 class AdamW(Adam):
@@ -189,6 +225,11 @@ class RMSprop(Optimizer):
         scale = optax.scale_by_stddev if group["centered"] else optax.scale_by_rms
         return optax.chain(scale(group["alpha"], group["eps"], eps_in_sqrt=False), _momentum(group))
 
+    @staticmethod
+    def state_names(group: dict[str, Any]) -> list[str]:
+        names = ["grad_avg", "square_avg"] if group["centered"] else ["square_avg"]
+        return [*names, "momentum_buffer"] if _is_on(group["momentum"]) else names
+
 
 class Adadelta(Optimizer):
     def __init__(
@@ -206,3 +247,7 @@ class Adadelta(Optimizer):
     @staticmethod
     def direction(group: dict[str, Any]) -> optax.GradientTransformation:
         return optax.scale_by_adadelta(group["rho"], group["eps"])
+
+    @staticmethod
+    def state_names(group: dict[str, Any]) -> list[str]:
+        return ["square_avg", "acc_delta"]

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,8 @@ class LRScheduler:
         return {name: one for name, one in vars(self).items() if name not in ("optimizer", "lr_lambdas", "schedulers")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
+        """Also PyTorch's, which has no functions to put in the place of ours."""
+        vars(self).update({name: value for name, value in state_dict.items() if name != "lr_lambdas"})
 
 
 def _per_group(setting: Any, optimizer: Optimizer) -> list[Any]:
@@ -80,7 +82,7 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def rate(self, present: float, base: float) -> float:
-        return present * self.gamma ** self.milestones.count(self.last_epoch)
+        return present * self.gamma ** Counter(self.milestones)[self.last_epoch]  # PyTorch saves a Counter.
 
 
 class LinearLR(LRScheduler):
@@ -108,6 +110,11 @@ class ConstantLR(LinearLR):
 
     def factor(self, epoch: int) -> float:
         return self.start_factor if epoch < self.total_iters else 1.0
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(
+            {"start_factor" if name == "factor" else name: value for name, value in state_dict.items()}
+        )
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -196,6 +203,15 @@ class SequentialLR(LRScheduler):
             group["lr"] = group["initial_lr"]
         self.schedulers[stage].last_epoch = self.last_epoch - start - 1
         self.schedulers[stage].step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_schedulers": [scheduler.state_dict() for scheduler in self.schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        self.milestones = list(state_dict.get("_milestones") or state_dict["milestones"])
+        for scheduler, state in zip(self.schedulers, state_dict.get("_schedulers", ()), strict=False):
+            scheduler.load_state_dict(state)
 
 
 class ReduceLROnPlateau(LRScheduler):
