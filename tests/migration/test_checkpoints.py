@@ -11,6 +11,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -19,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from parity import support
+from parity import Snippet, support
 from safetensors.numpy import load_file
 
 from maxagent.migration import emit
@@ -122,6 +123,48 @@ def test_a_whole_module_and_its_optimiser_come_back_tied_and_with_their_streams(
     assert copy.second.weight is copy.first.weight and list(copied_optimiser.state) == [id(copy.first.bias)]
     x = jnp.arange(12.0).reshape(4, 3)
     np.testing.assert_allclose(nnx.jit(lambda model: model(x))(copy), model(x), atol=1e-5)
+
+
+WHOLE = """
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4, bias=False)
+        self.scale = 3
+    def forward(self, x):
+        return super().forward(x) * self.scale
+class Whole(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5, 4, padding_idx=0), nn.Linear(4, 5)
+        self.head.weight = self.embed.weight
+        self.head.bias.requires_grad = False
+        self.rnn = nn.RNN(4, 2, 2, "relu", bidirectional=True)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, activation="gelu"), 1)
+        self.body = nn.Sequential(nn.Conv1d(3, 3, 3, padding=1), nn.BatchNorm1d(3), nn.LeakyReLU(0.3), Scaled())
+        self.register_buffer("shift", torch.randn(4), persistent=False)
+    def forward(self, tokens):
+        x = self.encoder(self.rnn(self.embed(tokens))[0]) + self.shift
+        return self.head(F.dropout(self.body(x), 0.5, self.training))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_whole_module_that_pytorch_saved_loads_as_the_migrated_one(tmp_path, monkeypatch):
+    snippet, tokens = Snippet(WHOLE), torch.arange(6).reshape(2, 3) % 5
+    monkeypatch.setitem(sys.modules, "snippet", module := types.ModuleType("snippet"))
+    vars(module).update(snippet.torch, __file__=str(tmp_path / "snippet.py"))
+    (original := module.Whole())(tokens)
+    expected = original.eval()(tokens).detach()
+    torch.save(original, file := tmp_path / "model.pt")
+    original.head.register_forward_hook(leave_a_mark)
+    torch.save(original, tmp_path / "hooked.pt")
+    vars(module).update(snippet.migrated())
+    model, call = support.load(file), nnx.jit(lambda model: model(jnp.array(tokens)))
+    np.testing.assert_allclose(call(model), expected, atol=1e-4)
+    assert model.state_dict().keys() == original.state_dict().keys() and model.head.weight is model.embed.weight
+    assert isinstance(model.head.bias, support.FrozenParam) and not np.allclose(call(model.train()), expected)
+    with pytest.raises(ValueError, match="Linear has hooks"):
+        support.load(tmp_path / "hooked.pt")
 
 
 def test_state_dicts_that_were_pickled_still_load():

@@ -17,8 +17,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from maxagent.migration.support.checkpoint_files import _read_records, _Record
+from maxagent.migration.support.module import FrozenParam, Module
+from maxagent.migration.support.pickled_modules import (
+    _PYTORCH_ACTIVATIONS,
+    _empty_module,
+    _fill_module,
+    _is_module_state,
+    _own_attributes,
+    _stock_layer,
+)
 from maxagent.migration.support.saving import _JAX_FUNCTION_MODULES
 
 TRUSTED_GLOBALS: set[str] = set()  # Each as "module:name". A checkpoint may call these with any arguments.
@@ -121,6 +131,8 @@ def _resolved(name: str) -> Any:
     module, _, attribute = name.partition(":")
     if name in _DATA_TYPES or name in TRUSTED_GLOBALS:
         return pkgutil.resolve_name(name)
+    if found := _PYTORCH_ACTIVATIONS.get(name) or _stock_layer(name):
+        return found
     if module in ("torch", "numpy", "ml_dtypes") and isinstance(getattr(jnp, attribute, None), type(jnp.float32)):
         return getattr(jnp, attribute) if module == "torch" else getattr(jnp, attribute).dtype.type
     if module in _JAX_FUNCTION_MODULES and callable(found := getattr(importlib.import_module(module), attribute, None)):
@@ -137,6 +149,7 @@ class _Restorer:
 
     def __init__(self, as_tensor: Callable[[np.ndarray], Any]) -> None:
         self._as_tensor = as_tensor
+        self._parameters: dict[_Record, nnx.Variable] = {}
         self._built: dict[int, tuple[Any, Any]] = {}  # By id. Holding the original keeps its id from being reused.
 
     def restore(self, value: Any) -> Any:
@@ -199,7 +212,26 @@ class _Restorer:
                 return range(*args)
             case "pathlib:WindowsPath":
                 return PureWindowsPath(*args)
-        return self._instance(record)
+        return self._module(record) if _is_module_state(record.state) else self._instance(record)
+
+    def _module(self, record: _Record) -> Any:
+        if not (isinstance(cls := _resolved(record.name), type) and issubclass(cls, Module)):
+            raise ValueError(f"{record.name} is a module in the file, and is none here. Load it from the migrated code")
+        module = _empty_module(cls)
+        self._built[id(record)] = record, module
+        attributes = self.restore(_own_attributes(record.name, record.state))
+        table = record.state["_parameters"]
+        entries = table.entries if isinstance(table, _Record) else table.items()
+        attributes["_parameters"] = {name: saved and self._parameter(saved) for name, saved in entries}
+        _fill_module(module, attributes)
+        return module
+
+    def _parameter(self, record: _Record) -> nnx.Variable:
+        """One for all the modules that share it."""
+        if record not in self._parameters:
+            requires_grad = record.args[1]
+            self._parameters[record] = (nnx.Param if requires_grad else FrozenParam)(self.restore(record))
+        return self._parameters[record]
 
     def _instance(self, record: _Record) -> Any:
         cls, args = _resolved(record.name), self.restore(record.args)
