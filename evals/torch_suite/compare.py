@@ -287,6 +287,8 @@ def _is_bad_index(error: Exception) -> bool:
     words = str(error).lower()
     is_about_index = any(word in words for word in ("index", "indices", "target", "class values", "start"))
     is_about_range = any(word in words for word in ("out of", "class values", "exceeds"))
+    if "should be between 0 and 1" in words:  # A probability, which is what a binary loss takes as a label.
+        return True
     return is_about_index and is_about_range and "dimension out of range" not in words
 
 

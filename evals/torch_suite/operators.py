@@ -37,6 +37,7 @@ DEFAULT_CAP = 2
 _LARGEST = 2000
 _MOST_GENERATED = 600
 _SIZED_BY_VALUES = ("bincount", "repeat_interleave", "nn.functional.one_hot")  # Large ones would take all memory.
+_CRASH_ON_INFINITY = ("nn.functional.grid_sample",)  # PyTorch's own kernel does.
 _TAKE_INDICES = ("gather", "scatter", "index_", "take", "__getitem__", "one_hot", "embedding", "nll_", "cross_entropy")
 
 
@@ -54,7 +55,16 @@ def _samples(operator: Any, dtype: torch.dtype, count: int, chance: random.Rando
         pool = [sample for sample in generated if all(tensor.numel() <= _LARGEST for tensor in _tensors_in(sample))]
         pools.append(chance.sample(pool, len(pool)) or generated[:1])
     alternating = itertools.chain.from_iterable(itertools.zip_longest(*pools))
-    return [sample for sample in alternating if sample is not None][:count]
+    return [_without_dropout(operator.name, sample) for sample in alternating if sample is not None][:count]
+
+
+def _without_dropout(name: str, sample: Any) -> Any:
+    """So that attention's values can be compared."""
+    if "dropout_p" in sample.kwargs:
+        sample.kwargs["dropout_p"] = 0.0
+    elif name == "nn.functional.multi_head_attention_forward":
+        sample.args = (*sample.args[:9], 0.0, *sample.args[10:])
+    return sample
 
 
 def _accepts(program: Program, tensors: edges.Tensors) -> bool:
@@ -103,6 +113,8 @@ class _Entry:
         literals = [value for value in literals if abs(value) < 100]
         has_indices = any(word in self.operator.name for word in _TAKE_INDICES)
         variants = [("as given", tensors), *edges.value_edges(tensors, dtype, literals, self.chance, has_indices)]
+        if self.operator.name in _CRASH_ON_INFINITY:
+            variants = [(edge, variant) for edge, variant in variants if not variant[1].isinf().any()]
         for edge, variant in variants:
             if edge != edges.LARGE_INTEGERS or self.operator.name not in _SIZED_BY_VALUES:
                 yield from self.records(program, variant, edge, codes)

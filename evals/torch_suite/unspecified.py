@@ -8,6 +8,14 @@ _RANDOM = (
     "nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d nn.functional.alpha_dropout "
     "nn.functional.feature_alpha_dropout nn.functional.rrelu"
 )
+_MIXING = [
+    *(f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)),
+    *(f"nn.{name}{rank}d" for name in ("Conv", "ConvTranspose") for rank in (1, 2, 3)),
+    *(f"nn.functional.{name}" for name in ("instance_norm", "batch_norm", "group_norm")),
+    *("nn.functional.interpolate", "nn.functional.upsample_bilinear"),
+    *("nn.functional.binary_cross_entropy_with_logits", "nn.BCEWithLogitsLoss"),
+]
+_SELECTING = [*(f"nn.{name}{rank}d" for name in ("functional.max_pool", "MaxPool") for rank in (1, 2, 3)), "nn.RNNCell"]
 _UNINITIALISED = "empty empty_like new_empty"
 
 
@@ -94,6 +102,11 @@ def _nothing_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
     return [] if _is_singular(inputs[0]) else None
 
 
+def _shapes_if_infinite(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """Which results an infinite input turns to NaN depends on the order of operations, and on padding's zeros."""
+    return _values_at_infinity([], inputs)
+
+
 def _adjoint(matrix: np.ndarray) -> np.ndarray:
     return matrix.conj().swapaxes(-1, -2)
 
@@ -117,6 +130,8 @@ def _qr_product(values: Arrays, inputs: Arrays) -> Arrays:
 
 UNSPECIFIED = {
     **dict.fromkeys(f"{_RANDOM} {_UNINITIALISED}".split(), Specified(_shapes_alone)),
+    **dict.fromkeys(_MIXING, Specified(_shapes_if_infinite)),
+    **dict.fromkeys(_SELECTING, Specified(_values_at_infinity)),
     "topk": Specified(_top_values, (0,), _in_order),
     **dict.fromkeys(
         ("kthvalue", "median"),

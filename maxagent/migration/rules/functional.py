@@ -1,11 +1,10 @@
 """`torch.nn.functional` and `torch.nn.utils`. Layers need no rows: the support library's classes are the table."""
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules.rule import Row, Rule, Same, equals
+from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals
 
 _IN_JAX = {
     "F.relu relu": "relu",
-    "F.relu6": "relu6",
     "F.selu torch.selu": "selu",
     "F.silu": "silu",
     "F.mish": "mish",
@@ -15,10 +14,14 @@ _IN_JAX = {
     "F.hardsigmoid": "hard_sigmoid",
     "F.softsign": "soft_sign",
 }
+# `torch` has these with the same parameters. Its other namesakes, such as `torch.instance_norm`, differ in them.
+_ALSO_IN_TORCH = (
+    "hardshrink threshold prelu bilinear layer_norm rms_norm group_norm pixel_shuffle pixel_unshuffle channel_shuffle "
+    "cosine_similarity pairwise_distance"
+)
 _IN_SUPPORT = (
-    "leaky_relu hardtanh hardshrink softshrink tanhshrink threshold prelu gumbel_softmax linear bilinear embedding "
-    "layer_norm rms_norm group_norm batch_norm instance_norm local_response_norm normalize pad interpolate grid_sample "
-    "affine_grid pixel_shuffle pixel_unshuffle channel_shuffle unfold fold dropout cosine_similarity pairwise_distance "
+    "relu6 leaky_relu hardtanh softshrink tanhshrink gumbel_softmax linear embedding batch_norm instance_norm "
+    "local_response_norm normalize pad interpolate grid_sample affine_grid unfold fold dropout "
     "scaled_dot_product_attention one_hot mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy "
     "binary_cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss soft_margin_loss kl_div "
     "margin_ranking_loss hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"
@@ -27,7 +30,28 @@ _POOLS = "max_pool max_unpool avg_pool lp_pool adaptive_avg_pool adaptive_max_po
 _RANKS = (1, 2, 3)
 _TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 
+
+def _suits_jax_softmax(call: Facts) -> bool:
+    """To `jax.nn.softmax`, None means all axes, a 0-d array has none, and 16 bits are rounded at every step."""
+    unsuited = f"{tag.RANK}0", f"{tag.ELEMENT_TYPE}float16", f"{tag.ELEMENT_TYPE}bfloat16"
+    return _is_given(call, "dim") and not call.is_("input", *unsuited)
+
+
+def _suits_jax_softmax_once_cast(call: Facts) -> bool:
+    return _is_given(call, "dim") and _is_given(call, "dtype") and not call.is_("input", f"{tag.RANK}0")
+
+
+def _is_given(call: Facts, parameter: str) -> bool:
+    return call.code[parameter] != "None" and not call.is_(parameter, tag.NONE)
+
+
 FUNCTIONAL: list[Row] = [
+    Rule(
+        "F.sigmoid sigmoid torch.special.expit",
+        "input",
+        "jax.scipy.special.expit(input)",
+        lambda call: call.is_("input", tag.INTEGRAL, tag.BOOLEAN),
+    ),
     *(Rule(names, "input, inplace=False", f"jax.nn.{function}(input)") for names, function in _IN_JAX.items()),
     Rule("F.tanh", "input", "jnp.tanh(input)"),
     Rule("F.elu", "input, alpha=..., inplace=False", "jax.nn.elu(input, alpha)"),
@@ -40,25 +64,38 @@ FUNCTIONAL: list[Row] = [
     Same("F.softplus", "softplus"),
     *(
         row
-        for name in ("softmax", "log_softmax")
+        for names, name, sign in (
+            ("F.softmax softmax torch.special.softmax", "softmax", ""),
+            ("F.log_softmax log_softmax torch.special.log_softmax", "log_softmax", ""),
+            ("F.softmin", "softmax", "-"),
+        )
         for row in (
-            Rule(f"F.{name} {name}", "input, dim, _stacklevel=3", f"jax.nn.{name}(input, axis=dim)"),
-            Rule(f"F.{name} {name}", "input, dim, *, dtype", f"jax.nn.{name}(input.astype(dtype), axis=dim)"),
-            Rule(f"F.{name}", "input", f"jax.nn.{name}(input, axis=1)", lambda call: call.rank("input") in (2, 4, 5)),
-            Rule(f"F.{name}", "input", f"jax.nn.{name}(input, axis=support.implicit_softmax_axis(input))"),
+            Rule(names, "input, dim, *, _stacklevel=3", f"jax.nn.{name}({sign}input, axis=dim)", _suits_jax_softmax),
+            Rule(names, "input, dim=..., *, _stacklevel=3", f"support.{name}({sign}input, dim)"),
+            Rule(
+                names,
+                "input, dim, *, dtype",
+                f"jax.nn.{name}({sign}input.astype(dtype), axis=dim)",
+                _suits_jax_softmax_once_cast,
+            ),
+            Rule(names, "input, dim=None, *, dtype", f"support.{name}({sign}input, dim, dtype)"),
         )
     ),
-    Rule("F.softmin", "input, dim", "jax.nn.softmax(-input, axis=dim)"),
     *(
-        Same(f"F.{name} torch.{name}", name)
-        for name in _IN_SUPPORT.split()
-        if name not in ("batch_norm", "dropout", "embedding")
+        row
+        for name in ("softmax", "log_softmax")
+        for row in (
+            Rule(name, "input, dim, dtype", f"support.{name}(input, dim, dtype)"),
+            Rule(f"F.{name}", "input, dim, _stacklevel, dtype=...", f"support.{name}(input, dim, dtype)"),
+        )
     ),
-    *(Same(f"F.{name}", name) for name in ("batch_norm", "dropout", "embedding")),
+    *(Same(f"F.{name} torch.{name}", name) for name in _ALSO_IN_TORCH.split()),
+    *(Same(f"F.{name}", name) for name in _IN_SUPPORT.split()),
     Same("F.multi_head_attention_forward", "multi_head_attention_forward", returns=tag.TENSORS),
     Same("F.upsample F.upsample_nearest", "interpolate"),
     Same("F.upsample_bilinear", "interpolate", "mode='bilinear', align_corners=True"),
     *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name) for name in ("conv", "conv_transpose") for rank in _RANKS),
+    Same("torch.adaptive_max_pool1d", "adaptive_max_pool", "return_indices=True, rank=1", returns=tag.TENSORS),
     *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name, f"rank={rank}") for name in _POOLS.split() for rank in _RANKS),
     *(Same(f"F.dropout{rank}d", "dropout", f"rank={rank}") for rank in _RANKS),
     *(
@@ -88,7 +125,8 @@ MODULE_METHODS: list[Row] = [
     Rule("Module.to Module.cuda", "input, device=None", "input"),
     Rule("Module.to", "input, device=None, dtype=None", "support.cast_module(input, dtype)"),
     Rule("Module.cpu Module.share_memory", "input", "input"),
-    Rule("Module.float Module.double", "input", "support.cast_module(input, jnp.float32)"),
+    Rule("Module.float", "input", "support.cast_module(input, jnp.float32)"),
+    Rule("Module.double", "input", "support.cast_module(input, support.float64)"),
     Rule("Module.half", "input", "support.cast_module(input, jnp.float16)"),
     Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
 ]

@@ -9,11 +9,15 @@ from flax import nnx
 
 from maxagent.migration.support.autocast import _autocasts, autocast_float32, autocast_low
 from maxagent.migration.support.module import Module, make_rngs
+from maxagent.migration.support.widening import _at_width_of, _widened
 
 
 def gelu(input: jax.Array, approximate: str = "none") -> jax.Array:
     """Exact by default, where `jax.nn.gelu` is not."""
-    return jax.nn.gelu(input, approximate=approximate == "tanh")
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}. Use 'none' or 'tanh'.")
+    with _at_width_of(input):
+        return jax.nn.gelu(input, approximate=approximate == "tanh")
 
 
 def leaky_relu(input: jax.Array, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
@@ -27,15 +31,29 @@ def softplus(input: jax.Array, beta: float = 1.0, threshold: float = 20.0) -> ja
 
 
 def hardtanh(input: jax.Array, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> jax.Array:
-    return jnp.where(input <= min_val, min_val, jnp.where(input >= max_val, max_val, input))
+    if min_val > max_val:
+        raise ValueError(f"min_val is {min_val}, which is more than max_val, {max_val}")
+    low, high = (
+        jnp.asarray(bound).astype(input.dtype) if _is_integer(input) else bound for bound in (min_val, max_val)
+    )
+    return jnp.where(input <= low, low, jnp.where(input >= high, high, input))
+
+
+def _is_integer(input: jax.Array) -> bool:
+    return jnp.issubdtype(input.dtype, jnp.integer)
+
+
+def relu6(input: jax.Array, inplace: bool = False) -> jax.Array:
+    """Integers stay integers, as they do not in `jax.nn.relu6`."""
+    return jnp.clip(input, 0, 6) if _is_integer(input) else jax.nn.relu6(input)
 
 
 def hardshrink(input: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return jnp.where(jnp.abs(input) > lambd, input, 0)
+    return jnp.where(jnp.abs(input) <= lambd, 0, input)
 
 
 def softshrink(input: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return input - jnp.clip(input, -lambd, lambd)
+    return jnp.where(jnp.abs(input) <= lambd, 0, input - jnp.sign(input) * lambd)
 
 
 def tanhshrink(input: jax.Array) -> jax.Array:
@@ -43,17 +61,29 @@ def tanhshrink(input: jax.Array) -> jax.Array:
 
 
 def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = False) -> jax.Array:
-    return jnp.where(input > threshold, input, value)
+    return jnp.where(input <= threshold, jnp.asarray(value).astype(input.dtype), input)
 
 
 @_autocasts(autocast_low)
 def prelu(input: jax.Array, weight: Any) -> jax.Array:
-    return jnp.where(input > 0, input, weight.reshape(-1, *[1] * (input.ndim - 2)) * input)
+    slopes = weight.reshape(() if weight.size == 1 else (-1, *[1] * (input.ndim - 2)))
+    return jnp.where(input > 0, 1, slopes) * input
 
 
-def implicit_softmax_axis(input: jax.Array) -> int:
-    """The axis that PyTorch takes when a softmax names none."""
-    return 0 if input.ndim in (0, 1, 3) else 1
+def _along_softmax_axis(function: Callable[..., jax.Array], input: jax.Array, dim: int | None, dtype: Any) -> jax.Array:
+    """Without `dim`, PyTorch chooses the axis by the input's rank."""
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+    input = autocast_float32(input, "cuda") if dtype is None else input.astype(dtype)
+    return function(jnp.atleast_1d(_widened(input)), axis=dim).reshape(input.shape).astype(input.dtype)
+
+
+def softmax(input: jax.Array, dim: int | None = None, dtype: Any = None) -> jax.Array:
+    return _along_softmax_axis(jax.nn.softmax, input, dim, dtype)
+
+
+def log_softmax(input: jax.Array, dim: int | None = None, dtype: Any = None) -> jax.Array:
+    return _along_softmax_axis(jax.nn.log_softmax, input, dim, dtype)
 
 
 def gumbel_softmax(
@@ -102,7 +132,8 @@ class _Activation(Module):
         self.inplace = inplace
 
     def __call__(self, input: jax.Array) -> jax.Array:
-        return type(self)._function(input)
+        with _at_width_of(input):
+            return type(self)._function(input)
 
 
 class ReLU(_Activation):
@@ -110,7 +141,7 @@ class ReLU(_Activation):
 
 
 class ReLU6(_Activation):
-    _function = staticmethod(jax.nn.relu6)
+    _function = staticmethod(relu6)
 
 
 class SELU(_Activation):
@@ -190,7 +221,7 @@ class GLU(Module):
         self.dim = dim
 
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.glu(input, self.dim)
+        return jax.nn.glu(_widened(input), self.dim).astype(input.dtype)
 
 
 class Softplus(Module):
@@ -239,34 +270,39 @@ class _AlongAxis(Module):
     def __init__(self, dim: int | None = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.dim = dim
 
-    def _axis(self, input: jax.Array) -> int:
-        return implicit_softmax_axis(input) if self.dim is None else self.dim
-
 
 class Softmax(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(autocast_float32(input, "cuda"), axis=self._axis(input))
+        return softmax(input, self.dim)
 
 
 class Softmin(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(-autocast_float32(input, "cuda"), axis=self._axis(input))
+        return softmax(-input, self.dim)
 
 
 class LogSoftmax(_AlongAxis):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.log_softmax(autocast_float32(input, "cuda"), axis=self._axis(input))
+        return log_softmax(input, self.dim)
 
 
 class Softmax2d(Module):
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.softmax(autocast_float32(input, "cuda"), axis=-3)
+        return softmax(input, -3)
 
 
 class PReLU(Module):
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, *, rngs: nnx.Rngs | None = None) -> None:
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
         self.num_parameters, self.init = num_parameters, init
-        self.weight = nnx.Param(jnp.full(num_parameters, init, jnp.float32))
+        self.weight = nnx.Param(jnp.full(num_parameters, init, dtype or jnp.float32))
 
     def __call__(self, input: jax.Array) -> jax.Array:
         return prelu(input, self.weight)

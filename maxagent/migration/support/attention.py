@@ -74,14 +74,20 @@ def multi_head_attention_forward(
     q_proj_weight: Any = None,
     k_proj_weight: Any = None,
     v_proj_weight: Any = None,
-    *,
+    static_k: Any = None,
+    static_v: Any = None,
     average_attn_weights: bool = True,
     is_causal: bool = False,
+    *,
     rngs: nnx.Rngs | None = None,
 ) -> tuple[jax.Array, Any]:
     """On `[length, batch, features]` or `[length, features]`. `is_causal` is only a hint about `attn_mask`."""
+    _check_causal_hint(is_causal, attn_mask)
     separate = q_proj_weight, k_proj_weight, v_proj_weight
     projected = _projected((query, key, value), separate if use_separate_proj_weight else in_proj_weight, in_proj_bias)
+    for part, static in ((1, static_k), (2, static_v)):
+        if static is not None:  # It is `[batch × heads, length, size]`.
+            projected[part] = static.swapaxes(0, 1).reshape(static.shape[1], *projected[0].shape[1:])
     mixed, attention = _attend_by_heads(
         projected,
         num_heads,
@@ -96,6 +102,11 @@ def multi_head_attention_forward(
         rngs,
     )
     return linear(mixed, out_proj_weight, out_proj_bias), attention
+
+
+def _check_causal_hint(is_causal: bool | None, attn_mask: Any) -> None:
+    if is_causal and attn_mask is None:
+        raise ValueError("is_causal is only a hint about the mask. Pass one, as from generate_square_subsequent_mask.")
 
 
 def _projected(inputs: tuple[jax.Array, ...], weights: Any, bias: Any) -> list[jax.Array]:
@@ -119,7 +130,7 @@ def _attend_by_heads(
     rngs: nnx.Rngs | None,
 ) -> tuple[jax.Array, Any]:
     query = projected[0]
-    q, k, v = (array.reshape(len(array), -1, array.shape[-1]) for array in projected)
+    q, k, v = (array if array.ndim == 3 else array[:, None] for array in projected)
     bias_k, bias_v = autocast_low((bias_k, bias_v))
     batch, source_length = q.shape[1], len(k)
     if bias_k is not None:
@@ -128,12 +139,15 @@ def _attend_by_heads(
         )
     if add_zero_attn:
         k, v = (jnp.pad(array, ((0, 1), (0, 0), (0, 0))) for array in (k, v))
-    q, k, v = (array.reshape(len(array), batch, num_heads, -1).transpose(1, 2, 0, 3) for array in (q, k, v))
+    q, k, v = (
+        array.reshape(len(array), batch, num_heads, array.shape[-1] // num_heads).transpose(1, 2, 0, 3)
+        for array in (q, k, v)
+    )
 
     mask = jnp.zeros((1, 1, 1, source_length), q.dtype)
     if attn_mask is not None:
         per_head = (batch, num_heads) if attn_mask.ndim == 3 else ()
-        mask += _additive_mask(attn_mask).reshape(*per_head, -1, source_length)
+        mask += _additive_mask(attn_mask).reshape(*per_head, *attn_mask.shape[-2:])
     if key_padding_mask is not None:
         mask += _additive_mask(key_padding_mask).reshape(batch, 1, 1, source_length)
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
@@ -207,6 +221,7 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[jax.Array, Any]:
+        _check_causal_hint(is_causal, attn_mask)
         swapped = self.batch_first and query.ndim == 3
         if swapped:
             query, key, value = (array.swapaxes(0, 1) for array in (query, key, value))

@@ -12,6 +12,7 @@ from maxagent.migration.support.linear import _is_under_qwix, _times_weight
 from maxagent.migration.support.module import Module, make_rngs
 from maxagent.migration.support.padding import pad
 from maxagent.migration.support.sizes import per_axis
+from maxagent.migration.support.widening import _plus_bias
 from maxagent.migration.support.windows import _windows
 
 
@@ -24,7 +25,7 @@ def _convolve(input: jax.Array, weight: Any, bias: Any, groups: int, **window: A
 
 
 def _plus_channel_bias(output: jax.Array, bias: Any, rank: int) -> jax.Array:
-    return output if bias is None else output + bias.reshape(-1, *[1] * rank)
+    return output if bias is None else _plus_bias(output, bias.reshape(-1, *[1] * rank))
 
 
 def _padding_pairs(padding: Any, kernel_size: tuple[int, ...], dilation: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -68,7 +69,7 @@ def conv_transpose(
     in_channels, per_group, *kernel = weight.shape
     rank = len(kernel)
     grouped = weight.reshape(groups, in_channels // groups, per_group, *kernel).swapaxes(1, 2)
-    flipped = jnp.flip(grouped.reshape(groups * per_group, -1, *kernel), tuple(range(2, 2 + rank)))
+    flipped = jnp.flip(grouped.reshape(groups * per_group, in_channels // groups, *kernel), tuple(range(2, 2 + rank)))
     stride, padding, extra, dilation = (per_axis(value, rank) for value in (stride, padding, output_padding, dilation))
     margins = [dilation[axis] * (kernel[axis] - 1) - padding[axis] for axis in range(rank)]
     pairs = [(margin, margin + more) for margin, more in zip(margins, extra, strict=True)]
@@ -148,6 +149,10 @@ class _ConvNd(Module):
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{in_channels} input and {out_channels} output channels do not divide into {groups} groups"
+            )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = per_axis(kernel_size, self._rank)
         self.stride = per_axis(stride, self._rank)

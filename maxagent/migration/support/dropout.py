@@ -19,6 +19,8 @@ def dropout(
     rngs: nnx.Rngs | None = None,
 ) -> jax.Array:
     """With `rank` spatial axes, whole channels are dropped."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"A dropout rate lies between 0 and 1, and this one is {p}")
     if not training or p == 0:
         return input
     if p == 1:
@@ -49,6 +51,8 @@ class AlphaDropout(_DropoutNd):
     def __call__(self, input: jax.Array) -> jax.Array:
         if not self.training or self.p == 0:
             return input
+        if self.p == 1:
+            return jnp.zeros_like(input)
         saturation = -1.7580993408473766
         scale = ((1 - self.p) * (1 + self.p * saturation**2)) ** -0.5
         kept = self.rngs.bernoulli(1 - self.p, input.shape)

@@ -9,6 +9,7 @@ from flax import nnx
 from maxagent.migration.support.autocast import _autocasts, autocast_low
 from maxagent.migration.support.initialisers import _reset_by_fan_in, assign, init_normal, init_uniform
 from maxagent.migration.support.module import FrozenParam, Module, make_rngs
+from maxagent.migration.support.widening import _plus_bias
 
 
 def _is_under_qwix(layer: Module) -> bool:
@@ -26,7 +27,7 @@ def _times_weight(input: jax.Array, weight: Any, contracting: Any, batch: Any = 
 @_autocasts(autocast_low)
 def linear(input: jax.Array, weight: Any, bias: Any = None) -> jax.Array:
     output = _times_weight(input, weight, ((input.ndim - 1,), (weight.ndim - 1,)))
-    return output if bias is None else output + bias
+    return output if bias is None else _plus_bias(output, bias[...])
 
 
 class Linear(Module):

@@ -9,6 +9,8 @@ from flax import nnx
 from maxagent.migration.support.autocast import _autocasts, autocast_float32
 from maxagent.migration.support.distances import pairwise_distance
 from maxagent.migration.support.module import Module
+from maxagent.migration.support.promotion import strong, weak
+from maxagent.migration.support.widening import _widened
 
 
 def reduction_name(size_average: bool | None, reduce: bool | None, reduction: str = "mean") -> str:
@@ -20,19 +22,31 @@ def reduction_name(size_average: bool | None, reduce: bool | None, reduction: st
 def _reduced(losses: jax.Array, size_average: bool | None, reduce: bool | None, reduction: str) -> jax.Array:
     name = reduction_name(size_average, reduce, reduction)
     if name not in ("none", "sum", "mean", "elementwise_mean"):
-        raise ValueError(f"{name!r} is not a reduction")
+        raise ValueError(f"{name!r} is not a reduction. Use 'none', 'mean' or 'sum'.")
     return losses if name == "none" else losses.sum() if name == "sum" else losses.mean()
+
+
+def _operands(*arrays: Any) -> list[Any]:
+    """Beside an array with axes, a 0-d one has no say in the dtype."""
+    values = [jnp.asarray(array) for array in arrays]
+    return list(map(weak, values)) if any(value.ndim for value in values) else values
 
 
 def _magnitude(difference: jax.Array) -> jax.Array:
     """Like `jnp.abs`, with a gradient of zero at zero."""
-    return jnp.sign(difference) * difference
+    return jnp.where(difference == 0, 0, jnp.abs(difference))
+
+
+def _hinge(excess: jax.Array) -> jax.Array:
+    """Like `jax.nn.relu`, with a gradient of one at zero."""
+    return jnp.where(excess < 0, 0, excess).astype(excess.dtype)
 
 
 @_autocasts(autocast_float32)
 def mse_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
+    input, target = _operands(input, target)
     return _reduced(jnp.square(input - target), size_average, reduce, reduction)
 
 
@@ -40,6 +54,7 @@ def mse_loss(
 def l1_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
+    input, target = _operands(input, target)
     return _reduced(_magnitude(input - target), size_average, reduce, reduction)
 
 
@@ -52,13 +67,19 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> jax.Array:
+    input, target = _operands(input, target)
     distance = _magnitude(input - target)
-    losses = jnp.where(distance < beta, distance**2 / (2 * beta), distance - beta / 2) if beta else distance
+    near = jnp.where(distance < beta, distance, 0)
+    losses = jnp.where(distance < beta, near**2 / (2 * beta), distance - beta / 2) if beta else distance
     return _reduced(losses, size_average, reduce, reduction)
 
 
+@_autocasts(autocast_float32)
 def huber_loss(input: jax.Array, target: Any, reduction: str = "mean", delta: float = 1.0) -> jax.Array:
-    return delta * smooth_l1_loss(input, target, reduction=reduction, beta=delta)
+    if delta <= 0:
+        raise ValueError(f"delta must be positive, and is {delta}")
+    losses = smooth_l1_loss(_widened(input), target, reduction=reduction, beta=delta)
+    return (delta * losses).astype(input.dtype)
 
 
 @_autocasts(autocast_float32)
@@ -96,22 +117,39 @@ def _class_loss(
 ) -> jax.Array:
     costs = -jnp.moveaxis(log_probabilities, min(1, log_probabilities.ndim - 1), -1)
     weights = jnp.ones(costs.shape[-1], costs.dtype) if weight is None else weight[...]
+    if weights.shape != costs.shape[-1:]:
+        raise ValueError(f"There are {costs.shape[-1]} classes, and their weights have the shape {weights.shape}")
     if jnp.issubdtype(target.dtype, jnp.floating):
         shares = jnp.moveaxis(target, min(1, target.ndim - 1), -1) * (1 - smoothing) + smoothing / len(weights)
         return _reduced(jnp.sum(costs * weights * shares, axis=-1), None, None, reduction)
-    counted = target != ignore_index
-    labels = jnp.where(counted, target, 0)
-    losses = jnp.take_along_axis(costs, labels[..., None], axis=-1)[..., 0] * weights[labels]
+    if target.shape != costs.shape[:-1] and not (costs.ndim == 1 and target.size == 1):
+        raise ValueError(
+            f"For an input of {log_probabilities.shape}, labels must be {costs.shape[:-1]}, not {target.shape}"
+        )
+    labels = target.reshape(costs.shape[:-1]).astype(jnp.promote_types(target.dtype, jnp.int32))
+    counted = labels != ignore_index
+    labels = jnp.where(counted, labels, 0)
+    # A label that is no class gets a weight of NaN, which reaches the loss and its gradient.
+    label_weights = jnp.where(counted, weights.at[labels].get(mode="fill", wrap_negative_indices=False), 0)
+    losses = jnp.take_along_axis(costs, labels[..., None], axis=-1, mode="clip")[..., 0] * label_weights
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * jnp.mean(costs * weights, axis=-1)
     losses = jnp.where(counted, losses, 0)
     if reduction == "mean":
-        return losses.sum() / jnp.sum(weights[labels] * counted)
+        return (_widened(losses).sum() / _widened(label_weights).sum()).astype(losses.dtype)
     return _reduced(losses, None, None, reduction)
 
 
-def _floored_log(probability: jax.Array) -> jax.Array:
-    return jnp.where(probability == 0, -100, jnp.log(jnp.where(probability == 0, 1, probability)))
+def _bernoulli_loss(probability: jax.Array, target: jax.Array) -> jax.Array:
+    """Logarithms stop at -100, and the slope at 1e12. Either argument outside [0, 1] gives NaN."""
+    hit, miss = jnp.maximum(jnp.log(probability), -100), jnp.maximum(jnp.log1p(-probability), -100)
+    return jnp.where((target < 0) | (target > 1), jnp.nan, (target - 1) * miss - target * hit)
+
+
+def _bernoulli_loss_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    probability, target = primals
+    slope = (probability - target) / jnp.maximum(probability * (1 - probability), 1e-12)
+    return _bernoulli_loss(*primals), slope * tangents[0] - jax.scipy.special.logit(probability) * tangents[1]
 
 
 @_autocasts(autocast_float32)
@@ -123,8 +161,10 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    losses = -(target * _floored_log(input) + (1 - target) * _floored_log(1 - input))
-    return _reduced(losses if weight is None else losses * weight, size_average, reduce, reduction)
+    loss = jax.custom_jvp(_bernoulli_loss)
+    loss.defjvp(_bernoulli_loss_jvp)
+    losses = loss(_widened(input), _widened(target[...]))
+    return _reduced(losses if weight is None else losses * weight, size_average, reduce, reduction).astype(input.dtype)
 
 
 @_autocasts(autocast_float32)
@@ -139,7 +179,7 @@ def binary_cross_entropy_with_logits(
 ) -> jax.Array:
     positives = target if pos_weight is None else target * pos_weight
     losses = positives * jax.nn.softplus(-input) + (1 - target) * jax.nn.softplus(input)
-    return _reduced(losses if weight is None else losses * weight, size_average, reduce, reduction)
+    return _reduced(losses if weight is None else losses * weight, size_average, reduce, reduction).astype(target.dtype)
 
 
 def multilabel_soft_margin_loss(
@@ -150,15 +190,16 @@ def multilabel_soft_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    losses = binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(axis=-1)
-    return _reduced(losses, size_average, reduce, reduction)
+    input, target = _operands(input, target)
+    losses = target * jax.nn.softplus(-input) + (1 - target) * jax.nn.softplus(input)
+    return _reduced((losses if weight is None else losses * weight).mean(axis=-1), size_average, reduce, reduction)
 
 
 @_autocasts(autocast_float32)
 def soft_margin_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
-    return _reduced(jax.nn.softplus(-input * target), size_average, reduce, reduction)
+    return _reduced(jax.nn.softplus(-input * target), size_average, reduce, reduction).astype(input.dtype)
 
 
 @_autocasts(autocast_float32)
@@ -170,11 +211,12 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> jax.Array:
+    input, target = _operands(input, target)
     losses = (
         jnp.exp(target) * (target - input) if log_target else jax.scipy.special.xlogy(target, target) - target * input
     )
     if reduction_name(size_average, reduce, reduction) == "batchmean":
-        return losses.sum() / len(input)
+        return losses.sum() / len(jnp.atleast_1d(input))
     return _reduced(losses, size_average, reduce, reduction)
 
 
@@ -188,7 +230,8 @@ def margin_ranking_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    return _reduced(jax.nn.relu(margin - target * (input1 - input2)), size_average, reduce, reduction)
+    input1, input2, target = _operands(input1, input2, target)
+    return _reduced(_hinge(-target * (input1 - input2) + 1.0 * margin), size_average, reduce, reduction)
 
 
 @_autocasts(autocast_float32)
@@ -200,7 +243,7 @@ def hinge_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    losses = jnp.where(target != -1, input, 0) + jnp.where(target != 1, jax.nn.relu(margin - input), 0)
+    losses = jnp.where(target != -1, input, 0) + jnp.where(target != 1, _hinge(margin - input), 0)
     return _reduced(losses, size_average, reduce, reduction)
 
 
@@ -214,9 +257,11 @@ def cosine_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    squares = (jnp.square(input1).sum(-1) + 1e-12) * (jnp.square(input2).sum(-1) + 1e-12)
-    cosine = (input1 * input2).sum(-1) / jnp.sqrt(squares)
-    losses = jnp.where(target == 1, 1 - cosine, 0) + jnp.where(target == -1, jax.nn.relu(cosine - margin), 0)
+    first, second = _widened(input1), _widened(input2)
+    squares = (jnp.square(first).sum(-1) + 1e-12) * (jnp.square(second).sum(-1) + 1e-12)
+    dtype = jnp.result_type(strong(1.0 * input1), strong(1.0 * input2))
+    cosine = ((first * second).sum(-1) / jnp.sqrt(squares)).astype(dtype)
+    losses = jnp.where(target == 1, 1 - cosine, 0) + jnp.where(target == -1, _hinge(cosine - margin), 0)
     return _reduced(losses, size_average, reduce, reduction)
 
 
@@ -236,7 +281,7 @@ def triplet_margin_loss(
     near, far = pairwise_distance(anchor, positive, p, eps), pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = jnp.minimum(far, pairwise_distance(positive, negative, p, eps))
-    return _reduced(jax.nn.relu(margin + near - far), size_average, reduce, reduction)
+    return _reduced(_hinge(margin + near - far), size_average, reduce, reduction)
 
 
 class _Loss(Module):

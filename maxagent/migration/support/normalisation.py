@@ -1,5 +1,6 @@
 """Normalisation, with PyTorch's epsilons, momentum and running variance."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,7 +93,9 @@ class RMSNorm(_Affine):
 
 @_autocasts(autocast_float32, on="cuda")
 def group_norm(input: jax.Array, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> jax.Array:
-    grouped = _standardised(input.reshape(len(input), num_groups, -1), (2,), eps)
+    if input.shape[1] % num_groups:
+        raise ValueError(f"{input.shape[1]} channels do not divide into {num_groups} groups")
+    grouped = _standardised(input.reshape(len(input), num_groups, math.prod(input.shape[1:]) // num_groups), (2,), eps)
     return _scaled(grouped.reshape(input.shape), weight, bias, input.ndim - 2).astype(input.dtype)
 
 
@@ -106,10 +109,13 @@ class GroupNorm(_Affine):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         rngs: nnx.Rngs | None = None,
     ) -> None:
+        if num_channels % num_groups:
+            raise ValueError(f"{num_channels} channels do not divide into {num_groups} groups")
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
-        self._add_affine(num_channels, affine, True, dtype)
+        self._add_affine(num_channels, affine, bias, dtype)
 
     def __call__(self, input: jax.Array) -> jax.Array:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -117,6 +123,10 @@ class GroupNorm(_Affine):
 
 def _track(input: jax.Array, axes: tuple[int, ...], running_mean: Any, running_var: Any, momentum: Any) -> None:
     """`momentum` is the weight of the new batch, and the running variance is the unbiased one."""
+    if not input.size:
+        return
+    if math.prod(input.shape[axis] for axis in axes) == 1:
+        raise ValueError(f"Statistics need more than one value for each channel, and the input is {input.shape}")
     wide = jax.lax.stop_gradient(_widened(input))
     for running, current in ((running_mean, wide.mean(axes)), (running_var, wide.var(axes, ddof=1))):
         if running is not None:
@@ -171,11 +181,12 @@ class _NormBase(_Affine):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self._add_affine(num_features, affine, True, dtype)
+        self._add_affine(num_features, affine, bias, dtype)
         self.running_mean = nnx.BatchStat(jnp.zeros(num_features, dtype)) if track_running_stats else None
         self.running_var = nnx.BatchStat(jnp.ones(num_features, dtype)) if track_running_stats else None
         self.num_batches_tracked: Any = nnx.BatchStat(jnp.zeros((), int)) if track_running_stats else None
@@ -223,12 +234,15 @@ class _InstanceNorm(_NormBase):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype, bias=bias)
 
     def __call__(self, input: jax.Array) -> jax.Array:
-        batch = input.reshape(-1, *input.shape[-self._rank - 1 :])
+        if input.ndim - self._rank not in (1, 2):
+            raise ValueError(f"{type(self).__name__} takes {self._rank + 1} or {self._rank + 2} axes, not {input.ndim}")
+        batch = input if input.ndim == self._rank + 2 else input[None]
         from_input = self.training or not self.track_running_stats
         state = self.running_mean, self.running_var, self.weight, self.bias
         return instance_norm(batch, *state, from_input, self.momentum or 0.0, self.eps).reshape(input.shape)
@@ -237,9 +251,12 @@ class _InstanceNorm(_NormBase):
 def local_response_norm(
     input: jax.Array, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> jax.Array:
-    padded = jnp.pad(jnp.square(_widened(input)), [(0, 0), (size // 2, (size - 1) // 2)] + [(0, 0)] * (input.ndim - 2))
+    is_float = jnp.issubdtype(input.dtype, jnp.floating)
+    squares = jnp.square(_widened(input))
+    padded = jnp.pad(squares, [(0, 0), (size // 2, (size - 1) // 2)] + [(0, 0)] * (input.ndim - 2))
     total = sum(padded[:, offset : offset + input.shape[1]] for offset in range(size))
-    return (input / (k + alpha * total / size) ** beta).astype(input.dtype)
+    output = input / (k + alpha * (total / size if is_float else total // size)) ** beta
+    return output.astype(input.dtype) if is_float else output
 
 
 class LocalResponseNorm(Module):

@@ -11,7 +11,7 @@ from maxagent.migration.support.autocast import autocast_float32
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
 
-_PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PADDING_MODES = {"reflect": "reflect", "replicate": "edge"}
 
 
 def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
@@ -21,11 +21,12 @@ def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any
     amounts = [(int(before), int(after)) for before, after in zip(pad[::2], pad[1::2], strict=True)]
     widths = [(0, 0)] * (input.ndim - len(amounts)) + amounts[::-1]
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]
+    kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
     if mode == "constant":
-        padded = jnp.pad(input, grown, constant_values=0 if value is None else value)
-    else:
-        padded = jnp.pad(input, grown, _PADDING_MODES[mode])
-    return padded[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]
+        return jnp.pad(input, grown, constant_values=0 if value is None else value)[kept]
+    if mode == "circular":
+        return jnp.pad(input[kept], grown, "wrap")
+    return jnp.pad(input, grown, _PADDING_MODES[mode])[kept]
 
 
 class _Pad(Module):

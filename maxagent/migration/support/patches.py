@@ -15,21 +15,27 @@ from maxagent.migration.support.windows import _windows
 
 
 def pixel_shuffle(input: jax.Array, upscale_factor: int) -> jax.Array:
-    *leading, _, height, width = input.shape
-    cells = input.reshape(*leading, -1, upscale_factor, upscale_factor, height, width)
-    return jnp.moveaxis(cells, (-4, -3), (-3, -1)).reshape(
-        *leading, -1, height * upscale_factor, width * upscale_factor
-    )
+    *leading, channels, height, width = input.shape
+    channels //= upscale_factor**2
+    cells = input.reshape(*leading, channels, upscale_factor, upscale_factor, height, width)
+    shuffled = jnp.moveaxis(cells, (-4, -3), (-3, -1))
+    return shuffled.reshape(*leading, channels, height * upscale_factor, width * upscale_factor)
 
 
 def pixel_unshuffle(input: jax.Array, downscale_factor: int) -> jax.Array:
     height, width = (size // downscale_factor for size in input.shape[-2:])
     cells = input.reshape(*input.shape[:-2], height, downscale_factor, width, downscale_factor)
-    return jnp.moveaxis(cells, (-3, -1), (-4, -3)).reshape(*input.shape[:-3], -1, height, width)
+    return jnp.moveaxis(cells, (-3, -1), (-4, -3)).reshape(
+        *input.shape[:-3], input.shape[-3] * downscale_factor**2, height, width
+    )
 
 
 def channel_shuffle(input: jax.Array, groups: int) -> jax.Array:
-    return input.reshape(len(input), groups, -1, *input.shape[2:]).swapaxes(1, 2).reshape(input.shape)
+    return (
+        input.reshape(len(input), groups, input.shape[1] // groups, *input.shape[2:])
+        .swapaxes(1, 2)
+        .reshape(input.shape)
+    )
 
 
 def unfold(input: jax.Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> jax.Array:

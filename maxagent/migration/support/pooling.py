@@ -67,16 +67,19 @@ def max_pool(
 ) -> Any:
     input = _cast_if_volume(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    lowest = -np.inf if jnp.issubdtype(input.dtype, jnp.floating) else input.dtype.type(jnp.iinfo(input.dtype).min)
     if not return_indices and set(window["window_dilation"]) == {1}:  # Dilated windows have no gradient in JAX.
-        return jax.lax.reduce_window(input, -np.inf, jax.lax.max, **window)
-    members = _window_members(input, window, -np.inf)
-    best = members.argmax(axis=-1, keepdims=True)
-    output = jnp.take_along_axis(members, best, axis=-1)[..., 0]
-    if not return_indices:
-        return output
-    positions = jnp.arange(math.prod(input.shape[-rank:])).reshape(input.shape[-rank:])
-    places = _window_members(jnp.broadcast_to(positions, input.shape), window, 0)
-    return output, jnp.take_along_axis(places, best, axis=-1)[..., 0]
+        return jax.lax.reduce_window(input, lowest, jax.lax.max, **window)
+    members, places = _window_members(input, window, lowest), _window_members(_positions(input, rank), window, -1)
+    is_largest = ~(members < members.max(axis=-1, keepdims=True)) & (places >= 0)
+    best = jnp.where(jnp.isnan(members), 2, is_largest).argmax(axis=-1, keepdims=True)
+    output, indices = (jnp.take_along_axis(array, best, axis=-1)[..., 0] for array in (members, places))
+    return (output, indices) if return_indices else output
+
+
+def _positions(input: jax.Array, rank: int) -> jax.Array:
+    """Each element's index in its flattened last `rank` axes."""
+    return jnp.broadcast_to(jnp.arange(math.prod(input.shape[-rank:])).reshape(input.shape[-rank:]), input.shape)
 
 
 def max_unpool(
@@ -94,9 +97,17 @@ def max_unpool(
         window = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
         output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(input.shape[-rank:], *window, strict=True)]
     leading, spatial = input.shape[:-rank], tuple(output_size[-rank:])
-    blank = jnp.zeros((*leading, math.prod(spatial)), input.dtype)
-    flat = jnp.put_along_axis(blank, indices.reshape(*leading, -1), input.reshape(*leading, -1), -1, inplace=False)
-    return flat.reshape(*leading, *spatial)
+    places, size = indices.reshape(-1, math.prod(input.shape[-rank:])), math.prod(spatial)
+
+    def written(values: jax.Array, places: jax.Array) -> Any:
+        return jnp.zeros((len(places), size), values.dtype).at[jnp.arange(len(places))[:, None], places]
+
+    # Where windows overlap an index repeats. It is written once, but each of its values gets the gradient.
+    scatter: Any = jax.custom_jvp(lambda values, places: written(values, places).set(values))
+    scatter.defjvp(lambda primals, tangents: (scatter(*primals), written(*primals).add(tangents[0])))
+    flat = scatter(input.reshape(places.shape), places)
+    is_bad = ((places < 0) | (places >= size)).any(axis=-1, keepdims=True)
+    return jnp.where(is_bad, jnp.nan, flat).reshape(*leading, *spatial)
 
 
 def avg_pool(
@@ -112,46 +123,81 @@ def avg_pool(
 ) -> jax.Array:
     input = _cast_if_volume(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
+    if jnp.issubdtype(input.dtype, jnp.integer):
+        with jax.enable_x64():
+            total = jax.lax.reduce_window(input.astype(jnp.int64), np.int64(0), jax.lax.add, **window)
+            counts = divisor_override or _window_counts(input.shape, total.shape, window, rank, count_include_pad)
+            return jax.lax.div(total, jnp.broadcast_to(counts, total.shape)).astype(input.dtype)
     total = jax.lax.reduce_window(_widened(input), 0.0, jax.lax.add, **window)
-    if divisor_override:
-        return (total / divisor_override).astype(input.dtype)
+    counts = divisor_override or _window_counts(input.shape, total.shape, window, rank, count_include_pad)
+    return (total / jnp.asarray(counts, total.dtype)).astype(input.dtype)
+
+
+def _window_counts(
+    shape: tuple[int, ...], pooled_shape: tuple[int, ...], window: dict[str, Any], rank: int, count_include_pad: bool
+) -> np.ndarray:
     counts = np.ones((), int)
     for axis in range(-rank, 0):
         margin = window["padding"][axis][0]
         counted = margin if count_include_pad else 0
-        starts = np.arange(total.shape[axis]) * window["window_strides"][axis] - margin
-        stops = np.minimum(starts + window["window_dimensions"][axis], input.shape[axis] + counted)
+        starts = np.arange(pooled_shape[axis]) * window["window_strides"][axis] - margin
+        stops = np.minimum(starts + window["window_dimensions"][axis], shape[axis] + counted)
         counts = counts[..., None] * (stops - np.maximum(starts, -counted))
-    return (total / counts.astype(total.dtype)).astype(input.dtype)
+    return counts
 
 
 def lp_pool(
     input: jax.Array, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False, *, rank: int
 ) -> jax.Array:
+    """A window of zeros has a gradient of zero."""
+    if math.isinf(norm_type):
+        sign = 1 if norm_type > 0 else -1
+        return sign * max_pool(sign * jnp.sign(input) * input, kernel_size, stride, ceil_mode=ceil_mode, rank=rank)
     mean = avg_pool(_widened(input) ** norm_type, kernel_size, stride, 0, ceil_mode, rank=rank)
-    return ((mean * math.prod(per_axis(kernel_size, rank))) ** (1 / norm_type)).astype(input.dtype)
+    total = jnp.where(mean == 0, 0, mean) * math.prod(per_axis(kernel_size, rank))
+    return (total ** (1 / norm_type)).astype(input.dtype)
 
 
-def _adaptive_pool(input: jax.Array, output_size: Any, rank: int, reduce: Any) -> jax.Array:
-    for axis, count in zip(range(input.ndim - rank, input.ndim), per_axis(output_size, rank), strict=True):
-        size = input.shape[axis]
-        count = count or size
-        if size % count == 0:
-            input = reduce(input.reshape(*input.shape[:axis], count, -1, *input.shape[axis + 1 :]), axis + 1)
-        else:
-            bounds = [(cell * size // count, -(-(cell + 1) * size // count)) for cell in range(count)]
-            input = jnp.stack([reduce(jax.lax.slice_in_dim(input, *cell, axis=axis), axis) for cell in bounds], axis)
-    return input
+def _adaptive_pool(arrays: Any, axis: int, count: int | None, reduce: Any) -> Any:
+    """Reduces each of `count` cells along one axis, of an array or of a tuple of like arrays."""
+    shape = jax.tree.leaves(arrays)[0].shape
+    size = shape[axis]
+    count = size if count is None else count
+
+    def between(start: int, stop: int) -> Any:
+        return jax.tree.map(lambda array: jax.lax.slice_in_dim(array, start, stop, axis=axis), arrays)
+
+    if not count:
+        return between(0, 0)
+    if size % count == 0:
+        cells_shape = (*shape[:axis], count, size // count, *shape[axis + 1 :])
+        return reduce(jax.tree.map(lambda array: array.reshape(cells_shape), arrays), axis + 1)
+    cells = [reduce(between(cell * size // count, -(-(cell + 1) * size // count)), axis) for cell in range(count)]
+    return jax.tree.map(lambda *parts: jnp.stack(parts, axis), *cells)
 
 
 def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
     input = _cast_if_volume(input, rank)
-    return _adaptive_pool(_widened(input), output_size, rank, jnp.mean).astype(input.dtype)
+    output = _widened(input)
+    for axis, count in enumerate(per_axis(output_size, rank), input.ndim - rank):
+        output = _adaptive_pool(output, axis, count, jnp.mean)
+    return output.astype(input.dtype)
 
 
-def adaptive_max_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+def adaptive_max_pool(input: jax.Array, output_size: Any, return_indices: bool = False, *, rank: int) -> Any:
+    """Of equal elements the first gets the whole gradient, which `jnp.max` would share among them."""
     input = _cast_if_volume(input, rank)
-    return _adaptive_pool(input, output_size, rank, jnp.max)
+    output, indices = input, _positions(input, rank)
+    for axis, count in reversed(list(enumerate(per_axis(output_size, rank), input.ndim - rank))):
+        output, indices = _adaptive_pool((output, indices), axis, count, _first_largest)
+    return (output, indices) if return_indices else output
+
+
+def _first_largest(arrays: tuple[jax.Array, ...], axis: int) -> tuple[jax.Array, ...]:
+    """Of each array, the element at which the first array is largest."""
+    is_largest = (arrays[0] == arrays[0].max(axis, keepdims=True)) | jnp.isnan(arrays[0])
+    is_chosen = jax.lax.broadcasted_iota(int, is_largest.shape, axis) == is_largest.argmax(axis, keepdims=True)
+    return tuple(jnp.where(is_chosen, array, 0).sum(axis, array.dtype) for array in arrays)
 
 
 class _Pool(Module):
@@ -236,8 +282,11 @@ class _AdaptiveAvgPool(_AdaptivePool):
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
-    def __call__(self, input: jax.Array) -> jax.Array:
-        return adaptive_max_pool(input, self.output_size, rank=self._rank)
+    def __init__(self, output_size: Any, return_indices: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
+        self.output_size, self.return_indices = output_size, return_indices
+
+    def __call__(self, input: jax.Array) -> Any:
+        return adaptive_max_pool(input, self.output_size, self.return_indices, rank=self._rank)
 
 
 class MaxPool1d(_MaxPool):

@@ -32,17 +32,23 @@ class _TransformerLayer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         rngs = make_rngs(rngs)
         for name in self._attentions:
-            setattr(self, name, MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, rngs=rngs))
-        self.linear1 = Linear(d_model, dim_feedforward, bias, rngs=rngs)
+            setattr(
+                self,
+                name,
+                MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype, rngs=rngs),
+            )
+        self.linear1 = Linear(d_model, dim_feedforward, bias, dtype=dtype, rngs=rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
-        self.linear2 = Linear(dim_feedforward, d_model, bias, rngs=rngs)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, dtype=dtype, rngs=rngs)
         for block in range(1, len(self._attentions) + 2):
-            setattr(self, f"norm{block}", LayerNorm(d_model, layer_norm_eps, bias=bias))
+            setattr(self, f"norm{block}", LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype))
             setattr(self, f"dropout{block}", Dropout(dropout, rngs=rngs))
         self.norm_first = norm_first
         self.activation: Any = (
@@ -65,7 +71,9 @@ class TransformerEncoderLayer(_TransformerLayer):
     def __call__(
         self, src: jax.Array, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
     ) -> jax.Array:
-        return self._with_residuals(src, lambda x: self.self_attn(x, x, x, src_key_padding_mask, False, src_mask)[0])
+        return self._with_residuals(
+            src, lambda x: self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0]
+        )
 
 
 class TransformerDecoderLayer(_TransformerLayer):
@@ -84,8 +92,10 @@ class TransformerDecoderLayer(_TransformerLayer):
     ) -> jax.Array:
         return self._with_residuals(
             tgt,
-            lambda x: self.self_attn(x, x, x, tgt_key_padding_mask, False, tgt_mask)[0],
-            lambda x: self.multihead_attn(x, memory, memory, memory_key_padding_mask, False, memory_mask)[0],
+            lambda x: self.self_attn(x, x, x, tgt_key_padding_mask, False, tgt_mask, is_causal=tgt_is_causal)[0],
+            lambda x: self.multihead_attn(
+                x, memory, memory, memory_key_padding_mask, False, memory_mask, is_causal=memory_is_causal
+            )[0],
         )
 
 
@@ -140,6 +150,8 @@ class Transformer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
@@ -147,14 +159,14 @@ class Transformer(Module):
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         layer = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
         self.encoder = custom_encoder or TransformerEncoder(
-            TransformerEncoderLayer(*layer, rngs=rngs),
+            TransformerEncoderLayer(*layer, dtype=dtype, rngs=rngs),
             num_encoder_layers,
-            LayerNorm(d_model, layer_norm_eps, bias=bias),
+            LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype),
         )
         self.decoder = custom_decoder or TransformerDecoder(
-            TransformerDecoderLayer(*layer, rngs=rngs),
+            TransformerDecoderLayer(*layer, dtype=dtype, rngs=rngs),
             num_decoder_layers,
-            LayerNorm(d_model, layer_norm_eps, bias=bias),
+            LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype),
         )
         for parameter in self.parameters():
             if parameter.ndim > 1:
@@ -174,7 +186,10 @@ class Transformer(Module):
         src_key_padding_mask: Any = None,
         tgt_key_padding_mask: Any = None,
         memory_key_padding_mask: Any = None,
-        **causal_hints: Any,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
     ) -> jax.Array:
-        memory = self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask)
-        return self.decoder(tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask)
+        memory = self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal)
+        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+        return self.decoder(tgt, memory, *masks, tgt_is_causal=tgt_is_causal, memory_is_causal=memory_is_causal)

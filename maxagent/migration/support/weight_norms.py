@@ -65,6 +65,6 @@ def spectral_norm(
     delattr(module, name)
     setattr(module, f"{name}_orig", weight)
     for part, size in (("u", weight.shape[dim]), ("v", weight.size // weight.shape[dim])):
-        module.register_buffer(f"{name}_{part}", normalize(rngs.normal((size,)), dim=0, eps=eps))
+        module.register_buffer(f"{name}_{part}", normalize(rngs.normal((size,)).astype(weight.dtype), dim=0, eps=eps))
     module.__class__ = _with_computed(type(module), name, _over_spectral_norm, n_power_iterations, eps, dim)
     return module

@@ -1,4 +1,7 @@
-"""Float32 inside operations on 16-bit arrays. Like PyTorch's, they round once, at the end."""
+"""Float32 inside operations on 16-bit arrays. Like PyTorch's, they round once, at the end. Float64 stays."""
+
+import contextlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,3 +9,15 @@ import jax.numpy as jnp
 
 def _widened(input: jax.Array) -> jax.Array:
     return input.astype(jnp.promote_types(input.dtype, jnp.float32))
+
+
+def _plus_bias(output: jax.Array, bias: jax.Array) -> jax.Array:
+    """The bias's gradient is a long sum, which XLA would let stall in float16."""
+    if output.dtype == bias.dtype == jnp.float16:
+        return (_widened(output) + _widened(bias)).astype(jnp.float16)
+    return output + bias
+
+
+def _at_width_of(input: jax.Array) -> Any:
+    """A context in which JAX does not round the constants that meet a float64 array."""
+    return jax.enable_x64(True) if input.dtype == jnp.float64 else contextlib.nullcontext()
