@@ -99,6 +99,20 @@ def f(x: torch.Tensor):
     assert dtypes() == ["bfloat16", "float32", "float32", "float32", "float32", "bfloat16"]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_spellings_for_one_device():
+    snippet = Snippet("""
+def f():
+    with torch.serialization.safe_globals([]), torch.cpu.amp.autocast(dtype=torch.float16):
+        torch.clear_autocast_cache()
+        inside = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype() == torch.float16
+    scalers = torch.cpu.amp.GradScaler(4.0), torch.cuda.amp.GradScaler(4.0, enabled=False)
+    return inside, torch.amp.is_autocast_available("cpu"), [scaler.get_scale() for scaler in scalers]
+""")
+    expected = snippet.torch["f"]()
+    assert snippet.migrated()["f"]() == expected == ((True, True), True, [4.0, 1.0])
+
+
 def test_a_project_that_never_switches_it_on_stays_plain():
     source = """
 def f(x: torch.Tensor):

@@ -29,11 +29,11 @@ LAYERS = {
     "LogSigmoid(); Softsign(); Tanhshrink(); GELU(); GELU('tanh'); LeakyReLU(0.2, inplace=True); ELU(2.0); CELU(2.0); "
     "GLU(); Softplus(2); Hardtanh(0, 1); Hardshrink(); Softshrink(); Threshold(0.5, 2); Softmax(); Softmin(1); "
     "LogSoftmax(dim=-1); PReLU(3); RReLU(0.2, 0.2); Dropout(0); AlphaDropout(0); Flatten(); Unflatten(2, (2, 2)); "
-    "RNN(4, 5, 2, 'relu'); GRU(4, 5, 2, batch_first=True, bidirectional=True); LSTM(4, 5, bias=False); "
+    "RNN(4, 5, 2, 'relu'); GRU(4, 5, 2, batch_first=True, bidirectional=True); LSTM(4, 5, bias=False, proj_size=2); "
     "TransformerEncoderLayer(4, 2, 8, 0.0, 'gelu', norm_first=True); utils.weight_norm(nn.Linear(4, 3)); "
     "utils.spectral_norm(nn.ConvTranspose1d(3, 2, 2)); Sequential(nn.Linear(4, 3), nn.Sequential()); "
     "TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 2, nn.LayerNorm(4))",
-    "image": "GroupNorm(2, 4); LocalResponseNorm(3); Softmax2d(); Upsample(scale_factor=2, mode='bilinear'); "
+    "image": "GroupNorm(2, 4, bias=False); LocalResponseNorm(3); Softmax2d(); Upsample(scale_factor=2, mode='bilinear'); "
     "UpsamplingNearest2d(size=9); UpsamplingBilinear2d(scale_factor=2); PixelShuffle(2); ChannelShuffle(2); "
     "Unfold(2, stride=2); BatchNorm2d(4, momentum=None, affine=False); BatchNorm2d(4, track_running_stats=False); "
     "SyncBatchNorm(4)",
@@ -63,9 +63,10 @@ CASES = [(layer, inputs) for inputs, layers in LAYERS.items() for layer in layer
 
 
 @pytest.mark.parametrize(("layer", "inputs"), CASES, ids=[layer for layer, _ in CASES])
-def test_layer_equals_pytorchs_in_both_modes(layer, inputs):
+def test_layer_equals_pytorchs(layer, inputs):
     given = eval(f"[{inputs}]", {"F": torch.nn.functional}, INPUTS)
-    check_model(f"def build():\n    return nn.{layer}\n", *given)
+    has_modes = re.search("BatchNorm|InstanceNorm|Dropout|RReLU|spectral_norm", layer)
+    check_model(f"def build():\n    return nn.{layer}\n", *given, modes=(False, True) if has_modes else (True,))
 
 
 def test_every_layer_is_tested():

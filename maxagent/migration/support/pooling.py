@@ -1,6 +1,6 @@
 """Pooling over the last `rank` axes."""
 
-import itertools
+import functools
 import math
 from typing import Any
 
@@ -13,6 +13,7 @@ from maxagent.migration.support.autocast import autocast_float32
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.sizes import per_axis
 from maxagent.migration.support.widening import _widened
+from maxagent.migration.support.windows import _windows
 
 
 def _cast_if_volume(input: jax.Array, rank: int) -> jax.Array:
@@ -41,17 +42,19 @@ def _pool_window(
     }
 
 
-def _window_members(input: jax.Array, window: dict[str, Any], fill: Any) -> jax.Array:
-    """Each window's elements along a new last axis."""
-    padded = jnp.pad(input, window["padding"], constant_values=fill)
-    axes = zip(
-        padded.shape, window["window_dimensions"], window["window_strides"], window["window_dilation"], strict=True
-    )
-    slices = [
-        [slice(tap * spacing, size - (width - 1 - tap) * spacing, step) for tap in range(width)]
-        for size, width, step, spacing in axes
-    ]
-    return jnp.stack([padded[index] for index in itertools.product(*slices)], axis=-1)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _max_with_indices(input: jax.Array, lowest: Any, padding: Any, kernel: Any, stride: Any, dilation: Any) -> Any:
+    """Of equal elements, each window takes the first that is not padding."""
+    rank = len(kernel)
+
+    def by_window(array: jax.Array, fill: Any) -> jax.Array:
+        windows = _windows(jnp.pad(array, padding, constant_values=fill), kernel, stride, dilation)
+        return windows.reshape(*input.shape[:-rank], math.prod(kernel), *windows.shape[-rank:])
+
+    members, places, axis = by_window(input, lowest), by_window(_positions(input, rank), -1), input.ndim - rank
+    is_largest = ((members == members.max(axis, keepdims=True)) | jnp.isnan(members)) & (places >= 0)
+    best = is_largest.argmax(axis, keepdims=True)
+    return tuple(jnp.take_along_axis(array, best, axis).squeeze(axis) for array in (members, places))
 
 
 def max_pool(
@@ -70,10 +73,8 @@ def max_pool(
     lowest = -np.inf if jnp.issubdtype(input.dtype, jnp.floating) else input.dtype.type(jnp.iinfo(input.dtype).min)
     if not return_indices and set(window["window_dilation"]) == {1}:  # Dilated windows have no gradient in JAX.
         return jax.lax.reduce_window(input, lowest, jax.lax.max, **window)
-    members, places = _window_members(input, window, lowest), _window_members(_positions(input, rank), window, -1)
-    is_largest = ~(members < members.max(axis=-1, keepdims=True)) & (places >= 0)
-    best = jnp.where(jnp.isnan(members), 2, is_largest).argmax(axis=-1, keepdims=True)
-    output, indices = (jnp.take_along_axis(array, best, axis=-1)[..., 0] for array in (members, places))
+    sizes = (window[name][-rank:] for name in ("window_dimensions", "window_strides", "window_dilation"))
+    output, indices = _max_with_indices(input, lowest, tuple(window["padding"]), *sizes)
     return (output, indices) if return_indices else output
 
 
@@ -193,6 +194,7 @@ def adaptive_max_pool(input: jax.Array, output_size: Any, return_indices: bool =
     return (output, indices) if return_indices else output
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _first_largest(arrays: tuple[jax.Array, ...], axis: int) -> tuple[jax.Array, ...]:
     """Of each array, the element at which the first array is largest."""
     is_largest = (arrays[0] == arrays[0].max(axis, keepdims=True)) | jnp.isnan(arrays[0])
