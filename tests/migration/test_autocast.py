@@ -87,7 +87,7 @@ def test_cuda_autocast_is_on_only_where_there_is_an_accelerator(monkeypatch):
 def f(x: torch.Tensor):
     h = x @ x
     with torch.autocast("cpu", enabled=False):
-        return h @ x, F.softmax(h, -1), h.sum(), h**2, F.layer_norm(h, (2,)), F.relu(h)
+        return h @ x, F.softmax(h, -1), h.exp().sum(), h**2, F.layer_norm(h, (2,)), F.relu(h)
 """
     exec(rewrite(HEADER + source), migrated := {})
 

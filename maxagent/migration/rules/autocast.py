@@ -165,11 +165,26 @@ def _may_hold_floats(context: Context, node: cst.BaseExpression) -> bool:
     return not is_integral and (not tags or bool(tags & {tag.TENSOR, tag.TENSORS, tag.VARIABLES}))
 
 
+def _operator_of(context: Context, call: cst.Call) -> str:
+    return (context.torch_name(call.func) or code_of(call.func)).rpartition(".")[2]
+
+
+def _is_cast_alike(context: Context, call: cst.Call, operator: str) -> bool:
+    """Whether `call` gets the same cast as `operator`, so that its result needs no second one."""
+    is_torch = context.torch_name(call.func) or (
+        isinstance(call.func, cst.Attribute) and context.values.is_tensor_method(call)
+    )
+    names_dtype = any(argument.keyword and argument.keyword.value == "dtype" for argument in call.args)
+    return bool(is_torch) and not names_dtype and _CASTS.get(_operator_of(context, call)) == _CASTS[operator]
+
+
 def _cast(context: Context, operator: str, node: cst.BaseExpression, code: cst.BaseExpression) -> cst.BaseExpression:
     function, device = _CASTS.get(operator, (None, None))
     if function is None or not (devices := devices_of(context.project)) or (device and device not in devices):
         return code
     if not _may_run_inside(context, node) or not _may_hold_floats(context, node):
+        return code
+    if function == _FLOAT32 and isinstance(node, cst.Call) and _is_cast_alike(context, node, operator):
         return code
     arguments = [cst.Arg(code if isinstance(code, cst.Tuple) else code.with_changes(lpar=(), rpar=()))]
     if device and len(devices) > 1:
@@ -181,7 +196,7 @@ def cast_argument(
     context: Context, call: cst.Call, argument: cst.BaseExpression, rewritten: cst.BaseExpression
 ) -> cst.BaseExpression:
     """`rewritten` with the cast that autocast would give this argument or receiver. In-place forms get none."""
-    operator = (context.torch_name(call.func) or code_of(call.func)).rpartition(".")[2]
+    operator = _operator_of(context, call)
     is_method = isinstance(call.func, cst.Attribute) and not context.torch_name(call.func)
     first = call.func.value if is_method else call.args[0].value  # type: ignore[attr-defined]
     if argument is not first and operator not in _WITH_SEVERAL_OPERANDS:
