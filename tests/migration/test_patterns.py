@@ -263,7 +263,7 @@ def test_code_that_never_ran_is_rewritten_from_its_syntax():
         )
     )
     assert "a, b = support.split(x, 2)" in code
-    assert "return (a * self.w[...]).max(axis=1).reshape(-1)" in code
+    assert "return support.max_along(a * self.w[...], axis=1)[0].reshape(-1)" in code
 
 
 def test_code_without_pytorch_is_left_exactly_as_it_is():

@@ -54,7 +54,7 @@ def test_random_indices_read_and_write_as_in_pytorch():
 
         def ours(index=index, read=read, select=select):
             selection = select(jax.tree.map(lambda leaf: leaf.numpy() if torch.is_tensor(leaf) else leaf, index))
-            return [selection.get(), selection.set(-1), selection.update(jnp.add, read.numpy())]
+            return [selection.get(), selection.set(-1), selection.update("+=", read.numpy())]
 
         assert_same(as_arrays(jax.jit(ours)()), as_arrays([read, filled, doubled]), str(index))
     assert 0 < refused < 20

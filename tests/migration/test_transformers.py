@@ -98,6 +98,7 @@ np.savez(
     likeliest=decoder.generate(ids, **options, do_sample=True, top_p=1e-6, rngs=nnx.Rngs(0)),
     sampled=decoder.generate(ids, **options, do_sample=True, temperature=9.0, rngs=nnx.Rngs(0)),
     fixed=fixed,
+    eager=call(AutoModelForCausalLM.from_pretrained("../mixtral", attn_implementation="eager"), ids, None).logits,
     apart=call(apart, ids, None).logits,
     growing=in_steps(None)[0],
     packed=nnx.jit(lambda model: model(ids, position_ids=jnp.array([[0, 1, 0, 1]]), use_cache=False).logits)(decoder),
@@ -130,6 +131,7 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
     for ours, theirs in {
         "fixed": "whole",
         "growing": "whole",
+        "eager": "whole",
         "packed": "packed",
         "encoded": "encoded",
         "apart": "apart",

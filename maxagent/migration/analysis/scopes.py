@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -10,7 +10,10 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from maxagent.migration.observation import FileObservations, Position
+from maxagent.migration.observation import FileObservations, Position, Tags
+
+# From a value to a part of it: each element in a loop, one place in an unpacking, or what a starred target takes.
+Access = Literal["each", "rest"] | int
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Binding:
     how: Literal["value", "element", "parameter", "definition", "import", "unknown"]
     node: cst.CSTNode
     imported: str = ""
-    place: int | None = None  # Among the targets of a loop that unpacks each element.
+    path: tuple[Access, ...] = ()  # From `node` to the element.
+    target: cst.CSTNode | None = None  # The name that is assigned, if the binding is an assignment of some kind.
 
 
 @dataclass(eq=False, repr=False)
@@ -32,6 +36,9 @@ class Scope:
     reads: dict[str, list[cst.Name]] = field(default_factory=lambda: defaultdict(list))
     calls: list[cst.Call] = field(default_factory=list)
     attributes: dict[str, list[cst.BaseExpression]] = field(default_factory=lambda: defaultdict(list))  # Of a class.
+    attribute_bindings: dict[str, list[Binding]] = field(default_factory=lambda: defaultdict(list))  # Unpacked too.
+    returns: list[cst.Return | cst.Yield] = field(default_factory=list)
+    global_names: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -97,9 +104,18 @@ class SourceFile:
         self.tree.visit(_Indexer(self))
         self.top = self.scopes[self.tree]
 
+    @property
+    def imports(self) -> list[str]:
+        bindings = (binding for scope in self.scopes.values() for found in scope.bindings.values() for binding in found)
+        return [*self.star_imports, *(binding.imported for binding in bindings if binding.how == "import")]
+
     def position(self, node: cst.CSTNode) -> Position:
         span = self._ranges[node]
         return span.start.line, span.start.column, span.end.line, span.end.column
+
+    def tags_at(self, node: cst.CSTNode) -> Tags:
+        """What was observed there."""
+        return self.observed.tags.get(self.position(node), frozenset()) if self.observed.tags else frozenset()
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         while node in self.parents:
@@ -187,40 +203,53 @@ class _Indexer(cst.CSTVisitor):
             case cst.AnnAssign(target=target, value=value) | cst.NamedExpr(target=target, value=value):
                 self._bind(target, Binding("value", value) if value else Binding("unknown", node), scope)
             case cst.For(target=target, iter=source) | cst.CompFor(target=target, iter=source):
-                self._bind(target, Binding("element", source), scope)
+                self._bind(target, Binding("element", source, path=("each",)), scope)
+            case cst.Return() | cst.Yield():
+                scope.returns.append(node)
+            case cst.Global(names=items):
+                scope.global_names.update(item.name.value for item in items)
             case cst.AsName(name=name):
                 self._bind(name, Binding("unknown", node), scope)
             case cst.Import(names=aliases):
                 for alias in aliases:
                     first = alias.evaluated_name.split(".")[0]
                     imported = alias.evaluated_name if alias.asname else first
-                    scope.bindings[alias.evaluated_alias or first].append(Binding("import", node, imported))
+                    self._bind_import(alias.evaluated_alias or first, Binding("import", node, imported), scope)
             case cst.ImportFrom(names=cst.ImportStar()):
                 self._file.star_imports.append(self._file.imported_module(node))
             case cst.ImportFrom(names=[*aliases]):
                 for alias in aliases:
                     imported = f"{self._file.imported_module(node)}.{alias.evaluated_name}".lstrip(".")
-                    scope.bindings[alias.evaluated_alias or alias.evaluated_name].append(
-                        Binding("import", node, imported)
+                    self._bind_import(
+                        alias.evaluated_alias or alias.evaluated_name, Binding("import", node, imported), scope
                     )
+
+    def _bind_import(self, name: str, binding: Binding, scope: Scope) -> None:
+        home = self._file.scopes[self._file.tree] if name in scope.global_names else scope
+        home.bindings[name].append(binding)
 
     def _bind(self, target: cst.CSTNode, binding: Binding, scope: Scope) -> None:
         self._file.stores.add(target)
         match target:
             case cst.Name(value=name):
-                scope.bindings[name].append(binding)
+                scope.bindings[name].append(replace(binding, target=target))
             case cst.Attribute(value=cst.Name(value=base), attr=attr) if base == scope.self_name and scope.owner:
+                scope.owner.attribute_bindings[attr.value].append(replace(binding, target=target))
                 if binding.how == "value" and isinstance(binding.node, cst.BaseExpression):
                     scope.owner.attributes[attr.value].append(binding.node)
             case cst.Tuple(elements=parts) | cst.List(elements=parts):
                 values = binding.node.elements if isinstance(binding.node, cst.Tuple) and binding.how == "value" else ()
+                has_star = any(isinstance(part, cst.StarredElement) for part in (*parts, *values))
+                offset = 0
                 for index, part in enumerate(parts):
-                    if len(values) == len(parts):
+                    if len(values) == len(parts) and not has_star:
                         self._bind(part.value, Binding("value", values[index].value), scope)
-                    else:
-                        place = index if binding.how == "element" else None
-                        how: Any = "element" if binding.place is None else "unknown"
-                        self._bind(part.value, Binding(how, binding.node, place=place), scope)
+                        continue
+                    access: Access = index + offset
+                    if isinstance(part, cst.StarredElement):
+                        access, offset = "rest", -len(parts)  # Later places count from the end.
+                    how: Any = "unknown" if binding.how == "unknown" else "element"
+                    self._bind(part.value, Binding(how, binding.node, path=(*binding.path, access)), scope)
 
     def _record_registration(self, call: cst.Call, scope: Scope) -> None:
         match call:
@@ -229,3 +258,4 @@ class _Indexer(cst.CSTVisitor):
                 args=[cst.Arg(value=cst.SimpleString() as name), *_],
             ) if scope.owner:
                 scope.owner.attributes[str(name.evaluated_value)].append(call)
+                scope.owner.attribute_bindings[str(name.evaluated_value)].append(Binding("value", call))

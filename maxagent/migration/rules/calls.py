@@ -3,10 +3,10 @@
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import in_place, table
+from maxagent.migration.rules import dispatch, in_place, table
 from maxagent.migration.rules.context import Context
-from maxagent.migration.rules.functional import MISSING_MODULE_METHODS
 from maxagent.migration.rules.operators import operator_name, translate
 from maxagent.migration.rules.templates import bracketed
 from maxagent.migration.rules.whitespace import with_arguments
@@ -15,9 +15,11 @@ _ARRAY_LIBRARIES = ("einops.", "numpy.", "opt_einsum.")
 
 
 def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
+    if chosen := dispatch.by_argument(context, call):
+        return chosen
     if name := operator_name(context, call):
         return in_place.as_expression(context, call) or translate(context, call, name)
-    if special := _module_method(context, call) or _introspection(context, call):
+    if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return in_place.of_overwriting_layer(context, call) or _ordinary(context, call)
 
@@ -28,10 +30,11 @@ def _module_method(context: Context, call: cst.Call) -> cst.CSTNode | str | None
     method, receiver = call.func.attr.value, context.values.of(call.func.value)
     if method == "numel" and tag.SEQUENCE in receiver:
         return f"math.prod({context.code(call.func.value)})"
-    is_own = method in context.project.member_names
-    if is_own or not (tag.MODULE in receiver or (not receiver and method in ("to", "cuda", "cpu", "add_module"))):
+    if tag.MODULE not in receiver or tag.TENSOR in receiver:
         return None
-    if method in MISSING_MODULE_METHODS or f"Module.{method}" in table.ROWS:
+    if method in context.project.member_names and context.values.may_have_own(call.func.value, method):
+        return None
+    if method in UNTRANSLATED_MODULE_METHODS or f"Module.{method}" in table.ROWS:
         return translate(context, call, f"Module.{method}")
     return None
 

@@ -130,6 +130,3 @@ MODULE_METHODS: list[Row] = [
     Rule("Module.half", "input", "support.cast_module(input, jnp.float16)"),
     Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
 ]
-MISSING_MODULE_METHODS = frozenset(
-    {"register_backward_hook", "register_full_backward_hook", "_register_state_dict_hook", "get_parameter"}
-)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from maxagent.migration.analysis.torch_names import short_torch_name
+from maxagent.migration.analysis.import_guards import is_placeholder
+from maxagent.migration.analysis.torch_names import NAMESPACES, short_torch_name
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.rules.context import Context
+from maxagent.migration.rules.references import torch_value
 from maxagent.migration.rules.subscripts import needs_range_check
 
 _IMPORTS = {
@@ -25,6 +27,34 @@ _RANGE_CHECK = '\njax.config.update("jax_check_static_indices", True)  # Or an i
 
 
 def without_torch(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    if library := context.project.guards.optional_library(context.file, node):
+        error = cst.parse_expression(f'ModuleNotFoundError("{library} needs PyTorch")')
+        return [cst.Raise(error)]  # The code's own fallback takes over.
+    return [*_other_imports(context, node), *_assignments(context, node)]
+
+
+def _assignments(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    """A name that is PyTorch's on one path and something else on another must still be bound on this one."""
+    scope, statements = context.file.scope_of[node], []
+    for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
+        name = alias.evaluated_alias or alias.evaluated_name.split(".")[0]
+        home = scope.find(name)
+        if home is None or len(home.bindings[name]) == 1:
+            continue
+        binding = next(binding for binding in home.bindings[name] if binding.node is node)
+        found = context.project.imported(context.file, binding.imported)
+        short = short_torch_name(found) if isinstance(found, str) else None
+        if short is None or context.project.is_resolved_everywhere(home, name, binding):
+            continue
+        others = [other for other in home.bindings[name] if other is not binding]
+        # Beside `None`, a namespace is only tested for: its members are translated where they are used.
+        is_flag = short in NAMESPACES and all(map(is_placeholder, others))
+        value = "jax" if is_flag else torch_value(context, node, short)
+        statements.append(cst.Assign([cst.AssignTarget(cst.Name(name))], cst.parse_expression(value)))
+    return list(statements)
+
+
+def _other_imports(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
     module = context.file.imported_module(node) if isinstance(node, cst.ImportFrom) else ""
 
     def is_torch(dotted: str) -> bool:
@@ -68,7 +98,7 @@ def place_for_imports(context: Context, statements: Sequence[cst.BaseStatement])
     for index, statement in enumerate(statements):
         match statement:
             case cst.SimpleStatementLine(body=[cst.Import() | cst.ImportFrom() as first, *_]):
-                if not is_followed_by_setting and not without_torch(context, first):
+                if not is_followed_by_setting and not _other_imports(context, first):
                     return index
             case cst.SimpleStatementLine(body=[cst.Expr(value=cst.BaseString())]):
                 continue

@@ -4,7 +4,9 @@ import libcst as cst
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
+from maxagent.migration.analysis.members import TENSOR_ATTRIBUTES
 from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.analysis.torch_names import NAMESPACES
 from maxagent.migration.rules import libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
@@ -19,12 +21,20 @@ _TENSOR_ATTRIBUTES = {
     **dict.fromkeys(("is_xpu", "is_mps", "is_meta", "is_sparse", "is_quantized", "is_nested", "is_mkldnn"), "False"),
     "volatile": "False",
 }
-_RANKED_PARTS = {"0": "", "values": "", "1": "arg", "indices": "arg"}
+_SETTINGS = ("args", "opt", "opts", "options", "cfg", "conf", "config", "hparams", "settings")
 
 
 def rewrite_name(context: Context, node: cst.Name) -> str | None:
     name = context.torch_name(node) if node in context.file.parents else None
-    return _torch_value(context, node, name) if name else None
+    if name in NAMESPACES and _is_tested(context, node):
+        return "jax"  # As in `if torch is None`, after an import that may fail.
+    return torch_value(context, node, name) if name else None
+
+
+def _is_tested(context: Context, node: cst.Name) -> bool:
+    parent = context.parent(node)
+    is_operand = isinstance(parent, cst.Comparison | cst.UnaryOperation | cst.BooleanOperation)
+    return is_operand or node is getattr(parent, "test", None)
 
 
 def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | str | None:
@@ -33,7 +43,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
         holder = context.torch_name(node.value) or ""
         if holder.removeprefix("nn.") in emit.layer_names() or attribute == "__dict__":
             return f"{context.code(node.value)}.{'__call__' if attribute == 'forward' else attribute}"
-        return _torch_value(context, node, name)
+        return torch_value(context, node, name)
     if attribute == "forward" and _was_renamed(context, node):
         return context.descend(node).with_changes(attr=cst.Name("__call__"))
     if node in context.file.stores:
@@ -44,15 +54,34 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
         return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
     if part := part_of_ranked(context, node.value, attribute):
         return part
-    if tag.TENSOR in base or (attribute in ("requires_grad", "is_cuda", "is_xpu", "is_mps") and not base):
+    if tag.TENSOR in base:
         return _tensor_attribute(context, node)
-    if attribute == "device" and not base and attribute not in context.project.member_names:
+    is_called = isinstance(context.parent(node), cst.Call)
+    if base or is_called or context.project.referent(context.file, node):
+        return None
+    return _attribute_of_unknown(context, node)
+
+
+def _attribute_of_unknown(context: Context, node: cst.Attribute) -> str | None:
+    attribute = node.attr.value
+    is_own = attribute in context.project.member_names
+    if attribute in ("data", "device") and not context.project.uses_torch(context.file):
+        return None
+    if attribute == "data" and not _is_written_to(context, node):
+        return f"{context.support}.data_of({context.code(node.value)})"
+    if attribute == "device" and (is_own or context.file.scope_of[node].owner not in context.project.module_family):
+        is_settings = code_of(node.value).lower().endswith(_SETTINGS)
         return (
-            _TENSOR_ATTRIBUTES[attribute]
-            if context.file.scope_of[node].owner in context.project.module_family
-            else None
+            None if is_settings else f"getattr({context.code(node.value)}, 'device', {_TENSOR_ATTRIBUTES[attribute]})"
         )
+    if attribute == "requires_grad" or (attribute in _TENSOR_ATTRIBUTES and not is_own):
+        return _tensor_attribute(context, node)
     return None
+
+
+def _is_written_to(context: Context, node: cst.CSTNode) -> bool:
+    parent = context.parent(node)
+    return isinstance(parent, cst.AugAssign | cst.Del) and parent.target is node
 
 
 def _was_renamed(context: Context, node: cst.Attribute) -> bool:
@@ -76,7 +105,7 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
     if attribute == "grad" and tag.VARIABLE in context.values.of(node.value):
         return f"{context.support}.grad_of({context.code(node.value)})"
     if attribute != "data":
-        is_certain = context.values.observed(node.value) or attribute in ("grad", "grad_fn", "is_leaf")
+        is_certain = context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES
         return context.untranslated(node, f"Tensor.{attribute}") if is_certain else None
     # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
     function = context.file.scope_of[node].outermost_function
@@ -88,7 +117,7 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
     return f"jax.lax.stop_gradient({context.array(node.value)})"
 
 
-def _torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
+def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
     in_annotation = is_in_annotation(context, node)
     if libraries.is_in_support(name):
         return name.replace("plumbing", context.support, 1)
@@ -143,12 +172,12 @@ def _as_function(context: Context, rule: Rule, name: str) -> str:
 
 
 def part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
-    """`x.max(1)[0]` needs no indices, and `x.max(1)[1]` no values."""
-    if part not in _RANKED_PARTS or not isinstance(ranked, cst.Call):
+    """`x.max(1)[1]` needs no values. The values do need the indices: at a tie, the first gets the whole gradient."""
+    if part not in ("1", "indices") or not isinstance(ranked, cst.Call):
         return None
     call = context.rewrite(ranked)
     for name in ("max", "min"):
         if isinstance(call, cst.Call) and code_of(call.func) == f"{context.support}.{name}_along":
             options = "".join(map(code_of, call.args[1:]))
-            return f"{bracketed(code_of(call.args[0].value))}.{_RANKED_PARTS[part]}{name}({options})"
+            return f"{bracketed(code_of(call.args[0].value))}.arg{name}({options})"
     return None

@@ -5,16 +5,11 @@ import enum
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.analysis.uses import has_array_index
 from maxagent.migration.observation import Tags
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.references import is_in_annotation, part_of_ranked
 from maxagent.migration.rules.templates import bracketed
-
-_OPERATOR_FUNCTIONS = {
-    **{"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "//": "floor_divide", "%": "remainder"},
-    **{"**": "power", "@": "matmul", "&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor"},
-    **{"<<": "left_shift", ">>": "right_shift"},
-}
 
 
 class _Part(enum.Enum):
@@ -56,24 +51,24 @@ def _holds_floats(tags: Tags) -> bool:
 
 def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
     base = context.values.of(node.value) - {tag.NONE}
+    indices = [context.values.of(part.slice.value) for part in node.slice if isinstance(part.slice, cst.Index)]
+    if any(index == {tag.TEXT} for index in indices):
+        return False
     if base or context.project.referent(context.file, node.value) or is_in_annotation(context, node):
         return tag.TENSOR in base
     # Nothing is known of what is indexed, so go by the index: `table[key]` is far more often a dictionary.
-    for element in node.slice:
-        if not isinstance(element.slice, cst.Index):
-            if len(node.slice) > 1:
-                return True
-        elif isinstance(element.slice.value, cst.Ellipsis):
-            return True
-        elif not context.values.of(element.slice.value).isdisjoint({tag.TENSOR, tag.LIST}):
-            return True
-    return False
+    is_for_arrays = has_array_index(node) or any(index & {tag.TENSOR, tag.LIST} for index in indices)
+    return is_for_arrays and context.project.may_handle_tensors(context.file)
 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
     part = part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
     if context.torch_name(node.value) and is_in_annotation(context, node) and context.code(node.value) == "object":
         return "object"  # An annotation with no counterpart, which takes no parameters.
+    if _may_write_unknown_array(context, node):
+        context.note_gap(
+            node, f"if {code_of(node.value)} is an array, this raises; assign its .at[...].set(...) instead"
+        )
     if part or not _is_read(context, node) or not _may_index_tensor(context, node):
         return part
     parts = {_part(context, element) for element in node.slice} - {_Part.IN_RANGE}
@@ -84,6 +79,13 @@ def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | st
     if parts == {_Part.POSITIONS} and not _has_integer(context, node) and _holds_floats(context.values.of(node.value)):
         return f"{bracketed(context.array(node.value))}.at[{index}].get(mode='fill')"
     return f"{context.support}.at({context.code(node.value)})[{index}].get()"
+
+
+def _may_write_unknown_array(context: Context, node: cst.Subscript) -> bool:
+    """For a write that inference left alone, since rebinding a dictionary's or a list's name would lose it."""
+    if _is_read(context, node) or isinstance(context.parent(node), cst.Del) or context.values.of(node.value):
+        return False
+    return context.values.may_write_array(node)
 
 
 def _is_read(context: Context, node: cst.CSTNode) -> bool:
@@ -146,7 +148,7 @@ def updated(
     selection = f"{context.support}.at({array})[{index}]"
     value = bracketed(value, 1)
     if operator:
-        return f"{selection}.update(jnp.{_OPERATOR_FUNCTIONS[operator]}, {value})"
+        return f"{selection}.update('{operator}=', {value})"
     return f"{selection}.set({value})"
 
 

@@ -11,6 +11,11 @@ import numpy as np
 from flax import nnx
 
 _LONGEST_LIST_OF_AXES = 31  # PyTorch reads a longer list as positions, whatever it holds.
+_AUGMENTED_ASSIGNMENTS = {
+    **{"+=": operator.iadd, "-=": operator.isub, "*=": operator.imul, "/=": operator.itruediv, "%=": operator.imod},
+    **{"//=": operator.ifloordiv, "**=": operator.ipow, "@=": operator.imatmul, "&=": operator.iand},
+    **{"|=": operator.ior, "^=": operator.ixor, "<<=": operator.ilshift, ">>=": operator.irshift},
+}
 
 
 def _is_array_index(part: Any) -> bool:
@@ -118,8 +123,9 @@ class _Selection:
             return self._array.at[integers].set(self._array[integers].at[others].set(value, **options), **options)
         return self._array.at[tuple(self._parts)].set(value, **options)
 
-    def update(self, function: Callable[[Any, Any], jax.Array], value: Any) -> jax.Array:
+    def update(self, symbol: str, value: Any) -> jax.Array:
         """`array[index] += value` and its kin. A place that is named twice changes once, unlike with `.at[].add`."""
+        function = _AUGMENTED_ASSIGNMENTS[symbol]
         if self._is_lone_mask(value):
             # Places that are left alone must not put NaN into the gradient.
             return self._where_masked(lambda old, mask: function(jnp.where(mask, old, jnp.ones_like(old)), value))
@@ -163,8 +169,8 @@ class _Item:
         self._container[self._key] = value
         return self._container
 
-    def update(self, function: Callable[[Any, Any], Any], value: Any) -> Any:
-        return self.set(function(self.get(), value))
+    def update(self, symbol: str, value: Any) -> Any:
+        return self.set(_AUGMENTED_ASSIGNMENTS[symbol](self.get(), value))
 
 
 class at:
