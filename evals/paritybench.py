@@ -13,7 +13,6 @@ import hashlib
 import json
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -123,14 +122,8 @@ def example_line(case: dict[str, str]) -> str:
 
 
 def migrated(folder: Path, cases: list[dict[str, str]]) -> Any:
-    """A case that is past the sandbox's limits loses its example, and so counts as not verified."""
     (folder / "examples.py").write_text("import torch\ndef examples():\n" + "".join(map(example_line, cases)))
-    try:
-        return maxagent.migrate(folder / "src", folder / "out", examples=folder / "examples.py", runs=folder)
-    except maxagent.InputError as error:
-        if not (culprit := re.search(r"at example (\d+)", str(error))):
-            raise
-        return migrated(folder, [case for number, case in enumerate(cases, 1) if number != int(culprit[1])])
+    return maxagent.migrate(folder / "src", folder / "out", examples=folder / "examples.py", runs=folder)
 
 
 def run_batch(folder: Path, drawn: list[tuple[int, tuple[Path, int]]]) -> list[dict[str, object]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from maxagent.migration.cases import load_arrays
 from maxagent.migration.comparison import tolerance_for
+from maxagent.migration.differences import scale_of
 from maxagent.migration.verification import Judged
 from maxagent.source_files import encode_source
 
@@ -32,7 +33,7 @@ def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, pa
     for one in judged:
         case = one.case
         is_clean = not any(file in one.skipped for lineage in case.classes.values() for file, _ in lineage)
-        if one.verdict.status != "verified" or case.path or case.draws_in_eval or not is_clean:
+        if not one.verdict.matches_as_given or case.path or case.draws_in_eval or not is_clean:
             continue
         plan, arrays = _stored(one, recorded)
         if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
@@ -46,7 +47,8 @@ def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, pa
         files[file.name] = file.read_bytes().replace(b"maxagent.migration.parity_kit.", b"")
     files["conftest.py"] = _CONFTEST.encode()
     files["migrated_examples.py"] = encode_source(jax_examples)
-    files["cases.json"] = json.dumps({"package": package, "cases": cases}).encode()
+    fatal = {statement: problem for result in judged for statement, problem in result.fatal_statements.items()}
+    files["cases.json"] = json.dumps({"package": package, "cases": cases, "fatal_statements": fatal}).encode()
     return {f"{FOLDER}/{name}": content for name, content in files.items()}
 
 
@@ -66,10 +68,19 @@ def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, n
         "example": case.example,
         "arguments": case.tree,
         "jittable": judged.verdict.jittable,
-        "tolerance": tolerance_for(trial),
+        "attributes": trial.attributes,
         "seeded_weights": case.seeded_weights,
         "weights": {key: store(array) for key, array in weights.items() if key not in case.seeded_weights},
         "inputs": [(store(array), dtype) for array, dtype in zip(inputs.values(), trial.dtypes, strict=True)],
-        "outputs": {label: store(array) for label, array in results.items() if label.startswith("output")},
+        "results": {
+            item.name: {
+                "array": store(results[item.name]),
+                "dtype": item.dtype,
+                "tolerance": tolerance_for(trial, item),
+                "scale": scale_of(results[item.name]),
+            }
+            for item in trial.expected
+            if item.name.startswith("output") or item.name in judged.verdict.repeatable_attributes
+        },
     }
     return plan, arrays

@@ -11,7 +11,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.migration.cases import EXAMPLES_FILE, Case
+from maxagent.migration.cases import EXAMPLES_FILE, HANG_FILE, Case
 from maxagent.migration.observation import FileObservations
 from maxagent.migration.tree import SourceTree
 
@@ -39,6 +39,19 @@ class Recording:
     skipped: dict[str, str] = field(default_factory=dict)
     problem: str | None = None  # Why examples that maxagent found could not be run after all.
     libraries: list[str] = field(default_factory=list)  # Outside the project, those whose layers the examples built.
+    fatal: dict[str, str] = field(default_factory=dict)  # The stages that PyTorch's process did not survive, and why.
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Nothing was compared in {case.loss}." for case in self.cases if case.is_lost]
+
+
+@dataclass(frozen=True)
+class Focus:
+    """By example, the submodules to examine alone. JAX could not build the examples in `unbuilt`."""
+
+    paths: dict[int, list[str]]
+    unbuilt: list[int]
 
 
 def model_access(tree: SourceTree, folder: Path) -> tuple[tuple[Path, ...], dict[str, str]]:
@@ -72,26 +85,46 @@ def torch_job(
     return sandbox.Job(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits)
 
 
-def record(tree: SourceTree, examples: Examples, folder: Path, focus: dict[int, list[str]] | None = None) -> Recording:
-    """`folder` is created, and keeps the arrays for as long as the recording is used."""
-    folder.mkdir()
-    root = staged(tree, folder.with_suffix(".source"))
+def record(
+    tree: SourceTree,
+    examples: Examples,
+    folder: Path,
+    focus: Focus | None = None,
+    fatal: Mapping[str, str] | None = None,
+) -> Recording:
+    """`folder` is created, and keeps the arrays for as long as the recording is used.
+
+    If the child dies, another starts over without the stage that it died in. Those in `fatal` are left out at once.
+    """
+    root, fatal = staged(tree, folder.with_suffix(".source")), dict(fatal or {})
     arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "libraries": tree.included.origins}
-    arguments |= {"examples": examples.source, "focus": focus}
+    arguments |= {"examples": examples.source, "fatal": fatal}
+    arguments |= {"focus": focus and focus.paths, "unbuilt": focus.unbuilt if focus else []}
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
     entry = "maxagent.migration.inside.torch_side:record"
-    outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
+    while True:
+        folder.mkdir()
+        outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
+        if outcome.status not in ("memory", "crashed") or not outcome.stage or outcome.stage in fatal:
+            break
+        fatal[outcome.stage] = how_it_ended(outcome, folder)
+        shutil.rmtree(folder)
     if outcome.status != "ok" and (focus is not None or not examples.is_users):
         return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
     if outcome.status != "ok":
-        during = f" at {outcome.stage}" if outcome.stage else ""
-        raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}{during}. Use smaller models and inputs.")
+        raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}. Use fewer and smaller examples.")
     report = outcome.result
     cases = [Case(**case) for case in report.get("cases", ())]
     if focus is None and examples.is_users:
         _require_working(examples, report.get("error"), cases, report["skipped"])
     observations = read_observations(report.get("observations", {}))
-    return Recording(folder, cases, observations, report["skipped"], report.get("error"), report.get("libraries", []))
+    libraries = report.get("libraries", [])
+    return Recording(folder, cases, observations, report["skipped"], report.get("error"), libraries, fatal)
+
+
+def how_it_ended(outcome: sandbox.Outcome, folder: Path) -> str:
+    hang = folder / HANG_FILE
+    return "hung" if hang.is_file() and hang.stat().st_size else outcome.problem
 
 
 def read_observations(report: dict[str, Any]) -> dict[str, FileObservations]:
@@ -122,7 +155,8 @@ def staged(tree: SourceTree, folder: Path) -> Path:
 
 
 def _require_working(examples: Examples, error: str | None, cases: list[Case], skipped: dict[str, str]) -> None:
-    failures = [f"example {case.example + 1} ({case.name}) raised {case.error}" for case in cases if case.error]
+    raising = (case for case in cases if case.error and not case.is_lost)
+    failures = [f"example {case.example + 1} ({case.name}) raised {case.error}" for case in raising]
     problem = error or next(iter(failures), None) or (None if cases else "examples() yielded nothing")
     if problem:
         earlier = "".join(f" Before that, importing {path} raised {why}." for path, why in list(skipped.items())[:1])

@@ -18,13 +18,14 @@ from maxagent.runs import Usage
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
 _NEVER_CALLED = Verdict("unverified", "it was built, but never called")
+_CHANGES_INPUTS = "it changes an argument in place, which its caller sees in PyTorch and not in JAX"
 
 
 @dataclass(frozen=True)
 class ModuleStatus:
     """`error` is the largest difference from PyTorch, as a share of the output's scale, in the examples it was in.
 
-    `status` is about float32. `precision` is given for a verified class that is the top module of an example.
+    `precision` is given for a class that matches in float32, and was the top module of an example or tried alone.
     """
 
     file: str
@@ -90,14 +91,19 @@ def module_statuses(
     verdicts: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
     skipped = {path: reason for one in judged for path, reason in one.skipped.items()}
     callable_classes = {(cls.file, cls.name) for cls in classes if "forward" in cls.first_lines}
+    lost = [result.case for result in judged if result.case.is_lost]
+    why_unverified += "".join(f", or it is in {case.loss}" for case in lost if not case.classes)
     for one in judged:
         for path, lineage in one.case.classes.items():
             is_idle = path and path not in one.case.call_sites and not callable_classes.isdisjoint(lineage)
             for key in lineage:
-                if is_idle:
+                if one.case.is_lost:
+                    verdicts[key].insert(0, one.verdict)
+                elif is_idle:
                     verdicts[key].append(_NEVER_CALLED)
                 elif not path and key == lineage[0]:
-                    verdicts[key].append(one.verdict)
+                    notes = [*one.verdict.notes, _CHANGES_INPUTS] if one.case.changes_inputs else one.verdict.notes
+                    verdicts[key].append(dataclasses.replace(one.verdict, notes=notes))
                 elif not path or one.verdict.status == "verified":
                     verdicts[key].append(dataclasses.replace(one.verdict, precision=None))
                 else:
@@ -111,16 +117,32 @@ def module_statuses(
         found = verdicts[cls.file, cls.name]
         if found and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
             found = [one for one in found if one.status != "verified"] or [_NEVER_CALLED]
-        verdict = min(
-            found, key=lambda one: _WORST_FIRST.index(one.status), default=Verdict("unverified", why_unverified)
-        )
+        verdict = min(found, key=_severity, default=Verdict("unverified", why_unverified))
         if verdict.status == "verified":
-            statuses.append(_verified(cls, [one for one in found if one.status == "verified"], own_gaps, skipped))
+            losses = [case.loss for case in lost if any((cls.file, cls.name) in keys for keys in case.classes.values())]
+            verified = [verdict for verdict in found if verdict.status == "verified"]
+            statuses.append(_verified(cls, verified, own_gaps, skipped, losses))
         elif verdict.status == "unverified" and (gap := _blocking(own_gaps)):
             statuses.append(ModuleStatus(cls.file, cls.name, "unsupported", f"line {gap.line}: {gap.reason}"))
         else:
-            statuses.append(ModuleStatus(cls.file, cls.name, verdict.status, verdict.reason))
+            statuses.append(
+                ModuleStatus(
+                    cls.file,
+                    cls.name,
+                    verdict.status,
+                    verdict.reason,
+                    verdict.error,
+                    verdict.jittable,
+                    verdict.precision,
+                )
+            )
     return statuses
+
+
+def _severity(verdict: Verdict) -> tuple[bool, int]:
+    """The worst comes first. A failure in float32 is worse than one that only bfloat16 shows."""
+    fails_as_given = verdict.status in ("mismatch", "unsupported") and not verdict.matches_as_given
+    return not fails_as_given, _WORST_FIRST.index(verdict.status)
 
 
 def _was_exercised(cls: ModuleClass, seen: FileObservations) -> bool:
@@ -134,14 +156,13 @@ def _blocking(gaps: Sequence[Gap]) -> Gap | None:
 
 
 def _verified(
-    cls: ModuleClass, verdicts: list[Verdict], gaps: Sequence[Gap], skipped: Mapping[str, str]
+    cls: ModuleClass, verdicts: list[Verdict], gaps: Sequence[Gap], skipped: Mapping[str, str], losses: Sequence[str]
 ) -> ModuleStatus:
     error = max(verdict.error or 0.0 for verdict in verdicts)
     remarks = [f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"]
     remarks += dict.fromkeys(note for verdict in verdicts for note in verdict.notes)
     precision = worst_of([verdict.precision for verdict in verdicts if verdict.precision])
-    if precision and precision.bfloat16 == "differs":
-        remarks.append(f"in bfloat16, {precision.reason}")
+    remarks += [f"it was not compared in {loss}" for loss in losses]
     if functions := dict.fromkeys(gap.function or "its body" for gap in gaps):
         remarks.append(f"untranslated code is marked in {', '.join(functions)}")
     if cls.file in skipped:

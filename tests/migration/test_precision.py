@@ -43,7 +43,7 @@ class Crashing(nn.Module):
 EXAMPLES = """
 from net import *
 def examples():
-    for model in Sound(), Upcast(), Promoted(), Refused(), *[Crashing()] * 5:  # More than there are children.
+    for model in Crashing(), Sound(), Upcast(), Promoted(), Refused():
         yield model, (torch.randn(32, 32),), {}
 """
 FAULTS = {
@@ -53,7 +53,7 @@ FAULTS = {
 }
 
 
-def test_faults_that_only_bfloat16_shows_are_reported_and_leave_the_status_alone(tmp_path):
+def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
     (tmp_path / "net.py").write_text(HEADER + SOURCE)
     (tmp_path / "examples.py").write_text(EXAMPLES)
     out, runs = tmp_path / "out", tmp_path / "runs"
@@ -73,11 +73,13 @@ def test_faults_that_only_bfloat16_shows_are_reported_and_leave_the_status_alone
         code = code.replace(old, new)
     (out / "net.py").write_text(code)
     modules = {one.name: one for one in maxagent.verify(out).modules}
-    assert {one.status for one in modules.values()} == {"verified"}
+    assert [name for name, module in modules.items() if module.status != "verified"] == ["Upcast", "Promoted"]
+    assert (modules["Upcast"].status, modules["Upcast"].precision.bfloat16) == ("mismatch", "differs")
     assert modules["Sound"].precision.bfloat16 == "agrees"
     assert "in bfloat16, output is off by" in modules["Upcast"].reason
     assert "in bfloat16, output is float32, and in PyTorch bfloat16" in modules["Promoted"].reason
     assert modules["Crashing"].precision == Precision("unverified", "the run did not finish")
+    assert "not compared in bfloat16, where JAX exited with status 1" in modules["Crashing"].reason
 
 
 def rounded(array):
@@ -119,6 +121,15 @@ def test_jax_is_held_to_pytorchs_own_error(theirs, ours, verdict, reason):
     found = compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), jax_arrays)
     assert found.bfloat16 == verdict
     assert reason in found.reason
+
+
+def test_a_mask_does_not_hide_the_other_values_in_bfloat16():
+    exact, torch_arrays, jax_arrays = (
+        {"output": np.array([mask] * 20 + [value] * 20)}
+        for mask, value in ((-1e9, 1.0), (-0.998e9, 1.002), (-0.998e9, 1.1))
+    )
+    assert compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), jax_arrays).bfloat16 == "differs"
+    assert compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), torch_arrays).bfloat16 == "agrees"
 
 
 def test_a_class_takes_the_worst_of_its_examples():

@@ -65,6 +65,7 @@ class ProjectImporter:
     ) -> None:
         self.root = root
         self.skipped: dict[str, str] = {}  # The first failure in each file.
+        self.modules: dict[str, types.ModuleType] = {}  # By path.
         self.libraries: Mapping[str, str] = {}  # Installed files to be run in the same way, and their paths.
         self._package, self._transform, self._tolerates = package, transform, tolerates
         sys.path.insert(0, str(root))
@@ -96,6 +97,7 @@ class ProjectImporter:
     def exec_module(self, module: types.ModuleType) -> None:
         file = Path(module.__file__ or "")
         path, source = self._path(file) or "", read_source(file)
+        self.modules[path] = module
         tree = self._transform(path, source, parse_source(source))
         if str(file) in self.libraries:  # It counts on failures, and on its docstring.
             exec(compile(tree, file, "exec", dont_inherit=True), vars(module))

@@ -20,14 +20,6 @@ Call = Callable[[Any, list[Any]], dict[str, Any]]
 _ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}
 
 
-def weightless_clone(model: Any) -> Any:
-    """It can wait for its turn at no cost in memory. `load_state_dict` fills it again."""
-    clone = nnx.clone(model)
-    for variable in clone.state_dict().values():
-        variable.set_value(jax.ShapeDtypeStruct(variable.shape, variable.dtype))
-    return clone
-
-
 def record_runs(
     case: Case, model: Any, inputs: list[jax.Array], call: Call, describe: Callable[[BaseException], str]
 ) -> None:
@@ -55,8 +47,8 @@ def record_runs(
     for run in case.precision_runs:
         try:
             found = jitted[run] if run in jitted else outputs_of(run, *arrays[run])
-            outputs = Outputs(dtypes={name: str(one.dtype) for name, one in found.items()})
-            outputs.save(Path(), case, run, {name: portable(one) for name, one in found.items()})
+            outputs = Outputs(dtypes={name: dtype_name(array) for name, array in found.items()})
+            outputs.save(Path(), case, run, {name: portable(array) for name, array in found.items()})
         except Exception as error:
             Outputs(error=describe(error)).save(Path(), case, run)
 
@@ -74,7 +66,13 @@ def _narrowed(array: jax.Array) -> jax.Array:
     return jax.device_put(np.asarray(array).astype(jnp.bfloat16)) if is_float else array
 
 
+def dtype_name(array: Any) -> str:
+    """A Python number or a NumPy array has the dtype that jit would return it in."""
+    return str(array.dtype if isinstance(array, jax.Array) else jax.dtypes.canonicalize_dtype(array.dtype))
+
+
 def portable(array: Any) -> np.ndarray:
-    """NumPy's files cannot hold bfloat16."""
+    """NumPy's files cannot hold bfloat16 or float8."""
     values = np.asarray(array)
-    return values.astype(np.float32) if values.dtype == jnp.bfloat16 else values
+    is_foreign = jnp.issubdtype(values.dtype, jnp.floating) and not np.issubdtype(values.dtype, np.floating)
+    return values.astype(np.float32) if is_foreign else values

@@ -1,9 +1,10 @@
 """The child that runs the original: it observes the source, and records what each example gives."""
 
+import ast
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +12,122 @@ import torch
 
 from maxagent.migration.cases import EXAMPLES_FILE, Case
 from maxagent.migration.inside import recording
-from maxagent.migration.inside.importer import ProjectImporter, TookTooLong, time_limit
-from maxagent.migration.inside.observer import Observer
-from maxagent.migration.inside.torch_trials import Examiner, is_tensor
+from maxagent.migration.inside.importer import ProjectImporter
+from maxagent.migration.inside.stages import AnnouncingGuard, Lost, ending_a_hang, exhausts_memory, stage
+from maxagent.migration.inside.torch_construction import ConstructionLog
+from maxagent.migration.inside.torch_runs import Runner, is_tensor
+from maxagent.migration.inside.torch_trials import Examiner, TrialObserver, weight_statistics
 from maxagent.migration.parity_kit import trees
-from maxagent.sandbox.child import announce, describe_exception
+from maxagent.migration.parity_kit.example_guard import Example, Failed, PassedOver
+from maxagent.sandbox.child import describe_exception
 
-_EXAMPLE_SECONDS = 300
+_BUILDING_SECONDS = 900
 _SHAPE_OF_AN_EXAMPLE = "examples() must yield (module, args, kwargs), as in `yield model, (x,), {}`"
+
+Arguments = tuple[Any, Any]
+
+
+class _StrictGuard(AnnouncingGuard):
+    """Only a statement that cannot be survived fails on its own. Any other error is for the user to fix."""
+
+    loss: str | None = None  # What befell the example that is being built.
+
+    def failed(self, error: Exception) -> Failed:
+        if isinstance(error, PassedOver) or exhausts_memory(error):
+            self.loss = str(error) if isinstance(error, PassedOver) else "ran out of memory"
+        if self.loss is None:
+            raise error
+        return Failed(PassedOver(self.loss))
 
 
 def record(
-    root: str, package: str | None, examples: str, focus: dict[str, list[str]] | None, libraries: dict[str, str]
+    root: str,
+    package: str | None,
+    examples: str,
+    focus: dict[str, list[str]] | None,
+    unbuilt: list[int],
+    libraries: dict[str, str],
+    fatal: dict[str, str],
 ) -> dict[str, Any]:
-    """With a `focus`, which lists submodules by example, those are examined on their own in place of the whole."""
+    """With a `focus`, which lists submodules by example, those are examined on their own in place of the whole.
+
+    JAX could not build the examples in `unbuilt`. The stages in `fatal` ended earlier children, and are left out.
+    """
     warnings.simplefilter("ignore")
-    observer = Observer({path.partition("_jax")[0] for path in libraries.values()})
-    importer = ProjectImporter(Path(root), package, observer.instrument, lambda path, error: True)
+    observer, guard = TrialObserver({path.partition("_jax")[0] for path in libraries.values()}), _StrictGuard(fatal)
+
+    def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
+        tree = observer.instrument(path, source, tree)
+        return guard.guard(tree) if path == EXAMPLES_FILE else tree
+
+    importer = ProjectImporter(Path(root), package, transform, lambda path, error: True)
     importer.libraries = libraries
-    cases: list[Case] = []
-    outside: set[str] = set()
+    recorder = _Recorder(importer, observer, fatal, ConstructionLog() if unbuilt else None)
     try:
-        for index, (model, arguments) in enumerate(yielded_examples(importer, examples)):
-            announce(f"example {index + 1}")
-            classes = {cls for module in model.modules() for cls in type(module).__mro__}
-            layers = (cls for cls in classes if issubclass(cls, torch.nn.Module) and not importer.path_of(cls))
-            outside |= {cls.__module__.partition(".")[0] for cls in layers}
-            subjects = (
-                [("", model, arguments)] if focus is None else _parts(model, arguments, focus.get(str(index), []))
-            )
-            examiners = {}
-            for path, module, given in subjects:  # All before any is examined, which perturbs weights that they share.
-                with contextlib.suppress(Exception):
-                    examiners[path] = Examiner(module, given, importer.root, Path.cwd())
-            for path, module, given in subjects:
-                case = Case(number=len(cases), example=index, path=path, **_classes_in(module, importer))
-                try:
-                    with time_limit(_EXAMPLE_SECONDS):
-                        examiner = examiners.get(path) or Examiner(module, given, importer.root, Path.cwd())
-                        cases.append(examiner.examine(case))
-                except (Exception, TookTooLong) as error:
-                    cases.append(case.model_copy(update={"error": _described(error, importer)}))
+        for index, yielded in enumerate(_yielded(importer, examples)):
+            loss, guard.loss = guard.loss, None
+            if loss:
+                recorder.lose(index, loss)
+            elif focus is None or str(index) in focus:
+                recorder.record(index, yielded, None if focus is None else focus[str(index)], index in unbuilt)
     except (Exception, SystemExit) as error:
-        return {"error": _described(error, importer), "skipped": importer.skipped}
+        if not (guard.loss or exhausts_memory(error)):
+            return {"error": _described(error, importer), "skipped": importer.skipped}
+        problem = guard.loss or "ran out of memory"
+        recorder.lose(recorder.cases[-1].example + 1 if recorder.cases else 0, f"{problem}, which ended examples()")
     return {
-        "cases": [case.model_dump() for case in cases],
+        "cases": [case.model_dump() for case in recorder.cases],
         "observations": observer.report(),
         "skipped": importer.skipped,
-        "libraries": sorted(name for name in outside - {"torch", "einops"} if _is_installed(name)),
+        "libraries": sorted(name for name in recorder.outside - {"torch", "einops"} if _is_installed(name)),
     }
+
+
+class _Recorder:
+    def __init__(
+        self, importer: ProjectImporter, observer: TrialObserver, fatal: Mapping[str, str], log: ConstructionLog | None
+    ) -> None:
+        self._importer, self._observer, self._fatal, self._log = importer, observer, fatal, log
+        self.cases: list[Case] = []
+        self.outside: set[str] = set()  # The packages of the layers that are not the project's.
+
+    def lose(self, index: int, problem: str) -> None:
+        """For an example that could not even be built."""
+        case = Case(number=len(self.cases), example=index, path="", name="", classes={}, error=problem, is_lost=True)
+        self.cases.append(case)
+
+    def record(self, index: int, yielded: Any, parts: list[str] | None, is_unbuilt: bool) -> None:
+        try:
+            with stage(f"building example {index}", _BUILDING_SECONDS, self._fatal):
+                model, arguments = _built(yielded)
+                subjects = [("", model, arguments)] if parts is None else _parts(model, arguments, parts)
+                # All before any is examined, which perturbs weights that they share.
+                fresh = {path: _fresh_statistics(module) for path, module, _ in subjects}
+        except (Lost, PassedOver) as problem:
+            self.lose(index, str(problem))
+            return
+        classes = {cls for module in model.modules() for cls in type(module).__mro__}
+        layers = (cls for cls in classes if issubclass(cls, torch.nn.Module) and not self._importer.path_of(cls))
+        self.outside |= {cls.__module__.partition(".")[0] for cls in layers}
+        root = self._importer.root
+        for path, module, given in subjects:
+            case = Case(number=len(self.cases), example=index, path=path, **_classes_in(module, self._importer))
+            case.fresh_statistics = fresh[path]
+            try:
+                if is_unbuilt and self._log:
+                    case.construction = self._log.construction_of(module, case)
+                case = Examiner(case, Runner(module, given, root), root, self._observer, self._fatal).examine()
+            except Lost as problem:
+                case.error, case.is_lost = str(problem), True
+            except Exception as error:
+                case.error = _described(error, self._importer)
+            self.cases.append(case)
+
+
+def _fresh_statistics(module: torch.nn.Module) -> dict[str, list[float]]:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # Examining it says what is wrong with its weights.
+        return weight_statistics(module)
+    return {}
 
 
 def _is_installed(package: str) -> bool:
@@ -85,7 +153,11 @@ def _unset_memory_as_nan() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(False)
 
 
-def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[tuple[torch.nn.Module, tuple[Any, Any]]]:
+def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[tuple[torch.nn.Module, Arguments]]:
+    return map(_built, _yielded(importer, source))
+
+
+def _yielded(importer: ProjectImporter, source: str) -> Iterator[Any]:
     torch.manual_seed(0)
     function = getattr(importer.run_file(EXAMPLES_FILE, source), "examples", None)
     if not callable(function):
@@ -93,15 +165,25 @@ def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[tuple[t
     with _unset_memory_as_nan():
         remaining = iter(function())
     while True:
-        with _unset_memory_as_nan():
+        with _unset_memory_as_nan(), ending_a_hang(_BUILDING_SECONDS):
             example = next(remaining, StopIteration)
-        match example:
-            case (torch.nn.Module() as model, tuple() | list() as args, dict() as kwargs):
-                yield model, (tuple(args), kwargs)
-            case _ if example is StopIteration:
-                return
-            case _:
-                raise TypeError(_SHAPE_OF_AN_EXAMPLE)
+        if example is StopIteration:
+            return
+        yield example
+
+
+def _built(example: Any) -> tuple[torch.nn.Module, Arguments]:
+    if isinstance(example, Example):
+        with _unset_memory_as_nan():
+            example = example.model(), *example.arguments()
+    match example:
+        case (model, tuple() | list() as args, dict() as kwargs):
+            for value in (model, *args, *kwargs.values()):
+                if isinstance(value, Failed):
+                    value()  # Raises what befell the statement that should have made it.
+            if isinstance(model, torch.nn.Module):
+                return model, (tuple(args), kwargs)
+    raise TypeError(_SHAPE_OF_AN_EXAMPLE)
 
 
 def _classes_in(model: torch.nn.Module, importer: ProjectImporter) -> dict[str, Any]:

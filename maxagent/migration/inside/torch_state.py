@@ -1,11 +1,15 @@
 """Running a PyTorch module on a copy of its state, so that the run leaves no trace."""
 
 import contextlib
-from collections import OrderedDict
+import copy
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+
+from maxagent.migration.parity_kit import trees
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -21,17 +25,36 @@ class StateCopy:
     """
 
     def __init__(self, model: torch.nn.Module, parameters: Change = _unchanged, buffers: Change = _unchanged) -> None:
-        copies = {id(buffer): buffers(buffer.detach().clone()) for buffer in model.buffers()}
-
-        def copied(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
-                return copies.setdefault(id(value), value.detach().clone())
-            if type(value) in (dict, OrderedDict):  # Hooks are kept in the latter.
-                return type(value)({key: copied(item) for key, item in value.items()})
-            return [copied(item) for item in value] if type(value) is list else value
-
-        self._attributes = [(vars(module), copied(vars(module))) for module in model.modules()]
+        self._copies: dict[int, Any] = {id(buffer): buffers(buffer.detach().clone()) for buffer in model.buffers()}
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        for module in model.modules():
+            self._copy_attributes(module)
         self._values = [(parameter, parameters(parameter.data.clone())) for parameter in model.parameters()]
+
+    def _copy_attributes(self, owner: Any) -> None:
+        self._copies[id(owner)] = owner
+        self._attributes.append((vars(owner), {name: self._copied(value) for name, value in vars(owner).items()}))
+
+    def _copied(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+            self._copies[id(value)] = value.detach().clone()
+        elif type(value) in (dict, OrderedDict, defaultdict, Counter):  # Hooks are kept in the second.
+            duplicate = self._copies[id(value)] = copy.copy(value)
+            for key, item in value.items():
+                duplicate[key] = self._copied(item)
+        elif type(value) in (list, deque):
+            duplicate = self._copies[id(value)] = copy.copy(value)
+            duplicate.clear()
+            duplicate.extend(map(self._copied, value))
+        elif type(value) is tuple:
+            return tuple(map(self._copied, value))
+        elif type(value) in (set, np.ndarray):
+            self._copies[id(value)] = value.copy()
+        elif trees.is_plain_object(value):
+            self._copy_attributes(value)
+        return self._copies.get(id(value), value)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -1,289 +1,78 @@
 """Putting one PyTorch module through its trials, and writing down what JAX must reproduce."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from maxagent.migration.cases import PRECISION_SECONDS, Case, Expected, Outputs, PrecisionRun, Trial, save_arrays
 from maxagent.migration.inside import recording
-from maxagent.migration.inside.importer import TookTooLong, time_limit
+from maxagent.migration.inside.observer import Observer
+from maxagent.migration.inside.stages import Lost, stage
+from maxagent.migration.inside.torch_edges import EDGES, EdgeFinder
+from maxagent.migration.inside.torch_modes import CoarsestProduct
+from maxagent.migration.inside.torch_precision import narrowed, run_in_bfloat16
+from maxagent.migration.inside.torch_rounding import Rounding
+from maxagent.migration.inside.torch_runs import Results, Runner, Tensors, dtype_in_jax, is_tensor, to_numpy
 from maxagent.migration.inside.torch_state import StateCopy
-from maxagent.migration.parity_kit import trees
+from maxagent.migration.inside.torch_weights import perturb, redraw_large_weights
 from maxagent.sandbox.child import describe_exception
 
+_EXAMPLE_SECONDS = 300
+_LEAST_SECONDS, _TIMES_THE_FIRST = 30, 60  # What a later trial may take.
 _JITTER = 2.0**-22  # A few roundings of float32.
 _NOISY_RUNS = 4  # Normalising over a few values magnifies noise, and by very different amounts from run to run.
-_LARGE_MODEL, _LARGE_WEIGHT = 2**20, 2**12
+_MOST_SEPARATE_LOSSES = 4
 
-Arrays = dict[str, np.ndarray]
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
+T = TypeVar("T")
 
 
-def to_numpy(value: Any) -> np.ndarray:
-    if not is_tensor(value):
-        return np.array(value)
-    tensor = value.detach().to_dense().resolve_conj()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
+class TrialObserver(Observer):
+    """A line counts as run only if it ran in a call that JAX is compared on."""
+
+    _held: set[tuple[str, int]] | None = None
+    _counts = True
+
+    def value(self, site: int, value: Any) -> Any:
+        return super().value(site, value) if self._counts else value  # Looking is most of a small model's time.
+
+    def ran(self, path: str, line: int) -> None:
+        if self._held is None:
+            super().ran(path, line)
+        else:
+            self._held.add((path, line))
+
+    @contextlib.contextmanager
+    def holding(self, *, counts: bool) -> Iterator[None]:
+        """The lines that run inside are dropped if it raises, or unless it `counts`."""
+        outer, held = (self._held, self._counts), set[tuple[str, int]]()
+        self._held, self._counts = held, counts
+        try:
+            yield
+        finally:
+            self._held, self._counts = outer
+        for path, line in held if counts else ():
+            self.ran(path, line)
 
 
-class SharedNoise(TorchDispatchMode):
-    """Replaces PyTorch's draws, dropout's among them, with those that the JAX side gets."""
-
-    drew = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or entering the mode imports the compiler, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_like")
-        # On a CPU, fused attention is used only where there is no dropout.
-        if torch.Tag.nondeterministic_seeded not in func.tags or name.startswith("_scaled_dot_product_flash"):
-            return func(*args, **(kwargs or {}))
-        self.drew = True
-        chance = args[0].clone() if name == "bernoulli" else None
-        result = func(*args, **(kwargs or {}))
-
-        def draw(kind: str) -> torch.Tensor:
-            return torch.from_numpy(recording.noise(kind, result.shape))
-
-        def argument(index: int, default: Any) -> Any:
-            return args[index] if len(args) > index else default
-
-        bounds = [0, *(one for one in args if isinstance(one, int))]
-        replacements: dict[str, Callable[[], torch.Tensor]] = {
-            "randn": lambda: draw("normal"),
-            "rand": lambda: draw("uniform"),
-            "randperm": lambda: draw("uniform").argsort(stable=True),
-            "randint": lambda: bounds[-2] + (draw("uniform") * (bounds[-1] - bounds[-2])).long(),
-            "normal": lambda: args[0] + argument(1, 1) * draw("normal"),
-            "normal_": lambda: argument(1, 0) + argument(2, 1) * draw("normal"),
-            "uniform_": lambda: argument(1, 0) + (argument(2, 1) - argument(1, 0)) * draw("uniform"),
-            "exponential_": lambda: draw("exponential") / argument(1, 1),
-            "bernoulli": lambda: draw("uniform") < argument(1, chance),
-            "bernoulli_": lambda: draw("uniform") < argument(1, 0.5),
-        }
-        return result.copy_(replacements[name]()) if name in replacements else result
+def weight_statistics(model: torch.nn.Module) -> dict[str, list[float]]:
+    return {key: recording.statistics(to_numpy(value)) for key, value in _state(model).items()}
 
 
-def perturb(model: torch.nn.Module, *, constants: bool) -> None:
-    """Weights keep their natural scale. Those that start as zeros, ones or unset memory would hide mistakes."""
-    running = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
-    with torch.no_grad():
-        for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.is_floating_point() and tensor.isnan().any():
-                tensor.copy_(torch.where(tensor.isnan(), 0.2 * torch.randn_like(tensor), tensor))
-        for tensor in (*model.parameters(), *running) if constants else ():
-            if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
-                spread = min(0.2, tensor[0].numel() ** -0.5) if tensor.ndim > 1 else 0.2
-                tensor.add_((2 * torch.rand_like(tensor) - 1) * spread * (tensor.abs().max() or 1))
-
-
-def _redraw_large_weights(model: torch.nn.Module) -> dict[str, tuple[int, list[int], float, float]]:
-    """With their own mean and deviation, from recipes that the parity tests can repeat."""
-    if sum(parameter.numel() for parameter in model.parameters()) < _LARGE_MODEL:
-        return {}
-    recipes = {}
-    for seed, parameter in enumerate(model.parameters()):
-        if parameter.numel() > _LARGE_WEIGHT and parameter.dtype == torch.float32 and parameter.std() > 0:
-            recipe = seed, list(parameter.shape), parameter.mean().item(), parameter.std().item()
-            parameter.data = torch.from_numpy(trees.seeded_weight(*recipe))
-            recipes[id(parameter)] = recipe
-    named = model.named_parameters(remove_duplicate=False)
-    return {key: recipes[id(parameter)] for key, parameter in named if id(parameter) in recipes}
-
-
-def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.bfloat16() if tensor.is_floating_point() else tensor
+def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in model.state_dict().items() if is_tensor(value)}
 
 
 def _jittered(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.is_sparse or torch.equal(tensor, tensor.round()):
         return tensor
     return tensor * (1 + _JITTER * torch.randn_like(tensor))
-
-
-class Examiner:
-    """`root` tells the project's frames from PyTorch's. Arrays are saved under `folder`."""
-
-    def __init__(self, model: torch.nn.Module, arguments: tuple[Any, Any], root: Path, folder: Path) -> None:
-        self._model, self._arguments, self._root, self._folder = model, arguments, root, folder
-        self._inputs: list[torch.Tensor] = []
-        self._tree = trees.encode(arguments, is_tensor, self._inputs)
-        self._call_sites: dict[str, str] = {}
-        self._notes: set[str] = set()
-        self._draws_in_eval = False
-        self._buffer_noise: dict[str, float] = {}
-        self._fresh = {key: recording.statistics(to_numpy(value)) for key, value in self._state(model).items()}
-
-    def examine(self, case: Case) -> Case:
-        """Raises whatever the example as given raises. Further trials that PyTorch refuses are left out."""
-        seeded = _redraw_large_weights(self._model)
-        self._prepare_weights()
-        state = self._state(self._model)
-        save_arrays(self._folder, case.weights_file, {key: to_numpy(value) for key, value in state.items()})
-        # It is used last, so that nothing which it leaves in the project's globals can reach the trials.
-        narrow = StateCopy(self._model, _narrowed, _narrowed) if self._is_float32() and not case.path else None
-        trials: list[Trial] = []
-        for description, inputs, training, gradients in self._plan():
-            trial = Trial(index=len(trials), description=description, training=training, gradients=gradients)
-            with contextlib.suppress(Exception) if trials else contextlib.nullcontext():
-                trials.append(self._try(case, trial, inputs))
-        found = {"tree": self._tree, "trials": trials, "call_sites": self._call_sites}
-        return case.model_copy(
-            update={
-                **found,
-                "fresh_statistics": self._fresh,
-                "seeded_weights": seeded,
-                "draws_in_eval": self._draws_in_eval,
-                "notes": sorted(self._notes),
-                "precision_runs": self._try_bfloat16(case, narrow) if narrow else [],
-            }
-        )
-
-    def _state(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        return {key: value for key, value in model.state_dict().items() if is_tensor(value)}
-
-    def _is_float32(self) -> bool:
-        tensors = *self._model.parameters(), *self._inputs
-        return all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point())
-
-    def _try_bfloat16(self, case: Case, narrow: StateCopy) -> list[PrecisionRun]:
-        """Returns the runs that JAX can be judged on."""
-        try:
-            with time_limit(PRECISION_SECONDS), torch.random.fork_rng(devices=[]), narrow.in_use():
-                self._model.eval()
-                output = self._call(self._model, [_narrowed(tensor) for tensor in self._inputs])
-                leaves = dict(trees.leaves(output, is_tensor, "output"))
-                arrays = {name: to_numpy(leaf) for name, leaf in leaves.items()}
-        except TookTooLong:
-            return ["drift"]
-        except (Exception, SystemExit) as error:
-            Outputs(error=describe_exception(error, self._root, 200)).save(self._folder, case, "bfloat16")
-            return ["drift"]
-        floats = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf) and leaf.is_floating_point()}
-        dtypes = {name: str(leaf.dtype).removeprefix("torch.") for name, leaf in floats.items()}
-        Outputs(dtypes=dtypes).save(self._folder, case, "bfloat16", arrays)
-        return ["bfloat16", "drift"]
-
-    def _prepare_weights(self) -> None:
-        perturb(self._model, constants=False)
-        original = {key: value.clone() for key, value in self._state(self._model).items()}
-        perturb(self._model, constants=True)
-        with contextlib.suppress(Exception), StateCopy(self._model).in_use():
-            if _is_finite(self._forward(self._model.eval(), self._inputs)):
-                return
-        self._model.load_state_dict(original, strict=False)  # Some constant was an exponent or a size.
-
-    def _plan(self) -> Iterator[tuple[str, list[torch.Tensor], bool, bool]]:
-        given, signed = self._inputs, [_signed_like(tensor) for tensor in self._inputs]
-        yield "in eval mode", given, False, False
-        yield "in eval mode, on fresh inputs", signed, False, False
-        batch = next((len(tensor) for tensor in given if tensor.ndim), None)
-        if batch:
-            longer = [torch.cat([one, one[:1]]) if one.ndim and len(one) == batch else one for one in given]
-            yield "with another batch size", longer, False, False
-        yield "in the backward pass", given, False, True
-        yield "in train mode", given, True, False
-        yield "in train mode, on a second call", signed, True, False
-
-    def _try(self, case: Case, trial: Trial, inputs: list[torch.Tensor]) -> Trial:
-        run = self._backward if trial.gradients else self._forward
-        self._model.train(trial.training)
-        # A run whose numbers are off by a rounding shows how much of a difference is only noise. It goes first,
-        # so that a trial which PyTorch refuses leaves the model's state as it was.
-        has_statistics = trial.training and any(name.endswith("running_var") for name in self._state(self._model))
-        noisy = []
-        for _ in range(_NOISY_RUNS if has_statistics else 1):
-            with StateCopy(self._model, _jittered).in_use():
-                noisy.append(run(self._model, [_jittered(tensor) for tensor in inputs]))
-        if trial.index and not trial.gradients and not _is_finite(noisy[0]):
-            raise ValueError("these inputs are outside the module's domain")
-        with StateCopy(self._model).in_use() if trial.gradients else contextlib.nullcontext():
-            results = run(self._model, inputs)
-        if recording.drew_from_python():
-            self._draws_in_eval |= not trial.training
-            self._notes.add("it draws from Python's or NumPy's global generator, and under jit those draws are frozen")
-        save_arrays(
-            self._folder, case.inputs_file(trial), {str(index): to_numpy(one) for index, one in enumerate(inputs)}
-        )
-        save_arrays(self._folder, case.results_file(trial), results)
-        dtypes = [tensor.dtype for tensor in (*inputs, *self._model.parameters()) if tensor.is_floating_point()]
-        expected = [
-            Expected.of(name, array, [one.get(name) for one in noisy], self._buffer_noise.get(name, 0))
-            for name, array in results.items()
-        ]
-        if trial.training:
-            self._buffer_noise = {one.name: one.largest_noise for one in expected if one.name.startswith("buffer")}
-        return trial.model_copy(
-            update={
-                "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in inputs],
-                "shapes": [list(tensor.shape) for tensor in inputs],
-                "epsilon": max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
-                "expected": expected,
-            }
-        )
-
-    def _call(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Any:
-        args, kwargs = trees.decode(self._tree, [tensor.clone() for tensor in inputs], self._arguments)
-        recording.seed_python()
-        with SharedNoise() as noise:
-            output = model(*args, **kwargs)
-        self._draws_in_eval |= noise.drew and not model.training
-        return output
-
-    def _forward(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Arrays:
-        """In the order in which they were computed, so that the first difference is the cause of the others."""
-        results: Arrays = {}
-        # Grouped experts see their tokens in no fixed order, so only their own output can be compared.
-        experts = tuple(f"{path}.".lstrip(".") for path, module in model.named_modules() if _groups_tokens(module))
-
-        def on_call(path: str, count: int, args: Any, kwargs: Any, frame: Any) -> Callable[[Any], None]:
-            while frame and not Path(frame.f_code.co_filename).is_relative_to(self._root):
-                frame = frame.f_back
-            site = f"{Path(frame.f_code.co_filename).relative_to(self._root)}, line {frame.f_lineno}" if frame else ""
-            self._call_sites.setdefault(path, site)
-
-            def on_return(output: Any) -> None:
-                for name, leaf in trees.leaves(output, is_tensor, recording.call_name(path, count)):
-                    sample = trees.sample(to_numpy(leaf), recording.SUBMODULE_SAMPLE)
-                    results[f"{name} {tuple(leaf.shape)}"] = sample.copy()
-
-            return (lambda output: None) if path.startswith(experts) else on_return
-
-        with recording.watching(model, "forward", on_call):
-            output = self._call(model, inputs)
-        results |= {name: to_numpy(leaf) for name, leaf in trees.leaves(output, is_tensor, "output")}
-        return results | {f"buffer {name}": to_numpy(buffer) for name, buffer in model.named_buffers()}
-
-    def _backward(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> Arrays:
-        inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-        outputs = [leaf for _, leaf in trees.leaves(self._call(model, inputs), is_tensor, "") if is_tensor(leaf)]
-        outputs = [leaf for leaf in outputs if leaf.requires_grad and leaf.is_floating_point()]
-        sources = {f"gradient of input {index}": tensor for index, tensor in enumerate(inputs)}
-        sources |= {f"gradient of {name}": parameter for name, parameter in model.named_parameters()}
-        sources = {
-            name: tensor for name, tensor in sources.items() if tensor.requires_grad and tensor.is_floating_point()
-        }
-        cotangents = [torch.from_numpy(recording.noise("normal", leaf.shape)).to(leaf.dtype) for leaf in outputs]
-        with SharedNoise():
-            gradients = torch.autograd.grad(outputs, list(sources.values()), cotangents, materialize_grads=True)
-        return {
-            name: trees.sample(to_numpy(gradient), recording.GRADIENT_SAMPLE)
-            for name, gradient in zip(sources, gradients, strict=True)
-        }
-
-
-def _groups_tokens(module: torch.nn.Module) -> bool:
-    return {"has_gate", "is_transposed"} <= vars(module).keys()  # Set by transformers' `use_experts_implementation`.
 
 
 def _signed_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -293,6 +82,223 @@ def _signed_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.randn_like(tensor) * tensor.nan_to_num(0, 0, 0).square().mean().sqrt()
 
 
-def _is_finite(results: Arrays) -> bool:
-    """Infinities are how masks are written, so only NaN counts."""
-    return not any(np.isnan(array).any() for name, array in results.items() if name.startswith("output"))
+def _with_one_more(batch: torch.Tensor) -> torch.Tensor:
+    return batch if batch.is_sparse else torch.cat([batch, batch[:1]])
+
+
+class Examiner:
+    """Arrays are saved in the working folder. `fatal` has the stages that ended earlier children."""
+
+    def __init__(
+        self, case: Case, runner: Runner, root: Path, observer: TrialObserver, fatal: Mapping[str, str]
+    ) -> None:
+        self._case, self._runner, self._model, self._root = case, runner, runner.model, root
+        self._observer, self._fatal, self._folder = observer, fatal, Path.cwd()
+        self._trials: list[Trial] = []
+        self._notes: set[str] = set()
+        self._state_noise: dict[str, float] = {}
+        self._clocks: set[str] = set()
+        self._seconds: float = _EXAMPLE_SECONDS
+        self._epsilon = 0.0
+
+    def examine(self) -> Case:
+        """Raises whatever the example as given raises, or `Lost`. Further trials that PyTorch refuses are left out."""
+        runner, given = self._runner, self._runner.inputs
+        with self._stage("as given", _EXAMPLE_SECONDS):
+            started = time.monotonic()
+            seeded = redraw_large_weights(self._model)
+            self._prepare_weights()
+            weights = {key: to_numpy(value) for key, value in _state(self._model).items()}
+            save_arrays(self._folder, self._case.weights_file, weights)
+            del weights
+            # It is used last, so that nothing which it leaves in the project's globals can reach the trials.
+            narrow = StateCopy(self._model, narrowed, narrowed) if self._is_float32() else None
+            first = self._try_call(Trial(description="in eval mode"), given)
+            self._seconds = min(_EXAMPLE_SECONDS, _LEAST_SECONDS + _TIMES_THE_FIRST * (time.monotonic() - started))
+        self._try_isolated()
+        self._try_in_turn(first)
+        precision_runs = self._try_bfloat16(narrow, first) if narrow else []
+        return self._case.model_copy(
+            update={
+                "tree": runner.tree,
+                "trials": self._trials,
+                "call_sites": runner.call_sites,
+                "seeded_weights": seeded,
+                "draws_in_eval": runner.draws_in_eval,
+                "changes_inputs": runner.changes_inputs,
+                "notes": sorted(self._notes),
+                "precision_runs": precision_runs,
+            }
+        )
+
+    def _try_isolated(self) -> None:
+        """They start from the state that the next call starts from, so that under jit they share its program."""
+        trial = Trial(description="in the backward pass", gradients=True)
+        gradients = self._optional(trial, self._try_backward)
+        for name in _easily_drowned(gradients.differentiable) if gradients else ():
+            trial = Trial(description=f"in the backward pass from {name}", gradients=True)
+            self._optional(trial, self._try_backward, [name])
+        finder = EdgeFinder(self._runner.inputs, self._probe)
+        for edge in EDGES:
+            trial = Trial(description=edge, is_edge=True)
+            inputs = self._optional(trial, lambda trial: finder.inputs(trial.description))
+            if inputs and self._optional(trial, self._try_edge, inputs) and gradients:
+                trial = Trial(description=f"in the backward pass {edge}", gradients=True, is_edge=True)
+                self._optional(trial, self._try_edge, inputs)
+
+    def _try_in_turn(self, first: Results) -> None:
+        given = self._runner.inputs
+        signed = [_signed_like(tensor) for tensor in given]
+        self._optional(Trial(description="in eval mode, on fresh inputs"), self._try_call, signed)
+        if batch := next((len(tensor) for tensor in given if tensor.ndim), None):
+            longer = [_with_one_more(tensor) if tensor.ndim and len(tensor) == batch else tensor for tensor in given]
+            self._optional(Trial(description="with another batch size"), self._try_call, longer)
+        trained = self._optional(Trial(description="in train mode", training=True), self._try_call, given)
+        if trained and (losses := [name for name in trained.differentiable if name not in first.differentiable]):
+            trial = Trial(description="in the backward pass in train mode", training=True, gradients=True)
+            self._optional(trial, self._try_backward, losses)
+        self._optional(Trial(description="in train mode, on a second call", training=True), self._try_call, signed)
+
+    def _stage(self, name: str, seconds: float) -> contextlib.AbstractContextManager[None]:
+        return stage(f"case {self._case.example} {self._case.path} {name}", seconds, self._fatal)
+
+    def _optional(self, trial: Trial, attempt: Callable[..., T], *args: Any) -> T | None:
+        """None if PyTorch refuses the trial, or does not survive it."""
+        try:
+            with self._stage(trial.description, self._seconds), self._observer.holding(counts=True):
+                return attempt(trial, *args)
+        except Lost as problem:
+            self._notes.add(f"it was not compared {trial.description}, where PyTorch {problem}")
+        except (Exception, SystemExit):
+            pass
+        return None
+
+    def _is_float32(self) -> bool:
+        tensors = *self._model.parameters(), *self._runner.inputs
+        return all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point())
+
+    def _try_bfloat16(self, narrow: StateCopy, first: Results) -> list[PrecisionRun]:
+        """Returns the runs that JAX can be judged on."""
+        try:
+            with self._stage("in bfloat16", PRECISION_SECONDS), self._observer.holding(counts=True), narrow.in_use():
+                self._model.eval()
+                with torch.random.fork_rng(devices=[]):
+                    outputs, arrays = run_in_bfloat16(self._runner, first.arrays, first.attributes)
+        except Lost as problem:
+            self._notes.add(f"it was not compared in bfloat16, where PyTorch {problem}")
+            Outputs(finished=False, error=str(problem)).save(self._folder, self._case, "bfloat16")
+            return ["drift"]
+        except (Exception, SystemExit) as error:
+            Outputs(error=describe_exception(error, self._root, 200)).save(self._folder, self._case, "bfloat16")
+            return ["drift"]
+        outputs.save(self._folder, self._case, "bfloat16", arrays)
+        return ["bfloat16", "drift"]
+
+    def _prepare_weights(self) -> None:
+        perturb(self._model, constants=False)
+        original = {key: value.clone() for key, value in _state(self._model).items()}
+        perturb(self._model, constants=True)
+        self._model.eval()
+        with contextlib.suppress(Exception), CoarsestProduct() as products:
+            try:
+                self._probe(self._runner.inputs)
+                return
+            finally:
+                self._epsilon = products.epsilon
+        self._model.load_state_dict(original, strict=False)  # Some constant was an exponent or a size.
+
+    def _probe(self, inputs: Tensors) -> None:
+        with StateCopy(self._model).in_use(), self._observer.holding(counts=False):
+            if self._runner.outputs(inputs).has_nan("output"):
+                raise ValueError("these inputs are outside the module's domain")
+
+    def _jittered_runs(self, trial: Trial, run: Callable[[Tensors], Results], inputs: Tensors) -> list[Results]:
+        """Runs whose numbers are off by a rounding show how much of a difference is only noise."""
+        has_statistics = trial.training and any(name.endswith("running_var") for name in _state(self._model))
+        twins = []
+        for _ in range(_NOISY_RUNS if has_statistics else 1):
+            with StateCopy(self._model, _jittered).in_use(), self._observer.holding(counts=False):
+                twins.append(run([_jittered(tensor) for tensor in inputs]))
+        return twins
+
+    def _try_call(self, trial: Trial, inputs: Tensors) -> Results:
+        self._model.train(trial.training)
+        # These go first, so that a trial which PyTorch refuses leaves the model's state as it was.
+        twins = self._jittered_runs(trial, self._runner.forward, inputs)
+        if self._trials and twins[0].has_nan("output"):
+            raise ValueError("these inputs are outside the module's domain")
+        self._find_clocks(inputs, twins[0])
+        results = self._runner.forward(inputs)
+        expected = self._keep(trial, inputs, results, twins)
+        state = (item for item in expected if item.name.startswith(("buffer", "attribute")))
+        self._state_noise = {item.name: item.largest_noise for item in state} if trial.training else {}
+        return results
+
+    def _find_clocks(self, inputs: Tensors, twin: Results) -> None:
+        """A Python float that two identical calls leave with different values cannot be compared."""
+        floats = [name for name, array in twin.arrays.items() if array.dtype == float and name not in twin.dtypes]
+        if names := [name for name in floats if name.startswith("attribute") and twin.arrays[name].size]:
+            runs = []
+            for _ in range(2):
+                with StateCopy(self._model).in_use():
+                    runs.append(self._runner.outputs(inputs, twin.attributes).arrays)
+            self._clocks |= {name for name in names if not np.array_equal(*(run.get(name, 0) for run in runs))}
+
+    def _try_backward(self, trial: Trial, only: Sequence[str] | None = None) -> Results:
+        inputs = self._runner.inputs
+        with StateCopy(self._model).in_use():
+            results = self._runner.backward(inputs, only=only)
+        run = functools.partial(self._runner.backward, attributes=results.attributes, only=only)
+        self._keep(trial, inputs, results, self._jittered_runs(trial, run, inputs))
+        return results
+
+    def _try_edge(self, trial: Trial, inputs: Tensors) -> bool:
+        """Returns whether PyTorch specifies the gradients there."""
+        run = self._runner.backward if trial.gradients else self._runner.forward
+        with StateCopy(self._model).in_use():
+            results = run(inputs, self._trials[0].attributes if trial.gradients else None)
+        if results.has_nan(("output", "submodule")):
+            raise ValueError("these inputs are outside the module's domain")
+        twins, modes = [], [Rounding(0, sign) for sign in (1, -1)]
+        for mode in modes:
+            with StateCopy(self._model).in_use(), self._observer.holding(counts=False), mode:
+                twins.append(run(inputs, results.attributes))
+        self._keep(trial, inputs, results, twins)
+        return not any(mode.overwrote for mode in modes)
+
+    def _keep(self, trial: Trial, inputs: Tensors, results: Results, twins: list[Results]) -> list[Expected]:
+        if recording.drew_from_python():
+            self._runner.draws_in_eval |= not trial.training
+            self._notes.add("it draws from Python's or NumPy's global generator, and under jit those draws are frozen")
+        floats = [tensor.dtype for tensor in (*inputs, *self._model.parameters()) if tensor.is_floating_point()]
+        expected = [
+            Expected.of(
+                name,
+                results.dtypes.get(name),
+                array,
+                [twin.arrays.get(name) for twin in twins],
+                math.inf if name in self._clocks else self._state_noise.get(name, 0),
+            )
+            for name, array in results.arrays.items()
+        ]
+        found = {
+            "index": len(self._trials),
+            "dtypes": [dtype_in_jax(tensor) for tensor in self._runner.inputs],
+            "shapes": [list(tensor.shape) for tensor in inputs],
+            "epsilon": max([self._epsilon, *(torch.finfo(dtype).eps for dtype in floats)]),
+            "attributes": results.attributes,
+            "cotangents": results.cotangents,
+            "expected": expected,
+        }
+        trial = trial.model_copy(update=found)
+        numbered = {str(index): to_numpy(tensor) for index, tensor in enumerate(inputs)}
+        save_arrays(self._folder, self._case.inputs_file(trial), numbered)
+        save_arrays(self._folder, self._case.results_file(trial), results.arrays)
+        self._trials.append(trial)
+        return expected
+
+
+def _easily_drowned(sizes: Mapping[str, int]) -> list[str]:
+    """Beside a large output, the gradient of a scalar loss is too small a share of the whole to be checked."""
+    names = [name for name, size in sizes.items() if size == 1 or name.startswith("attribute")]
+    return sorted(names, key=sizes.__getitem__)[:_MOST_SEPARATE_LOSSES] if len(sizes) > 1 else []

@@ -2,11 +2,15 @@
 
 import ast
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 _HANDLE = "_example_guard"
+
+
+class PassedOver(Exception):
+    """In place of a statement that would end the process."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,13 @@ class Example:
 
 
 class ExampleGuard(ast.NodeTransformer):
-    """Lets each statement fail on its own. What a failed one should have set is a `_Failed`."""
+    """Lets each statement fail on its own. What a failed one should have set is a `Failed`.
 
-    def __init__(self) -> None:
+    `fatal` has the statements that ended an earlier process, and how. They fail without being run.
+    """
+
+    def __init__(self, fatal: Mapping[str, str]) -> None:
+        self.fatal, self._yielded = fatal, 0
         self._last_error: Exception | None = None
         setattr(builtins, _HANDLE, self)
 
@@ -30,7 +38,9 @@ class ExampleGuard(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         match node:
-            case ast.Expr(value=ast.Yield(value=ast.Tuple(elts=[model, args, kwargs])) as yielding):
+            case ast.Expr(value=ast.Yield(value=ast.Tuple(elts=[model, args, kwargs])) as yielding) if not any(
+                isinstance(inner, ast.NamedExpr) for inner in ast.walk(node)
+            ):
                 lazy: Any = ast.parse(f"{_HANDLE}.example(lambda: 0, lambda: 0)", mode="eval").body
                 lazy.args[0].body, lazy.args[1].body = model, ast.Tuple([args, kwargs], ast.Load())
                 yielding.value = lazy
@@ -50,7 +60,16 @@ class ExampleGuard(ast.NodeTransformer):
                 return node
         return self.generic_visit(node)
 
+    def starting(self, line: int) -> str:
+        """Returns the statement's name. In a loop it has another for each example."""
+        statement = f"line {line} after {self._yielded} examples"
+        if statement in self.fatal:
+            raise PassedOver(self.fatal[statement])
+        return statement
+
     def example(self, model: Callable[[], Any], arguments: Callable[[], Any]) -> Example:
+        self._yielded += 1
+
         def build() -> Any:
             try:
                 return model()
@@ -59,19 +78,21 @@ class ExampleGuard(ast.NodeTransformer):
 
         return Example(build, arguments)
 
-    def failed(self, error: Exception) -> "_Failed":
+    def failed(self, error: Exception) -> "Failed":
         self._last_error = error
-        return _Failed(error)
+        return Failed(error)
 
 
 def _guarded(statement: ast.stmt, names: list[str]) -> ast.stmt:
     recovery = " = ".join([*names, f"{_HANDLE}.failed(_error)"])
-    guarded: Any = ast.parse(f"try: pass\nexcept Exception as _error: {recovery}").body[0]
-    guarded.body = [statement]
+    guarded: Any = ast.parse(
+        f"try: {_HANDLE}.starting({statement.lineno})\nexcept Exception as _error: {recovery}"
+    ).body[0]
+    guarded.body.append(statement)
     return guarded
 
 
-class _Failed:
+class Failed:
     def __init__(self, error: Exception) -> None:
         self._error = error
 

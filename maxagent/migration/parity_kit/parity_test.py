@@ -16,6 +16,7 @@ import pytest
 from flax import nnx
 
 from maxagent.migration.parity_kit.example_guard import ExampleGuard, as_example
+from maxagent.migration.parity_kit.results import attribute_leaves, dtypes_agree
 from maxagent.migration.parity_kit.trees import decode, is_portable, leaves, seeded_weight
 
 HERE = Path(__file__).parent
@@ -27,10 +28,15 @@ if PLAN["package"]:  # The examples know the project by the name that it had.
     spec.loader.exec_module(sys.modules.setdefault(PLAN["package"], importlib.util.module_from_spec(spec)))
 
 
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | nnx.Variable)
+
+
 def build(index: int) -> Any:
     namespace: dict[str, Any] = {"__name__": __name__}
     file = HERE / "migrated_examples.py"
-    exec(compile(ExampleGuard().guard(ast.parse(file.read_bytes())), file, "exec", dont_inherit=True), namespace)
+    guarded = ExampleGuard(PLAN["fatal_statements"]).guard(ast.parse(file.read_bytes()))
+    exec(compile(guarded, file, "exec", dont_inherit=True), namespace)
     return as_example(next(itertools.islice(namespace["examples"](), index, None)))
 
 
@@ -45,12 +51,20 @@ def test_matches_pytorch(case: dict[str, Any]) -> None:
 
     def call(model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
         args, kwargs = decode(case["arguments"], inputs, twin)
-        return dict(leaves(model(*args, **kwargs), lambda value: isinstance(value, jax.Array), "output"))
+        return {label: leaf[...] for label, leaf in leaves(model(*args, **kwargs), is_array, "output")}
 
-    inputs = [jnp.asarray(stored[name]).astype(getattr(jnp, dtype)) for name, dtype in case["inputs"]]
+    inputs = [jnp.asarray(stored[name], dtype) for name, dtype in case["inputs"]]
     with jax.default_matmul_precision("highest"):
         actual = (nnx.jit(call) if case["jittable"] else call)(model, inputs)
-    for label, name in case["outputs"].items():
-        expected = stored[name] * 1.0
-        tolerance = case["tolerance"] * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(np.asarray(actual[label], expected.dtype), expected, 0, tolerance, err_msg=label)
+    actual |= {label: leaf[...] for label, leaf in attribute_leaves(model, case["attributes"], is_array)}
+    for label, result in case["results"].items():
+        expected, found = stored[result["array"]], actual[label]
+        if result["dtype"] and isinstance(found, jax.Array):
+            assert dtypes_agree(result["dtype"], str(found.dtype)), f"{label} is {found.dtype}"
+        if expected.dtype.kind in "fc":
+            # The relative part is for masks, which the scale leaves out.
+            tolerance = result["tolerance"]
+            values = np.asarray(found).astype(expected.dtype)
+            np.testing.assert_allclose(values, expected, tolerance, tolerance * result["scale"], err_msg=label)
+        else:
+            np.testing.assert_array_equal(found, expected, err_msg=label)

@@ -1,8 +1,12 @@
 """Arguments and results as named arrays, in the same way for both frameworks."""
 
+import argparse
 import dataclasses
+import enum
 import numbers
 import sys
+import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,26 +14,50 @@ import numpy as np
 
 IsArray = Callable[[Any], bool]
 
+_NUMERIC = "biufcV"  # To NumPy, bfloat16 is of the last kind.
+# Their objects have no twin with the same attributes. The support module's caches are not laid out as transformers'.
+_FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "flax", "nnx_support", "transformers", "transformers_jax")
+_DISTRIBUTIONS = {"Normal": ("loc", "scale"), "Categorical": ("probs",)}
 
-def leaves(value: Any, is_array: IsArray, name: str) -> Iterator[tuple[str, Any]]:
+
+def is_plain_object(value: Any) -> bool:
+    """A record of the project's, such as a configuration or a cache."""
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        return True
+    package = type(value).__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in _FRAMEWORKS:
+        return False
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, enum.Enum | dict | list | tuple)
+
+
+def leaves(value: Any, is_array: IsArray, name: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every array and number in a result. A None or a string shows in its name, so that it is compared too."""
-    if is_array(value) or isinstance(value, np.ndarray):
+    if is_array(value) or (isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC):
         yield name, value
-    elif isinstance(value, numbers.Number | np.generic):
-        yield name, np.asarray(value)
+    elif isinstance(value, numbers.Number | np.bool_):
+        if np.asarray(value).dtype.kind in _NUMERIC:
+            yield name, np.asarray(value)
     elif value is None or isinstance(value, str):
         yield f"{name}={value!r:.40}", np.zeros(0)
     elif type(value).__name__ == "PackedSequence":
         yield f"{name}.sum_over_time", _unpacked(value).sum(0)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, is_array, f"{name}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from leaves(item, is_array, f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), is_array, f"{name}.{field.name}")
+    elif id(value) not in within:
+        for label, part in _parts(value):
+            yield from leaves(part, is_array, name + label, (*within, id(value)))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    if (kind := type(value).__name__) in _DISTRIBUTIONS and hasattr(value, "log_prob"):
+        return [(f".{name}", getattr(value, name)) for name in _DISTRIBUTIONS[kind]]
+    if is_plain_object(value):  # Its strings and Nones may be devices, which migration drops.
+        return [(f".{name}", item) for name, item in vars(value).items() if not isinstance(item, str | None)]
+    return []
 
 
 def _unpacked(sequence: Any) -> Any:

@@ -63,7 +63,7 @@ def _holds_data(value: Any) -> bool:
 
 
 def _is_empty_tree(container: Any) -> bool:
-    return not container and not jax.tree.leaves(container)  # To JAX, most subclasses of dict are leaves.
+    return not jax.tree.leaves(container)  # To JAX, None is no leaf, and most subclasses of dict are one.
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -105,7 +105,7 @@ class Module(nnx.Module):
             value = buffer_type(value) if buffer_type else value
         if isinstance(value, Module | nnx.Variable) and name not in self._members:
             super().__setattr__("_members", (*self._members, name))
-        # NNX must be told which attributes hold arrays. An empty container may be about to get some.
+        # NNX must be told which attributes hold arrays. A container of nothing, or of Nones, may be about to.
         holds_data = _holds_data(value) or (isinstance(value, list | dict) and _is_empty_tree(value))
         super().__setattr__(name, nnx.data(value) if holds_data else value)
 
