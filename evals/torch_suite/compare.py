@@ -10,6 +10,7 @@ import enum
 import functools
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -55,12 +56,13 @@ class Kind(enum.StrEnum):
     NEEDS_X64 = "is past 32 bits, and agrees with jax_enable_x64"
     MARKED = "marked"
     PROMOTES_OTHERWISE = "has JAX's promotion: an operand is 0-d, bool or integer, and was not seen so"
+    RAISES_ON_SCALAR = "raises: an axis of a 0-d tensor is named, and it was not seen to be 0-d"
     RAISES = "raises"
     DIFFERS = "differs silently"
     BAD_INDEX_CAUGHT = "bad index: raises or gives NaN"
     REFUSED_BY_BOTH = "refused by both"
     REFUSED_BY_PYTORCH = "refused by PyTorch alone"
-    NOT_RUN = "not run: it holds a sparse tensor, or an object with no literal"
+    NOT_RUN = "not run: it holds a tensor that no array stands for, or an object with no literal"
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,13 @@ class Specified:
 
     `part(values, inputs)` gives the arrays that must still agree, or None if these inputs leave nothing open.
     Gradients are taken through the outputs in `differentiable`, and compared as `gradient_part` gives them.
+    It applies to calls whose source matches `calls`.
     """
 
     part: Callable[[Arrays, Arrays], Arrays | None]
     differentiable: tuple[int, ...] = ()
     gradient_part: Callable[[np.ndarray], np.ndarray] = np.asarray
+    calls: str = ""
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -311,7 +315,8 @@ def _first_line(error: Exception) -> str:
 
 
 def _is_past_32_bits(array: np.ndarray) -> bool:
-    return array.dtype == np.int64 and bool((array != array.astype(np.int32)).any())
+    """Or so near that the sum of two elements is."""
+    return array.dtype == np.int64 and bool((np.abs(_exactly(array)) >= 2**30).any())
 
 
 def _undefined_gradients(inputs: Arrays, expected: Result) -> Arrays:
@@ -390,12 +395,15 @@ def check(
             expected = run_pytorch(program, tensors)
         except Exception as error:
             return refusal(error, lambda: run_jax(code, inputs).values)
-        is_open = specified is not None and specified.part(expected.values, inputs) is not None
+        if specified and not (
+            re.search(specified.calls, program.source) and specified.part(expected.values, inputs) is not None
+        ):
+            specified = None
 
         def attempt() -> Outcome:
             try:
                 outcome = _compare(program, tensors, run_jax(code, inputs, expected), expected)
-                if outcome.kind is Kind.DIFFERS and specified and is_open:
+                if outcome.kind is Kind.DIFFERS and specified:
                     return _compare_specified(program, code, tensors, specified)
             except Exception as error:
                 return Outcome(Kind.RAISES, _first_line(error))

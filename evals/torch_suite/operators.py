@@ -81,6 +81,15 @@ def _described(program: Program, tensors: edges.Tensors, edge: str) -> str:
     return f"{'; '.join(line.strip().removeprefix('return ') for line in statements)} on {arrays} ({edge})"
 
 
+def _known_limit(kind: Kind, own_code: str, tensors: edges.Tensors) -> Kind:
+    """`a * b` and `x.mean(0)` stay as they are unless an example needed more. Their two costs are counted apart."""
+    if kind is Kind.DIFFERS and any(f"support.{name}(" in own_code for name in ("promoted", "power", "divide")):
+        return Kind.PROMOTES_OTHERWISE
+    if kind is Kind.RAISES and tensors and not tensors[0].ndim:
+        return Kind.RAISES_ON_SCALAR
+    return kind
+
+
 class _Entry:
     def __init__(self, name: str, seed: int) -> None:
         self.operator, self.chance = OPERATORS[name], random.Random(f"{name} {seed}")
@@ -124,14 +133,12 @@ class _Entry:
             yield from self.records(program, mixed, "mixed dtypes", codes)
 
     def records(self, program: Program, tensors: edges.Tensors, edge: str, codes: dict[str, str]) -> Iterator[Record]:
-        specified = UNSPECIFIED.get(self.operator.name)
+        specified = UNSPECIFIED.get(self.operator.full_name) or UNSPECIFIED.get(self.operator.name)
         outcomes = {code: compare.check(program, tensors, code, specified) for code in set(codes.values())}
-        # Operators stay operators, as in `a * b`, unless an example showed that their operands promote otherwise.
-        needs_promotion = any(f"support.{name}(" in codes["itself"] for name in ("promoted", "power", "divide"))
+        own = codes["itself"]
         for observed, code in codes.items():
             outcome = outcomes[code]
-            was_unseen = needs_promotion and outcome.kind is Kind.DIFFERS and outcomes[codes["itself"]] != outcome
-            kind = Kind.PROMOTES_OTHERWISE if was_unseen else outcome.kind
+            kind = outcome.kind if outcome == outcomes[own] else _known_limit(outcome.kind, own, tensors)
             yield Record(kind, observed, _described(program, tensors, edge), outcome.detail)
 
     def run_once(self, sample: Any, form: Form, edge: str) -> Iterator[Record]:

@@ -10,6 +10,7 @@ import torch
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**", "matmul": "@"}
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^"}
 _REFLECTED = {f"__r{name}__": symbol for name, symbol in _SYMBOLS.items()}
+_MOST_AXES = 64  # NumPy's limit.
 _ATTRIBUTES = ("T", "H", "mT", "mH")
 # These entries put the tensor first, where the function does not have it.
 _ARGUMENT_ORDERS = {"torch.where": (1, 0, 2), "torch.einsum": (1, 0), "torch.polygamma": (1, 0)}
@@ -49,10 +50,15 @@ def forms_of(operator: Any) -> list[Form]:
     return forms
 
 
+def _has_twin(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_meta
+    return is_dense and tensor.dtype != torch.complex32 and tensor.ndim <= _MOST_AXES
+
+
 def _literal(value: Any, tensors: list[torch.Tensor]) -> str:
     """Tensors become parameters, and are added to `tensors`."""
     match value:
-        case torch.Tensor() if value.layout == torch.strided and value.dtype != torch.complex32 and not value.is_meta:
+        case torch.Tensor() if _has_twin(value):
             tensors.append(value)
             return f"x{len(tensors) - 1}"
         case np.generic():

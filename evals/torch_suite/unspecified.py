@@ -92,6 +92,8 @@ def _powers_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
 
 def _is_singular(matrix: np.ndarray) -> bool:
     """To float32, in which rounding then decides what the smallest singular value is."""
+    if matrix.ndim < 2:
+        return False
     if not matrix.size or not np.isfinite(matrix).all():
         return bool(matrix.size)
     singular = np.linalg.svd(matrix.astype(np.complex128), compute_uv=False)
@@ -105,6 +107,28 @@ def _nothing_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
 def _shapes_if_infinite(values: Arrays, inputs: Arrays) -> Arrays | None:
     """Which results an infinite input turns to NaN depends on the order of operations, and on padding's zeros."""
     return _values_at_infinity([], inputs)
+
+
+def _values_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """The gradient is made of singular vectors, which are then not unique."""
+    return values if _is_singular(inputs[0]) else None
+
+
+def _values_if_singular_and_finite(values: Arrays, inputs: Arrays) -> Arrays | None:
+    return [] if np.isinf(inputs[0]).any() else _values_if_singular(values, inputs)
+
+
+def _finite_places(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """Whether infinite terms add up to an infinity or to NaN depends on their order."""
+    return _values_at_infinity([np.where(np.isfinite(value), value, np.nan) for value in values], inputs)
+
+
+def _nothing_if_unsorted(position: int) -> Specified:
+    def part(values: Arrays, inputs: Arrays) -> Arrays | None:
+        boundaries = inputs[min(position, len(inputs) - 1)]
+        return None if (boundaries[..., 1:] >= boundaries[..., :-1]).all() else []
+
+    return Specified(part)
 
 
 def _adjoint(matrix: np.ndarray) -> np.ndarray:
@@ -144,6 +168,14 @@ UNSPECIFIED = {
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
     "logspace": Specified(_powers_in_range),
     "pinverse": Specified(_nothing_if_singular),
+    "norm.nuc": Specified(_values_if_singular),
+    "linalg.norm": Specified(_values_if_singular, calls=r"(x0, |ord=)(-?2|'nuc')(?!.*dim=-?\d)"),
+    **dict.fromkeys(("linalg.slogdet", "logdet"), Specified(_values_if_singular_and_finite)),
+    **dict.fromkeys(
+        (f"fft.{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")), Specified(_finite_places)
+    ),
+    "bucketize": _nothing_if_unsorted(1),
+    "searchsorted": _nothing_if_unsorted(0),
     "linalg.svd": Specified(_svd_product),
     "linalg.eigh": Specified(_eigh_product),
     **dict.fromkeys(("qr", "linalg.qr"), Specified(_qr_product)),

@@ -11,10 +11,14 @@ from maxagent.migration import emit
 from maxagent.migration.rules import table
 
 LINES = Path(__file__).with_name("operator_cases.txt").read_text().splitlines()
-CASES = {f"line{number}": line for number, line in enumerate(LINES, 1) if line and not line.startswith("#")}
+CASES = [line for line in LINES if line and not line.startswith("#")]
 
 
-@pytest.mark.parametrize("expression", CASES.values(), ids=CASES)
+def first_operators(expression):
+    return "-".join(re.findall(r"\.(\w+)\(", expression)[:2]) or "subscripts"
+
+
+@pytest.mark.parametrize("expression", CASES, ids=first_operators)
 def test_operators_equal_pytorchs(expression):
     check_function(expression)
 

@@ -10,8 +10,8 @@ _UNARY_ALIKE = (
     "arcsin arccos arctan arctanh floor ceil trunc reciprocal isnan isinf isfinite isneginf isposinf logical_not "
     "bitwise_not conj deg2rad rad2deg sinc signbit"
 )
-_BINARY_ALIKE = "maximum minimum fmod hypot"
-_UNPROMOTED_ALIKE = "logical_and logical_or logical_xor kron inner vdot"
+_BINARY_ALIKE = "maximum minimum fmod hypot inner"
+_UNPROMOTED_ALIKE = "logical_and logical_or logical_xor vdot"
 _UNARY_IN_SUPPORT = {
     "abs absolute": "absolute",
     "sign sgn": "sign",
@@ -24,7 +24,7 @@ _UNARY_IN_SUPPORT = {
 _BINARY_IN_SUPPORT = {
     "atan2 arctan2": "atan2",
     "xlogy torch.special.xlogy": "xlogy",
-    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside", "logaddexp")},
+    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside", "kron", "logaddexp")},
 }
 _OPERATORS = {
     "add": ("+", "add"),
@@ -81,6 +81,12 @@ def _has_plain_axes(call: Facts) -> bool:
 def _sums_alike(call: Facts) -> bool:
     """JAX sums uint8 as uint32, which wraps around below zero."""
     return _has_plain_axes(call) and (call.is_always_floating("input") or call.is_comparison("input"))
+
+
+def _has_unusual_axes(call: Facts) -> bool:
+    """PyTorch's transforms of any rank take any number of axes."""
+    axes = call.literal("dim")
+    return "dim" in call.code and not (isinstance(axes, list | tuple) and len(axes) == 2)
 
 
 def _has_one_operand(call: Facts) -> bool:
@@ -324,14 +330,14 @@ LINEAR_ALGEBRA: list[Row] = [
         lambda call: call.is_("operands", tag.SEQUENCE),
     ),
     Rule("torch.einsum", "equation, *operands", "jnp.einsum(equation, *operands)"),
-    Rule("torch.tensordot", "a, b, dims=...", "jnp.tensordot(a, b, axes=dims)"),
+    Rule("torch.tensordot", "a, b, dims=...", "support.tensordot(a, b, axes=dims)"),
     Rule("cross", "input, other, dim=...", "support.cross(input, other, axis=dim)"),
     Rule("torch.linalg.cross", "input, other, *, dim=...", "jnp.cross(input, other, axis=dim)"),
     Rule("inverse torch.linalg.inv", "input", "jnp.linalg.inv(input)"),
     Rule("pinverse", "input, rcond=1e-15", "jnp.linalg.pinv(input, rtol=rcond)"),
     Rule("torch.linalg.pinv", "input", "support.pinv(input)"),
     Rule("logdet", "input", "support.logdet(input)"),
-    Rule("det torch.linalg.det", "input", "jnp.linalg.det(input)"),
+    Rule("det torch.linalg.det", "input", "support.det(input)"),
     Rule("cholesky torch.linalg.cholesky", "input", "support.cholesky(input)"),
     *(
         Rule(f"{name} torch.linalg.{name}", "input", f"jnp.linalg.{name}(input)", returns=tag.TENSORS)
@@ -341,7 +347,7 @@ LINEAR_ALGEBRA: list[Row] = [
     Rule(
         "torch.linalg.svd",
         "A, full_matrices=...",
-        "jnp.linalg.svd(A, full_matrices=full_matrices)",
+        "support.svd(A, full_matrices=full_matrices)",
         returns=tag.TENSORS,
     ),
     Rule("torch.linalg.solve", "A, B", "jnp.linalg.solve(A, B)"),
@@ -349,6 +355,15 @@ LINEAR_ALGEBRA: list[Row] = [
     Rule("matrix_exp torch.linalg.matrix_exp", "input", "support.matrix_exp(input)"),
     *(
         Rule(f"torch.fft.{name}", "input, n=..., dim=..., norm=...", f"jnp.fft.{name}(input, n=n, axis=dim, norm=norm)")
+        for name in _FFT.split()
+    ),
+    *(
+        Rule(
+            f"torch.fft.{name}2 torch.fft.{name}n",
+            "input, s=..., dim=..., norm=...",
+            f"support.fft_over(jnp.fft.{name}n, input, dim, sizes=s, norm=norm)",
+            _has_unusual_axes,
+        )
         for name in _FFT.split()
     ),
     *(

@@ -46,6 +46,13 @@ def _inexact(array: jax.Array) -> jax.Array:
     return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(jnp.float32)
 
 
+def _with_gradient_of(value: jax.Array, source: jax.Array) -> jax.Array:
+    """`value`, which changes as `source` does."""
+    function = jax.custom_jvp(lambda value, source: value)
+    function.defjvp(lambda primals, tangents: (function(*primals), tangents[1]))
+    return function(value, source)
+
+
 def absolute(array: jax.Array) -> jax.Array:
     """At zero the gradient is zero, where that of `jnp.abs` is one."""
     return jnp.where(array == 0, 0, jnp.abs(array))
@@ -172,8 +179,7 @@ def angle(array: jax.Array) -> jax.Array:
 
 def polar(magnitude: jax.Array, phase: jax.Array) -> jax.Array:
     """PyTorch's gradient for the magnitude is that for the result's absolute value."""
-    change = jnp.where(jnp.isinf(magnitude), 0, absolute(magnitude) - jax.lax.stop_gradient(absolute(magnitude)))
-    magnitude = jax.lax.stop_gradient(magnitude) + change
+    magnitude = _with_gradient_of(magnitude, absolute(magnitude))
     return jax.lax.complex(magnitude * jnp.cos(phase), magnitude * jnp.sin(phase))
 
 

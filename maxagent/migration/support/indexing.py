@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxagent.migration.support.elementwise import _cast
+from maxagent.migration.support.elementwise import _cast, _with_gradient_of
 
 
 def _require_between(index: Any, lowest: int, size: int) -> None:
@@ -87,8 +87,8 @@ def _scatter_extreme(
     fixed = jax.lax.stop_gradient(result)
     is_tie = source == fixed[places]
     ties = (array == fixed).astype(array.dtype).at[places].add(is_tie.astype(array.dtype))
-    change = jnp.where(is_tie & jnp.isfinite(source), source - jax.lax.stop_gradient(source), 0)
-    return array.at[places].set(fixed[places]).at[places].add(change / jnp.maximum(ties[places], 1))
+    shares = jnp.where(is_tie, source, 0) / jnp.maximum(ties[places], 1)
+    return _with_gradient_of(fixed, array.at[places].set(0).at[places].add(shares))
 
 
 def _scattered(
@@ -140,9 +140,10 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def take_along_axis(array: jax.Array, index: jax.Array, axis: int | None = None) -> jax.Array:
+    """Along an axis, PyTorch wraps every index around."""
     if axis is None:
         return gather(array.ravel(), 0, index.ravel())
-    return _if_in_range(jnp.take_along_axis(array, index, axis), index, array.shape[axis], may_be_negative=True)
+    return jnp.take_along_axis(array, index % max(array.shape[axis], 1), axis)
 
 
 def _index_update(

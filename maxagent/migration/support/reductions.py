@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxagent.migration.support.elementwise import logaddexp
 from maxagent.migration.support.widening import _widened
 
 
@@ -58,8 +59,17 @@ def cumprod(array: jax.Array, axis: int, dtype: Any = None) -> jax.Array:
 
 
 def cumlogsumexp(array: jax.Array, axis: int) -> jax.Array:
-    wide = _widened(jnp.atleast_1d(array))
-    return jax.lax.cumlogsumexp(wide, range(wide.ndim)[axis]).reshape(array.shape).astype(array.dtype)
+    if not array.ndim:
+        return array
+    wide = jnp.moveaxis(_widened(array), axis, 0)
+    if jnp.iscomplexobj(wide) and len(wide):  # The phases depend on the order of the sums.
+        _, later = jax.lax.scan(lambda total, term: (logaddexp(term, total),) * 2, wide[0], wide[1:])
+        result = jnp.concatenate([wide[:1], later])
+    else:  # Two terms of -inf would put NaN into the gradient.
+        lowest = jnp.finfo(wide.dtype).min
+        result = jax.lax.cumlogsumexp(jnp.where(wide == -jnp.inf, lowest, wide))
+        result = jnp.where(jnp.cumsum(wide != -jnp.inf, 0) == 0, -jnp.inf, result)
+    return jnp.moveaxis(result, 0, axis).astype(array.dtype)
 
 
 def _wide_variance(array: jax.Array, axis: Any, keepdims: bool, ddof: float | None) -> jax.Array:

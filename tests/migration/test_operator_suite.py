@@ -1,0 +1,113 @@
+"""A seeded slice of PyTorch's operator suite, and the edges that no entry of it reaches."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.append(str(Path(__file__).parents[2] / "evals" / "torch_suite"))
+
+from compare import NO_OBSERVATIONS, Kind, Program, check
+from operators import run_operator
+from tally import FAULTS
+
+from maxagent.migration.rules import table
+from maxagent.migration.rules.rule import Rule
+
+SLICE = {
+    "abs": (torch.float32,),
+    "std": (torch.float32,),
+    "sum": (torch.uint8, torch.bool),
+    "cumsum": (torch.uint8, torch.bfloat16),
+    "maximum": (torch.bfloat16, torch.int8),
+    "topk": (torch.uint8,),
+    "gather": (torch.float32, torch.int64),
+    "index_select": (torch.bfloat16,),
+    "scatter_reduce.amax": (torch.float16,),
+    "masked_fill": (torch.int8, torch.bfloat16),
+    "squeeze": (torch.float32,),
+    "linalg.vector_norm": (torch.float16,),
+    "full": (torch.float32,),
+}
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_no_sample_differs_or_raises(name):
+    records = run_operator(name, cap=1, seed=0, dtypes=SLICE[name])
+    assert [record for record in records if record.kind in FAULTS] == []
+    assert any(record.kind == Kind.AGREES for record in records)
+
+
+@pytest.mark.parametrize(
+    ("name", "signature", "template", "dtype", "complaint"),
+    [
+        ("sin", "input", "jnp.cos(input)", torch.float16, "value [0] at"),
+        ("abs", "input", "jnp.abs(input)", torch.float16, "gradient"),
+        ("cumsum", "input, dim, dtype=...", "jnp.cumsum(input, dim, dtype=dtype)", torch.uint8, "has dtype uint8"),
+        ("take", "input, index", "jnp.take(input, index, mode='clip')", torch.float32, "a plausible value"),
+    ],
+)
+def test_the_suite_catches_a_wrong_rule(monkeypatch, name, signature, template, dtype, complaint):
+    for owner in ("torch", "Tensor"):
+        monkeypatch.setitem(table.ROWS, f"{owner}.{name}", [Rule(name, signature, template)])
+    records = run_operator(name, cap=1, seed=0, dtypes=(dtype,))
+    assert any(record.kind == Kind.DIFFERS and complaint in record.detail for record in records)
+
+
+ROWS = torch.tensor([[1.0, -2, 3], [0.7, 0.7, 0.7], [0, 0, 0]])
+MASK = torch.stack([torch.ones(300), torch.zeros(300)])
+EDGES = {
+    "a penalty at zero": ("x.abs().sum(), x.norm(1), x.norm(torch.inf, 1), torch.linalg.norm(x, 1)", ROWS, ROWS),
+    "a constant row": ("x.std(-1), torch.std_mean(x, 1, False), x.var(1, correction=None)", ROWS + 1, ROWS),
+    "a tie": ("x.median(), x.fmax(x.T), x.clamp(0, 1), x.max(1), x.atan2(x)", ROWS, ROWS),
+    "an axis of another size": ("x.squeeze(-1), x.squeeze(1)", ROWS[:, :1], ROWS),
+    "a mask of another dtype": ("x.sum(-1) - 1, x.cumsum(-1), x[:, 1:].sum(), x.any(1), x.rsqrt()", MASK, MASK.byte()),
+    "no axes": ("x.sum(tuple(range(1, x.ndim))), x.mean(tuple(range(1, x.ndim)))", ROWS, ROWS[0]),
+    "lone numbers": (
+        "x * torch.full((3,), 0.5), x * torch.full((3,), len(x) / 2), x * torch.where(x > 0, 1.0, 0.0), "
+        "x * torch.tensor(0.5).expand(3), x.masked_fill(x > 0, x.float().max())",
+        ROWS.bfloat16(),
+        ROWS.bfloat16(),
+    ),
+    "a dtype of None": ("x.new_zeros(2, dtype=None), x.to('cpu', None), torch.tensor(x)", ROWS.half(), ROWS.half()),
+    "a narrow range": ("torch.arange(300, 320, 3, dtype=x.dtype), torch.hann_window(1)", ROWS, ROWS.bfloat16()),
+    "a value on a boundary": ("torch.bucketize(x, x[0].sort()[0]), torch.searchsorted(x.sort()[0], x)", ROWS, ROWS),
+}
+
+
+@pytest.mark.parametrize(("expressions", "example", "later"), EDGES.values(), ids=EDGES)
+def test_code_holds_beyond_its_example(expressions, example, later):
+    program = Program(f"def f(x: torch.Tensor):\n    return {expressions}\n")
+    for code in {program.migrate(program.observe([example])), program.migrate(NO_OBSERVATIONS)}:
+        outcome = check(program, [later], code)
+        assert outcome.kind is Kind.AGREES, f"{outcome}\n{code}"
+
+
+def test_a_target_of_to_that_was_never_seen_may_be_a_dtype():
+    program = Program("def f(x: torch.Tensor, like=None):\n    return [x.to(target) for target in (like, like.dtype)]")
+    assert check(program, [ROWS, ROWS.half()], program.migrate(NO_OBSERVATIONS)).kind is Kind.AGREES
+
+
+def test_options_in_a_dictionary_are_not_dropped():
+    program = Program("def f(x):\n    options = {'dim': 1}\n    return x.sum(**options)\n")
+    assert check(program, [ROWS]).kind is Kind.MARKED
+
+
+def test_a_class_past_the_last_raises_under_jit():
+    program = Program("def f(labels):\n    return F.one_hot(labels, 3)\n")
+    assert check(program, [torch.tensor([0, 2])]).kind is Kind.AGREES
+    assert check(program, [torch.tensor([0, 3])]).kind is Kind.BAD_INDEX_CAUGHT
+
+
+def test_floats_keep_their_idioms():
+    program = Program(
+        "def f(x):\n"
+        "    scores = x @ x.T * 0.5\n"
+        "    x = scores.masked_fill(x > 2, -9).softmax(-1)\n"
+        "    return x.sum(-1), (x > 0).sum(), torch.rsqrt(x.pow(2).mean(-1) + 1), torch.mul(x, x), x.var(1)\n"
+    )
+    code = program.migrate(program.observe([ROWS]))
+    for idiom in ("jnp.where(", "x.sum(axis=-1)", "(x > 0).sum()", "jax.lax.rsqrt(", "x * x", "x.var(axis=1, ddof=1)"):
+        assert idiom in code
+    assert check(program, [ROWS], code).kind is Kind.AGREES
