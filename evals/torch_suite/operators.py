@@ -32,7 +32,7 @@ DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.complex64),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
-DEFAULT_CAP = 2
+DEFAULT_CAP = 1
 
 _LARGEST = 2000
 _MOST_GENERATED = 600

@@ -41,11 +41,6 @@ class Facts:
         """Whether it is written as a comparison, and so holds bools for every caller."""
         return isinstance(ast.parse(f"({self.code[parameter]})", mode="eval").body, ast.Compare)
 
-    def rank(self, parameter: str | None = None) -> int | None:
-        """Of an argument or, by default, the result, if it was the same every time."""
-        ranks = tag.tag_values(self.tags.get(parameter, frozenset()) if parameter else self.result, tag.RANK)
-        return int(ranks.pop()) if len(ranks) == 1 else None
-
 
 @dataclass(frozen=True)
 class Rule:
