@@ -19,6 +19,7 @@ ELEMENT_TYPE = "dtype="  # PyTorch's name for it, such as "dtype=bfloat16".
 PAST_32_BITS = "past-32-bits"  # An integer, or a tensor or sequence of them, that int32 cannot hold.
 
 MODULE = "module"
+IN_PLACE_LAYER = "in-place-layer"  # One of PyTorch's, with `inplace=True`.
 FIRST_LAYER_IN_PLACE = "first-layer-in-place"  # A Sequential that overwrites its input.
 PROJECT_MODULE_CLASS = "project-module-class"
 TORCH_NAME = "torch="  # A class or function of PyTorch's, such as "torch=nn.Conv2d".

@@ -146,6 +146,8 @@ def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
             yield tag.EMPTY
     elif isinstance(value, torch.nn.Module):
         yield from (tag.MODULE, tag.RUNS + getattr(type(value).forward, "__qualname__", ""))
+        if type(value).__module__.startswith("torch.") and vars(value).get("inplace"):
+            yield tag.IN_PLACE_LAYER
         first = next(iter(vars(value).get("_modules", {}).values()), None)  # It may still be under construction.
         if isinstance(value, torch.nn.Sequential) and getattr(first, "inplace", False):
             yield tag.FIRST_LAYER_IN_PLACE

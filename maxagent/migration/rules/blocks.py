@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.rules import gradients, training
+from maxagent.migration.rules import gradients, training, writing_scopes
 from maxagent.migration.rules.context import Context, code_of
-from maxagent.migration.rules.statements import rewrite_small
+from maxagent.migration.rules.statements import parsed, rewrite_small
+from maxagent.migration.rules.writing_calls import lift_writing_calls
 
 
 def rewrite_indented(context: Context, node: cst.IndentedBlock) -> cst.IndentedBlock:
@@ -20,14 +21,14 @@ def rewrite_indented(context: Context, node: cst.IndentedBlock) -> cst.IndentedB
 
 def rewrite_suite(context: Context, node: cst.SimpleStatementSuite) -> cst.BaseSuite:
     """The statements after a colon on the same line, which get lines of their own if there come to be more."""
-    outer, context.hoisted = context.hoisted, []
     body = [new for old in node.body for new in _rewrite_or_mark(context, old)] or [cst.Pass()]
-    hoisted, context.hoisted = context.hoisted, outer
-    if not hoisted:
+    if len(body) <= len(node.body):
         return node.with_changes(body=body)
-    return cst.IndentedBlock(
-        [*map(cst.parse_statement, hoisted), cst.SimpleStatementLine(body)], node.trailing_whitespace
-    )
+    return cst.IndentedBlock(_on_separate_lines(body), node.trailing_whitespace)
+
+
+def _on_separate_lines(statements: Sequence[cst.BaseSmallStatement]) -> list[cst.SimpleStatementLine]:
+    return [cst.SimpleStatementLine([part.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]) for part in statements]
 
 
 def rewrite_statements(
@@ -70,11 +71,9 @@ def _rewrite_in_order(
     result: list[cst.BaseStatement] = []
     carried: list[cst.EmptyLine] = []
     for statement in statements:
-        outer, context.hoisted = context.hoisted, []
         first_gap = len(context.gaps)
-        replacements = _replacements(context, statement)
-        replacements[:0] = map(cst.parse_statement, context.hoisted)
-        context.hoisted = outer
+        from_header = parsed(*lift_writing_calls(context, statement).lines)
+        replacements = [*_on_separate_lines(from_header), *_replacements(context, statement)]
         own_lines: Sequence[cst.EmptyLine] = statement.leading_lines  # type: ignore[attr-defined]
         is_doubled_blank = carried and own_lines and not carried[-1].comment and not own_lines[0].comment
         carried += own_lines[1:] if is_doubled_blank else own_lines
@@ -93,7 +92,7 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
         parts = [new for old in statement.body for new in _rewrite_or_mark(context, old)]
         if len(parts) == len(statement.body) and not (parts[1:] and isinstance(parts[0], cst.Import | cst.ImportFrom)):
             return [statement.with_changes(body=parts, leading_lines=())]
-        lines = [cst.SimpleStatementLine([part.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]) for part in parts]
+        lines = _on_separate_lines(parts)
         return [
             *lines[:-1],
             *(last.with_changes(trailing_whitespace=statement.trailing_whitespace) for last in lines[-1:]),
@@ -107,6 +106,8 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
         items[-1] = items[-1].with_changes(comma=statement.items[-1].comma)
         return [statement.with_changes(items=items, body=body, leading_lines=())]
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
+    if isinstance(statement, cst.For):
+        return [writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))]
     return [] if _is_empty_if(rewritten) and not _is_empty_if(statement) else [rewritten]
 
 

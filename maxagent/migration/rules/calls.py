@@ -21,7 +21,7 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
         return in_place.as_expression(context, call) or translate(context, call, name)
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
-    return in_place.of_overwriting_layer(context, call) or _ordinary(context, call)
+    return _ordinary(context, call)
 
 
 def _module_method(context: Context, call: cst.Call) -> cst.CSTNode | str | None:

@@ -1,6 +1,7 @@
 """What every rule works with: the analysis of one file, and the means to rewrite any part of it."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,9 +9,10 @@ from typing import Any, TypeVar
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.planner import Planner
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
-from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.steps import StepFinder
 from maxagent.migration.analysis.values import Values
 from maxagent.migration.emit import SUPPORT_MODULE
@@ -47,12 +49,14 @@ class Context(cst.CSTTransformer):
         file: SourceFile,
         values: Values,
         randomness: Randomness,
+        aliasing: Planner,
         handlers: Mapping[type, Handler],
     ) -> None:
         self.project, self.file, self.values, self.randomness = project, file, values, randomness
+        self.aliasing = aliasing
         self.gaps: list[Gap] = []
         self.marked: set[Gap] = set()  # Those that already have a comment in the new code.
-        self.hoisted: list[str] = []  # Statements that must run just before the one being rewritten.
+        self.outer_names: dict[Scope, set[str]] = defaultdict(set)  # Those that each function has come to assign.
         self.needs_all_layers = False
         self.steps = StepFinder(project, file, values).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
@@ -83,6 +87,10 @@ class Context(cst.CSTTransformer):
         result: Any = node.visit(self)
         self._results[node] = result
         return result
+
+    def replace(self, node: cst.BaseExpression, code: str) -> None:
+        """From now on `node` is rewritten as `code`."""
+        self._results[node] = self._expression(code, node)
 
     def descend(self, node: Node) -> Node:
         """`node` with its children rewritten."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 import libcst as cst
 
 from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.rules import writing_scopes
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import rewrite_decorators
 from maxagent.migration.rules.whitespace import realigned, with_rngs_parameter
@@ -45,9 +46,14 @@ def rewrite_function(context: Context, node: cst.FunctionDef) -> cst.FunctionDef
     rewritten = node.with_changes(
         decorators=rewrite_decorators(context, node),
         params=context.rewrite(node.params),
-        returns=node.returns and context.rewrite(node.returns),
+        returns=writing_scopes.return_annotation(context, scope, node.returns and context.rewrite(node.returns)),
         body=context.rewrite(node.body),
     )
+    if closing := writing_scopes.closing_lines(context, scope):
+        rewritten = _with_statements(rewritten, list(map(cst.parse_statement, closing)), len(_statements(rewritten)))
+    if opening_lines := writing_scopes.opening_lines(context, scope):
+        start = _after_docstring(_statements(rewritten))
+        rewritten = _with_statements(rewritten, list(map(cst.parse_statement, opening_lines)), start)
     is_forward = randomness.is_stored_for(scope) and scope.outermost_function is scope
     if is_forward and scope.owner and not scope.owner.method("__call__"):
         parameters = realigned(rewritten.params.params, rewritten.whitespace_before_params, 1)

@@ -40,8 +40,12 @@ def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
     scope = context.file.scope_of[node]
     if not scope.is_function or scope.name == "__init__":
         return False
-    blocks = (one for one in context.file.ancestors(node) if isinstance(one, cst.With))
-    return any(is_no_grad(context, item.item) for block in blocks for item in block.items)
+    return bool(no_grad_blocks(context, node))
+
+
+def no_grad_blocks(context: Context, node: cst.CSTNode) -> list[cst.With]:
+    blocks = (ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.With))
+    return [block for block in blocks if any(is_no_grad(context, item.item) for item in block.items)]
 
 
 def _caches_tensors(context: Context, function: cst.CSTNode, decorator: cst.BaseExpression) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import libcst as cst
 
 from maxagent.migration import emit
+from maxagent.migration.aliasing.planner import Planner
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import Scope, SourceFile
@@ -69,10 +70,11 @@ def rewrite_project(
         project = Project(files, package, table.is_known)
         values = {file: Values(project, file, table.result_of) for file in files}
         randomness = Randomness(project, values, table.draws)
+        aliasing = Planner(project, values, table.result_of)
         for file in files:
             result.classes += [_described(cls) for cls in file.scopes.values() if project.is_module_class(cls)]
             try:
-                context = Context(project, file, values[file], randomness, _HANDLERS)
+                context = Context(project, file, values[file], randomness, aliasing, _HANDLERS)
                 result.sources[file.path], result.support_names[file.path] = _rewrite_file(context)
                 result.gaps += dict.fromkeys(context.gaps)
             except Exception as error:  # A fault in one rule must not cost the user the other files.

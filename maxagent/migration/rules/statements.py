@@ -3,15 +3,25 @@
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.control_flow import unpacked
+from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.writes import By
 from maxagent.migration.analysis.torch_names import NAMESPACES
-from maxagent.migration.rules import imports, in_place, training
+from maxagent.migration.rules import imports, in_place, training, writing_scopes
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import stops_gradient
+from maxagent.migration.rules.views import unused_name
+from maxagent.migration.rules.writing_calls import lift_writing_calls
 
 Replacement = list[cst.BaseSmallStatement]
 
 
 def rewrite_small(context: Context, node: cst.BaseSmallStatement) -> Replacement:
+    lifted = lift_writing_calls(context, node)
+    return parsed(*lifted.lines) + ([] if lifted.replaces_statement else _rewrite_itself(context, node))
+
+
+def _rewrite_itself(context: Context, node: cst.BaseSmallStatement) -> Replacement:
     match node:
         case cst.Import() | cst.ImportFrom():
             return imports.without_torch(context, node)
@@ -21,28 +31,39 @@ def rewrite_small(context: Context, node: cst.BaseSmallStatement) -> Replacement
             return _assignment(context, node)
         case cst.AugAssign():
             return _augmented(context, node)
-        case cst.Return(value=cst.BaseExpression() as value):
-            is_output = context.file.scope_of[node].name == "forward"
-            result = context.array_node(value) if is_output else context.rewrite(value)
-            return [node.with_changes(value=_stopped(context, value, result))]
+        case cst.Return():
+            return _return(context, node)
     return [context.rewrite(node)]
 
 
-def parsed(code: str) -> Replacement:
-    try:
-        line = cst.parse_statement(code)
-    except cst.ParserSyntaxError:  # The value spans lines, and has lost the brackets of the call that held it.
-        target, _, value = code.partition("= ")
-        line = cst.parse_statement(f"{target}= ({value})")
-    assert isinstance(line, cst.SimpleStatementLine)
-    return list(line.body)
+def parsed(*lines: str) -> Replacement:
+    statements: Replacement = []
+    for code in lines:
+        try:
+            line = cst.parse_statement(code)
+        except cst.ParserSyntaxError:  # The value spans lines, and has lost the brackets of the call that held it.
+            target, _, value = code.partition("= ")
+            line = cst.parse_statement(f"{target}= ({value})")
+        statements += cst.ensure_type(line, cst.SimpleStatementLine).body
+    return statements
+
+
+def _return(context: Context, node: cst.Return) -> Replacement:
+    function, result = context.file.scope_of[node], None
+    if node.value:
+        result = context.array_node(node.value) if function.name == "forward" else context.rewrite(node.value)
+        result = _stopped(context, node.value, result)
+    if handed_back := writing_scopes.returned(context, function, result and code_of(result)):
+        return parsed(f"return {handed_back}")
+    return [node.with_changes(value=result)]
 
 
 def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
-    if code := training.accumulation(context, call) or in_place.as_statement(context, call):
+    if code := training.accumulation(context, call):
         return parsed(code)
     result = context.rewrite(call)
-    if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call):
+    is_own = bool(context.aliasing.callees.site(context.file, call).callees)
+    if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call) and not is_own:
         context.note_gap(call, "this layer's result is dropped, so if it worked in place it must now be assigned")
     if isinstance(result, cst.NamedExpr):
         scope = context.file.scope_of[call]
@@ -64,7 +85,7 @@ def _assignment(context: Context, node: cst.Assign) -> Replacement:
     targets: list[cst.BaseExpression] = [one.target for one in node.targets]
     if (special := _special_assignment(context, targets[0], node.value)) is not None and len(targets) == 1:
         return special
-    if any(_writes_element(context, target) for target in targets):
+    if any(_write_at(context, part) for target in targets for part in unpacked(target)):
         return _element_assignment(context, targets, node.value)
     rewritten = context.descend(node)
     if len(targets) == 1 and code_of(rewritten.value) == code_of(targets[0]) != code_of(node.value):
@@ -85,12 +106,12 @@ def _special_assignment(context: Context, target: cst.BaseExpression, value: cst
         if tag.PLAIN in holder and tag.VARIABLE not in holder:
             return []
         return parsed(f"{context.support}.set_trainable({context.code(target.value)}, {context.code(value)})")
-    if in_place.gradient_owner(context, target):
-        return parsed(in_place.write(context, target, context.array(value)))
+    if attribute == "grad" and tag.TENSOR in holder:
+        return parsed(f"{context.support}.set_grad({context.code(target.value)}, {context.array(value)})")
     if attribute == "data" and context.values.is_variable(target.value):
         return parsed(f"{context.code(target.value)}.set_value({context.array(value)})")
-    if attribute == "data" and tag.TENSOR in holder:
-        return parsed(in_place.write(context, target.value, context.array(value)))
+    if planned := _write_at(context, target):
+        return parsed(*in_place.stored(context, planned, context.array(value)))
     if attribute == "forward" and tag.MODULE in holder:
         return parsed(f"{context.untranslated(target, 'replacing forward on one module')}({context.code(value)})")
     if context.values.is_variable(target.value):  # A flag for an optimiser, such as `p._no_weight_decay`.
@@ -98,26 +119,30 @@ def _special_assignment(context: Context, target: cst.BaseExpression, value: cst
     return None
 
 
-def _writes_element(context: Context, target: cst.BaseExpression) -> bool:
-    parts = [one.value for one in target.elements] if isinstance(target, cst.Tuple | cst.List) else [target]
-    return any(in_place.is_tensor_element(context, part) for part in parts)
+def _write_at(context: Context, target: cst.BaseExpression) -> Planned | None:
+    plans = context.aliasing.writes_in(context.file, context.file.statement_of(target))
+    return next(
+        (planned for planned in plans if planned.write.node is target and planned.write.by is By.STATEMENT), None
+    )
 
 
 def _element_assignment(context: Context, targets: list[cst.BaseExpression], value: cst.BaseExpression) -> Replacement:
     code = code_of(_stopped(context, value, context.array_node(value)))
-    if len(targets) == 1 and isinstance(targets[0], cst.Subscript):
-        lost = in_place.lost_write(context, targets[0], context.parent(value))
-        return parsed(lost or in_place.write(context, targets[0], code, is_scalar=_is_scalar(context, value)))
-    statements = parsed(f"assigned = {code}")
+    if len(targets) == 1 and (planned := _write_at(context, targets[0])):
+        return parsed(*in_place.stored(context, planned, code, is_scalar=_is_scalar(context, value)))
+    assigned = unused_name(context.file.scope_of[value], "assigned")
+    lines = [f"{assigned} = {code}"]
     for target in targets:
-        is_unpacked = isinstance(target, cst.Tuple | cst.List)
-        for index, part in enumerate([one.value for one in target.elements] if is_unpacked else [target]):  # type: ignore[attr-defined]
-            source = f"assigned[{index}]" if is_unpacked else "assigned"
-            is_element = in_place.is_tensor_element(context, part)
-            statements += parsed(
-                in_place.write(context, part, source) if is_element else f"{context.code(part)} = {source}"
-            )
-    return statements
+        lines += _assigned_in_turn(context, target, assigned)
+    return parsed(*lines)
+
+
+def _assigned_in_turn(context: Context, target: cst.BaseExpression, source: str) -> list[str]:
+    if isinstance(target, cst.Tuple | cst.List):
+        parts = enumerate(element.value for element in target.elements)
+        return [line for index, part in parts for line in _assigned_in_turn(context, part, f"{source}[{index}]")]
+    planned = _write_at(context, target)
+    return in_place.stored(context, planned, source) if planned else [f"{context.code(target)} = {source}"]
 
 
 def _is_scalar(context: Context, value: cst.BaseExpression) -> bool:
@@ -126,17 +151,12 @@ def _is_scalar(context: Context, value: cst.BaseExpression) -> bool:
 
 
 def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
-    target = in_place.without_data(context, node.target)
-    if (
-        target is node.target
-        and not in_place.gradient_owner(context, target)
-        and not (in_place.is_tensor_element(context, target) or context.values.is_variable(target))
-    ):
-        return [context.descend(node).with_changes(value=_stopped(context, node.value, context.array_node(node.value)))]
-    if lost := in_place.lost_write(context, target, node):
-        return parsed(lost)
+    value = _stopped(context, node.value, context.array_node(node.value))
+    planned = _write_at(context, node.target)
+    if planned is None:
+        return [context.descend(node).with_changes(value=value)]
     operator = code_of(type(node.operator)()).strip().removesuffix("=")
-    return parsed(in_place.write(context, target, context.array(node.value), operator, _is_scalar(context, node.value)))
+    return parsed(*in_place.stored(context, planned, code_of(value), operator, _is_scalar(context, node.value)))
 
 
 def _stopped(context: Context, original: cst.BaseExpression, rewritten: cst.BaseExpression) -> cst.BaseExpression:

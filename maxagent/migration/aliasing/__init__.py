@@ -1,0 +1,1 @@
+"""Which tensors share memory, and so what else must change when PyTorch code writes to one in place."""

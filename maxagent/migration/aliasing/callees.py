@@ -1,0 +1,163 @@
+"""The project's own functions that a call may run."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import libcst as cst
+import libcst.matchers as m
+from libcst.helpers import get_full_name_for_node
+
+from maxagent.migration import observation as tag
+from maxagent.migration.analysis.project import Project
+from maxagent.migration.analysis.scopes import Scope, SourceFile
+from maxagent.migration.analysis.values import Values
+
+_CONTAINER_METHODS = frozenset(name for kind in (list, dict, set) for name in dir(kind))
+_MOST_HOPS = 3
+
+
+def decorators_of(function: Scope) -> set[str]:
+    decorators = getattr(function.node, "decorators", ())
+    return {get_full_name_for_node(decorator.decorator) or "" for decorator in decorators}
+
+
+def parameters_of(function: Scope) -> list[cst.Param]:
+    """Without `self` or `cls`."""
+    signature = cst.ensure_type(function.node, cst.FunctionDef).params
+    parameters = [*signature.posonly_params, *signature.params, *signature.kwonly_params]
+    is_method = function.parent is not None and function.parent.is_class
+    return parameters[1:] if is_method and "staticmethod" not in decorators_of(function) else parameters
+
+
+def parameter_names(function: Scope) -> list[str]:
+    return [parameter.name.value for parameter in parameters_of(function)]
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """`passes_self` is true of `Base.method(self, x)`."""
+
+    call: cst.Call
+    scope: Scope
+    callees: tuple[Scope, ...]
+    passes_self: bool = False
+
+    def argument(self, position: int) -> cst.Arg | None:
+        """What is passed for the parameter at this position, unless it is left out or lies behind a star."""
+        names = {name for callee in self.callees for name in parameter_names(callee)[position : position + 1]}
+        for index, argument in enumerate(self.call.args):
+            if argument.keyword:
+                if argument.keyword.value in names:
+                    return argument
+            elif index - self.passes_self == position and not any(arg.star for arg in self.call.args[: index + 1]):
+                return argument
+        return None
+
+
+class Callees:
+    def __init__(self, project: Project, values: Mapping[SourceFile, Values]) -> None:
+        self._project, self._values = project, values
+        self._by_name: dict[str, list[Scope]] = defaultdict(list)
+        for file in project.files:
+            for scope in file.scopes.values():
+                if isinstance(scope.node, cst.FunctionDef):
+                    self._by_name[scope.name].append(scope)
+        self.site = functools.cache(self._site)
+
+    def _site(self, file: SourceFile, call: cst.Call) -> CallSite:
+        referent, scope = self._project.referent(file, call.func), file.scope_of[call]
+        if isinstance(referent, Scope) and referent.is_class:
+            return CallSite(call, scope, tuple(self._inherited(referent, "__init__")))
+        if isinstance(referent, Scope) and referent.is_function:
+            return CallSite(
+                call,
+                scope,
+                (referent,),
+                passes_self=referent.self_name is not None and referent.parent is referent.owner,
+            )
+        found = [] if referent else self._dispatched(file, call)
+        return CallSite(call, scope, tuple(dict.fromkeys(callee for callee in found if _fits(call, callee))))
+
+    def _dispatched(self, file: SourceFile, call: cst.Call) -> list[Scope]:
+        values, scope = self._values[file], file.scope_of[call]
+        observed = values.observed(call.func)
+        runs = [name.split(".") for name in tag.tag_values(observed, tag.RUNS)]
+        seen = [
+            function
+            for *owners, name in runs
+            for function in self._by_name.get(name, ())
+            if owners[-1:] in ([function.parent and function.parent.name], [], ["<locals>"])
+        ]
+        if tag.MODULE in values.of(call.func):
+            built = [] if observed else self._classes_behind(file, call.func, 0)
+            return seen + [function for cls in built for function in self._inherited(cls, "forward")]
+        if not isinstance(call.func, cst.Attribute) or (observed and not seen) or values.is_tensor_method(call):
+            return seen
+        name, receiver = call.func.attr.value, call.func.value
+        if scope.owner and m.matches(receiver, m.Call(m.Name("super"))):
+            return self._inherited(scope.owner, name, skip=1)
+        methods = [function for function in self._by_name.get(name, ()) if function.parent is function.owner]
+        if scope.owner and m.matches(receiver, m.Name(scope.self_name or "")):
+            overrides = (method for method in methods if scope.owner in self._project.lineage(method.owner))
+            return [*self._inherited(scope.owner, name), *overrides, *seen]
+        if name == "forward" or name.startswith("__"):
+            return seen
+        takes_tensor = any(tag.TENSOR in values.of(argument.value) for argument in call.args)
+        return [*seen, *methods] if observed or takes_tensor or name not in _CONTAINER_METHODS else []
+
+    def _inherited(self, cls: Scope, name: str, skip: int = 0) -> list[Scope]:
+        methods = (base.method(name) for base in self._project.lineage(cls)[skip:] if isinstance(base, Scope))
+        return [method for method in methods if method and method.is_function][:1]
+
+    def _classes_behind(self, file: SourceFile, node: cst.CSTNode, hops: int) -> Iterator[Scope]:
+        """The module classes that were built for a name or an attribute, or for the container that it came from."""
+        scope = file.scope_of[node]
+        if hops > _MOST_HOPS:
+            return
+        match node:
+            case cst.Name(value=name) if name == scope.self_name and scope.owner:
+                yield scope.owner
+            case cst.Name(value=name) if home := scope.find(name):
+                for binding in home.bindings[name]:
+                    if binding.how in ("value", "element"):
+                        yield from self._classes_behind(file, binding.node, hops + 1)
+            case cst.Attribute(value=cst.Name(value=base), attr=attr) if base == scope.self_name and scope.owner:
+                for cls in self._project.lineage(scope.owner):
+                    for value in cls.attributes.get(attr.value, ()) if isinstance(cls, Scope) else ():
+                        yield from self._classes_behind(cls.file, value, hops + 1)  # type: ignore[union-attr]
+                yield from self._appended_to(scope.owner, node, hops)
+            case cst.Subscript(value=inner) | cst.ListComp(elt=inner) | cst.GeneratorExp(elt=inner):
+                yield from self._classes_behind(file, inner, hops)
+            case cst.List(elements=parts) | cst.Tuple(elements=parts) | cst.Dict(elements=parts):
+                for part in parts:
+                    yield from self._classes_behind(file, part.value, hops)
+            case cst.Call(func=function, args=arguments):
+                referent = self._project.referent(file, function)
+                if isinstance(referent, Scope) and referent.is_class:
+                    yield referent
+                elif self._project.torch_name(file, function) != "nn.Sequential":
+                    for argument in arguments:
+                        yield from self._classes_behind(file, argument.value, hops)
+
+    def _appended_to(self, cls: Scope, container: cst.CSTNode, hops: int) -> Iterator[Scope]:
+        constructor = cls.method("__init__")
+        for call in constructor.calls if constructor else ():
+            match call:
+                case cst.Call(func=cst.Attribute(value=receiver, attr=cst.Name(value="append")), args=[added]):
+                    if receiver.deep_equals(container):
+                        yield from self._classes_behind(cls.file, added.value, hops + 1)
+
+
+def _fits(call: cst.Call, function: Scope) -> bool:
+    signature, parameters = cst.ensure_type(function.node, cst.FunctionDef).params, parameters_of(function)
+    if any(argument.star for argument in call.args):
+        return True
+    keywords = {argument.keyword.value for argument in call.args if argument.keyword}
+    given = len(call.args) - len(keywords)
+    if given > len(parameters) and not isinstance(signature.star_arg, cst.Param):
+        return False
+    if keywords - set(parameter_names(function)) and not signature.star_kwarg:
+        return False
+    return all(parameter.default or parameter.name.value in keywords for parameter in parameters[given:])

@@ -1,0 +1,75 @@
+"""The places in a statement where a tensor is changed in place."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import libcst as cst
+
+from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.control_flow import Point, unpacked
+from maxagent.migration.aliasing.in_place_calls import LAYOUT_CHANGES, InPlaceCalls
+from maxagent.migration.aliasing.origins import called_name
+from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.values import Values
+
+
+class By(enum.Enum):
+    STATEMENT = enum.auto()  # `x[i] = y`, `x += y` or `x.data = y`.
+    OPERATOR = enum.auto()  # `x.add_(y)`, or a stock layer with `inplace=True`.
+    FIRST_LAYER = enum.auto()  # A `Sequential` that begins with such a layer.
+    CALLEE = enum.auto()  # One of the project's functions, which gets it as the argument at `position`.
+    HOLDER = enum.auto()  # One of them that writes to tensors in a container that it gets, or in its object.
+    OTHER_CODE = enum.auto()  # NumPy, or a call that was seen to change it and cannot be followed.
+
+
+@dataclass(frozen=True)
+class Write:
+    """`node` is the call, or the target of the assignment, that changes `tensor`."""
+
+    node: Any
+    tensor: cst.BaseExpression
+    by: By
+    position: int | None = None
+
+    @property
+    def only_layout(self) -> bool:
+        if self.by is By.STATEMENT:
+            return isinstance(self.node, cst.Attribute) and self.node is not self.tensor
+        return self.by is By.OPERATOR and called_name(self.node) in LAYOUT_CHANGES
+
+    @property
+    def sets_elements(self) -> bool:
+        return isinstance(self.node, cst.Subscript) or isinstance(self.tensor, cst.Subscript)
+
+
+def write_by_call(call: cst.Call, file: SourceFile, values: Values, in_place: InPlaceCalls) -> Write | None:
+    """A chain such as `x.mul_(2).add_(1)` is one write."""
+    if subject := in_place.subject(call):
+        outer = file.parents[file.parents[call]]
+        if isinstance(outer, cst.Call) and in_place.is_operator(outer) and in_place.subject(outer) is call:
+            return None
+        while in_place.is_operator(call) and (inner := in_place.subject(subject)):
+            subject = inner
+        return Write(call, subject, By.OPERATOR)
+    if not call.args or call.args[0].star or in_place.is_operator(call):
+        return None
+    if tag.FIRST_LAYER_IN_PLACE in values.observed(call.func):
+        return Write(call, call.args[0].value, By.FIRST_LAYER)
+    return Write(call, call.args[0].value, By.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
+
+
+def writes_by_statement(point: Point, values: Values) -> Iterator[Write]:
+    is_augmented = isinstance(point.statement, cst.AugAssign)
+    targets = [point.statement.target] if is_augmented else [part for t in point.targets for part in unpacked(t)]
+    for target in targets:
+        base = values.of(target.value) if isinstance(target, cst.Subscript | cst.Attribute) else frozenset()
+        if isinstance(target, cst.Subscript) and tag.TENSOR in base:
+            yield Write(target, target.value, By.STATEMENT)
+        elif is_augmented and tag.TENSOR in values.of(target):
+            yield Write(target, target, By.STATEMENT)
+        elif isinstance(target, cst.Attribute) and target.attr.value == "data" and tag.TENSOR in base:
+            yield Write(target, target.value, By.STATEMENT)
+        elif isinstance(target, cst.Subscript) and tag.NUMPY in base:
+            yield Write(target, target.value, By.OTHER_CODE)

@@ -1,0 +1,97 @@
+"""Where PyTorch and JAX would give an operation's result different dtypes."""
+
+from collections.abc import Sequence
+
+import libcst as cst
+import libcst.matchers as m
+
+from maxagent.migration import observation as tag
+from maxagent.migration.observation import Tags
+from maxagent.migration.rules import autocast
+from maxagent.migration.rules.context import Context
+
+_SCALAR_RANK = f"{tag.RANK}0"
+
+
+def dtypes_of(tags: Tags) -> set[str]:
+    return tag.tag_values(tags, tag.ELEMENT_TYPE)
+
+
+def may_widen(context: Context, tensor: cst.BaseExpression, operands: Sequence[cst.BaseExpression]) -> bool:
+    """Whether computing with `operands` may give another dtype than that of `tensor`, which a write to it keeps."""
+    own = context.values.of(tensor)
+    if own & {tag.INT, tag.FLOAT}:  # A sum that starts as a Python number.
+        return False
+    for operand in operands:
+        tags = context.values.of(operand)
+        if not tags & {tag.TENSOR, tag.NUMPY, tag.NUMPY_SCALAR}:
+            continue
+        if tag.BOOLEAN in tags or (tag.FLOATING in own and tag.INTEGRAL in tags and tag.FLOATING not in tags):
+            continue
+        has_run = context.values.observed(operand) and context.values.observed(tensor)
+        if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
+            return True
+        if _is_scalar_beside(context, operand, tensor):
+            return True
+    return False
+
+
+def _is_scalar_beside(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression) -> bool:
+    """Whether `operand` is a 0-d tensor, which leaves the dtype to `other`, and is not merely computed from that."""
+    own, others = context.values.of(operand), context.values.of(other)
+    if not _has_no_axes(context, operand) or tag.TENSOR not in others or _has_no_axes(context, other):
+        return False
+    if tag.BOOLEAN in own or (tag.FLOATING in own and others & {tag.INTEGRAL, tag.BOOLEAN}):
+        return False
+    if tag.INTEGRAL in own and others & {tag.FLOATING, tag.BOOLEAN}:
+        return False
+    if dtypes_of(others) & {"float64", "complex128"} or tag.PAST_32_BITS in own:
+        return False
+    is_alike = dtypes_of(own) == dtypes_of(others)
+    return not (is_alike and (tag.INTEGRAL in own or _variables_in(context, operand) <= _variables_in(context, other)))
+
+
+def _has_no_axes(context: Context, node: cst.BaseExpression) -> bool:
+    """As seen, or else as it is made, here or in the constructor."""
+    if observed := context.values.observed(node):
+        return _SCALAR_RANK in observed
+    scope = context.file.scope_of[node]
+    match node:
+        case cst.Attribute(value=cst.Name(value=base), attr=attr) if scope.owner and base == scope.self_name:
+            made = (value for value in scope.owner.attributes.get(attr.value, ()) if isinstance(value, cst.Call))
+            return any(_has_no_axes(context, value) for value in made)
+        case cst.Call(func=cst.Attribute(attr=cst.Name(value="register_buffer")), args=[_, data, *_]):
+            return _has_no_axes(context, data.value)
+        case cst.Call(func=function, args=[data, *_]):
+            if context.torch_name(function) == "nn.Parameter":
+                return _has_no_axes(context, data.value)
+            is_number = bool(context.values.of(data.value) & {tag.INT, tag.FLOAT})
+            return is_number and context.torch_name(function) in ("torch.tensor", "torch.scalar_tensor")
+    return False
+
+
+def _variables_in(context: Context, node: cst.BaseExpression) -> set[str]:
+    """The tensors that it is computed from. Being made of none counts as a source of its own."""
+    parts = m.findall(node, m.Name() | m.Attribute())
+    tensors = (part for part in parts if part not in context.file.stores and tag.TENSOR in context.values.of(part))
+    return {cst.Module([]).code_for_node(part) for part in tensors} or {str(id(node))}
+
+
+def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression, code: str) -> str:
+    """`code`, which is that of `operand`, as it must be given to an operation with `other`."""
+    tags = context.values.of(operand)
+    if tag.TENSOR not in context.values.of(other):
+        return code
+    is_numpy_scalar = tag.NUMPY_SCALAR in tags or (tag.NUMPY in tags and not context.values.observed(operand))
+    if is_numpy_scalar and tags <= {tag.NUMPY_SCALAR, tag.FLOAT}:
+        return f"float({code})"
+    return f"{context.support}.weak({code})" if is_numpy_scalar or _is_scalar_beside(context, operand, other) else code
+
+
+def gives_weak_float(context: Context, left: cst.BaseExpression, right: cst.BaseExpression) -> bool:
+    """Integers or booleans with a Python float."""
+    sides = context.values.of(left), context.values.of(right)
+    return any(
+        tensor & {tag.INTEGRAL, tag.BOOLEAN} and tag.FLOAT in number and tag.TENSOR not in number
+        for tensor, number in (sides, sides[::-1])
+    )

@@ -1,0 +1,181 @@
+"""Code that takes a view of an array, that puts a changed view back, and that carries a write over to its aliases."""
+
+from collections.abc import Sequence
+
+import libcst as cst
+
+from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.hand_back import Way
+from maxagent.migration.aliasing.memory import Link, Place, Step
+from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.write_back import View
+from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.rules import subscripts
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.operators import operator_name, translate
+from maxagent.migration.rules.templates import bracketed
+
+
+def unused_name(scope: Scope, wanted: str) -> str:
+    while scope.find(wanted) or scope.reads.get(wanted):
+        wanted += "_"
+    return wanted
+
+
+def argument_name(context: Context, function: Scope, parameter: str) -> str:
+    """Under which the function keeps the caller's tensor, whatever becomes of the parameter."""
+    if context.aliasing.hand_backs[function].way is Way.VARIABLES:
+        return unused_name(function, f"{parameter}_variable")
+    return unused_name(function, f"{parameter}_argument") if function.bindings[parameter][1:] else parameter
+
+
+class Views:
+    """For one write. `mentions` of a step are the same where it is repeated, or it would have no link."""
+
+    def __init__(self, context: Context, planned: Planned) -> None:
+        self._context, self._back = context, planned.back
+        self._scope = context.file.scope_of[planned.write.node]
+
+    def around(self, write: Sequence[str]) -> list[str]:
+        """The statements of the write itself, between those that prepare for it and those that carry it over."""
+        back, support = self._back, self._context.support
+        olds = {
+            twin: unused_name(self._scope, f"old_{''.join(filter(str.isalnum, twin.holder.split('.')[-1]))}")
+            for twin in back.rebinds.values()
+        }
+        lines = [*self._guards(), *(f"{old} = {self.read(twin)}" for twin, old in olds.items()), *write]
+        for view, link in filter(self._is_needed, back.stores):
+            lines.append(self.assign(link.parent, self.put(link, self.read(view))))
+        lines += map(self._refresh, filter(self._is_needed, back.refreshes))
+        for holder, twin in back.rebinds.items():
+            name = self.name(Place(holder, holder))
+            arguments = f"{name}, {olds[twin]}, {self.read(twin)}"
+            if self._is_callers_container(holder):
+                lines.append(f"{support}.rebind_in({arguments})")
+            else:
+                lines.append(self.assign(Place(name, name), f"{support}.rebound({arguments})"))
+        return [*lines, *map(self._refresh, back.later_refreshes)]
+
+    def _guards(self) -> list[str]:
+        links = [link for _, link in self._back.views] + ([self._back.link] if self._back.link else [])
+        indices = [
+            self._context.code(element.slice.value)
+            for link in links
+            for step in link.steps
+            if step.kind == "unknown index"
+            for element in step.node.slice
+            if isinstance(element.slice, cst.Index) and self._context.values.of(element.slice.value) != {tag.INT}
+        ]
+        unknown = (index for index in dict.fromkeys(indices) if index not in ("None", "..."))
+        return [f"{self._context.support}.require_view({index})" for index in unknown]
+
+    def _is_callers_container(self, holder: str) -> bool:
+        is_parameter = [binding.how for binding in self._scope.bindings.get(holder, ())] == ["parameter"]
+        return is_parameter and not any(
+            tag.TENSOR in self._context.values.of(read) for read in self._scope.reads[holder]
+        )
+
+    def _is_needed(self, view: View) -> bool:
+        """It is not if the two are one and the same in JAX as well."""
+        place, link = view
+        if place.is_variable and link.parent.is_variable and all(step.kind == "detach" for step in link.steps):
+            return False
+        return bool(link.steps) or self.name(place) != self.name(link.parent)
+
+    def _refresh(self, view: View) -> str:
+        place, link = view
+        if link.steps and link.only_reshapes:
+            return self.assign(place, f"{self.read(link.parent)}.reshape({self.name(place)}.shape)")
+        return self.assign(place, self.take(link))
+
+    def name(self, place: Place) -> str:
+        if place.parameter:
+            return argument_name(self._context, self._scope, place.parameter)
+        return self._context.code(place.node) if place.node else place.code
+
+    def _is_variable(self, place: Place) -> bool:
+        return (
+            self._context.aliasing.hand_backs[self._scope].way is Way.VARIABLES
+            if place.parameter
+            else place.is_variable
+        )
+
+    def read(self, place: Place) -> str:
+        if self._is_variable(place):
+            return f"{self.name(place)}[...]"
+        return self._context.array(place.node) if place.node else self.name(place)
+
+    def is_plain_target(self, place: Place) -> bool:
+        """Whether it can simply stand on the left of an assignment."""
+        return self.assign(place, "value") == f"{self.name(place)} = value"
+
+    def assign(self, place: Place, value: str) -> str:
+        context, name = self._context, self.name(place)
+        if self._is_variable(place):
+            return f"{name}[...] = {value}"
+        match place.node:
+            case cst.Attribute(value=owner, attr=cst.Name(value="grad")) if tag.TENSOR in context.values.of(owner):
+                return f"{context.support}.set_grad({context.code(owner)}, {value})"
+            case cst.Call(args=[holder, attribute]):
+                return f"setattr({context.code(holder.value)}, {context.code(attribute.value)}, {value})"
+            case cst.Subscript(value=container) if self._is_tuple(container):
+                arguments = f"{context.code(container)}, {name}, {value}"
+                if self._is_callers_container(code_of(container)):
+                    return f"{context.support}.rebind_in({arguments})"
+                return f"{context.code(container)} = {context.support}.rebound({arguments})"
+        if name.isidentifier() and self._scope.find(name) not in (None, self._scope):
+            context.outer_names[self._scope].add(name)
+        return f"{name} = {value}"
+
+    def _is_tuple(self, node: cst.BaseExpression) -> bool:
+        tags = self._context.values.observed(node)
+        return tag.SEQUENCE in tags and tag.LIST not in tags
+
+    def take(self, link: Link) -> str:
+        return self.taken(link.steps, self.read(link.parent))
+
+    def taken(self, steps: Sequence[Step], array: str) -> str:
+        context = self._context
+        for step in steps:
+            match step.node:
+                case cst.Subscript():
+                    array = f"{bracketed(array)}[{''.join(map(code_of, subscripts.tensor_index(context, step.node)))}]"
+                case cst.Attribute(attr=cst.Name(value="data")):
+                    array = f"jax.lax.stop_gradient({array})"
+                case cst.Attribute(attr=cst.Name(value=attribute)):
+                    array = f"{bracketed(array)}.{attribute}"
+                case cst.Call() if name := operator_name(context, step.node):
+                    result = translate(context, step.node, name, array)
+                    array = result if isinstance(result, str) else code_of(result)
+                case cst.Call():
+                    call = context.descend(step.node)
+                    array = code_of(call.with_deep_changes(call.args[0], value=cst.parse_expression(array)))
+                case _:
+                    array = f"{bracketed(array)}[{step.position}]"
+        return array
+
+    def put(self, link: Link, value: str) -> str:
+        """The code for all of the link's parent, once the view has this value."""
+        whole, support = self.read(link.parent), self._context.support
+        steps = [step for step in link.steps if step.kind != "detach"]
+        if any(step.kind in ("split", "other") for step in steps):
+            name = unused_name(self._scope, "whole")
+            value, steps = f"{support}.set_view({whole}, lambda {name}: {self.taken(steps, name)}, {value})", []
+        while steps:
+            step = steps.pop()
+            if step.kind == "reshape":
+                value = f"{bracketed(value)}.reshape({bracketed(self.taken(steps, whole))}.shape)"
+            elif step.kind == "transpose":
+                value = self.taken([step], value)
+            elif step.kind == "element":
+                value = f"{bracketed(self.taken(steps, whole))}.at[{step.position}].set({value})"
+            else:
+                value = subscripts.updated(self._context, step.node, self.taken(steps, whole), value)
+        if any(step.kind == "detach" for step in link.steps) and self.may_carry_gradient(link.parent):
+            return f"{support}.with_values({whole}, {value})"
+        return value
+
+    def may_carry_gradient(self, place: Place) -> bool:
+        tags = self._context.values.of(place.node) if place.node else frozenset({tag.TENSOR})
+        is_local = place.code.isidentifier() and self._scope.is_function and self._scope.name != "__init__"
+        return is_local and not place.is_variable and tags.isdisjoint({tag.INTEGRAL, tag.BOOLEAN})

@@ -1,0 +1,196 @@
+"""Calls that change a tensor in place. One whose change is seen moves to a line of its own, above its statement."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from maxagent.migration.aliasing import evaluation_order
+from maxagent.migration.aliasing.callees import parameter_names
+from maxagent.migration.aliasing.hand_back import HandBack, Way
+from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.writes import By
+from maxagent.migration.rules import in_place
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.operators import operator_name
+from maxagent.migration.rules.templates import bracketed
+from maxagent.migration.rules.views import Views, unused_name
+
+
+@dataclass
+class Lifted:
+    """`replaces_statement` is true if the statement was no more than one of these calls."""
+
+    lines: list[str] = field(default_factory=list)
+    replaces_statement: bool = False
+
+
+def lift_writing_calls(context: Context, statement: cst.CSTNode) -> Lifted:
+    """Rewriting the statement afterwards gives what is left of it."""
+    lifted = Lifted()
+    calls = (
+        planned
+        for planned in context.aliasing.writes_in(context.file, statement)
+        if planned.write.by is not By.STATEMENT
+    )
+    for node, plans in itertools.groupby(calls, lambda planned: planned.write.node):
+        if isinstance(node, cst.Call):
+            _WritingCall(context, node, list(plans), lifted).rewrite()
+        else:
+            lifted.lines += filter(None, (in_place.refusal(context, planned) for planned in plans))
+    return lifted
+
+
+class _WritingCall:
+    def __init__(self, context: Context, call: cst.Call, plans: list[Planned], lifted: Lifted) -> None:
+        self._context, self._call, self._plans, self._lifted = context, call, plans, lifted
+        self._point, self._scope = plans[0].point, context.file.scope_of[call]
+        self._is_statement = isinstance(context.parent(call), cst.Expr)
+        self._site = context.aliasing.callees.site(context.file, call)
+
+    def rewrite(self) -> None:
+        context, call, first = self._context, self._call, self._plans[0]
+        seen = [planned for planned in self._plans if planned.back.is_seen]
+        hand_back = context.aliasing.hand_back_at(self._site) if first.write.by is By.CALLEE else None
+        if first.write.by is By.OPERATOR and self._writes_by_itself(first):
+            return
+        if refused := next(filter(None, (in_place.refusal(context, planned) for planned in self._plans)), None):
+            context.replace(call, refused)
+        elif not seen:
+            if hand_back and hand_back.way is Way.MORE_RESULTS and not self._is_statement:
+                context.replace(call, f"{context.code(call)}[0]")
+        elif first.write.by is By.OTHER_CODE:
+            self._refuse(f"a call that changes {code_of(first.write.tensor)} in place")
+        elif not evaluation_order.runs_once(context.file, call, self._point):
+            self._rewrite_where_it_stands(first, hand_back)
+        else:
+            self._lift_earlier_computations(seen)
+            if hand_back and hand_back.way is not Way.RESULT:
+                self._lift_handing_back(hand_back)
+            else:
+                self._lift(seen[0])
+
+    def _writes_by_itself(self, planned: Planned) -> bool:
+        """Its subject is a variable, or taken for one, and no array that was read from it is still needed."""
+        context, back = self._context, planned.back
+        root = in_place.without_data(context, planned.write.tensor)
+        if not operator_name(context, self._call) or back.undecided or back.refreshes or back.rebinds:
+            return False
+        is_taken_for_one = not isinstance(root, cst.Name) or not back.is_seen
+        if (is_taken_for_one or context.values.is_variable(root)) and (code := in_place.filling(context, self._call)):
+            context.replace(self._call, code)
+            return True
+        return context.values.is_variable(root) and not self._is_statement
+
+    def _refuse(self, what: str) -> None:
+        self._context.replace(self._call, f"{self._context.untranslated(self._call, what)}()")
+
+    def _new_value(self, planned: Planned) -> str:
+        context = self._context
+        if planned.write.by is By.FIRST_LAYER:
+            return f"{bracketed(context.code(self._call.func))}[0]({context.array(planned.write.tensor)})"
+        if operator_name(context, self._call):
+            return in_place.result_of(context, self._call)
+        return code_of(self._with_arrays())
+
+    def _with_arrays(self) -> cst.Call:
+        """The call, with the tensors that it writes to read from their variables."""
+        written = [planned.write.tensor for planned in self._plans]
+        rewritten = cst.ensure_type(self._context.rewrite(self._call), cst.Call)
+        arguments = list(rewritten.args)
+        for index, argument in enumerate(self._call.args):
+            if argument.value in written:
+                arguments[index] = arguments[index].with_changes(value=self._context.array_node(argument.value))
+        return rewritten.with_changes(args=arguments)
+
+    def _rewrite_where_it_stands(self, planned: Planned, hand_back: HandBack | None) -> None:
+        context, link = self._context, planned.back.link
+        assert link is not None
+        views = Views(context, planned)
+        gives_value = planned.write.by is By.OPERATOR or (hand_back is not None and hand_back.way is Way.RESULT)
+        is_alone = gives_value and len(self._plans) == 1 and not views.around([])
+        is_local = link.parent.code in self._scope.bindings and not evaluation_order.comprehensions_around(
+            context.file, self._call, self._point
+        )
+        if is_alone and link.parent.is_variable:
+            stored = f"{context.support}.assign({views.name(link.parent)}, {views.put(link, self._new_value(planned))})"
+            context.replace(self._call, views.taken(link.steps, f"{stored}[...]"))
+        elif is_alone and is_local and not link.steps:
+            context.replace(self._call, f"({link.parent.code} := {self._new_value(planned)})")
+        else:
+            self._refuse("an in-place change in an expression that runs only sometimes, or several times")
+
+    def _lift_earlier_computations(self, seen: list[Planned]) -> None:
+        """They must go on reading the old values."""
+        context = self._context
+        changed = {place.holder.partition(".")[0] for planned in seen for place in planned.back.changed}
+        changed |= {holder.partition(".")[0] for planned in seen for holder in planned.back.rebinds}
+        reads = sorted((read for read in self._point.reads if read.value in changed), key=context.file.position)
+        earlier = (evaluation_order.computation_before(context.file, read, self._call, self._point) for read in reads)
+        for node in dict.fromkeys(filter(None, earlier)):
+            name = self._temporary("earlier")
+            self._lifted.lines.append(f"{name} = {bracketed(context.code(node), 1)}")
+            context.replace(node, name)
+
+    def _temporary(self, stem: str) -> str:
+        count = sum(f"{stem}" in line.partition(" = ")[0] for line in self._lifted.lines)
+        return unused_name(self._scope, f"{stem}_{count + 1}" if count else stem)
+
+    def _lift(self, planned: Planned) -> None:
+        context, tensor = self._context, planned.write.tensor
+        self._lifted.lines += in_place.written(context, planned, self._new_value(planned))
+        if planned.write.by is By.FIRST_LAYER:
+            context.replace(self._call, f"{bracketed(context.code(self._call.func))}[1:]({context.array(tensor)})")
+        else:
+            context.replace(self._call, context.array(tensor))
+            self._lifted.replaces_statement |= self._is_statement
+
+    def _lift_handing_back(self, hand_back: HandBack) -> None:
+        context, call = self._context, self._with_arrays()
+        seen = {planned.write.position: planned for planned in self._plans if planned.back.is_seen}
+        positions = [position for position in hand_back.positions if hand_back.changes_result or position in seen]
+        if hand_back.way is Way.VARIABLES:
+            keys = ", ".join(self._key(position) for position in positions)
+            function = f"{context.support}.handing_back({code_of(call.func)}, {keys})"
+            call = call.with_changes(func=cst.parse_expression(function))
+
+        targets, following = [], []
+        for position in positions:
+            planned = seen.get(position)
+            link = planned and planned.back.link
+            if planned is None or link is None:
+                targets.append("_")
+            elif not link.steps and Views(context, planned).is_plain_target(link.parent) and not planned.back.rebinds:
+                targets.append(Views(context, planned).name(link.parent))
+                following += Views(context, planned).around([])
+            else:
+                names = (name for callee in self._site.callees for name in parameter_names(callee)[position:])
+                targets.append(unused_name(self._scope, f"new_{next(names)}"))
+                following += in_place.written(context, planned, targets[-1])
+
+        if hand_back.way is Way.ONLY_RESULTS:
+            context.replace(self._call, "None")
+            self._lifted.replaces_statement |= self._is_statement
+        else:
+            targets.insert(0, self._result_target(is_last=not following))
+        self._lifted.lines += [f"{', '.join(targets)} = {code_of(call)}", *following]
+
+    def _key(self, position: int) -> str:
+        argument = self._site.argument(position)
+        assert argument is not None
+        return repr(argument.keyword.value) if argument.keyword else str(self._call.args.index(argument))
+
+    def _result_target(self, is_last: bool) -> str:
+        """The statement's own target, if nothing has to come between the call and the assignment."""
+        parent = self._context.parent(self._call)
+        if self._is_statement or (is_last and isinstance(parent, cst.Assign) and self._assigns_only_names(parent)):
+            self._lifted.replaces_statement = True
+            return "_" if self._is_statement else bracketed(code_of(self._point.targets[0]), 1)
+        name = self._temporary("result")
+        self._context.replace(self._call, name)
+        return name
+
+    def _assigns_only_names(self, statement: cst.Assign) -> bool:
+        target = statement.targets[0].target
+        parts = [element.value for element in target.elements] if isinstance(target, cst.Tuple) else [target]
+        return len(statement.targets) == 1 and all(isinstance(part, cst.Name) for part in parts)

@@ -1,0 +1,67 @@
+"""Carrying a write over to the arrays that shared memory in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+
+def set_view(array: jax.Array, view: Callable[[jax.Array], jax.Array], value: jax.Array) -> jax.Array:
+    """`array`, changed so that `view` of it gives `value`."""
+    positions = view(jnp.arange(array.size).reshape(array.shape))
+    return array.ravel().at[positions].set(value.astype(array.dtype)).reshape(array.shape)
+
+
+def require_view(index: Any) -> None:
+    """Only numbers and slices give a view, and the code that follows takes it for one."""
+    for part in index if isinstance(index, tuple) else [index]:
+        if np.ndim(part) or isinstance(part, bool):
+            raise NotImplementedError("A write to what this index picks was not translated to JAX: it makes a copy.")
+
+
+def rebound(holder: Any, old: jax.Array, new: jax.Array) -> Any:
+    """`holder` with `new` wherever it is or holds the very array `old`. Only a tuple is not changed in place."""
+    if holder is old:
+        return new
+    if isinstance(holder, nnx.Variable) and holder.get_raw_value() is old:
+        holder.set_value(new)
+    elif isinstance(holder, tuple):
+        items = [rebound(item, old, new) for item in holder]
+        return holder._make(items) if hasattr(holder, "_make") else type(holder)(items)
+    elif isinstance(holder, list | dict):
+        for key in range(len(holder)) if isinstance(holder, list) else holder:
+            holder[key] = rebound(holder[key], old, new)
+    return holder
+
+
+def rebind_in(container: Any, old: jax.Array, new: jax.Array) -> None:
+    """`rebound` for a container that belongs to the caller."""
+    if isinstance(container, tuple) and any(item is old for item in container):
+        raise NotImplementedError("A write to a tensor in the caller's tuple was not translated to JAX. Pass a list.")
+    rebound(container, old, new)
+
+
+def with_values(array: jax.Array, values: jax.Array) -> jax.Array:
+    """Gradients pass to `array` as if it were unchanged, as they do after a write that autograd does not see."""
+    replace = jax.custom_jvp(lambda array, values: values)
+    replace.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+    return replace(array, values.astype(array.dtype))
+
+
+def as_variable(argument: Any) -> nnx.Variable:
+    return argument if isinstance(argument, nnx.Variable) else nnx.Variable(argument)
+
+
+def handing_back(function: Callable[..., Any], *written: int | str) -> Callable[..., tuple[Any, ...]]:
+    """`function`, returning after its result what it left in the arguments at these positions or keywords."""
+
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        given |= {key: nnx.Variable(given[key]) for key in written}
+        result = function(*(given[index] for index in range(len(args))), **{name: given[name] for name in kwargs})
+        return result, *(given[key].get_value() for key in written)
+
+    return call
