@@ -16,6 +16,7 @@ FLOATING = "floating"
 EMPTY = "empty"  # A tensor of shape (0,), or a sequence that holds one.
 RANK = "rank="
 ELEMENT_TYPE = "dtype="  # PyTorch's name for it, such as "dtype=bfloat16".
+COUNTS = "counts"  # A tensor of int64 that is more than a mask or a sign.
 PAST_32_BITS = "past-32-bits"  # An integer, or a tensor or sequence of them, that int32 cannot hold.
 
 MODULE = "module"

@@ -138,8 +138,8 @@ def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
         is_inexact = value.is_floating_point() or value.is_complex()
         yield {torch.bool: tag.BOOLEAN}.get(value.dtype, tag.FLOATING if is_inexact else tag.INTEGRAL)
         yield tag.ELEMENT_TYPE + str(value.dtype).removeprefix("torch.")
-        if value.dtype == torch.int64 and _holds_large_integers(value):
-            yield tag.PAST_32_BITS
+        if value.dtype == torch.int64:
+            yield from _magnitude_tags(value)
         if value.dtype == torch.uint8:
             yield tag.BYTES
         if value.ndim == 1 and not value.numel():
@@ -169,12 +169,16 @@ def _is_large_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and int(value) not in _INT32
 
 
-def _holds_large_integers(tensor: torch.Tensor) -> bool:
+def _magnitude_tags(integers: torch.Tensor) -> Iterator[str]:
     try:
-        values = tensor.numpy()
+        values = integers.numpy()
     except (RuntimeError, TypeError):  # It is sparse, or has no data.
-        return False
-    return values.size > 0 and (_is_large_integer(values.min()) or _is_large_integer(values.max()))
+        return
+    least, most = values.min(initial=0), values.max(initial=0)
+    if least < -1 or most > 1:
+        yield tag.COUNTS
+    if _is_large_integer(least) or _is_large_integer(most):
+        yield tag.PAST_32_BITS
 
 
 _SIMPLE_TAGS: tuple[tuple[Any, str], ...] = (

@@ -2,13 +2,35 @@
 
 import libcst as cst
 
-from maxagent.migration.rules import autocast, table
-from maxagent.migration.rules.context import Context
+from maxagent.migration import observation as tag
+from maxagent.migration.rules import autocast, promotion, table, widths
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.templates import bracketed
 
 
-def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode:
-    left, right = context.array_node(node.left), context.array_node(node.right)
-    return autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
+def operand_for(
+    context: Context, operation: cst.CSTNode, operand: cst.BaseExpression, other: cst.BaseExpression
+) -> cst.BaseExpression:
+    """`operand` rewritten, so that the operation has the dtype and the width that it has in PyTorch."""
+    rewritten = context.array_node(operand)
+    if not (tag.TENSOR in context.values.of(operand) or tag.TENSOR in context.values.of(other)):
+        return rewritten
+    code = code_of(rewritten if isinstance(rewritten, cst.Tuple) else rewritten.with_changes(lpar=(), rpar=()))
+    changed = widths.widened(context, operation, operand, other, code)
+    if changed == code:
+        changed = promotion.weakened(context, operand, other, code)
+    return rewritten if changed == code else cst.parse_expression(changed)
+
+
+def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
+    left, right = operand_for(context, node, node.left, node.right), operand_for(context, node, node.right, node.left)
+    result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
+    if isinstance(node.operator, cst.Divide):
+        if widths.gives_float64_by_accident(context, node, [node.left, node.right]):
+            return f"{bracketed(code_of(result))}.astype(jnp.float32)"
+    elif promotion.gives_weak_float(context, node.left, node.right):
+        return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
+    return result
 
 
 def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
@@ -22,7 +44,11 @@ def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | 
             comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],
         ) if namespace := context.torch_name(holder.value):
             return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
-    if any(isinstance(one.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for one in node.comparisons):
+    if any(isinstance(target.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for target in node.comparisons):
         return None
-    others = [one.with_changes(comparator=context.array_node(one.comparator)) for one in node.comparisons]
-    return node.with_changes(left=context.array_node(node.left), comparisons=others)
+    others = [
+        target.with_changes(comparator=operand_for(context, node, target.comparator, node.left))
+        for target in node.comparisons
+    ]
+    left = operand_for(context, node, node.left, node.comparisons[0].comparator)
+    return node.with_changes(left=left, comparisons=others)

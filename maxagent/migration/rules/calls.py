@@ -5,7 +5,7 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import dispatch, in_place, table
+from maxagent.migration.rules import dispatch, in_place, promotion, table, widths
 from maxagent.migration.rules.context import Context
 from maxagent.migration.rules.operators import operator_name, translate
 from maxagent.migration.rules.templates import bracketed
@@ -18,7 +18,8 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
     if chosen := dispatch.by_argument(context, call):
         return chosen
     if name := operator_name(context, call):
-        return in_place.as_expression(context, call) or translate(context, call, name)
+        promotion.weaken_arguments(context, call, name)
+        return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return _ordinary(context, call)

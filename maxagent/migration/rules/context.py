@@ -10,6 +10,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.planner import Planner
+from maxagent.migration.analysis.overflow import Overflow
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import Scope, SourceFile
@@ -58,10 +59,12 @@ class Context(cst.CSTTransformer):
         self.marked: set[Gap] = set()  # Those that already have a comment in the new code.
         self.outer_names: dict[Scope, set[str]] = defaultdict(set)  # Those that each function has come to assign.
         self.needs_all_layers = False
+        self.overflow = Overflow(file, values)
         self.steps = StepFinder(project, file, values).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
         self.support = SUPPORT_MODULE if is_taken else "support"
         self._handlers = handlers
+        self._replaced: set[cst.CSTNode] = set()
         self._descending: set[cst.CSTNode] = set()
         self._results: dict[cst.CSTNode, cst.CSTNode] = {}
 
@@ -89,7 +92,8 @@ class Context(cst.CSTTransformer):
         return result
 
     def replace(self, node: cst.BaseExpression, code: str) -> None:
-        """From now on `node` is rewritten as `code`."""
+        """From now on `node` is rewritten as `code`, which gives no variable."""
+        self._replaced.add(node)
         self._results[node] = self._expression(code, node)
 
     def descend(self, node: Node) -> Node:
@@ -114,6 +118,8 @@ class Context(cst.CSTTransformer):
             return rewritten.with_changes(
                 elements=[new.with_changes(value=self.array_node(old.value)) for old, new in pairs]
             )
+        if node in self._replaced:
+            return rewritten
         code = code_of(rewritten)
         if tag.VARIABLE not in tags or code.endswith("[...]") or code.startswith("jax.lax.stop_gradient("):
             return rewritten

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from maxagent.migration import observation as tag
 from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals
 
-# JAX has no 64-bit types unless they are switched on.
+# int64 is PyTorch's default, and is kept only where `widths.py` finds that it matters.
 DTYPES = {
-    "float32 float float64 double": "jnp.float32",
+    "float32 float": "jnp.float32",
+    "float64 double": "support.float64",
     "float16 half": "jnp.float16",
     "bfloat16": "jnp.bfloat16",
     "int32 int int64 long": "jnp.int32",
@@ -15,10 +16,12 @@ DTYPES = {
     "int8": "jnp.int8",
     "uint8": "jnp.uint8",
     "bool": "jnp.bool",
-    "complex64 cfloat complex128 cdouble": "jnp.complex64",
+    "complex64 cfloat": "jnp.complex64",
+    "complex128 cdouble": "support.complex128",
 }
 TENSOR_TYPES = {
-    "Float Double": "jnp.float32",
+    "Float": "jnp.float32",
+    "Double": "support.float64",
     "Half": "jnp.float16",
     "BFloat16": "jnp.bfloat16",
     "Long Int": "jnp.int32",

@@ -7,7 +7,7 @@ from typing import TypeVar
 import libcst as cst
 
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import writing_scopes
+from maxagent.migration.rules import widths, writing_scopes
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import rewrite_decorators
 from maxagent.migration.rules.whitespace import realigned, with_rngs_parameter
@@ -51,7 +51,7 @@ def rewrite_function(context: Context, node: cst.FunctionDef) -> cst.FunctionDef
     )
     if closing := writing_scopes.closing_lines(context, scope):
         rewritten = _with_statements(rewritten, list(map(cst.parse_statement, closing)), len(_statements(rewritten)))
-    if opening_lines := writing_scopes.opening_lines(context, scope):
+    if opening_lines := writing_scopes.opening_lines(context, scope) + widths.opening_lines(context, scope):
         start = _after_docstring(_statements(rewritten))
         rewritten = _with_statements(rewritten, list(map(cst.parse_statement, opening_lines)), start)
     is_forward = randomness.is_stored_for(scope) and scope.outermost_function is scope

@@ -43,9 +43,12 @@ def result_of(context: Context, node: cst.BaseExpression) -> str:
     if subject is None or not isinstance(node, cst.Call):
         return context.array(node)
     before = result_of(context, without_data(context, subject))
+    is_wide = context.overflow.needs_64_bits(node)
+    if is_wide:
+        before = f"{context.support}.wide({before})"
     result = translate(context, node, operator_name(context, node) or "", before)
     code = result if isinstance(result, str) else code_of(result)
-    if promotion.may_widen(
+    if not is_wide and promotion.may_widen(
         context, subject, [argument.value for argument in node.args if argument.value is not subject]
     ):
         return f"{bracketed(code)}.astype({bracketed(context.code(without_data(context, subject)))}.dtype)"
@@ -135,6 +138,10 @@ def stored(context: Context, planned: Planned, value: str, operator: str = "", i
         return []
     views = Views(context, planned)
     array = views.take(Link(link.parent, tuple(step for step in link.steps if step.kind != "detach")))
+    if operator and context.overflow.needs_64_bits(planned.point.statement):
+        array = f"{context.support}.wide({array})"
+        if target is planned.write.tensor:
+            return written(context, planned, f"{array} {operator} {bracketed(value, 13)}")
     if target is not planned.write.tensor and isinstance(target, cst.Subscript):
         return written(context, planned, subscripts.updated(context, target, array, value, operator, is_scalar))
     if not operator:

@@ -9,8 +9,15 @@ from maxagent.migration import observation as tag
 from maxagent.migration.observation import Tags
 from maxagent.migration.rules import autocast
 from maxagent.migration.rules.context import Context
+from maxagent.migration.rules.operators import receiver_of
 
 _SCALAR_RANK = f"{tag.RANK}0"
+_ELEMENTWISE = frozenset(
+    (
+        "add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow maximum minimum max min "
+        "fmax fmin atan2 hypot where lerp addcmul addcdiv clamp clip clamp_min clamp_max eq ne lt le gt ge"
+    ).split()
+)
 
 
 def dtypes_of(tags: Tags) -> set[str]:
@@ -31,7 +38,7 @@ def may_widen(context: Context, tensor: cst.BaseExpression, operands: Sequence[c
         has_run = context.values.observed(operand) and context.values.observed(tensor)
         if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
             return True
-        if _is_scalar_beside(context, operand, tensor):
+        if _is_scalar_beside(context, operand, tensor) or tag.NUMPY_SCALAR in tags:
             return True
     return False
 
@@ -86,6 +93,21 @@ def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpre
     if is_numpy_scalar and tags <= {tag.NUMPY_SCALAR, tag.FLOAT}:
         return f"float({code})"
     return f"{context.support}.weak({code})" if is_numpy_scalar or _is_scalar_beside(context, operand, other) else code
+
+
+def weaken_arguments(context: Context, call: cst.Call, name: str) -> None:
+    """Call it before the call to one of PyTorch's operators or layers is rewritten."""
+    arguments = [argument.value for argument in call.args if not argument.star]
+    for argument in arguments:
+        if context.values.of(argument) == {tag.NUMPY_SCALAR, tag.FLOAT} and not name.endswith(("tensor", "Tensor")):
+            context.replace(argument, f"float({context.code(argument)})")
+    if name.rpartition(".")[2].removesuffix("_") not in _ELEMENTWISE:
+        return
+    receiver = receiver_of(context, call)
+    operands = [receiver, *arguments] if receiver else arguments
+    for operand in operands:
+        if any(_is_scalar_beside(context, operand, other) for other in operands if tag.BOOLEAN not in context.values.of(other)):
+            context.replace(operand, f"{context.support}.weak({context.array(operand)})")
 
 
 def gives_weak_float(context: Context, left: cst.BaseExpression, right: cst.BaseExpression) -> bool:

@@ -7,7 +7,7 @@ from maxagent.migration import observation as tag
 from maxagent.migration.analysis.members import TENSOR_ATTRIBUTES
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.analysis.torch_names import NAMESPACES
-from maxagent.migration.rules import libraries, table, training
+from maxagent.migration.rules import libraries, table, training, widths
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
 from maxagent.migration.rules.rule import Rule, Same
@@ -123,6 +123,8 @@ def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
         return name.replace("plumbing", context.support, 1)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
         return "jax.Array"
+    if value := widths.long_dtype(context, node):
+        return value
     if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):
         return value.replace("support.", f"{context.support}.")
     if name == "nn":

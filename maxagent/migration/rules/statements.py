@@ -7,7 +7,7 @@ from maxagent.migration.aliasing.control_flow import unpacked
 from maxagent.migration.aliasing.planner import Planned
 from maxagent.migration.aliasing.writes import By
 from maxagent.migration.analysis.torch_names import NAMESPACES
-from maxagent.migration.rules import imports, in_place, training, writing_scopes
+from maxagent.migration.rules import binary, imports, in_place, training, writing_scopes
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import stops_gradient
 from maxagent.migration.rules.views import unused_name
@@ -151,7 +151,7 @@ def _is_scalar(context: Context, value: cst.BaseExpression) -> bool:
 
 
 def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
-    value = _stopped(context, node.value, context.array_node(node.value))
+    value = _stopped(context, node.value, binary.operand_for(context, node, node.value, node.target))
     planned = _write_at(context, node.target)
     if planned is None:
         return [context.descend(node).with_changes(value=value)]

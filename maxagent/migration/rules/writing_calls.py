@@ -77,10 +77,13 @@ class _WritingCall:
         if not operator_name(context, self._call) or back.undecided or back.refreshes or back.rebinds:
             return False
         is_taken_for_one = not isinstance(root, cst.Name) or not back.is_seen
-        if (is_taken_for_one or context.values.is_variable(root)) and (code := in_place.filling(context, self._call)):
-            context.replace(self._call, code)
+        is_variable = context.values.is_variable(root)
+        if is_variable and not self._is_statement:
             return True
-        return context.values.is_variable(root) and not self._is_statement
+        code = in_place.filling(context, self._call) if is_taken_for_one or is_variable else None
+        if code:
+            context.replace(self._call, code)
+        return code is not None
 
     def _refuse(self, what: str) -> None:
         self._context.replace(self._call, f"{self._context.untranslated(self._call, what)}()")

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 
 def _allowed(dtype: Any) -> Any:
@@ -19,14 +18,22 @@ complex128 = _allowed(jnp.complex128)
 
 
 def wide(operand: Any) -> Any:
-    """An int32 array as int64, and a Python number with all of its bits."""
-    if isinstance(operand, int | float | np.generic):
-        with jax.enable_x64():
-            return jnp.asarray(operand)
-    return jnp.asarray(operand, int64) if operand.dtype in (jnp.int32, int64) else operand
+    """Integers as int64, unless they are narrower than int32 on purpose, and a Python float with all of its bits."""
+    if isinstance(operand, float):
+        return x64(jnp.asarray)(operand)
+    if isinstance(operand, int) or operand.dtype in (jnp.int32, int64):
+        return x64(jnp.asarray)(operand, int64)
+    return operand
 
 
 def x64(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` in JAX's 64-bit mode, outside which it would round its arguments or refuse them."""
     _allowed(None)
     return jax.enable_x64(True)(function)
+
+
+def by_rank(search: Callable[[jax.Array], Any], array: jax.Array) -> Any:
+    """JAX cannot find where a 64-bit array is largest or least, so `search` is given each element's rank."""
+    in_order = jnp.sort(array.ravel())
+    found = search(jnp.searchsorted(in_order, array))
+    return found._replace(values=in_order[found.values]) if isinstance(found, tuple) else found

@@ -1,0 +1,137 @@
+"""Keeping 64 bits where the source depends on them. Elsewhere int64 becomes int32."""
+
+import re
+import struct
+
+import libcst as cst
+import libcst.matchers as m
+
+from maxagent.migration import observation as tag
+from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.operators import receiver_of, translate
+from maxagent.migration.rules.promotion import dtypes_of
+from maxagent.migration.rules.templates import bracketed
+
+_LONG = ("torch.long", "torch.int64")
+_DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
+_CONVERSIONS = frozenset("float half bfloat16 to type type_as long int".split())
+_FROM_PYTHON_VALUES = tuple(f"jnp.{name}(" for name in "array asarray arange linspace logspace full full_like".split())
+# Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
+_SEARCHES = frozenset("argmax argmin max min amax amin aminmax".split())
+
+
+def long_dtype(context: Context, node: cst.CSTNode) -> str | None:
+    if context.torch_name(node) not in _LONG:
+        return None
+    is_test = any(isinstance(ancestor, cst.Comparison) for ancestor in context.file.ancestors(node))
+    call = next((ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.Call)), None)
+    is_needed = context.overflow.is_beside_64_bits(node) or (call and _has_large_integers(context, call))
+    return f"{context.support}.int64" if is_needed and not is_test else None
+
+
+def _has_large_integers(context: Context, call: cst.Call) -> bool:
+    is_large = any(map(context.overflow.is_large, [call, *(argument.value for argument in call.args)]))
+    return is_large and not context.values.of(call) & {tag.FLOATING, tag.BOOLEAN, tag.INT, tag.OTHER}
+
+
+def _is_double(context: Context, node: cst.CSTNode) -> bool:
+    if observed := context.values.observed(node):
+        return bool(dtypes_of(observed) & {"float64", "complex128"})
+    definitions = context.overflow.definitions(node) or [node]
+    return tag.TENSOR in context.values.of(node) and any(m.findall(found, _DOUBLE) for found in definitions)
+
+
+def _fits_float32(code: str) -> bool:
+    try:
+        return struct.unpack("f", struct.pack("f", float(code)))[0] == float(code)
+    except (ValueError, OverflowError):
+        return False
+
+
+def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, other: cst.CSTNode, code: str) -> str:
+    """`code`, which is that of one operand of a binary operation, a comparison or an augmented assignment."""
+    tags, overflow = context.values.of(operand), context.overflow
+    wide = f"{context.support}.wide({code})"
+    if tag.TENSOR in tags:
+        is_first = context.file.position(operand) < context.file.position(other)
+        takes_its_turn = is_first or not overflow.may_hold_int64(other)
+        is_wide = isinstance(operand, cst.BinaryOperation) and overflow.needs_64_bits(operand)
+        return wide if takes_its_turn and not is_wide and overflow.needs_64_bits(operation) else code
+    if tag.TENSOR not in context.values.of(other):
+        return code
+    if _is_double(context, other):
+        return wide if overflow.is_large(operand) or (tag.FLOAT in tags and not _fits_float32(code)) else code
+    if not overflow.is_large(operand):
+        return code
+    divides = isinstance(getattr(operation, "operator", None), cst.Divide | cst.DivideAssign)
+    return f"float({code})" if tag.FLOATING in context.values.of(other) or divides else wide
+
+
+def gives_float64_by_accident(context: Context, node: cst.CSTNode, operands: list[cst.BaseExpression]) -> bool:
+    """From int64, PyTorch computes float32 and JAX float64."""
+    tensors = [context.values.observed(operand) for operand in operands if tag.TENSOR in context.values.of(operand)]
+    are_integers = bool(tensors) and all(dtypes_of(tags) == {"int64"} for tags in tensors)
+    return are_integers and dtypes_of(context.values.observed(node)) == {"float32"} and context.overflow.is_anywhere
+
+
+def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode | str:
+    """`translate`, in 64 bits where the call needs them."""
+    support, overflow, short = context.support, context.overflow, name.rpartition(".")[2]
+    subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
+    takes_tensor = subject is not None and tag.TENSOR in context.values.of(subject)
+    if subject and takes_tensor and short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new")):
+        is_wide = _is_double(context, subject) or (overflow.may_hold_int64(subject) and overflow.is_anywhere)
+        if overflow.needs_64_bits(call) or (short in _SEARCHES and is_wide):
+            return _in_64_bit_mode(context, call, name, subject)
+
+    result = translate(context, call, name)
+    code = result if isinstance(result, str) else code_of(result)
+    is_large = _has_large_integers(context, call)
+    if short in ("long", "LongTensor") and (is_large or overflow.is_beside_64_bits(call)):
+        result = code = f"{support}.int64".join(code.rsplit("jnp.int32", 1))
+    if code.startswith(_FROM_PYTHON_VALUES) and (is_large or _makes_doubles(context, call, code)):
+        function, _, arguments = code.partition("(")
+        return f"{support}.x64({function})({arguments}"
+    if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
+        return f"{bracketed(code)}.astype(jnp.float32)"
+    return result
+
+
+def _makes_doubles(context: Context, call: cst.Call, code: str) -> bool:
+    """NumPy's doubles need not be kept if they are converted at once."""
+    parent = context.parent(call)
+    is_converted = isinstance(parent, cst.Attribute) and parent.attr.value in _CONVERSIONS
+    was_double = bool(dtypes_of(context.values.observed(call)) & {"float64", "complex128"})
+    return f"{context.support}.float64" in code or (was_double and not is_converted)
+
+
+def _in_64_bit_mode(context: Context, call: cst.Call, name: str, subject: cst.BaseExpression) -> str:
+    operand, parameter = context.array(subject), "array"
+    while context.file.scope_of[call].find(parameter):
+        parameter += "_"
+    result = translate(context, call, name, parameter)
+    code = result if isinstance(result, str) else code_of(result)
+    if re.search(r"\barg(max|min)\(|\b(max|min)_along\(", code):
+        return f"{context.support}.by_rank(lambda {parameter}: {code}, {operand})"
+    if context.overflow.needs_64_bits(call):
+        operand = f"{context.support}.wide({operand})"
+    return f"{context.support}.x64(lambda {parameter}: {code})({operand})"
+
+
+def opening_lines(context: Context, function: Scope) -> list[str]:
+    """Integers past 32 bits must come into a model as int64, which JAX makes only on request."""
+    lines = []
+    for name, bindings in function.bindings.items() if function.name == "forward" else ():
+        reads = sorted(function.reads[name], key=context.file.position)
+        seen = context.values.observed(reads[0]) if reads else frozenset()
+        if (
+            bindings
+            and bindings[0].how == "parameter"
+            and {tag.PAST_32_BITS, tag.TENSOR} <= seen
+            and tag.NONE not in seen
+        ):
+            lines.append(f"{name} = {context.support}.wide({name})")
+            advice = f"{name} holds integers past 2**31, which jit and jnp.asarray cut short; pass support.wide({name})"
+            context.note_gap(function.node.body, advice)
+    return lines
