@@ -33,7 +33,7 @@ support = _whole_support_library()
 
 def rewrite(source, observations=None):
     rewritten = rewrite_project({"snippet.py": source}, {"snippet.py": observations or FileObservations()})
-    assert not rewritten.failures
+    assert not rewritten.failures, rewritten.failures
     return rewritten.sources["snippet.py"]
 
 

@@ -22,7 +22,7 @@ def program(body, helpers=""):
 def both_rewrites(source):
     """With what running it showed, and as code that never ran."""
     snippet = Snippet(source)
-    expected = {flag: as_arrays(snippet.torch["f"](X, flag)) for flag in (True, False)}
+    expected = {flag: as_arrays(snippet.torch["f"](X, flag)) for flag in ((True, False) if source.count('flag') > 1 else (True,))}
     snippet.migrated()
     return expected, {"observed": snippet.code, "unrun": rewrite(snippet.source)}
 
@@ -78,8 +78,9 @@ def check(body, helpers=""):
         "def put(i):;     x[i] = 9; put(0); put(2); return x",
         "y = x.detach(); y[0] = 3; x.data[1] *= 2; return x, y",
         "h = x; for _ in range(2):;     before = h;     h = h * 2;     h += 1; return before, h",
-        "half = x.bfloat16(); half += x; half.mul_(x); return half",
-        "from einops import rearrange; y = x.clone(); F.relu(y[0], inplace=True); return rearrange(y, 'a b -> b a')",
+        "a = b = 0; for row in x:;     a += row;     c = a;     b += 1; a += 1; return a, b, c",
+        "half = x.bfloat16(); half += x; half.mul_(x); return half.element_size(), half.float()",
+        "F.relu(x[0], inplace=True); F.silu(x[1], True); return x",
     ],
 )
 def test_a_write_reaches_the_views_and_aliases_in_its_function(body):

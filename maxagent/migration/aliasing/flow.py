@@ -98,8 +98,9 @@ class MemoryFlow:
             pairs = [pair for target in point.targets for pair in self._assignments(target, statement.value, memory)]
             self._assign(pairs, memory)
             names = [place for place in map(self._origins.place, point.targets) if place]
-            for other in names[1:]:  # `a = b = zeros()`
-                memory.assign([(other, Origin(Link(names[0]), {names[0].holder: Overlap.SAME}))])
+            if names[1:] and self._origins.is_tensor(statement.value):  # `a = b = zeros()`
+                first = Origin(Link(names[0]), {names[0].holder: Overlap.SAME})
+                memory.assign([(other, first) for other in names[1:]])
         return memory
 
     def _assign(self, assignments: Assignments, memory: Memory) -> None:
@@ -110,7 +111,9 @@ class MemoryFlow:
 
     def _assignments(self, target: cst.BaseExpression, value: cst.BaseExpression, memory: Memory) -> Assignments:
         if not isinstance(target, cst.Tuple | cst.List):
-            return self._with_origin(target, self._origins.of(value, memory))
+            origin = self._origins.of(value, memory)
+            may_be_number = self._values.of(value) & {tag.INT, tag.FLOAT}
+            return self._with_origin(target, origin.perhaps() if may_be_number else origin)
         is_starred = any(isinstance(element, cst.StarredElement) for element in target.elements)
         if isinstance(value, cst.Tuple | cst.List) and len(value.elements) == len(target.elements) and not is_starred:
             pairs = zip(target.elements, value.elements, strict=True)
@@ -151,6 +154,9 @@ class MemoryFlow:
         if tag.TENSOR in tags:
             if f"{tag.RANK}0" in tags:  # It may be an index.
                 _unlink_if(memory, lambda link: place.code in link.mentions)
+        elif not tags and self._origins.is_tensor(statement.value):
+            memory.unlink(place.code)
+            memory.links.pop(place, None)
         elif tag.SEQUENCE in tags:
             memory.add(place.holder, memory.reached_from(self._origins.of(statement.value, memory)))
         else:

@@ -242,6 +242,8 @@ class Planner:
         if write.by is By.HOLDER or tag.NUMPY in self._values[file].of(write.tensor):
             return Planned(write, point, self._out_of_reach(flow, write, memory, live, effects))
 
+        if write.node is write.tensor and not _is_surely_tensor(self._values[file].of(write.tensor)):
+            memory = Memory({}, memory.overlaps)  # If it is a number, `+=` changes nothing else.
         origin = origins.of(write.tensor, memory)
         reached = memory.reached_from(origin)
         chain = memory.ancestors(origin.link.parent) if origin.link else []
@@ -326,6 +328,10 @@ class Planner:
     def _holds(self, scope: Scope, name: str, *tags: str) -> bool:
         values = self._values[scope.file]
         return any(not values.of(read).isdisjoint(tags) for read in scope.reads[name])
+
+
+def _is_surely_tensor(tags: frozenset[str]) -> bool:
+    return tag.TENSOR in tags and tags.isdisjoint({tag.INT, tag.FLOAT})
 
 
 def _parameters(scope: Scope) -> list[str]:

@@ -60,6 +60,11 @@ def write_by_call(call: cst.Call, file: SourceFile, values: Values, in_place: In
     return Write(call, call.args[0].value, By.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
 
 
+def _may_be_tensor(target: cst.BaseExpression, value: cst.BaseExpression, values: Values) -> bool:
+    tags = values.of(target)
+    return tag.TENSOR in tags or (not tags and isinstance(target, cst.Name) and tag.TENSOR in values.of(value))
+
+
 def writes_by_statement(point: Point, values: Values) -> Iterator[Write]:
     is_augmented = isinstance(point.statement, cst.AugAssign)
     targets = [point.statement.target] if is_augmented else [part for t in point.targets for part in unpacked(t)]
@@ -67,7 +72,7 @@ def writes_by_statement(point: Point, values: Values) -> Iterator[Write]:
         base = values.of(target.value) if isinstance(target, cst.Subscript | cst.Attribute) else frozenset()
         if isinstance(target, cst.Subscript) and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)
-        elif is_augmented and tag.TENSOR in values.of(target):
+        elif is_augmented and _may_be_tensor(target, point.statement.value, values):
             yield Write(target, target, By.STATEMENT)
         elif isinstance(target, cst.Attribute) and target.attr.value == "data" and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)

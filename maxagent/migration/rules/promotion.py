@@ -27,7 +27,7 @@ def dtypes_of(tags: Tags) -> set[str]:
 def may_widen(context: Context, tensor: cst.BaseExpression, operands: Sequence[cst.BaseExpression]) -> bool:
     """Whether computing with `operands` may give another dtype than that of `tensor`, which a write to it keeps."""
     own = context.values.of(tensor)
-    if own & {tag.INT, tag.FLOAT}:  # A sum that starts as a Python number.
+    if tag.TENSOR not in own or own & {tag.INT, tag.FLOAT}:  # A sum that starts as a Python number.
         return False
     for operand in operands:
         tags = context.values.of(operand)

@@ -128,7 +128,7 @@ class Views:
         return f"{name} = {value}"
 
     def _is_tuple(self, node: cst.BaseExpression) -> bool:
-        tags = self._context.values.observed(node)
+        tags = self._context.values.of(node)
         return tag.SEQUENCE in tags and tag.LIST not in tags
 
     def take(self, link: Link) -> str:

@@ -24,6 +24,8 @@ def require_view(index: Any) -> None:
 
 def rebound(holder: Any, old: jax.Array, new: jax.Array) -> Any:
     """`holder` with `new` wherever it is or holds the very array `old`. Only a tuple is not changed in place."""
+    if not isinstance(old, jax.Array):  # A number, which no write can change.
+        return holder
     if holder is old:
         return new
     if isinstance(holder, nnx.Variable) and holder.get_raw_value() is old:
