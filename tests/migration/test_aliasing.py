@@ -79,6 +79,7 @@ def check(body, helpers=""):
         "y = x.detach(); y[0] = 3; x.data[1] *= 2; return x, y",
         "h = x; for _ in range(2):;     before = h;     h = h * 2;     h += 1; return before, h",
         "a = b = 0; for row in x:;     a += row;     c = a;     b += 1; a += 1; return a, b, c",
+        "y = x[0]; x.neg_(); x.sigmoid_(); return y",
         "half = x.bfloat16(); half += x; half.mul_(x); return half.element_size(), half.float()",
         "F.relu(x[0], inplace=True); F.silu(x[1], True); return x",
     ],
@@ -111,6 +112,12 @@ HELPERS = """
         ban(scores)
         ban(where=3, scores=scores)
 
+    def halves(values: torch.Tensor):
+        top, left = values[:2], values[:, :2]
+        values = None
+        top.neg_()
+        return left
+
     def same(values):
         return values
 
@@ -142,6 +149,7 @@ HELPERS = """
         "y = doubled(x); return x, y + 1",
         "y = first_row(x); return x, y",
         "twice(x); return x",
+        "return halves(x * 1)",
         "y = same(x); y += 1; return x",
         "caches = [x * 1, x * 2]; fill(caches); return caches",
         "for step, rule in enumerate([Suppress(), Nothing(), Suppress()]):;     rule.apply(x, step); return x",
@@ -261,12 +269,11 @@ def test_a_write_that_cannot_be_followed_is_marked_and_raises(body, helpers):
             namespace["f"](to_jax(X), True)
 
 
-def test_an_index_of_unknown_kind_is_checked_when_it_runs():
+def test_an_index_of_unknown_kind_is_looked_at_when_it_runs():
     namespace = {}
     exec(rewrite(f"{HEADER}def f(i):\n    x = torch.zeros(2, 2)\n    x[i][0] = 1\n    return x\n"), namespace)
     assert namespace["f"](1).tolist() == [[0, 0], [1, 0]]
-    with pytest.raises(NotImplementedError, match="makes a copy"):
-        namespace["f"](jnp.array([1]))
+    assert namespace["f"](jnp.array([1])).tolist() == [[0, 0], [0, 0]]
 
 
 NAMES = st.sampled_from("xyz")

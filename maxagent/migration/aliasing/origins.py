@@ -9,7 +9,7 @@ import libcst.matchers as m
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.in_place_calls import InPlaceCalls, subject_of
 from maxagent.migration.aliasing.memory import ELSEWHERE, Link, Memory, Origin, Overlap, Place, Step, StepKind, any_of
-from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.scopes import Binding, SourceFile
 from maxagent.migration.analysis.values import Values
 
 
@@ -104,7 +104,7 @@ class Origins:
             return self._lists_state(node.value)
         bindings = self._file.scope_of[node].bindings.get(node.value, []) if isinstance(node, cst.Name) else []
         return bool(bindings) and all(
-            binding.how == "element" and self._lists_state(_iterable_at(binding.node, binding.place))
+            binding.how == "element" and self._lists_state(_iterable_of(binding))
             for binding in bindings
         )
 
@@ -126,6 +126,9 @@ class Origins:
 
     def is_tensor(self, node: cst.CSTNode) -> bool:
         return tag.TENSOR in self._values.of(node)
+
+    def is_numpy(self, node: cst.CSTNode) -> bool:
+        return tag.NUMPY in self._values.of(node) and not self.is_tensor(node)
 
     def of(self, node: cst.BaseExpression, memory: Memory) -> Origin:
         tags = self._values.of(node)
@@ -180,7 +183,7 @@ class Origins:
             return Origin()
         if (link := memory.links.get(place)) and _is_split(link):  # Its pieces are views of what was split.
             return Origin(link, {link.parent.holder: Overlap.PART})
-        if tag.NUMPY in self._values.of(node):  # NumPy goes on sharing memory by itself.
+        if self.is_numpy(node):  # NumPy goes on sharing memory by itself.
             return Origin(None, {place.holder: Overlap.PART})
         return Origin(Link(place), {place.holder: Overlap.SAME})
 
@@ -205,7 +208,14 @@ class Origins:
         tags = self._values.of(index.value)
         if tags and tags <= {tag.INT, tag.NONE, tag.NUMPY_SCALAR}:
             return "index"
-        return None if tags & {tag.LIST, tag.BOOLEAN} else "unknown index"
+        if tags & {tag.LIST, tag.BOOLEAN} or (tag.TENSOR in tags and not self._may_be_one_element(index.value)):
+            return None
+        return "unknown index"
+
+    def _may_be_one_element(self, tensor: cst.BaseExpression) -> bool:
+        """A tensor without axes indexes as a number does."""
+        bindings = self._file.scope_of[tensor].bindings.get(tensor.value, []) if isinstance(tensor, cst.Name) else []
+        return isinstance(tensor, cst.Subscript) or any(binding.path[:1] == ("each",) for binding in bindings)
 
     def _call(self, call: cst.Call, memory: Memory) -> Origin:
         if subject := self._in_place.subject(call):
@@ -281,12 +291,12 @@ def _is_split(link: Link | None) -> bool:
     return link is not None and [step.kind for step in link.steps[-1:]] == ["split"]
 
 
-def _iterable_at(iterable: cst.CSTNode, position: int | None) -> cst.CSTNode:
-    """What a loop's target at this position goes through."""
-    match iterable:
-        case cst.Call(func=cst.Name(value="zip"), args=arguments) if position is not None and arguments[position:]:
+def _iterable_of(binding: Binding) -> cst.CSTNode:
+    """What a loop's variable goes through."""
+    match binding.node, binding.path:
+        case cst.Call(func=cst.Name(value="zip"), args=arguments), ("each", int(position), *_) if arguments[position:]:
             return arguments[position].value
-    return iterable
+    return binding.node
 
 
 def _lies_in_order(origin: Origin, memory: Memory) -> bool:

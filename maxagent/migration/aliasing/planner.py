@@ -95,6 +95,19 @@ class Planner:
             planned for planned in self.plans.get(file.scope_of[statement], ()) if planned.point.statement is statement
         ]
 
+    def taken_as_variables(self, function: Scope) -> list[str]:
+        hand_back = self.hand_backs.get(function)
+        return hand_back.parameters(function) if hand_back and hand_back.way is Way.VARIABLES else []
+
+    def kept_arguments(self, function: Scope) -> list[str]:
+        """The parameters whose first value is needed throughout, whatever is assigned to their names."""
+        changed = (place.parameter for planned in self.plans.get(function, ()) for place in planned.back.changed)
+        return sorted({*self._handed_back(function), *filter(None, changed)})
+
+    def _handed_back(self, function: Scope) -> list[str]:
+        hand_back = self.hand_backs.get(function)
+        return hand_back.parameters(function) if hand_back and hand_back.way is not Way.RESULT else []
+
     def unset_holders(self, function: Scope) -> list[str]:
         """Local names that are searched for an array although they may not have been assigned."""
         holders = {holder for planned in self.plans.get(function, ()) for holder in planned.back.rebinds}
@@ -239,7 +252,7 @@ class Planner:
             for comprehension in evaluation_order.comprehensions_around(file, write.node, point):
                 memory = origins.inside(comprehension.for_in, memory)  # type: ignore[attr-defined]
         live |= flow.graph.outlive
-        if write.by is By.HOLDER or tag.NUMPY in self._values[file].of(write.tensor):
+        if write.by is By.HOLDER or origins.is_numpy(write.tensor):
             return Planned(write, point, self._out_of_reach(flow, write, memory, live, effects))
 
         if write.node is write.tensor and not _is_surely_tensor(self._values[file].of(write.tensor)):
@@ -263,9 +276,7 @@ class Planner:
         containers = {name for name in parameters if name not in tensors and not self._holds(scope, name, tag.NUMPY)}
         effects.containers |= containers & _named(scope)
         read = {holder for holder in reached if holder in live or holder in containers or "." in holder}
-        hand_back = self.hand_backs.get(scope)
-        handed = hand_back.parameters(scope) if hand_back and hand_back.way is not Way.RESULT else []
-        needed = read | {argument_place(name).code for name in handed}
+        needed = read | {argument_place(name).code for name in self._handed_back(scope)}
         back = plan_write_back(origin, memory, needed.__contains__, write.only_layout)
 
         lost = None

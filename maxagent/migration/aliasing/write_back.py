@@ -57,6 +57,8 @@ def plan_write_back(origin: Origin, memory: Memory, is_live: Callable[[str], boo
         if holder in holders:
             continue
         path = memory.ancestors(Place(holder, holder))
+        if path[-1].parameter and not is_live(path[-1].holder):
+            path.pop()
         top = path[-1]
         if top.holder == chain[-1].holder:  # Another element of one container, which may be this one.
             if top.mentions or chain[-1].mentions:

@@ -89,7 +89,7 @@ def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpre
     tags = context.values.of(operand)
     if tag.TENSOR not in context.values.of(other):
         return code
-    is_numpy_scalar = tag.NUMPY_SCALAR in tags or (tag.NUMPY in tags and not context.values.observed(operand))
+    is_numpy_scalar = tag.NUMPY_SCALAR in tags or (tags == {tag.NUMPY} and not context.values.observed(operand))
     if is_numpy_scalar and tags <= {tag.NUMPY_SCALAR, tag.FLOAT}:
         return f"float({code})"
     return f"{context.support}.weak({code})" if is_numpy_scalar or _is_scalar_beside(context, operand, other) else code

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import libcst as cst
 
 from maxagent.migration import observation as tag
-from maxagent.migration.aliasing.hand_back import Way
 from maxagent.migration.aliasing.memory import Link, Place, Step
 from maxagent.migration.aliasing.planner import Planned
 from maxagent.migration.aliasing.write_back import View
@@ -24,7 +23,7 @@ def unused_name(scope: Scope, wanted: str) -> str:
 
 def argument_name(context: Context, function: Scope, parameter: str) -> str:
     """Under which the function keeps the caller's tensor, whatever becomes of the parameter."""
-    if context.aliasing.hand_backs[function].way is Way.VARIABLES:
+    if parameter in context.aliasing.taken_as_variables(function):
         return unused_name(function, f"{parameter}_variable")
     return unused_name(function, f"{parameter}_argument") if function.bindings[parameter][1:] else parameter
 
@@ -43,7 +42,7 @@ class Views:
             twin: unused_name(self._scope, f"old_{''.join(filter(str.isalnum, twin.holder.split('.')[-1]))}")
             for twin in back.rebinds.values()
         }
-        lines = [*self._guards(), *(f"{old} = {self.read(twin)}" for twin, old in olds.items()), *write]
+        lines = [*(f"{old} = {self.read(twin)}" for twin, old in olds.items()), *write]
         for view, link in filter(self._is_needed, back.stores):
             lines.append(self.assign(link.parent, self.put(link, self.read(view))))
         lines += map(self._refresh, filter(self._is_needed, back.refreshes))
@@ -56,18 +55,14 @@ class Views:
                 lines.append(self.assign(Place(name, name), f"{support}.rebound({arguments})"))
         return [*lines, *map(self._refresh, back.later_refreshes)]
 
-    def _guards(self) -> list[str]:
-        links = [link for _, link in self._back.views] + ([self._back.link] if self._back.link else [])
-        indices = [
-            self._context.code(element.slice.value)
-            for link in links
-            for step in link.steps
-            if step.kind == "unknown index"
-            for element in step.node.slice
-            if isinstance(element.slice, cst.Index) and self._context.values.of(element.slice.value) != {tag.INT}
-        ]
-        unknown = (index for index in dict.fromkeys(indices) if index not in ("None", "..."))
-        return [f"{self._context.support}.require_view({index})" for index in unknown]
+    def _if_view(self, link: Link, code: str, otherwise: str) -> str:
+        """Where the kind of an index is not known, the new code looks at it."""
+        steps = (step for step in link.steps if step.kind == "unknown index")
+        parts = (element.slice for step in steps for element in step.node.slice if isinstance(element.slice, cst.Index))
+        indices = [self._context.code(part.value) for part in parts if not isinstance(part.value, cst.Ellipsis)]
+        if not indices:
+            return code
+        return f"{bracketed(code, 3)} if {self._context.support}.gives_view({', '.join(indices)}) else {otherwise}"
 
     def _is_callers_container(self, holder: str) -> bool:
         is_parameter = [binding.how for binding in self._scope.bindings.get(holder, ())] == ["parameter"]
@@ -86,7 +81,7 @@ class Views:
         place, link = view
         if link.steps and link.only_reshapes:
             return self.assign(place, f"{self.read(link.parent)}.reshape({self.name(place)}.shape)")
-        return self.assign(place, self.take(link))
+        return self.assign(place, self._if_view(link, self.take(link), self.read(place)))
 
     def name(self, place: Place) -> str:
         if place.parameter:
@@ -94,11 +89,7 @@ class Views:
         return self._context.code(place.node) if place.node else place.code
 
     def _is_variable(self, place: Place) -> bool:
-        return (
-            self._context.aliasing.hand_backs[self._scope].way is Way.VARIABLES
-            if place.parameter
-            else place.is_variable
-        )
+        return place.is_variable or place.parameter in self._context.aliasing.taken_as_variables(self._scope)
 
     def read(self, place: Place) -> str:
         if self._is_variable(place):
@@ -172,10 +163,11 @@ class Views:
             else:
                 value = subscripts.updated(self._context, step.node, self.taken(steps, whole), value)
         if any(step.kind == "detach" for step in link.steps) and self.may_carry_gradient(link.parent):
-            return f"{support}.with_values({whole}, {value})"
-        return value
+            value = f"{support}.with_values({whole}, {value})"
+        return self._if_view(link, value, whole)
 
     def may_carry_gradient(self, place: Place) -> bool:
         tags = self._context.values.of(place.node) if place.node else frozenset({tag.TENSOR})
         is_local = place.code.isidentifier() and self._scope.is_function and self._scope.name != "__init__"
-        return is_local and not place.is_variable and tags.isdisjoint({tag.INTEGRAL, tag.BOOLEAN})
+        is_state = any(changed.is_variable for changed in self._back.changed)
+        return is_local and not is_state and tags.isdisjoint({tag.INTEGRAL, tag.BOOLEAN})

@@ -16,10 +16,9 @@ def opening_lines(context: Context, function: Scope) -> list[str]:
     for name in sorted(context.outer_names[function]):
         home = function.find(name)
         lines.append(f"{'nonlocal' if home and home.is_function else 'global'} {name}")
-    hand_back = context.aliasing.hand_backs.get(function)
-    for parameter in hand_back.parameters(function) if hand_back and hand_back.way is not Way.RESULT else ():
+    for parameter in context.aliasing.kept_arguments(function):
         kept = argument_name(context, function, parameter)
-        if hand_back and hand_back.way is Way.VARIABLES:
+        if parameter in context.aliasing.taken_as_variables(function):
             lines += [f"{kept} = {context.support}.as_variable({parameter})", f"{parameter} = {kept}.get_value()"]
             if not context.aliasing.callers[function] and parameter in context.aliasing.effects[function].arguments:
                 advice = f"this changed the caller's {parameter} in place; to see that, pass it as an nnx.Variable"

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 
@@ -15,16 +14,17 @@ def set_view(array: jax.Array, view: Callable[[jax.Array], jax.Array], value: ja
     return array.ravel().at[positions].set(value.astype(array.dtype)).reshape(array.shape)
 
 
-def require_view(index: Any) -> None:
-    """Only numbers and slices give a view, and the code that follows takes it for one."""
-    for part in index if isinstance(index, tuple) else [index]:
-        if np.ndim(part) or isinstance(part, bool):
-            raise NotImplementedError("A write to what this index picks was not translated to JAX: it makes a copy.")
+def gives_view(*indices: Any) -> bool:
+    """In PyTorch, indexing by numbers and slices does. Any other index makes a copy."""
+    parts = [part for index in indices for part in (index if isinstance(index, tuple) else [index])]
+    return not any(isinstance(part, bool | list | range) or getattr(part, "ndim", 0) for part in parts)
 
 
-def rebound(holder: Any, old: jax.Array, new: jax.Array) -> Any:
+def rebound(holder: Any, old: Any, new: jax.Array) -> Any:
     """`holder` with `new` wherever it is or holds the very array `old`. Only a tuple is not changed in place."""
-    if not isinstance(old, jax.Array):  # A number, which no write can change.
+    if isinstance(old, nnx.Variable):
+        old.set_value(new[...])
+    if not isinstance(old, jax.Array):  # Nor can a write change a number.
         return holder
     if holder is old:
         return new
@@ -46,8 +46,11 @@ def rebind_in(container: Any, old: jax.Array, new: jax.Array) -> None:
     rebound(container, old, new)
 
 
-def with_values(array: jax.Array, values: jax.Array) -> jax.Array:
+def with_values(array: Any, values: Any) -> Any:
     """Gradients pass to `array` as if it were unchanged, as they do after a write that autograd does not see."""
+    if isinstance(array, nnx.Variable):
+        array.set_value(values[...])
+        return array
     replace = jax.custom_jvp(lambda array, values: values)
     replace.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
     return replace(array, values.astype(array.dtype))
