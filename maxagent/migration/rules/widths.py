@@ -42,6 +42,10 @@ def _is_double(context: Context, node: cst.CSTNode) -> bool:
     return tag.TENSOR in context.values.of(node) and any(m.findall(found, _DOUBLE) for found in definitions)
 
 
+def _may_be_wide(context: Context, node: cst.CSTNode) -> bool:
+    return _is_double(context, node) or (context.overflow.may_hold_int64(node) and context.overflow.is_anywhere)
+
+
 def _fits_float32(code: str) -> bool:
     try:
         return struct.unpack("f", struct.pack("f", float(code)))[0] == float(code)
@@ -60,8 +64,9 @@ def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, othe
         return wide if takes_its_turn and not is_wide and overflow.needs_64_bits(operation) else code
     if tag.TENSOR not in context.values.of(other):
         return code
-    if _is_double(context, other):
-        return wide if overflow.is_large(operand) or (tag.FLOAT in tags and not _fits_float32(code)) else code
+    is_rounded = overflow.is_large(operand) or (tag.FLOAT in tags and not _fits_float32(code))
+    if is_rounded and _is_double(context, other):
+        return wide
     if not overflow.is_large(operand):
         return code
     divides = isinstance(getattr(operation, "operator", None), cst.Divide | cst.DivideAssign)
@@ -81,8 +86,7 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
     takes_tensor = subject is not None and tag.TENSOR in context.values.of(subject)
     if subject and takes_tensor and short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new")):
-        is_wide = _is_double(context, subject) or (overflow.may_hold_int64(subject) and overflow.is_anywhere)
-        if overflow.needs_64_bits(call) or (short in _SEARCHES and is_wide):
+        if overflow.needs_64_bits(call) or (short in _SEARCHES and _may_be_wide(context, subject)):
             return _in_64_bit_mode(context, call, name, subject)
 
     result = translate(context, call, name)
