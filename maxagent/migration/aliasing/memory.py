@@ -142,7 +142,9 @@ class Memory:
         pending = [replace(place, code=f"<new {index}>") for index, (place, _) in enumerate(assignments)]
         reached = [self.reached_from(origin) for _, origin in assignments]
         for stand_in, shares, (_, origin) in zip(pending, reached, assignments, strict=True):
-            self.add(stand_in.code, shares)
+            # The items of one container are taken for distinct, but two views of one tensor are not.
+            is_item = origin.link is None and Overlap.PART not in origin.shares.values()
+            self.add(stand_in.code, shares if is_item else self.reached_from(origin))
             if origin.link:
                 self.links[stand_in] = origin.link
         for place, _ in assignments:
