@@ -22,7 +22,10 @@ def program(body, helpers=""):
 def both_rewrites(source):
     """With what running it showed, and as code that never ran."""
     snippet = Snippet(source)
-    expected = {flag: as_arrays(snippet.torch["f"](X, flag)) for flag in ((True, False) if source.count('flag') > 1 else (True,))}
+    expected = {
+        flag: as_arrays(snippet.torch["f"](X, flag))
+        for flag in ((True, False) if source.count("flag") > 1 else (True,))
+    }
     snippet.migrated()
     return expected, {"observed": snippet.code, "unrun": rewrite(snippet.source)}
 

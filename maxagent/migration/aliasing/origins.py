@@ -104,8 +104,7 @@ class Origins:
             return self._lists_state(node.value)
         bindings = self._file.scope_of[node].bindings.get(node.value, []) if isinstance(node, cst.Name) else []
         return bool(bindings) and all(
-            binding.how == "element" and self._lists_state(_iterable_of(binding))
-            for binding in bindings
+            binding.how == "element" and self._lists_state(_iterable_of(binding)) for binding in bindings
         )
 
     def _lists_state(self, node: cst.CSTNode) -> bool:

@@ -105,8 +105,9 @@ def weaken_arguments(context: Context, call: cst.Call, name: str) -> None:
         return
     receiver = receiver_of(context, call)
     operands = [receiver, *arguments] if receiver else arguments
-    for operand in operands:
-        if any(_is_scalar_beside(context, operand, other) for other in operands if tag.BOOLEAN not in context.values.of(other)):
+    numeric = [operand for operand in operands if tag.BOOLEAN not in context.values.of(operand)]
+    for operand in numeric:
+        if any(_is_scalar_beside(context, operand, other) for other in numeric):
             context.replace(operand, f"{context.support}.weak({context.array(operand)})")
 
 

@@ -84,9 +84,10 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     """`translate`, in 64 bits where the call needs them."""
     support, overflow, short = context.support, context.overflow, name.rpartition(".")[2]
     subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
-    takes_tensor = subject is not None and tag.TENSOR in context.values.of(subject)
-    if subject and takes_tensor and short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new")):
-        if overflow.needs_64_bits(call) or (short in _SEARCHES and _may_be_wide(context, subject)):
+    computes = short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new"))
+    if subject and computes and tag.TENSOR in context.values.of(subject):
+        is_search = short in _SEARCHES and _may_be_wide(context, subject)
+        if is_search or overflow.needs_64_bits(call):
             return _in_64_bit_mode(context, call, name, subject)
 
     result = translate(context, call, name)
