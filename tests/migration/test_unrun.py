@@ -45,6 +45,7 @@ def test_an_unknown_receiver_may_be_a_tensor():
         "def f(x): return x.split(2), x.sort(), x.squeeze(0), x.flatten(0), x.abs(), x.float(), x.data, x.to(x), x.argsort(0)"
     )
     check("def f(x, y): return x.max(y), torch.min(x, y), torch.Tensor(y.tolist())", MATRIX, -MATRIX)
+    check("def f(x, i): return x[i], x.min(i[0].item())", MATRIX, torch.tensor([1, 0]))
     check("def f(x):\n    x[0] = 1\n    x[:, 1] += 2\n    return x")
 
 
@@ -129,13 +130,34 @@ def test_modules_in_code_that_never_ran():
 
 
 @pytest.mark.parametrize(
-    "body", ["return x.register_hook(print)", "return x.as_strided((1,), (1,))", "x[i] = 1", "return x.grad_fn"]
+    "body",
+    [
+        "return torch.relu(x).transpose",
+        "return getattr(torch.relu(x), 'std')()",
+        "return x.register_hook(print)",
+        "return x.as_strided((1,), (1,))",
+        "x[i] = 1",
+        "return x.grad_fn",
+    ],
 )
 def test_what_has_no_translation_is_marked_and_raises(body):
     _, migrated, code = both(f"def f(x, i):\n    {body}")
     assert "TODO(migration)" in code
     with pytest.raises((NotImplementedError, TypeError)):
         bool(migrated(jnp.ones(2), 0))
+
+
+def test_an_optimiser_keeps_its_own_zero_grad():
+    check("""
+        def reset(parts):
+            for part in parts:
+                part.zero_grad()
+
+        def f(x):
+            layer = nn.Linear(3, 2)
+            reset(*[[layer, torch.optim.SGD(layer.parameters(), 0.1)]])
+            return x
+    """)
 
 
 def test_every_method_of_a_tensor_is_known_by_name():

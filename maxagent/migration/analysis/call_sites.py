@@ -49,17 +49,10 @@ class CallSites:
 
     def methods_named(self, name: str) -> list[Scope]:
         """Those that a call on an object of unknown class may reach. A name that libraries use too says nothing."""
-        is_common = name in members.BUILT_IN_METHODS | members.NUMPY_METHODS or members.is_tensor_method_name(name)
-        return [] if is_common else self._methods.get(name, [])
-
-    @functools.cached_property
-    def _methods(self) -> dict[str, list[Scope]]:
-        methods = defaultdict(list)
-        for cls in self._project.classes():
-            for name in cls.bindings:
-                if (method := cls.method(name)) and method.is_function:
-                    methods[name].append(method)
-        return methods
+        is_common = (
+            name in members.BUILT_IN_METHODS or name in members.NUMPY_METHODS or members.is_tensor_method_name(name)
+        )
+        return [] if is_common else self._project.methods.get(name, [])
 
     @functools.cached_property
     def _sites(self) -> dict[Scope, list[CallSite]]:

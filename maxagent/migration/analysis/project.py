@@ -250,6 +250,16 @@ class Project:
         return frozenset(one for cls in modules for one in self.lineage(cls) if isinstance(one, Scope))
 
     @functools.cached_property
+    def methods(self) -> dict[str, list[Scope]]:
+        """Those of all the project's classes, by name."""
+        methods: dict[str, list[Scope]] = {}
+        for cls in self.classes():
+            for name in cls.bindings:
+                if (method := cls.method(name)) and method.is_function:
+                    methods.setdefault(name, []).append(method)
+        return methods
+
+    @functools.cached_property
     def member_names(self) -> frozenset[str]:
         """Every method and attribute name that a class of the project defines."""
         return frozenset(name for cls in self.classes() for name in (*cls.bindings, *cls.attributes))

@@ -78,8 +78,11 @@ class Randomness:
     def _is_drawn_by(self, file: SourceFile, call: cst.Call) -> bool:
         if name := self._project.torch_name(file, call.func):
             return self._draws(name)
-        is_method = isinstance(call.func, cst.Attribute) and self._values[file].is_tensor_method(call)
-        return is_method and self._draws(f"Tensor.{call.func.attr.value}")  # type: ignore[attr-defined]
+        if not isinstance(call.func, cst.Attribute) or not self._draws(f"Tensor.{call.func.attr.value}"):
+            return False
+        values = self._values[file]
+        may_be_tensor = not values.of_receiver(call.func.value) and not self._project.referent(file, call.func)
+        return may_be_tensor or values.is_tensor_method(call)
 
     def is_passed_to(self, file: SourceFile, call: cst.Call) -> bool:
         """For calls that no rule rewrites: the project's own classes and functions, and layers chosen at run time."""

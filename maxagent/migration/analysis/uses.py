@@ -28,6 +28,33 @@ def has_array_index(node: cst.Subscript) -> bool:
     return has_ellipsis or (len(parts) > 1 and any(isinstance(part, cst.Slice) for part in parts))
 
 
+def may_call_own(project: Project, call: cst.Call) -> bool:
+    """Whether a class of the project has a method of this name that takes these arguments, or a layer under it."""
+    name = cst.ensure_type(call.func, cst.Attribute).attr.value
+    if any(_accepts(method.node, call) for method in project.methods.get(name, ())):
+        return True
+    passes_data = any(not isinstance(argument.value, cst.Integer | cst.UnaryOperation) for argument in call.args[:1])
+    return name in project.member_names and name not in project.methods and passes_data and not has_tensor_keyword(call)
+
+
+def _accepts(method: cst.CSTNode, call: cst.Call) -> bool:
+    parameters = cst.ensure_type(method, cst.FunctionDef).params
+    if isinstance(parameters.star_arg, cst.Param) or parameters.star_kwarg:
+        return True
+    names = [parameter.name.value for parameter in (*parameters.params, *parameters.kwonly_params)]
+    keywords = [argument.keyword.value for argument in call.args if argument.keyword]
+    room = (
+        len(names) + len(parameters.posonly_params) - (0 if cst.ensure_type(method, cst.FunctionDef).decorators else 1)
+    )
+    return len(call.args) <= room and set(keywords) <= set(names)
+
+
+def _names_numpy_dtype(call: cst.Call) -> bool:
+    """As in `array.view(np.uint8)`."""
+    holders = (argument.value.value for argument in call.args if isinstance(argument.value, cst.Attribute))
+    return any(isinstance(holder, cst.Name) and holder.value in ("np", "numpy") for holder in holders)
+
+
 class Uses:
     """`has_rule` says whether a name such as `Tensor.sum` is translated."""
 
@@ -62,19 +89,20 @@ class Uses:
     def _by_method(self, name: str, call: cst.Call) -> Kind:
         if name in _MODULE_METHODS and not call.args:
             return kinds.MODULE
-        if name in self._project.member_names:
+        if may_call_own(self._project, call):
             return UNKNOWN
         if name in _TEXT_METHODS:
             return kinds.TEXT
         if name in _CONTAINER_METHODS:
             return kinds.OTHER
-        if name == "astype":
+        if name == "astype" or (name == "view" and _names_numpy_dtype(call)):
             return kinds.NUMPY
         if members.is_telltale(name) or (members.is_tensor_method_name(name) and has_tensor_keyword(call)):
             return kinds.PLAIN
         # What makes a tensor of `x.transpose(0, 1)` is one too. A tokeniser's output has `to`, so that is left out.
         keeps_type = self._has_rule(f"Tensor.{name}") and name not in ("to", "cuda", "cpu", "item", "tolist")
-        return self.implied(call) & kinds.PLAIN if keeps_type else UNKNOWN
+        possible = kinds.PLAIN | kinds.NUMPY if name in members.NUMPY_METHODS else kinds.PLAIN
+        return self.implied(call) & possible if keeps_type else UNKNOWN
 
     def _callee(self, argument: cst.Arg) -> str:
         call = self._file.parents[argument]

@@ -19,6 +19,7 @@ class Values:
         if project.inference is None:
             project.inference = Inference(project, result_of)
         self._file, self._inference = file, project.inference
+        self._receivers = self._inference.receivers
         self._known: dict[cst.CSTNode, Tags] = {}
 
     def observed(self, node: cst.CSTNode) -> Tags:
@@ -28,22 +29,22 @@ class Values:
         if node not in self._known:
             self._known[node] = kinds.UNKNOWN  # Ends the recursion of `x = x.data`.
             tags = self.observed(node) or kinds.tags_of(self._inference.kind(self._file, node))
-            if not tags and self._inference.is_written_as_array(self._file, node):
+            if not tags and self._receivers.is_written_as_array(self._file, node):
                 tags = kinds.PLAIN
             self._known[node] = self._with_aliasing(node, tags)
         return self._known[node]
 
     def of_receiver(self, node: cst.CSTNode) -> Tags:
         """For something whose method is called, which therefore is neither None nor a number."""
-        return kinds.tags_of(self._inference.receiver(self._file, node))
+        return kinds.tags_of(self._receivers.of(self._file, node))
 
     def may_have_own(self, node: cst.CSTNode, member: str) -> bool:
         """Whether it may be of a class of the project that defines `member`."""
-        return self._inference.may_have_own(self._file, node, member)
+        return self._receivers.may_have_own(self._file, node, member)
 
     def may_write_array(self, target: cst.Subscript) -> bool:
         """Whether an assignment to `target`, whose container is unknown, may be one to a tensor."""
-        return self._inference.may_write_array(self._file, target)
+        return self._receivers.may_write_array(self._file, target)
 
     def is_variable(self, node: cst.CSTNode) -> bool:
         """Always an `nnx.Variable`, so that writing through it reaches the model."""
@@ -51,7 +52,7 @@ class Values:
 
     def is_tensor_method(self, call: cst.Call) -> bool:
         """Whether it surely is. Where it only may be, `rules.dispatch` leaves the choice to run time."""
-        return self._inference.is_tensor_method(self._file, call)
+        return self._receivers.is_tensor_method(self._file, call)
 
     def _with_aliasing(self, node: cst.CSTNode, tags: Tags) -> Tags:
         """PyTorch cannot tell `cache = self.cache` from any other tensor, but in NNX it is still the variable."""

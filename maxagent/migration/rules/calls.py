@@ -3,7 +3,7 @@
 import libcst as cst
 
 from maxagent.migration import observation as tag
-from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS
+from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS, is_tensor_method_name
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.rules import dispatch, in_place, promotion, table, widths
 from maxagent.migration.rules.context import Context
@@ -52,6 +52,9 @@ def _introspection(context: Context, call: cst.Call) -> str | None:
         return str(table.is_known(f"{namespace}.{literal!s}"))
     if function == "getattr" and namespace in ("F", "torch") and not others:
         return f"{context.support}.activation({context.code(second.value)})"
+    if function == "getattr" and tag.TENSOR in context.values.of(first.value):
+        is_method = is_tensor_method_name(str(literal)) if literal else isinstance(context.parent(call), cst.Call)
+        return context.untranslated(call, "a tensor's method that is looked up by name") if is_method else None
     is_tensor_test = function == "isinstance" and context.torch_name(second.value) == "torch.Tensor"
     if is_tensor_test and tag.VARIABLE in context.values.of(first.value):
         return f"isinstance({context.code(first.value)}, jax.Array | nnx.Variable)"

@@ -6,6 +6,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis import members
+from maxagent.migration.analysis.uses import may_call_own
 from maxagent.migration.rules import table
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
@@ -17,6 +18,7 @@ from maxagent.migration.rules.templates import Argument, bind, bracketed
 _CONDITIONAL_BRANCH = 3  # The binding power that a branch of `a if b else c` needs.
 _DEVICE_NAME = re.compile(r"device|\bdev\b|gpu|rank", re.IGNORECASE)
 _SEPARATOR_NAME = re.compile(r"(\b|_)(sep|separator|delim|delimiter)$", re.IGNORECASE)
+_OPTIMISER_NAME = re.compile(r"opt|solver", re.IGNORECASE)
 _TAKE_TEXT = frozenset({"to", "type", "cuda", "norm"})
 # Tensors have these, and no rule translates them, but other objects have them far more often.
 _EVERYDAY_NAMES = frozenset("put resize index values indices storage compile solve adjoint fix char reinforce".split())
@@ -37,7 +39,7 @@ def by_receiver(context: Context, call: cst.Call) -> str | None:
     if not (as_tensor or as_module):
         return None
 
-    is_own = method in context.project.member_names
+    is_own = may_call_own(context.project, call) or method == "zero_grad"  # An optimiser has that too.
     code = context.code(subject)
     name = code if _is_cheap(subject) else _free_name(call)
     arguments = "".join(code_of(context.rewrite(argument)) for argument in call.args).strip()
@@ -63,6 +65,8 @@ def by_receiver(context: Context, call: cst.Call) -> str | None:
 def _translated(context: Context, call: cst.Call, name: str, subject: str) -> str:
     if name == "Module.to" and (converted := _module_to(context, call, subject)):
         return converted
+    if name in ("Tensor.max", "Tensor.min") and len(call.args) == 1 and _ends_with_unknown(context, call):
+        return f"{context.support}.{name[-3:]}_of({subject}, {context.array(call.args[0].value)})"
     translation = translate(context, call, name, subject)
     return translation if isinstance(translation, str) else code_of(translation)
 
@@ -109,16 +113,23 @@ def _may_be_tensor_method(context: Context, call: cst.Call, method: str) -> bool
 
 
 def _may_be_module_method(call: cst.Call, method: str) -> bool:
+    if method == "zero_grad" and _OPTIMISER_NAME.search(code_of(call.func)):
+        return False
     if method in members.UNTRANSLATED_MODULE_METHODS:
         return method not in _EVERYDAY_NAMES and method != "type"
     return f"Module.{method}" in table.ROWS and (method not in ("float", "double", "half") or not call.args)
 
 
+def _ends_with_unknown(context: Context, call: cst.Call) -> bool:
+    """Whether the arguments are all positional, and nothing is known of the last."""
+    if not call.args or any(argument.keyword or argument.star for argument in call.args):
+        return False
+    return not context.values.of(call.args[-1].value) - {tag.NONE}
+
+
 def by_argument(context: Context, call: cst.Call) -> str | None:
     """`torch.max(x, y)`, `torch.Tensor(y)` and `model.to(y)` each do one of several things, by what `y` is."""
-    if not call.args or any(argument.keyword or argument.star for argument in call.args):
-        return None
-    if context.values.of(call.args[-1].value) - {tag.NONE}:
+    if not _ends_with_unknown(context, call):
         return None
     name, receiver = operator_name(context, call), receiver_of(context, call)
     operands = [*([receiver] if receiver else []), *(argument.value for argument in call.args)]
@@ -137,9 +148,6 @@ def by_argument(context: Context, call: cst.Call) -> str | None:
 
 
 def _module_to(context: Context, call: cst.Call, model: str) -> str | None:
-    if len(call.args) != 1 or call.args[0].keyword or call.args[0].star:
+    if len(call.args) != 1 or not _ends_with_unknown(context, call) or _DEVICE_NAME.search(code_of(call.args[0])):
         return None
-    target = call.args[0].value
-    if context.values.of(target) - {tag.NONE} or _DEVICE_NAME.search(code_of(target)):
-        return None
-    return f"{context.support}.module_to({model}, {context.code(target)})"
+    return f"{context.support}.module_to({model}, {context.code(call.args[0].value)})"

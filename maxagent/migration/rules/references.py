@@ -4,7 +4,7 @@ import libcst as cst
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
-from maxagent.migration.analysis.members import TENSOR_ATTRIBUTES
+from maxagent.migration.analysis.members import TENSOR_ATTRIBUTES, is_tensor_method_name
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.analysis.torch_names import NAMESPACES
 from maxagent.migration.rules import libraries, table, training, widths
@@ -47,6 +47,8 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
     if attribute == "forward" and _was_renamed(context, node):
         return context.descend(node).with_changes(attr=cst.Name("__call__"))
     if node in context.file.stores:
+        if attribute == "data":
+            _mark_write_to_data(context, node)
         return None
     if attribute == "type" and tag.DEVICE in base:
         return "jax.default_backend()"
@@ -67,21 +69,32 @@ def _attribute_of_unknown(context: Context, node: cst.Attribute) -> str | None:
     is_own = attribute in context.project.member_names
     if attribute in ("data", "device") and not context.project.uses_torch(context.file):
         return None
-    if attribute == "data" and not _is_written_to(context, node):
+    is_settings = code_of(node.value).lower().endswith(_SETTINGS)
+    if attribute == "data" and not is_settings and _may_be_tensor(context, node):
         return f"{context.support}.data_of({context.code(node.value)})"
     if attribute == "device" and (is_own or context.file.scope_of[node].owner not in context.project.module_family):
-        is_settings = code_of(node.value).lower().endswith(_SETTINGS)
-        return (
-            None if is_settings else f"getattr({context.code(node.value)}, 'device', {_TENSOR_ATTRIBUTES[attribute]})"
-        )
+        default = _TENSOR_ATTRIBUTES[attribute]
+        return None if is_settings else f"getattr({context.code(node.value)}, 'device', {default})"
     if attribute == "requires_grad" or (attribute in _TENSOR_ATTRIBUTES and not is_own):
         return _tensor_attribute(context, node)
     return None
 
 
-def _is_written_to(context: Context, node: cst.CSTNode) -> bool:
-    parent = context.parent(node)
-    return isinstance(parent, cst.AugAssign | cst.Del) and parent.target is node
+def _may_be_tensor(context: Context, node: cst.Attribute) -> bool:
+    """Judging by what is done with it."""
+    match parent := context.parent(node):
+        case cst.Attribute(attr=cst.Name(value=member)):
+            return is_tensor_method_name(member) or member in (*_SHARED_ATTRIBUTES, *_TENSOR_ATTRIBUTES)
+        case cst.AugAssign() | cst.Del():
+            return parent.target is not node
+    return tag.OTHER not in context.values.of(node)
+
+
+def _mark_write_to_data(context: Context, node: cst.Attribute) -> None:
+    if context.values.of(node.value) or "data" in context.project.member_names:
+        return
+    if context.project.uses_torch(context.file) and not context.project.referent(context.file, node.value):
+        context.note_gap(node, f"if {code_of(node.value)} is a parameter, this raises; call its set_value instead")
 
 
 def _was_renamed(context: Context, node: cst.Attribute) -> bool:
@@ -92,6 +105,13 @@ def _was_renamed(context: Context, node: cst.Attribute) -> bool:
         return False
     tags = context.values.of(node.value)
     return tag.MODULE in tags or not tags or code_of(node.value).startswith("super(")
+
+
+def _is_bound_method(context: Context, node: cst.Attribute) -> bool:
+    """As in `flip = x.transpose`, where the arguments that the rule needs come later."""
+    is_called = isinstance(context.parent(node), cst.Call)
+    is_sure = tag.NUMPY not in context.values.of(node.value) and node.attr.value not in ("values", "indices")
+    return is_sure and not is_called and is_tensor_method_name(node.attr.value)
 
 
 def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
@@ -105,7 +125,9 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
     if attribute == "grad" and tag.VARIABLE in context.values.of(node.value):
         return f"{context.support}.grad_of({context.code(node.value)})"
     if attribute != "data":
-        is_certain = context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES
+        is_certain = (
+            context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES or _is_bound_method(context, node)
+        )
         return context.untranslated(node, f"Tensor.{attribute}") if is_certain else None
     # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
     function = context.file.scope_of[node].outermost_function

@@ -49,6 +49,12 @@ def _holds_floats(tags: Tags) -> bool:
     return tag.FLOATING in tags and tags.isdisjoint({tag.BOOLEAN, tag.INTEGRAL, tag.SEQUENCE, tag.NUMPY, tag.OTHER})
 
 
+def _is_parameter(context: Context, node: cst.BaseExpression) -> bool:
+    scope = context.file.scope_of[node]
+    bindings = scope.bindings.get(node.value, ()) if isinstance(node, cst.Name) else ()
+    return any(binding.how == "parameter" for binding in bindings)
+
+
 def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
     base = context.values.of(node.value) - {tag.NONE}
     indices = [context.values.of(part.slice.value) for part in node.slice if isinstance(part.slice, cst.Index)]
@@ -56,7 +62,9 @@ def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
         return False
     if base or context.project.referent(context.file, node.value) or is_in_annotation(context, node):
         return tag.TENSOR in base
-    # Nothing is known of what is indexed, so go by the index: `table[key]` is far more often a dictionary.
+    # Nothing is known of what is indexed. A parameter may be anything, but `self.table[key]` is seldom a tensor.
+    if _is_parameter(context, node.value) and context.project.uses_torch(context.file):
+        return not any(index & {tag.OTHER, tag.SEQUENCE} and tag.LIST not in index for index in indices)
     is_for_arrays = has_array_index(node) or any(index & {tag.TENSOR, tag.LIST} for index in indices)
     return is_for_arrays and context.project.may_handle_tensors(context.file)
 
