@@ -83,6 +83,7 @@ def check(body, helpers=""):
         "h = x; for _ in range(2):;     before = h;     h = h * 2;     h += 1; return before, h",
         "a = b = 0; for row in x:;     a += row;     c = a;     b += 1; a += 1; return a, b, c",
         "y = x[0]; x.neg_(); x.sigmoid_(); return y",
+        "x[0], x[1] = x[1], x[0]; x[[1]], x[[2]] = x[[2]], x[[1]]; return x",
         "half = x.bfloat16(); half += x; half.mul_(x); return half.element_size(), half.float()",
         "F.relu(x[0], inplace=True); F.silu(x[1], True); return x",
     ],
@@ -270,6 +271,28 @@ def test_a_write_that_cannot_be_followed_is_marked_and_raises(body, helpers):
         exec(code, namespace)
         with pytest.raises(NotImplementedError, match="an in-place change"):
             namespace["f"](to_jax(X), True)
+
+
+def test_writes_in_a_class_body_and_at_the_top_of_a_file_reach_their_importers():
+    namespace = {}
+    exec(rewrite(f"{HEADER}A = torch.ones(2)\nA.mul_(3)\nclass K:\n    B = torch.ones(2)\n    B[0] = 5\n"), namespace)
+    assert (namespace["A"].tolist(), namespace["K"].B.tolist()) == ([3, 3], [5, 1])
+
+
+def test_a_training_step_keeps_what_the_forward_pass_wrote_to_its_arguments():
+    source = """
+        def count(seen, x):
+            seen += 1
+            return x * seen
+        def train():
+            model, seen = nn.Linear(1, 1), torch.zeros(1)
+            for _ in range(3):
+                loss = count(seen, model(torch.ones(1))).sum()
+                loss.backward()
+            return seen
+    """
+    snippet = Snippet(source)
+    assert snippet.torch["train"]().tolist() == snippet.migrated()["train"]().tolist() == [3]
 
 
 def test_an_index_of_unknown_kind_is_looked_at_when_it_runs():

@@ -36,7 +36,7 @@ def parameter_names(function: Scope) -> list[str]:
 
 
 @dataclass(frozen=True)
-class CallSite:
+class Invocation:
     """`passes_self` is true of `Base.method(self, x)`."""
 
     call: cst.Call
@@ -66,19 +66,19 @@ class Callees:
                     self._by_name[scope.name].append(scope)
         self.site = functools.cache(self._site)
 
-    def _site(self, file: SourceFile, call: cst.Call) -> CallSite:
+    def _site(self, file: SourceFile, call: cst.Call) -> Invocation:
         referent, scope = self._project.referent(file, call.func), file.scope_of[call]
         if isinstance(referent, Scope) and referent.is_class:
-            return CallSite(call, scope, tuple(self._inherited(referent, "__init__")))
+            return Invocation(call, scope, tuple(self._inherited(referent, "__init__")))
         if isinstance(referent, Scope) and referent.is_function:
-            return CallSite(
+            return Invocation(
                 call,
                 scope,
                 (referent,),
                 passes_self=referent.self_name is not None and referent.parent is referent.owner,
             )
         found = [] if referent else self._dispatched(file, call)
-        return CallSite(call, scope, tuple(dict.fromkeys(callee for callee in found if _fits(call, callee))))
+        return Invocation(call, scope, tuple(dict.fromkeys(callee for callee in found if _fits(call, callee))))
 
     def _dispatched(self, file: SourceFile, call: cst.Call) -> list[Scope]:
         values, scope = self._values[file], file.scope_of[call]

@@ -136,6 +136,9 @@ class ControlFlow:
             if point := by_statement.get(file.statement_of(call)):
                 point.calls.append(call)
         for point in self.points:
+            if point.targets and (scope.is_class or file.parents.get(file.parents[point.statement]) is file.tree):
+                # Other files may read what a class or the top level of a file defines.
+                self.outlive |= point.rebinds
             if point.takes_element:  # Each turn reads the iterable again.
                 point.reads = by_statement[point.statement].reads
 

@@ -53,7 +53,7 @@ def names_read_after(file: SourceFile, call: cst.Call, point: Point) -> set[str]
         if isinstance(parent, cst.IfExp) and child is not parent.test:
             passed |= {parent.test, parent.body, parent.orelse} - {child}
         elif isinstance(parent, cst.BaseComp):
-            passed.add(parent.for_in)  # type: ignore[attr-defined]
+            passed.add(parent.for_in)
     return {
         read.value
         for read in point.reads

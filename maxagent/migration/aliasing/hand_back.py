@@ -1,17 +1,18 @@
 """How a function that writes to its arguments gets the new values to its callers."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.aliasing.callees import CallSite, decorators_of, parameter_names
+from maxagent.migration.aliasing.callees import Invocation, decorators_of, parameter_names
 from maxagent.migration.aliasing.flow import MemoryFlow
 from maxagent.migration.aliasing.memory import Memory, argument_place
 from maxagent.migration.aliasing.origins import Origins
-from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.aliasing.sharing import Sharing
+from maxagent.migration.analysis.scopes import Scope, SourceFile
 
 _PLAIN_DECORATORS = frozenset({"staticmethod", "classmethod", "no_grad", "inference_mode", "abstractmethod"})
 
@@ -39,7 +40,7 @@ class HandBack:
         return [names[position] for position in self.positions if position < len(names)]
 
 
-def family_of(function: Scope, sites: Mapping[Scope, list[CallSite]]) -> list[Scope]:
+def family_of(function: Scope, sites: Mapping[Scope, list[Invocation]]) -> list[Scope]:
     """With the functions that some call may reach in its place, and theirs in turn."""
     family = [function]
     for member in family:
@@ -48,20 +49,21 @@ def family_of(function: Scope, sites: Mapping[Scope, list[CallSite]]) -> list[Sc
     return family
 
 
-def choose_way(
-    members: Mapping[Scope, tuple[MemoryFlow, Origins]], positions: Collection[int], sites: Iterable[CallSite]
-) -> Way:
-    if len(positions) == 1 and all(_returns_argument(flow, origins, *positions) for flow, origins in members.values()):
+def choose_way(sharing: Sharing, family: list[Scope], positions: Collection[int], sites: list[Invocation]) -> Way:
+    flows = [sharing.flow(function) for function in family]
+    if len(positions) == 1 and all(
+        _returns_argument(flow, sharing.origins[flow.scope.file], *positions) for flow in flows
+    ):
         return Way.RESULT
-    calls = {site.call for site in sites}
     is_ours_to_change = (
-        calls
-        and all(_is_plain(function) and len(parameter_names(function)) > max(positions) for function in members)
-        and not any(argument.star for call in calls for argument in call.args)
+        sites
+        and all(_is_plain(function) and len(parameter_names(function)) > max(positions) for function in family)
+        and not any(argument.star for site in sites for argument in site.call.args)
+        and not any(_is_passed_around(file, family[0].name) for file in sharing.project.files)
     )
     if not is_ours_to_change:
         return Way.VARIABLES
-    return Way.MORE_RESULTS if any(returns_something(flow) for flow, _ in members.values()) else Way.ONLY_RESULTS
+    return Way.MORE_RESULTS if any(map(returns_something, flows)) else Way.ONLY_RESULTS
 
 
 def returns_something(flow: MemoryFlow) -> bool:
@@ -87,3 +89,14 @@ def _is_plain(function: Scope) -> bool:
     decorators = {name.rpartition(".")[2] for name in decorators_of(function)}
     is_special = function.name in ("forward", "backward") or function.name.startswith("__")
     return not (is_special or decorators - _PLAIN_DECORATORS or node.asynchronous or m.findall(node, m.Yield()))
+
+
+def _is_passed_around(file: SourceFile, name: str) -> bool:
+    """Whether a function of this name is used as a value, or called in a lambda, where no statement can follow."""
+    for node, parent in file.parents.items():
+        is_method = isinstance(node, cst.Attribute) and node.attr.value == name
+        if is_method or (isinstance(node, cst.Name) and node.value == name and node not in file.stores):
+            is_called = isinstance(parent, cst.Call) and parent.func is node
+            if not is_called or isinstance(file.scope_of[node].node, cst.Lambda):
+                return True
+    return False

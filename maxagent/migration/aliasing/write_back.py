@@ -1,6 +1,6 @@
 """What must follow one write, so that every name which is still to be read sees it."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from maxagent.migration.aliasing.memory import Link, Memory, Origin, Overlap, Place
@@ -36,13 +36,16 @@ class WriteBack:
         return written | {link.parent for _, link in self.stores} | taken_again
 
 
-def plan_write_back(origin: Origin, memory: Memory, is_live: Callable[[str], bool], only_layout: bool) -> WriteBack:
-    """A change of layout, such as `unsqueeze_`, reaches other names for the tensor but not its views."""
+def plan_write_back(origin: Origin, memory: Memory, needed: Collection[str], only_layout: bool) -> WriteBack:
+    """`needed` are the holders that are still to be read.
+
+    A change of layout, such as `unsqueeze_`, reaches other names for the tensor but not its views.
+    """
     reached = memory.reached_from(origin)
     if only_layout:
         reached = {holder: overlap for holder, overlap in reached.items() if overlap is Overlap.SAME}
         memory = Memory({place: link for place, link in memory.links.items() if not link.steps}, memory.overlaps)
-    live = sorted(filter(is_live, reached))
+    live = sorted(holder for holder in reached if holder in needed)
     if not live:
         return WriteBack(origin.link)
     if origin.link is None:
@@ -51,13 +54,13 @@ def plan_write_back(origin: Origin, memory: Memory, is_live: Callable[[str], boo
     plan = WriteBack(origin.link, is_seen=True)
     chain = memory.ancestors(origin.link.parent)
     family = [*chain, *(place for place in memory.links if memory.ancestors(place)[-1] == chain[-1])]
-    wanted = [place for place in family if is_live(place.holder) and not _is_beside(place, chain, memory)]
+    wanted = [place for place in family if place.holder in needed and not _is_beside(place, chain, memory)]
     holders = {place.holder for place in family}
     for holder in live:
         if holder in holders:
             continue
         path = memory.ancestors(Place(holder, holder))
-        if path[-1].parameter and not is_live(path[-1].holder):
+        if path[-1].parameter and path[-1].holder not in needed:
             path.pop()
         top = path[-1]
         if top.holder == chain[-1].holder:  # Another element of one container, which may be this one.

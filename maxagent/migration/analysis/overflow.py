@@ -15,7 +15,7 @@ _INT32 = range(-(2**31), 2**31)
 # Times this, the ids of any vocabulary and the pixels of any image still fit.
 _LARGEST_SAFE_FACTOR = 256
 _MOST_HOPS = 8
-_GROWING = {cst.Multiply: "*", cst.MultiplyAssign: "*", cst.LeftShift: "<<", cst.LeftShiftAssign: "<<"}
+_GROWING: dict[type, str] = {cst.Multiply: "*", cst.MultiplyAssign: "*", cst.LeftShift: "<<", cst.LeftShiftAssign: "<<"}
 _GROWING |= {cst.Power: "**", cst.PowerAssign: "**"}
 _GROWING_CALLS = {"mul": "*", "multiply": "*", "pow": "**", "bitwise_left_shift": "<<"}
 _MIXING = (cst.Modulo, cst.BitXor, cst.BitAnd, cst.RightShift, cst.BitXorAssign, cst.ModuloAssign)

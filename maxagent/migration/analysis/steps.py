@@ -3,7 +3,7 @@
 import ast
 import builtins
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +48,21 @@ def _effects(node: cst.CSTNode) -> Effects:
 
 
 class StepFinder:
-    def __init__(self, project: Project, file: SourceFile, values: Values) -> None:
+    """`changed_in_place` gives the names that a statement changes through aliases or by the functions that it calls."""
+
+    def __init__(
+        self, project: Project, file: SourceFile, values: Values, changed_in_place: Callable[[cst.CSTNode], list[str]]
+    ) -> None:
         self._project, self._file, self._values = project, file, values
-        self._effects = functools.cache(_effects)
+        self._changed_in_place, self._effects = changed_in_place, functools.cache(self._find_effects)
         self.steps: list[Step] = []
         calls = [call for scope in file.scopes.values() for call in scope.calls if self._is_backward(call)]
         for call in sorted(calls, key=file.position):
             self.steps += filter(None, [self._step(call)])
+
+    def _find_effects(self, node: cst.CSTNode) -> Effects:
+        changed = tuple(self._changed_in_place(node))
+        return _effects(node).then(Effects(reads=changed, writes=changed))
 
     def _is_backward(self, call: cst.Call) -> bool:
         is_plain = all(one.keyword and one.keyword.value == "retain_graph" for one in call.args)

@@ -1,6 +1,7 @@
 """What every rule works with: the analysis of one file, and the means to rewrite any part of it."""
 
 import ast
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Context(cst.CSTTransformer):
         self.outer_names: dict[Scope, set[str]] = defaultdict(set)  # Those that each function has come to assign.
         self.needs_all_layers = False
         self.overflow = Overflow(file, values)
-        self.steps = StepFinder(project, file, values).steps
+        self.steps = StepFinder(project, file, values, functools.partial(aliasing.names_changed_under, file)).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
         self.support = SUPPORT_MODULE if is_taken else "support"
         self._handlers = handlers

@@ -4,7 +4,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.memory import Link
-from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.scope_plan import Planned
 from maxagent.migration.rules import promotion, subscripts
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import no_grad_blocks
@@ -26,7 +26,7 @@ def without_data(context: Context, node: cst.BaseExpression) -> cst.BaseExpressi
 def _subject(context: Context, node: cst.BaseExpression) -> cst.BaseExpression | None:
     """The tensor that this call changes, if it is one of PyTorch's in-place operators."""
     is_operator = isinstance(node, cst.Call) and operator_name(context, node)
-    return context.aliasing.in_place[context.file].subject(node) if is_operator else None
+    return context.aliasing.sharing.in_place[context.file].subject(node) if is_operator else None
 
 
 def _root(context: Context, call: cst.Call) -> cst.BaseExpression | None:

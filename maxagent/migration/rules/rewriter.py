@@ -11,6 +11,7 @@ import libcst as cst
 
 from maxagent.migration import emit
 from maxagent.migration.aliasing.planner import Planner
+from maxagent.migration.aliasing.sharing import Sharing
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import Scope, SourceFile
@@ -70,7 +71,7 @@ def rewrite_project(
         project = Project(files, package, table.is_known)
         values = {file: Values(project, file, table.result_of) for file in files}
         randomness = Randomness(project, values, table.draws)
-        aliasing = Planner(project, values, table.result_of)
+        aliasing = Planner(Sharing(project, values, table.result_of))
         for file in files:
             result.classes += [_described(cls) for cls in file.scopes.values() if project.is_module_class(cls)]
             try:

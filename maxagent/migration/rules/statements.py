@@ -4,7 +4,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.control_flow import unpacked
-from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.scope_plan import Planned
 from maxagent.migration.aliasing.writes import By
 from maxagent.migration.analysis.torch_names import NAMESPACES
 from maxagent.migration.rules import binary, imports, in_place, training, writing_scopes
@@ -53,7 +53,7 @@ def _return(context: Context, node: cst.Return) -> Replacement:
     if node.value:
         result = context.array_node(node.value) if function.name == "forward" else context.rewrite(node.value)
         result = _stopped(context, node.value, result)
-    if handed_back := writing_scopes.returned(context, function, result and code_of(result)):
+    if handed_back := writing_scopes.returned(context, function, code_of(result) if result else None):
         return parsed(f"return {handed_back}")
     return [node.with_changes(value=result)]
 
@@ -62,7 +62,7 @@ def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
     if code := training.accumulation(context, call):
         return parsed(code)
     result = context.rewrite(call)
-    is_own = bool(context.aliasing.callees.site(context.file, call).callees)
+    is_own = bool(context.aliasing.sharing.callees.site(context.file, call).callees)
     if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call) and not is_own:
         context.note_gap(call, "this layer's result is dropped, so if it worked in place it must now be assigned")
     if isinstance(result, cst.NamedExpr):
@@ -130,11 +130,29 @@ def _element_assignment(context: Context, targets: list[cst.BaseExpression], val
     code = code_of(_stopped(context, value, context.array_node(value)))
     if len(targets) == 1 and (planned := _write_at(context, targets[0])):
         return parsed(*in_place.stored(context, planned, code, is_scalar=_is_scalar(context, value)))
+    if (pairs := _views_in_turn(context, targets, value)) is not None:
+        return parsed(*(line for target, view in pairs for line in _assigned_in_turn(context, target, view)))
     assigned = unused_name(context.file.scope_of[value], "assigned")
     lines = [f"{assigned} = {code}"]
     for target in targets:
         lines += _assigned_in_turn(context, target, assigned)
     return parsed(*lines)
+
+
+def _views_in_turn(
+    context: Context, targets: list[cst.BaseExpression], value: cst.BaseExpression
+) -> list[tuple[cst.BaseExpression, str]] | None:
+    """`x[0], x[1] = x[1], x[0]` swaps nothing: the values are views, and the second sees the first write."""
+    match targets, value:
+        case [cst.Tuple(elements=parts)], cst.Tuple(elements=items) if len(parts) == len(items):
+            plans = [planned for part in parts if (planned := _write_at(context, part.value))]
+            if len(plans) < len(parts):
+                return None
+            sharing = context.aliasing.sharing
+            memory = sharing.flow(context.file.scope_of[value]).before[plans[0].point]
+            if all(sharing.origins[context.file].of(item.value, memory).link for item in items):
+                return [(part.value, context.array(item.value)) for part, item in zip(parts, items, strict=True)]
+    return None
 
 
 def _assigned_in_turn(context: Context, target: cst.BaseExpression, source: str) -> list[str]:

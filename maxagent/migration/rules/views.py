@@ -6,7 +6,7 @@ import libcst as cst
 
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.memory import Link, Place, Step
-from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.scope_plan import Planned
 from maxagent.migration.aliasing.write_back import View
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.rules import subscripts

@@ -138,5 +138,5 @@ def opening_lines(context: Context, function: Scope) -> list[str]:
         ):
             lines.append(f"{name} = {context.support}.wide({name})")
             advice = f"{name} holds integers past 2**31, which jit and jnp.asarray cut short; pass support.wide({name})"
-            context.note_gap(function.node.body, advice)
+            context.note_gap(cst.ensure_type(function.node, cst.FunctionDef).body, advice)
     return lines

@@ -8,7 +8,7 @@ import libcst as cst
 from maxagent.migration.aliasing import evaluation_order
 from maxagent.migration.aliasing.callees import parameter_names
 from maxagent.migration.aliasing.hand_back import HandBack, Way
-from maxagent.migration.aliasing.planner import Planned
+from maxagent.migration.aliasing.scope_plan import Planned
 from maxagent.migration.aliasing.writes import By
 from maxagent.migration.rules import in_place
 from maxagent.migration.rules.context import Context, code_of
@@ -46,7 +46,7 @@ class _WritingCall:
         self._context, self._call, self._plans, self._lifted = context, call, plans, lifted
         self._point, self._scope = plans[0].point, context.file.scope_of[call]
         self._is_statement = isinstance(context.parent(call), cst.Expr)
-        self._site = context.aliasing.callees.site(context.file, call)
+        self._site = context.aliasing.sharing.callees.site(context.file, call)
 
     def rewrite(self) -> None:
         context, call, first = self._context, self._call, self._plans[0]
@@ -160,7 +160,7 @@ class _WritingCall:
         targets, following = [], []
         for position in positions:
             planned = seen.get(position)
-            link = planned and planned.back.link
+            link = planned.back.link if planned else None
             if planned is None or link is None:
                 targets.append("_")
             elif not link.steps and Views(context, planned).is_plain_target(link.parent) and not planned.back.rebinds:

@@ -20,9 +20,9 @@ def opening_lines(context: Context, function: Scope) -> list[str]:
         kept = argument_name(context, function, parameter)
         if parameter in context.aliasing.taken_as_variables(function):
             lines += [f"{kept} = {context.support}.as_variable({parameter})", f"{parameter} = {kept}.get_value()"]
-            if not context.aliasing.callers[function] and parameter in context.aliasing.effects[function].arguments:
+            if not context.aliasing.callers[function] and parameter in context.aliasing.changes[function].arguments:
                 advice = f"this changed the caller's {parameter} in place; to see that, pass it as an nnx.Variable"
-                context.note_gap(function.node.body, advice)
+                context.note_gap(cst.ensure_type(function.node, cst.FunctionDef).body, advice)
         elif kept != parameter:
             lines.append(f"{kept} = {parameter}")
     return lines + [f"{name} = None" for name in context.aliasing.unset_holders(function)]
@@ -39,7 +39,7 @@ def returned(context: Context, function: Scope, result: str | None) -> str | Non
 
 def closing_lines(context: Context, function: Scope) -> list[str]:
     result = returned(context, function, None)
-    return [f"return {result}"] if result and context.aliasing.flow(function).may_run_off_the_end() else []
+    return [f"return {result}"] if result and context.aliasing.sharing.flow(function).may_run_off_the_end() else []
 
 
 def return_annotation(context: Context, function: Scope, own: cst.Annotation | None) -> cst.Annotation | None:
@@ -53,19 +53,18 @@ def return_annotation(context: Context, function: Scope, own: cst.Annotation | N
 
 def with_rows_followed(context: Context, loop: cst.For, rewritten: cst.For) -> cst.For:
     """A loop over the rows of a tensor counts its turns if it writes to them, and reads anew a row that is stale."""
-    plans = context.aliasing.plans.get(context.file.scope_of[loop], [])
-    inside = [planned for planned in plans if loop in context.file.ancestors(planned.write.node)]
+    inside = context.aliasing.writes_under(context.file, loop)
     if not inside:
         return rewritten
     rereads = {}
-    for row, link in context.aliasing.flow(context.file.scope_of[loop]).rows_of(loop):
+    for row, link in context.aliasing.sharing.flow(context.file.scope_of[loop]).rows_of(loop):
         for planned in inside:
             if link.parent in planned.back.changed and (row, link) not in planned.back.stores:
                 rereads[row] = f"{row.code} = {Views(context, planned).take(link)}"
     is_indexed = any(step.node is loop for planned in inside for _, link in planned.back.views for step in link.steps)
     if rereads:
         body = rewritten.body
-        statements = body.body if isinstance(body, cst.IndentedBlock) else [cst.SimpleStatementLine(body.body)]  # type: ignore[arg-type,list-item]
+        statements = body.body if isinstance(body, cst.IndentedBlock) else [cst.SimpleStatementLine(body.body)]  # type: ignore[arg-type]
         block = body if isinstance(body, cst.IndentedBlock) else cst.IndentedBlock([])
         rewritten = rewritten.with_changes(
             body=block.with_changes(body=[*map(cst.parse_statement, rereads.values()), *statements])

@@ -36,4 +36,4 @@ def by_rank(search: Callable[[jax.Array], Any], array: jax.Array) -> Any:
     """JAX cannot find where a 64-bit array is largest or least, so `search` is given each element's rank."""
     in_order = jnp.sort(array.ravel())
     found = search(jnp.searchsorted(in_order, array))
-    return found._replace(values=in_order[found.values]) if isinstance(found, tuple) else found
+    return found._replace(values=in_order[found.values]) if hasattr(found, "values") else found

@@ -1,0 +1,89 @@
+"""What shares memory across a project: within each scope, between attributes, and between a call and its result."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import libcst as cst
+
+from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.callees import Callees, parameter_names
+from maxagent.migration.aliasing.control_flow import ControlFlow
+from maxagent.migration.aliasing.flow import MemoryFlow
+from maxagent.migration.aliasing.in_place_calls import InPlaceCalls
+from maxagent.migration.aliasing.memory import ELSEWHERE, Memory, Origin, Overlap, any_of, argument_place
+from maxagent.migration.aliasing.origins import Origins, source_of
+from maxagent.migration.analysis.project import Project
+from maxagent.migration.analysis.scopes import Scope, SourceFile
+from maxagent.migration.analysis.values import Values
+
+
+class Sharing:
+    """Everything is worked out when it is first asked for, since most functions write nothing in place."""
+
+    def __init__(
+        self, project: Project, values: Mapping[SourceFile, Values], result_of: Callable[[str], str | None]
+    ) -> None:
+        self.project, self.values, self.callees = project, values, Callees(project, values)
+        self.in_place = {file: InPlaceCalls(project, file, values[file], result_of) for file in project.files}
+        self.origins = {
+            file: Origins(file, values[file], self.in_place[file], functools.partial(self._returned_by, file))
+            for file in project.files
+        }
+        self.graph = functools.cache(ControlFlow)
+        self.flow = functools.cache(self._flow)
+        self._flow_alone = functools.cache(functools.partial(self._flow_from, attributes={}))
+        self._shared_attributes = functools.cache(self._find_shared_attributes)
+        self._returned: dict[Scope, dict[str, Overlap]] = {}
+
+    def _flow_from(self, scope: Scope, attributes: Mapping[str, Mapping[str, Overlap]]) -> MemoryFlow:
+        return MemoryFlow(scope, self.graph(scope), self.values[scope.file], self.origins[scope.file], attributes)
+
+    def _flow(self, scope: Scope) -> MemoryFlow:
+        attributes = self._shared_attributes(scope.owner) if scope.owner and scope.name != "__init__" else {}
+        return self._flow_from(scope, attributes) if attributes else self._flow_alone(scope)
+
+    def _find_shared_attributes(self, cls: Scope) -> dict[str, dict[str, Overlap]]:
+        """Those that some method leaves sharing memory, as `self.keys = self.cache[0]` does."""
+        values, shared = self.values[cls.file], Memory()
+        tensors = {
+            f"self.{name}": assigned
+            for name, assigned in cls.attributes.items()
+            if any(values.of(value) & {tag.TENSOR, tag.TENSORS} for value in assigned)
+        }
+        for method in {cls.file.scope_of[value] for assigned in tensors.values() for value in assigned}:
+            flow = self._flow_alone(method)
+            for holder, others in flow.before.get(flow.graph.end, Memory()).overlaps.items():
+                if holder in tensors:
+                    shared.add(holder, {name: overlap for name, overlap in others.items() if name.startswith("self.")})
+        return shared.overlaps
+
+    def with_result(self, function: Scope) -> dict[str, Overlap]:
+        """What the function's result may share memory with."""
+        if function not in self._returned:
+            self._returned[function] = {}  # Ends a recursion.
+            origins, flow = self.origins[function.file], self._flow_alone(function)
+            results = (memory.reached_from(origins.of(value, memory)) for value, memory in flow.returns() if value)
+            self._returned[function] = dict(any_of(Origin(None, shares) for shares in results).shares)
+        return self._returned[function]
+
+    def _returned_by(
+        self, file: SourceFile, call: cst.Call, origin_of: Callable[[cst.BaseExpression], Origin]
+    ) -> Origin | None:
+        site = self.callees.site(file, call)
+        if not site.callees:
+            return None
+        is_module = tag.MODULE in self.values[file].of(call.func)
+        receiver = call.func if is_module else getattr(call.func, "value", None)
+        has_run = bool(self.values[file].observed(call))  # Then what it shared with its arguments was seen.
+        found = []
+        for callee in site.callees:
+            parameters = [argument_place(name).code for name in parameter_names(callee)]
+            for holder, overlap in self.with_result(callee).items():
+                if holder in parameters and not has_run and (argument := site.argument(parameters.index(holder))):
+                    origin = origin_of(argument.value)
+                    found.append(origin if overlap is Overlap.SAME else origin.then(None))
+                elif holder.startswith(f"{callee.self_name}.") and isinstance(receiver, cst.Name | cst.Attribute):
+                    found.append(Origin(None, {f"{source_of(receiver)}.{holder.partition('.')[2]}": overlap}))
+                elif holder == ELSEWHERE:
+                    found.append(Origin(None, {ELSEWHERE: overlap}))
+        return any_of(found)
