@@ -83,7 +83,8 @@ def test_every_spelling_gives_pytorchs_dtypes_inside_and_outside():
 
 def test_cuda_autocast_is_on_only_where_there_is_an_accelerator(monkeypatch):
     source = """
-@torch.autocast("cuda", dtype=torch.bfloat16)
+from torch.cuda.amp import autocast as mixed
+@mixed(dtype=torch.bfloat16)
 def f(x: torch.Tensor):
     h = x @ x
     with torch.autocast("cpu", enabled=False):

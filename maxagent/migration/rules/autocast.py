@@ -123,15 +123,25 @@ def _devices_switched_on(file: SourceFile, reference: cst.CSTNode, name: str) ->
     return devices
 
 
+def _possible_references(file: SourceFile) -> list[cst.CSTNode]:
+    """An import can give it any name."""
+    is_imported = any(name.endswith("autocast") for name in file.imports)
+    return [
+        node
+        for node in file.parents
+        if (isinstance(node, cst.Attribute) and node.attr.value == "autocast")
+        or (isinstance(node, cst.Name) and (is_imported or node.value == "autocast"))
+    ]
+
+
 def devices_of(project: Project) -> frozenset[str]:
     """Those for which the project may switch autocast on. With none, it gets no casts."""
     if project not in _DEVICES:
         found = (
             _devices_switched_on(file, node, name)
             for file in project.files
-            if "autocast" in file.tree.code
-            for node in file.parents
-            if isinstance(node, cst.Name | cst.Attribute) and (name := project.torch_name(file, node) or "") in _REGIONS
+            for node in _possible_references(file)
+            if (name := project.torch_name(file, node) or "") in _REGIONS
         )
         _DEVICES[project] = frozenset().union(*found)
     return _DEVICES[project]
@@ -141,7 +151,11 @@ def _switch_name(context: Context, node: cst.BaseExpression) -> str | None:
     function = node.func if isinstance(node, cst.Call) else node
     name = context.torch_name(function)
     # transformers' wrapper takes the same arguments.
-    return "torch.autocast" if name == "plumbing.no_effect" and code_of(function) == "maybe_autocast" else name
+    return (
+        "torch.autocast"
+        if name == "plumbing.no_effect" and matchers.matches(function, matchers.Name("maybe_autocast"))
+        else name
+    )
 
 
 def is_switch(context: Context, node: cst.BaseExpression) -> bool:
@@ -166,7 +180,8 @@ def _may_hold_floats(context: Context, node: cst.BaseExpression) -> bool:
 
 
 def _operator_of(context: Context, call: cst.Call) -> str:
-    return (context.torch_name(call.func) or code_of(call.func)).rpartition(".")[2]
+    method = call.func.attr.value if isinstance(call.func, cst.Attribute) else ""
+    return (context.torch_name(call.func) or method).rpartition(".")[2]
 
 
 def _is_cast_alike(context: Context, call: cst.Call, operator: str) -> bool:

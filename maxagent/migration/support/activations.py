@@ -61,7 +61,7 @@ def tanhshrink(input: jax.Array) -> jax.Array:
 
 
 def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = False) -> jax.Array:
-    return jnp.where(input <= threshold, jnp.asarray(value).astype(input.dtype), input)
+    return jnp.where(input <= threshold, jnp.asarray(value, input.dtype), input)
 
 
 @_autocasts(autocast_low)

@@ -151,7 +151,7 @@ def lp_pool(
     input: jax.Array, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False, *, rank: int
 ) -> jax.Array:
     """A window of zeros has a gradient of zero."""
-    if math.isinf(norm_type):
+    if isinstance(norm_type, float) and math.isinf(norm_type):
         sign = 1 if norm_type > 0 else -1
         return sign * max_pool(sign * jnp.sign(input) * input, kernel_size, stride, ceil_mode=ceil_mode, rank=rank)
     mean = avg_pool(_widened(input) ** norm_type, kernel_size, stride, 0, ceil_mode, rank=rank)
