@@ -56,6 +56,13 @@ def test_a_label_that_is_no_class_gives_nan_in_the_loss_and_its_gradient(label):
     assert np.isnan(grad[0]).all()
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_16_bit_bias_gets_the_whole_sum_of_its_gradient(dtype):
+    image, kernel = jnp.ones((2, 1, 64, 64), dtype), jnp.ones((2, 1, 1, 1), dtype)
+    grad = jax.jit(jax.grad(lambda bias: support.conv(image, kernel, bias).astype(float).sum()))(jnp.zeros(2, dtype))
+    assert grad.tolist() == [8192, 8192]
+
+
 def test_a_softmax_without_an_axis_does_not_keep_the_examples():
     snippet = Snippet("def f(x):\n    return F.softmax(x)\n")
     with pytest.warns(UserWarning, match="Implicit dimension"):

@@ -67,7 +67,7 @@ def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = 
 @_autocasts(autocast_low)
 def prelu(input: jax.Array, weight: Any) -> jax.Array:
     slopes = weight.reshape(() if weight.size == 1 else (-1, *[1] * (input.ndim - 2)))
-    return jnp.where(input > 0, 1, slopes) * input
+    return (jnp.where(input > 0, 1, _widened(slopes)) * input).astype(jnp.result_type(input, slopes))
 
 
 def _along_softmax_axis(function: Callable[..., jax.Array], input: jax.Array, dim: int | None, dtype: Any) -> jax.Array:

@@ -12,9 +12,9 @@ def _widened(input: jax.Array) -> jax.Array:
 
 
 def _plus_bias(output: jax.Array, bias: jax.Array) -> jax.Array:
-    """The bias's gradient is a long sum, which XLA would let stall in float16."""
-    if output.dtype == bias.dtype == jnp.float16:
-        return (_widened(output) + _widened(bias)).astype(jnp.float16)
+    """The bias's gradient is a long sum, which XLA would let stall in 16 bits."""
+    if output.dtype == bias.dtype and bias.dtype in (jnp.float16, jnp.bfloat16):
+        return (_widened(output) + _widened(bias)).astype(bias.dtype)
     return output + bias
 
 
