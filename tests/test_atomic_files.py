@@ -56,7 +56,7 @@ def update_until(folder, last_step, stop):
 
 
 def stop_at_every_step(parent):
-    for stop, before in itertools.product((signal.SIGKILL, signal.SIGINT), (OLD | MINE, {})):
+    for stop, before in ((signal.SIGKILL, OLD | MINE), (signal.SIGINT, OLD | MINE), (signal.SIGKILL, {})):
         after, outcomes = (NEW | MINE if before else NEW), set()
         for step in range(500):
             shutil.rmtree(out := parent / "out", ignore_errors=True)

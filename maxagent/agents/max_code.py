@@ -82,7 +82,7 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
         additions = _expected_additions(request, tree, destination)
         job.require_free_names(tree, [path for path in additions if "/" not in path])
         destination.check(additions)
-        carried = earlier_repairs.recorded(destination.earlier, request.out, tree, request.runs)
+        carried = earlier_repairs.recorded(destination.manifest, request.out, tree, request.runs)
     nothing_yet: State = {"recording": Recording(request.scratch), "judged": []}
     return {"tree": tree, "destination": destination, "carried": carried, **nothing_yet}
 
@@ -96,7 +96,7 @@ def _expected_additions(request: Request, tree: SourceTree, destination: Destina
         tests = f"{parity_export.FOLDER}/"
         paths += [
             f"{tests}conftest.py",
-            *(path for path in destination.earlier.get("files", ()) if path.startswith(tests)),
+            *(path for path in destination.manifest.get("files", ()) if path.startswith(tests)),
         ]
     return list(dict.fromkeys(paths))
 
@@ -121,7 +121,7 @@ def _find_examples(state: State, runtime: Runtime[Request]) -> State:
 
 def _with_proposals(found: Examples | None, state: State, request: Request) -> State:
     """Those of the last migration, without which the repairs that they led to could not be verified again."""
-    earlier = state["destination"].earlier.get("examples") if state["destination"] else None
+    earlier = state["destination"].manifest.get("examples") if state["destination"] else None
     if earlier and not earlier["is_users"]:
         found = example_proposals.with_earlier(found, earlier["source"], state["tree"], request.scratch)
     return {"examples": found}
@@ -226,7 +226,11 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
             "unverified", "give its command to --observe" if request.verify else why_unverified
         )
         result = dataclasses.replace(result, training=status)
-    notes = [*earlier_repairs.notes(saved), *(state["destination"].notes() if state["destination"] else ())]
+    notes = [
+        *earlier_repairs.notes(saved),
+        *earlier_repairs.doubts(state["carried"]),
+        *(state["destination"].notes() if state["destination"] else ()),
+    ]
     result = with_repairs(dataclasses.replace(result, notes=[*result.notes, *notes]), repairs)
     return {"result": request.ledger.added_to(result) if request.ledger else result, "carried": saved}
 

@@ -52,7 +52,7 @@ def read_manifest(out: Path) -> dict[str, Any] | None:
 class Destination:
     """A manifest remembers what was written, so that a later migration can tell its own files from the user's.
 
-    `earlier` is the manifest of the last migration of the same source into this folder, and is empty without one.
+    `manifest` is that of the last migration into this folder, and is empty without one.
     """
 
     def __init__(self, out: Path, source: Path, tree: SourceTree, force: bool, spared: Path | None = None) -> None:
@@ -65,6 +65,7 @@ class Destination:
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{out} is a file. Choose a folder with -o.")
         self.check([*tree.sources, *tree.unreadable, *tree.other_files])
+        self._repairs_at_start = self.manifest.get("repairs", [])
 
     def check(self, paths: Iterable[str]) -> None:
         """Refuses now what `write` would refuse of these paths."""
@@ -84,8 +85,8 @@ class Destination:
 
     def notes(self) -> list[str]:
         notes = [_PICKLES_NOTE] if self._writes_pickles() else []
-        if self._manifest and not self.earlier:
-            notes.append(f"The files that were migrated from {self._manifest.get('source')} stay, and are now yours.")
+        if self.manifest and not self._earlier:
+            notes.append(f"The files that were migrated from {self.manifest.get('source')} stay, and are now yours.")
         return notes
 
     @contextlib.contextmanager
@@ -97,13 +98,13 @@ class Destination:
 
     def _check(self, paths: list[str]) -> None:
         require_writable(self.out, [*paths, _MANIFEST])
-        self._manifest = read_manifest(self.out) or {}
-        self.earlier = self._manifest if self._is_same_source(self._manifest.get("source")) else {}
+        self.manifest = read_manifest(self.out) or {}
+        self._earlier = self.manifest if self._is_same_source(self.manifest.get("source")) else {}
         if self._force:
             return
-        if self._manifest and not self.earlier:
+        if self.manifest and not self._earlier:
             raise InputError(
-                f"{self.out} holds the migration of {self._manifest['source']}. Choose another folder with -o, or pass "
+                f"{self.out} holds the migration of {self.manifest['source']}. Choose another folder with -o, or pass "
                 "--force to overwrite its report, its parity tests and any file of the same name."
             )
         if edited := [path for path in paths if os.path.lexists(self.out / path) and not self._is_ours(path)]:
@@ -119,10 +120,10 @@ class Destination:
             return True
         if earlier.parent == self._tree.root and earlier.name in self._tree.sources:
             return True
-        if self._manifest.get("source_digest") == self._source_digest():
+        if self.manifest.get("source_digest") == self._source_digest():
             return True
         has_moved = not earlier.exists() and earlier.name == self._source.name
-        return has_moved and not self._tree.sources.keys().isdisjoint(self._manifest.get("files", ()))
+        return has_moved and not self._tree.sources.keys().isdisjoint(self.manifest.get("files", ()))
 
     def _source_digest(self) -> str:
         return _digest(json.dumps(self._tree.sources, sort_keys=True).encode())
@@ -132,12 +133,12 @@ class Destination:
         return file.resolve() == file and file.is_relative_to(self.out) and file.is_file()
 
     def _is_ours(self, path: str) -> bool:
-        written = self.earlier.get("files", {}).get(path)
+        written = self._earlier.get("files", {}).get(path)
         return bool(written) and self._is_plain_file(path) and _digest((self.out / path).read_bytes()) == written
 
     def _left_behind(self, paths: set[str]) -> list[str]:
         """What a migration wrote, this one does not, and must not be removed."""
-        known = {*self._manifest.get("files", ()), *self._manifest.get("left_behind", ())} - paths
+        known = {*self.manifest.get("files", ()), *self.manifest.get("left_behind", ())} - paths
         return sorted(path for path in known if self._is_plain_file(path) and not self._is_ours(path))
 
     def _writes_pickles(self) -> bool:
@@ -150,13 +151,16 @@ class Destination:
 
     def _changes(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, NewFile | None]:
         self._check(list(files))
-        stale = self.earlier.get("files", {}).keys() - files.keys()
+        known_repairs = [*self._repairs_at_start, *about.get("repairs", ())]
+        if any(repair not in known_repairs for repair in self.manifest.get("repairs", ())):
+            raise InputError(f"Another migration has meanwhile put repairs in {self.out}. Migrate again to keep them.")
+        stale = self._earlier.get("files", {}).keys() - files.keys()
         changes: dict[str, NewFile | None] = {
             path: None for path in stale if self._is_ours(path) and self.out / path != self._spared
         }
         changes |= {path: NewFile(content, self._mode(path)) for path, content in files.items()}
         if self._writes_pickles():  # A pickle of a module opens only with the classes that wrote it.
-            code = [path for path in self._manifest.get("files", ()) if self._is_plain_file(path)]
+            code = [path for path in self.manifest.get("files", ()) if self._is_plain_file(path)]
             changes |= {
                 f"{_PICKLING_OUTPUT}/{path}": NewFile((self.out / path).read_bytes())
                 for path in code

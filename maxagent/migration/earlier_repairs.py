@@ -47,11 +47,11 @@ def _original_digest(source: str, function: str) -> str | None:
 
 
 def _first_line(function: ast.FunctionDef) -> int:
-    return min(node.lineno for node in (function, *function.decorator_list))
+    return (function.decorator_list or [function])[0].lineno
 
 
 def _is_allowed_import(node: ast.stmt) -> bool:
-    if not isinstance(node, ast.Import | ast.ImportFrom) or getattr(node, "level", 0):
+    if not isinstance(node, ast.Import | ast.ImportFrom) or getattr(node, "level", None):
         return False
     packages = {(getattr(node, "module", None) or alias.name).partition(".")[0] for alias in node.names}
     return packages <= {*splicing.PACKAGES, SUPPORT_MODULE} and node.names[0].name != "*"
@@ -171,6 +171,15 @@ def notes(repairs: Sequence[SavedRepair]) -> list[str]:
         f"It is kept in {SET_ASIDE_FILE}."
         for repair in repairs
         if repair.set_aside
+    ]
+
+
+def doubts(repairs: Sequence[SavedRepair]) -> list[str]:
+    return [
+        f"What {repair.model} wrote for {repair.function} in {repair.file} is kept, but nothing records the original "
+        "that it was written from. If you have changed that since, compare the two."
+        for repair in repairs
+        if repair.original is None and not repair.set_aside
     ]
 
 

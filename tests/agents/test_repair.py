@@ -149,6 +149,13 @@ def test_a_repair_that_no_longer_holds_is_set_aside_and_comes_back_with_its_orig
     tree.sources["model.py"] = MODEL.replace("x * 2", "x * 3  # As it was.")
     assert b"def twice" in earlier_repairs.applied(draft, tree, outcomes)[0].files["model.py"]
 
+    method = (
+        f"class Odd:\n\t# {splicing.REMARK.format(model='m')}\n\tdef __call__(self, x):\n\t\treturn support.gelu(x)\n"
+    )
+    repaired, carried = earlier_repairs.applied(draft, tree, earlier_repairs.repairs_in("model.py", method, MODEL))
+    assert b"def gelu" in repaired.files["nnx_support.py"]
+    assert [repair.function for repair in earlier_repairs.to_keep(repaired, tree, carried)] == ["Odd.__call__"]
+
     manifest = {"format": 1, "source": str(project / "src"), "repairs": [vars(saved("twice(x) + 1")[0])]}
     write_files(project / "src_jax", {".maxagent/manifest.json": json.dumps(manifest).encode()})
     (project / "examples.py").write_text(EXAMPLES.replace("    yield Odd", "    # Odd"))

@@ -71,6 +71,16 @@ def test_a_refusal_comes_before_the_work_and_an_interruption_changes_nothing(tmp
     assert len(updates) == 1
 
 
+def test_repairs_that_another_migration_wrote_meanwhile_are_not_overwritten(tmp_path, migrate):
+    def finish_first(update):
+        if update.message.startswith("Writing"):
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"repairs": [{"function": "f"}]}))
+
+    file = migrate().out / ".maxagent/manifest.json"
+    with pytest.raises(maxagent.InputError, match="Another migration"):
+        migrate(on_progress=finish_first)
+
+
 def test_scripts_stay_executable(tmp_path, migrate):
     write_files(tmp_path / "src", {"run.sh": b"#!/bin/sh\n", "train.py": b"import torch\n"})
     migrate()

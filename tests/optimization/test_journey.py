@@ -138,6 +138,17 @@ def test_what_an_undone_patch_leaves_behind_is_no_obstacle(out, tmp_path):
         api.optimize(out, target="cpu", out=tmp_path / "taken.patch")
 
 
+def test_optimize_writes_through_no_link(out, tmp_path):
+    options = {"target": "cpu", "apply": True, "runs": tmp_path / "runs"}
+    (tmp_path / "link.patch").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(api.InputError, match=r"link\.patch exists"):
+        api.optimize(out, out=tmp_path / "link.patch", **options)
+    (tmp_path / "elsewhere").mkdir()
+    (out / "fast_kernels").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(api.InputError, match="fast_kernels is a link"):
+        api.optimize(out, out=tmp_path / "net.patch", **options)
+
+
 def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradient():
     x = jnp.ones(4)
     marked = Kernel(lambda x: -x, fingerprint(jax.make_jaxpr(lambda: jnp.sin(x) * 2)()), "cpu", None)

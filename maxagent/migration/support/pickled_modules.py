@@ -55,7 +55,7 @@ def _construct_layer(module: Module, layer: type[Module], known: dict[str, Any],
     presence = {"bias": known.get("bias", known.get("in_proj_bias")), "add_bias_kv": known.get("bias_k")}
     known = {"p": known.get("norm"), **known, "rngs": rngs}
     known |= {name: value is not None and value is not False for name, value in presence.items()}
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for ancestor in layer.__mro__[: layer.__mro__.index(Module)]:
         parameters = inspect.signature(ancestor.__init__).parameters  # type: ignore[misc]
         arguments |= {name: known[name] for name in parameters if name in known}

@@ -121,6 +121,10 @@ def _is_plain_data(value: Any) -> bool:
 def _refusal(name: str) -> ValueError:
     if name.startswith("torch"):
         return ValueError(f"it holds PyTorch's {name.replace(':', '.')}. Under PyTorch, save a state_dict() instead")
+    if name.startswith("jax."):
+        return ValueError(
+            "it is a pickle of a JAX module. Load it with the code that wrote it, and save a state_dict()"
+        )
     return ValueError(
         f"it would run {name.replace(':', '.')}. If you trust the file, add {name!r} to {__name__}.TRUSTED_GLOBALS"
     )
@@ -179,7 +183,8 @@ class _Restorer:
             case "safetensors:scalar":
                 return restore(args[0])[()]
             case "torch._utils:_rebuild_tensor" | "torch._utils:_rebuild_tensor_v2":
-                return self._as_tensor(_tensor_view(*restore(args)[:4], None, *restore(args)[6:]))
+                storage, offset, shape, strides = restore(args)[:4]
+                return self._as_tensor(_tensor_view(storage, offset, shape, strides, None, *restore(args)[6:]))
             case "torch._utils:_rebuild_tensor_v3":
                 return self._as_tensor(_tensor_view(*restore(args)[:4], *restore(args)[6:]))
             case "torch._utils:_rebuild_parameter" | "torch._utils:_rebuild_parameter_with_state":
@@ -242,7 +247,7 @@ class _Restorer:
         elif is_data_type and (only_holds_arguments or _is_plain_data(args)):
             instance = cls(*args)
         elif isinstance(cls, type) and not is_data_type and (not record.is_call or not args):
-            instance = cls.__new__(cls, *args)  # type: ignore[call-overload]
+            instance = cls.__new__(cls, *args)
         else:
             raise _refusal(record.name)
         self._built[id(record)] = record, instance  # Its parts may refer back to it.

@@ -91,7 +91,8 @@ class _Flattener:
             return {"same": self._numbers[id(value)][0]}
         number = len(self._numbers)
         self._numbers[id(value)] = number, value
-        maker, arguments, state, items, entries = (*value.__reduce_ex__(2), None, None, None)[:5]
+        parts: tuple[Any, ...] = (*value.__reduce_ex__(2), None, None, None)
+        maker, arguments, state, items, entries = parts[:5]
         if maker is copyreg.__newobj__:  # type: ignore[attr-defined]
             node: dict[str, Any] = {"new": _global_name(arguments[0])}
             arguments = arguments[1:]
