@@ -70,6 +70,25 @@ def test_an_unknown_receiver_may_be_anything_else():
     assert type(counts["a"]) is int
 
 
+def test_a_dictionary_of_unknown_origin_is_still_changed_for_its_caller():
+    _, migrated, _ = both("""
+        def count(counts, key):
+            counts[key] += 1
+            return len(counts)
+
+        def put(table, key):
+            table[key] = 0
+            return table
+
+        def f(counts, key, other):
+            count(counts, key)
+            put(counts, other)
+    """)
+    counts = {"a": 1}
+    migrated(counts, "a", "b")
+    assert counts == {"a": 2, "b": 0}
+
+
 def test_strings_lists_and_numpy_arrays_are_left_as_they_are():
     body = textwrap.dedent("""
         def f(line, names, seen, path, image: np.ndarray, separator):

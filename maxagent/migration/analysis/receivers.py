@@ -82,9 +82,16 @@ class Receivers:
             return False
         if not self.may_write_array(file, target):
             return False
-        if isinstance(node, cst.Name):
-            return node.value in file.scope_of[node].bindings and file.is_read_later(node, statement)
-        return isinstance(node, cst.Attribute) and has_array_index(target)
+        if not isinstance(node, cst.Name):
+            return isinstance(node, cst.Attribute) and has_array_index(target)
+        scope = file.scope_of[node]
+        if node.value not in scope.bindings or not file.is_read_later(node, statement):
+            return False
+        # A write to a tensor is handed back to its aliases, or raises. That must not befall a dictionary.
+        results = [exit_.value for exit_ in scope.returns]
+        is_result = bool(results) and all(result is not None and result.deep_equals(node) for result in results)
+        keys = [self._kind(file, part.slice.value) for part in target.slice if isinstance(part.slice, cst.Index)]
+        return is_result or has_array_index(target) or any(tag.TENSOR in key for key in keys)
 
     def may_have_own(self, file: SourceFile, node: cst.CSTNode, member: str) -> bool:
         kind = self._kind(file, node)

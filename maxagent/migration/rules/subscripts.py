@@ -64,7 +64,8 @@ def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
         return tag.TENSOR in base
     # Nothing is known of what is indexed. A parameter may be anything, but `self.table[key]` is seldom a tensor.
     if _is_parameter(context, node.value) and context.project.uses_torch(context.file):
-        return not any(index & {tag.OTHER, tag.SEQUENCE} and tag.LIST not in index for index in indices)
+        is_key = any(index & {tag.OTHER, tag.SEQUENCE} and tag.LIST not in index for index in indices)
+        return not is_key and context.file.scope_of[node].name != "__init__"  # Which is given settings.
     is_for_arrays = has_array_index(node) or any(index & {tag.TENSOR, tag.LIST} for index in indices)
     return is_for_arrays and context.project.may_handle_tensors(context.file)
 
