@@ -89,6 +89,11 @@ def test_a_dictionary_of_unknown_origin_is_still_changed_for_its_caller():
     assert counts == {"a": 2, "b": 0}
 
 
+def test_a_list_of_unknown_origin_is_still_swapped():
+    _, migrated, _ = both("def f(items, i, j):\n    items[i], items[j] = items[j], items[i]\n    return items")
+    assert migrated(["a", "b"], 0, 1) == ["b", "a"]
+
+
 def test_strings_lists_and_numpy_arrays_are_left_as_they_are():
     body = textwrap.dedent("""
         def f(line, names, seen, path, image: np.ndarray, separator):

@@ -82,6 +82,8 @@ class Receivers:
             return False
         if not self.may_write_array(file, target):
             return False
+        if isinstance(file.parents[target], cst.Element):  # A swap of a tensor's rows differs from one of a list's.
+            return has_array_index(target)
         if not isinstance(node, cst.Name):
             return isinstance(node, cst.Attribute) and has_array_index(target)
         scope = file.scope_of[node]
