@@ -47,7 +47,7 @@ def _original_digest(source: str, function: str) -> str | None:
 
 
 def _first_line(function: ast.FunctionDef) -> int:
-    return (function.decorator_list or [function])[0].lineno
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 
 def _is_allowed_import(node: ast.stmt) -> bool:
