@@ -32,8 +32,7 @@ def scale_of(array: np.ndarray) -> float:
     rest = magnitudes(array)
     largest = level = float(rest.max(initial=0))
     for _ in range(_MOST_MASKS):
-        rest = rest[rest < 0.98 * level]
-        if level < _SMALLEST_MASK or not rest.size:
+        if level < _SMALLEST_MASK or not (rest := rest[rest < 0.98 * level]).size:
             break
         below = float(rest.max())
         if below * _MASK_RATIO <= level:
@@ -44,7 +43,10 @@ def scale_of(array: np.ndarray) -> float:
 
 def mask_weights(array: np.ndarray) -> np.ndarray:
     """Ones, and for a mask the factor that brings it down to the scale of the other values."""
-    scale, sizes = scale_of(array), magnitudes(array)
+    sizes = magnitudes(array)
+    if sizes.max(initial=0) < _SMALLEST_MASK:
+        return np.ones(sizes.shape)
+    scale = scale_of(array)
     return np.divide(scale, sizes, out=np.ones(sizes.shape), where=sizes > scale)
 
 

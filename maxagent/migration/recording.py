@@ -18,6 +18,8 @@ from maxagent.migration.tree import SourceTree
 _SECONDS = 3600
 # TorchScript would compile the source as it is on disk, where nothing observes it.
 TORCH_ENVIRONMENT = {"PYTORCH_JIT": "0", "TORCHDYNAMO_DISABLE": "1"}
+# Python runs between any two of a trial's operations, and threads that spin meanwhile take a core each.
+TORCH_ENVIRONMENT["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @dataclass(frozen=True)

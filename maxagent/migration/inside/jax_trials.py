@@ -78,7 +78,7 @@ class Replayer:
         self._case, self._model, self._twin = case, model, twin
         self._given, self._root, self._outcome = given, root, outcome
         self._attributes = list(dict.fromkeys(path for trial in case.trials for path in trial.attributes))
-        self._jitted = {False: nnx.jit(self._traced_forward), True: nnx.jit(self._backward)}
+        self._jitted: dict[bool, Any] = {False: nnx.jit(self._traced_forward), True: nnx.jit(self._backward)}
         self._state = PythonState(model)  # At the start of the trial.
         self._is_eager = {False: False, True: False}  # In the last forward and backward pass.
 

@@ -114,9 +114,10 @@ EDGES = tuple(_EDGES)
 
 
 class EdgeFinder:
-    """`run` calls the model without leaving a trace, and raises if it refuses the inputs."""
+    """`run` calls the model without leaving a trace, and raises if it refuses. The given inputs take `work`."""
 
-    def __init__(self, given: Tensors, run: Callable[[Tensors], Any]) -> None:
+    def __init__(self, given: Tensors, run: Callable[[Tensors], Any], work: int) -> None:
+        self._most_work = _MOST_WORK * work
         self._given, self._run = [tensor.detach() for tensor in given], run
         self._found = [self._given]
 
@@ -145,12 +146,6 @@ class EdgeFinder:
             with contextlib.suppress(RuntimeError, IndexError):  # It is sparse or empty, or of a rare dtype.
                 if not _is_same(changed := change(tensor), tensor):
                     yield index, changed
-
-    @functools.cached_property
-    def _most_work(self) -> int:
-        with Workload() as workload:
-            self._run(self._given)
-        return _MOST_WORK * workload.done
 
     def _accepts(self, inputs: Tensors) -> bool:
         try:

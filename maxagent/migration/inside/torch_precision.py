@@ -1,7 +1,6 @@
 """The original's run in bfloat16, and how far its results move when it rounds in other ways."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,10 +18,9 @@ def narrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
-def run_in_bfloat16(
-    runner: Runner, exact: Mapping[str, np.ndarray], attributes: Sequence[str]
-) -> tuple[Outputs, dict[str, np.ndarray]]:
-    """The runner's model is in bfloat16 already. `exact` has its results in float32."""
+def run_in_bfloat16(runner: Runner, first: Results, *, is_large: bool) -> tuple[Outputs, dict[str, np.ndarray]]:
+    """The runner's model is in bfloat16 already. `first` has its results in float32."""
+    exact, attributes = first.arrays, first.attributes
     inputs = [narrowed(tensor) for tensor in runner.inputs]
 
     def run(mode: contextlib.AbstractContextManager[object]) -> Results:
@@ -38,7 +36,7 @@ def run_in_bfloat16(
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):  # A check of the model's.
                 twin = run(mode).arrays
                 spread = {name: max(error, _error(exact[name], twin.get(name))) for name, error in spread.items()}
-        if not has_few and not any(mode.decided for mode in modes):
+        if not any(mode.decided for mode in modes) and (is_large or not has_few):
             break
     return Outputs(dtypes=results.dtypes, spread=spread), results.arrays
 

@@ -1,11 +1,16 @@
 """PyTorch as another correct implementation might run it, to show which results rest on a rounding or a tie."""
 
+import functools
+import random
 from typing import Any
 
 import torch
 
 from maxagent.migration.inside.torch_modes import Mode
 
+_PIECE = 2**15
+# By item size. A number in which these bits are zero is short, and most likely the result of exact arithmetic.
+_LOW_BITS = {2: (torch.int16, 2**4 - 1), 4: (torch.int32, 2**12 - 1), 8: (torch.int64, 2**41 - 1)}
 _FLOAT32_NOISE = 2.0**-21
 _DECISION_NOISE = 2.0**-5  # Of an operand's RMS: what several layers in bfloat16 add up to.
 
@@ -26,15 +31,20 @@ _QUOTIENTS = set(
     """div reciprocal rsqrt _softmax _safe_softmax _log_softmax _scaled_dot_product_flash_attention_for_cpu
     linalg_vector_norm _cdist_forward linspace affine_grid_generator""".split()
 )
-_COPIES = {"clone", "where", "masked_fill", "_to_copy", "copy"}
+_EXACT = {"clone", "where", "masked_fill", "_to_copy", "copy", "relu", "threshold_backward", "abs", "neg"}
 _DECISIONS = set(
     """argmax argmin max min topk sort kthvalue median gt ge lt le eq ne sign sgn round floor ceil trunc floor_divide
-    remainder fmod bucketize searchsorted max_pool2d_with_indices""".split()
+    remainder fmod bucketize searchsorted""".split()
 )
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided
+
+
+@functools.cache
+def _factors(size: float, sign: int) -> torch.Tensor:
+    return 1 + sign * torch.empty(2 * _PIECE).uniform_(-size, size, generator=torch.Generator().manual_seed(0))
 
 
 class Rounding(Mode):
@@ -50,13 +60,15 @@ class Rounding(Mode):
 
     def __init__(self, seed: int, sign: int, *, bfloat16: bool = False) -> None:
         super().__init__()
-        self._generator, self._sign, self._bfloat16 = torch.Generator().manual_seed(seed), sign, bfloat16
+        self._random, self._sign, self._bfloat16 = random.Random(seed), sign, bfloat16
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self._bfloat16:
             args = self._before_decision(func, name, args, kwargs)
-        elif name in _SUMS:
+        elif name == "convolution":  # Its input was moved by what made it.
+            args = [args[0], self._moved(args[1]), *args[2:]]
+        elif name in _SUMS and name != "convolution_backward":
             args = [self._moved(operand) for operand in args]
         elif name in _MEANS:
             args = [self._moved(args[0], even_if_short=True), *args[1:]]
@@ -67,22 +79,31 @@ class Rounding(Mode):
             return result if kwargs.get("stable") else self._with_other_ties(name, result, args, kwargs)
         first = result[0] if isinstance(result, tuple) and result else result
         always = name in _MEANS or name in _QUOTIENTS
-        is_pointwise = torch.Tag.pointwise in func.tags and name not in _COPIES
-        if _is_float(first) and (always or name in _SUMS or (is_pointwise and first.dtype != torch.float64)):
-            first.copy_(self._moved(first, even_if_short=always))
+        is_pointwise = torch.Tag.pointwise in func.tags and name not in _EXACT
+        if self._is_movable(first) and (always or name in _SUMS or (is_pointwise and first.dtype != torch.float64)):
+            self._move(first, even_if_short=always)
         return result
 
-    def _noise(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
-        return torch.empty(tensor.shape).uniform_(-size, size, generator=self._generator).mul_(self._sign)
+    def _is_movable(self, value: Any) -> bool:
+        return _is_float(value) and value.itemsize in ((2,) if self._bfloat16 else (2, 4, 8))
 
     def _moved(self, value: Any, *, even_if_short: bool = False) -> Any:
-        if not _is_float(value) or value.itemsize == 1 or (self._bfloat16 and value.itemsize > 2):
-            return value
-        noise = self._noise(value, max(_FLOAT32_NOISE, torch.finfo(value.dtype).eps))
-        if not even_if_short:
-            bits, low_bits = {2: (torch.int16, 2**4), 4: (torch.int32, 2**12), 8: (torch.int64, 2**41)}[value.itemsize]
-            noise *= (value.view(bits) & (low_bits - 1)).bool()
-        return torch.mul(value, noise.add_(1), out=torch.empty_like(value))
+        if self._is_movable(value):
+            value = value.clone()
+            self._move(value, even_if_short=even_if_short)
+        return value
+
+    def _move(self, tensor: torch.Tensor, *, even_if_short: bool) -> None:
+        """In place and piece by piece, which takes a fraction of the time that drawing for every element would."""
+        in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        values = in_memory_order.contiguous()
+        table = _factors(max(_FLOAT32_NOISE, torch.finfo(tensor.dtype).eps), self._sign)
+        bits, low_bits = _LOW_BITS[tensor.itemsize]
+        for piece in values.view(-1).split(_PIECE):
+            factors = table.narrow(0, self._random.randrange(_PIECE), len(piece))
+            piece.mul_(factors if even_if_short else factors.where((piece.view(bits) & low_bits).bool(), 1))
+        if values is not in_memory_order:
+            in_memory_order.copy_(values)
 
     def _before_decision(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         truncates = name == "_to_copy" and not kwargs.get("dtype", torch.float32).is_floating_point
@@ -95,7 +116,9 @@ class Rounding(Mode):
         self.decided = True
         values = operand.float().nan_to_num(0, 0, 0)
         size = values[values.abs() < 1000].square().mean().sqrt().nan_to_num(1000).item()
-        return [(operand + self._noise(operand, _DECISION_NOISE * size)).to(operand.dtype), *args[1:]]
+        generator = torch.Generator().manual_seed(self._random.getrandbits(32))
+        noise = torch.empty(operand.shape).uniform_(-1, 1, generator=generator) * (self._sign * _DECISION_NOISE * size)
+        return [(operand + noise).to(operand.dtype), *args[1:]]
 
     def _with_other_ties(self, name: str, result: Any, args: Any, kwargs: Any) -> Any:
         """Among equal values the first index wins in one run, and the last in its twin."""

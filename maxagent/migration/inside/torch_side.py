@@ -33,11 +33,13 @@ class _StrictGuard(AnnouncingGuard):
     loss: str | None = None  # What befell the example that is being built.
 
     def failed(self, error: Exception) -> Failed:
+        if isinstance(error, NameError) and self._last_error:  # A star import that was passed over left no names.
+            error = self._last_error
         if isinstance(error, PassedOver) or exhausts_memory(error):
             self.loss = str(error) if isinstance(error, PassedOver) else "ran out of memory"
         if self.loss is None:
             raise error
-        return Failed(PassedOver(self.loss))
+        return super().failed(PassedOver(self.loss))
 
 
 def record(

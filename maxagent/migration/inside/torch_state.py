@@ -1,7 +1,6 @@
 """Running a PyTorch module on a copy of its state, so that the run leaves no trace."""
 
 import contextlib
-import copy
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,16 +35,18 @@ class StateCopy:
         self._attributes.append((vars(owner), {name: self._copied(value) for name, value in vars(owner).items()}))
 
     def _copied(self, value: Any) -> Any:
+        if isinstance(value, str | int | float | None):
+            return value
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
             self._copies[id(value)] = value.detach().clone()
         elif type(value) in (dict, OrderedDict, defaultdict, Counter):  # Hooks are kept in the second.
-            duplicate = self._copies[id(value)] = copy.copy(value)
+            duplicate = self._copies[id(value)] = value.copy()
             for key, item in value.items():
                 duplicate[key] = self._copied(item)
         elif type(value) in (list, deque):
-            duplicate = self._copies[id(value)] = copy.copy(value)
+            duplicate = self._copies[id(value)] = value.copy()
             duplicate.clear()
             duplicate.extend(map(self._copied, value))
         elif type(value) is tuple:

@@ -16,7 +16,7 @@ from maxagent.migration.inside import recording
 from maxagent.migration.inside.observer import Observer
 from maxagent.migration.inside.stages import Lost, stage
 from maxagent.migration.inside.torch_edges import EDGES, EdgeFinder
-from maxagent.migration.inside.torch_modes import CoarsestProduct
+from maxagent.migration.inside.torch_modes import CoarsestProduct, Workload
 from maxagent.migration.inside.torch_precision import narrowed, run_in_bfloat16
 from maxagent.migration.inside.torch_rounding import Rounding
 from maxagent.migration.inside.torch_runs import Results, Runner, Tensors, dtype_in_jax, is_tensor, to_numpy
@@ -29,6 +29,8 @@ _LEAST_SECONDS, _TIMES_THE_FIRST = 30, 60  # What a later trial may take.
 _JITTER = 2.0**-22  # A few roundings of float32.
 _NOISY_RUNS = 4  # Normalising over a few values magnifies noise, and by very different amounts from run to run.
 _MOST_SEPARATE_LOSSES = 4
+# In elements that a call makes, summed over the edges. Each edge costs as much as all the ordinary trials together.
+_WORK_FOR_EDGES = 2**27
 
 T = TypeVar("T")
 
@@ -99,7 +101,7 @@ class Examiner:
         self._state_noise: dict[str, float] = {}
         self._clocks: set[str] = set()
         self._seconds: float = _EXAMPLE_SECONDS
-        self._epsilon = 0.0
+        self._epsilon, self._work = 0.0, 0
 
     def examine(self) -> Case:
         """Raises whatever the example as given raises, or `Lost`. Further trials that PyTorch refuses are left out."""
@@ -138,11 +140,18 @@ class Examiner:
         for name in _easily_drowned(gradients.differentiable) if gradients else ():
             trial = Trial(description=f"in the backward pass from {name}", gradients=True)
             self._optional(trial, self._try_backward, [name])
-        finder = EdgeFinder(self._runner.inputs, self._probe)
+        finder = EdgeFinder(self._runner.inputs, self._probe, self._work)
+        affordable = max(1, _WORK_FOR_EDGES // self._work)
         for edge in EDGES:
             trial = Trial(description=edge, is_edge=True)
             inputs = self._optional(trial, lambda trial: finder.inputs(trial.description))
-            if inputs and self._optional(trial, self._try_edge, inputs) and gradients:
+            if not inputs:
+                continue
+            if not affordable:
+                self._notes.add("an example is so large that not every edge was tried on it")
+                break
+            affordable -= 1
+            if self._optional(trial, self._try_edge, inputs) and gradients:
                 trial = Trial(description=f"in the backward pass {edge}", gradients=True, is_edge=True)
                 self._optional(trial, self._try_edge, inputs)
 
@@ -183,7 +192,7 @@ class Examiner:
             with self._stage("in bfloat16", PRECISION_SECONDS), self._observer.holding(counts=True), narrow.in_use():
                 self._model.eval()
                 with torch.random.fork_rng(devices=[]):
-                    outputs, arrays = run_in_bfloat16(self._runner, first.arrays, first.attributes)
+                    outputs, arrays = run_in_bfloat16(self._runner, first, is_large=self._work > _WORK_FOR_EDGES)
         except Lost as problem:
             self._notes.add(f"it was not compared in bfloat16, where PyTorch {problem}")
             Outputs(finished=False, error=str(problem)).save(self._folder, self._case, "bfloat16")
@@ -199,12 +208,12 @@ class Examiner:
         original = {key: value.clone() for key, value in _state(self._model).items()}
         perturb(self._model, constants=True)
         self._model.eval()
-        with contextlib.suppress(Exception), CoarsestProduct() as products:
+        with contextlib.suppress(Exception), CoarsestProduct() as products, Workload() as workload:
             try:
                 self._probe(self._runner.inputs)
                 return
             finally:
-                self._epsilon = products.epsilon
+                self._epsilon, self._work = products.epsilon, workload.done
         self._model.load_state_dict(original, strict=False)  # Some constant was an exponent or a size.
 
     def _probe(self, inputs: Tensors) -> None:
@@ -242,7 +251,7 @@ class Examiner:
             for _ in range(2):
                 with StateCopy(self._model).in_use():
                     runs.append(self._runner.outputs(inputs, twin.attributes).arrays)
-            self._clocks |= {name for name in names if not np.array_equal(*(run.get(name, 0) for run in runs))}
+            self._clocks |= {name for name in names if not np.array_equal(runs[0].get(name, 0), runs[1].get(name, 0))}
 
     def _try_backward(self, trial: Trial, only: Sequence[str] | None = None) -> Results:
         inputs = self._runner.inputs

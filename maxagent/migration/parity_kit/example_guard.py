@@ -38,6 +38,8 @@ class ExampleGuard(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         match node:
+            case ast.Expr(value=ast.Constant()):  # A docstring, which may stand before an import from `__future__`.
+                return node
             case ast.Expr(value=ast.Yield(value=ast.Tuple(elts=[model, args, kwargs])) as yielding) if not any(
                 isinstance(inner, ast.NamedExpr) for inner in ast.walk(node)
             ):
