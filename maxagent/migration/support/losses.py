@@ -46,7 +46,6 @@ def _hinge(excess: jax.Array) -> jax.Array:
 def mse_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
-    input, target = _operands(input, target)
     return _reduced(jnp.square(input - target), size_average, reduce, reduction)
 
 
@@ -54,7 +53,6 @@ def mse_loss(
 def l1_loss(
     input: jax.Array, target: Any, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> jax.Array:
-    input, target = _operands(input, target)
     return _reduced(_magnitude(input - target), size_average, reduce, reduction)
 
 
@@ -67,7 +65,6 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> jax.Array:
-    input, target = _operands(input, target)
     distance = _magnitude(input - target)
     near = jnp.where(distance < beta, distance, 0)
     losses = jnp.where(distance < beta, near**2 / (2 * beta), distance - beta / 2) if beta else distance
@@ -243,7 +240,9 @@ def hinge_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    losses = jnp.where(target != -1, input, 0) + jnp.where(target != 1, _hinge(margin - input), 0)
+    losses = jnp.where(target != -1, input, 0) + jnp.where(
+        target != 1, _hinge(jnp.asarray(margin, input.dtype) - input), 0
+    )
     return _reduced(losses, size_average, reduce, reduction)
 
 
@@ -257,8 +256,8 @@ def cosine_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    first, second = _widened(input1), _widened(input2)
-    squares = (jnp.square(first).sum(-1) + 1e-12) * (jnp.square(second).sum(-1) + 1e-12)
+    first, second = (_widened(array) if array.dtype == jnp.float16 else array for array in (input1, input2))
+    squares = strong(jnp.square(first).sum(-1) + 1e-12) * strong(jnp.square(second).sum(-1) + 1e-12)
     dtype = jnp.result_type(strong(1.0 * input1), strong(1.0 * input2))
     cosine = ((first * second).sum(-1) / jnp.sqrt(squares)).astype(dtype)
     losses = jnp.where(target == 1, 1 - cosine, 0) + jnp.where(target == -1, _hinge(cosine - margin), 0)
