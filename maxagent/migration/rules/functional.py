@@ -75,7 +75,7 @@ FUNCTIONAL: list[Row] = [
             Rule(
                 names,
                 "input, dim, *, dtype",
-                f"jax.nn.{name}({sign}input.astype(dtype), axis=dim)",
+                f"jax.nn.{name}(({sign}input).astype(dtype), axis=dim)",
                 _suits_jax_softmax_once_cast,
             ),
             Rule(names, "input, dim=None, *, dtype", f"support.{name}({sign}input, dim, dtype)"),
