@@ -83,6 +83,11 @@ RIGHT = {
     "Slots": Twins(
         *["self.at = [time.time() % 100]; self.slots[1] = x; return x"] * 2, constructor="self.slots = [None] * 2"
     ),
+    "Sampling": Twins(
+        "return torch.multinomial(x.softmax(-1), 1)[:, 0]",
+        "return 1 - x[:, ::-1].argmax(-1)",
+        example="torch.tensor([[90.0, -90.0]])",
+    ),
     "Statistics": Twins(*["self.seen['n'] += 1; return x"] * 2, "not under jit", ROWS, "self.seen = {'n': 0}"),
     "Overwriting": Twins("return x.mul_(2)", "return x * 2", "changes an argument in place"),
 }

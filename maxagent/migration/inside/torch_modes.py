@@ -23,6 +23,7 @@ class SharedNoise(Mode):
     """Replaces PyTorch's draws, dropout's among them, with those that the JAX side gets."""
 
     drew = False
+    drew_alone = False  # JAX will draw other numbers, as for a categorical sample.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_like")
@@ -52,6 +53,7 @@ class SharedNoise(Mode):
             "bernoulli": lambda: draw("uniform") < argument(1, chance),
             "bernoulli_": lambda: draw("uniform") < argument(1, 0.5),
         }
+        self.drew_alone |= name not in replacements
         return result.copy_(replacements[name]()) if name in replacements else result
 
 

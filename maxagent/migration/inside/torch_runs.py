@@ -70,6 +70,7 @@ class Runner:
         self.tree = trees.encode(arguments, is_tensor, self.inputs)
         self.call_sites: dict[str, str] = {}
         self.draws_in_eval = False
+        self.drew_alone = False  # In the last call.
         self.changes_inputs = False
 
     def _call(self, inputs: Tensors) -> Any:
@@ -79,6 +80,7 @@ class Runner:
         with SharedNoise() as noise:
             output = self.model(*args, **kwargs)
         self.draws_in_eval |= noise.drew and not self.model.training
+        self.drew_alone = noise.drew_alone
         self.changes_inputs |= any(tensor._version for tensor in copies)
         return output
 

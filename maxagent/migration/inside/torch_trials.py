@@ -268,6 +268,8 @@ class Examiner:
             results = run(inputs, self._trials[0].attributes if trial.gradients else None)
         if results.has_nan(("output", "submodule")):
             raise ValueError("these inputs are outside the module's domain")
+        if self._runner.drew_alone:  # A draw that the example all but forces is a toss-up at a tie.
+            raise ValueError("its draws cannot be replayed")
         twins, modes = [], [Rounding(0, sign) for sign in (1, -1)]
         for mode in modes:
             with StateCopy(self._model).in_use(), self._observer.holding(counts=False), mode:
