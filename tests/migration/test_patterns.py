@@ -363,3 +363,11 @@ def test_a_name_that_is_rebound_to_its_own_attributes_is_resolved():
     """Each binding refers to all the others, which once took time exponential in their number."""
     source = "import torch\ndef f(x):\n" + "    x = x.parent\n" * 12 + "    return torch.relu(x)\n"
     assert "jax.nn.relu(x)" in rewrite_project({"model.py": source}, {}).sources["model.py"]
+
+
+def test_a_gpu_is_of_type_cuda(monkeypatch):
+    namespace = {}
+    exec(rewrite(HEADER + "def on_gpu(x: torch.Tensor):\n    return x.device.type == 'cuda'\n"), namespace)
+    assert not namespace["on_gpu"](jnp.ones(1))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert namespace["on_gpu"](None)

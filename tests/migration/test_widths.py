@@ -132,3 +132,10 @@ def test_a_bfloat16_input_gives_pytorchs_dtype(body):
 def test_a_0d_integer_leaves_bytes_as_they_are():
     pixels, step = torch.tensor([200, 3], dtype=torch.uint8), torch.tensor(100)
     assert_alike(*migrated_after("return t + others[0]", pixels, step), pixels, step)
+
+
+def test_a_loader_hands_over_ids_past_32_bits_whole():
+    rows = [{"id": 2**40 + 1, "label": 3}, {"id": 5, "label": 4}]
+    (batch,) = support.DataLoader(rows, batch_size=2)
+    assert batch["id"].tolist() == [2**40 + 1, 5]
+    assert batch["label"].dtype == jnp.int32

@@ -108,7 +108,7 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
     if isinstance(statement, cst.For):
         return [writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))]
-    return [] if _is_empty_if(rewritten) and not _is_empty_if(statement) else [rewritten]
+    return [] if _is_emptied(rewritten) and not _is_emptied(statement) else [rewritten]
 
 
 def _rewrite_or_mark(context: Context, statement: cst.BaseSmallStatement) -> list[cst.BaseSmallStatement]:
@@ -119,9 +119,11 @@ def _rewrite_or_mark(context: Context, statement: cst.BaseSmallStatement) -> lis
         return [cst.Expr(cst.parse_expression(f"{stand_in}()"))]
 
 
-def _is_empty_if(statement: cst.BaseStatement) -> bool:
-    """An `if` with nothing in it, as `if x.is_cuda: y = y.cuda()` becomes."""
-    return isinstance(statement, cst.If) and statement.orelse is None and code_of(statement.body).strip() == "pass"
+def _is_emptied(statement: cst.BaseStatement) -> bool:
+    """What is left of `if x.is_cuda: y = y.cuda()`, or of a `try` around an import of PyTorch."""
+    if not isinstance(statement, cst.If | cst.Try) or statement.orelse or getattr(statement, "finalbody", None):
+        return False
+    return code_of(statement.body).strip() == "pass"
 
 
 def _lost_comments(statement: cst.BaseStatement, replacements: list[cst.BaseStatement]) -> list[str]:

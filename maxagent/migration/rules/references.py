@@ -51,7 +51,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
             _mark_write_to_data(context, node)
         return None
     if attribute == "type" and tag.DEVICE in base:
-        return "jax.default_backend()"
+        return f"{context.support}.device_type()"
     if attribute == "is_floating_point" and tag.DTYPE in base:
         return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
     if part := part_of_ranked(context, node.value, attribute):

@@ -8,8 +8,13 @@ import jax.numpy as jnp
 
 
 def _allowed(dtype: Any) -> Any:
+    """From now on an array may be given this dtype. One that is given none still gets 32 bits."""
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     return dtype
+
+
+def _are_64_bits_on() -> bool:
+    return jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
 
 
 int64 = _allowed(jnp.int64)
@@ -28,7 +33,7 @@ def wide(operand: Any) -> Any:
 
 def x64(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` in JAX's 64-bit mode, outside which it would round its arguments or refuse them."""
-    _allowed(None)
+    _allowed(jnp.int64)
     return jax.enable_x64(True)(function)
 
 
