@@ -74,6 +74,11 @@ def _values_on_branch_cut(values: Arrays, inputs: Arrays) -> Arrays | None:
     return values if inputs[0].dtype.kind == "c" and (inputs[0].imag == 0).any() else None
 
 
+def _values_beside_narrow_integers(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """PyTorch's gradient squares such an operand in its own dtype, where it overflows."""
+    return values if any(array.dtype.kind in "iu" for array in inputs) else None
+
+
 def _casts_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
     """A float that the integer dtype cannot hold converts to anything."""
     (result,), source = values, inputs[0]
@@ -164,6 +169,7 @@ UNSPECIFIED = {
     **dict.fromkeys(("scatter", "index_copy", "index_put"), Specified(_values_of_duplicate_writes)),
     **dict.fromkeys(("cumprod", "hypot"), Specified(_values_at_infinity)),
     **dict.fromkeys(("var_mean", "std_mean"), Specified(_spread_at_infinity)),
+    "atan2": Specified(_values_beside_narrow_integers),
     "acosh": Specified(_values_on_branch_cut),
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
     "logspace": Specified(_powers_in_range),

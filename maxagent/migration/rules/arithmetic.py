@@ -118,6 +118,8 @@ def _spreads(name: str, template: str, returns: str = tag.TENSOR) -> list[Row]:
 
 
 ELEMENTWISE: list[Row] = [
+    Rule("remainder", "input, other", "support.remainder(input, other)", is_tensor("other")),
+    Rule("fmod", "input, other", "support.remainder(input, other, 'trunc')", is_tensor("other")),
     *(Rule(name, "input", f"jnp.{name}(input)") for name in _UNARY_ALIKE.split()),
     *(row for name in _BINARY_ALIKE.split() for row in _binary(name, f"jnp.{name}(input, other)", name)),
     *(Rule(name, "input, other", f"jnp.{name}(input, other)") for name in _UNPROMOTED_ALIKE.split()),

@@ -30,6 +30,7 @@ TENSOR_TYPES = {
     "Byte": "jnp.uint8",
     "Bool": "jnp.bool",
 }
+_RANGE = ("start", "end", "step")
 _FILLS = {"zeros": "zeros", "ones": "ones", "empty": "zeros"}
 
 
@@ -56,8 +57,14 @@ def _counts_alike(call: Facts) -> bool:
     """Whether the dtype of an `arange` surely holds its first values exactly."""
     if "dtype" not in call.code or equals("dtype", "torch.float", "torch.float32")(call):
         return True
-    has_floats = any(call.is_(bound, tag.FLOAT, tag.FLOATING) for bound in ("start", "end", "step"))
+    has_floats = any(call.is_(bound, tag.FLOAT, tag.FLOATING) for bound in _RANGE)
     return equals("dtype", "torch.long", "torch.int64", "torch.int", "torch.int32")(call) and not has_floats
+
+
+def _counts_integers_by_fractions(call: Facts) -> bool:
+    """PyTorch rounds the bounds one way for int64 and another for narrower integers."""
+    has_fractions = any(isinstance(bound, float) and bound % 1 for bound in map(call.literal, _RANGE))
+    return has_fractions and call.code["dtype"].startswith(("torch.int", "torch.uint", "torch.long", "torch.short"))
 
 
 def _has_dtype(call: Facts) -> bool:
@@ -137,7 +144,7 @@ CREATION: list[Row] = [
         "jnp.arange(start, end, step, dtype=dtype)",
         _counts_alike,
     ),
-    Rule("torch.arange", "start=0, end=None, step=..., *, dtype", "support.arange(start, end, step, dtype=dtype)"),
+    Rule("torch.arange", "start=0, end=None, step=..., *, dtype", "support.arange(start, end, step, dtype=dtype)", lambda call: not _counts_integers_by_fractions(call)),
     Rule(
         "torch.range",
         "start, end, step=1, *, dtype=jnp.float32",

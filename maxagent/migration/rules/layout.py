@@ -90,7 +90,7 @@ JOINING: list[Row] = [
         Rule(f"torch.{name}", "tensors", f"jnp.{name}(tensors)")
         for name in ("hstack", "vstack", "dstack", "column_stack")
     ),
-    Rule("torch.block_diag", "*tensors", "jax.scipy.linalg.block_diag(*tensors)"),
+    Rule("torch.block_diag", "*tensors", "jax.scipy.linalg.block_diag(*support.promoted(*tensors))"),
     Rule("torch.cartesian_prod", "*tensors", "support.cartesian_prod(*tensors)"),
     Rule(
         "Tensor.split", "input, split_size, dim=...", "support.split(input, split_size, axis=dim)", returns=tag.TENSORS

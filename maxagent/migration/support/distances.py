@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxagent.migration.support.elementwise import absolute
+from maxagent.migration.support.elementwise import _with_gradient_of, absolute
 from maxagent.migration.support.module import Module
 from maxagent.migration.support.reductions import _reduced_axes
 from maxagent.migration.support.widening import _widened
@@ -57,7 +57,13 @@ def pairwise_distance(x1: jax.Array, x2: Any, p: float = 2, eps: float = 1e-6, k
 
 def cdist(x1: jax.Array, x2: Any, p: float = 2, compute_mode: str | None = None) -> jax.Array:
     """`compute_mode` only picks one of PyTorch's algorithms."""
-    return norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+    differences = x1[..., :, None, :] - x2[..., None, :, :]
+    if p != jnp.inf:
+        return norm(differences, p, -1)
+    # Here, unlike in a norm, each of the largest differences gets the whole gradient.
+    magnitudes = absolute(differences)
+    largest = jnp.max(magnitudes, -1, where=~jnp.isnan(magnitudes), initial=0)
+    return _with_gradient_of(largest, jnp.sum(magnitudes, -1, where=magnitudes == largest[..., None]))
 
 
 def renorm(input: jax.Array, p: float, dim: int, maxnorm: float) -> jax.Array:

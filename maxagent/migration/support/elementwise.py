@@ -136,6 +136,8 @@ def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Arra
         # The compiler would turn the quotient of a converted bool into a choice, by which 0 / 0 is 0.
         return jax.lax.optimization_barrier(_inexact(dividend)) / divisor
     is_integer = jnp.issubdtype(dividend.dtype, jnp.integer)
+    # Or the compiler multiplies by the reciprocal, and 0.7 / 0.7 is rounded down to 0.
+    divisor = jax.lax.optimization_barrier(divisor)
     if rounding == "trunc":
         return jax.lax.div(dividend, divisor) if is_integer else jnp.trunc(dividend / divisor)
     if rounding != "floor":
@@ -144,6 +146,15 @@ def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Arra
         return dividend // divisor
     quotient = jnp.where(divisor == 0, dividend / divisor, _widened(dividend) // _widened(divisor))
     return jax.lax.stop_gradient(quotient).astype(dividend.dtype)
+
+
+def remainder(dividend: Any, divisor: Any, rounding: str = "floor") -> jax.Array:
+    """What `divide` leaves. At a multiple of the divisor, JAX's gradient for the divisor may be off by one."""
+    dividend, divisor = promoted(dividend, divisor)
+    result = dividend % divisor if rounding == "floor" else jnp.fmod(dividend, divisor)
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return result
+    return _with_gradient_of(result, dividend - divisor * jax.lax.stop_gradient(divide(dividend, divisor, rounding)))
 
 
 def power(base: Any, exponent: Any) -> jax.Array:

@@ -12,8 +12,9 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None) -> jax.Array:
     """Rounded once, where `jnp.arange` would take its step from two values of `dtype`."""
     if dtype is None:
         return jnp.arange(start, end, step)
-    if jnp.issubdtype(dtype, jnp.integer):
-        start, end, step = int(start), int(end), int(step)
+    if jnp.issubdtype(dtype, jnp.integer) and any(bound % 1 for bound in (start, end, step)):
+        # PyTorch rounds them one way for int64 and another for int32, which are the same here.
+        raise ValueError(f"a range of integers needs whole numbers, not {start}, {end} and {step}: round them first")
     return jnp.asarray(np.arange(float(start), float(end), float(step)).astype(dtype))
 
 
