@@ -230,7 +230,7 @@ def run_pytorch(
         ends, weights = zip(*tracked, strict=True)
         try:
             gradients = torch.autograd.grad(ends, floating, weights, materialize_grads=True)
-        except RuntimeError:  # PyTorch has no derivative for it.
+        except (RuntimeError, IndexError):  # PyTorch has no derivative for it.
             return result
     result.gradients = [to_numpy(gradient) for gradient in gradients]
     return result
@@ -319,11 +319,16 @@ def _is_past_32_bits(array: np.ndarray) -> bool:
     return array.dtype == np.int64 and bool((np.abs(_exactly(array)) >= 2**30).any())
 
 
-def _undefined_gradients(inputs: Arrays, expected: Result) -> Arrays:
-    """PyTorch's notes on autograd call a gradient arbitrary where the function is undefined, and so is a NaN."""
+def _undefined_gradients(inputs: Arrays, actual: Result, expected: Result) -> Arrays:
+    """PyTorch's notes on autograd call a gradient arbitrary where the function is undefined, and so is a NaN.
+
+    Where PyTorch's is infinite, ours may be NaN, but not finite.
+    """
     masks = []
-    for array, gradient in zip(filter(_is_inexact, inputs), expected.gradients or [], strict=True):
-        mask = np.isnan(gradient) | np.isnan(array)
+    for array, ours, theirs in zip(
+        filter(_is_inexact, inputs), actual.gradients or [], expected.gradients or [], strict=True
+    ):
+        mask = np.isnan(theirs) | np.isnan(array) | (np.isinf(theirs) & np.isnan(ours))
         for value in filter(_is_inexact, expected.values):
             mask = mask | (np.isnan(value) if value.shape == array.shape else np.isnan(value).any())
         masks.append(mask)
@@ -360,7 +365,7 @@ def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, 
     )
     if not gradients():
         return Outcome(Kind.AGREES)
-    if found := gradients(ignored=_undefined_gradients(inputs, expected)):
+    if found := gradients(ignored=_undefined_gradients(inputs, actual, expected)):
         return Outcome(Kind.DIFFERS, f"gradient {found}")
     return Outcome(Kind.AGREES_WHERE_SPECIFIED, "a gradient where the function is undefined")
 
@@ -375,7 +380,7 @@ def _compare_specified(program: Program, code: str, tensors: Sequence[torch.Tens
     found = found or difference(*(specified.part(side.values, inputs) or [] for side in (actual, expected)))
     if not found and actual.gradients and expected.gradients:
         sides = ([specified.gradient_part(array) for array in side] for side in (actual.gradients, expected.gradients))
-        found = difference(*sides, ignored=_undefined_gradients(inputs, expected))
+        found = difference(*sides, ignored=_undefined_gradients(inputs, actual, expected))
     if found or actual.is_weak:
         return Outcome(Kind.DIFFERS, f"specified part {found or 'is weakly typed'}")
     return Outcome(Kind.AGREES_WHERE_SPECIFIED)

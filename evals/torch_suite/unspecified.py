@@ -79,6 +79,14 @@ def _values_beside_narrow_integers(values: Arrays, inputs: Arrays) -> Arrays | N
     return values if any(array.dtype.kind in "iu" for array in inputs) else None
 
 
+def _complex_powers_of_nonzero(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """A complex zero has no logarithm, so its zeroth power is open."""
+    if values[0].dtype.kind != "c" or len(inputs) < 2:
+        return None
+    is_open = (inputs[0] == 0) & (inputs[1] == 0)
+    return [np.where(is_open, 0, values[0])] if is_open.any() else None
+
+
 def _casts_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
     """A float that the integer dtype cannot hold converts to anything."""
     (result,), source = values, inputs[0]
@@ -125,7 +133,9 @@ def _values_if_singular_and_finite(values: Arrays, inputs: Arrays) -> Arrays | N
 
 def _finite_places(values: Arrays, inputs: Arrays) -> Arrays | None:
     """Whether infinite terms add up to an infinity or to NaN depends on their order."""
-    return _values_at_infinity([np.where(np.isfinite(value), value, np.nan) for value in values], inputs)
+    if all(np.isfinite(value).all() for value in values):
+        return None
+    return [np.where(np.isfinite(value), value, np.array(np.nan, value.dtype)) for value in values]
 
 
 def _nothing_if_unsorted(position: int) -> Specified:
@@ -170,6 +180,8 @@ UNSPECIFIED = {
     **dict.fromkeys(("cumprod", "hypot"), Specified(_values_at_infinity)),
     **dict.fromkeys(("var_mean", "std_mean"), Specified(_spread_at_infinity)),
     "atan2": Specified(_values_beside_narrow_integers),
+    "matrix_exp": Specified(_finite_places),
+    **dict.fromkeys(("pow", "float_power", "__rpow__"), Specified(_complex_powers_of_nonzero)),
     "acosh": Specified(_values_on_branch_cut),
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
     "logspace": Specified(_powers_in_range),

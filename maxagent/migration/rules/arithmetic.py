@@ -10,7 +10,7 @@ _UNARY_ALIKE = (
     "arcsin arccos arctan arctanh floor ceil trunc reciprocal isnan isinf isfinite isneginf isposinf logical_not "
     "bitwise_not conj deg2rad rad2deg sinc signbit"
 )
-_BINARY_ALIKE = "maximum minimum fmod hypot inner"
+_BINARY_ALIKE = "maximum minimum fmod inner"
 _UNPROMOTED_ALIKE = "logical_and logical_or logical_xor vdot"
 _UNARY_IN_SUPPORT = {
     "abs absolute": "absolute",
@@ -24,7 +24,7 @@ _UNARY_IN_SUPPORT = {
 _BINARY_IN_SUPPORT = {
     "atan2 arctan2": "atan2",
     "xlogy torch.special.xlogy": "xlogy",
-    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside", "kron", "logaddexp")},
+    **{name: name for name in ("fmax", "fmin", "copysign", "heaviside", "hypot", "kron", "logaddexp")},
 }
 _OPERATORS = {
     "add": ("+", "add"),

@@ -67,6 +67,11 @@ def _counts_integers_by_fractions(call: Facts) -> bool:
     return has_fractions and call.code["dtype"].startswith(("torch.int", "torch.uint", "torch.long", "torch.short"))
 
 
+def _is_real(call: Facts) -> bool:
+    """JAX draws no uniform complex numbers."""
+    return not call.is_("input", f"{tag.ELEMENT_TYPE}complex64", f"{tag.ELEMENT_TYPE}complex128")
+
+
 def _has_dtype(call: Facts) -> bool:
     """Whether `dtype` is given, and is not a None that stands for the default."""
     return call.is_("dtype", tag.DTYPE) and not call.is_("dtype", tag.NONE)
@@ -144,7 +149,12 @@ CREATION: list[Row] = [
         "jnp.arange(start, end, step, dtype=dtype)",
         _counts_alike,
     ),
-    Rule("torch.arange", "start=0, end=None, step=..., *, dtype", "support.arange(start, end, step, dtype=dtype)", lambda call: not _counts_integers_by_fractions(call)),
+    Rule(
+        "torch.arange",
+        "start=0, end=None, step=..., *, dtype",
+        "support.arange(start, end, step, dtype=dtype)",
+        lambda call: not _counts_integers_by_fractions(call),
+    ),
     Rule(
         "torch.range",
         "start, end, step=1, *, dtype=jnp.float32",
@@ -197,7 +207,12 @@ RANDOM: list[Row] = [
             Rule(f"torch.{name}", "*size, dtype=...", f"rngs.{method}(size, dtype=dtype)"),
             Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype)", _has_dtype),
             Rule(f"torch.{name}_like", "input, *, dtype", f"rngs.{method}(input.shape, dtype or input.dtype)"),
-            Rule(f"torch.{name}_like", "input", f"rngs.{method}(input.shape, input.dtype)"),
+            Rule(
+                f"torch.{name}_like",
+                "input",
+                f"rngs.{method}(input.shape, input.dtype)",
+                _is_real if name == "rand" else None,
+            ),
         )
     ),
     Rule("torch.randint", "high, size", "rngs.randint(size, 0, high)"),

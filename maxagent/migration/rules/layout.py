@@ -105,7 +105,7 @@ JOINING: list[Row] = [
     Rule(
         "tensor_split",
         "input, indices_or_sections, dim=...",
-        "jnp.array_split(input, indices_or_sections, axis=dim)",
+        "support.tensor_split(input, indices_or_sections, axis=dim)",
         returns=tag.TENSORS,
     ),
     Rule("unbind", "input, dim=...", "jnp.unstack(input, axis=dim)", returns=tag.TENSORS),

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxagent.migration.support.elementwise import _with_gradient_of, absolute
+from maxagent.migration.support.elementwise import _with_gradient_of, absolute, clamp, promoted
 from maxagent.migration.support.module import Module
-from maxagent.migration.support.reductions import _reduced_axes
+from maxagent.migration.support.reductions import _reduced_axes, reduce_sum
 from maxagent.migration.support.widening import _widened
 
 
@@ -43,12 +43,14 @@ def linalg_norm(input: jax.Array, ord: Any = None, dim: Any = None, keepdim: boo
 
 
 def normalize(input: jax.Array, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> jax.Array:
-    return input / jnp.maximum(norm(input, p, dim, keepdim=True), eps)
+    wide = _widened(input)
+    # In float16 the default `eps` is zero, as it is in PyTorch.
+    return (wide / clamp(norm(wide, p, dim, keepdim=True), min=jnp.asarray(eps, input.real.dtype))).astype(input.dtype)
 
 
 def cosine_similarity(x1: jax.Array, x2: Any, dim: int = 1, eps: float = 1e-8) -> jax.Array:
-    first, second = jnp.broadcast_arrays(x1, x2[...])
-    return jnp.sum(normalize(first, 2, dim, eps) * normalize(second, 2, dim, eps), axis=dim)
+    first, second = jnp.broadcast_arrays(*promoted(x1, x2[...]))
+    return reduce_sum(normalize(first, 2, dim, eps) * normalize(second, 2, dim, eps), dim)
 
 
 def pairwise_distance(x1: jax.Array, x2: Any, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> jax.Array:

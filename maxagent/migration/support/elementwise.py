@@ -181,6 +181,12 @@ def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.atan2(*(jnp.where(at_origin, jax.lax.stop_gradient(part), part) for part in (y, x)))
 
 
+def hypot(x: jax.Array, y: jax.Array) -> jax.Array:
+    """In float16 the gradient of `jnp.hypot` overflows near zero."""
+    x, y = promoted(x, y)
+    return jnp.hypot(_widened(x), _widened(y)).astype(x.dtype)
+
+
 def angle(array: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(array):
         return atan2(array.imag, array.real)

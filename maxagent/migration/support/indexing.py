@@ -164,7 +164,7 @@ def index_copy(array: jax.Array, axis: int, index: jax.Array, source: jax.Array)
 
 
 def index_fill(array: jax.Array, axis: int, index: jax.Array, value: Any) -> jax.Array:
-    return _index_update(array, axis, index, "set", value, may_be_negative=array.ndim > 0)
+    return _index_update(array, axis, index, "set", value, may_be_negative=True)
 
 
 def narrow(array: jax.Array, axis: int, start: Any, length: int) -> jax.Array:

@@ -27,8 +27,8 @@ def linspace(start: Any, end: Any, steps: int, dtype: Any = None) -> jax.Array:
     start, end = ends.astype(wide)
     # Each half is measured from its own end, so that both ends are exact.
     step, counts = (end - start) / max(steps - 1, 1), jnp.arange(steps)
-    values = jnp.where(counts < max(steps // 2, 1), start + step * counts, end - step * (steps - 1 - counts))
-    return values.astype(dtype or wide)
+    values = jnp.where(counts < steps // 2, start + step * counts, end - step * (steps - 1 - counts))
+    return (start[None] if steps == 1 else values).astype(dtype or wide)
 
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, dtype: Any = None) -> jax.Array:

@@ -25,6 +25,14 @@ def chunk(array: jax.Array, count: int, axis: int = 0) -> tuple[jax.Array, ...]:
     return split(array, -(-array.shape[axis] // count), axis)
 
 
+def tensor_split(array: jax.Array, cuts: Any, axis: int = 0) -> tuple[jax.Array, ...]:
+    """Into a number of pieces, or at positions, which like a slice's may be negative or out of order."""
+    if np.ndim(cuts) == 0:
+        return tuple(jnp.array_split(array, int(cuts), axis))
+    before = (slice(None),) * range(array.ndim)[axis]
+    return tuple(array[(*before, slice(*ends))] for ends in itertools.pairwise([None, *map(int, cuts), None]))
+
+
 def flatten(array: jax.Array, start: int = 0, end: int = -1) -> jax.Array:
     shape = array.shape or (1,)
     start, stop = start % len(shape), end % len(shape) + 1
