@@ -352,7 +352,7 @@ LINEAR_ALGEBRA: list[Row] = [
         "support.svd(A, full_matrices=full_matrices)",
         returns=tag.TENSORS,
     ),
-    Rule("torch.linalg.solve", "A, B", "jnp.linalg.solve(A, B)"),
+    Rule("torch.linalg.solve", "A, B", "support.solve(A, B)"),
     Rule("matrix_power torch.linalg.matrix_power", "input, n", "jnp.linalg.matrix_power(input, n)"),
     Rule("matrix_exp torch.linalg.matrix_exp", "input", "support.matrix_exp(input)"),
     *(

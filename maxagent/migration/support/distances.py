@@ -54,7 +54,7 @@ def cosine_similarity(x1: jax.Array, x2: Any, dim: int = 1, eps: float = 1e-8) -
 
 
 def pairwise_distance(x1: jax.Array, x2: Any, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> jax.Array:
-    return norm(x1 - x2 + eps, p, -1, keepdim)
+    return norm(jnp.subtract(*promoted(x1, x2[...])) + eps, p, -1, keepdim)
 
 
 def cdist(x1: jax.Array, x2: Any, p: float = 2, compute_mode: str | None = None) -> jax.Array:

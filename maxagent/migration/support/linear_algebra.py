@@ -54,6 +54,13 @@ def det(matrix: jax.Array) -> jax.Array:
     return jnp.linalg.det(matrix) if matrix.shape[-1] else jnp.ones(matrix.shape[:-2], matrix.dtype)
 
 
+def solve(matrix: jax.Array, targets: jax.Array) -> jax.Array:
+    """Targets with the shape of the matrices' rows are a batch of vectors."""
+    if targets.shape == matrix.shape[:-1]:
+        return jnp.linalg.solve(matrix, targets[..., None])[..., 0]
+    return jnp.linalg.solve(matrix, targets)
+
+
 def svd(matrix: jax.Array, full_matrices: bool = True) -> Any:
     """JAX has no gradient for the full matrices. PyTorch passes over the vectors that they add."""
     reduced = jnp.linalg.svd(matrix, full_matrices=False)
