@@ -34,5 +34,5 @@ def searchsorted(boundaries: jax.Array, values: Any, right: bool = False) -> jax
     """Boundaries with several axes hold one sorted row for each row of values."""
     search = functools.partial(jnp.searchsorted, side="right" if right else "left")
     for _ in range(boundaries.ndim - 1):
-        search = jax.vmap(search)  # type: ignore[assignment]
+        search = jax.vmap(search)
     return search(*promoted(boundaries, values))

@@ -17,7 +17,9 @@ def _dtype_category(dtype: Any) -> int:
 
 def _promoted_dtype(*operands: Any) -> Any:
     """Arrays with axes decide. 0-d arrays, and after them numbers, count only if they are of a higher category."""
-    with_axes, without_axes, numbers = [], [], []
+    with_axes: list[Any] = []
+    without_axes: list[Any] = []
+    numbers: list[Any] = []
     for operand in operands:
         if np.isscalar(operand) or getattr(operand, "weak_type", False):
             default = (bool, int, jnp.float32, jnp.complex64)[_dtype_category(jnp.result_type(operand))]
@@ -96,12 +98,14 @@ def clamp(array: jax.Array, min: Any = None, max: Any = None) -> jax.Array:
 
 def fmax(array: jax.Array, other: jax.Array) -> jax.Array:
     """At a tie the gradient goes to the first."""
-    return jnp.where((array >= other) | jnp.isnan(other), *promoted(array, other))
+    array, other = promoted(array, other)
+    return jnp.where((array >= other) | jnp.isnan(other), array, other)
 
 
 def fmin(array: jax.Array, other: jax.Array) -> jax.Array:
     """At a tie the gradient goes to the first."""
-    return jnp.where((array <= other) | jnp.isnan(other), *promoted(array, other))
+    array, other = promoted(array, other)
+    return jnp.where((array <= other) | jnp.isnan(other), array, other)
 
 
 def heaviside(array: jax.Array, at_zero: jax.Array) -> jax.Array:

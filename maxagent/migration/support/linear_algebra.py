@@ -63,7 +63,7 @@ def solve(matrix: jax.Array, targets: jax.Array) -> jax.Array:
 
 def svd(matrix: jax.Array, full_matrices: bool = True) -> Any:
     """JAX has no gradient for the full matrices. PyTorch passes over the vectors that they add."""
-    reduced = jnp.linalg.svd(matrix, full_matrices=False)
+    reduced: Any = jnp.linalg.svd(matrix, full_matrices=False)
     if not full_matrices:
         return reduced
     full, rank = jnp.linalg.svd(jax.lax.stop_gradient(matrix)), reduced.S.shape[-1]
