@@ -190,7 +190,8 @@ UNSPECIFIED = {
     "linalg.norm": Specified(_values_if_singular, calls=r"(x0, |ord=)(-?2|'nuc')(?!.*dim=-?\d)"),
     **dict.fromkeys(("linalg.slogdet", "logdet"), Specified(_values_if_singular_and_finite)),
     **dict.fromkeys(
-        (f"fft.{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")), Specified(_shapes_if_infinite)
+        (f"fft.{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")),
+        Specified(_shapes_if_infinite),
     ),
     "bucketize": _nothing_if_unsorted(1),
     "searchsorted": _nothing_if_unsorted(0),

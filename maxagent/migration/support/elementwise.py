@@ -88,7 +88,7 @@ def clamp(array: jax.Array, min: Any = None, max: Any = None) -> jax.Array:
     if min is not None:
         min = _cast(min, dtype)
         if max is not None:  # Between equal bounds, the lower one gets no gradient.
-            min = jnp.where(min == max, jax.lax.stop_gradient(min), min)
+            min = jnp.where(min == _cast(max, dtype), jax.lax.stop_gradient(min), min)
         array = jnp.where((array < min) | jnp.isnan(min), min, array)
     if max is not None:
         max = _cast(max, dtype)
