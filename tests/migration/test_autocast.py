@@ -7,6 +7,7 @@ from flax import nnx
 from parity import HEADER, Snippet, rewrite, standard_inputs, support, to_jax
 
 MODEL = """
+import einops
 class Doubled(torch.autograd.Function):
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
@@ -44,6 +45,7 @@ class Net(nn.Module):
             "addmm": torch.addmm(x[0], x[1], self.mix), "loss": F.mse_loss(h, h.flip(0)),
             "sdpa": F.scaled_dot_product_attention(x, x, x), "attention": self.attention(x, x, x)[0],
             "gru": self.gru(x)[0], "rnn": self.rnn(x)[0], "custom": Doubled.apply(h),
+            "einops": einops.einsum(x, self.mix, "b i j, j k -> b i k"),
             "reflected": F.pad(h, (1, 1), "reflect"),
         }
 

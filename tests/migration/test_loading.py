@@ -69,6 +69,25 @@ def test_weights_that_a_lenient_load_lacks_start_afresh():
     np.testing.assert_array_equal(model.second.weight[...], np.eye(8))
 
 
+def test_a_change_after_the_constructor_is_not_lost_silently(saved):
+    def stretched():
+        model = Net(8, rngs=nnx.Rngs(0))
+        model.ramp[...] *= 4
+        return model
+
+    with pytest.raises(ValueError, match="ramp is in no checkpoint, and was changed after"):
+        support.load_state_dict(nnx.eval_shape(stretched), saved[1])
+    halved = nnx.eval_shape(lambda: support.cast_module(Net(8, rngs=nnx.Rngs(0)), jnp.bfloat16))
+    support.load_state_dict(halved, saved[1])
+    assert (halved.ramp.dtype, halved.ramp[1]) == (jnp.bfloat16, 2)
+
+
+def test_assigned_weights_keep_their_dtype():
+    model = support.Linear(1, 1, bias=False)
+    model.load_state_dict({"weight": jnp.ones((1, 1), jnp.bfloat16)}, assign=True)
+    assert (model.weight.dtype, model.weight[0, 0]) == (jnp.bfloat16, 1)
+
+
 def test_what_cannot_be_made_again_is_named(saved):
     def build():
         model = Net(8, rngs=nnx.Rngs(0))

@@ -103,6 +103,8 @@ _NUMBER = matchers.Integer() | matchers.Float()
 _LITERAL = _NUMBER | matchers.UnaryOperation(expression=_NUMBER) | matchers.SimpleString()
 _DEVICES: weakref.WeakKeyDictionary[Project, frozenset[str]] = weakref.WeakKeyDictionary()
 
+OTHER_EINSUMS = ("einops.einsum", "opt_einsum.contract")
+
 
 def _argument(call: cst.Call, keyword: str, position: int) -> cst.BaseExpression | None:
     positional = [argument.value for argument in call.args if not argument.keyword and not argument.star]
@@ -180,6 +182,8 @@ def _may_hold_floats(context: Context, node: cst.BaseExpression) -> bool:
 
 
 def _operator_of(context: Context, call: cst.Call) -> str:
+    if context.project.referent(context.file, call.func) in OTHER_EINSUMS:
+        return "einsum"
     method = call.func.attr.value if isinstance(call.func, cst.Attribute) else ""
     return (context.torch_name(call.func) or method).rpartition(".")[2]
 

@@ -5,7 +5,7 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS, is_tensor_method_name
 from maxagent.migration.analysis.scopes import Scope
-from maxagent.migration.rules import dispatch, in_place, promotion, table, widths
+from maxagent.migration.rules import autocast, dispatch, in_place, promotion, table, widths
 from maxagent.migration.rules.context import Context
 from maxagent.migration.rules.operators import operator_name, translate
 from maxagent.migration.rules.templates import bracketed
@@ -71,6 +71,11 @@ def _ordinary(context: Context, call: cst.Call) -> cst.CSTNode:
         new.with_changes(value=context.array_node(old.value)) if takes_arrays else new
         for old, new in zip(call.args, rewritten.args, strict=True)
     ]
+    if referent in autocast.OTHER_EINSUMS:
+        arguments = [
+            new.with_changes(value=autocast.cast_argument(context, call, old.value, new.value))
+            for old, new in zip(call.args, arguments, strict=True)
+        ]
     kept = [one for one in arguments if not (is_torch_function and one.keyword and one.keyword.value == "inplace")]
     passed = [f"rngs={context.stream(call)}"] if context.randomness.is_passed_to(context.file, call) else []
     rewritten = with_arguments(rewritten.with_changes(args=arguments), kept, passed)

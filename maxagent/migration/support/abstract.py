@@ -15,12 +15,34 @@ class _Recipe:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
+        self._traced: Any = None
+        self._as_built: dict[tuple[Any, ...], Any] = {}
+
+    def note_built(self, module: Any) -> None:
+        self._traced, self._as_built = module, _arrays_by_path(module)
+
+    def changed_since(self) -> set[tuple[Any, ...]]:
+        """The arrays that got new values after the constructor, but for streams and casts, which can be made again."""
+        now = _arrays_by_path(self._traced)
+        return {
+            path
+            for path, built in self._as_built.items()
+            if "rngs" not in path and now.get(path, built) is not built and now[path].dtype == built.dtype
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Recipe)
 
     def __hash__(self) -> int:
         return 0
+
+
+class _ModuleType(type(nnx.Module)):  # type: ignore[misc]
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__call__(*args, **kwargs)
+        if recipe := vars(module).get("_recipe"):
+            recipe.note_built(module)
+        return module
 
 
 def _recipe_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Recipe | None:
@@ -71,6 +93,11 @@ def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:
     built = [module for module in model.modules() if "_recipe" in vars(module)]
     for module in built:
         if wanted := {path: one for path, one in _arrays_by_path(module).items() if _is_abstract(one)}:
+            if changed := wanted.keys() & module._recipe.changed_since():
+                raise ValueError(
+                    f"{'.'.join(map(str, min(changed)))} is in no checkpoint, and was changed after its module was "
+                    "built. Change it after loading, or build this model without nnx.eval_shape."
+                )
             rngs = nnx.Rngs(secrets.randbits(31)) if rngs is None else rngs
             nnx.update(module, nnx.from_flat_state(_rebuilt(module, wanted, rngs)))
         del module._recipe

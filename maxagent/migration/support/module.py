@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxagent.migration.support.abstract import _recipe_for
+from maxagent.migration.support.abstract import _ModuleType, _recipe_for
 from maxagent.migration.support.loading import UnmatchedKeys, load_state_dict
 
 
@@ -70,7 +70,7 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module(nnx.Module):
+class Module(nnx.Module, metaclass=_ModuleType):
     """An NNX module with a `training` flag, whose members have the names that PyTorch's checkpoints use."""
 
     training = True
@@ -183,7 +183,13 @@ class Module(nnx.Module):
         variables = self._variables(lambda member: isinstance(member, nnx.Variable), "", True)
         return {key: variable for key, variable in variables if not isinstance(variable, TransientBuffer)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> UnmatchedKeys:
+        if assign:  # The variables take the dtypes of the checkpoint.
+            for key, variable in self.state_dict().items():
+                if key in state_dict and variable.shape == state_dict[key].shape:
+                    variable.set_value(variable[...].astype(state_dict[key].dtype))
         return load_state_dict(self, state_dict, strict)
 
 
