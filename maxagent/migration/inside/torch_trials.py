@@ -192,7 +192,7 @@ class Examiner:
             with self._stage("in bfloat16", PRECISION_SECONDS), self._observer.holding(counts=True), narrow.in_use():
                 self._model.eval()
                 with torch.random.fork_rng(devices=[]):
-                    outputs, arrays = run_in_bfloat16(self._runner, first, is_large=self._work > _WORK_FOR_EDGES)
+                    outputs, arrays = run_in_bfloat16(self._runner, first)
         except Lost as problem:
             self._notes.add(f"it was not compared in bfloat16, where PyTorch {problem}")
             Outputs(finished=False, error=str(problem)).save(self._folder, self._case, "bfloat16")
