@@ -35,14 +35,12 @@ def workload_source(path: Path, source: str, on_progress: Listener) -> str:
         if others := state["tree"].sources.keys() - {path.resolve().name}:
             raise InputError(f"{path} imports {min(others)}. Put the module and all that it needs in one file.")
         status = next((one for one in state["result"].modules if one.name == "Model"), None)
-        if not status or status.status != "verified" or not status.jittable:
+        if not status or status.error is None or not status.jittable:
             raise InputError(
                 f"Model in {path} cannot serve as a reference: {status.reason if status else 'it is no nn.Module'}. "
                 "Write it as a JAX workload; `maxagent migrate` gives a start."
             )
-        case = next(
-            one.case for one in state["judged"] if one.case.name == "Model" and one.verdict.status == "verified"
-        )
+        case = next(one.case for one in state["judged"] if one.case.name == "Model" and one.verdict.matches_as_given)
         weights = load_arrays(state["recording"].folder, case.weights_file)
         names = [name for name, array in weights.items() if array.dtype.kind == "f"]
     migrated, library = (

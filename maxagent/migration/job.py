@@ -129,7 +129,7 @@ def conclude(
     classes = [cls for cls in rewritten.classes if cls.file in tree.sources or (cls.file, cls.name) in built]
     classes = [cls for cls in classes if cls.file in sources]
     gaps = [gap for gap in rewritten.gaps if gap.file in sources and _is_still_marked(gap, checked)]
-    unrun = unrun_lines(tree.sources, recording.observations, drafted.jax_examples or "") | {
+    unrun = unrun_lines(tree.sources, recording.observations) | {
         path: sorted(set(seen.unrun_lines) - cut_lines(sources[path]))
         for path, seen in recording.observations.items()
         if path in tree.included.sources
@@ -140,6 +140,7 @@ def conclude(
         if gap.line in unrun.get(gap.file, ())
     ]
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
+    notes += recording.notes
     notes += _notes_on_libraries(tree, recording)
     if report_text.REPORT_FILE in drafted.files:
         notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")

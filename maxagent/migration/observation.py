@@ -61,7 +61,7 @@ def tag_values(tags: Tags, prefix: str) -> set[str]:
 
 @dataclass
 class FileObservations:
-    """`unrun_lines` are the first lines of statements inside functions that no example reached."""
+    """`unrun_lines` are the first lines of statements that no example ran."""
 
     tags: dict[Position, Tags] = field(default_factory=dict)
     unrun_lines: list[int] = field(default_factory=list)

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -94,23 +94,14 @@ def record(
     focus: Focus | None = None,
     fatal: Mapping[str, str] | None = None,
 ) -> Recording:
-    """`folder` is created, and keeps the arrays for as long as the recording is used.
-
-    If the child dies, another starts over without the stage that it died in. Those in `fatal` are left out at once.
-    """
+    """`folder` is created, and keeps the arrays while the recording is used. Stages in `fatal` are left out."""
     root, fatal = staged(tree, folder.with_suffix(".source")), dict(fatal or {})
     arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "libraries": tree.included.origins}
     arguments |= {"examples": examples.source, "fatal": fatal}
     arguments |= {"focus": focus and focus.paths, "unbuilt": focus.unbuilt if focus else []}
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
     entry = "maxagent.migration.inside.torch_side:record"
-    while True:
-        folder.mkdir()
-        outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), limits))
-        if outcome.status not in ("memory", "crashed") or not outcome.stage or outcome.stage in fatal:
-            break
-        fatal[outcome.stage] = how_it_ended(outcome, folder)
-        shutil.rmtree(folder)
+    outcome = run_past_fatal_stages(lambda: torch_job(tree, entry, arguments, folder, (root,), limits), folder, fatal)
     if outcome.status != "ok" and (focus is not None or not examples.is_users):
         return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
     if outcome.status != "ok":
@@ -122,6 +113,17 @@ def record(
     observations = read_observations(report.get("observations", {}))
     libraries = report.get("libraries", [])
     return Recording(folder, cases, observations, report["skipped"], report.get("error"), libraries, fatal)
+
+
+def run_past_fatal_stages(job: Callable[[], sandbox.Job], folder: Path, fatal: dict[str, str]) -> sandbox.Outcome:
+    """Each child starts over in a new `folder`. The stage that one dies in joins `fatal`, for the next to skip."""
+    while True:
+        folder.mkdir()
+        outcome = sandbox.run(job())
+        if outcome.status not in ("memory", "crashed") or not outcome.stage or outcome.stage in fatal:
+            return outcome
+        fatal[outcome.stage] = how_it_ended(outcome, folder)
+        shutil.rmtree(folder)
 
 
 def how_it_ended(outcome: sandbox.Outcome, folder: Path) -> str:

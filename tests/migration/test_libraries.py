@@ -95,7 +95,13 @@ class Net(nn.Module):
     def forward(self, x):
         return self.gate(self.tower(x))
 """
-EXAMPLES = "import torch\nfrom model import Net\ndef examples():\n    yield Net(), (torch.randn(2, 6),), {}\n"
+# The first example ends its process, which must cost nothing else.
+EXAMPLES = """import os, torch
+from model import Net
+def examples():
+    yield os.abort(), (), {}
+    yield Net(), (torch.randn(2, 6),), {}
+"""
 USE = """
 import sys
 sys.modules["torch"] = sys.modules["zoo"] = None

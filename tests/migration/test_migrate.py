@@ -78,9 +78,9 @@ def project(folder, modules, examples):
 FAULTS = {
     "Gelu": ("pass", "return F.gelu(x)", "approximate=False", "approximate=True", "in eval mode"),
     "Epsilon": ("self.n = nn.LayerNorm(12, 1e-3)", "return self.n(x)", "1e-3", "1e-5", "submodule n: output differs"),
-    "Axis": ("pass", "return x.softmax(1)", "softmax(x, axis=1)", "softmax(x, axis=0)", "output differs"),
+    "Axis": ("pass", "return x - x.mean(1, keepdim=True)", "mean(axis=1", "mean(axis=0", "output differs"),
     "Scale": ("self.g = nn.Parameter(torch.ones(12))", "return x * self.g", "x * self.g[...]", "x", "output differs"),
-    "Sign": ("pass", "return x.abs()", "jnp.abs(x)", "x", "fresh inputs"),
+    "Sign": ("pass", "return x.abs()", "support.absolute(x)", "x", "fresh inputs"),
     "Batch": ("pass", "return x.sum(0) / len(x)", "len(x)", "5", "another batch size"),
     "Gradient": ("pass", "return x * x.detach()", "jax.lax.stop_gradient(x)", "x", "gradient of input 0"),
     "Momentum": ("self.n = nn.BatchNorm1d(12, momentum=0.25)", "return self.n(x)", "0.25", "0.75", "n.running_mean"),
@@ -133,13 +133,13 @@ def test_each_module_gets_its_own_status(tmp_path):
     result = maxagent_json("migrate", "src/net.py", "-o", "out", "--examples", "examples.py", cwd=tmp_path, status=1)
     found = {one["name"]: one for one in result["modules"]}
     assert [one["status"] for one in found.values()] == [
-        *("verified", "unsupported", "unsupported", "unsupported", "mismatch", "verified", "unverified", "verified"),
+        *("verified", "unsupported", "unsupported", "unsupported", "verified", "verified", "unverified", "verified"),
         "verified",
     ]
     assert "torch.special.airy_ai" in found["Exotic"]["reason"]
     assert (found["Sound"]["jittable"], found["Masked"]["jittable"]) == (True, False)
     assert result["unrun_lines"] == {"net.py": [42, 43, 45]}
-    assert "| net.py | Aliased | mismatch |" in (tmp_path / "out/MIGRATION.md").read_text()
+    assert "| net.py | Aliased | verified |" in (tmp_path / "out/MIGRATION.md").read_text()
 
 
 def test_examples_that_fail_under_pytorch_are_bad_input(tmp_path):

@@ -17,12 +17,14 @@ import torch
 
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.torch_names import short_torch_name
+from maxagent.migration.cases import EXAMPLES_FILE
 
 _HANDLE = "_maxagent_observer"
 _STANDS_FOR_VARIABLE = "_maxagent_stands_for_variable"
 _SAMPLED_ELEMENTS = 16
 _INT32 = range(-(2**31), 2**31)
 _OBSERVED = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
+_COUNTED_ON_ENTRY = (ast.Import, ast.ImportFrom, ast.If, ast.For, ast.While, ast.With, ast.Try, ast.Match)
 _LEFT_ALONE = {"annotation", "returns", "decorator_list", "pattern", "type_params"}
 
 
@@ -53,6 +55,7 @@ class Observer:
         setattr(builtins, _HANDLE, self)
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+        self._statements.setdefault(path, set())
         return ast.fix_missing_locations(_Instrumenter(self, path, source).visit(tree))
 
     def new_site(self, path: str, position: tag.Position) -> int:
@@ -259,7 +262,7 @@ class _Instrumenter(ast.NodeTransformer):
         spared = {field: getattr(node, field) for field in node._fields if field in _LEFT_ALONE}
         for field in spared:
             delattr(node, field)
-        is_function = isinstance(node, ast.FunctionDef)
+        is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         self._function_depth += is_function
         super().generic_visit(node)
         self._function_depth -= is_function
@@ -287,14 +290,26 @@ class _Instrumenter(ast.NodeTransformer):
         return self._call("value", node, site, node)
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
-        probes = []
+        statements = [*self._reading_of_target(node), self.generic_visit(node)]
+        if not self._is_counted(node):
+            return statements
+        self._observer.new_statement(self._path, node.lineno)
+        probe = ast.Expr(self._call("ran", node, ast.Constant(self._path), ast.Constant(node.lineno)))
+        if self._function_depth or isinstance(node, _COUNTED_ON_ENTRY):
+            return [ast.copy_location(probe, node), *statements]
+        # A top-level statement that fails is passed over, so it counts only once it has ended.
+        return [ast.copy_location(ast.If(ast.Constant(True), [*statements, probe], []), node)]
+
+    def _is_counted(self, node: ast.stmt) -> bool:
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if self._function_depth and not is_docstring:
-            self._observer.new_statement(self._path, node.lineno)
-            probes.append(self._call("ran", node, ast.Constant(self._path), ast.Constant(node.lineno)))
-        if isinstance(node, ast.AugAssign) and not any(isinstance(one, ast.Call) for one in ast.walk(node.target)):
-            # The target is read too, but Python gives that read no expression to wrap.
-            reading: Any = copy.deepcopy(node.target)
-            reading.ctx = ast.Load()
-            probes.append(self.visit(reading))
-        return [*(ast.copy_location(ast.Expr(probe), node) for probe in probes), self.generic_visit(node)]
+        if is_docstring or getattr(node, "module", None) == "__future__" or self._path == EXAMPLES_FILE:
+            return False
+        return bool(self._function_depth) or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+
+    def _reading_of_target(self, node: ast.stmt) -> list[ast.stmt]:
+        """The target of `+=` is read too, but Python gives that read no expression to wrap."""
+        if not isinstance(node, ast.AugAssign) or any(isinstance(part, ast.Call) for part in ast.walk(node.target)):
+            return []
+        reading: Any = copy.deepcopy(node.target)
+        reading.ctx = ast.Load()
+        return [ast.copy_location(ast.Expr(self.visit(reading)), node)]

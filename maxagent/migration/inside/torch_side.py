@@ -27,7 +27,7 @@ _SHAPE_OF_AN_EXAMPLE = "examples() must yield (module, args, kwargs), as in `yie
 Arguments = tuple[Any, Any]
 
 
-class _StrictGuard(AnnouncingGuard):
+class StrictGuard(AnnouncingGuard):
     """Only a statement that cannot be survived fails on its own. Any other error is for the user to fix."""
 
     loss: str | None = None  # What befell the example that is being built.
@@ -56,7 +56,7 @@ def record(
     JAX could not build the examples in `unbuilt`. The stages in `fatal` ended earlier children, and are left out.
     """
     warnings.simplefilter("ignore")
-    observer, guard = TrialObserver({path.partition("_jax")[0] for path in libraries.values()}), _StrictGuard(fatal)
+    observer, guard = TrialObserver({path.partition("_jax")[0] for path in libraries.values()}), StrictGuard(fatal)
 
     def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
         tree = observer.instrument(path, source, tree)
@@ -155,8 +155,18 @@ def _unset_memory_as_nan() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(False)
 
 
-def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[tuple[torch.nn.Module, Arguments]]:
-    return map(_built, _yielded(importer, source))
+def surviving_examples(
+    importer: ProjectImporter, source: str, fatal: Mapping[str, str]
+) -> Iterator[tuple[torch.nn.Module, Arguments]]:
+    """Those that can be built, where the importer guards the examples file."""
+    with contextlib.suppress(Exception, SystemExit):
+        for index, yielded in enumerate(_yielded(importer, source)):
+            try:
+                with stage(f"building example {index}", _BUILDING_SECONDS, fatal):
+                    example = _built(yielded)
+            except (Lost, PassedOver):
+                continue
+            yield example
 
 
 def _yielded(importer: ProjectImporter, source: str) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import re
@@ -16,7 +17,7 @@ from maxagent.errors import InputError
 from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.libraries import plumbing
-from maxagent.migration.recording import Examples, staged, torch_job
+from maxagent.migration.recording import Examples, run_past_fatal_stages, staged, torch_job
 from maxagent.migration.tree import Included, SourceTree
 from maxagent.source_files import parse_source
 
@@ -58,15 +59,16 @@ def _checkpoints_named(sources: Iterable[str], root: Path) -> dict[str, Path]:
 
 
 def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) -> SourceTree:
-    folder, packages = Path(tempfile.mkdtemp(dir=scratch)), tree.included.packages
+    folder, packages = Path(tempfile.mkdtemp(dir=scratch)) / "child", tree.included.packages
     root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
     sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
     checkpoints = _checkpoints_named(sources.values(), tree.root)
     tree = dataclasses.replace(tree, included=dataclasses.replace(tree.included, checkpoints=checkpoints))
     arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
-    arguments |= {"examples": examples and examples.source}
+    arguments |= {"examples": examples and examples.source, "fatal": {}}
     entry = "maxagent.migration.libraries.reach:excerpt"
-    outcome = sandbox.run(torch_job(tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS)))
+    job = functools.partial(torch_job, tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS))
+    outcome = run_past_fatal_stages(job, folder, arguments["fatal"])
     if problem := outcome.problem if outcome.status != "ok" else outcome.result.get("error"):
         raise InputError(f"Cannot follow the examples into {', '.join(packages)}: {problem}. Fix that first.")
     homes = tuple(map(plumbing.migrated_name, packages))

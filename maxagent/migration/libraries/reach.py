@@ -1,5 +1,6 @@
 """The child that runs the examples to see what they reach in the libraries, and writes the excerpts."""
 
+import ast
 import contextlib
 import importlib
 import inspect
@@ -12,34 +13,50 @@ from typing import Any
 
 import torch
 
+from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.inside.importer import ProjectImporter
-from maxagent.migration.inside.torch_side import yielded_examples
+from maxagent.migration.inside.stages import stage
+from maxagent.migration.inside.torch_side import StrictGuard, surviving_examples
 from maxagent.migration.libraries import plumbing, transformers_tables
 from maxagent.migration.libraries.excerpts import Excerpt, import_statements
 from maxagent.migration.libraries.index import File, Libraries, Target
 from maxagent.migration.libraries.selection import Selection, Trace
 from maxagent.sandbox.child import describe_exception
 
+_CALL_SECONDS = 600
+
 
 def excerpt(
-    root: str, package: str | None, sources: dict[str, str], examples: str | None, packages: list[str]
+    root: str,
+    package: str | None,
+    sources: dict[str, str],
+    examples: str | None,
+    packages: list[str],
+    fatal: dict[str, str],
 ) -> dict[str, Any]:
-    """`sources` are the project's, with the examples among them."""
+    """`sources` are the project's, with the examples among them. The stages in `fatal` ended earlier children."""
     warnings.simplefilter("ignore")
     libraries, trace = Libraries(packages), Trace()
-    importer = ProjectImporter(Path(root), package, lambda path, source, tree: tree, lambda path, error: True)
+    guard = StrictGuard(fatal)
+
+    def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
+        return guard.guard(tree) if path == EXAMPLES_FILE else tree
+
+    importer = ProjectImporter(Path(root), package, transform, lambda path, error: True)
     with _tracing(libraries, trace):
         for name in packages:
             try:
                 importlib.import_module(name)
             except Exception as error:
                 return {"error": f"importing {name} raises {describe_exception(error, Path(root))}"}
-        with contextlib.suppress(Exception, SystemExit):  # Recording the examples reports what is wrong with them.
-            for model, (args, kwargs) in yielded_examples(importer, examples) if examples else ():
-                trace.built |= {one for one in _classes_of(model) if libraries.holds(one[0])}
-                for training in (False, True):
-                    with contextlib.suppress(Exception):
-                        model.train(training)(*args, **kwargs)
+        # Recording the examples reports what is wrong with them.
+        for index, (model, (args, kwargs)) in enumerate(
+            surviving_examples(importer, examples, fatal) if examples else ()
+        ):
+            trace.built |= {cls for cls in _classes_of(model) if libraries.holds(cls[0])}
+            for training in (False, True):
+                with contextlib.suppress(Exception), stage(f"calling example {index}", _CALL_SECONDS, fatal):
+                    model.train(training)(*args, **kwargs)
     project = {path: File(source) for path, source in sources.items()}
     selection = Selection(libraries, trace, project.values())
     relinked = {path: Excerpt(selection, file).of_project() for path, file in project.items()}
