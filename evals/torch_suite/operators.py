@@ -38,6 +38,7 @@ _LARGEST = 2000
 _MOST_GENERATED = 600
 _SIZED_BY_VALUES = ("bincount", "repeat_interleave", "nn.functional.one_hot")  # Large ones would take all memory.
 _CRASH_ON_INFINITY = ("nn.functional.grid_sample",)  # PyTorch's own kernel does.
+_PROMOTING = ("promoted", "weak", "strong", "power", "divide", "remainder")
 _TAKE_INDICES = ("gather", "scatter", "index_", "take", "__getitem__", "one_hot", "embedding", "nll_", "cross_entropy")
 
 
@@ -83,7 +84,7 @@ def _described(program: Program, tensors: edges.Tensors, edge: str) -> str:
 
 def _known_limit(kind: Kind, own_code: str, tensors: edges.Tensors) -> Kind:
     """`a * b` and `x.mean(0)` stay as they are unless an example needed more. Their two costs are counted apart."""
-    if kind is Kind.DIFFERS and any(f"support.{name}(" in own_code for name in ("promoted", "power", "divide")):
+    if kind is Kind.DIFFERS and any(f"support.{name}(" in own_code for name in _PROMOTING):
         return Kind.PROMOTES_OTHERWISE
     if kind is Kind.RAISES and tensors and not tensors[0].ndim:
         return Kind.RAISES_ON_SCALAR

@@ -131,11 +131,9 @@ def _values_if_singular_and_finite(values: Arrays, inputs: Arrays) -> Arrays | N
     return [] if np.isinf(inputs[0]).any() else _values_if_singular(values, inputs)
 
 
-def _finite_places(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """Whether infinite terms add up to an infinity or to NaN depends on their order."""
-    if all(np.isfinite(value).all() for value in values):
-        return None
-    return [np.where(np.isfinite(value), value, np.array(np.nan, value.dtype)) for value in values]
+def _nothing_on_overflow(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """How far an overflow spreads depends on the order of operations."""
+    return None if all(np.isfinite(value).all() for value in values) else []
 
 
 def _nothing_if_unsorted(position: int) -> Specified:
@@ -180,8 +178,12 @@ UNSPECIFIED = {
     **dict.fromkeys(("cumprod", "hypot"), Specified(_values_at_infinity)),
     **dict.fromkeys(("var_mean", "std_mean"), Specified(_spread_at_infinity)),
     "atan2": Specified(_values_beside_narrow_integers),
-    "matrix_exp": Specified(_finite_places),
+    "matrix_exp": Specified(_nothing_on_overflow),
     **dict.fromkeys(("pow", "float_power", "__rpow__"), Specified(_complex_powers_of_nonzero)),
+    # These have no derivative, and in place PyTorch leaves the tensor with the history of its old value.
+    **dict.fromkeys(
+        ("logical_and", "logical_or", "logical_xor", "logical_not"), Specified(lambda values, inputs: values)
+    ),
     "acosh": Specified(_values_on_branch_cut),
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
     "logspace": Specified(_powers_in_range),

@@ -70,6 +70,7 @@ EDGES = {
         ROWS.bfloat16(),
         ROWS.bfloat16(),
     ),
+    "results in place": ("x.clone().gt_(0), x.clone().cumsum_(1)", MASK.long(), MASK.byte()),
     "a dtype of None": ("x.new_zeros(2, dtype=None), x.to('cpu', None), torch.tensor(x)", ROWS.half(), ROWS.half()),
     "a narrow range": ("torch.arange(300, 320, 3, dtype=x.dtype), torch.hann_window(1)", ROWS, ROWS.bfloat16()),
     "a value on a boundary": ("torch.bucketize(x, x[0].sort()[0]), torch.searchsorted(x.sort()[0], x)", ROWS, ROWS),

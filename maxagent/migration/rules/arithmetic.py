@@ -117,7 +117,26 @@ def _spreads(name: str, template: str, returns: str = tag.TENSOR) -> list[Row]:
     ]
 
 
+def _in_place(names: str) -> str:
+    return " ".join(f"Tensor.{name}_" for name in names.split())
+
+
 ELEMENTWISE: list[Row] = [
+    # In place, these give the tensor's own dtype, whichever it is.
+    *(
+        Rule(_in_place(names), "input, other", f"support.in_own_dtype(jnp.{function}, input, other)")
+        for names, (_, function) in _COMPARISONS.items()
+    ),
+    *(
+        Rule(_in_place(name), "input, other", f"support.in_own_dtype(jnp.{name}, input, other)")
+        for name in ("logical_and", "logical_or", "logical_xor")
+    ),
+    Rule("Tensor.logical_not_", "input", "support.in_own_dtype(jnp.logical_not, input)"),
+    Rule(_in_place("atan2 arctan2"), "input, other", "support.in_own_dtype(support.atan2, input, other)"),
+    *(
+        Rule(_in_place(name), "input, dim", f"support.{name}(input, dim, input.dtype)")
+        for name in ("cumsum", "cumprod")
+    ),
     Rule("remainder", "input, other", "support.remainder(input, other)", is_tensor("other")),
     Rule("fmod", "input, other", "support.remainder(input, other, 'trunc')", is_tensor("other")),
     *(Rule(name, "input", f"jnp.{name}(input)") for name in _UNARY_ALIKE.split()),

@@ -49,7 +49,7 @@ def normalize(input: jax.Array, p: float = 2, dim: Any = 1, eps: float = 1e-12) 
 
 
 def cosine_similarity(x1: jax.Array, x2: Any, dim: int = 1, eps: float = 1e-8) -> jax.Array:
-    first, second = jnp.broadcast_arrays(*promoted(x1, x2[...]))
+    first, second = promoted(*jnp.broadcast_arrays(x1, x2[...]))
     return reduce_sum(normalize(first, 2, dim, eps) * normalize(second, 2, dim, eps), dim)
 
 

@@ -1,12 +1,14 @@
 """Elementwise functions whose dtype, or whose value or gradient at a zero or a tie, is not that of `jnp`'s."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxagent.migration.support.wide import float64
 from maxagent.migration.support.widening import _widened
 
 
@@ -42,6 +44,11 @@ def promoted(*operands: Any) -> list[jax.Array]:
 def _cast(value: Any, dtype: Any) -> jax.Array:
     """A number that the dtype cannot hold wraps around, where JAX would raise."""
     return jnp.asarray(np.asarray(value).astype(dtype) if np.isscalar(value) else value, dtype)
+
+
+def in_own_dtype(function: Callable[..., jax.Array], array: jax.Array, *others: Any) -> jax.Array:
+    """What the in-place form of `function` leaves in `array`."""
+    return function(*promoted(array, *others)).astype(array.dtype)
 
 
 def _inexact(array: jax.Array) -> jax.Array:
@@ -166,7 +173,8 @@ def power(base: Any, exponent: Any) -> jax.Array:
     base, exponent = promoted(base, exponent)
     if jnp.issubdtype(base.dtype, jnp.inexact):
         is_constant = (base == 0) & (exponent == 0)
-        return jnp.where(is_constant, 1, jnp.where(is_constant, 1, base) ** exponent)
+        result = jnp.where(is_constant, 1, jnp.where(is_constant, 1, base) ** exponent)
+        return jnp.where((base == 0) & (exponent.real > 0), 0, result) if jnp.iscomplexobj(base) else result
     # Squaring once for each bit, since `jnp.power` reads only six of them.
     result, square = jnp.ones_like(base), base
     for bit in range(8 * exponent.dtype.itemsize):
@@ -175,7 +183,8 @@ def power(base: Any, exponent: Any) -> jax.Array:
 
 
 def float_power(base: Any, exponent: Any) -> jax.Array:
-    return power(*(_widened(jnp.asarray(operand)) for operand in (base, exponent)))
+    dtype = jnp.complex64 if jnp.iscomplexobj(base) or jnp.iscomplexobj(exponent) else float64
+    return power(_cast(base, dtype), _cast(exponent, dtype))
 
 
 def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
