@@ -66,7 +66,8 @@ def svd(matrix: jax.Array, full_matrices: bool = True) -> Any:
     reduced: Any = jnp.linalg.svd(matrix, full_matrices=False)
     if not full_matrices:
         return reduced
-    full, rank = jnp.linalg.svd(jax.lax.stop_gradient(matrix)), reduced.S.shape[-1]
+    full: Any = jnp.linalg.svd(jax.lax.stop_gradient(matrix))
+    rank = reduced.S.shape[-1]
     return reduced._replace(U=full.U.at[..., :rank].set(reduced.U), Vh=full.Vh.at[..., :rank, :].set(reduced.Vh))
 
 
