@@ -4,7 +4,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from parity import HEADER, Snippet, check_function, check_model, rewrite, standard_inputs, support
+from parity import (
+    HEADER,
+    Snippet,
+    as_arrays,
+    assert_same,
+    check_function,
+    check_model,
+    rewrite,
+    standard_inputs,
+    support,
+    to_jax,
+)
 
 from maxagent.migration.rules.rewriter import rewrite_project
 
@@ -371,3 +382,10 @@ def test_a_gpu_is_of_type_cuda(monkeypatch):
     assert not namespace["on_gpu"](jnp.ones(1))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert namespace["on_gpu"](None)
+
+
+def test_pythons_abs_and_power_have_pytorchs_gradients_at_zero():
+    snippet, x = Snippet("def f(x):\n    return (abs(x) + x ** x.abs()).sum()\n"), X[0, 0].relu().requires_grad_()
+    snippet.torch["f"](x).backward()
+    assert (x == 0).any()
+    assert_same(as_arrays(jax.grad(snippet.migrated()["f"])(to_jax(x))), as_arrays(x.grad))

@@ -3,7 +3,7 @@
 import libcst as cst
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import autocast, promotion, table, widths
+from maxagent.migration.rules import autocast, floating, promotion, table, widths
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.templates import bracketed
 
@@ -25,12 +25,22 @@ def operand_for(
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
     left, right = operand_for(context, node, node.left, node.right), operand_for(context, node, node.right, node.left)
     result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
+    if isinstance(result, cst.BinaryOperation) and _has_exponent_with_edges(context, node):
+        operands = (code_of(operand.with_changes(lpar=(), rpar=())) for operand in (result.left, result.right))
+        return f"{context.support}.power({', '.join(operands)})"
     if isinstance(node.operator, cst.Divide):
         if widths.gives_float64_by_accident(context, node, [node.left, node.right]):
             return f"{bracketed(code_of(result))}.astype(jnp.float32)"
     elif promotion.gives_weak_float(context, node.left, node.right):
         return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
     return result
+
+
+def _has_exponent_with_edges(context: Context, node: cst.BinaryOperation) -> bool:
+    """JAX differs at `0 ** 0` and for integers, but not in `theta ** (positions / size)`."""
+    if not isinstance(node.operator, cst.Power) or tag.TENSOR not in context.values.of(node.right):
+        return False
+    return tag.TENSOR in context.values.of(node.left) or not floating.is_always_floating(context, node.right)
 
 
 def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:

@@ -20,9 +20,19 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
     if name := operator_name(context, call):
         promotion.weaken_arguments(context, call, name)
         return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
+    if builtin := _built_in_abs(context, call):
+        return builtin
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return _ordinary(context, call)
+
+
+def _built_in_abs(context: Context, call: cst.Call) -> str | None:
+    match call:
+        case cst.Call(func=cst.Name(value="abs"), args=[operand]) if not context.file.scope_of[call].find("abs"):
+            if tag.TENSOR in context.values.of(operand.value):
+                return f"{context.support}.absolute({context.array(operand.value)})"
+    return None
 
 
 def _module_method(context: Context, call: cst.Call) -> cst.CSTNode | str | None:

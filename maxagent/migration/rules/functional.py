@@ -31,13 +31,8 @@ _RANKS = (1, 2, 3)
 _TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 
 
-def _suits_jax_softmax(call: Facts) -> bool:
-    """To `jax.nn.softmax`, None means all axes, a 0-d array has none, and 16 bits are rounded at every step."""
-    unsuited = f"{tag.RANK}0", f"{tag.ELEMENT_TYPE}float16", f"{tag.ELEMENT_TYPE}bfloat16"
-    return _is_given(call, "dim") and not call.is_("input", *unsuited)
-
-
 def _suits_jax_softmax_once_cast(call: Facts) -> bool:
+    """To `jax.nn.softmax`, None means all axes, a 0-d array has none, and 16 bits are rounded at every step."""
     return _is_given(call, "dim") and _is_given(call, "dtype") and not call.is_("input", f"{tag.RANK}0")
 
 
@@ -70,7 +65,6 @@ FUNCTIONAL: list[Row] = [
             ("F.softmin", "softmax", "-"),
         )
         for row in (
-            Rule(names, "input, dim, *, _stacklevel=3", f"jax.nn.{name}({sign}input, axis=dim)", _suits_jax_softmax),
             Rule(names, "input, dim=..., *, _stacklevel=3", f"support.{name}({sign}input, dim)"),
             Rule(
                 names,

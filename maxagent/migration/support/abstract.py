@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.module import ModuleMeta
 
 
 class _Recipe:
@@ -37,7 +38,7 @@ class _Recipe:
         return 0
 
 
-class _ModuleType(type(nnx.Module)):  # type: ignore[misc]
+class _ModuleType(ModuleMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__call__(*args, **kwargs)
         if recipe := vars(module).get("_recipe"):

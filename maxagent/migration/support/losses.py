@@ -23,7 +23,9 @@ def _reduced(losses: jax.Array, size_average: bool | None, reduce: bool | None, 
     name = reduction_name(size_average, reduce, reduction)
     if name not in ("none", "sum", "mean", "elementwise_mean"):
         raise ValueError(f"{name!r} is not a reduction. Use 'none', 'mean' or 'sum'.")
-    return losses if name == "none" else losses.sum() if name == "sum" else losses.mean()
+    if name == "sum":
+        return losses.sum(dtype=jnp.int32 if losses.dtype == jnp.uint8 else None)
+    return losses if name == "none" else losses.mean()
 
 
 def _operands(*arrays: Any) -> list[Any]:
