@@ -17,6 +17,8 @@ from maxagent.atomic_files import (
     update_folder,
 )
 from maxagent.errors import InputError
+from maxagent.migration import parity_export
+from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.migration.tree import SourceTree
 
@@ -123,7 +125,13 @@ class Destination:
         if self.manifest.get("source_digest") == self._source_digest():
             return True
         has_moved = not earlier.exists() and earlier.name == self._source.name
-        return has_moved and not self._tree.sources.keys().isdisjoint(self.manifest.get("files", ()))
+        # Another project may lie in a folder of the same name, so every file of the earlier one must still be there.
+        written = (path for path in self.manifest.get("files", ()) if path.endswith(".py"))
+        ours = (f"{SUPPORT_MODULE}.py", EXAMPLES_FILE, f"{parity_export.FOLDER}/", *self._library_folders())
+        return has_moved and all(path in self._tree.sources or path.startswith(ours) for path in written)
+
+    def _library_folders(self) -> list[str]:
+        return [f"{name}_jax/" for name in self.manifest.get("include", ())]
 
     def _source_digest(self) -> str:
         return _digest(json.dumps(self._tree.sources, sort_keys=True).encode())

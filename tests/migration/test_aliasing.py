@@ -9,7 +9,7 @@ import torch
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parity import HEADER, Snippet, as_arrays, assert_same, check_model, rewrite, to_jax
+from parity import HEADER, Snippet, as_arrays, assert_same, check_model, rewrite, support, to_jax
 
 X = torch.arange(-5.0, 7).reshape(3, 4)
 
@@ -84,6 +84,7 @@ def check(body, helpers=""):
         "a = b = 0; for row in x:;     a += row;     c = a;     b += 1; a += 1; return a, b, c",
         "y = x[0]; x.neg_(); x.sigmoid_(); return y",
         "x[0], x[1] = x[1], x[0]; x[[1]], x[[2]] = x[[2]], x[[1]]; return x",
+        "flat = x.float().flatten(); flat -= 1; return flat.view_as(x), int(x.new_ones(1))",
         "half = x.bfloat16(); half += x; half.mul_(x); return half.element_size(), half.float()",
         "F.relu(x[0], inplace=True); F.silu(x[1], True); return x",
     ],
@@ -293,6 +294,61 @@ def test_a_training_step_keeps_what_the_forward_pass_wrote_to_its_arguments():
     """
     snippet = Snippet(source)
     assert snippet.torch["train"]().tolist() == snippet.migrated()["train"]().tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "corners = boxes[:, :2]; corners -= 1; return boxes",
+        "h = boxes + 1; skip = h; h *= 2; return skip",
+        "h = boxes.float(); h /= 2; return h + boxes",
+    ],
+)
+def test_a_write_to_something_of_unknown_type_reaches_aliases_of_arrays_only(body):
+    source, original, migrated = HEADER + "def f(boxes):\n    " + body.replace("; ", "\n    ") + "\n", {}, {}
+    exec(source, original)
+    exec(rewrite(source), migrated)
+    assert migrated["f"](to_jax(X)).tolist() == original["f"](X.clone()).tolist()
+    if "skip" in body:
+        assert migrated["f"](3) == original["f"](3) == 4
+
+
+@pytest.mark.parametrize("tapped", [(0,), (1, 3)])
+def test_features_that_are_tapped_from_a_loop_see_the_layers_that_work_in_place(tapped):
+    source = f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.ReLU(True)])
+            def forward(self, x):
+                taps = []
+                for index, layer in enumerate(self.layers):
+                    x = layer(x)
+                    if index in {tapped}:
+                        taps.append(x)
+                return taps
+        build = Net
+    """
+    check_model(source, X, modes=(False,))
+
+
+def test_weights_that_are_averaged_by_name_or_swapped_through_data_keep_their_meaning():
+    source = """
+        def blend(model, other):
+            own = dict(model.named_parameters())
+            for name, parameter in other.named_parameters():
+                own[name].mul_(0.5).add_(parameter.data, alpha=0.5)
+        def swap(model, other):
+            for first, second in zip(model.parameters(), other.parameters()):
+                saved = first.data
+                first.data = second.data
+                second.data = saved
+    """
+    namespace, model, other = {}, support.PReLU(init=4), support.PReLU(init=2)
+    exec(rewrite(HEADER + textwrap.dedent(source)), namespace)
+    namespace["blend"](model, other)
+    namespace["swap"](model, other)
+    assert (model.weight[0], other.weight[0]) == (2, 3)
 
 
 def test_an_index_of_unknown_kind_is_looked_at_when_it_runs():

@@ -43,6 +43,16 @@ def test_a_source_that_moved_is_the_same_source(tmp_path, migrate):
     assert migrate("renamed").notes == []
 
 
+def test_another_project_in_a_folder_of_the_same_name_is_not_taken_for_a_moved_one(tmp_path, migrate):
+    (tmp_path / "src/utils.py").write_text("A = 1\n")
+    migrate()
+    (tmp_path / "src").rename(tmp_path / "gone")
+    (tmp_path / "other/src").mkdir(parents=True)
+    (tmp_path / "other/src/utils.py").write_text("B = 1\n")
+    with pytest.raises(maxagent.InputError, match="holds the migration of"):
+        migrate("other/src")
+
+
 def test_a_link_into_the_source_is_refused_even_with_force(tmp_path, migrate):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/models").symlink_to(tmp_path / "src/models")

@@ -57,6 +57,9 @@ def assert_alike(original, migrated, code, *inputs, tolerance=0):
         "return torch.mul(t, 1000003).max(-1)[0] + t.mul(70001).argmax()",
         "return (t.long() * 6364136223846793005 + 1442695040888963407) % 1000 / 1000",
         "return (t * 100000 > 2**32).int()",
+        "return (t @ torch.tensor([1, 50257, 1000003, 7, 9])) % 101 + t[:, :3].prod(-1) % 101",
+        "return (t * torch.zeros(90000).size(0) + 1).argsort(-1)",
+        "return (t + 2**30).cumsum(-1, dtype=torch.int64)",
     ],
 )
 def test_integer_arithmetic_that_was_seen_only_on_small_ids_is_exact_on_large_ones(body):
@@ -98,6 +101,27 @@ def test_code_that_never_ran_keeps_its_64_bits():
     hashed, cosines = namespace["f"](as_jax(LARGE))
     assert hashed.tolist() == ((LARGE * 92821 + 7) % 101).tolist()
     np.testing.assert_allclose(cosines, (LARGE.double() * 0.1).cos(), atol=1e-9)
+
+
+def test_a_hash_in_a_method_that_never_ran_keeps_its_64_bits_and_leaves_python_integers_alone():
+    namespace = {}
+    exec(rewrite(HEADER + "def f(t):\n    key = t * 92821 + 7\n    return key % 101\n"), namespace)
+    assert namespace["f"](as_jax(LARGE)).tolist() == ((LARGE * 92821 + 7) % 101).tolist()
+    assert namespace["f"](2**70) == (2**70 * 92821 + 7) % 101
+
+
+def test_a_confusion_matrix_counts_wide_keys():
+    original, migrated, code = migrated_after(
+        "n = int('6'); return torch.bincount((n * t + t)[0], minlength=49)", SMALL
+    )
+    assert migrated(as_jax(SMALL)).tolist() == original(SMALL).tolist(), code
+
+
+def test_64_bit_buffers_are_loaded_whole():
+    model = support.Module()
+    model.register_buffer("primes", jnp.zeros(1, support.int64))
+    model.load_state_dict({"primes": np.array([2654435761])})
+    assert model.primes[...].tolist() == [2654435761]
 
 
 def test_ids_past_32_bits_are_taken_whole_and_the_code_says_how_to_pass_them():

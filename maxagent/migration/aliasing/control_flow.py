@@ -7,7 +7,11 @@ from typing import Any
 
 import libcst as cst
 
-from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.aliasing.in_place_calls import LAYOUT_CHANGES
+from maxagent.migration.analysis.scopes import Scope, SourceFile
+
+_MEASURES = frozenset("shape size ndim dim numel device dtype is_cuda new_zeros new_ones new_full new_tensor".split())
+_TAKE_A_PATTERN = frozenset("view_as reshape_as expand_as type_as zeros_like ones_like empty_like".split())
 
 
 @dataclass(eq=False)
@@ -44,6 +48,18 @@ def unpacked(target: cst.BaseExpression) -> list[cst.BaseExpression]:
     if isinstance(target, cst.Tuple | cst.List):
         return [part for element in target.elements for part in unpacked(element.value)]
     return [target]
+
+
+def _attribute_name(node: cst.CSTNode) -> str | None:
+    return node.attr.value if isinstance(node, cst.Attribute) else None
+
+
+def _is_only_measured(file: SourceFile, read: cst.Name) -> bool:
+    """Its values are not read, only its shape, dtype or device."""
+    parent = file.parents[read]
+    if isinstance(parent, cst.Arg) and isinstance(call := file.parents[parent], cst.Call):
+        return _attribute_name(call.func) in _TAKE_A_PATTERN
+    return _attribute_name(parent) in _MEASURES
 
 
 @dataclass(frozen=True)
@@ -125,10 +141,14 @@ class ControlFlow:
     def _attach_expressions(self, scope: Scope) -> None:
         file = scope.file
         by_statement = {point.statement: point for point in self.points if not point.takes_element}
+        changes_layout = any(_attribute_name(call.func) in LAYOUT_CHANGES for call in scope.calls) or any(
+            _attribute_name(target) == "data" for point in self.points for target in point.targets
+        )
         for name, reads in scope.reads.items():
             for read in reads:
                 is_own = file.scope_of[read] is scope and not isinstance(file.parents[read], cst.NameItem)
-                if is_own and (point := by_statement.get(file.statement_of(read))):
+                is_counted = is_own and (changes_layout or not _is_only_measured(file, read))
+                if is_counted and (point := by_statement.get(file.statement_of(read))):
                     point.reads.append(read)
                 if not is_own or name not in scope.bindings:
                     self.outlive.add(name)

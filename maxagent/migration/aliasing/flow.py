@@ -154,9 +154,10 @@ class MemoryFlow:
         if tag.TENSOR in tags:
             if f"{tag.RANK}0" in tags:  # It may be an index.
                 _unlink_if(memory, lambda link: place.code in link.mentions)
-        elif not tags and self._origins.is_tensor(statement.value):
-            memory.unlink(place.code)
-            memory.links.pop(place, None)
+        elif self._origins.is_unknown(statement.target):
+            if not memory.is_view(place):  # If it is a number, it no longer equals what it was assigned from.
+                memory.unlink(place.code)
+                memory.links.pop(place, None)
         elif tag.SEQUENCE in tags:
             memory.add(place.holder, memory.reached_from(self._origins.of(statement.value, memory)))
         else:

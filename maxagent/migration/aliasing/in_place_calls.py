@@ -1,6 +1,7 @@
 """Which calls to PyTorch change a tensor in place."""
 
 from collections.abc import Callable
+from typing import Any
 
 import libcst as cst
 
@@ -11,8 +12,11 @@ from maxagent.migration.analysis.values import Values
 
 # These change how a tensor is laid out, and leave its memory as it was.
 LAYOUT_CHANGES = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ detach_".split())
-# Their first parameter after the input is `inplace`.
-_FLAG_COMES_FIRST = frozenset("relu relu6 selu silu mish hardswish hardsigmoid".split())
+# Of these functions and layers, `inplace` is the only parameter that takes a bool.
+_WITH_FLAG = frozenset(
+    "relu relu6 leakyrelu elu selu celu rrelu silu mish hardswish hardsigmoid hardtanh threshold".split()
+)
+_PASS_THROUGH = ("nn.Identity", "nn.Dropout")
 
 
 def subject_of(call: cst.Call, is_method: bool) -> cst.BaseExpression | None:
@@ -21,11 +25,19 @@ def subject_of(call: cst.Call, is_method: bool) -> cst.BaseExpression | None:
     return call.args[0].value if call.args and not call.args[0].star else None
 
 
-def _is_flagged(call: cst.Call, name: str, position: int) -> bool:
-    flags = [arg.value for arg in call.args if arg.keyword and arg.keyword.value == "inplace"]
-    if name.rpartition(".")[2].lower() in _FLAG_COMES_FIRST:
-        flags += [arg.value for arg in call.args[position : position + 1]]
-    return any(isinstance(flag, cst.Name) and flag.value == "True" for flag in flags)
+def _flag(call: cst.Call, name: str) -> bool | None:
+    """What the call passes for `inplace`, or None if that is not written out."""
+    for argument in call.args:
+        literal = argument.value.value if isinstance(argument.value, cst.Name) else None
+        if (argument.keyword.value if argument.keyword else literal) == "inplace":
+            return {"True": True, "False": False}.get(literal or "")
+        if (
+            not argument.keyword
+            and literal == "True"
+            and name.rpartition(".")[2].lower().replace("_", "") in _WITH_FLAG
+        ):
+            return True
+    return False
 
 
 class InPlaceCalls:
@@ -53,35 +65,62 @@ class InPlaceCalls:
         name, observed = self._name(node), self._values.observed(node)
         was_in_place = {tag.CHANGES_INPUT, tag.RETURNS_INPUT} <= observed and tag.OWN_MEMORY not in observed
         if name is None:
-            is_in_place = was_in_place or self._is_in_place_layer(node)
-            return subject_of(node, is_method=False) if is_in_place and self._is_stock(node) else None
+            is_function = bool(tag.tag_values(self._values.of(node.func), tag.TORCH_NAME))
+            is_in_place = (was_in_place and is_function) or self._layer_flags(node) == {True}
+            return subject_of(node, is_method=False) if is_in_place else None
         if self._result_of(name) in (None, tag.MODULE, tag.OTHER) or name == "Tensor.requires_grad_":
             return None
-        if name.endswith("_") or name.startswith("init.") or was_in_place or _is_flagged(node, name, position=1):
+        if name.endswith("_") or name.startswith("init.") or was_in_place or _flag(node, name):
             is_tensor = self._result_of(name) in (tag.TENSOR, tag.VARIABLE)
             return subject_of(node, self._values.is_tensor_method(node)) if is_tensor else None
         return None
 
-    def _is_stock(self, call: cst.Call) -> bool:
-        """A layer or function of PyTorch's, as far as was seen."""
-        runs = tag.tag_values(self._values.observed(call.func), tag.RUNS)
-        own = {scope.name for scope in self._project.module_family}
-        if tag.MODULE in self._values.of(call.func):
-            return not any(name.split(".")[-2] in own for name in runs if "." in name)
-        return bool(tag.tag_values(self._values.of(call.func), tag.TORCH_NAME))
+    def may_be_in_place_layer(self, call: cst.Call) -> bool:
+        callee, owner = self._values.of(call.func), self._file.scope_of[call].owner
+        if tag.IN_PLACE_LAYER in callee or self._layer_flags(call) - {False}:
+            return True
+        if self._values.observed(call) or tag.MODULE not in callee or isinstance(call.func, cst.Attribute):
+            return False
+        # One of several, in a class that builds such a layer.
+        constructor = owner.method("__init__") if owner else None
+        return any(self._flag_of_layer(self._file, built) for built in (constructor.calls if constructor else ()))
 
-    def _is_in_place_layer(self, call: cst.Call) -> bool:
-        """Where it did not run, `self.relu` is if every assignment is of something like `nn.ReLU(inplace=True)`."""
-        if observed := self._values.observed(call):
-            return tag.IN_PLACE_LAYER in self._values.observed(call.func) and tag.OWN_MEMORY not in observed
-        scope = self._file.scope_of[call]
-        match call.func:
+    def begins_in_place(self, call: cst.Call) -> bool:
+        """Whether it calls a `Sequential` whose first layer overwrites its input."""
+        if tag.FIRST_LAYER_IN_PLACE in self._values.of(call.func) or self._values.observed(call.func):
+            return tag.FIRST_LAYER_IN_PLACE in self._values.of(call.func)
+        firsts = [
+            (file, value.args[0].value)
+            if self._is_call_of(file, value, "nn.Sequential") and value.args
+            else (file, None)
+            for file, value in self._assigned(call.func)
+        ]
+        return bool(firsts) and all(self._flag_of_layer(file, first) for file, first in firsts)
+
+    def may_return_input(self, call: cst.Call) -> bool:
+        """Whether some configuration makes the layer one that does nothing."""
+        for file, value in self._assigned(call.func):
+            for option in (value.body, value.orelse) if isinstance(value, cst.IfExp) else (value,):
+                is_empty = self._is_call_of(file, option, "nn.Sequential") and not option.args
+                if is_empty or self._is_call_of(file, option, *_PASS_THROUGH):
+                    return True
+        return False
+
+    def _is_call_of(self, file: SourceFile, node: Any, *names: str) -> bool:
+        return isinstance(node, cst.Call) and self._project.torch_name(file, node.func) in names
+
+    def _layer_flags(self, call: cst.Call) -> set[bool | None]:
+        return {self._flag_of_layer(file, value) for file, value in self._assigned(call.func)}
+
+    def _flag_of_layer(self, file: SourceFile, built: cst.CSTNode | None) -> bool | None:
+        name = self._project.torch_name(file, built.func) if isinstance(built, cst.Call) else None
+        return _flag(built, name) if name and isinstance(built, cst.Call) else False
+
+    def _assigned(self, callee: cst.BaseExpression) -> list[tuple[SourceFile, Any]]:
+        """Every value that the class and its ancestors give an attribute of `self`."""
+        scope = self._file.scope_of[callee]
+        match callee:
             case cst.Attribute(value=cst.Name(value=base), attr=attr) if scope.owner and base == scope.self_name:
                 classes = [cls for cls in self._project.lineage(scope.owner) if isinstance(cls, Scope)]
-                assigned = [(cls.file, value) for cls in classes for value in cls.attributes.get(attr.value, ())]
-                return bool(assigned) and all(
-                    isinstance(value, cst.Call)
-                    and _is_flagged(value, self._project.torch_name(file, value.func) or "", position=0)
-                    for file, value in assigned
-                )
-        return False
+                return [(cls.file, value) for cls in classes for value in cls.attributes.get(attr.value, ())]
+        return []

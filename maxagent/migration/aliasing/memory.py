@@ -137,6 +137,9 @@ class Memory:
             chain.append(link.parent)
         return chain
 
+    def is_view(self, place: Place) -> bool:
+        return any(self.links[view].steps for view in self.ancestors(place)[:-1])
+
     def assign(self, assignments: list[tuple[Place, Origin]]) -> None:
         """All at once, as in `a, b = b, a`."""
         pending = [replace(place, code=f"<new {index}>") for index, (place, _) in enumerate(assignments)]

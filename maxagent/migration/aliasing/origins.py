@@ -9,7 +9,8 @@ import libcst.matchers as m
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.in_place_calls import InPlaceCalls, subject_of
 from maxagent.migration.aliasing.memory import ELSEWHERE, Link, Memory, Origin, Overlap, Place, Step, StepKind, any_of
-from maxagent.migration.analysis.scopes import Binding, SourceFile
+from maxagent.migration.analysis.scopes import Binding, Scope, SourceFile
+from maxagent.migration.analysis.uses import has_array_index
 from maxagent.migration.analysis.values import Values
 
 
@@ -34,6 +35,7 @@ _UNREPEATABLE_VIEWS = frozenset("real imag view_as_real view_as_complex as_strid
 # These return the tensor itself when they have nothing to do.
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor dropout".split())
 _PASS_ELEMENTS_ON = frozenset("list tuple dict zip enumerate reversed sorted iter next values items get pop".split())
+_STATE_LISTS = ("state_dict", "buffers", "named_buffers", "parameters", "named_parameters")
 _PURE_CALLS = frozenset("len int min max slice size dim numel".split())
 _HOLD_NO_TENSOR = frozenset({tag.INT, tag.FLOAT, tag.TEXT, tag.DTYPE, tag.DEVICE, tag.SIZES, tag.MODULE, tag.MODULES})
 
@@ -75,11 +77,13 @@ class Origins:
     def __init__(
         self,
         file: SourceFile,
+        uses_torch: bool,
         values: Values,
         in_place: InPlaceCalls,
         returned_by: Callable[[cst.Call, Callable[[cst.BaseExpression], Origin]], Origin | None],
     ) -> None:
         self._file, self._values, self._in_place, self._returned_by = file, values, in_place, returned_by
+        self._uses_torch = uses_torch
 
     def place(self, node: cst.BaseExpression) -> Place | None:
         is_variable = self._values.is_variable(node) or self._is_module_state(node)
@@ -90,7 +94,7 @@ class Origins:
                 parent = self.place(base) or Place(source_of(base), "")
                 return Place(f"{parent.code}.{name}", f"{parent.code}.{name}", parent.mentions, node, is_variable)
             case cst.Subscript(value=base, slice=[cst.SubscriptElement(slice=cst.Index(value=key))]):
-                if (container := self.place(base)) and not self.is_tensor(base):
+                if (container := self.place(base)) and not self._indexes_array(node):
                     mentions = container.mentions | (_mentions(key) or frozenset())
                     return Place(f"{container.code}[{source_of(key)}]", container.holder, mentions, node, is_variable)
             case cst.Call(func=cst.Name(value="getattr"), args=[holder, attribute]):
@@ -111,20 +115,43 @@ class Origins:
         match node:
             case cst.Call(func=cst.Attribute(value=receiver, attr=cst.Name(value="items" | "values"))):
                 return self._lists_state(receiver)
+            case cst.Call(args=[listed]) if called_name(node) in ("dict", "OrderedDict", "list"):
+                return self._lists_state(listed.value)
             case cst.Call():
-                return called_name(node) in ("state_dict", "buffers", "named_buffers")
+                return called_name(node) in _STATE_LISTS
             case cst.Name(value=name):
                 bindings = self._file.scope_of[node].bindings.get(name, [])
-                return bool(bindings) and all(
-                    binding.how == "value"
-                    and isinstance(binding.node, cst.Call)
-                    and called_name(binding.node) == "state_dict"
-                    for binding in bindings
-                )
+                made = [binding.node for binding in bindings if binding.how == "value"]
+                is_direct = all(isinstance(call, cst.Call) and not m.findall(call, m.Name(name)) for call in made)
+                return bool(made) and len(made) == len(bindings) and is_direct and all(map(self._lists_state, made))
         return False
 
     def is_tensor(self, node: cst.CSTNode) -> bool:
         return tag.TENSOR in self._values.of(node)
+
+    def is_unknown(self, node: cst.CSTNode) -> bool:
+        """In code that never ran, something that may be a tensor as well as anything else."""
+        return self._uses_torch and not self._values.of(node) - {tag.NONE}
+
+    def is_container(self, scope: Scope, name: str) -> bool:
+        """Known to be one, or else indexed or looped over as one."""
+        reads = scope.reads[name]
+        if any(self._values.of(read) & {tag.TENSOR, tag.NUMPY} for read in reads):
+            return False
+        return any(self._values.of(read) - {tag.NONE} or self._is_opened(read) for read in reads)
+
+    def _is_opened(self, read: cst.Name) -> bool:
+        match parent := self._file.parents[read]:
+            case cst.Subscript() | cst.For() | cst.CompFor():
+                return True
+            case cst.Assign(targets=[cst.AssignTarget(target=cst.Tuple())]):
+                return True
+            case cst.Arg() | cst.Attribute() if isinstance(call := self._file.parents[parent], cst.Call):
+                return called_name(call) in _PASS_ELEMENTS_ON or called_name(call) == "append"
+        return isinstance(parent, cst.Attribute)
+
+    def _indexes_array(self, node: cst.Subscript) -> bool:
+        return self.is_tensor(node.value) or (self.is_unknown(node.value) and has_array_index(node))
 
     def is_numpy(self, node: cst.CSTNode) -> bool:
         return tag.NUMPY in self._values.of(node) and not self.is_tensor(node)
@@ -190,7 +217,7 @@ class Origins:
         base = self.of(node.value, memory)
         if _is_split(base.link):
             return base.then(_step("element", node, *node.slice))
-        if not self.is_tensor(node.value):
+        if not self._indexes_array(node):
             return self._stored_at(node, memory) if self.place(node) else base.perhaps()
         observed = self._values.observed(node)
         kinds = {self._index_kind(element.slice) for element in node.slice}
@@ -221,7 +248,14 @@ class Origins:
             return self.of(subject, memory)
         if self._in_place.is_operator(call) or called_name(call) == "rearrange":
             return self._operator(call, memory)
+        if isinstance(call.func, cst.Attribute) and self.is_unknown(call.func.value):
+            if called_name(call) in _CONVERSIONS:
+                return self.of(call.func.value, memory).perhaps()
+            if called_name(call) in (_VIEWS.keys() | _VIEWS_IF_CONTIGUOUS.keys()) - {"split"}:
+                return self.of(call.func.value, memory).then(None)
         origins = [self._as_observed(call, memory)]
+        if call.args and self._in_place.may_return_input(call):
+            origins.append(self.of(call.args[0].value, memory).perhaps())
         if (returned := self._returned_by(call, lambda argument: self.of(argument, memory))) is not None:
             return any_of([*origins, returned])
         if called_name(call) in _PASS_ELEMENTS_ON:

@@ -39,6 +39,12 @@ class Planner:
         """Whether any migrated code asks if two arrays are the same object."""
         return any(planned.back.rebinds for plans in self.plans.values() for planned in plans)
 
+    @functools.cached_property
+    def asks_layers(self) -> bool:
+        """Whether any migrated code asks a layer if it was built with `inplace=True`."""
+        all_planned = (planned for plans in self.plans.values() for planned in plans)
+        return any(planned.write.by is By.SOME_LAYER and planned.back.is_seen for planned in all_planned)
+
     def writes_in(self, file: SourceFile, statement: cst.CSTNode) -> list[Planned]:
         """In the order in which they happen. Of a compound statement, only those in its header."""
         plans = self.plans.get(file.scope_of[statement], ())
@@ -94,7 +100,7 @@ class Planner:
                 yield write
             if any(self.changes[callee].containers or self.changes[callee].attributes for callee in site.callees):
                 yield Write(call, call.func, By.HOLDER)
-        yield from writes_by_statement(point, values)
+        yield from writes_by_statement(point, values, self.sharing.origins[file])
 
     def _plan(self, scope: Scope) -> None:
         points = self.sharing.graph(scope).points

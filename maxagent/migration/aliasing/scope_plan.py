@@ -42,6 +42,7 @@ class Planned:
     point: Point
     back: WriteBack
     lost: str | None = None  # The tensor's name, if it is changed only for code that cannot be found.
+    is_lost_only_if_array: bool = False
 
 
 class ScopePlan:
@@ -73,7 +74,8 @@ class ScopePlan:
             return Planned(write, point, WriteBack(None))
         if write.by is By.HOLDER:
             return Planned(write, point, self._missed(write, self._changed_by_callees(write, memory), live))
-        if write.node is write.tensor and self._may_be_number(write.tensor):
+        may_be_number = write.node is write.tensor and self._may_be_number(write.tensor, memory)
+        if may_be_number:
             memory = Memory({}, memory.overlaps)  # Then `+=` changes nothing else, so the new code must look.
 
         origin = self._origins.of(write.tensor, memory)
@@ -94,8 +96,11 @@ class ScopePlan:
             for name in parameters
             if name in self._named_parameters and (self._holds(name, tag.TENSOR) or argument_place(name) in chain)
         ]
-        containers = {name for name in parameters if name not in tensors and not self._holds(name, tag.NUMPY)}
-        self.changes.containers |= containers.intersection(self._named_parameters)
+        containers = {
+            name for name in parameters if name not in tensors and self._origins.is_container(self._scope, name)
+        }
+        records = {holder.partition(".")[0] for holder in reached if "." in holder}
+        self.changes.containers |= (containers | records).intersection(self._named_parameters)
         read = {holder for holder in reached if holder in live or holder in containers or "." in holder}
         needed = read | {argument_place(name).code for name in self._handed_back}
         back = plan_write_back(origin, memory, needed, write.only_layout)
@@ -107,7 +112,9 @@ class ScopePlan:
             if purpose is Purpose.FOR_THE_CALLER and not self._has_callers:
                 lost = name
         if ELSEWHERE in reached and not back.is_seen and write.by is not By.CALLEE and _is_statement(point, write):
-            lost = source_of(write.tensor)
+            lost = None if may_be_number else source_of(write.tensor)
+        if may_be_number and not read and not tensors and set(parameters) & set(self._named_parameters):
+            return Planned(write, point, back, source_of(write.tensor), is_lost_only_if_array=True)
         return Planned(write, point, back, lost)
 
     def _purpose(self, point: Point, write: Write, parameter: str, is_unread: bool) -> Purpose:
@@ -141,6 +148,8 @@ class ScopePlan:
             found += [self._origins.of(argument.value, memory) for argument in arguments if argument]
             if owner and callee.owner in self._sharing.project.lineage(owner):
                 found.append(Origin(None, dict.fromkeys(changes.attributes, Overlap.SAME)))
+            elif changes.attributes and callee.name != "forward" and isinstance(write.tensor, cst.Attribute):
+                found.append(self._origins.of(write.tensor.value, memory))
         reached = memory.reached_from(any_of(found))
         self.changes.containers |= {name for name in self._named_parameters if argument_place(name).code in reached}
         self._note_attributes(reached)
@@ -168,8 +177,10 @@ class ScopePlan:
     def _holds(self, name: str, kind: str) -> bool:
         return any(kind in self._values.of(read) for read in self._scope.reads[name])
 
-    def _may_be_number(self, node: cst.BaseExpression) -> bool:
-        tags = self._values.of(node)
+    def _may_be_number(self, node: cst.BaseExpression, memory: Memory) -> bool:
+        tags, place = self._values.of(node), self._origins.place(node)
+        if place and memory.is_view(place):
+            return False
         return tag.TENSOR not in tags or not tags.isdisjoint({tag.INT, tag.FLOAT})
 
 

@@ -26,7 +26,13 @@ class Sharing:
         self.project, self.values, self.callees = project, values, Callees(project, values)
         self.in_place = {file: InPlaceCalls(project, file, values[file], result_of) for file in project.files}
         self.origins = {
-            file: Origins(file, values[file], self.in_place[file], functools.partial(self._returned_by, file))
+            file: Origins(
+                file,
+                project.uses_torch(file),
+                values[file],
+                self.in_place[file],
+                functools.partial(self._returned_by, file),
+            )
             for file in project.files
         }
         self.graph = functools.cache(ControlFlow)
@@ -70,18 +76,22 @@ class Sharing:
         self, file: SourceFile, call: cst.Call, origin_of: Callable[[cst.BaseExpression], Origin]
     ) -> Origin | None:
         site = self.callees.site(file, call)
+        built = self.project.referent(file, call.func)
+        if isinstance(built, Scope) and built.is_class and not self.project.is_module_class(built):
+            return any_of(origin_of(argument.value) for argument in call.args)  # A record may keep them.
         if not site.callees:
             return None
         is_module = tag.MODULE in self.values[file].of(call.func)
         receiver = call.func if is_module else getattr(call.func, "value", None)
-        has_run = bool(self.values[file].observed(call))  # Then what it shared with its arguments was seen.
+        has_run = bool(self.values[file].observed(call))  # Then what it shared with a tensor argument was seen.
         found = []
         for callee in site.callees:
             parameters = [argument_place(name).code for name in parameter_names(callee)]
             for holder, overlap in self.with_result(callee).items():
-                if holder in parameters and not has_run and (argument := site.argument(parameters.index(holder))):
-                    origin = origin_of(argument.value)
-                    found.append(origin if overlap is Overlap.SAME else origin.then(None))
+                if holder in parameters and (argument := site.argument(parameters.index(holder))):
+                    if not (has_run and self.origins[file].is_tensor(argument.value)):
+                        origin = origin_of(argument.value)
+                        found.append(origin if overlap is Overlap.SAME else origin.then(None))
                 elif holder.startswith(f"{callee.self_name}.") and isinstance(receiver, cst.Name | cst.Attribute):
                     found.append(Origin(None, {f"{source_of(receiver)}.{holder.partition('.')[2]}": overlap}))
                 elif holder == ELSEWHERE:

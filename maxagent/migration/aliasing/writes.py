@@ -10,7 +10,7 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.control_flow import Point, unpacked
 from maxagent.migration.aliasing.in_place_calls import LAYOUT_CHANGES, InPlaceCalls
-from maxagent.migration.aliasing.origins import called_name
+from maxagent.migration.aliasing.origins import Origins, called_name
 from maxagent.migration.analysis.scopes import SourceFile
 from maxagent.migration.analysis.values import Values
 
@@ -18,6 +18,7 @@ from maxagent.migration.analysis.values import Values
 class By(enum.Enum):
     STATEMENT = enum.auto()  # `x[i] = y`, `x += y` or `x.data = y`.
     OPERATOR = enum.auto()  # `x.add_(y)`, or a stock layer with `inplace=True`.
+    SOME_LAYER = enum.auto()  # A layer that may be such a one, which the new code asks.
     FIRST_LAYER = enum.auto()  # A `Sequential` that begins with such a layer.
     CALLEE = enum.auto()  # One of the project's functions, which gets it as the argument at `position`.
     HOLDER = enum.auto()  # One of them that writes to tensors in a container that it gets, or in its object.
@@ -55,24 +56,28 @@ def write_by_call(call: cst.Call, file: SourceFile, values: Values, in_place: In
         return Write(call, subject, By.OPERATOR)
     if not call.args or call.args[0].star or in_place.is_operator(call):
         return None
-    if tag.FIRST_LAYER_IN_PLACE in values.observed(call.func):
+    if in_place.begins_in_place(call):
         return Write(call, call.args[0].value, By.FIRST_LAYER)
+    if in_place.may_be_in_place_layer(call):
+        return Write(call, call.args[0].value, By.SOME_LAYER)
     return Write(call, call.args[0].value, By.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
 
 
-def _may_be_tensor(target: cst.BaseExpression, value: cst.BaseExpression, values: Values) -> bool:
-    tags = values.of(target)
-    return tag.TENSOR in tags or (not tags and isinstance(target, cst.Name) and tag.TENSOR in values.of(value))
+def _may_be_tensor(statement: cst.AugAssign, values: Values, origins: Origins) -> bool:
+    if origins.is_tensor(statement.target):
+        return True
+    is_text_or_list = values.of(statement.value) & {tag.TEXT, tag.SEQUENCE}
+    return isinstance(statement.target, cst.Name) and origins.is_unknown(statement.target) and not is_text_or_list
 
 
-def writes_by_statement(point: Point, values: Values) -> Iterator[Write]:
+def writes_by_statement(point: Point, values: Values, origins: Origins) -> Iterator[Write]:
     is_augmented = isinstance(point.statement, cst.AugAssign)
     targets = [point.statement.target] if is_augmented else [part for t in point.targets for part in unpacked(t)]
     for target in targets:
         base = values.of(target.value) if isinstance(target, cst.Subscript | cst.Attribute) else frozenset()
         if isinstance(target, cst.Subscript) and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)
-        elif is_augmented and _may_be_tensor(target, point.statement.value, values):
+        elif is_augmented and _may_be_tensor(point.statement, values, origins):
             yield Write(target, target, By.STATEMENT)
         elif isinstance(target, cst.Attribute) and target.attr.value == "data" and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)

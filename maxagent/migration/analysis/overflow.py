@@ -28,7 +28,8 @@ _BOUNDED_CALLS = frozenset("len size numel dim range arange argmax argmin argsor
 
 
 class Overflow:
-    def __init__(self, file: SourceFile, values: Values) -> None:
+    def __init__(self, file: SourceFile, values: Values, uses_torch: bool) -> None:
+        self._uses_torch = uses_torch
         self._file, self._values = file, values
         self._depends_on_data: dict[cst.CSTNode, bool] = {}
 
@@ -49,11 +50,27 @@ class Overflow:
         """Of a binary operation, an augmented assignment, or a call to one of PyTorch's operators."""
         symbol, operands = _operation(node)
         tensors = list(filter(self.may_hold_int64, operands))
+        if not tensors and symbol and isinstance(node, cst.BinaryOperation):
+            return self._may_hash_unknown(node, symbol)
         if not tensors or any(self._values.of(operand) & {tag.FLOATING, tag.FLOAT} for operand in operands):
             return False
         if any(map(self.is_large, [node, *operands])):
             return True
+        if _sums_products(node) and tag.INTEGRAL in self._values.of(tensors[0]):
+            return self._is_hashed(node)
         return symbol is not None and len(operands) == 2 and self._may_overflow(node, symbol, tensors[0], operands)
+
+    def is_unknown(self, node: cst.CSTNode) -> bool:
+        return self._uses_torch and not self._values.of(node)
+
+    def _may_hash_unknown(self, node: cst.BinaryOperation, symbol: str) -> bool:
+        """In code that never ran, something that may be a tensor is scaled for a hash, or shifted far."""
+        for operand, factor in ((node.left, node.right), (node.right, node.left)):
+            constant = self.constant(factor)
+            if constant is not None and self.is_unknown(operand) and symbol != "**":
+                is_far = symbol == "<<" and operand is node.left and constant > 8
+                return is_far or (symbol == "*" and abs(constant) > 2 and self._is_hashed(node))
+        return False
 
     def _may_overflow(self, node: cst.CSTNode, symbol: str, tensor: cst.CSTNode, operands: list[Any]) -> bool:
         factor = operands[1] if tensor is operands[0] else operands[0]
@@ -68,7 +85,7 @@ class Overflow:
                 return False
             return self._compounds(node, tensor) or (growth > _LARGEST_SAFE_FACTOR and self._is_data(tensor))
         tags = self._values.of(factor)
-        if not is_surely_integral or not tags & {tag.INT, tag.INTEGRAL} or self._is_size(factor):
+        if not is_surely_integral or not tags & {tag.INT, tag.INTEGRAL}:
             return False
         if self._is_hashed(node):
             return True
@@ -77,14 +94,20 @@ class Overflow:
         )
         return not is_masked and any(self._is_data(operand) for operand in operands if self.may_hold_int64(operand))
 
-    def _is_hashed(self, node: cst.CSTNode) -> bool:
+    def _is_hashed(self, node: cst.CSTNode, hops: int = 0) -> bool:
         """Its low bits are used, which are wrong once the high ones are lost."""
         for ancestor in self._file.ancestors(node):
             if isinstance(getattr(ancestor, "operator", None), _MIXING):
                 return True
             if isinstance(ancestor, cst.BaseSmallStatement | cst.BaseStatement):
-                break
+                return hops < 2 and any(self._is_hashed(read, hops + 1) for read in self._reads_of_target(ancestor))
         return False
+
+    def _reads_of_target(self, statement: cst.CSTNode) -> list[cst.Name]:
+        match statement:
+            case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))]):
+                return self._file.scope_of[statement].reads[name]
+        return []
 
     def _compounds(self, node: cst.CSTNode, tensor: cst.CSTNode) -> bool:
         """As `code = code * 10 + digit` does in a loop."""
@@ -124,21 +147,6 @@ class Overflow:
                 definitions = self.definitions(node) or []
                 return self.constant(definitions[0], hops + 1) if len(definitions) == 1 else None
         return None
-
-    def _is_size(self, node: cst.CSTNode, hops: int = 0) -> bool:
-        match node:
-            case cst.Attribute(attr=cst.Name(value="shape")):
-                return True
-            case cst.Call():
-                return _called(node) in _BOUNDED_CALLS and tag.TENSOR not in self._values.of(node)
-            case cst.Subscript(value=base):
-                return self._is_size(base, hops)
-            case cst.BinaryOperation(left=left, right=right):
-                sides = [side for side in (left, right) if abs(self.constant(side) or 2**31) > _LARGEST_SAFE_FACTOR]
-                return all(self._is_size(side, hops) for side in sides)
-            case cst.Name() if hops < _MOST_HOPS and (definitions := self.definitions(node)):
-                return all(self._is_size(definition, hops + 1) for definition in definitions)
-        return False
 
     def _is_data(self, node: cst.CSTNode) -> bool:
         """Whether a tensor's values come from an input, and not only from sizes and positions."""
@@ -180,6 +188,12 @@ class Overflow:
 def _called(call: cst.Call) -> str:
     name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
     return name.value if isinstance(name, cst.Name) else ""
+
+
+def _sums_products(node: cst.CSTNode) -> bool:
+    if isinstance(node, cst.Call):
+        return _called(node) in ("prod", "cumprod", "matmul", "dot", "mv")
+    return isinstance(getattr(node, "operator", None), cst.MatrixMultiply)
 
 
 def _operation(node: cst.CSTNode) -> tuple[str | None, list[Any]]:

@@ -14,6 +14,9 @@ def operand_for(
     """`operand` rewritten, so that the operation has the dtype and the width that it has in PyTorch."""
     rewritten = context.array_node(operand)
     if not (tag.TENSOR in context.values.of(operand) or tag.TENSOR in context.values.of(other)):
+        is_hashed = context.overflow.is_unknown(operand) and context.overflow.constant(operand) is None
+        if is_hashed and context.overflow.needs_64_bits(operation):
+            return cst.parse_expression(f"{context.support}.wide_if_array({code_of(rewritten)})")
         return rewritten
     code = code_of(rewritten if isinstance(rewritten, cst.Tuple) else rewritten.with_changes(lpar=(), rpar=()))
     changed = widths.widened(context, operation, operand, other, code)
@@ -56,6 +59,8 @@ def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | 
             return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
     if any(isinstance(target.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for target in node.comparisons):
         return None
+    if long_test := widths.long_test(context, node):
+        return cst.parse_expression(long_test)
     others = [
         target.with_changes(comparator=operand_for(context, node, target.comparator, node.left))
         for target in node.comparisons

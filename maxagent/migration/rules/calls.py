@@ -20,18 +20,23 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
     if name := operator_name(context, call):
         promotion.weaken_arguments(context, call, name)
         return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
-    if builtin := _built_in_abs(context, call):
+    if builtin := _built_in(context, call):
         return builtin
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return _ordinary(context, call)
 
 
-def _built_in_abs(context: Context, call: cst.Call) -> str | None:
+def _built_in(context: Context, call: cst.Call) -> str | None:
+    """`abs` has another gradient at zero, and JAX makes a number only of an array without axes."""
     match call:
-        case cst.Call(func=cst.Name(value="abs"), args=[operand]) if not context.file.scope_of[call].find("abs"):
-            if tag.TENSOR in context.values.of(operand.value):
+        case cst.Call(func=cst.Name(value=name), args=[operand]) if not context.file.scope_of[call].find(name):
+            tags = context.values.of(operand.value)
+            if name == "abs" and tag.TENSOR in tags:
                 return f"{context.support}.absolute({context.array(operand.value)})"
+            may_have_axes = tag.tag_values(tags, tag.RANK) != {"0"} and not tags & {tag.INT, tag.FLOAT, tag.TEXT}
+            if name in ("int", "float") and tag.TENSOR in tags and may_have_axes:
+                return f"{name}({bracketed(context.array(operand.value))}.item())"
     return None
 
 

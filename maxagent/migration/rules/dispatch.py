@@ -67,6 +67,8 @@ def _translated(context: Context, call: cst.Call, name: str, subject: str) -> st
         return converted
     if name in ("Tensor.max", "Tensor.min") and len(call.args) == 1 and _ends_with_unknown(context, call):
         return f"{context.support}.{name[-3:]}_of({subject}, {context.array(call.args[0].value)})"
+    if name == "Tensor.clone" and context.aliasing.compares_identity:
+        return f"{bracketed(subject)}.copy()"
     translation = translate(context, call, name, subject)
     return translation if isinstance(translation, str) else code_of(translation)
 

@@ -48,10 +48,10 @@ def result_of(context: Context, node: cst.BaseExpression) -> str:
         before = f"{context.support}.wide({before})"
     result = translate(context, node, operator_name(context, node) or "", before)
     code = result if isinstance(result, str) else code_of(result)
-    if not is_wide and promotion.may_widen(
-        context, subject, [argument.value for argument in node.args if argument.value is not subject]
-    ):
-        return f"{bracketed(code)}.astype({bracketed(context.code(without_data(context, subject)))}.dtype)"
+    operands = [argument.value for argument in node.args if argument.value is not subject]
+    keeps_dtype = is_wide or code.startswith((f"{context.support}.assign(", "jnp.full_like("))
+    if not keeps_dtype and promotion.may_widen(context, subject, operands):
+        return f"{bracketed(code)}.astype({bracketed(context.code(_root(context, node) or subject))}.dtype)"
     return code
 
 
@@ -133,6 +133,9 @@ def stored(context: Context, planned: Planned, value: str, operator: str = "", i
     """The statements for `target = value` or `target += value`, where the target is a tensor or elements of one."""
     target, link = planned.write.node, planned.back.link
     if refused := refusal(context, planned):
+        if planned.is_lost_only_if_array:
+            name = context.code(target)
+            return [f"{name} {operator}= {refused} if {context.support}.is_array({name}) else {bracketed(value, 3)}"]
         return [refused]
     if link is None:  # The tensor is a copy that nothing holds.
         return []

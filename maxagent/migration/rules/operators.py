@@ -6,6 +6,7 @@ import re
 import libcst as cst
 
 from maxagent.migration import emit
+from maxagent.migration import observation as tag
 from maxagent.migration.rules import autocast, libraries, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.floating import is_always_floating
@@ -120,7 +121,8 @@ def _renamed(context: Context, call: cst.Call, row: Same, subject: str | None) -
     arguments, kept = [], []
     for index, argument in enumerate(call.args):
         keyword = argument.keyword.value if argument.keyword else None
-        if keyword in IGNORED_KEYWORDS:
+        is_asked_for = keyword == "inplace" and row.returns == tag.MODULE and context.aliasing.asks_layers
+        if keyword in IGNORED_KEYWORDS and not is_asked_for:
             arguments.append(argument)
             continue
         if keyword and not emit.accepts(row.function, keyword):

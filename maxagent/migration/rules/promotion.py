@@ -12,6 +12,8 @@ from maxagent.migration.rules.context import Context
 from maxagent.migration.rules.operators import receiver_of
 
 _SCALAR_RANK = f"{tag.RANK}0"
+_SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
+_FULL_REDUCTIONS = frozenset("sum mean max min norm std var".split())
 _ELEMENTWISE = frozenset(
     (
         "add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow maximum minimum max min "
@@ -38,7 +40,17 @@ def may_widen(context: Context, tensor: cst.BaseExpression, operands: Sequence[c
         has_run = context.values.observed(operand) and context.values.observed(tensor)
         if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
             return True
-        if _is_scalar_beside(context, operand, tensor) or tag.NUMPY_SCALAR in tags:
+        if _is_scalar_beside(context, operand, tensor) or tag.NUMPY_SCALAR in tags or _has_own_dtype(context, operand):
+            return True
+    return False
+
+
+def _has_own_dtype(context: Context, node: cst.BaseExpression) -> bool:
+    """It comes from a weight, a conversion or a new tensor, and so need not follow the dtype of the input."""
+    for found in m.findall(node, m.Attribute()):
+        part = cst.ensure_type(found, cst.Attribute)
+        is_state = tag.TENSOR in context.values.of(part) and tag.MODULE in context.values.of(part.value)
+        if is_state or part.attr.value in _SET_A_DTYPE:
             return True
     return False
 
@@ -54,7 +66,7 @@ def _is_scalar_beside(context: Context, operand: cst.BaseExpression, other: cst.
         return False
     if dtypes_of(others) & {"float64", "complex128"} or tag.PAST_32_BITS in own:
         return False
-    is_alike = dtypes_of(own) == dtypes_of(others)
+    is_alike = dtypes_of(own) == dtypes_of(others) and not m.findall(operand, m.Attribute(attr=m.Name("float")))
     return not (is_alike and (tag.INTEGRAL in own or _variables_in(context, operand) <= _variables_in(context, other)))
 
 
@@ -69,6 +81,10 @@ def _has_no_axes(context: Context, node: cst.BaseExpression) -> bool:
             return any(_has_no_axes(context, value) for value in made)
         case cst.Call(func=cst.Attribute(attr=cst.Name(value="register_buffer")), args=[_, data, *_]):
             return _has_no_axes(context, data.value)
+        case cst.Call(func=cst.Attribute(value=receiver, attr=method), args=[]) if tag.TENSOR in context.values.of(
+            node
+        ):
+            return method.value in _FULL_REDUCTIONS or _has_no_axes(context, receiver)
         case cst.Call(func=function, args=[data, *_]):
             if context.torch_name(function) == "nn.Parameter":
                 return _has_no_axes(context, data.value)

@@ -1,6 +1,7 @@
 """Names and attributes that are not called."""
 
 import libcst as cst
+import libcst.matchers as m
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
@@ -134,9 +135,22 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
     parent = context.parent(node)
     is_measured = isinstance(parent, cst.Attribute) and parent.attr.value in (*_SHARED_ATTRIBUTES, "size", "new", "dim")
     is_handed_on = isinstance(parent, cst.Arg | cst.Assign) and context.values.is_variable(node.value)
+    if is_handed_on and _is_kept_as_it_is_now(context, node):
+        return context.array(node.value)
     if is_measured or function.name == "__init__" or (is_handed_on and function.name != "forward"):
         return context.code(node.value)
     return f"jax.lax.stop_gradient({context.array(node.value)})"
+
+
+def _is_kept_as_it_is_now(context: Context, data: cst.Attribute) -> bool:
+    """After `saved = p.data`, assigning to `p.data` leaves `saved` with the old values."""
+    parent = context.parent(data)
+    is_appended = m.matches(context.parent(parent), m.Call(m.Attribute(attr=m.Name("append"))))
+    assignment = m.AssignTarget(m.Attribute(attr=m.Name("data")))
+    scope = context.file.scope_of[data]
+    is_local = m.matches(parent, m.Assign([m.AssignTarget(m.Name())]))
+    region = scope if is_local else scope.owner or scope
+    return (isinstance(parent, cst.Assign) or is_appended) and bool(m.findall(region.node, assignment))
 
 
 def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:

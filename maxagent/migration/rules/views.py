@@ -33,7 +33,8 @@ class Views:
 
     def __init__(self, context: Context, planned: Planned) -> None:
         self._context, self._back = context, planned.back
-        self._scope = context.file.scope_of[planned.write.node]
+        self._node, self._scope = planned.write.node, context.file.scope_of[planned.write.node]
+        self._only_layout = planned.write.only_layout
 
     def around(self, write: Sequence[str]) -> list[str]:
         """The statements of the write itself, between those that prepare for it and those that carry it over."""
@@ -50,7 +51,7 @@ class Views:
             name = self.name(Place(holder, holder))
             arguments = f"{name}, {olds[twin]}, {self.read(twin)}"
             if self._is_callers_container(holder):
-                lines.append(f"{support}.rebind_in({arguments})")
+                lines.append(self._rebind_in(holder, arguments))
             else:
                 lines.append(self.assign(Place(name, name), f"{support}.rebound({arguments})"))
         return [*lines, *map(self._refresh, back.later_refreshes)]
@@ -65,10 +66,18 @@ class Views:
         return f"{bracketed(code, 3)} if {self._context.support}.gives_view({', '.join(indices)}) else {otherwise}"
 
     def _is_callers_container(self, holder: str) -> bool:
+        """Or one of unknown kind, which may turn out to be a tensor."""
         is_parameter = [binding.how for binding in self._scope.bindings.get(holder, ())] == ["parameter"]
-        return is_parameter and not any(
-            tag.TENSOR in self._context.values.of(read) for read in self._scope.reads[holder]
+        is_parameter |= not any(map(self._context.values.of, self._scope.reads.get(holder, ())))
+        return is_parameter and self._context.aliasing.sharing.origins[self._scope.file].is_container(
+            self._scope, holder
         )
+
+    def _rebind_in(self, container: str, arguments: str) -> str:
+        seen = frozenset().union(*map(self._context.values.of, self._scope.reads[container]))
+        if not seen & {tag.LIST, tag.OTHER}:
+            self._context.note_gap(self._node, f"this raises unless {container} is a list or a dictionary")
+        return f"{self._context.support}.rebind_in({arguments})"
 
     def _is_needed(self, view: View) -> bool:
         """It is not if the two are one and the same in JAX as well."""
@@ -109,18 +118,23 @@ class Views:
                 return f"{context.support}.set_grad({context.code(owner)}, {value})"
             case cst.Call(args=[holder, attribute]):
                 return f"setattr({context.code(holder.value)}, {context.code(attribute.value)}, {value})"
-            case cst.Subscript(value=container) if self._is_tuple(container):
+            case cst.Subscript(value=container) if self._needs_search(container):
                 arguments = f"{context.code(container)}, {name}, {value}"
                 if self._is_callers_container(code_of(container)):
-                    return f"{context.support}.rebind_in({arguments})"
+                    return self._rebind_in(code_of(container), arguments)
                 return f"{context.code(container)} = {context.support}.rebound({arguments})"
-        if name.isidentifier() and self._scope.find(name) not in (None, self._scope):
+            case cst.Subscript() if not context.values.observed(place.node) and not self._only_layout:
+                return f"{name} = {context.support}.replaced({name}, {value})"
+        is_declared = any(isinstance(context.parent(read), cst.NameItem) for read in self._scope.reads.get(name, ()))
+        if name.isidentifier() and self._scope.find(name) not in (None, self._scope) and not is_declared:
             context.outer_names[self._scope].add(name)
         return f"{name} = {value}"
 
-    def _is_tuple(self, node: cst.BaseExpression) -> bool:
-        tags = self._context.values.of(node)
-        return tag.SEQUENCE in tags and tag.LIST not in tags
+    def _needs_search(self, node: cst.BaseExpression) -> bool:
+        """A tuple cannot be assigned to, and a list made as `[x] * n` holds one tensor several times."""
+        tags, made = self._context.values.of(node), self._context.overflow.definitions(node) or ()
+        is_repeated = any(isinstance(getattr(value, "operator", None), cst.Multiply) for value in made)
+        return tag.SEQUENCE in tags and (tag.LIST not in tags or is_repeated)
 
     def take(self, link: Link) -> str:
         return self.taken(link.steps, self.read(link.parent))

@@ -15,10 +15,11 @@ from maxagent.migration.rules.templates import bracketed
 
 _LONG = ("torch.long", "torch.int64")
 _DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
+_ACCUMULATES = m.Name("sum") | m.Name("cumsum") | m.Name("prod") | m.Name("cumprod")
 _CONVERSIONS = frozenset("float half bfloat16 to type type_as long int".split())
 _FROM_PYTHON_VALUES = tuple(f"jnp.{name}(" for name in "array asarray arange linspace logspace full full_like".split())
 # Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
-_SEARCHES = frozenset("argmax argmin max min amax amin aminmax".split())
+_SEARCHES = frozenset("argmax argmin max min amax amin aminmax median".split())
 
 
 def long_dtype(context: Context, node: cst.CSTNode) -> str | None:
@@ -27,7 +28,18 @@ def long_dtype(context: Context, node: cst.CSTNode) -> str | None:
     is_test = any(isinstance(ancestor, cst.Comparison) for ancestor in context.file.ancestors(node))
     call = next((ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.Call)), None)
     is_needed = context.overflow.is_beside_64_bits(node) or (call and _has_large_integers(context, call))
+    is_needed = is_needed or (call and m.matches(call.func, m.Attribute(attr=_ACCUMULATES)))
     return f"{context.support}.int64" if is_needed and not is_test else None
+
+
+def long_test(context: Context, node: cst.Comparison) -> str | None:
+    """Beside 64-bit arithmetic, what was int64 may have either width."""
+    match node.comparisons:
+        case [cst.ComparisonTarget(operator=cst.Equal() | cst.NotEqual() as operator, comparator=dtype)]:
+            if context.torch_name(dtype) in _LONG and context.overflow.is_anywhere:
+                test = "in" if isinstance(operator, cst.Equal) else "not in"
+                return f"({context.code(node.left)} {test} (jnp.int32, jnp.int64))"
+    return None
 
 
 def _has_large_integers(context: Context, call: cst.Call) -> bool:
@@ -87,7 +99,8 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     computes = short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new"))
     if subject and computes and tag.TENSOR in context.values.of(subject):
         is_search = short in _SEARCHES and _may_be_wide(context, subject)
-        if is_search or overflow.needs_64_bits(call):
+        takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
+        if is_search or overflow.needs_64_bits(call) or (takes_fraction and _is_double(context, subject)):
             return _in_64_bit_mode(context, call, name, subject)
 
     result = translate(context, call, name)

@@ -67,6 +67,8 @@ class _WritingCall:
             self._lift_earlier_computations(seen)
             if hand_back and hand_back.way is not Way.RESULT:
                 self._lift_handing_back(hand_back)
+            elif first.write.by is By.SOME_LAYER:
+                self._lift_asking_the_layer(first)
             else:
                 self._lift(seen[0])
 
@@ -147,6 +149,16 @@ class _WritingCall:
         else:
             context.replace(self._call, context.array(tensor))
             self._lifted.replaces_statement |= self._is_statement
+
+    def _lift_asking_the_layer(self, planned: Planned) -> None:
+        context, result = self._context, self._temporary("result")
+        self._lifted.lines.append(f"{result} = {context.code(self._call)}")
+        test = f"getattr({context.code(self._call.func)}, 'inplace', False)"
+        self._lifted.lines += in_place.written(
+            context, planned, f"{result} if {test} else {context.array(planned.write.tensor)}"
+        )
+        context.replace(self._call, result)
+        self._lifted.replaces_statement |= self._is_statement
 
     def _lift_handing_back(self, hand_back: HandBack) -> None:
         context, call = self._context, self._with_arrays()

@@ -1,4 +1,4 @@
-"""Activations. Layers accept `inplace`, which means nothing for immutable arrays."""
+"""Activations. Layers accept `inplace`, for the code that carries their result over to aliases."""
 
 from collections.abc import Callable
 from typing import Any

@@ -13,11 +13,12 @@ from maxagent.migration.support.widening import _widened
 
 def bincount(array: jax.Array, weights: jax.Array | None = None, minlength: int = 0) -> jax.Array:
     """Weights that are not float32 or float64 are summed as floats."""
+    array = array.astype(jnp.int32)
     length = max(int(array.max()) + 1 if array.size else 0, minlength)
     _require_between(array, 0, length)
     if weights is not None:
         weights = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
-    return jnp.bincount(array.astype(int), weights, length=length)
+    return jnp.bincount(array, weights, length=length)
 
 
 def histogram(array: jax.Array, bins: int = 100, lowest: float = 0, highest: float = 0) -> jax.Array:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from maxagent.migration.support.module import make_rngs
-from maxagent.migration.support.wide import _are_64_bits_on, x64
+from maxagent.migration.support.wide import _as_wide_as_needed
 
 
 class _Deferred:
@@ -31,14 +30,9 @@ def _to_tensors(tree: Any) -> Any:
 
 
 def _to_arrays(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: _to_array(leaf.numpy()) if isinstance(leaf, _torch.Tensor) else leaf, tree)
-
-
-def _to_array(values: np.ndarray) -> jax.Array:
-    """In 64 bits if integers need them, or if they are doubles and the code computes in those."""
-    needs_them = values.dtype == np.int64 and (values != values.astype(np.int32)).any()
-    keeps_doubles = values.dtype == np.float64 and _are_64_bits_on()
-    return (x64(jnp.asarray) if needs_them or keeps_doubles else jnp.asarray)(values)
+    return jax.tree.map(
+        lambda leaf: _as_wide_as_needed(leaf.numpy()) if isinstance(leaf, _torch.Tensor) else leaf, tree
+    )
 
 
 def _holds_jax(dataset: Any) -> bool:

@@ -68,10 +68,12 @@ def load_state_dict(
 
 
 def _put(variable: nnx.Variable, array: Any, sharding: Any) -> None:
-    if sharding is None:
-        variable.set_value(jax.block_until_ready(jnp.array(array, variable.dtype)))
-    else:  # From the host, so that no device holds more than its share.
-        variable.set_value(jax.block_until_ready(jax.device_put(np.array(array[...], variable.dtype), sharding)))
+    with jax.enable_x64():  # Or a 64-bit variable would get its values by way of 32 bits.
+        if sharding is None:
+            placed = jnp.array(array, variable.dtype)
+        else:  # From the host, so that no device holds more than its share.
+            placed = jax.device_put(np.array(array[...], variable.dtype), sharding)
+    variable.set_value(jax.block_until_ready(placed))
 
 
 def _places(variables: Mapping[str, nnx.Variable], shardings: Shardings) -> dict[int, Any]:

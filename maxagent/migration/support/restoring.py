@@ -30,6 +30,7 @@ from maxagent.migration.support.pickled_modules import (
     _stock_layer,
 )
 from maxagent.migration.support.saving import _JAX_FUNCTION_MODULES
+from maxagent.migration.support.wide import _as_wide_as_needed
 
 TRUSTED_GLOBALS: set[str] = set()  # Each as "module:name". A checkpoint may call these with any arguments.
 
@@ -52,14 +53,6 @@ _DATA_TYPES = frozenset(
 
 def _as_bytes(data: str | bytes) -> bytes:
     return data.encode("latin-1") if isinstance(data, str) else data
-
-
-def _as_jax(array: np.ndarray) -> Any:
-    """Integers that JAX would cut to 32 bits stay in NumPy."""
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any():
-        return np.array(array)
-    return jnp.array(array)
 
 
 def _tensor_view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
@@ -289,4 +282,4 @@ def _read_checkpoint(f: Any, as_tensor: Callable[[np.ndarray], Any]) -> Any:
 
 def load(f: Any, map_location: Any = None, *pickle_options: Any, **options: Any) -> Any:
     """What `save` or PyTorch's `torch.save` wrote, or any safetensors file, with tensors as JAX arrays."""
-    return _read_checkpoint(f, _as_jax)
+    return _read_checkpoint(f, _as_wide_as_needed)

@@ -26,31 +26,45 @@ def rebound(holder: Any, old: Any, new: jax.Array) -> Any:
         old.set_value(new[...])
     if not isinstance(old, jax.Array):  # Nor can a write change a number.
         return holder
+    if hasattr(holder, "__dict__") and not isinstance(holder, jax.Array | nnx.Variable | nnx.Module):
+        _swapped(vars(holder), old, new)
+    return _swapped(holder, old, new)
+
+
+def _swapped(holder: Any, old: jax.Array, new: jax.Array) -> Any:
     if holder is old:
         return new
     if isinstance(holder, nnx.Variable) and holder.get_raw_value() is old:
         holder.set_value(new)
     elif isinstance(holder, tuple):
-        items = [rebound(item, old, new) for item in holder]
+        items = [_swapped(item, old, new) for item in holder]
         return holder._make(items) if hasattr(holder, "_make") else type(holder)(items)
     elif isinstance(holder, list | dict):
         for key in range(len(holder)) if isinstance(holder, list) else holder:
-            holder[key] = rebound(holder[key], old, new)
+            holder[key] = _swapped(holder[key], old, new)
     return holder
 
 
 def rebind_in(container: Any, old: jax.Array, new: jax.Array) -> None:
     """`rebound` for a container that belongs to the caller."""
-    if isinstance(container, tuple) and any(item is old for item in container):
-        raise NotImplementedError("A write to a tensor in the caller's tuple was not translated to JAX. Pass a list.")
+    is_in_tuple = isinstance(container, tuple) and any(item is old for item in container)
+    if isinstance(old, jax.Array) and (is_in_tuple or isinstance(container, jax.Array)):
+        raise NotImplementedError("A write to part of the caller's tuple or array was not translated to JAX.")
     rebound(container, old, new)
+
+
+def replaced(old: Any, new: jax.Array) -> Any:
+    """What takes the place of `old` after a write. A variable stays, and takes the value."""
+    if not isinstance(old, nnx.Variable):
+        return new
+    old.set_value(new[...])
+    return old
 
 
 def with_values(array: Any, values: Any) -> Any:
     """Gradients pass to `array` as if it were unchanged, as they do after a write that autograd does not see."""
     if isinstance(array, nnx.Variable):
-        array.set_value(values[...])
-        return array
+        return replaced(array, values)
     replace = jax.custom_jvp(lambda array, values: values)
     replace.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
     return replace(array, values.astype(array.dtype))

@@ -5,16 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def _allowed(dtype: Any) -> Any:
     """From now on an array may be given this dtype. One that is given none still gets 32 bits."""
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     return dtype
-
-
-def _are_64_bits_on() -> bool:
-    return jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
 
 
 int64 = _allowed(jnp.int64)
@@ -31,6 +28,10 @@ def wide(operand: Any) -> Any:
     return operand
 
 
+def wide_if_array(operand: Any) -> Any:
+    return wide(operand) if isinstance(operand, jax.Array) else operand
+
+
 def x64(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` in JAX's 64-bit mode, outside which it would round its arguments or refuse them."""
     _allowed(jnp.int64)
@@ -42,3 +43,11 @@ def by_rank(search: Callable[[jax.Array], Any], array: jax.Array) -> Any:
     in_order = jnp.sort(array.ravel())
     found = search(jnp.searchsorted(in_order, array))
     return found._replace(values=in_order[found.values]) if hasattr(found, "values") else found
+
+
+def _as_wide_as_needed(values: np.ndarray) -> jax.Array:
+    """In 64 bits if integers need them, or if they are doubles and the code computes in those."""
+    narrow = jax.dtypes.canonicalize_dtype(values.dtype)
+    needs_them = values.dtype.kind in "iu" and narrow != values.dtype and (values.astype(narrow) != values).any()
+    keeps_doubles = values.dtype == np.float64 and jax.config.values["jax_explicit_x64_dtypes"].name == "ALLOW"
+    return (x64(jnp.array) if needs_them or keeps_doubles else jnp.array)(values)
