@@ -69,7 +69,7 @@ def test_integer_arithmetic_that_was_seen_only_on_small_ids_is_exact_on_large_on
 @pytest.mark.parametrize(
     "body",
     [
-        "return t * 2 + t.size(1) * t + t * (t > 2).long()",
+        "return t * 2 + t.size(1) * torch.arange(5) + t * (t > 2).long()",
         "return torch.arange(5) * int('4096') + t.argmax(-1) * 1000",
         "return t.float() * 1000003",
     ],
@@ -86,6 +86,7 @@ def test_ordinary_index_arithmetic_stays_in_32_bits(body):
         "f = 1.0 / 10000 ** (torch.arange(0, 16, 2, dtype=torch.float64) / 16); return (t.double()[..., None] * f).cos()",
         "return (t.to(torch.float64) * 0.1 + torch.tensor([0.3], dtype=torch.double)).sin()",
         "return (torch.linspace(0, 0.7, 5, dtype=torch.float64) * t).cos().max(-1)[0]",
+        "d = F.pad(t.double(), (1, 1), value=0.1); return (torch.where(d > 9, d, 0.3) * 1e6).cos()",
         "return (torch.from_numpy(np.full(5, 0.1)) * t).cos()",
         "x = t.double(); x *= 1e-3 / 3; return x.cumsum(-1) if x.dtype == torch.float64 != t.float().dtype else x",
     ],

@@ -17,7 +17,10 @@ _LONG = ("torch.long", "torch.int64")
 _DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
 _ACCUMULATES = m.Name("sum") | m.Name("cumsum") | m.Name("prod") | m.Name("cumprod")
 _CONVERSIONS = frozenset("float half bfloat16 to type type_as long int".split())
-_FROM_PYTHON_VALUES = tuple(f"jnp.{name}(" for name in "array asarray arange linspace logspace full full_like".split())
+_FROM_PYTHON_VALUES = frozenset(
+    "tensor as_tensor asarray from_numpy scalar_tensor LongTensor DoubleTensor new_tensor arange linspace logspace "
+    "full full_like new_full where pad".split()
+)
 # Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
 _SEARCHES = frozenset("argmax argmin max min amax amin aminmax median".split())
 
@@ -108,9 +111,8 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     is_large = _has_large_integers(context, call)
     if short in ("long", "LongTensor") and (is_large or overflow.is_beside_64_bits(call)):
         result = code = f"{support}.int64".join(code.rsplit("jnp.int32", 1))
-    if code.startswith(_FROM_PYTHON_VALUES) and (is_large or _makes_doubles(context, call, code)):
-        function, _, arguments = code.partition("(")
-        return f"{support}.x64({function})({arguments}"
+    if short in _FROM_PYTHON_VALUES and (is_large or _makes_doubles(context, call, code)):
+        return f"{support}.x64(lambda: {code})()"
     if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
         return f"{bracketed(code)}.astype(jnp.float32)"
     return result
