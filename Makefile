@@ -27,5 +27,7 @@ lint: $(INSTALLED)
 
 test: lint pytest
 
+# The tests start hundreds of children, which write no bytecode and would each compile the package again.
 pytest: $(INSTALLED)
+	$(BIN)/python -m compileall -q maxagent
 	$(BIN)/pytest -q -n 2 --dist worksteal

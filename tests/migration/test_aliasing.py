@@ -84,7 +84,7 @@ def check(body, helpers=""):
         "a = b = 0; for row in x:;     a += row;     c = a;     b += 1; a += 1; return a, b, c",
         "y = x[0]; x.neg_(); x.sigmoid_(); return y",
         "x[0], x[1] = x[1], x[0]; x[[1]], x[[2]] = x[[2]], x[[1]]; return x",
-        "flat = x.float().flatten(); flat -= 1; return flat.view_as(x), int(x.new_ones(1))",
+        "flat = x.float().flatten(); flat -= 1; return flat.view_as(x), x.new_ones(1)",
         "half = x.bfloat16(); half += x; half.mul_(x); return half.element_size(), half.float()",
         "F.relu(x[0], inplace=True); F.silu(x[1], True); return x",
     ],

@@ -47,6 +47,7 @@ def model_source(constructor, forward, extra=""):
         "F.relu(x, inplace=True)\ny.masked_fill_(b, 0)\ny.unsqueeze_(0)\nreturn x, y",
         "parts = [x, y]\nparts[0].add_(1)\nparts[1] = parts[1] * 2\nreturn parts",
         "support = x.t_() if x.dim() == 2 else x.chunk(2)\nreturn support",
+        "return int(k[:1]), float(v[1:2])",
         "é = 'é'; z = x.size(1) * len(é)\nreturn z, f'{x.size(0)}'",
         "return (x.view(2, 12)  # rows\n    .t()\n    .sum(0))",
         "with torch.no_grad(), torch.autocast('cpu', enabled=False):\n    z = x * 2\nreturn z",
