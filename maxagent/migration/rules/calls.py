@@ -18,7 +18,7 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
     if chosen := dispatch.by_argument(context, call):
         return chosen
     if name := operator_name(context, call):
-        promotion.weaken_arguments(context, call, name)
+        promotion.convert_numpy_scalars(context, call, name)
         return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
     if builtin := _built_in(context, call):
         return builtin

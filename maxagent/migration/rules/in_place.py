@@ -50,7 +50,7 @@ def result_of(context: Context, node: cst.BaseExpression) -> str:
     code = result if isinstance(result, str) else code_of(result)
     operands = [argument.value for argument in node.args if argument.value is not subject]
     keeps_dtype = is_wide or code.startswith((f"{context.support}.assign(", "jnp.full_like("))
-    if not keeps_dtype and promotion.may_widen(context, subject, operands):
+    if not keeps_dtype and any(context.values.of(operand) & {tag.TENSOR, tag.NUMPY} for operand in operands):
         return f"{bracketed(code)}.astype({bracketed(context.code(_root(context, node) or subject))}.dtype)"
     return code
 
@@ -149,7 +149,7 @@ def stored(context: Context, planned: Planned, value: str, operator: str = "", i
         return written(context, planned, subscripts.updated(context, target, array, value, operator, is_scalar))
     if not operator:
         return written(context, planned, value)
-    if promotion.may_widen(context, target, [planned.point.statement.value]):
+    if promotion.may_widen(context, target, planned.point.statement.value):
         return written(
             context, planned, f"({array} {operator} {bracketed(value, 13)}).astype({bracketed(array)}.dtype)"
         )

@@ -1,7 +1,5 @@
 """Where PyTorch and JAX would give an operation's result different dtypes."""
 
-from collections.abc import Sequence
-
 import libcst as cst
 import libcst.matchers as m
 
@@ -9,40 +7,29 @@ from maxagent.migration import observation as tag
 from maxagent.migration.observation import Tags
 from maxagent.migration.rules import autocast
 from maxagent.migration.rules.context import Context
-from maxagent.migration.rules.operators import receiver_of
 
 _SCALAR_RANK = f"{tag.RANK}0"
 _SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
 _FULL_REDUCTIONS = frozenset("sum mean max min norm std var".split())
-_ELEMENTWISE = frozenset(
-    (
-        "add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow maximum minimum max min "
-        "fmax fmin atan2 hypot where lerp addcmul addcdiv clamp clip clamp_min clamp_max eq ne lt le gt ge"
-    ).split()
-)
 
 
 def dtypes_of(tags: Tags) -> set[str]:
     return tag.tag_values(tags, tag.ELEMENT_TYPE)
 
 
-def may_widen(context: Context, tensor: cst.BaseExpression, operands: Sequence[cst.BaseExpression]) -> bool:
-    """Whether computing with `operands` may give another dtype than that of `tensor`, which a write to it keeps."""
-    own = context.values.of(tensor)
+def may_widen(context: Context, tensor: cst.BaseExpression, operand: cst.BaseExpression) -> bool:
+    """Whether `tensor += operand` may give another dtype than that of `tensor`, which PyTorch keeps."""
+    own, tags = context.values.of(tensor), context.values.of(operand)
     if tag.TENSOR not in own or own & {tag.INT, tag.FLOAT}:  # A sum that starts as a Python number.
         return False
-    for operand in operands:
-        tags = context.values.of(operand)
-        if not tags & {tag.TENSOR, tag.NUMPY, tag.NUMPY_SCALAR}:
-            continue
-        if tag.BOOLEAN in tags or (tag.FLOATING in own and tag.INTEGRAL in tags and tag.FLOATING not in tags):
-            continue
-        has_run = context.values.observed(operand) and context.values.observed(tensor)
-        if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
-            return True
-        if _is_scalar_beside(context, operand, tensor) or tag.NUMPY_SCALAR in tags or _has_own_dtype(context, operand):
-            return True
-    return False
+    if not tags & {tag.TENSOR, tag.NUMPY} or tag.BOOLEAN in tags:
+        return False
+    if tag.FLOATING in own and tag.INTEGRAL in tags and tag.FLOATING not in tags:
+        return False
+    has_run = context.values.observed(operand) and context.values.observed(tensor)
+    if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
+        return True
+    return _has_own_dtype(context, operand)
 
 
 def _has_own_dtype(context: Context, node: cst.BaseExpression) -> bool:
@@ -111,20 +98,12 @@ def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpre
     return f"{context.support}.weak({code})" if is_numpy_scalar or _is_scalar_beside(context, operand, other) else code
 
 
-def weaken_arguments(context: Context, call: cst.Call, name: str) -> None:
+def convert_numpy_scalars(context: Context, call: cst.Call, name: str) -> None:
     """Call it before the call to one of PyTorch's operators or layers is rewritten."""
     arguments = [argument.value for argument in call.args if not argument.star]
     for argument in arguments:
         if context.values.of(argument) == {tag.NUMPY_SCALAR, tag.FLOAT} and not name.endswith(("tensor", "Tensor")):
             context.replace(argument, f"float({context.code(argument)})")
-    if name.rpartition(".")[2].removesuffix("_") not in _ELEMENTWISE:
-        return
-    receiver = receiver_of(context, call)
-    operands = [receiver, *arguments] if receiver else arguments
-    numeric = [operand for operand in operands if tag.BOOLEAN not in context.values.of(operand)]
-    for operand in numeric:
-        if any(_is_scalar_beside(context, operand, other) for other in numeric):
-            context.replace(operand, f"{context.support}.weak({context.array(operand)})")
 
 
 def gives_weak_float(context: Context, left: cst.BaseExpression, right: cst.BaseExpression) -> bool:
