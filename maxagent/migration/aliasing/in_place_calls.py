@@ -100,7 +100,8 @@ class InPlaceCalls:
     def may_return_input(self, call: cst.Call) -> bool:
         """Whether some configuration makes the layer one that does nothing."""
         for file, value in self._assigned(call.func):
-            for option in (value.body, value.orelse) if isinstance(value, cst.IfExp) else (value,):
+            options: list[Any] = [value.body, value.orelse] if isinstance(value, cst.IfExp) else [value]
+            for option in options:
                 is_empty = self._is_call_of(file, option, "nn.Sequential") and not option.args
                 if is_empty or self._is_call_of(file, option, *_PASS_THROUGH):
                     return True
