@@ -87,6 +87,7 @@ def test_ordinary_index_arithmetic_stays_in_32_bits(body):
         "return (t.to(torch.float64) * 0.1 + torch.tensor([0.3], dtype=torch.double)).sin()",
         "return (torch.linspace(0, 0.7, 5, dtype=torch.float64) * t).cos().max(-1)[0]",
         "d = F.pad(t.double(), (1, 1), value=0.1); return (torch.where(d > 9, d, 0.3) * 1e6).cos()",
+        "return torch.randn_like(t, dtype=torch.float64) * 0 + t.double()",
         "return (torch.from_numpy(np.full(5, 0.1)) * t).cos()",
         "x = t.double(); x *= 1e-3 / 3; return x.cumsum(-1) if x.dtype == torch.float64 != t.float().dtype else x",
     ],

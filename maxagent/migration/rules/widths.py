@@ -19,7 +19,7 @@ _ACCUMULATES = m.Name("sum") | m.Name("cumsum") | m.Name("prod") | m.Name("cumpr
 _CONVERSIONS = frozenset("float half bfloat16 to type type_as long int".split())
 _FROM_PYTHON_VALUES = frozenset(
     "tensor as_tensor asarray from_numpy scalar_tensor LongTensor DoubleTensor new_tensor arange linspace logspace "
-    "full full_like new_full where pad".split()
+    "full full_like new_full where pad rand randn rand_like randn_like".split()
 )
 # Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
 _SEARCHES = frozenset("argmax argmin max min amax amin aminmax median".split())
