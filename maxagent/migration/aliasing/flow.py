@@ -9,8 +9,8 @@ from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.control_flow import ControlFlow, Point, unpacked
 from maxagent.migration.aliasing.in_place_calls import LAYOUT_CHANGES
 from maxagent.migration.aliasing.memory import Link, Memory, Origin, Overlap, Place, Step, any_of, argument_place
-from maxagent.migration.aliasing.origins import Origins, called_name
-from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.aliasing.origins import Origins
+from maxagent.migration.analysis.scopes import Scope, called_name
 from maxagent.migration.analysis.values import Values
 
 _STORING_METHODS = frozenset({"append", "appendleft", "extend", "insert", "setdefault", "update"})

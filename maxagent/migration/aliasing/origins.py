@@ -9,7 +9,7 @@ import libcst.matchers as m
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.in_place_calls import InPlaceCalls, subject_of
 from maxagent.migration.aliasing.memory import ELSEWHERE, Link, Memory, Origin, Overlap, Place, Step, StepKind, any_of
-from maxagent.migration.analysis.scopes import Binding, Scope, SourceFile
+from maxagent.migration.analysis.scopes import Binding, Scope, SourceFile, called_name
 from maxagent.migration.analysis.uses import has_array_index
 from maxagent.migration.analysis.values import Values
 
@@ -44,11 +44,6 @@ _PRINTER = cst.Module([])
 
 def source_of(node: cst.CSTNode) -> str:
     return "".join(_PRINTER.code_for_node(node).split())
-
-
-def called_name(call: cst.Call) -> str:
-    name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
-    return name.value if isinstance(name, cst.Name) else ""
 
 
 def _dotted(node: cst.CSTNode) -> str | None:

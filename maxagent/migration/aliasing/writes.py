@@ -10,8 +10,8 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.control_flow import Point, unpacked
 from maxagent.migration.aliasing.in_place_calls import LAYOUT_CHANGES, InPlaceCalls
-from maxagent.migration.aliasing.origins import Origins, called_name
-from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.aliasing.origins import Origins
+from maxagent.migration.analysis.scopes import SourceFile, called_name
 from maxagent.migration.analysis.values import Values
 
 

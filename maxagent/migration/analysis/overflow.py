@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 
 from maxagent.migration import observation as tag
-from maxagent.migration.analysis.scopes import Scope, SourceFile
+from maxagent.migration.analysis.scopes import Scope, SourceFile, called_name
 from maxagent.migration.analysis.values import Values
 
 _INT32 = range(-(2**31), 2**31)
@@ -157,7 +157,7 @@ class Overflow:
 
     def _find_data(self, node: cst.CSTNode) -> bool:
         tags = self._values.of(node)
-        if isinstance(node, cst.Call) and _called(node) in _BOUNDED_CALLS:
+        if isinstance(node, cst.Call) and called_name(node) in _BOUNDED_CALLS:
             return False
         if isinstance(node, cst.BaseExpression) and (tag.BOOLEAN in tags or tags & {tag.INT, tag.SIZES, tag.DEVICE}):
             return tag.INTEGRAL in tags
@@ -185,14 +185,9 @@ class Overflow:
         return bool(self._wide_regions)
 
 
-def _called(call: cst.Call) -> str:
-    name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
-    return name.value if isinstance(name, cst.Name) else ""
-
-
 def _sums_products(node: cst.CSTNode) -> bool:
     if isinstance(node, cst.Call):
-        return _called(node) in ("prod", "cumprod", "matmul", "dot", "mv")
+        return called_name(node) in ("prod", "cumprod", "matmul", "dot", "mv")
     return isinstance(getattr(node, "operator", None), cst.MatrixMultiply)
 
 
@@ -207,6 +202,6 @@ def _operation(node: cst.CSTNode) -> tuple[str | None, list[Any]]:
             )
         case cst.Call(func=cst.Attribute(value=receiver), args=arguments):
             operands = [argument.value for argument in arguments]
-            symbol = _GROWING_CALLS.get(_called(node).removesuffix("_"))
+            symbol = _GROWING_CALLS.get(called_name(node).removesuffix("_"))
             return symbol, operands if symbol and len(operands) == 2 else [receiver, *operands]
     return None, []

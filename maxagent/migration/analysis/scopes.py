@@ -152,6 +152,11 @@ class SourceFile:
         return any(end <= read < horizon for read in reads) or (in_loop and not rebound and len(reads) > 1)
 
 
+def called_name(call: cst.Call) -> str:
+    name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
+    return name.value if isinstance(name, cst.Name) else ""
+
+
 class _Indexer(cst.CSTVisitor):
     def __init__(self, file: SourceFile) -> None:
         self._file = file

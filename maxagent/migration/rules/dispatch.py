@@ -10,7 +10,7 @@ from maxagent.migration.analysis.uses import may_call_own
 from maxagent.migration.rules import table
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.creation import VALUES
-from maxagent.migration.rules.operators import operator_name, receiver_of, translate
+from maxagent.migration.rules.operators import operator_name, receiver_of, translated_code
 from maxagent.migration.rules.references import torch_value
 from maxagent.migration.rules.rule import Same
 from maxagent.migration.rules.templates import Argument, bind, bracketed
@@ -69,8 +69,7 @@ def _translated(context: Context, call: cst.Call, name: str, subject: str) -> st
         return f"{context.support}.{name[-3:]}_of({subject}, {context.array(call.args[0].value)})"
     if name == "Tensor.clone" and context.aliasing.compares_identity:
         return f"{bracketed(subject)}.copy()"
-    translation = translate(context, call, name, subject)
-    return translation if isinstance(translation, str) else code_of(translation)
+    return translated_code(context, call, name, subject)
 
 
 def _is_cheap(node: cst.BaseExpression) -> bool:

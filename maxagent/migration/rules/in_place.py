@@ -6,9 +6,9 @@ from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.memory import Link
 from maxagent.migration.aliasing.scope_plan import Planned
 from maxagent.migration.rules import promotion, subscripts
-from maxagent.migration.rules.context import Context, code_of
+from maxagent.migration.rules.context import Context
 from maxagent.migration.rules.gradients import no_grad_blocks
-from maxagent.migration.rules.operators import operator_name, translate
+from maxagent.migration.rules.operators import operator_name, receiver_of, translated_code
 from maxagent.migration.rules.templates import bracketed
 from maxagent.migration.rules.views import Views
 
@@ -46,8 +46,7 @@ def result_of(context: Context, node: cst.BaseExpression) -> str:
     is_wide = context.overflow.needs_64_bits(node)
     if is_wide:
         before = f"{context.support}.wide({before})"
-    result = translate(context, node, operator_name(context, node) or "", before)
-    code = result if isinstance(result, str) else code_of(result)
+    code = translated_code(context, node, operator_name(context, node) or "", before)
     operands = [argument.value for argument in node.args if argument.value is not subject]
     keeps_dtype = is_wide or code.startswith((f"{context.support}.assign(", "jnp.full_like("))
     if not keeps_dtype and any(context.values.of(operand) & {tag.TENSOR, tag.NUMPY} for operand in operands):
@@ -66,8 +65,7 @@ def filling(context: Context, call: cst.Call) -> str | None:
         return f"{context.support}.assign({context.code(root)}, {value})"
     if tag.PLAIN in tags or (not name.startswith(("init.", "timm.")) and tag.VARIABLE not in tags):
         return None
-    result = translate(context, call, name, context.code(root))
-    code = result if isinstance(result, str) else code_of(result)
+    code = translated_code(context, call, name, context.code(root))
     return code if code.startswith((f"{context.support}.init_", f"{context.support}.assign(")) else None
 
 
@@ -80,7 +78,7 @@ def as_expression(context: Context, call: cst.Call) -> str | None:
             arguments = ", ".join(map(context.code, [base, *(argument.value for argument in call.args)]))
             return f"{context.support}.set_trainable({arguments})"
     if operator_name(context, call) in ("Tensor.clone", "torch.clone") and context.aliasing.compares_identity:
-        subject = call.args[0].value if context.torch_name(call.func) else call.func.value  # type: ignore[attr-defined]
+        subject = receiver_of(context, call) or call.args[0].value
         return f"{bracketed(context.array(subject))}.copy()"
     root = _root(context, call)
     if root is None:

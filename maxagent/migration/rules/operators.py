@@ -53,6 +53,11 @@ def translate(context: Context, call: cst.Call, name: str, subject: str | None =
     return f"{context.untranslated(call, what)}({', '.join(arguments)})"
 
 
+def translated_code(context: Context, call: cst.Call, name: str, subject: str | None = None) -> str:
+    result = translate(context, call, name, subject)
+    return result if isinstance(result, str) else code_of(result)
+
+
 def _runs_at_import(context: Context, call: cst.Call) -> bool:
     """A constant or a default that cannot be translated should raise when it is used, not stop the import."""
     is_stored = isinstance(context.parent(call), cst.Assign | cst.AnnAssign | cst.Param | cst.DictElement)

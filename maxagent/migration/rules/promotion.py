@@ -6,7 +6,7 @@ import libcst.matchers as m
 from maxagent.migration import observation as tag
 from maxagent.migration.observation import Tags
 from maxagent.migration.rules import autocast
-from maxagent.migration.rules.context import Context
+from maxagent.migration.rules.context import Context, code_of
 
 _SCALAR_RANK = f"{tag.RANK}0"
 _SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
@@ -84,7 +84,7 @@ def _variables_in(context: Context, node: cst.BaseExpression) -> set[str]:
     """The tensors that it is computed from. Being made of none counts as a source of its own."""
     parts = m.findall(node, m.Name() | m.Attribute())
     tensors = (part for part in parts if part not in context.file.stores and tag.TENSOR in context.values.of(part))
-    return {cst.Module([]).code_for_node(part) for part in tensors} or {str(id(node))}
+    return {code_of(part) for part in tensors} or {str(id(node))}
 
 
 def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression, code: str) -> str:

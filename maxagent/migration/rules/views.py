@@ -11,7 +11,7 @@ from maxagent.migration.aliasing.write_back import View
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.rules import subscripts
 from maxagent.migration.rules.context import Context, code_of
-from maxagent.migration.rules.operators import operator_name, translate
+from maxagent.migration.rules.operators import operator_name, translated_code
 from maxagent.migration.rules.templates import bracketed
 
 
@@ -150,8 +150,7 @@ class Views:
                 case cst.Attribute(attr=cst.Name(value=attribute)):
                     array = f"{bracketed(array)}.{attribute}"
                 case cst.Call() if name := operator_name(context, step.node):
-                    result = translate(context, step.node, name, array)
-                    array = result if isinstance(result, str) else code_of(result)
+                    array = translated_code(context, step.node, name, array)
                 case cst.Call():
                     call = context.descend(step.node)
                     array = code_of(call.with_deep_changes(call.args[0], value=cst.parse_expression(array)))

@@ -9,7 +9,7 @@ import libcst.matchers as m
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.rules.context import Context, code_of
-from maxagent.migration.rules.operators import receiver_of, translate
+from maxagent.migration.rules.operators import receiver_of, translate, translated_code
 from maxagent.migration.rules.promotion import dtypes_of
 from maxagent.migration.rules.templates import bracketed
 
@@ -130,8 +130,7 @@ def _in_64_bit_mode(context: Context, call: cst.Call, name: str, subject: cst.Ba
     operand, parameter = context.array(subject), "array"
     while context.file.scope_of[call].find(parameter):
         parameter += "_"
-    result = translate(context, call, name, parameter)
-    code = result if isinstance(result, str) else code_of(result)
+    code = translated_code(context, call, name, parameter)
     if re.search(r"\barg(max|min)\(|\b(max|min)_along\(", code):
         return f"{context.support}.by_rank(lambda {parameter}: {code}, {operand})"
     if context.overflow.needs_64_bits(call):
