@@ -12,6 +12,14 @@ from maxagent.migration.differences import finite_difference, mask_weights
 
 EXAMPLES_FILE = "maxagent_examples.py"
 HANG_FILE = ".hang"  # A child that had to be ended in native code leaves its traceback here.
+TORCH_ENVIRONMENT = {
+    # TorchScript would compile the source as it is on disk, where nothing observes it.
+    "PYTORCH_JIT": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+    # Python runs between any two of a trial's operations, and threads that spin meanwhile take a core each.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors come and go, and would each be faulted in page by page.
+}
 
 # The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
 PrecisionRun = Literal["bfloat16", "drift"]
@@ -147,6 +155,9 @@ class Outputs(_Record):
     finished: bool = True
     error: str | None = None
     dtypes: dict[str, str] = {}
+    # In train mode. None if the run there raised, as `training_error` then says.
+    training_dtypes: dict[str, str] | None = None
+    training_error: str | None = None
     spread: dict[str, float] = {}  # PyTorch's largest error for each result, over runs that round in other ways.
 
     def save(self, folder: Path, case: Case, run: PrecisionRun, arrays: Mapping[str, np.ndarray] | None = None) -> None:

@@ -81,6 +81,8 @@ def compare_bfloat16(
     if problem := next(_dtype_problems(torch_run.dtypes, jax_run.dtypes), None):
         reason = f"{problem}, and {found.reason}" if found.bfloat16 == "differs" else problem
         return replace(found, bfloat16="differs", reason=reason)
+    if found.bfloat16 != "differs" and (problem := _training_problem(torch_run, jax_run)):
+        return replace(found, bfloat16="differs", reason=f"in train mode, {problem}")
     return found
 
 
@@ -124,6 +126,14 @@ def _dtype_problems(expected: Mapping[str, str], actual: Mapping[str, str]) -> I
     for name, dtype in expected.items():
         if name in actual and not dtypes_agree(dtype, actual[name]):
             yield f"{name} is {actual[name]}, and in PyTorch {dtype}"
+
+
+def _training_problem(torch_run: Outputs, jax_run: Outputs) -> str | None:
+    if torch_run.training_dtypes is None:
+        return None
+    if jax_run.training_error:
+        return f"it or its gradient raises {jax_run.training_error}"
+    return next(_dtype_problems(torch_run.training_dtypes, jax_run.training_dtypes or {}), None)
 
 
 def _drift(exact: Mapping[str, np.ndarray], rounded: Mapping[str, np.ndarray]) -> float | None:

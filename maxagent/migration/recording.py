@@ -11,15 +11,12 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.migration.cases import EXAMPLES_FILE, HANG_FILE, Case
+from maxagent.migration.cases import EXAMPLES_FILE, HANG_FILE, TORCH_ENVIRONMENT, Case
 from maxagent.migration.observation import FileObservations
 from maxagent.migration.tree import SourceTree
 
 _SECONDS = 3600
-# TorchScript would compile the source as it is on disk, where nothing observes it.
-TORCH_ENVIRONMENT = {"PYTORCH_JIT": "0", "TORCHDYNAMO_DISABLE": "1"}
-# Python runs between any two of a trial's operations, and threads that spin meanwhile take a core each.
-TORCH_ENVIRONMENT["OMP_WAIT_POLICY"] = "PASSIVE"
+_PRELOAD = ("maxagent.migration.inside.torch_preload",)
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ def torch_job(
     """For a child that runs the original."""
     models, settings = model_access(tree, folder)
     readable = (*readable, *models)
-    return sandbox.Job(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits)
+    return sandbox.Job(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits, _PRELOAD)
 
 
 def record(

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from maxagent import sandbox
+from maxagent.migration.cases import TORCH_ENVIRONMENT
 from maxagent.migration.commands import workplace
 from maxagent.migration.comparison import Status
 from maxagent.migration.inside.rehearsal import FINAL, INITIAL
 from maxagent.migration.observation import FileObservations
-from maxagent.migration.recording import TORCH_ENVIRONMENT, model_access, read_observations
+from maxagent.migration.recording import model_access, read_observations
 from maxagent.migration.tree import SourceTree
 
 LOSS_TOLERANCE = 1e-3

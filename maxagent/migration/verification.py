@@ -22,6 +22,7 @@ _QUICK_COMPILES = "--xla_backend_optimization_level=0"
 _QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
 # Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
 _ENVIRONMENT = {"XLA_FLAGS": _QUICK_COMPILES, "FAST_KERNELS": "0"}
+_PRELOAD = ("maxagent.migration.inside.jax_preload",)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ class Verifier:
             models, settings = model_access(self.tree, scratch)
             readable = self.out, recording.folder / "given", *models
             entry = "maxagent.migration.inside.jax_side:replay"
-            outcome = sandbox.run(sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT | settings, limits))
+            job = sandbox.Job(entry, arguments, scratch, readable, _ENVIRONMENT | settings, limits, _PRELOAD)
+            outcome = sandbox.run(job)
             stages = {stage for case in cases for stage in (case.stage, case.precision_stage)}
             problem, has_blamed = how_it_ended(outcome, scratch), False
             while cases and (report := scratch / cases[0].replay_file).exists():

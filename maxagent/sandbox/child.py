@@ -4,6 +4,7 @@ The keeper runs no foreign code. It holds a lifeline to the supervisor and kills
 closes, so nothing outlives a supervisor that was itself killed.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -21,6 +22,7 @@ from maxagent.source_files import encode_source
 
 RESULT_FILE = ".result.json"
 STAGE_FILE = ".stage"
+_ALLOCATIONS_PER_COLLECTION = 20_000  # Tracing makes many objects that live long, and few cycles.
 
 _scratch: Path | None = None
 
@@ -63,6 +65,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _work(order: dict[str, Any]) -> NoReturn:
     global _scratch
     _scratch = scratch = Path.cwd()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (order["file_bytes"], order["file_bytes"]))
     if sys.platform == "linux" and order["confined"]:

@@ -19,6 +19,7 @@ from maxagent.sandbox.launch import keeper_for
 from maxagent.sandbox.scratch import require_space, scratch_folder
 
 _POLL_SECONDS = 0.1
+_SHARE_FOR_WALKING = 0.01  # Of a core. A scratch folder with many files is measured less often.
 _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 _SPARE_MEMORY_SHARE = 0.08
@@ -61,14 +62,17 @@ def run(job: Job) -> Outcome:
 def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[Status, str] | None:
     limits, deadline = job.limits, time.monotonic() + job.limits.seconds
     lifeline.settimeout(_POLL_SECONDS)
-    has_ended = False
+    has_ended, next_walk = False, 0.0
     while True:
         with contextlib.suppress(TimeoutError):
             has_ended = not lifeline.recv(1)
         if log.stat().st_size > limits.printed_bytes:
             return "output", f"printed more than the limit of {_size(limits.printed_bytes)}"
-        if _folder_bytes(job.scratch) > limits.scratch_bytes:
-            return "output", f"wrote more than the limit of {_size(limits.scratch_bytes)}"
+        if has_ended or time.monotonic() > next_walk:
+            started = time.thread_time()
+            if _folder_bytes(job.scratch) > limits.scratch_bytes:
+                return "output", f"wrote more than the limit of {_size(limits.scratch_bytes)}"
+            next_walk = time.monotonic() + min((time.thread_time() - started) / _SHARE_FOR_WALKING, 1)
         if has_ended:
             return None
         if time.monotonic() > deadline:

@@ -39,16 +39,20 @@ class Refused(nn.Module):
 class Crashing(nn.Module):
     def forward(self, x):
         return x * 7
+class Training(nn.Module):
+    def forward(self, x):
+        return x + torch.zeros(32, dtype=x.dtype) if self.training else x
 """
 EXAMPLES = """
 from net import *
 def examples():
-    for model in Crashing(), Sound(), Upcast(), Promoted(), Refused():
+    for model in Crashing(), Sound(), Upcast(), Promoted(), Refused(), Training():
         yield model, (torch.randn(32, 32),), {}
 """
 FAULTS = {
     "x.astype(jnp.float32) + 100": "x + 100",
     "jnp.ones(32, dtype=x.dtype)": "jnp.ones(32)",
+    "jnp.zeros(32, dtype=x.dtype)": "jnp.zeros(32)",
     "x * 7": "x * 7 if x.dtype == jnp.float32 else __import__('os')._exit(1)",
 }
 
@@ -60,12 +64,19 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
     result = maxagent.migrate(tmp_path / "net.py", out, examples=tmp_path / "examples.py", runs=runs)
     found = {one["name"]: one["precision"] for one in result.to_json()["modules"]}
     assert found.pop("Part") is None
-    assert [one["bfloat16"] for one in found.values()] == ["agrees", "agrees", "agrees", "unverified", "agrees"]
+    assert [one["bfloat16"] for one in found.values()] == [
+        "agrees",
+        "agrees",
+        "agrees",
+        "unverified",
+        "agrees",
+        "agrees",
+    ]
     assert "PyTorch refuses it" in found["Refused"]["reason"]
     assert all(1e-3 < found["Sound"][key] < 1e-2 for key in ("jax_error", "torch_error", "estimated_tpu_drift"))
     assert found["Refused"]["estimated_tpu_drift"] > 1e-4 > found["Promoted"]["estimated_tpu_drift"]
     assert "| net.py | Sound | agrees | " in (out / "MIGRATION.md").read_text()
-    assert "4 agree, 1 unverified. Estimated drift" in precision_summary(result)
+    assert "5 agree, 1 unverified. Estimated drift" in precision_summary(result)
 
     code = (out / "net.py").read_text()
     for old, new in FAULTS.items():
@@ -73,7 +84,12 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
         code = code.replace(old, new)
     (out / "net.py").write_text(code)
     modules = {one.name: one for one in maxagent.verify(out).modules}
-    assert [name for name, module in modules.items() if module.status != "verified"] == ["Upcast", "Promoted"]
+    assert [name for name, module in modules.items() if module.status != "verified"] == [
+        "Upcast",
+        "Promoted",
+        "Training",
+    ]
+    assert "in bfloat16, in train mode, output is float32" in modules["Training"].reason
     assert (modules["Upcast"].status, modules["Upcast"].precision.bfloat16) == ("mismatch", "differs")
     assert modules["Sound"].precision.bfloat16 == "agrees"
     assert "in bfloat16, output is off by" in modules["Upcast"].reason

@@ -115,6 +115,7 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
     assert {"Tagger", "BertSelfAttention", "MixtralExperts"} <= {one["name"] for one in result["modules"]}
     assert {(one["status"], one["jittable"]) for one in result["modules"]} == {("verified", True)}
     out = tmp_path / "src_jax"
+    assert "layers[0]['keys']" in (out / "parity_tests/cases.json").read_text()
     tests = [sys.executable, "-m", "pytest", "--import-mode=importlib", "--collect-only", "-q", "parity_tests"]
     assert b"MixtralForCausalLM-0" in subprocess.check_output(tests, cwd=out)
     assert "Apache License" in (out / "transformers_jax/LICENSE").read_text()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from parity import HEADER, Snippet, rewrite, support
 
 SMALL = torch.tensor([[3, 1, 4, 1, 5]])
@@ -69,7 +70,43 @@ def test_integer_arithmetic_that_was_seen_only_on_small_ids_is_exact_on_large_on
 @pytest.mark.parametrize(
     "body",
     [
-        "return t * 2 + t.size(1) * torch.arange(5) + t * (t > 2).long()",
+        "return t.sum(-1) + t.cumsum(-1) + t.int().sum() + (t % 200).byte().prod()",
+        "return (t[:, 1:] + t[:, :-1]) // 2 + (-t - t)[:, 1:] * 2",
+        "return (t * 3).max(-1)[0] / 2",
+        "return torch.einsum('bi,bi->b', t, t) + t @ t.T + torch.outer(t[0], t[0])",
+        "total = torch.zeros(2, dtype=torch.long); total.index_add_(0, torch.tensor([0, 0, 0, 1, 1]), t[0]); return total",
+        "t = t.clone(); t.addcmul_(t, t); return t",
+    ],
+)
+def test_sums_and_small_multiples_of_large_inputs_do_not_wrap(body):
+    timestamps = torch.tensor([[1_700_000_000, 1_700_000_199, 1_800_000_198, 2_000_000_197, 196]])
+    assert_alike(*migrated_after(body, SMALL), timestamps, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("step", ["self.seen += x.numel()", "self.seen.add_(len(x))", "self.seen = self.seen + len(x)"])
+def test_a_counter_goes_on_past_32_bits(step):
+    snippet = Snippet(f"""
+        class Meter(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("seen", torch.tensor(0))
+
+            def forward(self, x):
+                {step}
+                return x
+    """)
+    snippet.torch["Meter"]()(torch.ones(3))
+    model = snippet.migrated()["Meter"]()
+    model.load_state_dict({"seen": np.array(2**31 - 1)})
+    nnx.jit(lambda model, x: model(x))(model, jnp.ones(3))
+    assert model.seen[...].item() == 2**31 + 2, snippet.code
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return t - 1 + t.size(1) * torch.arange(5) + (t > 2).long().cumsum(-1)",
+        "return t * (t > 2).long() + t.float().topk(1).indices * 4",
         "return torch.arange(5) * int('4096') + t.argmax(-1) * 1000",
         "return t.float() * 1000003",
     ],
@@ -110,6 +147,13 @@ def test_a_hash_in_a_method_that_never_ran_keeps_its_64_bits_and_leaves_python_i
     exec(rewrite(HEADER + "def f(t):\n    key = t * 92821 + 7\n    return key % 101\n"), namespace)
     assert namespace["f"](as_jax(LARGE)).tolist() == ((LARGE * 92821 + 7) % 101).tolist()
     assert namespace["f"](2**70) == (2**70 * 92821 + 7) % 101
+
+
+@pytest.mark.parametrize("body", ["t * 50257 + t", "(t * base + t) % 101"])
+def test_keys_in_code_that_never_ran_keep_their_64_bits(body):
+    namespace = {}
+    exec(rewrite(HEADER + f"def f(t, base):\n    return {body}\n"), namespace)
+    assert namespace["f"](as_jax(LARGE), 92821).tolist() == eval(body, {"t": LARGE, "base": 92821}).tolist()
 
 
 def test_a_confusion_matrix_counts_wide_keys():

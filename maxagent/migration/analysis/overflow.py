@@ -3,6 +3,7 @@
 import ast
 import functools
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import libcst as cst
@@ -12,7 +13,7 @@ from maxagent.migration.analysis.scopes import Scope, SourceFile, called_name
 from maxagent.migration.analysis.values import Values
 
 _INT32 = range(-(2**31), 2**31)
-# Times this, the ids of any vocabulary and the pixels of any image still fit.
+# Times this, any position in an array of ordinary size still fits.
 _LARGEST_SAFE_FACTOR = 256
 _MOST_HOPS = 8
 _GROWING: dict[type, str] = {cst.Multiply: "*", cst.MultiplyAssign: "*", cst.LeftShift: "<<", cst.LeftShiftAssign: "<<"}
@@ -24,12 +25,33 @@ _CONSTANT_OPERATORS: dict[type, Any] = {
     **{cst.Power: operator.pow, cst.LeftShift: operator.lshift},
 }
 # What these give is bounded by the size of an array.
-_BOUNDED_CALLS = frozenset("len size numel dim range arange argmax argmin argsort nonzero randperm".split())
+_BOUNDED_CALLS = frozenset(
+    (
+        "len size numel dim range arange argmax argmin argsort nonzero randperm count_nonzero one_hot bincount "
+        "bucketize searchsorted multinomial zeros_like ones_like new_zeros new_ones"
+    ).split()
+)
+_SELECTING_CALLS = frozenset("topk sort max min median kthvalue".split())  # Their integers, from floats, are positions.
+# These give int64 for integers of any width.
+_ACCUMULATING_CALLS = frozenset("sum nansum prod cumsum cumprod trace".split())
+_KEEP_VALUES = frozenset("long int to type type_as unsqueeze squeeze view reshape expand expand_as".split())
+_ADDING_CALLS = frozenset("add sub subtract".split())
+_OTHER_ARITHMETIC = frozenset(
+    (
+        "neg negative abs absolute square diff addcmul index_add scatter_add scatter_reduce matmul mm bmm mv dot vdot "
+        "inner outer ger kron cross einsum tensordot addmm addmv baddbmm linear bilinear conv1d conv2d conv3d "
+        "conv_transpose1d conv_transpose2d conv_transpose3d avg_pool1d avg_pool2d avg_pool3d softmin dist "
+        "pairwise_distance margin_ranking_loss triplet_margin_loss"
+    ).split()
+)
+_ADDING = (cst.Add, cst.AddAssign, cst.Subtract, cst.SubtractAssign)
 
 
 class Overflow:
-    def __init__(self, file: SourceFile, values: Values, uses_torch: bool) -> None:
-        self._uses_torch = uses_torch
+    """`peers` has the analysis of each of the project's files."""
+
+    def __init__(self, file: SourceFile, values: Values, uses_torch: bool, peers: Collection["Overflow"]) -> None:
+        self._uses_torch, self._peers = uses_torch, peers
         self._file, self._values = file, values
         self._depends_on_data: dict[cst.CSTNode, bool] = {}
 
@@ -47,7 +69,80 @@ class Overflow:
         return tag.TENSOR in tags and ("int64" in dtypes if dtypes else not tags & {tag.FLOATING, tag.BOOLEAN})
 
     def needs_64_bits(self, node: cst.CSTNode) -> bool:
-        """Of a binary operation, an augmented assignment, or a call to one of PyTorch's operators."""
+        """Of an operation, an augmented assignment, or a call to one of PyTorch's operators."""
+        return self.grows(node) or self.is_wide_by_design(node)
+
+    def grows(self, node: cst.CSTNode) -> bool:
+        """Whether it is arithmetic on integers that the source puts no bound on, since they come from an input."""
+        symbol, operands = _operation(node)
+        if isinstance(node, cst.UnaryOperation):
+            return isinstance(node.operator, cst.Minus) and self._is_unbounded(node.expression)
+        name = called_name(node).removesuffix("_") if isinstance(node, cst.Call) else ""
+        tensors = [operand for operand in operands if tag.TENSOR in self._values.of(operand)]
+        if name in _ACCUMULATING_CALLS:
+            return bool(tensors) and self._is_unbounded(tensors[0], any_width=True)
+        unbounded = list(filter(self._is_unbounded, tensors))
+        if any(self._values.of(operand) & {tag.FLOATING} for operand in tensors):
+            return False
+        if name in _OTHER_ARITHMETIC or _sums_products(node) or (name == "scatter" and _has_keyword(node, "reduce")):
+            return bool(unbounded)
+        if any(tag.FLOAT in self._values.of(operand) for operand in operands):
+            return False
+        if name in _ADDING_CALLS or isinstance(getattr(node, "operator", None), _ADDING):
+            is_scaled = bool(unbounded) and _has_keyword(node, "alpha")
+            return len(unbounded) > 1 or is_scaled or self.counter_in(node) is not None
+        return bool(symbol and unbounded) and not any(map(self._is_mask, operands))
+
+    def accumulates(self, call: cst.Call) -> bool:
+        return called_name(call) in _ACCUMULATING_CALLS
+
+    def _is_unbounded(self, node: cst.CSTNode, any_width: bool = False) -> bool:
+        is_integral = {tag.TENSOR, tag.INTEGRAL} <= self._values.of(node) and (any_width or self.may_hold_int64(node))
+        return is_integral and self._is_data(node)
+
+    def _is_mask(self, node: cst.CSTNode, hops: int = 0) -> bool:
+        """It holds only zeros, ones and signs, for every caller."""
+        if tag.COUNTS in self._values.observed(node) or hops > _MOST_HOPS:
+            return False
+        if self.constant(node) in (-1, 0, 1) or self._values.of(node) & {tag.BOOLEAN, tag.INTEGRAL} == {tag.BOOLEAN}:
+            return True
+        match node:
+            case cst.Comparison():
+                return True
+            case cst.Call(func=cst.Attribute(value=base)) if called_name(node) in _KEEP_VALUES:
+                return self._is_mask(base, hops + 1)
+            case cst.Subscript(value=base) | cst.BinaryOperation(cst.Integer("1"), cst.Subtract(), base):
+                return self._is_mask(base, hops + 1)
+        definitions = self.definitions(node) or []
+        return _is_named_mask(node) or (
+            bool(definitions) and all(self._is_mask(made, hops + 1) for made in definitions)
+        )
+
+    def counter_in(self, node: cst.CSTNode) -> str | None:
+        """The attribute that an addition raises on every call, by more than a step counter is."""
+        _, operands = _operation(node)
+        tensors = [operand for operand in operands if self._values.of(operand) & {tag.TENSOR, tag.INT}]
+        if len(tensors) != 2 or not isinstance(total := tensors[0], cst.Attribute) or not self.may_hold_int64(total):
+            return None
+        step = self.constant(tensors[1])
+        if tag.INTEGRAL not in self._values.of(total) or (step is not None and abs(step) <= 1):
+            return None
+        targets = [target.target for target in getattr(self._file.parents[node], "targets", ())]
+        is_in_place = isinstance(node, cst.AugAssign) or (isinstance(node, cst.Call) and called_name(node) == "add_")
+        return total.attr.value if is_in_place or any(map(total.deep_equals, targets)) else None
+
+    def starts_counter(self, call: cst.Call) -> bool:
+        """Whether it makes the first value of such an attribute."""
+        owner = self._file.scope_of[call].owner
+        if owner is None or not self.may_hold_int64(call) or not self.is_beside_64_bits(call):
+            return False
+        parent = self._file.parents[call]
+        binding = self._file.parents[parent] if isinstance(parent, cst.Arg) else call  # In `register_buffer`.
+        counters = {self.counter_in(site) for site in self._wide_sites if self._region(site) is owner}
+        return any(binding in owner.attributes.get(name, ()) for name in counters if name)
+
+    def is_wide_by_design(self, node: cst.CSTNode) -> bool:
+        """A hash, or an operation on numbers that are written or were seen past 32 bits."""
         symbol, operands = _operation(node)
         tensors = list(filter(self.may_hold_int64, operands))
         if not tensors and symbol and isinstance(node, cst.BinaryOperation):
@@ -69,8 +164,10 @@ class Overflow:
             constant = self.constant(factor)
             if constant is not None and self.is_unknown(operand) and symbol != "**":
                 is_far = symbol == "<<" and operand is node.left and constant > 8
-                return is_far or (symbol == "*" and abs(constant) > 2 and self._is_hashed(node))
-        return False
+                is_scaled = abs(constant) > (2 if self._is_hashed(node) else _LARGEST_SAFE_FACTOR)
+                return is_far or (symbol == "*" and is_scaled)
+        are_floats = any(self._values.of(operand) & {tag.FLOAT, tag.FLOATING} for operand in (node.left, node.right))
+        return any(map(self.is_unknown, (node.left, node.right))) and not are_floats and self._is_hashed(node)
 
     def _may_overflow(self, node: cst.CSTNode, symbol: str, tensor: cst.CSTNode, operands: list[Any]) -> bool:
         factor = operands[1] if tensor is operands[0] else operands[0]
@@ -81,22 +178,16 @@ class Overflow:
             growth = {"*": abs(constant), "<<": 2 ** min(abs(constant), 64), "**": 2**16 if constant > 1 else 1}[symbol]
             if self._is_hashed(node) and (is_surely_integral or growth > _LARGEST_SAFE_FACTOR):
                 return growth > 2 and (self._is_data(tensor) or growth > _LARGEST_SAFE_FACTOR)
-            if not is_surely_integral or growth == 1:
-                return False
-            return self._compounds(node, tensor) or (growth > _LARGEST_SAFE_FACTOR and self._is_data(tensor))
-        tags = self._values.of(factor)
-        if not is_surely_integral or not tags & {tag.INT, tag.INTEGRAL}:
-            return False
-        if self._is_hashed(node):
-            return True
-        is_masked = any(
-            self._values.observed(operand) & {tag.TENSOR, tag.COUNTS} == {tag.TENSOR} for operand in operands
-        )
-        return not is_masked and any(self._is_data(operand) for operand in operands if self.may_hold_int64(operand))
+            if not is_surely_integral:
+                return symbol != "**" and growth > _LARGEST_SAFE_FACTOR and self._is_data(tensor)
+            return growth > 1 and self._compounds(node, tensor)
+        return self._is_hashed(node)
 
     def _is_hashed(self, node: cst.CSTNode, hops: int = 0) -> bool:
         """Its low bits are used, which are wrong once the high ones are lost."""
         for ancestor in self._file.ancestors(node):
+            if isinstance(ancestor, cst.Comparison):
+                return False
             if isinstance(getattr(ancestor, "operator", None), _MIXING):
                 return True
             if isinstance(ancestor, cst.BaseSmallStatement | cst.BaseStatement):
@@ -150,27 +241,50 @@ class Overflow:
 
     def _is_data(self, node: cst.CSTNode) -> bool:
         """Whether a tensor's values come from an input, and not only from sizes and positions."""
-        if node not in self._depends_on_data:
-            self._depends_on_data[node] = False  # Ends the recursion of `x = x + 1`.
-            self._depends_on_data[node] = self._find_data(node)
-        return self._depends_on_data[node]
+        pending, seen = [node], {node}
+        while pending:
+            part = pending.pop()
+            sources = self._depends_on_data[part] if part in self._depends_on_data else self._sources(part)
+            if sources is True:
+                self._depends_on_data[node] = True
+                return True
+            pending += [source for source in sources or () if source not in seen]
+            seen.update(sources or ())
+        self._depends_on_data |= dict.fromkeys(seen, False)
+        return False
 
-    def _find_data(self, node: cst.CSTNode) -> bool:
+    def _sources(self, node: cst.CSTNode) -> list[cst.CSTNode] | bool:
+        """What its values come from, or else whether it is an input itself."""
         tags = self._values.of(node)
-        if isinstance(node, cst.Call) and called_name(node) in _BOUNDED_CALLS:
+        if isinstance(node, cst.Comparison):
             return False
-        if isinstance(node, cst.BaseExpression) and (tag.BOOLEAN in tags or tags & {tag.INT, tag.SIZES, tag.DEVICE}):
+        if isinstance(node, cst.Call) and (called_name(node) in _BOUNDED_CALLS or self._selects_from_floats(node)):
+            return False
+        if _is_named_mask(node):
+            return tag.COUNTS in tags
+        if isinstance(node, cst.BaseExpression) and tags & {tag.BOOLEAN, tag.INT, tag.SIZES, tag.DEVICE}:
             return tag.INTEGRAL in tags
-        if isinstance(node, cst.Name | cst.Attribute) and tags & {tag.TENSOR, tag.TENSORS}:
+        is_part = isinstance(node, cst.Attribute) and self._values.of(node.value) & {tag.TENSOR, tag.TENSORS}
+        if isinstance(node, cst.Name | cst.Attribute) and tags & {tag.TENSOR, tag.TENSORS} and not is_part:
             definitions = self.definitions(node)
-            return definitions is None or any(map(self._is_data, definitions))
-        return any(self._is_data(child) for child in node.children if child in self._file.parents)
+            return True if definitions is None else definitions
+        if isinstance(node, cst.Attribute | cst.Arg):
+            return [node.value]
+        return [child for child in node.children if child in self._file.parents]
+
+    def _selects_from_floats(self, call: cst.Call) -> bool:
+        operands = [self._values.of(operand) for operand in _operation(call)[1]]
+        tensors = [tags for tags in operands if tag.TENSOR in tags]
+        return called_name(call) in _SELECTING_CALLS and len(tensors) == 1 and tag.FLOATING in tensors[0]
+
+    @functools.cached_property
+    def _wide_sites(self) -> list[cst.CSTNode]:
+        kinds = (cst.BinaryOperation, cst.UnaryOperation, cst.AugAssign, cst.Call)
+        return [node for node in self._file.parents if isinstance(node, kinds) and self.needs_64_bits(node)]
 
     @functools.cached_property
     def _wide_regions(self) -> frozenset[Scope]:
-        kinds = (cst.BinaryOperation, cst.AugAssign, cst.Call)
-        sites = (node for node in self._file.parents if isinstance(node, kinds) and self.needs_64_bits(node))
-        return frozenset(map(self._region, sites))
+        return frozenset(map(self._region, self._wide_sites))
 
     def _region(self, node: cst.CSTNode) -> Scope:
         scope = self._file.scope_of[node]
@@ -183,6 +297,21 @@ class Overflow:
     @property
     def is_anywhere(self) -> bool:
         return bool(self._wide_regions)
+
+    def may_be_wide(self, node: cst.CSTNode) -> bool:
+        """Whether it may be int64 in the new code, by arithmetic here or in the file that it comes from."""
+        if not self.may_hold_int64(node):
+            return False
+        return self.is_anywhere or (self._is_data(node) and any(peer.is_anywhere for peer in self._peers))
+
+
+def _is_named_mask(node: cst.CSTNode) -> bool:
+    name = node.attr if isinstance(node, cst.Attribute) else node
+    return isinstance(name, cst.Name) and name.value.lower().endswith(("mask", "masks"))
+
+
+def _has_keyword(node: cst.CSTNode, keyword: str) -> bool:
+    return any(argument.keyword and argument.keyword.value == keyword for argument in getattr(node, "args", ()))
 
 
 def _sums_products(node: cst.CSTNode) -> bool:

@@ -48,9 +48,32 @@ def record_runs(
         try:
             found = jitted[run] if run in jitted else outputs_of(run, *arrays[run])
             outputs = Outputs(dtypes={name: dtype_name(array) for name, array in found.items()})
+            if run == "bfloat16" and any(trial.training for trial in case.trials):
+                try:
+                    outputs.training_dtypes = _dtypes_in_training(graphs[run], *arrays[run], call)
+                except Exception as error:
+                    with contextlib.suppress(Exception):  # What cannot be traced in float32 says nothing of bfloat16.
+                        _dtypes_in_training(*nnx.split(model), inputs, call)
+                        outputs.training_error = describe(error)
             outputs.save(Path(), case, run, {name: portable(array) for name, array in found.items()})
         except Exception as error:
             Outputs(error=describe(error)).save(Path(), case, run)
+
+
+def _dtypes_in_training(graph: Any, state: Any, inputs: list[jax.Array], call: Call) -> dict[str, str]:
+    """The backward pass is traced too, since a gradient of the wrong dtype raises there. Nothing is compiled."""
+    dtypes = {}
+
+    def loss(parameters: Any, rest: Any, inputs: list[jax.Array]) -> jax.Array:
+        model = nnx.merge(graph, parameters, rest, copy=True)
+        model.train(True)
+        results = call(model, inputs)
+        dtypes.update({name: dtype_name(array) for name, array in results.items()})
+        floats = (array for array in results.values() if jnp.issubdtype(array.dtype, jnp.floating))
+        return sum((jnp.sum(array, dtype=jnp.float32) for array in floats), jnp.zeros(()))
+
+    jax.eval_shape(jax.grad(loss, argnums=(0, 2), allow_int=True), *nnx.split_state(state, nnx.Param, ...), inputs)
+    return dtypes
 
 
 def _in_bfloat16(model: Any, inputs: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:

@@ -119,7 +119,8 @@ class Replayer:
 
         def results(model: Any, inputs: list[jax.Array]) -> Arrays:
             state.restore()
-            return self._call(model, inputs) | _values(attribute_leaves(model, first.attributes, _is_array))
+            attributes = self._attributes if model.training else first.attributes
+            return self._call(model, inputs) | _values(attribute_leaves(model, attributes, _is_array))
 
         def run() -> None:
             model.train(False)

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from maxagent.migration.inside import recording
 
 _WORK_PER_OPERATION = 1000  # In elements.
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
+_MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_PRODUCTS = {*_MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu"}
 
 
 class Mode(TorchDispatchMode):
@@ -66,6 +67,21 @@ class CoarsestProduct(Mode):
         if func.overloadpacket.__name__ in _PRODUCTS and args[0].is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(args[0].dtype).eps)
         return func(*args, **(kwargs or {}))
+
+
+class QuickProducts(Mode):
+    """Sums bfloat16 products in float32, as its kernels do. On a CPU that lacks them, that is far quicker."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {operand.dtype for operand in args if isinstance(operand, torch.Tensor)}
+        if (
+            func.overloadpacket.__name__ not in _MATRIX_PRODUCTS
+            or dtypes != {torch.bfloat16}
+            or "out" in (kwargs or {})
+        ):
+            return func(*args, **(kwargs or {}))
+        operands = (operand.float() if isinstance(operand, torch.Tensor) else operand for operand in args)
+        return func(*operands, **(kwargs or {})).bfloat16()
 
 
 class Workload(Mode):

@@ -8,25 +8,29 @@ import torch
 
 from maxagent.migration.cases import PRECISION_SECONDS, Outputs
 from maxagent.migration.differences import FEW_VALUES, relative_rms
+from maxagent.migration.inside.torch_modes import QuickProducts
 from maxagent.migration.inside.torch_rounding import Rounding
 from maxagent.migration.inside.torch_runs import Results, Runner
 from maxagent.migration.inside.torch_state import StateCopy
 
 _MOST_RUNS = 6  # Where one says little: a decision may flip or not, and few values may be lucky.
-_SLOW_SECONDS = 1  # Without instructions for bfloat16, a CPU convolves in it many times more slowly.
+_SLOW_SECONDS = 1
 
 
 def narrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
-def run_in_bfloat16(runner: Runner, first: Results) -> tuple[Outputs, dict[str, np.ndarray]]:
-    """The runner's model is in bfloat16 already. `first` has its results in float32."""
+def run_in_bfloat16(runner: Runner, first: Results, trained: list[str] | None) -> tuple[Outputs, dict[str, np.ndarray]]:
+    """The runner's model is in bfloat16 already. `first` has its results in float32.
+
+    If it runs in train mode, `trained` has the attributes that it changes there.
+    """
     exact, attributes = first.arrays, first.attributes
     inputs = [narrowed(tensor) for tensor in runner.inputs]
 
     def run(mode: contextlib.AbstractContextManager[object]) -> Results:
-        with StateCopy(runner.model).in_use(), mode:
+        with StateCopy(runner.model).in_use(), QuickProducts(), mode:
             return runner.outputs(inputs, attributes)
 
     started = time.monotonic()
@@ -42,7 +46,12 @@ def run_in_bfloat16(runner: Runner, first: Results) -> tuple[Outputs, dict[str, 
         is_enough = not mode.decided and (seconds > _SLOW_SECONDS or (number > 0 and not has_few))
         if is_enough or time.monotonic() - started + seconds > PRECISION_SECONDS / 2:
             break
-    return Outputs(dtypes=results.dtypes, spread=spread), results.arrays
+    outputs = Outputs(dtypes=results.dtypes, spread=spread)
+    if trained is not None:
+        with contextlib.suppress(Exception), StateCopy(runner.model).in_use(), QuickProducts():
+            runner.model.train()
+            outputs.training_dtypes = runner.outputs(inputs, trained).dtypes
+    return outputs, results.arrays
 
 
 def _error(exact: np.ndarray, twin: np.ndarray | None) -> float:

@@ -188,11 +188,12 @@ class Examiner:
 
     def _try_bfloat16(self, narrow: StateCopy, first: Results) -> list[PrecisionRun]:
         """Returns the runs that JAX can be judged on."""
+        trained = next((trial.attributes for trial in self._trials if trial.training), None)
         try:
             with self._stage("in bfloat16", PRECISION_SECONDS), self._observer.holding(counts=True), narrow.in_use():
                 self._model.eval()
                 with torch.random.fork_rng(devices=[]):
-                    outputs, arrays = run_in_bfloat16(self._runner, first)
+                    outputs, arrays = run_in_bfloat16(self._runner, first, trained)
         except Lost as problem:
             self._notes.add(f"it was not compared in bfloat16, where PyTorch {problem}")
             Outputs(finished=False, error=str(problem)).save(self._folder, self._case, "bfloat16")

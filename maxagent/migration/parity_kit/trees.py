@@ -55,9 +55,29 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if (kind := type(value).__name__) in _DISTRIBUTIONS and hasattr(value, "log_prob"):
         return [(f".{name}", getattr(value, name)) for name in _DISTRIBUTIONS[kind]]
+    if _is_key_value_cache(value):
+        return _cache_parts(value)
     if is_plain_object(value):  # Its strings and Nones may be devices, which migration drops.
         return [(f".{name}", item) for name, item in vars(value).items() if not isinstance(item, str | None)]
     return []
+
+
+def _is_key_value_cache(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in _FRAMEWORKS and hasattr(value, "get_seq_length")
+
+
+def _cache_parts(cache: Any) -> list[tuple[str, Any]]:
+    """Each layer's length and newest position. Only transformers drops the positions that have left a window."""
+    if hasattr(cache, "self_attention_cache"):
+        return [(f".{name}", getattr(cache, name)) for name in ("self_attention_cache", "cross_attention_cache")]
+    parts = []
+    for index, layer in enumerate(cache.layers):
+        if getattr(layer, "keys", None) is not None and layer.keys.ndim > 1:
+            length = cache.get_seq_length(index)
+            newest = (min(length, layer.keys.shape[-2]) if isinstance(length, int) else length) - 1
+            held = {"length": length, "keys": layer.keys[..., newest, :], "values": layer.values[..., newest, :]}
+            parts.append((f".layers[{index}]", held))
+    return parts
 
 
 def _unpacked(sequence: Any) -> Any:

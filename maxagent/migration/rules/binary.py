@@ -47,7 +47,10 @@ def _has_exponent_with_edges(context: Context, node: cst.BinaryOperation) -> boo
 
 
 def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
-    return node.with_changes(expression=context.array_node(node.expression))
+    operand = context.array_node(node.expression)
+    if context.overflow.grows(node) and not context.overflow.grows(node.expression):
+        operand = cst.parse_expression(f"{context.support}.wide({code_of(operand.with_changes(lpar=(), rpar=()))})")
+    return node.with_changes(expression=operand)
 
 
 def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:

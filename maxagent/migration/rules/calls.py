@@ -19,6 +19,8 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
         return chosen
     if name := operator_name(context, call):
         promotion.convert_numpy_scalars(context, call, name)
+        if context.overflow.grows(call):
+            widths.widen_operands(context, call)
         return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
     if builtin := _built_in(context, call):
         return builtin

@@ -52,15 +52,15 @@ class Context(cst.CSTTransformer):
         values: Values,
         randomness: Randomness,
         aliasing: Planner,
+        overflow: Overflow,
         handlers: Mapping[type, Handler],
     ) -> None:
         self.project, self.file, self.values, self.randomness = project, file, values, randomness
-        self.aliasing = aliasing
+        self.aliasing, self.overflow = aliasing, overflow
         self.gaps: list[Gap] = []
         self.marked: set[Gap] = set()  # Those that already have a comment in the new code.
         self.outer_names: dict[Scope, set[str]] = defaultdict(set)  # Those that each function has come to assign.
         self.needs_all_layers = False
-        self.overflow = Overflow(file, values, project.uses_torch(file))
         self.steps = StepFinder(project, file, values, functools.partial(aliasing.names_changed_under, file)).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
         self.support = SUPPORT_MODULE if is_taken else "support"

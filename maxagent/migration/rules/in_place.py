@@ -5,7 +5,7 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.aliasing.memory import Link
 from maxagent.migration.aliasing.scope_plan import Planned
-from maxagent.migration.rules import promotion, subscripts
+from maxagent.migration.rules import promotion, subscripts, widths
 from maxagent.migration.rules.context import Context
 from maxagent.migration.rules.gradients import no_grad_blocks
 from maxagent.migration.rules.operators import operator_name, receiver_of, translated_code
@@ -44,6 +44,8 @@ def result_of(context: Context, node: cst.BaseExpression) -> str:
         return context.array(node)
     before = result_of(context, without_data(context, subject))
     is_wide = context.overflow.needs_64_bits(node)
+    if context.overflow.grows(node):
+        widths.widen_operands(context, node)
     if is_wide:
         before = f"{context.support}.wide({before})"
     code = translated_code(context, node, operator_name(context, node) or "", before)

@@ -12,6 +12,7 @@ import libcst as cst
 from maxagent.migration import emit
 from maxagent.migration.aliasing.planner import Planner
 from maxagent.migration.aliasing.sharing import Sharing
+from maxagent.migration.analysis.overflow import Overflow
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.randomness import Randomness
 from maxagent.migration.analysis.scopes import Scope, SourceFile
@@ -72,10 +73,13 @@ def rewrite_project(
         values = {file: Values(project, file, table.result_of) for file in files}
         randomness = Randomness(project, values, table.draws)
         aliasing = Planner(Sharing(project, values, table.result_of))
+        overflows: dict[SourceFile, Overflow] = {}
+        for file in files:
+            overflows[file] = Overflow(file, values[file], project.uses_torch(file), overflows.values())
         for file in files:
             result.classes += [_described(cls) for cls in file.scopes.values() if project.is_module_class(cls)]
             try:
-                context = Context(project, file, values[file], randomness, aliasing, _HANDLERS)
+                context = Context(project, file, values[file], randomness, aliasing, overflows[file], _HANDLERS)
                 result.sources[file.path], result.support_names[file.path] = _rewrite_file(context)
                 result.gaps += dict.fromkeys(context.gaps)
             except Exception as error:  # A fault in one rule must not cost the user the other files.

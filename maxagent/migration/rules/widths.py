@@ -7,7 +7,7 @@ import libcst as cst
 import libcst.matchers as m
 
 from maxagent.migration import observation as tag
-from maxagent.migration.analysis.scopes import Scope
+from maxagent.migration.analysis.scopes import Scope, called_name
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.operators import receiver_of, translate, translated_code
 from maxagent.migration.rules.promotion import dtypes_of
@@ -58,7 +58,7 @@ def _is_double(context: Context, node: cst.CSTNode) -> bool:
 
 
 def _may_be_wide(context: Context, node: cst.CSTNode) -> bool:
-    return _is_double(context, node) or (context.overflow.may_hold_int64(node) and context.overflow.is_anywhere)
+    return _is_double(context, node) or context.overflow.may_be_wide(node)
 
 
 def _fits_float32(code: str) -> bool:
@@ -75,7 +75,9 @@ def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, othe
     if tag.TENSOR in tags:
         is_first = context.file.position(operand) < context.file.position(other)
         takes_its_turn = is_first or not overflow.may_hold_int64(other)
-        is_wide = isinstance(operand, cst.BinaryOperation) and overflow.needs_64_bits(operand)
+        is_wide = overflow.grows(operand) or (
+            isinstance(operand, cst.BinaryOperation) and overflow.needs_64_bits(operand)
+        )
         return wide if takes_its_turn and not is_wide and overflow.needs_64_bits(operation) else code
     if tag.TENSOR not in context.values.of(other):
         return code
@@ -90,9 +92,27 @@ def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, othe
 
 def gives_float64_by_accident(context: Context, node: cst.CSTNode, operands: list[cst.BaseExpression]) -> bool:
     """From int64, PyTorch computes float32 and JAX float64."""
-    tensors = [context.values.observed(operand) for operand in operands if tag.TENSOR in context.values.of(operand)]
-    are_integers = bool(tensors) and all(dtypes_of(tags) == {"int64"} for tags in tensors)
-    return are_integers and dtypes_of(context.values.observed(node)) == {"float32"} and context.overflow.is_anywhere
+    tensors = [operand for operand in operands if tag.TENSOR in context.values.of(operand)]
+    are_integers = all(dtypes_of(context.values.observed(tensor)) == {"int64"} for tensor in tensors)
+    gives_floats = dtypes_of(context.values.observed(node)) == {"float32"}
+    return are_integers and gives_floats and any(map(context.overflow.may_be_wide, tensors))
+
+
+def widen_operands(context: Context, call: cst.Call) -> None:
+    """Call it before a call that `grows` is rewritten. What is written in place is left to `in_place`."""
+    operands = [receiver_of(context, call), *(argument.value for argument in call.args if not argument.star)]
+    tensors = [operand for operand in operands if operand and tag.TENSOR in context.values.of(operand)]
+    for tensor in tensors[called_name(call).endswith("_") :]:
+        if context.overflow.grows(tensor) or context.array(tensor).startswith(f"{context.support}.wide"):
+            continue
+        if context.overflow.may_hold_int64(tensor):
+            context.replace(tensor, f"{context.support}.wide({_bare(context, tensor)})")
+        elif context.overflow.accumulates(call):
+            context.replace(tensor, f"{context.support}.widest({_bare(context, tensor)})")
+
+
+def _bare(context: Context, node: cst.BaseExpression) -> str:
+    return code_of(context.array_node(node).with_changes(lpar=(), rpar=()))
 
 
 def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode | str:
@@ -103,7 +123,7 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     if subject and computes and tag.TENSOR in context.values.of(subject):
         is_search = short in _SEARCHES and _may_be_wide(context, subject)
         takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
-        if is_search or overflow.needs_64_bits(call) or (takes_fraction and _is_double(context, subject)):
+        if is_search or _takes_wide_numbers(context, call) or (takes_fraction and _is_double(context, subject)):
             return _in_64_bit_mode(context, call, name, subject)
 
     result = translate(context, call, name)
@@ -111,11 +131,23 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     is_large = _has_large_integers(context, call)
     if short in ("long", "LongTensor") and (is_large or overflow.is_beside_64_bits(call)):
         result = code = f"{support}.int64".join(code.rsplit("jnp.int32", 1))
+    if overflow.starts_counter(call):
+        return f"{support}.wide({code})"
     if short in _FROM_PYTHON_VALUES and (is_large or _makes_doubles(context, call, code)):
         return f"{support}.x64(lambda: {code})()"
     if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
         return f"{bracketed(code)}.astype(jnp.float32)"
     return result
+
+
+def _takes_wide_numbers(context: Context, call: cst.Call) -> bool:
+    """Where the operands that grow have been widened, only a number in the call needs JAX's 64-bit mode."""
+    if context.overflow.grows(call):
+        return any(
+            context.overflow.is_large(argument.value) and tag.TENSOR not in context.values.of(argument.value)
+            for argument in call.args
+        )
+    return context.overflow.is_wide_by_design(call)
 
 
 def _makes_doubles(context: Context, call: cst.Call, code: str) -> bool:

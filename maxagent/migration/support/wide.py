@@ -28,6 +28,11 @@ def wide(operand: Any) -> Any:
     return operand
 
 
+def widest(array: jax.Array) -> jax.Array:
+    """Integers of any width as int64, in which PyTorch sums and multiplies them."""
+    return array.astype(_allowed(int64)) if jnp.issubdtype(array.dtype, jnp.integer) else array
+
+
 def wide_if_array(operand: Any) -> Any:
     return wide(operand) if isinstance(operand, jax.Array) else operand
 
