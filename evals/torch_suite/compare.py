@@ -53,7 +53,7 @@ _NEEDS_VALUES = (
 class Kind(enum.StrEnum):
     AGREES = "agrees"
     AGREES_WHERE_SPECIFIED = "agrees in all that PyTorch specifies"
-    NEEDS_X64 = "is past 32 bits, and agrees with jax_enable_x64"
+    NEEDS_INT64 = "no example had integers there; agrees if they are passed as int64, and wraps in int32"
     MARKED = "marked"
     PROMOTES_OTHERWISE = "has JAX's promotion: an operand is 0-d, bool or integer, and was not seen so"
     RAISES_ON_SCALAR = "raises: an axis of a 0-d tensor is named, and it was not seen to be 0-d"
@@ -270,10 +270,11 @@ def _evaluator(code: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return evaluate, jax.jit(evaluate)
 
 
-def run_jax(code: str, inputs: Arrays, expected: Result | None = None) -> Result:
-    """Under jit, unless shapes or branches depend on the data."""
+def run_jax(code: str, inputs: Arrays, expected: Result | None = None, keep_int64: bool = False) -> Result:
+    """Under jit, unless shapes or branches depend on the data. Arrays get JAX's default widths."""
     evaluate, jitted = _evaluator(code)
     inputs = [array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) for array in inputs]
+    inputs = [parity.support.wide(array) for array in inputs] if keep_int64 else inputs
     cotangents = None
     if expected is not None and expected.gradients is not None:
         cotangents = [cotangent if cotangent.any() else None for cotangent in expected.cotangents]
@@ -347,8 +348,17 @@ def _in_float64(program: Program, tensors: Sequence[torch.Tensor], expected: Res
     return exact if len(exact.values) == len(expected.values) else None
 
 
+def _wraps_in_pytorch(actual: Arrays, expected: Arrays) -> bool:
+    """In JAX int32 also stands for int64, so code that was seen on int64 widens both."""
+    if [array.dtype for array in (*actual, *expected)] != [np.int64, np.int32]:
+        return False
+    return not np.array_equal(actual[0], expected[0]) and np.array_equal(actual[0].astype(np.int32), expected[0])
+
+
 def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, expected: Result) -> Outcome:
     inputs = [to_numpy(tensor) for tensor in tensors]
+    if _wraps_in_pytorch(actual.values, expected.values):
+        return Outcome(Kind.AGREES_WHERE_SPECIFIED, "PyTorch's int32 overflows, and ours is the exact result")
     # A gradient is no more precise than the narrowest array that it passes through.
     tolerance = max(_TOLERANCES.get(array.dtype.name, _TOLERANCE) for array in [np.zeros(0), *inputs, *expected.values])
     exact = functools.cache(lambda: _in_float64(program, tensors, expected) or Result(expected.values))
@@ -405,9 +415,9 @@ def check(
         ):
             specified = None
 
-        def attempt() -> Outcome:
+        def attempt(keep_int64: bool = False) -> Outcome:
             try:
-                outcome = _compare(program, tensors, run_jax(code, inputs, expected), expected)
+                outcome = _compare(program, tensors, run_jax(code, inputs, expected, keep_int64), expected)
                 if outcome.kind is Kind.DIFFERS and specified:
                     return _compare_specified(program, code, tensors, specified)
             except Exception as error:
@@ -416,7 +426,6 @@ def check(
 
         outcome = attempt()
         if outcome.kind in (Kind.DIFFERS, Kind.RAISES) and any(map(_is_past_32_bits, [*inputs, *expected.values])):
-            with jax.enable_x64():
-                outcome = attempt()
-            return Outcome(Kind.NEEDS_X64) if outcome.kind is Kind.AGREES else outcome
+            is_narrow = "support.wide" not in code
+            return Outcome(Kind.NEEDS_INT64) if is_narrow and attempt(True).kind is Kind.AGREES else outcome
         return outcome

@@ -79,6 +79,8 @@ class Overflow:
             return isinstance(node.operator, cst.Minus) and self._is_unbounded(node.expression)
         name = called_name(node).removesuffix("_") if isinstance(node, cst.Call) else ""
         tensors = [operand for operand in operands if tag.TENSOR in self._values.of(operand)]
+        if name in ("prod", "cumprod") and tensors and not self._values.observed(node):
+            return tag.FLOATING not in self._values.of(tensors[0])  # A dozen small integers are enough.
         if name in _ACCUMULATING_CALLS:
             return bool(tensors) and self._is_unbounded(tensors[0], any_width=True)
         unbounded = list(filter(self._is_unbounded, tensors))

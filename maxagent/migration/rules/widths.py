@@ -16,6 +16,7 @@ from maxagent.migration.rules.templates import bracketed
 _LONG = ("torch.long", "torch.int64")
 _DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
 _ACCUMULATES = m.Name("sum") | m.Name("cumsum") | m.Name("prod") | m.Name("cumprod")
+_NARROW = {"uint8", "int8", "int16", "int32"}
 _CONVERSIONS = frozenset("float half bfloat16 to type type_as long int".split())
 _FROM_PYTHON_VALUES = frozenset(
     "tensor as_tensor asarray from_numpy scalar_tensor LongTensor DoubleTensor new_tensor arange linspace logspace "
@@ -75,6 +76,9 @@ def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, othe
     if tag.TENSOR in tags:
         is_first = context.file.position(operand) < context.file.position(other)
         takes_its_turn = is_first or not overflow.may_hold_int64(other)
+        is_scalar_beside_bytes = "0" in tag.tag_values(tags, tag.RANK) and dtypes_of(context.values.of(other)) & _NARROW
+        if is_scalar_beside_bytes:  # It takes their dtype.
+            return code
         is_wide = overflow.grows(operand) or (
             isinstance(operand, cst.BinaryOperation) and overflow.needs_64_bits(operand)
         )
@@ -105,10 +109,10 @@ def widen_operands(context: Context, call: cst.Call) -> None:
     for tensor in tensors[called_name(call).endswith("_") :]:
         if context.overflow.grows(tensor) or context.array(tensor).startswith(f"{context.support}.wide"):
             continue
-        if context.overflow.may_hold_int64(tensor):
-            context.replace(tensor, f"{context.support}.wide({_bare(context, tensor)})")
-        elif context.overflow.accumulates(call):
+        if context.overflow.accumulates(call):
             context.replace(tensor, f"{context.support}.widest({_bare(context, tensor)})")
+        elif context.overflow.may_hold_int64(tensor):
+            context.replace(tensor, f"{context.support}.wide({_bare(context, tensor)})")
 
 
 def _bare(context: Context, node: cst.BaseExpression) -> str:
