@@ -10,8 +10,10 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	@# pip would compile on one core, and also the libraries' own tests and hundreds of models.
+	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models/\w+/modeling_\w+\.py)\b' .venv/lib
 	touch $@
 
 demo: $(INSTALLED)

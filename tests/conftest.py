@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,8 @@ os.environ["MAXAGENT_TIMING_SECONDS"] = "0.1"
 # A developer's own key must not make the tests call a real model.
 for name in [name for name in os.environ if name.startswith(("GEMINI_", "GOOGLE_", "OPENAI_"))]:
     del os.environ[name]
+
+gc.set_threshold(20_000)  # With PyTorch and JAX loaded, each full collection takes a good part of a second.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -5,7 +5,7 @@ import tomllib
 import zipfile
 
 import pytest
-from command import ROOT, assert_refused, maxagent, maxagent_json
+from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.cli import app, kernel
@@ -61,7 +61,10 @@ def test_subpackages_do_not_hide_the_functions_that_share_their_names():
 
 
 def test_doctor_and_the_lists(tmp_path):
-    diagnosis, words = maxagent_json("doctor", cwd=tmp_path), f"estimated, {BASIS_WORDS[find_target('tpu-7x').basis]}"
+    diagnosis, words = (
+        maxagent_json("doctor", cwd=tmp_path, run=installed),
+        f"estimated, {BASIS_WORDS[find_target('tpu-7x').basis]}",
+    )
     assert diagnosis["healthy"]
     assert {"name": "tpu-7x", "status": "ok", "detail": f"times are {words}"} in diagnosis["findings"]
     assert {target["name"]: target["basis"] for target in package.targets()}["h100"] == "lowered"

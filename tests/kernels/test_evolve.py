@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from command import COMMAND, assert_refused, maxagent, maxagent_json
+from command import COMMAND, assert_refused, installed, maxagent, maxagent_json
 from judging import TPU_BASIS
 from stores import timed
 
@@ -98,8 +98,8 @@ WITHOUT_LANDLOCK = (
 def test_without_confinement_a_kernel_runs_only_when_allowed(tmp_path):
     (tmp_path / "scale.py").write_text(WORKLOAD)
     check, prefix = ("check", "scale.py", "scale.py"), (sys.executable, "-c", WITHOUT_LANDLOCK)
-    assert_refused(maxagent(*check, cwd=tmp_path, prefix=prefix), "Landlock", "--allow-unconfined")
-    allowed = maxagent(*check, "--allow-unconfined", "--skip-correctness", cwd=tmp_path, prefix=prefix)
+    assert_refused(installed(*check, cwd=tmp_path, prefix=prefix), "Landlock", "--allow-unconfined")
+    allowed = installed(*check, "--allow-unconfined", "--skip-correctness", cwd=tmp_path, prefix=prefix)
     assert allowed.returncode == 0, allowed.stderr
     assert "unverified" in allowed.stdout
 

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from command import COMMAND, ROOT, assert_refused, maxagent, maxagent_json
+from command import COMMAND, ROOT, assert_refused, installed, maxagent_json
 
 from maxagent import sandbox
 from maxagent.runs import Store
@@ -73,7 +73,7 @@ def test_a_full_disk_stops_the_job_and_loses_nothing(tmp_path):
         "$0" evolve --resume --evaluations 2 2> stopped; echo $? > status
         rm runs/filler && "$0" evolve --resume --evaluations 2
     """
-    finished = maxagent(cwd=tmp_path, prefix=("unshare", "-rm", "sh", "-c", script))
+    finished = installed(cwd=tmp_path, prefix=("unshare", "-rm", "sh", "-c", script))
     assert (tmp_path / "status").read_text() == "2\n" and "free some space" in (tmp_path / "stopped").read_text()
     assert finished.returncode == 0 and "Stopped after 2 evaluations" in finished.stdout
 
@@ -88,5 +88,5 @@ def test_a_job_survives_the_loss_of_a_clusters_node(tmp_path):
 def test_an_address_that_is_no_address_is_refused(tmp_path):
     (tmp_path / "double.py").write_text(DOUBLING)
     assert_refused(
-        maxagent("evolve", "double.py", "--from", "double.py", "--ray-address", "nonsense", cwd=tmp_path), "HOST:PORT"
+        installed("evolve", "double.py", "--from", "double.py", "--ray-address", "nonsense", cwd=tmp_path), "HOST:PORT"
     )

@@ -8,7 +8,7 @@ import sqlite3
 from urllib.parse import urlencode
 
 import pytest
-from command import ROOT, assert_refused, maxagent, maxagent_json
+from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 from hypothesis import given
 from hypothesis import strategies as st
 from stores import WORKLOAD, add, failed, served, start_run, timed
@@ -128,7 +128,7 @@ def test_formulas_and_escapes_stay_text(store, tmp_path):
         ["diff", candidate.id],
         ["review", candidate.id],
     ):
-        printed = maxagent(*command, cwd=tmp_path, prefix=("env", "FORCE_COLOR=1")).stdout
+        printed = installed(*command, cwd=tmp_path, prefix=("env", "FORCE_COLOR=1")).stdout
         assert not re.search("\x1b]|\x07|\x9b", printed) and ("--csv" in command or "[red]x[/red]" in printed)
     with (tmp_path / "new/board.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))

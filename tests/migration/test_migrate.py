@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from command import ROOT, assert_refused, maxagent, maxagent_json
+from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.atomic_files import write_files
@@ -46,7 +46,9 @@ def test_the_example_migrates_and_runs_without_torch(tmp_path):
     model = source / "model.py"
     model.write_bytes(model.read_text().replace("    ", "\t").replace("\n", "\r\n").encode("utf-8-sig"))
     before = contents(source)
-    result = maxagent_json("migrate", ".", "--examples", ROOT / "examples/tiny_lm_examples.py", cwd=source)
+    result = maxagent_json(
+        "migrate", ".", "--examples", ROOT / "examples/tiny_lm_examples.py", cwd=source, run=installed
+    )
     assert contents(source) == before
     out = tmp_path / "my model_jax"
     assert (result["out"], result["support"]) == (str(out), "nnx_support")
