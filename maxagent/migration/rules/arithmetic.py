@@ -145,7 +145,10 @@ ELEMENTWISE: list[Row] = [
     *(
         row
         for names, (symbol, function) in _OPERATORS.items()
-        for row in _binary(names, f"input {symbol} other", function)
+        for row in (
+            Rule(names, "input, other", f"support.{function}(input, other)", _promotes_otherwise),
+            Rule(names, "input, other", f"input {symbol} other"),
+        )
     ),
     *(
         row
@@ -171,7 +174,7 @@ ELEMENTWISE: list[Row] = [
         lambda call: _promotes_otherwise(call) or call.is_("input", tag.BOOLEAN),
     ),
     Rule("div divide true_divide", "input, other", "input / other"),
-    Rule("floor_divide", "input, other", "support.divide(input, other, 'floor')"),
+    Rule("floor_divide", "input, other", "support.floor_divide(input, other)"),
     Rule("div divide", "input, other, *, rounding_mode", "support.divide(input, other, rounding_mode)"),
     Rule("pow", "input, exponent", "input ** exponent", _has_plain_exponent),
     Rule("pow", "input, exponent", "support.power(input, exponent)"),
@@ -299,7 +302,8 @@ REDUCTIONS: list[Row] = [
     Rule("count_nonzero", "input, dim=...", "support.reduce_with(jnp.count_nonzero, input, axis=dim)"),
     Rule("median", "input", "support.median(input)"),
     Rule("median", _REDUCTION, f"support.median(input, {_ALONG})", returns=tag.TENSORS),
-    Rule("quantile", "input, q, dim=..., keepdim=...", f"jnp.quantile(input, q, {_ALONG})", has_axes),
+    Rule("quantile", "input, q, dim=..., keepdim=...", f"jnp.quantile(input, q, {_ALONG})", _has_plain_axes),
+    Rule("quantile", "input, q, dim=..., keepdim=...", f"support.reduce_with(jnp.quantile, input, q=q, {_ALONG})"),
     Rule(
         "diff",
         "input, n=..., dim=..., prepend=..., append=...",

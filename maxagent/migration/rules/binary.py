@@ -7,6 +7,13 @@ from maxagent.migration.rules import autocast, floating, promotion, table, width
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.templates import bracketed
 
+_IN_SUPPORT: dict[type, str] = {
+    **{cst.Add: "add", cst.Subtract: "subtract", cst.Multiply: "multiply"},
+    **{cst.BitAnd: "bitwise_and", cst.BitOr: "bitwise_or", cst.BitXor: "bitwise_xor"},
+}
+# These make arrays of whatever they are given.
+_IN_SUPPORT_FOR_TENSORS: dict[type, str] = {cst.Divide: "divide", cst.Modulo: "remainder", cst.FloorDivide: "floor_divide"}
+
 
 def operand_for(
     context: Context, operation: cst.CSTNode, operand: cst.BaseExpression, other: cst.BaseExpression
@@ -26,17 +33,31 @@ def operand_for(
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
+    if function := _promoting_function(context, node):
+        operands = (context.array_node(side).with_changes(lpar=(), rpar=()) for side in (node.left, node.right))
+        return f"{context.support}.{function}({', '.join(map(code_of, operands))})"
     left, right = operand_for(context, node, node.left, node.right), operand_for(context, node, node.right, node.left)
     result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
     if isinstance(result, cst.BinaryOperation) and _has_exponent_with_edges(context, node):
         operands = (code_of(operand.with_changes(lpar=(), rpar=())) for operand in (result.left, result.right))
         return f"{context.support}.power({', '.join(operands)})"
-    if isinstance(node.operator, cst.Divide):
-        if widths.gives_float64_by_accident(context, node, [node.left, node.right]):
-            return f"{bracketed(code_of(result))}.astype(jnp.float32)"
-    elif promotion.gives_weak_float(context, node.left, node.right):
+    divides = isinstance(node.operator, cst.Divide)
+    if divides and widths.gives_float64_by_accident(context, node, [node.left, node.right]):
+        return f"{bracketed(code_of(result))}.astype(jnp.float32)"
+    if promotion.gives_weak_float(context, node.left, node.right):
         return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
     return result
+
+
+def _promoting_function(context: Context, node: cst.BinaryOperation) -> str | None:
+    """The support function that stands for the operator, where JAX's own may choose another dtype."""
+    sides = node.left, node.right
+    has_tensor = any(tag.TENSOR in context.values.of(side) for side in sides)
+    function = (_IN_SUPPORT | _IN_SUPPORT_FOR_TENSORS if has_tensor else _IN_SUPPORT).get(type(node.operator))
+    if not function or not promotion.depends_on_ranks(context, node):
+        return None
+    is_wide = context.overflow.needs_64_bits(node) or any(map(context.overflow.is_large, sides))
+    return None if is_wide else function
 
 
 def _has_exponent_with_edges(context: Context, node: cst.BinaryOperation) -> bool:

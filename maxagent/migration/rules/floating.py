@@ -40,7 +40,7 @@ class _Search:
             return tag.INT not in tags
         match node:
             case cst.Name():
-                sources = self._sources(node)
+                sources = sources_of(self._context, node)
                 return bool(sources) and all(source and self.is_floating(source) for source in sources)
             case cst.Attribute(value=base):
                 is_stored = tag.TENSOR not in self._context.values.of(base)
@@ -70,21 +70,22 @@ class _Search:
             return tag.FLOATING in values.observed(call)
         return any(map(self.is_floating, operands))
 
-    def _sources(self, name: cst.Name) -> list[cst.CSTNode | None]:
-        """What the name may hold there, with None for an argument and for whatever else is unknown."""
-        file = self._context.file
-        bindings = file.scope_of[name].bindings.get(name.value, [])
-        around, start = set(file.ancestors(name)), file.position(name)[:2]
-        if not any(isinstance(ancestor, cst.For | cst.While) for ancestor in around):
-            bindings = [binding for binding in bindings if file.position(binding.node)[2:] <= start]
-        # An assignment that always runs before the read hides those above it.
-        hiding = [
-            place
-            for place, binding in enumerate(bindings)
-            if binding.how in ("value", "element")
-            and file.position(binding.node)[2:] <= start
-            and isinstance(statement := file.statement_of(binding.node), cst.Assign)
-            and file.parents[file.parents[statement]] in around
-        ]
-        reaching = bindings[max(hiding, default=0) :]
-        return [binding.node if binding.how in ("value", "element") else None for binding in reaching]
+
+def sources_of(context: Context, name: cst.Name) -> list[cst.CSTNode | None]:
+    """What the name may hold there, with None for an argument and for whatever else is unknown."""
+    file = context.file
+    bindings = file.scope_of[name].bindings.get(name.value, [])
+    around, start = set(file.ancestors(name)), file.position(name)[:2]
+    if not any(isinstance(ancestor, cst.For | cst.While) for ancestor in around):
+        bindings = [binding for binding in bindings if file.position(binding.node)[2:] <= start]
+    # An assignment that always runs before the read hides those above it.
+    hiding = [
+        place
+        for place, binding in enumerate(bindings)
+        if binding.how in ("value", "element")
+        and file.position(binding.node)[2:] <= start
+        and isinstance(statement := file.statement_of(binding.node), cst.Assign)
+        and file.parents[file.parents[statement]] in around
+    ]
+    reaching = bindings[max(hiding, default=0) :]
+    return [binding.node if binding.how in ("value", "element") else None for binding in reaching]

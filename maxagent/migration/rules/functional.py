@@ -1,7 +1,7 @@
 """`torch.nn.functional` and `torch.nn.utils`. Layers need no rows: the support library's classes are the table."""
 
 from maxagent.migration import observation as tag
-from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals
+from maxagent.migration.rules.rule import Facts, Row, Rule, Same, equals, has_axes
 
 _IN_JAX = {
     "F.relu relu": "relu",
@@ -33,7 +33,7 @@ _TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 
 def _suits_jax_softmax_once_cast(call: Facts) -> bool:
     """To `jax.nn.softmax`, None means all axes, a 0-d array has none, and 16 bits are rounded at every step."""
-    return _is_given(call, "dim") and _is_given(call, "dtype") and not call.is_("input", f"{tag.RANK}0")
+    return _is_given(call, "dim") and _is_given(call, "dtype") and has_axes(call)
 
 
 def _is_given(call: Facts, parameter: str) -> bool:
@@ -45,7 +45,7 @@ FUNCTIONAL: list[Row] = [
         "F.sigmoid sigmoid torch.special.expit",
         "input",
         "jax.scipy.special.expit(input)",
-        lambda call: call.is_("input", tag.INTEGRAL, tag.BOOLEAN),
+        lambda call: call.may_hold_integers("input"),
     ),
     *(Rule(names, "input, inplace=False", f"jax.nn.{function}(input)") for names, function in _IN_JAX.items()),
     Rule("F.tanh", "input", "jnp.tanh(input)"),

@@ -7,7 +7,7 @@ import libcst as cst
 
 from maxagent.migration import emit
 from maxagent.migration import observation as tag
-from maxagent.migration.rules import autocast, libraries, table, training
+from maxagent.migration.rules import autocast, libraries, operands, table, training
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.floating import is_always_floating
 from maxagent.migration.rules.rule import Facts, Rule, Same
@@ -83,6 +83,8 @@ def _filled(
         {name: value.code for name, value in single.items()},
         context.values.observed(call),
         lambda name: not single[name].trailer and is_always_floating(context, single[name].node),
+        lambda name: not single[name].trailer and operands.has_axes(context, single[name].node),
+        lambda name: bool(single[name].trailer) or operands.may_hold_integers(context, single[name].node),
     )
     if rule.when and not rule.when(facts):
         return None

@@ -5,7 +5,7 @@ import libcst.matchers as m
 
 from maxagent.migration import observation as tag
 from maxagent.migration.observation import Tags
-from maxagent.migration.rules import autocast
+from maxagent.migration.rules import autocast, operands
 from maxagent.migration.rules.context import Context, code_of
 
 _SCALAR_RANK = f"{tag.RANK}0"
@@ -108,8 +108,47 @@ def convert_numpy_scalars(context: Context, call: cst.Call, name: str) -> None:
 
 def gives_weak_float(context: Context, left: cst.BaseExpression, right: cst.BaseExpression) -> bool:
     """Integers or booleans with a Python float."""
-    sides = context.values.of(left), context.values.of(right)
     return any(
-        tensor & {tag.INTEGRAL, tag.BOOLEAN} and tag.FLOAT in number and tag.TENSOR not in number
-        for tensor, number in (sides, sides[::-1])
+        tag.FLOAT in context.values.of(number)
+        and tag.TENSOR not in context.values.of(number)
+        and tag.TENSOR in context.values.of(tensor)
+        and operands.may_hold_integers(context, tensor)
+        for tensor, number in ((left, right), (right, left))
     )
+
+
+def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
+    """Whether an operand may be a 0-d tensor of another dtype, so that the dtype must be chosen when it is traced."""
+    left, right = sides = node.left, node.right
+    tags = context.values.of(left) | context.values.of(right)
+    if tags & {tag.NUMPY, tag.NUMPY_SCALAR} or not all(_may_be_tensor(context, side) for side in sides):
+        return False
+    if tag.TENSOR not in tags:
+        return _is_in_module(context, node) and any(m.findall(side, m.Float()) for side in sides)
+    if any(isinstance(side, cst.Comparison) for side in sides):
+        return False
+    if _is_scalar_beside(context, left, right) or _is_scalar_beside(context, right, left):
+        return True
+    has_one_source = _variables_in(context, left) == _variables_in(context, right)
+    if has_one_source and not any(_has_own_dtype(context, side) for side in sides):
+        return False
+    if context.values.observed(node):
+        return any(operands.is_open_argument(context, side) for side in sides)
+    return not all(tag.TENSOR in context.values.of(side) and operands.has_axes(context, side) for side in sides)
+
+
+def _may_be_tensor(context: Context, node: cst.BaseExpression) -> bool:
+    """An attribute of unknown kind is taken for a setting."""
+    if tags := context.values.of(node):
+        return tag.TENSOR in tags
+    match node:
+        case cst.BinaryOperation(left=left, right=right):
+            return _may_be_tensor(context, left) or _may_be_tensor(context, right)
+        case cst.UnaryOperation(expression=base) | cst.Subscript(value=base):
+            return _may_be_tensor(context, base)
+    return isinstance(node, cst.Name | cst.Call)
+
+
+def _is_in_module(context: Context, node: cst.CSTNode) -> bool:
+    scope = context.file.scope_of[node]
+    return scope.owner is not None and scope.name != "__init__" and context.project.is_module_class(scope.owner)

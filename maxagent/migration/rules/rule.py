@@ -18,6 +18,8 @@ class Facts:
     code: Mapping[str, str]
     result: Tags
     is_always_floating: Callable[[str], bool]
+    has_axes: Callable[[str], bool]
+    may_hold_integers: Callable[[str], bool]
 
     def is_(self, parameter: str, *wanted: str) -> bool:
         return not self.tags.get(parameter, frozenset()).isdisjoint(wanted)
@@ -26,9 +28,10 @@ class Facts:
         """For a tensor: whether an example reached it, so that its tags are more than inferred."""
         return bool(tag.tag_values(self.tags.get(parameter, frozenset()), tag.RANK))
 
-    def was_scalar(self, parameter: str) -> bool:
-        """Whether it was ever a 0-d tensor."""
-        return self.is_(parameter, f"{tag.RANK}0")
+    def holds_floats(self, parameter: str) -> bool:
+        """By the source, or by the examples where those can be relied on."""
+        was_floating = self.is_(parameter, tag.FLOATING) and not self.may_hold_integers(parameter)
+        return was_floating or self.is_always_floating(parameter)
 
     def literal(self, parameter: str) -> object:
         """Its value, if it is written as a literal, or else `...`."""
@@ -113,8 +116,10 @@ def is_tensor(parameter: str) -> Callable[[Facts], bool]:
 
 
 def has_axes(call: Facts) -> bool:
-    """PyTorch lets an axis of a 0-d tensor be named, where `jnp` raises."""
-    return not call.was_scalar("input")
+    """PyTorch lets axis 0 or -1 of a 0-d tensor be named, where `jnp` raises."""
+    named = [call.literal(parameter) for parameter in ("dim", "dim0", "dim1")]
+    axes = [axis for value in named for axis in (value if isinstance(value, list | tuple) else [value])]
+    return any(isinstance(axis, int) and axis not in (0, -1) for axis in axes) or call.has_axes("input")
 
 
 def promotes_otherwise(*parameters: str) -> Callable[[Facts], bool]:
@@ -126,11 +131,10 @@ def promotes_otherwise(*parameters: str) -> Callable[[Facts], bool]:
         if not tensors or any(call.is_(name, tag.NUMPY_SCALAR) for name in numbers):
             return True
         if len(tensors) > 1:
-            return any(call.was_scalar(name) or not call.was_observed(name) for name in tensors)
+            return not all(call.was_observed(name) and call.has_axes(name) for name in tensors)
         (tensor,) = tensors
         if any(call.is_(name, tag.FLOAT) for name in numbers):
-            was_floating = call.is_(tensor, tag.FLOATING) and not call.is_(tensor, tag.INTEGRAL, tag.BOOLEAN)
-            return not (was_floating or call.is_always_floating(tensor))
+            return not call.holds_floats(tensor)
         return call.is_(tensor, tag.BOOLEAN)
 
     return condition

@@ -157,7 +157,7 @@ class Mish(_Activation):
 
 
 class Sigmoid(_Activation):
-    _function = staticmethod(jax.nn.sigmoid)
+    _function = staticmethod(jax.scipy.special.expit)
 
 
 class Tanh(_Activation):

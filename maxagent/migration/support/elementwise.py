@@ -1,12 +1,14 @@
 """Elementwise functions whose dtype, or whose value or gradient at a zero or a tie, is not that of `jnp`'s."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from maxagent.migration.support.wide import float64
 from maxagent.migration.support.widening import _widened
@@ -32,6 +34,8 @@ def _promoted_dtype(*operands: Any) -> Any:
     for other in others:
         if _dtype_category(other) > _dtype_category(dtype):
             dtype = jnp.promote_types(dtype, other)
+        elif dtype == jnp.int32 and other == jnp.int64:  # In PyTorch both were int64.
+            dtype = other
     return dtype
 
 
@@ -44,6 +48,41 @@ def promoted(*operands: Any) -> list[jax.Array]:
 def _cast(value: Any, dtype: Any) -> jax.Array:
     """A number that the dtype cannot hold wraps around, where JAX would raise."""
     return jnp.asarray(np.asarray(value).astype(dtype) if np.isscalar(value) else value, dtype)
+
+
+def _promoted_if_arrays(left: Any, right: Any) -> list[Any]:
+    """Code that never ran may turn out to combine numbers, or lists."""
+    operands = [operand[...] if isinstance(operand, nnx.Variable) else operand for operand in (left, right)]
+    has_array = any(isinstance(operand, jax.Array) for operand in operands)
+    are_numeric = all(isinstance(operand, jax.Array | np.number | int | float | complex) for operand in operands)
+    return promoted(*operands) if has_array and are_numeric else operands
+
+
+def add(left: Any, right: Any) -> Any:
+    """`left + right`, in which a 0-d array leaves the dtype to an array with axes."""
+    return operator.add(*_promoted_if_arrays(left, right))
+
+
+def subtract(left: Any, right: Any) -> Any:
+    """`left - right`, in which a 0-d array leaves the dtype to an array with axes."""
+    return operator.sub(*_promoted_if_arrays(left, right))
+
+
+def multiply(left: Any, right: Any) -> Any:
+    """`left * right`, in which a 0-d array leaves the dtype to an array with axes."""
+    return operator.mul(*_promoted_if_arrays(left, right))
+
+
+def bitwise_and(left: Any, right: Any) -> Any:
+    return operator.and_(*_promoted_if_arrays(left, right))
+
+
+def bitwise_or(left: Any, right: Any) -> Any:
+    return operator.or_(*_promoted_if_arrays(left, right))
+
+
+def bitwise_xor(left: Any, right: Any) -> Any:
+    return operator.xor(*_promoted_if_arrays(left, right))
 
 
 def in_own_dtype(function: Callable[..., jax.Array], array: jax.Array, *others: Any) -> jax.Array:
@@ -142,10 +181,12 @@ def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:
 
 def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Array:
     """`rounding` is None, "floor" or "trunc". Integers are divided exactly, and a float by zero is infinite."""
+    has_bools = jnp.result_type(dividend) == jnp.bool
     dividend, divisor = jnp.broadcast_arrays(*promoted(dividend, divisor))
     if rounding is None:
+        dividend, divisor = _inexact(dividend), _inexact(divisor)
         # The compiler would turn the quotient of a converted bool into a choice, by which 0 / 0 is 0.
-        return jax.lax.optimization_barrier(_inexact(dividend)) / divisor
+        return (jax.lax.optimization_barrier(dividend) if has_bools else dividend) / divisor
     is_integer = jnp.issubdtype(dividend.dtype, jnp.integer)
     # Or the compiler multiplies by the reciprocal, and 0.7 / 0.7 is rounded down to 0.
     divisor = jax.lax.optimization_barrier(divisor)
@@ -157,6 +198,10 @@ def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Arra
         return dividend // divisor
     quotient = jnp.where(divisor == 0, dividend / divisor, _widened(dividend) // _widened(divisor))
     return jax.lax.stop_gradient(quotient).astype(dividend.dtype)
+
+
+def floor_divide(dividend: Any, divisor: Any) -> jax.Array:
+    return divide(dividend, divisor, "floor")
 
 
 def remainder(dividend: Any, divisor: Any, rounding: str = "floor") -> jax.Array:
