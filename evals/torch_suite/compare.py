@@ -42,6 +42,7 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "comple
 _WIDENED = {torch.complex64: torch.complex128}
 _TOLERANCES = {"bfloat16": 4 * 2.0**-7, "float16": 4 * 2.0**-10}  # Four epsilons, as in the verifier.
 _TOLERANCE = 1e-4
+_NEIGHBOURS = 16
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -55,8 +56,6 @@ class Kind(enum.StrEnum):
     AGREES_WHERE_SPECIFIED = "agrees in all that PyTorch specifies"
     NEEDS_INT64 = "no example had integers there; agrees if they are passed as int64, and wraps in int32"
     MARKED = "marked"
-    PROMOTES_OTHERWISE = "has JAX's promotion: an operand is 0-d, bool or integer, and was not seen so"
-    RAISES_ON_SCALAR = "raises: an axis of a 0-d tensor is named, and it was not seen to be 0-d"
     RAISES = "raises"
     DIFFERS = "differs silently"
     BAD_INDEX_CAUGHT = "bad index: raises or gives NaN"
@@ -122,7 +121,7 @@ def _exactly(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _mismatches(actual: np.ndarray, expected: np.ndarray, tolerance: float, slack: float = 0) -> np.ndarray:
+def _mismatches(actual: np.ndarray, expected: np.ndarray, tolerance: float, slack: Any = 0) -> np.ndarray:
     """An element may be off by `tolerance` of its own magnitude plus the array's median one, which is at least 0.1."""
     actual, expected = _exactly(actual), _exactly(expected)
     magnitudes = np.abs(expected[np.isfinite(expected)])
@@ -139,11 +138,12 @@ def difference(
     exact: Arrays | None = None,
     ignored: Arrays | None = None,
     tolerance: float = _TOLERANCE,
+    noise: Arrays | None = None,
 ) -> str | None:
     """How `actual` differs from `expected` in shape, dtype or value, if it does. 64-bit dtypes count as 32-bit ones.
 
     `exact` is PyTorch's result in float64. An element that is about as near to it as PyTorch's own are differs only by
-    rounding. `ignored` masks the elements that are not compared.
+    rounding. `noise` is how near PyTorch's usually is, for each element. `ignored` masks those that are not compared.
     """
     if len(actual) != len(expected):
         return f"{len(actual)} arrays, not {len(expected)}"
@@ -159,6 +159,7 @@ def difference(
                 errors = np.abs(_exactly(theirs) - exact[position])
                 # A larger error than this is a step in the function, which must not excuse the other elements.
                 rounding = errors[errors < 10 * allowed * (1 + np.abs(exact[position]))].max(initial=0)
+                rounding = rounding if noise is None else np.maximum(rounding, noise[position])
                 wrong &= _mismatches(ours, exact[position], allowed, 4 * rounding)
         else:
             wrong = ours != theirs
@@ -355,6 +356,50 @@ def _wraps_in_pytorch(actual: Arrays, expected: Arrays) -> bool:
     return not np.array_equal(actual[0], expected[0]) and np.array_equal(actual[0].astype(np.int32), expected[0])
 
 
+def _neighbour(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each float moves by about its last bit. Zeros stay."""
+    if not tensor.is_floating_point():
+        return tensor
+    signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
+    return (tensor.double() * (1 + signs * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
+
+
+def _gradient_noise(program: Program, tensors: Sequence[torch.Tensor], expected: Result) -> Arrays | None:
+    """PyTorch's own rounding error in each element of the gradients: its upper quartile over neighbouring inputs.
+
+    Where terms cancel, the error at the sample itself can be small by luck.
+    """
+    generator, errors = torch.Generator().manual_seed(0), []
+    for _ in range(_NEIGHBOURS):
+        near = [_neighbour(tensor, generator) for tensor in tensors]
+        try:
+            narrow = run_pytorch(program, near, cotangents=expected.cotangents)
+        except Exception:  # The neighbour is outside the function's domain.
+            return None
+        exact = _in_float64(program, near, expected)
+        if not (exact and exact.gradients and narrow.gradients):
+            return None
+        pairs = zip(narrow.gradients, exact.gradients, strict=True)
+        errors.append([np.nan_to_num(np.abs(_exactly(rounded) - wide), posinf=0) for rounded, wide in pairs])
+    return [np.quantile(samples, 0.75, axis=0) for samples in zip(*errors, strict=True)]
+
+
+def _without_overflow(program: Program, tensors: Sequence[torch.Tensor], expected: Result) -> Arrays | None:
+    """PyTorch's gradients with narrow integers given as int64, if that leaves its values as they are.
+
+    Some of its derivatives negate or square such an operand in its own dtype, and are then not those of its values.
+    """
+    is_narrow = [tensor.dtype in (torch.uint8, torch.int8, torch.int16) for tensor in tensors]
+    if not any(is_narrow):
+        return None
+    wide = [tensor.long() if narrow else tensor for tensor, narrow in zip(tensors, is_narrow, strict=True)]
+    try:
+        result = run_pytorch(program, wide, cotangents=expected.cotangents)
+    except Exception:
+        return None
+    return None if difference(result.values, expected.values) else result.gradients
+
+
 def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, expected: Result) -> Outcome:
     inputs = [to_numpy(tensor) for tensor in tensors]
     if _wraps_in_pytorch(actual.values, expected.values):
@@ -375,9 +420,15 @@ def _compare(program: Program, tensors: Sequence[torch.Tensor], actual: Result, 
     )
     if not gradients():
         return Outcome(Kind.AGREES)
-    if found := gradients(ignored=_undefined_gradients(inputs, actual, expected)):
-        return Outcome(Kind.DIFFERS, f"gradient {found}")
-    return Outcome(Kind.AGREES_WHERE_SPECIFIED, "a gradient where the function is undefined")
+    found = gradients(ignored=_undefined_gradients(inputs, actual, expected))
+    if not found:
+        return Outcome(Kind.AGREES_WHERE_SPECIFIED, "a gradient where the function is undefined")
+    if not gradients(noise=_gradient_noise(program, tensors, expected)):
+        return Outcome(Kind.AGREES)
+    sound = _without_overflow(program, tensors, expected)
+    if sound and not difference(actual.gradients, sound, tolerance=tolerance):
+        return Outcome(Kind.AGREES_WHERE_SPECIFIED, "PyTorch's gradient overflows a narrow integer")
+    return Outcome(Kind.DIFFERS, f"gradient {found}")
 
 
 def _compare_specified(program: Program, code: str, tensors: Sequence[torch.Tensor], specified: Specified) -> Outcome:

@@ -38,7 +38,6 @@ _LARGEST = 2000
 _MOST_GENERATED = 600
 _SIZED_BY_VALUES = ("bincount", "repeat_interleave", "nn.functional.one_hot")  # Large ones would take all memory.
 _CRASH_ON_INFINITY = ("nn.functional.grid_sample",)  # PyTorch's own kernel does.
-_PROMOTING = ("promoted", "weak", "strong", "power", "divide", "remainder")
 _TAKE_INDICES = ("gather", "scatter", "index_", "take", "__getitem__", "one_hot", "embedding", "nll_", "cross_entropy")
 
 
@@ -80,15 +79,6 @@ def _described(program: Program, tensors: edges.Tensors, edge: str) -> str:
     statements = program.source.partition("def f(")[2].splitlines()[1:]
     arrays = ", ".join(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors)
     return f"{'; '.join(line.strip().removeprefix('return ') for line in statements)} on {arrays} ({edge})"
-
-
-def _known_limit(kind: Kind, own_code: str, tensors: edges.Tensors) -> Kind:
-    """`a * b` and `x.mean(0)` stay as they are unless an example needed more. Their two costs are counted apart."""
-    if kind is Kind.DIFFERS and any(f"support.{name}(" in own_code for name in _PROMOTING):
-        return Kind.PROMOTES_OTHERWISE
-    if kind is Kind.RAISES and tensors and not tensors[0].ndim:
-        return Kind.RAISES_ON_SCALAR
-    return kind
 
 
 class _Entry:
@@ -136,11 +126,9 @@ class _Entry:
     def records(self, program: Program, tensors: edges.Tensors, edge: str, codes: dict[str, str]) -> Iterator[Record]:
         specified = UNSPECIFIED.get(self.operator.full_name) or UNSPECIFIED.get(self.operator.name)
         outcomes = {code: compare.check(program, tensors, code, specified) for code in set(codes.values())}
-        own = codes["itself"]
         for observed, code in codes.items():
             outcome = outcomes[code]
-            kind = outcome.kind if outcome == outcomes[own] else _known_limit(outcome.kind, own, tensors)
-            yield Record(kind, observed, _described(program, tensors, edge), outcome.detail)
+            yield Record(outcome.kind, observed, _described(program, tensors, edge), outcome.detail)
 
     def run_once(self, sample: Any, form: Form, edge: str) -> Iterator[Record]:
         program, tensors = self.spelled(sample, form)

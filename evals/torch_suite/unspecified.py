@@ -44,12 +44,6 @@ def _values_of_ties(values: Arrays, inputs: Arrays) -> Arrays | None:
     return [chosen, np.array(any(map(leads_to_values, range(array.ndim))))]
 
 
-def _top_values(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """With `sorted=False` the order is open too."""
-    part = _values_of_ties(values, [np.repeat(inputs[0], 2)] if not inputs[0].ndim else inputs)
-    return part or [_in_order(values[0]), np.sort(values[1], axis=None)]
-
-
 def _in_order(array: np.ndarray) -> np.ndarray:
     return np.sort(array.astype(np.float64), axis=None).astype(array.dtype).reshape(array.shape)
 
@@ -74,11 +68,6 @@ def _values_on_branch_cut(values: Arrays, inputs: Arrays) -> Arrays | None:
     return values if inputs[0].dtype.kind == "c" and (inputs[0].imag == 0).any() else None
 
 
-def _values_beside_narrow_integers(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """PyTorch's gradient squares such an operand in its own dtype, where it overflows."""
-    return values if any(array.dtype.kind in "iu" for array in inputs) else None
-
-
 def _complex_powers_of_nonzero(values: Arrays, inputs: Arrays) -> Arrays | None:
     """A complex zero has no logarithm, so its zeroth power is open."""
     if values[0].dtype.kind != "c" or len(inputs) < 2:
@@ -88,11 +77,11 @@ def _complex_powers_of_nonzero(values: Arrays, inputs: Arrays) -> Arrays | None:
 
 
 def _casts_in_range(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """A float that the integer dtype cannot hold converts to anything."""
+    """A float that int32 cannot hold converts to anything."""
     (result,), source = values, inputs[0]
     if result.dtype.kind not in "iu" or source.dtype.kind in "iub":
         return None
-    limits, source = np.iinfo(np.int32 if result.dtype == np.int64 else result.dtype), source.real.astype(np.float64)
+    limits, source = np.iinfo(np.int32), source.real.astype(np.float64)
     return [np.where((source > limits.min - 1) & (source < limits.max + 1), result, 0)]
 
 
@@ -117,8 +106,13 @@ def _nothing_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
     return [] if _is_singular(inputs[0]) else None
 
 
+def _finite_values(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """Whether an infinite input gives an infinity or NaN depends on the order of operations. How far it reaches does not."""
+    return _values_at_infinity([np.where(np.isfinite(value), value, np.nan).astype(value.dtype) for value in values], inputs)
+
+
 def _shapes_if_infinite(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """Which results an infinite input turns to NaN depends on the order of operations, and on padding's zeros."""
+    """Which results an infinite input reaches depends on the algorithm, which may multiply it by zeros."""
     return _values_at_infinity([], inputs)
 
 
@@ -167,9 +161,9 @@ def _qr_product(values: Arrays, inputs: Arrays) -> Arrays:
 
 UNSPECIFIED = {
     **dict.fromkeys(f"{_RANDOM} {_UNINITIALISED}".split(), Specified(_shapes_alone)),
-    **dict.fromkeys(_MIXING, Specified(_shapes_if_infinite)),
+    **dict.fromkeys(_MIXING, Specified(_finite_values)),
     **dict.fromkeys(_SELECTING, Specified(_values_at_infinity)),
-    "topk": Specified(_top_values, (0,), _in_order),
+    "topk": Specified(_values_of_ties, (0,), _in_order),
     **dict.fromkeys(
         ("kthvalue", "median"),
         Specified(lambda values, inputs: _values_of_ties(values, inputs) if values[1:] else None, (0,), _in_order),
@@ -177,12 +171,11 @@ UNSPECIFIED = {
     **dict.fromkeys(("scatter", "index_copy", "index_put"), Specified(_values_of_duplicate_writes)),
     **dict.fromkeys(("cumprod", "hypot"), Specified(_values_at_infinity)),
     **dict.fromkeys(("var_mean", "std_mean"), Specified(_spread_at_infinity)),
-    "atan2": Specified(_values_beside_narrow_integers),
     "matrix_exp": Specified(_nothing_on_overflow),
     **dict.fromkeys(("pow", "float_power", "__rpow__"), Specified(_complex_powers_of_nonzero)),
     # These have no derivative, and in place PyTorch leaves the tensor with the history of its old value.
     **dict.fromkeys(
-        ("logical_and", "logical_or", "logical_xor", "logical_not"), Specified(lambda values, inputs: values)
+        ("logical_and", "logical_or", "logical_xor", "logical_not"), Specified(lambda values, inputs: values, calls=r"_\(")
     ),
     "acosh": Specified(_values_on_branch_cut),
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),
@@ -193,7 +186,7 @@ UNSPECIFIED = {
     **dict.fromkeys(("linalg.slogdet", "logdet"), Specified(_values_if_singular_and_finite)),
     **dict.fromkeys(
         (f"fft.{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")),
-        Specified(_shapes_if_infinite),
+        Specified(_finite_values),
     ),
     "bucketize": _nothing_if_unsorted(1),
     "searchsorted": _nothing_if_unsorted(0),

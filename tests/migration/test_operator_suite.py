@@ -8,7 +8,7 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[2] / "evals" / "torch_suite"))
 
-from compare import NO_OBSERVATIONS, Kind, Program, check
+from compare import NO_OBSERVATIONS, Kind, Program, check, difference, run_jax
 from operators import run_operator
 from tally import FAULTS
 
@@ -112,3 +112,77 @@ def test_floats_keep_their_idioms():
     for idiom in ("jnp.where(", "x.sum(axis=-1)", "(x > 0).sum()", "jax.lax.rsqrt(", "x * x", "x.var(axis=1, ddof=1)"):
         assert idiom in code
     assert check(program, [ROWS], code).kind is Kind.AGREES
+
+
+HALVES, IDS = ROWS.bfloat16(), torch.tensor([[1, 0, 1]] * 3)
+OPEN_OPERANDS = {
+    "a 0-d float": ("x + y, x * y, y - x, x / y, x % y, torch.mul(x, y)", (ROWS, ROWS + 5), (HALVES, torch.tensor(3.0))),
+    "a 0-d integer": ("x | y, x & y, x // y, x.sub(y)", (IDS, IDS + 1), (IDS.byte(), torch.tensor(3))),
+    "integers beside a 0-d float": ("x * y", (ROWS, ROWS[0, 0]), (IDS.byte(), ROWS[0, 0].bfloat16())),
+    "a mask": ("x + (1.0 - y[:, None]) * -1e4, y / 2.0, (y > 0) / 2, y.sigmoid()", (ROWS, ROWS), (HALVES, IDS)),
+    "an axis of a 0-d tensor": ("x.mean(0), x.argmax(-1), y.transpose(0, -1)", (ROWS, ROWS), (ROWS[0, 0], ROWS[0, 1])),
+    "floats past a byte": ("x.byte(), y.to(torch.int8)", (IDS, IDS), (ROWS * 100, ROWS * 100)),
+}
+
+
+@pytest.mark.parametrize(("expressions", "example", "later"), OPEN_OPERANDS.values(), ids=OPEN_OPERANDS)
+def test_an_argument_may_have_another_rank_or_dtype(expressions, example, later):
+    program = Program(f"def f(x: torch.Tensor, y: torch.Tensor):\n    return {expressions}\n")
+    for code in {program.migrate(program.observe(example)), program.migrate(NO_OBSERVATIONS)}:
+        outcome = check(program, later, code)
+        assert outcome.kind is Kind.AGREES, f"{outcome}\n{code}"
+
+
+def test_activations_keep_their_operators_whether_or_not_they_ran():
+    program = Program(
+        "class Block(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.layer, self.gain = nn.Linear(3, 3), nn.Parameter(torch.ones(3))\n"
+        "    def forward(self, x):\n"
+        "        x = x + self.layer(x) * 0.5\n"
+        "        return self.gain * (x - x.mean(-1, keepdim=True))\n"
+        "def f(x):\n"
+        "    return Block()(x)\n"
+    )
+    for observations in (program.observe([ROWS]), NO_OBSERVATIONS):
+        code = program.migrate(observations)
+        assert "x = x + self.layer(x) * 0.5" in code
+        assert "self.gain[...] * (x - x.mean(axis=-1, keepdims=True))" in code
+
+
+def test_attention_to_one_key_has_no_gradient_for_the_query():
+    program = Program("def f(q, k, v):\n    return F.scaled_dot_product_attention(q, k, v, scale=0.7)\n")
+    queries, keys, values = torch.randn(3, 1, 4, 6, generator=torch.Generator().manual_seed(0)) * 300
+    assert check(program, [queries, keys, values]).kind is Kind.AGREES
+    blind = [torch.full((1, 1, 2), -torch.inf), torch.ones(1, 3, 2), torch.ones(1, 3, 2)]
+    assert check(program, blind).kind not in FAULTS
+
+
+def test_rounding_noise_excuses_no_fault():
+    """Terms of 10,000 cancel in this gradient, and leave about 1."""
+    program = Program("def f(x, y):\n    return x * (y * y - (y - 0.005) * (y - 0.005))\n")
+    tensors = [torch.ones(8), torch.linspace(100, 101, 8)]
+    code = program.migrate(program.observe(tensors))
+    assert check(program, tensors, code).kind is Kind.AGREES
+    steeper = code.replace("return ", "x = x + (x - jax.lax.stop_gradient(x)) * 0.02\n    return ")
+    outcome = check(program, tensors, f"import jax\n{steeper}")
+    assert outcome.kind is Kind.DIFFERS
+    assert "gradient" in outcome.detail
+
+
+def test_a_gradient_that_overflows_in_pytorch_must_be_that_of_wider_integers():
+    program = Program("def f(x, y):\n    return F.soft_margin_loss(x, y)\n")
+    tensors = [torch.tensor([-1.0, 2]), torch.ones(2, dtype=torch.uint8)]
+    code = program.migrate(program.observe(tensors))
+    assert check(program, tensors, code).kind is Kind.AGREES_WHERE_SPECIFIED
+    detached = code.replace("(x, y)\n", "(jax.lax.stop_gradient(x), y)\n")
+    assert check(program, tensors, f"import jax\n{detached}").kind is Kind.DIFFERS
+
+
+def test_activations_of_doubles_keep_every_bit():
+    calls = "F.gelu(d), F.selu(d), F.elu(d, 0.3), F.leaky_relu(d), nn.Softplus(0.3)(d), d.digamma(), d.abs().log10()"
+    program = Program(f"def f(x):\n    d = x.double()\n    return {calls}\n")
+    inputs = torch.tensor([-2.3, -0.4, 1.7])
+    actual = run_jax(program.migrate(program.observe([inputs])), [inputs.numpy()]).values
+    assert difference(actual, [value.numpy() for value in program.original(inputs)], tolerance=1e-12) is None

@@ -44,7 +44,7 @@ def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode |
     divides = isinstance(node.operator, cst.Divide)
     if divides and widths.gives_float64_by_accident(context, node, [node.left, node.right]):
         return f"{bracketed(code_of(result))}.astype(jnp.float32)"
-    if promotion.gives_weak_float(context, node.left, node.right):
+    if promotion.gives_weak_float(context, node):
         return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
     return result
 

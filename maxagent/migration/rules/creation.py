@@ -77,6 +77,14 @@ def _has_dtype(call: Facts) -> bool:
     return call.is_("dtype", tag.DTYPE) and not call.is_("dtype", tag.NONE)
 
 
+def _may_hold_floats(call: Facts) -> bool:
+    return not call.is_comparison("input")
+
+
+def _narrows_to(dtype: str) -> Callable[[Facts], bool]:
+    return lambda call: equals("dtype", f"torch.{dtype}")(call) and _may_hold_floats(call)
+
+
 def _is_device(call: Facts) -> bool:
     """`Tensor.to` takes a device, a dtype or a tensor in the same place."""
     if call.is_("device", tag.DTYPE, tag.TENSOR):
@@ -257,6 +265,15 @@ INITIALISERS: list[Row] = [
 ]
 
 CONVERSIONS: list[Row] = [
+    # A float that a narrow integer cannot hold wraps around in PyTorch. JAX would give the nearest that it can hold.
+    *(
+        row
+        for method, dtype in (("byte", "uint8"), ("char", "int8"), ("short", "int16"))
+        for row in (
+            Rule(f"Tensor.{method}", "input", f"input.astype(jnp.int32).astype(jnp.{dtype})", _may_hold_floats),
+            Rule("Tensor.to Tensor.type", "input, dtype", "input.astype(jnp.int32).astype(dtype)", _narrows_to(dtype)),
+        )
+    ),
     *(
         Rule(" ".join(f"Tensor.{kind.lower()}" for kind in kinds.split()), "input", f"input.astype({dtype})")
         for kinds, dtype in TENSOR_TYPES.items()

@@ -11,6 +11,7 @@ from maxagent.migration.rules.context import Context, code_of
 _SCALAR_RANK = f"{tag.RANK}0"
 _SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
 _FULL_REDUCTIONS = frozenset("sum mean max min norm std var".split())
+_INVERTED_MASK = m.BinaryOperation(left=m.Float("1.0") | m.Float("1."), operator=m.Subtract())
 
 
 def dtypes_of(tags: Tags) -> set[str]:
@@ -106,15 +107,17 @@ def convert_numpy_scalars(context: Context, call: cst.Call, name: str) -> None:
             context.replace(argument, f"float({context.code(argument)})")
 
 
-def gives_weak_float(context: Context, left: cst.BaseExpression, right: cst.BaseExpression) -> bool:
-    """Integers or booleans with a Python float."""
-    return any(
-        tag.FLOAT in context.values.of(number)
-        and tag.TENSOR not in context.values.of(number)
-        and tag.TENSOR in context.values.of(tensor)
-        and operands.may_hold_integers(context, tensor)
-        for tensor, number in ((left, right), (right, left))
-    )
+def gives_weak_float(context: Context, node: cst.BinaryOperation) -> bool:
+    """Integers or bools with a Python float, or bools divided by any number."""
+    for tensor, number in ((node.left, node.right), (node.right, node.left)):
+        tags, number_tags = context.values.of(tensor), context.values.of(number)
+        if tag.TENSOR not in tags or tag.TENSOR in number_tags:
+            continue
+        if tag.BOOLEAN in tags and isinstance(node.operator, cst.Divide):
+            return True
+        if tag.FLOAT in number_tags and operands.may_hold_integers(context, tensor):
+            return True
+    return False
 
 
 def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
@@ -124,7 +127,7 @@ def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
     if tags & {tag.NUMPY, tag.NUMPY_SCALAR} or not all(_may_be_tensor(context, side) for side in sides):
         return False
     if tag.TENSOR not in tags:
-        return _is_in_module(context, node) and any(m.findall(side, m.Float()) for side in sides)
+        return _is_in_module(context, node) and any(m.findall(side, _INVERTED_MASK) for side in sides)
     if any(isinstance(side, cst.Comparison) for side in sides):
         return False
     if _is_scalar_beside(context, left, right) or _is_scalar_beside(context, right, left):

@@ -22,6 +22,8 @@ _FROM_PYTHON_VALUES = frozenset(
     "tensor as_tensor asarray from_numpy scalar_tensor LongTensor DoubleTensor new_tensor arange linspace logspace "
     "full full_like new_full where pad rand randn rand_like randn_like".split()
 )
+# Outside its 64-bit mode, JAX rounds the constants in these to float32.
+_HAVE_CONSTANTS = frozenset("gelu elu celu selu hardsigmoid hardswish log10".split())
 # Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
 _SEARCHES = frozenset("argmax argmin max min amax amin aminmax median".split())
 
@@ -129,6 +131,9 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
         takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
         if is_search or _takes_wide_numbers(context, call) or (takes_fraction and _is_double(context, subject)):
             return _in_64_bit_mode(context, call, name, subject)
+
+    if subject and short in _HAVE_CONSTANTS and _is_double(context, subject):
+        return _in_64_bit_mode(context, call, name, subject)
 
     result = translate(context, call, name)
     code = result if isinstance(result, str) else code_of(result)

@@ -22,12 +22,14 @@ def gelu(input: jax.Array, approximate: str = "none") -> jax.Array:
 
 def leaky_relu(input: jax.Array, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
     """At zero the gradient is the slope, where that of `jax.nn.leaky_relu` is one."""
-    return jnp.where(input > 0, input, negative_slope * input)
+    with _at_width_of(input):
+        return jnp.where(input > 0, input, negative_slope * input)
 
 
 @_autocasts(autocast_float32, on="cuda")
 def softplus(input: jax.Array, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
-    return jnp.where(input * beta > threshold, input, jax.nn.softplus(input * beta) / beta)
+    with _at_width_of(input):
+        return jnp.where(input * beta > threshold, input, jax.nn.softplus(input * beta) / beta)
 
 
 def hardtanh(input: jax.Array, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> jax.Array:
@@ -36,7 +38,8 @@ def hardtanh(input: jax.Array, min_val: float = -1.0, max_val: float = 1.0, inpl
     low, high = (
         jnp.asarray(bound).astype(input.dtype) if _is_integer(input) else bound for bound in (min_val, max_val)
     )
-    return jnp.where(input <= low, low, jnp.where(input >= high, high, input))
+    with _at_width_of(input):
+        return jnp.where(input <= low, low, jnp.where(input >= high, high, input))
 
 
 def _is_integer(input: jax.Array) -> bool:
@@ -49,11 +52,13 @@ def relu6(input: jax.Array, inplace: bool = False) -> jax.Array:
 
 
 def hardshrink(input: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return jnp.where(jnp.abs(input) <= lambd, 0, input)
+    with _at_width_of(input):
+        return jnp.where(jnp.abs(input) <= lambd, 0, input)
 
 
 def softshrink(input: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return jnp.where(jnp.abs(input) <= lambd, 0, input - jnp.sign(input) * lambd)
+    with _at_width_of(input):
+        return jnp.where(jnp.abs(input) <= lambd, 0, input - jnp.sign(input) * lambd)
 
 
 def tanhshrink(input: jax.Array) -> jax.Array:
@@ -61,7 +66,8 @@ def tanhshrink(input: jax.Array) -> jax.Array:
 
 
 def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = False) -> jax.Array:
-    return jnp.where(input <= threshold, jnp.asarray(value, input.dtype), input)
+    with _at_width_of(input):
+        return jnp.where(input <= threshold, jnp.asarray(value, input.dtype), input)
 
 
 @_autocasts(autocast_low)
@@ -205,7 +211,8 @@ class ELU(Module):
         self.alpha, self.inplace = alpha, inplace
 
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.elu(input, self.alpha)
+        with _at_width_of(input):
+            return jax.nn.elu(input, self.alpha)
 
 
 class CELU(Module):
@@ -213,7 +220,8 @@ class CELU(Module):
         self.alpha, self.inplace = alpha, inplace
 
     def __call__(self, input: jax.Array) -> jax.Array:
-        return jax.nn.celu(input, self.alpha)
+        with _at_width_of(input):
+            return jax.nn.celu(input, self.alpha)
 
 
 class GLU(Module):

@@ -1,5 +1,6 @@
 """Attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,21 @@ def _attention_scores(query: jax.Array, key: jax.Array, scale: float | None = No
     """In float32 at least, since the softmax turns a score's absolute error into a relative one."""
     products = jnp.matmul(query, key.mT, preferred_element_type=jnp.promote_types(query.dtype, jnp.float32))
     return products * (query.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
+    """A row of -inf gets zeros."""
+    largest = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
+    sees_nothing = jnp.isneginf(largest)
+    powers = jnp.exp(scores - jnp.where(sees_nothing, 0, largest))
+    return powers / jnp.where(sees_nothing, 1, powers.sum(axis=-1, keepdims=True))
+
+
+def _attention_weights(softmax: Callable[[jax.Array], jax.Array], scores: jax.Array) -> jax.Array:
+    """Where one score takes all the weight, the derivative that JAX would find is rounding noise, and not zero."""
+    function = jax.custom_jvp(lambda scores: softmax(scores))
+    function.defjvps(lambda change, weights, _: weights * (change - (weights * change).sum(axis=-1, keepdims=True)))
+    return function(scores)
 
 
 @_autocasts(autocast_low)
@@ -38,12 +54,9 @@ def scaled_dot_product_attention(
     scores = _attention_scores(query, key, scale)
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    if attn_mask is None:
-        weights = jax.nn.softmax(scores)
-    else:
+    if attn_mask is not None:
         scores = jnp.where(attn_mask[...], scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
-        sees_nothing = jnp.isneginf(scores).all(axis=-1, keepdims=True)
-        weights = jnp.where(sees_nothing, 0, jax.nn.softmax(jnp.where(sees_nothing, 0, scores)))
+    weights = _attention_weights(_softmax_or_zeros, scores)
     return dropout(weights, dropout_p, rngs=rngs).astype(value.dtype) @ value
 
 
@@ -152,7 +165,7 @@ def _attend_by_heads(
         mask += _additive_mask(key_padding_mask).reshape(batch, 1, 1, source_length)
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
     if need_weights:
-        attention = dropout(jax.nn.softmax(_attention_scores(q, k) + mask), dropout_p, rngs=rngs)
+        attention = dropout(_attention_weights(jax.nn.softmax, _attention_scores(q, k) + mask), dropout_p, rngs=rngs)
         reported = attention.mean(1) if average_attn_weights else attention
         mixed, reported = attention.astype(v.dtype) @ v, reported.astype(autocast_float32(v, "cuda").dtype)
     else:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from maxagent.migration.support.wide import float64
-from maxagent.migration.support.widening import _widened
+from maxagent.migration.support.widening import _at_width_of, _widened
 
 
 def _dtype_category(dtype: Any) -> int:
@@ -236,7 +236,8 @@ def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     """At the origin the gradient is zero, and not NaN."""
     y, x = map(_inexact, promoted(y, x))
     at_origin = (y == 0) & (x == 0)
-    return jnp.atan2(*(jnp.where(at_origin, jax.lax.stop_gradient(part), part) for part in (y, x)))
+    parts = (jnp.where(at_origin, jax.lax.stop_gradient(part), part) for part in (y, x))
+    return jnp.atan2(*map(_widened, parts)).astype(y.dtype)
 
 
 def hypot(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -285,7 +286,8 @@ def digamma(array: jax.Array) -> jax.Array:
     wide = _widened(array)
     is_negative = wide < 0
     remainder = jnp.where(is_negative, wide - jnp.round(wide), 0.25)
-    reflection = jnp.where(remainder == 0, jnp.nan, jnp.pi / jnp.tan(jnp.pi * remainder))
+    with _at_width_of(wide):
+        reflection = jnp.where(remainder == 0, jnp.nan, jnp.pi / jnp.tan(jnp.pi * remainder))
     result = jax.scipy.special.digamma(jnp.where(is_negative, 1 - wide, wide)) - jnp.where(is_negative, reflection, 0)
     return jnp.where(wide == 0, -1 / jnp.where(wide == 0, wide, 1), result).astype(array.dtype)
 

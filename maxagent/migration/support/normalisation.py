@@ -148,9 +148,9 @@ def batch_norm(
         axes = (0, *range(2, input.ndim))
         _track(input, axes, running_mean, running_var, momentum)
         return _scaled(_standardised(input, axes, eps), weight, bias, spatial).astype(input.dtype)
-    centred = _scaled(_widened(input), None, -running_mean[...], spatial)
-    standardised = _scaled(centred, jax.lax.rsqrt(_widened(running_var[...]) + eps), None, spatial)
-    return _scaled(standardised, weight, bias, spatial).astype(input.dtype)
+    scale = _scaled(jax.lax.rsqrt(_widened(running_var[...]) + eps), weight, None)
+    shift = _scaled(-running_mean[...], scale, bias)
+    return _scaled(_widened(input), scale, shift, spatial).astype(input.dtype)
 
 
 def instance_norm(
