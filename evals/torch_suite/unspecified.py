@@ -107,8 +107,10 @@ def _nothing_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
 
 
 def _finite_values(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """Whether an infinite input gives an infinity or NaN depends on the order of operations. How far it reaches does not."""
-    return _values_at_infinity([np.where(np.isfinite(value), value, np.nan).astype(value.dtype) for value in values], inputs)
+    """Whether an infinite input gives infinities or NaN depends on the order of operations."""
+    return _values_at_infinity(
+        [np.where(np.isfinite(value), value, np.nan).astype(value.dtype) for value in values], inputs
+    )
 
 
 def _shapes_if_infinite(values: Arrays, inputs: Arrays) -> Arrays | None:
@@ -175,7 +177,8 @@ UNSPECIFIED = {
     **dict.fromkeys(("pow", "float_power", "__rpow__"), Specified(_complex_powers_of_nonzero)),
     # These have no derivative, and in place PyTorch leaves the tensor with the history of its old value.
     **dict.fromkeys(
-        ("logical_and", "logical_or", "logical_xor", "logical_not"), Specified(lambda values, inputs: values, calls=r"_\(")
+        ("logical_and", "logical_or", "logical_xor", "logical_not"),
+        Specified(lambda values, inputs: values, calls=r"_\("),
     ),
     "acosh": Specified(_values_on_branch_cut),
     **dict.fromkeys(("byte", "char", "short", "int", "long"), Specified(_casts_in_range)),

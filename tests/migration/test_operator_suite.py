@@ -116,10 +116,15 @@ def test_floats_keep_their_idioms():
 
 HALVES, IDS = ROWS.bfloat16(), torch.tensor([[1, 0, 1]] * 3)
 OPEN_OPERANDS = {
-    "a 0-d float": ("x + y, x * y, y - x, x / y, x % y, torch.mul(x, y)", (ROWS, ROWS + 5), (HALVES, torch.tensor(3.0))),
+    "a 0-d float": (
+        "x + y, x * y, y - x, x / y, x % y, torch.mul(x, y)",
+        (ROWS, ROWS + 5),
+        (HALVES, torch.tensor(3.0)),
+    ),
     "a 0-d integer": ("x | y, x & y, x // y, x.sub(y)", (IDS, IDS + 1), (IDS.byte(), torch.tensor(3))),
     "integers beside a 0-d float": ("x * y", (ROWS, ROWS[0, 0]), (IDS.byte(), ROWS[0, 0].bfloat16())),
-    "a mask": ("x + (1.0 - y[:, None]) * -1e4, y / 2.0, (y > 0) / 2, y.sigmoid()", (ROWS, ROWS), (HALVES, IDS)),
+    "a mask": ("x + (1.0 - y[:, None]) * -1e4, y / 2.0, (y > 0) / 2", (ROWS, ROWS), (HALVES, IDS)),
+    "the sigmoid of integers": ("x.sigmoid(), nn.Sigmoid()(y)", (ROWS, ROWS), (IDS, IDS.bool())),
     "an axis of a 0-d tensor": ("x.mean(0), x.argmax(-1), y.transpose(0, -1)", (ROWS, ROWS), (ROWS[0, 0], ROWS[0, 1])),
     "floats past a byte": ("x.byte(), y.to(torch.int8)", (IDS, IDS), (ROWS * 100, ROWS * 100)),
 }
@@ -173,7 +178,7 @@ def test_rounding_noise_excuses_no_fault():
 
 def test_a_gradient_that_overflows_in_pytorch_must_be_that_of_wider_integers():
     program = Program("def f(x, y):\n    return F.soft_margin_loss(x, y)\n")
-    tensors = [torch.tensor([-1.0, 2]), torch.ones(2, dtype=torch.uint8)]
+    tensors = [torch.tensor([-0.1, 0.1]), torch.ones(2, dtype=torch.uint8)]
     code = program.migrate(program.observe(tensors))
     assert check(program, tensors, code).kind is Kind.AGREES_WHERE_SPECIFIED
     detached = code.replace("(x, y)\n", "(jax.lax.stop_gradient(x), y)\n")

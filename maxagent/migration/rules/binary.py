@@ -12,7 +12,11 @@ _IN_SUPPORT: dict[type, str] = {
     **{cst.BitAnd: "bitwise_and", cst.BitOr: "bitwise_or", cst.BitXor: "bitwise_xor"},
 }
 # These make arrays of whatever they are given.
-_IN_SUPPORT_FOR_TENSORS: dict[type, str] = {cst.Divide: "divide", cst.Modulo: "remainder", cst.FloorDivide: "floor_divide"}
+_IN_SUPPORT_FOR_TENSORS: dict[type, str] = {
+    cst.Divide: "divide",
+    cst.Modulo: "remainder",
+    cst.FloorDivide: "floor_divide",
+}
 
 
 def operand_for(

@@ -167,8 +167,7 @@ class _Search:
         sources = self._sources(name)
         reads = self._context.file.scope_of[name].reads.get(name.value, ())
         return any(
-            read is not name and self._goes_into(read, operators) and self._sources(read) == sources
-            for read in reads
+            read is not name and self._goes_into(read, operators) and self._sources(read) == sources for read in reads
         )
 
     def _goes_into(self, read: cst.Name, operators: frozenset[str]) -> bool:

@@ -16,8 +16,11 @@ from maxagent.migration.support.module import Module, make_rngs
 
 def _attention_scores(query: jax.Array, key: jax.Array, scale: float | None = None) -> jax.Array:
     """In float32 at least, since the softmax turns a score's absolute error into a relative one."""
-    products = jnp.matmul(query, key.mT, preferred_element_type=jnp.promote_types(query.dtype, jnp.float32))
-    return products * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if query.dtype in (jnp.float16, jnp.bfloat16):
+        return jnp.matmul(query, key.mT, preferred_element_type=jnp.float32) * scale
+    # Scaled afterwards, the product would be fused with the softmax's subtraction, and the largest would not give 0.
+    return jnp.matmul(query * scale, key.mT)
 
 
 def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
