@@ -10,12 +10,7 @@ from maxagent.migration.rules.templates import bracketed
 _IN_SUPPORT: dict[type, str] = {
     **{cst.Add: "add", cst.Subtract: "subtract", cst.Multiply: "multiply"},
     **{cst.BitAnd: "bitwise_and", cst.BitOr: "bitwise_or", cst.BitXor: "bitwise_xor"},
-}
-# These make arrays of whatever they are given.
-_IN_SUPPORT_FOR_TENSORS: dict[type, str] = {
-    cst.Divide: "divide",
-    cst.Modulo: "remainder",
-    cst.FloorDivide: "floor_divide",
+    **{cst.Divide: "divide", cst.FloorDivide: "floor_divide", cst.Modulo: "remainder"},
 }
 
 
@@ -56,8 +51,7 @@ def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode |
 def _promoting_function(context: Context, node: cst.BinaryOperation) -> str | None:
     """The support function that stands for the operator, where JAX's own may choose another dtype."""
     sides = node.left, node.right
-    has_tensor = any(tag.TENSOR in context.values.of(side) for side in sides)
-    function = (_IN_SUPPORT | _IN_SUPPORT_FOR_TENSORS if has_tensor else _IN_SUPPORT).get(type(node.operator))
+    function = _IN_SUPPORT.get(type(node.operator))
     if not function or not promotion.depends_on_ranks(context, node):
         return None
     is_wide = context.overflow.needs_64_bits(node) or any(map(context.overflow.is_large, sides))

@@ -12,6 +12,7 @@ _SCALAR_RANK = f"{tag.RANK}0"
 _SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
 _FULL_REDUCTIONS = frozenset("sum mean max min norm std var".split())
 _INVERTED_MASK = m.BinaryOperation(left=m.Float("1.0") | m.Float("1."), operator=m.Subtract())
+_CAST_TO_FLOAT = m.Call(func=m.Attribute(attr=m.Name("float")))
 
 
 def dtypes_of(tags: Tags) -> set[str]:
@@ -126,8 +127,9 @@ def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
     tags = context.values.of(left) | context.values.of(right)
     if tags & {tag.NUMPY, tag.NUMPY_SCALAR} or not all(_may_be_tensor(context, side) for side in sides):
         return False
-    if tag.TENSOR not in tags:
-        return _is_in_module(context, node) and any(m.findall(side, _INVERTED_MASK) for side in sides)
+    if tag.TENSOR not in tags:  # Only an idiom shows that these are tensors.
+        is_masking = isinstance(node.operator, cst.Add) and m.findall(node, _INVERTED_MASK)
+        return _is_in_module(context, node) and bool(is_masking or m.findall(node, _CAST_TO_FLOAT))
     if any(isinstance(side, cst.Comparison) for side in sides):
         return False
     if _is_scalar_beside(context, left, right) or _is_scalar_beside(context, right, left):
