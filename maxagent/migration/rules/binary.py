@@ -7,6 +7,7 @@ from maxagent.migration.rules import autocast, floating, promotion, table, width
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.templates import bracketed
 
+# These choose the dtype when they are traced.
 _IN_SUPPORT: dict[type, str] = {
     **{cst.Add: "add", cst.Subtract: "subtract", cst.Multiply: "multiply"},
     **{cst.BitAnd: "bitwise_and", cst.BitOr: "bitwise_or", cst.BitXor: "bitwise_xor"},
@@ -15,9 +16,13 @@ _IN_SUPPORT: dict[type, str] = {
 
 
 def operand_for(
-    context: Context, operation: cst.CSTNode, operand: cst.BaseExpression, other: cst.BaseExpression
+    context: Context,
+    operation: cst.CSTNode,
+    operand: cst.BaseExpression,
+    other: cst.BaseExpression,
+    promotes: bool = True,
 ) -> cst.BaseExpression:
-    """`operand` rewritten, so that the operation has the dtype and the width that it has in PyTorch."""
+    """`operand` rewritten, so that the operation has the width that it has in PyTorch, and if `promotes` the dtype."""
     rewritten = context.array_node(operand)
     if not (tag.TENSOR in context.values.of(operand) or tag.TENSOR in context.values.of(other)):
         is_hashed = context.overflow.is_unknown(operand) and context.overflow.constant(operand) is None
@@ -26,14 +31,16 @@ def operand_for(
         return rewritten
     code = code_of(rewritten if isinstance(rewritten, cst.Tuple) else rewritten.with_changes(lpar=(), rpar=()))
     changed = widths.widened(context, operation, operand, other, code)
-    if changed == code:
+    if changed == code and promotes:
         changed = promotion.weakened(context, operand, other, code)
     return rewritten if changed == code else cst.parse_expression(changed)
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
-    if function := _promoting_function(context, node):
-        operands = (context.array_node(side).with_changes(lpar=(), rpar=()) for side in (node.left, node.right))
+    function = _IN_SUPPORT.get(type(node.operator))
+    if function and promotion.depends_on_ranks(context, node):
+        pairs = (node.left, node.right), (node.right, node.left)
+        operands = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
         return f"{context.support}.{function}({', '.join(map(code_of, operands))})"
     left, right = operand_for(context, node, node.left, node.right), operand_for(context, node, node.right, node.left)
     result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
@@ -46,16 +53,6 @@ def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode |
     if promotion.gives_weak_float(context, node):
         return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
     return result
-
-
-def _promoting_function(context: Context, node: cst.BinaryOperation) -> str | None:
-    """The support function that stands for the operator, where JAX's own may choose another dtype."""
-    sides = node.left, node.right
-    function = _IN_SUPPORT.get(type(node.operator))
-    if not function or not promotion.depends_on_ranks(context, node):
-        return None
-    is_wide = context.overflow.needs_64_bits(node) or any(map(context.overflow.is_large, sides))
-    return None if is_wide else function
 
 
 def _has_exponent_with_edges(context: Context, node: cst.BinaryOperation) -> bool:
