@@ -14,6 +14,7 @@ BYTES = "bytes"  # A tensor of uint8, which old code uses as a mask.
 INTEGRAL = "integral"
 FLOATING = "floating"
 EMPTY = "empty"  # A tensor of shape (0,), or a sequence that holds one.
+OUT_OF_ORDER = "out-of-order"  # A tensor that is not contiguous.
 RANK = "rank="
 ELEMENT_TYPE = "dtype="  # PyTorch's name for it, such as "dtype=bfloat16".
 COUNTS = "counts"  # A tensor of int64 that is more than a mask or a sign.

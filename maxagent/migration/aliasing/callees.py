@@ -7,20 +7,16 @@ from dataclasses import dataclass
 
 import libcst as cst
 import libcst.matchers as m
-from libcst.helpers import get_full_name_for_node
 
 from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.layers import Layers
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.values import Values
 
 _CONTAINER_METHODS = frozenset(name for kind in (list, dict, set) for name in dir(kind))
+_LAYER_STATE = frozenset({"weight", "bias", "running_mean", "running_var", "data", "grad"})
 _MOST_HOPS = 3
-
-
-def decorators_of(function: Scope) -> set[str]:
-    decorators = getattr(function.node, "decorators", ())
-    return {get_full_name_for_node(decorator.decorator) or "" for decorator in decorators}
 
 
 def parameters_of(function: Scope) -> list[cst.Param]:
@@ -28,7 +24,7 @@ def parameters_of(function: Scope) -> list[cst.Param]:
     signature = cst.ensure_type(function.node, cst.FunctionDef).params
     parameters = [*signature.posonly_params, *signature.params, *signature.kwonly_params]
     is_method = function.parent is not None and function.parent.is_class
-    return parameters[1:] if is_method and "staticmethod" not in decorators_of(function) else parameters
+    return parameters[1:] if is_method and "staticmethod" not in function.decorators else parameters
 
 
 def parameter_names(function: Scope) -> list[str]:
@@ -57,8 +53,8 @@ class Invocation:
 
 
 class Callees:
-    def __init__(self, project: Project, values: Mapping[SourceFile, Values]) -> None:
-        self._project, self._values = project, values
+    def __init__(self, project: Project, values: Mapping[SourceFile, Values], layers: Layers) -> None:
+        self._project, self._values, self._layers = project, values, layers
         self._by_name: dict[str, list[Scope]] = defaultdict(list)
         for file in project.files:
             for scope in file.scopes.values():
@@ -91,8 +87,12 @@ class Callees:
             if owners[-1:] in ([function.parent and function.parent.name], [], ["<locals>"])
         ]
         if tag.MODULE in values.of(call.func):
-            built = [] if observed else self._classes_behind(file, call.func, 0)
+            built = [] if observed else list(self._classes_behind(file, call.func, 0))
+            if not seen and not built:
+                built = self._first_classes(file, call.func)
             return seen + [function for cls in built for function in self._inherited(cls, "forward")]
+        if isinstance(call.func, cst.Name) and not observed:
+            return list(self._closures_behind(scope, call.func.value))
         if not isinstance(call.func, cst.Attribute) or (observed and not seen) or values.is_tensor_method(call):
             return seen
         name, receiver = call.func.attr.value, call.func.value
@@ -106,6 +106,43 @@ class Callees:
             return seen
         takes_tensor = any(tag.TENSOR in values.of(argument.value) for argument in call.args)
         return [*seen, *methods] if observed or takes_tensor or name not in _CONTAINER_METHODS else []
+
+    def item_getters(self, file: SourceFile, node: cst.Subscript) -> list[Scope]:
+        """The `__getitem__` that it runs, in a class that has no `__setitem__`."""
+        if "__getitem__" not in self._project.methods or node in file.stores:
+            return []
+        classes = (cls for cls in self._values[file].classes_of(node.value) if not self._inherited(cls, "__setitem__"))
+        return [method for cls in classes for method in self._inherited(cls, "__getitem__")]
+
+    def getters(self, file: SourceFile, node: cst.Attribute) -> list[Scope]:
+        """The properties without a setter that this attribute may be. One with a setter counts as stored."""
+        name, scope = node.attr.value, file.scope_of[node]
+        methods = self._project.methods.get(name, [])
+        if node in file.stores or not any("property" in method.decorators for method in methods):
+            return []
+        if scope.owner and m.matches(node.value, m.Name(scope.self_name or "")):
+            methods = self._inherited(scope.owner, name)
+        elif classes := self._values[file].classes_of(node.value):
+            methods = [method for cls in classes for method in self._inherited(cls, name)]
+        elif any(name in cls.attributes for cls in self._project.classes()) or name in _LAYER_STATE:
+            return []
+        return [method for method in methods if "property" in method.decorators]
+
+    def _closures_behind(self, scope: Scope, name: str) -> Iterator[Scope]:
+        """After `get = make_getter()`, the functions that `make_getter` returns."""
+        home = scope.find(name)
+        for binding in home.bindings[name] if home else ():
+            is_made = binding.how == "value" and isinstance(binding.node, cst.Call)
+            maker = self._project.referent(scope.file, binding.node.func) if is_made else None  # type: ignore[attr-defined]
+            if isinstance(maker, Scope):
+                made = (self._project.referent(maker.file, exit_.value) for exit_ in maker.returns if exit_.value)
+                yield from (function for function in made if isinstance(function, Scope) and function.is_function)
+
+    def _first_classes(self, file: SourceFile, callee: cst.CSTNode) -> list[Scope]:
+        """Those that a factory builds or a `Sequential` begins with, if all of them are the project's own."""
+        found = [self._project.referent(home, built.func) for home, built in self._layers.first(file, callee)]
+        classes = [cls for cls in found if isinstance(cls, Scope) and cls.is_class]
+        return classes if len(classes) == len(found) else []
 
     def _inherited(self, cls: Scope, name: str, skip: int = 0) -> list[Scope]:
         methods = (base.method(name) for base in self._project.lineage(cls)[skip:] if isinstance(base, Scope))

@@ -175,12 +175,16 @@ class MemoryFlow:
                 root = memory.ancestors(place)[-1]
                 stale = [link for view, link in memory.links.items() if memory.ancestors(view)[-1] == root]
                 _unlink_if(memory, lambda link: bool(link.steps) and link in stale)
-        elif name in _STORING_METHODS:
+        elif name in _STORING_METHODS and not self._feeds_a_meter(call):
             stored = any_of(self._origins.of(argument.value, memory) for argument in call.args)
             memory.add(place.holder, memory.reached_from(stored))
         elif place.code == self.scope.self_name and self.scope.owner:
             for attribute in _reassigned_attributes(self.scope.owner):
                 memory.unlink(f"{place.code}.{attribute}")
+
+    def _feeds_a_meter(self, call: cst.Call) -> bool:
+        """No dictionary's `update` takes a tensor."""
+        return called_name(call) == "update" and bool(call.args) and self._origins.is_tensor(call.args[0].value)
 
 
 def _unlink_if(memory: Memory, is_stale: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.aliasing.callees import Invocation, decorators_of, parameter_names
+from maxagent.migration.aliasing.callees import Invocation, parameter_names
 from maxagent.migration.aliasing.flow import MemoryFlow
 from maxagent.migration.aliasing.memory import Memory, argument_place
 from maxagent.migration.aliasing.origins import Origins
@@ -86,9 +86,9 @@ def _returns_argument(flow: MemoryFlow, origins: Origins, position: int) -> bool
 def _is_plain(function: Scope) -> bool:
     """Only a call that names it runs it, and gets what it returns."""
     node = cst.ensure_type(function.node, cst.FunctionDef)
-    decorators = {name.rpartition(".")[2] for name in decorators_of(function)}
     is_special = function.name in ("forward", "backward") or function.name.startswith("__")
-    return not (is_special or decorators - _PLAIN_DECORATORS or node.asynchronous or m.findall(node, m.Yield()))
+    is_wrapped = bool(function.decorators - _PLAIN_DECORATORS)
+    return not (is_special or is_wrapped or node.asynchronous or m.findall(node, m.Yield()))
 
 
 def _is_passed_around(file: SourceFile, name: str) -> bool:

@@ -6,16 +6,13 @@ from typing import Any
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.layers import Layers, in_place_flag
 from maxagent.migration.analysis.project import Project
 from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.values import Values
 
 # These change how a tensor is laid out, and leave its memory as it was.
 LAYOUT_CHANGES = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ detach_".split())
-# Of these functions and layers, `inplace` is the only parameter that takes a bool.
-_WITH_FLAG = frozenset(
-    "relu relu6 leakyrelu elu selu celu rrelu silu mish hardswish hardsigmoid hardtanh threshold".split()
-)
 _PASS_THROUGH = ("nn.Identity", "nn.Dropout")
 
 
@@ -25,44 +22,23 @@ def subject_of(call: cst.Call, is_method: bool) -> cst.BaseExpression | None:
     return call.args[0].value if call.args and not call.args[0].star else None
 
 
-def _flag(call: cst.Call, name: str) -> bool | None:
-    """What the call passes for `inplace`, or None if that is not written out."""
-    for argument in call.args:
-        literal = argument.value.value if isinstance(argument.value, cst.Name) else None
-        if (argument.keyword.value if argument.keyword else literal) == "inplace":
-            return {"True": True, "False": False}.get(literal or "")
-        if (
-            not argument.keyword
-            and literal == "True"
-            and name.rpartition(".")[2].lower().replace("_", "") in _WITH_FLAG
-        ):
-            return True
-    return False
-
-
 class InPlaceCalls:
     """`result_of` gives the tag of what a PyTorch function or `Tensor.method` returns, or None if it has no rule."""
 
     def __init__(
-        self, project: Project, file: SourceFile, values: Values, result_of: Callable[[str], str | None]
+        self, project: Project, file: SourceFile, values: Values, layers: Layers, result_of: Callable[[str], str | None]
     ) -> None:
         self._project, self._file, self._values, self._result_of = project, file, values, result_of
-
-    def _name(self, call: cst.Call) -> str | None:
-        if name := self._project.torch_name(self._file, call.func):
-            return name
-        if isinstance(call.func, cst.Attribute) and self._values.is_tensor_method(call):
-            return f"Tensor.{call.func.attr.value}"
-        return None
+        self._layers = layers
 
     def is_operator(self, call: cst.Call) -> bool:
-        return self._name(call) is not None
+        return self._values.torch_callee(call) is not None
 
     def subject(self, node: cst.BaseExpression) -> cst.BaseExpression | None:
         """The tensor that this operator or stock layer changes and returns, if it does."""
         if not isinstance(node, cst.Call):
             return None
-        name, observed = self._name(node), self._values.observed(node)
+        name, observed = self._values.torch_callee(node), self._values.observed(node)
         was_in_place = {tag.CHANGES_INPUT, tag.RETURNS_INPUT} <= observed and tag.OWN_MEMORY not in observed
         if name is None:
             is_function = bool(tag.tag_values(self._values.of(node.func), tag.TORCH_NAME))
@@ -70,14 +46,15 @@ class InPlaceCalls:
             return subject_of(node, is_method=False) if is_in_place else None
         if self._result_of(name) in (None, tag.MODULE, tag.OTHER) or name == "Tensor.requires_grad_":
             return None
-        if name.endswith("_") or name.startswith("init.") or was_in_place or _flag(node, name):
+        if name.endswith("_") or name.startswith("init.") or was_in_place or in_place_flag(node, name):
             is_tensor = self._result_of(name) in (tag.TENSOR, tag.VARIABLE)
             return subject_of(node, self._values.is_tensor_method(node)) if is_tensor else None
         return None
 
     def may_be_in_place_layer(self, call: cst.Call) -> bool:
         callee, owner = self._values.of(call.func), self._file.scope_of[call].owner
-        if tag.IN_PLACE_LAYER in callee or self._layer_flags(call) - {False}:
+        was_in_place = callee & {tag.IN_PLACE_LAYER, tag.FIRST_LAYER_IN_PLACE}
+        if was_in_place or self._layers.may_work_in_place(self._file, call.func):
             return True
         if self._values.observed(call) or tag.MODULE not in callee or isinstance(call.func, cst.Attribute):
             return False
@@ -86,9 +63,7 @@ class InPlaceCalls:
         return any(self._flag_of_layer(self._file, built) for built in (constructor.calls if constructor else ()))
 
     def begins_in_place(self, call: cst.Call) -> bool:
-        """Whether it calls a `Sequential` whose first layer overwrites its input."""
-        if tag.FIRST_LAYER_IN_PLACE in self._values.of(call.func) or self._values.observed(call.func):
-            return tag.FIRST_LAYER_IN_PLACE in self._values.of(call.func)
+        """Whether it calls a `Sequential` whose first layer always overwrites its input."""
         firsts = [
             (file, value.args[0].value)
             if self._is_call_of(file, value, "nn.Sequential") and value.args
@@ -115,7 +90,7 @@ class InPlaceCalls:
 
     def _flag_of_layer(self, file: SourceFile, built: cst.CSTNode | None) -> bool | None:
         name = self._project.torch_name(file, built.func) if isinstance(built, cst.Call) else None
-        return _flag(built, name) if name and isinstance(built, cst.Call) else False
+        return in_place_flag(built, name) if name and isinstance(built, cst.Call) else False
 
     def _assigned(self, callee: cst.BaseExpression) -> list[tuple[SourceFile, Any]]:
         """Every value that the class and its ancestors give an attribute of `self`."""

@@ -7,6 +7,16 @@ from typing import Any, Literal
 
 # It stands for whatever holds a tensor that came from code which the analysis cannot see into.
 ELSEWHERE = "<elsewhere>"
+_KEPT = "the tensor kept by "
+
+
+def kept_by(function: str) -> str:
+    """The holder that stands for a global, a closure or a cache from which a function returns tensors."""
+    return _KEPT + function
+
+
+def is_kept(holder: str) -> bool:
+    return holder.startswith(_KEPT)
 
 
 class Overlap(enum.IntEnum):
@@ -37,7 +47,19 @@ def argument_place(parameter: str) -> Place:
     return Place(f"<{parameter}>", f"<{parameter}>")
 
 
-StepKind = Literal["index", "unknown index", "reshape", "transpose", "detach", "split", "element", "other"]
+StepKind = Literal[
+    "index",
+    "unknown index",
+    "reshape",
+    "transpose",
+    "detach",
+    "split",
+    "element",
+    "other",
+    "conversion",
+    "contiguous",
+    "reshape or copy",
+]
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,11 @@ class Step:
     node: Any = None
     mentions: frozenset[str] = frozenset()
     position: str = ""
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it gives a view for some dtypes or sizes, and a copy for others."""
+        return self.kind in ("conversion", "contiguous", "reshape or copy")
 
 
 @dataclass(frozen=True)
@@ -60,6 +87,10 @@ class Link:
     @property
     def only_reshapes(self) -> bool:
         return all(step.kind == "reshape" for step in self.steps)
+
+    @property
+    def is_doubtful(self) -> bool:
+        return any(step.is_doubtful for step in self.steps)
 
     @property
     def mentions(self) -> frozenset[str]:
@@ -77,6 +108,8 @@ class Origin:
 
     def then(self, step: Step | None) -> "Origin":
         """A view of it. Without a `step`, one that cannot be repeated."""
+        if self.link and self.link.is_doubtful and step and step.kind in ("split", "element"):
+            step = None  # The pieces of a copy could not be taken from the parent again.
         link = Link(self.link.parent, (*self.link.steps, step)) if self.link and step else None
         return Origin(link, dict.fromkeys(self.shares, Overlap.PART))
 
@@ -140,6 +173,11 @@ class Memory:
     def is_view(self, place: Place) -> bool:
         return any(self.links[view].steps for view in self.ancestors(place)[:-1])
 
+    def may_be_copy(self, link: Link) -> bool:
+        """Whether a doubtful step lies between a view and the tensor that it may be a view of."""
+        above = (self.links[view] for view in self.ancestors(link.parent)[:-1])
+        return any(each.is_doubtful for each in (link, *above))
+
     def assign(self, assignments: list[tuple[Place, Origin]]) -> None:
         """All at once, as in `a, b = b, a`."""
         pending = [replace(place, code=f"<new {index}>") for index, (place, _) in enumerate(assignments)]
@@ -164,8 +202,9 @@ class Memory:
         """The place is assigned anew. Its views stay views of whatever it was a view of."""
         for place in [place for place in self.links if _is_under(place.code, code)]:
             own = self.links.pop(place)
-            for child, link in self.links.items():
-                if link.parent == place:
+            children = {child: link for child, link in self.links.items() if link.parent == place}
+            if len(children) == 1 or not own.is_doubtful:  # Views of a copy would lose each other.
+                for child, link in children.items():
                     self.links[child] = Link(own.parent, (*own.steps, *link.steps))
         self._pass_on_to_another_name(code)
         self.unlink(code)

@@ -31,9 +31,11 @@ _VIEWS_IF_CONTIGUOUS = {
     **_of_kind("other", "rearrange"),
 }
 _ATTRIBUTE_VIEWS = {**_of_kind("transpose", "T mT"), **_of_kind("detach", "data")}
-_UNREPEATABLE_VIEWS = frozenset("real imag view_as_real view_as_complex as_strided numpy from_numpy".split())
+_UNREPEATABLE_VIEWS = frozenset("real imag view_as_real view_as_complex as_strided".split())
 # These return the tensor itself when they have nothing to do.
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor dropout".split())
+_SAME_IN_JAX = frozenset({"float32", "float16", "bfloat16"})
+_NUMPY_VIEWS = frozenset("reshape ravel transpose swapaxes squeeze view".split())
 _PASS_ELEMENTS_ON = frozenset("list tuple dict zip enumerate reversed sorted iter next values items get pop".split())
 _STATE_LISTS = ("state_dict", "buffers", "named_buffers", "parameters", "named_parameters")
 _PURE_CALLS = frozenset("len int min max slice size dim numel".split())
@@ -44,6 +46,11 @@ _PRINTER = cst.Module([])
 
 def source_of(node: cst.CSTNode) -> str:
     return "".join(_PRINTER.code_for_node(node).split())
+
+
+def attribute_of(receiver: cst.BaseExpression, holder: str) -> str:
+    """A method's `self.cache`, as its caller spells it."""
+    return f"{source_of(receiver)}.{holder.partition('.')[2]}"
 
 
 def _dotted(node: cst.CSTNode) -> str | None:
@@ -67,7 +74,10 @@ def _step(kind: StepKind, node: cst.CSTNode, *arguments: cst.CSTNode) -> Step | 
 
 
 class Origins:
-    """`returned_by` gives the origin of what one of the project's own functions returns, if the call is to one."""
+    """`returned_by` gives the origin of what one of the project's own functions returns, if the call is to one.
+
+    `through_getter` does the same for a property or a `__getitem__`.
+    """
 
     def __init__(
         self,
@@ -76,9 +86,12 @@ class Origins:
         values: Values,
         in_place: InPlaceCalls,
         returned_by: Callable[[cst.Call, Callable[[cst.BaseExpression], Origin]], Origin | None],
+        through_getter: Callable[[cst.Attribute | cst.Subscript], Origin | None],
     ) -> None:
         self._file, self._values, self._in_place, self._returned_by = file, values, in_place, returned_by
-        self._uses_torch = uses_torch
+        self._uses_torch, self._through_getter = uses_torch, through_getter
+        self.doubtful_calls: set[cst.Call] = set()  # Those for which `view_or_copy` has had an answer.
+        self.assuming_copies: set[Scope] = set()
 
     def place(self, node: cst.BaseExpression) -> Place | None:
         is_variable = self._values.is_variable(node) or self._is_module_state(node)
@@ -126,7 +139,7 @@ class Origins:
 
     def is_unknown(self, node: cst.CSTNode) -> bool:
         """In code that never ran, something that may be a tensor as well as anything else."""
-        return self._uses_torch and not self._values.of(node) - {tag.NONE}
+        return not self._values.of(node) - {tag.NONE} and (self._uses_torch or self._values.is_given_unknown(node))
 
     def is_container(self, scope: Scope, name: str) -> bool:
         """Known to be one, or else indexed or looped over as one."""
@@ -155,6 +168,8 @@ class Origins:
         tags = self._values.of(node)
         if tags & _HOLD_NO_TENSOR and not tags & {tag.TENSOR, tag.TENSORS, tag.VARIABLES}:
             return Origin()
+        if isinstance(node, cst.Attribute | cst.Subscript) and (origin := self._through_getter(node)):
+            return origin
         match node:
             case cst.Subscript():
                 return self._subscript(node, memory)
@@ -243,6 +258,8 @@ class Origins:
             return self.of(subject, memory)
         if self._in_place.is_operator(call) or called_name(call) == "rearrange":
             return self._operator(call, memory)
+        if isinstance(call.func, cst.Attribute) and self.is_numpy(call.func.value):
+            return self.of(call.func.value, memory) if called_name(call) in _NUMPY_VIEWS else Origin()
         if isinstance(call.func, cst.Attribute) and self.is_unknown(call.func.value):
             if called_name(call) in _CONVERSIONS:
                 return self.of(call.func.value, memory).perhaps()
@@ -271,7 +288,14 @@ class Origins:
         arguments = [argument.value for argument in call.args if argument.value is not subject]
         was_shared = bool(tag.tag_values(observed, tag.IS_OPERAND) | tag.tag_values(observed, tag.VIEWS_OPERAND))
         changes_dtype = any(tag.DTYPE in self._values.of(argument) for argument in arguments)
-        if tag.OWN_MEMORY in observed and not was_shared:
+        if name in ("from_numpy", "numpy") or (name == "as_tensor" and self.is_numpy(subject) and not arguments):
+            return origin.then(None)  # The observer compares the memory of tensors only.
+        was_copied = tag.OWN_MEMORY in observed and not was_shared
+        is_followed = self._file.scope_of[call] not in self.assuming_copies
+        if is_followed and (doubtful := self._view_or_copy(call, subject, origin, memory)):
+            self.doubtful_calls.add(call)
+            return doubtful
+        if was_copied:
             return Origin()
         if name in _CONVERSIONS:
             return origin.perhaps()
@@ -288,6 +312,51 @@ class Origins:
             if name == "contiguous" and not is_view:
                 return Origin()
         return origin.then(_step(_VIEWS_IF_CONTIGUOUS[name], call, *arguments) if is_view else None)
+
+    def view_or_copy(self, call: cst.Call, memory: Memory) -> Origin | None:
+        subject = subject_of(call, self._values.is_tensor_method(call))
+        return self._view_or_copy(call, subject, self.of(subject, memory), memory) if subject else None
+
+    def _view_or_copy(
+        self, call: cst.Call, subject: cst.BaseExpression, origin: Origin, memory: Memory
+    ) -> Origin | None:
+        """For an operator that copies or not by its input's dtype or sizes, which the new code then looks at."""
+        name = called_name(call)
+        arguments = [argument.value for argument in call.args if argument.value is not subject]
+        if origin.link is None or _mentions(*arguments) is None:
+            return None
+        if name in _CONVERSIONS:
+            is_followed = self._is_decided_by_dtype(call, subject, origin.link)
+            return origin.then(_step("conversion", call, *arguments)) if is_followed else None
+        if name not in _VIEWS_IF_CONTIGUOUS or name == "rearrange" or _lies_in_order(origin, memory):
+            return None
+        root, steps = origin.link.parent, origin.link.steps
+        while (link := memory.links.get(root)) and _all_steps(Origin(link), memory):
+            root, steps = link.parent, (*link.steps, *steps)
+        if self._was_out_of_order(root, call) or any(
+            step.is_doubtful or step.kind == "unknown index" for step in steps
+        ):
+            return None
+        kind: StepKind = "contiguous" if name == "contiguous" else "reshape or copy"
+        return Origin(Link(root, steps), origin.shares).then(_step(kind, call, *arguments))
+
+    def _is_decided_by_dtype(self, conversion: cst.Call, subject: cst.BaseExpression, link: Link) -> bool:
+        """Otherwise it is a copy for sure, or the new code can test for the same array."""
+        before, after = (
+            tag.tag_values(self._values.observed(node), tag.ELEMENT_TYPE) for node in (subject, conversion)
+        )
+        is_forced = any(argument.keyword and argument.keyword.value == "copy" for argument in conversion.args)
+        if is_forced or "float64" in before:
+            return False
+        if before != after:  # Dtypes that differ in PyTorch may be one in JAX, as int64 and int32 are.
+            return bool(after) and after <= _SAME_IN_JAX
+        is_named = not link.steps and not isinstance(self._file.parents[conversion], cst.Attribute | cst.Subscript)
+        return called_name(conversion) in ("float", "half", "bfloat16") and not is_named
+
+    def _was_out_of_order(self, place: Place, user: cst.CSTNode) -> bool:
+        """Then this function does not show its layout, and only what was observed counts."""
+        reads = self._file.scope_of[user].reads[place.parameter][:1] if place.parameter else [place.node]
+        return any(read and tag.OUT_OF_ORDER in self._values.observed(read) for read in reads)
 
     def _as_observed(self, call: cst.Call, memory: Memory) -> Origin:
         operands = {arg.keyword.value if arg.keyword else str(index): arg.value for index, arg in enumerate(call.args)}
@@ -329,4 +398,7 @@ def _iterable_of(binding: Binding) -> cst.CSTNode:
 
 def _lies_in_order(origin: Origin, memory: Memory) -> bool:
     """As far as this function shows."""
-    return all(step.kind in ("reshape", "detach") for step in _all_steps(origin, memory))
+    for step in reversed(_all_steps(origin, memory)):
+        if step.kind not in ("reshape", "detach", "conversion"):
+            return step.kind in ("contiguous", "reshape or copy")
+    return True

@@ -37,7 +37,7 @@ class Planner:
     @functools.cached_property
     def compares_identity(self) -> bool:
         """Whether any migrated code asks if two arrays are the same object."""
-        return any(planned.back.rebinds for plans in self.plans.values() for planned in plans)
+        return self.asks_layers or any(planned.back.rebinds for plans in self.plans.values() for planned in plans)
 
     @functools.cached_property
     def asks_layers(self) -> bool:
@@ -98,7 +98,8 @@ class Planner:
                 yield Write(call, argument.value if argument else call.func, By.CALLEE, position)
             if not positions and (write := write_by_call(call, file, values, self.sharing.in_place[file])):
                 yield write
-            if any(self.changes[callee].containers or self.changes[callee].attributes for callee in site.callees):
+            changes = (self.changes[callee] for callee in site.callees)
+            if any(change.containers or change.attributes or change.numpy_arrays for change in changes):
                 yield Write(call, call.func, By.HOLDER)
         yield from writes_by_statement(point, values, self.sharing.origins[file])
 
@@ -110,6 +111,8 @@ class Planner:
         has_callers, reachable = bool(self.callers[scope]), self.sharing.flow(scope).before
         plan = ScopePlan(self.sharing, scope, self.changes, self._handed_back(scope), has_callers)
         self.plans[scope] = [plan.planned(point, write) for point, write in writes if point in reachable]
+        if any(planned.back.undecided for planned in self.plans[scope]) and self.sharing.assume_copies(scope):
+            return self._plan(scope)
         if plan.changes != self.changes[scope]:
             self.changes[scope] = plan.changes
             self._plan_again(*(site.scope for site in self.callers[scope]))

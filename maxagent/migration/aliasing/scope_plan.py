@@ -11,8 +11,8 @@ from maxagent.migration.aliasing import evaluation_order
 from maxagent.migration.aliasing.callees import parameter_names
 from maxagent.migration.aliasing.control_flow import Point
 from maxagent.migration.aliasing.hand_back import returns_something
-from maxagent.migration.aliasing.memory import ELSEWHERE, Memory, Origin, Overlap, any_of, argument_place
-from maxagent.migration.aliasing.origins import source_of
+from maxagent.migration.aliasing.memory import ELSEWHERE, Memory, Origin, Overlap, any_of, argument_place, is_kept
+from maxagent.migration.aliasing.origins import attribute_of, source_of
 from maxagent.migration.aliasing.sharing import Sharing
 from maxagent.migration.aliasing.write_back import WriteBack, plan_write_back
 from maxagent.migration.aliasing.writes import By, Write
@@ -34,6 +34,7 @@ class Changes:
     arguments: dict[str, Purpose] = field(default_factory=dict)
     containers: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    numpy_arrays: set[str] = field(default_factory=set)  # Parameters that it writes to through `torch.from_numpy`.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Planned:
     point: Point
     back: WriteBack
     lost: str | None = None  # The tensor's name, if it is changed only for code that cannot be found.
-    is_lost_only_if_array: bool = False
+    may_be_number: bool = False  # Then `+=` reaches nothing else, and needs no refusal.
 
 
 class ScopePlan:
@@ -73,6 +74,8 @@ class ScopePlan:
         if write.by is By.CALLEE and write.tensor is write.node.func:  # The argument is left to its default.
             return Planned(write, point, WriteBack(None))
         if write.by is By.HOLDER:
+            if stale := live & self._arrays_lost_by_callees(write, memory):
+                return Planned(write, point, WriteBack(None, is_seen=True, undecided=min(stale)))
             return Planned(write, point, self._missed(write, self._changed_by_callees(write, memory), live))
         may_be_number = write.node is write.tensor and self._may_be_number(write.tensor, memory)
         if may_be_number:
@@ -81,6 +84,7 @@ class ScopePlan:
         origin = self._origins.of(write.tensor, memory)
         reached = memory.reached_from(origin)
         if self._origins.is_numpy(write.tensor):
+            self.changes.containers |= self._parameters_in(reached)
             return Planned(write, point, self._missed(write, reached, live))
         self._note_attributes(reached)
         chain = memory.ancestors(origin.link.parent) if origin.link else []
@@ -99,23 +103,32 @@ class ScopePlan:
         containers = {
             name for name in parameters if name not in tensors and self._origins.is_container(self._scope, name)
         }
+        self.changes.numpy_arrays |= {name for name in self._parameters_in(reached) if self._holds(name, tag.NUMPY)} - {
+            *tensors
+        }
         records = {holder.partition(".")[0] for holder in reached if "." in holder}
-        self.changes.containers |= (containers | records).intersection(self._named_parameters)
-        read = {holder for holder in reached if holder in live or holder in containers or "." in holder}
+        is_counter = may_be_number and self._values.of(point.statement.value) == {tag.INT}
+        if not is_counter:
+            self.changes.containers |= (containers | records).intersection(self._named_parameters)
+        read = {holder for holder in reached if holder in live or holder in containers or _is_state(holder)}
         needed = read | {argument_place(name).code for name in self._handed_back}
         back = plan_write_back(origin, memory, needed, write.only_layout)
 
         lost = None
         for name in tensors:
-            purpose = self._purpose(point, write, name, is_unread=not read)
+            is_certain = not (origin.link and memory.may_be_copy(origin.link))
+            purpose = self._purpose(point, write, name, is_unread=not read) if is_certain else Purpose.SCRATCH
             self.changes.arguments[name] = max(purpose, self.changes.arguments.get(name, purpose))
             if purpose is Purpose.FOR_THE_CALLER and not self._has_callers:
                 lost = name
+        if may_be_number:
+            for name in self._parameters_in(reached) - containers - {*tensors}:
+                self.changes.arguments.setdefault(name, Purpose.SCRATCH)
         if ELSEWHERE in reached and not back.is_seen and write.by is not By.CALLEE and _is_statement(point, write):
             lost = None if may_be_number else source_of(write.tensor)
-        if may_be_number and not read and not tensors and set(parameters) & set(self._named_parameters):
-            return Planned(write, point, back, source_of(write.tensor), is_lost_only_if_array=True)
-        return Planned(write, point, back, lost)
+        if may_be_number and not read and not tensors and not self._has_callers and self._parameters_in(reached):
+            lost = source_of(write.tensor)
+        return Planned(write, point, back, lost, may_be_number)
 
     def _purpose(self, point: Point, write: Write, parameter: str, is_unread: bool) -> Purpose:
         name = self._scope.name
@@ -149,19 +162,44 @@ class ScopePlan:
             if owner and callee.owner in self._sharing.project.lineage(owner):
                 found.append(Origin(None, dict.fromkeys(changes.attributes, Overlap.SAME)))
             elif changes.attributes and callee.name != "forward" and isinstance(write.tensor, cst.Attribute):
-                found.append(self._origins.of(write.tensor.value, memory))
+                receiver = write.tensor.value
+                held = (attribute_of(receiver, holder) for holder in changes.attributes)
+                found += [self._origins.of(receiver, memory), Origin(None, dict.fromkeys(held, Overlap.SAME))]
         reached = memory.reached_from(any_of(found))
-        self.changes.containers |= {name for name in self._named_parameters if argument_place(name).code in reached}
+        self.changes.containers |= self._parameters_in(reached)
         self._note_attributes(reached)
         return reached
+
+    def _arrays_lost_by_callees(self, write: Write, memory: Memory) -> set[str]:
+        """NumPy arrays that they change through a tensor, which in JAX is a copy."""
+        site = self._sharing.callees.site(self._file, write.node)
+        arguments = (
+            site.argument(parameter_names(callee).index(name))
+            for callee in site.callees
+            for name in self._of_callees[callee].numpy_arrays
+        )
+        reached = memory.reached_from(any_of(self._origins.of(each.value, memory) for each in arguments if each))
+        self.changes.numpy_arrays |= self._parameters_in(reached)
+        return set(reached)
+
+    def _parameters_in(self, reached: Collection[str]) -> set[str]:
+        return {name for name in self._named_parameters if argument_place(name).code in reached}
 
     def _note_attributes(self, reached: Collection[str]) -> None:
         self.changes.attributes |= {holder for holder in reached if holder.startswith(f"{self._scope.self_name}.")}
 
     def _missed(self, write: Write, reached: Collection[str], live: set[str]) -> WriteBack:
         """The write is made to a NumPy array, or inside a container or an object. Tensors taken from it miss it."""
-        missed = min(self._arrays_among(live.intersection(reached), write), default=None)
+        stale = self._arrays_among(live.intersection(reached), write)
+        if write.by is By.OTHER_CODE:
+            stale |= self._tensor_attributes().intersection(reached)
+        missed = min(stale, default=None)
         return WriteBack(None, is_seen=missed is not None, undecided=missed)
+
+    def _tensor_attributes(self) -> set[str]:
+        attributes = self._scope.owner.attributes if self._scope.owner else {}
+        names = (name for name, values in attributes.items() if any(map(self._origins.is_tensor, values)))
+        return {f"{self._scope.self_name}.{name}" for name in names}
 
     def _arrays_among(self, names: set[str], write: Write) -> set[str]:
         """Those that are tensors, and no variables, where they are read other than by the write."""
@@ -187,3 +225,8 @@ class ScopePlan:
 def _is_statement(point: Point, write: Write) -> bool:
     """Its value, if it has one, is not used."""
     return write.by is By.STATEMENT or (isinstance(point.statement, cst.Expr) and point.statement.value is write.node)
+
+
+def _is_state(holder: str) -> bool:
+    """Whether it outlives the function, so that anything may read it."""
+    return "." in holder or is_kept(holder)

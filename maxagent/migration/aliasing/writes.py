@@ -14,6 +14,11 @@ from maxagent.migration.aliasing.origins import Origins
 from maxagent.migration.analysis.scopes import SourceFile, called_name
 from maxagent.migration.analysis.values import Values
 
+_WRITING_NUMPY_METHODS = frozenset({"fill", "sort", "partition", "put"})
+_WRITING_NUMPY_FUNCTIONS = frozenset(
+    {"copyto", "shuffle", "put", "putmask", "place", "put_along_axis", "fill_diagonal"}
+)
+
 
 class By(enum.Enum):
     STATEMENT = enum.auto()  # `x[i] = y`, `x += y` or `x.data = y`.
@@ -54,20 +59,32 @@ def write_by_call(call: cst.Call, file: SourceFile, values: Values, in_place: In
         while in_place.is_operator(call) and (inner := in_place.subject(subject)):
             subject = inner
         return Write(call, subject, By.OPERATOR)
+    if array := _changed_by_numpy(call, values):
+        return Write(call, array, By.OTHER_CODE)
     if not call.args or call.args[0].star or in_place.is_operator(call):
         return None
     if in_place.begins_in_place(call):
         return Write(call, call.args[0].value, By.FIRST_LAYER)
-    if in_place.may_be_in_place_layer(call):
+    if len(call.args) == 1 and in_place.may_be_in_place_layer(call):
         return Write(call, call.args[0].value, By.SOME_LAYER)
     return Write(call, call.args[0].value, By.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
+
+
+def _changed_by_numpy(call: cst.Call, values: Values) -> cst.BaseExpression | None:
+    arrays = [argument.value for argument in call.args if argument.keyword and argument.keyword.value == "out"]
+    if called_name(call) in _WRITING_NUMPY_METHODS and isinstance(call.func, cst.Attribute):
+        arrays.append(call.func.value)
+    if called_name(call) in _WRITING_NUMPY_FUNCTIONS:
+        arrays += [argument.value for argument in call.args[:1]]
+    return next((array for array in arrays if values.of(array) & {tag.NUMPY, tag.TENSOR} == {tag.NUMPY}), None)
 
 
 def _may_be_tensor(statement: cst.AugAssign, values: Values, origins: Origins) -> bool:
     if origins.is_tensor(statement.target):
         return True
     is_text_or_list = values.of(statement.value) & {tag.TEXT, tag.SEQUENCE}
-    return isinstance(statement.target, cst.Name) and origins.is_unknown(statement.target) and not is_text_or_list
+    is_stored = origins.place(statement.target) is not None
+    return is_stored and origins.is_unknown(statement.target) and not is_text_or_list
 
 
 def writes_by_statement(point: Point, values: Values, origins: Origins) -> Iterator[Write]:
@@ -77,9 +94,11 @@ def writes_by_statement(point: Point, values: Values, origins: Origins) -> Itera
         base = values.of(target.value) if isinstance(target, cst.Subscript | cst.Attribute) else frozenset()
         if isinstance(target, cst.Subscript) and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)
+        elif isinstance(target, cst.Subscript) and tag.NUMPY in base:
+            yield Write(target, target.value, By.OTHER_CODE)
+        elif is_augmented and origins.is_numpy(target):
+            yield Write(target, target, By.OTHER_CODE)
         elif is_augmented and _may_be_tensor(point.statement, values, origins):
             yield Write(target, target, By.STATEMENT)
         elif isinstance(target, cst.Attribute) and target.attr.value == "data" and tag.TENSOR in base:
             yield Write(target, target.value, By.STATEMENT)
-        elif isinstance(target, cst.Subscript) and tag.NUMPY in base:
-            yield Write(target, target.value, By.OTHER_CODE)

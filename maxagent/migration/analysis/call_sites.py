@@ -29,12 +29,6 @@ class CallSite(NamedTuple):
         return None
 
 
-def is_decorated(function: Scope, *names: str) -> bool:
-    decorators = (decorator.decorator for decorator in getattr(function.node, "decorators", ()))
-    last_names = (getattr(decorator, "attr", decorator) for decorator in decorators)
-    return any(isinstance(name, cst.Name) and name.value in names for name in last_names)
-
-
 class CallSites:
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -70,7 +64,7 @@ class CallSites:
             constructor = self.member(referent, "__init__")
             return [(constructor, True)] if constructor else []
         if isinstance(referent, Scope):
-            return [(referent, is_decorated(referent, "classmethod"))]
+            return [(referent, "classmethod" in referent.decorators)]
         if referent or not isinstance(call.func, cst.Attribute):
             return []
         name, methods = call.func.attr.value, []
@@ -82,4 +76,4 @@ class CallSites:
                 methods = [self.member(parent, name) for parent in parents[:1]]
             case _ if len(self.methods_named(name)) == 1:
                 methods = [*self.methods_named(name)]
-        return [(method, not is_decorated(method, "staticmethod")) for method in methods if method]
+        return [(method, "staticmethod" not in method.decorators) for method in methods if method]

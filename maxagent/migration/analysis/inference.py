@@ -9,7 +9,7 @@ from maxagent.migration import observation as tag
 from maxagent.migration.analysis import kinds, members
 from maxagent.migration.analysis.annotations import annotated, instance_of
 from maxagent.migration.analysis.answers import Answers
-from maxagent.migration.analysis.call_sites import CallSites, is_decorated
+from maxagent.migration.analysis.call_sites import CallSites
 from maxagent.migration.analysis.kinds import PLAIN, UNKNOWN, VARIABLE, Instance, Kind
 from maxagent.migration.analysis.project import MODULE_BASES, Project
 from maxagent.migration.analysis.receivers import Receivers
@@ -52,7 +52,7 @@ class Inference:
         self._calls, self._answers = CallSites(project), Answers()
         self._uses = {file: Uses(project, file, self._has_rule) for file in project.files}
         self._variables = Variables(project, self.kind, self._answers, self._calls, self._uses)
-        self.receivers = Receivers(project, self.kind, self._has_rule)
+        self.receivers = Receivers(project, self.kind, self._has_rule, self._calls)
 
     def _has_rule(self, name: str) -> bool:
         return self._result_of(name) is not None
@@ -178,7 +178,7 @@ class Inference:
     def _member(self, cls: Scope, name: str) -> Kind:
         def work_out() -> Kind:
             if method := self._calls.member(cls, name):
-                return self._returned(method) if is_decorated(method, "property", "cached_property") else UNKNOWN
+                return self._returned(method) if method.decorators & {"property", "cached_property"} else UNKNOWN
             bindings = self._attribute_bindings(cls, name)
             for owner, binding in bindings:
                 declared = self._variables.bound(owner, binding) if isinstance(binding.node, cst.AnnAssign) else UNKNOWN

@@ -7,9 +7,10 @@ import numpy as np
 
 from maxagent.migration import observation as tag
 from maxagent.migration.analysis import kinds, members
+from maxagent.migration.analysis.call_sites import CallSites
 from maxagent.migration.analysis.kinds import UNKNOWN, Instance, Kind
 from maxagent.migration.analysis.project import Project
-from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.scopes import Scope, SourceFile
 from maxagent.migration.analysis.uses import has_array_index, has_tensor_keyword, may_call_own
 
 _ARITHMETIC = cst.BinaryOperation | cst.Comparison | cst.AugAssign
@@ -18,9 +19,29 @@ _BUILT_IN_TYPES = ((tag.TEXT, str), (tag.TEXT, bytes), (tag.SEQUENCE, list), (ta
 
 class Receivers:
     def __init__(
-        self, project: Project, kind: Callable[[SourceFile, cst.CSTNode], Kind], has_rule: Callable[[str], bool]
+        self,
+        project: Project,
+        kind: Callable[[SourceFile, cst.CSTNode], Kind],
+        has_rule: Callable[[str], bool],
+        calls: CallSites,
     ) -> None:
         self._project, self._kind, self._has_rule = project, kind, has_rule
+        self._calls = calls
+        self._given_unknown: dict[Scope, bool] = {}
+
+    def may_handle_tensors(self, file: SourceFile, node: cst.CSTNode) -> bool:
+        return self._project.may_handle_tensors(file) or self.is_given_unknown(file.scope_of[node].outermost_function)
+
+    def is_given_unknown(self, function: Scope) -> bool:
+        if function not in self._given_unknown:
+            self._given_unknown[function] = False  # Ends a recursion.
+            self._given_unknown[function] = any(
+                self._project.uses_torch(file) or self.is_given_unknown(file.scope_of[call].outermost_function)
+                for file, call, _ in self._calls.of(function)
+                for argument in call.args
+                if not (kind := self._kind(file, argument.value)) or tag.TENSOR in kind
+            )
+        return self._given_unknown[function]
 
     def of(self, file: SourceFile, node: cst.CSTNode) -> Kind:
         """The kind of something whose method is called. `total = 0` does not say what `total` has become by then."""
@@ -70,7 +91,7 @@ class Receivers:
         keys = [self._kind(file, part.slice.value) for part in target.slice if isinstance(part.slice, cst.Index)]
         if any(key & {tag.TEXT, tag.OTHER} for key in keys):
             return False
-        return self._project.uses_torch(file) or (has_array_index(target) and self._project.may_handle_tensors(file))
+        return self._project.uses_torch(file) or (has_array_index(target) and self.may_handle_tensors(file, target))
 
     def is_written_as_array(self, file: SourceFile, node: cst.CSTNode) -> bool:
         """Whether to treat the unknown `x` of `x[i] = y` as a tensor. `support.at` is right for a list as well."""

@@ -53,6 +53,12 @@ class Scope:
         return isinstance(self.node, cst.FunctionDef | cst.Lambda)
 
     @property
+    def decorators(self) -> set[str]:
+        """Their last names, such as `no_grad` for `@torch.no_grad()`."""
+        names = (get_full_name_for_node(decorator.decorator) for decorator in getattr(self.node, "decorators", ()))
+        return {(name or "").rpartition(".")[2] for name in names}
+
+    @property
     def outermost_function(self) -> "Scope":
         """Closures and lambdas belong to the function around them."""
         scope = self
@@ -71,8 +77,8 @@ class Scope:
         method = self.outermost_function.node
         if self.owner is None or not isinstance(method, cst.FunctionDef) or not method.params.params:
             return None
-        decorators = {get_full_name_for_node(one.decorator) for one in method.decorators}
-        return None if decorators & {"staticmethod", "classmethod"} else method.params.params[0].name.value
+        is_unbound = self.outermost_function.decorators & {"staticmethod", "classmethod"}
+        return None if is_unbound else method.params.params[0].name.value
 
     def method(self, name: str) -> "Scope | None":
         definitions = [binding.node for binding in self.bindings.get(name, ()) if binding.how == "definition"]
@@ -86,6 +92,12 @@ class Scope:
                 return scope
             scope = scope.parent
         return None
+
+    def unused_name(self, wanted: str) -> str:
+        """`wanted`, lengthened until new code can bind it here without hiding anything."""
+        while self.find(wanted) or self.reads.get(wanted):
+            wanted += "_"
+        return wanted
 
 
 class SourceFile:

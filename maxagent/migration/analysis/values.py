@@ -8,7 +8,7 @@ from maxagent.migration import observation as tag
 from maxagent.migration.analysis import kinds
 from maxagent.migration.analysis.inference import Inference
 from maxagent.migration.analysis.project import Project
-from maxagent.migration.analysis.scopes import SourceFile
+from maxagent.migration.analysis.scopes import Scope, SourceFile, called_name
 from maxagent.migration.observation import Tags
 
 
@@ -18,7 +18,7 @@ class Values:
     def __init__(self, project: Project, file: SourceFile, result_of: Callable[[str], str | None]) -> None:
         if project.inference is None:
             project.inference = Inference(project, result_of)
-        self._file, self._inference = file, project.inference
+        self._project, self._file, self._inference = project, file, project.inference
         self._receivers = self._inference.receivers
         self._known: dict[cst.CSTNode, Tags] = {}
 
@@ -38,6 +38,10 @@ class Values:
         """For something whose method is called, which therefore is neither None nor a number."""
         return kinds.tags_of(self._receivers.of(self._file, node))
 
+    def classes_of(self, node: cst.CSTNode) -> list[Scope]:
+        """The project's classes that it is known to be an instance of."""
+        return [part.cls for part in self._inference.kind(self._file, node) if isinstance(part, kinds.Instance)]
+
     def may_have_own(self, node: cst.CSTNode, member: str) -> bool:
         """Whether it may be of a class of the project that defines `member`."""
         return self._receivers.may_have_own(self._file, node, member)
@@ -53,6 +57,20 @@ class Values:
     def is_tensor_method(self, call: cst.Call) -> bool:
         """Whether it surely is. Where it only may be, `rules.dispatch` leaves the choice to run time."""
         return self._receivers.is_tensor_method(self._file, call)
+
+    def torch_callee(self, call: cst.Call) -> str | None:
+        """The short name of what is called, if it is PyTorch's, such as `F.relu` or `Tensor.add_`."""
+        if name := self._project.torch_name(self._file, call.func):
+            return name
+        return f"Tensor.{called_name(call)}" if self.is_tensor_method(call) else None
+
+    def may_handle_tensors(self, node: cst.CSTNode) -> bool:
+        """Whether an array of unknown origin may be a tensor there."""
+        return self._receivers.may_handle_tensors(self._file, node)
+
+    def is_given_unknown(self, node: cst.CSTNode) -> bool:
+        """Whether code that uses PyTorch may pass a tensor to the function around it."""
+        return self._receivers.is_given_unknown(self._file.scope_of[node].outermost_function)
 
     def _with_aliasing(self, node: cst.CSTNode, tags: Tags) -> Tags:
         """PyTorch cannot tell `cache = self.cache` from any other tensor, but in NNX it is still the variable."""

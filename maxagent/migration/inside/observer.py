@@ -114,7 +114,7 @@ class Observer:
         if isinstance(value, torch.Tensor):
             if name == "data" and _is_variable(holder):
                 setattr(value, _STANDS_FOR_VARIABLE, True)
-            elif isinstance(holder, torch.nn.Module) and name in vars(holder).get("_buffers", ()):
+            elif _gives_buffer(holder, name, value):
                 self._tags[site].update({*_tags_of(value), tag.VARIABLE} - {tag.PLAIN})
                 self._latest[site] = _memory_of(value)
                 return value
@@ -127,6 +127,12 @@ class Observer:
         if before[1] is not None and before[0]._version != before[1]:
             self._tags[site].update([tag.CHANGES_INPUT, *[tag.RETURNS_INPUT] * (result is before[0])])
         return self.value(site, result)
+
+
+def _gives_buffer(holder: Any, name: str, value: torch.Tensor) -> bool:
+    buffers = vars(holder).get("_buffers", {}) if isinstance(holder, torch.nn.Module) else {}
+    is_property = isinstance(getattr(type(holder), name, None), property)
+    return name in buffers or (is_property and any(value is buffer for buffer in buffers.values()))
 
 
 def _is_variable(value: Any) -> bool:
@@ -147,6 +153,8 @@ def _tags_of(value: Any, included: Collection[str] = ()) -> Iterator[str]:
             yield tag.BYTES
         if value.ndim == 1 and not value.numel():
             yield tag.EMPTY
+        if value.layout == torch.strided and not value.is_contiguous():
+            yield tag.OUT_OF_ORDER
     elif isinstance(value, torch.nn.Module):
         yield from (tag.MODULE, tag.RUNS + getattr(type(value).forward, "__qualname__", ""))
         if type(value).__module__.startswith("torch.") and vars(value).get("inplace"):

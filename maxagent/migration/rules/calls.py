@@ -7,8 +7,9 @@ from maxagent.migration.analysis.members import UNTRANSLATED_MODULE_METHODS, is_
 from maxagent.migration.analysis.scopes import Scope
 from maxagent.migration.rules import autocast, dispatch, in_place, promotion, table, widths
 from maxagent.migration.rules.context import Context
-from maxagent.migration.rules.operators import operator_name, translate
+from maxagent.migration.rules.operators import operator_name, translate, translated_code
 from maxagent.migration.rules.templates import bracketed
+from maxagent.migration.rules.views import ViewReader
 from maxagent.migration.rules.whitespace import with_arguments
 
 _ARRAY_LIBRARIES = ("einops.", "numpy.", "opt_einsum.")
@@ -21,12 +22,22 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
         promotion.convert_numpy_scalars(context, call, name)
         if context.overflow.grows(call):
             widths.widen_operands(context, call)
-        return in_place.as_expression(context, call) or widths.translate_call(context, call, name)
+        code = _checked_copy(context, call, name) or in_place.as_expression(context, call)
+        return code or widths.translate_call(context, call, name)
     if builtin := _built_in(context, call):
         return builtin
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return _ordinary(context, call)
+
+
+def _checked_copy(context: Context, call: cst.Call, name: str) -> str | None:
+    """A later write relies on this call making a copy, which in PyTorch depends on a dtype or on sizes."""
+    link = context.aliasing.sharing.assumed_copy(context.file, call)
+    if link is None:
+        return None
+    test = ViewReader(context, context.file.scope_of[call]).test_for_view(link)
+    return f"{context.support}.unless_view({translated_code(context, call, name)}, {test})"
 
 
 def _built_in(context: Context, call: cst.Call) -> str | None:
@@ -69,13 +80,35 @@ def _introspection(context: Context, call: cst.Call) -> str | None:
         return str(table.is_known(f"{namespace}.{literal!s}"))
     if function == "getattr" and namespace in ("F", "torch") and not others:
         return f"{context.support}.activation({context.code(second.value)})"
-    if function == "getattr" and tag.TENSOR in context.values.of(first.value):
-        is_method = is_tensor_method_name(str(literal)) if literal else isinstance(context.parent(call), cst.Call)
-        return context.untranslated(call, "a tensor's method that is looked up by name") if is_method else None
+    if function == "getattr" and (is_tensor_method_name(str(literal)) if literal else _is_called(context, call)):
+        return _method_by_name(context, call)
     is_tensor_test = function == "isinstance" and context.torch_name(second.value) == "torch.Tensor"
     if is_tensor_test and tag.VARIABLE in context.values.of(first.value):
         return f"isinstance({context.code(first.value)}, jax.Array | nnx.Variable)"
     return None
+
+
+def _is_called(context: Context, node: cst.Call) -> bool:
+    """At once, or through a name that it is assigned to."""
+    match context.parent(node):
+        case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))]):
+            return any(isinstance(context.parent(read), cst.Call) for read in context.file.scope_of[node].reads[name])
+    return isinstance(context.parent(node), cst.Call)
+
+
+def _method_by_name(context: Context, call: cst.Call) -> str | None:
+    holder, what = call.args[0].value, "a tensor's method that is looked up by name"
+    tags, scope = context.values.of(holder), context.file.scope_of[call]
+    if tag.TENSOR in tags:
+        return context.untranslated(call, what)
+    is_known = (
+        tags or context.project.referent(context.file, holder) or context.code(holder) in (scope.self_name, "cls")
+    )
+    if is_known or not context.values.may_handle_tensors(call):
+        return None
+    context.note_gap(call, f"if {context.code(holder)} is an array, this raises, since its methods differ in JAX")
+    others = ", ".join(context.code(argument.value) for argument in call.args[1:])
+    return f"getattr({context.support}.unless_array({context.code(holder)}, {what!r}), {others})"
 
 
 def _ordinary(context: Context, call: cst.Call) -> cst.CSTNode:

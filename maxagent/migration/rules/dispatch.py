@@ -32,7 +32,7 @@ def by_receiver(context: Context, call: cst.Call) -> str | None:
     tags = context.values.of_receiver(subject)
     if (tags and tag.TENSOR not in tags) or code_of(subject).startswith("super("):
         return None
-    if not tags and not context.project.may_handle_tensors(context.file):
+    if not tags and not context.values.may_handle_tensors(call):
         return None
     as_tensor = _may_be_tensor_method(context, call, method)
     as_module = (not tags or tag.MODULE in tags) and _may_be_module_method(call, method)
@@ -41,7 +41,7 @@ def by_receiver(context: Context, call: cst.Call) -> str | None:
 
     is_own = may_call_own(context.project, call) or method == "zero_grad"  # An optimiser has that too.
     code = context.code(subject)
-    name = code if _is_cheap(subject) else _free_name(call)
+    name = code if _is_cheap(subject) else context.file.scope_of[call].unused_name("value")
     arguments = "".join(code_of(context.rewrite(argument)) for argument in call.args).strip()
     as_written = f"{bracketed(name)}.{method}({arguments})"
     branches: list[tuple[str, str]] = []
@@ -75,13 +75,6 @@ def _translated(context: Context, call: cst.Call, name: str, subject: str) -> st
 def _is_cheap(node: cst.BaseExpression) -> bool:
     """Whether it can be written twice."""
     return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and _is_cheap(node.value))
-
-
-def _free_name(call: cst.Call) -> str:
-    name, taken = "value", set(re.findall(r"\w+", code_of(call)))
-    while name in taken:
-        name += "_"
-    return name
 
 
 def _fits(context: Context, call: cst.Call, name: str) -> bool:

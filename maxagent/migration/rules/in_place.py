@@ -133,7 +133,7 @@ def stored(context: Context, planned: Planned, value: str, operator: str = "", i
     """The statements for `target = value` or `target += value`, where the target is a tensor or elements of one."""
     target, link = planned.write.node, planned.back.link
     if refused := refusal(context, planned):
-        if planned.is_lost_only_if_array:
+        if planned.may_be_number:
             name = context.code(target)
             return [f"{name} {operator}= {refused} if {context.support}.is_array({name}) else {bracketed(value, 3)}"]
         return [refused]
@@ -156,6 +156,9 @@ def stored(context: Context, planned: Planned, value: str, operator: str = "", i
     is_direct = not link.steps and tag.VARIABLE not in context.values.of(target) and views.is_plain_target(link.parent)
     if link.parent.is_variable and all(step.kind == "detach" for step in link.steps):
         is_direct = True
+    if not context.values.of(target) and not isinstance(target, cst.Name):  # It may be any container's element.
+        return views.around([f"{context.code(target)} {operator}= {value}"])
     if is_direct and not _hides_from_autograd(context, planned, link):
-        return views.around([f"{array} {operator}= {value}"])
+        changed = array if link.parent.is_variable else views.target(link.parent)
+        return views.around([f"{changed} {operator}= {value}"])
     return written(context, planned, f"{array} {operator} {bracketed(value, 13)}")

@@ -17,14 +17,13 @@ from maxagent.migration.rules.whitespace import realigned, with_arguments
 
 def operator_name(context: Context, call: cst.Call) -> str | None:
     """The short name of the PyTorch function or tensor method that is called, if one is."""
-    if name := context.torch_name(call.func):
-        # `nn.Conv2d.__init__(self)` is an attribute of a class that migrated code has too.
-        is_member = name.startswith("nn.") and name.split(".")[1] in emit.layer_names() and name.count(".") > 1
-        is_member |= libraries.is_in_support(name)
-        return None if is_member or (training.left_on_pytorch(name) and not table.rows_for(name)) else name
-    if isinstance(call.func, cst.Attribute) and context.values.is_tensor_method(call):
-        return f"Tensor.{call.func.attr.value}"
-    return None
+    name = context.values.torch_callee(call)
+    if name is None or not context.torch_name(call.func):
+        return name
+    # `nn.Conv2d.__init__(self)` is an attribute of a class that migrated code has too.
+    is_member = name.startswith("nn.") and name.split(".")[1] in emit.layer_names() and name.count(".") > 1
+    is_member |= libraries.is_in_support(name)
+    return None if is_member or (training.left_on_pytorch(name) and not table.rows_for(name)) else name
 
 
 def receiver_of(context: Context, call: cst.Call) -> cst.BaseExpression | None:

@@ -59,7 +59,7 @@ def _is_scalar_beside(context: Context, operand: cst.BaseExpression, other: cst.
     return not (is_alike and (tag.INTEGRAL in own or _variables_in(context, operand) <= _variables_in(context, other)))
 
 
-def _has_no_axes(context: Context, node: cst.BaseExpression) -> bool:
+def _has_no_axes(context: Context, node: cst.BaseExpression, visited: tuple[cst.CSTNode, ...] = ()) -> bool:
     """As seen, or else as it is made, here or in the constructor."""
     if observed := context.values.observed(node):
         return _SCALAR_RANK in observed
@@ -67,16 +67,16 @@ def _has_no_axes(context: Context, node: cst.BaseExpression) -> bool:
     match node:
         case cst.Attribute(value=cst.Name(value=base), attr=attr) if scope.owner and base == scope.self_name:
             made = (value for value in scope.owner.attributes.get(attr.value, ()) if isinstance(value, cst.Call))
-            return any(_has_no_axes(context, value) for value in made)
+            return any(_has_no_axes(context, value, (*visited, value)) for value in made if value not in visited)
         case cst.Call(func=cst.Attribute(attr=cst.Name(value="register_buffer")), args=[_, data, *_]):
-            return _has_no_axes(context, data.value)
+            return _has_no_axes(context, data.value, visited)
         case cst.Call(func=cst.Attribute(value=receiver, attr=method), args=[]) if tag.TENSOR in context.values.of(
             node
         ):
-            return method.value in _FULL_REDUCTIONS or _has_no_axes(context, receiver)
+            return method.value in _FULL_REDUCTIONS or _has_no_axes(context, receiver, visited)
         case cst.Call(func=function, args=[data, *_]):
             if context.torch_name(function) == "nn.Parameter":
-                return _has_no_axes(context, data.value)
+                return _has_no_axes(context, data.value, visited)
             is_number = bool(context.values.of(data.value) & {tag.INT, tag.FLOAT})
             return is_number and context.torch_name(function) in ("torch.tensor", "torch.scalar_tensor")
     return False

@@ -129,7 +129,8 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
         is_certain = (
             context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES or _is_bound_method(context, node)
         )
-        return context.untranslated(node, f"Tensor.{attribute}") if is_certain else None
+        # It raises where it is read, since `is None` would not make a stand-in raise.
+        return f"{context.untranslated(node, f'Tensor.{attribute}')}()" if is_certain else None
     # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
     function = context.file.scope_of[node].outermost_function
     parent = context.parent(node)

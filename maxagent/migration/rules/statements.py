@@ -10,7 +10,6 @@ from maxagent.migration.analysis.torch_names import NAMESPACES
 from maxagent.migration.rules import binary, imports, in_place, training, writing_scopes
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.gradients import stops_gradient
-from maxagent.migration.rules.views import unused_name
 from maxagent.migration.rules.writing_calls import lift_writing_calls
 
 Replacement = list[cst.BaseSmallStatement]
@@ -132,7 +131,7 @@ def _element_assignment(context: Context, targets: list[cst.BaseExpression], val
         return parsed(*in_place.stored(context, planned, code, is_scalar=_is_scalar(context, value)))
     if (pairs := _views_in_turn(context, targets, value)) is not None:
         return parsed(*(line for target, view in pairs for line in _assigned_in_turn(context, target, view)))
-    assigned = unused_name(context.file.scope_of[value], "assigned")
+    assigned = context.file.scope_of[value].unused_name("assigned")
     lines = [f"{assigned} = {code}"]
     for target in targets:
         lines += _assigned_in_turn(context, target, assigned)

@@ -31,13 +31,20 @@ def _part(context: Context, element: cst.SubscriptElement) -> _Part:
     if element.slice.star or written in ("True", "False"):
         return _Part.OTHER
     if tags and tags <= {tag.INT, tag.NONE}:
-        return _Part.INTEGER
+        return _Part.OTHER if _is_up_to_the_caller(context, element.slice.value) else _Part.INTEGER
     if tag.TENSOR not in tags or tags & {tag.INT, tag.SEQUENCE, tag.BYTES, f"{tag.RANK}0"}:
         return _Part.OTHER
     dtypes = tags & {tag.BOOLEAN, tag.INTEGRAL}
     if len(dtypes) != 1:
         return _Part.OTHER
     return _Part.MASK if tag.BOOLEAN in dtypes else _Part.POSITIONS
+
+
+def _is_up_to_the_caller(context: Context, index: cst.BaseExpression) -> bool:
+    """Another caller may pass a tensor or a list, and under jit even a number is traced."""
+    if isinstance(index, cst.BinaryOperation):
+        return _is_up_to_the_caller(context, index.left) or _is_up_to_the_caller(context, index.right)
+    return _is_parameter(context, index) and context.file.scope_of[index].name != "__init__"
 
 
 def _has_integer(context: Context, node: cst.Subscript) -> bool:
@@ -67,7 +74,7 @@ def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
         is_key = any(index & {tag.OTHER, tag.SEQUENCE} and tag.LIST not in index for index in indices)
         return not is_key and context.file.scope_of[node].name != "__init__"  # Which is given settings.
     is_for_arrays = has_array_index(node) or any(index & {tag.TENSOR, tag.LIST} for index in indices)
-    return is_for_arrays and context.project.may_handle_tensors(context.file)
+    return is_for_arrays and context.values.may_handle_tensors(node)
 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:

@@ -168,9 +168,7 @@ def _makes_doubles(context: Context, call: cst.Call, code: str) -> bool:
 
 
 def _in_64_bit_mode(context: Context, call: cst.Call, name: str, subject: cst.BaseExpression) -> str:
-    operand, parameter = context.array(subject), "array"
-    while context.file.scope_of[call].find(parameter):
-        parameter += "_"
+    operand, parameter = context.array(subject), context.file.scope_of[call].unused_name("array")
     code = translated_code(context, call, name, parameter)
     if re.search(r"\barg(max|min)\(|\b(max|min)_along\(", code):
         return f"{context.support}.by_rank(lambda {parameter}: {code}, {operand})"

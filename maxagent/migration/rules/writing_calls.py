@@ -14,7 +14,7 @@ from maxagent.migration.rules import in_place
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.operators import operator_name
 from maxagent.migration.rules.templates import bracketed
-from maxagent.migration.rules.views import Views, unused_name
+from maxagent.migration.rules.views import Views
 
 
 @dataclass
@@ -54,7 +54,9 @@ class _WritingCall:
         hand_back = context.aliasing.hand_back_at(self._site) if first.write.by is By.CALLEE else None
         if first.write.by is By.OPERATOR and self._writes_by_itself(first):
             return
-        if refused := next(filter(None, (in_place.refusal(context, planned) for planned in self._plans)), None):
+        if first.write.by is By.SOME_LAYER and seen and not self._can_follow(first):
+            self._refuse_if_in_place()
+        elif refused := next(filter(None, (in_place.refusal(context, planned) for planned in self._plans)), None):
             context.replace(call, refused)
         elif not seen:
             if hand_back and hand_back.way is Way.MORE_RESULTS and not self._is_statement:
@@ -86,6 +88,16 @@ class _WritingCall:
         if code:
             context.replace(self._call, code)
         return code is not None
+
+    def _can_follow(self, planned: Planned) -> bool:
+        runs_once = evaluation_order.runs_once(self._context.file, self._call, self._point)
+        return runs_once and not planned.back.undecided and not planned.lost
+
+    def _refuse_if_in_place(self) -> None:
+        context, call = self._context, self._call
+        context.note_gap(call, "this raises if the layer works in place, since that may reach other arrays")
+        arguments = f"{context.code(call.func)}, {context.array(call.args[0].value)}"
+        context.replace(call, f"{context.support}.call_unless_in_place({arguments})")
 
     def _refuse(self, what: str) -> None:
         self._context.replace(self._call, f"{self._context.untranslated(self._call, what)}()")
@@ -139,26 +151,36 @@ class _WritingCall:
 
     def _temporary(self, stem: str) -> str:
         count = sum(f"{stem}" in line.partition(" = ")[0] for line in self._lifted.lines)
-        return unused_name(self._scope, f"{stem}_{count + 1}" if count else stem)
+        return self._scope.unused_name(f"{stem}_{count + 1}" if count else stem)
 
     def _lift(self, planned: Planned) -> None:
         context, tensor = self._context, planned.write.tensor
-        self._lifted.lines += in_place.written(context, planned, self._new_value(planned))
+        value, result, link = self._new_value(planned), context.array(tensor), planned.back.link
+        if link and (link.is_doubtful or any(step.kind == "unknown index" for step in link.steps)):
+            result = self._temporary("result")  # If the tensor is a copy, reading it again would miss the write.
+            self._lifted.lines.append(f"{result} = {value}")
+            value = result
+        self._lifted.lines += in_place.written(context, planned, value)
         if planned.write.by is By.FIRST_LAYER:
-            context.replace(self._call, f"{bracketed(context.code(self._call.func))}[1:]({context.array(tensor)})")
+            context.replace(self._call, f"{bracketed(context.code(self._call.func))}[1:]({result})")
         else:
-            context.replace(self._call, context.array(tensor))
+            context.replace(self._call, result)
             self._lifted.replaces_statement |= self._is_statement
 
     def _lift_asking_the_layer(self, planned: Planned) -> None:
-        context, result = self._context, self._temporary("result")
-        self._lifted.lines.append(f"{result} = {context.code(self._call)}")
-        test = f"getattr({context.code(self._call.func)}, 'inplace', False)"
-        self._lifted.lines += in_place.written(
-            context, planned, f"{result} if {test} else {context.array(planned.write.tensor)}"
+        context, link = self._context, planned.back.link
+        assert link is not None
+        views, arguments = (
+            Views(context, planned),
+            f"{context.code(self._call.func)}, {context.array(planned.write.tensor)}",
         )
-        context.replace(self._call, result)
-        self._lifted.replaces_statement |= self._is_statement
+        if not link.steps and views.is_plain_target(link.parent) and not planned.back.rebinds:
+            left, following = views.target(link.parent), views.around([])
+        else:
+            left = self._temporary("left")
+            following = in_place.written(context, planned, left)
+        result = self._result_target(is_last=not following)
+        self._lifted.lines += [f"{result}, {left} = {context.support}.call_in_place({arguments})", *following]
 
     def _lift_handing_back(self, hand_back: HandBack) -> None:
         context, call = self._context, self._with_arrays()
@@ -176,11 +198,11 @@ class _WritingCall:
             if planned is None or link is None:
                 targets.append("_")
             elif not link.steps and Views(context, planned).is_plain_target(link.parent) and not planned.back.rebinds:
-                targets.append(Views(context, planned).name(link.parent))
+                targets.append(Views(context, planned).target(link.parent))
                 following += Views(context, planned).around([])
             else:
                 names = (name for callee in self._site.callees for name in parameter_names(callee)[position:])
-                targets.append(unused_name(self._scope, f"new_{next(names)}"))
+                targets.append(self._scope.unused_name(f"new_{next(names)}"))
                 following += in_place.written(context, planned, targets[-1])
 
         if hand_back.way is Way.ONLY_RESULTS:

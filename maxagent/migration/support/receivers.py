@@ -43,3 +43,10 @@ def module_to(model: Module, target: Any) -> Module:
     if isinstance(target, type | np.dtype):
         return cast_module(model, target)
     return cast_module(model, target.dtype) if is_array(target) else model
+
+
+def unless_array(value: Any, what: str) -> Any:
+    """`value`, for a use that was not translated for arrays."""
+    if is_array(value):
+        raise NotImplementedError(f"{what} was not translated to JAX")
+    return value

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 
@@ -12,6 +13,30 @@ def set_view(array: jax.Array, view: Callable[[jax.Array], jax.Array], value: ja
     """`array`, changed so that `view` of it gives `value`."""
     positions = view(jnp.arange(array.size).reshape(array.shape))
     return array.ravel().at[positions].set(value.astype(array.dtype)).reshape(array.shape)
+
+
+def _picked_positions(array: jax.Array, view: Callable[[jax.Array], jax.Array]) -> np.ndarray:
+    with jax.ensure_compile_time_eval():
+        return np.asarray(view(jnp.arange(array.size).reshape(array.shape)))
+
+
+def is_strided(array: jax.Array, view: Callable[[jax.Array], jax.Array]) -> bool:
+    """Whether PyTorch's `reshape` at the end of `view` needs no copy: each axis steps evenly through `array`."""
+    positions = _picked_positions(array, view)
+    strides = (np.diff(positions, axis=axis) for axis in range(positions.ndim))
+    return all(stride.min() == stride.max() for stride in strides if stride.size)
+
+
+def is_contiguous(array: jax.Array, view: Callable[[jax.Array], jax.Array]) -> bool:
+    """Whether the elements that `view` picks lie side by side in `array`, and in order."""
+    return bool((np.diff(_picked_positions(array, view).ravel()) == 1).all())
+
+
+def unless_view(array: jax.Array, is_view: bool) -> jax.Array:
+    """`array`, which later writes take for a copy."""
+    if is_view:
+        raise NotImplementedError("For this input PyTorch gives a view, and a write to it was not translated to JAX.")
+    return array
 
 
 def gives_view(*indices: Any) -> bool:
