@@ -120,7 +120,7 @@ LAYERS = """
             super().__init__(nn.ReLU(True), nn.Tanh())
     class Own(nn.Module):
         def forward(self, x):
-            return x.relu_() * 3
+            return x.add_(1) * 3
     class Net(nn.Module):
         def __init__(self, kind=nn.ReLU):
             super().__init__()
@@ -140,12 +140,18 @@ LAYERS = """
         "kind(inplace=True)",
         "nn.Sequential(*layers, nn.Tanh())",
         "nn.Sequential(Unit(), Unit())",
-        "nn.Sequential(*[Own() for _ in range(2)])",
+        "nn.Sequential(*[Own() for _ in range(2)], nn.Tanh())",
     ],
 )
 def test_a_layer_that_never_ran_overwrites_its_input_however_it_was_built(layer):
     source = source_of("return Net()(x)", LAYERS.format(layer))
     assert_agrees(source, rewrite(HEADER + source), X)
+
+
+def test_a_sequence_whose_layers_all_write_to_its_input_is_marked():
+    layers = LAYERS.format("nn.Sequential(Own(), Own())").replace(" * 3", "")
+    with pytest.raises(NotImplementedError, match="an in-place change"):
+        defined(rewrite(HEADER + source_of("return Net()(x)", layers)))["f"](to_jax(X))
 
 
 def test_a_sequence_that_begins_with_an_ordinary_layer_is_called_as_it_was():

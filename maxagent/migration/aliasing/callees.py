@@ -33,12 +33,13 @@ def parameter_names(function: Scope) -> list[str]:
 
 @dataclass(frozen=True)
 class Invocation:
-    """`passes_self` is true of `Base.method(self, x)`."""
+    """`passes_self` is true of `Base.method(self, x)`. If it `is_indirect`, more layers may follow the callee."""
 
     call: cst.Call
     scope: Scope
     callees: tuple[Scope, ...]
     passes_self: bool = False
+    is_indirect: bool = False
 
     def argument(self, position: int) -> cst.Arg | None:
         """What is passed for the parameter at this position, unless it is left out or lies behind a star."""
@@ -74,7 +75,13 @@ class Callees:
                 passes_self=referent.self_name is not None and referent.parent is referent.owner,
             )
         found = [] if referent else self._dispatched(file, call)
-        return Invocation(call, scope, tuple(dict.fromkeys(callee for callee in found if _fits(call, callee))))
+        is_indirect = not found and tag.MODULE in self._values[file].of(call.func)
+        if is_indirect:
+            found = [
+                method for cls in self._first_classes(file, call.func) for method in self._inherited(cls, "forward")
+            ]
+        callees = tuple(dict.fromkeys(callee for callee in found if _fits(call, callee)))
+        return Invocation(call, scope, callees, is_indirect=is_indirect)
 
     def _dispatched(self, file: SourceFile, call: cst.Call) -> list[Scope]:
         values, scope = self._values[file], file.scope_of[call]
@@ -87,9 +94,7 @@ class Callees:
             if owners[-1:] in ([function.parent and function.parent.name], [], ["<locals>"])
         ]
         if tag.MODULE in values.of(call.func):
-            built = [] if observed else list(self._classes_behind(file, call.func, 0))
-            if not seen and not built:
-                built = self._first_classes(file, call.func)
+            built = [] if observed else self._classes_behind(file, call.func, 0)
             return seen + [function for cls in built for function in self._inherited(cls, "forward")]
         if isinstance(call.func, cst.Name) and not observed:
             return list(self._closures_behind(scope, call.func.value))

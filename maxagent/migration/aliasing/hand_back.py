@@ -51,8 +51,11 @@ def family_of(function: Scope, sites: Mapping[Scope, list[Invocation]]) -> list[
 
 def choose_way(sharing: Sharing, family: list[Scope], positions: Collection[int], sites: list[Invocation]) -> Way:
     flows = [sharing.flow(function) for function in family]
-    if len(positions) == 1 and all(
-        _returns_argument(flow, sharing.origins[flow.scope.file], *positions) for flow in flows
+    gives_own_result = not any(site.is_indirect for site in sites)
+    if (
+        gives_own_result
+        and len(positions) == 1
+        and all(_returns_argument(flow, sharing.origins[flow.scope.file], *positions) for flow in flows)
     ):
         return Way.RESULT
     is_ours_to_change = (

@@ -112,7 +112,9 @@ class ScopePlan:
             self.changes.containers |= (containers | records).intersection(self._named_parameters)
         read = {holder for holder in reached if holder in live or holder in containers or _is_state(holder)}
         needed = read | {argument_place(name).code for name in self._handed_back}
-        back = plan_write_back(origin, memory, needed, write.only_layout)
+        back = plan_write_back(
+            origin.perhaps() if self._is_passed_on(write) else origin, memory, needed, write.only_layout
+        )
 
         lost = None
         for name in tensors:
@@ -129,6 +131,17 @@ class ScopePlan:
         if may_be_number and not read and not tensors and not self._has_callers and self._parameters_in(reached):
             lost = source_of(write.tensor)
         return Planned(write, point, back, lost, may_be_number)
+
+    def _is_passed_on(self, write: Write) -> bool:
+        """The first layer of a `Sequential` returns the tensor that it changed, so later ones may change it again."""
+        if write.by is not By.CALLEE:
+            return False
+        site = self._sharing.callees.site(self._file, write.node)
+        return site.is_indirect and any(
+            argument_place(name).code in self._sharing.with_result(callee)
+            for callee in site.callees
+            for name in parameter_names(callee)
+        )
 
     def _purpose(self, point: Point, write: Write, parameter: str, is_unread: bool) -> Purpose:
         name = self._scope.name

@@ -116,7 +116,7 @@ class Sharing:
         built = self.project.referent(file, call.func)
         if isinstance(built, Scope) and built.is_class and not self.project.is_module_class(built):
             return any_of(origin_of(argument.value) for argument in call.args)  # A record may keep them.
-        if not site.callees:
+        if not site.callees or site.is_indirect:
             return None
         is_module = tag.MODULE in self.values[file].of(call.func)
         receiver = call.func if is_module else getattr(call.func, "value", None)

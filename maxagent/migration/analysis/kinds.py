@@ -144,6 +144,8 @@ def arithmetic(left: Kind, right: Kind, divides: bool = False) -> Kind:
     if tag.TENSOR in left | right:
         is_tensor = any(tag.TENSOR in side and tag.NUMPY not in side for side in (left, right))
         return PLAIN | (left & right & {tag.BOOLEAN}) | (UNKNOWN if is_tensor else NUMPY)
+    if tag.SEQUENCE in left and right == INT:  # As in `[state] * layers`.
+        return left & {tag.SEQUENCE, tag.LIST, tag.TENSORS}
     if sequences := (left | right) & {tag.SEQUENCE, tag.TEXT, tag.NUMPY}:
         return sequences | ((left | right) & {tag.LIST})
     if left >= FOREIGN:
