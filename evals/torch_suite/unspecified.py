@@ -8,8 +8,8 @@ _RANDOM = (
     "nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d nn.functional.alpha_dropout "
     "nn.functional.feature_alpha_dropout nn.functional.rrelu"
 )
+_CONVOLUTIONS = [f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 _MIXING = [
-    *(f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)),
     *(f"nn.{name}{rank}d" for name in ("Conv", "ConvTranspose") for rank in (1, 2, 3)),
     *(f"nn.functional.{name}" for name in ("instance_norm", "batch_norm", "group_norm")),
     *("nn.functional.interpolate", "nn.functional.upsample_bilinear"),
@@ -113,9 +113,9 @@ def _finite_values(values: Arrays, inputs: Arrays) -> Arrays | None:
     )
 
 
-def _shapes_if_infinite(values: Arrays, inputs: Arrays) -> Arrays | None:
-    """Which results an infinite input reaches depends on the algorithm, which may multiply it by zeros."""
-    return _values_at_infinity([], inputs)
+def _finite_values_of_finite_kernel(values: Arrays, inputs: Arrays) -> Arrays | None:
+    """An infinite weight turns padding's zeros to NaN, if the algorithm multiplies them."""
+    return [] if np.isinf(inputs[1]).any() else _finite_values(values, inputs)
 
 
 def _values_if_singular(values: Arrays, inputs: Arrays) -> Arrays | None:
@@ -163,6 +163,7 @@ def _qr_product(values: Arrays, inputs: Arrays) -> Arrays:
 
 UNSPECIFIED = {
     **dict.fromkeys(f"{_RANDOM} {_UNINITIALISED}".split(), Specified(_shapes_alone)),
+    **dict.fromkeys(_CONVOLUTIONS, Specified(_finite_values_of_finite_kernel)),
     **dict.fromkeys(_MIXING, Specified(_finite_values)),
     **dict.fromkeys(_SELECTING, Specified(_values_at_infinity)),
     "topk": Specified(_values_of_ties, (0,), _in_order),

@@ -122,10 +122,11 @@ OPEN_OPERANDS = {
         (HALVES, torch.tensor(3.0)),
     ),
     "a 0-d integer": ("x | y, x & y, x // y, x.sub(y)", (IDS, IDS + 1), (IDS.byte(), torch.tensor(3))),
-    "integers beside a 0-d float": ("x * y", (ROWS, ROWS[0, 0]), (IDS.byte(), ROWS[0, 0].bfloat16())),
+    "integers beside a 0-d float": ("x * y, x ** y", (ROWS, ROWS[0, 0]), (IDS.byte(), ROWS[0, 0].bfloat16())),
     "a mask": ("x + (1.0 - y[:, None]) * -1e4, y / 2.0, (y > 0) / 2", (ROWS, ROWS), (HALVES, IDS)),
     "the sigmoid of integers": ("x.sigmoid(), nn.Sigmoid()(y)", (ROWS, ROWS), (IDS, IDS.bool())),
     "an axis of a 0-d tensor": ("x.mean(0), x.argmax(-1), y.transpose(0, -1)", (ROWS, ROWS), (ROWS[0, 0], ROWS[0, 1])),
+    "a small divisor": ("x / y", (ROWS, ROWS), (torch.zeros(2).half(), torch.full((2,), 1e-3).half())),
     "floats past a byte": ("x.byte(), y.to(torch.int8)", (IDS, IDS), (ROWS * 100, ROWS * 100)),
 }
 

@@ -37,14 +37,15 @@ def operand_for(
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
+    pairs = (node.left, node.right), (node.right, node.left)
     function = _IN_SUPPORT.get(type(node.operator))
     if function and promotion.depends_on_ranks(context, node):
-        pairs = (node.left, node.right), (node.right, node.left)
         operands = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
         return f"{context.support}.{function}({', '.join(map(code_of, operands))})"
-    left, right = operand_for(context, node, node.left, node.right), operand_for(context, node, node.right, node.left)
+    is_power = _has_exponent_with_edges(context, node)
+    left, right = (operand_for(context, node, *pair, promotes=not is_power) for pair in pairs)
     result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
-    if isinstance(result, cst.BinaryOperation) and _has_exponent_with_edges(context, node):
+    if isinstance(result, cst.BinaryOperation) and is_power:
         operands = (code_of(operand.with_changes(lpar=(), rpar=())) for operand in (result.left, result.right))
         return f"{context.support}.power({', '.join(operands)})"
     divides = isinstance(node.operator, cst.Divide)

@@ -186,7 +186,9 @@ def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Arra
     if rounding is None:
         dividend, divisor = _inexact(dividend), _inexact(divisor)
         # The compiler would turn the quotient of a converted bool into a choice, by which 0 / 0 is 0.
-        return (jax.lax.optimization_barrier(dividend) if has_bools else dividend) / divisor
+        dividend = jax.lax.optimization_barrier(dividend) if has_bools else dividend
+        # In float16, the gradient for a small divisor would overflow.
+        return (_widened(dividend) / _widened(divisor)).astype(dividend.dtype)
     is_integer = jnp.issubdtype(dividend.dtype, jnp.integer)
     # Or the compiler multiplies by the reciprocal, and 0.7 / 0.7 is rounded down to 0.
     divisor = jax.lax.optimization_barrier(divisor)

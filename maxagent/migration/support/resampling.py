@@ -41,6 +41,8 @@ def _resize_axis(
         return jnp.take(input, np.minimum(centres.astype(int), length - 1), axis=axis)
     cubic = mode == "bicubic"
     centres = outputs * (length - 1) / max(size - 1, 1) if align_corners else (outputs + 0.5) * step - 0.5
+    if not (cubic or antialias):
+        centres = np.maximum(centres, 0)
     stretch = max(step, 1) if antialias else 1
     reach = math.ceil((2 if cubic else 1) * stretch)
     taps = np.floor(centres).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
