@@ -158,7 +158,8 @@ def test_activations_keep_their_operators_whether_or_not_they_ran():
 
 
 def test_attention_to_one_key_has_no_gradient_for_the_query():
-    program = Program("def f(q, k, v):\n    return F.scaled_dot_product_attention(q, k, v, scale=0.7)\n")
+    calls = (f"F.scaled_dot_product_attention(q, k, v, scale=0.7, is_causal={flag})" for flag in (False, True))
+    program = Program(f"def f(q, k, v):\n    return {', '.join(calls)}\n")
     queries, keys, values = torch.randn(3, 1, 4, 6, generator=torch.Generator().manual_seed(0)) * 300
     assert check(program, [queries, keys, values]).kind is Kind.AGREES
     blind = [torch.full((1, 1, 2), -torch.inf), torch.ones(1, 3, 2), torch.ones(1, 3, 2)]

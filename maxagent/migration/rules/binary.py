@@ -40,8 +40,8 @@ def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode |
     pairs = (node.left, node.right), (node.right, node.left)
     function = _IN_SUPPORT.get(type(node.operator))
     if function and promotion.depends_on_ranks(context, node):
-        operands = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
-        return f"{context.support}.{function}({', '.join(map(code_of, operands))})"
+        sides = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
+        return f"{context.support}.{function}({', '.join(map(code_of, sides))})"
     is_power = _has_exponent_with_edges(context, node)
     left, right = (operand_for(context, node, *pair, promotes=not is_power) for pair in pairs)
     result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))

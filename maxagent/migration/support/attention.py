@@ -14,13 +14,15 @@ from maxagent.migration.support.linear import Linear, _is_under_qwix, linear
 from maxagent.migration.support.module import Module, make_rngs
 
 
-def _attention_scores(query: jax.Array, key: jax.Array, scale: float | None = None) -> jax.Array:
+def _attention_scores(query: jax.Array, key: jax.Array, scale: Any = None, is_causal: bool = False) -> jax.Array:
     """In float32 at least, since the softmax turns a score's absolute error into a relative one."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if query.dtype in (jnp.float16, jnp.bfloat16):
-        return jnp.matmul(query, key.mT, preferred_element_type=jnp.float32) * scale
-    # Scaled afterwards, the product would be fused with the softmax's subtraction, and the largest would not give 0.
-    return jnp.matmul(query * scale, key.mT)
+    dtype = jnp.promote_types(query.dtype, jnp.float32)
+    if query.dtype == dtype and not is_causal:
+        # Scaled last, a score would be fused with the softmax's subtraction, and the largest would not give 0.
+        return jnp.matmul(query * scale, key.mT)
+    scores = jnp.matmul(query, key.mT, preferred_element_type=dtype) * scale
+    return jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf) if is_causal else scores
 
 
 def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
@@ -54,9 +56,7 @@ def scaled_dot_product_attention(
     """On `[..., heads, length, size]`. A boolean mask is true where a query may look; any other is added."""
     if enable_gqa:
         key, value = (jnp.repeat(array, query.shape[-3] // array.shape[-3], axis=-3) for array in (key, value))
-    scores = _attention_scores(query, key, scale)
-    if is_causal:
-        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
+    scores = _attention_scores(query, key, scale, is_causal)
     if attn_mask is not None:
         scores = jnp.where(attn_mask[...], scores, -jnp.inf) if attn_mask.dtype == bool else scores + attn_mask
     weights = _attention_weights(_softmax_or_zeros, scores)
