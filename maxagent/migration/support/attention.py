@@ -22,7 +22,7 @@ def _attention_scores(query: jax.Array, key: jax.Array, scale: Any = None, is_ca
         # Scaled last, a score would be fused with the softmax's subtraction, and the largest would not give 0.
         return jnp.matmul(query * scale, key.mT)
     scores = jnp.matmul(query, key.mT, preferred_element_type=dtype) * scale
-    return jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf) if is_causal else scores
+    return jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf) if is_causal else scores
 
 
 def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
