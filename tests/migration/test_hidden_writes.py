@@ -170,6 +170,26 @@ def test_a_write_to_an_argument_of_unknown_type_reaches_the_caller_unless_it_is_
     assert function(types.SimpleNamespace(value=jnp.array(1))) == (4, 3)
 
 
+def test_a_write_inside_a_holder_raises_if_a_name_of_unknown_type_is_an_array():
+    source = source_of("add({'total': x}, 0.5); return x", "def add(state, step):\n    state['total'] += step")
+    function = defined(rewrite(HEADER + source))["f"]
+    assert function(1) == 1
+    with pytest.raises(NotImplementedError, match="may also reach x"):
+        function(to_jax(X))
+
+
+def test_a_writing_method_that_recurses_through_an_attribute_is_rewritten():
+    source = """
+        class Node:
+            def clear(self):
+                self.total.zero_()
+                self.child.clear_all()
+            def clear_all(self):
+                self.clear()
+    """
+    assert "self.total = " in rewrite(HEADER + textwrap.dedent(source))
+
+
 def test_a_numpy_helper_that_pytorch_code_calls_may_be_given_tensors():
     sources = {
         "helper.py": "import numpy as np\ndef spread(values):\n    return values.std(0)\n",

@@ -44,6 +44,7 @@ class Planned:
     back: WriteBack
     lost: str | None = None  # The tensor's name, if it is changed only for code that cannot be found.
     may_be_number: bool = False  # Then `+=` reaches nothing else, and needs no refusal.
+    stale_if_arrays: tuple[str, ...] = ()  # Names of unknown type that would miss the write.
 
 
 class ScopePlan:
@@ -76,7 +77,9 @@ class ScopePlan:
         if write.by is By.HOLDER:
             if stale := live & self._arrays_lost_by_callees(write, memory):
                 return Planned(write, point, WriteBack(None, is_seen=True, undecided=min(stale)))
-            return Planned(write, point, self._missed(write, self._changed_by_callees(write, memory), live))
+            changed = self._changed_by_callees(write, memory)
+            unknown = self._unknown_among(live.intersection(changed), write)
+            return Planned(write, point, self._missed(write, changed, live), stale_if_arrays=unknown)
         may_be_number = write.node is write.tensor and self._may_be_number(write.tensor, memory)
         if may_be_number:
             memory = Memory({}, memory.overlaps)  # Then `+=` changes nothing else, so the new code must look.
@@ -176,7 +179,8 @@ class ScopePlan:
                 found.append(Origin(None, dict.fromkeys(changes.attributes, Overlap.SAME)))
             elif changes.attributes and callee.name != "forward" and isinstance(write.tensor, cst.Attribute):
                 receiver = write.tensor.value
-                held = (attribute_of(receiver, holder) for holder in changes.attributes)
+                # Only its own attributes, or a method that recurses through one would lengthen the path without end.
+                held = (attribute_of(receiver, holder) for holder in changes.attributes if holder.count(".") == 1)
                 found += [self._origins.of(receiver, memory), Origin(None, dict.fromkeys(held, Overlap.SAME))]
         reached = memory.reached_from(any_of(found))
         self.changes.containers |= self._parameters_in(reached)
@@ -224,6 +228,18 @@ class ScopePlan:
             and not self._values.is_variable(read)
             and write.node not in self._file.ancestors(read)
         }
+
+    def _unknown_among(self, names: set[str], write: Write) -> tuple[str, ...]:
+        """Those that may be tensors, other than the holders that the call is given."""
+        given = {source_of(argument.value) for argument in write.node.args}
+        return tuple(
+            name
+            for name in sorted(names - given)
+            if name in self._scope.bindings
+            and all(map(self._origins.is_unknown, self._scope.reads[name]))
+            and not self._origins.is_container(self._scope, name)
+            and (name in self._named_parameters or name not in self._flow.graph.live_on_entry)
+        )
 
     def _holds(self, name: str, kind: str) -> bool:
         return any(kind in self._values.of(read) for read in self._scope.reads[name])

@@ -52,6 +52,7 @@ class _WritingCall:
         context, call, first = self._context, self._call, self._plans[0]
         seen = [planned for planned in self._plans if planned.back.is_seen]
         hand_back = context.aliasing.hand_back_at(self._site) if first.write.by is By.CALLEE else None
+        self._refuse_stale_arrays()
         if first.write.by is By.OPERATOR and self._writes_by_itself(first):
             return
         if first.write.by is By.SOME_LAYER and seen and not self._can_follow(first):
@@ -88,6 +89,15 @@ class _WritingCall:
         if code:
             context.replace(self._call, code)
         return code is not None
+
+    def _refuse_stale_arrays(self) -> None:
+        context = self._context
+        if not evaluation_order.runs_once(context.file, self._call, self._point):
+            return
+        for name in (name for planned in self._plans for name in planned.stale_if_arrays):
+            context.note_gap(self._call, f"if {name} is an array, this raises, since the call may change it in place")
+            what = f"an in-place change that may also reach {name}"
+            self._lifted.lines.append(f"{context.support}.unless_array({name}, {what!r})")
 
     def _can_follow(self, planned: Planned) -> bool:
         runs_once = evaluation_order.runs_once(self._context.file, self._call, self._point)
