@@ -5,7 +5,6 @@ import libcst as cst
 from maxagent.migration import observation as tag
 from maxagent.migration.rules import autocast, floating, promotion, table, widths
 from maxagent.migration.rules.context import Context, code_of
-from maxagent.migration.rules.templates import bracketed
 
 # These choose the dtype when they are traced.
 _IN_SUPPORT: dict[type, str] = {
@@ -50,7 +49,7 @@ def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode |
         return f"{context.support}.power({', '.join(operands)})"
     divides = isinstance(node.operator, cst.Divide)
     if divides and widths.gives_float64_by_accident(context, node, [node.left, node.right]):
-        return f"{bracketed(code_of(result))}.astype(jnp.float32)"
+        return f"{context.support}.single({code_of(result.with_changes(lpar=(), rpar=()))})"
     if promotion.gives_weak_float(context, node):
         return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
     return result

@@ -11,7 +11,6 @@ from maxagent.migration.analysis.scopes import Scope, called_name
 from maxagent.migration.rules.context import Context, code_of
 from maxagent.migration.rules.operators import receiver_of, translate, translated_code
 from maxagent.migration.rules.promotion import dtypes_of
-from maxagent.migration.rules.templates import bracketed
 
 _LONG = ("torch.long", "torch.int64")
 _DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
@@ -145,7 +144,7 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     if short in _FROM_PYTHON_VALUES and (is_large or _makes_doubles(context, call, code)):
         return f"{support}.x64(lambda: {code})()"
     if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
-        return f"{bracketed(code)}.astype(jnp.float32)"
+        return f"{support}.single({code})"
     return result
 
 

@@ -33,6 +33,11 @@ def widest(array: jax.Array) -> jax.Array:
     return array.astype(_allowed(int64)) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
 
+def single(result: jax.Array) -> jax.Array:
+    """From int64, JAX computes float64 where PyTorch computes float32."""
+    return result.astype(jnp.float32) if result.dtype == jnp.float64 else result
+
+
 def wide_if_array(operand: Any) -> Any:
     return wide(operand) if isinstance(operand, jax.Array) else operand
 
