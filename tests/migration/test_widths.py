@@ -149,11 +149,22 @@ def test_a_hash_in_a_method_that_never_ran_keeps_its_64_bits_and_leaves_python_i
     assert namespace["f"](2**70) == (2**70 * 92821 + 7) % 101
 
 
-@pytest.mark.parametrize("body", ["t * 50257 + t", "(t * base + t) % 101"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t * 50257 + t",
+        "(t * base + t) % 101",
+        "(t * 50257 + t).argmax(-1)",
+        "t @ torch.tensor([1, 50257, 9, 1000003, 7]) % 101",
+    ],
+)
 def test_keys_in_code_that_never_ran_keep_their_64_bits(body):
     namespace = {}
     exec(rewrite(HEADER + f"def f(t, base):\n    return {body}\n"), namespace)
-    assert namespace["f"](as_jax(LARGE), 92821).tolist() == eval(body, {"t": LARGE, "base": 92821}).tolist()
+    assert (
+        namespace["f"](as_jax(LARGE), 92821).tolist()
+        == eval(body, {"torch": torch, "t": LARGE, "base": 92821}).tolist()
+    )
 
 
 def test_a_confusion_matrix_counts_wide_keys():

@@ -20,6 +20,7 @@ _GROWING: dict[type, str] = {cst.Multiply: "*", cst.MultiplyAssign: "*", cst.Lef
 _GROWING |= {cst.Power: "**", cst.PowerAssign: "**"}
 _GROWING_CALLS = {"mul": "*", "multiply": "*", "pow": "**", "bitwise_left_shift": "<<"}
 _MIXING = (cst.Modulo, cst.BitXor, cst.BitAnd, cst.RightShift, cst.BitXorAssign, cst.ModuloAssign)
+_MIXING_CALLS = frozenset("remainder fmod bitwise_xor bitwise_and".split())
 _CONSTANT_OPERATORS: dict[type, Any] = {
     **{cst.Add: operator.add, cst.Subtract: operator.sub, cst.Multiply: operator.mul},
     **{cst.Power: operator.pow, cst.LeftShift: operator.lshift},
@@ -153,7 +154,7 @@ class Overflow:
             return False
         if any(map(self.is_large, [node, *operands])):
             return True
-        if _sums_products(node) and tag.INTEGRAL in self._values.of(tensors[0]):
+        if _sums_products(node):
             return self._is_hashed(node)
         return symbol is not None and len(operands) == 2 and self._may_overflow(node, symbol, tensors[0], operands)
 
@@ -190,7 +191,8 @@ class Overflow:
         for ancestor in self._file.ancestors(node):
             if isinstance(ancestor, cst.Comparison):
                 return False
-            if isinstance(getattr(ancestor, "operator", None), _MIXING):
+            is_mixing_call = isinstance(ancestor, cst.Call) and called_name(ancestor) in _MIXING_CALLS
+            if is_mixing_call or isinstance(getattr(ancestor, "operator", None), _MIXING):
                 return True
             if isinstance(ancestor, cst.BaseSmallStatement | cst.BaseStatement):
                 return hops < 2 and any(self._is_hashed(read, hops + 1) for read in self._reads_of_target(ancestor))
@@ -300,10 +302,14 @@ class Overflow:
     def is_anywhere(self) -> bool:
         return bool(self._wide_regions)
 
+    def _is_computed_wide(self, node: cst.CSTNode) -> bool:
+        made = [node, *(self.definitions(node) or ())]
+        return any(source in (site, *self._file.ancestors(site)) for site in self._wide_sites for source in made)
+
     def may_be_wide(self, node: cst.CSTNode) -> bool:
         """Whether it may be int64 in the new code, by arithmetic here or in the file that it comes from."""
         if not self.may_hold_int64(node):
-            return False
+            return self.is_unknown(node) and self._is_computed_wide(node)
         return self.is_anywhere or (self._is_data(node) and any(peer.is_anywhere for peer in self._peers))
 
 

@@ -38,7 +38,7 @@ def operand_for(
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
     pairs = (node.left, node.right), (node.right, node.left)
     function = _IN_SUPPORT.get(type(node.operator))
-    if function and promotion.depends_on_ranks(context, node):
+    if function and (promotion.depends_on_ranks(context, node) or widths.divides_unseen_int64(context, node)):
         sides = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
         return f"{context.support}.{function}({', '.join(map(code_of, sides))})"
     is_power = _has_exponent_with_edges(context, node)

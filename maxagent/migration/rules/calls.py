@@ -28,7 +28,7 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
         return builtin
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
-    return _ordinary(context, call)
+    return widths.search_of_unknown(context, call) or _ordinary(context, call)
 
 
 def _checked_copy(context: Context, call: cst.Call, name: str) -> str | None:

@@ -103,6 +103,13 @@ def gives_float64_by_accident(context: Context, node: cst.CSTNode, operands: lis
     return are_integers and gives_floats and any(map(context.overflow.may_be_wide, tensors))
 
 
+def divides_unseen_int64(context: Context, node: cst.BinaryOperation) -> bool:
+    """In code that never ran, where only the dtype at trace time can tell."""
+    if not isinstance(node.operator, cst.Divide) or context.values.observed(node):
+        return False
+    return context.overflow.is_beside_64_bits(node) and context.overflow.may_hold_int64(node.left)
+
+
 def widen_operands(context: Context, call: cst.Call) -> None:
     """Call it before a call that `grows` is rewritten. What is written in place is left to `in_place`."""
     operands = [receiver_of(context, call), *(argument.value for argument in call.args if not argument.star)]
@@ -125,7 +132,7 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     support, overflow, short = context.support, context.overflow, name.rpartition(".")[2]
     subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
     computes = short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new"))
-    if subject and computes and tag.TENSOR in context.values.of(subject):
+    if subject and computes and (tag.TENSOR in context.values.of(subject) or overflow.is_unknown(subject)):
         is_search = short in _SEARCHES and _may_be_wide(context, subject)
         takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
         if is_search or _takes_wide_numbers(context, call) or (takes_fraction and _is_double(context, subject)):
@@ -146,6 +153,16 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
         return f"{support}.single({code})"
     return result
+
+
+def search_of_unknown(context: Context, call: cst.Call) -> str | None:
+    """These mean the same for any array, and are otherwise left as they are."""
+    method, subject = called_name(call), receiver_of(context, call)
+    if subject and (method in ("argmax", "argmin") or (method in ("max", "min") and not call.args)):
+        is_array = not context.project.referent(context.file, call.func) and context.overflow.is_unknown(subject)
+        if is_array and context.overflow.may_be_wide(subject):
+            return _in_64_bit_mode(context, call, f"Tensor.{method}", subject)
+    return None
 
 
 def _takes_wide_numbers(context: Context, call: cst.Call) -> bool:
@@ -169,7 +186,7 @@ def _makes_doubles(context: Context, call: cst.Call, code: str) -> bool:
 def _in_64_bit_mode(context: Context, call: cst.Call, name: str, subject: cst.BaseExpression) -> str:
     operand, parameter = context.array(subject), context.file.scope_of[call].unused_name("array")
     code = translated_code(context, call, name, parameter)
-    if re.search(r"\barg(max|min)\(|\b(max|min)_along\(", code):
+    if name.endswith(("argmax", "argmin")) or re.search(r"\b(max|min)_along\(", code):
         return f"{context.support}.by_rank(lambda {parameter}: {code}, {operand})"
     if context.overflow.needs_64_bits(call):
         operand = f"{context.support}.wide({operand})"
