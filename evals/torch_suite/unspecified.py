@@ -23,6 +23,11 @@ def _shapes_alone(values: Arrays, inputs: Arrays) -> Arrays:
     return []
 
 
+def _elements_kept(values: Arrays, inputs: Arrays) -> Arrays:
+    """What a resize adds is uninitialised."""
+    return [values[0].ravel()[: inputs[0].size]]
+
+
 def _has_repeats(array: np.ndarray) -> bool:
     return len(np.unique(array.astype(np.float64))) < array.size
 
@@ -166,6 +171,7 @@ UNSPECIFIED = {
     **dict.fromkeys(_CONVOLUTIONS, Specified(_finite_values_of_finite_kernel)),
     **dict.fromkeys(_MIXING, Specified(_finite_values)),
     **dict.fromkeys(_SELECTING, Specified(_values_at_infinity)),
+    **dict.fromkeys(("resize_", "resize_as_"), Specified(_elements_kept)),
     "topk": Specified(_values_of_ties, (0,), _in_order),
     **dict.fromkeys(
         ("kthvalue", "median"),
