@@ -23,14 +23,14 @@ def error(status, message, **more):
     return Raw({"error": {"code": status, "message": message, **more}}, status)
 
 
-def gemini(text, ending="STOP"):
+def gemini(text, ending="STOP", **more):
     parts = [{"text": "Let me think.", "thought": True}, {"text": text}]
     usage = {"promptTokenCount": 1000, "candidatesTokenCount": 70, "thoughtsTokenCount": 30}
-    return Raw({"candidates": [{"content": {"parts": parts}, "finishReason": ending}], "usageMetadata": usage})
+    return Raw({"candidates": [{"content": {"parts": parts}, "finishReason": ending, **more}], "usageMetadata": usage})
 
 
-def chat(text, ending="stop"):
-    usage = {"prompt_tokens": 1000, "completion_tokens": 100}
+def chat(text, ending="stop", prompt_tokens=1000):
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 100}
     return Raw({"choices": [{"message": {"content": text}, "finish_reason": ending}], "usage": usage})
 
 
@@ -61,7 +61,8 @@ class Handler(BaseHTTPRequestHandler):
             script.hanging.set()
             script.closing.wait(120)
             return
-        answer = answer if isinstance(answer, Raw) else (chat if is_chat else gemini)(answer)
+        if not isinstance(answer, Raw):
+            answer = chat(answer, prompt_tokens=max(1000, len(script.prompts[-1]) // 3)) if is_chat else gemini(answer)
         content = (answer.body if isinstance(answer.body, str) else json.dumps(answer.body)).encode()
         self.send_response(answer.status)
         for name, value in {

@@ -1,7 +1,6 @@
 """Operators that take long to answer, as a language model does. They work beside the evaluations."""
 
 import concurrent.futures
-import math
 import random
 import threading
 import time
@@ -106,8 +105,9 @@ class Background:
         return min((one.absence() for one in self._operators), key=lambda pair: pair[0], default=(0, None))
 
     def outlast_outage(self, budget: Budget) -> bool:
-        """False if there is none that will end. Only a search with a time limit waits."""
-        if budget.seconds is None or not 0 < self.absence()[0] < math.inf:
+        """False if there is none that will end in time. Only a search with a time limit waits."""
+        seconds_away = self.absence()[0]
+        if budget.seconds is None or not seconds_away or budget.is_out_of_time(seconds_away):
             return False
         while (seconds := self.absence()[0]) and not budget.is_out_of_time():
             time.sleep(min(seconds, 1))

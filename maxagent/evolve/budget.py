@@ -33,8 +33,8 @@ class Budget:
         self.seconds, self.stagnation = seconds, stagnation
         self._start = time.monotonic()
 
-    def is_out_of_time(self) -> bool:
-        return self.seconds is not None and time.monotonic() - self._start >= self.seconds
+    def is_out_of_time(self, after_seconds: float = 0) -> bool:
+        return self.seconds is not None and time.monotonic() + after_seconds - self._start >= self.seconds
 
     def spent(self, started: int, since_improvement: int) -> str | None:
         """Why no other evaluation may start, if that is so. The first always may."""

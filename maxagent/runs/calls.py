@@ -11,6 +11,7 @@ import sqlite_utils
 from maxagent.runs.records import Run
 
 KEPT = "kept"  # The outcome of an answer that passed its check, and that a later run may use without asking.
+_BILLED = "(is_finished OR input_tokens > 0)"
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ class CallLog:
 
     def usage(self, runs: Sequence[Run]) -> Usage:
         sums = "count(*), total(input_tokens), total(output_tokens), sum(cost)"
-        query = f"SELECT {sums} FROM calls WHERE is_finished AND run IN ({', '.join('?' * len(runs))})"
+        query = f"SELECT {sums} FROM calls WHERE {_BILLED} AND run IN ({', '.join('?' * len(runs))})"
         calls, read, written, cost = self._database.execute(query, [run.id for run in runs]).fetchone()
         return Usage(calls, int(read), int(written), cost)
 
     def unpriced(self, runs: Sequence[Run]) -> list[tuple[str, float, float]]:
         """The tokens that each model read and wrote while its price was unknown."""
         sums, places = "model, total(input_tokens), total(output_tokens)", ", ".join("?" * len(runs))
-        query = f"SELECT {sums} FROM calls WHERE is_finished AND cost IS NULL AND run IN ({places}) GROUP BY model"
+        query = f"SELECT {sums} FROM calls WHERE {_BILLED} AND cost IS NULL AND run IN ({places}) GROUP BY model"
         return list(self._database.execute(query, [run.id for run in runs]))
 
     def _where(self, where: str, values: list[Any]) -> list[Call]:

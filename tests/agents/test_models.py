@@ -1,5 +1,6 @@
 """Both providers, through their real clients, under every fault."""
 
+import email.utils
 import time
 
 import pytest
@@ -47,6 +48,41 @@ def test_the_providers_own_delay_is_kept(consult, script):
     asker.ask("warm", "Hi.", "some-model")
     start = time.monotonic()
     assert asker.ask("greet", "Hi.", "some-model").reply == "Now." and time.monotonic() - start >= 0.5
+
+
+def test_a_long_delay_is_kept_and_its_end_is_named(consult, script):
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "36000s"}]
+    until = email.utils.formatdate(time.time() + 36000, usegmt=True)
+    script.otherwise = (
+        Raw("{}", 429, {"Retry-After": until}) if consult.reply is chat else error(429, "", details=details)
+    )
+    asker = consult()
+    with pytest.raises(Unavailable, match=r"until \d{4}-\d\d-\d\d \d\d:\d\d"):
+        asker.ask("greet", "Hi.", "some-model")
+    assert len(script.prompts) == 1 and asker.seconds_away == pytest.approx(36000, abs=60)
+    assert asker.trouble in consult.updates[-1].message
+
+
+@pytest.mark.parametrize("consult", ["gemini"], indirect=True)
+def test_a_paused_reply_is_continued_only_within_the_cap(consult, script):
+    paused = gemini("On and ", "CONTINUATION", continuationToken="bW9yZQ==")
+    script.answers, script.otherwise = [paused, "off."], paused
+    whole = consult().ask("whole", "Hi.", "some-model")
+    assert (whole.reply, whole.flaw, whole.input_tokens, whole.output_tokens) == ("On and off.", None, 2000, 200)
+    assert script.requests[1][2]["continuationToken"] == "bW9yZQ=="
+    endless = consult(max_tokens=2200 + 3500).ask("endless", "Hi. " * 625, "some-model")
+    assert "cut off" in endless.flaw and 2000 < endless.input_tokens + endless.output_tokens <= 3500
+
+
+@pytest.mark.parametrize("consult", ["compatible"], indirect=True)
+def test_a_prompt_that_the_server_cut_is_noticed_and_asked_again_later(consult, script, tmp_path):
+    prompt = "out_ref[...] = jnp.dot(left_ref[...], right_ref[...])\n" * 400
+    script.answers = [chat("A guess.", prompt_tokens=2048), "An answer."]
+    with pytest.raises(Unavailable, match=r"read only 2,048 tokens .* longer context"):
+        consult().ask("write", prompt, "some-model")
+    with Store(tmp_path) as store:
+        assert store.calls.usage([store.run(None, ("evolve",))]).input_tokens == 2048
+    assert consult().ask("write", prompt, "some-model").reply == "An answer."
 
 
 def test_an_outage_is_shown_once_and_then_left_alone(consult, script):

@@ -1,6 +1,7 @@
 """Any server that speaks OpenAI's chat completions, such as vLLM, llama.cpp or Ollama."""
 
 import os
+import re
 import urllib.parse
 
 import httpx2
@@ -10,6 +11,9 @@ from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply
 from maxagent.agents.models.settings import require_plain_key
 
 _FLAWS = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
+# Tokenizers split text into such pieces before they split it further, so a prompt has about this many tokens at least.
+_PIECE = re.compile(r"[^\sA-Za-z0-9]?[A-Za-z]+|[0-9]+|[^\sA-Za-z0-9]+")
+_LEAST_TOKENS_PER_PIECE = 0.9
 
 
 class _Message(BaseModel):
@@ -56,7 +60,12 @@ class CompatibleServer:
             raise CallFailed(f"the answer is no chat completion: {response.text[:200]!r}") from None
         choice, usage = completion.choices[0], completion.usage or _Usage()
         text = (choice.message.content or "").rpartition("</think>")[2]
-        return Reply(text, usage.prompt_tokens, usage.completion_tokens, _FLAWS.get(choice.finish_reason or ""))
+        flaw = _FLAWS.get(choice.finish_reason or "")
+        # Ollama drops what does not fit its context, and says so only by this count.
+        least = int(_LEAST_TOKENS_PER_PIECE * len(_PIECE.findall(prompt)))
+        if is_cut := 0 < (usage.prompt_tokens or 0) < least:
+            flaw = f"the server read only {usage.prompt_tokens:,} tokens of a prompt that has over {least:,}"
+        return Reply(text, usage.prompt_tokens, usage.completion_tokens, flaw, was_prompt_cut=is_cut)
 
 
 def _complaint(response: httpx2.Response) -> str:

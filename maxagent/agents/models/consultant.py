@@ -66,7 +66,10 @@ class Consultant:
                     call = self._record(purpose, prompt, model, Reply("", 0, 0, problem), is_finished=False)
                     if not failure.may_pass:
                         return self._refused(call, failure.status)
-                    if attempt == _ATTEMPTS or failure.wait > _LONGEST_WAIT:
+                    if failure.wait > _LONGEST_WAIT:
+                        trouble = f"{model} cannot be asked again until {_time_in(failure.wait)} ({problem})"
+                        raise self._gone(trouble, failure.wait) from None
+                    if attempt == _ATTEMPTS:
                         break
                     wait = max(failure.wait, _FIRST_WAIT * 2 ** (attempt - 1) * random.uniform(1, 1.5))
                     self._on_progress(Update(f"{model} failed ({problem}); trying again in {wait:.0f} s"))
@@ -74,6 +77,8 @@ class Consultant:
                 else:
                     self._answered.add(model)
                     self._pause = _FIRST_PAUSE
+                    if reply.was_prompt_cut:
+                        raise self._with_short_context(self._record(purpose, prompt, model, reply, is_finished=False))
                     return self._record(purpose, prompt, model, reply)
         self._pause, pause = min(2 * self._pause, _LONGEST_PAUSE), self._pause
         raise self._gone(f"{model} is not answering ({problem})", pause)
@@ -134,6 +139,11 @@ class Consultant:
             raise self._gone(f"{call.model} is now refused ({call.flaw})", _LONGEST_PAUSE)
         return call  # Something else about this prompt.
 
+    def _with_short_context(self, call: Call) -> Unavailable:
+        """The call is left unfinished, so that it is made again once the server has been set up for it."""
+        fix = "give the server a longer context, in Ollama with OLLAMA_CONTEXT_LENGTH"
+        return self._gone(f"{call.model} cannot be used: {call.flaw}; {fix}", _LONGEST_PAUSE)
+
     def _gone(self, trouble: str, seconds: float) -> Unavailable:
         if self.is_available:
             self._on_progress(Update(f"{trouble}. Going on with rules.", notable=True))
@@ -162,6 +172,10 @@ class Consultant:
         key = self._provider and self._provider.key
         text = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair, and SQLite cannot.
         return text.replace(key, "[key]") if key and len(key) >= 8 else text
+
+
+def _time_in(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(time.time() + seconds + 59))
 
 
 def _guess_tokens(text: str) -> int:

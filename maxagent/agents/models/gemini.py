@@ -29,12 +29,35 @@ class Gemini:
             raise InputError(f"Cannot use {self.name}: {error} Set GOOGLE_CLOUD_PROJECT and log in.") from None
 
     def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+        """The SDK would continue a paused reply without end. Here every further request comes out of `most_tokens`."""
+        room = most_tokens or LONGEST_REPLY
+        reply, continuation = self._request(model, prompt, room, None)
+        latest = reply
+        while continuation and latest.input_tokens and latest.output_tokens:
+            room -= latest.output_tokens + latest.input_tokens  # The prompt is read, and billed, again.
+            if room <= 0:
+                break
+            try:
+                latest, continuation = self._request(model, prompt, room, continuation)
+            except CallFailed:  # What came before has been paid for, and must be counted.
+                break
+            reply = Reply(
+                reply.text + latest.text,
+                (reply.input_tokens or 0) + (latest.input_tokens or 0),
+                (reply.output_tokens or 0) + (latest.output_tokens or 0),
+                latest.flaw,
+            )
+        return reply
+
+    def _request(self, model: str, prompt: str, room: int, continuation: bytes | None) -> tuple[Reply, bytes | None]:
         config = types.GenerateContentConfig(
-            max_output_tokens=most_tokens or LONGEST_REPLY,
+            max_output_tokens=room,
+            automatic_continuation=False,
+            continuation_token=continuation,
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
         )
         try:
-            return _read(self._client.models.generate_content(model=model, contents=prompt, config=config))
+            response = self._client.models.generate_content(model=model, contents=prompt, config=config)
         except errors.APIError as error:
             asked = re.search(r"'retryDelay': '([\d.]+)s'", str(error.details))
             wait = asked[1] if asked else getattr(error.response, "headers", {}).get("retry-after")
@@ -42,14 +65,16 @@ class Gemini:
         except Exception as error:  # The SDK lets through the errors of several HTTP libraries, and of JSON.
             is_login = isinstance(error, GoogleAuthError) and not isinstance(error, TransportError)
             raise CallFailed(f"{type(error).__name__}: {error}", 401 if is_login else None) from None
+        candidate = (response.candidates or [types.Candidate()])[0]
+        is_paused = candidate.finish_reason == types.FinishReason.CONTINUATION
+        return _read(response, candidate), candidate.continuation_token if is_paused else None
 
 
-def _read(response: types.GenerateContentResponse) -> Reply:
-    candidate = (response.candidates or [types.Candidate()])[0]
+def _read(response: types.GenerateContentResponse, candidate: types.Candidate) -> Reply:
     parts = (candidate.content and candidate.content.parts) or []
     text = "".join(part.text for part in parts if part.text and not part.thought)
     ending = (response.prompt_feedback and response.prompt_feedback.block_reason) or candidate.finish_reason
-    flaws = {"STOP": None, "FINISH_REASON_UNSPECIFIED": None, "MAX_TOKENS": TRUNCATED}
+    flaws = {"STOP": None, "FINISH_REASON_UNSPECIFIED": None, "MAX_TOKENS": TRUNCATED, "CONTINUATION": TRUNCATED}
     flaw = flaws.get(ending.name, f"the provider blocked it ({ending.name})") if ending else None
     if (usage := response.usage_metadata) is None:
         return Reply(text, None, None, flaw)

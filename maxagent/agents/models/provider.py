@@ -1,11 +1,14 @@
 """What a provider of models must offer."""
 
 import contextlib
+import email.utils
+import time
 from dataclasses import dataclass
 from typing import Protocol
 
 LONGEST_REPLY = 32_768  # Tokens, thinking included.
 TRUNCATED = "it was cut off at the limit of tokens; think less, and answer more briefly"
+_LONGEST_BELIEVED_WAIT = 32 * 24 * 3600.0  # A monthly quota.
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Reply:
     input_tokens: int | None
     output_tokens: int | None
     flaw: str | None = None
+    was_prompt_cut: bool = False
 
 
 class CallFailed(Exception):
@@ -23,13 +27,20 @@ class CallFailed(Exception):
 
     def __init__(self, message: str, status: int | None = None, wait: object = None) -> None:
         super().__init__(message)
-        self.status, self.wait = status, 0.0
-        with contextlib.suppress(ValueError):
-            self.wait = float(str(wait).removesuffix("s"))
+        self.status, self.wait = status, min(max(0.0, _seconds_in(str(wait))), _LONGEST_BELIEVED_WAIT)
 
     @property
     def may_pass(self) -> bool:
         return self.status is None or self.status in (408, 409, 429, 499) or self.status >= 500
+
+
+def _seconds_in(wait: str) -> float:
+    """HTTP's `Retry-After` is a number or a date."""
+    with contextlib.suppress(ValueError):
+        return float(wait)
+    with contextlib.suppress(ValueError):
+        return email.utils.parsedate_to_datetime(wait).timestamp() - time.time()
+    return 0.0
 
 
 class Provider(Protocol):
