@@ -83,6 +83,27 @@ def test_sums_and_small_multiples_of_large_inputs_do_not_wrap(body):
     assert_alike(*migrated_after(body, SMALL), timestamps, tolerance=1e-7)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = t + t; return y if y.dtype in (torch.int32, torch.int64) and y.dtype == t.dtype else y * 0",
+        "return t if t.dtype is torch.long else t * 0",
+        "def twice(n):;     return n * 2; return torch.ones(twice(t.size(1))) * twice(t).sum()",
+        "n = t.sum(-1); return torch.div(1, n) if t.size(1) == 5 else n.sqrt() + torch.log(n + 1) + 1 / n",
+    ],
+)
+def test_what_follows_64_bit_arithmetic_keeps_its_meaning(body):
+    functions = migrated_after(body, SMALL)
+    assert_alike(*functions, SMALL, tolerance=1e-6)
+    assert_alike(*functions, SMALL[:, :3], tolerance=1e-6)
+
+
+def test_a_divisor_is_not_wrapped_into_the_dividends_dtype():
+    samples = torch.tensor([1000, -2000], dtype=torch.int16)
+    assert_alike(*migrated_after("return torch.div(t, 32768)", samples), samples)
+    assert (support.divide(3, 2), support.remainder("%d", jnp.array(3))) == (1.5, "3")
+
+
 @pytest.mark.parametrize("step", ["self.seen += x.numel()", "self.seen.add_(len(x))", "self.seen = self.seen + len(x)"])
 def test_a_counter_goes_on_past_32_bits(step):
     snippet = Snippet(f"""

@@ -15,6 +15,7 @@ from maxagent.migration.analysis.values import Values
 _INT32 = range(-(2**31), 2**31)
 # Times this, any position in an array of ordinary size still fits.
 _LARGEST_SAFE_FACTOR = 256
+_NEAR = 2**20  # Adding no more than this overflows only for an input that is itself near 2**31.
 _MOST_HOPS = 8
 _GROWING: dict[type, str] = {cst.Multiply: "*", cst.MultiplyAssign: "*", cst.LeftShift: "<<", cst.LeftShiftAssign: "<<"}
 _GROWING |= {cst.Power: "**", cst.PowerAssign: "**"}
@@ -92,8 +93,8 @@ class Overflow:
         if any(tag.FLOAT in self._values.of(operand) for operand in operands):
             return False
         if name in _ADDING_CALLS or isinstance(getattr(node, "operator", None), _ADDING):
-            is_scaled = bool(unbounded) and _has_keyword(node, "alpha")
-            return len(unbounded) > 1 or is_scaled or self.counter_in(node) is not None
+            is_far = _has_keyword(node, "alpha") or any(abs(self.constant(one) or 0) > _NEAR for one in operands)
+            return len(unbounded) > 1 or (bool(unbounded) and is_far) or self.counter_in(node) is not None
         return bool(symbol and unbounded) and not any(map(self._is_mask, operands))
 
     def accumulates(self, call: cst.Call) -> bool:
@@ -302,6 +303,21 @@ class Overflow:
     def is_anywhere(self) -> bool:
         return bool(self._wide_regions)
 
+    @functools.cached_property
+    def is_in_project(self) -> bool:
+        return any(peer.is_anywhere for peer in self._peers)
+
+    def is_surely_integral(self, node: cst.CSTNode) -> bool:
+        """As inferred, or since it is computed from what the examples held."""
+        if tag.INTEGRAL in self._values.of(node):
+            return True
+        match node:
+            case cst.BinaryOperation(left=left, right=right) if not isinstance(node.operator, cst.Divide):
+                sides = [side for side in (left, right) if tag.INT not in self._values.of(side)]
+                return bool(sides) and all(map(self.is_surely_integral, sides))
+        made = self.definitions(node) or []
+        return bool(made) and all(tag.INTEGRAL in self._values.of(value) for value in made)
+
     def _is_computed_wide(self, node: cst.CSTNode) -> bool:
         made = [node, *(self.definitions(node) or ())]
         return any(source in (site, *self._file.ancestors(site)) for site in self._wide_sites for source in made)
@@ -310,7 +326,7 @@ class Overflow:
         """Whether it may be int64 in the new code, by arithmetic here or in the file that it comes from."""
         if not self.may_hold_int64(node):
             return self.is_unknown(node) and self._is_computed_wide(node)
-        return self.is_anywhere or (self._is_data(node) and any(peer.is_anywhere for peer in self._peers))
+        return self.is_anywhere or (self._is_data(node) and self.is_in_project)
 
 
 def _is_named_mask(node: cst.CSTNode) -> bool:

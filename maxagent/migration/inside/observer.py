@@ -185,7 +185,8 @@ def _magnitude_tags(integers: torch.Tensor) -> Iterator[str]:
         values = integers.numpy()
     except (RuntimeError, TypeError):  # It is sparse, or has no data.
         return
-    least, most = values.min(initial=0), values.max(initial=0)
+    # An infinity or a NaN is cast to the least int64, so what lies near that is no number that the code relies on.
+    least, most = values.min(initial=0, where=values > -(2**63) + 2**32), values.max(initial=0)
     if least < -1 or most > 1:
         yield tag.COUNTS
     if _is_large_integer(least) or _is_large_integer(most):

@@ -76,10 +76,10 @@ def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | 
             comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],
         ) if namespace := context.torch_name(holder.value):
             return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
+    if dtype_test := widths.dtype_test(context, node):
+        return dtype_test
     if any(isinstance(target.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for target in node.comparisons):
         return None
-    if long_test := widths.long_test(context, node):
-        return cst.parse_expression(long_test)
     others = [
         target.with_changes(comparator=operand_for(context, node, target.comparator, node.left))
         for target in node.comparisons

@@ -16,7 +16,7 @@ _ARRAY_LIBRARIES = ("einops.", "numpy.", "opt_einsum.")
 
 
 def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
-    if chosen := dispatch.by_argument(context, call):
+    if chosen := dispatch.by_argument(context, call) or widths.search_of_unknown(context, call):
         return chosen
     if name := operator_name(context, call):
         promotion.convert_numpy_scalars(context, call, name)
@@ -28,7 +28,7 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
         return builtin
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
-    return widths.search_of_unknown(context, call) or _ordinary(context, call)
+    return _ordinary(context, call)
 
 
 def _checked_copy(context: Context, call: cst.Call, name: str) -> str | None:

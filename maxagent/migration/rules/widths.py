@@ -2,6 +2,8 @@
 
 import re
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 import libcst as cst
 import libcst.matchers as m
@@ -21,6 +23,10 @@ _FROM_PYTHON_VALUES = frozenset(
     "tensor as_tensor asarray from_numpy scalar_tensor LongTensor DoubleTensor new_tensor arange linspace logspace "
     "full full_like new_full where pad rand randn rand_like randn_like".split()
 )
+_MAKE_FLOATS = frozenset(
+    "div divide true_divide sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf".split()
+)
+_BY_VALUE: dict[type, Any] = {cst.Is: cst.Equal, cst.IsNot: cst.NotEqual}
 # Outside its 64-bit mode, JAX rounds the constants in these to float32.
 _HAVE_CONSTANTS = frozenset("gelu elu celu selu hardsigmoid hardswish log10".split())
 # Outside its 64-bit mode, JAX refuses these for 64-bit arrays.
@@ -37,14 +43,33 @@ def long_dtype(context: Context, node: cst.CSTNode) -> str | None:
     return f"{context.support}.int64" if is_needed and not is_test else None
 
 
-def long_test(context: Context, node: cst.Comparison) -> str | None:
-    """Beside 64-bit arithmetic, what was int64 may have either width."""
-    match node.comparisons:
-        case [cst.ComparisonTarget(operator=cst.Equal() | cst.NotEqual() as operator, comparator=dtype)]:
-            if context.torch_name(dtype) in _LONG and context.overflow.is_anywhere:
-                test = "in" if isinstance(operator, cst.Equal) else "not in"
-                return f"({context.code(node.left)} {test} (jnp.int32, jnp.int64))"
-    return None
+def dtype_test(context: Context, node: cst.Comparison) -> cst.Comparison | None:
+    """JAX's dtypes are equal without being the same object, and what was int64 may have either width."""
+    if len(node.comparisons) != 1:
+        return None
+    (target,) = node.comparisons
+    sides = node.left, target.comparator
+    is_constant = [bool(context.torch_name(side)) or isinstance(side, cst.Tuple | cst.List | cst.Set) for side in sides]
+    if not any(_is_dtype(context, side) for side in sides) or any(m.matches(side, m.Name("None")) for side in sides):
+        return None
+    names_long = any(context.torch_name(part) in _LONG for part in m.findall(node, m.Attribute() | m.Name()))
+    compares_arrays = not any(is_constant) and any(
+        isinstance(side, cst.Attribute) and context.overflow.may_be_wide(side.value) for side in sides
+    )
+    may_differ = compares_arrays or (names_long and context.overflow.is_in_project)
+    left, right = (
+        cst.parse_expression(f"{context.support}.usual_width({context.code(side)})")
+        if may_differ and not constant
+        else context.rewrite(side)
+        for side, constant in zip(sides, is_constant, strict=True)
+    )
+    operator = _BY_VALUE.get(type(target.operator), lambda: target.operator)()
+    return node.with_changes(left=left, comparisons=[target.with_changes(operator=operator, comparator=right)])
+
+
+def _is_dtype(context: Context, node: cst.BaseExpression) -> bool:
+    is_of_tensor = m.matches(node, m.Attribute(attr=m.Name("dtype"))) and tag.TENSOR in context.values.of(node.value)  # type: ignore[attr-defined]
+    return is_of_tensor or tag.DTYPE in context.values.of(node) or context.torch_name(node) in _LONG
 
 
 def _has_large_integers(context: Context, call: cst.Call) -> bool:
@@ -88,32 +113,44 @@ def widened(context: Context, operation: cst.CSTNode, operand: cst.CSTNode, othe
         return code
     is_rounded = overflow.is_large(operand) or (tag.FLOAT in tags and not _fits_float32(code))
     if is_rounded and _is_double(context, other):
-        return wide
+        return f"{context.support}.double({code})"
     if not overflow.is_large(operand):
         return code
     divides = isinstance(getattr(operation, "operator", None), cst.Divide | cst.DivideAssign)
     return f"float({code})" if tag.FLOATING in context.values.of(other) or divides else wide
 
 
-def gives_float64_by_accident(context: Context, node: cst.CSTNode, operands: list[cst.BaseExpression]) -> bool:
+def gives_float64_by_accident(context: Context, node: cst.CSTNode, operands: Sequence[cst.BaseExpression]) -> bool:
     """From int64, PyTorch computes float32 and JAX float64."""
-    tensors = [operand for operand in operands if tag.TENSOR in context.values.of(operand)]
-    are_integers = all(dtypes_of(context.values.observed(tensor)) == {"int64"} for tensor in tensors)
-    gives_floats = dtypes_of(context.values.observed(node)) == {"float32"}
-    return are_integers and gives_floats and any(map(context.overflow.may_be_wide, tensors))
+    wide = list(filter(context.overflow.may_be_wide, operands))
+    if not wide or any(_is_double(context, operand) for operand in operands):
+        return False
+    if observed := dtypes_of(context.values.observed(node)):
+        has_floats = any("int64" not in dtypes_of(context.values.observed(one)) for one in _tensors(context, operands))
+        return "float32" in observed and not has_floats
+    makes_floats = isinstance(node, cst.Call) and called_name(node) in _MAKE_FLOATS
+    return makes_floats and any(context.overflow.is_surely_integral(operand) for operand in wide)
+
+
+def _tensors(context: Context, operands: Sequence[cst.BaseExpression]) -> list[cst.BaseExpression]:
+    return [operand for operand in operands if tag.TENSOR in context.values.of(operand)]
+
+
+def _operands(context: Context, call: cst.Call) -> list[cst.BaseExpression]:
+    receiver = receiver_of(context, call)
+    return [*([receiver] if receiver else []), *(argument.value for argument in call.args if not argument.star)]
 
 
 def divides_unseen_int64(context: Context, node: cst.BinaryOperation) -> bool:
     """In code that never ran, where only the dtype at trace time can tell."""
     if not isinstance(node.operator, cst.Divide) or context.values.observed(node):
         return False
-    return context.overflow.is_beside_64_bits(node) and context.overflow.may_hold_int64(node.left)
+    return any(map(context.overflow.may_be_wide, (node.left, node.right)))
 
 
 def widen_operands(context: Context, call: cst.Call) -> None:
     """Call it before a call that `grows` is rewritten. What is written in place is left to `in_place`."""
-    operands = [receiver_of(context, call), *(argument.value for argument in call.args if not argument.star)]
-    tensors = [operand for operand in operands if operand and tag.TENSOR in context.values.of(operand)]
+    tensors = _tensors(context, _operands(context, call))
     for tensor in tensors[called_name(call).endswith("_") :]:
         if context.overflow.grows(tensor) or context.array(tensor).startswith(f"{context.support}.wide"):
             continue
@@ -133,7 +170,8 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
     computes = short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new"))
     if subject and computes and (tag.TENSOR in context.values.of(subject) or overflow.is_unknown(subject)):
-        is_search = short in _SEARCHES and _may_be_wide(context, subject)
+        is_elementwise = len(_tensors(context, _operands(context, call))) > 1
+        is_search = short in _SEARCHES and not is_elementwise and _may_be_wide(context, subject)
         takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
         if is_search or _takes_wide_numbers(context, call) or (takes_fraction and _is_double(context, subject)):
             return _in_64_bit_mode(context, call, name, subject)
@@ -150,7 +188,8 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
         return f"{support}.wide({code})"
     if short in _FROM_PYTHON_VALUES and (is_large or _makes_doubles(context, call, code)):
         return f"{support}.x64(lambda: {code})()"
-    if subject and short not in _CONVERSIONS and gives_float64_by_accident(context, call, [subject]):
+    operands = _operands(context, call)
+    if short not in _CONVERSIONS and operands and gives_float64_by_accident(context, call, operands):
         return f"{support}.single({code})"
     return result
 
@@ -159,9 +198,12 @@ def search_of_unknown(context: Context, call: cst.Call) -> str | None:
     """These mean the same for any array, and are otherwise left as they are."""
     method, subject = called_name(call), receiver_of(context, call)
     if subject and (method in ("argmax", "argmin") or (method in ("max", "min") and not call.args)):
-        is_array = not context.project.referent(context.file, call.func) and context.overflow.is_unknown(subject)
+        is_own = context.project.referent(context.file, call.func)
+        is_array = not is_own and context.overflow.is_unknown(subject)
         if is_array and context.overflow.may_be_wide(subject):
             return _in_64_bit_mode(context, call, f"Tensor.{method}", subject)
+        if is_array and method in ("max", "min") and context.overflow.is_in_project:
+            return f"{context.support}.x64({context.code(call.func)})()"
     return None
 
 

@@ -50,12 +50,15 @@ def _cast(value: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(np.asarray(value).astype(dtype) if np.isscalar(value) else value, dtype)
 
 
-def _promoted_if_arrays(left: Any, right: Any) -> list[Any]:
-    """Code that never ran may turn out to combine numbers, or lists."""
-    operands = [operand[...] if isinstance(operand, nnx.Variable) else operand for operand in (left, right)]
+def _are_numeric(*operands: Any) -> bool:
+    """With an array among them. Code that never ran may turn out to combine numbers, lists or text."""
     has_array = any(isinstance(operand, jax.Array) for operand in operands)
-    are_numeric = all(isinstance(operand, jax.Array | np.number | int | float | complex) for operand in operands)
-    return promoted(*operands) if has_array and are_numeric else operands
+    return has_array and all(isinstance(operand, jax.Array | np.number | int | float | complex) for operand in operands)
+
+
+def _promoted_if_arrays(left: Any, right: Any) -> list[Any]:
+    operands = [operand[...] if isinstance(operand, nnx.Variable) else operand for operand in (left, right)]
+    return promoted(*operands) if _are_numeric(*operands) else operands
 
 
 def add(left: Any, right: Any) -> Any:
@@ -181,10 +184,14 @@ def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:
 
 def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Array:
     """`rounding` is None, "floor" or "trunc". Integers are divided exactly, and a float by zero is infinite."""
+    if rounding != "trunc" and not _are_numeric(dividend, divisor):
+        return dividend // divisor if rounding else dividend / divisor
     has_bools = jnp.result_type(dividend) == jnp.bool
-    dividend, divisor = jnp.broadcast_arrays(*promoted(dividend, divisor))
+    dtype = _promoted_dtype(dividend, divisor)
+    if rounding is None and not jnp.issubdtype(dtype, jnp.inexact):
+        dtype = jnp.float32  # Before the cast, in which 256 would wrap around in a byte.
+    dividend, divisor = jnp.broadcast_arrays(_cast(dividend, dtype), _cast(divisor, dtype))
     if rounding is None:
-        dividend, divisor = _inexact(dividend), _inexact(divisor)
         # The compiler would turn the quotient of a converted bool into a choice, by which 0 / 0 is 0.
         dividend = jax.lax.optimization_barrier(dividend) if has_bools else dividend
         # In float16, the gradient for a small divisor would overflow.
@@ -208,6 +215,8 @@ def floor_divide(dividend: Any, divisor: Any) -> jax.Array:
 
 def remainder(dividend: Any, divisor: Any, rounding: str = "floor") -> jax.Array:
     """What `divide` leaves. At a multiple of the divisor, JAX's gradient for the divisor may be off by one."""
+    if rounding == "floor" and not _are_numeric(dividend, divisor):
+        return dividend % divisor
     dividend, divisor = promoted(dividend, divisor)
     result = dividend % divisor if rounding == "floor" else jnp.fmod(dividend, divisor)
     if not jnp.issubdtype(result.dtype, jnp.floating):

@@ -195,5 +195,5 @@ def nonzero(array: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def one_hot(indices: jax.Array, num_classes: int = -1) -> jax.Array:
-    num_classes = int(indices.max()) + 1 if num_classes == -1 else num_classes
+    num_classes = int(np.asarray(indices).max()) + 1 if num_classes == -1 else num_classes
     return _if_in_range(jax.nn.one_hot(indices, num_classes, dtype=int), indices, num_classes)

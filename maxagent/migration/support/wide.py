@@ -20,12 +20,21 @@ complex128 = _allowed(jnp.complex128)
 
 
 def wide(operand: Any) -> Any:
-    """Integers as int64, unless they are narrower than int32 on purpose, and a Python float with all of its bits."""
-    if isinstance(operand, float):
-        return x64(jnp.asarray)(operand)
-    if isinstance(operand, int) or operand.dtype in (jnp.int32, int64):
+    """Integers as int64, unless they are narrower than int32 on purpose. A Python number that fits stays one."""
+    is_large = isinstance(operand, int) and not -(2**31) <= operand < 2**31
+    if is_large or getattr(operand, "dtype", None) in (jnp.int32, int64):
         return x64(jnp.asarray)(operand, int64)
     return operand
+
+
+def double(number: float) -> jax.Array:
+    """A Python number with all of its bits."""
+    return x64(jnp.asarray)(number)
+
+
+def usual_width(dtype: Any) -> Any:
+    """For comparing dtypes, since what was int64 in PyTorch may have either width here."""
+    return jnp.dtype(jnp.int32) if dtype == jnp.int64 else dtype
 
 
 def widest(array: jax.Array) -> jax.Array:
