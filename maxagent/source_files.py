@@ -3,6 +3,7 @@
 import ast
 import codecs
 import difflib
+import hashlib
 import importlib.util
 import io
 import os
@@ -75,6 +76,38 @@ def parse_source(source: str) -> ast.Module:
             return ast.parse(source)
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error) or "the code is nested too deeply") from None
+
+
+def fingerprint(source: str) -> bytes:
+    """The same for files that differ only in comments, docstrings, layout or quoting.
+
+    It is stored, so it does not use `ast.dump`, whose text changes with the version of Python.
+    """
+    try:
+        text = ascii(_flattened(parse_source(source)))
+    except (SyntaxError, ValueError):  # An integer may be too long to print.
+        text = ascii(source.split())
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+
+
+def _flattened(tree: ast.AST) -> list[object]:
+    """Breadth first. Empty fields are left out, since new versions of Python add some."""
+    words: list[object] = []
+    pending: list[object] = [tree]
+    for item in pending:
+        if isinstance(item, ast.Constant):
+            words.append([item.value])
+        elif isinstance(item, ast.AST):
+            fields = {name: value for name, value in ast.iter_fields(item) if value}
+            words.append((type(item).__name__, *fields))
+            pending += fields.values()
+        elif isinstance(item, list):
+            kept = [part for part in item if not (isinstance(part, ast.Expr) and isinstance(part.value, ast.Constant))]
+            words.append(len(kept))
+            pending += kept
+        else:
+            words.append(item)
+    return words
 
 
 def bound_name(alias: ast.alias) -> str:

@@ -145,20 +145,20 @@ def test_a_store_of_format_4_opens_whole_and_gains_each_results_basis(tmp_path):
     before = restore(tmp_path, 4)
     with Store(tmp_path) as store:
         on_gpu, on_cluster, on_tpu = store.newest_first()
-        after = {name: store.candidate(name).result for name in before}
+        after = {name: store.candidate(name).as_in_its_run().result for name in before}
         (measured,) = store.candidates(on_cluster)
         assert after[measured.id]["diagnosis"].pop("estimate_basis") == "compiled"
         for name, result in after.items():
             assert result.pop("basis") == ("lowered" if result["target"] == "h100" else "compiled")
             assert json.dumps(result) == json.dumps(before[name])
 
-        # Triggers rank what comes later among the old.
+        # What comes later is ranked among the old.
         lowered = timed(0.1, "estimated") | {"basis": "lowered"}
         store.add_candidate(on_tpu, "A = 9\n", lowered, {}, operator="step", note="lowered")
         board = maxagent.leaderboard(on_tpu.id, runs=tmp_path)
         notes = [candidate.note for candidate in board.candidates]
-        assert notes == ["measured later", "rejected", "seed", "lowered", "lower bound", "invalid", "holds NaN"]
-        winner, rejected = (board.standings[candidate.id] for candidate in board.candidates[:2])
+        assert notes == ["measured later", "seed", "lowered", "lower bound", "rejected", "invalid", "holds NaN"]
+        winner, rejected = (board.standings[candidate.id] for candidate in board.candidates[:5:4])
         assert (winner.device_ms, winner.speedup, rejected.decision) == (4.0, 0.5, "rejected")
         assert store.standings.measurements(winner.id)[0].result["basis"] == "compiled"
         assert (store.calls.usage([on_tpu]).calls, store.standings.winner(on_gpu.id).basis) == (1, "lowered")

@@ -31,7 +31,7 @@ class Llm(ModelSettings):
 def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[Call]:
     """Every call to a model in a run, by default the latest run that made any."""
     with Store(runs, create=False) as store:
-        if run:
+        if run is not None:
             return store.calls.of(store.run(run, ("evolve", "migrate", "check")))
         if found := next(filter(None, map(store.calls.of, store.newest_first())), None):
             return found

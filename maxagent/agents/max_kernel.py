@@ -115,7 +115,7 @@ def resume_kernel(
     """
     sandbox.require_confinement(allow_unconfined)
     with stopping_at_a_full_disk(), Store(runs, create=False) as store:
-        candidates = [store.run(run, ("evolve",))] if run else store.newest_first("evolve")
+        candidates = [store.run(run, ("evolve",))] if run is not None else store.newest_first("evolve")
         if (found := next((one for one in candidates if "kernel" in one.settings), None)) is None:
             raise InputError("That is no job of `maxagent kernel`. For a search, use `maxagent evolve --resume`.")
         llm = Llm(**found.settings["llm"] | (llm_changes or {}))

@@ -81,9 +81,7 @@ def _mutation(call: Call, parent: Candidate) -> Mutation:
 
 def _lessons(candidates: Sequence[Candidate]) -> list[str]:
     """The latest failure of each kind, and what came of the models' latest ideas."""
-    timed = {
-        candidate.id: candidate for candidate in candidates if candidate.is_correct and candidate.result["time_ms"]
-    }
+    timed = {candidate.id: candidate for candidate in candidates if candidate.rank_key.cost}
     failures, ideas = {}, []
     for one in candidates:
         is_idea = " by " in one.operator
@@ -91,7 +89,7 @@ def _lessons(candidates: Sequence[Candidate]) -> list[str]:
             kind = one.result.get("diagnosis", {}).get("rule") or one.result["reason"][:30]
             lesson = f"{one.note or one.operator}: {one.result['verdict']}, {one.result['reason'][:240]}"
             failures[one.id if is_idea else kind] = lesson
-        elif is_idea and (parent := timed.get(one.parent or "")) and parent.rank_key[0] == one.rank_key[0]:
-            before, after = parent.result["time_ms"], one.result["time_ms"]
-            ideas.append(f"{one.note}: from {before:.4g} to {after:.4g} ms, before tuning")
+        elif is_idea and (parent := timed.get(one.parent or "")) and parent.rank_key.kind == one.rank_key.kind:
+            speedup = parent.rank_key.cost / one.rank_key.cost
+            ideas.append(f"{one.note}: {speedup:.3g}× its parent's speed, before tuning")
     return [*list(failures.values())[-_MOST_LESSONS:], *ideas[-_MOST_LESSONS:]]

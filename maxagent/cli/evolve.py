@@ -90,24 +90,31 @@ def _given(**options: Any) -> dict[str, Any]:
 def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
     from maxagent.cli import output
     from maxagent.leaderboard.terminal import figures, plain, render_leaderboard
+    from maxagent.runs.ranking import MEASURED
 
     board = maxagent.leaderboard(result.run, runs=runs)
     output.show(
         render_leaderboard(board, limit=5),
         plain(f"Stopped after {result.evaluations} evaluations: {result.stopped_because}."),
-        plain(f"Seed: {figures(result.seed.result)}"),
     )
+    # A measured seed's time is from another minute than the winner's. The table gives their paired ratio instead.
+    if result.seed.rank_key.kind != MEASURED:
+        output.show(plain(f"Seed: {figures(result.seed.result)}"))
     output.show(*[plain(result.usage)] * bool(result.usage.calls))
     if result.best is None:
-        output.show(plain("No candidate was correct. `maxagent leaderboard` gives each one's reason.", "red"))
+        output.show(
+            plain("No candidate is both correct and unrejected. `maxagent leaderboard` gives each one's reason.", "red")
+        )
         return
     output.show(plain(f"Best: {figures(result.best.result)}", "bold"), plain(f"      {result.best.path}"))
     other_basis = (rival for rival in board.candidates if rival.result["basis"] != result.best.result["basis"])
-    if rival := next((rival for rival in other_basis if rival.is_correct), None):
+    if rival := next((rival for rival in other_basis if board.standings[rival.id].may_win), None):
         output.show(plain(f"Best of those ranked apart: {figures(rival.result)}"), plain(f"      {rival.path}"))
     output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
     if result.beats_baseline is False:
-        output.show(plain(f"{'The winner does not' if rival else 'No kernel'} beat plain JAX under jit.", "yellow"))
+        margin = " by more than the noise" if result.best.result["speedup"] > 1 else ""
+        subject = "The winner does not" if rival else "No kernel"
+        output.show(plain(f"{subject} beat plain JAX under jit{margin}.", "yellow"))
 
 
 def _show_summary(job: "maxagent.JobResult") -> None:

@@ -3,15 +3,16 @@
 import collections
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from maxagent.evidence import TimeSource
 from maxagent.evolve.bandit import Bandit
 from maxagent.evolve.operators import Mutation, Operator, retuned
-from maxagent.evolve.population import Member, Population, best_of, cost_of, fingerprint, holds_for, knobs_in
+from maxagent.evolve.population import Member, Population, best_of, cost_of, holds_for, knobs_in
 from maxagent.evolve.surrogate import promising_settings
 from maxagent.runs import Candidate
+from maxagent.source_files import fingerprint
 
 # A new structure is often several times slower than the best until its knobs are tuned.
 _YOUNG, _SHARE_OF_THE_YOUNG = 8, 1 / 3
@@ -50,7 +51,8 @@ class Breeder:
     """`load` gives a stored candidate by its id. Without it, all of them are kept in memory.
 
     It compares only times from `time_source`. A run has others if it moved to another machine, or if libtpu was
-    installed or removed. Those candidates are set aside, and may be judged again.
+    installed or removed. Those candidates are set aside, and may be judged again. A rejected candidate is never a
+    parent or a relative.
     """
 
     def __init__(
@@ -60,15 +62,21 @@ class Breeder:
         time_source: TimeSource,
         load: Callable[[str], Candidate] | None = None,
     ) -> None:
-        self.population, self._bandit, self._seed = Population(), Bandit(), seed
-        self._tune = Tune(self.population, self.is_new)
-        self._operators = [self._tune, *operators]
-        self._time_source = time_source
+        self._given_operators, self._seed, self._time_source = operators, seed, time_source
         self._seen: set[bytes] = set()
-        self._set_aside: set[bytes] = set()
-        self._leaders_set_aside: dict[TimeSource, list[Candidate]] = collections.defaultdict(list)
         self._kept: dict[str, Candidate] | None = None if load else {}
         self._load = load or (lambda name: (self._kept or {})[name])
+        self.start_over([])
+
+    def start_over(self, candidates: Iterable[Candidate]) -> None:
+        """Learn only from these, as they are now. What was claimed stays so."""
+        self.population, self._bandit = Population(), Bandit()
+        self._tune = Tune(self.population, self.is_new)
+        self._operators = [self._tune, *self._given_operators]
+        self._set_aside: set[bytes] = set()
+        self._leaders_set_aside: dict[TimeSource, list[Candidate]] = collections.defaultdict(list)
+        for candidate in candidates:
+            self.add(candidate)
 
     def is_new(self, source: str) -> bool:
         return fingerprint(source) not in self._seen
@@ -82,11 +90,14 @@ class Breeder:
     def add(self, candidate: Candidate) -> None:
         if self._kept is not None:
             self._kept[candidate.id] = candidate
-        if not holds_for(candidate, self._time_source):
+        if candidate.decision == "rejected" or (candidate.run_result and not candidate.is_correct):
+            self._seen.add(fingerprint(candidate.source))
+            return self.population.skip()
+        if not holds_for(candidate := self._comparable(candidate), self._time_source):
             return self._put_aside(candidate)
         best, member = self.population.best, self.population.add(candidate)
         self._seen.add(fingerprint(candidate.source))
-        if candidate.parent and holds_for(parent := self._load(candidate.parent), self._time_source):
+        if candidate.parent and holds_for(parent := self._comparable(self._load(candidate.parent)), self._time_source):
             self._bandit.record(candidate.operator, (_beats(member, Member.of(parent)) + _beats(member, best)) / 2)
 
     def was_set_aside(self, source: str) -> bool:
@@ -118,6 +129,10 @@ class Breeder:
 
     def record_nothing_from(self, operator: str) -> None:
         self._bandit.record(operator, 0)
+
+    def _comparable(self, candidate: Candidate) -> Candidate:
+        """A search among estimates goes on from a candidate's estimate, although a device has timed it since."""
+        return candidate if holds_for(candidate, self._time_source) else candidate.as_in_its_run()
 
     def _put_aside(self, candidate: Candidate) -> None:
         self.population.skip()

@@ -1,7 +1,5 @@
 """What a search remembers of its candidates: a few numbers each. Their sources stay in the store."""
 
-import ast
-import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,20 +7,11 @@ from typing import Any
 
 from maxagent.evidence import TimeSource, time_source
 from maxagent.kernels.knobs import Knob, KnobError, read_knobs, write_knobs
-from maxagent.runs import Candidate
-from maxagent.source_files import parse_source
+from maxagent.runs import Candidate, ranking
+from maxagent.source_files import fingerprint
 
 ISLANDS = 3
 _MIGRATION_INTERVAL = 8 * ISLANDS  # Candidates.
-
-
-def fingerprint(source: str) -> bytes:
-    """The same for files that differ only in comments, layout or quoting."""
-    try:
-        text = ast.dump(parse_source(source))
-    except SyntaxError:
-        text = source
-    return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
 
 def knobs_in(source: str) -> list[Knob]:
@@ -33,11 +22,11 @@ def knobs_in(source: str) -> list[Knob]:
 
 
 def cost_of(result: Mapping[str, Any]) -> tuple[float | None, TimeSource]:
-    """The time by which a search compares a result. On a cluster only some are measured, so all go by estimates."""
+    """What a search learns from a result. On a cluster only some are measured, so all go by estimates."""
     facts = result.get("diagnosis", {})
     if facts.get("estimate_basis") and facts["estimated_ms"]:
         return facts["estimated_ms"], time_source("estimated", facts["estimate_basis"])
-    return result["time_ms"], time_source(result["evidence"], result["basis"])
+    return ranking.cost_of(result), time_source(result["evidence"], result["basis"])
 
 
 def holds_for(candidate: Candidate, source: TimeSource) -> bool:
@@ -45,6 +34,8 @@ def holds_for(candidate: Candidate, source: TimeSource) -> bool:
     result = candidate.result
     if candidate.is_correct:
         return cost_of(result)[1] == source
+    if "withdrawn_verdict" in result.get("diagnosis", {}):  # The machine was at fault.
+        return False
     # Our own rules stand in for an absent compiler, which may accept what they refuse.
     is_refused_by_rules = (result["verdict"], result["evidence"], result["basis"]) == (
         "invalid",
@@ -63,7 +54,7 @@ class Member:
     family: bytes
     values: tuple[Any, ...]
     cost: float | None
-    rank_key: tuple[int, float, int]
+    rank_key: ranking.Rank
     niche: tuple[Any, ...]
 
     @classmethod
@@ -118,7 +109,7 @@ class Population:
         self.size += 1
         self.since_improvement += 1
         if member.cost is not None and (self.best is None or member.rank_key < self.best.rank_key):
-            if self.best is None or member.rank_key[:2] < (self.best.rank_key[0], 0.99 * self.best.rank_key[1]):
+            if self.best is None or _is_clearly_better(member.rank_key, self.best.rank_key):
                 self.since_improvement = 0
             self.best = member
         if self.size % _MIGRATION_INTERVAL == 0:
@@ -135,6 +126,10 @@ class Population:
     def elites(self, number: int) -> list[Member]:
         """Of the island that candidate `number` belongs to."""
         return self._islands[number % ISLANDS].elites()
+
+
+def _is_clearly_better(rank: ranking.Rank, other: ranking.Rank) -> bool:
+    return (rank.kind, rank.cost) < (other.kind, 0.99 * other.cost)
 
 
 def best_of(members: Iterable[Member]) -> Member:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import math
-import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, Run, Store, Usage
+from maxagent.runs import Candidate, Run, Store, StoreError, Usage, ranking
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
 _DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU", "amd": "GPU"}
@@ -37,7 +36,7 @@ _DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU", "amd": "GPU"}
 
 @dataclass(frozen=True)
 class EvolveResult:
-    """`best` is None if no candidate was correct."""
+    """`best` is None if no candidate was correct, or all were rejected. `gain` compares it with its own seed."""
 
     run: str
     evaluations: int
@@ -46,16 +45,17 @@ class EvolveResult:
     stopped_because: str
     workload: str = ""
     usage: Usage = field(default_factory=Usage)
+    gain: ranking.Gain | None = None
 
     @property
     def beats_baseline(self) -> bool | None:
         """Whether the best is faster than the reference under `jax.jit`. None if that has no time."""
-        speedup = self.best.result["speedup"] if self.best else 0
-        return None if speedup is None else bool(speedup > 1)
+        return ranking.beats_baseline(self.best.result) if self.best else False
 
     def to_json(self) -> dict[str, Any]:
         candidates = {"seed": self.seed.to_json(), "best": self.best and self.best.to_json()}
-        return {**vars(self), **candidates, "beats_baseline": self.beats_baseline, "usage": vars(self.usage)}
+        parts = {"usage": vars(self.usage), "gain": self.gain and vars(self.gain)}
+        return {**vars(self), **candidates, **parts, "beats_baseline": self.beats_baseline}
 
 
 def timed_target(name: str | None, ray_address: str | None) -> Target:
@@ -92,10 +92,11 @@ class Runner:
         with self._store.claimed(run):
             outcome = run.result or self._search(run)
             self._store.set_result(run, outcome)
-            best = self._store.candidate(outcome["best"]) if outcome["best"] else None
+            best = self._store.best_candidate(run)  # A review or a measurement may have changed it since.
             seed = next(self._store.each_candidate(run))
             count, usage = self._store.count(run), self._store.calls.usage([run])
-            return EvolveResult(run.id, count, seed, best, outcome["stopped_because"], run.subject, usage)
+            gain = self._store.gain_over_seed(best) if best else None
+            return EvolveResult(run.id, count, seed, best, outcome["stopped_because"], run.subject, usage, gain)
 
     def _search(self, run: Run) -> dict[str, Any]:
         settings, workload = run.settings, Workload(**run.settings["workload"])
@@ -157,11 +158,13 @@ def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
 def stopping_at_a_full_disk() -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as error:
-        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        if not is_full and "disk" not in str(error):
+    except (OSError, StoreError) as error:
+        is_full = (
+            error.is_disk_failure if isinstance(error, StoreError) else error.errno in (errno.ENOSPC, errno.EDQUOT)
+        )
+        if not is_full:
             raise
         raise sandbox.Outage(
-            f"The disk is full, or cannot be written ({error}). Every verdict so far is stored: free some space, "
+            "The disk is full, or cannot be written. Every verdict so far is stored: free some space, "
             "and run `maxagent evolve --resume`."
         ) from None

@@ -24,7 +24,6 @@ from maxagent.judge.versions import tool_versions
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store
 
-_MOST_CONFIRMATIONS = 6  # Of sound kernels. Measured ones that are nearly as fast can overtake each other for long.
 _WHAT_WAS_CHECKED = "reason", "checked_shapes", "checked_sizes", "full_shape_checked"
 
 
@@ -51,19 +50,22 @@ class Search:
         rewrites = REWRITES if run.target != "cpu" else ()
         every_operator = [*KNOB_OPERATORS, *rewrites, *operators]
         self._breeder = Breeder(every_operator, run.settings["seed"], evaluator.time_source, store.candidate)
-        for candidate in store.each_candidate(run):
-            self._breeder.add(candidate)
+        self._barred = store.standings.barred(run.id)
+        self._breeder.start_over(store.each_candidate(run))
 
     def go(self, seeds: Sequence[Proposal], budget: Budget, slow_operators: Sequence[SlowOperator] = ()) -> str:
         """Search until something stops it, and say what did.
 
         Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
         """
-        population, waiting = self._breeder.population, self._first_proposals(seeds)
+        waiting = self._first_proposals(seeds)
         pending: collections.deque[tuple[Proposal, Pending]] = collections.deque()
         background = Background(slow_operators, self._breeder, self._run.settings["seed"])
         while True:
+            self._heed_reviews()
+            population = self._breeder.population
             waiting += map(Proposal.of, background.harvest())
+            waiting = [proposal for proposal in waiting if proposal.parent not in self._barred]
             started = population.size + len(pending) + len(background)
             reason = budget.spent(started, population.since_improvement)
             has_room = not reason and len(pending) < self._evaluator.width
@@ -80,11 +82,27 @@ class Search:
                 proposal, verdict = pending.popleft()
                 self._commit(proposal, verdict(), budget)
             elif not background.wait(budget) and (reason or not background.outlast_outage(budget)):
-                tried = (
-                    "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
-                )
+                tried = self._why_nothing_is_left()
                 seconds_away, trouble = background.absence()
                 return reason or (f"{tried}. {trouble}" if seconds_away else tried)
+
+    def _heed_reviews(self) -> None:
+        """A candidate may be rejected, or approved again, while the search runs."""
+        if (barred := self._store.standings.barred(self._run.id)) != self._barred:
+            self._barred = barred
+            self._breeder.start_over(self._store.each_candidate(self._run))
+
+    def _why_nothing_is_left(self) -> str:
+        population = self._breeder.population
+        if self._barred and not population.families:
+            standing = self._store.standings.one(min(self._barred))
+            if standing.rejected_as:
+                return (
+                    f"all that could be bred from was rejected. Run `maxagent review {standing.id} --approve`, "
+                    "or start --from another kernel"
+                )
+            return "all that could be bred from failed on the device"
+        return "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
 
     def _first_proposals(self, seeds: Sequence[Proposal]) -> list[Proposal]:
         """Leaders that another source timed go before the seeds, lest a small budget leave a seed as the winner."""
@@ -115,21 +133,18 @@ class Search:
         is_best = population.best is not None and population.best.id == candidate.id
         message = f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}"
         message += "; the best so far" if is_best else ""
+        message += "; its source was rejected" if candidate.decision == "rejected" else ""
         self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
 
     def confirm(self, seconds: float) -> Candidate | None:
-        """The best candidate that passes afresh: timed again if it was measured, and else at the full shape."""
-        passed: list[Candidate] = []
-        while (best := self._store.best_candidate(self._run)) and not best.result.get("confirmed"):
+        """The winner, once it has passed afresh: timed again if it was measured, and else at the full shape."""
+        while (best := self._store.best_candidate(self._run)) and not (best.result.get("confirmed") or best.run_result):
             if not seconds and best.result["evidence"] == "estimated":  # The same check would only be repeated.
                 break
-            if len(passed) == _MOST_CONFIRMATIONS:
-                return min(passed, key=lambda candidate: candidate.rank_key)
             self._on_progress(Update(f"Confirming {best.id}"))
             result = self._evaluator.start(best.source, full_shape=True, full_shape_seconds=seconds)()
             result = _after_second_check(CheckResult(**best.result), result)
             best = self._store.update_candidate(best, dataclasses.replace(result, confirmed=True).to_json())
-            passed += [best] * best.is_correct
             self._on_progress(Update(f"{best.id} checked again: {_outcome(result)}", notable=True))
         return best
 
@@ -161,4 +176,5 @@ def _describe_source(source: TimeSource) -> str:
 
 def _outcome(result: CheckResult) -> str:
     describe = describe_result_time if result.verdict == "correct" and result.time_ms else describe_verdict
-    return describe(result.to_json())
+    is_paired = result.evidence == "measured" and result.speedup
+    return describe(result.to_json()) + (f", {result.speedup:.3g}× the baseline's speed" if is_paired else "")

@@ -11,14 +11,14 @@ from typing import Any
 import jinja2
 
 from maxagent.errors import InputError
-from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_time
+from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
 from maxagent.judge import open_judge
 from maxagent.judge.reproduction import check_command
 from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
-from maxagent.runs.standings import MEASURED, Standing
+from maxagent.runs.ranking import MEASURED, beats_baseline
 from maxagent.source_files import encode_source, parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
@@ -35,7 +35,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
     is_flydsl = not target.takes_jax
     has_launcher = is_flydsl and _has_plain_launcher(candidate.source)
-    notes, standing = _caveats(store, run, candidate), store.standings.one(candidate.id)
+    notes = _caveats(run, candidate)
     notes += ["It has no `launch` of tensors and a stream, so it cannot run under jax.jit."] * (
         is_flydsl and not has_launcher
     )
@@ -48,7 +48,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
         "is_flydsl": is_flydsl,
         "has_launcher": has_launcher,
         "notes": notes,
-        **_record(standing, candidate.result["basis"]),
+        **_record(candidate.result),
     }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -69,30 +69,26 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     return files, notes
 
 
-def _record(standing: Standing, judged_basis: str) -> dict[str, Any]:
-    """The time that ranks the kernel, and its evidence. A device's outranks the search's."""
-    evidence, basis = ("measured", "compiled") if standing.device_ms else (standing.evidence, judged_basis)
-    if not standing.rank_ms:
-        return {"recorded_ms": None, "evidence": None, "record": f"{BASIS_WORDS[basis]}, and never timed"}
-    is_lower_bound = standing.time_is_lower_bound and not standing.device_ms
-    return {
-        "recorded_ms": standing.rank_ms,
-        "evidence": describe_evidence(evidence, basis),
-        "record": describe_time(standing.rank_ms, evidence, basis, is_lower_bound=is_lower_bound),
-    }
+def _record(result: dict[str, Any]) -> dict[str, Any]:
+    """The kernel's current figures, and their evidence."""
+    evidence = describe_evidence(result["evidence"], result["basis"])
+    figures = {"recorded_ms": result["time_ms"], "evidence": evidence}
+    if not result["time_ms"]:
+        return figures | {"record": f"{BASIS_WORDS[result['basis']]}, and never timed"}
+    speedup = f", {result['speedup']:.2f}× XLA's speed" if result["speedup"] else ""
+    return figures | {"record": describe_result_time(result) + speedup}
 
 
-def _caveats(store: Store, run: Run, candidate: Candidate) -> list[str]:
-    standing, twin = store.standings.one(candidate.id), store.standings.rejected_twin(candidate.id)
-    timing = "Its time is an estimate" if standing.time_ms else "It was never timed"
-    is_checked_twice = run.kind != "evolve" or candidate.result.get("confirmed") or standing.device_verdict
-    is_only_lowered = candidate.result["basis"] == "lowered" and not standing.device_verdict
+def _caveats(run: Run, candidate: Candidate) -> list[str]:
+    result = candidate.result
+    timing = "Its time is an estimate" if result["time_ms"] else "It was never timed"
+    is_checked_twice = run.kind != "evolve" or result.get("confirmed") or candidate.run_result
     caveats = {
-        f"{timing}. Run benchmark.py on the device.": standing.rank_key[0] > MEASURED,
-        "It was only lowered. The chip's own compiler has not seen it, and may refuse it.": is_only_lowered,
-        "It does not beat XLA.": 0 < (standing.speedup or 0) <= 1,
+        f"{timing}. Run benchmark.py on the device.": candidate.rank_key.kind != MEASURED,
+        "It was only lowered. The chip's own compiler has not seen it, and may refuse it.": result["basis"]
+        == "lowered",
+        "It does not beat XLA.": beats_baseline(result) is False,
         "It did not have the second check that a search gives its best kernel.": not is_checked_twice,
-        f"The same source was rejected as candidate {twin}.": twin and twin != candidate.id,
     }
     return [caveat for caveat, holds in caveats.items() if holds]
 

@@ -62,9 +62,10 @@ def _errors_explained(out: Path) -> Iterator[None]:
 
 
 def _chosen(store: Store, name: str) -> Candidate:
-    if not any(run.id.startswith(name) for run in store.newest_first()):
-        return _unless_barred(store, store.candidate(name))
-    run = store.run(name, ("evolve", "check"))
+    found = store.run_or_candidate(name)
+    if isinstance(found, Candidate):
+        return _unless_barred(store, found)
+    run = store.run(found.id, ("evolve", "check"))
     if (winner := store.standings.winner(run.id)) is None:
         raise InputError(f"The run {run.id} has no correct kernel that was not rejected. See `maxagent leaderboard`.")
     return store.candidate(winner.id)
@@ -72,9 +73,12 @@ def _chosen(store: Store, name: str) -> Candidate:
 
 def _unless_barred(store: Store, candidate: Candidate) -> Candidate:
     standing = store.standings.one(candidate.id)
-    if standing.decision == "rejected":
-        raise InputError(f"{candidate.id} was rejected. To export it, run `maxagent review {candidate.id} --approve`.")
+    if rejected := standing.rejected_as:
+        copy = "" if rejected == candidate.id else f" as {rejected}, which has the same source"
+        raise InputError(
+            f"{candidate.id} was rejected{copy}. To export it, run `maxagent review {candidate.id} --approve`."
+        )
     if not standing.may_win:
-        verdict = f"{standing.device_verdict} on the device" if candidate.is_correct else standing.verdict
+        verdict = f"{standing.verdict} on the device" if standing.device_verdict else standing.verdict
         raise InputError(f"{candidate.id} is {verdict}, so it is not exported. Name its run, for the winner.")
     return candidate

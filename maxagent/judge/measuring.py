@@ -62,6 +62,7 @@ def measure(
         raise InputError(f"--top is {top}. Give 1 or more.")
     with Store(runs, create=False) as store:
         found = store.run(run, ("evolve", "check"))
+        store.require_writable()
         target = find_target(found.target)
         if target.evidence != "measured":
             raise InputError(
@@ -73,7 +74,7 @@ def measure(
         sandbox.require_confinement(allow_unconfined)
         comparisons = []
         with open_judge(Workload(**found.settings["workload"]), target, timeout) as judge:
-            for number, candidate in enumerate(store.candidate(one.id) for one in leaders):
+            for number, candidate in enumerate(store.candidate(one.id).as_in_its_run() for one in leaders):
                 on_progress(Update(f"Measuring {candidate.id}", number, len(leaders)))
                 comparisons.append(Comparison(candidate, result := judge.evaluate(candidate.source)))
                 store.standings.add_measurement(candidate.id, result.to_json())

@@ -45,6 +45,8 @@ class CheckResult:
     confirmed: bool = False  # A search's winner, after it was judged a second time.
     checked_sizes: list[dict[str, int]] = field(default_factory=list)  # What was turned down, for each checked shape.
     roofline: dict[str, float] | None = None  # The work and the peaks that `roofline_ms` comes from.
+    seed_speedup: float | None = None  # From a timing in turns with the kernel that it was bred from.
+    seed_speedup_interval: list[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -6,18 +6,23 @@ from typing import Any
 
 from maxagent.errors import InputError
 from maxagent.runs import DEFAULT_FOLDER, Store
-from maxagent.runs.standings import Decision, Review
+from maxagent.runs.records import Decision
+from maxagent.runs.standings import Review
 
 LONGEST_COMMENT = 10_000
 
 
 @dataclass(frozen=True)
 class Reviews:
-    """All that was said of a candidate, oldest first. `decision` is the one that holds."""
+    """All that was said of a candidate, oldest first. `decision` is the one that holds.
+
+    A rejection follows the source, so `rejected_as` names the candidate on which it was made.
+    """
 
     candidate: str
     decision: Decision | None
     reviews: list[Review]
+    rejected_as: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "reviews": [one.to_json() for one in self.reviews]}
@@ -34,9 +39,10 @@ def review(
     comment = comment.encode(errors="replace").decode().strip()
     with Store(runs, create=False) as store:
         found = store.candidate(candidate)
-        verdict = store.standings.one(found.id).device_verdict or found.result["verdict"]
+        verdict = found.result["verdict"]
         if decision == "approved" and verdict != "correct":
             raise InputError(f"{found.id} is {verdict}, so it cannot be approved. Choose a correct one.")
         if decision or comment:
             store.standings.add_review(found.id, decision, comment)
-        return Reviews(found.id, store.standings.one(found.id).decision, store.standings.reviews(found.id))
+        standing = store.standings.one(found.id)
+        return Reviews(found.id, standing.decision, store.standings.reviews(found.id), standing.rejected_as)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from pathlib import Path
 from typing import Any
 
 from maxagent.leaderboard.text import inert
@@ -16,7 +17,9 @@ _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")
 def as_csv(candidates: list[dict[str, Any]]) -> str:
     writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_COLUMNS)
-    writer.writerows([_cell(row.get(column)) for column in _COLUMNS] for row in candidates)
+    for candidate in candidates:
+        row = candidate | {"path": "/".join(Path(candidate["path"]).parts[-2:])}  # Within the runs folder.
+        writer.writerow(_cell(row.get(column)) for column in _COLUMNS)
     return text.getvalue()
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 from maxagent.leaderboard.spreadsheet import as_csv
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
+from maxagent.runs.ranking import Gain
 from maxagent.runs.standings import Standing
 from maxagent.source_files import unified_diff
 
-_LATER_FACTS = "decision", "device_verdict", "device_ms"
+_LATER_FACTS = "rejected_as", "device_verdict", "device_ms"
 
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`candidates` are best first, with the failures last. `winner` is the best that was not rejected."""
+    """`candidates` are best first, then those that were rejected, then the failures. `gain` is the winner's."""
 
     run: str
     workload: str
@@ -22,6 +23,7 @@ class Leaderboard:
     candidates: list[Candidate]
     winner: str | None = None
     standings: dict[str, Standing] = field(default_factory=dict, repr=False)
+    gain: Gain | None = None
 
     def to_json(self) -> dict[str, Any]:
         rows = [
@@ -33,6 +35,7 @@ class Leaderboard:
             "workload": self.workload,
             "target": self.target,
             "winner": self.winner,
+            "gain": self.gain and vars(self.gain),
             "candidates": rows,
         }
 
@@ -58,16 +61,17 @@ def leaderboard(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) ->
         found = store.run(run, ("evolve", "check"))
         candidates = store.candidates(found)
         standings = {one.id: one for one in store.standings.of(found.id)}
-    ranked = sorted(candidates, key=lambda candidate: standings[candidate.id].rank_key)
-    winner = next((one.id for one in ranked if standings[one.id].may_win), None)
-    return Leaderboard(found.id, found.subject, found.target, ranked, winner, standings)
+        ranked = sorted(candidates, key=lambda candidate: standings[candidate.id].table_key)
+        winner = ranked[0] if ranked and standings[ranked[0].id].may_win else None
+        gain = store.gain_over_seed(winner) if winner else None
+    return Leaderboard(found.id, found.subject, found.target, ranked, winner.id if winner else None, standings, gain)
 
 
 def diff(candidate: str, other: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> Diff:
     """A unified diff of `candidate` against `other`, by default its parent."""
     with Store(runs, create=False) as store:
         after = store.candidate(candidate)
-        other = other or after.parent
-        before = store.candidate(other) if other else None
+        other = after.parent if other is None else other
+        before = None if other is None else store.candidate(other)
     old, old_name = (before.source, f"{before.id}.py") if before else ("", "/dev/null")
     return Diff(after, before, unified_diff(old, after.source, old_name, f"{after.id}.py"))

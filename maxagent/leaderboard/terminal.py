@@ -93,7 +93,9 @@ def render_leaderboard(board: Leaderboard, limit: int | None = None) -> Renderab
     shown = board.candidates[:limit]
     parts: list[RenderableType] = [title]
     if correct := [candidate for candidate in shown if candidate.is_correct]:
-        parts.append(_ranking(correct, board.standings))
+        parts.append(_ranking(correct, board.standings, board.winner))
+    if board.gain:
+        parts.append(plain(f"The winner against its seed {board.gain.seed}: {board.gain}."))
     if failed := [candidate for candidate in shown if not candidate.is_correct]:
         parts.append(_failures(failed))
     return Group(*parts) if shown else Group(title, "No candidate has been judged yet.")
@@ -110,7 +112,8 @@ class LiveStandings:
         if candidate.run != self._run:
             self._run, self._best, self._verdicts = candidate.run, [], collections.Counter()
         self._verdicts = self._verdicts + collections.Counter([candidate.result["verdict"]])
-        self._best = sorted([*self._best, *[candidate] * candidate.is_correct], key=lambda one: one.rank_key)[:5]
+        if candidate.is_correct and candidate.decision != "rejected":
+            self._best = sorted([*self._best, candidate], key=lambda leader: leader.rank_key)[:5]
 
     def __rich__(self) -> RenderableType:
         counts = Text(", ").join(plain(f"{count} ") + verdict_text(name) for name, count in self._verdicts.items())
@@ -125,28 +128,36 @@ def _table(*unbroken: str, last: str) -> Table:
     return table
 
 
-def _ranking(candidates: list[Candidate], standings: Mapping[str, Standing] | None = None) -> Table:
+def _ranking(
+    candidates: list[Candidate], standings: Mapping[str, Standing] | None = None, winner: str | None = None
+) -> Table:
     table = _table("#", "id", "time", "speed-up", "roofline", last="change from parent")
     table.columns[2].no_wrap = False  # On 80 columns, a time with its evidence would leave no room for the change.
     for place, candidate in enumerate(candidates, 1):
         result = candidate.result
         table.add_row(
-            str(place),
+            "–" if candidate.decision == "rejected" else str(place),
             candidate.id,
-            describe_result_time(result),
+            describe_result_time(result) + (" on the device" if candidate.run_result else ""),
             f"{result['speedup']:.2f}×" if result["speedup"] else "",
             f"{result['roofline_fraction']:.0%}" if result["time_ms"] else "",
-            plain(candidate.note or candidate.operator) + _later_facts((standings or {}).get(candidate.id)),
+            plain(candidate.note or candidate.operator) + _tags((standings or {}).get(candidate.id), winner),
         )
     return table
 
 
-def _later_facts(standing: Standing | None) -> Text:
-    text = Text()
-    if standing and standing.device_verdict:
-        outcome = f"{standing.device_ms:.4g} ms measured" if standing.device_ms else standing.device_verdict
-        text += plain(f" · {outcome} on the device", "bold")
-    return text + Text(" · ") + verdict_text(standing.decision) if standing and standing.decision else text
+def _tags(standing: Standing | None, winner: str | None) -> Text:
+    if standing is None:
+        return Text()
+    tags = [plain("winner", "bold green")] if standing.id == winner else []
+    if standing.decision:
+        tags.append(_decision(standing.id, standing.decision, standing.rejected_as))
+    return Text().join(Text(" · ") + tag for tag in tags)
+
+
+def _decision(candidate: str, decision: str, rejected_as: str | None) -> Text:
+    is_inherited = rejected_as not in (None, candidate)
+    return verdict_text(decision) + plain(f" as {rejected_as}" if is_inherited else "")
 
 
 def _failures(candidates: list[Candidate]) -> Table:
@@ -154,7 +165,8 @@ def _failures(candidates: list[Candidate]) -> Table:
     for candidate in candidates:
         reason = plain(candidate.result["reason"]) + plain(f" ({candidate.note or candidate.operator})", "dim")
         basis = BASIS_WORDS[candidate.result["basis"]]
-        table.add_row(candidate.id, verdict_text(candidate.result["verdict"]), basis, reason)
+        verdict = verdict_text(candidate.result["verdict"]) + plain(" on the device" if candidate.run_result else "")
+        table.add_row(candidate.id, verdict, basis, reason)
     return table
 
 
@@ -166,9 +178,8 @@ def render_diff(change: Diff) -> list[Text]:
 
 
 def render_reviews(reviews: Reviews) -> list[Text]:
-    lines = [
-        plain(f"{reviews.candidate}: ") + (verdict_text(reviews.decision) if reviews.decision else plain("undecided"))
-    ]
+    decision = reviews.decision and _decision(reviews.candidate, reviews.decision, reviews.rejected_as)
+    lines = [plain(f"{reviews.candidate}: ") + (decision or plain("undecided"))]
     for one in reviews.reviews:
         lines.append(plain(f"{one.created[:16]} ", "dim") + plain(": ".join(filter(None, (one.decision, one.comment)))))
     return lines

@@ -1,6 +1,7 @@
 """`maxagent optimize` as a function."""
 
 import dataclasses
+import math
 import os
 import shutil
 from dataclasses import dataclass, field
@@ -115,7 +116,7 @@ def optimize(
         except InputError as error:
             attempts.append(Attempt(spot.name, False, str(error)))
             continue
-        if (best := search.best) is None or search.beats_baseline is False:
+        if (best := search.best) is None or (best.result["speedup"] or math.inf) <= 1:
             attempts.append(Attempt(spot.name, False, "no kernel beats XLA", search.run, best.id if best else None))
             continue
         on_progress(Update(f"Checking the model with {best.id} in it"))

@@ -1,67 +1,14 @@
 """The store's format. To change it, append a migration; never edit one that was released."""
 
+import sqlite3
+from collections.abc import Callable
+
 import sqlite_utils
 
 from maxagent.errors import InputError
-
-# A candidate's row in `standings`, as format 4 derived it.
-_IN_BRIEF = """
-    INSERT INTO standings (
-        id, run, number, created, parent, operator, note, verdict, reason, rule, kind, time_ms, speedup,
-        roofline_fraction
-    )
-    SELECT id, run, number, created, parent, operator, substr(note, 1, 500), verdict,
-        CASE verdict WHEN 'correct' THEN '' ELSE substr(json_extract(result, '$.reason'), 1, 500) END,
-        json_extract(result, '$.diagnosis.rule'),
-        CASE
-            WHEN verdict != 'correct' THEN 4
-            WHEN json_extract(result, '$.time_ms') IS NULL THEN 3
-            WHEN json_extract(result, '$.time_is_lower_bound') THEN 2
-            ELSE json_extract(result, '$.evidence') != 'measured'
-        END,
-        json_extract(result, '$.time_ms'), json_extract(result, '$.speedup'),
-        json_extract(result, '$.roofline_fraction')
-    FROM (
-        SELECT id, run, number, created, parent, operator, note, verdict,
-            CASE WHEN json_valid(result) THEN result ELSE '{{"reason": ""}}' END AS result
-        FROM candidates WHERE {which}
-    ) WHERE true
-    ON CONFLICT (id) DO UPDATE SET (verdict, reason, rule, kind, time_ms, speedup, roofline_fraction) = (
-        excluded.verdict, excluded.reason, excluded.rule, excluded.kind, excluded.time_ms,
-        iif(device_verdict IS NULL, excluded.speedup, speedup),
-        iif(device_verdict IS NULL, excluded.roofline_fraction, roofline_fraction)
-    )"""
-
-# The same since format 5. Its kind is one of those in `standings.py`.
-_IN_BRIEF_WITH_BASIS = """
-    INSERT INTO standings (
-        id, run, number, created, parent, operator, note, verdict, reason, rule, basis, kind, time_ms, speedup,
-        roofline_fraction
-    )
-    SELECT id, run, number, created, parent, operator, substr(note, 1, 500), verdict,
-        CASE verdict WHEN 'correct' THEN '' ELSE substr(json_extract(result, '$.reason'), 1, 500) END,
-        json_extract(result, '$.diagnosis.rule'), json_extract(result, '$.basis'),
-        CASE
-            WHEN verdict != 'correct' THEN 6
-            WHEN json_extract(result, '$.time_ms') IS NULL THEN 5
-            WHEN json_extract(result, '$.time_is_lower_bound')
-                THEN iif(json_extract(result, '$.basis') = 'lowered', 4, 3)
-            WHEN json_extract(result, '$.evidence') = 'measured' THEN 0
-            ELSE iif(json_extract(result, '$.basis') = 'lowered', 2, 1)
-        END,
-        json_extract(result, '$.time_ms'), json_extract(result, '$.speedup'),
-        json_extract(result, '$.roofline_fraction')
-    FROM (
-        SELECT id, run, number, created, parent, operator, note, verdict,
-            CASE WHEN json_valid(result) THEN result ELSE '{{"reason": ""}}' END AS result
-        FROM candidates WHERE {which}
-    ) WHERE true
-    ON CONFLICT (id) DO UPDATE SET (verdict, reason, rule, basis, kind, time_ms, speedup, roofline_fraction) = (
-        excluded.verdict, excluded.reason, excluded.rule, excluded.basis, excluded.kind, excluded.time_ms,
-        iif(device_verdict IS NULL, excluded.speedup, speedup),
-        iif(device_verdict IS NULL, excluded.roofline_fraction, roofline_fraction)
-    )"""
-_NEW_IN_BRIEF = _IN_BRIEF_WITH_BASIS.format(which="id = new.id")
+from maxagent.runs import device_faults
+from maxagent.runs.database import transaction
+from maxagent.runs.standings import derive_standing
 
 # Before format 5, only an absent NVIDIA GPU lowered without compiling, and only it had no evidence.
 # The text is edited, since SQLite's JSON functions refuse a result that holds NaN.
@@ -71,7 +18,8 @@ _ADD_BASIS = """
         '"evidence": "estimated"', '"evidence": "estimated", "basis": "compiled"'),
         '"evidence": "measured"', '"evidence": "measured", "basis": "compiled"')"""
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
+# They leave `standings` out. It is derived, so every upgrade ends by making it afresh.
+MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] = (
     (
         """CREATE TABLE runs (
             id TEXT PRIMARY KEY,
@@ -138,34 +86,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             created TEXT NOT NULL,
             result TEXT NOT NULL
         )""",
-        # Derived from the other tables by triggers. Reading a run from `candidates` would read all its sources too.
-        """CREATE TABLE standings (
-            id TEXT PRIMARY KEY, run TEXT, number INTEGER, created TEXT, parent TEXT, operator TEXT, note TEXT,
-            verdict TEXT, reason TEXT, rule TEXT, kind INTEGER, time_ms REAL, speedup REAL, roofline_fraction REAL,
-            decision TEXT, device_verdict TEXT, device_ms REAL
-        )""",
-        "CREATE INDEX standings_by_run ON standings (run, number)",
         "CREATE INDEX calls_by_run ON calls (run, is_finished, input_tokens, output_tokens, cost)",
-        _IN_BRIEF.format(which="true"),
-        f"CREATE TRIGGER judged AFTER INSERT ON candidates BEGIN {_IN_BRIEF.format(which='id = new.id')}; END",
-        f"CREATE TRIGGER judged_again AFTER UPDATE ON candidates BEGIN {_IN_BRIEF.format(which='id = new.id')}; END",
-        """CREATE TRIGGER reviewed AFTER INSERT ON reviews WHEN new.decision IS NOT NULL BEGIN
-            UPDATE standings SET decision = new.decision WHERE id = new.candidate;
-        END""",
-        # A time-out or a lost process says nothing against the kernel.
-        """CREATE TRIGGER measured AFTER INSERT ON measurements
-        WHEN json_extract(new.result, '$.verdict') IN ('correct', 'wrong', 'invalid') BEGIN
-            UPDATE standings
-            SET device_verdict = json_extract(new.result, '$.verdict'),
-                device_ms = json_extract(new.result, '$.time_ms'),
-                speedup = json_extract(new.result, '$.speedup'),
-                roofline_fraction = json_extract(new.result, '$.roofline_fraction')
-            WHERE id = new.candidate;
-        END""",
     ),
     (
-        "DROP TRIGGER judged",
-        "DROP TRIGGER judged_again",
+        "DROP TRIGGER IF EXISTS judged",
+        "DROP TRIGGER IF EXISTS judged_again",
         _ADD_BASIS.format(table="candidates"),
         _ADD_BASIS.format(table="measurements"),
         # A cluster keeps the estimate of what it measures, and now its basis too.
@@ -173,32 +98,58 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         SET result = replace(result, '"estimated_ms": ', '"estimate_basis": "compiled", "estimated_ms": ')
         WHERE run IN (SELECT id FROM runs WHERE instr(settings, '"ray_address": "'))""",
         "DELETE FROM verdicts",  # Their keys lack the basis, so none would be found again.
-        "ALTER TABLE standings ADD COLUMN basis TEXT",
-        _IN_BRIEF_WITH_BASIS.format(which="true"),
-        f"CREATE TRIGGER judged AFTER INSERT ON candidates BEGIN {_NEW_IN_BRIEF}; END",
-        f"CREATE TRIGGER judged_again AFTER UPDATE ON candidates BEGIN {_NEW_IN_BRIEF}; END",
+    ),
+    (
+        *(f"DROP TRIGGER IF EXISTS {name}" for name in ("judged", "judged_again", "reviewed", "measured")),
+        "CREATE INDEX measurements_by_candidate ON measurements (candidate)",
+        "CREATE INDEX reviews_by_candidate ON reviews (candidate)",
+        device_faults.withdraw_verdicts,
     ),
 )
 VERSION = len(MIGRATIONS)
 
+_TABLES = {"runs", "candidates", "migrated_files", "verdicts", "calls", "reviews", "measurements", "standings"}
+_EMPTY_STANDINGS = (
+    "DROP TABLE IF EXISTS standings",
+    """CREATE TABLE standings (
+        id TEXT PRIMARY KEY, run TEXT, number INTEGER, created TEXT, parent TEXT, operator TEXT, note TEXT,
+        verdict TEXT, reason TEXT, rule TEXT, basis TEXT, kind INTEGER, cost REAL, time_ms REAL, speedup REAL,
+        roofline_fraction REAL, decision TEXT, rejected_as TEXT, measurement INTEGER, device_verdict TEXT,
+        fingerprint BLOB
+    )""",
+    "CREATE INDEX standings_by_run ON standings (run, number)",
+    "CREATE INDEX standings_by_source ON standings (fingerprint)",
+)
+
+
+def version_of(database: sqlite_utils.Database) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
 
 def upgrade(database: sqlite_utils.Database) -> None:
     """Bring the store to `VERSION` in one transaction, which also keeps out other processes that open it."""
-    if _version(database) == VERSION:
+    if version_of(database) != VERSION:
+        with transaction(database) as connection:
+            _migrate(connection, version_of(database))
+    # sqlite-utils would read a missing table as empty, and make a new one for the next row.
+    if missing := _TABLES - set(database.table_names()):
+        raise sqlite3.DataError(f"it has no table {min(missing)}")
+
+
+def _migrate(connection: sqlite3.Connection, version: int) -> None:
+    if version > VERSION:
+        raise InputError(
+            f"The run store has format {version}, and this maxagent reads up to {VERSION}. "
+            "Upgrade maxagent, or choose another folder with --runs."
+        )
+    if version == VERSION:  # Another process was quicker.
         return
-    with database.conn:
-        database.conn.execute("BEGIN IMMEDIATE")
-        version = _version(database)
-        if version > VERSION:
-            raise InputError(
-                f"The run store has format {version}, and this maxagent reads up to {VERSION}. "
-                "Upgrade maxagent, or choose another folder with --runs."
-            )
-        for migration in MIGRATIONS[version:]:
-            for statement in migration:
-                database.conn.execute(statement)
-        database.conn.execute(f"PRAGMA user_version = {VERSION}")
-
-
-def _version(database: sqlite_utils.Database) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
+    steps = [step for migration in MIGRATIONS[version:] for step in migration]
+    for step in (*steps, *_EMPTY_STANDINGS):
+        if isinstance(step, str):
+            connection.execute(step)
+        else:
+            step(connection)
+    for (candidate,) in connection.execute("SELECT id FROM candidates").fetchall():
+        derive_standing(connection, candidate)
+    connection.execute(f"PRAGMA user_version = {VERSION}")

@@ -1,18 +1,20 @@
 """A run's candidates in brief, with what reviewers said of them and what a device measured. It decides the winner."""
 
 import json
+import sqlite3
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import sqlite_utils
 
-Decision = Literal["approved", "rejected"]
+from maxagent.runs.database import read_result, transaction
+from maxagent.runs.ranking import FAILED, LOWER_BOUNDS, MEASURED, Rank, rank_of
+from maxagent.runs.records import Decision, current_result
+from maxagent.source_files import fingerprint
 
-# The kinds of time, in their order of rank. Times of different kinds are never compared.
-MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE, COMPILED_BOUND, LOWERED_BOUND, UNTIMED, FAILED = range(7)
-MEASURED_LATER = -1  # By `maxagent measure`, perhaps on another machine.
-LOWER_BOUNDS = COMPILED_BOUND, LOWERED_BOUND
+_LONGEST_TEXT = 500
+_DEVICE_VERDICTS = "correct", "wrong", "invalid"  # A time-out or a lost process says nothing against the kernel.
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,10 @@ class Measurement:
 
 
 class Standing(NamedTuple):
-    """A candidate without its source.
+    """A candidate without its source. Its verdict and figures are the current ones, as in `Candidate.result`.
 
-    `device_verdict` and `device_ms` are from its latest `Measurement`, and so then are its speed-up and roofline share.
+    It has a `device_verdict` if they are from a `Measurement`. If it is rejected, `rejected_as` is the candidate whose
+    review says so: itself, or another with the same source.
     """
 
     id: str
@@ -55,20 +58,30 @@ class Standing(NamedTuple):
     rule: str | None
     basis: str | None
     kind: int
+    cost: float
     time_ms: float | None
     speedup: float | None
     roofline_fraction: float | None
     decision: Decision | None
+    rejected_as: str | None
     device_verdict: str | None
-    device_ms: float | None
-    rank_kind: int
-    rank_ms: float
-    may_win: bool
 
     @property
-    def rank_key(self) -> tuple[int, float, int]:
-        """Sorts best first."""
-        return self.rank_kind, self.rank_ms, self.number
+    def rank_key(self) -> Rank:
+        return Rank(self.kind, self.cost, self.number)
+
+    @property
+    def table_key(self) -> tuple[bool, bool, Rank]:
+        """The order of a table: those that may win, then the rejected, then the failures."""
+        return self.kind == FAILED, self.decision == "rejected", self.rank_key
+
+    @property
+    def may_win(self) -> bool:
+        return self.kind != FAILED and self.decision != "rejected"
+
+    @property
+    def device_ms(self) -> float | None:
+        return self.time_ms if self.device_verdict else None
 
     @property
     def evidence(self) -> str:
@@ -80,16 +93,9 @@ class Standing(NamedTuple):
         return self.kind in LOWER_BOUNDS
 
 
-# The ranking. It is in SQL so that a winner is found without reading its whole run.
-_DERIVED = {
-    "rank_kind": f"iif(device_verdict != 'correct', {FAILED}, iif(device_ms IS NULL, kind, {MEASURED_LATER}))",
-    "rank_ms": f"iif(device_verdict != 'correct', 0.0, coalesce(device_ms, iif(kind < {UNTIMED}, time_ms, 0.0)))",
-    "may_win": f"kind != {FAILED} AND decision IS NOT 'rejected' AND coalesce(device_verdict, 'correct') = 'correct'",
-}
-_SELECT = f"SELECT {', '.join(f'{_DERIVED.get(name, name)} AS {name}' for name in Standing._fields)} FROM standings"
-
-
 class Standings:
+    """The `standings` table is derived from the others, so that a run is ranked without reading its sources."""
+
     def __init__(self, database: sqlite_utils.Database) -> None:
         self._database = database
 
@@ -98,11 +104,12 @@ class Standings:
         return self._select("WHERE run = ? ORDER BY number", run)
 
     def one(self, candidate: str) -> Standing:
-        return self._select("WHERE id = ?", candidate)[0]
+        return self._first("WHERE id = ?", candidate)
 
     def leaders(self, run: str, count: int) -> list[Standing]:
         """The best of those that may win, the winner first."""
-        return self._select("WHERE run = ? AND may_win ORDER BY rank_kind, rank_ms, number LIMIT ?", run, count)
+        may_win = f"kind != {FAILED} AND decision IS NOT 'rejected'"
+        return self._select(f"WHERE run = ? AND {may_win} ORDER BY {', '.join(Rank._fields)} LIMIT ?", run, count)
 
     def winner(self, run: str) -> Standing | None:
         return next(iter(self.leaders(run, 1)), None)
@@ -111,21 +118,28 @@ class Standings:
         """Its earliest ancestor."""
         ancestors = "SELECT ? UNION SELECT parent FROM standings JOIN line USING (id) WHERE parent IS NOT NULL"
         line = f"WITH RECURSIVE line (id) AS ({ancestors}) SELECT id FROM line"
-        return self._select(f"WHERE id IN ({line}) ORDER BY number LIMIT 1", candidate)[0]
+        return self._first(f"WHERE id IN ({line}) ORDER BY number LIMIT 1", candidate)
 
     def counts(self) -> dict[str, int]:
         """How many candidates each run has."""
         return dict(self._database.execute("SELECT run, count(*) FROM standings GROUP BY run").fetchall())
 
-    def rejected_twin(self, candidate: str) -> str | None:
-        """A candidate with the same source, in any run, that was rejected."""
-        same = "source = (SELECT source FROM candidates WHERE id = ?)"
-        query = f"SELECT id FROM standings CROSS JOIN candidates USING (id) WHERE decision = 'rejected' AND {same}"
-        return next((str(row[0]) for row in self._database.execute(query, [candidate]).fetchall()), None)
+    def barred(self, run: str) -> set[str]:
+        """The candidates that were rejected, or that failed when they were measured."""
+        query = "SELECT id FROM standings WHERE run = ? AND (decision = 'rejected' OR device_verdict != 'correct')"
+        return {name for (name,) in self._database.execute(query, [run]).fetchall()}
 
     def add_review(self, candidate: str, decision: Decision | None, comment: str) -> Review:
+        """The same review twice in a row, as from a double click, is stored once."""
         review = Review(candidate, datetime.now(UTC).isoformat(), decision, comment)
-        self._database.table("reviews").insert(vars(review))
+        with transaction(self._database) as connection:
+            source = _fingerprint_of(connection, candidate)
+            for last in _reviews_of_source(connection, source)[-1:]:
+                if (last.candidate, last.decision, last.comment) == (candidate, decision, comment):
+                    return last
+            columns = "candidate, created, decision, comment"
+            connection.execute(f"INSERT INTO reviews ({columns}) VALUES (?, ?, ?, ?)", list(vars(review).values()))
+            _derive_decisions(connection, source)
         return review
 
     def reviews(self, candidate: str) -> list[Review]:
@@ -134,14 +148,86 @@ class Standings:
 
     def add_measurement(self, candidate: str, result: dict[str, Any]) -> Measurement:
         measurement = Measurement(candidate, datetime.now(UTC).isoformat(), result)
-        self._database.table("measurements").insert(vars(measurement))
+        with transaction(self._database) as connection:
+            values = candidate, measurement.created, json.dumps(result)
+            connection.execute("INSERT INTO measurements (candidate, created, result) VALUES (?, ?, ?)", values)
+            derive_standing(connection, candidate)
         return measurement
 
     def measurements(self, candidate: str) -> list[Measurement]:
         query = "SELECT created, result FROM measurements WHERE candidate = ? ORDER BY id"
         rows = self._database.execute(query, [candidate]).fetchall()
-        return [Measurement(candidate, created, json.loads(result)) for created, result in rows]
+        return [Measurement(candidate, created, read_result(result)) for created, result in rows]
+
+    def _first(self, clause: str, *values: Any) -> Standing:
+        for standing in self._select(clause, *values):
+            return standing
+        raise sqlite3.DataError("a candidate has no standing")
 
     def _select(self, clause: str, *values: Any) -> list[Standing]:
-        rows = self._database.execute(f"{_SELECT} {clause}", values).fetchall()
-        return [Standing._make((*facts, bool(may_win))) for *facts, may_win in rows]
+        query = f"SELECT {', '.join(Standing._fields)} FROM standings {clause}"
+        return list(map(Standing._make, self._database.execute(query, values).fetchall()))
+
+
+def derive_standing(connection: sqlite3.Connection, candidate: str) -> None:
+    """Write a candidate's row of `standings`. Call it in the transaction that changes what the row comes from."""
+    copied = "id", "run", "number", "created", "parent", "operator", "note"
+    query = f"SELECT {', '.join(copied)}, source, result FROM candidates WHERE id = ?"
+    *values, source, text = connection.execute(query, [candidate]).fetchone()
+    row = dict(zip(copied, values, strict=True))
+    in_run = read_result(text)
+    # Passing on a device does not undo a failure in the run.
+    is_correct = in_run["verdict"] == "correct"
+    measurement, on_device = _latest_device_verdict(connection, candidate) if is_correct else (None, None)
+    result = current_result(in_run, on_device)
+    row |= {
+        **{name: result[name] for name in ("verdict", "basis", "time_ms", "speedup", "roofline_fraction")},
+        **rank_of(result, row["number"])._asdict(),
+        "note": row["note"][:_LONGEST_TEXT],
+        "reason": "" if result["verdict"] == "correct" else result["reason"][:_LONGEST_TEXT],
+        "rule": result.get("diagnosis", {}).get("rule"),
+        "measurement": measurement,
+        "device_verdict": on_device and on_device["verdict"],
+        "fingerprint": fingerprint(source),
+    }
+    places = ", ".join("?" * len(row))
+    connection.execute(f"REPLACE INTO standings ({', '.join(row)}) VALUES ({places})", list(row.values()))
+    _derive_decisions(connection, row["fingerprint"])
+
+
+def _latest_device_verdict(connection: sqlite3.Connection, candidate: str) -> tuple[int | None, dict[str, Any] | None]:
+    query = "SELECT id, result FROM measurements WHERE candidate = ? ORDER BY id DESC"
+    for measurement, text in connection.execute(query, [candidate]).fetchall():
+        if (result := read_result(text))["verdict"] in _DEVICE_VERDICTS:
+            return measurement, result
+    return None, None
+
+
+def _fingerprint_of(connection: sqlite3.Connection, candidate: str) -> bytes:
+    return bytes(connection.execute("SELECT fingerprint FROM standings WHERE id = ?", [candidate]).fetchone()[0])
+
+
+def _reviews_of_source(connection: sqlite3.Connection, source: bytes) -> list[Review]:
+    """Those of all the candidates with this fingerprint, oldest first."""
+    query = """
+        SELECT candidate, reviews.created, reviews.decision, comment
+        FROM reviews JOIN standings ON standings.id = candidate WHERE fingerprint = ? ORDER BY reviews.id"""
+    return [Review(*row) for row in connection.execute(query, [source]).fetchall()]
+
+
+def _derive_decisions(connection: sqlite3.Connection, source: bytes) -> None:
+    """A rejection holds for every candidate with this fingerprint, but for one that was approved after it."""
+    latest: dict[str, Decision] = {}  # Each candidate's own decision, oldest first.
+    for review in _reviews_of_source(connection, source):
+        if review.decision:
+            latest.pop(review.candidate, None)
+            latest[review.candidate] = review.decision
+    if not latest:
+        return
+    update = "UPDATE standings SET decision = ?, rejected_as = ? WHERE"
+    connection.execute(f"{update} fingerprint = ?", [None, None, source])
+    for candidate, decision in latest.items():
+        if decision == "rejected":
+            connection.execute(f"{update} fingerprint = ? AND id IS NOT rejected_as", [decision, candidate, source])
+        else:
+            connection.execute(f"{update} id = ?", [decision, None, candidate])

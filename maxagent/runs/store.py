@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import json
+import os
 import secrets
 import sqlite3
 import time
@@ -17,36 +19,73 @@ import sqlite_utils
 from maxagent.errors import InputError
 from maxagent.runs import schema
 from maxagent.runs.calls import CallLog
-from maxagent.runs.records import Candidate, Run, RunKind
-from maxagent.runs.standings import Standings
+from maxagent.runs.database import StoreError, read_object, read_result, transaction
+from maxagent.runs.ranking import Gain, gain_over_seed
+from maxagent.runs.records import Candidate, Run, RunKind, current_result
+from maxagent.runs.standings import Standings, derive_standing
 from maxagent.source_files import encode_source, unified_diff
 
 DEFAULT_FOLDER = "runs"
 DATABASE_FILE = "maxagent.db"
 _PAGE = 100
+_SELECT_CANDIDATES = """
+    SELECT candidates.*, decision, measurements.result AS on_device
+    FROM candidates JOIN standings USING (id) LEFT JOIN measurements ON measurements.id = measurement"""
 
 
 class Store:
-    """The database in `folder`, with a copy of each candidate's source beside it as `RUN/CANDIDATE.py`."""
+    """The database in `folder`, with a copy of each candidate's source beside it as `RUN/CANDIDATE.py`.
+
+    With `create` it must be writable. Use it in a `with` block, which turns its failures into `StoreError`.
+    """
 
     def __init__(self, folder: str | Path, *, create: bool = True) -> None:
-        self.folder = Path(folder).resolve()
-        path = self.folder / DATABASE_FILE
-        if not create and not path.exists():
-            raise InputError(f"There are no runs in {folder}. Start one with `maxagent evolve`, or pass --runs DIR.")
+        self.folder = Path(os.path.realpath(folder))
+        self._path = self.folder / DATABASE_FILE
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite_utils.Database(sqlite3.connect(path, timeout=60))
-            schema.upgrade(self._database)
+            if create:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self.require_writable()
+            elif not self._path.exists():
+                raise InputError(
+                    f"There are no runs in {folder}. Start one with `maxagent evolve`, or pass --runs DIR."
+                )
+            self._database = self._opened()
         except (OSError, sqlite3.Error) as error:
-            raise InputError(f"Cannot open the run store {path}: {error}. Choose another folder with --runs.") from None
+            raise StoreError(self._path, error) from None
         self.calls, self.standings = CallLog(self._database), Standings(self._database)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._database.close()
+        if isinstance(error, sqlite3.DatabaseError) or (isinstance(error, OSError) and self._holds(error.filename)):
+            raise StoreError(self._path, error) from None
+
+    def require_writable(self) -> None:
+        """For a job that would otherwise find out only when its work is done."""
+        if not self._is_writable():
+            raise StoreError(self._path, PermissionError(errno.EACCES, "it cannot be written"))
+
+    def _is_writable(self) -> bool:
+        """SQLite writes its journal beside the database."""
+        return os.access(self.folder, os.W_OK) and (os.access(self._path, os.W_OK) or not self._path.exists())
+
+    def _holds(self, file: object) -> bool:
+        return isinstance(file, str | Path) and Path(file).is_relative_to(self.folder)
+
+    def _opened(self) -> sqlite_utils.Database:
+        database = sqlite_utils.Database(sqlite3.connect(self._path, timeout=60))
+        is_writable = self._is_writable()
+        if not is_writable and schema.version_of(database) != schema.VERSION:
+            # An older format is read from an upgraded copy, which SQLite deletes when it is closed.
+            with contextlib.closing(database.conn) as original:
+                database = sqlite_utils.Database(sqlite3.connect(""))
+                original.backup(database.conn)
+        schema.upgrade(database)
+        database.execute(f"PRAGMA query_only = {not is_writable}")
+        return database
 
     def revision(self) -> str:
         """It changes with every write, and when a search starts or stops."""
@@ -114,8 +153,8 @@ class Store:
 
     def run(self, name: str | None, kinds: tuple[RunKind, ...]) -> Run:
         """The run whose id starts with `name`; without one, the latest of the first kind in `kinds` that has any."""
-        if name:
-            row = self._by_prefix("runs", name)
+        if name is not None:
+            row = self._database.table("runs").get(self._full_id(name, "runs"))
             if row["kind"] not in kinds:
                 raise InputError(f"{row['id']} is a `{row['kind']}` run. Name a run of `maxagent {kinds[0]}`.")
             return _run(row)
@@ -136,24 +175,26 @@ class Store:
         note: str = "",
     ) -> Candidate:
         table = self._database.table("candidates")
-        identifier = secrets.token_hex(4)
-        while table.count_where("id = ?", [identifier]):
+        with transaction(self._database) as connection:
             identifier = secrets.token_hex(4)
-        table.insert(
-            {
+            while table.count_where("id = ?", [identifier]):
+                identifier = secrets.token_hex(4)
+            row = {
                 "id": identifier,
                 "run": run.id,
-                "number": table.count_where("run = ?", [run.id]),
+                "number": self.count(run),
                 "created": datetime.now(UTC).isoformat(),
                 "parent": parent,
                 "operator": operator,
                 "note": note,
                 "source": source,
                 "verdict": result["verdict"],
-                "result": result,
-                "tool_versions": tool_versions,
+                "result": json.dumps(result),
+                "tool_versions": json.dumps(tool_versions),
             }
-        )
+            places = ", ".join("?" * len(row))
+            connection.execute(f"INSERT INTO candidates ({', '.join(row)}) VALUES ({places})", list(row.values()))
+            derive_standing(connection, identifier)
         candidate = self.candidate(identifier)
         write_source_file(candidate)
         return candidate
@@ -176,10 +217,17 @@ class Store:
 
     def cached_verdict(self, key: str) -> dict[str, Any] | None:
         rows = self._database.table("verdicts").rows_where("key = ?", [key])
-        return next((json.loads(row["verdict"]) for row in rows), None)
+        return next((read_object(row["verdict"]) for row in rows), None)
 
     def candidate(self, name: str) -> Candidate:
-        return self._candidate(self._by_prefix("candidates", name))
+        for candidate in self._candidates("WHERE candidates.id = ?", self._full_id(name, "candidates")):
+            return candidate
+        raise sqlite3.DataError("a candidate has no standing")
+
+    def run_or_candidate(self, name: str) -> Run | Candidate:
+        """The one, of either kind, whose id starts with `name`."""
+        found, runs = self._full_id(name, "runs", "candidates"), self._database.table("runs")
+        return _run(runs.get(found)) if runs.count_where("id = ?", [found]) else self.candidate(found)
 
     def candidates(self, run: Run) -> list[Candidate]:
         return list(self.each_candidate(run))
@@ -187,38 +235,60 @@ class Store:
     def each_candidate(self, run: Run) -> Iterator[Candidate]:
         """In the order in which they were judged. They are read in pages, so that no writer has to wait."""
         for start in range(0, self.count(run), _PAGE):
-            where = "run = ? AND number >= ?"
-            rows = self._database.table("candidates").rows_where(where, [run.id, start], order_by="number", limit=_PAGE)
-            yield from map(self._candidate, list(rows))
+            where = "WHERE candidates.run = ? AND candidates.number >= ? ORDER BY candidates.number LIMIT ?"
+            yield from self._candidates(where, run.id, start, _PAGE)
 
     def count(self, run: Run) -> int:
         return self._database.table("candidates").count_where("run = ?", [run.id])
 
     def best_candidate(self, run: Run) -> Candidate | None:
-        correct = (candidate for candidate in self.each_candidate(run) if candidate.is_correct)
-        return min(correct, key=lambda candidate: candidate.rank_key, default=None)
+        """The run's winner."""
+        winner = self.standings.winner(run.id)
+        return self.candidate(winner.id) if winner else None
+
+    def seed_of(self, candidate: Candidate) -> Candidate | None:
+        """Its earliest ancestor, if it has any."""
+        return self.candidate(self.standings.seed_of(candidate.id).id) if candidate.parent else None
+
+    def gain_over_seed(self, candidate: Candidate) -> Gain | None:
+        seed = self.seed_of(candidate)
+        return gain_over_seed(candidate.result, seed.id, seed.result) if seed and seed.is_correct else None
 
     def update_candidate(self, candidate: Candidate, result: dict[str, Any]) -> Candidate:
-        self._database.table("candidates").update(candidate.id, {"verdict": result["verdict"], "result": result})
+        """Replace what its run found."""
+        with transaction(self._database) as connection:
+            values = result["verdict"], json.dumps(result), candidate.id
+            connection.execute("UPDATE candidates SET verdict = ?, result = ? WHERE id = ?", values)
+            derive_standing(connection, candidate.id)
         return self.candidate(candidate.id)
 
+    def _candidates(self, clause: str, *values: Any) -> list[Candidate]:
+        return [self._candidate(row) for row in self._database.query(f"{_SELECT_CANDIDATES} {clause}", values)]
+
     def _candidate(self, row: dict[str, Any]) -> Candidate:
+        in_run = read_result(row["result"])
+        on_device = read_result(row["on_device"]) if row["on_device"] else None
         return Candidate(
-            **{name: row[name] for name in ("id", "run", "number", "parent", "operator", "note", "source")},
+            **{name: row[name] for name in ("id", "run", "number", "parent", "operator", "note", "source", "decision")},
             path=self.folder / row["run"] / f"{row['id']}.py",
-            result=json.loads(row["result"]),
-            tool_versions=json.loads(row["tool_versions"]),
+            result=current_result(in_run, on_device),
+            run_result=in_run if on_device else None,
+            tool_versions=read_object(row["tool_versions"]),
         )
 
-    def _by_prefix(self, table: str, prefix: str) -> dict[str, Any]:
-        rows = list(self._database.table(table).rows_where("id >= ? AND id < ?", [prefix, f"{prefix}~"], limit=5))
-        noun = table.removesuffix("s")
+    def _full_id(self, prefix: str, *tables: str) -> str:
+        noun = " or ".join(table.removesuffix("s") for table in tables)
+        if not prefix.strip():
+            raise InputError(f"The id of the {noun} is empty. Give one: `maxagent leaderboard` shows the ids.")
+        query = " UNION ALL ".join(f"SELECT id FROM {table} WHERE id >= :low AND id < :high" for table in tables)
+        bounds = {"low": prefix, "high": f"{prefix}~"}
+        rows = self._database.execute(f"{query} LIMIT 5", bounds).fetchall() if prefix.isascii() else []
         if not rows:
             raise InputError(f"There is no {noun} {prefix!r} in {self.folder}. `maxagent leaderboard` shows the ids.")
         if len(rows) > 1:
-            matches = ", ".join(row["id"] for row in rows)
+            matches = ", ".join(name for (name,) in rows)
             raise InputError(f"More than one {noun} starts with {prefix!r} ({matches}). Give more of the id.")
-        return rows[0]
+        return str(rows[0][0])
 
 
 def _takes_lock(file: IO[str]) -> bool:
@@ -240,4 +310,5 @@ def write_source_file(candidate: Candidate) -> None:
 
 
 def _run(row: dict[str, Any]) -> Run:
-    return Run(**{**row, "settings": json.loads(row["settings"]), "result": json.loads(row["result"] or "null")})
+    result = read_object(row["result"]) if row["result"] else None
+    return Run(**{**row, "settings": read_object(row["settings"]), "result": result})

@@ -7,7 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from maxagent.evidence import describe_evidence, describe_time, time_source
-from maxagent.runs.standings import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED, Standing
+from maxagent.runs.ranking import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED
+from maxagent.runs.standings import Standing
 
 WIDTH, HEIGHT = 560, 280
 LEFT, RIGHT, TOP, BOTTOM = 58, 546, 14, 238

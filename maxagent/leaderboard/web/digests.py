@@ -13,7 +13,7 @@ _LONGEST_CHAIN, _MOST_CAUSES = 8, 12
 
 # Figures sort within their kind, since a measurement and an estimate are not to be compared.
 ORDERS: dict[str, Callable[[Standing], Any]] = {
-    "rank": lambda one: one.rank_key,
+    "rank": lambda one: one.table_key,
     "number": lambda one: one.number,
     "change": lambda one: one.note or one.operator,
     "verdict": lambda one: one.verdict,

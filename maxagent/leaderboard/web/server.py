@@ -131,7 +131,7 @@ def serve_leaderboard(
 ) -> None:
     """Serve until interrupted. The first update's message is the address of `run`'s page, or of the list of runs."""
     with Store(runs, create=False) as store:
-        path = f"/runs/{store.run(run, ('evolve', 'check', 'migrate')).id}" if run else "/"
+        path = f"/runs/{store.run(run, ('evolve', 'check', 'migrate')).id}" if run is not None else "/"
     with _listening(port) as listener:
         warm_up()
         gc.freeze()  # A page's thousands of rows set off full collections, which would walk every import each time.
