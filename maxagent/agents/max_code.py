@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -18,7 +19,7 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.migration_ledger import Ledger
 from maxagent.atomic_files import STATE_FOLDER, write_files
 from maxagent.errors import InputError
-from maxagent.migration import earlier_repairs, emit, job, parity_export, report_text, training
+from maxagent.migration import checked_code, earlier_repairs, emit, job, parity_export, report_text, training
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.destination import Destination, default_out, read_manifest
 from maxagent.migration.discovery.finder import infer_examples, observe_command
@@ -29,7 +30,7 @@ from maxagent.migration.revision import Revision
 from maxagent.migration.tree import SourceTree, scan
 from maxagent.migration.verification import Judged, Verifier
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Store
+from maxagent.runs import DEFAULT_FOLDER, Run, Store
 from maxagent.tested_versions import REQUIREMENTS_FILE
 
 
@@ -51,6 +52,7 @@ class Request:
     ledger: Ledger | None = None  # Without one, no model is asked.
     include: Sequence[str] = ()
     runs: Path | None = None
+    manifest: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of an `out` that is only checked.
 
     @property
     def trains_with(self) -> str | None:
@@ -65,6 +67,7 @@ class State(TypedDict, total=False):
     by_rules: job.Draft
     draft: job.Draft
     checked: Path  # The folder with the draft's files. Until the last step, OUT is only read.
+    edited: dict[str, str]  # What OUT holds, where that is checked in place of the draft.
     carried: list[earlier_repairs.SavedRepair]
     judged: list[Judged]
     rehearsal: training.Rehearsal
@@ -151,7 +154,8 @@ def _rewrite(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     by_rules = job.draft(state["tree"], state["examples"], state["recording"])
     if state["destination"] is None:
-        return {"draft": by_rules, "checked": request.out}
+        edited = checked_code.read_edited(request.out, state["tree"], request.manifest.get("files", {}))
+        return {"draft": by_rules, "checked": request.out, "edited": edited}
     draft, carried = earlier_repairs.applied(by_rules, state["tree"], state["carried"])
     state["destination"].check(draft.files)
     return {"by_rules": by_rules, "draft": draft, "carried": carried, "checked": _staged(draft, request)}
@@ -210,7 +214,10 @@ def _repair(state: State, runtime: Runtime[Request]) -> State:
 
 def _report(state: State, runtime: Runtime[Request]) -> State:
     request, tree, recording = runtime.context, state["tree"], state["recording"]
-    saved = earlier_repairs.to_keep(state["draft"], tree, state["carried"])
+    if request.writes:
+        saved = earlier_repairs.to_keep(state["draft"], tree, state["carried"])
+    else:
+        saved = earlier_repairs.found_in_edited(state["edited"], tree, request.manifest)
     repairs = [repair.credit for repair in saved if not repair.set_aside]
     draft = job.without_gaps_in(state["draft"], repairs)
     why_unverified = (
@@ -340,7 +347,7 @@ def verify(
         known = dataclasses.replace(known, source=job.read_examples(out / EXAMPLES_FILE).source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
-        request = Request(source, out, scratch, on_progress, given, known, writes=False)
+        request = Request(source, out, scratch, on_progress, given, known, writes=False, manifest=manifest)
         earlier = {"known_command": manifest.get("command"), "include": manifest.get("include", ())}
         return _run(dataclasses.replace(request, **earlier), runs)
 
@@ -363,10 +370,21 @@ def _run(request: Request, runs: str | Path) -> MigrationResult:
         state = run_graph(dataclasses.replace(request, runs=store.folder if store else None))
         begun = request.ledger and request.ledger.close(state["result"])
         if store:
-            run = begun or store.add_run("migrate", str(request.source.resolve()), None, {}, state["result"].to_json())
-            old, new = state["tree"].sources, state["draft"].rewritten.sources
-            pairs = {path: (old[path], new.get(path, old[path])) for path in old}
-            unrun = state["result"].unrun_lines
-            shown = {path: pair for path, pair in pairs.items() if pair[0] != pair[1] or path in unrun}
-            store.add_migrated_files(run, shown if request.writes else {})
+            _record(store, begun, state, request)
     return state["result"]
+
+
+def _record(store: Store, begun: Run | None, state: State, request: Request) -> None:
+    tree, result = state["tree"], state["result"]
+    code = checked_code.read(state["checked"], checked_code.originals(tree)) if request.writes else state["edited"]
+    wanted = {*result.unrun_lines, *(module.file for module in result.modules)}
+    has_tests = (request.out / parity_export.FOLDER).is_dir()
+    settings = {
+        "only_verifies": not request.writes,
+        "tests": parity_export.FOLDER if has_tests else None,
+        "finished": datetime.now(UTC).isoformat(),  # A run that was taken up again may end after a later one.
+    }
+    run = begun or store.add_run("migrate", str(request.source.resolve()), None, {})
+    store.add_migrated_files(run, checked_code.beside_originals(tree, code, wanted))
+    store.update_settings(run, run.settings | settings)
+    store.set_result(run, result.to_json())

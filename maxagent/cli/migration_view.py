@@ -10,7 +10,8 @@ from rich.table import Table
 from maxagent.cli import output
 from maxagent.leaderboard.terminal import plain, verdict_text
 from maxagent.migration.report import MigrationResult
-from maxagent.migration.report_text import precision_summary, tally
+from maxagent.migration.report_contents import tally
+from maxagent.migration.report_text import precision_summary
 
 
 def finish(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:
@@ -35,5 +36,5 @@ def _render(result: MigrationResult) -> list[RenderableType]:
     lines += [plain(result.usage)] * bool(result.usage.calls)
     if summary := precision_summary(result):
         lines.append(plain(summary))
-    lines += [plain(tally(result), "bold")]
+    lines += [plain(tally(result.to_json()), "bold")]
     return [table, *lines] if result.modules else list(lines)

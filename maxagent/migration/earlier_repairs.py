@@ -101,12 +101,22 @@ def recorded(manifest: Mapping[str, Any], out: Path, tree: SourceTree, runs: Pat
     return repairs
 
 
+def found_in_edited(code: Mapping[str, str], tree: SourceTree, manifest: Mapping[str, Any]) -> list[SavedRepair]:
+    """Those that `code` still credits to a model, and those that its migration set aside."""
+    repairs = [SavedRepair(**fields) for fields in manifest.get("repairs", ()) if fields.get("set_aside")]
+    for file, original in tree.sources.items():
+        with contextlib.suppress(SyntaxError):
+            repairs += repairs_in(file, code[file], original)
+    return repairs
+
+
 def _stored_original(runs: Path | None, out: Path, file: str) -> str | None:
     if runs is None:
         return None
     with Store(runs) as store:
         for run in store.newest_first("migrate"):
-            if (run.result or {}).get("out") == str(out) and file in (files := store.migrated_files(run)):
+            wrote_out = (run.result or {}).get("out") == str(out) and not run.settings.get("only_verifies")
+            if wrote_out and file in (files := store.migrated_files(run)):
                 return files[file][0]
     return None
 

@@ -1,12 +1,11 @@
 """The report that is left in `OUT`, and the requirements of the code beside it."""
 
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from maxagent.migration import parity_export
-from maxagent.migration.precision import Precision
+from maxagent.migration import parity_export, report_contents
 from maxagent.migration.report import MigrationResult
+from maxagent.migration.report_contents import Table
 from maxagent.tested_versions import requirements_text
 
 REPORT_FILE = "MIGRATION.md"
@@ -26,13 +25,6 @@ def requirements(sources: Iterable[str]) -> str:
     return requirements_text([*optional, "flax", "jax", "jaxlib", "numpy", "safetensors"])
 
 
-def tally(result: MigrationResult) -> str:
-    statuses = [module.status for module in result.modules]
-    counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(sorted(statuses, reverse=True))]
-    training = f" Training is {result.training.status}: {result.training.reason}." if result.training else ""
-    return (f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module.") + training
-
-
 def precision_summary(result: MigrationResult) -> str:
     """One line, or nothing if no module was tried below float32."""
     found = [module.precision for module in result.modules if module.precision]
@@ -45,68 +37,24 @@ def precision_summary(result: MigrationResult) -> str:
 
 
 def markdown(result: MigrationResult, has_tests: bool) -> str:
-    return "\n".join(
-        [
-            "# Migration report\n",
-            f"{_text(tally(result))}\n",
-            *(f"{_text(note)}\n" for note in result.notes),
-            "With this folder on `sys.path`, build a model as before and load PyTorch's weights:\n",
-            f"```python\nfrom {result.support} import load_state_dict\n",
-            'load_state_dict(model, "model.safetensors")\n```\n',
-            *[f"`pytest {parity_export.FOLDER}` checks this code against PyTorch's stored outputs.\n"] * has_tests,
-            *_table(
-                "Modules",
-                ("File", "Module", "Status", "Detail"),
-                [(one.file, one.name, one.status, one.reason) for one in result.modules],
-            ),
-            *_table(
-                "Precision",
-                ("File", "Module", "In bfloat16", "JAX's error", "PyTorch's error", "Estimated TPU drift"),
-                [(one.file, one.name, *_precision_cells(one.precision)) for one in result.modules if one.precision],
-                "Each figure is a relative RMS error against PyTorch's float32 output, in eval mode on the examples. "
-                "The drift is what float32 code loses at a TPU's default matmul precision. It is an estimate, from a "
-                'simulation on a CPU. Setting JAX\'s default matmul precision to "highest" avoids it.',
-            ),
-            *_table(
-                "Model-written functions",
-                ("File", "Function", "Model"),
-                [(one.file, one.function, one.model) for one in result.repairs],
-                "Each passed the same checks as the rest. Read them all the same: the examples may miss a branch.",
-            ),
-            *_table(
-                "Untranslated code",
-                ("File", "Line in the original", "Reason"),
-                [(gap.file, gap.line, gap.reason) for gap in result.untranslated],
-                "Each is marked `TODO(migration)`. Those without a rule raise if they are reached.",
-            ),
-            *_table(
-                "Lines that no example ran",
-                ("File", "Lines in the original"),
-                [(path, _ranges(lines)) for path, lines in result.unrun_lines.items()],
-                "They were rewritten from what their syntax shows, and are not verified.",
-            ),
-            *_table("Files that were copied unmigrated", ("File", "Reason"), list(result.problems.items())),
-            *_table("Not copied", ("Path", "Reason"), list(result.left_alone.items())),
-        ]
-    )
+    facts = result.to_json()
+    statuses = [(module.file, module.name, module.status, module.reason) for module in result.modules]
+    tables = [Table("Modules", ("File", "Module", "Status", "Detail"), statuses), *report_contents.details(facts)]
+    paragraphs = [
+        "# Migration report",
+        _text(report_contents.tally(facts)),
+        *map(_text, result.notes),
+        report_contents.LOADING_ADVICE,
+        f"```python\n{report_contents.loading_code(result.support)}\n```",
+        report_contents.testing_advice(parity_export.FOLDER) if has_tests else "",
+        *(paragraph for table in tables if table.rows for paragraph in _table(table)),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _precision_cells(precision: Precision) -> list[str]:
-    figures = precision.jax_error, precision.torch_error, precision.estimated_tpu_drift
-    verdict = ": ".join(filter(None, (precision.bfloat16, precision.reason)))
-    return [verdict, *("n/a" if figure is None else f"{figure:.1e}" for figure in figures)]
-
-
-def _ranges(lines: Sequence[int]) -> str:
-    runs = [[line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
-def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]], remark: str = "") -> list[str]:
-    if not rows:
-        return []
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
-    return [f"## {title}\n", *[f"{remark}\n"] * bool(remark), "\n".join(lines) + "\n"]
+def _table(table: Table) -> list[str]:
+    rows = table.headings, ["---"] * len(table.headings), *table.rows
+    return [f"## {table.title}", table.remark, "\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows)]
 
 
 def _text(value: object) -> str:

@@ -1,0 +1,98 @@
+"""What a migration's report says, for `MIGRATION.md` and the leaderboard's page alike.
+
+A `result` is a `MigrationResult` as JSON. Those that older versions stored lack some keys.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+LOADING_ADVICE = "With this folder on `sys.path`, build a model as before and load PyTorch's weights:"
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Of a file's original, in ascending order."""
+
+    numbers: Sequence[int]
+
+    @property
+    def ranges(self) -> list[tuple[int, str]]:
+        """Each stretch's first line, and its label."""
+        groups = itertools.groupby(enumerate(self.numbers), lambda pair: pair[1] - pair[0])
+        stretches = [[line for _, line in group] for _, group in groups]
+        return [(lines[0], f"{lines[0]}-{lines[-1]}" if lines[1:] else str(lines[0])) for lines in stretches]
+
+    def __str__(self) -> str:
+        return ", ".join(label for _, label in self.ranges)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Each row begins with a path."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | Lines]]
+    remark: str = ""
+
+
+def tally(result: Mapping[str, Any]) -> str:
+    statuses = [module["status"] for module in result["modules"]]
+    counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses), reverse=True)]
+    modules = f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
+    if training := result.get("training"):
+        return f"{modules} Training is {training['status']}: {training['reason']}."
+    return modules
+
+
+def loading_code(support: str) -> str:
+    return f'from {support} import load_state_dict\n\nload_state_dict(model, "model.safetensors")'
+
+
+def testing_advice(folder: str) -> str:
+    return f"`pytest {folder}` checks this code against PyTorch's stored outputs."
+
+
+def details(result: Mapping[str, Any]) -> list[Table]:
+    """The tables that follow the modules' statuses, without the empty ones."""
+    tables = [
+        Table(
+            "Precision",
+            ("File", "Module", "In bfloat16", "JAX's error", "PyTorch's error", "Estimated TPU drift"),
+            [_precision_row(module) for module in result["modules"] if module.get("precision")],
+            "Each figure is a relative RMS error against PyTorch's float32 output, in eval mode on the examples. "
+            "The drift is what float32 code loses at a TPU's default matmul precision. It is an estimate, from a "
+            'simulation on a CPU. Setting JAX\'s default matmul precision to "highest" avoids it.',
+        ),
+        Table(
+            "Model-written functions",
+            ("File", "Function", "Model"),
+            [(repair["file"], repair["function"], repair["model"]) for repair in result.get("repairs", ())],
+            "Each is held to the same checks as the rest. Read them all the same: the examples may miss a branch.",
+        ),
+        Table(
+            "Untranslated code",
+            ("File", "Line in the original", "Reason"),
+            [(gap["file"], Lines([gap["line"]]), gap["reason"]) for gap in result.get("untranslated", ())],
+            "Each is marked `TODO(migration)`. Those without a rule raise if they are reached.",
+        ),
+        Table(
+            "Lines that no example ran",
+            ("File", "Lines in the original"),
+            [(path, Lines(lines)) for path, lines in result.get("unrun_lines", {}).items()],
+            "They were rewritten from what their syntax shows, and are not verified.",
+        ),
+        Table("Files that were copied unmigrated", ("File", "Reason"), list(result.get("problems", {}).items())),
+        Table("Not copied", ("Path", "Reason"), list(result.get("left_alone", {}).items())),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _precision_row(module: Mapping[str, Any]) -> list[str]:
+    precision = module["precision"]
+    verdict = ": ".join(filter(None, (precision["bfloat16"], precision["reason"])))
+    figures = (precision[name] for name in ("jax_error", "torch_error", "estimated_tpu_drift"))
+    cells = ["n/a" if figure is None else f"{figure:.1e}" for figure in figures]
+    return [module["file"], module["name"], verdict, *cells]
