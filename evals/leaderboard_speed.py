@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from urllib.parse import urlsplit
 
 from maxagent.judge import CheckResult
 from maxagent.kernels.workload import load_workload
@@ -49,7 +50,7 @@ def main(folder):
     command = [sys.executable, "-m", "maxagent", "leaderboard", "--serve", "--port", "0", "--runs", folder, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            address = json.loads("".join(server.stdout.readline() for _ in range(3)))["url"].split("/")[2]
+            link = urlsplit(json.loads("".join(server.stdout.readline() for _ in range(3)))["url"])
             writer.start()
             views = "", "?sort=change&reverse=True&page=100", "?show=failed&search=needs"
             for path in (
@@ -58,16 +59,16 @@ def main(folder):
                 f"/candidates/{last}?against=seed",
                 "/revision",
             ):
-                times = [seconds_to_get(address, path) for _ in range(REQUESTS)]
+                times = [seconds_to_get(link, path) for _ in range(REQUESTS)]
                 print(f"{path}: median {1e3 * statistics.median(times):.0f} ms, slowest {1e3 * max(times):.0f} ms")
         finally:
             writer.kill()
             server.terminate()
 
 
-def seconds_to_get(address, path):
-    start, connection = time.perf_counter(), http.client.HTTPConnection(address)
-    connection.request("GET", path)
+def seconds_to_get(link, path):
+    start, connection = time.perf_counter(), http.client.HTTPConnection(link.netloc)
+    connection.request("GET", f"{path}{'&' if '?' in path else '?'}{link.query}")
     response = connection.getresponse()
     assert response.status == 200 and response.read()
     return time.perf_counter() - start

@@ -27,7 +27,7 @@ class PathHider:
         folders = {str(folder) for path in paths for folder in (path, *path.parents) if folder.name}
         longest_first = [rf"{re.escape(folder)}(?![\w-]|\.\w)" for folder in sorted(folders, key=len, reverse=True)]
         head = "|".join([*longest_first, rf"{_ROOT}/{_NAME}", rf"/{_NAME}/{_NAME}"])
-        quoted = rf"""(?<=['"`])/{_NAME}/[^'"`\n:]+(?=['"`])"""
+        quoted = rf"""(?<=['"`])/{_NAME}/(?:[^'"`\n:]|'(?=\w))+(?=['"`](?!\w))"""
         self._pattern = re.compile(rf"{quoted}|{_START}(?:{head})(?:/+{_NAME})*")
 
     def __call__(self, text: str) -> str:

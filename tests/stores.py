@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import http.client
 import json
 import subprocess
+from types import SimpleNamespace
+from urllib.parse import urlencode, urlsplit
 
 from command import COMMAND
 
@@ -40,11 +43,27 @@ def add(store, run, source, result, parent=None, note="", operator="step"):
     )
 
 
+class Server:
+    """`link` is what it printed, and `url` its address without the token."""
+
+    def __init__(self, link):
+        parts = urlsplit(link)
+        self.link, self.url, self.port = link, f"http://{parts.netloc}", parts.port
+        self.token = parts.query.removeprefix("token=")
+        self.cookie = f"maxagent-{self.port}={self.token}"
+
+    def ask(self, path, form=None, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET" if form is None else "POST", path, form and urlencode(form), headers)
+            response = connection.getresponse()
+            return SimpleNamespace(status=response.status, headers=response.headers, text=response.read().decode())
+
+
 @contextlib.contextmanager
-def served(folder):
-    command = [COMMAND, "leaderboard", "--serve", "--port", "0", "--runs", folder, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+def served(folder, port=0):
+    command = [COMMAND, "leaderboard", "--serve", "--port", str(port), "--runs", folder, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield json.loads("".join(server.stdout.readline() for _ in range(3)))["url"].rstrip("/")
+            yield Server(json.loads("".join(process.stdout.readline() for _ in range(3)))["url"])
         finally:
-            server.terminate()
+            process.terminate()

@@ -20,7 +20,7 @@ def hide(monkeypatch):
         ("PATH=/a/bin:/home/bob/bin -I/home/bob/include", "PATH=…/bin:…/bin -I…/include"),
         ("~bob/k.py ../../bob/k.py file:///home/bob/k.py", "…/k.py …/k.py …/k.py"),
         (r"'failed:\n/home/bob/k.py:3'", r"'failed:\n…/k.py:3'"),
-        ("open('/data/our team/bob/x y.npy')", "open('…/x y.npy')"),
+        ("open('/data/Bob's team/bob/x y.npy')", "open('…/x y.npy')"),
         ("(/mnt/My Drive (2)/ann's/other/k.py, line 2)", "(…/k.py, line 2)"),
     ],
 )

@@ -10,7 +10,9 @@ from maxagent.errors import InputError
 
 def leaderboard(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The latest search by default.")] = None,
-    serve: Annotated[bool, typer.Option("--serve", help="Serve all runs as web pages, to this machine only.")] = False,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Serve all runs as web pages, behind a link with a token.")
+    ] = False,
     port: Annotated[int | None, typer.Option("--port", metavar="N", help="For --serve; 8642 or any free one.")] = None,
     html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one page to share.")] = None,
     csv: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write the standings as CSV.")] = None,
@@ -35,7 +37,12 @@ def leaderboard(
             output.print_json(written | more)
         else:
             output.show(*(plain(f"Wrote {path}") for path in written.values()))
-            output.show(*(plain(f"The leaderboard is at {url}. Stop it with Ctrl-C.") for url in more.values()))
+            output.show(
+                *(
+                    plain(f"The leaderboard is at {url}\nKeep that link to yourself. Stop it with Ctrl-C.")
+                    for url in more.values()
+                )
+            )
 
     if serve:
         maxagent.serve_leaderboard(run, port=port, runs=runs, on_progress=lambda update: report(url=update.message))

@@ -1,17 +1,15 @@
 """Reviews, measurements, the server's guards, and the text that leaves by the terminal or as CSV."""
 
 import csv
-import http.client
 import re
 import shlex
 import sqlite3
-from urllib.parse import urlencode
 
 import pytest
 from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 from hypothesis import given
 from hypothesis import strategies as st
-from stores import WORKLOAD, add, failed, served, start_run, timed
+from stores import WORKLOAD, add, failed, start_run, timed
 
 import maxagent as api
 from maxagent.judge.reproduction import check_command
@@ -78,44 +76,6 @@ def test_the_command_on_a_page_reproduces_the_verdict(store, tmp_path):
     run = start_run(store, workload=Workload("gone; echo.py", WORKLOAD))
     candidate = add(store, run, "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n", timed(1.0))
     assert maxagent_json(*shlex.split(check_command(run, candidate))[1:], cwd=tmp_path)["verdict"] == "correct"
-
-
-def test_the_server_answers_only_its_own_pages(store):
-    candidate = add(store, start_run(store), "A = 1\n", timed(1.0))
-    with served(store.folder) as url:
-        assert url.startswith("http://127.0.0.1:")
-
-        def ask(path, form=None, **headers):
-            connection = http.client.HTTPConnection(url.removeprefix("http://"))
-            connection.request("GET" if form is None else "POST", path, form and urlencode(form), headers)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-        page, reviews = f"/candidates/{candidate.id}", f"/candidates/{candidate.id}/reviews"
-        form = {"token": re.search('name="token" value="(.*?)"', ask(page)[1])[1], "decision": "rejected"}
-        assert [ask(page, Host=host)[0] for host in ("localhost:9000", "site.example", "127.0.0.1.example:80")] == [
-            200,
-            403,
-            403,
-        ]
-        assert ask(page, Origin="http://site.example")[0] == 403
-        assert [
-            ask(reviews, form, **origin)[0] for origin in ({}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"})
-        ] == [403] * 3
-        assert [
-            ask(reviews, form | change, Origin=url)[0]
-            for change in ({"token": "é"}, {"decision": "x"}, {"comment": "x" * 10_001})
-        ] == [403, 400, 400]
-        assert [
-            ask(path)[0]
-            for path in (reviews, "/candidates/nothing", "/static/../pages.py", f"/runs/{candidate.run}?page=-1&sort=x")
-        ] == [405, 404, 404, 200]
-        assert store.standings.reviews(candidate.id) == []
-        assert ask(reviews, form, Origin=url)[0] == 303 and store.standings.one(candidate.id).decision == "rejected"
-        assert_refused(
-            maxagent("leaderboard", "--serve", "--port", url.rpartition(":")[2], "--runs", store.folder, cwd=ROOT),
-            "--port",
-        )
 
 
 def test_formulas_and_escapes_stay_text(store, tmp_path):

@@ -3,6 +3,10 @@ import sys
 
 from command import assert_refused, maxagent, maxagent_json
 
+from maxagent import html_report
+from maxagent.migration.splicing import REMARK
+from maxagent.runs import Store
+
 NET = """
 import torch
 from dataclasses import dataclass
@@ -83,8 +87,18 @@ def test_examples_are_inferred_and_leave_tests_that_notice_an_edit(tmp_path):
     edited = out / "my-models/1_problem.py"
     edited.write_text(edited.read_text().replace("* y", "* y * 1.01"))
     assert "1 failed" in run_tests()
+    credit = f"    # {REMARK.format(model='small')}\n    def __call__"
+    edited.write_text("import helper\n" + edited.read_text().replace("    def __call__", credit))
+    (out / "helper.py").write_text("SCALE = 2\n")
     assert statuses(maxagent_json("verify", out, cwd=tmp_path, status=1))["Model"] == "mismatch"
     assert "1.01" in edited.read_text()
+    with Store(tmp_path / "runs") as store:
+        checked, migrated = store.newest_first("migrate")
+        code = store.migrated_files(checked)
+    assert set(code) == {"helper.py", "my-models/1_problem.py", "net.py"}
+    assert code["my-models/1_problem.py"] == (PROBLEM, edited.read_text())
+    assert [repair["function"] for repair in checked.result["repairs"]] == ["Model.__call__"]
+    assert f"The current run is {checked.id}" in html_report(migrated.id, runs=store.folder)
 
 
 def test_examples_are_recorded_from_an_endless_script(tmp_path):

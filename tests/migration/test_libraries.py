@@ -12,6 +12,7 @@ import maxagent as package
 from maxagent.migration.libraries.plumbing import pointed_at_excerpts, replacement
 from maxagent.migration.libraries.tidying import CUT, without_cuts
 from maxagent.migration.rules.rewriter import rewrite_project
+from maxagent.runs import Store
 
 LIBRARY = {
     "__init__.py": "from .registry import create\nfrom . import models\nfrom .layers import *\n",
@@ -149,6 +150,8 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
     blocks.write_text(blocks.read_text().replace("* SCALE", "* SCALE * 2"))
     statuses = {one["name"]: one["status"] for one in maxagent_json("verify", out, cwd=project, status=1)["modules"]}
     assert statuses["Gate"] == "mismatch"
+    with Store(project / "runs") as store:
+        assert "* SCALE * 2" in store.migrated_files(store.run(None, ("migrate",)))["zoo_jax/layers/blocks.py"][1]
 
 
 def test_an_observed_command_may_take_its_whole_model_from_the_library(project):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from maxagent.runs import Run
 from maxagent.runs.standings import FAILED, Standing
 
 _NUMBERS = re.compile(r"-?\b\d[\d.e+-]*|\bnan\b|\binf\b")
-_LONGEST_CHAIN, _MOST_CAUSES = 8, 12
+_LONGEST_CHAIN, _MOST_CAUSES = 5, 12
 
 # Figures sort within their kind, since a measurement and an estimate are not to be compared.
 ORDERS: dict[str, Callable[[Standing], Any]] = {
@@ -58,6 +59,13 @@ class Query:
         return sorted(kept, key=ORDERS[self.sort], reverse=self.reverse)
 
 
+def describe(run: Run) -> str:
+    """What sets a run's workload apart from others of its name."""
+    workload = run.settings.get("workload", {})
+    sizes = [f"{name}={size}" for name, size in workload.get("shape", {}).items()]
+    return " ".join(filter(None, [*sizes, workload.get("dtype"), "with gradients" if workload.get("grad") else ""]))
+
+
 def failures(standings: Sequence[Standing]) -> list[list[Standing]]:
     """By cause, the commonest first. Reasons that differ only in their numbers have one cause."""
     groups: dict[tuple[str, str], list[Standing]] = defaultdict(list)
@@ -72,33 +80,36 @@ class Branch:
     """`skipped` counts the ancestors just above it that are left out."""
 
     standing: Standing
-    depth: int
+    children: list["Branch"]
     skipped: int = 0
 
+    def members(self) -> Iterator[Standing]:
+        yield self.standing
+        for child in self.children:
+            yield from child.members()
 
-def lineage(standings: Sequence[Standing], leaves: Sequence[Standing]) -> list[Branch]:
-    """The tree that leads to `leaves`, in reading order. Only a fork indents."""
-    by_id, children, kept = {one.id: one for one in standings}, defaultdict(list), set()
-    for leaf in leaves:
-        one: Standing | None = leaf
-        while one and one.id not in kept:
-            kept.add(one.id)
-            children[one.parent if one.parent in by_id else None].append(one)
-            one = by_id.get(one.parent or "")
-    shown = {one.id for one in leaves}
 
-    def walk(start: Standing, depth: int) -> Iterator[Branch]:
+def lineage(standings: Sequence[Standing], leaders: Sequence[Standing]) -> list[Branch]:
+    """The trees that lead to `leaders`. Of a long line without a fork or a leader, only the end is kept."""
+    by_id = {standing.id: standing for standing in standings}
+    children: dict[str | None, list[Standing]] = defaultdict(list)
+    reached = set()
+    for leader in leaders:
+        ancestor: Standing | None = leader
+        while ancestor and ancestor.id not in reached:
+            reached.add(ancestor.id)
+            children[ancestor.parent if ancestor.parent in by_id else None].append(ancestor)
+            ancestor = by_id.get(ancestor.parent or "")
+    leading = {leader.id for leader in leaders}
+
+    def grow(standing: Standing, skipped: int = 0) -> Branch:
+        return Branch(standing, [shorten(child) for child in children[standing.id]], skipped)
+
+    def shorten(start: Standing) -> Branch:
         chain = [start]
-        while len(children[chain[-1].id]) == 1:
+        while chain[-1].id not in leading and len(children[chain[-1].id]) == 1:
             chain.append(children[chain[-1].id][0])
-        skipped = 0
-        for place, one in enumerate(chain):
-            if 0 < place <= len(chain) - _LONGEST_CHAIN and one.id not in shown:
-                skipped += 1
-            else:
-                yield Branch(one, depth, skipped)
-                skipped = 0
-        for child in children[chain[-1].id]:
-            yield from walk(child, depth + 1)
+        skipped = max(len(chain) - _LONGEST_CHAIN, 0)
+        return grow(chain[skipped], skipped)
 
-    return [branch for root in children[None] for branch in walk(root, 0)]
+    return [grow(root) for root in children[None]]

@@ -1,0 +1,50 @@
+"""What a migration's page works out: whether its statuses still hold, and which lines a model wrote."""
+
+import ast
+import contextlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from maxagent.errors import InputError
+from maxagent.runs import Run
+from maxagent.source_files import read_source
+
+
+def finished(run: Run) -> str:
+    return str(run.settings.get("finished", run.created))
+
+
+def successors(runs: Iterable[Run]) -> dict[str, Run]:
+    """By the id of each superseded migration, the latest run that wrote or verified the same folder."""
+    outs = [(run, run.result["out"]) for run in runs if run.kind == "migrate" and run.result and "out" in run.result]
+    latest = {out: run for run, out in sorted(outs, key=lambda pair: finished(pair[0]))}
+    return {run.id: latest[out] for run, out in outs if latest[out].id != run.id}
+
+
+def edited_since(run: Run, files: Mapping[str, tuple[str, str]]) -> list[str]:
+    """The files of its folder that are no longer as they were checked. A store may be read far from that folder."""
+    out = (run.result or {}).get("out")
+    edited = []
+    for path, (_, checked) in files.items() if out else ():
+        with contextlib.suppress(InputError):
+            if read_source(Path(str(out), path)) != checked:
+                edited.append(path)
+    return edited
+
+
+def lines_of(functions: list[str], source: str) -> set[int]:
+    """`functions` have names such as `Block.__call__`."""
+    lines: set[int] = set()
+
+    def visit(node: ast.AST, prefix: str) -> None:
+        for child in ast.iter_child_nodes(node):
+            is_named = isinstance(child, ast.FunctionDef | ast.ClassDef)
+            name = prefix + getattr(child, "name", "")
+            if isinstance(child, ast.FunctionDef) and name in functions:
+                lines.update(range(child.lineno, (child.end_lineno or 0) + 1))
+            elif isinstance(child, ast.stmt):
+                visit(child, f"{name}." if is_named else prefix)
+
+    with contextlib.suppress(SyntaxError, ValueError):
+        visit(ast.parse(source) if functions else ast.Pass(), "")
+    return lines

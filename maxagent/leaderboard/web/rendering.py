@@ -1,0 +1,78 @@
+"""The templates, and what makes any text safe to put in them."""
+
+import base64
+import functools
+import hashlib
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from maxagent.evidence import describe_evidence, time_source
+from maxagent.leaderboard.terminal import diagnosis_rows
+from maxagent.leaderboard.text import inert
+from maxagent.leaderboard.web import charts, digests, migrations
+from maxagent.leaderboard.web.diffs import side_by_side
+from maxagent.migration import report_contents
+
+STATIC = Path(__file__).with_name("static")
+STYLE, SCRIPT = (Markup((STATIC / name).read_text(encoding="utf-8")) for name in ("style.css", "page.js"))
+
+_BETWEEN_NAMES = re.compile(r"(?<=[(\[])|(?<=[.,=*/])(?![\d\s.,=*/])")
+
+
+def render(template: str, **values: Any) -> Markup:
+    """Every text passes through `values["hide_paths"]`, if that is given."""
+    return Markup(_templates().get_template(f"{template}.html").render(**values))
+
+
+def warm_up() -> None:
+    """Compile the templates and the lexer, or the first pages would wait for that."""
+    for name in _templates().list_templates():
+        _templates().get_template(name)
+    side_by_side("", "pass")
+
+
+def policy_hash(text: str) -> str:
+    """What admits an inline style or script in a Content-Security-Policy."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["moment"] = lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M} UTC"
+    templates.filters["figure"] = lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.4g}"
+    templates.filters["dollars"] = lambda value: f"${value:.4f}" if 0 < value < 0.01 else f"${value:.2f}"
+    templates.filters.update(breakable=_breakable, with_code=_with_code)
+    templates.globals.update(charts=charts, contents=report_contents, diagnosis_rows=diagnosis_rows)
+    templates.globals.update(describe=digests.describe, filters=digests.FILTERS, finished=migrations.finished)
+    templates.globals.update(describe_evidence=describe_evidence, time_source=time_source)
+    return templates
+
+
+@jinja2.pass_context
+def _finalize(context: jinja2.runtime.Context, value: Any) -> Any:
+    if type(value) is not str:
+        return value
+    hide_paths = context.get("hide_paths")
+    return inert(hide_paths(value) if hide_paths else value)
+
+
+def _breakable(code: str) -> Markup:
+    """A long line may then wrap between names, even where it has no space."""
+    return Markup("<wbr>").join(_BETWEEN_NAMES.split(inert(code)))
+
+
+def _with_code(sentence: str) -> Markup:
+    """For maxagent's own sentences, which put code between backticks."""
+    return Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(sentence))))
