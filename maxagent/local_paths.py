@@ -24,7 +24,9 @@ class PathHider:
     def __init__(self, known: Iterable[str | Path] = ()) -> None:
         self._home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises for a user without one)
         paths = [Path(path) for path in (*known, self._home, Path.cwd()) if Path(path).is_absolute()]
-        folders = {str(folder) for path in paths for folder in (path, *path.parents) if folder.name}
+        # `/tmp` alone gives nothing away, and in code it may be a division.
+        folders = {str(folder) for path in paths for folder in (path, *path.parents)}
+        folders = {folder for folder in folders if not re.fullmatch(r"/\w*", folder)}
         longest_first = [rf"{re.escape(folder)}(?![\w-]|\.\w)" for folder in sorted(folders, key=len, reverse=True)]
         head = "|".join([*longest_first, rf"{_ROOT}/{_NAME}", rf"/{_NAME}/{_NAME}"])
         quoted = rf"""(?<=['"`])/{_NAME}/(?:[^'"`\n:]|'(?=\w))+(?=['"`](?!\w))"""

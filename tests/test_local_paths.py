@@ -29,5 +29,7 @@ def test_only_the_last_name_is_left(hide, text, shared):
 
 
 def test_what_is_no_local_path_stays(hide):
-    text = "#!/usr/bin/env python\nx = (a)/b/c + a / b // c + n//2 # GB/s, layers/a/b.py, https://a.example/b/c </td>"
+    text = (
+        "#!/usr/bin/env python\nx = (a)/b/c + a / b // c + n//2 /mnt # GB/s, layers/a/b.py, https://a.example/b/c </td>"
+    )
     assert hide(text) == text
