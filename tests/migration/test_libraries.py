@@ -127,6 +127,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "src/model.py").write_bytes(MODEL.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "examples.py").write_text(EXAMPLES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site packages"), prepend=":")
+    monkeypatch.syspath_prepend(tmp_path / "site packages")
     return tmp_path
 
 
