@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -16,21 +17,26 @@ def leaderboard(
     port: Annotated[int | None, typer.Option("--port", metavar="N", help="For --serve; 8642 or any free one.")] = None,
     html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one page to share.")] = None,
     csv: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write the standings as CSV.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Let --html and --csv replace any file.")] = False,
     runs: options.Runs = options.DEFAULT_RUNS,
     as_json: options.Json = False,
 ) -> None:
     """Show a run's candidates, best first, failures included."""
     from maxagent.cli import output
+    from maxagent.leaderboard.shared_files import encode_csv, write_shared_files
     from maxagent.leaderboard.terminal import plain, render_leaderboard
 
     if port is not None and not serve:
         raise InputError("--port is for the server. Add --serve.")
-    written = {}
+    if html and csv and os.path.realpath(html) == os.path.realpath(csv):
+        raise InputError(f"--html and --csv both name {csv}. Give each its own file.")
+    files = {}
     if html:
-        written["html"] = _write(html, maxagent.html_report(run, runs=runs).encode())
+        files[html] = maxagent.html_report(run, runs=runs).encode()
     if csv:
-        # The byte-order mark tells Excel that it is UTF-8.
-        written["csv"] = _write(csv, maxagent.leaderboard(run, runs=runs).to_csv().encode("utf-8-sig"))
+        files[csv] = encode_csv(maxagent.leaderboard(run, runs=runs).to_csv())
+    write_shared_files(files, force=force)
+    written = {option: str(file) for option, file in {"html": html, "csv": csv}.items() if file}
 
     def report(**more: str) -> None:
         if as_json:
@@ -52,12 +58,3 @@ def leaderboard(
         output.print_json(maxagent.leaderboard(run, runs=runs).to_json())
     else:
         output.show(render_leaderboard(maxagent.leaderboard(run, runs=runs)))
-
-
-def _write(file: Path, content: bytes) -> str:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {file} ({error.strerror}). Choose another file.") from None
-    return str(file)

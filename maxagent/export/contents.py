@@ -2,9 +2,6 @@
 
 import ast
 import dataclasses
-import hashlib
-import json
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +9,21 @@ import jinja2
 
 from maxagent.errors import InputError
 from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
-from maxagent.judge import open_judge
-from maxagent.judge.reproduction import check_command
+from maxagent.export.provenance import provenance
+from maxagent.judge import open_judge, timing
 from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.ranking import MEASURED, beats_baseline
-from maxagent.source_files import encode_source, parse_source
+from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
-FILES = *_RENDERED, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
+# The judge's own, so that the benchmark times a kernel as the judge did.
+_TIMING_FOLDER, _TIMING_FILES = Path(timing.__file__).parent, ("clocks.py", "duel.py")
+FILES = *_RENDERED, *_TIMING_FILES, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
-_MOST_ANCESTORS = 100
-_FACTS_OF_AN_ANCESTOR = "id", "operator", "note", "time_ms", "basis"
 
 
 def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, str], list[str]]:
@@ -63,7 +60,8 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     files |= {
         "evolved.py": candidate.source,
         "reference.py": reference,
-        "provenance.json": json.dumps(_provenance(store, run, workload, candidate), indent=2) + "\n",
+        "provenance.json": provenance(store, run, workload, candidate),
+        **{file: (_TIMING_FOLDER / file).read_text(encoding="utf-8") for file in _TIMING_FILES},
         REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *(["flydsl", "torch"] if is_flydsl else [])]),
     }
     return files, notes
@@ -72,7 +70,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
 def _record(result: dict[str, Any]) -> dict[str, Any]:
     """The kernel's current figures, and their evidence."""
     evidence = describe_evidence(result["evidence"], result["basis"])
-    figures = {"recorded_ms": result["time_ms"], "evidence": evidence}
+    figures = {"recorded_ms": result["time_ms"], "recorded_speedup": result["speedup"], "evidence": evidence}
     if not result["time_ms"]:
         return figures | {"record": f"{BASIS_WORDS[result['basis']]}, and never timed"}
     speedup = f", {result['speedup']:.2f}× XLA's speed" if result["speedup"] else ""
@@ -136,23 +134,3 @@ def _has_plain_launcher(source: str) -> bool:
             kinds = [ast.unparse(one.annotation).split(".")[-1] if one.annotation else "" for one in node.args.args]
             return kinds[-1:] == ["Stream"] and set(kinds[:-1]) == {"Tensor"}
     return False
-
-
-def _provenance(store: Store, run: Run, workload: Workload, candidate: Candidate) -> dict[str, Any]:
-    lineage = [store.standings.one(candidate.id)]
-    while lineage[-1].parent and len(lineage) < _MOST_ANCESTORS:
-        lineage.append(store.standings.one(lineage[-1].parent))
-    return {
-        "candidate": candidate.id,
-        "run": run.id,
-        "exported": datetime.now(UTC).isoformat(),
-        "workload": {name: getattr(workload, name) for name in ("name", "shape", "dtype", "grad")},
-        "target": run.target,
-        "sha256": hashlib.sha256(encode_source(candidate.source)).hexdigest(),
-        "result": candidate.result,
-        "measurements": [vars(one) for one in store.standings.measurements(candidate.id)],
-        "reviews": [one.to_json() for one in store.standings.reviews(candidate.id)],
-        "lineage": [{name: getattr(one, name) for name in _FACTS_OF_AN_ANCESTOR} for one in lineage],
-        "tool_versions": candidate.tool_versions,
-        "reproduce": check_command(run, candidate),
-    }

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+from collections.abc import Mapping
 
 from maxagent.kernels.workload import Workload, built_in_workloads
 from maxagent.runs import Candidate, Run
@@ -19,8 +20,24 @@ def check_command(run: Run, candidate: Candidate) -> str:
         write_source_file(candidate)
         if not is_built_in and not copy.exists():
             copy.write_bytes(encode_source(workload.source))
-    words = ["maxagent", "check", workload.name if is_built_in else str(copy), str(candidate.path)]
-    words += ["--target", str(run.target)]
-    words += ["--shape", ",".join(f"{name}={size}" for name, size in workload.shape.items())] * bool(workload.shape)
-    words += ["--dtype", str(workload.dtype)] * bool(workload.dtype) + ["--grad"] * workload.grad
+    return _command(run, workload.name if is_built_in else str(copy), str(candidate.path), workload.shape)
+
+
+def check_command_in_export(run: Run) -> str:
+    """To run in an export's folder, whose reference has the shape written into it."""
+    workload = Workload(**run.settings["workload"])
+    if workload.name in built_in_workloads():
+        return _command(run, workload.name, "evolved.py", workload.shape)
+    return _command(run, "reference.py", "evolved.py", {})
+
+
+def _command(run: Run, reference: str, kernel: str, shape: Mapping[str, int]) -> str:
+    workload = Workload(**run.settings["workload"])
+    words = ["maxagent", "check", reference, kernel, "--target", str(run.target)]
+    if shape:
+        words += ["--shape", ",".join(f"{name}={size}" for name, size in shape.items())]
+    if workload.dtype:
+        words += ["--dtype", workload.dtype]
+    if workload.grad:
+        words.append("--grad")
     return shlex.join([*words, "--no-cache"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.leaderboard.text import inert
+from maxagent.local_paths import PathHider
 
 _COLUMNS = (
     "id parent operator note verdict reason evidence time_ms time_is_lower_bound baseline_ms speedup roofline_fraction "
@@ -15,10 +16,15 @@ _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")
 
 
 def as_csv(candidates: list[dict[str, Any]]) -> str:
+    """It is for sharing, so it holds no local paths."""
+    # The note of a kernel that was given is its file.
+    given = [candidate["note"] for candidate in candidates if candidate["parent"] is None]
+    hide_paths = PathHider([*given, *(candidate["path"] for candidate in candidates[:1])])
     writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_COLUMNS)
     for candidate in candidates:
         row = candidate | {"path": "/".join(Path(candidate["path"]).parts[-2:])}  # Within the runs folder.
+        row |= {column: hide_paths(row[column]) for column in ("operator", "note", "reason")}
         writer.writerow(_cell(row.get(column)) for column in _COLUMNS)
     return text.getvalue()
 

@@ -1,5 +1,6 @@
 """The search's own logic, against made-up times."""
 
+import itertools
 import math
 import random
 from types import SimpleNamespace
@@ -145,6 +146,45 @@ def test_a_search_goes_on_climbing_when_libtpu_comes_or_goes(store_and_run, earl
     assert winner["time_ms"] == (scale if later == "compiled" else leaders[0].result["time_ms"])
     _, third = sit(*store_and_run, Timed(elsewhere, later), len(old) + len(new) + 2)
     assert "rejudge" not in [candidate.operator for candidate in third]
+
+
+def test_a_measured_search_climbs_by_the_paired_ratio_on_a_machine_that_slows_down(store_and_run):
+    slowdowns = itertools.count(1)
+
+    def start(source, **_):
+        time, slowdown = bowl(source), next(slowdowns) ** 3
+        return lambda: CheckResult("correct", "", "cpu", "measured", time * slowdown, 9 * slowdown, speedup=9 / time)
+
+    sitting, _ = sit(*store_and_run, SimpleNamespace(width=2, time_source="measured", start=start), 40)
+    assert bowl(sitting.confirm(1).source) == 1
+
+
+def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(store_and_run):
+    store, run = store_and_run
+    rejected = {}
+
+    def reject_the_winner(update=None):
+        if update is None or update.completed == 6:
+            store.standings.add_review(winner := store.standings.winner(run.id).id, "rejected", "")
+            rejected[winner] = store.count(run)
+
+    evaluator = Timed(bowl)
+    evaluator.width = 1
+    Search(store, run, evaluator, reject_the_winner).go([Proposal(BOWL, "seed")], Budget(14, None))
+    reject_the_winner()
+    sitting, _ = sit(store, run, evaluator, 22)
+    candidates = store.candidates(run)
+    assert len(rejected) == 2 and len({candidate.source for candidate in candidates}) == 22
+    for name, since in rejected.items():
+        assert name not in [candidate.parent for candidate in candidates[since:]]
+    assert sitting.confirm(1).id not in rejected
+
+
+def test_a_search_whose_seed_was_rejected_in_another_run_says_so(store_and_run, tmp_path):
+    store, run = store_and_run
+    store.standings.add_review(sit(store, run, Timed(bowl), 1)[1][0].id, "rejected", "")
+    candidates, reason, winner = search(tmp_path, bowl, Budget(9, None))
+    assert (len(candidates), winner) == (1, None) and f"review {candidates[0].id} --approve" in reason
 
 
 def test_a_compiler_gets_to_see_what_only_our_rules_refused(store_and_run):

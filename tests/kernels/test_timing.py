@@ -14,7 +14,7 @@ from maxagent.judge.targets import find_target
 from maxagent.judge.timing.clocks import busy_seconds
 from maxagent.judge.timing.duel import duel, median_interval
 from maxagent.judge.timing.hlo import convolution_flops, parse_module
-from maxagent.judge.timing.limit import TIMING_VARIABLE
+from maxagent.judge.timing.limit import TIMING_VARIABLE, timing_seconds
 
 
 def instruction(text):
@@ -73,7 +73,7 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
         elapsed += seconds * len(calls)
         return seconds
 
-    outcome = duel(lambda: 0.01, lambda: 0.03, clock, lambda: elapsed)
+    outcome = duel(lambda: 0.01, lambda: 0.03, clock, timing_seconds(), lambda: elapsed)
     assert outcome.baseline_seconds / outcome.seconds == pytest.approx(3, rel=0.02)
 
 
@@ -88,7 +88,7 @@ def test_a_measurement_lasts_until_it_is_precise_or_its_limit_and_always_has_an_
         samples.append(0.01 * rng.lognormal(sigma=noise))
         return samples[-1]
 
-    assert duel(None, None, clock, lambda: 0.01 * len(samples)).speedup_interval
+    assert duel(None, None, clock, timing_seconds(), lambda: 0.01 * len(samples)).speedup_interval
     assert 0.01 * len(samples) == pytest.approx(lasts, abs=0.1)
 
 

@@ -39,13 +39,16 @@ def assert_its_test_says(folder, summary):
 def test_a_checked_kernel_ships_with_a_gradient_a_guard_and_a_benchmark(tmp_path):
     (tmp_path / "task.py").write_text(WORKLOAD.replace("4096", "64"))
     (tmp_path / "mine.py").write_text(FLOORED)
-    maxagent_json("check", "task.py", "mine.py", "--target", "cpu", cwd=tmp_path)
+    checked = maxagent_json("check", tmp_path / "task.py", tmp_path / "mine.py", "--target", "cpu", cwd=tmp_path)
     board, out = maxagent_json("leaderboard", cwd=tmp_path), tmp_path / "my export"
     assert maxagent_json("export", board["run"], "-o", out, cwd=tmp_path)["candidate"]["id"] == board["winner"]
     assert "No module named 'maxagent'" in without_maxagent(out, "-c", "import maxagent").stderr
     assert_its_test_says(out, "3 passed")
-    assert "speed-up" in without_maxagent(out, "benchmark.py").stdout
-    assert json.loads((out / "provenance.json").read_text())["result"]["verdict"] == "correct"
+    benchmarked = without_maxagent(out, "benchmark.py", "--seconds", "0.1").stdout
+    assert "speed-up" in benchmarked and f"the record of {checked['speedup']:.2f}x" in benchmarked
+    provenance = json.loads((out / "provenance.json").read_text())
+    assert provenance["result"]["verdict"] == "correct" and "check reference.py evolved.py" in provenance["reproduce"]
+    assert [file.name for file in out.glob("*.*") if file.is_file() and tmp_path.name in file.read_text()] == []
 
     use = "import jax, kernel; draw = lambda rows: jax.random.normal(jax.random.key(0), (rows, 128)); "
     use += "kernel.allow(draw(96), 3.0); print(jax.vmap(lambda x: kernel.workload(x, 3.0))(draw(96)[None])['scaled'].shape); "
@@ -78,7 +81,8 @@ def test_a_seed_for_an_absent_chip_passes_its_own_test(tmp_path, name, target, s
         )
     assert "estimate" in api.export(candidate.id, tmp_path / "out", runs=tmp_path).notes[0]
     assert_its_test_says(tmp_path / "out", summary)
-    assert "Run this on the device" in without_maxagent(tmp_path / "out", "benchmark.py").stderr
+    if grad:  # The refusal is the same for all, and this benchmark has the most code.
+        assert "Run this on the device" in without_maxagent(tmp_path / "out", "benchmark.py").stderr
 
 
 def test_an_export_says_that_it_was_only_lowered_until_a_device_has_run_it(tmp_path):

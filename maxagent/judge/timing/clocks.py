@@ -1,19 +1,31 @@
-"""Clocks for device work. Each takes calls to make in turn, and gives the mean seconds of one."""
+"""Clocks for device work. Each takes calls to make in turn, and gives the mean seconds of one.
 
+Exports hold a copy of this file, so it needs only JAX.
+"""
+
+import itertools
 import re
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 Call = Callable[[], Any]
 Clock = Callable[[Sequence[Call]], float]
 
 # The lines of a profile on which a TPU's and a GPU's operations appear.
 _OPERATIONS = re.compile(r"XLA Ops$|Stream #")
+_ROTATED_BYTES, _MOST_COPIES = 2**27, 16
+
+
+def rotating(inputs: Sequence[Any]) -> Iterator[list[jax.Array]]:
+    """Copies of the inputs, in turn and without end, so that a kernel does not find them in a cache."""
+    count = min(max(_ROTATED_BYTES // max(sum(array.nbytes for array in inputs), 1), 1), _MOST_COPIES)
+    return itertools.cycle([[jnp.array(array) for array in inputs] for _ in range(count)])
 
 
 def on_host(calls: Sequence[Call]) -> float:

@@ -1,14 +1,19 @@
-"""Timing a candidate in turns with its baseline, so that whatever slows the machine slows both."""
+"""Timing a candidate in turns with its baseline, so that whatever slows the machine slows both.
+
+Exports hold a copy of this file, so it imports only the standard library.
+"""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from maxagent.judge.timing.clocks import Call, Clock
-from maxagent.judge.timing.limit import DEFAULT_SECONDS, timing_seconds
+Call = Callable[[], Any]
+Clock = Callable[[Sequence[Call]], float]
 
+DEFAULT_SECONDS = 8.0
 _SAMPLE_SECONDS = 0.004  # Shorter calls are timed in batches.
 _LEAST_SECONDS = 1.0
 _FEWEST_ROUNDS = 6  # The fewest whose extremes make a 95% interval.
@@ -34,14 +39,17 @@ def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
     return (ordered[rank - 1], ordered[-rank]) if rank else None
 
 
-def duel(candidate: Call, baseline: Call, clock: Clock, now: Callable[[], float] = time.monotonic) -> Outcome:
+def duel(
+    candidate: Call, baseline: Call, clock: Clock, limit: float, now: Callable[[], float] = time.monotonic
+) -> Outcome:
+    """It goes on until the speed-up is precise, or for `limit` seconds."""
     sides = []
     for call in (candidate, baseline):
         clock([call])  # Warm-up.
         sides.append([call] * min(math.ceil(_SAMPLE_SECONDS / max(clock([call]), 1e-9)), 100))
     times: list[float] = []
     ratios: list[float] = []
-    limit, start = timing_seconds(), now()
+    start = now()
     while not _is_settled(ratios, now() - start, limit):
         # Each side goes first as often as second, since a call pays for what the one before it left in the caches.
         first, second, third, fourth = (clock(sides[(side + len(times)) % 2]) for side in (0, 1, 1, 0))

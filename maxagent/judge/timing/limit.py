@@ -5,9 +5,9 @@ import math
 import os
 
 from maxagent.errors import InputError
+from maxagent.judge.timing.duel import DEFAULT_SECONDS
 
 TIMING_VARIABLE = "MAXAGENT_TIMING_SECONDS"
-DEFAULT_SECONDS = 8.0
 
 
 def timing_seconds() -> float:

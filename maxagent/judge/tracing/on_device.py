@@ -1,7 +1,6 @@
 """The children that run traced programs on the device that is present, which for the `cpu` target is the CPU."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,11 @@ from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
+from maxagent.judge.timing.limit import timing_seconds
 from maxagent.judge.tracing import admission, jaxprs, rewrites
 from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.summary import Program
 
-# Inputs rotate through copies that add up to this, so that a kernel does not find them in a cache.
-_ROTATED_BYTES, _MOST_COPIES = 2**27, 16
 _PALLAS_PLATFORMS = ("tpu", "cuda", "rocm")
 
 
@@ -103,8 +101,7 @@ def _timed(
     result: Assessment, candidate: Callable[..., Any], baseline: Callable[..., Any], inputs: list[Any]
 ) -> tuple[Assessment, Any]:
     """With what the candidate returns afterwards."""
-    count = min(max(_ROTATED_BYTES // max(sum(array.nbytes for array in inputs), 1), 1), _MOST_COPIES)
-    rotation = itertools.cycle([[jnp.array(array) for array in inputs] for _ in range(count)])
+    rotation = clocks.rotating(inputs)
     clock, note = clocks.best_clock(lambda: baseline(*next(rotation)))
-    outcome = duel(lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock)
+    outcome = duel(lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock, timing_seconds())
     return result.model_copy(update={**vars(outcome), "notes": [note] if note else []}), candidate(*next(rotation))

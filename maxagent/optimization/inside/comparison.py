@@ -14,6 +14,7 @@ from maxagent.judge.result import Basis
 from maxagent.judge.task import Platform
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
+from maxagent.judge.timing.limit import timing_seconds
 from maxagent.judge.tpu import whole_model as without_libtpu
 from maxagent.kernels.hardware import TpuChip
 from maxagent.optimization.inside import loading
@@ -71,7 +72,7 @@ def compare(
         return {"problem": None, "checks": checks}
     announce("timing")
     own, other = (functools.partial(one, *arrays) for one in (after, before))
-    outcome = duel(own, other, clocks.best_clock(other)[0])
+    outcome = duel(own, other, clocks.best_clock(other)[0], timing_seconds())
     speedup = outcome.baseline_seconds / outcome.seconds
     return {
         "problem": None,
