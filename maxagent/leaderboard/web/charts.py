@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from maxagent.evidence import describe_evidence, describe_time, time_source
-from maxagent.runs.ranking import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED
+from maxagent.runs.ranking import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED, Gain
 from maxagent.runs.standings import Standing
 
 WIDTH, HEIGHT = 560, 280
@@ -64,7 +64,10 @@ class Chart:
 
 
 def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart | None:
-    """Each time, and the best so far of each kind. `reference` is a result, for its baseline and roofline."""
+    """Each time, and the best so far of each kind. `reference` is a result, for its baseline and roofline.
+
+    Measured times are scaled to one speed of the baseline, so that the machine's drift does not look like progress.
+    """
     if not (timed := [one for one in standings if one.kind < UNTIMED and one.time_ms]):
         return None
     start = datetime.fromisoformat(standings[0].created)
@@ -77,14 +80,20 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         for name, key in (("XLA", "baseline_ms"), ("roofline", "roofline_ms"))
         if reference.get(key)
     }
-    times = [*(one.time_ms or 0 for one in timed), *levels.values()]
+    baselines = [(one.time_ms or 0) / one.cost for one in timed if one.kind == MEASURED]
+    baseline_ms = (reference.get("evidence") == "measured" and reference["baseline_ms"]) or max(baselines, default=0)
+
+    def height(standing: Standing) -> float:
+        return standing.cost * baseline_ms if standing.kind == MEASURED else standing.cost
+
+    times = [*map(height, timed), *levels.values()]
     across, up = (
         Axis(0, 1.03 * span / seconds, LEFT, RIGHT, False),
         Axis(min(times) / 1.3, max(times) * 1.3, BOTTOM, TOP),
     )
 
     def place(one: Standing) -> tuple[float, float]:
-        return across((datetime.fromisoformat(one.created) - start).total_seconds() / seconds), up(one.time_ms or 0)
+        return across((datetime.fromisoformat(one.created) - start).total_seconds() / seconds), up(height(one))
 
     marks = [Mark(f"level {name.lower()}", LEFT, up(level), f"H{RIGHT}", name) for name, level in levels.items()]
     for standing in timed[:: math.ceil(len(timed) / _MOST_DOTS)]:
@@ -93,7 +102,7 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         marks.append(Mark(f"faint {time_source(*evidence)}", *place(standing), hint=f"{standing.id}: {time}"))
     key_line = TOP
     for kind in (MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE):
-        if records := _records([standing for standing in timed if standing.kind == kind]):
+        if records := _records([standing for standing in timed if standing.kind == kind and standing.may_win]):
             points = [place(record) for record in records[:: math.ceil(len(records) / _MOST_DOTS)] + records[-1:]]
             steps = "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"
             evidence = records[0].evidence, str(records[0].basis)
@@ -106,32 +115,34 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
 
 
 def _records(standings: Sequence[Standing]) -> list[Standing]:
-    """Those that were faster than all before them."""
+    """Those that ranked above all before them."""
     records: list[Standing] = []
     for standing in standings:
-        if not records or (standing.time_ms or 0) < (records[-1].time_ms or 0):
+        if not records or standing.rank_key < records[-1].rank_key:
             records.append(standing)
     return records
 
 
-def roofline(results: dict[str, dict[str, Any]]) -> Chart | None:
-    """`results` are by label. All do the workload's useful work, so they lie one above the other."""
-    timed = {label: one for label, one in results.items() if one.get("time_ms") and one.get("roofline")}
-    if not timed or not (facts := next(iter(timed.values()))["roofline"])["flops"] * facts["bytes"]:
+def roofline(winner: dict[str, Any], gain: Gain | None) -> Chart | None:
+    """All do the workload's useful work, so they lie one above the other. The seed is placed by the gain over it."""
+    facts = winner.get("roofline")
+    if not winner["time_ms"] or not facts or not facts["flops"] * facts["bytes"]:
         return None
     peak, slope = facts["peak_flops_per_second"] / 1e12, facts["peak_bytes_per_second"] / 1e12
     intensity, ridge = facts["flops"] / facts["bytes"], peak / slope
-    points: list[tuple[str, str, float]] = [
-        (label, time_source(result["evidence"], result["basis"]), result["time_ms"]) for label, result in timed.items()
-    ]
-    points += [("XLA", "xla", one["baseline_ms"]) for one in list(timed.values())[:1] if one["baseline_ms"]]
+    style = time_source(winner["evidence"], winner["basis"])
+    points: list[tuple[str, str, float]] = [("winner", style, winner["time_ms"])]
+    if gain and gain.speedup:
+        points.append(("seed", style, winner["time_ms"] * gain.speedup))
+    if winner["baseline_ms"]:
+        points.append(("XLA", "xla", winner["baseline_ms"]))
     rates = [facts["flops"] / 1e9 / time for _, _, time in points]
     across = Axis(min(intensity, ridge) / 8, max(intensity, ridge) * 8, LEFT, RIGHT)
     up = Axis(min(min(rates) / 1.5, slope * across.low), max(peak, *rates) * 1.6, BOTTOM, TOP)
     marks = [Mark("roof", LEFT, up(slope * across.low), f"L{across(ridge)} {up(peak)}H{RIGHT}")]
     lowest_label = -math.inf
-    for (label, style, _), rate in sorted(zip(points, rates, strict=True), key=lambda pair: -pair[1]):
+    for (label, dot_style, _), rate in sorted(zip(points, rates, strict=True), key=lambda pair: -pair[1]):
         lowest_label = max(up(rate) + 4, lowest_label + 14)
-        marks.append(Mark(style, across(intensity), up(rate), hint=label))
+        marks.append(Mark(dot_style, across(intensity), up(rate), hint=label))
         marks.append(Mark("caption", across(intensity) + 10, lowest_label, label=f"{label} {rate:.3g}"))
     return Chart(across, up, "FLOPs per byte", "TFLOP/s", marks)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxagent.runs import Run
-from maxagent.runs.standings import FAILED, Standing
+from maxagent.runs.ranking import FAILED
+from maxagent.runs.standings import Standing
 
 _NUMBERS = re.compile(r"-?\b\d[\d.e+-]*|\bnan\b|\binf\b")
 _LONGEST_CHAIN, _MOST_CAUSES = 5, 12

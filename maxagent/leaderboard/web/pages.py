@@ -16,6 +16,7 @@ from maxagent.judge.reproduction import check_command
 from maxagent.leaderboard.web import charts, digests, migrations, rendering
 from maxagent.leaderboard.web.diffs import Hunk, side_by_side
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
+from maxagent.runs.ranking import beats_baseline
 from maxagent.runs.standings import Standing
 
 ROWS_PER_PAGE, LEAVES, MOST_RUNS = 50, 8, 200
@@ -61,8 +62,8 @@ class Pages:
         for run in runs:
             if winner := winners.get(run.id):
                 source = hashlib.sha256(run.settings.get("workload", {}).get("source", "").encode()).digest()
-                task = run.subject, str(run.target), digests.describe(run), max(winner.rank_key[0], 0), source
-                if task not in best or winner.rank_key[1] < best[task][1].rank_key[1]:
+                task = run.subject, str(run.target), digests.describe(run), winner.kind, source
+                if task not in best or winner.cost < best[task][1].cost:
                     best[task] = run, winner
         champions = [best[task] for task in sorted(best)]
         return self.render(
@@ -81,10 +82,7 @@ class Pages:
         last_page = max(math.ceil(len(matching) / rows_per_page), 1)
         query = dataclasses.replace(query, page=min(query.page, last_page))
         winner = self.store.candidate(leaders[0].id) if leaders else None
-        seed = self.store.standings.seed_of(leaders[0].id) if leaders else None
-        results = {"winner": winner.result, "seed": self.store.candidate(seed.id).result} if winner and seed else {}
-        if winner and (measurements := self.store.standings.measurements(winner.id)):
-            results["on the device"] = measurements[-1].result
+        gain = self.store.gain_over_seed(winner) if winner else None
         return self.render(
             "run",
             run=run,
@@ -95,10 +93,11 @@ class Pages:
             last_page=last_page,
             leader=leaders[0] if leaders else None,
             winner=winner,
-            seed=seed,
+            gain=gain,
+            beats_baseline=beats_baseline(winner.result) if winner else None,
             export=winner and self._export_command(run.id),
-            progress=charts.progress(standings, results.get("winner", {})),
-            roofline=charts.roofline(results),
+            progress=charts.progress(standings, winner.result if winner else {}),
+            roofline=charts.roofline(winner.result, gain) if winner else None,
             lineage=digests.lineage(standings, leaders),
             failures=digests.failures(standings),
             usage=self.store.calls.usage([run]),
