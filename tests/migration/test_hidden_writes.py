@@ -218,3 +218,23 @@ def test_a_parameter_that_is_made_anew_from_itself_is_rewritten():
                 return x * self.scale
     """
     assert "nnx.Param(self.scale" in rewrite(HEADER + textwrap.dedent(source))
+
+
+def test_an_initialiser_that_passes_its_parameter_on_fills_it():
+    snippet = Snippet("""
+        def _fill(tensor, value):
+            with torch.no_grad():
+                tensor.zero_()
+                tensor.add_(value)
+                return tensor
+
+        def fill_(tensor, value=0.5):
+            return _fill(tensor, value)
+
+        def build():
+            layer = nn.Linear(2, 2)
+            fill_(layer.weight)
+            return layer
+    """)
+    snippet.torch["build"]()
+    assert snippet.migrated()["build"]().weight[...].tolist() == [[0.5, 0.5]] * 2

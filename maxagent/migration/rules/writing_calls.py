@@ -55,6 +55,8 @@ class _WritingCall:
         self._refuse_stale_arrays()
         if first.write.by is By.OPERATOR and self._writes_by_itself(first):
             return
+        if first.write.by is By.OTHER_CODE and self._callee_writes_to_variable(first):
+            return
         if first.write.by is By.SOME_LAYER and seen and not self._can_follow(first):
             self._refuse_if_in_place()
         elif refused := next(filter(None, (in_place.refusal(context, planned) for planned in self._plans)), None):
@@ -89,6 +91,12 @@ class _WritingCall:
         if code:
             context.replace(self._call, code)
         return code is not None
+
+    def _callee_writes_to_variable(self, planned: Planned) -> bool:
+        """One of the project's functions is given a variable, and no array that was read from it is still needed."""
+        back = planned.back
+        is_variable = self._context.values.is_variable(planned.write.tensor)
+        return is_variable and bool(self._site.callees) and not (back.undecided or back.refreshes or back.rebinds)
 
     def _refuse_stale_arrays(self) -> None:
         context = self._context
