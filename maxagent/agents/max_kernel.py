@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from maxagent.evolve.plan import Plan
 from maxagent.evolve.runner import stopping_at_a_full_disk
 from maxagent.judge import DEFAULT_TIMEOUT
 from maxagent.judge.targets import find_target
+from maxagent.kernels.dtypes import usual_dtype
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store, Usage
@@ -70,7 +72,7 @@ def write_kernel(
 
     It gets `attempts` answers to become correct, and the tuner `evaluations`. `llm` is by default `Llm()`.
     """
-    llm, chosen = llm or Llm(), find_target(target)
+    llm, chosen, dtype = llm or Llm(), find_target(target), usual_dtype(dtype)
     if not llm.endpoint and not has_gemini():
         raise InputError(f"This needs a model. {HOW_TO_GET_A_MODEL}. Without one, `maxagent evolve` drafts by rule.")
     if not 0 < attempts <= _MOST_ATTEMPTS or evaluations < 0:
@@ -141,7 +143,7 @@ def _advance(shop: Workshop, approve: bool) -> KernelResult:
         stack.enter_context(shop.store.claimed(run, "graph"))
         stack.enter_context(langsmith.tracing_context(enabled=False))
         stack.enter_context(shop.cleanup)
-        graph = build_graph(stack.enter_context(SqliteSaver.from_conn_string(str(folder / _CHECKPOINTS))))
+        graph = build_graph(stack.enter_context(_checkpoints(folder / _CHECKPOINTS)))
         config = {"configurable": {"thread_id": run.id}, "recursion_limit": 3 * _MOST_ATTEMPTS}
         before = graph.get_state(config)
         step: Any = None if before.values else {"attempts": 0, "checked": [], "complaint": None}
@@ -153,6 +155,16 @@ def _advance(shop: Workshop, approve: bool) -> KernelResult:
         after = graph.get_state(config)
     review = _for_review(folder, after.interrupts[0].value) if after.interrupts else None
     return _result(shop.store, run, after.values, review)
+
+
+@contextlib.contextmanager
+def _checkpoints(file: Path) -> Iterator[SqliteSaver]:
+    """With a rollback journal. LangGraph's write-ahead log needs shared memory, which network file systems lack."""
+    with SqliteSaver.from_conn_string(str(file)) as saver:
+        saver.conn.execute("PRAGMA locking_mode=EXCLUSIVE")  # Under it, even `setup` does without shared memory.
+        saver.setup()
+        saver.conn.executescript("PRAGMA journal_mode=DELETE; PRAGMA locking_mode=NORMAL")
+        yield saver
 
 
 def _for_review(folder: Path, request: dict[str, str]) -> Path:

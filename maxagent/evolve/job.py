@@ -16,13 +16,13 @@ from maxagent.evolve.plan import Plan, plans_for
 from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk, timed_target
 from maxagent.judge import DEFAULT_TIMEOUT
 from maxagent.judge.judge import require_timeout
+from maxagent.judge.languages import read_kernel, require_jax_reference
 from maxagent.judge.lint import lint
 from maxagent.judge.result import Rejected
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Run, Store
-from maxagent.source_files import read_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,9 +144,10 @@ def add_runs(
     for plan in plans:
         target = timed_target(plan.target, ray_address)
         workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
+        require_jax_reference(workload)
         settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}
         if plan.start_from:
-            settings["seed_source"] = _given_seed(Path(plan.start_from), allow_unconfined)
+            settings["seed_source"] = _given_seed(Path(plan.start_from), target, allow_unconfined)
         checked.append((workload.name, target.name, settings))
     return [store.add_run("evolve", *one) for one in checked]
 
@@ -162,8 +163,8 @@ def settings_of(plan: Plan, workload: Workload, llm: Assistant | None) -> dict[s
     }
 
 
-def _given_seed(path: Path, allow_unconfined: bool) -> str:
-    source = read_source(path, "kernel")
+def _given_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
+    source = read_kernel(path, target)
     try:
         lint(source)
     except Rejected as rejection:

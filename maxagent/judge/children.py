@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -20,6 +21,11 @@ _REFERENCE_SCRATCH_BYTES = 32 * 2**30
 _REFERENCE_MEMORY_SHARE = 0.6  # More than a candidate's: it runs once, and at a higher precision too.
 _PACKAGE = "maxagent.judge.tracing"
 _PRELOAD = (f"{_PACKAGE}.preload",)
+DEVICE_START_SECONDS = 120.0
+
+
+class DeviceFault(Exception):
+    """The device did not start. `Device.turn` tells the user."""
 
 
 def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path, *readable: Path) -> Any:
@@ -38,11 +44,28 @@ def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Against every other process on this machine, until the holder leaves or dies."""
-    with contextlib.suppress(FileExistsError):  # Perhaps another user's, which can still be locked.
-        path.touch(0o644, exist_ok=False)
-    with path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context(_lock_file(path)), fcntl.LOCK_EX)
+        except OSError as error:
+            raise sandbox.Outage(f"Cannot lock {path} ({error.strerror}). Set TMPDIR to a local folder.") from None
         yield
+
+
+def _lock_file(path: Path) -> IO[bytes]:
+    """Open for writing, without which a network file system grants no exclusive lock. All users share the file."""
+    with contextlib.suppress(FileExistsError), path.open("xb") as created:
+        os.fchmod(created.fileno(), 0o666)
+    try:
+        return path.open("r+b")
+    except PermissionError:  # Another user's, which a local disk still lets us lock.
+        return path.open("rb")
+
+
+def require_started(outcome: sandbox.Outcome) -> None:
+    """A device's child announces no stage until the device works, so what went wrong before that is the machine's."""
+    if outcome.status != "ok" and not outcome.stage:
+        raise DeviceFault(outcome.problem)
 
 
 def once(folder: Path, compute: Callable[[Path], Any]) -> Any:
@@ -83,7 +106,8 @@ class Attempt:
         self._children += 1
         folder = self._folder / str(self._children)
         folder.mkdir()
-        limits, start = sandbox.Limits(seconds=self.seconds_left), time.monotonic()
+        start_seconds = max(DEVICE_START_SECONDS, self._timeout) if drives_device else None
+        limits, start = sandbox.Limits(seconds=self.seconds_left, start_seconds=start_seconds), time.monotonic()
         # JAX reads its choice of platform when it is imported, so a device's child starts afresh.
         preload = () if drives_device else (f"{package}.preload",)
         job = sandbox.Job(
@@ -91,6 +115,8 @@ class Attempt:
         )
         outcome = sandbox.run(job)
         self.seconds_left -= time.monotonic() - start
+        if drives_device:
+            require_started(outcome)
         during = f" during {outcome.stage}" if outcome.stage else ""
         if outcome.status == "timeout":
             raise Rejected("timeout", f"ran past the time limit of {self._timeout:g} s{during}")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from maxagent import sandbox
 from maxagent.judge.judge import DEFAULT_TIMEOUT, open_judge
+from maxagent.judge.languages import read_kernel, require_jax_reference
 from maxagent.judge.result import CheckResult
 from maxagent.judge.targets import find_target
 from maxagent.judge.versions import tool_versions
 from maxagent.kernels.workload import load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Store
-from maxagent.source_files import read_source
 
 
 def check(
@@ -38,7 +38,8 @@ def check(
     """
     chosen = find_target(target)
     loaded = load_workload(workload, chosen.backend, shape, dtype, grad=grad)
-    source = read_source(Path(kernel), "kernel")
+    require_jax_reference(loaded)
+    source = read_kernel(Path(kernel), chosen)
     sandbox.require_confinement(allow_unconfined)
     with Store(runs) as store:
         on_progress(Update(f"Tracing the reference of {loaded.name}"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
 
 from maxagent.errors import InputError
 from maxagent.source_files import read_source
@@ -14,6 +14,8 @@ from maxagent.source_files import read_source
 HARDWARE_VARIABLE = "MAXAGENT_HARDWARE"
 
 _Figure = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+_NOT_INHERITED = ("pci_device", "aliases")  # They say which chip a row is, and not what it is like.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class _Row(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device_kind: str
+    aliases: _Names = ()
+    accelerator_type: str | None = None  # Ray's name for it.
     tflops: dict[Literal["bfloat16", "float16", "float32", "float8", "float4", "int8", "int4"], _Figure]
     memory_gb_per_s: _Figure
     memory_gib: _Figure | None = None
@@ -72,7 +76,7 @@ class TpuUnits(BaseModel):
 
 class TpuChip(_Row):
     backend: Literal["tpu"]
-    pci_device: str | None = None
+    pci_device: _Names = ()
     topology: str
     cores: PositiveInt = 1
     clock_ghz: _Figure
@@ -90,7 +94,7 @@ class GpuChip(_Row):
 class AmdChip(_Row):
     backend: Literal["amd"]
     devices: Literal[1] = 1
-    pci_device: str | None = None
+    pci_device: _Names = ()
     architecture: Literal["gfx942", "gfx950"]
     compute_units: PositiveInt
     clock_ghz: _Figure
@@ -116,7 +120,7 @@ def _resolved(name: str, rows: dict[str, Any], passed: tuple[str, ...] = ()) -> 
     if (other := str(row["like"])) not in rows or other in (name, *passed):
         raise _BadLikeness(f"{name}.like: {other!r} is {'in a circle' if other in rows else 'no row'}")
     merged = _merged(_resolved(other, rows, (name, *passed)), row)
-    return {key: fact for key, fact in merged.items() if key != "like" and (key != "pci_device" or key in row)}
+    return {key: fact for key, fact in merged.items() if key != "like" and (key not in _NOT_INHERITED or key in row)}
 
 
 def chips() -> dict[str, Chip]:

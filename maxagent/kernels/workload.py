@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.errors import InputError
+from maxagent.kernels.dtypes import usual_dtype
 from maxagent.kernels.seeds import seed_in
 from maxagent.source_files import describe_syntax_error, parse_source, read_source
 
 _BUILT_IN = Path(__file__).with_name("workloads")
-DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,7 @@ def load_workload(
     *,
     grad: bool = False,
 ) -> Workload:
-    if dtype is not None and dtype not in DTYPES:
-        raise InputError(f"There is no dtype {dtype!r}. Give --dtype one of {', '.join(DTYPES)}.")
+    dtype = usual_dtype(dtype)
     built_ins = built_in_workloads()
     if isinstance(name, str) and name in built_ins:
         shapes, named = built_ins[name]["shapes"], built_ins[name]["named"]

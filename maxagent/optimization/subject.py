@@ -7,6 +7,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.judge.languages import require_jax_reference
 from maxagent.judge.libtpu import settings as libtpu
 from maxagent.judge.targets.absent import CompiledTpu
 from maxagent.judge.targets.base import Target
@@ -52,6 +53,7 @@ def find_subject(
         if examples:
             raise InputError("--examples is for a migrated model. Give its folder, or leave the option out.")
         workload = load_workload(name, target.backend, shape, dtype)
+        require_jax_reference(workload)
         return Subject(workload.name, workload=dataclasses.asdict(workload))
     if shape or dtype:
         raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")

@@ -37,6 +37,7 @@ _DENIED_CALLS = (
     "ptrace process_vm_readv process_vm_writev keyctl add_key request_key shmget shmat"
 )
 _DENIED_NUMBERS = (452, 463, 466)  # fchmodat2, setxattrat, removexattrat: newer than many a libseccomp
+_OPENAT2 = 437
 
 
 def _libc() -> ctypes.CDLL:
@@ -125,10 +126,26 @@ def _restrict_calls(seccomp: Any, abi: int) -> None:
         rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, 0xF, kind))
     rules.add_rule(refuse, "prlimit64", seccomp.Arg(0, seccomp.NE, 0))
     if abi < _FIRST_ABI_WITH_TRUNCATE:
-        rules.add_rule(refuse, "truncate")
+        _refuse_truncation(seccomp, rules)
     if abi < _FIRST_ABI_WITH_SCOPES:
         for call in ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"):
             rules.add_rule(refuse, call, seccomp.Arg(0, seccomp.NE, os.getpid()))
         for call in ("tkill", "pidfd_send_signal"):
             rules.add_rule(refuse, call)
     rules.load()
+
+
+def _refuse_truncation(seccomp: Any, rules: Any) -> None:
+    """An old Landlock checks only the access that an open asks for, and O_TRUNC empties a file without write access.
+
+    `creat` asks to write, and `ftruncate` needs a file that was opened so. Landlock checks both.
+    """
+    refuse = seccomp.ERRNO(errno.EPERM)
+    for call in ("truncate", "truncate64", "open_by_handle_at"):
+        rules.add_rule(refuse, call)
+    for call, flags_position in (("open", 1), ("openat", 2)):
+        for access in (os.O_RDONLY, os.O_ACCMODE):  # On Linux, the second asks for neither reading nor writing.
+            flags = seccomp.Arg(flags_position, seccomp.MASKED_EQ, os.O_TRUNC | os.O_ACCMODE, os.O_TRUNC | access)
+            rules.add_rule(refuse, call, flags)
+    # Its flags lie in memory, where seccomp cannot see them. Callers then fall back to openat.
+    rules.add_rule(seccomp.ERRNO(errno.ENOSYS), _OPENAT2)

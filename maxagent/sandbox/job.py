@@ -24,13 +24,17 @@ def _default_memory() -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    """Passing any of these ends the child and every process that it started."""
+    """Passing any of these ends the child and every process that it started.
+
+    With `start_seconds`, the child has that long to announce its first stage, and `seconds` count from then.
+    """
 
     seconds: float = 120.0
     memory_bytes: int = field(default_factory=_default_memory)
     printed_bytes: int = 8 * 2**20
     scratch_bytes: int = 8 * GIB
     processes: int = 64
+    start_seconds: float | None = None
 
 
 @dataclass(frozen=True)

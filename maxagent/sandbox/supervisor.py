@@ -60,7 +60,9 @@ def run(job: Job) -> Outcome:
 
 
 def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[Status, str] | None:
-    limits, deadline = job.limits, time.monotonic() + job.limits.seconds
+    limits, is_starting = job.limits, job.limits.start_seconds is not None
+    seconds = limits.start_seconds or limits.seconds
+    deadline = time.monotonic() + seconds
     lifeline.settimeout(_POLL_SECONDS)
     has_ended, next_walk = False, 0.0
     while True:
@@ -75,8 +77,10 @@ def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[St
             next_walk = time.monotonic() + min((time.thread_time() - started) / _SHARE_FOR_WALKING, 1)
         if has_ended:
             return None
+        if is_starting and (job.scratch / STAGE_FILE).exists():
+            is_starting, seconds, deadline = False, limits.seconds, time.monotonic() + limits.seconds
         if time.monotonic() > deadline:
-            return "timeout", f"ran past the time limit of {limits.seconds:g} s"
+            return "timeout", f"ran past the time limit of {seconds:g} s"
         resident = _resident_bytes(group)
         if len(resident) > limits.processes:
             return "crashed", f"started more than the limit of {limits.processes} processes"

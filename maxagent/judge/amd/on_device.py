@@ -26,10 +26,13 @@ Launcher = Callable[[list[bytes]], None]
 def measure(
     program: str, task: dict[str, Any], platform: dict[str, Any], given: str, variants: list[str], timed: bool
 ) -> dict[str, Any]:
+    on_device.start_device()
+    wait_for_device()  # FlyDSL reaches the GPU through HIP, which may fail where JAX's plugin works.
     known, target = Task(**task), Platform(**platform)
     assert isinstance(target.chip, AmdChip)
     lowered = load(program, known.full, target.chip)
-    with stage("compile", "invalid", target.chip):
+    # The program has compiled already. What is left depends on this machine's linker and memory.
+    with stage("linking", "unverified", target.chip):
         replay = Replay(lowered, known.full, [one.executable() for one in lowered.compilations], wait_for_device)
     result = Assessment(flops=0, kernel_shares={"compute": 1, "memory": 1})
     return on_device.run_and_time(replay, result, known, target, given, variants, timed, replay.outputs)

@@ -23,11 +23,12 @@ def device_libraries() -> Path:
 @dataclass(frozen=True)
 class Launches(Submission):
     source: str = ""
+    libraries: Path = Path()
 
     @classmethod
-    def recorded(cls, source: str, attempt: Attempt, task: Task, platform: Platform) -> "Launches":
+    def recorded(cls, source: str, attempt: Attempt, task: Task, platform: Platform, libraries: Path) -> "Launches":
         unplaced = cls(attempt, task, platform, Path(), [{}], source)
-        return cls(attempt, task, platform, unplaced.at({}).parent, [{}], source)
+        return cls(attempt, task, platform, unplaced.at({}).parent, [{}], source, libraries)
 
     def at(self, sizes: Sizes) -> Path:
         """The program's file."""
@@ -35,12 +36,12 @@ class Launches(Submission):
         return self.attempt.run("children:export", arguments, package=PACKAGE)[1] / "0.json"
 
     def digest(self) -> str:
-        """The smaller programs are not traced yet, so the source stands for them."""
-        return hashlib.sha256((super().digest() + self.source).encode()).hexdigest()
+        """The smaller programs are not traced yet, so the source stands for them. Installing ROCm may cure it."""
+        return hashlib.sha256(f"{super().digest()}{self.source}{self.libraries.is_dir()}".encode()).hexdigest()
 
     def examine(self, entry: str, program: Path, given: Path | None = None, **arguments: Any) -> tuple[Any, Path]:
         """Run one of `children`, which may read `program` and the inputs in `given`."""
-        libraries = device_libraries()
+        libraries = self.libraries
         readable = (program.parent, self.task.folder, libraries.resolve(), *([given] if given else []))
         arguments |= {"program": str(program), **self.setting} | ({"given": str(given)} if given else {})
         environment = {"ROCM_PATH": str(libraries.parents[1])}

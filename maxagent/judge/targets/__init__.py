@@ -38,11 +38,26 @@ def find_target(name: str | None) -> Target:
     targets = all_targets()
     if name is None:
         return [target for target in targets.values() if target.evidence == "measured"][-1]
-    if plugin := re.fullmatch(r"pjrt:([A-Za-z0-9_]{1,40})", name):
-        return Device(name, plugin[1])
-    if name not in targets:
+    if plugin := re.fullmatch(r"(?i:pjrt):([A-Za-z0-9_]{1,40})", name.strip()):
+        return Device(f"pjrt:{plugin[1]}", plugin[1])
+    if (target := targets.get(name) or _spelled_otherwise(name, targets)) is None:
         options = ", ".join([*targets, "or pjrt:PLATFORM"])
         raise InputError(f"There is no target {name!r}. Give --target one of {options}.")
-    if missing := targets[name].missing():
-        raise InputError(f"The target {name} cannot run here: {missing}.")
-    return targets[name]
+    if missing := target.missing():
+        raise InputError(f"The target {target.name} cannot run here: {missing}.")
+    return target
+
+
+def _spelled_otherwise(spelling: str, targets: dict[str, Target]) -> Target | None:
+    """By its name in the table, or else by what JAX, Ray or its maker calls the chip."""
+    known = [(name, target) for name, target in targets.items()]
+    for target in targets.values():
+        if chip := target.platform.chip:
+            known += [(name, target) for name in (chip.device_kind, *chip.aliases, chip.accelerator_type) if name]
+    return next((target for name, target in known if _essence(name) == _essence(spelling)), None)
+
+
+def _essence(name: str) -> str:
+    """The same for `tpu-v6e`, `TPU v6e` and `v6e`, and for `h100` and `NVIDIA H100`."""
+    letters = re.sub(r"[\W_]", "", name.lower())
+    return re.sub(r"^(google|nvidia|amd)?(instinct|tpu)?(v(?=\d))?", "", letters)

@@ -6,9 +6,10 @@ from typing import Any
 
 from maxagent.judge.amd.check import Check
 from maxagent.judge.amd.profile import Profile
-from maxagent.judge.amd.submission import PACKAGE, Launches
+from maxagent.judge.amd.submission import PACKAGE, Launches, device_libraries
 from maxagent.judge.answers import Checked
 from maxagent.judge.children import Attempt
+from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import Assessment, Request, Target
 from maxagent.judge.targets.device import Device
@@ -23,6 +24,7 @@ class AbsentAmd(Target):
         self.name, self._chip, self.platform, self.evidence = name, chip, Platform(name="rocm", chip=chip), "estimated"
         peaks = f"{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s"
         self.description = f"{peaks}; FlyDSL, compiled for {chip.architecture}"
+        self.libraries = device_libraries()  # Found here, since Ray's workers get none of the user's variables.
 
     def missing(self) -> str | None:
         return (
@@ -33,7 +35,7 @@ class AbsentAmd(Target):
         return self._chip.ceilings(task.dtype)
 
     def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
-        return Launches.recorded(source, attempt, task, self.platform)
+        return Launches.recorded(source, attempt, task, self.platform, self.libraries)
 
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         assert isinstance(submission, Launches)
@@ -61,8 +63,14 @@ class PresentAmd(Device):
 
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         """A device's child is not confined, so it gets only a program all of whose operations the interpreter knows."""
-        compiled = self._absent.examine(submission, Request(request.key, checks=False))[0]
-        measured, checked = super().examine(submission, request)
+        try:
+            compiled = self._absent.examine(submission, Request(request.key, checks=False))[0]
+            measured, checked = super().examine(submission, request)
+        except Rejected as rejection:
+            if rejection.diagnosis.get("rule") != "miscompile" or self._absent.libraries.is_dir():
+                raise
+            reason = f"it needs ROCm's device libraries, which this machine lacks ({rejection.reason})"
+            raise Rejected("unverified", reason, **rejection.diagnosis) from None
         facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
         return measured.model_copy(update={"diagnosis": facts}), checked
 

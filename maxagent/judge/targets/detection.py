@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,10 +18,14 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 def is_present(chip: Chip) -> bool:
     """Whether the chip is here, along with the JAX plugin that drives it."""
     if isinstance(chip, TpuChip):
-        return chip.pci_device in _devices_of(_GOOGLE) and libtpu.is_installed()
+        return bool(_devices_of(_GOOGLE).intersection(chip.pci_device)) and libtpu.is_installed()
     if isinstance(chip, AmdChip):
-        return chip.pci_device in _devices_of(_AMD) and any("rocm" in name for name in plugins())
-    return any("cuda" in name for name in plugins()) and _first_nvidia_gpu() == chip.device_kind
+        return bool(_devices_of(_AMD).intersection(chip.pci_device)) and _has_plugin("rocm")
+    return _has_plugin("cuda") and _first_nvidia_gpu(os.environ.get("CUDA_VISIBLE_DEVICES")) == chip.device_kind
+
+
+def _has_plugin(platform: str) -> bool:
+    return any(platform in name for name in plugins())
 
 
 def plugins() -> list[str]:
@@ -37,11 +42,14 @@ def _devices_of(maker: str) -> set[str]:
 
 
 @functools.cache
-def _first_nvidia_gpu() -> str | None:
-    if not (program := shutil.which("nvidia-smi")):
+def _first_nvidia_gpu(visible: str | None) -> str | None:
+    """The one that JAX would use. nvidia-smi itself pays no heed to CUDA_VISIBLE_DEVICES."""
+    first = None if visible is None else visible.partition(",")[0].strip()
+    if first in ("", "-1") or not (program := shutil.which("nvidia-smi")):
         return None
+    selection = [f"--id={first}"] if first and not first.startswith("MIG-") else []
     try:
-        command = [program, "--query-gpu=name", "--format=csv,noheader"]
+        command = [program, "--query-gpu=name", "--format=csv,noheader", *selection]
         listing = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None

@@ -1,26 +1,26 @@
 """A device that is present: the CPU, a TPU, a GPU or any other PJRT plugin's. Checked and timed at the full shape."""
 
 import contextlib
-import os
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maxagent.errors import InputError
+from maxagent import sandbox
 from maxagent.judge.answers import Checked, unusable
-from maxagent.judge.children import Attempt, locked, once
+from maxagent.judge.children import Attempt, DeviceFault, locked, once
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
+from maxagent.judge.targets.runtime_settings import runtime_settings
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing.limit import TIMING_VARIABLE, timing_seconds
 from maxagent.kernels.hardware import Ceilings, Chip
 
 _CEILING_SECONDS = 300
 _CEILINGS_HOLD_SECONDS = 600  # One process may open many judges, as for a job of several workloads.
-# What tells a runtime which devices are the user's, and where its libraries are.
-_RUNTIME_SETTINGS = tuple("CUDA_ NVIDIA_ TPU_ LIBTPU_ PJRT_ XLA_PYTHON_CLIENT_ ONEAPI_ ZE_ ROCR_ ROCM_ HIP_".split())
+_CONTROL_SECONDS = 600
 
 _measured_ceilings: dict[tuple[str, str], tuple[float, Any]] = {}
 
@@ -34,7 +34,10 @@ class Device(Target):
         self.backend = chip.backend if chip else "cpu"
         how = "Pallas through XLA" if chip is None else chip.device_kind
         self.description = f"{how}, timed on this machine"
-        self._timing = {TIMING_VARIABLE: str(timing_seconds())}  # Read here, since Ray's workers get no variables.
+        self.is_accelerator = platform_name != "cpu"
+        # Read here, since the workers of a private Ray cluster get none of the user's variables.
+        self.environment = runtime_settings(self.platform) if self.is_accelerator else {}
+        self.environment[TIMING_VARIABLE] = str(timing_seconds())
 
     def missing(self) -> str | None:
         return None
@@ -46,10 +49,10 @@ class Device(Target):
         def measure(scratch: Path) -> Any:
             attempt = Attempt(scratch, _CEILING_SECONDS)
             try:
-                with self._exclusive():
+                with self.turn():
                     return attempt.run("on_device:measure_ceilings", {"dtype": task.dtype}, **self.child_options())[0]
             except Rejected as rejection:
-                raise InputError(f"JAX cannot use {self.name}: {rejection.reason}. Check its plugin.") from None
+                raise self.outage(rejection.reason) from None
 
         def recent(scratch: Path) -> Any:
             key = self.platform.name, task.dtype
@@ -63,15 +66,30 @@ class Device(Target):
         answers = request.key.at({}, only_one_variant=not request.checks)
         if request.checks and not answers.variants:
             raise unusable(answers)
-        with self._exclusive():
-            report, folder = submission.run(
+        variants = answers.variants or ["drawn"]
+
+        def measure() -> tuple[Any, Path]:
+            return submission.run(
                 "on_device:measure",
                 answers.given,
                 options=self.child_options(),
                 program=str(submission.program(0)),
-                variants=answers.variants or ["drawn"],
+                variants=variants,
                 timed=request.with_baseline,
             )
+
+        with self.turn():
+            seconds = submission.attempt.seconds_left
+            try:
+                report, folder = measure()
+            except Rejected as rejection:
+                if not self.is_accelerator:
+                    raise
+                self.require_health(submission.task, answers.given, variants[0])
+                if rejection.verdict != "crashed":
+                    raise
+                submission.attempt.seconds_left = seconds  # The fault may have been the device's, and have passed.
+                report, folder = measure()
         if not request.checks:
             return Assessment(**report), Checked()
         for variant in answers.variants:
@@ -80,15 +98,36 @@ class Device(Target):
             answers.compare(folder, answers.variants[0], TIMED_OUTPUTS)
         return Assessment(**report), Checked([answers])
 
-    def _exclusive(self) -> contextlib.AbstractContextManager[None]:
-        """Other maxagent jobs on this machine wait their turn."""
-        return locked(Path(tempfile.gettempdir(), f"maxagent.{self.platform.name}.lock"))
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Around every use of the device. Other maxagent jobs on this machine wait meanwhile."""
+        with locked(Path(tempfile.gettempdir(), f"maxagent.{self.platform.name}.lock")):
+            try:
+                yield
+            except DeviceFault as fault:
+                raise self.outage(f"its start failed ({fault})") from None
+
+    def require_health(self, task: Task | None = None, given: Path | None = None, variant: str = "") -> None:
+        """A failure is a kernel's only if the device can still run what is known to be sound. Call it in a `turn`."""
+        arguments = {
+            "task": task.model_dump(mode="json") if task else None,
+            "platform": self.platform.model_dump(mode="json"),
+            "given": str(given) if given else None,
+            "variant": variant,
+        }
+        with sandbox.scratch_folder() as scratch:
+            attempt = Attempt(scratch, _CONTROL_SECONDS)
+            try:
+                attempt.run("on_device:run_control", arguments, environment=self.environment, drives_device=True)
+            except Rejected as rejection:
+                raise self.outage(rejection.reason) from None
+
+    def outage(self, problem: str) -> sandbox.Outage:
+        return sandbox.Outage(
+            f"JAX cannot use {self.name}: {problem.rstrip('.')}. That is no fault of a kernel. Stop what else holds the "
+            "device or its memory, such as a notebook, or check its driver and plugin. Then run the command again, or "
+            "go on with `maxagent evolve --resume`."
+        )
 
     def child_options(self) -> dict[str, Any]:
-        if self.platform.name == "cpu":
-            return {"environment": self._timing}
-        settings = {name: value for name, value in os.environ.items() if name.startswith(_RUNTIME_SETTINGS)}
-        # A TPU that is really there learns its topology from the metadata server.
-        defaults = {"TPU_SKIP_MDS_QUERY": "0"} if self.platform.name == "tpu" else {}
-        environment = {**defaults, **settings, **self._timing, "JAX_PLATFORMS": self.platform.name}
-        return {"environment": environment, "drives_device": True}
+        return {"environment": self.environment, "drives_device": self.is_accelerator}

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
 
 from maxagent.judge.arrays import read_arrays, write_arrays
 from maxagent.judge.result import Rejected, reports_rejection
@@ -20,6 +22,32 @@ from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.summary import Program
 
 _PALLAS_PLATFORMS = ("tpu", "cuda", "rocm")
+
+
+def start_device() -> None:
+    """Call it before any stage is announced, so that a failure is put down to the machine."""
+    jax.device_put(np.ones(1, np.float32)).block_until_ready()
+
+
+@reports_rejection
+def run_control(task: dict[str, Any] | None, platform: dict[str, Any], given: str | None, variant: str) -> dict[str, Any]:
+    """What any sound device can do: a trivial kernel, and the reference of `task` on the inputs in `given`."""
+    start_device()
+    target = Platform(**platform)
+    with stage("a trivial kernel", "crashed"):
+        block = jnp.ones((8, 128))
+        pl.pallas_call(_copy, block, interpret=jax.default_backend() != "tpu")(block).block_until_ready()
+    if task and given:
+        known = Task(**task)
+        with jaxprs.as_chip(target), stage("the reference", "crashed"):
+            reference = admission.load(str(known.folder / "0.json"), known, known.full, target, ())
+            inputs = jax.device_put(read_arrays(Path(given), variant, known.full.inputs))
+            jax.block_until_ready(_compile(reference, known, target)(*inputs))
+    return {}
+
+
+def _copy(source: Any, destination: Any) -> None:
+    destination[...] = source[...]
 
 
 def measure_ceilings(dtype: str) -> dict[str, float]:
@@ -44,6 +72,7 @@ def measure(
     program: str, task: dict[str, Any], platform: dict[str, Any], given: str, variants: list[str], timed: bool
 ) -> dict[str, Any]:
     """Run every variant, then time the same executable on the first, in turns with the reference."""
+    start_device()
     known, target = Task(**task), Platform(**platform)
     with jaxprs.as_chip(target):
         loaded = admission.load(program, known, known.full, target, known.known_inputs())
