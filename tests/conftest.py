@@ -1,6 +1,8 @@
 import gc
 import os
 
+import pytest
+from fake_device import FakeDevice
 from hypothesis import HealthCheck, settings
 
 # Before JAX loads: with libtpu installed, it would otherwise ask the cloud's metadata server for a TPU.
@@ -19,3 +21,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def device(tmp_path, monkeypatch):
+    return FakeDevice(tmp_path / "device", monkeypatch)

@@ -75,6 +75,44 @@ def test_nothing_outside_the_scratch_folder_can_be_reached(attempt, tmp_path, mo
     assert secret.read_text() == "secret"
 
 
+UNDER_AN_OLD_LANDLOCK = """
+import contextlib, ctypes, os, platform, struct, sys
+from pathlib import Path
+from maxagent.sandbox import confinement
+
+file, scratch = map(Path, sys.argv[2:])
+confinement._landlock_abi = lambda: int(sys.argv[1])
+confinement.confine([file], [scratch])
+for access in (os.O_RDONLY, os.O_ACCMODE, os.O_WRONLY):
+    with contextlib.suppress(PermissionError):
+        os.open(file, access | os.O_TRUNC)
+libc, name = ctypes.CDLL(None), os.fsencode(file)
+libc.creat(name, 0o644)
+libc.truncate(name, 0)
+libc.syscall(437, -100, name, struct.pack("3Q", os.O_TRUNC, 0, 0), ctypes.c_size_t(24))  # openat2
+if platform.machine() == "x86_64":
+    libc.syscall(2, name, os.O_TRUNC)  # open, which libc no longer uses
+for text in ("first", file.read_text()):
+    (scratch / "copy").write_text(text)
+"""
+
+
+@needs_confinement
+@pytest.mark.parametrize("abi", ["1", "2"])
+def test_an_old_landlock_lets_no_open_empty_a_file(abi, tmp_path):
+    (file := tmp_path / "model.py").write_text("kept")
+    (scratch := tmp_path / "scratch").mkdir()
+    subprocess.run([sys.executable, "-c", UNDER_AN_OLD_LANDLOCK, abi, file, scratch], check=True)
+    assert file.read_text() == (scratch / "copy").read_text() == "kept"
+
+
+@pytest.mark.parametrize(("code", "stage"), [("pass", ""), ("open('.stage', 'w').write('work')", "work")])
+def test_a_start_has_a_time_limit_of_its_own(code, stage):
+    limits = {"start_seconds": 60, "seconds": 0.2} if stage else {"start_seconds": 0.2, "seconds": 60}
+    outcome = run_code(f"{code}; import time; time.sleep(30)", **limits)
+    assert (outcome.problem, outcome.stage) == ("ran past the time limit of 0.2 s", stage)
+
+
 @needs_confinement
 def test_a_readable_folder_is_not_writable(tmp_path):
     (tmp_path / "data").write_text("data")
@@ -160,6 +198,17 @@ def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert os.environ["GEMINI_API_KEY"] == "secret"
     assert wait_until(lambda: not any(daemon.is_running() and daemon.status() != "zombie" for daemon in daemons))
+
+
+def test_ray_keeps_to_loopback_though_it_was_imported_before(monkeypatch):
+    import ray
+    from ray._private import ray_constants
+
+    looks_for_its_address = []  # No cluster starts, since one that is set up wrongly would reach for the network.
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(ray, "init", lambda **_: looks_for_its_address.append(ray_constants.ENABLE_RAY_CLUSTER))
+    with sandbox.Pool(1):
+        assert looks_for_its_address == [False]
 
 
 def test_children_order_sets_alike():

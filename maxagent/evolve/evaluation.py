@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from maxagent.errors import InputError
 from maxagent.evidence import TimeSource, time_source
+from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.judge import CheckResult, Judge, open_judge
 from maxagent.judge.libtpu import settings as libtpu
 from maxagent.judge.result import Basis
@@ -19,7 +19,7 @@ from maxagent.judge.targets import find_target, without_the_chip
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.hardware import TpuChip
 from maxagent.kernels.workload import Workload
-from maxagent.sandbox import Pool, TaskLost, require_confinement
+from maxagent.sandbox import Outage, Pool, require_confinement
 
 _PROMISING = 1.15  # An estimate within this factor of the best one earns a turn on a device.
 
@@ -47,10 +47,8 @@ class LocalEvaluator:
 
     def start(self, source: str, **options: Any) -> Pending:
         """Calling what it returns waits for the verdict."""
-        task = self._pool.submit(
-            functools.partial(self._judge.evaluate, **options), source, exclusive=self._is_exclusive
-        )
-        return functools.partial(_verdict, task, self._judge)
+        evaluate = functools.partial(self._judge.evaluate, **options)
+        return self._pool.submit(evaluate, source, exclusive=self._is_exclusive)
 
 
 @dataclass(frozen=True)
@@ -80,17 +78,18 @@ class _Worker:
         self._open: tuple[Commission, Judge] | None = None
 
     def judge(self, commission: Commission) -> Judge:
+        target = find_target(commission.target)  # Afresh, since Ray tells each task its devices in the environment.
+        if commission.on_device and target.evidence != "measured":
+            raise Outage(f"The cluster's devices are not {target.name}. Give --target their kind.")
+        if not commission.on_device and target.platform.chip:
+            target = without_the_chip(target.name, target.platform.chip, commission.basis)
         with self._lock:
             if self._open is None or self._open[0] != commission:
                 self._cleanup.close()
-                self._open, target = None, find_target(commission.target)
-                if commission.on_device and target.evidence != "measured":
-                    raise InputError(f"The cluster's devices are not {target.name}. Give --target their kind.")
-                if not commission.on_device and target.platform.chip:
-                    target = without_the_chip(target.name, target.platform.chip, commission.basis)
+                self._open = None
                 opened = open_judge(commission.workload, target, commission.timeout)
                 self._open = commission, self._cleanup.enter_context(opened)
-            return self._open[1]
+            return dataclasses.replace(self._open[1], target=target)
 
 
 _worker = _Worker()
@@ -106,9 +105,9 @@ def basis_of_cluster(target: Target, pool: Pool) -> Basis:
 
 
 class ClusterEvaluator:
-    """`devices` are the resources that a measurement takes, if the cluster has any."""
+    """Without `devices`, the target is one that no node could have, or one that every node has."""
 
-    def __init__(self, judge: Judge, pool: Pool, commission: Commission, devices: dict[str, float]) -> None:
+    def __init__(self, judge: Judge, pool: Pool, commission: Commission, devices: ClusterDevices | None) -> None:
         self._judge, self._pool, self._commission, self._devices = judge, pool, commission, devices
         # A node that joins later may lack libtpu after all.
         self._best_estimates: dict[Basis, float] = collections.defaultdict(lambda: math.inf)
@@ -126,15 +125,18 @@ class ClusterEvaluator:
         return functools.partial(self._finish, first, source, is_winner="full_shape" in options)
 
     def _finish(self, first: Callable[[], CheckResult], source: str, is_winner: bool) -> CheckResult:
-        result = _verdict(first, self._judge)
+        result = first()
         if not self._devices or result.verdict != "correct":
             return result
         if result.time_ms and not result.time_is_lower_bound:
             self._best_estimates[result.basis] = min(self._best_estimates[result.basis], result.time_ms)
         if not is_winner and result.time_ms and result.time_ms > _PROMISING * self._best_estimates[result.basis]:
             return result
+        if not self._devices.is_offered(waits=is_winner):
+            note = f"The cluster has no {self._devices.name} that JAX can drive, so this was not measured."
+            return dataclasses.replace(result, notes=[*result.notes, note])
         on_device = dataclasses.replace(self._commission, on_device=True)
-        measured = _verdict(self._pool.submit(on_device.evaluate, source, resources=self._devices), self._judge)
+        measured = self._devices.measure(on_device.evaluate, source)
         facts = {
             **result.diagnosis,
             **measured.diagnosis,
@@ -145,10 +147,3 @@ class ClusterEvaluator:
 
 
 Evaluator = DirectEvaluator | LocalEvaluator | ClusterEvaluator
-
-
-def _verdict(task: Callable[[], CheckResult], judge: Judge) -> CheckResult:
-    try:
-        return task()
-    except TaskLost:
-        return judge.result("crashed", "each worker that took it was lost")

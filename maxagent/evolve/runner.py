@@ -13,6 +13,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
+from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.evolve.evaluation import (
     ClusterEvaluator,
     Commission,
@@ -26,12 +27,12 @@ from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import Judge, open_judge
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
+from maxagent.kernels.hardware import GpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store, StoreError, Usage, ranking
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
-_DEVICE_RESOURCES = {"tpu": "TPU", "gpu": "GPU", "amd": "GPU"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Runner:
         self._on_progress, self._operators, self._assistant = on_progress, operators, assistant
         self._cleanup = contextlib.ExitStack()
         self._pool: sandbox.Pool | None = None
+        self._devices: dict[str, ClusterDevices] = {}
         if operators or assistant:  # A model may be behind them.
             sandbox.require_confinement(allow_unconfined)
         sandbox.remove_abandoned_scratch()
@@ -129,16 +131,25 @@ class Runner:
         pool = self._started_pool()
         if not self._address:
             return LocalEvaluator(judge, pool)
-        devices = pool.whole_node(_DEVICE_RESOURCES.get(judge.target.backend, ""))
-        if judge.target.evidence is None and not devices:
-            raise sandbox.Outage(
-                f"{judge.target.name} needs a device, and the cluster has no GPU. Add a node with one."
-            )
+        devices = self._cluster_devices(judge.target, pool)
         basis = basis_of_cluster(judge.target, pool)
         if judge.target.basis == "compiled" and basis == "lowered" and judge.target.backend == "tpu":
             self._on_progress(Update("Not every node has libtpu, so all of them only lower.", notable=True))
         commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined, basis=basis)
         return ClusterEvaluator(judge, pool, commission, devices)
+
+    def _cluster_devices(self, target: Target, pool: sandbox.Pool) -> ClusterDevices | None:
+        chip = target.platform.chip
+        needs_device = isinstance(chip, GpuChip)  # It has no estimates.
+        if chip is None or not (isinstance(chip, GpuChip) or chip.pci_device):
+            return None
+        devices = self._devices.setdefault(target.name, ClusterDevices(pool, target.name, chip, self._on_progress))
+        if not devices.is_offered(waits=needs_device) and needs_device:
+            raise sandbox.Outage(
+                f"{target.name} needs a device, and the cluster has no GPU of that kind that JAX can drive. Add a "
+                "node with one, or give --target the kind that it has."
+            )
+        return devices
 
 
 def _seeds(judge: Judge, given: str | None) -> list[Proposal]:

@@ -20,7 +20,7 @@ from maxagent.judge.targets.base import Target
 from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files
 from maxagent.optimization.profiling import profile_of
 from maxagent.optimization.records import HotSpot, Profile
-from maxagent.optimization.subject import Subject, find_subject, run_child
+from maxagent.optimization.subject import Subject, drives_accelerator, find_subject, run_child, run_on_device
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate
 
@@ -163,9 +163,23 @@ def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, A
                     copy.symlink_to(file)
         write_files(scratch / "patched", patched_files(root, winners, target.platform))
         try:
-            return dict(run_child("comparison:compare", subject, target, scratch, patched=str(scratch / "patched")))
+            return dict(_compare(subject, target, scratch / "patched", scratch))
+        except sandbox.Outage:
+            raise
         except InputError as error:
             return {"problem": str(error)}
+
+
+def _compare(subject: Subject, target: Target, patched: Path, scratch: Path) -> Any:
+    if not drives_accelerator(target):
+        options: dict[str, Any] = {"is_present": target.evidence == "measured", "basis": target.basis}
+        return run_child("comparison:compare", subject, target, scratch, patched=str(patched), **options)
+    before, after = scratch / "before", scratch / "after"
+    run_child("comparison:export", subject, target, before, patched=None)
+    report = run_child("comparison:export", subject, target, after, (patched,), patched=str(patched))
+    if report["problem"]:
+        return {"problem": str(report["problem"])}
+    return run_on_device("compare", subject, target, scratch / "device", original=str(before), patched=str(after))
 
 
 def _estimated_speedup(found: Profile, spot: HotSpot, best: Candidate, so_far: float) -> float:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -10,7 +11,7 @@ from maxagent.errors import InputError
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import Target
 from maxagent.optimization.records import Profile
-from maxagent.optimization.subject import Subject, find_subject, run_child
+from maxagent.optimization.subject import Subject, drives_accelerator, find_subject, run_child, run_on_device
 from maxagent.progress import Listener, Update, ignore
 
 STABLEHLO_FILE = "model.stablehlo.mlir"
@@ -44,14 +45,7 @@ def profile_of(
     chip = target.platform.chip
     memory = int((chip.memory_gib or 0) * 2**30) if chip else psutil.virtual_memory().total
     with sandbox.scratch_folder() as scratch:
-        report = run_child(
-            "profiler:profile",
-            subject,
-            target,
-            scratch,
-            default_dtype=target.default_dtype,
-            writes_stablehlo=bool(stablehlo),
-        )
+        report = _report(subject, target, scratch, writes_stablehlo=bool(stablehlo))
         report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence, "basis": target.basis}
         result = Profile(**report, device_memory_bytes=memory or None)
         try:
@@ -66,6 +60,20 @@ def profile_of(
         except OSError as error:
             raise InputError(f"Cannot write {error.filename} ({error.strerror}). Choose another place.") from None
     return result
+
+
+def _report(subject: Subject, target: Target, scratch: Path, writes_stablehlo: bool) -> Any:
+    """The child that compiles the subject leaves its StableHLO in `scratch`."""
+    options: dict[str, Any] = {"default_dtype": target.default_dtype}
+    if not drives_accelerator(target):
+        options |= {"is_present": target.evidence == "measured", "writes_stablehlo": writes_stablehlo}
+        return run_child("profiler:profile", subject, target, scratch, basis=target.basis, **options)
+    with sandbox.scratch_folder() as traced:
+        dtype = run_child("profiler:export", subject, target, traced, **options)["dtype"]
+        measurement = run_on_device(
+            "profile", subject, target, scratch, traced=str(traced), dtype=dtype, writes_stablehlo=writes_stablehlo
+        )
+        return run_child("profiler:attribute", subject, target, traced, measurement=measurement, **options)
 
 
 def _unused(file: Path, text: str) -> Path:

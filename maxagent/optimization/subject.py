@@ -3,10 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.languages import require_jax_reference
 from maxagent.judge.libtpu import settings as libtpu
 from maxagent.judge.targets.absent import CompiledTpu
@@ -21,8 +22,10 @@ from maxagent.migration.libraries.plumbing import pointed_at_excerpts
 from maxagent.migration.rules.rewriter import rewrite_project
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.
+RUNNING_THE_ORIGINAL = "running the original model"
 
 _SECONDS = 1800
+_SCRATCH_BYTES = 32 * 2**30  # A model's weights pass through it on their way to a device.
 _CHILDREN = "maxagent.optimization.inside"
 
 
@@ -76,22 +79,50 @@ def find_subject(
     )
 
 
-def run_child(entry: str, subject: Subject, target: Target, folder: Path, **arguments: Any) -> Any:
-    """The model is the user's own code. It is confined unless it must drive a real device."""
-    options = target.child_options() if isinstance(target, Device) else {}
-    if isinstance(target, CompiledTpu):
-        options = {"environment": libtpu.ENVIRONMENT}
-    environment, is_real = options.get("environment", {}), bool(options.get("drives_device"))
+def drives_accelerator(target: Target) -> TypeGuard[Device]:
+    return isinstance(target, Device) and target.is_accelerator
+
+
+def run_child(
+    entry: str, subject: Subject, target: Target, folder: Path, readable: tuple[Path, ...] = (), **arguments: Any
+) -> Any:
+    """Run a child that imports the subject. It is always confined, so its JAX has only the CPU."""
+    environment = libtpu.ENVIRONMENT if isinstance(target, CompiledTpu) else {}
+    if isinstance(target, Device) and not target.is_accelerator:
+        environment = target.environment
     arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
-    arguments |= {"is_present": target.evidence == "measured", "basis": target.basis}
-    readable = (Path(subject.root),) if subject.root else ()
-    limits = sandbox.Limits(seconds=_SECONDS)
-    preload = () if is_real else (f"{_CHILDREN}.preload",)  # JAX reads its choice of platform when it is imported.
-    job = sandbox.Job(f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, preload, is_real)
+    readable += (Path(subject.root),) if subject.root else ()
+    limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=_SCRATCH_BYTES)
+    folder.mkdir(exist_ok=True)
+    job = sandbox.Job(
+        f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, (f"{_CHILDREN}.preload",)
+    )
     if (outcome := sandbox.run(job)).status != "ok":
-        during = f" while {outcome.stage}" if outcome.stage else ""
-        fix = "Fix that and run again" if outcome.status == "raised" else "Try smaller inputs"
-        raise InputError(f"{subject.name} stopped{during}: {outcome.problem.rstrip('.')}. {fix}.")
+        raise InputError(_stopped(subject, outcome))
     if REFUSED in outcome.result:
         raise InputError(str(outcome.result[REFUSED]))
     return outcome.result
+
+
+def run_on_device(entry: str, subject: Subject, target: Device, folder: Path, **arguments: Any) -> Any:
+    """Run a child that drives the device, on programs that `run_child` has traced. A machine's fault is an `Outage`."""
+    arguments |= {"platform": target.platform.model_dump(mode="json")}
+    limits = sandbox.Limits(seconds=_SECONDS, start_seconds=DEVICE_START_SECONDS)
+    folder.mkdir(exist_ok=True)
+    job = sandbox.Job(
+        f"{_CHILDREN}.on_device:{entry}", arguments, folder, (), target.environment, limits, drives_device=True
+    )
+    with target.turn():
+        require_started(outcome := sandbox.run(job))
+        if outcome.status == "ok":
+            return outcome.result
+        if outcome.stage == RUNNING_THE_ORIGINAL:
+            raise target.outage(f"{subject.name} stopped before any kernel was in it: {outcome.problem}")
+        target.require_health()
+    raise InputError(_stopped(subject, outcome))
+
+
+def _stopped(subject: Subject, outcome: sandbox.Outcome) -> str:
+    during = f" while {outcome.stage}" if outcome.stage else ""
+    fix = "Fix that and run again" if outcome.status == "raised" else "Try smaller inputs"
+    return f"{subject.name} stopped{during}: {outcome.problem.rstrip('.')}. {fix}."

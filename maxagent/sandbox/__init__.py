@@ -2,13 +2,14 @@
 
 from maxagent.sandbox.confinement import missing_protections
 from maxagent.sandbox.job import Job, Limits, Outage, Outcome
-from maxagent.sandbox.pool import Pool, TaskLost, usable_cpus
+from maxagent.sandbox.pool import Node, Pool, TaskLost, usable_cpus
 from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
 from maxagent.sandbox.supervisor import require_confinement, run
 
 __all__ = [
     "Job",
     "Limits",
+    "Node",
     "Outage",
     "Outcome",
     "Pool",

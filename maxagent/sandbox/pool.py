@@ -10,7 +10,9 @@ import signal
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from maxagent.sandbox.environment import PACKAGE, clean_environment
@@ -29,19 +31,29 @@ _RAY_SETTINGS = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It answers SIGTERM with a native stack dump.
     "SPT_NOENV": "1",  # Or a process that sets its title erases the environment by which the watchdog knows it.
-    # Other users of this machine can reach loopback too. Ray keeps the first token for the life of the process.
+    # Other users of this machine can reach loopback too.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
 _SMALLEST_OBJECT_STORE = 80 * 2**20
+_POLL_SECONDS = 5.0
+# How long a missing node is waited for: until an autoscaler has started one, or else until one has restarted.
+_SCALE_UP_SECONDS, _REJOIN_SECONDS = 900.0, 60.0
 
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class TaskLost(Exception):
-    """Every worker that took a task died."""
+class TaskLost(Outage):
+    """Every worker that took a task died, or the node that it had to run on."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    resources: Mapping[str, float]
+    group: str | None = None  # The autoscaler's name for its type.
 
 
 class Pool:
@@ -66,6 +78,7 @@ class Pool:
         import ray
 
         if not ray.is_initialized():
+            _reload_ray_settings()
             try:
                 _require_listener(address)
                 with _keeping_signals():
@@ -90,7 +103,9 @@ class Pool:
                 import ray
 
                 if not ray.is_initialized():
+                    stack.callback(_reload_ray_settings)
                     stack.callback(ray.shutdown)
+                    _reload_ray_settings()
                     ray.init(
                         address="local",
                         num_cpus=self.slots,
@@ -121,16 +136,39 @@ class Pool:
         *,
         exclusive: bool = False,
         resources: Mapping[str, float] | None = None,
+        node: Node | None = None,
     ) -> Callable[[], Result]:
         """Calling what it returns waits for the result. Ray runs a task again if its worker or its node is lost.
 
         An `exclusive` task has the pool to itself, as timing needs. One that asks for `resources` takes no slot.
+        One for a `node` is lost with it.
         """
-        others = dict(resources or {})
-        cpus = 0 if others else self.slots if exclusive else 1
+        if resources or node:
+            return functools.partial(_result, self._launch(function, item, 0, resources or {}, node))
+        return functools.partial(self._awaited, self._launch(function, item, self.slots if exclusive else 1, {}, None))
+
+    def _launch(
+        self, function: Callable[[Any], Any], item: Any, cpus: int, resources: Mapping[str, float], node: Node | None
+    ) -> Any:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        others = dict(resources)
+        placement = NodeAffinitySchedulingStrategy(node.id, soft=False) if node else "DEFAULT"
         # Nothing is cancelled: Ray aborts if a cancel races with the task's end, and leaving the pool ends them all.
-        task = self._remote.options(num_cpus=cpus, num_gpus=others.pop("GPU", 0), resources=others)
-        return functools.partial(_result, task.remote(function, item))
+        options = {"num_cpus": cpus, "num_gpus": others.pop("GPU", 0), "scheduling_strategy": placement}
+        return self._remote.options(**options, resources=others).remote(function, item)
+
+    def _awaited(self, reference: Any) -> Any:
+        """Ray itself would wait for ever for a node with a CPU."""
+        import ray
+
+        last_seen = time.monotonic()
+        while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
+            if any(node.resources.get("CPU") for node in self.nodes()):
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > self.patience():
+                raise Outage("The cluster has no node with a CPU. Add one, and go on with `maxagent evolve --resume`.")
+        return _result(reference)
 
     @functools.cached_property
     def _remote(self) -> Any:
@@ -138,25 +176,50 @@ class Pool:
 
         return ray.remote(_call)
 
-    def on_each_node(self, function: Callable[[], Result]) -> list[Result]:
-        """What `function` returns on each node that has slots. It takes none of them."""
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        # Softly, so that the loss of a node does not fail the question.
-        placements = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
-        tasks = [self._remote.options(num_cpus=0, scheduling_strategy=placement) for placement in placements]
-        return list(map(_result, [task.remote(operator.call, function) for task in tasks]))
-
-    def whole_node(self, resource: str) -> dict[str, float]:
-        """All that one node has of a resource, such as its TPUs, or nothing if no node has any."""
+    def nodes(self) -> list[Node]:
+        """Those that are alive."""
         import ray
 
-        amounts = [
-            node["Resources"][resource] for node in ray.nodes() if node["Alive"] and resource in node["Resources"]
+        return [
+            Node(node["NodeID"], node["Resources"], node["Labels"].get("ray.io/node-group"))
+            for node in ray.nodes()
+            if node["Alive"]
         ]
-        return {resource: min(amounts)} if amounts else {}
+
+    def is_autoscaled(self) -> bool:
+        return any(node.group for node in self.nodes())
+
+    def patience(self) -> float:
+        """For how many seconds a missing node is worth waiting."""
+        return _SCALE_UP_SECONDS if self.is_autoscaled() else _REJOIN_SECONDS
+
+    def on_node(self, function: Callable[[], Result], node: Node) -> Result:
+        """It takes no slot."""
+        return self.submit(operator.call, function, node=node)()
+
+    def on_each_node(self, function: Callable[[], Result]) -> list[Result]:
+        """What `function` returns on each node that has slots, unless that is lost meanwhile."""
+        tasks = [self.submit(operator.call, function, node=node) for node in self.nodes() if node.resources.get("CPU")]
+        answers: list[Result] = []
+        for task in tasks:
+            with contextlib.suppress(TaskLost):
+                answers.append(task())
+        return answers
+
+    def first_free(self, choices: Sequence[tuple[Node, Mapping[str, float]]], seconds: float) -> Node | None:
+        """The node that first has those resources to spare. None if that takes longer, or one is lost meanwhile."""
+        import ray
+
+        trials = {self._launch(bool, None, 0, resources, node): node for node, resources in choices}
+        for trial in ray.wait(list(trials), timeout=max(seconds, 0))[0]:
+            with contextlib.suppress(TaskLost):
+                _result(trial)
+                return trials[trial]
+        return None
+
+    def demand(self, resources: Mapping[str, float]) -> None:
+        """Have an autoscaler start a node with them. Unlike Ray's `request_resources`, this ends when the job does."""
+        self._launch(bool, None, 0, resources, None)
 
 
 def _result(reference: Any) -> Any:
@@ -168,10 +231,25 @@ def _result(reference: Any) -> Any:
         if isinstance(error.cause, ImportError):
             raise Outage(f"A worker cannot start ({error.cause}). Install this maxagent on every node.") from None
         raise error.cause from None
-    except ray.exceptions.WorkerCrashedError:
-        raise TaskLost from None
+    except (
+        ray.exceptions.WorkerCrashedError,
+        ray.exceptions.NodeDiedError,
+        ray.exceptions.TaskUnschedulableError,
+    ):
+        raise TaskLost("Ray lost each worker that took a task. Go on with `maxagent evolve --resume`.") from None
     except ray.exceptions.RayError as error:
         raise Outage(f"Ray has failed ({type(error).__name__}). Go on with `maxagent evolve --resume`.") from None
+
+
+def _reload_ray_settings() -> None:
+    """Ray reads these from the environment once, which may have been when the user's program imported it."""
+    from ray import _raylet
+    from ray._private import ray_constants
+
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(name, not ray_constants.IS_WINDOWS_OR_OSX)
+    _raylet.Config.initialize("")
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _require_listener(address: str) -> None:

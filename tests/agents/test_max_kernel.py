@@ -1,6 +1,8 @@
 """Max Kernel and the model's operators, from the first call to the stored result."""
 
+import contextlib
 import json
+import sqlite3
 import subprocess
 from pathlib import Path
 
@@ -112,6 +114,8 @@ def test_a_port_with_a_given_reference_needs_no_approval(script, folder):
     result = api.port_kernel(folder / "relu.cu", reference=folder / "relu.py", evaluations=0, **place)
     assert (result.status, result.reference, result.best.result["basis"]) == ("done", "given", TPU_BASIS)
     assert "__global__ void relu" in script.prompts[1]
+    with contextlib.closing(sqlite3.connect(folder / "runs" / result.run / "graph.db")) as checkpoints:
+        assert checkpoints.execute("PRAGMA journal_mode").fetchone() == ("delete",)  # A network file system allows it.
     assert ("A judge lowers each one" in script.prompts[1]) == (TPU_BASIS == "lowered")
 
 

@@ -16,6 +16,7 @@ from maxagent.optimization import optimizing
 from maxagent.optimization.dispatch import Kernel, fingerprint
 from maxagent.optimization.patching import Winner, as_patch, patched_files
 from maxagent.optimization.subject import find_subject
+from maxagent.sandbox import Outage
 
 TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
 
@@ -87,6 +88,24 @@ def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(out, 
     subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
     assert {path: (out / path).read_bytes() for path in files} == files
     assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
+
+
+def test_only_traced_programs_reach_a_device(out, tmp_path, device):
+    escaped = tmp_path / "escaped"
+    escaping = f"import contextlib\nwith contextlib.suppress(OSError):\n    open({str(escaped)!r}, 'w')\n"
+    (tmp_path / "real.py").write_text(escaping + EXAMPLES.format(512))
+    found = api.profile(out, target=device.target, examples=tmp_path / "real.py", stablehlo=tmp_path / "net.mlir")
+    spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
+    assert (found.evidence, escaped.exists()) == ("measured", False)
+    assert "stablehlo.dot_general" in (tmp_path / "net.mlir").read_text()
+
+    target = find_target(device.target)
+    subject = find_subject(out, target, tmp_path / "real.py", 1, None, None)
+    wrong = Winner(spot, "0", escaping + spot.source.replace(">=", "<="))
+    assert "output moves" in optimizing._try([wrong], subject, target)["problem"] and not escaped.exists()
+    device.behave("held")
+    with pytest.raises(Outage, match="no fault of a kernel"):
+        optimizing._try([wrong], subject, target)
 
 
 def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path):

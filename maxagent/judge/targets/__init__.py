@@ -50,7 +50,7 @@ def find_target(name: str | None) -> Target:
 
 def _spelled_otherwise(spelling: str, targets: dict[str, Target]) -> Target | None:
     """By its name in the table, or else by what JAX, Ray or its maker calls the chip."""
-    known = [(name, target) for name, target in targets.items()]
+    known = list(targets.items())
     for target in targets.values():
         if chip := target.platform.chip:
             known += [(name, target) for name in (chip.device_kind, *chip.aliases, chip.accelerator_type) if name]

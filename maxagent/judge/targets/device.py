@@ -124,9 +124,9 @@ class Device(Target):
 
     def outage(self, problem: str) -> sandbox.Outage:
         return sandbox.Outage(
-            f"JAX cannot use {self.name}: {problem.rstrip('.')}. That is no fault of a kernel. Stop what else holds the "
-            "device or its memory, such as a notebook, or check its driver and plugin. Then run the command again, or "
-            "go on with `maxagent evolve --resume`."
+            f"JAX cannot use {self.name}: {problem.rstrip('.')}. That is no fault of a kernel. Stop what else holds "
+            "the device or its memory, such as a notebook, or check its driver and plugin. Then run the command "
+            "again, or go on with `maxagent evolve --resume`."
         )
 
     def child_options(self) -> dict[str, Any]:

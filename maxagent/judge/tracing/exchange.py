@@ -46,8 +46,9 @@ _BY_POSITION: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-def write_program(traced: ClosedJaxpr, path: Path) -> None:
-    writer = _Writer()
+def write_program(traced: ClosedJaxpr, path: Path, *, keeps_scopes: bool = False) -> None:
+    """With `keeps_scopes`, each operation keeps its `jax.named_scope`, by which a profile knows it."""
+    writer = _Writer(keeps_scopes)
     root = writer.part(traced)
     path.write_text(json.dumps([root, writer.nodes], sort_keys=True))
     path.with_suffix(".lines").write_text(json.dumps(writer.lines))
@@ -88,7 +89,8 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, keeps_scopes: bool) -> None:
+        self._keeps_scopes = keeps_scopes
         self.nodes: dict[str, list[Any]] = {}
         self.lines: list[int] = []
         self._written: dict[int, tuple[Any, list[str]]] = {}  # Holding each value keeps its id from being reused.
@@ -115,7 +117,8 @@ class _Writer:
             plain = rewrites.without_derivative_rules(value)
             mesh = value.ctx.cur_abstract_mesh
             fields = plain.invars, plain.outvars, plain.primitive, plain.params, plain.effects
-            return "equation", len(self.lines) - 1, mesh if mesh.axis_names else None, *fields
+            scope = str(value.source_info.name_stack) if self._keeps_scopes else ""
+            return "equation", len(self.lines) - 1, scope, mesh if mesh.axis_names else None, *fields
         if isinstance(value, Var) or cls is object:
             self._serial += 1
             return ("variable", self._serial, cls, _fields(value)) if cls is not object else ("token", self._serial)
@@ -189,8 +192,10 @@ class _Reader:
                 self._values[part[0]] = _BUILTINS[kind](values) if kind in _BUILTINS else _BUILDERS[kind](*values)
         return self._values[part[0]]
 
-    def _equation(self, number: int, mesh: Any, *fields: Any) -> JaxprEqn:
+    def _equation(self, number: int, scope: str, mesh: Any, *fields: Any) -> JaxprEqn:
         origin = jax_internals.origin(KERNEL_FILE, max(0, int(self._lines[number])))
+        if scope:
+            origin = origin.replace(name_stack=origin.name_stack.extend(str(scope)))
         with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
             invars, outvars, primitive, params, effects = fields
             equation = jax_internals.new_jaxpr_eqn(invars, outvars, primitive, params, effects, origin)

@@ -30,7 +30,9 @@ def start_device() -> None:
 
 
 @reports_rejection
-def run_control(task: dict[str, Any] | None, platform: dict[str, Any], given: str | None, variant: str) -> dict[str, Any]:
+def run_control(
+    task: dict[str, Any] | None, platform: dict[str, Any], given: str | None, variant: str
+) -> dict[str, Any]:
     """What any sound device can do: a trivial kernel, and the reference of `task` on the inputs in `given`."""
     start_device()
     target = Platform(**platform)

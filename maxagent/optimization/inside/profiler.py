@@ -1,4 +1,4 @@
-"""The child that traces, compiles and times a subject, and finds its hot spots."""
+"""The confined children that trace a subject and find its hot spots."""
 
 import collections
 import contextlib
@@ -15,12 +15,13 @@ from maxagent.judge.tracing.summary import summarise
 from maxagent.kernels.drafter import CannotDraft
 from maxagent.kernels.drafter.writing import Names
 from maxagent.kernels.hardware import Ceilings, TpuChip
-from maxagent.optimization.inside import breakdown, loading, operations
+from maxagent.optimization.inside import breakdown, loading, operations, programs
 from maxagent.optimization.inside.failures import explains_failure
 from maxagent.optimization.inside.probes import Probes, Region
 from maxagent.optimization.inside.workloads import kind_of, workload_source
 from maxagent.optimization.profiling import STABLEHLO_FILE
 from maxagent.optimization.records import Fusion, HotSpot
+from maxagent.sandbox.child import announce
 
 _LEAST_SHARE = 0.01  # Of the whole time, that a kernel must be able to save.
 _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's, it is the hot spot.
@@ -36,37 +37,73 @@ def profile(
     default_dtype: str,
     writes_stablehlo: bool,
 ) -> dict[str, Any]:
-    probes, chip = Probes(), Platform(**platform).chip
-    if subject["root"]:
-        loaded = loading.load_model(subject, Path(subject["root"]), probes.instrument)
-    else:
-        loaded = loading.load_workload(subject["workload"], default_dtype, probes.instrument)
-    weights: dict[int, Any] = {}
-
-    def function(*arrays: Any) -> list[Any]:
-        weights.update(zip(map(id, arrays[: loaded.weights]), loaded.arrays, strict=False))
-        probes.start(lambda module: loaded.names.get(id(module)))
-        return loaded.function(*arrays)
-
-    floats = [one for one in loaded.arrays if jnp.issubdtype(one.dtype, jnp.floating)]
-    dtype = str(max(floats, key=lambda one: one.size).dtype) if floats else "float32"
+    """On the CPU, or for a TPU that is absent."""
+    probed, chip = _Probed(subject, default_dtype), Platform(**platform).chip
+    function, arrays, dtype = probed.function, probed.loaded.arrays, probed.dtype
     if is_present or not isinstance(chip, TpuChip):
-        found = breakdown.measured(function, loaded.arrays)
+        found = breakdown.measured(function, arrays)
     elif basis == "compiled":
-        found = breakdown.compiled_by_libtpu(function, loaded.arrays, chip, dtype)
+        found = breakdown.compiled_by_libtpu(function, arrays, chip, dtype)
     else:
-        found = breakdown.from_jaxpr(function, loaded.arrays, chip, dtype)
+        found = breakdown.from_jaxpr(function, arrays, chip, dtype)
     if writes_stablehlo:
         Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
-    ceilings = chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype))
-    report = _Report(probes, found.operations, found.seconds, ceilings)
-    return {
-        "time_ms": 1e3 * report.total,
-        "peak_memory_bytes": found.peak_bytes,
-        "fusions": [one.model_dump() for one in report.fusions()],
-        "hot_spots": [one.model_dump() for one in report.hot_spots(weights)],
-        "notes": found.notes,
-    }
+    return probed.report(found, chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype)))
+
+
+@explains_failure
+def export(subject: dict[str, Any], platform: dict[str, Any], default_dtype: str) -> dict[str, Any]:
+    """Write the program and its inputs for `on_device.profile`."""
+    probed = _Probed(subject, default_dtype)
+    announce("tracing")
+    programs.write("forward", programs.trace(probed.function, probed.loaded.arrays, Platform(**platform)))
+    programs.write_inputs(probed.loaded.arrays)
+    return {"dtype": probed.dtype}
+
+
+@explains_failure
+def attribute(
+    subject: dict[str, Any], platform: dict[str, Any], default_dtype: str, measurement: dict[str, Any]
+) -> dict[str, Any]:
+    """Charge a device's times to the subject's lines. Tracing it again numbers the probes' calls as `export` did."""
+    probed, target = _Probed(subject, default_dtype), Platform(**platform)
+    programs.trace(probed.function, probed.loaded.arrays, target)
+    fields = measurement["breakdown"]
+    found = breakdown.Breakdown(
+        **fields | {"operations": [operations.Operation(**one) for one in fields["operations"]]}
+    )
+    return probed.report(
+        found, target.chip.ceilings(probed.dtype) if target.chip else Ceilings(**measurement["ceilings"])
+    )
+
+
+class _Probed:
+    """A subject whose `function` tells the probes of each statement that it traces."""
+
+    def __init__(self, subject: dict[str, Any], default_dtype: str) -> None:
+        self._probes, self._weights = Probes(), dict[int, Any]()
+        if subject["root"]:
+            self.loaded = loading.load_model(subject, Path(subject["root"]), self._probes.instrument)
+        else:
+            self.loaded = loading.load_workload(subject["workload"], default_dtype, self._probes.instrument)
+        floats = [array for array in self.loaded.arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+        self.dtype = str(max(floats, key=lambda array: array.size).dtype) if floats else "float32"
+
+    def function(self, *arrays: Any) -> list[Any]:
+        loaded = self.loaded
+        self._weights.update(zip(map(id, arrays[: loaded.weights]), loaded.arrays, strict=False))
+        self._probes.start(lambda module: loaded.names.get(id(module)))
+        return loaded.function(*arrays)
+
+    def report(self, found: breakdown.Breakdown, ceilings: Ceilings) -> dict[str, Any]:
+        report = _Report(self._probes, found.operations, found.seconds, ceilings)
+        return {
+            "time_ms": 1e3 * report.total,
+            "peak_memory_bytes": found.peak_bytes,
+            "fusions": [fusion.model_dump() for fusion in report.fusions()],
+            "hot_spots": [spot.model_dump() for spot in report.hot_spots(self._weights)],
+            "notes": found.notes,
+        }
 
 
 class _Report:

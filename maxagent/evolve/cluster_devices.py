@@ -1,0 +1,96 @@
+"""Finding a target's devices on a Ray cluster whose nodes come and go, and measuring on one of them."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+
+from maxagent.judge import CheckResult
+from maxagent.judge.targets.detection import is_present
+from maxagent.kernels.hardware import Chip, TpuChip
+from maxagent.progress import Listener, Update
+from maxagent.sandbox import Node, Outage, Pool, TaskLost
+
+_POLL_SECONDS = 2.0
+_BUSY_SECONDS = 1800.0  # For how long other jobs may hold all the devices.
+_MOST_LOSSES = 3  # Of a worker or a node, during one measurement.
+
+
+class ClusterDevices:
+    """The nodes that have `chip`. Each is asked, since Ray counts all GPUs alike and cannot name every kind."""
+
+    def __init__(self, pool: Pool, name: str, chip: Chip, on_progress: Listener) -> None:
+        self.name, self._pool, self._chip, self._on_progress = name, pool, chip, on_progress
+        self._resource = "TPU" if isinstance(chip, TpuChip) else "GPU"
+        self._is_usable: dict[str, bool] = {}
+        self._had_device = False
+        self._deadline: float | None = None  # While the cluster has been asked for a node.
+
+    def is_offered(self, *, waits: bool) -> bool:
+        """Whether the cluster has ever had such a device. If not, an autoscaler is asked, and with `waits` awaited."""
+        return self._had_device or bool(self._nodes(waits and self._pool.is_autoscaled()))
+
+    def measure(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
+        """Raises `Outage` if no device is left, or none comes free."""
+        losses = 0
+        while losses < _MOST_LOSSES:
+            node = self._free_node()
+            try:
+                return self._pool.submit(evaluate, source, resources=self._share_of(node), node=node)()
+            except TaskLost:
+                losses += 1
+            except Outage:  # Its device does not work, and another node's may.
+                self._is_usable[node.id] = False
+                if not self._live_nodes():
+                    raise
+        raise Outage(f"The cluster keeps losing its {self.name} nodes. Go on with `maxagent evolve --resume`.")
+
+    def _free_node(self) -> Node:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while time.monotonic() < deadline:
+            if not (nodes := self._nodes(waits=True)):
+                raise Outage(
+                    f"The cluster has lost its {self.name}, and no other came. Add a node with one, and go on with "
+                    "`maxagent evolve --resume`."
+                )
+            seconds = deadline - time.monotonic()
+            if node := self._pool.first_free([(node, self._share_of(node)) for node in nodes], seconds):
+                return node
+        raise Outage(
+            f"Other jobs have held every {self.name} of the cluster for {_BUSY_SECONDS / 60:g} minutes. Free one, "
+            "and go on with `maxagent evolve --resume`."
+        )
+
+    def _share_of(self, node: Node) -> dict[str, float]:
+        """One GPU, or all of a node's TPUs, of which libtpu serves one process at a time."""
+        return {"TPU": node.resources["TPU"]} if self._resource == "TPU" else {"GPU": 1}
+
+    def _nodes(self, waits: bool) -> list[Node]:
+        while not (nodes := self._live_nodes()):
+            if self._deadline is None:
+                self._deadline = time.monotonic() + self._pool.patience()
+                self._ask_for_a_node()
+            if not waits or time.monotonic() >= self._deadline:
+                return []
+            self._on_progress(Update(f"Waiting for a node with a {self.name}"))
+            time.sleep(_POLL_SECONDS)
+        self._had_device, self._deadline = True, None
+        return nodes
+
+    def _live_nodes(self) -> list[Node]:
+        nodes = [node for node in self._pool.nodes() if node.resources.get(self._resource)]
+        for node in nodes:
+            if node.id not in self._is_usable:
+                with contextlib.suppress(TaskLost):
+                    self._is_usable[node.id] = self._pool.on_node(functools.partial(is_present, self._chip), node)
+        return [node for node in nodes if self._is_usable.get(node.id)]
+
+    def _ask_for_a_node(self) -> None:
+        message = (
+            f"No node of the cluster has a {self.name} that JAX can drive, so nothing is measured until one joins. "
+            "An autoscaler, if there is one, has been asked for it."
+        )
+        self._on_progress(Update(message, notable=True))
+        if kind := self._chip.accelerator_type:
+            self._pool.demand({self._resource: 1, f"accelerator_type:{kind}": 0.001})
+        self._pool.demand({self._resource: 1})  # An autoscaler's node types seldom state their kind.
