@@ -233,6 +233,20 @@ def test_the_link_leaves_its_token_only_in_a_cookie_that_scripts_cannot_read(pag
     assert server.token not in page.url + page.content() + page.evaluate("document.cookie + document.referrer")
 
 
+def test_a_rejection_follows_the_source_to_every_page(page, family):
+    store, run, seed, middle, best = family
+    api.review(best.id, "rejected", runs=store.folder)
+    again = add(store, start_run(store), best.source, timed(1.0))
+    page.goto("/")
+    expect(page.locator("#champions .id")).to_have_text([middle.id])
+    expect(page.locator("#runs tbody tr").first).to_contain_text("no winner rejected")
+    page.goto(f"/runs/{run.id}?show=correct")
+    expect(ids_in_table(page)).to_have_text([middle.id, seed.id, best.id])
+    expect(page.locator("#standings tr", has=page.locator(".tag.winner"))).to_contain_text(middle.id)
+    page.goto(f"/candidates/{again.id}")
+    expect(page.locator(".remark")).to_contain_text(f"The same source was rejected as {best.id}")
+
+
 def test_a_selection_holds_back_only_its_own_part_and_says_so(page, family):
     store, run, _, _, best = family
     page.goto(f"/runs/{run.id}")

@@ -65,6 +65,8 @@ class Pages:
                 task = run.subject, str(run.target), digests.describe(run), winner.kind, source
                 if task not in best or winner.cost < best[task][1].cost:
                     best[task] = run, winner
+        without_winner = [run for run, winner in winners.items() if winner is None]
+        rejected = {run for run in without_winner if any(row.rejected_as for row in self.store.standings.of(run))}
         champions = [best[task] for task in sorted(best)]
         return self.render(
             "index",
@@ -73,6 +75,7 @@ class Pages:
             counts=counts,
             winners=winners,
             best=champions,
+            rejected=rejected,
             successors=migrations.successors(runs),
         )
 
