@@ -182,7 +182,7 @@ def _approved(file: Path, shop: Workshop) -> str:
 
 
 def _result(store: Store, run: Run, state: dict[str, Any], review: Path | None) -> KernelResult:
-    best = store.candidate(state["best"]) if state.get("best") else None
+    best = store.best_candidate(run) if "best" in state else None  # A review may have changed it since.
     reference, notes = run.settings["kernel"]["reference"], list(state.get("notes", []))
     if reference == "model-written":
         notes.append(

@@ -122,9 +122,11 @@ class ClusterEvaluator:
 
     def start(self, source: str, **options: Any) -> Pending:
         first = self._pool.submit(functools.partial(self._commission.evaluate, **options), source)
-        return functools.partial(self._finish, first, source, is_winner="full_shape" in options)
+        return functools.partial(
+            self._finish, first, source, is_winner="full_shape" in options, seed=options.get("seed")
+        )
 
-    def _finish(self, first: Callable[[], CheckResult], source: str, is_winner: bool) -> CheckResult:
+    def _finish(self, first: Callable[[], CheckResult], source: str, is_winner: bool, seed: str | None) -> CheckResult:
         result = first()
         if not self._devices or result.verdict != "correct":
             return result
@@ -136,7 +138,7 @@ class ClusterEvaluator:
             note = f"The cluster has no {self._devices.name} that JAX can drive, so this was not measured."
             return dataclasses.replace(result, notes=[*result.notes, note])
         on_device = dataclasses.replace(self._commission, on_device=True)
-        measured = self._devices.measure(on_device.evaluate, source)
+        measured = self._devices.measure(functools.partial(on_device.evaluate, seed=seed), source)
         facts = {
             **result.diagnosis,
             **measured.diagnosis,

@@ -142,7 +142,9 @@ class Search:
             if not seconds and best.result["evidence"] == "estimated":  # The same check would only be repeated.
                 break
             self._on_progress(Update(f"Confirming {best.id}"))
-            result = self._evaluator.start(best.source, full_shape=True, full_shape_seconds=seconds)()
+            seed = self._store.seed_of(best)
+            options = {"full_shape": True, "full_shape_seconds": seconds, "seed": seed and seed.source}
+            result = self._evaluator.start(best.source, **options)()
             result = _after_second_check(CheckResult(**best.result), result)
             best = self._store.update_candidate(best, dataclasses.replace(result, confirmed=True).to_json())
             self._on_progress(Update(f"{best.id} checked again: {_outcome(result)}", notable=True))

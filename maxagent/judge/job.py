@@ -48,5 +48,8 @@ def check(
             result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape or "if quick")
         run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
         stored = store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
+        if rejected := store.standings.one(stored.id).rejected_as:
+            note = f"This source was rejected as candidate {rejected}, so it can neither win nor be exported."
+            result = dataclasses.replace(result, notes=[*result.notes, note])
     on_progress(Update(f"Stored as {stored.id}", candidate=stored))
     return result

@@ -25,6 +25,7 @@ from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.gradients import kernel_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Store
+from maxagent.runs.ranking import MEASURED, kind_of
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -61,13 +62,15 @@ class Judge:
         full_shape: FullShape = False,
         with_baseline: bool = True,
         full_shape_seconds: float = FULL_SHAPE_SECONDS,
+        seed: str | None = None,
     ) -> CheckResult:
         """`full_shape` adds a check at the full shape to one at a reduced shape, if it fits `full_shape_seconds`.
 
-        Without the baseline there is no speed-up, and on a device no time either.
+        Without the baseline there is no speed-up, and on a device no time either. On a device, a correct kernel is
+        also timed in turns with the source `seed`.
         """
         return self._evaluate(
-            source, Request(self.key, not skip_correctness, full_shape, with_baseline, full_shape_seconds)
+            source, Request(self.key, not skip_correctness, full_shape, with_baseline, full_shape_seconds, seed)
         )
 
     def result(self, verdict: Verdict, reason: str, **fields: Any) -> CheckResult:
@@ -123,11 +126,28 @@ class Judge:
                 if (known := self._recall(name)) is not None:
                     return dataclasses.replace(CheckResult(**known), cached=True)
                 result = self._examine(submission, request)
+                if request.seed and kind_of(result.to_json()) == MEASURED:
+                    result = self._against_seed(result, submission, request.seed)
         except Rejected as rejection:
             return self._failure(rejection)
         if _would_repeat(result, self.target):
             self._remember(name, result.to_json())
         return result
+
+    def _against_seed(self, result: CheckResult, submission: Submission, seed: str) -> CheckResult:
+        """The seed has a time limit of its own, and its failure says nothing against the kernel."""
+        judged = kernel_with_gradients(seed) if self.workload.grad else seed
+        try:
+            with sandbox.scratch_folder() as scratch:
+                rival = self.target.submit(judged, Attempt(scratch, 2 * self.timeout), self.task, reduces=False)
+                outcome = self.target.time_in_turns(submission, rival, self.key)
+        except Rejected as rejection:
+            note = f"It could not be timed in turns with its seed: {rejection.reason}."
+            return dataclasses.replace(result, notes=[*result.notes, note])
+        if outcome is None or outcome.speedup_interval is None:
+            return result
+        speedup, interval = outcome.baseline_seconds / outcome.seconds, list(outcome.speedup_interval)
+        return dataclasses.replace(result, seed_speedup=speedup, seed_speedup_interval=interval)
 
     def _failure(self, rejection: Rejected) -> CheckResult:
         return self.result(rejection.verdict, rejection.reason, diagnosis=rejection.diagnosis)

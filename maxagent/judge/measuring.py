@@ -76,7 +76,9 @@ def measure(
         with open_judge(Workload(**found.settings["workload"]), target, timeout) as judge:
             for number, candidate in enumerate(store.candidate(one.id).as_in_its_run() for one in leaders):
                 on_progress(Update(f"Measuring {candidate.id}", number, len(leaders)))
-                comparisons.append(Comparison(candidate, result := judge.evaluate(candidate.source)))
+                seed = store.seed_of(candidate)
+                result = judge.evaluate(candidate.source, seed=seed.source if seed else None)
+                comparisons.append(Comparison(candidate, result))
                 store.standings.add_measurement(candidate.id, result.to_json())
         winner = store.standings.winner(found.id)
     return MeasureResult(found.id, comparisons, winner and winner.id)

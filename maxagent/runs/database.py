@@ -10,13 +10,13 @@ from typing import Any
 
 import sqlite_utils
 
-from maxagent.errors import InputError
+from maxagent.errors import Outage
 
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
-class StoreError(InputError):
+class StoreError(Outage):
     """The run store cannot be used. That says nothing about any kernel."""
 
     def __init__(self, path: Path, cause: OSError | sqlite3.Error) -> None:
@@ -32,7 +32,7 @@ class StoreError(InputError):
         elif code == sqlite3.SQLITE_CANTOPEN or isinstance(cause, OSError):
             problem, fix = "Cannot open", "Check the path and its permissions"
         else:
-            problem, fix = "Cannot open the damaged database of", "Restore it from a copy"
+            problem, fix = "Cannot open or read the damaged database of", "Restore it from a copy"
         super().__init__(f"{problem} the run store {path} ({cause}). {fix}, or choose another folder with --runs.")
         self._path, self._cause = path, cause
 
@@ -61,4 +61,4 @@ def read_object(text: str, *required: str) -> dict[str, Any]:
 
 
 def read_result(text: str) -> dict[str, Any]:
-    return read_object(text, "verdict", "reason", "evidence", "time_ms", "speedup", "roofline_fraction")
+    return read_object(text, "verdict", "reason", "evidence", "basis", "time_ms", "speedup", "roofline_fraction")

@@ -59,9 +59,23 @@ class Store:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._database.close()
-        if isinstance(error, sqlite3.DatabaseError) or (isinstance(error, OSError) and self._holds(error.filename)):
-            raise StoreError(self._path, error) from None
+        with contextlib.closing(self._database.conn):
+            if failure := self._failure_behind(error):
+                raise StoreError(self._path, failure) from None
+
+    def _failure_behind(self, error: BaseException | None) -> OSError | sqlite3.Error | None:
+        if not isinstance(error, Exception) or isinstance(error, InputError):
+            return None
+        if isinstance(error, OSError):
+            return error if self._holds(error.filename) else None
+        if isinstance(error, sqlite3.DatabaseError) and not isinstance(error, sqlite3.ProgrammingError):
+            return error
+        # SQLite may give wrong rows from a damaged file, and no error. They then fail in whatever uses them.
+        try:
+            (finding,) = self._database.execute("PRAGMA integrity_check(1)").fetchone()
+        except sqlite3.Error as failure:
+            return failure
+        return None if finding == "ok" else sqlite3.DataError(" ".join(finding.split()))
 
     def require_writable(self) -> None:
         """For a job that would otherwise find out only when its work is done."""
@@ -247,12 +261,13 @@ class Store:
         return self.candidate(winner.id) if winner else None
 
     def seed_of(self, candidate: Candidate) -> Candidate | None:
-        """Its earliest ancestor, if it has any."""
-        return self.candidate(self.standings.seed_of(candidate.id).id) if candidate.parent else None
+        """Its earliest ancestor, if it has one that is correct and so can be compared with it."""
+        seed = self.standings.seed_of(candidate.id)
+        return self.candidate(seed.id) if candidate.parent and seed.verdict == "correct" else None
 
     def gain_over_seed(self, candidate: Candidate) -> Gain | None:
         seed = self.seed_of(candidate)
-        return gain_over_seed(candidate.result, seed.id, seed.result) if seed and seed.is_correct else None
+        return gain_over_seed(candidate.result, seed.id, seed.result) if seed else None
 
     def update_candidate(self, candidate: Candidate, result: dict[str, Any]) -> Candidate:
         """Replace what its run found."""

@@ -1,7 +1,8 @@
 """Confined child processes, and a Ray pool that schedules them. Knows nothing of kernels or models."""
 
+from maxagent.errors import Outage
 from maxagent.sandbox.confinement import missing_protections
-from maxagent.sandbox.job import Job, Limits, Outage, Outcome
+from maxagent.sandbox.job import Job, Limits, Outcome
 from maxagent.sandbox.pool import Node, Pool, TaskLost, usable_cpus
 from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
 from maxagent.sandbox.supervisor import require_confinement, run

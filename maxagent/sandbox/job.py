@@ -7,15 +7,9 @@ from typing import Any, Literal
 
 import psutil
 
-from maxagent.errors import InputError
-
 GIB = 2**30
 
 Status = Literal["ok", "raised", "timeout", "memory", "output", "crashed"]
-
-
-class Outage(InputError):
-    """The machine or the cluster is at fault, so no other job would fare better."""
 
 
 def _default_memory() -> int:

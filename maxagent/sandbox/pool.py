@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from maxagent.errors import Outage
 from maxagent.sandbox.environment import PACKAGE, clean_environment
-from maxagent.sandbox.job import Outage
 from maxagent.sandbox.scratch import scratch_folder
 from maxagent.sandbox.watchdog import watching
 

@@ -47,7 +47,7 @@ CHECK_FIELDS = set(
 def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
     (tmp_path / "my workload.py").write_text(WORKLOAD)
     (tmp_path / "kernel.py").write_bytes(MOODY_KERNEL.replace("\n", "\r\n").encode("utf-8-sig"))
-    result = maxagent_json("evolve", "my workload.py", "--from", "kernel.py", "--timeout", 15, cwd=tmp_path)
+    result = maxagent_json("evolve", "my workload.py", "--from", "kernel.py", "--timeout", 10, cwd=tmp_path)
     assert (result["evaluations"], result["seed"]["verdict"], result["best"]["verdict"]) == (5, "wrong", "correct")
     assert result["best"].keys() >= CHECK_FIELDS | {"id", "path"}
 

@@ -151,12 +151,14 @@ def test_a_search_goes_on_climbing_when_libtpu_comes_or_goes(store_and_run, earl
 def test_a_measured_search_climbs_by_the_paired_ratio_on_a_machine_that_slows_down(store_and_run):
     slowdowns = itertools.count(1)
 
-    def start(source, **_):
+    def start(source, seed=None, **_):
         time, slowdown = bowl(source), next(slowdowns) ** 3
-        return lambda: CheckResult("correct", "", "cpu", "measured", time * slowdown, 9 * slowdown, speedup=9 / time)
+        figures = {"speedup": 9 / time, "seed_speedup": seed and bowl(seed) / time}
+        return lambda: CheckResult("correct", "", "cpu", "measured", time * slowdown, 9 * slowdown, **figures)
 
     sitting, _ = sit(*store_and_run, SimpleNamespace(width=2, time_source="measured", start=start), 40)
-    assert bowl(sitting.confirm(1).source) == 1
+    winner = sitting.confirm(1)
+    assert (bowl(winner.source), winner.result["seed_speedup"]) == (1, bowl(BOWL))
 
 
 def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(store_and_run):

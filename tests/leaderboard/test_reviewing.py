@@ -44,14 +44,16 @@ def test_a_rejected_kernel_does_not_win_until_it_is_approved(store, tmp_path):
 
 def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, tmp_path):
     run, right = start_run(store), "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n"
-    wrong, sound, unmeasured = (
-        add(store, run, *one)
-        for one in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0)), (right, timed(3.0))]
+    unmeasured = seed = add(store, run, right, timed(3.0))
+    wrong, sound = (
+        add(store, run, *one) for one in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0), seed)]
     )
     result = maxagent_json("measure", "--top", 2, cwd=tmp_path, status=1)
     first, second = result["comparisons"]
     assert (first["measured"]["verdict"], first["error"], result["winner"]) == ("wrong", None, sound.id)
     assert second["measured"]["evidence"] == "measured" and second["error"] == 2.0 / second["measured"]["time_ms"] - 1
+    low, high = api.leaderboard(runs=store.folder).gain.interval
+    assert low <= second["measured"]["seed_speedup"] <= high
     assert store.candidate(sound.id).run_result == timed(2.0)
     assert [one.id for one in api.leaderboard(runs=store.folder).candidates] == [sound.id, unmeasured.id, wrong.id]
     assert "ms measured on the device" in maxagent("leaderboard", cwd=tmp_path).stdout
@@ -72,10 +74,13 @@ def test_a_devices_figures_replace_the_runs(store, tmp_path):
     assert "does not beat XLA" in notes and "estimate" not in notes
 
 
-def test_the_command_on_a_page_reproduces_the_verdict(store, tmp_path):
+def test_the_command_on_a_page_reproduces_the_verdict_and_keeps_a_rejection(store, tmp_path):
     run = start_run(store, workload=Workload("gone; echo.py", WORKLOAD))
     candidate = add(store, run, "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n", timed(1.0))
-    assert maxagent_json(*shlex.split(check_command(run, candidate))[1:], cwd=tmp_path)["verdict"] == "correct"
+    api.review(candidate.id, "rejected", runs=store.folder)
+    result = maxagent_json(*shlex.split(check_command(run, candidate))[1:], cwd=tmp_path)
+    assert result["verdict"] == "correct" and f"rejected as candidate {candidate.id}" in result["notes"][-1]
+    assert [store.standings.winner(stored.id) for stored in store.newest_first()] == [None, None]
 
 
 def test_formulas_and_escapes_stay_text(store, tmp_path):

@@ -26,16 +26,34 @@ Launcher = Callable[[list[bytes]], None]
 def measure(
     program: str, task: dict[str, Any], platform: dict[str, Any], given: str, variants: list[str], timed: bool
 ) -> dict[str, Any]:
-    on_device.start_device()
-    wait_for_device()  # FlyDSL reaches the GPU through HIP, which may fail where JAX's plugin works.
     known, target = Task(**task), Platform(**platform)
-    assert isinstance(target.chip, AmdChip)
-    lowered = load(program, known.full, target.chip)
-    # The program has compiled already. What is left depends on this machine's linker and memory.
-    with stage("linking", "unverified", target.chip):
-        replay = Replay(lowered, known.full, [one.executable() for one in lowered.compilations], wait_for_device)
+    (replay,) = _replays([program], known, target)
     result = Assessment(flops=0, kernel_shares={"compute": 1, "memory": 1})
     return on_device.run_and_time(replay, result, known, target, given, variants, timed, replay.outputs)
+
+
+@reports_rejection
+def time_pair(
+    programs: list[str], task: dict[str, Any], platform: dict[str, Any], given: str, variant: str
+) -> dict[str, Any]:
+    """Time the first of two programs, in turns with the second."""
+    known = Task(**task)
+    candidate, rival = _replays(programs, known, Platform(**platform))
+    return on_device.run_pair(candidate, rival, known, given, variant)
+
+
+def _replays(programs: list[str], task: Task, target: Platform) -> list["Replay"]:
+    on_device.start_device()
+    wait_for_device()  # FlyDSL reaches the GPU through HIP, which may fail where JAX's plugin works.
+    assert isinstance(target.chip, AmdChip)
+    replays = []
+    for program in programs:
+        lowered = load(program, task.full, target.chip)
+        # The program has compiled already. What is left depends on this machine's linker and memory.
+        with stage("linking", "unverified", target.chip):
+            launchers = [compilation.executable() for compilation in lowered.compilations]
+            replays.append(Replay(lowered, task.full, launchers, wait_for_device))
+    return replays
 
 
 class Replay:

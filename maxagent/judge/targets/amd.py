@@ -7,13 +7,14 @@ from typing import Any
 from maxagent.judge.amd.check import Check
 from maxagent.judge.amd.profile import Profile
 from maxagent.judge.amd.submission import PACKAGE, Launches, device_libraries
-from maxagent.judge.answers import Checked
+from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.children import Attempt
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import Assessment, Request, Target
 from maxagent.judge.targets.device import Device
 from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing.duel import Outcome
 from maxagent.kernels.hardware import AmdChip, Ceilings
 
 
@@ -73,6 +74,10 @@ class PresentAmd(Device):
             raise Rejected("unverified", reason, **rejection.diagnosis) from None
         facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
         return measured.model_copy(update={"diagnosis": facts}), checked
+
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+        self._absent.examine(rival, Request(key, checks=False))  # As in `examine`.
+        return super().time_in_turns(submission, rival, key)
 
     def child_options(self) -> dict[str, Any]:
         return super().child_options() | {"package": PACKAGE}

@@ -12,6 +12,7 @@ from maxagent.judge.children import Attempt
 from maxagent.judge.result import Basis, Evidence
 from maxagent.judge.submission import Submission
 from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing.duel import Outcome
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
@@ -46,6 +47,7 @@ class Request:
     full_shape: FullShape = False
     with_baseline: bool = True
     full_shape_seconds: float = FULL_SHAPE_SECONDS
+    seed: str | None = None
 
 
 class Target(ABC):
@@ -85,3 +87,7 @@ class Target(ABC):
     @abstractmethod
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         """Compile, check and time a candidate, or raise `Rejected`."""
+
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+        """A candidate's time, with `rival` as its baseline and within the rival's time limit. None without a device."""
+        return None

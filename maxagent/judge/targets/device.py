@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
-from maxagent.judge.answers import Checked, unusable
+from maxagent.judge.answers import AnswerKey, Checked, unusable
 from maxagent.judge.children import Attempt, DeviceFault, locked, once
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
 from maxagent.judge.targets.runtime_settings import runtime_settings
 from maxagent.judge.task import Platform, Task
+from maxagent.judge.timing.duel import Outcome
 from maxagent.judge.timing.limit import TIMING_VARIABLE, timing_seconds
 from maxagent.kernels.hardware import Ceilings, Chip
 
@@ -97,6 +98,15 @@ class Device(Target):
         if request.with_baseline:
             answers.compare(folder, answers.variants[0], TIMED_OUTPUTS)
         return Assessment(**report), Checked([answers])
+
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+        answers = key.at({})
+        programs = [str(side.program(0)) for side in (submission, rival)]
+        arguments = {"programs": programs, "given": str(answers.given), "variant": answers.variants[0], **rival.setting}
+        readable = submission.folder, rival.folder, answers.given
+        with self.turn():
+            report, _ = rival.attempt.run("on_device:time_pair", arguments, readable=readable, **self.child_options())
+        return Outcome(**report)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -113,6 +113,29 @@ def run_and_time(
     return result.model_dump(mode="json")
 
 
+@reports_rejection
+def time_pair(
+    programs: list[str], task: dict[str, Any], platform: dict[str, Any], given: str, variant: str
+) -> dict[str, Any]:
+    """Time the first of two programs, in turns with the second."""
+    start_device()
+    known, target = Task(**task), Platform(**platform)
+    with jaxprs.as_chip(target):
+        loaded = [admission.load(program, known, known.full, target, known.known_inputs()) for program in programs]
+        with stage("compile", "unverified"):
+            candidate, rival = (_compile(program, known, target) for program in loaded)
+        return run_pair(candidate, rival, known, given, variant)
+
+
+def run_pair(
+    candidate: Callable[..., Any], rival: Callable[..., Any], task: Task, given: str, variant: str
+) -> dict[str, Any]:
+    with stage("timing", "crashed"):
+        rotation = clocks.rotating(read_arrays(Path(given), variant, task.full.inputs))
+        clock, _ = clocks.best_clock(lambda: rival(*next(rotation)))
+        return vars(duel(lambda: candidate(*next(rotation)), lambda: rival(*next(rotation)), clock, timing_seconds()))
+
+
 def _compile(program: Program, task: Task, platform: Platform) -> Callable[..., Any]:
     interpret = platform.name not in _PALLAS_PLATFORMS  # Elsewhere, this lowers a kernel to plain XLA.
     function = rewrites.with_kernels(

@@ -20,7 +20,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from maxagent.errors import InputError
+from maxagent.errors import InputError, Outage
 from maxagent.leaderboard.reviews import LONGEST_COMMENT, review
 from maxagent.leaderboard.standings import leaderboard
 from maxagent.leaderboard.web import rendering
@@ -74,7 +74,8 @@ async def _ask_for_link(request: Request) -> Response:
 
 
 def _complain(request: Request, error: Exception) -> Response:
-    return _problem(404, str(error) if isinstance(error, InputError) else "There is no such page.")
+    status = 503 if isinstance(error, Outage) else 404
+    return _problem(status, str(error) if isinstance(error, InputError) else "There is no such page.")
 
 
 class _Site:
