@@ -37,13 +37,14 @@ def test_a_rejected_kernel_does_not_win_until_it_is_approved(store, tmp_path):
     assert_refused(maxagent("export", fast.id, "-o", "out", cwd=tmp_path), "was rejected", "--approve")
     assert_refused(maxagent("export", wrong.id, "-o", "out", cwd=tmp_path), "is wrong")
     assert_refused(maxagent("review", wrong.id, "--approve", cwd=tmp_path), "cannot be approved")
-    assert api.export(run.id, tmp_path / "out", runs=store.folder).candidate.id == slow.id
     assert "Unreadable." in maxagent("review", fast.id, "--approve", cwd=tmp_path).stdout
     assert store.standings.winner(run.id).id == fast.id
 
 
 def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, tmp_path):
-    run, right = start_run(store), "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n"
+    right = "import jax\nworkload = lambda x, factors: jax.numpy.tanh(x) * factors\n"
+    inputs = "create_inputs = lambda: (jax.random.normal(jax.random.key(0), (64, 128)), jax.numpy.arange(128))"
+    run = start_run(store, workload=Workload("task", right + inputs))
     unmeasured = seed = add(store, run, right, timed(3.0))
     wrong, sound = (
         add(store, run, *one) for one in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0), seed)]
@@ -70,7 +71,10 @@ def test_a_devices_figures_replace_the_runs(store, tmp_path):
     assert store.standings.one(first.id).speedup == timed(8.0)["speedup"]
     with pytest.raises(api.InputError, match="is wrong"):
         api.review(third.id, "approved", runs=store.folder)
-    notes = " ".join(api.export(first.id, tmp_path / "out", runs=store.folder).notes)
+    api.review(second.id, "rejected", runs=store.folder)
+    exported = api.export(run.id, tmp_path / "out", runs=store.folder)
+    assert (exported.candidate.id, exported.candidate.result["time_ms"]) == (first.id, 8.0)
+    notes = " ".join(exported.notes)
     assert "does not beat XLA" in notes and "estimate" not in notes
 
 

@@ -103,7 +103,7 @@ class Device(Target):
         answers = key.at({})
         programs = [str(side.program(0)) for side in (submission, rival)]
         arguments = {"programs": programs, "given": str(answers.given), "variant": answers.variants[0], **rival.setting}
-        readable = submission.folder, rival.folder, answers.given
+        readable = submission.folder, rival.folder, rival.task.folder, answers.given
         with self.turn():
             report, _ = rival.attempt.run("on_device:time_pair", arguments, readable=readable, **self.child_options())
         return Outcome(**report)
