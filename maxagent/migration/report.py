@@ -111,11 +111,18 @@ def module_statuses(
                         Verdict("unverified", f"it ran only inside {one.case.name}, which did not verify")
                     )
 
+    called = {
+        lineage[0]
+        for result in judged
+        for path, lineage in result.case.classes.items()
+        if not path or path in result.case.call_sites
+    }
     statuses = []
     for cls in classes:
         own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
         found = verdicts[cls.file, cls.name]
-        if found and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
+        inherits_call = (cls.file, cls.name) in called - callable_classes
+        if found and not inherits_call and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
             found = [one for one in found if one.status != "verified"] or [_NEVER_CALLED]
         verdict = min(found, key=_severity, default=Verdict("unverified", why_unverified))
         if verdict.status == "verified":

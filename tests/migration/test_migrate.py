@@ -188,8 +188,9 @@ def test_the_tree_is_mirrored_and_edits_are_not_overwritten(tmp_path):
 
 
 def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
-    project(tmp_path, {"Net": ("self.idle = Idle()", "return x * 2")}, ["Net"])
+    project(tmp_path, {"Net": ("self.idle, self.last = Idle(), Inheriting()", "return self.last(x * 2)")}, ["Net"])
     idle = "class Idle(nn.Module):\n    def encode(self, x):\n        return x\n"
+    idle += "class Inheriting(nn.ReLU):\n    def fuse(self):\n        return self\n"
     script = "import torch\nclass Trained(torch.nn.Linear):\n    pass\ntorch.optim.LBFGS(Trained(1, 1).parameters())\n"
     with (tmp_path / "src/net.py").open("a") as net, (tmp_path / "examples.py").open("a") as examples:
         net.write(idle)
@@ -205,7 +206,7 @@ def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
     (tmp_path / "examples.py").write_text(f"# coding: latin-1\n{examples}assert len('é') == 1\n", "latin-1")
     result = maxagent_json("migrate", "src", "--examples", "examples.py", cwd=tmp_path, status=1)
     found = {one["name"]: one["status"] for one in result["modules"]}
-    assert found == {"Net": "verified", "Idle": "unverified", "Trained": "unsupported"}
+    assert found == {"Net": "verified", "Idle": "unverified", "Inheriting": "verified", "Trained": "unsupported"}
     unrun = {path: lines for path, lines in result["unrun_lines"].items() if path != "net.py"}
     assert unrun == {"script.py": [7, 8], "half.py": [3, 5, 6], "helper.py": [1, 2, 3]}
     assert "len('é')" in (tmp_path / "src_jax/parity_tests/migrated_examples.py").read_text("latin-1")

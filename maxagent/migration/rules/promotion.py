@@ -84,9 +84,15 @@ def _has_no_axes(context: Context, node: cst.BaseExpression, visited: tuple[cst.
 
 def _variables_in(context: Context, node: cst.BaseExpression) -> set[str]:
     """The tensors that it is computed from. Being made of none counts as a source of its own."""
-    parts = m.findall(node, m.Name() | m.Attribute())
+    parts = (part for part in m.findall(node, m.Name() | m.Attribute()) if not _is_label(context, part))
     tensors = (part for part in parts if part not in context.file.stores and tag.TENSOR in context.values.of(part))
     return {code_of(part) for part in tensors} or {str(id(node))}
+
+
+def _is_label(context: Context, node: cst.CSTNode) -> bool:
+    """The name after a dot, or that of a keyword."""
+    parent = context.parent(node)
+    return node is getattr(parent, "attr", None) or node is getattr(parent, "keyword", None)
 
 
 def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression, code: str) -> str:
