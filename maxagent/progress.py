@@ -17,6 +17,7 @@ class Update:
     total: int | None = None
     notable: bool = False
     candidate: "Candidate | None" = None  # One that has just been stored.
+    barred: str | None = None  # The id of one that can no longer win.
 
 
 Listener = Callable[[Update], None]

@@ -57,6 +57,8 @@ def progress() -> Iterator[Listener]:
             bar.update(task, description=plain(update.message).plain, completed=update.completed, total=update.total)
             if update.candidate:
                 standings.add(update.candidate)
+            if update.barred:
+                standings.remove(update.barred)
             if update.notable:
                 console.print(_line(update))
 

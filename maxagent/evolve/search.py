@@ -89,8 +89,11 @@ class Search:
     def _heed_reviews(self) -> None:
         """A candidate may be rejected, or approved again, while the search runs."""
         if (barred := self._store.standings.barred(self._run.id)) != self._barred:
-            self._barred = barred
+            newly_barred, self._barred = barred - self._barred, barred
             self._breeder.start_over(self._store.each_candidate(self._run))
+            for name in sorted(newly_barred):
+                message = f"{name} can no longer win, so nothing more is bred from it"
+                self._on_progress(Update(message, notable=True, barred=name))
 
     def _why_nothing_is_left(self) -> str:
         population = self._breeder.population
@@ -133,7 +136,6 @@ class Search:
         is_best = population.best is not None and population.best.id == candidate.id
         message = f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}"
         message += "; the best so far" if is_best else ""
-        message += "; its source was rejected" if candidate.decision == "rejected" else ""
         self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
 
     def confirm(self, seconds: float) -> Candidate | None:

@@ -115,6 +115,9 @@ class LiveStandings:
         if candidate.is_correct and candidate.decision != "rejected":
             self._best = sorted([*self._best, candidate], key=lambda leader: leader.rank_key)[:5]
 
+    def remove(self, candidate: str) -> None:
+        self._best = [leader for leader in self._best if leader.id != candidate]
+
     def __rich__(self) -> RenderableType:
         counts = Text(", ").join(plain(f"{count} ") + verdict_text(name) for name, count in self._verdicts.items())
         return Group(_ranking(self._best), counts) if self._best else counts

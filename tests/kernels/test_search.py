@@ -163,9 +163,11 @@ def test_a_measured_search_climbs_by_the_paired_ratio_on_a_machine_that_slows_do
 
 def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(store_and_run):
     store, run = store_and_run
-    rejected = {}
+    rejected, announced = {}, []
 
     def reject_the_winner(update=None):
+        if update and update.barred:
+            announced.append(update.barred)
         if update is None or update.completed == 6:
             store.standings.add_review(winner := store.standings.winner(run.id).id, "rejected", "")
             rejected[winner] = store.count(run)
@@ -173,6 +175,7 @@ def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(st
     evaluator = Timed(bowl)
     evaluator.width = 1
     Search(store, run, evaluator, reject_the_winner).go([Proposal(BOWL, "seed")], Budget(14, None))
+    assert announced == list(rejected)
     reject_the_winner()
     sitting, _ = sit(store, run, evaluator, 22)
     candidates = store.candidates(run)
