@@ -72,7 +72,7 @@ class ClusterDevices:
                 self._ask_for_a_node()
             if not waits or time.monotonic() >= self._deadline:
                 return []
-            self._on_progress(Update(f"Waiting for a node with a {self.name}"))
+            self._on_progress(Update(f"Waiting for the cluster to get its {self.name}"))
             time.sleep(_POLL_SECONDS)
         self._had_device, self._deadline = True, None
         return nodes
@@ -87,7 +87,7 @@ class ClusterDevices:
 
     def _ask_for_a_node(self) -> None:
         message = (
-            f"No node of the cluster has a {self.name} that JAX can drive, so nothing is measured until one joins. "
+            f"The cluster has no {self.name} that JAX can drive, so nothing is measured until one joins. "
             "An autoscaler, if there is one, has been asked for it."
         )
         self._on_progress(Update(message, notable=True))

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,7 @@ from maxagent.sandbox.scratch import require_space, scratch_folder
 
 _POLL_SECONDS = 0.1
 _SHARE_FOR_WALKING = 0.01  # Of a core. A scratch folder with many files is measured less often.
+_TEARDOWN_SECONDS = 30
 _MAX_RESULT_BYTES = 256 * 2**20
 _PRINTED_TAIL_BYTES = 4000
 _SPARE_MEMORY_SHARE = 0.08
@@ -51,6 +53,8 @@ def run(job: Job) -> Outcome:
         log = control / "printed"
         with log.open("ab") as printed, keeper_for(job, control, printed) as (group, lifeline):
             breach = _watch(group, lifeline, job, log)
+        if job.drives_device:
+            _await_end(group)
         require_space(job.scratch)
         stage, tail = _tail(job.scratch / STAGE_FILE, 200), _tail(log, _PRINTED_TAIL_BYTES)
         if breach:
@@ -96,14 +100,35 @@ def _starves_the_machine(resident_bytes: int) -> bool:
     return memory.available < _SPARE_MEMORY_SHARE * memory.total < resident_bytes
 
 
-def _resident_bytes(group: int) -> list[int]:
-    """One figure per process. Found by group, because orphans have left the keeper's tree."""
-    sizes = []
+def _members(group: int) -> Iterator[psutil.Process]:
+    """Found by group, because orphans have left the keeper's tree."""
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(pid) == group:
-                sizes.append(psutil.Process(pid).memory_info().rss)
+                yield psutil.Process(pid)
+
+
+def _resident_bytes(group: int) -> list[int]:
+    """One figure per process."""
+    sizes = []
+    for process in _members(group):
+        with contextlib.suppress(psutil.Error):
+            sizes.append(process.memory_info().rss)
     return sizes
+
+
+def _await_end(group: int) -> None:
+    """A killed process takes seconds to let go of a TPU, and until then the next child would find it busy."""
+    deadline = time.monotonic() + _TEARDOWN_SECONDS
+    while any(map(_is_exiting, _members(group))) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_exiting(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
 def _folder_bytes(folder: Path) -> int:
