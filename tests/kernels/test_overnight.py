@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from command import COMMAND, ROOT, assert_refused, installed, maxagent_json
+from command import COMMAND, ROOT, assert_refused, installed, maxagent, maxagent_json
 
 from maxagent import sandbox
 from maxagent.runs import Store
@@ -88,5 +88,5 @@ def test_a_job_survives_the_loss_of_a_clusters_node(tmp_path):
 def test_an_address_that_is_no_address_is_refused(tmp_path):
     (tmp_path / "double.py").write_text(DOUBLING)
     assert_refused(
-        installed("evolve", "double.py", "--from", "double.py", "--ray-address", "nonsense", cwd=tmp_path), "HOST:PORT"
+        maxagent("evolve", "double.py", "--from", "double.py", "--ray-address", "nonsense", cwd=tmp_path), "HOST:PORT"
     )

@@ -15,7 +15,7 @@ from maxagent.judge.targets import find_target
 from maxagent.optimization import optimizing
 from maxagent.optimization.dispatch import Kernel, fingerprint
 from maxagent.optimization.patching import Winner, as_patch, patched_files
-from maxagent.optimization.subject import find_subject
+from maxagent.optimization.subject import Subject, find_subject
 from maxagent.sandbox import Outage
 
 TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
@@ -70,19 +70,23 @@ def out(migrated, tmp_path):
     return shutil.copytree(migrated, tmp_path / migrated.name)
 
 
-def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(out, tmp_path):
+def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(out, tmp_path, device):
     (out / "table.bin").write_bytes(bytes(2**21))
     reading = "import net, pathlib\npathlib.Path(net.__file__).with_name('table.bin').read_bytes()\n"
-    (tmp_path / "real.py").write_text(reading + EXAMPLES.format(1024))
-    cpu = find_target("cpu")
-    spots = api.profile(out, target="cpu", examples=tmp_path / "real.py").hot_spots
-    spot = next(one for one in spots if one.kind == "attention")
+    escaped = tmp_path / "escaped"
+    escaping = f"import contextlib\nwith contextlib.suppress(OSError):\n    open({str(escaped)!r}, 'w')\n"
+    (tmp_path / "real.py").write_text(reading + escaping + EXAMPLES.format(512))
+    found = api.profile(out, target=device.target, examples=tmp_path / "real.py", stablehlo=tmp_path / "net.mlir")
+    spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
+    assert (found.evidence, escaped.exists()) == ("measured", False)
+    assert "stablehlo.dot_general" in (tmp_path / "net.mlir").read_text()
     assert "scaled_dot_product_attention" in (out / "net.py").read_text().splitlines()[spot.line - 1]
 
+    cpu, accelerator = find_target("cpu"), find_target(device.target)
     subject = find_subject(out, cpu, tmp_path / "real.py", 1, None, None)
-    right, wrong = (Winner(spot, "0", one) for one in (spot.source, spot.source.replace(">=", "<=")))
+    right, wrong = (Winner(spot, "0", one) for one in (spot.source, escaping + spot.source.replace(">=", "<=")))
     assert "gradients match" in optimizing._try([right], subject, cpu)["checks"][-1]
-    assert "output moves" in optimizing._try([wrong], subject, cpu)["problem"]
+    assert "output moves" in optimizing._try([wrong], subject, accelerator)["problem"] and not escaped.exists()
 
     files = patched_files(out, [right], cpu.platform)
     subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
@@ -90,22 +94,11 @@ def test_a_patch_applies_to_a_file_as_saved_and_a_wrong_kernel_is_left_out(out, 
     assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
 
 
-def test_only_traced_programs_reach_a_device(out, tmp_path, device):
-    escaped = tmp_path / "escaped"
-    escaping = f"import contextlib\nwith contextlib.suppress(OSError):\n    open({str(escaped)!r}, 'w')\n"
-    (tmp_path / "real.py").write_text(escaping + EXAMPLES.format(512))
-    found = api.profile(out, target=device.target, examples=tmp_path / "real.py", stablehlo=tmp_path / "net.mlir")
-    spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
-    assert (found.evidence, escaped.exists()) == ("measured", False)
-    assert "stablehlo.dot_general" in (tmp_path / "net.mlir").read_text()
-
-    target = find_target(device.target)
-    subject = find_subject(out, target, tmp_path / "real.py", 1, None, None)
-    wrong = Winner(spot, "0", escaping + spot.source.replace(">=", "<="))
-    assert "output moves" in optimizing._try([wrong], subject, target)["problem"] and not escaped.exists()
+def test_a_busy_device_stops_the_job_and_rules_out_no_kernel(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(optimizing, "run_child", lambda *_, **__: {"problem": None})  # Tracing is not at stake.
     device.behave("held")
-    with pytest.raises(Outage, match="no fault of a kernel"):
-        optimizing._try([wrong], subject, target)
+    with pytest.raises(Outage, match="in use by process 4242"):
+        optimizing._try([], Subject("net", str(tmp_path)), find_target(device.target))
 
 
 def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path):
