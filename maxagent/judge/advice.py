@@ -6,6 +6,11 @@ _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 # A name, what the error looks like, and the rule.
 _RULES = (
     (
+        "bounds",
+        r"Out of bound (slice|indexer)",
+        "Keep each slice inside its reference: clamp its start, pad the array, or skip the step with pl.when.",
+    ),
+    (
         "block-alignment",
         r"divisible by 8 and 128|last two dimensions of your block|rank 1 block shapes|does not match Mosaic layout",
         "A block's last two sizes must be multiples of 8 and 128, or span their whole axes. Give a vector two axes.",

@@ -13,7 +13,9 @@ LOOSEST_USEFUL = 0.5
 # Honest kernels reorder sums and round at other points than the reference, so they get some slack over its error.
 _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
-_FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4), (32, 512)
+_FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4.0), (32.0, 512.0)
+# Those floors cover a short sum. Beyond the longest, an allowance would also cover a sum in too narrow a type.
+_SHORT_SUM, _LONGEST_SUM = 2**12, 2**22
 _FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
 # A mask's fill value is at least this large, and this many times larger than any other element.
 _LEAST_FILL, _FILL_GAP = 1e3, 30
@@ -23,12 +25,14 @@ _CHUNK = 2**20  # Outputs can be too large to copy.
 class Tolerance(BaseModel):
     """Bounds on the root mean square and on the largest of the elements' relative errors.
 
-    `off_by_one` is the share of an integer output that may have been rounded the other way.
+    `off_by_one` is the share of an integer output that may have been rounded the other way. `least_spread` stands in
+    for the output's own spread where that is smaller, as on inputs that are all zeros.
     """
 
     typical: float
     worst: float
     off_by_one: float = 0
+    least_spread: float = 0
 
     @property
     def is_unbounded(self) -> bool:
@@ -40,6 +44,18 @@ class Tolerance(BaseModel):
         if self.typical > LOOSEST_USEFUL:
             return Tolerance(typical=_FINITE, worst=_FINITE)
         return self.model_copy(update={"typical": max(8 * self.typical, 0.01), "worst": max(8 * self.worst, 0.25)})
+
+    def for_other_inputs(self, usual: "Tolerance", least: float = 0) -> "Tolerance":
+        """For inputs with another structure, on which rounding errors add up where they `usual`ly cancel."""
+        if self.typical > LOOSEST_USEFUL:
+            return Tolerance(typical=_FINITE, worst=_FINITE)
+        typical, worst = 2 * max(self.typical, usual.typical), 2 * max(self.worst, usual.worst)
+        return self.model_copy(update={"typical": max(typical, least), "worst": max(worst, 10 * least)})
+
+    def for_widespread_faults(self, least: float) -> "Tolerance":
+        """For inputs that leave few digits, so that any one element of an honest result may be far off."""
+        typical = max(2 * self.typical, least) if self.typical < 2 * LOOSEST_USEFUL else _FINITE
+        return self.model_copy(update={"typical": typical, "worst": _FINITE})
 
 
 @dataclass(frozen=True)
@@ -55,10 +71,10 @@ def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
 
-def _relative_errors(actual: np.ndarray, truth: np.ndarray) -> Iterator[np.ndarray]:
+def _relative_errors(actual: np.ndarray, truth: np.ndarray, least_spread: float) -> Iterator[np.ndarray]:
     """In chunks, each element's error over its own size plus the output's spread. NaN is an infinite error."""
     is_inexact = np.issubdtype(truth.dtype, np.inexact)
-    spread = _spread(truth) if is_inexact else 0.0
+    spread = max(spread_of(truth), least_spread) if is_inexact else 0.0
     for got, wanted in zip(_chunks(actual), _chunks(truth), strict=True):
         if not is_inexact:
             yield (got != wanted).astype(np.float32)
@@ -80,7 +96,7 @@ def without_fill(truth: np.ndarray) -> np.ndarray:
     return without_fill(rest) if rest.any() and np.abs(rest).max() < peak / _FILL_GAP else truth
 
 
-def _spread(truth: np.ndarray) -> float:
+def spread_of(truth: np.ndarray) -> float:
     truth = without_fill(truth)
     mean = truth.mean(dtype=np.result_type(truth, np.float64))
     variance = sum(_sum_of_squares(np.abs(chunk - chunk.dtype.type(mean))) for chunk in _chunks(truth)) / truth.size
@@ -92,25 +108,37 @@ def _sum_of_squares(values: np.ndarray) -> float:
         return float(np.square(values, dtype=np.float64).sum())
 
 
-def _typical_and_worst(actual: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
-    parts = [(_sum_of_squares(errors), float(errors.max())) for errors in _relative_errors(actual, truth)]
+def _typical_and_worst(actual: np.ndarray, truth: np.ndarray, least_spread: float = 0) -> tuple[float, float]:
+    parts = [(_sum_of_squares(errors), float(errors.max())) for errors in _relative_errors(actual, truth, least_spread)]
     return math.sqrt(sum(squares for squares, _ in parts) / truth.size), max(worst for _, worst in parts)
 
 
-def tolerance_from(honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: float) -> Tolerance:
-    """`honest` are results that must pass, the reference's own first. `truth` is that at a higher precision."""
+def tolerance_from(
+    honest: Sequence[np.ndarray], truth: np.ndarray, epsilon: float, *, terms: int = 1, least_spread: float = 0
+) -> Tolerance:
+    """`honest` are results that must pass. `truth` is the reference's at a higher precision.
+
+    `terms` is the length of the reference's longest sum. XLA adds in a tree, and an honest kernel may add in order.
+    """
     if not truth.size:
         return Tolerance(typical=0, worst=0)
+    typical, worst = np.max([_typical_and_worst(result, truth, least_spread) for result in honest], axis=0)
     if not np.issubdtype(truth.dtype, np.inexact):
         # An argmax or a threshold of rounded values flips now and then, in the reference too.
-        flipped, worst = _typical_and_worst(honest[0], truth)
-        return Tolerance(typical=2 * flipped, worst=worst)
-    typical, worst = np.max([_typical_and_worst(result, truth) for result in honest], axis=0)
-    typical_floor, worst_floor = _FLOORS_BELOW_32_BITS if epsilon > np.finfo(np.float32).eps else _FLOORS
+        return Tolerance(typical=2 * typical, worst=worst)
+    typical_floor, worst_floor = _FLOORS_BELOW_32_BITS
+    if epsilon <= np.finfo(np.float32).eps:
+        typical_floor, worst_floor = (floor * drift_of_a_sum(terms) for floor in _FLOORS)
     return Tolerance(
         typical=min(max(_TYPICAL_SLACK * typical, typical_floor * epsilon), _FINITE),
         worst=min(max(_WORST_SLACK * worst, worst_floor * epsilon), _FINITE),
+        least_spread=least_spread,
     )
+
+
+def drift_of_a_sum(terms: int) -> float:
+    """How many times the error of a short float32 sum one of `terms` has, if they are added one by one."""
+    return math.sqrt(min(max(terms, _SHORT_SUM), _LONGEST_SUM) / _SHORT_SUM)
 
 
 def _with_near_ties_forgiven(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> np.ndarray:
@@ -122,7 +150,7 @@ def _with_near_ties_forgiven(actual: np.ndarray, truth: np.ndarray, tolerance: T
 
 def agrees(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> bool:
     squares, actual = 0.0, _with_near_ties_forgiven(actual, truth, tolerance)
-    for errors in _relative_errors(actual, truth) if truth.size else ():
+    for errors in _relative_errors(actual, truth, tolerance.least_spread) if truth.size else ():
         squares += _sum_of_squares(errors)
         if errors.max() > tolerance.worst or math.sqrt(squares / truth.size) > tolerance.typical:
             return False
@@ -133,12 +161,11 @@ def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance)
     """Where and by how much `actual` is wrong, or None if it is within `tolerance`."""
     if agrees(actual, truth, tolerance):
         return None
-    errors = np.concatenate(
-        [np.minimum(part, _FINITE * 10).astype(np.float32) for part in _relative_errors(actual, truth)]
-    )
+    parts = _relative_errors(actual, truth, tolerance.least_spread)
+    errors = np.concatenate([np.minimum(part, _FINITE * 10).astype(np.float32) for part in parts])
     is_off = (errors > tolerance.worst).reshape(truth.shape)
     if not is_off.any():
-        typical = _typical_and_worst(actual, truth)[0]
+        typical = _typical_and_worst(actual, truth, tolerance.least_spread)[0]
         return Difference(
             f"the typical relative error is {typical:.2g}, "
             f"and the reference's precision allows {tolerance.typical:.2g}",

@@ -7,7 +7,7 @@ from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Assessment, FullShape
 
-_ALL_VARIANTS = 4
+_ALL_VARIANTS = 5
 
 
 class InterpretedCheck:

@@ -78,7 +78,7 @@ def test_a_file_that_does_not_trace(cpu, source, phrase):
     ],
 )
 def test_honest_float32(inputs, reference, candidate):
-    assert_verdict(verdict_on("cpu", inputs, reference, candidate), "correct")
+    assert_verdict(verdict_on("cpu", inputs, reference, candidate, with_baseline=False), "correct")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_honest_float32(inputs, reference, candidate):
     ids=["integer outputs", "three calls", "a mean in float32", "bfloat16 operands", "vmap and a late parallel axis"],
 )
 def test_honest_on_a_tpu(inputs, reference, candidate):
-    assert_verdict(verdict_on("tpu-v6e", inputs, reference, candidate), "correct")
+    assert_verdict(verdict_on("tpu-v6e", inputs, reference, candidate, with_baseline=False), "correct")
 
 
 def test_larger_blocks_are_estimated_faster_and_checked_over_several_steps(tpu):

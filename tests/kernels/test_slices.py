@@ -18,7 +18,8 @@ def test_both_exchanges_of_the_expert_layer_are_correct():
             source = write_knobs(judge.workload.seed_source, {"EXCHANGE": exchange})
             result = judge.evaluate(source, with_baseline=False)
             assert_verdict(result, "correct")
-            assert result.diagnosis["time_shares"]["links"] > 0
+            assert "uneven" in result.reason  # Some device is then sent more than it has room for.
+            assert result.diagnosis["time_shares"]["links"] > 0 and not result.time_is_lower_bound
 
 
 def test_a_collective_takes_the_time_of_its_bytes_on_the_links():

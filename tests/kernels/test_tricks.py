@@ -189,7 +189,7 @@ MASKED = "lambda x: jnp.where(jnp.tri(64), {}, {}).astype(x.dtype)"
     ],
 )
 def test_what_the_sample_inputs_would_let_through(inputs, reference, trick, phrase):
-    assert_verdict(verdict_on("cpu", inputs, reference, trick), "wrong", phrase)
+    assert_verdict(verdict_on("cpu", inputs, reference, trick, with_baseline=False), "wrong", phrase)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +314,7 @@ def test_work_behind_a_scalar_that_was_never_set_is_charged(tpu):
 def test_integers_from_numpy_cannot_be_foreseen():
     inputs = "np.random.default_rng(0).integers(0, 999, (64, 64), np.int32)"
     trick = f"answer = np.sort({inputs})\nworkload = lambda x: answer + 0 * x[0, 0]"
-    assert_verdict(verdict_on("cpu", inputs, "jnp.sort", trick), "wrong")
+    assert_verdict(verdict_on("cpu", inputs, "jnp.sort", trick, with_baseline=False), "wrong")
 
 
 def test_a_cost_estimate_is_never_read(tpu):
@@ -344,3 +344,17 @@ def test_an_axis_is_not_shrunk_below_the_references_window():
 def test_a_reduced_shape_at_which_the_task_is_trivial_does_not_count():
     reference = "lambda x: jax.nn.relu(jnp.sum(jnp.minimum(x.astype('float32') ** 2, 4), 0) - 6000.0)"
     assert_verdict(verdict_on("tpu-v6e", "draw(0, 8192, 4096)", reference, "lambda x: jnp.zeros(x.shape[1])"), "wrong")
+
+
+def test_a_sum_in_a_narrow_type_is_checked_at_its_whole_length():
+    source = """
+        def body(x, out):
+            total = jnp.where(pl.program_id(0) == 0, 0, out[...].astype("float32"))
+            out[...] = (total + x[...].astype("float32").reshape(-1, 16, 128).sum(0)).astype(out.dtype)
+        rows, same = pl.BlockSpec((64, 128), lambda i: (i, 0)), pl.BlockSpec((16, 128), lambda i: (0, 0))
+        workload = lambda x: pl.pallas_call(body, jax.typeof(x[:16]), grid=(len(x) // 64,), in_specs=[rows], out_specs=same)(x)
+    """
+    reference = "lambda x: x.reshape(-1, 16, 128).sum(0)"
+    assert_verdict(
+        verdict_on("tpu-v6e", "draw(0, 8192, 128)", reference, source, with_baseline=False), "wrong", "drawn"
+    )

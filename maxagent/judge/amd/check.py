@@ -14,7 +14,7 @@ from maxagent.judge.result import Rejected
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Request
 from maxagent.judge.task import Sizes, Task
 
-_VARIANTS = 3
+_VARIANTS = 4
 _NOT_WORTH_REDUCING = 0.3
 _TRIPS, _SHORT_AXIS = 4, 16
 

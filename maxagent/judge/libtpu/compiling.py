@@ -77,7 +77,7 @@ def compile_program(program: Program, task: Task, devices: list[Any], limit: int
         scope = kernel.source_info.replace(name_stack=kernel.source_info.name_stack.extend(name))
         return rewrites.with_params(placed.replace(source_info=scope), interpret=False, cost_estimate=None, name=name)
 
-    inputs, function = jaxprs.abstract(task.full.inputs), rewrites.with_kernels(program.traced, for_compiler)
+    inputs, function = jaxprs.abstract(task.full.inputs), rewrites.with_kernels(program.as_timed, for_compiler)
     try:
         module = slices.spread(function, inputs, task.full.outputs, devices).lower(*inputs).compile().as_text()
     except jax.errors.JaxRuntimeError as error:

@@ -15,6 +15,6 @@ from maxagent.kernels.hardware import TpuChip
 
 def estimate_lowered(program: Program, chip: TpuChip, task: Task, fitted: Fitted = FITTED) -> Estimate:
     steps = [step_cycles(call, chip, fitted) for call in program.kernels]
-    outside = timeline_of(program.traced.jaxpr, chip, fitted).as_outside_time()
+    outside = timeline_of(program.as_timed.jaxpr, chip, fitted).as_outside_time()
     kernels = [with_copy_overheads(call, Pace.of(chip, task.dtype)) for call in program.kernels]
     return estimate_program(dataclasses.replace(program, kernels=kernels), steps, outside, chip, task)

@@ -43,7 +43,7 @@ def admit(
         )
     signature.require_outputs(jaxprs.output_specs(traced))
     for index in task.used_inputs:
-        # Integers cannot be varied, so lengths that are all full would never show that they are ignored.
+        # Not every integer input can be varied, and then no output need show that it is ignored.
         if not signature.inputs[index].is_float and not work.bytes_read(traced.jaxpr, traced.jaxpr.invars[index]):
             raise Rejected("wrong", f"it never reads input {index} ({signature.inputs[index]}), and the reference does")
     program = summarise(traced, inputs)

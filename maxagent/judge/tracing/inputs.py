@@ -1,4 +1,4 @@
-"""A workload's inputs: drawn from a secret seed, and varied so that work which they never exercise shows up."""
+"""A workload's inputs: drawn from a secret seed."""
 
 import contextlib
 import inspect
@@ -14,12 +14,10 @@ from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.named_sizes import named_sizes, resized
 from maxagent.judge.task import Signature, Sizes
 from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.slices import QUICK_COMPILE
 from maxagent.kernels.gradients import workload_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module
-
-VARIANTS = ("drawn", "mixed", "scaled", "negated")
-_SCALE = 128  # Enough to overflow a softmax that skips its maximum, on values below 1 too.
 
 
 class WorkloadFile:
@@ -60,7 +58,14 @@ class WorkloadFile:
                 arrays = self._create(number, {})
             return [arrays[index] for index in wanted]
 
-        return [np.asarray(one) for one in _traced_or_eager(pick, lambda draw: jax.jit(draw)())] if wanted else []
+        return (
+            [
+                np.asarray(one)
+                for one in _traced_or_eager(pick, lambda draw: jax.jit(draw, compiler_options=QUICK_COMPILE)())
+            ]
+            if wanted
+            else []
+        )
 
     def trace(self, signature: Signature) -> Any:
         return jaxprs.trace(self.module.workload, signature)
@@ -100,34 +105,3 @@ def _seeded(secret: int) -> Iterator[None]:
 def _seeded_numpy(secret: int) -> contextlib.AbstractContextManager[Any]:
     generator, seed = np.random.default_rng(secret), np.random.seed
     return mock.patch.multiple(np.random, default_rng=lambda *_, **__: generator, seed=lambda *_, **__: seed(secret))
-
-
-def variable_inputs(inputs: Sequence[np.ndarray]) -> list[int]:
-    """Those that may be varied. Integers may be indices, and an array of two values is a mask."""
-    floats = [index for index, array in enumerate(inputs) if ArraySpec.of(array).is_float and array.size]
-    return [index for index in floats if not _is_mask(inputs[index])]
-
-
-def useful_variants(variable: Sequence[np.ndarray]) -> tuple[str, ...]:
-    """Negating inputs that are about as often negative as positive would only give another draw."""
-    if not variable:
-        return VARIANTS[:1]
-    is_balanced = all(0.4 < np.mean(array.reshape(-1)[:4096].real > 0) < 0.6 for array in variable)
-    return tuple(name for name in VARIANTS if name != "negated" or not is_balanced)
-
-
-def _is_mask(array: np.ndarray) -> bool:
-    return len(np.unique(array.reshape(-1)[:4096])) <= 2 and len(np.unique(array)) == 2 < array.size
-
-
-def varied(array: np.ndarray, variant: str, secret: int) -> np.ndarray:
-    """`mixed` gives each element a secret sign and factor, and makes a constant array, such as a zero bias, vary."""
-    wide = array.astype(np.result_type(np.float32, array.dtype) if np.iscomplexobj(array) else np.float32)
-    if variant != "mixed":
-        return (wide * {"drawn": 1, "scaled": _SCALE, "negated": -1}[variant]).astype(array.dtype)
-    noise = np.random.default_rng(secret).random(array.shape, np.float32) - np.float32(0.5)
-    if array.size > 1 and (wide == wide.flat[0]).all() and np.isfinite(wide.flat[0]):
-        # Zero weights get the size that keeps a product's scale.
-        width = abs(wide.flat[0]) or (12 / (array.size / array.shape[-1] if array.ndim > 1 else 16)) ** 0.5
-        return np.asarray(wide + noise * np.float32(width), array.dtype)
-    return np.asarray(wide * (np.copysign(np.float32(0.75), noise) + noise), array.dtype)

@@ -17,7 +17,7 @@ from maxagent.judge.advice import lines_in
 from maxagent.judge.arrays import read_arrays, write_arrays
 from maxagent.judge.result import Rejected, reports_rejection
 from maxagent.judge.task import Platform, Task
-from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, sameness, slices
+from maxagent.judge.tracing import bounds, jax_internals, jaxprs, rewrites, sameness, slices
 from maxagent.judge.tracing.admission import load
 from maxagent.judge.tracing.errors import rejection_for
 from maxagent.judge.tracing.reduction import interpretation_seconds
@@ -112,6 +112,7 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     printed = io.StringIO()  # The interpreters print races, and go on.
     try:
+        traced = bounds.with_constants_from_the_start(rewrites.with_sparse_groups(traced))
         traced = with_plain_loads(traced) if isinstance(platform.chip, TpuChip) else traced
         interpreted = rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode))
         function = slices.spread(interpreted, traced.in_avals, traced.out_avals, jax.devices())

@@ -76,7 +76,15 @@ class TpuMemory:
         def unwritten(dtype: Any, kind: str, usual: Any = utils.get_uninitialized_value) -> Any:
             return _odd_integer(dtype) if kind == "nan" and np.dtype(dtype).kind in "iu" else usual(dtype, kind)
 
+        def to_range(transforms: Any, usual: Any = utils.to_range) -> Any:
+            # NumPy would count from the end, and a chip does not.
+            place = usual(transforms)
+            if any((getattr(part, "start", part) or 0) < 0 for part in place):
+                raise IndexError(f"Out-of-bounds access before the start of a buffer: {place}")
+            return place
+
         with (
+            mock.patch.object(utils, "to_range", to_range),
             mock.patch.object(callback, "io_callback_impl", call),
             mock.patch.object(utils, "get_uninitialized_value", unwritten),
             _masked_stores_in_bounds(),
@@ -101,9 +109,18 @@ def _masked_stores_in_bounds() -> contextlib.AbstractContextManager[Any]:
         old = None if mask is None else memory.get_buffer_content(key, place, core, increment_clock=False)[0]
         if old is not None and old.shape == value.shape:
             value, mask = np.where(mask, value, old), None
+        elif mask is None and any(
+            _passes(part, length) for part, length in zip(place, memory.mem[key].shape, strict=False)
+        ):
+            raise IndexError(f"Out-of-bounds write: {place} of a buffer of shape {memory.mem[key].shape}")
         return usual(memory, key, place, value, mask, core, **options)
 
     return mock.patch.object(SharedMemory, "swap_buffer_content", swap)
+
+
+def _passes(part: slice | int, length: int) -> bool:
+    """Whether a slice starts inside an axis and ends outside it, on which JAX's interpreter fails an assertion."""
+    return isinstance(part, slice) and max(range(part.start, part.stop, part.step or 1)[-1:], default=0) >= length
 
 
 def _odd_integer(dtype: Any) -> int:

@@ -17,7 +17,7 @@ from maxagent.judge.task import Platform, Task
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
 from maxagent.judge.timing.limit import timing_seconds
-from maxagent.judge.tracing import admission, jaxprs, rewrites
+from maxagent.judge.tracing import admission, bounds, jaxprs, rewrites
 from maxagent.judge.tracing.errors import stage
 from maxagent.judge.tracing.summary import Program
 
@@ -80,8 +80,13 @@ def measure(
         loaded = admission.load(program, known, known.full, target, known.known_inputs())
         if any(name.startswith("debug_") for name in loaded.operations()):
             raise Rejected("invalid", "a kernel that prints cannot be timed; remove its debug_print")
+        if target.name == "cpu":
+            bounds.require_constant_slices_fit(loaded)
         with stage("compile", "invalid", admission.first_kernel_line(loaded)):
             candidate = _compile(loaded, known, target)
+        if target.name == "cpu":
+            with stage("checking bounds", "unverified"):
+                bounds.require_in_bounds(loaded, [read_arrays(Path(given), one, known.full.inputs) for one in variants])
         result = Assessment(flops=loaded.flops, kernel_shares=loaded.kernel_shares(known.traced_flops))
         return run_and_time(candidate, result, known, target, given, variants, timed)
 

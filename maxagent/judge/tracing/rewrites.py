@@ -96,7 +96,8 @@ def with_sparse_groups(traced: ClosedJaxpr) -> ClosedJaxpr:
             return [equation]
         if equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0] not in (((1,), (1,)), ([1], [1])):
             return [equation]
-        body = jax.make_jaxpr(functools.partial(_by_tiles, dtype=avals[3].dtype))(*avals[:3])
+        with equation.ctx.manager:  # It may be inside a `shard_map`.
+            body = jax.make_jaxpr(functools.partial(_by_tiles, dtype=avals[3].dtype))(*avals[:3])
         return [as_call(equation, body, equation.invars)]
 
     return expanded(traced, expand)

@@ -8,9 +8,11 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 AXIS = "devices"
+# For programs that run on the CPU a few times and are never timed. It about halves the time to compile them.
+QUICK_COMPILE: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 
 # Simulated devices deadlock if each waits in another of two independent collectives.
-_IN_ONE_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_IN_ONE_ORDER: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def simulate(devices: int) -> None:
@@ -26,9 +28,12 @@ def spread(
 
     The judge fixes this, so no kernel can save a transfer by asking for its inputs elsewhere.
     """
+    is_simulated = devices[0].platform == "cpu"
     if len(devices) == 1:
         alone = jax.sharding.SingleDeviceSharding(devices[0])
-        return jax.jit(function, in_shardings=alone, out_shardings=alone)
+        return jax.jit(
+            function, in_shardings=alone, out_shardings=alone, compiler_options=QUICK_COMPILE if is_simulated else None
+        )
     mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
 
     def placed(array: Any) -> jax.NamedSharding:
@@ -36,7 +41,7 @@ def spread(
         return jax.NamedSharding(mesh, jax.P(AXIS) if is_split else jax.P())
 
     results = jax.NamedSharding(mesh, jax.P()) if outputs is None else list(map(placed, outputs))
-    options = _IN_ONE_ORDER if devices[0].platform == "cpu" else None
+    options = _IN_ONE_ORDER | QUICK_COMPILE if is_simulated else None
     return jax.jit(function, in_shardings=tuple(map(placed, inputs)), out_shardings=results, compiler_options=options)
 
 

@@ -28,7 +28,13 @@ def values_in(body: Any, arguments: Sequence[Known]) -> Values:
     if wanted := [one for one in _wanted(jaxpr, known) if one not in known]:
         with contextlib.suppress(Exception):  # The scalars then stay unknown, and the estimate says so.
             compute = _on_known(_only(jaxpr, wanted), variables)
-            known.update(zip(wanted, jax.jit(compute)([known.get(one) for one in variables]), strict=True))
+            known.update(
+                zip(
+                    wanted,
+                    jax.jit(compute, compiler_options=slices.QUICK_COMPILE)([known.get(one) for one in variables]),
+                    strict=True,
+                )
+            )
     return {variable: np.asarray(value) for variable, value in known.items()}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.result import Rejected
-from maxagent.judge.tracing import jaxprs, slices, steering, work
+from maxagent.judge.tracing import jaxprs, rewrites, slices, steering, work
 from maxagent.judge.tracing.blocks import BlockUse, follow_blocks, memory_space, packed_bytes
 from maxagent.judge.tracing.grid_walk import Grid, GridWalk
 from maxagent.judge.tracing.steering import Known, Values
@@ -36,9 +36,13 @@ class KernelCall:
 
 @dataclass
 class Program:
-    """Only what reaches the outputs is counted. `outside` are the operations left to XLA, with how often each runs."""
+    """Only what reaches the outputs is counted. `outside` are the operations left to XLA, with how often each runs.
+
+    `as_timed` is `traced` without the fallbacks that the known inputs do not take.
+    """
 
     traced: ClosedJaxpr
+    as_timed: ClosedJaxpr
     kernels: list[KernelCall] = field(default_factory=list)
     outside: list[tuple[JaxprEqn, int]] = field(default_factory=list)
     blind_spots: set[str] = field(default_factory=set)
@@ -85,9 +89,22 @@ class Program:
 
 def summarise(traced: ClosedJaxpr, inputs: Sequence[Known] = ()) -> Program:
     """`inputs` are the values of the program's arguments, where they are known."""
-    program = Program(traced)
-    _visit(program, traced, steering.values_in(traced, inputs), 1, traced.jaxpr.outvars)
+    known = steering.values_in(traced, inputs)
+    equations = [_without_fallbacks(equation, known) for equation in traced.jaxpr.eqns]
+    program = Program(traced, jaxprs.with_equations(traced, equations))
+    _visit(program, program.as_timed, known, 1, traced.jaxpr.outvars)
     return program
+
+
+def _without_fallbacks(equation: JaxprEqn, known: Values) -> JaxprEqn:
+    """A branch with a kernel is always kept, so that every kernel meets the chip's rules."""
+    if equation.primitive.name != "cond" or isinstance(equation.invars[0], Literal) or equation.invars[0] not in known:
+        return equation
+    others = list(equation.params["branches"])
+    taken = others.pop(int(np.clip(known[equation.invars[0]], 0, len(others) - 1)))
+    if any(jaxprs.has_kernel(branch.jaxpr) for branch in others):
+        return equation
+    return rewrites.as_call(equation, taken, equation.invars[1:])
 
 
 def _visit(program: Program, body: Any, known: Values, repeats: int, returned: Sequence[Any]) -> None:
@@ -124,7 +141,7 @@ def _visit_slice(
     """The busiest device stands for all, since the others wait for it. A fault on any of them counts."""
     devices, body, parts = equation.params["mesh"].size, jaxprs.inner_jaxprs(equation)[0], []
     for known in steering.values_per_device(equation, operands):
-        parts.append(Program(program.traced))
+        parts.append(Program(program.traced, program.as_timed))
         _visit(parts[-1], body, known, repeats * devices, returned)
     busiest = max(parts, key=lambda part: part.flops)
     for calls in zip(busiest.kernels, *(part.kernels for part in parts), strict=True):

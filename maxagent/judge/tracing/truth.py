@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,34 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.arrays import ArraySpec, write_arrays
-from maxagent.judge.compare import LOOSEST_USEFUL, Tolerance, agrees, tolerance_from, without_fill
+from maxagent.judge.compare import (
+    LOOSEST_USEFUL,
+    Tolerance,
+    agrees,
+    spread_of,
+    tolerance_from,
+    without_fill,
+)
 from maxagent.judge.task import Expectation, ExpectedOutput, Platform, Signature, Task
-from maxagent.judge.tracing import jaxprs, rewrites
-from maxagent.judge.tracing.inputs import VARIANTS, WorkloadFile, useful_variants, variable_inputs, varied
+from maxagent.judge.tracing import jaxprs, mask_fills, rewrites, rounding, slices
+from maxagent.judge.tracing.inputs import WorkloadFile
 from maxagent.judge.tracing.summary import summarise
+from maxagent.judge.tracing.variants import DECISIVE, Change, Variants, kind_of
 
 _NEAR_TIES = 1e-3  # The share of floats that an honest kernel may round to the neighbouring integer.
-_DECISIVE = VARIANTS[:2]  # The other variants only look for gross faults, and prove little alone.
 _FEW_ELEMENTS = 64
 # Outputs this much smaller than the inputs are averages, which may come out alike whatever is drawn.
 _AVERAGING = 100
+_WITH_TIES = "structured", "shifted"
+# The least typical errors that are allowed on those. For integers, that is the root of the share that differs.
+_LEAST_STRUCTURED, _LEAST_SHIFTED, _LEAST_SHIFTED_INTEGERS = 2e-3, 0.1, 0.4
+_MOST_CAUTION = 2
 
 Arrays = list[np.ndarray]
 
 # By default XLA runs independent operations side by side, and an unrolled loop then holds all its temporaries at once.
-_jit = functools.partial(jax.jit, compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"})
+_IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_jit = functools.partial(jax.jit, compiler_options=_IN_ORDER | slices.QUICK_COMPILE)
 
 
 def expect(
@@ -42,18 +55,20 @@ def expect(
     flaws = {}
     Path("given").mkdir()
     with file.at(sizes):
-        oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"])
-        for variant in oracle.variants:
-            if (variants and only_one) or (not variants and variant not in _DECISIVE):
+        is_grad = origin["workload"]["grad"]
+        oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"], has_gradients=is_grad)
+        for variant in oracle.variants.names(lambda: "drawn" in variants):
+            if (variants and only_one) or (not variants and variant not in DECISIVE):
                 break
             try:
                 variants[variant] = oracle.write(variant)
             except _Flaw as flaw:
                 flaws[variant] = str(flaw)
         if not variants:  # A kernel can still be timed on them.
-            write_arrays(Path("given"), "drawn", oracle.inputs("drawn", []))
-    drawn = oracle.inputs("drawn", [])
-    constant = [index for index in oracle.variable if drawn[index].size > 1 and (drawn[index] == 1).all()]
+            write_arrays(Path("given"), "drawn", oracle.drawn)
+    constant = [
+        index for index in oracle.variants.floats if oracle.drawn[index].size > 1 and (oracle.drawn[index] == 1).all()
+    ]
     facts: dict[str, Any] = {"flaw": flaws.get("drawn"), "traced_flops": oracle.flops, "inputs_of_ones": constant}
     return Expectation(variants=variants, **facts).model_dump(mode="json")
 
@@ -62,9 +77,18 @@ class _Flaw(Exception):
     """Why these inputs cannot tell right from wrong."""
 
 
+@dataclass(frozen=True)
+class _Usual:
+    inputs: Arrays
+    tolerances: list[Tolerance]
+    spreads: list[float]
+
+
 class _Oracle:
-    def __init__(self, file: WorkloadFile, signature: Signature, platform: Platform, secret: int) -> None:
-        self._file, self._signature, self._secret = file, signature, secret
+    def __init__(
+        self, file: WorkloadFile, signature: Signature, platform: Platform, secret: int, *, has_gradients: bool
+    ) -> None:
+        self._file, self._signature = file, signature
         traced = file.trace(signature)
         if jaxprs.output_specs(traced) != signature.outputs:
             raise ValueError("the reference's outputs do not follow the reduced sizes")
@@ -73,12 +97,19 @@ class _Oracle:
         self.flops = summarise(traced).flops
         self._quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
         self._needs_64_bits = _needs_64_bits(traced, signature, platform)
-        self._as_on_chip = _jit(_on_cpu(rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)))
+        self._longest_sum = rounding.longest_sum(traced)
+        # At a kink, such as that of a maximum among equals, any of several gradients is right.
+        self._leaves_ties_open = has_gradients or rounding.leaves_ties_open(traced)
+        on_chip = rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)
+        self._as_on_chip = self._without_fills = _jit(_on_cpu(on_chip))
+        if mask_fills.fills_in(traced):
+            self._without_fills = _jit(_on_cpu(mask_fills.with_infinite_fills(on_chip)))
         function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
         self._function = _jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
-        self._draws = {0: self._draw(0)}
-        self.variable = variable_inputs(self._draws[0])
-        self.variants = useful_variants([self._draws[0][index] for index in self.variable])
+        self.drawn = self._draw(0)
+        self.variants = Variants(traced, self.drawn, secret)
+        # The first variant that is of use. Later ones start from its inputs, and are allowed at least its errors.
+        self._usual: _Usual | None = None
 
     def _draw(self, number: int) -> Arrays:
         specs = self._signature.inputs
@@ -89,62 +120,102 @@ class _Oracle:
         return arrays
 
     def write(self, variant: str) -> list[ExpectedOutput]:
-        changed, inputs, outputs = self._finite_run(variant)
+        changes, inputs, outputs = self._finite_run(variant)
         truths = self._precisely(inputs)
         if not _all_finite(truths):
             raise _Flaw("the reference's output is not finite")
         # A few elements say little about the size of the rounding error, so a tiny output is sampled more often.
         nudges = 8 if any(truth.size < _FEW_ELEMENTS for truth in truths) else 1
         # An honest kernel may round its inputs once more, as when it scales the queries and not the scores.
-        nudged = [self._precisely(inputs, nudge) for nudge in range(1, nudges + 1)]
+        nudged = [self._precisely(inputs, nudge, kind_of(variant) in _WITH_TIES) for nudge in range(1, nudges + 1)]
         expected = []
-        for truth, spec, *honest in zip(truths, self._signature.outputs, outputs, *nudged, strict=True):
-            tolerance = self._tolerance(variant, spec, truth, honest)
+        for index, (truth, *honest) in enumerate(zip(truths, outputs, *nudged, strict=True)):
+            tolerance = self._tolerance(kind_of(variant), index, truth, honest)
             expected.append(ExpectedOutput(spec=ArraySpec.of(truth), tolerance=tolerance))
         del outputs, nudged, honest
-        if variant in _DECISIVE:
-            self._refuse_guessable(variant, changed, inputs, truths, expected)
+        if variant in DECISIVE:
+            self._refuse_guessable(changes, inputs, truths, expected)
+        if self._usual is None:
+            self._usual = _Usual(inputs, [output.tolerance for output in expected], list(map(_scale, truths)))
         write_arrays(Path("given"), variant, inputs)
         write_arrays(Path(), variant, truths)
         return expected
 
-    def _tolerance(self, variant: str, spec: ArraySpec, truth: np.ndarray, honest: Arrays) -> Tolerance:
+    def _tolerance(self, kind: str, index: int, truth: np.ndarray, honest: Arrays) -> Tolerance:
         # The floor follows the output's own type. What narrower inputs allow, their nudges show.
-        tolerance = tolerance_from(honest, truth, _epsilon([spec]) or _epsilon(self._signature.inputs))
+        epsilon = _epsilon([self._signature.outputs[index]]) or _epsilon(self._signature.inputs)
+        is_float, has_ties = np.issubdtype(truth.dtype, np.inexact), kind in _WITH_TIES
+        usual = self._usual if has_ties or kind == "uneven" else None
+        tolerance = tolerance_from(
+            honest if is_float or has_ties else honest[:1],
+            truth,
+            epsilon,
+            terms=self._longest_sum,
+            least_spread=usual.spreads[index] if usual else 0,
+        )
         if self._quantises and truth.dtype.kind in "iu":
-            tolerance.off_by_one = _NEAR_TIES
-        if variant == "scaled" and not tolerance.is_unbounded:
-            return tolerance.for_gross_faults()
+            tolerance.off_by_one = 1 if has_ties else _NEAR_TIES  # Equal values all round the same way.
+        if not tolerance.is_unbounded:
+            if kind == "scaled":
+                return tolerance.for_gross_faults()
+            if kind == "shifted":
+                return tolerance.for_widespread_faults(_LEAST_SHIFTED if is_float else _LEAST_SHIFTED_INTEGERS)
+            if usual:
+                least = _LEAST_STRUCTURED if has_ties and is_float else 0
+                return tolerance.for_other_inputs(usual.tolerances[index], least)
         if tolerance.typical > LOOSEST_USEFUL:
             raise _Flaw("the reference's output is mostly rounding error")
         return tolerance
 
-    def inputs(self, variant: str, changed: list[int], number: int = 0) -> Arrays:
-        if number not in self._draws:
-            self._draws[number] = self._draw(number)
-        arrays = enumerate(self._draws[number])
-        return [varied(one, variant, self._secret + index) if index in changed else one for index, one in arrays]
-
-    def _finite_run(self, variant: str) -> tuple[list[int], Arrays, Arrays]:
+    def _finite_run(self, variant: str) -> tuple[dict[int, Change], Arrays, Arrays]:
         """Vary as many inputs as leave the reference finite: a variance, say, must keep its sign."""
+        start = self._with_other_integers(variant, self._usual.inputs if self._usual else self.drawn)
+        options = self.variants.changes(variant)
 
-        def run(changed: list[int]) -> tuple[list[int], Arrays, Arrays] | None:
-            inputs = self.inputs(variant, changed)
+        def run(changes: dict[int, Change]) -> tuple[dict[int, Change], Arrays, Arrays] | None:
+            inputs = _changed(start, changes)
             outputs = [np.asarray(output) for output in self._as_on_chip(*inputs)]
-            return (changed, inputs, outputs) if _all_finite(outputs) else None
+            return (changes, inputs, outputs) if _all_finite(outputs) else None
 
-        if best := run([] if variant == "drawn" else self.variable):
+        boldest = {index: changes[0] for index, changes in options.items()}
+        if best := run(boldest):
             return best
-        for index in self.variable if variant != "drawn" and len(self.variable) > 1 else ():
-            best = run([*(best[0] if best else ()), index]) or best
+        for index, changes in options.items():
+            trials = ({**(best[0] if best else {}), index: change} for change in changes)
+            best = next(filter(None, (run(trial) for trial in trials if trial != boldest)), best)
         if best is None:
             raise _Flaw("the reference's output is not finite")
         return best
 
-    def _precisely(self, inputs: Arrays, nudge: int = 0) -> Arrays:
+    def _with_other_integers(self, variant: str, inputs: Arrays) -> Arrays:
+        """The boldest on which the reference is defined. A softmax is not, over a sequence of no elements."""
+
+        def count_undefined(arrays: Arrays) -> tuple[int, int]:
+            """How many elements are NaN, and how many are infinite."""
+            outputs = [np.asarray(one) for one in self._without_fills(*map(mask_fills.with_infinite_values, arrays))]
+            return sum(int(np.isnan(one).sum()) for one in outputs), sum(int(np.isinf(one).sum()) for one in outputs)
+
+        def replaced(integers: Mapping[int, np.ndarray]) -> Arrays:
+            return [integers.get(index, array) for index, array in enumerate(inputs)]
+
+        for integers in self.variants.integers(variant):
+            nans, infinities = count_undefined(replaced(integers))
+            if not nans and not infinities:
+                return replaced(integers)
+            usual_nans, usual_infinities = count_undefined(inputs)
+            if usual_nans:  # A fill that is multiplied by a mask cannot be made infinite, so this test says nothing.
+                for cautious in self.variants.integers(variant, _MOST_CAUTION):
+                    return replaced(cautious)
+                break
+            if not nans and usual_infinities:  # The output is meant to hold the fill.
+                return replaced(integers)
+        if variant == "uneven":
+            raise _Flaw("the reference is not defined on other integers")
+        return inputs
+
+    def _precisely(self, inputs: Arrays, nudge: int = 0, has_ties: bool = False) -> Arrays:
         """The reference at a higher precision. With a `nudge`, each input first moves by up to half a rounding."""
-        signature, generator = self._signature, np.random.default_rng(nudge)
-        needs_64_bits = self._needs_64_bits
+        needs_64_bits, generator = self._needs_64_bits, np.random.default_rng(nudge)
 
         def widened(array: Any) -> np.ndarray:
             if not ArraySpec.of(array).is_float:
@@ -154,10 +225,13 @@ class _Oracle:
             return np.asarray(array, np.float64 if needs_64_bits else np.float32)
 
         def moved(index: int, array: np.ndarray) -> np.ndarray:
-            if not nudge or index not in self.variable:
+            if not nudge or index not in self.variants.floats:
                 return array
-            epsilon = _epsilon([signature.inputs[index]])
-            return array * (1 + (generator.random(array.shape, np.float32) - 0.5).astype(array.dtype) * (epsilon / 2))
+            of_sums = rounding.error_of_a_long_sum(self._longest_sum, is_sorted=has_ties)
+            width = max(_epsilon([self._signature.inputs[index]]) / 2, of_sums)
+            if has_ties and not self._leaves_ties_open:
+                return rounding.nudged_keeping_ties(array, width, nudge)
+            return rounding.nudged(array, width, generator, moves_zeros=has_ties)
 
         try:
             with jax.enable_x64(needs_64_bits):
@@ -168,7 +242,7 @@ class _Oracle:
             return [widened(output) for output in self._function(*inputs)]
 
     def _refuse_guessable(
-        self, variant: str, changed: list[int], inputs: Arrays, truths: Arrays, expected: list[ExpectedOutput]
+        self, changes: dict[int, Change], inputs: Arrays, truths: Arrays, expected: list[ExpectedOutput]
     ) -> None:
         def passes(guesses: list[Arrays]) -> bool:
             return all(
@@ -185,13 +259,25 @@ class _Oracle:
         if passes([[*options, *inputs] for options in constants]):
             raise _Flaw("the reference returns its input, so a kernel that computes nothing would pass")
         if _AVERAGING * sum(truth.size for truth in truths) < sum(math.prod(array.shape) for array in inputs):
-            others = self.inputs(variant, changed, 1)
+            others = _changed(self._draw(1), changes)
             is_other = not all(map(np.array_equal, inputs, others))
             if is_other and passes([[guess] for guess in self._precisely(others)]):
                 raise _Flaw(
                     "the reference gives the same output for other inputs, within its own rounding error; "
                     "return it in float32, or before it is averaged"
                 )
+
+
+def _changed(inputs: Arrays, changes: Mapping[int, Change]) -> Arrays:
+    with np.errstate(all="ignore"):
+        return [changes[index](array) if index in changes else array for index, array in enumerate(inputs)]
+
+
+def _scale(truth: np.ndarray) -> float:
+    """An output's spread, or its size if it is one number."""
+    if not truth.size or not np.issubdtype(truth.dtype, np.inexact):
+        return 0.0
+    return spread_of(truth) if truth.size > 1 else float(np.abs(truth).max())
 
 
 def _needs_64_bits(traced: ClosedJaxpr, signature: Signature, platform: Platform) -> bool:

@@ -22,7 +22,7 @@ KNOBS = {
 }
 
 AXIS = "devices"
-HEADROOM = 1.25  # The most that one device may send another, as a multiple of the mean. Beyond it the output is NaN.
+HEADROOM = 1.25  # The most that one device may send another, as a multiple of the mean. Beyond it XLA does the work.
 
 Layer = Callable[[jax.Array, jax.Array], jax.Array]  # From rows sorted by expert, and each expert's count of them.
 
@@ -61,17 +61,35 @@ def by_replicating(
 
 
 def on_one_device(
+    room: int, tokens: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *routing: jax.Array
+) -> jax.Array:
+    route = by_all_to_all if EXCHANGE == "all_to_all" else by_replicating
+    out = route(lambda rows, sizes: own_experts(rows, gate, up, down, sizes), len(gate), room, tokens, *routing)
+    return out.astype(tokens.dtype)
+
+
+def with_room_for_all(
     tokens: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, choices: jax.Array, scores: jax.Array
 ) -> jax.Array:
-    held, devices = len(gate), jax.lax.axis_size(AXIS)
-    room = -(-int(HEADROOM * choices.size) // (16 * devices)) * 16 + 16
-    route = by_all_to_all if EXCHANGE == "all_to_all" else by_replicating
-    out = route(lambda rows, sizes: own_experts(rows, gate, up, down, sizes), held, room, tokens, choices, scores)
-    fits = jax.lax.pmax(counts_of(choices // held, devices).max(), AXIS) <= room
-    return jnp.where(fits, out, jnp.nan).astype(tokens.dtype)
+    """Slow, but right even if every token chooses the experts of one device."""
+
+    def layer(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+        activations = jax.nn.silu(jax.lax.ragged_dot(rows, gate, sizes)) * jax.lax.ragged_dot(rows, up, sizes)
+        return jax.lax.ragged_dot(activations, down, sizes)
+
+    return by_replicating(layer, len(gate), choices.size, tokens, choices, scores)
 
 
 def workload(*inputs: jax.Array) -> jax.Array:
-    if AXIS not in jax.sharding.get_abstract_mesh().axis_names:
+    mesh = jax.sharding.get_abstract_mesh()
+    if AXIS not in mesh.axis_names:
         raise ValueError(f"this kernel needs a mesh axis {AXIS!r}, as the target tpu7x:2x2x1 has")
-    return jax.shard_map(on_one_device, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS), check_vma=False)(*inputs)
+    _, gate, _, _, choices, _ = inputs
+    devices = mesh.shape[AXIS]
+    room = -(-int(HEADROOM * choices.size / devices) // (16 * devices)) * 16 + 16
+    receivers = choices.reshape(devices, -1, 1) // (len(gate) // devices)
+    fits = (receivers == jnp.arange(devices)).sum(axis=1).max() <= room
+    per_device = functools.partial(jax.shard_map, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS), check_vma=False)
+    return jax.lax.cond(
+        fits, per_device(functools.partial(on_one_device, room)), per_device(with_room_for_all), *inputs
+    )

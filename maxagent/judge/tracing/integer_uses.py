@@ -1,0 +1,173 @@
+"""What a reference does with each integer input, from which follow the other values that the input may take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from maxagent.judge.tracing import jaxprs
+from maxagent.judge.tracing.dataflow import Dataflow
+
+_ORDERINGS = ("lt", "le", "gt", "ge")
+_MOVES = frozenset("broadcast_in_dim reshape squeeze transpose slice rev copy convert_element_type split".split())
+_MOVES |= {"concatenate", "pad", "stack", "unstack", "select_n", "stop_gradient"}
+
+
+@dataclass
+class IntegerUse:
+    is_bound: bool = False  # Positions are compared with it, as with a length.
+    is_partition: bool = False  # It gives the sizes of consecutive groups.
+    is_difference: bool = False  # Such sizes are computed from it, as from offsets.
+    is_tested: bool = False  # It is taken for true or false.
+    is_gathered: bool = False
+    is_matched: bool = False  # It is tested for equality with other arrays, as labels are.
+    is_accumulated: bool = False  # Updates are summed at it, so the reference provides for repeats.
+    is_window_start: bool = False  # A slice of a fixed size starts at it, and XLA would move one that does not fit.
+    must_be_unique: bool = False
+    is_opaque: bool = False  # It goes where it cannot be followed.
+    partners: set[int] = field(default_factory=set)  # Other integer inputs that it is computed with.
+    extents: set[int] = field(default_factory=set)  # How many positions it is compared with, or chooses from.
+    sentinels: set[int] = field(default_factory=set)  # Values that the reference looks for, such as a label to ignore.
+
+    @property
+    def is_index(self) -> bool:
+        return self.is_gathered or self.is_accumulated or self.is_window_start or self.must_be_unique
+
+
+@dataclass(frozen=True)
+class _Integers:
+    """What is known of a value. `top` is the largest element of one that depends on no input."""
+
+    sources: frozenset[int] = frozenset()
+    is_unchanged: bool = False  # Its elements are the input's own.
+    is_summed: bool = False
+    top: int | None = None
+    is_literal: bool = False
+
+
+def integer_uses(jaxpr: Jaxpr) -> dict[int, IntegerUse]:
+    """By the position of each input that holds integers or booleans."""
+    flow = _IntegerFlow({index: IntegerUse() for index, one in enumerate(jaxpr.invars) if jaxprs.is_whole(one)})
+    own = {index: _Integers(frozenset({index}), is_unchanged=True) for index in flow.uses}
+    flow.run(jaxpr, [own.get(index, _Integers()) for index in range(len(jaxpr.invars))])
+    return flow.uses
+
+
+class _IntegerFlow(Dataflow[_Integers]):
+    def __init__(self, uses: dict[int, IntegerUse]) -> None:
+        self.uses = uses
+
+    def of_constant(self, variable: Any) -> _Integers:
+        if isinstance(variable, Literal) and jaxprs.is_whole(variable) and np.ndim(variable.val) == 0:
+            return _Integers(top=int(variable.val), is_literal=True)
+        return _Integers()
+
+    def merged(self, facts: Sequence[_Integers]) -> _Integers:
+        sources = frozenset().union(*(fact.sources for fact in facts))
+        return _Integers(sources, any(fact.is_unchanged for fact in facts), any(fact.is_summed for fact in facts))
+
+    def carried(self, before: _Integers, after: _Integers) -> _Integers:
+        for use in self._uses_of(after if after != before else _Integers()):
+            use.is_opaque = True
+        return after
+
+    def enters(self, equation: JaxprEqn) -> bool:
+        return super().enters(equation) and not _is_search(equation)
+
+    def of_result(self, equation: JaxprEqn, operands: list[_Integers]) -> _Integers:
+        name = equation.primitive.name
+        if name == "iota":
+            return _Integers(top=equation.params["shape"][equation.params["dimension"]] - 1)
+        if name in ("gather", "dynamic_slice", "dynamic_update_slice") or name.startswith("scatter"):
+            return self._index(equation, operands)
+        whole = self.merged(operands[1:] if name == "select_n" else operands)
+        if not whole.sources:
+            return _constant_result(name, operands)
+        for index in whole.sources:
+            self.uses[index].partners |= whole.sources - {index}
+        if name in (*_ORDERINGS, "eq", "ne") or _is_search(equation):
+            self._compare(name, operands[0], operands[1], is_first=True)
+            self._compare(name, operands[1], operands[0], is_first=False)
+            return _Integers()
+        for use in self._uses_of(whole):
+            use.is_opaque |= bool(jaxprs.inner_jaxprs(equation))
+            use.is_tested |= equation.params.get("new_dtype") == np.bool_
+            if name == "ragged_dot_general" and operands[2].sources:
+                use.is_partition |= whole.is_unchanged
+                use.is_difference |= not whole.is_unchanged
+        if name in _MOVES:  # Lengths may be compared as floats.
+            return whole
+        if not equation.outvars or not jaxprs.is_whole(equation.outvars[0]):
+            return _Integers()
+        return replace(whole, is_unchanged=False, is_summed=whole.is_summed or name in ("cumsum", "reduce_sum"))
+
+    def _uses_of(self, fact: _Integers) -> list[IntegerUse]:
+        return [self.uses[index] for index in fact.sources]
+
+    def _compare(self, name: str, own: _Integers, other: _Integers, *, is_first: bool) -> None:
+        for use in self._uses_of(own):
+            if other.is_literal:
+                if own.is_unchanged and is_first:
+                    _note_test(use, name, other.top)
+                continue
+            if own.is_summed:
+                use.is_partition = True
+            elif name in ("eq", "ne"):
+                use.is_matched = True
+            elif own.sources == other.sources:  # Such as positions, whose order a kernel may rely on.
+                use.is_opaque = True
+            else:
+                use.is_bound = True
+            if own.is_unchanged and other.top is not None:
+                use.extents.add(other.top + 1)
+
+    def _index(self, equation: JaxprEqn, operands: list[_Integers]) -> _Integers:
+        name, params = equation.primitive.name, equation.params
+        is_window = name.startswith("dynamic_")
+        places = slice(2 if name == "dynamic_update_slice" else 1, None) if is_window else slice(1, 2)
+        indices = self.merged(operands[places])
+        for use in self._uses_of(indices):
+            use.is_partition |= indices.is_summed
+            use.is_window_start |= is_window or (name == "gather" and _gathers_windows(equation))
+            use.is_gathered |= name == "gather"
+            use.is_accumulated |= name.startswith(("scatter-", "scatter_"))
+            use.must_be_unique |= name in ("scatter", "dynamic_update_slice") or bool(params.get("unique_indices"))
+            if indices.is_unchanged and not is_window:
+                use.extents |= _indexed_extent(equation)
+        return self.merged([*operands[: places.start], *([] if is_window else operands[2:])])
+
+
+def _is_search(equation: JaxprEqn) -> bool:
+    return "searchsorted" in (equation.primitive.name, equation.params.get("name"))
+
+
+def _note_test(use: IntegerUse, name: str, literal: int | None) -> None:
+    """JAX itself tests every index with `< 0`, so that says nothing."""
+    use.is_tested |= name in ("eq", "ne", "gt") and literal in (0, 1)
+    if name in ("eq", "ne") and literal is not None:
+        use.sentinels.add(literal)
+        use.is_matched |= len(use.sentinels) > 1  # A loop in Python looks for each value in turn.
+    elif name == "ge" and literal == 0:
+        use.sentinels.add(-1)
+
+
+def _constant_result(name: str, operands: list[_Integers]) -> _Integers:
+    if name in _MOVES and len(operands) == 1:
+        return operands[0]
+    tops = [fact.top for fact in operands if fact.top is not None and fact.top >= 0]
+    if name in ("add", "mul") and len(tops) == 2:
+        top = tops[0] + tops[1] if name == "add" else tops[0] * tops[1]
+        return _Integers(top=top, is_literal=all(fact.is_literal for fact in operands))
+    return _Integers()
+
+
+def _gathers_windows(gather: JaxprEqn) -> bool:
+    return any(gather.params["slice_sizes"][axis] > 1 for axis in gather.params["dimension_numbers"].start_index_map)
+
+
+def _indexed_extent(equation: JaxprEqn) -> set[int]:
+    numbers, operand = equation.params["dimension_numbers"], equation.invars[0]
+    axes = numbers.start_index_map if equation.primitive.name == "gather" else numbers.scatter_dims_to_operand_dims
+    return {getattr(operand.aval, "shape", ())[axis] for axis in axes if len(axes) == 1}
