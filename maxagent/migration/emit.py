@@ -37,7 +37,17 @@ def _free_names(node: ast.AST) -> set[str]:
     names = {name for child in ast.iter_child_nodes(node) for name in _free_names(child)}
     if isinstance(node, ast.FunctionDef):
         names -= {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
+        names -= {name for statement in node.body for name in _assigned_names(statement)}
     return names
+
+
+def _assigned_names(node: ast.AST) -> set[str]:
+    """In the scope that it stands in."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.comprehension):
+        return set()
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return {node.id}
+    return {name for child in ast.iter_child_nodes(node) for name in _assigned_names(child)}
 
 
 @dataclass(frozen=True)

@@ -126,3 +126,9 @@ def test_ordinary_subscripts_stay_as_they_are():
     code = check_function("x[x < 0] = 0\ny[:, 0] = 1\nreturn x[:, -1], y[0, 1:], m[k]")
     assert "support" not in code
     assert "jax.config" not in code
+
+
+def test_a_list_from_the_caller_reorders_a_tensor_of_unknown_type():
+    namespace = {}
+    exec(rewrite(HEADER + "def f(cache, rows):\n    return cache['keys'][rows].detach()\n"), namespace)
+    assert namespace["f"]({"keys": jnp.array([5.0, 6.0])}, [1, 1]).tolist() == [6, 6]

@@ -72,6 +72,7 @@ WRONG = {
     "Counter": Twins("self.n += 1; return x", "self.n = 1; return x", "attribute n differs", ROWS, "self.n = 0"),
 }
 RIGHT = {
+    "Twice": Twins("return self.norm(x)", "return self.norm(x)", constructor="self.norm = nn.LayerNorm(6)"),
     "Top": Twins("return x.topk(2).indices", "return 5 - jax.lax.top_k(x[:, ::-1], 2)[1]"),
     "Pooled": Twins(
         "return self.fc(x).max(0).values", "return self.fc(x).max(0)", constructor="self.fc = nn.Linear(6, 6)"
@@ -138,11 +139,12 @@ def modules(folder):
     (folder / "net.py").write_text(source)
     out.mkdir()
     (out / "net.py").write_text(JAX_HEADER + classes_for("jax"))
-    (out / "nnx_support.py").write_text(emit.support_source(["Linear", "Sequential", "Untranslated"]))
+    (out / "nnx_support.py").write_text(emit.support_source(["LayerNorm", "Linear", "Sequential", "Untranslated"]))
     examples = "from net import *\ndef examples():\n" + "".join(
         f"    model = {name}()\n    yield model, ({twins.example},), {{}}\n"
         for name, twins in (DEADLY | WRONG | RIGHT | {"Outer": FAMILY["Outer"]}).items()
     )
+    examples += "    model = Twice()\n" + f"    yield model, ({ROWS},), {{}}\n" * 2  # The first changes its weights.
     tree, given = scan(folder / "net.py"), Examples(examples, "examples.py")
     recording = record(tree, given, folder / "recording")
     judged = Verifier(tree, out, given, examples, folder).verify(recording)

@@ -10,6 +10,8 @@ import torch
 from flax import nnx
 from parity import HEADER, Snippet, rewrite, support
 
+from maxagent.migration import emit
+
 SMALL = torch.tensor([[3, 1, 4, 1, 5]])
 LARGE = torch.tensor([[50256, 31000, 7, 45000, 199999]])
 
@@ -241,3 +243,9 @@ def test_a_loader_hands_over_ids_past_32_bits_whole():
     (batch,) = support.DataLoader(rows, batch_size=2)
     assert batch["id"].tolist() == [2**40 + 1, 5]
     assert batch["label"].dtype == jnp.int32
+
+
+def test_ordinary_layers_leave_jaxs_64_bit_setting_alone():
+    source = emit.support_source(["LayerNorm", "Embedding", "cross_entropy", "scaled_dot_product_attention", "softmax"])
+    assert 'jax_explicit_x64_dtypes", "allow' not in source
+    assert 'jax_explicit_x64_dtypes", "allow' in emit.support_source(["wide"])

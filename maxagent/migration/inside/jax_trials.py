@@ -85,9 +85,10 @@ class Replayer:
     def run(self) -> Callable[[], None] | None:
         """Returns what is left to do: the precision runs."""
         model, outcome = self._model, self._outcome
-        outcome.fresh_statistics = {
+        statistics = {
             key: recording.statistics(np.asarray(variable[...])) for key, variable in model.state_dict().items()
         }
+        outcome.fresh_statistics = recording.as_first_seen(model, statistics)
         streams = (node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngKey))
         keys = [jax.random.key_data(stream[...]).tobytes() for stream in streams]
         outcome.streams_differ = len(set(keys)) == len(keys)

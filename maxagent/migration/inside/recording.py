@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -77,3 +78,19 @@ def statistics(array: np.ndarray) -> list[float]:
     values = np.abs(array) if np.iscomplexobj(array) else array.astype(np.float64)
     with np.errstate(all="ignore"):
         return [values.size, float(values.mean()), float(values.std())] if values.size else [0, 0.0, 0.0]
+
+
+_first_statistics: dict[int, dict[str, list[float]]] = {}  # By the identity of a layer, which may define equality.
+
+
+def as_first_seen(model: Any, current: dict[str, list[float]]) -> dict[str, list[float]]:
+    """The statistics of a model's weights before any case changed them. Examples and their parts may share layers."""
+    layers, found = dict(model.named_modules()), {}
+    for key, values in current.items():
+        path, _, name = key.rpartition(".")
+        layer, name = (layers[path], name) if path in layers else (model, key)
+        if id(layer) not in _first_statistics:
+            _first_statistics[id(layer)] = {}
+            weakref.finalize(layer, _first_statistics.pop, id(layer))
+        found[key] = _first_statistics[id(layer)].setdefault(name, values)
+    return found

@@ -128,7 +128,7 @@ class _Recorder:
 
 def _fresh_statistics(module: torch.nn.Module) -> dict[str, list[float]]:
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # Examining it says what is wrong with its weights.
-        return weight_statistics(module)
+        return recording.as_first_seen(module, weight_statistics(module))
     return {}
 
 

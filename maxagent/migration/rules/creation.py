@@ -289,6 +289,7 @@ CONVERSIONS: list[Row] = [
     Rule("Tensor.to", "input, device, dtype=..., non_blocking=False, copy=False", "support.to(input, device, dtype)"),
     Rule("Tensor.cuda", "input, device=None", "input"),
     Rule("clone Tensor.contiguous Tensor.cpu Tensor.pin_memory Tensor.to_dense", "input", "input"),
+    Rule("Tensor.to_sparse", "input", "input"),  # It stays dense. What only a sparse tensor can do has no rule.
     Rule("torch.autograd.Variable", "data, requires_grad=False, volatile=False", "data"),
     Rule("detach", "input", "jax.lax.stop_gradient(input)"),
     Rule("Tensor.item", "input", "input.item()", returns=tag.FLOAT),

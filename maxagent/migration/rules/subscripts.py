@@ -74,7 +74,18 @@ def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
         is_key = any(index & {tag.OTHER, tag.SEQUENCE} and tag.LIST not in index for index in indices)
         return not is_key and context.file.scope_of[node].name != "__init__"  # Which is given settings.
     is_for_arrays = has_array_index(node) or any(index & {tag.TENSOR, tag.LIST} for index in indices)
-    return is_for_arrays and context.values.may_handle_tensors(node)
+    return (is_for_arrays or _gives_tensor_at_unknown_index(context, node)) and context.values.may_handle_tensors(node)
+
+
+def _gives_tensor_at_unknown_index(context: Context, node: cst.Subscript) -> bool:
+    """As in `cache[layer][rows].detach()`, where the caller's `rows` may be a list."""
+    member = context.parent(node)
+    call = context.parent(member) if isinstance(member, cst.Attribute) else None
+    gives_tensor = tag.TENSOR in context.values.of(node) or (
+        isinstance(call, cst.Call) and call.func is member and context.values.is_tensor_method(call)
+    )
+    indices = [part.slice.value for part in node.slice if isinstance(part.slice, cst.Index)]
+    return gives_tensor and any(_is_parameter(context, index) and not context.values.of(index) for index in indices)
 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
