@@ -368,7 +368,7 @@ def _run(request: Request, runs: str | Path) -> MigrationResult:
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(Store(runs)) if _may_record(request.source, runs) else None
         state = run_graph(dataclasses.replace(request, runs=store.folder if store else None))
-        begun = request.ledger and request.ledger.close(state["result"])
+        begun = request.ledger.close(state["result"]) if request.ledger else None
         if store:
             _record(store, begun, state, request)
     return state["result"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import operator
 import os
@@ -243,13 +244,13 @@ def _result(reference: Any) -> Any:
 
 def _reload_ray_settings() -> None:
     """Ray reads these from the environment once, which may have been when the user's program imported it."""
-    from ray import _raylet
     from ray._private import ray_constants
 
     name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(name, not ray_constants.IS_WINDOWS_OR_OSX)
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    native = importlib.import_module("ray._raylet")
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _require_listener(address: str) -> None:
