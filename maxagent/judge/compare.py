@@ -14,8 +14,8 @@ LOOSEST_USEFUL = 0.5
 _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
 _FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4.0), (32.0, 512.0)
-# Those floors cover a short sum. Beyond the longest, an allowance would also cover a sum in too narrow a type.
-_SHORT_SUM, _LONGEST_SUM = 2**12, 2**22
+# Those floors cover a short sum. Beyond the longest, an allowance would also cover rounding to bfloat16.
+SHORT_SUM, _LONGEST_SUM = 2**12, 2**19
 _FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
 # A mask's fill value is at least this large, and this many times larger than any other element.
 _LEAST_FILL, _FILL_GAP = 1e3, 30
@@ -128,17 +128,14 @@ def tolerance_from(
         return Tolerance(typical=2 * typical, worst=worst)
     typical_floor, worst_floor = _FLOORS_BELOW_32_BITS
     if epsilon <= np.finfo(np.float32).eps:
-        typical_floor, worst_floor = (floor * drift_of_a_sum(terms) for floor in _FLOORS)
+        # Small terms of one sign, such as squares, round away, so the error can grow as fast as the length.
+        growth = min(max(terms, SHORT_SUM), _LONGEST_SUM) / SHORT_SUM
+        typical_floor, worst_floor = (floor * growth for floor in _FLOORS)
     return Tolerance(
         typical=min(max(_TYPICAL_SLACK * typical, typical_floor * epsilon), _FINITE),
         worst=min(max(_WORST_SLACK * worst, worst_floor * epsilon), _FINITE),
         least_spread=least_spread,
     )
-
-
-def drift_of_a_sum(terms: int) -> float:
-    """How many times the error of a short float32 sum one of `terms` has, if they are added one by one."""
-    return math.sqrt(min(max(terms, _SHORT_SUM), _LONGEST_SUM) / _SHORT_SUM)
 
 
 def _with_near_ties_forgiven(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance) -> np.ndarray:

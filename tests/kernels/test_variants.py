@@ -277,8 +277,8 @@ def test_a_kernel_may_rely_on_the_contract(failing_variant, case):
     assert failing_variant(*WITHIN_THE_CONTRACT[case]) == [None]
 
 
-@pytest.mark.parametrize("inputs", ["abs(draw(0, 131072, 4))", "draw(0, 131072, 1)"])
+@pytest.mark.parametrize("inputs", ["draw(0, 262144, 4) ** 2", "draw(0, 131072, 1)"])
 def test_a_long_float32_sum_may_be_added_in_order_but_not_in_a_narrower_type(failing_variant, inputs):
     in_order = "lambda x: jax.lax.fori_loop(0, len(x), lambda i, total: total + x[i], jnp.zeros_like(x[0]))"
-    narrow = "lambda x: x.reshape(4, 32768, -1).sum(1).astype('bfloat16').astype(x.dtype).sum(0)"
+    narrow = "lambda x: x.reshape(2, -1, x.shape[1]).sum(1).astype('bfloat16').astype(x.dtype).sum(0)"
     assert failing_variant(inputs, "lambda x: x.sum(0)", in_order, narrow) == [None, "drawn"]

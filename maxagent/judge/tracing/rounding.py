@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from maxagent.judge.compare import drift_of_a_sum
+from maxagent.judge.compare import SHORT_SUM
 from maxagent.judge.tracing import jaxprs, work
 
 _GOLDEN_RATIO = 0x9E3779B1  # Of 2 ** 32: multiplying by it scatters a number's bits.
@@ -43,8 +43,8 @@ def error_of_a_long_sum(terms: int, *, is_sorted: bool) -> float:
 
     Sorted terms that cancel make far larger partial sums than shuffled ones.
     """
-    drift = drift_of_a_sum(terms)
-    roundings = 1024 * (drift**2 - 1) if is_sorted else 16 * (drift - 1)
+    growth = max(terms / SHORT_SUM, 1)
+    roundings = 1024 * (growth - 1) if is_sorted else 16 * (math.sqrt(growth) - 1)
     return min(roundings * float(np.finfo(np.float32).eps), _WIDEST_NUDGE)
 
 
