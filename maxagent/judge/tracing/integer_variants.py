@@ -127,8 +127,8 @@ def _lengths(
         values[..., -1] = array[..., -1]
         if is_offsets:
             values[..., 0] = 0
-        if is_offsets and values.shape[-1] > 3 and not caution:
-            empty = 1 + pattern % (values.shape[-1] - 3)
+        if is_offsets and array.shape[-1] > 3 and not caution:
+            empty = 1 + pattern % (array.shape[-1] - 3)
             values[..., empty + 1] = values[..., empty]
     elif least < most and _ascends(np.flip(array)):
         values = np.sort(values)[..., ::-1]
