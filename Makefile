@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 test: lint pytest
 
 # The tests start hundreds of children, which write no bytecode and would each compile the package again.
+# They also wait for Ray, browsers and time limits, so there is one worker more than two cores.
 pytest: $(INSTALLED)
 	$(BIN)/python -m compileall -q maxagent
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal

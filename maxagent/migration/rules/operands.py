@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import libcst as cst
 
 from maxagent.migration import observation as tag
+from maxagent.migration.aliasing.callees import parameter_names
 from maxagent.migration.rules import floating
 from maxagent.migration.rules.context import Context
 
@@ -141,7 +142,9 @@ class _Search:
                     return any(self.is_open_argument(source, ruled_out_by) for source in earlier)
                 is_parameter = any(binding.how == "parameter" for binding in scope.bindings.get(node.value, ()))
                 is_entry = isinstance(scope.node, cst.FunctionDef) and not self._context.aliasing.callers.get(scope)
-                return is_parameter and is_entry
+                # A module's input is a batch, whatever its dtype.
+                is_batch = not follows_views and scope.name == "forward" and parameter_names(scope)[:1] == [node.value]
+                return is_parameter and is_entry and not is_batch
             case cst.Subscript(value=base) if follows_views:
                 return self.is_open_argument(base, ruled_out_by)
             case cst.Call():
