@@ -111,17 +111,17 @@ def module_statuses(
                         Verdict("unverified", f"it ran only inside {one.case.name}, which did not verify")
                     )
 
-    called = {
+    inherit_their_call = {
         lineage[0]
         for result in judged
         for path, lineage in result.case.classes.items()
         if not path or path in result.case.call_sites
-    }
+    } - callable_classes
     statuses = []
     for cls in classes:
         own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
         found = verdicts[cls.file, cls.name]
-        inherits_call = (cls.file, cls.name) in called - callable_classes
+        inherits_call = (cls.file, cls.name) in inherit_their_call
         if found and not inherits_call and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
             found = [one for one in found if one.status != "verified"] or [_NEVER_CALLED]
         verdict = min(found, key=_severity, default=Verdict("unverified", why_unverified))

@@ -318,9 +318,12 @@ class Overflow:
         made = self.definitions(node) or []
         return bool(made) and all(tag.INTEGRAL in self._values.of(value) for value in made)
 
+    @functools.cached_property
+    def _around_wide_sites(self) -> frozenset[cst.CSTNode]:
+        return frozenset(node for site in self._wide_sites for node in (site, *self._file.ancestors(site)))
+
     def _is_computed_wide(self, node: cst.CSTNode) -> bool:
-        made = [node, *(self.definitions(node) or ())]
-        return any(source in (site, *self._file.ancestors(site)) for site in self._wide_sites for source in made)
+        return not self._around_wide_sites.isdisjoint([node, *(self.definitions(node) or ())])
 
     def may_be_wide(self, node: cst.CSTNode) -> bool:
         """Whether it may be int64 in the new code, by arithmetic here or in the file that it comes from."""

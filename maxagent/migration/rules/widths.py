@@ -168,9 +168,10 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
     """`translate`, in 64 bits where the call needs them."""
     support, overflow, short = context.support, context.overflow, name.rpartition(".")[2]
     subject = receiver_of(context, call) or (call.args[0].value if call.args else None)
+    operands = _operands(context, call)
     computes = short not in _CONVERSIONS and not name.startswith(("nn.", "F.", "Tensor.new"))
     if subject and computes and (tag.TENSOR in context.values.of(subject) or overflow.is_unknown(subject)):
-        is_elementwise = len(_tensors(context, _operands(context, call))) > 1
+        is_elementwise = len(_tensors(context, operands)) > 1
         is_search = short in _SEARCHES and not is_elementwise and _may_be_wide(context, subject)
         takes_fraction = any(tag.FLOAT in context.values.of(argument.value) for argument in call.args)
         if is_search or _takes_wide_numbers(context, call) or (takes_fraction and _is_double(context, subject)):
@@ -188,8 +189,7 @@ def translate_call(context: Context, call: cst.Call, name: str) -> cst.CSTNode |
         return f"{support}.wide({code})"
     if short in _FROM_PYTHON_VALUES and (is_large or _makes_doubles(context, call, code)):
         return f"{support}.x64(lambda: {code})()"
-    operands = _operands(context, call)
-    if short not in _CONVERSIONS and operands and gives_float64_by_accident(context, call, operands):
+    if short not in _CONVERSIONS and gives_float64_by_accident(context, call, operands):
         return f"{support}.single({code})"
     return result
 
