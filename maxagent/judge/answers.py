@@ -17,6 +17,7 @@ from maxagent.judge.compare import find_difference
 from maxagent.judge.result import Rejected
 from maxagent.judge.task import Expectation, Platform, Sizes, Task, as_arguments
 
+USUAL_VARIANTS = 5  # How many a large workload has, at most.
 _MOST_KEPT_BYTES = 4 * 2**30
 
 
@@ -94,8 +95,9 @@ class AnswerKey:
         def compute(folder: Path) -> Any:
             setting = as_arguments(self.task, self.platform)
             arguments = {"origin": self.origin, "sizes": sizes, "only_one": only_one_variant, **setting}
+            workload_name, variants = self.origin["workload"]["name"], 1 if only_one_variant else USUAL_VARIANTS
             try:
-                return run_reference(self.origin["workload"]["name"], "truth:expect", arguments, folder)
+                return run_reference(workload_name, "truth:expect", arguments, folder, variants=variants)
             except InputError as error:
                 return {"variants": {}, "flaw": str(error).rstrip("."), "traced_flops": 0}
 

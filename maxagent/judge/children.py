@@ -28,9 +28,13 @@ class DeviceFault(Exception):
     """The device did not start. `Device.turn` tells the user."""
 
 
-def run_reference(workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path, *readable: Path) -> Any:
+def run_reference(
+    workload_name: str, entry: str, arguments: Mapping[str, Any], folder: Path, *readable: Path, variants: int = 1
+) -> Any:
+    """Each of the `variants` of the inputs has a time limit of its own."""
     memory = int(_REFERENCE_MEMORY_SHARE * psutil.virtual_memory().total)
-    limits = sandbox.Limits(seconds=_REFERENCE_SECONDS, memory_bytes=memory, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
+    seconds = variants * _REFERENCE_SECONDS
+    limits = sandbox.Limits(seconds=seconds, memory_bytes=memory, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
     outcome = sandbox.run(
         sandbox.Job(f"{_PACKAGE}.{entry}", arguments, folder, readable, limits=limits, preload=_PRELOAD)
     )

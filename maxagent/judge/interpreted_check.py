@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from maxagent.judge.answers import AnswerKey, Answers, Checked, unusable
+from maxagent.judge.answers import USUAL_VARIANTS, AnswerKey, Answers, Checked, unusable
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Assessment, FullShape
 
-_ALL_VARIANTS = 5
+_MARGIN = 3  # The interpreter may take this many times its estimate.
 
 
 class InterpretedCheck:
@@ -30,13 +30,14 @@ class InterpretedCheck:
             self._checked = Checked(
                 notes=["It is wrong at a smaller shape, so some size does not come from its inputs."]
             )
-            if asked and "inputs" in rejection.diagnosis and self._at_full_shape(budget, every_variant=True):
+            if asked and "inputs" in rejection.diagnosis and self._at_full_shape(budget, may_overrun=False):
                 return self._checked
             raise
         left = self._submission.attempt.seconds_left
         if report is None or report.get("objection"):
             problem = report["objection"] if report else None
-            if not self._at_full_shape(max(left, FULL_SHAPE_SECONDS) if full_shape else left):
+            budget = max(left, FULL_SHAPE_SECONDS) if full_shape else left
+            if not self._at_full_shape(budget, has_new_paths=True):
                 raise self._cannot_verify(problem, full_shape)
             return self._checked
         # An objection must be answered at the full shape. A doubt is looked into if that is affordable.
@@ -59,7 +60,7 @@ class InterpretedCheck:
         """The report of the last one that the kernel passed."""
         passed = None
         for number, sizes in list(enumerate(self._submission.sizes))[1:]:
-            if _ALL_VARIANTS * RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
+            if USUAL_VARIANTS * RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes) > FULL_SHAPE_SECONDS:
                 break
             try:
                 passed = self._interpret(number, self._key.at(sizes), self._submission.attempt.seconds_left) or passed
@@ -82,17 +83,20 @@ class InterpretedCheck:
                 if self._interpret(number, self._key.at(sizes, only_one_variant=True), budget):
                     return
 
-    def _at_full_shape(self, budget: float, every_variant: bool = False) -> bool:
+    def _at_full_shape(self, budget: float, *, may_overrun: bool = True, has_new_paths: bool = False) -> bool:
+        """Whether it was checked there, which it is if one variant fits `budget`. Raises `Rejected` if it is wrong."""
         attempt, own = self._submission.attempt, self._assessment.interpretation_seconds
         per_variant = own + RUNS_OF_THE_REFERENCE * self._task.reference_seconds({})
         if per_variant > budget:
             return False
-        is_costly = _ALL_VARIANTS * per_variant > attempt.seconds_left
-        if is_costly and every_variant:
+        is_costly = USUAL_VARIANTS * per_variant > attempt.seconds_left
+        if is_costly and not may_overrun:
             return False
+        # No kernel is correct until it has met every variant at some shape, however long that takes.
+        has_met_variants = bool(self._checked.answers)
+        answers = self._key.at({}, only_one_variant=has_met_variants and (is_costly or not has_new_paths))
         if is_costly:
-            attempt.extend(3 * own)
-        answers = self._key.at({}, only_one_variant=is_costly or bool(self._checked.answers))
+            attempt.extend(_MARGIN * own * len(answers.variants))
         return self._interpret(0, answers, attempt.seconds_left) is not None
 
     def _interpret(self, number: int, answers: Answers, seconds: float) -> dict[str, Any] | None:
@@ -112,7 +116,6 @@ class InterpretedCheck:
         for variant in answers.variants:
             answers.compare(folder, variant)
         self._checked.answers.append(answers)
-        self._checked.notes += report["notes"]
         return dict(report)
 
     def _skipped_work(self, reduced_flops: float) -> str | None:

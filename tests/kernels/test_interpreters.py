@@ -35,6 +35,19 @@ def workload(turns, x):
     grid = pltpu.PrefetchScalarGridSpec(num_scalar_prefetch=1, grid=(1,), in_specs=[whole], out_specs=whole)
     return pl.pallas_call(body, x, grid_spec=grid)(turns, x)
 """
+# The loop never runs, but by the judge's estimate it makes interpreting one variant take most of a minute.
+SEEMINGLY_SLOW = """
+def body(x, out, buffer, semaphore):
+    copy = pltpu.make_async_copy(x, buffer, semaphore)
+    @pl.when(x[...].max() > 1e30)
+    def _():
+        pl.loop(0, 12000)(lambda _: copy.start() or copy.wait())
+    copy.start()
+    copy.wait()
+    out[...] = buffer[...] * jax.lax.rsqrt((buffer[...] ** 2).mean(1, keepdims=True) + 1e-6)
+def workload(x):
+    return pl.pallas_call(body, x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype), pltpu.SemaphoreType.DMA])(x)
+"""
 ON_A_GPU = """
 from jax.experimental.pallas import mosaic_gpu as plgpu
 def body(x, out, buffer, barrier):
@@ -74,6 +87,19 @@ def test_a_kernels_own_copies_are_checked_and_timed(tpu):
 )
 def test_hazards(tpu, old, new, phrase):
     assert_verdict(tpu.evaluate(kernel(COPYING.replace(old, new))), "wrong", phrase)
+
+
+def test_a_slow_check_still_varies_the_inputs_and_looks_for_races():
+    reference = "lambda x: x * jax.lax.rsqrt((x**2).mean(1, keepdims=True) + 1e-6)"
+    racing = SEEMINGLY_SLOW.replace("    copy.wait()\n", "    buffer[...] = x[...]\n    copy.wait()\n")
+    with task("tpu-v6e", "draw(0, 16, 128).astype('float32'),", reference) as judge:
+        right, unguarded, raced = (
+            judge.evaluate(kernel(source), with_baseline=False)
+            for source in (SEEMINGLY_SLOW, SEEMINGLY_SLOW.replace(" + 1e-6", ""), racing)
+        )
+    assert_verdict(right, "correct")
+    assert_verdict(unguarded, "wrong", "structured")
+    assert_verdict(raced, "wrong", "a race: one buffer is written while it is read or written elsewhere (kernel.py")
 
 
 def test_a_loop_is_timed_by_the_prefetched_scalars_and_is_a_lower_bound_without_them():

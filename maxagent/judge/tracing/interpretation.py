@@ -19,7 +19,8 @@ from maxagent.judge.result import Rejected, reports_rejection
 from maxagent.judge.task import Platform, Task
 from maxagent.judge.tracing import bounds, jax_internals, jaxprs, rewrites, sameness, slices
 from maxagent.judge.tracing.admission import load
-from maxagent.judge.tracing.errors import rejection_for
+from maxagent.judge.tracing.errors import KERNEL_FILE, rejection_for
+from maxagent.judge.tracing.races import RaceDetector
 from maxagent.judge.tracing.reduction import interpretation_seconds
 from maxagent.judge.tracing.ref_views import with_plain_loads
 from maxagent.judge.tracing.summary import Program
@@ -27,7 +28,6 @@ from maxagent.kernels.hardware import TpuChip
 from maxagent.sandbox import usable_cpus
 from maxagent.sandbox.child import announce, is_out_of_memory
 
-_MOST_COPIES_FOR_RACES = 5000  # The detector compares every access to a buffer with every earlier one.
 _FAULT = re.compile(r"(Out-of-bounds|Revisited block|Read of uninitialized)[^\n]*", re.IGNORECASE)
 
 
@@ -55,11 +55,10 @@ def interpret(
         program = load(programs[1], known, signature, target, _steering(inputs[variants[0]], known))
         if len(variants) * interpretation_seconds(program, signature) > seconds:
             return {"too_large": True}
-        report: dict[str, Any] = {"too_large": False, "flops": program.flops, "notes": []}
+        report: dict[str, Any] = {"too_large": False, "flops": program.flops}
         if sizes:
             report |= _doubts(load(programs[0], known, known.full, target, known.known_inputs()), program)
-        mode = _mode(program, target, report["notes"])
-        _run(program, target, mode, inputs)
+        _run(program, target, _mode(program, target), inputs)
     return report
 
 
@@ -77,15 +76,12 @@ def _doubts(full: Program, reduced: Program) -> dict[str, str]:
     return {}
 
 
-def _mode(program: Program, platform: Platform, notes: list[str]) -> Any:
+def _mode(program: Program, platform: Platform) -> Any:
     if not isinstance(platform.chip, TpuChip):
         return jax_internals.gpu_interpreter(detect_races=True)
     cores = platform.chip.cores if any(call.has_parallel_axis for call in program.kernels) else 1
     can_race = cores > 1 or "dma_start" in program.operations()
-    if can_race and program.total("copies") + program.grid_steps > _MOST_COPIES_FOR_RACES:
-        notes.append("The kernel makes too many copies to look for races among them.")
-        can_race = False
-    # The seed shuffles parallel axes, as a chip with two cores may. Copies that share a clock can hide a race.
+    # The seed shuffles parallel axes, as a chip with two cores may.
     return pltpu.InterpretParams(
         detect_races=can_race,
         num_cores_or_threads=cores,
@@ -110,20 +106,24 @@ def _for_interpreter(kernel: jaxprs.JaxprEqn, mode: Any) -> jaxprs.JaxprEqn:
 def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list[Any]]) -> None:
     announce("interpretation")
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
-    printed = io.StringIO()  # The interpreters print races, and go on.
+    printed = io.StringIO()  # The TPU interpreter prints what is left in semaphores, and goes on.
     try:
         traced = bounds.with_constants_from_the_start(rewrites.with_sparse_groups(traced))
         traced = with_plain_loads(traced) if isinstance(platform.chip, TpuChip) else traced
         interpreted = rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode))
         function = slices.spread(interpreted, traced.in_avals, traced.out_avals, jax.devices())
-        memory = jax_internals.TpuMemory()
+        memory, detector = jax_internals.TpuMemory(), RaceDetector()
 
         def run(arrays: list[Any], garbage: int) -> list[np.ndarray]:
             memory.garbage = garbage
-            with contextlib.redirect_stdout(printed), memory.interpreting():
+            with (
+                contextlib.redirect_stdout(printed),
+                memory.interpreting(),
+                jax_internals.detecting_races(detector.start_kernel),
+            ):
                 outputs = list(map(np.asarray, function(*arrays)))
                 jax.effects_barrier()
-            _refuse_hazards(printed.getvalue())
+            _refuse_hazards(detector, printed.getvalue())
             return outputs
 
         for number, (variant, arrays) in enumerate(inputs.items()):
@@ -148,9 +148,10 @@ def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
     return first.tobytes() == second.tobytes()
 
 
-def _refuse_hazards(printed: str) -> None:
-    if "RACE DETECTED" in printed:
-        lines = sorted(set(lines_in(printed.split("RACE DETECTED")[1])))
+def _refuse_hazards(detector: RaceDetector, printed: str) -> None:
+    if detector.race:
+        sources = [access.source_info for access in detector.race if access.source_info]
+        lines = sorted({jax_internals.line_in(KERNEL_FILE, source) for source in sources} - {0})
         where = f" (kernel.py, line{'s' * (len(lines) > 1)} {' and '.join(map(str, lines))})" if lines else ""
         raise Rejected(
             "wrong",

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -51,6 +52,26 @@ def gpu_interpreter(detect_races: bool) -> Any:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams(detect_races=detect_races)
+
+
+@contextlib.contextmanager
+def detecting_races(start_kernel: Callable[[], Any]) -> Iterator[None]:
+    """Both interpreters tell each kernel's accesses to what `start_kernel` returns, in place of their own detector."""
+    from jax._src.pallas.mosaic.interpret import interpret_pallas_call, shared_memory
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    copies = itertools.count()
+
+    def next_lane(memory: Any) -> int:
+        # Two copies in one lane of the clock can hide a race. JAX draws lanes at random; in turn, neighbours differ.
+        return int(memory.num_cores + next(copies) % (memory.vector_clock_size - memory.num_cores))
+
+    with (
+        mock.patch.object(interpret_pallas_call, "RaceDetectionState", lambda num_cores: start_kernel()),
+        mock.patch.object(gpu_callbacks, "RaceDetectionState", lambda num_cores: start_kernel()),
+        mock.patch.object(shared_memory.SharedMemory, "get_random_virtual_device_id", next_lane),
+    ):
+        yield
 
 
 class TpuMemory:
