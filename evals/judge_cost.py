@@ -1,8 +1,6 @@
 """What a warm evaluation costs on `tpu-v6e`, for seeded draws of the built-in seeds' knobs at their full shapes.
 
     python evals/judge_cost.py
-
-Run it on an idle machine: children are forked by a server, so CPU time is counted over all processes.
 """
 
 import random
@@ -20,8 +18,10 @@ VARIANTS = 5
 
 
 def cpu_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system
+    """Of this process and all its descendants, living or ended. The judge's children are forked by a server."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    usage = [process.cpu_times() for process in processes]
+    return sum(times.user + times.system + times.children_user + times.children_system for times in usage)
 
 
 def costed(judge: Judge, source: str, **options: bool) -> tuple[CheckResult, float, float]:
