@@ -94,7 +94,8 @@ def _as_windows(mapping: Any, starts: list[np.ndarray], sizes: list[int], moved:
     for axis, (start, size, length) in enumerate(zip(starts, sizes, mapping.array_aval.shape, strict=True)):
         before, after = getattr(mapping.block_shape[axis], "padding", (0, 0))
         firsts = np.unique(start)
-        if firsts[0] < -before or firsts[-1] >= length + after:
+        end = -(-(before + length + after) // size) * size - before  # As far as Pallas pads it.
+        if firsts[0] < -before or firsts[-1] >= length + after or firsts[-1] + size > end:
             return BlockUse(moved, held, "", f"the index map of {mapping.origin} leaves the array on axis {axis}")
         ends, nexts = np.r_[0, firsts + size], np.r_[firsts, length]
         for missed in ends[(ends < nexts) & (ends < length)][:1]:

@@ -1,5 +1,6 @@
 """Reads and writes out of bounds. Where Pallas runs through XLA, such a slice would be moved back inside."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from maxagent.judge.advice import advice_on
 from maxagent.judge.result import Rejected
-from maxagent.judge.tracing import jaxprs, rewrites, slices
+from maxagent.judge.tracing import jax_internals, jaxprs, rewrites, slices
 from maxagent.judge.tracing.admission import line_of
 from maxagent.judge.tracing.exchange import KERNEL_FILE
 from maxagent.judge.tracing.summary import Program, summarise
@@ -29,16 +30,24 @@ _VERBS = {"get": "reads", "masked_load": "reads", "dma_start": "copies"}
 
 
 def require_constant_slices_fit(program: Program) -> None:
-    """JAX checks the others, but not one that starts at zero or before it."""
+    """JAX checks neither a single index nor a slice that starts at zero or before it."""
     for access in jaxprs.all_equations(program.traced.jaxpr):
         if access.primitive.name not in _ACCESSES or "args_tree" in access.params:
             continue
         for indexer in _indexers(_unflattened(access, access.invars)):
             for axis, (part, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
-                if isinstance(part, pl.Slice) and isinstance(part.start, int) and isinstance(part.size, int):
-                    last = part.start + (part.size - 1) * part.stride
-                    if part.size and (part.start < 0 or last >= length):
-                        raise _fault(access, np.array([[axis, part.start, last, length]]))
+                if (ends := _constant_ends(part, length)) and _are_outside(span := np.array([[axis, *ends, length]])):
+                    raise _fault(access, span)
+
+
+def _constant_ends(part: Any, length: int) -> tuple[int, int] | None:
+    """The first and the last element that it takes. A negative index counts from the end."""
+    if isinstance(part, pl.Slice) and isinstance(part.start, int) and isinstance(part.size, int):
+        return part.start, part.start + (part.size - 1) * part.stride
+    if isinstance(part, Literal) and np.ndim(part.val) == 0:
+        index = int(part.val) + length if part.val < 0 else int(part.val)
+        return index, index
+    return None
 
 
 def require_in_bounds(program: Program, inputs: Sequence[Sequence[np.ndarray]]) -> None:
@@ -46,17 +55,45 @@ def require_in_bounds(program: Program, inputs: Sequence[Sequence[np.ndarray]]) 
     if any(getattr(call.equation.params.get("grid_mapping"), "num_index_operands", 0) for call in program.kernels):
         for arrays in inputs[1:]:  # The block maps were followed for the first.
             _require_blocks_in_range(program.traced, arrays, inputs[0])
-    if not any(map(_has_computed_index, jaxprs.all_equations(program.traced.jaxpr))):
+    has_indices = any(map(_has_computed_index, jaxprs.all_equations(program.traced.jaxpr)))
+    overhangs = any(_overhangs(call.equation) for call in program.kernels)
+    if not has_indices and not overhangs:
         return
     faults: list[Rejected] = []
     guarded = rewrites.expanded(rewrites.as_on_chip(program.traced, None), lambda access: _guarded(access, faults))
     function = rewrites.with_kernels(guarded, lambda kernel: rewrites.with_params(kernel, interpret=True))
-    compiled = jax.jit(function, compiler_options=slices.QUICK_COMPILE)
-    for arrays in inputs:
-        jax.block_until_ready(compiled(*arrays))
+    memory = jax_internals.CpuMemory()
+    with memory.with_garbage() if overhangs else contextlib.nullcontext():
+        compiled = jax.jit(function, compiler_options=slices.QUICK_COMPILE).lower(*inputs[0]).compile()
+
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = list(map(np.asarray, compiled(*arrays)))
         jax.effects_barrier()
         if faults:
             raise faults[0]
+        return outputs
+
+    for arrays in inputs[1:] if has_indices else ():
+        run(arrays)
+    first = run(inputs[0])
+    # The NaN that the timed program finds past the end loses every comparison, and so may go unseen.
+    memory.sign = -1
+    if overhangs and any(one.tobytes() != other.tobytes() for one, other in zip(first, run(inputs[0]), strict=True)):
+        raise Rejected(
+            "wrong",
+            "its result depends on memory that was never written, such as the part of a block past its array's end",
+            rule="bounds",
+            advice="Mask the part of the last block that lies past the end, with `jnp.where`.",
+        )
+
+
+def _overhangs(kernel: JaxprEqn) -> bool:
+    """Whether some block does not divide its array."""
+    return any(
+        length % getattr(block, "block_size", 1)
+        for mapping in getattr(kernel.params.get("grid_mapping"), "block_mappings", ())
+        for length, block in zip(mapping.array_aval.shape, mapping.block_shape, strict=False)
+    )
 
 
 def with_constants_from_the_start(traced: ClosedJaxpr) -> ClosedJaxpr:
@@ -144,7 +181,7 @@ def _spans(indexer: Any, mask: Any) -> Iterator[tuple[Any, ...]]:
     has_arrays = any(np.ndim(part) for part in indexer.indices if not isinstance(part, pl.Slice))
     for axis, (part, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
         if axis not in sliced and not isinstance(part, jax.Array) and not np.ndim(part):
-            continue  # JAX has checked a constant, and a negative one counts from the end.
+            continue  # A constant is checked before anything runs.
         if mask is None:
             is_slice = axis in sliced
             ends = (

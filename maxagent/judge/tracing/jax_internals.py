@@ -115,9 +115,33 @@ class TpuMemory:
     def _refilled(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind in "iu" and (array == _odd_integer(array.dtype)).all():
             return np.full_like(array, np.iinfo(array.dtype).min if self.garbage == 1 else 0)
-        if jnp.issubdtype(array.dtype, jnp.floating) and np.isnan(array.flat[:1]).all() and np.isnan(array).all():
-            return np.full_like(array, float(jnp.finfo(array.dtype).max) * (1 if self.garbage == 1 else -1))
+        # An input that is padded to whole blocks ends in NaN too.
+        if jnp.issubdtype(array.dtype, jnp.floating) and array.size and np.isnan(array.flat[-1]):
+            huge = np.array(float(jnp.finfo(array.dtype).max) * (1 if self.garbage == 1 else -1), array.dtype)
+            return np.where(np.isnan(array), huge, array)
         return array
+
+
+class CpuMemory:
+    """What unwritten memory, and the part of a block that overhangs its array, hold where Pallas runs through XLA.
+
+    A program that is compiled `with_garbage` finds huge numbers there, with the `sign` that is set when it runs.
+    """
+
+    sign = 1
+
+    def with_garbage(self) -> contextlib.AbstractContextManager[Any]:
+        from jax._src.pallas import primitives
+
+        def unwritten(shape: Any, dtype: Any, usual: Any = primitives.uninitialized_value) -> Any:
+            is_float = jnp.issubdtype(dtype, jnp.floating)
+            if not is_float and dtype not in (np.int8, np.uint8, np.int32, np.uint32):  # Semaphores are int16.
+                return usual(shape, dtype)
+            limits = (jnp.finfo if is_float else jnp.iinfo)(dtype)
+            huge, least = np.array(limits.max, dtype), np.array(limits.min, dtype)
+            return jnp.full(shape, callback.pure_callback(lambda: huge if self.sign > 0 else least, huge), dtype)
+
+        return mock.patch.object(primitives, "uninitialized_value", unwritten)
 
 
 def _masked_stores_in_bounds() -> contextlib.AbstractContextManager[Any]:
