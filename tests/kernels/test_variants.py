@@ -61,6 +61,12 @@ CENTRED = "lambda x: (x - x.mean({0}, keepdims=True)) * jax.lax.rsqrt({1} + 1e-5
 RMS = "lambda x: (x * jax.lax.rsqrt((x.astype('float32') ** 2).mean(-1, keepdims=True) + {})).astype(x.dtype)"
 BEST_OF_BLOCKS = "lambda x: jax.lax.top_k(jax.lax.top_k({}, {})[0].reshape(len(x), -1), 8)[0]"
 TWO_LARGEST = "lambda x: jnp.stack([x.max(-1), jnp.where({}, -jnp.inf, x).max(-1)], -1)"
+MAX_POOL = "lambda x: jax.lax.reduce_window({}, -jnp.inf, jax.lax.max, (1, 65, 1), (1, 1, 1), '{}')"
+SCORED = """
+def workload(x, router):
+    chosen = jax.nn.one_hot(jax.lax.top_k(x @ router, 2)[1], 8).sum(1)
+    return ({}).T @ x
+"""
 # The inputs, the reference, an honest kernel, a faulty one, and the variant that shows its fault.
 FLOATS = {
     "no epsilon": ("draw(0, 16, 128)", RMS.format(1e-6), RMS.format(1e-6), RMS.format(0), "structured"),
@@ -122,6 +128,41 @@ FLOATS = {
         "lambda x: 127 - x[:, ::-1].argmax(-1)",
         "structured",
     ),
+    "a pool that is padded with zeros": (
+        "draw(0, 2, 256, 8)",
+        MAX_POOL.format("x", "SAME"),
+        MAX_POOL.format("jnp.pad(x, ((0, 0), (32, 32), (0, 0)), 'edge')", "VALID"),
+        MAX_POOL.format("jnp.pad(x, ((0, 0), (32, 32), (0, 0)))", "VALID"),
+        "structured",
+    ),
+    "a maximum from zero, where all are drawn positive": (
+        "abs(draw(0, 16, 128)) / 8",
+        "jax.nn.softmax",
+        "jax.nn.softmax",
+        "lambda x: (e := jnp.exp(x - x.max(-1, initial=0)[:, None])) / e.sum(-1)[:, None]",
+        "shifted",
+    ),
+    "no epsilon under a root": (
+        "abs(draw(0, 16, 64))",
+        "lambda x: 1 / (jnp.sqrt(x) + 1e-8)",
+        "lambda x: (x**0.5 + 1e-8) ** -1",
+        "jax.lax.rsqrt",
+        "structured",
+    ),
+    "no maximum, where all are drawn small": (
+        "draw(0, 16, 64) / 64",
+        "lambda x: jax.nn.logsumexp(x, -1)",
+        "lambda x: x.max(-1) + jnp.log(jnp.exp(x - x.max(-1)[:, None]).sum(-1))",
+        "lambda x: jnp.log(jnp.exp(x).sum(-1))",
+        "shifted",
+    ),
+    "a capacity behind a router": (
+        "draw(0, 256, 16), draw(1, 16, 8)",
+        SCORED.format("chosen"),
+        SCORED.format("chosen * (chosen.cumsum(0) <= 256)"),
+        SCORED.format("chosen * (chosen.cumsum(0) <= 160)"),
+        "uneven",
+    ),
 }
 
 
@@ -141,6 +182,22 @@ MASKED_SUM = "lambda x, n: jnp.where(jnp.arange(64) < {}[:, None], x, 0).sum(-1)
 POOLED = "lambda x, n: (jax.nn.softmax(jnp.where({}, x, {})) * x).sum(-1)"
 BY_GROUP = "lambda x, w, n: jnp.einsum('mk,mkn->mn', x, w[{}])"
 ONE_HOT_SUM = "lambda x, i: (jax.nn.one_hot(i, 8) * {}).T @ x"
+GROUP_SUMS = "lambda x, n: jax.ops.segment_sum(x, {}, 4)"
+GROUP_OF_ROW = "(jnp.arange(64)[:, None] >= {}).sum(-1)"
+GROUP_OF_ROW_IF_NONE_IS_EMPTY = "jnp.zeros(64, int).at[{}].set(1).cumsum()"
+RUNNING_START = """
+def workload(x, n):
+    def group(start, size):
+        return start + size, x @ ((start <= jnp.arange(64)) & (jnp.arange(64) < start + size))
+    return jax.lax.scan(group, 0, n)[1]
+"""
+FIXED_SLICES = """
+def workload(x, n):
+    group = lambda start, size: jax.lax.dynamic_slice_in_dim(jnp.pad(x, (0, 32)), start, 32) @ (jnp.arange(32) < size)
+    return jax.vmap(group)(n[:-1], jnp.diff(n))
+"""
+DECODE = "lambda x, n: jax.lax.dynamic_update_slice(x, jnp.ones((4, 1)), (0, n)) @ (jnp.arange(64) <= {})"
+CAUSAL = "lambda x, m: jax.nn.softmax(jnp.where(jnp.tri(32, dtype=bool), {}, -jnp.inf))"
 INTEGERS = {
     "never short": (
         "draw(0, 4, 64), jnp.array([64, 40, 50, 33])",
@@ -214,12 +271,78 @@ INTEGERS = {
         "lambda x, i: (x[jnp.arange(32), i] - x.max(-1)) * (i >= 0)",
         "lambda x, i: x[jnp.arange(32), i] - x.max(-1)",
     ),
+    "sizes that a loop adds up": (
+        "draw(0, 64), jnp.array([10, 20, 16, 18])",
+        RUNNING_START,
+        GROUP_SUMS.format(GROUP_OF_ROW.format("n.cumsum()")),
+        GROUP_SUMS.format(GROUP_OF_ROW_IF_NONE_IS_EMPTY.format("n.cumsum()[:-1]")),
+    ),
+    "offsets of slices of a fixed size": (
+        "draw(0, 64), jnp.array([0, 10, 30, 46, 64])",
+        FIXED_SLICES,
+        GROUP_SUMS.format(GROUP_OF_ROW.format("n[1:]")),
+        GROUP_SUMS.format(GROUP_OF_ROW_IF_NONE_IS_EMPTY.format("n[1:-1]")),
+    ),
+    "a position that is written and attended to": (
+        "draw(0, 4, 64), jnp.array(40)",
+        DECODE.format("n"),
+        "lambda x, n: x @ (jnp.arange(64) < n) + 1",
+        DECODE.format("jnp.maximum(n, 32)"),
+    ),
+    "lengths that are computed with another input": (
+        "draw(0, 4, 64), jnp.array([64, 40, 50, 33]), jnp.array(8)",
+        MASKED_SUM.format("(n - skip)").replace("n:", "n, skip:"),
+        "lambda x, n, skip: (x * (jnp.arange(64) + skip < n[:, None])).sum(-1)",
+        MASKED_SUM.format("jnp.maximum(n - skip, 16)").replace("n:", "n, skip:"),
+    ),
+    "the last of a short sequence": (
+        "draw(0, 4, 64), jnp.array([64, 40, 50, 35])",
+        "lambda x, n: x[jnp.arange(4), n - 1]",
+        "lambda x, n: (x * (jnp.arange(1, 65) == n[:, None])).sum(-1)",
+        "lambda x, n: x[jnp.arange(4), jnp.maximum(n - 1, 32)]",
+    ),
+    "indices that repeat within a row": (
+        "draw(0, 2, 4), np.random.permutation(99)[:8].reshape(2, 4)",
+        "lambda x, i: jnp.zeros((2, 99)).at[jnp.arange(2)[:, None], i].add(x)",
+        "lambda x, i: (jax.nn.one_hot(i, 99) * x[..., None]).sum(1)",
+        "lambda x, i: jnp.zeros((2, 99)).at[jnp.arange(2)[:, None], i].set(x)",
+    ),
+    "repeated pairs of indices": (
+        "draw(0, 16), np.arange(16) * 3, np.random.randint(64, size=16)",
+        "lambda x, i, j: jnp.zeros((64, 64)).at[i, j].add(x)",
+        "lambda x, i, j: (jax.nn.one_hot(i, 64).T * x) @ jax.nn.one_hot(j, 64)",
+        "lambda x, i, j: jnp.zeros((64, 64)).at[i, j].set(x)",
+    ),
+    "a capacity where the reference sorts and unsorts": (
+        "draw(0, 256), np.random.randint(8, size=256)",
+        "lambda x, i: x.at[(order := jnp.argsort(i))].set(x[order] * (1 + i[order]))",
+        "lambda x, i: x * (1 + i)",
+        "lambda x, i: x * (1 + i) * (jnp.tril(i == i[:, None]).sum(1) <= 96)",
+    ),
+    "a label to ignore in rows without repeats": (
+        "draw(0, 2, 8, 99), np.random.permutation(99)[:16].reshape(2, 8)",
+        "lambda x, i: jnp.where(i != -100, (x * jax.nn.one_hot(i, 99)).sum(-1) - 1, 0)",
+        "lambda x, i: (x * jax.nn.one_hot(i, 99)).sum(-1) - (i >= 0)",
+        "lambda x, i: (x * jax.nn.one_hot(i, 99)).sum(-1) - 1",
+    ),
+    "a causal mask that is never read": (
+        "draw(0, 32, 32), np.where(np.tri(32), 0, -1e9).astype(dtype)",
+        "lambda x, m: jax.nn.softmax(x + m)",
+        CAUSAL.format("x + m"),
+        CAUSAL.format("x"),
+    ),
 }
 
 
 @pytest.mark.parametrize("case", INTEGERS)
 def test_integers_vary_within_what_the_workload_allows(failing_variant, case):
     assert failing_variant(*INTEGERS[case]) == [None, "uneven"]
+
+
+def test_a_start_is_not_always_aligned(failing_variant):
+    inputs, window = "draw(0, 64, 8), jnp.array(16)", "lambda x, n: jax.lax.dynamic_slice_in_dim(x, n, 8)"
+    kernels = "lambda x, n: x[n + jnp.arange(8)]", "lambda x, n: x.reshape(8, 8, 8)[n // 8]"
+    assert failing_variant(inputs, window, *kernels) == [None, "scaled"]
 
 
 def test_integers_that_are_data_get_rows_of_one_sign(failing_variant):
@@ -257,6 +380,21 @@ WITHIN_THE_CONTRACT = {
         "draw(0, 4, 64), jnp.array([64, 40, 50, 33])",
         "lambda x, n: jax.nn.softmax(x + (jnp.arange(64) >= n[:, None]) * -1e9)",
         "lambda x, n: jax.nn.softmax(jnp.where(jnp.arange(64) < n[:, None], x, -jnp.inf))",
+    ),
+    "a causal mask with padding stays causal": (
+        "draw(0, 2, 32, 32), np.tri(32, dtype=bool) & (np.arange(32) < np.array([32, 20])[:, None, None])",
+        "lambda x, m: jax.nn.softmax(jnp.where(m, x, -1e9))",
+        CAUSAL.format("jnp.where(m, x, -jnp.inf)"),
+    ),
+    "sizes that ascend from zero are no offsets": (
+        "draw(0, 64), jnp.array([0, 10, 20, 34])",
+        GROUP_SUMS.format("jnp.repeat(jnp.arange(4), n, total_repeat_length=64)"),
+        GROUP_SUMS.format(GROUP_OF_ROW.format("n.cumsum()")),
+    ),
+    "logits rank as their probabilities do": (
+        "draw(0, 64, 16).astype(jnp.bfloat16)",
+        "lambda x: jax.lax.top_k(jax.nn.softmax(x.astype('float32')), 2)[1]",
+        "lambda x: jax.lax.top_k(x, 2)[1]",
     ),
     "an unstable sort leaves ties open": (
         "draw(0, 16, 64)",

@@ -1,7 +1,7 @@
 """Carrying facts forward through a jaxpr, into its calls, loops and branches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -12,7 +12,7 @@ Fact = TypeVar("Fact")
 
 
 class Dataflow(ABC, Generic[Fact]):
-    """A loop's body is visited once."""
+    """A loop's body is visited once, and again if what it hands to the next turn has changed."""
 
     @abstractmethod
     def of_constant(self, variable: Any) -> Fact:
@@ -28,10 +28,6 @@ class Dataflow(ABC, Generic[Fact]):
 
     def enters(self, equation: JaxprEqn) -> bool:
         return equation.primitive.name in (*jaxprs.CALLS, "scan", "while", "cond")
-
-    def carried(self, before: Fact, after: Fact) -> Fact:
-        """For what a loop hands from one turn to the next."""
-        return self.merged([before, after])
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> list[Fact]:
         facts: dict[Any, Fact] = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -55,13 +51,25 @@ class Dataflow(ABC, Generic[Fact]):
             return [self.merged(options) for options in zip(*branches, strict=True)]
         if name == "scan":
             fixed, count = work.scan_arity(equation)
-            carry = [self.merged([fact]) for fact in operands[fixed : fixed + count]]
-            results = self.run(bodies[0], [*operands[:fixed], *carry, *operands[fixed + count :]])
-            return [*map(self.carried, carry, results), *results[count:]]
+            return self._loop(
+                lambda carry: self.run(bodies[0], [*operands[:fixed], *carry, *operands[fixed + count :]]),
+                operands[fixed : fixed + count],
+            )
         if name == "while":
             tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            carry = [self.merged([fact]) for fact in operands[fixed:]]
-            self.run(jaxprs.opened(params["cond_jaxpr"]), [*operands[:tested], *carry])
-            results = self.run(jaxprs.opened(params["body_jaxpr"]), [*operands[tested:fixed], *carry])
-            return list(map(self.carried, carry, results))
+
+            def turn(carry: list[Fact]) -> list[Fact]:
+                self.run(jaxprs.opened(params["cond_jaxpr"]), [*operands[:tested], *carry])
+                return self.run(jaxprs.opened(params["body_jaxpr"]), [*operands[tested:fixed], *carry])
+
+            return self._loop(turn, operands[fixed:])
         return self.run(bodies[0], operands)
+
+    def _loop(self, turn: Callable[[list[Fact]], list[Fact]], initial: list[Fact]) -> list[Fact]:
+        """`turn` takes what is carried, and returns that followed by the loop's other results."""
+        first = [self.merged([fact]) for fact in initial]
+        results = turn(first)
+        carry = [self.merged(pair) for pair in zip(first, results, strict=False)]
+        if carry != first:
+            results = turn(carry)
+        return [*(self.merged(pair) for pair in zip(carry, results, strict=False)), *results[len(carry) :]]

@@ -23,6 +23,15 @@ def is_balanced(array: np.ndarray) -> bool:
     return bool(0.4 < np.mean(array.reshape(-1)[:4096].real > 0) < 0.6)
 
 
+def has_one_sign(array: np.ndarray) -> bool:
+    return not np.iscomplexobj(array) and bool(array.min() >= 0 or array.max() <= 0)
+
+
+def within_range_of(drawn: np.ndarray, changed: np.ndarray) -> np.ndarray:
+    """The range is extended to zero, so that probabilities and variances get zeros and tiny values too."""
+    return np.clip(_widened(changed), min(float(drawn.min()), 0), max(float(drawn.max()), 0)).astype(drawn.dtype)
+
+
 def is_coarse(array: np.ndarray) -> bool:
     """Whether a narrower type would hold these float32 values, so that a kernel could use one unseen."""
     return array.dtype == np.float32 and not (array.reshape(-1)[:4096].view(np.uint32) & 0xFF).any()
@@ -45,6 +54,13 @@ def mixed(array: np.ndarray, secret: int) -> np.ndarray:
         width = abs(wide.flat[0]) or (12 / (array.size / array.shape[-1] if array.ndim > 1 else 16)) ** 0.5
         return np.asarray(wide + noise * np.float32(width), array.dtype)
     return np.asarray(wide * (np.copysign(np.float32(0.75), noise) + noise), array.dtype)
+
+
+def alike(array: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """Along `axes`, all are close to the first, like the tokens of a repetitive text, so that routing is skewed."""
+    wide = _widened(array)
+    first = wide[tuple(slice(1 if axis in axes else None) for axis in range(array.ndim))]
+    return np.asarray(0.8 * first + 0.2 * wide, array.dtype)
 
 
 def _deviation(rows: np.ndarray) -> float:
@@ -97,13 +113,13 @@ def _tiny(exponent: int, dtype: np.dtype) -> Structure:
     return lambda rows: rows * np.float32(min(size / _deviation(rows), 1))
 
 
-def _structures(array: np.ndarray, *, is_gentle: bool) -> list[Structure]:
+def _structures(array: np.ndarray, most_exponent: int, *, is_gentle: bool) -> list[Structure]:
     """The most telling come first, for an input with few rows. Gentle ones bring no zeros and no new sign."""
     orders = [_clustered, _descending, _interleaved]
     if is_gentle:
         signs = [_negative, _positive] if is_balanced(array) else []
         return [_ascending, _tied, *signs, *orders]
-    small, smaller, smallest = (_tiny(exponent, array.dtype) for exponent in (9, 13, 20))
+    small, smaller, smallest = (_tiny(min(one, most_exponent), array.dtype) for one in (9, 13, 20))
     return [_ascending, np.zeros_like, lambda rows: _tied(_negative(rows)), small, *orders, _positive,
             smallest, _negative, _tied, smaller]  # fmt: skip
 
@@ -125,9 +141,12 @@ def _by_rows(array: np.ndarray, axes: Sequence[int], change: Structure) -> np.nd
     return np.moveaxis(rows.reshape(moved.shape), last, axes).astype(array.dtype, order="C")
 
 
-def structured(array: np.ndarray, axes: Sequence[int], turn: int, *, is_gentle: bool) -> np.ndarray:
-    """Rows take the structures in order, and each `turn` goes on from there. Many rows end in padding."""
-    structures = _structures(array.real, is_gentle=is_gentle)
+def structured(array: np.ndarray, axes: Sequence[int], turn: int, most_exponent: int, *, is_gentle: bool) -> np.ndarray:
+    """Rows take the structures in order, and each `turn` goes on from there. Many rows end in padding.
+
+    No row is made smaller than 2 ** -most_exponent, but for zeros.
+    """
+    structures = _structures(array.real, most_exponent, is_gentle=is_gentle)
 
     def change(rows: np.ndarray) -> np.ndarray:
         for first in range(min(len(rows), len(structures))):
@@ -140,7 +159,7 @@ def structured(array: np.ndarray, axes: Sequence[int], turn: int, *, is_gentle: 
     return _by_rows(array, axes, change)
 
 
-def shifted(array: np.ndarray, axes: Sequence[int], most: float) -> np.ndarray:
+def shifted(array: np.ndarray, axes: Sequence[int], most: float, *, keeps_sign: bool) -> np.ndarray:
     """Each row gets a mean of up to `most` deviations: so large that its square swallows the variance."""
     epsilon = float(jnp.finfo(array.dtype).eps)
     up = min(2.0 ** math.ceil(math.log2(epsilon**-0.5) + (epsilon > 1e-6)), most)
@@ -148,9 +167,12 @@ def shifted(array: np.ndarray, axes: Sequence[int], most: float) -> np.ndarray:
     down = min(max(up, _SCALE), most) if array.dtype.itemsize > 1 else up
 
     def change(rows: np.ndarray) -> np.ndarray:
-        means = np.where(np.arange(len(rows)) % 2, up, -down)
-        if rows.min() >= 0 or rows.max() <= 0:
+        deviation = _deviation(rows)
+        # Nor would it if the values are small, and float32 has digits to spare.
+        further = min(_SCALE / deviation, 8 * down, most) if array.dtype.itemsize > 2 else 0
+        means = np.where(np.arange(len(rows)) % 2, up, -max(down, further))
+        if keeps_sign and has_one_sign(rows):
             means = np.copysign(means, rows.max() + rows.min())
-        return np.asarray(rows + (means[:, None] * _deviation(rows)).astype(np.float32))
+        return np.asarray(rows + (means[:, None] * deviation).astype(np.float32))
 
     return _by_rows(array, axes, change)

@@ -1,8 +1,8 @@
 """What a reference does with each integer input, from which follow the other values that the input may take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -11,6 +11,7 @@ from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.dataflow import Dataflow
 
 _ORDERINGS = ("lt", "le", "gt", "ge")
+_READS = ("gather", "dynamic_slice")
 _MOVES = frozenset("broadcast_in_dim reshape squeeze transpose slice rev copy convert_element_type split".split())
 _MOVES |= {"concatenate", "pad", "stack", "unstack", "select_n", "stop_gradient"}
 
@@ -18,17 +19,21 @@ _MOVES |= {"concatenate", "pad", "stack", "unstack", "select_n", "stop_gradient"
 @dataclass
 class IntegerUse:
     is_bound: bool = False  # Positions are compared with it, as with a length.
+    is_last: bool = False  # The element just before it is taken, as with a length too.
     is_partition: bool = False  # It gives the sizes of consecutive groups.
     is_difference: bool = False  # Such sizes are computed from it, as from offsets.
+    is_totalled: bool = False  # Its own elements are added up, so they are no offsets even if they ascend from zero.
     is_tested: bool = False  # It is taken for true or false.
     is_gathered: bool = False
-    is_matched: bool = False  # It is tested for equality with other arrays, as labels are.
+    is_matched: bool = False  # It is tested for equality with other arrays, as labels are, or sorted by.
     is_accumulated: bool = False  # Updates are summed at it, so the reference provides for repeats.
     is_window_start: bool = False  # A slice of a fixed size starts at it, and XLA would move one that does not fit.
     must_be_unique: bool = False
+    is_computed_index: bool = False  # An index is computed from it, so a lower value may be out of range.
     is_opaque: bool = False  # It goes where it cannot be followed.
     partners: set[int] = field(default_factory=set)  # Other integer inputs that it is computed with.
     extents: set[int] = field(default_factory=set)  # How many positions it is compared with, or chooses from.
+    capacities: set[int] = field(default_factory=set)  # The same for what is computed from it, such as a size.
     sentinels: set[int] = field(default_factory=set)  # Values that the reference looks for, such as a label to ignore.
 
     @property
@@ -43,8 +48,17 @@ class _Integers:
     sources: frozenset[int] = frozenset()
     is_unchanged: bool = False  # Its elements are the input's own.
     is_summed: bool = False
+    is_one_less: bool = False  # Than the input's own elements, as the last position of a sequence is.
     top: int | None = None
     is_literal: bool = False
+
+
+class _Access(NamedTuple):
+    """An index, how many values it may take at least, and whether more than one element is taken from there on."""
+
+    index: _Integers
+    room: int
+    is_window: bool
 
 
 def integer_uses(jaxpr: Jaxpr) -> dict[int, IntegerUse]:
@@ -66,12 +80,12 @@ class _IntegerFlow(Dataflow[_Integers]):
 
     def merged(self, facts: Sequence[_Integers]) -> _Integers:
         sources = frozenset().union(*(fact.sources for fact in facts))
-        return _Integers(sources, any(fact.is_unchanged for fact in facts), any(fact.is_summed for fact in facts))
-
-    def carried(self, before: _Integers, after: _Integers) -> _Integers:
-        for use in self._uses_of(after if after != before else _Integers()):
-            use.is_opaque = True
-        return after
+        return _Integers(
+            sources,
+            is_unchanged=any(fact.is_unchanged for fact in facts),
+            is_summed=any(fact.is_summed for fact in facts),
+            is_one_less=any(fact.is_one_less for fact in facts),
+        )
 
     def enters(self, equation: JaxprEqn) -> bool:
         return super().enters(equation) and not _is_search(equation)
@@ -88,12 +102,17 @@ class _IntegerFlow(Dataflow[_Integers]):
         for index in whole.sources:
             self.uses[index].partners |= whole.sources - {index}
         if name in (*_ORDERINGS, "eq", "ne") or _is_search(equation):
-            self._compare(name, operands[0], operands[1], is_first=True)
-            self._compare(name, operands[1], operands[0], is_first=False)
+            self._compare(equation, operands[0], operands[1], is_first=True)
+            self._compare(equation, operands[1], operands[0], is_first=False)
+            return _Integers()
+        if name == "sort" and not operands[-1].sources:  # An argsort is a permutation, whatever the keys are.
+            for use in self._uses_of(whole):
+                use.is_matched = True
             return _Integers()
         for use in self._uses_of(whole):
             use.is_opaque |= bool(jaxprs.inner_jaxprs(equation))
             use.is_tested |= equation.params.get("new_dtype") == np.bool_
+            use.is_totalled |= whole.is_unchanged and (name == "ragged_dot_general" or _sums(equation, operands))
             if name == "ragged_dot_general" and operands[2].sources:
                 use.is_partition |= whole.is_unchanged
                 use.is_difference |= not whole.is_unchanged
@@ -101,12 +120,15 @@ class _IntegerFlow(Dataflow[_Integers]):
             return whole
         if not equation.outvars or not jaxprs.is_whole(equation.outvars[0]):
             return _Integers()
-        return replace(whole, is_unchanged=False, is_summed=whole.is_summed or name in ("cumsum", "reduce_sum"))
+        subtracts_one = name == "sub" and operands[0].is_unchanged and operands[1].is_literal and operands[1].top == 1
+        is_summed = whole.is_summed or _sums(equation, operands)
+        return _Integers(whole.sources, is_summed=is_summed, is_one_less=subtracts_one)
 
     def _uses_of(self, fact: _Integers) -> list[IntegerUse]:
         return [self.uses[index] for index in fact.sources]
 
-    def _compare(self, name: str, own: _Integers, other: _Integers, *, is_first: bool) -> None:
+    def _compare(self, equation: JaxprEqn, own: _Integers, other: _Integers, *, is_first: bool) -> None:
+        name = equation.primitive.name
         for use in self._uses_of(own):
             if other.is_literal:
                 if own.is_unchanged and is_first:
@@ -116,27 +138,48 @@ class _IntegerFlow(Dataflow[_Integers]):
                 use.is_partition = True
             elif name in ("eq", "ne"):
                 use.is_matched = True
-            elif own.sources == other.sources:  # Such as positions, whose order a kernel may rely on.
-                use.is_opaque = True
+            elif own.sources == other.sources and len(_shape(equation.outvars[0])) > 1:
+                use.is_opaque = True  # Such as positions, whose order a kernel may rely on.
             else:
                 use.is_bound = True
             if own.is_unchanged and other.top is not None:
                 use.extents.add(other.top + 1)
+            if not own.is_summed and other.top is not None and name in _ORDERINGS:
+                use.capacities.add(other.top + 1)
 
     def _index(self, equation: JaxprEqn, operands: list[_Integers]) -> _Integers:
-        name, params = equation.primitive.name, equation.params
-        is_window = name.startswith("dynamic_")
-        places = slice(2 if name == "dynamic_update_slice" else 1, None) if is_window else slice(1, 2)
-        indices = self.merged(operands[places])
-        for use in self._uses_of(indices):
-            use.is_partition |= indices.is_summed
-            use.is_window_start |= is_window or (name == "gather" and _gathers_windows(equation))
-            use.is_gathered |= name == "gather"
-            use.is_accumulated |= name.startswith(("scatter-", "scatter_"))
-            use.must_be_unique |= name in ("scatter", "dynamic_update_slice") or bool(params.get("unique_indices"))
-            if indices.is_unchanged and not is_window:
-                use.extents |= _indexed_extent(equation)
-        return self.merged([*operands[: places.start], *([] if is_window else operands[2:])])
+        name = equation.primitive.name
+        overwrites = name in ("scatter", "dynamic_update_slice")
+        for index, room, is_window in _accesses(equation, operands):
+            for use in self._uses_of(index):
+                use.is_partition |= index.is_summed
+                use.is_last |= index.is_one_less
+                use.is_window_start |= is_window
+                use.is_gathered |= name in _READS
+                use.is_accumulated |= name not in _READS and not overwrites
+                use.must_be_unique |= overwrites or bool(equation.params.get("unique_indices"))
+                use.is_computed_index |= not index.is_unchanged
+                if index.is_unchanged:
+                    use.extents.add(room)
+                elif name in _READS and not is_window:
+                    use.capacities.add(room)
+        if name in _READS:
+            return self.merged(operands[:1])
+        return self.merged([operands[0], operands[1 if name == "dynamic_update_slice" else 2]])
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return tuple(variable.aval.shape)
+
+
+def _sums(equation: JaxprEqn, operands: list[_Integers]) -> bool:
+    """In one operation, or as a running total to which a loop adds one element after another."""
+    if equation.primitive.name != "add":
+        return equation.primitive.name in ("cumsum", "reduce_sum")
+    left, right = operands
+    return (
+        left.sources == right.sources and (left.is_unchanged or right.is_unchanged) and not _shape(equation.outvars[0])
+    )
 
 
 def _is_search(equation: JaxprEqn) -> bool:
@@ -163,11 +206,17 @@ def _constant_result(name: str, operands: list[_Integers]) -> _Integers:
     return _Integers()
 
 
-def _gathers_windows(gather: JaxprEqn) -> bool:
-    return any(gather.params["slice_sizes"][axis] > 1 for axis in gather.params["dimension_numbers"].start_index_map)
-
-
-def _indexed_extent(equation: JaxprEqn) -> set[int]:
-    numbers, operand = equation.params["dimension_numbers"], equation.invars[0]
-    axes = numbers.start_index_map if equation.primitive.name == "gather" else numbers.scatter_dims_to_operand_dims
-    return {getattr(operand.aval, "shape", ())[axis] for axis in axes if len(axes) == 1}
+def _accesses(equation: JaxprEqn, operands: list[_Integers]) -> list[_Access]:
+    name, params, shape = equation.primitive.name, equation.params, _shape(equation.invars[0])
+    if name.startswith("dynamic_"):
+        sizes = params["slice_sizes"] if name in _READS else _shape(equation.invars[1])
+        starts = operands[len(operands) - len(shape) :]
+        return [_Access(start, shape[axis] - sizes[axis] + 1, sizes[axis] > 1) for axis, start in enumerate(starts)]
+    numbers = params["dimension_numbers"]
+    if name == "gather":
+        axes, sizes = numbers.start_index_map, params["slice_sizes"]
+    else:  # A window of updates is taken to be as long as its axis.
+        axes = numbers.scatter_dims_to_operand_dims
+        sizes = [1 if axis in numbers.inserted_window_dims else length for axis, length in enumerate(shape)]
+    room = min((shape[axis] - sizes[axis] + 1 for axis in axes), default=1)
+    return [_Access(operands[1], room, any(sizes[axis] > 1 for axis in axes))]

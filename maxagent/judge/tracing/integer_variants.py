@@ -1,8 +1,4 @@
-"""Other values for integer inputs and masks. They keep what the reference needs and what the drawn values obey.
-
-`pattern` chooses among several ways to vary. `caution` rises while the reference is undefined on the result: at 0
-a sequence may be empty, at 1 it may have one element, and at 2 it stays fairly long.
-"""
+"""Other values for integer inputs. They keep what the reference needs and what the drawn values obey."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from maxagent.judge.tracing.integer_uses import IntegerUse
-
-CAUTIONS = range(3)
+from maxagent.judge.tracing.mask_variants import other_mask
+from maxagent.judge.tracing.pattern import Pattern
 
 _TELLING_REPEATS = 5  # If chance would give this many repeats and a draw has none, it has none by design.
 _LEAST_DATA = 64
@@ -29,29 +25,71 @@ def is_mask(array: np.ndarray, use: IntegerUse | None = None) -> bool:
 
 
 def uneven(
-    inputs: Mapping[int, np.ndarray], uses: Mapping[int, IntegerUse], pattern: int, caution: int, secret: int
+    inputs: Mapping[int, np.ndarray], uses: Mapping[int, IntegerUse], number: int, caution: int, secret: int
 ) -> dict[int, np.ndarray]:
     """Those of `inputs`, which are all the integers and masks, that get other values."""
     masks = {index for index, array in inputs.items() if is_mask(array, uses.get(index))}
-    numbers = {index: array for index, array in inputs.items() if index not in masks}
+    is_alone = len(inputs) - len(masks) == 1
     varied: dict[int, np.ndarray] = {}
     for index, array in inputs.items():
-        use, generator = uses.get(index, IntegerUse()), np.random.default_rng([secret, pattern])
+        # Each starts from the same random numbers, so that inputs that are alike stay alike.
+        use, pattern = uses.get(index, IntegerUse()), Pattern(number, caution, secret)
         if use.is_opaque or not array.size:
             continue
         if index in masks:
-            varied[index] = _mask(array, pattern, caution, generator)
-        elif use.partners - masks and not _are_lengths(use.partners | {index}, numbers, uses):
-            continue  # What must hold between them is not known.
-        elif use.is_partition and not _are_offsets(array):
-            varied[index] = _group_sizes(array, use, pattern, caution, generator)
-        elif use.is_bound or use.is_difference or use.is_partition:
-            varied[index] = _lengths(array, use, pattern, caution, generator, is_alone=len(numbers) == 1)
-        elif use.is_index or use.is_matched:
-            varied[index] = _indices(array, use, pattern, caution, generator, is_alone=len(numbers) == 1)
-    _keep_order_between({index: varied[index] for index in numbers if index in varied and uses[index].is_bound}, inputs)
-    changed = {index: array for index, array in varied.items() if not np.array_equal(array, inputs[index])}
+            varied[index] = other_mask(array, pattern)
+        elif partners := [(inputs[other], uses[other]) for other in use.partners - masks]:
+            varied[index] = _beside_partners(array, use, partners, pattern)
+        else:
+            varied[index] = _by_use(array, use, pattern, is_alone=is_alone)
+    bounds = {index: np.array(varied[index]) for index in varied.keys() - masks if uses[index].is_bound}
+    _keep_order_between(bounds, inputs)
+    changed = {index: array for index, array in (varied | bounds).items() if not np.array_equal(array, inputs[index])}
     return {index: np.asarray(array, inputs[index].dtype, order="C") for index, array in changed.items()}
+
+
+def _by_use(array: np.ndarray, use: IntegerUse, pattern: Pattern, *, is_alone: bool) -> np.ndarray:
+    if _are_offsets(array) and not use.is_totalled and (use.is_bound or use.is_partition or use.is_difference):
+        sizes = np.apply_along_axis(_group_sizes, -1, np.diff(array), use, pattern)
+        return np.insert(sizes.cumsum(axis=-1), 0, 0, axis=-1)
+    if use.is_partition:
+        return _group_sizes(array, use, pattern)
+    if use.is_difference:
+        return array
+    is_length = use.is_bound or (use.is_last and not use.must_be_unique and not _is_table(array))
+    if is_length and not (use.must_be_unique and _are_consecutive(array)):
+        return _lengths(array, use, pattern, is_alone=is_alone)
+    if use.is_index or use.is_matched:
+        return _indices(array, use, pattern, is_alone=is_alone)
+    return array
+
+
+def _beside_partners(
+    array: np.ndarray, use: IntegerUse, partners: list[tuple[np.ndarray, IntegerUse]], pattern: Pattern
+) -> np.ndarray:
+    """For an input that is computed with others. Lengths shrink, and coordinates are repeated together."""
+    is_elementwise = all(other.shape == array.shape for other, _ in partners)
+    if is_elementwise and array.ndim and _is_coordinate(use) and all(_is_coordinate(its) for _, its in partners):
+        return array if pattern.caution else _skewed_in_order(array, pattern)
+    if not _are_lengths(array, use) or (_is_table(array) and not is_elementwise):
+        return array
+    lengths = _lengths(array, use, pattern, is_alone=False)
+    for other, its_use in partners:
+        # A sequence keeps at least as many keys as it has queries.
+        sizes = np.diff(other) if _are_offsets(other) else other
+        if not _are_lengths(other, its_use) and sizes.shape == array.shape and (sizes <= array).all():
+            lengths = np.maximum(lengths, sizes)
+    return lengths
+
+
+def _is_coordinate(use: IntegerUse) -> bool:
+    is_size = use.is_bound or use.is_partition or use.is_difference
+    return (use.is_index or use.is_matched) and not (is_size or use.must_be_unique or use.is_opaque)
+
+
+def _are_lengths(array: np.ndarray, use: IntegerUse) -> bool:
+    gives_groups = use.is_partition or use.is_difference or _are_offsets(array)
+    return use.is_bound and not gives_groups and not _are_consecutive(array)
 
 
 def is_data(array: np.ndarray, use: IntegerUse) -> bool:
@@ -79,11 +117,12 @@ def _are_offsets(array: np.ndarray) -> bool:
     return _ascends(array) and not array[..., 0].any() and bool(array.any())
 
 
-def _are_lengths(indices: set[int], numbers: Mapping[int, np.ndarray], uses: Mapping[int, IntegerUse]) -> bool:
-    """One for each sequence, such as those of its queries and of its keys."""
-    if not indices <= numbers.keys() or len({numbers[index].shape for index in indices}) > 1:
-        return False
-    return all(uses[index].is_bound and not uses[index].is_index and not uses[index].is_partition for index in indices)
+def _are_consecutive(array: np.ndarray) -> bool:
+    return _ascends(array) and bool((np.diff(array) == 1).all())
+
+
+def _is_table(array: np.ndarray) -> bool:
+    return array.ndim > 1 and array.shape[-1] > 1
 
 
 def _keep_order_between(bounds: dict[int, np.ndarray], drawn: Mapping[int, np.ndarray]) -> None:
@@ -98,143 +137,150 @@ def _keep_order_between(bounds: dict[int, np.ndarray], drawn: Mapping[int, np.nd
             np.copyto(bounds[index], drawn[index], where=is_broken)
 
 
-def _spread_over(low: int, high: int, count: int, pattern: int, generator: np.random.Generator) -> np.ndarray:
-    """Both ends, then short and ragged values, and those at and just past the end of a block."""
-    block = 2 ** max(high // 2, 1).bit_length() // 2
-    chosen = [low, high // 3 | 1, high, low + 1, block, high - 1, block + 1, low + 6]
-    rest = low + (high - low) * generator.random(count) ** 2
-    return np.clip([*np.roll(chosen, -pattern * min(count, 3)), *rest.astype(int)][:count], low, high)
-
-
-def _lengths(
-    array: np.ndarray, use: IntegerUse, pattern: int, caution: int, generator: np.random.Generator, *, is_alone: bool
-) -> np.ndarray:
-    """Or offsets. Beside another integer input none grows, since a table may be filled only that far."""
+def _lengths(array: np.ndarray, use: IntegerUse, pattern: Pattern, *, is_alone: bool) -> np.ndarray:
+    """Beside another integer input none grows, since a table may be filled only that far."""
     least, most = int(array.min()), int(array.max())
-    is_offsets = _are_offsets(array)
-    is_table = array.ndim > 1 and array.shape[-1] > 1
-    if least < 0 or ((is_offsets or is_table) and use.is_index) or (use.is_difference and not is_offsets):
-        return array.copy()
-    low = least if use.is_window_start else min(least, (int(use.is_index), 1, most // 8 + 1)[caution])
-    high = most
-    if is_alone and use.extents and not use.is_index and not is_offsets and caution < 2:
-        high = min(max(most, min(use.extents) - caution), np.iinfo(array.dtype).max)
-    values = _spread_over(low, high, array.size, pattern, generator).reshape(array.shape)
+    if least < 0 or (_is_table(array) and use.is_index):
+        return array
+    low, high = min(least, pattern.shortest(most)), most
+    if use.is_computed_index:  # Such as that of the last element, or of a window that ends with it.
+        low = least if use.is_window_start else max(low, min(least, 1))
+    if is_alone and use.extents and not use.is_index and pattern.caution < 2:
+        high = min(max(most, min(use.extents) - pattern.caution), np.iinfo(array.dtype).max)
+    values = pattern.spread_over(low, high, array.size).reshape(array.shape)
     if not is_alone:
         values = np.minimum(np.maximum(-(-values * array.astype(np.int64) // max(high, 1)), low), array)
     if least < most and _ascends(array):  # They may be the ends of groups, of which the last ends the array.
         values = np.sort(np.minimum(values, array[..., -1:]))
         values[..., -1] = array[..., -1]
-        if is_offsets:
-            values[..., 0] = 0
-        if is_offsets and array.shape[-1] > 3 and not caution:
-            empty = 1 + pattern % (array.shape[-1] - 3)
-            values[..., empty + 1] = values[..., empty]
     elif least < most and _ascends(np.flip(array)):
         values = np.sort(values)[..., ::-1]
     return np.array(values, array.dtype)
 
 
-def _group_sizes(
-    array: np.ndarray, use: IntegerUse, pattern: int, caution: int, generator: np.random.Generator
-) -> np.ndarray:
-    """With the same total: one group takes most of it, and others are empty or have a few rows."""
-    total, count = int(array.sum()), array.size
-    # A reference that gives each group a slice of a fixed size has no room for a larger group.
-    has_capacity = use.is_window_start or any(extent < total for extent in use.extents)
-    if array.ndim != 1 or count < 2 or array.min() < 0 or has_capacity or total < 2 * count:
+def _group_sizes(array: np.ndarray, use: IntegerUse, pattern: Pattern) -> np.ndarray:
+    """With the same total: as few groups as have room take most of it, and others are empty or have a few rows."""
+    count, total = array.size, int(array.sum())
+    if array.ndim != 1 or count < 2 or array.min() < 0 or (room := _room_in_a_group(array, use)) < array.max():
         return array
-    sizes = generator.integers(1, total // (2 * count) + 1, count)
-    largest, empty = ((0, [count // 2]), (count - 1, [0, 1]), (count // 2, [-1, -2]))[pattern % 3]
+    sizes = np.minimum(pattern.generator.integers(1, max(total // (2 * count), 1) + 1, count), array)
+    largest, empty = ((0, [count // 2]), (count - 1, [0, 1]), (count // 2, [-1, -2]))[pattern.number % 3]
     if count > 3:
-        sizes[(largest + 2) % count] = 1
-    if not caution:
+        ragged = (largest + 2) % count
+        sizes[ragged] = min(sizes[ragged], 1)
+    is_read_at = use.is_window_start or use.is_gathered
+    # A reference that reads each group's first or last row, and masks nothing, needs such a row.
+    if not pattern.caution and (use.is_bound or not is_read_at):
         sizes[empty] = 0
-    sizes[largest] += total - sizes.sum()
+    if is_read_at:  # No group then starts later than the last one did, so every slice fits.
+        sizes[-1] = array[-1]
+    for group in sorted(range(count), key=lambda group: (group != largest, sizes[group] == 0)):
+        sizes[group] += min(total - sizes.sum(), room - sizes[group])
     return sizes
 
 
+def _room_in_a_group(sizes: np.ndarray, use: IntegerUse) -> int:
+    """A reference may give each group a slice of a fixed size. Unless it masks the rest of that, none is to spare."""
+    total = int(sizes.sum())
+    if use.capacities and min(use.capacities) < total:
+        return min(use.capacities)
+    if use.is_bound:
+        return total
+    if use.is_window_start:
+        return 0
+    return int(sizes.max()) if use.is_gathered else total
+
+
+def _expected_repeats(array: np.ndarray, row_length: int) -> float:
+    """Within rows, if the values were drawn independently."""
+    return array.size * (row_length - 1) / 2 / (int(array.max()) - int(array.min()) + 1)
+
+
 def _is_unique_by_design(array: np.ndarray) -> bool:
-    expected_repeats = array.size * (array.size - 1) / 2 / (int(array.max()) - int(array.min()) + 1)
     is_full = array.size == int(array.max()) - int(array.min()) + 1
-    return (is_full or expected_repeats > _TELLING_REPEATS) and len(np.unique(array)) == array.size
+    is_telling = is_full or _expected_repeats(array, array.size) > _TELLING_REPEATS
+    return is_telling and len(np.unique(array)) == array.size
 
 
-def _indices(
-    array: np.ndarray, use: IntegerUse, pattern: int, caution: int, generator: np.random.Generator, *, is_alone: bool
-) -> np.ndarray:
-    """Skewed towards one value, with repeats, and without some other value."""
-    if array.size < 2 or caution > 1 or (array.min() < 0 and not is_alone):  # Its padding may follow lengths.
+def _indices(array: np.ndarray, use: IntegerUse, pattern: Pattern, *, is_alone: bool) -> np.ndarray:
+    if pattern.caution > 1 or (array.min() < 0 and not is_alone):  # Its padding may follow lengths.
         return array
-    only_accumulates = use.is_accumulated and not use.is_gathered
-    if use.must_be_unique or (_is_unique_by_design(array) and not only_accumulates):
-        may_need_order = array.ndim == 1 and (_ascends(array) or not is_alone)
-        stays = may_need_order or len(np.unique(array)) < array.size
-        return array if stays else generator.permutation(array.reshape(-1)).reshape(array.shape)
+    if array.size == 1:
+        is_free = use.is_index and not use.is_computed_index and array.min() >= 0
+        return pattern.spread_over(0, _last_index(array, use), 1).reshape(array.shape) if is_free else array
+    only_accumulates = use.is_accumulated and not (use.is_gathered or use.is_matched)
+    is_unique = _is_unique_by_design(array) and not only_accumulates
+    if is_unique or (use.must_be_unique and not _repeats_between_rows(array)):
+        return _kept_distinct(array, use, pattern, is_alone=is_alone)
     if _ascends(array) and (array.ndim == 1 or not _has_distinct_rows(array)):
-        return _skewed_in_order(array, pattern, generator)
+        return _skewed_in_order(array, pattern)
     # Whole rows are copied where their elements differ, as the experts that one token chose do.
-    keeps_rows = array.ndim > 1 and array.shape[-1] > 1 and _has_distinct_rows(array)
-    rows = array.reshape(-1, array.shape[-1] if keeps_rows else 1).copy()
-    favourite = rows[rows.max(axis=1).argmax() if pattern % 2 else generator.integers(len(rows))].copy()
-    is_replaced = generator.random(len(rows)) < (0.75, 1.0, 0.4)[pattern % 3]
-    is_replaced[:2] = True
-    others = np.setdiff1d(rows, favourite)
-    if others.size and not caution:
-        is_replaced |= (rows == others[len(others) // 2]).any(axis=1)
-    elif caution:  # Every value stays in use.
-        is_replaced[np.unique(rows, return_index=True)[1] // rows.shape[1]] = False
-    rows[is_replaced] = favourite
-    if not keeps_rows and not caution and not use.is_window_start and is_alone:
-        edges = [0, min(use.extents) - 1] if use.extents else []
-        limits = np.iinfo(array.dtype)
-        special = [value for value in (*edges, *sorted(use.sentinels)) if limits.min <= value <= limits.max]
-        if special and len(rows) > 2 * len(special):
-            rows[-len(special) :, 0] = special
-    return rows.reshape(array.shape)
+    keeps_rows = _is_table(array) and _has_distinct_rows(array)
+    if only_accumulates and _expected_repeats(array, array.shape[-1]) < _TELLING_REPEATS:
+        keeps_rows = False
+    skewed = _skewed(array, pattern, keeps_rows=keeps_rows)
+    if is_alone and not pattern.caution and not _ascends(array):
+        special = _special_values(array, use)
+        if keeps_rows:
+            special = [value for value in special if value not in skewed]
+        if special and array.size > 2 * len(special):
+            skewed.flat[-len(special) :] = special
+    return skewed
+
+
+def _last_index(array: np.ndarray, use: IntegerUse) -> int:
+    return min(max(min(use.extents, default=0) - 1, int(array.max())), np.iinfo(array.dtype).max)
+
+
+def _special_values(array: np.ndarray, use: IntegerUse) -> list[int]:
+    """Both ends of the range, a start that is not aligned, and the values that the reference looks for."""
+    last, limits = _last_index(array, use), np.iinfo(array.dtype)
+    values = set(use.sentinels)
+    if use.extents and not (use.is_window_start and use.is_computed_index):
+        values |= {0, last // 3 | min(last, 1), last} if use.is_window_start else {0, last}
+    return sorted(value for value in values if limits.min <= value <= limits.max)
 
 
 def _has_distinct_rows(array: np.ndarray) -> bool:
     return bool(np.diff(np.sort(array)).all())
 
 
-def _skewed_in_order(array: np.ndarray, pattern: int, generator: np.random.Generator) -> np.ndarray:
-    """Sorted ids, such as those of segments. One fills more than half of each row, and its neighbours are skipped."""
+def _repeats_between_rows(array: np.ndarray) -> bool:
+    """Then another coordinate tells the places apart. One repeated value may be only padding."""
+    repeated = (np.unique(array, return_counts=True)[1] > 1).sum()
+    return repeated > 1 and array.min() >= 0 and (not _is_table(array) or _has_distinct_rows(array))
+
+
+def _kept_distinct(array: np.ndarray, use: IntegerUse, pattern: Pattern, *, is_alone: bool) -> np.ndarray:
+    """Shuffled, and if they are written to, moved towards the start together."""
+    if len(np.unique(array)) < array.size:
+        return array
+    if use.must_be_unique and not use.is_computed_index and is_alone and (least := int(array.min())) > 0:
+        array = array - least + pattern.spread_over(0, least, 1)
+    if array.ndim == 1 and (_ascends(array) or not is_alone):  # Their order may matter.
+        return array
+    return pattern.generator.permutation(array.reshape(-1)).reshape(array.shape)
+
+
+def _skewed(array: np.ndarray, pattern: Pattern, *, keeps_rows: bool) -> np.ndarray:
+    """Towards one value or row, and without some other value."""
+    rows = array.reshape(-1, array.shape[-1] if keeps_rows else 1).copy()
+    chosen = rows.max(axis=1).argmax() if pattern.number % 2 else pattern.generator.integers(len(rows))
+    favourite = rows[chosen].copy()
+    is_replaced = pattern.generator.random(len(rows)) < (0.75, 1.0, 0.4)[pattern.number % 3]
+    is_replaced[:2] = True
+    if pattern.caution:  # Every value stays in use.
+        is_replaced[np.unique(rows, return_index=True)[1] // rows.shape[1]] = False
+    elif (others := np.setdiff1d(rows, favourite)).size:
+        is_replaced |= (rows == others[len(others) // 2]).any(axis=1)
+    rows[is_replaced] = favourite
+    return rows.reshape(array.shape)
+
+
+def _skewed_in_order(array: np.ndarray, pattern: Pattern) -> np.ndarray:
+    """One value fills more than half of each row, and its neighbours are skipped. Sorted ids stay sorted."""
     length = array.shape[-1]
     places, run = np.arange(length), length * 5 // 8 + 1
-    start = int(generator.integers(length - run + 1)) if pattern % 2 == 0 else 0
+    start = int(pattern.generator.integers(length - run + 1)) if pattern.number % 2 == 0 else 0
     places[start : start + run] = start + run // 2
     return array[..., places]
-
-
-def _mask(array: np.ndarray, pattern: int, caution: int, generator: np.random.Generator) -> np.ndarray:
-    """Padding stays at its end of the row, and a random mask gets rows that are nearly or wholly of one value."""
-    low, high = (array.min(), array.max()) if array.dtype.kind not in "biu" else (0, 1)
-    if not array.ndim or array.size < 2:
-        return array
-    is_on = (array == high).reshape(-1, [length for length in array.shape if length > 1][-1])
-    count, length = is_on.shape
-    is_matrix = array.ndim > 1 and min(array.shape[-2:]) > 2 and is_on.any() and not is_on.all()
-    if is_matrix and np.array_equal(array[..., 1:, 1:], array[..., :-1, :-1]):
-        return array  # It is causal or banded, which a kernel may rely on.
-    steps = np.diff(is_on.astype(np.int8))
-    share, totals = is_on.mean(), is_on.sum(axis=1)
-    if (steps <= 0).all() or (steps >= 0).all():
-        margin = min((0, 1, length // 8 + 1)[caution], length // 2)
-        cuts = _spread_over(margin, length - margin, count, pattern, generator)
-        starts_on = (steps < 0).any() or (is_on.all() and not steps.any())
-        is_on = (np.arange(length) < cuts[:, None]) == starts_on
-    elif count > 3 and (totals == totals[0]).all():  # Each row chooses so many, as a router does.
-        is_on[generator.random(count) < 0.75] = is_on[0]
-    elif np.abs(steps).mean() > share * (1 - share):  # Half of what chance gives. Fewer changes mean blocks.
-        _thin_out(is_on, pattern, caution)
-    return np.where(is_on, high, low).reshape(array.shape)
-
-
-def _thin_out(is_on: np.ndarray, pattern: int, caution: int) -> None:
-    """Either value may be the one that hides an element, so each kind of row comes with its opposite."""
-    places = np.arange(length := is_on.shape[1])
-    kinds = [places < 0, places == length - 1, places >= length // 2 + 1, places == 0][caution:]
-    rows = [row for kind in kinds for row in (kind, ~kind)]
-    for first in range(min(len(rows), len(is_on))):
-        is_on[first :: len(rows) + 1] = rows[(first + pattern * len(is_on)) % len(rows)]

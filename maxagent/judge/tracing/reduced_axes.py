@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -14,15 +15,32 @@ from maxagent.judge.tracing.dataflow import Dataflow
 Origin = frozenset[tuple[int, int]]
 Origins = tuple[Origin, ...]
 
-_REDUCTIONS = ("reduce_", "argm", "cum", "sort", "top_k", "approx_top_k")
+_SELECTIONS = ("argm", "sort", "top_k", "approx_top_k")
+_REDUCTIONS = ("reduce_", "cum", *_SELECTIONS)
 
 
-def reduced_axes(jaxpr: Jaxpr) -> dict[int, tuple[int, ...]]:
-    """By input, the axes of the first reduction, scan or sort that it reaches. Matrix products do not count."""
+@dataclass
+class InputAxes:
+    """By input."""
+
+    # Those of the first reduction, scan or sort that it reaches. Matrix products do not count.
+    reduced: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # Those along which lie the tokens that each make a choice, as of experts.
+    routed: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+
+def input_axes(jaxpr: Jaxpr) -> InputAxes:
     flow = _AxisFlow()
     ranks = (len(_shape(variable)) for variable in jaxpr.invars)
     flow.run(jaxpr, [tuple(frozenset({(index, axis)}) for axis in range(rank)) for index, rank in enumerate(ranks)])
-    return flow.reduced
+    return flow.axes
+
+
+def ranks_probabilities(jaxpr: Jaxpr) -> bool:
+    """Whether it chooses after a softmax or a sigmoid, whose rounding makes ties of extreme or tiny logits."""
+    names = (equation.primitive.name for equation in jaxprs.all_equations(jaxpr))
+    later = itertools.dropwhile(lambda name: name not in ("exp", "logistic"), names)
+    return any(name.startswith(_SELECTIONS) for name in later)
 
 
 def has_reductions(jaxpr: Jaxpr) -> bool:
@@ -42,7 +60,8 @@ def _with_rank(origins: Origins, rank: int) -> Origins:
 
 class _AxisFlow(Dataflow[Origins]):
     def __init__(self) -> None:
-        self.reduced: dict[int, tuple[int, ...]] = {}
+        self.axes = InputAxes()
+        self._choosers: Origins = ()  # The axes that the latest selection left.
 
     def of_constant(self, variable: Any) -> Origins:
         return ()
@@ -58,8 +77,12 @@ class _AxisFlow(Dataflow[Origins]):
         name, params, shape = equation.primitive.name, equation.params, _shape(equation.outvars[0])
         operands = [_with_rank(fact, len(_shape(one))) for fact, one in zip(operands, equation.invars, strict=True)]
         first = operands[0]
+        if name.startswith(("eq", "gather", "scatter")) and any(map(jaxprs.is_whole, equation.invars)):
+            _record(self.axes.routed, self._choosers)  # The choice is acted on.
         if name.startswith(_REDUCTIONS) and (axes := _axes_of(equation)):
-            self._record(frozenset().union(*(first[axis] for axis in axes)))
+            _record(self.axes.reduced, [first[axis] for axis in axes])
+            if name.startswith(_SELECTIONS) and not jaxprs.is_whole(equation.invars[0]):
+                self._choosers = _without(first, axes)
             return first if len(shape) == len(first) else _without(first, axes)
         if name == "broadcast_in_dim":
             placed = dict(zip(params["broadcast_dimensions"], first, strict=True))
@@ -73,19 +96,27 @@ class _AxisFlow(Dataflow[Origins]):
             shared = [first[left] | operands[1][right] for left, right in zip(*batch, strict=True)]
             left, right = (_without(operands[side], (*summed[side], *batch[side])) for side in (0, 1))
             return (*shared, *left, *right)
-        if name in ("gather", "conv_general_dilated", "ragged_dot_general") or name.startswith("scatter"):
+        if name == "conv_general_dilated":
+            image, kernel, result = params["dimension_numbers"]  # Each lists its batch, feature and spatial axes.
+            placed = {to: first[axis] for axis, to in zip(image, result, strict=True)}
+            placed[result[1]] = operands[1][kernel[0]]
+            return tuple(placed[axis] for axis in range(len(shape)))
+        if name in ("gather", "ragged_dot_general") or name.startswith("scatter"):
             return ()
         return self.merged([origins for origins in operands if len(origins) == len(shape)])
 
-    def _record(self, along: Origin) -> None:
-        for index, pairs in itertools.groupby(sorted(along), key=lambda pair: pair[0]):
-            self.reduced.setdefault(index, tuple(axis for _, axis in pairs))
+
+def _record(axes: dict[int, tuple[int, ...]], origins: Sequence[Origin]) -> None:
+    """Unless an input has some already."""
+    for index, pairs in itertools.groupby(sorted(frozenset().union(*origins)), key=lambda pair: pair[0]):
+        axes.setdefault(index, tuple(axis for _, axis in pairs))
 
 
 def _axes_of(equation: JaxprEqn) -> list[int]:
     params = equation.params
     single = [params[name] for name in ("axis", "dimension", "reduction_dimension") if name in params]
-    return [*params.get("axes", ()), *single]
+    pooled = [axis for axis, size in enumerate(params.get("window_dimensions", ())) if size > 1]
+    return [*params.get("axes", ()), *single, *pooled]
 
 
 def _without(origins: Origins, axes: Sequence[int]) -> Origins:

@@ -209,7 +209,7 @@ class _Oracle:
                 break
             if not nans and usual_infinities:  # The output is meant to hold the fill.
                 return replaced(integers)
-        if variant == "uneven":
+        if variant == "uneven" and not self.variants.changes(variant):
             raise _Flaw("the reference is not defined on other integers")
         return inputs
 
