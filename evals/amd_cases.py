@@ -3,6 +3,9 @@
 A case gives its inputs, a `workload` in maxagent's convention, and the expected outputs.
 """
 
+import itertools
+from unittest import mock
+
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import torch
@@ -211,6 +214,17 @@ def fp8_gemm_8_waves():
     from kernels.gemm.fp8_gemm_8wave import compile_fp8_gemm_8w
 
     return _row_scaled_gemm(compile_fp8_gemm_8w(K=512, BLOCK_M=128), 256, 256, 512)
+
+
+@case("gfx950")
+def fp8_gemm_8_waves_with_the_missing_wait():
+    """As it is, the kernel reads its last tiles with their copies in flight. Here the loop's last wait is for all."""
+    from kernels.gemm import fp8_gemm_8wave
+
+    inputs, workload, expected = _row_scaled_gemm(fp8_gemm_8wave.compile_fp8_gemm_8w(K=512, BLOCK_M=128), 256, 256, 512)
+    wait, numbers = fp8_gemm_8wave.wait_barrier, itertools.count(1)
+    repaired = mock.patch.object(fp8_gemm_8wave, "wait_barrier", lambda left: wait(0 if next(numbers) == 4 else left))
+    return inputs, repaired(workload), expected
 
 
 def _mx_gemm(left_format):

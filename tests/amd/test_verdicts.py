@@ -50,6 +50,7 @@ def test_a_correct_kernel_has_an_estimate_and_no_invented_speed_up(mirror):
         (flydsl(DIRECT + "\nx[row, t] = fx.Float32(0)"), "wrong", "writes to input 0"),
         (flydsl(DIRECT, grid=3), "wrong", "never writes 25.0% of output 0"),
         (flydsl("out[row, t] = (lds[t] > 1).select(fx.Float32(0), x[row, 127 - t])"), "wrong", "LDS that nothing has written"),
+        (flydsl("a, b = lds[t], lds[127 - t]\nout[row, t] = (a > b).select(a, x[row, 127 - t])"), "wrong", "LDS that nothing has written"),
         (flydsl("out[row, t] = out[row, t] + x[row, 127 - t]"), "wrong", "output 0 that nothing has written"),
         (flydsl(THROUGH_LDS, lds=20000), "invalid", "78.125 KiB of LDS, and a workgroup has 64"),
         (flydsl(DIRECT + " + 0 * fx.math.tanh(x[row, t])"), "invalid", "left out part of the kernel"),
@@ -128,9 +129,18 @@ def test_a_sample_of_the_full_shape_finds_what_a_small_one_cannot(large_matmul):
     result = large_matmul.evaluate(seed, **options)
     assert_verdict(result, "correct", "at a reduced shape")
     assert any("sample of workgroups match" in note for note in result.notes) and not result.full_shape_checked
+    assert any("its stores cover the outputs" in note for note in result.notes)
     faulty = seed.replace("self.first_row + row)", "self.first_row % 512 + row)")
     assert_verdict(large_matmul.evaluate(faulty), "correct")
     assert_verdict(large_matmul.evaluate(faulty, **options), "wrong", "in a sample of workgroups")
+
+
+def test_one_workgroup_that_stores_nothing_at_the_full_shape_is_found():
+    steps = "total = fx.Float32(0)\nfor i in range(fx.Int32(0), 512, 1):\n    total += x[row, 127 - t] / 512\n"
+    with task("mi300x", 'draw(0, 4096, 128).astype("float32")', "lambda x: x[:, ::-1]") as judge:
+        source = flydsl(steps + "if row != 3000:\n    out[row, t] = total")
+        result = judge.evaluate(source, full_shape=True, full_shape_seconds=1)
+    assert_verdict(result, "wrong", "from [3000, 0] on")
 
 
 def test_larger_tiles_and_fewer_bank_conflicts_are_faster(large_matmul):
@@ -163,6 +173,25 @@ def test_a_seed_is_correct_at_a_shape_that_its_tiles_do_not_divide(name, target,
     workload = load_workload(name, "amd", shape, dtype)
     with open_judge(workload, find_target(target)) as judge:
         assert_verdict(judge.evaluate(write_knobs(workload.seed_source, knobs)), "correct")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "old", "new"),
+    [
+        ("rmsnorm", "8x256", " / hidden + EPSILON", " / hidden"),
+        (
+            "grouped-matmul",
+            "256x4x64x64",
+            "is_reached = tile >= 0",
+            "is_reached = (tile >= 0) & (sizes[fx.max(group - 1, fx.Int32(0))] > 0)",
+        ),
+    ],
+    ids=["no epsilon", "no empty group"],
+)
+def test_a_kernel_that_needs_well_spread_inputs_is_wrong(name, shape, old, new):
+    with built_in(name, "mi300x", shape) as judge:
+        assert judge.workload.seed_source.count(old) == 1
+        assert_verdict(judge.evaluate(judge.workload.seed_source.replace(old, new)), "wrong")
 
 
 def test_gradients_are_refused():

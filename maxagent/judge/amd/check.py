@@ -131,12 +131,19 @@ class Check:
             return
         attempt.extend(2 * budget)
         answers = self._request.key.at({}, only_one_variant=True)
-        self._interpret(program, answers, seed=None if is_whole else secrets.randbits(20))
+        self._interpret(program, answers, seed=None if is_whole else secrets.randbits(20), seconds=budget)
 
-    def _interpret(self, program: Path, answers: Answers, seed: int | None = None) -> Profile | None:
+    def _interpret(
+        self, program: Path, answers: Answers, seed: int | None = None, seconds: float = 0
+    ) -> Profile | None:
         if not answers.variants:
             raise unusable(answers)
-        arguments: dict[str, Any] = {"sizes": answers.sizes, "variants": answers.variants, "seed": seed}
+        arguments: dict[str, Any] = {
+            "sizes": answers.sizes,
+            "variants": answers.variants,
+            "seed": seed,
+            "seconds": seconds,
+        }
         report, folder = self._submission.examine(
             "interpret", program, answers.given, full=self._full.model_dump(mode="json"), **arguments
         )

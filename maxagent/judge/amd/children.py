@@ -1,14 +1,15 @@
 """The entry points of FlyDSL's children. Only `export` imports the candidate, and nothing that it says is believed."""
 
+import dataclasses
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maxagent.judge.amd import compiled, internals, recording, timing
+from maxagent.judge.amd import compiled, footprint, internals, recording, timing
 from maxagent.judge.amd.errors import stage
-from maxagent.judge.amd.interpreter.findings import Findings
+from maxagent.judge.amd.interpreter.findings import Finding, Findings
 from maxagent.judge.amd.interpreter.machine import Mode, Outcome
 from maxagent.judge.amd.profile import Profile
 from maxagent.judge.amd.program import Fill, Program
@@ -20,7 +21,8 @@ from maxagent.judge.task import Platform, Signature, Task
 from maxagent.kernels.hardware import AmdChip
 from maxagent.sandbox.child import load_module
 
-_OTHER_GARBAGE = 0x47, 0xC7, 0  # Large, of either sign, and finite in every float format; and zero.
+# Large, of either sign, and finite in every float format; zero; and noise, in which two places differ.
+_OTHER_GARBAGE = 0x7B, 0xFB, 0, None
 _SAMPLED_LANES = 2048
 _MOST_SCRATCH_BYTES = 8 * 2**30
 
@@ -134,10 +136,12 @@ def interpret(
     platform: dict[str, Any],
     full: dict[str, Any],
     seed: int | None,
+    seconds: float,
 ) -> dict[str, Any]:
     """Write each variant's outputs, unless the program is not the same kernel as the `full` profile's.
 
     With a `seed`, only a sample of the workgroups runs, and `written-*` says which bytes they wrote.
+    The places of all the stores are then checked too, if that takes no more than `seconds`.
     """
     known, chip = _setting(task, platform)
     signature = known.at(sizes)
@@ -146,32 +150,58 @@ def interpret(
         [read_arrays(Path(given), one, signature.inputs) for one in variants],
     )
 
-    def outputs(outcome: Outcome) -> list[tuple[np.ndarray, np.ndarray]]:
-        pairs = zip(lowered.program.outputs, signature.outputs, strict=True)
-        return [outcome.read(address, spec.nbytes) for address, spec in pairs]
-
     with stage("interpretation", "unverified", chip):
         profile = Profile.of(lowered.program, lowered.modules, lowered.run(inputs[0], compiled.SURVEY), signature)
         if sizes and not profile.speaks_for(Profile(**full)):
             return {"profile": None}
-        findings = Findings()
+        findings, mode = Findings(), Mode() if seed is None else Mode(sample=_SAMPLED_LANES, seed=seed)
         for variant, arrays in zip(variants, inputs, strict=True):
-            outcome = lowered.run(arrays, Mode() if seed is None else Mode(sample=_SAMPLED_LANES, seed=seed))
+            outcome = lowered.run(arrays, mode)
             _reject_errors(outcome.findings)
             findings.update(outcome.findings)
-            results = outputs(outcome)
+            results, suspects = _outputs(lowered, outcome, signature), _reads_of_garbage(outcome.findings)
             write_arrays(Path(), variant, [contents for contents, _ in results])
-            if seed is not None:
-                write_arrays(Path(), f"written-{variant}", [written for _, written in results])
-            elif variant == variants[0]:
+            if seed is None:
                 _require_all_written(results, signature)
-                suspects = [one for one in findings.values() if one.kind in ("uninitialised", "out-of-range")]
-                reruns = (outputs(lowered.run(arrays, Mode(garbage=byte))) for byte in _OTHER_GARBAGE if suspects)
-                pairs = (pair for again in reruns for pair in zip(results, again, strict=True))
-                if not all(np.array_equal(one[0], other[0]) for one, other in pairs):
+            else:
+                write_arrays(Path(), f"written-{variant}", [written for _, written in results])
+            for garbage in _OTHER_GARBAGE if suspects else ():
+                again = lowered.run(arrays, dataclasses.replace(mode, garbage=garbage))
+                pairs = zip(results, _outputs(lowered, again, signature), strict=True)
+                if again.findings.of("error") or not all(np.array_equal(old[0], new[0]) for old, new in pairs):
                     reason = f"{suspects[0]}, and its result depends on what is there"
                     raise Rejected("wrong", reason, rule=suspects[0].kind, line=suspects[0].line or None)
-    return {"profile": profile.model_dump(mode="json"), "notes": [f"Warning: {one}." for one in findings.values()]}
+        notes = [f"Warning: {finding}." for finding in findings.values()]
+        if seed is not None and _check_every_store(lowered, inputs[0], signature, seconds):
+            notes.append("At the full shape, its stores cover the outputs and stay in range.")
+    return {"profile": profile.model_dump(mode="json"), "notes": notes}
+
+
+def _outputs(lowered: compiled.Lowered, outcome: Outcome, signature: Signature) -> list[tuple[np.ndarray, np.ndarray]]:
+    pairs = zip(lowered.program.outputs, signature.outputs, strict=True)
+    return [outcome.read(address, spec.nbytes) for address, spec in pairs]
+
+
+def _reads_of_garbage(findings: Findings) -> list[Finding]:
+    return [finding for finding in findings.values() if finding.kind in ("uninitialised", "out-of-range")]
+
+
+def _check_every_store(
+    lowered: compiled.Lowered, inputs: list[np.ndarray], signature: Signature, seconds: float
+) -> bool:
+    """Where all of the workgroups store, which a sample cannot show. Returns whether that could be checked."""
+    (module,) = lowered.modules
+    if not (cut := footprint.stores_only(module)):
+        return False
+    survey = lowered.run(inputs, compiled.SURVEY, [cut])
+    (launch,) = survey.launches
+    reads_back = any(launch.moved["read", buffer] for buffer in range(len(inputs), len(lowered.program.buffers)))
+    if reads_back or Profile.of(lowered.program, [cut], survey, signature).seconds > seconds:
+        return False
+    outcome = lowered.run(inputs, Mode(), [cut])
+    _reject_errors(outcome.findings)
+    _require_all_written(_outputs(lowered, outcome, signature), signature)
+    return True
 
 
 def _require_all_written(results: list[tuple[np.ndarray, np.ndarray]], signature: Signature) -> None:

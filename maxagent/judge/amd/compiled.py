@@ -28,9 +28,10 @@ class Lowered:
         for module in self.modules:
             require_known(module)
 
-    def run(self, inputs: Sequence[np.ndarray], mode: Mode) -> Outcome:
+    def run(self, inputs: Sequence[np.ndarray], mode: Mode, modules: Sequence[Module] = ()) -> Outcome:
+        """`modules` run in place of its own."""
         raw = [np.ascontiguousarray(one).reshape(-1).view(np.uint8) for one in inputs]
-        return execute(self.program, self.modules, raw, self.chip.architecture, mode)
+        return execute(self.program, modules or self.modules, raw, self.chip.architecture, mode)
 
     def assemble(self) -> list[dict[str, isa.Kernel]]:
         """Each call's kernels."""

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.judge.amd.interpreter import arith, gpu, llvm, mfma, rocdl, vector
+from maxagent.judge.amd.interpreter import arith, gpu, llvm, mfma, rocdl, vector, waits
 from maxagent.judge.amd.interpreter.waves import Waves
 from maxagent.judge.amd.ir import Block, Module, Operation, Unsupported
 
 OPERATIONS = {
-    name: one for dialect in (arith, gpu, llvm, mfma, rocdl, vector) for name, one in dialect.OPERATIONS.items()
+    name: one for dialect in (arith, gpu, llvm, mfma, rocdl, vector, waits) for name, one in dialect.OPERATIONS.items()
 }
 BARRIERS = ("gpu.barrier", "rocdl.barrier", "rocdl.s.barrier", "assembly `s_barrier`")
 LAUNCH = "gpu.launch_func"
 
-_ENDINGS = ("scf.yield", "scf.condition", "gpu.return", "func.return")
+ENDINGS = ("scf.yield", "scf.condition", "gpu.return", "func.return")
 _LONGEST_SEARCH = 1024
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -29,7 +29,7 @@ name_of = functools.cache(rocdl.specific_name)
 
 def require_known(module: Module) -> None:
     """Of all operations, and not only those that some inputs reach."""
-    known = {*OPERATIONS, *BARRIERS, *_ENDINGS, *_CONTROL, LAUNCH}
+    known = {*OPERATIONS, *BARRIERS, *ENDINGS, *_CONTROL, LAUNCH}
     if unknown := next((one for one in module.walk() if name_of(one) not in known), None):
         raise Unsupported(name_of(unknown) + f" (kernel.py, line {unknown.line})" * bool(unknown.line))
 
@@ -39,16 +39,18 @@ def run_block(waves: Waves, block: Block, arguments: Sequence[Any], values: dict
     waves.count_operations(len(block.operations))
     for op, dying in _with_last_uses(block):
         name, operands = name_of(op), [values[number] for number in op.operands]
+        waits.before_use(waves, op)
         if handler := OPERATIONS.get(name):
             result = handler(waves, op, *operands)
-            waves.clock += result.shape[1] if isinstance(result, np.ndarray) else 1
             results = result if isinstance(result, list) else [result]
-        elif name in _ENDINGS:
+        elif name in ENDINGS:
             return operands
         elif name in _CONTROL:
             results = yield from _CONTROL[name](waves, op, operands, values)
         else:
+            waits.before_barrier(waves, op)
             yield op, operands
+            waits.after_barrier(waves, op)
             results = [None]
         values.update(zip(op.results, results, strict=False))
         for number in dying:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["race", "out-of-range", "uninitialised", "writes-input", "unchecked-wait"]
+Kind = Literal["race", "out-of-range", "uninitialised", "writes-input"]
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,6 @@ OPERATIONS: dict[str, Handler] = {
     "llvm.atomicrmw": _update,
     "llvm.cmpxchg": _swap_if_equal,
     "llvm.extractvalue": _extract_field,
-    "llvm.fence": lambda waves, op: None,
     "llvm.freeze": lambda waves, op, value: value,
     "llvm.getelementptr": _offset,
     "llvm.insertvalue": lambda waves, op, struct, value: _with_field(struct, op.integers("position"), value),

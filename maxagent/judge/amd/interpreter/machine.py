@@ -1,6 +1,7 @@
 """Running a whole program: its launchers on the host, and each launch's workgroups in batches."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.judge.amd.interpreter.control import GOLDEN, LAUNCH, name_of, require_known, run_block
+from maxagent.judge.amd.interpreter.control import BARRIERS, GOLDEN, LAUNCH, name_of, require_known, run_block
+from maxagent.judge.amd.interpreter.dataflow import reused_broadcasts
 from maxagent.judge.amd.interpreter.findings import Findings
-from maxagent.judge.amd.interpreter.memory import Buffer, GlobalMemory, Lds
+from maxagent.judge.amd.interpreter.in_flight import InFlight
+from maxagent.judge.amd.interpreter.memory import Buffer, GlobalMemory, Lds, is_copy
 from maxagent.judge.amd.interpreter.tally import Tally
+from maxagent.judge.amd.interpreter.waits import releases_lds
 from maxagent.judge.amd.interpreter.waves import LANES, Batch, Extent, Waves
 from maxagent.judge.amd.ir import Block, Module, Operation, Unsupported, fields_of, parse_type
 from maxagent.judge.amd.program import Address, Fill, Program
@@ -31,12 +35,13 @@ class _WavesDrift(Exception):
 
 @dataclass(frozen=True)
 class Mode:
-    """`garbage` fills what nothing wrote. With a `sample`, only so many lanes' workgroups run, which `seed` picks.
+    """`garbage` is the byte in what nothing wrote, or None for noise.
 
+    With a `sample`, only so many lanes' workgroups run, which `seed` picks.
     A `survey` counts what they do, skips most iterations of long loops, and looks for no races.
     """
 
-    garbage: int = NAN_BYTE
+    garbage: int | None = NAN_BYTE
     sample: int | None = None
     seed: int = 0
     survey: bool = False
@@ -117,7 +122,8 @@ class _Machine:
             arguments = [_argument(*pair) for pair in zip(step.arguments, module.host.argument_types, strict=True)]
             # The host has no memory of its own here, so a launcher cannot read a tensor.
             nothing = GlobalMemory([], self._outcome.findings, 0, checks=False)
-            host = Waves(self._batch((1, 1, 1), (1, 1, 1), np.zeros(1, int), 0, nothing, {}, 0, None), range(1))
+            single = self._batch(Block((), (), ()), (1, 1, 1), (1, 1, 1), np.zeros(1, int), 0, nothing, {}, 0, None)
+            host = Waves(single, range(1))
             for op, operands in run_block(host, module.host, arguments, {}):
                 if op.name != LAUNCH:
                     raise Unsupported(f"{name_of(op)} on the host")
@@ -146,10 +152,9 @@ class _Machine:
             self._outcome.tallies[-1].append(tally)
         at_once = max(_LANES_AT_ONCE // LANES // (waves if self._in_lockstep else 1), 1)
         for first in range(0, len(places), at_once):
-            batch = self._batch(
-                grid, block, places[first : first + at_once], first, self._memory, starts, lds_bytes, tally
-            )
-            self._run_batch(batch, waves, module.kernels[kernel], arguments)
+            code, together = module.kernels[kernel], places[first : first + at_once]
+            batch = self._batch(code, grid, block, together, first, self._memory, starts, lds_bytes, tally)
+            self._run_batch(batch, waves, code, arguments)
         self._memory.end_launch()
         if self._outcome.is_complete:
             self._outcome.trusted.update(self._outcome.findings)
@@ -165,6 +170,7 @@ class _Machine:
 
     def _batch(
         self,
+        kernel: Block,
         grid: Extent,
         block: Extent,
         places: np.ndarray,
@@ -175,8 +181,12 @@ class _Machine:
         tally: Tally | None,
     ) -> Batch:
         findings, epochs = self._outcome.findings, np.zeros(len(places), np.int64)
-        lds = Lds(lds_bytes, first, len(places), findings, self._mode.garbage, checks=not self._mode.survey)
-        return Batch(self._architecture, grid, block, places, first, memory, lds, starts, findings, tally, epochs)
+        checks = not self._mode.survey
+        lds = Lds(lds_bytes, first, len(places), findings, self._mode.garbage, checks, reused_broadcasts(kernel))
+        in_flight = InFlight(kernel, len(starts), lds, findings) if checks and _manages_its_waits(kernel) else None
+        return Batch(
+            self._architecture, grid, block, places, first, memory, lds, starts, findings, tally, epochs, in_flight
+        )
 
     def _run_batch(self, batch: Batch, count: int, kernel: Block, arguments: list[Any]) -> None:
         """The chip matches barriers by their order, not their place in the code. It waits for no finished wave."""
@@ -185,7 +195,7 @@ class _Machine:
         while running := {waves: run for waves, run in running.items() if next(run, None)}:
             for waves in running:
                 present: Any = waves.mask.reshape(len(batch.places), -1, LANES).any(axis=2)
-                arrived, waves.clock = present.any(axis=1), 0
+                arrived = present.any(axis=1)
                 if self._in_lockstep and (arrived != present.all(axis=1)).any():
                     raise _WavesDrift
                 if not self._in_lockstep and not arrived.all():
@@ -193,9 +203,17 @@ class _Machine:
                 if batch.tally:
                     batch.tally.counts["barrier"] += waves.runs()
             batch.lds.barrier(arrived)
+            if batch.in_flight:
+                batch.in_flight.pass_barrier()
             batch.memory.barrier()
             batch.epochs[arrived] += 1
         batch.lds.barrier(np.ones(len(batch.places), bool))
+
+
+@functools.cache
+def _manages_its_waits(kernel: Block) -> bool:
+    """Otherwise every write to LDS has landed by the next barrier, and none needs to be followed."""
+    return any(is_copy(op) or (name_of(op) in BARRIERS and not releases_lds(op)) for op in kernel.walk())
 
 
 def _uniform(value: Any) -> Any:

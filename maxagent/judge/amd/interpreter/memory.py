@@ -5,29 +5,42 @@ from dataclasses import dataclass
 import numpy as np
 
 from maxagent.judge.amd.interpreter.findings import Finding, Findings
+from maxagent.judge.amd.ir import Operation
 
 _BUFFER_BITS = 40  # Buffers lie this far apart, so an address that is out of range still names its buffer.
+_NOISE = np.random.default_rng(0)
 
 
 @dataclass(frozen=True)
 class Access:
-    """By the active lanes. `epochs` count the barriers that each one's workgroup has passed.
-
-    `clock` counts the elements that a lane has computed since the last barrier.
-    """
+    """By the active lanes. `epochs` count the barriers that each one's workgroup has passed."""
 
     addresses: np.ndarray
     size: int
     workgroups: np.ndarray
     waves: np.ndarray
     epochs: np.ndarray
-    line: int
-    clock: int
+    op: Operation
+
+    @property
+    def line(self) -> int:
+        return self.op.line
 
     def only(self, kept: np.ndarray, addresses: np.ndarray | None = None) -> "Access":
         lanes = self.addresses if addresses is None else addresses, self.workgroups, self.waves, self.epochs
         places, workgroups, waves, epochs = (one[kept] for one in lanes)
-        return Access(places, self.size, workgroups, waves, epochs, self.line, self.clock)
+        return Access(places, self.size, workgroups, waves, epochs, self.op)
+
+
+def is_copy(op: Operation) -> bool:
+    """From global memory straight to LDS."""
+    return op.name.endswith(".lds")
+
+
+def _filled(shape: tuple[int, ...], garbage: int | None) -> np.ndarray:
+    if garbage is None:
+        return _NOISE.integers(256, size=shape, dtype=np.uint8)
+    return np.full(shape, garbage, np.uint8)
 
 
 def _runs(array: np.ndarray, size: int) -> np.ndarray:
@@ -35,11 +48,11 @@ def _runs(array: np.ndarray, size: int) -> np.ndarray:
     return np.ndarray((len(array) - size + 1,), f"V{size * array.itemsize}", array, strides=array.strides)
 
 
-def _gather(array: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+def gather(array: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
     return _runs(array, size)[starts].view(array.dtype).reshape(len(starts), size)
 
 
-def _scatter(array: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> None:
+def scatter(array: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> None:
     runs = _runs(array, rows.shape[1])
     runs[starts] = np.ascontiguousarray(rows, array.dtype).view(runs.dtype)[:, 0]
 
@@ -81,7 +94,7 @@ def _unordered(stamps: np.ndarray, own: np.ndarray) -> np.ndarray:
 class GlobalMemory:
     """Unless it `checks`, it notices only accesses that are out of range, and keeps no stamps."""
 
-    def __init__(self, buffers: list[Buffer], findings: Findings, garbage: int, checks: bool) -> None:
+    def __init__(self, buffers: list[Buffer], findings: Findings, garbage: int | None, checks: bool) -> None:
         self.buffers, self._findings, self._garbage, self._checks = buffers, findings, garbage, checks
         self._reads: list[tuple[Buffer, Access]] = []
         self._written: set[Buffer] = set()
@@ -109,15 +122,15 @@ class GlobalMemory:
         return parts
 
     def load(self, access: Access, is_atomic: bool = False) -> np.ndarray:
-        loaded = np.full((len(access.addresses), access.size), self._garbage, np.uint8)
+        loaded = _filled((len(access.addresses), access.size), self._garbage)
         for buffer, lanes, part in self.parts(access, "reads"):
             repeats = len(buffer.contents) < buffer.size
-            rows = _gather(
+            rows = gather(
                 buffer.contents, part.addresses % (len(buffer.contents) // 2) if repeats else part.addresses, part.size
             )
             if self._checks and buffer.stamps is not None:
-                if (unwritten := _gather(buffer.stamps, part.addresses, part.size) == _NEVER).any():
-                    rows[unwritten] = self._garbage
+                if (unwritten := gather(buffer.stamps, part.addresses, part.size) == _NEVER).any():
+                    rows[unwritten] = _filled((unwritten.sum(),), self._garbage)
                     text = f"it reads a part of {buffer.name} that nothing has written"
                     self._findings.add(Finding("warning", "uninitialised", text, access.line))
                 if not is_atomic:
@@ -130,27 +143,27 @@ class GlobalMemory:
             if buffer.stamps is None:
                 self._findings.add(Finding("error", "writes-input", f"it writes to {buffer.name}", access.line))
             elif not self._checks:
-                _scatter(buffer.contents, part.addresses, rows[lanes])
+                scatter(buffer.contents, part.addresses, rows[lanes])
             else:
                 self._checked_store(buffer, buffer.stamps, part, rows[lanes], is_atomic)
 
     def _checked_store(
         self, buffer: Buffer, stamps: np.ndarray, access: Access, rows: np.ndarray, is_atomic: bool
     ) -> None:
-        own, before = _stamps(access), _gather(stamps, access.addresses, access.size)
+        own, before = _stamps(access), gather(stamps, access.addresses, access.size)
         clash = unordered = _unordered(before, own) | (before == _ATOMIC)
         if is_atomic:
             buffer.by_atomic = np.zeros(buffer.size, bool) if buffer.by_atomic is None else buffer.by_atomic
-            clash = unordered & ~_gather(buffer.by_atomic, access.addresses, access.size)
+            clash = unordered & ~gather(buffer.by_atomic, access.addresses, access.size)
             own = np.where(unordered, np.uint32(_ATOMIC), own)
         if buffer.by_atomic is not None:
-            _scatter(buffer.by_atomic, access.addresses, np.full(rows.shape, is_atomic))
-        races = clash.any() and (clash & (_gather(buffer.contents, access.addresses, access.size) != rows)).any()
-        _scatter(buffer.contents, access.addresses, rows)
-        if races or (_gather(buffer.contents, access.addresses, access.size) != rows).any():
+            scatter(buffer.by_atomic, access.addresses, np.full(rows.shape, is_atomic))
+        races = clash.any() and (clash & (gather(buffer.contents, access.addresses, access.size) != rows)).any()
+        scatter(buffer.contents, access.addresses, rows)
+        if races or (gather(buffer.contents, access.addresses, access.size) != rows).any():
             text = f"two threads write different values to one place in {buffer.name}, in no fixed order"
             self._findings.add(Finding("error", "race", text, access.line))
-        _scatter(stamps, access.addresses, np.broadcast_to(own, rows.shape))
+        scatter(stamps, access.addresses, np.broadcast_to(own, rows.shape))
         self._written.add(buffer)
 
     def barrier(self) -> None:
@@ -161,7 +174,7 @@ class GlobalMemory:
     def _check(self, reads: list[tuple[Buffer, Access]]) -> None:
         for buffer, read in reads:
             if buffer in self._written and buffer.stamps is not None:
-                stamps = _gather(buffer.stamps, read.addresses, read.size)
+                stamps = gather(buffer.stamps, read.addresses, read.size)
                 if (_unordered(stamps, _stamps(read)) | (stamps == _ATOMIC)).any():
                     text = f"it reads a part of {buffer.name} that another wave writes, in no fixed order"
                     self._findings.add(Finding("error", "race", text, read.line))
@@ -175,37 +188,49 @@ class GlobalMemory:
 
 
 _FIRST_WAVE = 3  # In LDS a stamp is one byte: this, plus the wave that wrote since the last barrier.
-# A wave that reads one word straight after a barrier loses it only if it stalls while another does all this.
-_STRAIGHT_AFTER, _LONG_AFTER = 8, 40
 
 
 class Lds:
-    """Of a batch of workgroups, which `Access.workgroups` counts from `first`."""
+    """Of a batch of workgroups, which `Access.workgroups` counts from `first`.
 
-    def __init__(self, size: int, first: int, count: int, findings: Findings, garbage: int, checks: bool) -> None:
-        self._size, self._first, self._findings, self._checks = size, first, findings, checks
-        self._garbage = garbage
-        self._contents = np.full(count * size, garbage, np.uint8)
+    A race between a `tolerated` load and store is only a warning, if the load is of one place.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        first: int,
+        count: int,
+        findings: Findings,
+        garbage: int | None,
+        checks: bool,
+        tolerated: set[tuple[Operation, Operation]],
+    ) -> None:
+        self.size, self.first, self.count = size, first, count
+        self._findings, self._garbage, self._checks, self._tolerated = findings, garbage, checks, tolerated
+        self._contents = _filled((count * size,), garbage)
         self._stamps = np.zeros(count * size, np.uint8)
         self._reads: list[Access] = []
         self._writes: list[Access] = []
+        self._late_reads: list[Access] = []
+        self._late_writes: list[Access] = []
 
-    def _placed(self, access: Access, verb: str) -> tuple[np.ndarray, Access]:
-        inside = (access.addresses >= 0) & (access.addresses <= self._size - access.size)
+    def placed(self, access: Access, verb: str) -> tuple[np.ndarray, Access]:
+        inside = (access.addresses >= 0) & (access.addresses <= self.size - access.size)
         if not inside.all():
             # The chip drops it, unless the allocation happens to be rounded up that far.
-            text = f"it {verb} LDS at byte {access.addresses[~inside][0]}, and the kernel has {self._size} bytes of it"
+            text = f"it {verb} LDS at byte {access.addresses[~inside][0]}, and the kernel has {self.size} bytes of it"
             self._findings.add(Finding("error" if verb == "writes" else "warning", "out-of-range", text, access.line))
-        return inside, access.only(inside, access.addresses + (access.workgroups - self._first) * self._size)
+        return inside, access.only(inside, access.addresses + (access.workgroups - self.first) * self.size)
 
     def load(self, access: Access, is_atomic: bool = False) -> np.ndarray:
-        loaded = np.full((len(access.addresses), access.size), self._garbage, np.uint8)
-        inside, access = self._placed(access, "reads")
+        loaded = _filled((len(access.addresses), access.size), self._garbage)
+        inside, access = self.placed(access, "reads")
         if not inside.any():
             return loaded
-        loaded[inside] = _gather(self._contents, access.addresses, access.size)
+        loaded[inside] = gather(self._contents, access.addresses, access.size)
         if self._checks:
-            if not _gather(self._stamps, access.addresses, access.size).all():
+            if not gather(self._stamps, access.addresses, access.size).all():
                 self._findings.add(
                     Finding("warning", "uninitialised", "it reads LDS that nothing has written", access.line)
                 )
@@ -213,46 +238,65 @@ class Lds:
         return loaded
 
     def store(self, access: Access, rows: np.ndarray, is_atomic: bool = False) -> None:
-        inside, access = self._placed(access, "writes")
+        inside, access = self.placed(access, "writes")
         if not inside.any():
             return
         rows = rows[inside]
         if not self._checks:
-            return _scatter(self._contents, access.addresses, rows)
+            return scatter(self._contents, access.addresses, rows)
         clash = self._by_others(access, atomics_too=not is_atomic)
-        races = clash.any() and (clash & (_gather(self._contents, access.addresses, access.size) != rows)).any()
-        _scatter(self._contents, access.addresses, rows)
-        if races or (_gather(self._contents, access.addresses, access.size) != rows).any():
+        races = clash.any() and (clash & (gather(self._contents, access.addresses, access.size) != rows)).any()
+        scatter(self._contents, access.addresses, rows)
+        if races or (gather(self._contents, access.addresses, access.size) != rows).any():
             text = "two threads write different values to one place in LDS, with no barrier between them"
             self._findings.add(Finding("error", "race", text, access.line))
-        own = np.uint8(_ATOMIC) if is_atomic else (access.waves + _FIRST_WAVE)[:, None]
-        _scatter(self._stamps, access.addresses, np.broadcast_to(own, rows.shape))
+        self._stamp(access, is_atomic)
         self._writes.append(access)
 
     def _by_others(self, access: Access, atomics_too: bool = True) -> np.ndarray:
-        stamps = _gather(self._stamps, access.addresses, access.size)
+        stamps = gather(self._stamps, access.addresses, access.size)
         return (stamps >= (_ATOMIC if atomics_too else _FIRST_WAVE)) & (stamps != (access.waves + _FIRST_WAVE)[:, None])
 
     def barrier(self, arrived: np.ndarray) -> None:
         """Of the workgroups that have `arrived`. Whichever came first, a read and another wave's write are a race."""
-        if self._writes:
-            for read in self._reads:
+        if self._writes or self._late_writes:
+            for read in (*self._reads, *self._late_reads):
                 if (clash := self._by_others(read)).any():
                     self._report_race(read, clash)
             stamps = self._stamps.reshape(len(arrived), -1)
             np.minimum(stamps, np.where(arrived, _EARLIER, 255).astype(np.uint8)[:, None], out=stamps)
-        for accesses in (self._reads, self._writes):
-            waiting = [] if arrived.all() else [one.only(~arrived[one.workgroups - self._first]) for one in accesses]
+        for accesses in (self._reads, self._writes, self._late_reads, self._late_writes):
+            waiting = [] if arrived.all() else [one.only(~arrived[one.workgroups - self.first]) for one in accesses]
             accesses[:] = [one for one in waiting if len(one.addresses)]
 
+    def carry_over(self, access: Access, is_write: bool) -> None:
+        """An access from before the last barrier that may happen after it."""
+        if not len(access.addresses):
+            return
+        if is_write:
+            self._stamp(access, is_atomic=access.op.name in ("llvm.atomicrmw", "llvm.cmpxchg"))
+        (self._late_writes if is_write else self._late_reads).append(access)
+
+    def _stamp(self, write: Access, is_atomic: bool) -> None:
+        own = np.uint8(_ATOMIC) if is_atomic else (write.waves + _FIRST_WAVE)[:, None]
+        scatter(self._stamps, write.addresses, np.broadcast_to(own, (len(write.addresses), write.size)))
+
     def _report_race(self, read: Access, clash: np.ndarray) -> None:
-        lane, byte = np.argwhere(clash)[0]
-        place = read.addresses[lane] + byte
-        write = next(
-            one for one in self._writes if ((one.addresses <= place) & (place < one.addresses + one.size)).any()
-        )
-        is_one_word = read.size <= 8 and len(np.unique(read.addresses % self._size)) == 1
-        is_unlikely = is_one_word and read.clock <= _STRAIGHT_AFTER and write.clock >= read.clock + _LONG_AFTER
-        where = f" on line {write.line}" * bool(write.line)
-        text = f"wave {read.waves[lane]} reads LDS that another wave writes{where}, with no barrier between them"
-        self._findings.add(Finding("warning" if is_unlikely else "error", "race", text, read.line))
+        places = (read.addresses[:, None] + np.arange(read.size))[clash]
+        is_one_place = len(np.unique(read.addresses % self.size)) == 1
+        no_wait = "with no s_waitcnt before the barrier that covers the"
+        is_late = any(read is other for other in self._late_reads)
+        for writes, lack in (
+            (self._late_writes, f"{no_wait} write"),
+            (self._writes, f"{no_wait} read" if is_late else "with no barrier between them"),
+        ):
+            for write in writes:
+                if is_late and is_copy(write.op):
+                    continue  # The load is served before a later copy is back from global memory.
+                if np.isin(places, write.addresses[:, None] + np.arange(write.size)).any():
+                    where = f" on line {write.line}" if write.line else ""
+                    text = f"it reads LDS that another wave writes{where}, {lack}"
+                    is_tolerated = is_one_place and (read.op, write.op) in self._tolerated
+                    self._findings.add(Finding("warning" if is_tolerated else "error", "race", text, read.line))
+                    if not is_tolerated:
+                        return

@@ -1,4 +1,4 @@
-"""The `rocdl` dialect but for MFMAs: buffers, moves between lanes and hints. Also intrinsics and inline assembly."""
+"""The `rocdl` dialect but for MFMAs and waits: buffers, moves between lanes, hints, intrinsics and assembly."""
 
 import re
 from collections.abc import Callable
@@ -8,13 +8,13 @@ import ml_dtypes
 import numpy as np
 
 from maxagent.judge.amd.interpreter.arith import elementwise, unsigned
-from maxagent.judge.amd.interpreter.findings import Finding
+from maxagent.judge.amd.interpreter.waits import assembly_lines
 from maxagent.judge.amd.interpreter.waves import LANES, Handler, Waves
 from maxagent.judge.amd.ir import GLOBAL, LDS, Operation, Unsupported
 
 _ADDS_LANE = 1 << 23  # A flag of a buffer's descriptor.
 _WORD = 4
-_HINTS = "s.waitcnt s.setprio s.nop s.sleep sched.barrier sched.group.barrier iglp.opt asyncmark wait.asyncmark".split()
+_HINTS = "s.setprio", "s.nop", "s.sleep", "sched.group.barrier", "iglp.opt"
 _ASSEMBLY_HINT = re.compile(r"(s_waitcnt|s_nop|s_setprio)\b[\w\s()&,]*")
 
 
@@ -56,8 +56,6 @@ def _load_to_lds(waves: Waves, op: Operation, buffer: Any, target: Any, size: An
         raise Unsupported(f"{op.name} of {nbytes} bytes")
     rows = _read_buffer(waves, op, buffer, nbytes, *offsets[:3])
     waves.store(op, LDS, waves.first_active(target) + offsets[2] + nbytes * waves.lanes[:, None], rows)
-    text = "copies straight to LDS are taken to land at once, so a missing s_waitcnt would go unnoticed"
-    waves.batch.findings.add(Finding("warning", "unchecked-wait", text, 0))
 
 
 def _atomic(combine: Callable[..., np.ndarray]) -> Handler:
@@ -114,8 +112,7 @@ def specific_name(op: Operation) -> str:
         return re.sub(r"\.[if]\d+$", "", op.word("intrin"))
     if op.name != "llvm.inline_asm":
         return op.name
-    lines = (" ".join(line.split()) for line in op.attributes["asm_string"][1:-1].replace("\\09", " ").split("\\0A"))
-    rest = "; ".join(line for line in lines if line and not _ASSEMBLY_HINT.fullmatch(line))
+    rest = "; ".join(line for line in assembly_lines(op) if not _ASSEMBLY_HINT.fullmatch(line))
     return f"assembly `{rest}`" if rest or op.results else "assembly hints"
 
 
@@ -146,6 +143,5 @@ OPERATIONS: dict[str, Handler] = {
     "llvm.amdgcn.exp2": _EXP2,
     "llvm.amdgcn.rcp": _RECIPROCAL,
     "llvm.amdgcn.perm": _permute_bytes,
-    "assembly hints": _nothing,
     "assembly `v_cvt_pk_bf16_f32 $0, $1, $2`": _pack_bfloat16,
 }

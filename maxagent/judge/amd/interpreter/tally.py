@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from maxagent.judge.amd.interpreter.memory import Access, GlobalMemory
+from maxagent.judge.amd.interpreter.memory import Access, GlobalMemory, is_copy
 from maxagent.judge.amd.ir import LDS, Operation
 
 _SECTOR = 64  # The least that a cache moves, in bytes.
@@ -61,7 +61,7 @@ class Tally:
     def access(
         self, verb: str, op: Operation, space: int, access: Access, lanes: np.ndarray, weights: np.ndarray, runs: float
     ) -> None:
-        is_direct = space == LDS and op.name.endswith(".lds")  # It is one instruction, and counts as the load.
+        is_direct = space == LDS and is_copy(op)  # It is one instruction, and counts as the load.
         if not is_direct:
             self.counts[f"{'lds' if space == LDS else 'global'} {verb}"] += runs * access.size
         if not len(lanes):

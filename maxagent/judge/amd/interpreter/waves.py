@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from maxagent.judge.amd.interpreter.findings import Findings
+from maxagent.judge.amd.interpreter.in_flight import MOST_WAVES, InFlight
 from maxagent.judge.amd.interpreter.memory import Access, GlobalMemory, Lds
 from maxagent.judge.amd.interpreter.tally import Tally
 from maxagent.judge.amd.ir import LDS, PRIVATE, Operation, Unsupported
@@ -33,13 +34,14 @@ class Batch:
     findings: Findings
     tally: Tally | None
     epochs: np.ndarray
+    in_flight: InFlight | None
 
 
 class Waves:
     """The waves with these `numbers` in each workgroup of a batch. A lane's `weight` is the runs that it stands for."""
 
     def __init__(self, batch: Batch, numbers: range) -> None:
-        self.batch, self.clock = batch, 0
+        self.batch = batch
         threads = np.arange(numbers.start * LANES, numbers.stop * LANES)
         self.threads = np.tile(threads, len(batch.places))
         self.members = np.repeat(np.arange(len(batch.places)), len(threads))
@@ -70,7 +72,7 @@ class Waves:
     def load(self, op: Operation, space: int, addresses: np.ndarray, size: int, kept: Any = True) -> np.ndarray:
         """Bytes by lane. Those of a lane that is not `kept` are zero."""
         active, access = self.access(op, addresses, size, kept)
-        self._count("load", op, space, active, access)
+        self._issue("load", space, addresses, active, access)
         rows = self.memory(space).load(access)
         if len(rows) == self.count:
             return rows
@@ -80,7 +82,7 @@ class Waves:
 
     def store(self, op: Operation, space: int, addresses: np.ndarray, rows: np.ndarray, kept: Any = True) -> None:
         active, access = self.access(op, addresses, rows.shape[1], kept)
-        self._count("store", op, space, active, access)
+        self._issue("store", space, addresses, active, access)
         self.memory(space).store(access, rows[active])
 
     def update(
@@ -89,7 +91,7 @@ class Waves:
         """An atomic, which returns what was there. Lanes that share an address take turns."""
         kind, values = values[0].dtype, tuple(map(self.each, values))
         active, access = self.access(op, addresses, kind.itemsize * values[0].shape[1], kept)
-        self._count("atomic", op, space, active, access)
+        self._issue("atomic", space, addresses, active, access)
         keys = access.addresses + (access.workgroups << 32 if space == LDS else 0)
         order, turns = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
         turns[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
@@ -108,8 +110,15 @@ class Waves:
 
     def access(self, op: Operation, addresses: np.ndarray, size: int, kept: Any) -> tuple[np.ndarray, Access]:
         active, epochs = self.mask & kept, self.batch.epochs[self.members]
-        access = Access(self.each(addresses)[:, 0], size, *self._identity, epochs, op.line, self.clock)
+        access = Access(self.each(addresses)[:, 0], size, *self._identity, epochs, op)
         return active, access if active.all() else access.only(active)
+
+    def executing(self) -> np.ndarray:
+        """Which waves execute the present operation, by their places in the batch's `InFlight`."""
+        executing = np.zeros(len(self.batch.places) * MOST_WAVES, bool)
+        places = self.members[::LANES] * MOST_WAVES + self.threads[::LANES] // LANES
+        executing[places] = self.mask.reshape(-1, LANES).any(axis=1)
+        return executing
 
     def runs(self) -> float:
         """How many times a wave executes the present operation, over the whole batch."""
@@ -121,6 +130,11 @@ class Waves:
             tally.counts["operations"] += float(each.sum())
             tally.operations[self.batch.first : self.batch.first + len(each)] += each
 
-    def _count(self, verb: str, op: Operation, space: int, active: np.ndarray, access: Access) -> None:
-        if self.batch.tally:
-            self.batch.tally.access(verb, op, space, access, np.flatnonzero(active), self.weights[active], self.runs())
+    def _issue(self, verb: str, space: int, addresses: np.ndarray, active: np.ndarray, access: Access) -> None:
+        op, tally, in_flight = access.op, self.batch.tally, self.batch.in_flight
+        if tally:
+            tally.access(verb, op, space, access, np.flatnonzero(active), self.weights[active], self.runs())
+        if in_flight and space == LDS:
+            in_flight.lds_access(self.executing(), access, is_write=verb != "load")
+        elif in_flight:
+            in_flight.global_access(self.executing(), op, self.each(addresses).reshape(-1, LANES), access.size)
