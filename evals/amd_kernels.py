@@ -54,9 +54,9 @@ def faults(module):
             swapped = dataclasses.replace(op, operands=(op.operands[1], op.operands[0], *op.operands[2:]))
             found["swapped MFMA operands"].append((op, [swapped]))
     for kind, places in found.items():
-        for op, replacement in places[:: -(-len(places) // FAULTS_OF_A_KIND) or 1]:
+        for number, (op, replacement) in list(enumerate(places, 1))[:: -(-len(places) // FAULTS_OF_A_KIND) or 1]:
             kernels = {name: replaced(one, op, replacement) for name, one in module.kernels.items()}
-            yield kind, dataclasses.replace(module, kernels=kernels)
+            yield kind, f"{number} of {len(places)}", dataclasses.replace(module, kernels=kernels)
 
 
 def examine(name, caught, planted):
@@ -81,14 +81,14 @@ def examine(name, caught, planted):
     matches, error, findings = run(module)
     print(f"{name} ({architecture}): {'matches' if matches else 'DIFFERS'}, error {error:.1e}, ", end="")
     print(f"{time.process_time() - start:.2f} s", *(f"\n    {one.severity}: {one}" for one in findings.values()))
-    for kind, faulty in faults(module) if matches and not findings.of("error") else ():
+    for kind, place, faulty in faults(module) if matches and not findings.of("error") else ():
         still_matches, _, new_findings = run(faulty)
         is_caught = not still_matches or bool(new_findings.of("error"))
         caught[kind] += is_caught
         planted[kind] += 1
         if not is_caught:
-            print(f"    missed: a {kind}")
-    return matches
+            print(f"    passes: {kind} {place}")
+    return matches and not findings.of("error")
 
 
 def main(checkout, *names):
@@ -99,7 +99,7 @@ def main(checkout, *names):
             matching += examine(name, caught, planted)
         except Unsupported as error:
             print(f"{name}: unverified, because of {error}")
-    print(f"{matching} of {len(names or CASES)} match")
+    print(f"{matching} of {len(names or CASES)} match, with no error found")
     for kind in planted:
         print(f"{kind}: {caught[kind]} of {planted[kind]} caught")
 

@@ -162,7 +162,7 @@ def interpret(
             results, suspects = _outputs(lowered, outcome, signature), _reads_of_garbage(outcome.findings)
             write_arrays(Path(), variant, [contents for contents, _ in results])
             if seed is None:
-                _require_all_written(results, signature)
+                _require_all_written(results, signature, variant)
             else:
                 write_arrays(Path(), f"written-{variant}", [written for _, written in results])
             for garbage in _OTHER_GARBAGE if suspects else ():
@@ -172,7 +172,7 @@ def interpret(
                     reason = f"{suspects[0]}, and its result depends on what is there"
                     raise Rejected("wrong", reason, rule=suspects[0].kind, line=suspects[0].line or None)
         notes = [f"Warning: {finding}." for finding in findings.values()]
-        if seed is not None and _check_every_store(lowered, inputs[0], signature, seconds):
+        if seed is not None and _check_every_store(lowered, inputs[0], variants[0], signature, seconds):
             notes.append("At the full shape, its stores cover the outputs and stay in range.")
     return {"profile": profile.model_dump(mode="json"), "notes": notes}
 
@@ -187,7 +187,7 @@ def _reads_of_garbage(findings: Findings) -> list[Finding]:
 
 
 def _check_every_store(
-    lowered: compiled.Lowered, inputs: list[np.ndarray], signature: Signature, seconds: float
+    lowered: compiled.Lowered, inputs: list[np.ndarray], variant: str, signature: Signature, seconds: float
 ) -> bool:
     """Where all of the workgroups store, which a sample cannot show. Returns whether that could be checked."""
     (module,) = lowered.modules
@@ -200,13 +200,13 @@ def _check_every_store(
         return False
     outcome = lowered.run(inputs, Mode(), [cut])
     _reject_errors(outcome.findings)
-    _require_all_written(_outputs(lowered, outcome, signature), signature)
+    _require_all_written(_outputs(lowered, outcome, signature), signature, variant)
     return True
 
 
-def _require_all_written(results: list[tuple[np.ndarray, np.ndarray]], signature: Signature) -> None:
+def _require_all_written(results: list[tuple[np.ndarray, np.ndarray]], signature: Signature, variant: str) -> None:
     for number, ((_, written), spec) in enumerate(zip(results, signature.outputs, strict=True)):
         if not written.all():
             first = [int(one) for one in np.unravel_index(written.argmin() // spec.numpy_dtype.itemsize, spec.shape)]
             reason = f"it never writes {1 - written.mean():.1%} of output {number} ({spec}), from {first} on"
-            raise Rejected("wrong", reason, output=number, index=str(first))
+            raise Rejected("wrong", f"on {variant} inputs, {reason}", inputs=variant, output=number, index=str(first))

@@ -45,7 +45,7 @@ def uses_of_lds_loads(kernel: Block) -> dict[Operation, set[Operation]]:
         if loads:
             uses[op] = loads
         if op in pointer_origins(kernel) and op.name != "llvm.getelementptr":
-            sources.update(dict.fromkeys(op.results, {op}))
+            sources.update({number: {op} for number in op.results})
     return uses
 
 
