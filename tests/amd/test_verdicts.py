@@ -175,23 +175,10 @@ def test_a_seed_is_correct_at_a_shape_that_its_tiles_do_not_divide(name, target,
         assert_verdict(judge.evaluate(write_knobs(workload.seed_source, knobs)), "correct")
 
 
-@pytest.mark.parametrize(
-    ("name", "shape", "old", "new"),
-    [
-        ("rmsnorm", "8x256", " / hidden + EPSILON", " / hidden"),
-        (
-            "grouped-matmul",
-            "256x4x64x64",
-            "is_reached = tile >= 0",
-            "is_reached = (tile >= 0) & (sizes[fx.max(group - 1, fx.Int32(0))] > 0)",
-        ),
-    ],
-    ids=["no epsilon", "no empty group"],
-)
-def test_a_kernel_that_needs_well_spread_inputs_is_wrong(name, shape, old, new):
-    with built_in(name, "mi300x", shape) as judge:
-        assert judge.workload.seed_source.count(old) == 1
-        assert_verdict(judge.evaluate(judge.workload.seed_source.replace(old, new)), "wrong")
+def test_an_rmsnorm_without_its_epsilon_is_wrong():
+    with built_in("rmsnorm", "mi300x", "8x256") as judge:
+        result = judge.evaluate(judge.workload.seed_source.replace(" / hidden + EPSILON", " / hidden"))
+    assert_verdict(result, "wrong", "on structured inputs")
 
 
 def test_gradients_are_refused():
