@@ -14,6 +14,7 @@ from judging import needs_flydsl
 from maxagent.judge.amd import ir, isa
 from maxagent.judge.amd.interpreter.control import OPERATIONS
 from maxagent.judge.amd.interpreter.waves import Waves
+from maxagent.judge.amd.profile import Profile
 from maxagent.judge.amd.program import Address, Call, Fill, Program
 from maxagent.judge.arrays import ArraySpec
 from maxagent.judge.task import Signature
@@ -108,6 +109,17 @@ def test_a_constant_reads_back_as_mlir_prints_it(name, pattern, count):
     with mlir.Context():
         printed = str(mlir.Attribute.parse(f'dense<"0x{raw.hex()}"> : {kind}'))
     assert ir.constant(printed, kind).tobytes() == raw
+
+
+def test_a_kernel_that_waits_for_less_at_the_full_shape_is_another_kernel():
+    def profile(left):
+        wait = ir.Operation("rocdl.s.waitcnt", (), (), (), (), {"bitfield": f"{left} : i32"}, (), 0)
+        module = ir.Module(ir.Block((), (), ()), {"kernel": ir.Block((), (), (wait,))}, {})
+        program = Program(buffers=[4], steps=[], outputs=[Address(buffer=0)])
+        signature = Signature(inputs=[], static_inputs={}, outputs=[ArraySpec(shape=(1,), dtype="float32")])
+        return Profile.of(program, [module], SimpleNamespace(launches=[]), signature)
+
+    assert profile(0).speaks_for(profile(0)) and not profile(0).speaks_for(profile(4))
 
 
 NESTS = st.recursive(st.just("v_add_f32 v0, v0, v1"), lambda inner: st.lists(inner, min_size=1, max_size=3))

@@ -84,12 +84,14 @@ def _matters(op: Operation) -> bool:
             "llvm.store",
             "llvm.atomic",
             "llvm.inline",
+            "llvm.fence",
         )
     )
 
 
-def _essence(op: Operation) -> tuple[str, tuple[str, ...]]:
-    return op.name, op.result_types
+def _essence(op: Operation) -> tuple[str | None, ...]:
+    what_it_waits_for = (op.attributes.get(name) for name in ("bitfield", "count", "asm_string"))
+    return op.name, *op.result_types, *what_it_waits_for
 
 
 def _tile(program: Program, survey: Outcome, signature: Signature) -> list[int]:
