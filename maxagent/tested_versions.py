@@ -4,7 +4,7 @@ Even a patch release of JAX changes its jaxprs and private modules, and Flax fol
 `pyproject.toml` to this table.
 """
 
-TESTED_VERSIONS = {"jax": "0.10.2", "jaxlib": "0.10.2", "flax": "0.12.8", "flydsl": "0.5.0"}
+TESTED_VERSIONS = {"jax": "0.10.2", "jaxlib": "0.10.2", "flax": "0.12.8", "flydsl": "0.5.0", "ray": "2.61.0"}
 REQUIREMENTS_FILE = "requirements-jax.txt"
 
 

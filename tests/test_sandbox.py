@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -184,7 +185,28 @@ def test_no_descendant_outlives_a_killed_supervisor(tmp_path):
     assert wait_until(lambda: not is_running(marker))
 
 
-def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
+def assert_a_task_never_runs_once_its_wait_is_over(pool, log, gate):
+    def note(word):
+        with log.open("a") as file:
+            print(word, file=file)
+        while not gate.exists():
+            time.sleep(0.02)
+        return word
+
+    choices = [(node, {"node:127.0.0.1": 1}) for node in pool.nodes()]  # Ray gives each node one of these.
+    with ThreadPoolExecutor() as threads:
+        holder = threads.submit(pool.start_where_free, note, "holder", choices, 60)
+        try:
+            assert wait_until(log.exists, 60)
+            assert pool.start_where_free(note, "late", choices, 0.1) is None
+        finally:
+            gate.touch()
+    assert holder.result()[1]() == "holder"
+    assert pool.start_where_free(note, "next", choices, 60)[1]() == "next"
+    assert log.read_text().split() == ["holder", "next"]
+
+
+def test_ray_schedules_on_loopback_alone_and_sees_no_secrets(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMINI_API_KEY", "secret")
     earlier = psutil.Process().children(recursive=True)  # Such as the fork servers of other tests, which stay.
     with sandbox.Pool(2) as pool:
@@ -194,6 +216,7 @@ def test_ray_listens_on_loopback_alone_and_sees_no_secrets(monkeypatch):
         daemons = [one for one in psutil.Process().children(recursive=True) if one not in earlier]
         connections = [connection for daemon in daemons for connection in daemon.net_connections()]
         addresses = {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
+        assert_a_task_never_runs_once_its_wait_is_over(pool, tmp_path / "log", tmp_path / "gate")
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert os.environ["GEMINI_API_KEY"] == "secret"

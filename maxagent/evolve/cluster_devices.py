@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 
 from maxagent.judge import CheckResult
+from maxagent.judge.children import DEVICE_BUSY_SECONDS
 from maxagent.judge.targets.detection import is_present
 from maxagent.kernels.hardware import Chip, TpuChip
 from maxagent.progress import Listener, Update
 from maxagent.sandbox import Node, Outage, Pool, TaskLost
 
 _POLL_SECONDS = 2.0
-_BUSY_SECONDS = 1800.0  # For how long other jobs may hold all the devices.
 _MOST_LOSSES = 3  # Of a worker or a node, during one measurement.
 
 
@@ -32,33 +32,37 @@ class ClusterDevices:
 
     def measure(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
         """Raises `Outage` if no device is left, or none comes free."""
-        losses = 0
-        while losses < _MOST_LOSSES:
-            node = self._free_node()
+        for _ in range(_MOST_LOSSES):
+            with contextlib.suppress(TaskLost):
+                return self._measure_on_a_sound_node(evaluate, source)
+        raise Outage(f"The cluster keeps losing its {self.name} nodes. Go on with `maxagent evolve --resume`.")
+
+    def _measure_on_a_sound_node(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
+        while True:
+            node, verdict = self._start(evaluate, source)
             try:
-                return self._pool.submit(evaluate, source, resources=self._share_of(node), node=node)()
+                return verdict()
             except TaskLost:
-                losses += 1
+                raise
             except Outage:  # Its device does not work, and another node's may.
                 self._is_usable[node.id] = False
                 if not self._live_nodes():
                     raise
-        raise Outage(f"The cluster keeps losing its {self.name} nodes. Go on with `maxagent evolve --resume`.")
 
-    def _free_node(self) -> Node:
-        deadline = time.monotonic() + _BUSY_SECONDS
+    def _start(self, evaluate: Callable[[str], CheckResult], source: str) -> tuple[Node, Callable[[], CheckResult]]:
+        deadline = time.monotonic() + DEVICE_BUSY_SECONDS
         while time.monotonic() < deadline:
             if not (nodes := self._nodes(waits=True)):
                 raise Outage(
                     f"The cluster has lost its {self.name}, and no other came. Add a node with one, and go on with "
                     "`maxagent evolve --resume`."
                 )
-            seconds = deadline - time.monotonic()
-            if node := self._pool.first_free([(node, self._share_of(node)) for node in nodes], seconds):
-                return node
+            choices = [(node, self._share_of(node)) for node in nodes]
+            if started := self._pool.start_where_free(evaluate, source, choices, deadline - time.monotonic()):
+                return started
         raise Outage(
-            f"Other jobs have held every {self.name} of the cluster for {_BUSY_SECONDS / 60:g} minutes. Free one, "
-            "and go on with `maxagent evolve --resume`."
+            f"Other jobs have held every {self.name} of the cluster for {DEVICE_BUSY_SECONDS / 60:g} minutes. Free "
+            "one, and go on with `maxagent evolve --resume`."
         )
 
     def _share_of(self, node: Node) -> dict[str, float]:

@@ -22,6 +22,8 @@ _REFERENCE_MEMORY_SHARE = 0.6  # More than a candidate's: it runs once, and at a
 _PACKAGE = "maxagent.judge.tracing"
 _PRELOAD = (f"{_PACKAGE}.preload",)
 DEVICE_START_SECONDS = 120.0
+DEVICE_BUSY_SECONDS = 1800.0  # For how long other jobs may hold a device before ours stops.
+_LOCK_POLL_SECONDS = 0.02
 
 
 class DeviceFault(Exception):
@@ -46,14 +48,31 @@ def run_reference(
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Against every other process on this machine, until the holder leaves or dies."""
+def locked(path: Path, seconds: float | None = None) -> Iterator[None]:
+    """Against every other process on this machine, until the holder leaves or dies. It waits at most `seconds`."""
     with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(stack.enter_context(_lock_file(path)), fcntl.LOCK_EX)
+            file = stack.enter_context(_lock_file(path))
+            if seconds is None:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            elif not _lock_within(file, seconds):
+                raise sandbox.Outage(
+                    f"Another maxagent job has held {path} for {seconds / 60:g} minutes, and may be suspended. End it. "
+                    "Then run the command again, or go on with `maxagent evolve --resume`."
+                )
         except OSError as error:
             raise sandbox.Outage(f"Cannot lock {path} ({error.strerror}). Set TMPDIR to a local folder.") from None
         yield
+
+
+def _lock_within(file: IO[bytes], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(_LOCK_POLL_SECONDS)
+    return False
 
 
 def _lock_file(path: Path) -> IO[bytes]:

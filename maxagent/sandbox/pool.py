@@ -40,6 +40,8 @@ _SMALLEST_OBJECT_STORE = 80 * 2**20
 _POLL_SECONDS = 5.0
 # How long a missing node is waited for: until an autoscaler has started one, or else until one has restarted.
 _SCALE_UP_SECONDS, _REJOIN_SECONDS = 900.0, 60.0
+_WITHDRAWN = "withdrawn"  # The name under which the driver takes a ticket.
+_LOST = "Ray lost each worker that took a task. Go on with `maxagent evolve --resume`."
 
 
 def usable_cpus() -> int:
@@ -131,33 +133,26 @@ class Pool:
         return (task() for task in tasks)
 
     def submit(
-        self,
-        function: Callable[[Item], Result],
-        item: Item,
-        *,
-        exclusive: bool = False,
-        resources: Mapping[str, float] | None = None,
-        node: Node | None = None,
+        self, function: Callable[[Item], Result], item: Item, *, exclusive: bool = False
     ) -> Callable[[], Result]:
         """Calling what it returns waits for the result. Ray runs a task again if its worker or its node is lost.
 
-        An `exclusive` task has the pool to itself, as timing needs. One that asks for `resources` takes no slot.
-        One for a `node` is lost with it.
+        An `exclusive` task has the pool to itself, as timing needs.
         """
-        if resources or node:
-            return functools.partial(_result, self._launch(function, item, 0, resources or {}, node))
         return functools.partial(self._awaited, self._launch(function, item, self.slots if exclusive else 1, {}, None))
 
     def _launch(
         self, function: Callable[[Any], Any], item: Any, cpus: int, resources: Mapping[str, float], node: Node | None
     ) -> Any:
+        """One that needs a node's `resources` is not run again, since it would queue for them with no limit."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         others = dict(resources)
         placement = NodeAffinitySchedulingStrategy(node.id, soft=False) if node else "DEFAULT"
         # Nothing is cancelled: Ray aborts if a cancel races with the task's end, and leaving the pool ends them all.
         options = {"num_cpus": cpus, "num_gpus": others.pop("GPU", 0), "scheduling_strategy": placement}
-        return self._remote.options(**options, resources=others).remote(function, item)
+        retries = {"max_retries": 0} if resources else {}
+        return self._remote.options(**options, **retries, resources=others).remote(function, item)
 
     def _awaited(self, reference: Any) -> Any:
         """Ray itself would wait for ever for a node with a CPU."""
@@ -196,31 +191,96 @@ class Pool:
 
     def on_node(self, function: Callable[[], Result], node: Node) -> Result:
         """It takes no slot."""
-        return self.submit(operator.call, function, node=node)()
+        answer: Result = _result(self._launch(operator.call, function, 0, {}, node))
+        return answer
 
     def on_each_node(self, function: Callable[[], Result]) -> list[Result]:
         """What `function` returns on each node that has slots, unless that is lost meanwhile."""
-        tasks = [self.submit(operator.call, function, node=node) for node in self.nodes() if node.resources.get("CPU")]
+        nodes = [node for node in self.nodes() if node.resources.get("CPU")]
+        tasks = [self._launch(operator.call, function, 0, {}, node) for node in nodes]
         answers: list[Result] = []
         for task in tasks:
             with contextlib.suppress(TaskLost):
-                answers.append(task())
+                answers.append(_result(task))
         return answers
 
-    def first_free(self, choices: Sequence[tuple[Node, Mapping[str, float]]], seconds: float) -> Node | None:
-        """The node that first has those resources to spare. None if that takes longer, or one is lost meanwhile."""
+    def start_where_free(
+        self,
+        function: Callable[[Item], Result],
+        item: Item,
+        choices: Sequence[tuple[Node, Mapping[str, float]]],
+        seconds: float,
+    ) -> tuple[Node, Callable[[], Result]] | None:
+        """Run a task where those resources are first free. Returns that node, and a call that gives the result.
+
+        None if the task has not started within `seconds`, or by the time that a node with such resources joins or
+        leaves. It then never runs.
+        """
         import ray
 
-        trials = {self._launch(bool, None, 0, resources, node): node for node, resources in choices}
-        for trial in ray.wait(list(trials), timeout=max(seconds, 0))[0]:
-            with contextlib.suppress(TaskLost):
-                _result(trial)
-                return trials[trial]
-        return None
+        kinds = {kind for _, resources in choices for kind in resources}
+
+        def suppliers() -> set[str]:
+            return {node.id for node in self.nodes() if kinds & node.resources.keys()}
+
+        # A copy queues on each node. Only the one that gets the ticket runs, so none has to be cancelled.
+        ticket, known, deadline = self._new_ticket(), suppliers(), time.monotonic() + seconds
+        tasks = {
+            node.id: self._launch(functools.partial(_if_first, ticket, node.id, function), item, 0, resources, node)
+            for node, resources in choices
+        }
+        ended: list[Any] = []
+        while not ended and (left := deadline - time.monotonic()) > 0 and suppliers() == known:
+            ended = ray.wait(list(tasks.values()), timeout=min(left, _POLL_SECONDS))[0]
+        holder = _result(ticket.take.remote(_WITHDRAWN))
+        if holder == _WITHDRAWN and ended:  # It failed before it could ask, and its result says why.
+            holder = next(name for name, task in tasks.items() if task in ended)
+        if holder == _WITHDRAWN:
+            ray.kill(ticket)
+            return None
+        node = next(node for node, _ in choices if node.id == holder)
+        return node, functools.partial(_result_of_holder, tasks[holder], ticket)
+
+    def _new_ticket(self) -> Any:
+        import ray
+
+        return ray.remote(_Ticket).options(num_cpus=0).remote()
 
     def demand(self, resources: Mapping[str, float]) -> None:
         """Have an autoscaler start a node with them. Unlike Ray's `request_resources`, this ends when the job does."""
         self._launch(bool, None, 0, resources, None)
+
+
+class _Ticket:
+    """An actor that names the first who asked for it."""
+
+    def __init__(self) -> None:
+        self._holder: str | None = None
+
+    def take(self, name: str) -> str:
+        self._holder = self._holder or name
+        return self._holder
+
+
+def _if_first(ticket: Any, name: str, function: Callable[[Item], Result], item: Item) -> list[Result]:
+    """Empty if another holds the ticket, or it is gone."""
+    try:
+        is_first = _result(ticket.take.remote(name)) == name
+    except TaskLost:
+        is_first = False
+    return [function(item)] if is_first else []
+
+
+def _result_of_holder(task: Any, ticket: Any) -> Any:
+    import ray
+
+    try:
+        results = _result(task)
+    finally:
+        ray.kill(ticket)  # The copies that still queue would keep its process alive.
+    if not results:
+        raise TaskLost(_LOST)
+    return results[0]
 
 
 def _result(reference: Any) -> Any:
@@ -235,15 +295,19 @@ def _result(reference: Any) -> Any:
     except (
         ray.exceptions.WorkerCrashedError,
         ray.exceptions.NodeDiedError,
+        ray.exceptions.RayActorError,
         ray.exceptions.TaskUnschedulableError,
     ):
-        raise TaskLost("Ray lost each worker that took a task. Go on with `maxagent evolve --resume`.") from None
+        raise TaskLost(_LOST) from None
     except ray.exceptions.RayError as error:
         raise Outage(f"Ray has failed ({type(error).__name__}). Go on with `maxagent evolve --resume`.") from None
 
 
 def _reload_ray_settings() -> None:
-    """Ray reads these from the environment once, which may have been when the user's program imported it."""
+    """Ray reads these from the environment once, which may have been when the user's program imported it.
+
+    It has no public way to read them again, which is why `tested_versions` holds it to one release.
+    """
     from ray._private import ray_constants
 
     name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR

@@ -34,18 +34,24 @@ class TwoStagePool:
         self.live, self.spare, self.demands, self.used, self.faults = list(nodes), spare, [], [], {}
         self.looks_until_started = 5
 
-    def submit(self, function, source, resources=None, node=None):
+    def submit(self, function, source):
         if source == "wrong":
             return lambda: CheckResult("wrong", "", "tpu-v6e", "estimated")
         time_ms, _, basis = source.partition(" ")
-        if node is None:
-            return lambda: CheckResult("correct", "", "tpu-v6e", "estimated", float(time_ms), basis=basis or "compiled")
+        return lambda: CheckResult("correct", "", "tpu-v6e", "estimated", float(time_ms), basis=basis or "compiled")
+
+    def start_where_free(self, function, source, choices, seconds):
+        node, resources = choices[0]
         self.used.append((node.id, resources))
-        if fault := self.faults.get(node.id):
-            if isinstance(fault, TaskLost):
-                self.live.remove(node)
-            raise fault
-        return lambda: CheckResult("correct", "", "tpu-v6e", "measured", 2 * float(time_ms))
+
+        def verdict():
+            if fault := self.faults.get(node.id):
+                if isinstance(fault, TaskLost):
+                    self.live.remove(node)
+                raise fault
+            return CheckResult("correct", "", "tpu-v6e", "measured", 2 * float(source.partition(" ")[0]))
+
+        return node, verdict
 
     def nodes(self):
         self.looks_until_started -= bool(self.demands)
@@ -59,9 +65,6 @@ class TwoStagePool:
 
     def on_node(self, function, node):
         return "v6e" in node.id
-
-    def first_free(self, choices, seconds):
-        return choices[0][0]
 
     def demand(self, resources):
         self.demands.append(resources)
@@ -86,6 +89,13 @@ def test_a_job_stops_when_its_last_device_is_gone():
     pool.live.remove(TPUS)
     with pytest.raises(Outage, match=r"has lost its tpu-v6e.*--resume"):
         evaluator.start("9")()
+
+
+def test_a_job_stops_when_others_hold_every_device(monkeypatch):
+    monkeypatch.setattr(cluster_devices, "DEVICE_BUSY_SECONDS", 0.01)
+    monkeypatch.setattr(TwoStagePool, "start_where_free", lambda *_: None)
+    with pytest.raises(Outage, match=r"Other jobs have held every tpu-v6e.*--resume"):
+        evaluator_on(TwoStagePool(TPUS)).start("10")()
 
 
 def test_devices_at_zero_are_asked_for_and_the_winner_waits_for_one(monkeypatch):

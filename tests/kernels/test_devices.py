@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pickle
+import tempfile
 
 import pytest
 from command import assert_refused, maxagent
@@ -36,10 +37,19 @@ def test_a_machines_fault_is_no_verdict(device, estimated, tmp_path):
         assert api.leaderboard(runs=tmp_path / "runs").winner == estimated
 
 
-def test_a_failure_on_a_sound_device_is_the_kernels(device, estimated, tmp_path):
-    device.behave("broken", "works")
+@pytest.mark.parametrize(("second_try", "verdict"), [("broken", "invalid"), ("works", "correct")])
+def test_a_failure_is_the_kernels_only_if_it_recurs_on_a_sound_device(second_try, verdict, device, estimated, tmp_path):
+    device.behave("broken", "works", second_try)
     (comparison,) = api.measure(runs=tmp_path / "runs").comparisons
-    assert comparison.measured.verdict == "invalid" and len(device.starts()) == 2
+    assert comparison.measured.verdict == verdict
+
+
+def test_a_job_does_not_wait_for_ever_for_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("maxagent.judge.targets.device.DEVICE_BUSY_SECONDS", 0.05)
+    target = Device("h100", "cuda", chips()["h100"])
+    with target.turn(), pytest.raises(Outage, match="Another maxagent job has held"), target.turn():
+        pass
 
 
 def test_a_target_carries_the_users_settings_to_a_worker(monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.judge.answers import AnswerKey, Checked, unusable
-from maxagent.judge.children import Attempt, DeviceFault, locked, once
+from maxagent.judge.children import DEVICE_BUSY_SECONDS, Attempt, DeviceFault, locked, once
 from maxagent.judge.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
@@ -87,7 +87,7 @@ class Device(Target):
                 if not self.is_accelerator:
                     raise
                 self.require_health(submission.task, answers.given, variants[0])
-                if rejection.verdict != "crashed":
+                if rejection.verdict not in ("crashed", "invalid"):
                     raise
                 submission.attempt.seconds_left = seconds  # The fault may have been the device's, and have passed.
                 report, folder = measure()
@@ -111,7 +111,7 @@ class Device(Target):
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Around every use of the device. Other maxagent jobs on this machine wait meanwhile."""
-        with locked(Path(tempfile.gettempdir(), f"maxagent.{self.platform.name}.lock")):
+        with locked(Path(tempfile.gettempdir(), f"maxagent.{self.platform.name}.lock"), DEVICE_BUSY_SECONDS):
             try:
                 yield
             except DeviceFault as fault:
