@@ -1,6 +1,6 @@
-"""Judge every built-in workload's TPU seed at its default shape.
+"""Judge the TPU seeds of some built-in workloads, or of all, at their default shapes.
 
-python evals/tpu_seeds.py [TARGET]
+python evals/tpu_seeds.py [TARGET [WORKLOAD ...]]
 """
 
 import sys
@@ -14,10 +14,10 @@ from maxagent.kernels.workload import load_workload
 SLICE = "tpu7x:2x2x1"
 
 
-def main(chip: str = "tpu-v6e") -> None:
-    for listed in maxagent.workloads():
-        if not (workload := load_workload(listed["name"], "tpu", None)).seed_source:
-            print(f"{listed['name']}: no seed for a TPU")
+def main(chip: str = "tpu-v6e", *names: str) -> None:
+    for name in names or [listed["name"] for listed in maxagent.workloads()]:
+        if not (workload := load_workload(name, "tpu", None)).seed_source:
+            print(f"{name}: no seed for a TPU")
             continue
         target, start = find_target(SLICE if "shard_map" in workload.seed_source else chip), time.monotonic()
         with open_judge(workload, target) as judge:

@@ -6,6 +6,7 @@ Set FAST_KERNELS=0 to switch them all off.
 """
 
 import contextlib
+import enum
 import functools
 import hashlib
 import os
@@ -42,11 +43,12 @@ def fingerprint(traced: Any) -> str:
 
     def described(value: Any) -> Any:
         if isinstance(value, ClosedJaxpr):
-            return described(value.jaxpr)
+            return described(value.jaxpr), [hashlib.sha256(_contents(one)).hexdigest() for one in value.consts]
         if isinstance(value, tuple | list):
             return list(map(described, value))
         if not isinstance(value, Jaxpr):
-            is_plain = isinstance(value, int | float | str | None) or type(value).__module__.startswith("numpy")
+            is_numpys = type(value).__module__.startswith("numpy")
+            is_plain = is_numpys or isinstance(value, int | float | str | enum.Enum | None)
             return str(value) if is_plain else type(value).__name__
         made = [*value.constvars, *value.invars, *(one for equation in value.eqns for one in equation.outvars)]
         numbers = {id(variable): number for number, variable in enumerate(made)}
@@ -63,7 +65,13 @@ def fingerprint(traced: Any) -> str:
             operands(value.outvars),
         )
 
-    return hashlib.sha256(repr(described(traced)).encode()).hexdigest()[:16]
+    # The outermost constants are the kernel's inputs. Those of an inner function are written into it.
+    return hashlib.sha256(repr(described(traced.jaxpr)).encode()).hexdigest()[:16]
+
+
+def _contents(array: Any) -> bytes:
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
 def _evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:

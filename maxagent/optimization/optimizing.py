@@ -19,10 +19,10 @@ from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import Target
 from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files
 from maxagent.optimization.profiling import profile_of
-from maxagent.optimization.records import HotSpot, Profile
+from maxagent.optimization.records import Profile
 from maxagent.optimization.subject import Subject, drives_accelerator, find_subject, run_child, run_on_device
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Candidate
+from maxagent.runs import DEFAULT_FOLDER
 
 _LEAST_GAIN = 1.02
 
@@ -119,11 +119,18 @@ def optimize(
         if (best := search.best) is None or (best.result["speedup"] or math.inf) <= 1:
             attempts.append(Attempt(spot.name, False, "no kernel beats XLA", search.run, best.id if best else None))
             continue
+        if best.result.get("time_is_lower_bound"):
+            reason = "its kernel's time is only a lower bound, which shows no gain"
+            attempts.append(Attempt(spot.name, False, reason, search.run, best.id))
+            continue
         on_progress(Update(f"Checking the model with {best.id} in it"))
         trial = _try([*kept, winner := Winner(spot, best.id, best.source)], subject, chosen)
-        gained = trial.get("speedup") or _estimated_speedup(found, spot, best, speedup)
-        is_kept = not trial["problem"] and gained >= _LEAST_GAIN * speedup and trial.get("least_speedup", gained) > 1
-        reason = trial["problem"] or f"with it the model is {gained:.2f}× as fast ({evidence})"
+        if trial["problem"]:
+            attempts.append(Attempt(spot.name, False, trial["problem"], search.run, best.id))
+            continue
+        gained = trial.get("speedup") or found.time_ms / trial["time_ms"]
+        is_kept = gained >= _LEAST_GAIN * speedup and trial.get("least_speedup", gained) > speedup
+        reason = f"with it the model is {gained:.2f}× as fast ({evidence})"
         attempts.append(Attempt(spot.name, is_kept, reason, search.run, best.id))
         if is_kept:
             kept, speedup, checks = [*kept, winner], gained, trial["checks"]
@@ -180,8 +187,3 @@ def _compare(subject: Subject, target: Target, patched: Path, scratch: Path) -> 
     if report["problem"]:
         return {"problem": str(report["problem"])}
     return run_on_device("compare", subject, target, scratch / "device", original=str(before), patched=str(after))
-
-
-def _estimated_speedup(found: Profile, spot: HotSpot, best: Candidate, so_far: float) -> float:
-    """The kernel's estimate in the place of the operations that it replaces."""
-    return float(found.time_ms / (found.time_ms / so_far - spot.time_ms + spot.calls * best.result["time_ms"]))

@@ -7,6 +7,7 @@ import subprocess
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from command import ROOT, assert_refused, maxagent, maxagent_json
 
@@ -86,7 +87,11 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
     subject = find_subject(out, cpu, tmp_path / "real.py", 1, None, None)
     right, wrong = (Winner(spot, "0", one) for one in (spot.source, escaping + spot.source.replace(">=", "<=")))
     assert "gradients match" in optimizing._try([right], subject, cpu)["checks"][-1]
+    original = (out / "net.py").read_bytes()
+    assert b"return y + x" in original
+    (out / "net.py").write_bytes(original.replace(b"return y + x", b"return 0 * y + x"))  # As a gate that starts shut.
     assert "output moves" in optimizing._try([wrong], subject, accelerator)["problem"] and not escaped.exists()
+    (out / "net.py").write_bytes(original)
 
     files = patched_files(out, [right], cpu.platform)
     subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
@@ -117,7 +122,7 @@ def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_pa
 
     patched = api.profile(out, **options, stablehlo=tmp_path / "net.mlir")
     assert "tpu_custom_call" in (tmp_path / "net.mlir").read_text()
-    assert result.profile.time_ms / patched.time_ms == pytest.approx(result.speedup, rel=0.15)
+    assert result.profile.time_ms / patched.time_ms == pytest.approx(result.speedup, rel=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +177,18 @@ def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradie
     assert jax.grad(model)(x) == pytest.approx(2 * jnp.cos(x))
     assert jax.jvp(model, [x], [x])[1] == pytest.approx(8 * jnp.cos(1))
     assert model(x, 3) > 0 and model(jnp.ones(5)) > 0 and model(x.astype("bfloat16")) > 0
+
+
+def test_an_inner_functions_table_and_a_products_precision_tell_code_apart():
+    x = jnp.ones(4)
+
+    def fingerprint_of(factor, precision):
+        scaled = jax.jit(lambda x: x * (factor * np.arange(4.0)))
+        return fingerprint(jax.make_jaxpr(lambda: jnp.dot(scaled(x), x, precision=precision))())
+
+    first = fingerprint_of(1, "default")
+    assert first == fingerprint_of(1, "default")
+    assert first not in (fingerprint_of(2, "default"), fingerprint_of(1, "highest"))
 
 
 def test_other_shapes_are_not_traced_and_the_kernel_is_compiled_once():

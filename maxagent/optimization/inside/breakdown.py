@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from maxagent.judge.libtpu import whole_model as with_libtpu
+from maxagent.judge.result import Basis
 from maxagent.judge.tpu import whole_model as without_libtpu
 from maxagent.judge.tracing import jaxprs
 from maxagent.kernels.hardware import TpuChip
@@ -26,6 +27,10 @@ class Breakdown:
     peak_bytes: int
     notes: list[str]
 
+    @property
+    def total_seconds(self) -> float:
+        return max(sum(self.seconds.values()), 1e-12)
+
 
 def measured(function: Callable[..., Any], arrays: list[Any]) -> Breakdown:
     announce("compiling")
@@ -38,7 +43,12 @@ def measured(function: Callable[..., Any], arrays: list[Any]) -> Breakdown:
     return Breakdown(lowered, found, seconds, _peak_bytes(compiled), notes)
 
 
-def compiled_by_libtpu(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
+def estimated(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, basis: Basis, dtype: str) -> Breakdown:
+    """The one estimate of a whole model: a profile shows it, and a patch is kept by it."""
+    return (_compiled_by_libtpu if basis == "compiled" else _from_jaxpr)(function, arrays, chip, dtype)
+
+
+def _compiled_by_libtpu(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
     announce("compiling")
     lowered = with_libtpu.ready_to_compile(function, arrays, chip)
     compiled = lowered.compile()
@@ -48,7 +58,7 @@ def compiled_by_libtpu(function: Callable[..., Any], arrays: list[Any], chip: Tp
     return Breakdown(lowered, operations.operations_in(module), seconds, _peak_bytes(compiled), _notes(blind_spots))
 
 
-def from_jaxpr(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
+def _from_jaxpr(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
     announce("lowering")
     traced, lowered = without_libtpu.lower(function, arrays, chip)
     timeline = without_libtpu.timeline_with_kernels(traced, chip, dtype)

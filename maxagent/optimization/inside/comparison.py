@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxagent.judge.libtpu import whole_model as with_libtpu
 from maxagent.judge.result import Basis
 from maxagent.judge.task import Platform
 from maxagent.judge.timing import clocks
 from maxagent.judge.timing.duel import duel
 from maxagent.judge.timing.limit import timing_seconds
-from maxagent.judge.tpu import whole_model as without_libtpu
 from maxagent.kernels.hardware import TpuChip
-from maxagent.optimization.inside import loading, programs
+from maxagent.optimization.inside import breakdown, loading, programs
+from maxagent.optimization.inside.auditing import audited
 from maxagent.optimization.inside.failures import explains_failure
 from maxagent.sandbox.child import announce
 
@@ -27,42 +26,60 @@ _UNUSED = "the model does not trace the same twice, so the kernel was not used"
 
 
 @dataclass(frozen=True)
-class Passes:
-    """A model's executables."""
+class Original:
+    """The executables of the model without kernels."""
 
     forward: Any
     gradient: Any
 
     @classmethod
-    def compiled(cls, forward: programs.Function, gradient: programs.Function, arrays: list[Any]) -> "Passes":
-        return cls(jax.jit(forward).lower(*arrays).compile(), jax.jit(gradient).lower(*arrays).compile())
+    def compiled(cls, forward: programs.Function, gradient: programs.Function, arrays: list[Any]) -> "Original":
+        return cls(_compiled(forward, arrays), _compiled(gradient, arrays))
+
+
+@dataclass(frozen=True)
+class Patched:
+    """The functions of the model with kernels. `audited` is the forward pass in which each call of one is checked."""
+
+    forward: programs.Function
+    gradient: programs.Function
+    audited: programs.Function
+
+    @classmethod
+    def of(cls, model: loading.Loaded, tolerance: float) -> "Patched":
+        return cls(model.function, _gradient(model), audited(model.function, tolerance))
 
 
 @explains_failure
 def compare(
     subject: dict[str, Any], platform: dict[str, Any], is_present: bool, basis: Basis, patched: str
 ) -> dict[str, Any]:
-    """On the CPU, where an absent TPU's kernels are interpreted."""
+    """On the CPU, where an absent TPU's kernels are interpreted. The report then has the estimated `time_ms`."""
     target, root = Platform(**platform), Path(subject["root"])
     original = loading.load_model(subject, root)
     arrays = original.arrays
-    before = Passes.compiled(original.function, _gradient(original), arrays)
+    before = Original.compiled(original.function, _gradient(original), arrays)
     loading.forget(root)
-    changed, checks = loading.load_model(subject, Path(patched)), []
+    changed, checks, estimate = loading.load_model(subject, Path(patched)), [], {}
     kernels = programs.kernels_of_the_patch()
     if isinstance(target.chip, TpuChip) and not is_present:
-        if "tpu_custom_call" not in _for_the_chip(changed, target.chip, basis):
+        found = breakdown.estimated(changed.function, changed.arrays, target.chip, basis, changed.dtype)
+        if "tpu_custom_call" not in found.lowered.as_text():
             return {"problem": f"the program that was {basis} for the chip holds no kernel"}
+        estimate["time_ms"] = 1e3 * found.total_seconds
         verb = "compiles" if basis == "compiled" else "lowers"
         checks.append(f"it {verb} for the chip, and was interpreted on the CPU for the other checks")
+        if found.notes:
+            checks.append("the rest of the model's time is a lower bound, so the gain may be smaller")
         for kernel in kernels:
             kernel.interprets = True
+        jax.clear_caches()  # Or the trace for the chip would be run here.
     announce("running the patched model")
-    after = Passes.compiled(changed.function, _gradient(changed), arrays)
+    after = Patched.of(changed, _tolerance(arrays, target, is_present))
+    report = held_against(before, after, arrays, target, is_present)
     if not all(kernel.uses for kernel in kernels):
         return {"problem": _UNUSED}
-    report = held_against(before, after, arrays, target, is_present)
-    return report | {"checks": checks + report.get("checks", [])}
+    return report | estimate | {"checks": checks + report.get("checks", [])}
 
 
 @explains_failure
@@ -70,33 +87,41 @@ def export(subject: dict[str, Any], platform: dict[str, Any], patched: str | Non
     """Write the programs that `on_device.compare` takes: the `patched` model's, or the original's with its inputs."""
     model, target = loading.load_model(subject, Path(patched or subject["root"])), Platform(**platform)
     announce("tracing")
-    programs.write("forward", programs.trace(model.function, model.arrays, target))
-    programs.write("gradient", programs.trace(_gradient(model), model.arrays, target))
-    if not patched:
+    functions = {"forward": model.function, "gradient": _gradient(model)}
+    if patched:
+        functions = vars(Patched.of(model, _tolerance(model.arrays, target, is_present=True)))
+    else:
         programs.write_inputs(model.arrays)
+    for name, function in functions.items():
+        programs.write(name, programs.trace(function, model.arrays, target))
     return {"problem": None if all(kernel.uses for kernel in programs.kernels_of_the_patch()) else _UNUSED}
 
 
 def held_against(
-    before: Passes, after: Passes, arrays: list[Any], target: Platform, is_present: bool
+    before: Original, after: Patched, arrays: list[Any], target: Platform, is_present: bool
 ) -> dict[str, Any]:
     """The `problem` with the patched model, or else the `checks` that it passed and, if present, its `speedup`."""
-    is_exact = (target.chip is None or not is_present) and all(one.dtype.itemsize >= 4 for one in _floats(arrays))
-    tolerance = _FLOAT32_TOLERANCE if is_exact else _NARROW_TOLERANCE
-    if not (error := _error(after.forward(*arrays), before.forward(*arrays))) <= tolerance:
+    tolerance, expected = _tolerance(arrays, target, is_present), before.forward(*arrays)
+    error = _error(_compiled(after.audited, arrays)(*arrays), expected)
+    if np.isnan(error) and not np.isnan(_error(expected, expected)):
+        return {"problem": f"on the model's own values, a kernel's output moves by over {tolerance:.0e} of its size"}
+    if is_present:  # What is timed is checked too.
+        forward = _compiled(after.forward, arrays)
+        error = float(np.maximum(error, _error(forward(*arrays), expected)))
+    if not error <= tolerance:
         return {"problem": f"the model's output moves by {error:.1e} of its size"}
-    checks = [f"outputs match {_how_closely(error)}"]
+    checks, gradient = [f"outputs match {_how_closely(error)}"], _compiled(after.gradient, arrays)
     if before.gradient.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
         checks.append("its gradient compiles, and is too large to compare here")
     else:
-        error = _error([_joined(after.gradient(*arrays))], [_joined(before.gradient(*arrays))])
+        error = _error([_joined(gradient(*arrays))], [_joined(before.gradient(*arrays))])
         if not error <= 10 * tolerance:
             return {"problem": f"the model's gradient moves by {error:.1e} of its size"}
         checks.append(f"gradients match {_how_closely(error)}")
     if not is_present:
         return {"problem": None, "checks": checks}
     announce("timing")
-    own, other = (functools.partial(passes.forward, *arrays) for passes in (after, before))
+    own, other = functools.partial(forward, *arrays), functools.partial(before.forward, *arrays)
     outcome = duel(own, other, clocks.best_clock(other)[0], timing_seconds())
     speedup = outcome.baseline_seconds / outcome.seconds
     return {
@@ -107,22 +132,17 @@ def held_against(
     }
 
 
+def _compiled(function: programs.Function, arrays: list[Any]) -> Any:
+    return jax.jit(function).lower(*arrays).compile()
+
+
+def _tolerance(arrays: list[Any], target: Platform, is_present: bool) -> float:
+    is_exact = (target.chip is None or not is_present) and all(one.dtype.itemsize >= 4 for one in _floats(arrays))
+    return _FLOAT32_TOLERANCE if is_exact else _NARROW_TOLERANCE
+
+
 def _joined(arrays: Any) -> np.ndarray:
     return np.concatenate([np.ravel(array) for array in arrays])
-
-
-def _for_the_chip(model: loading.Loaded, chip: TpuChip, basis: Basis) -> str:
-    """The text of its program."""
-
-    def function(*arrays: Any) -> Any:
-        """A new one, so that JAX does not keep this trace for the run on the CPU."""
-        return model.function(*arrays)
-
-    if basis == "compiled":
-        announce("compiling for the chip")
-        return str(with_libtpu.ready_to_compile(function, model.arrays, chip).compile().as_text())
-    announce("lowering for the chip")
-    return str(without_libtpu.lower(function, model.arrays, chip)[1].as_text())
 
 
 def _how_closely(error: float) -> str:

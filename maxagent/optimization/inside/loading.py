@@ -37,6 +37,12 @@ class Loaded:
     weights: int = 0  # How many of the first arrays are the model's state.
     names: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def dtype(self) -> str:
+        """That of its largest floating-point array."""
+        floats = [array for array in self.arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+        return str(max(floats, key=lambda array: array.size).dtype) if floats else "float32"
+
 
 def unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
     return tree

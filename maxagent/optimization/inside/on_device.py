@@ -11,7 +11,7 @@ from maxagent.judge.task import Platform
 from maxagent.judge.tracing import jaxprs
 from maxagent.judge.tracing.on_device import measure_ceilings, start_device
 from maxagent.optimization.inside import breakdown, programs
-from maxagent.optimization.inside.comparison import Passes, held_against
+from maxagent.optimization.inside.comparison import Original, Patched, held_against
 from maxagent.optimization.profiling import STABLEHLO_FILE
 from maxagent.optimization.subject import RUNNING_THE_ORIGINAL
 from maxagent.sandbox.child import announce
@@ -40,12 +40,13 @@ def compare(platform: dict[str, Any], original: str, patched: str) -> dict[str, 
     with jaxprs.as_chip(target):
         announce(RUNNING_THE_ORIGINAL)
         arrays = programs.read_inputs(original, programs.read(original, "forward", target))
-        before = _compiled(original, arrays, target)
+        forward, gradient = _read(original, ("forward", "gradient"), target)
+        before = Original.compiled(forward, gradient, arrays)
         jax.block_until_ready(before.forward(*arrays))
         announce("running the patched model")
-        return held_against(before, _compiled(patched, arrays, target), arrays, target, is_present=True)
+        after = Patched(*_read(patched, ("forward", "gradient", "audited"), target))
+        return held_against(before, after, arrays, target, is_present=True)
 
 
-def _compiled(folder: str, arrays: list[Any], target: Platform) -> Passes:
-    forward, gradient = (jaxpr_as_fun(programs.read(folder, name, target)) for name in ("forward", "gradient"))
-    return Passes.compiled(forward, gradient, arrays)
+def _read(folder: str, names: tuple[str, ...], target: Platform) -> list[programs.Function]:
+    return [jaxpr_as_fun(programs.read(folder, name, target)) for name in names]

@@ -42,10 +42,8 @@ def profile(
     function, arrays, dtype = probed.function, probed.loaded.arrays, probed.dtype
     if is_present or not isinstance(chip, TpuChip):
         found = breakdown.measured(function, arrays)
-    elif basis == "compiled":
-        found = breakdown.compiled_by_libtpu(function, arrays, chip, dtype)
     else:
-        found = breakdown.from_jaxpr(function, arrays, chip, dtype)
+        found = breakdown.estimated(function, arrays, chip, basis, dtype)
     if writes_stablehlo:
         Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
     return probed.report(found, chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype)))
@@ -86,8 +84,7 @@ class _Probed:
             self.loaded = loading.load_model(subject, Path(subject["root"]), self._probes.instrument)
         else:
             self.loaded = loading.load_workload(subject["workload"], default_dtype, self._probes.instrument)
-        floats = [array for array in self.loaded.arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-        self.dtype = str(max(floats, key=lambda array: array.size).dtype) if floats else "float32"
+        self.dtype = self.loaded.dtype
 
     def function(self, *arrays: Any) -> list[Any]:
         loaded = self.loaded
@@ -96,7 +93,7 @@ class _Probed:
         return loaded.function(*arrays)
 
     def report(self, found: breakdown.Breakdown, ceilings: Ceilings) -> dict[str, Any]:
-        report = _Report(self._probes, found.operations, found.seconds, ceilings)
+        report = _Report(self._probes, found, ceilings)
         return {
             "time_ms": 1e3 * report.total,
             "peak_memory_bytes": found.peak_bytes,
@@ -107,15 +104,13 @@ class _Probed:
 
 
 class _Report:
-    def __init__(
-        self, probes: Probes, found: list[operations.Operation], seconds: dict[str, float], ceilings: Ceilings
-    ) -> None:
-        self._probes, self._operations, self._seconds, self._ceilings = probes, found, seconds, ceilings
-        self.total = max(sum(seconds.values()), 1e-12)
+    def __init__(self, probes: Probes, found: breakdown.Breakdown, ceilings: Ceilings) -> None:
+        self._probes, self._operations, self._seconds = probes, found.operations, found.seconds
+        self._ceilings, self.total = ceilings, found.total_seconds
         self._spent: dict[Region, float] = collections.defaultdict(float)
-        for one in found:
+        for one in found.operations:
             for region in {probes.calls[number][0] for number in one.calls}:
-                self._spent[region] += seconds.get(one.name, 0)
+                self._spent[region] += found.seconds.get(one.name, 0)
 
     def _cost(self, flops: float, nbytes: float, seconds: float, region: Region | None) -> dict[str, Any]:
         return {
