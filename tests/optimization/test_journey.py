@@ -123,6 +123,7 @@ def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_pa
     patched = api.profile(out, **options, stablehlo=tmp_path / "net.mlir")
     assert "tpu_custom_call" in (tmp_path / "net.mlir").read_text()
     assert result.profile.time_ms / patched.time_ms == pytest.approx(result.speedup, rel=1e-9)
+    assert {fusion.file for fusion in patched.fusions if fusion.name.startswith("kernel")} == {"net.py"}
 
 
 @pytest.mark.parametrize(

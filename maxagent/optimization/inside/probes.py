@@ -15,6 +15,7 @@ import jax
 from maxagent.migration.cases import EXAMPLES_FILE
 from maxagent.migration.emit import SUPPORT_MODULE
 from maxagent.optimization.dispatch import Shapes, fingerprint, shapes_in
+from maxagent.optimization.patching import PACKAGE
 from maxagent.optimization.records import Site
 
 SCOPE = "maxagent_call"
@@ -60,14 +61,19 @@ class Probes(ast.NodeTransformer):
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
         self._path = path
-        return tree if path in (EXAMPLES_FILE, f"{SUPPORT_MODULE}.py") else ast.fix_missing_locations(self.visit(tree))
+        is_ours = path in (EXAMPLES_FILE, f"{SUPPORT_MODULE}.py") or path.startswith(f"{PACKAGE}/")
+        return tree if is_ours else ast.fix_missing_locations(self.visit(tree))
 
     def visit(self, node: ast.AST) -> Any:
         is_owner = isinstance(node, ast.FunctionDef | ast.ClassDef)
         self._owners += [node] * is_owner
         self.generic_visit(node)
         if isinstance(node, ast.FunctionDef) and node.name == "__call__":
-            node.decorator_list.append(self._call("method", node))
+            # Around a patch's wrapper, so that its kernel is charged to this method.
+            own = [
+                decorator for decorator in node.decorator_list if not ast.unparse(decorator).startswith(f"{PACKAGE}.")
+            ]
+            node.decorator_list.insert(len(own), self._call("method", node))
         elif isinstance(node, ast.Assign | ast.Return) and node.value and self._may_probe(node.value):
             node.value = self._call(
                 "value", node.value, ast.Lambda(ast.arguments([], [], None, [], [], None, []), node.value)
