@@ -198,12 +198,13 @@ def assert_a_task_never_runs_once_its_wait_is_over(pool, log, gate):
         holder = threads.submit(pool.start_where_free, note, "holder", choices, 60)
         try:
             assert wait_until(log.exists, 60)
+            patient = threads.submit(pool.start_where_free, note, "next", choices, 60)
             assert pool.start_where_free(note, "late", choices, 0.1) is None
         finally:
             gate.touch()
-    assert holder.result()[1]() == "holder"
-    assert pool.start_where_free(note, "next", choices, 60)[1]() == "next"
-    assert log.read_text().split() == ["holder", "next"]
+    assert [task.result()[1]() for task in (holder, patient)] == ["holder", "next"]
+    assert pool.start_where_free(note, "last", choices, 60)[1]() == "last"
+    assert log.read_text().split() == ["holder", "next", "last"]
 
 
 def test_ray_schedules_on_loopback_alone_and_sees_no_secrets(monkeypatch, tmp_path):
