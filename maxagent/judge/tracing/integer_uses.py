@@ -56,7 +56,7 @@ class _Integers:
 class _Access(NamedTuple):
     """An index, how many values it may take at least, and whether more than one element is taken from there on."""
 
-    index: _Integers
+    start: _Integers
     room: int
     is_window: bool
 
