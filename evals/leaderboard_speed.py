@@ -2,7 +2,8 @@
 
 python evals/leaderboard_speed.py
 
-The candidates are copies of the matmul seed with made-up verdicts. The writer adds 10 a second, far more than a search.
+The candidates are 250 variants of the matmul seed, over and over, with made-up verdicts. One is rejected, and so are
+its copies. The writer adds 10 a second, far more than a search.
 """
 
 import dataclasses
@@ -19,9 +20,10 @@ from urllib.parse import urlsplit
 
 from maxagent.judge import CheckResult
 from maxagent.kernels.workload import load_workload
+from maxagent.leaderboard.reviews import review
 from maxagent.runs import Store
 
-COUNT, REQUESTS = 10_000, 30
+COUNT, VARIANTS, REQUESTS = 10_000, 250, 30
 WORKLOAD = load_workload("matmul", "amd")
 ROOFLINE = {"flops": 4e12, "bytes": 1e9, "peak_flops_per_second": 1e15, "peak_bytes_per_second": 5e12}
 
@@ -35,7 +37,7 @@ def add_candidates(folder, count, pause):
             result = CheckResult("correct", "matches", "mi300x", "estimated", *figures, roofline=ROOFLINE)
             if number % 3 == 1:
                 result = CheckResult("invalid", f"it needs {number} KiB of LDS, and has 64", "mi300x", "estimated")
-            source = WORKLOAD.seed_source.replace("BLOCK_M = 64", f"BLOCK_M = {number}")
+            source = WORKLOAD.seed_source.replace("BLOCK_M = 64", f"BLOCK_M = {number % VARIANTS}")
             lineage = {"operator": "step", "parent": random.choice(recent), "note": f"BLOCK_M 64 → {number}"}
             recent = [*filter(None, recent[-20:]), store.add_candidate(run, source, result.to_json(), {}, **lineage).id]
             time.sleep(pause)
@@ -45,7 +47,10 @@ def add_candidates(folder, count, pause):
 def main(folder):
     with Store(folder) as store:
         run = store.add_run("evolve", "matmul", "mi300x", {"workload": dataclasses.asdict(WORKLOAD)}).id
+    start = time.process_time()
     last = add_candidates(folder, COUNT, 0)
+    print(f"Storing a candidate: {1e3 * (time.process_time() - start) / COUNT:.1f} ms of CPU time")
+    review(last, "rejected", runs=folder)
     writer = multiprocessing.Process(target=add_candidates, args=(folder, COUNT, 0.1), daemon=True)
     command = [sys.executable, "-m", "maxagent", "leaderboard", "--serve", "--port", "0", "--runs", folder, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

@@ -25,6 +25,11 @@ def describe_time(time_ms: float, evidence: str | None, basis: str, *, is_lower_
     return f"{'at least ' if is_lower_bound else ''}{time_ms:.4g} ms {describe_evidence(evidence, basis)}"
 
 
+def describe_speedup(speedup: float) -> str:
+    """Two decimals would show a very slow kernel's as 0."""
+    return f"{speedup:.2f}×" if speedup >= 0.01 else f"{speedup:#.2g}×"
+
+
 def describe_result_time(result: Mapping[str, Any]) -> str:
     """`result` holds the `check` fields."""
     if result["time_ms"] is None:

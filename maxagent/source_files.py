@@ -3,6 +3,7 @@
 import ast
 import codecs
 import difflib
+import functools
 import hashlib
 import importlib.util
 import io
@@ -78,6 +79,7 @@ def parse_source(source: str) -> ast.Module:
         raise SyntaxError(str(error) or "the code is nested too deeply") from None
 
 
+@functools.lru_cache(maxsize=256)  # A search asks several times for each candidate, and then the store does.
 def fingerprint(source: str) -> bytes:
     """The same for files that differ only in comments, docstrings, layout or quoting.
 

@@ -123,3 +123,9 @@ def test_a_store_of_format_5_opens_whole_and_its_rejections_follow_the_source(tm
         ("rejected", "rejected"),
         ("same source", "rejected"),
     ]
+
+
+def test_an_unexpected_error_is_not_taken_for_a_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr(api, "check", lambda *_, **__: 1 / 0)
+    finished = maxagent("check", "matmul", "kernel.py", cwd=tmp_path)
+    assert finished.returncode == 3 and "ZeroDivisionError" in finished.stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -160,10 +161,18 @@ def _advance(shop: Workshop, approve: bool) -> KernelResult:
 @contextlib.contextmanager
 def _checkpoints(file: Path) -> Iterator[SqliteSaver]:
     """With a rollback journal. LangGraph's write-ahead log needs shared memory, which network file systems lack."""
-    with SqliteSaver.from_conn_string(str(file)) as saver:
-        saver.conn.execute("PRAGMA locking_mode=EXCLUSIVE")  # Under it, even `setup` does without shared memory.
-        saver.setup()
-        saver.conn.executescript("PRAGMA journal_mode=DELETE; PRAGMA locking_mode=NORMAL")
+    with contextlib.ExitStack() as stack:
+        try:
+            saver = stack.enter_context(SqliteSaver.from_conn_string(str(file)))
+            saver.conn.execute("PRAGMA locking_mode=EXCLUSIVE")  # Under it, even `setup` does without shared memory.
+            saver.setup()
+            saver.conn.executescript("PRAGMA journal_mode=DELETE; PRAGMA locking_mode=NORMAL")
+            next(saver.list(None, limit=1), None)
+        except sqlite3.Error as error:  # The store would take it for a failure of its own database.
+            raise InputError(
+                f"Cannot use the job's checkpoints in {file} ({error}). Restore that file, or delete it to go through "
+                "the job again with the answers that it has."
+            ) from None
         yield saver
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -66,7 +67,7 @@ def _root(
 ) -> None:
     """Move PyTorch models to Flax NNX, prove them equal, and evolve their kernels.
 
-    Exit status: 0 success; 1 the job ran and the answer is no; 2 bad input.
+    Exit status: 0 success; 1 the job ran and the answer is no; 2 bad input; 3 an unexpected error.
     """
 
 
@@ -80,3 +81,6 @@ def main() -> None:
 
         print_error(str(error))
         sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(3)  # Python's own status would be 1, which a script reads as "the kernel is wrong".

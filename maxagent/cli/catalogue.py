@@ -9,10 +9,12 @@ def workloads(as_json: options.Json = False) -> None:
 
     if as_json:
         return output.print_json({"workloads": maxagent.workloads()})
+    width = max(len(workload["name"]) for workload in maxagent.workloads()) + 2
     for workload in maxagent.workloads():
-        output.show(plain(f"{workload['name']:17}", "bold") + plain(workload["description"]))
+        output.show(plain(f"{workload['name']:{width}}", "bold") + plain(workload["description"]))
         for backend, sizes in (workload["shapes"] | workload["named"]).items():
-            output.show(plain(f"{'':17}{backend}: {','.join(f'{name}={size}' for name, size in sizes.items())}"))
+            shape = ",".join(f"{name}={size}" for name, size in sizes.items())
+            output.show(plain(f"{'':{width}}{backend}: {shape}"))
 
 
 def targets(as_json: options.Json = False) -> None:

@@ -25,11 +25,16 @@ def leaderboard(
     from maxagent.cli import output
     from maxagent.leaderboard.shared_files import encode_csv, write_shared_files
     from maxagent.leaderboard.terminal import plain, render_leaderboard
+    from maxagent.runs.store import DATABASE_FILE
 
     if port is not None and not serve:
         raise InputError("--port is for the server. Add --serve.")
     if html and csv and os.path.realpath(html) == os.path.realpath(csv):
         raise InputError(f"--html and --csv both name {csv}. Give each its own file.")
+    if os.path.realpath(runs / DATABASE_FILE) in (os.path.realpath(file) for file in (html, csv) if file):
+        raise InputError(
+            f"{runs / DATABASE_FILE} is the run store, which not even --force replaces. Choose another file."
+        )
     files = {}
     if html:
         files[html] = maxagent.html_report(run, runs=runs).encode()

@@ -51,5 +51,8 @@ def check(
         if rejected := store.standings.one(stored.id).rejected_as:
             note = f"This source was rejected as candidate {rejected}, so it can neither win nor be exported."
             result = dataclasses.replace(result, notes=[*result.notes, note])
+        if stored.run_result:
+            note = f"This source was {stored.result['verdict']} on the device, so it can neither win nor be exported."
+            result = dataclasses.replace(result, notes=[*result.notes, note])
     on_progress(Update(f"Stored as {stored.id}", candidate=stored))
     return result

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from maxagent.evidence import BASIS_WORDS, describe_result_time, describe_time, describe_verdict
+from maxagent.evidence import BASIS_WORDS, describe_result_time, describe_speedup, describe_time, describe_verdict
 from maxagent.leaderboard.reviews import Reviews
 from maxagent.leaderboard.standings import Diff, Leaderboard
 from maxagent.leaderboard.text import inert
@@ -142,7 +142,7 @@ def _ranking(
             "–" if candidate.decision == "rejected" else str(place),
             candidate.id,
             describe_result_time(result) + (" on the device" if candidate.run_result else ""),
-            f"{result['speedup']:.2f}×" if result["speedup"] else "",
+            describe_speedup(result["speedup"]) if result["speedup"] else "",
             f"{result['roofline_fraction']:.0%}" if result["time_ms"] else "",
             plain(candidate.note or candidate.operator) + _tags((standings or {}).get(candidate.id), winner),
         )
@@ -189,12 +189,14 @@ def render_reviews(reviews: Reviews) -> list[Text]:
 
 
 def render_measurements(result: "MeasureResult") -> RenderableType:
-    table = _table("id", "in the run", "on the device", "off by", last="verdict")
+    table = _table("id", "in the run", "on the device", "speed-up", "off by", last="verdict")
+    table.columns[1].no_wrap = table.columns[2].no_wrap = False  # Or 80 columns would leave no room for the verdict.
     for one in result.comparisons:
         measured, error = one.measured, "" if one.error is None else f"{one.error:+.0%}"
         verdict = verdict_text(measured.verdict) + plain(f": {measured.reason}" * (measured.verdict != "correct"))
         times = describe_result_time(one.candidate.result), describe_result_time(measured.to_json())
-        table.add_row(one.candidate.id, *times, error, verdict)
+        speedup = describe_speedup(measured.speedup) if measured.speedup else ""
+        table.add_row(one.candidate.id, *times, speedup, error, verdict)
     gap = (
         "" if result.median_error is None else f"The run's times were off by {result.median_error:.0%} at the median. "
     )

@@ -1,5 +1,6 @@
 """The record of every call to a language model."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 
 import sqlite_utils
 
-from maxagent.runs.records import Run
+from maxagent import replies
+from maxagent.runs.records import Candidate, Run
 
 KEPT = "kept"  # The outcome of an answer that passed its check, and that a later run may use without asking.
 _BILLED = "(is_finished OR input_tokens > 0)"
@@ -31,6 +33,11 @@ class Call:
     output_tokens: int
     cost: float | None
     outcome: str | None
+
+    @property
+    def text(self) -> str:
+        """The reply, with Python's line ends."""
+        return self.reply.replace("\r\n", "\n")
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -68,10 +75,17 @@ class CallLog:
     def of(self, run: Run) -> list[Call]:
         return self._where("run = ?", [run.id])
 
-    def quoting(self, run: Run, summary: str) -> Call | None:
-        """The first whose reply holds the start of `summary`."""
-        where = "run = ? AND instr(replace(reply, char(10), ' '), ?)"
-        return next(iter(self._where(where, [run.id, summary[:60]])), None) if summary else None
+    def that_wrote(self, candidate: Candidate, parent: Candidate | None) -> Call | None:
+        """Models repeat their summaries, so of several with the candidate's, it is the one that gives its source."""
+        usable = self._where("run = ? AND is_finished AND flaw IS NULL", [candidate.run])
+        calls = [call for call in usable if replies.summary_of(call.text) == candidate.note]
+        if len(calls) == 1:
+            return calls[0]
+        for call in sorted(calls, key=lambda call: not candidate.operator.endswith(f" by {call.model}")):
+            with contextlib.suppress(replies.BadAnswer):
+                if replies.source_in(call.text, parent.source if parent else None) == candidate.source:
+                    return call
+        return None
 
     def usage(self, runs: Sequence[Run]) -> Usage:
         sums = "count(*), total(input_tokens), total(output_tokens), sum(cost)"

@@ -15,6 +15,18 @@ from maxagent.source_files import fingerprint
 
 _LONGEST_TEXT = 500
 _DEVICE_VERDICTS = "correct", "wrong", "invalid"  # A time-out or a lost process says nothing against the kernel.
+_TASK = "json_extract({}.settings, '$.workload.source', '$.workload.shape', '$.workload.dtype', '$.workload.grad')"
+_FAILURES_ON_THE_DEVICE = f"""
+    SELECT measurement, measurements.result FROM standings
+    JOIN measurements ON measurements.id = measurement AND candidate = standings.id
+    JOIN runs AS theirs ON theirs.id = run JOIN runs AS ours ON ours.id = ?
+    WHERE fingerprint = ? AND device_verdict != 'correct'
+    AND theirs.target = ours.target AND {_TASK.format("theirs")} = {_TASK.format("ours")}"""
+_UNMEASURED_COPIES = """
+    SELECT standings.id FROM standings LEFT JOIN measurements ON measurements.id = measurement
+    WHERE fingerprint = ? AND candidate IS NOT standings.id"""
+
+_DeviceVerdict = tuple[int | None, dict[str, Any] | None]  # A measurement's id and its result, if there is one.
 
 
 @dataclass(frozen=True)
@@ -175,10 +187,13 @@ def derive_standing(connection: sqlite3.Connection, candidate: str) -> None:
     query = f"SELECT {', '.join(copied)}, source, result FROM candidates WHERE id = ?"
     *values, source, text = connection.execute(query, [candidate]).fetchone()
     row = dict(zip(copied, values, strict=True))
-    in_run = read_result(text)
+    in_run, digest = read_result(text), fingerprint(source)
     # Passing on a device does not undo a failure in the run.
     is_correct = in_run["verdict"] == "correct"
     measurement, on_device = _latest_device_verdict(connection, candidate) if is_correct else (None, None)
+    has_own_verdict = on_device is not None
+    if is_correct and not has_own_verdict and in_run["evidence"] != "measured":
+        measurement, on_device = _failure_of_a_copy(connection, row["run"], digest)
     result = current_result(in_run, on_device)
     row |= {
         **{name: result[name] for name in ("verdict", "basis", "time_ms", "speedup", "roofline_fraction")},
@@ -188,18 +203,28 @@ def derive_standing(connection: sqlite3.Connection, candidate: str) -> None:
         "rule": result.get("diagnosis", {}).get("rule"),
         "measurement": measurement,
         "device_verdict": on_device and on_device["verdict"],
-        "fingerprint": fingerprint(source),
+        "fingerprint": digest,
     }
     places = ", ".join("?" * len(row))
     connection.execute(f"REPLACE INTO standings ({', '.join(row)}) VALUES ({places})", list(row.values()))
-    _derive_decisions(connection, row["fingerprint"])
+    _derive_decisions(connection, digest)
+    if has_own_verdict:
+        for (copy,) in connection.execute(_UNMEASURED_COPIES, [digest]).fetchall():
+            derive_standing(connection, copy)
 
 
-def _latest_device_verdict(connection: sqlite3.Connection, candidate: str) -> tuple[int | None, dict[str, Any] | None]:
+def _latest_device_verdict(connection: sqlite3.Connection, candidate: str) -> _DeviceVerdict:
     query = "SELECT id, result FROM measurements WHERE candidate = ? ORDER BY id DESC"
     for measurement, text in connection.execute(query, [candidate]).fetchall():
         if (result := read_result(text))["verdict"] in _DEVICE_VERDICTS:
             return measurement, result
+    return None, None
+
+
+def _failure_of_a_copy(connection: sqlite3.Connection, run: str, source: bytes) -> _DeviceVerdict:
+    """An estimate of the same source, for the same task, does not clear what failed on the device."""
+    for measurement, text in connection.execute(_FAILURES_ON_THE_DEVICE, [run, source]).fetchall():
+        return measurement, read_result(text)
     return None, None
 
 

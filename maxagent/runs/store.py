@@ -79,10 +79,10 @@ class Store:
 
     def require_writable(self) -> None:
         """For a job that would otherwise find out only when its work is done."""
-        if not self._is_writable():
+        if not self.is_writable():
             raise StoreError(self._path, PermissionError(errno.EACCES, "it cannot be written"))
 
-    def _is_writable(self) -> bool:
+    def is_writable(self) -> bool:
         """SQLite writes its journal beside the database."""
         return os.access(self.folder, os.W_OK) and (os.access(self._path, os.W_OK) or not self._path.exists())
 
@@ -91,7 +91,7 @@ class Store:
 
     def _opened(self) -> sqlite_utils.Database:
         database = sqlite_utils.Database(sqlite3.connect(self._path, timeout=60))
-        is_writable = self._is_writable()
+        is_writable = self.is_writable()
         if not is_writable and schema.version_of(database) != schema.VERSION:
             # An older format is read from an upgraded copy, which SQLite deletes when it is closed.
             with contextlib.closing(database.conn) as original:

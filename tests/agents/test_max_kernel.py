@@ -117,6 +117,11 @@ def test_a_port_with_a_given_reference_needs_no_approval(script, folder):
     with contextlib.closing(sqlite3.connect(folder / "runs" / result.run / "graph.db")) as checkpoints:
         assert checkpoints.execute("PRAGMA journal_mode").fetchone() == ("delete",)  # A network file system allows it.
     assert ("A judge lowers each one" in script.prompts[1]) == (TPU_BASIS == "lowered")
+    (damaged := folder / "runs" / result.run / "graph.db").write_bytes(b"no database" * 100)
+    with pytest.raises(api.InputError, match=r"checkpoints in .*graph\.db"):
+        api.resume_kernel(runs=folder / "runs")
+    damaged.unlink()
+    assert api.resume_kernel(runs=folder / "runs").best.id == result.best.id and len(script.prompts) == 2
 
 
 def test_a_kernel_file_is_explained_by_rules_and_by_a_model(script, folder):

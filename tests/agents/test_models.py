@@ -85,6 +85,24 @@ def test_a_prompt_that_the_server_cut_is_noticed_and_asked_again_later(consult, 
     assert consult().ask("write", prompt, "some-model").reply == "An answer."
 
 
+@pytest.mark.parametrize("consult", ["compatible"], indirect=True)
+def test_a_small_cut_is_noticed_by_a_full_context(consult, script):
+    prompt = "accumulator " * 1200
+    script.answers = [chat("A guess.", prompt_tokens=count) for count in (4095, 4200, 4096)]
+    with pytest.raises(Unavailable, match="all that its context holds"):
+        consult().ask("first", prompt, "some-model")
+    asker = consult()  # Once the model has taken more, such a count is chance.
+    assert [asker.ask(purpose, prompt, "some-model").flaw for purpose in "ab"] == [None, None]
+
+
+@pytest.mark.parametrize("consult", ["compatible"], indirect=True)
+def test_googles_delay_is_kept_behind_a_compatible_endpoint(consult, script):
+    script.otherwise, asker = Raw([error(429, "", details=[{"retryDelay": "7200s"}]).body], 429), consult()
+    with pytest.raises(Unavailable, match="until"):
+        asker.ask("greet", "Hi.", "some-model")
+    assert asker.seconds_away == pytest.approx(7200, abs=60)
+
+
 def test_an_outage_is_shown_once_and_then_left_alone(consult, script):
     script.otherwise, asker = error(503, "overloaded"), consult()
     for purpose in "ab":

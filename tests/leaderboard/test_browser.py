@@ -345,6 +345,15 @@ def test_a_models_replies_and_costs_are_shown(page, family):
     expect(page.locator(".reply pre:visible")).to_have_text("Unroll the loop. It hides the latency.")
 
 
+def test_open_pages_follow_a_measurement_and_the_lineage_shows_its_ratio(page, family):
+    store, run, _, _, best = family
+    page.goto(f"/candidates/{best.id}")
+    store.standings.add_measurement(best.id, timed(0.8, "measured"))
+    expect(page.locator(".sides .added")).to_contain_text("0.8 ms measured")
+    page.goto(f"/runs/{run.id}")
+    expect(page.locator(".tree .chosen")).to_contain_text("2.50× XLA's speed")
+
+
 def test_a_kernel_that_is_wrong_on_the_device_loses_its_win(page, family):
     store, run, _, middle, best = family
     store.standings.add_measurement(best.id, failed("17% of the values differ", "wrong") | {"evidence": "measured"})
@@ -413,6 +422,9 @@ def test_an_open_migration_says_that_it_is_superseded_and_links_to_the_current_o
     add_migration(store, tmp_path / "another", [], {})
     page.goto(f"/runs/{first.id}")
     expect(page.locator(".statuses .tag.verified")).to_be_visible()
+    (out / "net.py").unlink()
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("edited after this check: net.py")
     (out / "net.py").write_text(bad)
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("edited after this check: net.py")

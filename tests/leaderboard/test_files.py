@@ -24,7 +24,7 @@ def test_only_an_earlier_output_is_replaced_unasked_and_never_through_a_link(can
     (tmp_path / "link").symlink_to(mine)
     assert_refused(write(option, "mine", other, "new"), "--force")
     assert_refused(write(option, "link", "--force"), "is a link")
-    assert_refused(write(option, "runs/maxagent.db"), "--force")
+    assert_refused(write(option, "runs/maxagent.db", "--force"), "is the run store")
     assert_refused(write(option, "new", other, "./new"), "its own file")
     assert mine.read_text().endswith("My notes") and not (tmp_path / "new").exists()
     assert write(option, "mine", "--force").returncode == write(option, "mine").returncode == 0

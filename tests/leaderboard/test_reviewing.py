@@ -1,6 +1,7 @@
 """Reviews, measurements, the server's guards, and the text that leaves by the terminal or as CSV."""
 
 import csv
+import html
 import re
 import shlex
 import sqlite3
@@ -12,9 +13,9 @@ from hypothesis import strategies as st
 from stores import WORKLOAD, add, failed, start_run, timed
 
 import maxagent as api
-from maxagent.judge.reproduction import check_command
 from maxagent.kernels.workload import Workload
 from maxagent.leaderboard.web.diffs import side_by_side
+from maxagent.leaderboard.web.pages import Pages
 from maxagent.runs import Store
 
 
@@ -82,7 +83,9 @@ def test_the_command_on_a_page_reproduces_the_verdict_and_keeps_a_rejection(stor
     run = start_run(store, workload=Workload("gone; echo.py", WORKLOAD))
     candidate = add(store, run, "import jax\nworkload = lambda x, factor: jax.numpy.tanh(x) * factor\n", timed(1.0))
     api.review(candidate.id, "rejected", runs=store.folder)
-    result = maxagent_json(*shlex.split(check_command(run, candidate))[1:], cwd=tmp_path)
+    command = re.search("<code>maxagent (check .*?)</code>", Pages(store, is_served=True).candidate(candidate))[1]
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    result = maxagent_json(*shlex.split(html.unescape(command)), cwd=elsewhere)
     assert result["verdict"] == "correct" and f"rejected as candidate {candidate.id}" in result["notes"][-1]
     assert [store.standings.winner(stored.id) for stored in store.newest_first()] == [None, None]
 
@@ -127,3 +130,33 @@ def test_a_diff_holds_both_sources_whole(old, new):
     for side, lines in enumerate((old, new)):
         shown = [(row[side].number, "".join(text for _, text in row[side].pieces)) for row in rows if row[side]]
         assert shown == list(enumerate(lines, 1))
+
+
+def test_a_page_shows_the_reply_that_wrote_its_candidate(store):
+    run = start_run(store)
+    seed = add(store, run, "BLOCK = 8\nworkload = abs\n", timed(4.0))
+    replies = {
+        "BLOCK = 16\nworkload = abs\n": "Wider blocks.\n<<<<<<< SEARCH\n8\n=======\n16\n>>>>>>> REPLACE\nReason 0.",
+        "BLOCK = 32\nworkload = abs\n": "Wider blocks.\r\n<<<<<<< SEARCH\r\n8\r\n=======\r\n32\r\n>>>>>>> REPLACE\nReason 1.",
+        "workload = min\n": "## Wider   blocks.\n```python\nworkload = min\n```\nReason 2.",
+    }
+    call = {"purpose": "", "model": "m", "prompt": "", "is_finished": True, "flaw": None, "cost": None}
+    for reply in ("Wider blocks.\nI forgot the code.", *replies.values()):
+        store.calls.add(run, **call, reply=reply, input_tokens=1, output_tokens=1)
+    for number, source in enumerate(replies):
+        candidate = add(store, run, source, timed(1.0), seed, "Wider blocks.", "edit by m")
+        assert f"Reason {number}." in Pages(store, is_served=True).candidate(candidate)
+
+
+def test_a_failure_on_the_device_holds_for_estimates_of_the_same_source_and_task(store):
+    def estimated(**task):
+        return add(store, start_run(store, **task), "A = 1", timed(1.0))
+
+    earlier, measured = estimated(), estimated()
+    store.standings.add_measurement(measured.id, failed("it differs", "wrong"))
+    others = estimated(target="h100"), estimated(workload=Workload("my task.py", WORKLOAD, {"rows": 128}))
+    later = estimated(workload=Workload("a copy.py", WORKLOAD, {"rows": 64}))
+    assert [store.standings.winner(copy.run) for copy in (earlier, later)] == [None, None]
+    assert store.candidate(later.id).result["reason"] == "it differs"
+    passed_there = add(store, start_run(store), "A = 1", timed(1.0, "measured"))
+    assert all(store.standings.winner(copy.run) for copy in (*others, passed_there))

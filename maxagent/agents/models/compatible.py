@@ -7,13 +7,15 @@ import urllib.parse
 import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
-from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply
+from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply, wait_asked_in
 from maxagent.agents.models.settings import require_plain_key
 
 _FLAWS = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
 # Tokenizers split text into such pieces before they split it further, so a prompt has about this many tokens at least.
 _PIECE = re.compile(r"[^\sA-Za-z0-9]?[A-Za-z]+|[0-9]+|[^\sA-Za-z0-9]+")
 _LEAST_TOKENS_PER_PIECE = 0.9
+_LEAST_CHARACTERS_PER_TOKEN = 2.5
+_FULL_CONTEXTS = {2**power - spare for power in range(11, 18) for spare in (0, 1)}
 
 
 class _Message(BaseModel):
@@ -41,6 +43,7 @@ class CompatibleServer:
         require_plain_key(self.key, "OPENAI_API_KEY")
         base = endpoint.rstrip("/").removesuffix("/chat/completions")
         self._url = f"{base}{'' if urllib.parse.urlsplit(base).path else '/v1'}/chat/completions"
+        self._most_read: dict[str, int] = {}
 
     def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
         # A server with a short context refuses a limit that would not fit, so none is sent unless it is needed.
@@ -53,7 +56,7 @@ class CompatibleServer:
             raise CallFailed(f"{type(error).__name__}: {error}") from None
         if not response.is_success:
             status = response.status_code
-            raise CallFailed(f"{status} {_complaint(response)}", status, response.headers.get("retry-after"))
+            raise CallFailed(f"{status} {_complaint(response)}", status, wait_asked_in(response.text, response.headers))
         try:
             completion = _Completion.model_validate_json(response.content)
         except ValidationError:
@@ -61,11 +64,22 @@ class CompatibleServer:
         choice, usage = completion.choices[0], completion.usage or _Usage()
         text = (choice.message.content or "").rpartition("</think>")[2]
         flaw = _FLAWS.get(choice.finish_reason or "")
-        # Ollama drops what does not fit its context, and says so only by this count.
+        if cut := self._sign_of_a_cut(model, prompt, usage.prompt_tokens or 0):
+            return Reply(text, usage.prompt_tokens, usage.completion_tokens, cut, was_prompt_cut=True)
+        return Reply(text, usage.prompt_tokens, usage.completion_tokens, flaw)
+
+    def _sign_of_a_cut(self, model: str, prompt: str, read: int) -> str | None:
+        """Ollama drops what does not fit its context, and says so only by the count of the tokens that it `read`."""
         least = int(_LEAST_TOKENS_PER_PIECE * len(_PIECE.findall(prompt)))
-        if is_cut := 0 < (usage.prompt_tokens or 0) < least:
-            flaw = f"the server read only {usage.prompt_tokens:,} tokens of a prompt that has over {least:,}"
-        return Reply(text, usage.prompt_tokens, usage.completion_tokens, flaw, was_prompt_cut=is_cut)
+        if 0 < read < least:
+            return f"the server read only {read:,} tokens of a prompt that has over {least:,}"
+        # A smaller cut shows as a count that just fills a context, unless the model has been seen to take more.
+        is_longest = read >= self._most_read.get(model, 0)
+        if is_longest and read in _FULL_CONTEXTS and len(prompt) > _LEAST_CHARACTERS_PER_TOKEN * read:
+            return f"the server read only {read:,} tokens of the prompt, which is all that its context holds"
+        if is_longest:
+            self._most_read[model] = read
+        return None
 
 
 def _complaint(response: httpx2.Response) -> str:

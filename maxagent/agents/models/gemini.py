@@ -3,13 +3,11 @@
 It uses `generate_content`, which both services have, and which says why a reply was blocked or cut off.
 """
 
-import re
-
 from google import genai
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
-from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Reply
+from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Reply, wait_asked_in
 from maxagent.agents.models.settings import HOW_TO_GET_A_MODEL, gemini_key, has_gemini, require_plain_key, uses_vertex
 from maxagent.errors import InputError
 
@@ -59,8 +57,7 @@ class Gemini:
         try:
             response = self._client.models.generate_content(model=model, contents=prompt, config=config)
         except errors.APIError as error:
-            asked = re.search(r"'retryDelay': '([\d.]+)s'", str(error.details))
-            wait = asked[1] if asked else getattr(error.response, "headers", {}).get("retry-after")
+            wait = wait_asked_in(str(error.details), getattr(error.response, "headers", {}))
             raise CallFailed(f"{error.code} {error.message or error.status}", error.code, wait) from None
         except Exception as error:  # The SDK lets through the errors of several HTTP libraries, and of JSON.
             is_login = isinstance(error, GoogleAuthError) and not isinstance(error, TransportError)

@@ -2,7 +2,9 @@
 
 import contextlib
 import email.utils
+import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +34,12 @@ class CallFailed(Exception):
     @property
     def may_pass(self) -> bool:
         return self.status is None or self.status in (408, 409, 429, 499) or self.status >= 500
+
+
+def wait_asked_in(body: str, headers: Mapping[str, str]) -> str | None:
+    """Google's `RetryInfo`, which its OpenAI-compatible endpoint and proxies pass on too, or else HTTP's header."""
+    asked = re.search(r"retryDelay\W+([\d.]+)s", body)
+    return asked[1] if asked else headers.get("retry-after")
 
 
 def _seconds_in(wait: str) -> float:

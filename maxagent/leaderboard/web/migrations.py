@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -24,12 +25,17 @@ def successors(runs: Iterable[Run]) -> dict[str, Run]:
 def edited_since(run: Run, files: Mapping[str, tuple[str, str]]) -> list[str]:
     """The files of its folder that are no longer as they were checked. A store may be read far from that folder."""
     out = (run.result or {}).get("out")
-    edited = []
-    for path, (_, checked) in files.items() if out else ():
-        with contextlib.suppress(InputError):
-            if read_source(Path(str(out), path)) != checked:
-                edited.append(path)
-    return edited
+    if not out or not os.access(out, os.R_OK):
+        return []
+    return [path for path, (_, checked) in files.items() if _source_now(Path(out, path)) != checked]
+
+
+def _source_now(file: Path) -> str:
+    """A file that is gone has none."""
+    try:
+        return read_source(file)
+    except InputError:
+        return ""
 
 
 def lines_of(functions: list[str], source: str) -> set[int]:

@@ -112,6 +112,7 @@ class Pages:
         standings, run = self.store.standings, self.store.run(candidate.run, ("evolve", "check"))
         standing, winner = standings.one(candidate.id), standings.winner(run.id)
         seed = standings.seed_of(candidate.id).id if candidate.parent else None
+        parent = self.store.candidate(candidate.parent) if candidate.parent else None
         others = {"parent": candidate.parent, "seed": seed}
         # A report cannot ask for another diff, so it has both.
         names = [others.get(against, against)] if self.is_served else dict.fromkeys(others.values())
@@ -125,10 +126,10 @@ class Pages:
             against=against,
             others=others,
             diffs=[(one, self._diff(one.source if one else "", candidate.source)) for one in rivals],
-            call=self.store.calls.quoting(run, candidate.note) if " by " in candidate.operator else None,
+            call=self.store.calls.that_wrote(candidate, parent) if " by " in candidate.operator else None,
             reviews=standings.reviews(candidate.id),
             measurements=standings.measurements(candidate.id),
-            reproduce=self._command(shlex.split(check_command(run, candidate))) if "workload" in run.settings else None,
+            reproduce=self._check_command(run, candidate) if "workload" in run.settings else None,
             export=self._export_command(candidate.id),
         )
 
@@ -159,6 +160,11 @@ class Pages:
     def _diff(self, old: str, new: str, **options: Any) -> list[Hunk]:
         """Paths are hidden first, since highlighting would cut them into pieces."""
         return side_by_side(self.hide_paths(old), self.hide_paths(new), **options)
+
+    def _check_command(self, run: Run, candidate: Candidate) -> str:
+        """It names this store, since no other knows what reviewers and devices have said of the source."""
+        runs = ["--runs", str(self.store.folder)] if self.is_served and self.store.is_writable() else []
+        return self._command([*shlex.split(check_command(run, candidate)), *runs])
 
     def _export_command(self, name: str) -> str:
         is_elsewhere = self.is_served and self.store.folder != Path(DEFAULT_FOLDER).resolve()

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from maxagent.evidence import describe_evidence, time_source
+from maxagent.evidence import describe_evidence, describe_speedup, time_source
 from maxagent.leaderboard.terminal import diagnosis_rows
 from maxagent.leaderboard.text import inert
 from maxagent.leaderboard.web import charts, digests, migrations
@@ -53,7 +53,7 @@ def _templates() -> jinja2.Environment:
     templates.filters["moment"] = lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M} UTC"
     templates.filters["figure"] = lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.4g}"
     templates.filters["dollars"] = lambda value: f"${value:.4f}" if 0 < value < 0.01 else f"${value:.2f}"
-    templates.filters.update(breakable=_breakable, with_code=_with_code)
+    templates.filters.update(breakable=_breakable, speedup=describe_speedup, with_code=_with_code)
     templates.globals.update(charts=charts, contents=report_contents, diagnosis_rows=diagnosis_rows)
     templates.globals.update(describe=digests.describe, filters=digests.FILTERS, finished=migrations.finished)
     templates.globals.update(describe_evidence=describe_evidence, time_source=time_source)
