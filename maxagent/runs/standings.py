@@ -83,9 +83,15 @@ class Standing(NamedTuple):
         return Rank(self.kind, self.cost, self.number)
 
     @property
-    def table_key(self) -> tuple[bool, bool, Rank]:
-        """The order of a table: those that may win, then the rejected, then the failures."""
-        return self.kind == FAILED, self.decision == "rejected", self.rank_key
+    def group(self) -> int:
+        """A table sorts figures only within a group: each kind of time, those again if rejected, then the failures."""
+        if self.kind == FAILED:
+            return 2 * FAILED
+        return self.kind + FAILED if self.decision == "rejected" else self.kind
+
+    @property
+    def table_key(self) -> tuple[int, Rank]:
+        return self.group, self.rank_key
 
     @property
     def may_win(self) -> bool:

@@ -240,8 +240,9 @@ def test_a_rejection_follows_the_source_to_every_page(page, family):
     page.goto("/")
     expect(page.locator("#champions .id")).to_have_text([middle.id])
     expect(page.locator("#runs tbody tr").first).to_contain_text("no winner rejected")
-    page.goto(f"/runs/{run.id}?show=correct")
-    expect(ids_in_table(page)).to_have_text([middle.id, seed.id, best.id])
+    for order in ("rank", "time", "speedup"):
+        page.goto(f"/runs/{run.id}?show=correct&sort={order}")
+        expect(ids_in_table(page)).to_have_text([middle.id, seed.id, best.id])
     expect(page.locator("#standings tr", has=page.locator(".tag.winner"))).to_contain_text(middle.id)
     page.goto(f"/candidates/{again.id}")
     expect(page.locator(".remark")).to_contain_text(f"The same source was rejected as {best.id}")

@@ -39,7 +39,11 @@ class Axis:
             choices = [[count * step * unit for count in range(51)] for step in (0.2, 0.5, 1, 2)]
         choices = [[one for one in values if self.low <= one <= self.high] for values in choices]
         values = next((values for values in choices if len(values) <= 7), choices[-1][::2])
-        return [(self(value), f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") for value in values]
+        return [(self(value), _number(value)) for value in values]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
 @dataclass(frozen=True)
@@ -87,10 +91,9 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         return standing.cost * baseline_ms if standing.kind == MEASURED else standing.cost
 
     times = [*map(height, timed), *levels.values()]
-    across, up = (
-        Axis(0, 1.03 * span / seconds, LEFT, RIGHT, False),
-        Axis(min(times) / 1.3, max(times) * 1.3, BOTTOM, TOP),
-    )
+    margin = max(1.3, (max(times) / min(times)) ** 0.12)  # Room for a caption, however many decades there are.
+    across = Axis(0, 1.03 * span / seconds, LEFT, RIGHT, False)
+    up = Axis(min(times) / margin, max(times) * margin, BOTTOM, TOP)
 
     def place(one: Standing) -> tuple[float, float]:
         return across((datetime.fromisoformat(one.created) - start).total_seconds() / seconds), up(height(one))
@@ -128,7 +131,8 @@ def roofline(winner: dict[str, Any], gain: Gain | None) -> Chart | None:
     facts = winner.get("roofline")
     if not winner["time_ms"] or not facts or not facts["flops"] * facts["bytes"]:
         return None
-    peak, slope = facts["peak_flops_per_second"] / 1e12, facts["peak_bytes_per_second"] / 1e12
+    unit, flops_in_unit = ("TFLOP/s", 1e12) if facts["peak_flops_per_second"] >= 1e13 else ("GFLOP/s", 1e9)
+    peak, slope = facts["peak_flops_per_second"] / flops_in_unit, facts["peak_bytes_per_second"] / flops_in_unit
     intensity, ridge = facts["flops"] / facts["bytes"], peak / slope
     style = time_source(winner["evidence"], winner["basis"])
     points: list[tuple[str, str, float]] = [("winner", style, winner["time_ms"])]
@@ -136,7 +140,7 @@ def roofline(winner: dict[str, Any], gain: Gain | None) -> Chart | None:
         points.append(("seed", style, winner["time_ms"] * gain.speedup))
     if winner["baseline_ms"]:
         points.append(("XLA", "xla", winner["baseline_ms"]))
-    rates = [facts["flops"] / 1e9 / time for _, _, time in points]
+    rates = [facts["flops"] / flops_in_unit / (time_ms / 1e3) for _, _, time_ms in points]
     across = Axis(min(intensity, ridge) / 8, max(intensity, ridge) * 8, LEFT, RIGHT)
     up = Axis(min(min(rates) / 1.5, slope * across.low), max(peak, *rates) * 1.6, BOTTOM, TOP)
     marks = [Mark("roof", LEFT, up(slope * across.low), f"L{across(ridge)} {up(peak)}H{RIGHT}")]
@@ -144,5 +148,5 @@ def roofline(winner: dict[str, Any], gain: Gain | None) -> Chart | None:
     for (label, dot_style, _), rate in sorted(zip(points, rates, strict=True), key=lambda pair: -pair[1]):
         lowest_label = max(up(rate) + 4, lowest_label + 14)
         marks.append(Mark(dot_style, across(intensity), up(rate), hint=label))
-        marks.append(Mark("caption", across(intensity) + 10, lowest_label, label=f"{label} {rate:.3g}"))
-    return Chart(across, up, "FLOPs per byte", "TFLOP/s", marks)
+        marks.append(Mark("caption", across(intensity) + 10, lowest_label, label=f"{label} {_number(rate)}"))
+    return Chart(across, up, "FLOPs per byte", unit, marks)

@@ -13,15 +13,14 @@ from maxagent.runs.standings import Standing
 _NUMBERS = re.compile(r"-?\b\d[\d.e+-]*|\bnan\b|\binf\b")
 _LONGEST_CHAIN, _MOST_CAUSES = 5, 12
 
-# Figures sort within their kind, since a measurement and an estimate are not to be compared.
 ORDERS: dict[str, Callable[[Standing], Any]] = {
     "rank": lambda one: one.table_key,
     "number": lambda one: one.number,
     "change": lambda one: one.note or one.operator,
     "verdict": lambda one: one.verdict,
-    "time": lambda one: (one.kind, one.time_ms or 0),
-    "speedup": lambda one: (one.kind, -(one.speedup or 0)),
-    "roofline": lambda one: (one.kind, -(one.roofline_fraction or 0)),
+    "time": lambda one: (one.group, one.time_ms or 0),
+    "speedup": lambda one: (one.group, -(one.speedup or 0)),
+    "roofline": lambda one: (one.group, -(one.roofline_fraction or 0)),
     "review": lambda one: (one.decision is None, one.decision or ""),
 }
 FILTERS: dict[str, Callable[[Standing], bool]] = {
