@@ -24,18 +24,19 @@ def successors(runs: Iterable[Run]) -> dict[str, Run]:
 
 def edited_since(run: Run, files: Mapping[str, tuple[str, str]]) -> list[str]:
     """The files of its folder that are no longer as they were checked. A store may be read far from that folder."""
-    out = (run.result or {}).get("out")
-    if not out or not os.access(out, os.R_OK):
+    result = run.result or {}
+    if not (out := result.get("out")) or not os.access(out, os.R_OK):
         return []
-    return [path for path, (_, checked) in files.items() if _source_now(Path(out, path)) != checked]
-
-
-def _source_now(file: Path) -> str:
-    """A file that is gone has none."""
-    try:
-        return read_source(file)
-    except InputError:
-        return ""
+    with_statuses = {module["file"] for module in result.get("modules", ())}
+    edited = []
+    for path, (_, checked) in files.items():
+        try:
+            is_edited = read_source(Path(out, path)) != checked
+        except InputError:  # It is gone, and its modules with it.
+            is_edited = bool(checked) and path in with_statuses
+        if is_edited:
+            edited.append(path)
+    return edited
 
 
 def lines_of(functions: list[str], source: str) -> set[int]:
