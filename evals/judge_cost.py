@@ -1,6 +1,6 @@
 """What a warm evaluation costs on `tpu-v6e`, for seeded draws of the built-in seeds' knobs at their full shapes.
 
-    python evals/judge_cost.py
+python evals/judge_cost.py
 """
 
 import random
