@@ -78,7 +78,7 @@ class CallLog:
     def that_wrote(self, candidate: Candidate, parent: Candidate | None) -> Call | None:
         """Models repeat their summaries, so of several with the candidate's, it is the one that gives its source."""
         usable = self._where("run = ? AND is_finished AND flaw IS NULL", [candidate.run])
-        calls = [call for call in usable if replies.summary_of(call.text) == candidate.note]
+        calls = [call for call in usable if candidate.note in replies.summary_of(call.text)]
         if len(calls) == 1:
             return calls[0]
         for call in sorted(calls, key=lambda call: not candidate.operator.endswith(f" by {call.model}")):
