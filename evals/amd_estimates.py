@@ -19,8 +19,9 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from maxagent.judge.amd import compiled, internals, recording, timing
-from maxagent.judge.arrays import ArraySpec
+from maxagent.judge.cost_model.amd import timing
+from maxagent.judge.protocol.arrays import ArraySpec
+from maxagent.judge.worker.flydsl import compiled, internals, recording
 from maxagent.kernels.hardware import chips
 
 ROWS_OF_EACH = 60

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from amd_cases import CASES
 
-from maxagent.judge.amd import internals, recording
-from maxagent.judge.amd.interpreter.control import BARRIERS, name_of
-from maxagent.judge.amd.interpreter.machine import Mode, execute
-from maxagent.judge.amd.ir import Operation, Unsupported
+from maxagent.judge.worker.flydsl import internals, recording
+from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, name_of
+from maxagent.judge.worker.flydsl.interpreter.machine import Mode, execute
+from maxagent.judge.worker.flydsl.ir import Operation, Unsupported
 
 # Of the largest error, over the size of the element plus that of a typical one. An integer may round the other way.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "int8": 3e-2, "int32": 0}

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tpu_timings import Row, described, print_errors, tokamax_rows
 
-from maxagent.judge.task import as_arguments
-from maxagent.judge.tracing.on_tpu import assess_lowered
+from maxagent.judge.protocol.task import as_arguments
+from maxagent.judge.worker.entries.on_tpu import assess_lowered
 
 
 def estimate(row: Row) -> None:

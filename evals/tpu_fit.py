@@ -1,4 +1,4 @@
-"""Fit the constants in `maxagent/judge/tpu/fitted.py`, to the fitted families and to nothing else.
+"""Fit the constants in `maxagent/judge/cost_model/tpu/fitted.py`, to the fitted families and to nothing else.
 
     PYTHONPATH=TOKAMAX python evals/tpu_fit.py JAXBENCH TOKAMAX
 
@@ -16,12 +16,12 @@ from pathlib import Path
 import jax
 from tpu_timings import Row, described, jaxbench_rows, kernelbench_rows, print_errors, tokamax_rows
 
-from maxagent.judge.task import Task
-from maxagent.judge.tpu.fitted import FITTED, Fitted
-from maxagent.judge.tpu.from_jaxpr import estimate_lowered
-from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.exchange import read_program
-from maxagent.judge.tracing.summary import Program, summarise
+from maxagent.judge.cost_model.tpu.fitted import FITTED, Fitted
+from maxagent.judge.protocol.task import Task
+from maxagent.judge.worker.analysis.summary import Program, summarise
+from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.jaxpr.serialisation import read_program
+from maxagent.judge.worker.tpu.from_jaxpr import estimate_lowered
 from maxagent.kernels.hardware import TpuChip
 
 RECORDS = 12  # Of each of tokamax's operations on each chip.

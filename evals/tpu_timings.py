@@ -17,9 +17,9 @@ from pathlib import Path
 
 from jaxbench import WORKLOADS, at_commit, for_this_jax
 
+from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.targets import find_target
-from maxagent.judge.task import Platform, Task
-from maxagent.judge.tracing.reference import describe
+from maxagent.judge.worker.entries.reference import describe
 from maxagent.kernels.workload import Workload
 
 # Constants may be fitted to these Pallas families, to JAXBench's odd-numbered XLA programs, and to the first table

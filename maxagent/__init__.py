@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from maxagent.leaderboard.reviews import Reviews, review
     from maxagent.leaderboard.web import html_report, serve_leaderboard
     from maxagent.mcp_server import serve_mcp
-    from maxagent.migration.report import MigrationResult, ModuleStatus
+    from maxagent.migration.output.report import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
     from maxagent.optimization import OptimizeResult, Profile, optimize, profile
     from maxagent.progress import Update
@@ -48,7 +48,7 @@ _HOMES = {
     "judge.measuring": ("MeasureResult", "measure"),
     "leaderboard.reviews": ("Reviews", "review"),
     "leaderboard.web": ("html_report", "serve_leaderboard"),
-    "migration.report": ("MigrationResult", "ModuleStatus"),
+    "migration.output.report": ("MigrationResult", "ModuleStatus"),
     "migration.weights": ("WeightsResult", "weights"),
     "optimization": ("OptimizeResult", "Profile", "optimize", "profile"),
     "progress": ("Update",),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from maxagent import sandbox
 from maxagent.evidence import describe_evidence
-from maxagent.judge.amd.submission import device_libraries
+from maxagent.judge.flydsl_submission import device_libraries
 from maxagent.judge.targets import all_targets
 from maxagent.judge.versions import tool_versions
 from maxagent.tested_versions import TESTED_VERSIONS
@@ -72,7 +72,7 @@ def _device_libraries() -> Finding:
 
 def _starts(library: str, entry: str) -> Finding:
     with sandbox.scratch_folder() as scratch:
-        outcome = sandbox.run(sandbox.Job(entry, {}, scratch))
+        outcome = sandbox.run_named(sandbox.NamedJob(entry, {}, scratch))
     if outcome.status == "ok":
         return Finding(f"{library} in the sandbox", "ok", "starts")
     return Finding(f"{library} in the sandbox", "problem", f"{outcome.problem}; reinstall it in this environment")

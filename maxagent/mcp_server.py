@@ -17,7 +17,7 @@ from maxagent.errors import InputError
 from maxagent.evolve.budget import parse_duration
 from maxagent.evolve.job import add_runs
 from maxagent.evolve.plan import Plan
-from maxagent.judge import job as judge_job
+from maxagent.judge import api as judge_job
 from maxagent.leaderboard import standings
 from maxagent.runs import DEFAULT_FOLDER, Store
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT

@@ -6,13 +6,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from maxagent.judge.arrays import ArraySpec
-from maxagent.judge.task import Platform, Signature, Task
-from maxagent.judge.tpu.fitted import FITTED
-from maxagent.judge.tpu.from_jaxpr import estimate_lowered
-from maxagent.judge.tpu.xla.timeline import timeline_of
-from maxagent.judge.tracing import jaxprs
-from maxagent.judge.tracing.summary import summarise
+from maxagent.judge.cost_model.tpu.fitted import FITTED
+from maxagent.judge.protocol.arrays import ArraySpec
+from maxagent.judge.protocol.task import Platform, Signature, Task
+from maxagent.judge.worker.analysis.summary import summarise
+from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.tpu.from_jaxpr import estimate_lowered
+from maxagent.judge.worker.tpu.xla.timeline import timeline_of
 from maxagent.kernels.hardware import chips
 
 CHIPS = chips()

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from flax import nnx
 
-from maxagent.migration import emit
-from maxagent.migration.inside.observer import Observer
-from maxagent.migration.inside.torch_trials import is_tensor, perturb, to_numpy
-from maxagent.migration.observation import FileObservations
-from maxagent.migration.parity_kit import trees
-from maxagent.migration.rules.rewriter import rewrite_project
+from maxagent.migration import support_library
+from maxagent.migration.emitted.parity_kit import trees
+from maxagent.migration.protocol.observation import FileObservations
+from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.worker.torch.observer import Observer
+from maxagent.migration.worker.torch.trials import is_tensor, perturb, to_numpy
 
 HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
 
 
 def _whole_support_library():
-    module = sys.modules[emit.SUPPORT_MODULE] = types.ModuleType(emit.SUPPORT_MODULE)
-    exec(emit.support_source(emit._library().definitions), vars(module))
+    module = sys.modules[support_library.SUPPORT_MODULE] = types.ModuleType(support_library.SUPPORT_MODULE)
+    exec(support_library.support_source(support_library._library().definitions), vars(module))
     return module
 
 

@@ -29,8 +29,8 @@ import numpy as np
 import parity
 import torch
 
-from maxagent.migration.inside.observer import Observer
-from maxagent.migration.observation import FileObservations
+from maxagent.migration.protocol.observation import FileObservations
+from maxagent.migration.worker.torch.observer import Observer
 
 logging.getLogger("jax._src.debugging").disabled = True  # It prints each error that a range check raises under jit.
 

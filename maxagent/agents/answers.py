@@ -1,7 +1,7 @@
 """What an agent may take from a call to a model."""
 
-from maxagent.judge.lint import lint
-from maxagent.judge.result import Rejected
+from maxagent.judge.correctness.lint import lint
+from maxagent.judge.protocol.result import Rejected
 from maxagent.replies import BadAnswer, code_in, edited, source_in, summary_of
 from maxagent.runs import Call
 

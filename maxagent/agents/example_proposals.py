@@ -11,10 +11,10 @@ from pathlib import Path
 from maxagent.agents import answers
 from maxagent.agents.models import Consultant, Unavailable
 from maxagent.agents.prompting import render
-from maxagent.migration.discovery.finder import with_examples
-from maxagent.migration.recording import Examples, Recording, record
-from maxagent.migration.rules.rewriter import ModuleClass
-from maxagent.migration.tree import SourceTree, neighbours
+from maxagent.migration.examples.finder import with_examples
+from maxagent.migration.examples.recording import Examples, Recording, record
+from maxagent.migration.project.tree import SourceTree, neighbours
+from maxagent.migration.rewrite.rewriter import ModuleClass
 from maxagent.progress import Listener, Update
 from maxagent.runs import KEPT
 from maxagent.source_files import describe_syntax_error, parse_source

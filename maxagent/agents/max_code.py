@@ -19,16 +19,20 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.migration_ledger import Ledger
 from maxagent.atomic_files import STATE_FOLDER, write_files
 from maxagent.errors import InputError
-from maxagent.migration import checked_code, earlier_repairs, emit, job, parity_export, report_text, training
-from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import Destination, default_out, read_manifest
-from maxagent.migration.discovery.finder import infer_examples, observe_command
+from maxagent.migration import pipeline, support_library
+from maxagent.migration.examples.finder import infer_examples, observe_command
+from maxagent.migration.examples.recording import Examples, Recording, record, with_observations
 from maxagent.migration.libraries.inclusion import with_excerpts, with_libraries
-from maxagent.migration.recording import Examples, Recording, record, with_observations
-from maxagent.migration.report import MigrationResult, with_repairs
-from maxagent.migration.revision import Revision
-from maxagent.migration.tree import SourceTree, scan
-from maxagent.migration.verification import Judged, Verifier
+from maxagent.migration.output import parity_export, report_text
+from maxagent.migration.output.report import MigrationResult, with_repairs
+from maxagent.migration.project import checked_code
+from maxagent.migration.project.destination import Destination, default_out, read_manifest
+from maxagent.migration.project.tree import SourceTree, scan
+from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.repair import earlier_repairs
+from maxagent.migration.repair.revision import Revision
+from maxagent.migration.verify import training
+from maxagent.migration.verify.verification import Judged, Verifier
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Run, Store
 from maxagent.tested_versions import REQUIREMENTS_FILE
@@ -64,8 +68,8 @@ class State(TypedDict, total=False):
     destination: Destination | None
     examples: Examples | None
     recording: Recording
-    by_rules: job.Draft
-    draft: job.Draft
+    by_rules: pipeline.Draft
+    draft: pipeline.Draft
     checked: Path  # The folder with the draft's files. Until the last step, OUT is only read.
     edited: dict[str, str]  # What OUT holds, where that is checked in place of the draft.
     carried: list[earlier_repairs.SavedRepair]
@@ -83,7 +87,7 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
     if request.writes:
         destination = Destination(request.out, request.source, tree, request.force, request.examples)
         additions = _expected_additions(request, tree, destination)
-        job.require_free_names(tree, [path for path in additions if "/" not in path])
+        pipeline.require_free_names(tree, [path for path in additions if "/" not in path])
         destination.check(additions)
         carried = earlier_repairs.recorded(destination.manifest, request.out, tree, request.runs)
     nothing_yet: State = {"recording": Recording(request.scratch), "judged": []}
@@ -92,7 +96,7 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
 
 def _expected_additions(request: Request, tree: SourceTree, destination: Destination) -> list[str]:
     """What will be written beside the source's files, so that a refusal comes before the work."""
-    paths = [f"{emit.SUPPORT_MODULE}.py", REQUIREMENTS_FILE, _report_path(tree)]
+    paths = [f"{support_library.SUPPORT_MODULE}.py", REQUIREMENTS_FILE, _report_path(tree)]
     if not request.examples:
         paths.append(EXAMPLES_FILE)
     if request.verify:
@@ -112,7 +116,7 @@ def _report_path(tree: SourceTree) -> str:
 def _find_examples(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     if request.examples:
-        return {"examples": job.read_examples(request.examples)}
+        return {"examples": pipeline.read_examples(request.examples)}
     if request.observe is not None:
         request.on_progress(Update(f"Watching {request.observe}"))
         return _with_proposals(observe_command(state["tree"], request.observe, request.scratch), state, request)
@@ -152,7 +156,7 @@ def _observe(state: State, runtime: Runtime[Request]) -> State:
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
-    by_rules = job.draft(state["tree"], state["examples"], state["recording"])
+    by_rules = pipeline.draft(state["tree"], state["examples"], state["recording"])
     if state["destination"] is None:
         edited = checked_code.read_edited(request.out, state["tree"], request.manifest.get("files", {}))
         return {"draft": by_rules, "checked": request.out, "edited": edited}
@@ -161,7 +165,7 @@ def _rewrite(state: State, runtime: Runtime[Request]) -> State:
     return {"by_rules": by_rules, "draft": draft, "carried": carried, "checked": _staged(draft, request)}
 
 
-def _staged(draft: job.Draft, request: Request) -> Path:
+def _staged(draft: pipeline.Draft, request: Request) -> Path:
     folder = Path(tempfile.mkdtemp(dir=request.scratch), request.out.name)
     write_files(folder, draft.files)
     return folder
@@ -219,11 +223,11 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
     else:
         saved = earlier_repairs.found_in_edited(state["edited"], tree, request.manifest)
     repairs = [repair.credit for repair in saved if not repair.set_aside]
-    draft = job.without_gaps_in(state["draft"], repairs)
+    draft = pipeline.without_gaps_in(state["draft"], repairs)
     why_unverified = (
         "no example runs it; add one with --examples" if request.verify else "verification was switched off"
     )
-    result = job.conclude(tree, request.out, state["checked"], draft, recording, state["judged"], why_unverified)
+    result = pipeline.conclude(tree, request.out, state["checked"], draft, recording, state["judged"], why_unverified)
     if request.verify and "rehearsal" in state:
         request.on_progress(Update("Training under JAX"))
         status = training.compare(tree, state["rehearsal"], state["checked"], request.scratch)
@@ -252,7 +256,7 @@ def _write(state: State, runtime: Runtime[Request]) -> State:
     )
     report = report_text.markdown(state["result"], has_tests=bool(tests))
     additions = {_report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(state["carried"])}
-    draft = job.with_support(draft, destination.support_in_use([*additions, *draft.files]))
+    draft = pipeline.with_support(draft, destination.support_in_use([*additions, *draft.files]))
     destination.write(
         additions | draft.files,
         # What `verify` needs to check this migration again, and the next one to build on it.
@@ -344,7 +348,7 @@ def verify(
     if not source.exists():
         raise InputError(f"{out} was migrated from {source}, which is gone. Put the original back there.")
     if known and not known.is_users and (out / EXAMPLES_FILE).exists():
-        known = dataclasses.replace(known, source=job.read_examples(out / EXAMPLES_FILE).source)
+        known = dataclasses.replace(known, source=pipeline.read_examples(out / EXAMPLES_FILE).source)
     with sandbox.scratch_folder() as scratch:
         given = Path(examples) if examples else None
         request = Request(source, out, scratch, on_progress, given, known, writes=False, manifest=manifest)

@@ -6,7 +6,7 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.agents.llm import Llm
 from maxagent.agents.models import Consultant
-from maxagent.migration.report import MigrationResult
+from maxagent.migration.output.report import MigrationResult
 from maxagent.progress import Listener
 from maxagent.runs import Run, Store
 

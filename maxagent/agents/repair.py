@@ -9,8 +9,9 @@ from maxagent.agents import answers
 from maxagent.agents.models import Consultant, Unavailable
 from maxagent.agents.prompting import render
 from maxagent.agents.reference_cards import sections_for
-from maxagent.migration import emit, splicing
-from maxagent.migration.revision import ClassKey, Failure, Revision, excerpt
+from maxagent.migration import support_library
+from maxagent.migration.repair import splicing
+from maxagent.migration.repair.revision import ClassKey, Failure, Revision, excerpt
 from maxagent.progress import Listener, Update
 from maxagent.runs import KEPT, Call
 
@@ -127,6 +128,6 @@ def _prompt(revision: Revision, failure: Failure, history: list[str]) -> str:
         history=history,
         card=sections_for("nnx"),
         alias=splicing.support_alias(source),
-        library=emit.public_signatures(),
+        library=support_library.public_signatures(),
         packages=splicing.PACKAGES,
     )

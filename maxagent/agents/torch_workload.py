@@ -9,9 +9,9 @@ from maxagent import sandbox
 from maxagent.agents import max_code
 from maxagent.agents.prompting import HIDDEN_END, HIDDEN_START
 from maxagent.errors import InputError
-from maxagent.migration.cases import load_arrays
-from maxagent.migration.emit import SUPPORT_MODULE
-from maxagent.migration.splicing import support_alias
+from maxagent.migration.protocol.cases import load_arrays
+from maxagent.migration.repair.splicing import support_alias
+from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.progress import Listener
 from maxagent.source_files import parse_source
 

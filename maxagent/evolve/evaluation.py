@@ -13,9 +13,9 @@ from typing import Any
 from maxagent.evidence import TimeSource, time_source
 from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.judge import CheckResult, Judge, open_judge
-from maxagent.judge.libtpu import settings as libtpu
-from maxagent.judge.result import Basis
+from maxagent.judge.protocol.result import Basis
 from maxagent.judge.targets import find_target, without_the_chip
+from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.base import Target
 from maxagent.kernels.hardware import TpuChip
 from maxagent.kernels.workload import Workload

@@ -10,9 +10,10 @@ import jinja2
 from maxagent.errors import InputError
 from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
 from maxagent.export.provenance import provenance
-from maxagent.judge import open_judge, timing
+from maxagent.judge import open_judge
 from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
+from maxagent.judge.worker import benchmark
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.ranking import MEASURED, beats_baseline
@@ -21,7 +22,7 @@ from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
 # The judge's own, so that the benchmark times a kernel as the judge did.
-_TIMING_FOLDER, _TIMING_FILES = Path(timing.__file__).parent, ("clocks.py", "duel.py")
+_TIMING_FOLDER, _TIMING_FILES = Path(benchmark.__file__).parent, ("clocks.py", "paired_timing.py")
 FILES = *_RENDERED, *_TIMING_FILES, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
 

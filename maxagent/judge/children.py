@@ -14,13 +14,13 @@ import psutil
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge.result import Rejected
+from maxagent.judge.protocol.result import Rejected
 
 _REFERENCE_SECONDS = 1800
 _REFERENCE_SCRATCH_BYTES = 32 * 2**30
 _REFERENCE_MEMORY_SHARE = 0.6  # More than a candidate's: it runs once, and at a higher precision too.
-_PACKAGE = "maxagent.judge.tracing"
-_PRELOAD = (f"{_PACKAGE}.preload",)
+_PACKAGE = "maxagent.judge.worker.entries"
+_PRELOAD = ("maxagent.judge.worker.preload",)
 DEVICE_START_SECONDS = 120.0
 DEVICE_BUSY_SECONDS = 1800.0  # For how long other jobs may hold a device before ours stops.
 _LOCK_POLL_SECONDS = 0.02
@@ -37,8 +37,8 @@ def run_reference(
     memory = int(_REFERENCE_MEMORY_SHARE * psutil.virtual_memory().total)
     seconds = variants * _REFERENCE_SECONDS
     limits = sandbox.Limits(seconds=seconds, memory_bytes=memory, scratch_bytes=_REFERENCE_SCRATCH_BYTES)
-    outcome = sandbox.run(
-        sandbox.Job(f"{_PACKAGE}.{entry}", arguments, folder, readable, limits=limits, preload=_PRELOAD)
+    outcome = sandbox.run_named(
+        sandbox.NamedJob(f"{_PACKAGE}.{entry}", arguments, folder, readable, limits=limits, preload=_PRELOAD)
     )
     if outcome.status == "raised":
         raise InputError(f"The workload {workload_name} failed: {outcome.problem}. Fix it and run again.")
@@ -123,7 +123,7 @@ class Attempt:
         readable: tuple[Path, ...] = (),
         environment: Mapping[str, str] | None = None,
         drives_device: bool = False,
-        package: str = _PACKAGE,
+        package: str = _PACKAGE + ".",
     ) -> tuple[dict[str, Any], Path]:
         """The child's result, and the folder that it wrote in. `entry` is in `package`, which has a `preload`."""
         self._children += 1
@@ -132,11 +132,11 @@ class Attempt:
         start_seconds = max(DEVICE_START_SECONDS, self._timeout) if drives_device else None
         limits, start = sandbox.Limits(seconds=self.seconds_left, start_seconds=start_seconds), time.monotonic()
         # JAX reads its choice of platform when it is imported, so a device's child starts afresh.
-        preload = () if drives_device else (f"{package}.preload",)
-        job = sandbox.Job(
-            f"{package}.{entry}", arguments, folder, readable, environment or {}, limits, preload, drives_device
+        preload = () if drives_device else ("maxagent.judge.worker.flydsl_preload",) if "flydsl" in entry else _PRELOAD
+        job = sandbox.NamedJob(
+            f"{package}{entry}", arguments, folder, readable, environment or {}, limits, preload, drives_device
         )
-        outcome = sandbox.run(job)
+        outcome = sandbox.run_named(job)
         self.seconds_left -= time.monotonic() - start
         if drives_device:
             require_started(outcome)

@@ -7,8 +7,8 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge.judge import DEFAULT_TIMEOUT, open_judge
-from maxagent.judge.result import CheckResult
+from maxagent.judge.pipeline import DEFAULT_TIMEOUT, open_judge
+from maxagent.judge.protocol.result import CheckResult
 from maxagent.judge.targets import find_target
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update, ignore

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from maxagent.judge.protocol.task import Task
 from maxagent.judge.targets.base import Assessment
-from maxagent.judge.task import Task
 from maxagent.kernels.hardware import Ceilings
 
 _NEAR_THE_ROOFLINE = 0.8

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.judge.children import Attempt
-from maxagent.judge.result import Rejected
-from maxagent.judge.task import Platform, Task, as_arguments
+from maxagent.judge.protocol.result import Rejected
+from maxagent.judge.protocol.task import Platform, Task, as_arguments
 
 _MOST_PROGRAMS = 8
 

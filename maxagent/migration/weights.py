@@ -11,7 +11,7 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.atomic_files import replacing
 from maxagent.errors import InputError
-from maxagent.migration.support.stored import WEIGHT_FILE_NAMES
+from maxagent.migration.emitted.support.stored import WEIGHT_FILE_NAMES
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _RESULT_FILE = "weights.safetensors"
@@ -45,8 +45,10 @@ def weights(checkpoint: str | Path, out: str | Path, *, force: bool = False) -> 
     limits = dataclasses.replace(limits, memory_bytes=limits.memory_bytes + 3 * size)
     with sandbox.scratch_folder() as scratch:
         arguments = {"shards": list(map(str, shards)), "expected": expected, "out": _RESULT_FILE}
-        outcome = sandbox.run(
-            sandbox.Job("maxagent.migration.inside.checkpoints:convert", arguments, scratch, tuple(shards), {}, limits)
+        outcome = sandbox.run_named(
+            sandbox.NamedJob(
+                "maxagent.migration.worker.torch.checkpoints:convert", arguments, scratch, tuple(shards), {}, limits
+            )
         )
         if outcome.status != "ok":
             raise InputError(f"Cannot convert {checkpoint}: {outcome.problem.removeprefix('ValueError: ')}.")

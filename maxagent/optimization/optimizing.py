@@ -14,7 +14,7 @@ from maxagent.errors import InputError
 from maxagent.evidence import describe_evidence
 from maxagent.evolve import evolve
 from maxagent.evolve.assistance import Assistant
-from maxagent.judge.result import Basis, Evidence
+from maxagent.judge.protocol.result import Basis, Evidence
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets.base import Target
 from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files

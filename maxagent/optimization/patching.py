@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from maxagent.judge.task import Platform
+from maxagent.judge.protocol.task import Platform
 from maxagent.optimization.records import HotSpot
 from maxagent.source_files import encode_like, encode_source, parse_source, read_source, unified_diff
 
@@ -34,7 +34,7 @@ def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> 
     index = f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'
     files = {
         f"{PACKAGE}/__init__.py": index.encode(),
-        f"{PACKAGE}/dispatch.py": Path(__file__).with_name("dispatch.py").read_bytes(),
+        f"{PACKAGE}/dispatch.py": (Path(__file__).parent / "emitted" / "dispatch.py").read_bytes(),
         **{f"{PACKAGE}/{one.spot.name}_kernel.py": encode_source(one.source) for one in winners},
     }
     for path in {one.spot.site.file for one in winners}:

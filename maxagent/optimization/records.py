@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from maxagent.judge.result import Basis, Evidence
+from maxagent.judge.protocol.result import Basis, Evidence
 
 
 class Site(BaseModel):

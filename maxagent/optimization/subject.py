@@ -9,24 +9,24 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.languages import require_jax_reference
-from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.absent import CompiledTpu
 from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.workload import load_workload
-from maxagent.migration import emit
-from maxagent.migration.cases import EXAMPLES_FILE
-from maxagent.migration.destination import read_manifest
-from maxagent.migration.job import read_examples
+from maxagent.migration import support_library
 from maxagent.migration.libraries.plumbing import pointed_at_excerpts
-from maxagent.migration.rules.rewriter import rewrite_project
+from maxagent.migration.pipeline import read_examples
+from maxagent.migration.project.destination import read_manifest
+from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.rewrite.rewriter import rewrite_project
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.
 RUNNING_THE_ORIGINAL = "running the original model"
 
 _SECONDS = 1800
 _SCRATCH_BYTES = 32 * 2**30  # A model's weights pass through it on their way to a device.
-_CHILDREN = "maxagent.optimization.inside"
+_CHILDREN = "maxagent.optimization.worker"
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def find_subject(
     if rewritten.failures:
         raise InputError(f"Cannot rewrite the examples for JAX: {rewritten.failures[EXAMPLES_FILE]}. Simplify them.")
     package = Path(manifest["source"]).name if (root / "__init__.py").exists() else None
-    support = emit.support_source(rewritten.support_names[EXAMPLES_FILE])
+    support = support_library.support_source(rewritten.support_names[EXAMPLES_FILE])
     origin = str(examples or "the migration's examples")
     return Subject(
         str(name), str(root), package, rewritten.sources[EXAMPLES_FILE], support, example, examples_name=origin
@@ -94,10 +94,10 @@ def run_child(
     readable += (Path(subject.root),) if subject.root else ()
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=_SCRATCH_BYTES)
     folder.mkdir(exist_ok=True)
-    job = sandbox.Job(
+    job = sandbox.NamedJob(
         f"{_CHILDREN}.{entry}", arguments, folder, readable, environment, limits, (f"{_CHILDREN}.preload",)
     )
-    if (outcome := sandbox.run(job)).status != "ok":
+    if (outcome := sandbox.run_named(job)).status != "ok":
         raise InputError(_stopped(subject, outcome))
     if REFUSED in outcome.result:
         raise InputError(str(outcome.result[REFUSED]))
@@ -109,11 +109,11 @@ def run_on_device(entry: str, subject: Subject, target: Device, folder: Path, **
     arguments |= {"platform": target.platform.model_dump(mode="json")}
     limits = sandbox.Limits(seconds=_SECONDS, start_seconds=DEVICE_START_SECONDS)
     folder.mkdir(exist_ok=True)
-    job = sandbox.Job(
+    job = sandbox.NamedJob(
         f"{_CHILDREN}.on_device:{entry}", arguments, folder, (), target.environment, limits, drives_device=True
     )
     with target.turn():
-        require_started(outcome := sandbox.run(job))
+        require_started(outcome := sandbox.run_named(job))
         if outcome.status == "ok":
             return outcome.result
         if outcome.stage == RUNNING_THE_ORIGINAL:

@@ -2,23 +2,29 @@
 
 from maxagent.errors import Outage
 from maxagent.sandbox.confinement import missing_protections
+from maxagent.sandbox.entries import Entry, entry
 from maxagent.sandbox.job import Job, Limits, Outcome
 from maxagent.sandbox.pool import Node, Pool, TaskLost, usable_cpus
 from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
 from maxagent.sandbox.supervisor import require_confinement, run
+from maxagent.sandbox.untyped import NamedJob, run_named
 
 __all__ = [
+    "Entry",
     "Job",
     "Limits",
+    "NamedJob",
     "Node",
     "Outage",
     "Outcome",
     "Pool",
     "TaskLost",
+    "entry",
     "missing_protections",
     "remove_abandoned_scratch",
     "require_confinement",
     "run",
+    "run_named",
     "scratch_folder",
     "usable_cpus",
 ]

@@ -5,7 +5,6 @@ closes, so nothing outlives a supervisor that was itself killed.
 """
 
 import gc
-import importlib
 import json
 import os
 import resource
@@ -17,6 +16,7 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
+from maxagent.sandbox import entries
 from maxagent.sandbox.confinement import confine
 from maxagent.source_files import encode_source
 
@@ -73,9 +73,7 @@ def _work(order: dict[str, Any]) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_DATA, (order["data_bytes"], order["data_bytes"]))
         confine([*map(Path, order["readable"]), Path("/proc/self")], [scratch, Path(os.devnull)])
     try:
-        module, function = order["entry"].split(":")
-        result = getattr(importlib.import_module(module), function)(**order["arguments"])
-        report = json.dumps({"status": "ok", "result": result})
+        report = json.dumps({"status": "ok", "reply": entries.find(order["entry"]).answer(order["request"])})
     except BaseException as error:
         traceback.print_exc()
         status = "memory" if is_out_of_memory(error) else "raised"

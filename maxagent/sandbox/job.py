@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Generic, Literal, cast
 
 import psutil
+
+from maxagent.sandbox.entries import Reply
 
 GIB = 2**30
 
@@ -33,31 +35,34 @@ class Limits:
 
 @dataclass(frozen=True)
 class Job:
-    """A call of `entry` (`"module:function"`) with `arguments` as keywords. Both they and its result are JSON.
+    """Where and under what limits a child runs.
 
     The child starts in `scratch`, the only place where it may write. It may read Python's installation,
     the system's libraries and `readable`.
 
-    Modules in `preload` are imported once for all the jobs that name them, before `environment` is set.
+    `environment` is set after an entry's preload has run, and a job that `drives_device` gets no preload.
     A job that `drives_device` keeps its limits but is not confined, so it must run no foreign Python.
     """
 
-    entry: str
-    arguments: Mapping[str, Any]
     scratch: Path
     readable: tuple[Path, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
-    preload: tuple[str, ...] = ()
     drives_device: bool = False
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Generic[Reply]):
     """`problem` is a phrase for people, such as "ran past the limit of 5 s"; `stage` is the last one announced."""
 
     status: Status
-    result: Any = None
+    result: Reply | None = None
     problem: str = ""
     stage: str = ""
     printed: str = ""
+
+    @property
+    def reply(self) -> Reply:
+        """What the entry returned. Only an outcome whose status is "ok" has one."""
+        assert self.status == "ok", self.problem
+        return cast(Reply, self.result)

@@ -1,7 +1,6 @@
 """Starting a keeper: in a new interpreter, or forked from a server that has the job's slow imports behind it."""
 
 import contextlib
-import importlib
 import json
 import os
 import signal
@@ -14,19 +13,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NoReturn
 
-from maxagent.sandbox import child
+from maxagent.sandbox import child, entries
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT, clean_environment
 from maxagent.sandbox.job import Job
 
 _START_KEEPER = f"{IMPORT_THIS_MAXAGENT}; from maxagent.sandbox.child import main; main(sys.argv[1])"
-_START_SERVER = f"{IMPORT_THIS_MAXAGENT}; from maxagent.sandbox.launch import serve; serve(sys.argv[1:])"
+_START_SERVER = f"{IMPORT_THIS_MAXAGENT}; from maxagent.sandbox.launch import serve; serve(sys.argv[1])"
 
 _servers: dict[str, tuple[socket.socket, subprocess.Popen[bytes]]] = {}
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def keeper_for(job: Job, control: Path, log: IO[bytes]) -> Iterator[tuple[int, socket.socket]]:
+def keeper_for(job: Job, preload: str | None, control: Path, log: IO[bytes]) -> Iterator[tuple[int, socket.socket]]:
     """Yields the keeper's process group, and a lifeline that reads as closed once it has ended.
 
     On leaving, the whole group is killed.
@@ -35,7 +34,7 @@ def keeper_for(job: Job, control: Path, log: IO[bytes]) -> Iterator[tuple[int, s
     with contextlib.ExitStack() as stack:
         lifeline, far_end = map(stack.enter_context, socket.socketpair())
         (control / "start.json").write_text(json.dumps([str(job.scratch), environment]))
-        group = _forked(job.preload, control, far_end, log) if job.preload else None
+        group = _forked(preload, control, far_end, log) if preload else None
         if group is None:
             command = [sys.executable, "-P", "-c", _START_KEEPER, str(control)]
             process = subprocess.Popen(
@@ -56,7 +55,7 @@ def keeper_for(job: Job, control: Path, log: IO[bytes]) -> Iterator[tuple[int, s
                 os.killpg(group, signal.SIGKILL)
 
 
-def _forked(preload: tuple[str, ...], control: Path, far_end: socket.socket, log: IO[bytes]) -> int | None:
+def _forked(preload: str, control: Path, far_end: socket.socket, log: IO[bytes]) -> int | None:
     """None if the server has died. The job then starts cold, where a broken import is reported as usual."""
     environment = clean_environment(Path(os.devnull))
     key = repr((os.getpid(), preload, environment))
@@ -64,7 +63,7 @@ def _forked(preload: tuple[str, ...], control: Path, far_end: socket.socket, log
         if key not in _servers:
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-P", "-c", _START_SERVER, *preload]
+                command = [sys.executable, "-P", "-c", _START_SERVER, preload]
                 quiet = subprocess.DEVNULL
                 server = subprocess.Popen(
                     command,
@@ -87,10 +86,9 @@ def _forked(preload: tuple[str, ...], control: Path, far_end: socket.socket, log
         return group
 
 
-def serve(modules: list[str]) -> None:
+def serve(preload: str) -> None:
     """Runs until its owner is gone. It sees no job's arguments, so no child can find another's in its memory."""
-    for module in modules:
-        importlib.import_module(module)
+    entries.find(preload)()
     signal.signal(signal.SIGCHLD, _reap)
     channel = socket.socket(fileno=os.dup(0))
     while (request := socket.recv_fds(channel, 4096, 2))[0]:

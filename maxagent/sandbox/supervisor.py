@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from pydantic import ValidationError
 
 from maxagent.errors import InputError
 from maxagent.sandbox.child import RESULT_FILE, STAGE_FILE
 from maxagent.sandbox.confinement import missing_protections
+from maxagent.sandbox.entries import Entry, Reply, Request, address_of
 from maxagent.sandbox.environment import default_readable
 from maxagent.sandbox.job import GIB, Job, Limits, Outcome, Status
 from maxagent.sandbox.launch import keeper_for
@@ -38,12 +40,12 @@ def require_confinement(allow_unconfined: bool) -> None:
         )
 
 
-def run(job: Job) -> Outcome:
-    """Run the job to its end. When this returns or raises, none of its processes is left."""
+def run(entry: Entry[Request, Reply], request: Request, job: Job) -> Outcome[Reply]:
+    """Have a child answer the request. When this returns or raises, none of its processes is left."""
     with scratch_folder() as control:
         order = {
-            "entry": job.entry,
-            "arguments": job.arguments,
+            "entry": address_of(entry.function),
+            "request": entry.encode_request(request),
             "confined": not job.drives_device,
             "readable": [str(path) for path in (*default_readable(), *job.readable)],
             "file_bytes": max(job.limits.scratch_bytes, job.limits.printed_bytes) + 1,
@@ -51,7 +53,8 @@ def run(job: Job) -> Outcome:
         }
         (control / "order.json").write_text(json.dumps(order))
         log = control / "printed"
-        with log.open("ab") as printed, keeper_for(job, control, printed) as (group, lifeline):
+        preload = address_of(entry.preload) if entry.preload and not job.drives_device else None
+        with log.open("ab") as printed, keeper_for(job, preload, control, printed) as (group, lifeline):
             breach = _watch(group, lifeline, job, log)
         if job.drives_device:
             _await_end(group)
@@ -59,7 +62,7 @@ def run(job: Job) -> Outcome:
         stage, tail = _tail(job.scratch / STAGE_FILE, 200), _tail(log, _PRINTED_TAIL_BYTES)
         if breach:
             return Outcome(breach[0], None, breach[1], stage, tail)
-        status, result, problem = _read_report(job, _tail(control / "exit_code", 10))
+        status, result, problem = _read_report(entry, job, _tail(control / "exit_code", 10))
         return Outcome(status, result, problem, stage, tail)
 
 
@@ -140,17 +143,19 @@ def _folder_bytes(folder: Path) -> int:
     return total
 
 
-def _read_report(job: Job, exit_code: str) -> tuple[Status, object, str]:
+def _read_report(entry: Entry[Request, Reply], job: Job, exit_code: str) -> tuple[Status, Reply | None, str]:
     code = int(exit_code or -signal.SIGKILL)
     if code < 0:
         return "crashed", None, f"was killed by signal {-code} ({signal.strsignal(-code)})"
     try:
         report = json.loads(_tail(job.scratch / RESULT_FILE, _MAX_RESULT_BYTES))
         if report["status"] == "ok":
-            return "ok", report["result"], ""
+            return "ok", entry.decode_reply(report["reply"]), ""
         if report["status"] == "memory":
             return "memory", None, _out_of_memory(job.limits)
         return "raised", None, str(report["problem"])
+    except ValidationError:
+        return "crashed", None, "left a garbled report"
     except (ValueError, KeyError, TypeError):
         return "crashed", None, f"exited with status {code} before it had a result"
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from maxagent.agents.answers import BadAnswer, code_in, edited, kernel_in
 from maxagent.agents.prompting import fenced
-from maxagent.migration.splicing import SpliceError, splice
+from maxagent.migration.repair.splicing import SpliceError, splice
 
 SOURCE = "def workload(x):\n    if x:\n        a = f(x, 1)\n\n        b = g(a)\n    c = 2\n    return c\n"
 

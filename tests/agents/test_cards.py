@@ -8,7 +8,7 @@ import pytest
 from judging import assert_verdict, needs_flydsl, task
 
 from maxagent.agents.reference_cards import FOLDER, sections_for
-from maxagent.migration import emit
+from maxagent.migration import support_library
 
 TEXT = "".join(file.read_text() for file in sorted(FOLDER.glob("*.md")))
 EXAMPLES = re.findall(r"<!-- check: (.*?) -->\n```python\n(.*?)```", TEXT, re.DOTALL)
@@ -30,7 +30,7 @@ def test_a_kernel_is_correct(check, source):
 
 
 def test_the_module_runs_under_jit(tmp_path):
-    (tmp_path / "nnx_support.py").write_text(emit.support_source(["Linear"]))
+    (tmp_path / "nnx_support.py").write_text(support_library.support_source(["Linear"]))
     use = "print(nnx.jit(lambda model, x: model(x))(Gate(3), jnp.ones((2, 3))).shape)"
     finished = subprocess.run([sys.executable, "-c", dict(EXAMPLES)["module"] + use], cwd=tmp_path, capture_output=True)
     assert finished.stdout == b"(2, 3)\n", finished.stderr

@@ -10,9 +10,10 @@ from scripted import HANG, code, error, gemini
 import maxagent as api
 from maxagent.agents.models import consultant
 from maxagent.atomic_files import write_files
-from maxagent.migration import earlier_repairs, job, splicing
-from maxagent.migration.recording import Recording
-from maxagent.migration.tree import scan
+from maxagent.migration import pipeline
+from maxagent.migration.examples.recording import Recording
+from maxagent.migration.project.tree import scan
+from maxagent.migration.repair import earlier_repairs, splicing
 
 MODEL = """import torch
 from torch import nn
@@ -142,7 +143,7 @@ def test_a_repair_that_no_longer_holds_is_set_aside_and_comes_back_with_its_orig
         return earlier_repairs.repairs_in("model.py", migrated, original)
 
     tree = scan(project / "src")
-    draft = job.draft(tree, None, Recording(project))
+    draft = pipeline.draft(tree, None, Recording(project))
     stale = saved("twice(x)", MODEL.replace("x * 2", "x * 3"))
     same, outcomes = earlier_repairs.applied(draft, tree, stale)
     assert same == draft and "its original has changed" in earlier_repairs.notes(outcomes)[0]

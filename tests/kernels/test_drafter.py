@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from jax import lax
 from judging import assert_verdict, task
 
-from maxagent.judge.tracing import rewrites
-from maxagent.kernels.drafter import CannotDraft, Reference, draft
-from maxagent.kernels.drafter.operations import ELEMENTWISE
-from maxagent.kernels.drafter.sizes import Size, Unexplained, formula
+from maxagent.judge.worker.jaxpr import rewrites
 from maxagent.kernels.knobs import read_knobs, write_knobs
+from maxagent.kernels.worker.drafter import CannotDraft, Reference, draft
+from maxagent.kernels.worker.drafter.operations import ELEMENTWISE
+from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 
 
 def drawn(shapes):

@@ -11,10 +11,10 @@ from stores import add, failed, served, start_run, timed
 
 import maxagent as api
 from maxagent.kernels.workload import Workload
-from maxagent.migration import report_text
-from maxagent.migration.precision import Precision
-from maxagent.migration.report import MigrationResult, ModuleStatus, Repair
-from maxagent.migration.training import TrainingStatus
+from maxagent.migration.output import report_text
+from maxagent.migration.output.report import MigrationResult, ModuleStatus, Repair
+from maxagent.migration.verify.precision import Precision
+from maxagent.migration.verify.training import TrainingStatus
 from maxagent.runs import Store
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

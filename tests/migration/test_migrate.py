@@ -9,10 +9,10 @@ from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.atomic_files import write_files
-from maxagent.migration import job
-from maxagent.migration.recording import Examples, record
-from maxagent.migration.tree import scan
-from maxagent.migration.verification import Verifier
+from maxagent.migration import pipeline
+from maxagent.migration.examples.recording import Examples, record
+from maxagent.migration.project.tree import scan
+from maxagent.migration.verify.verification import Verifier
 
 WITHOUT_TORCH = """
 import sys
@@ -103,7 +103,7 @@ def test_planted_faults_are_caught(tmp_path):
     project(tmp_path, FAULTS, FAULTS)
     tree, examples = scan(tmp_path / "src"), Examples((tmp_path / "examples.py").read_text(), "examples.py")
     recording = record(tree, examples, tmp_path / "recording")
-    draft = job.draft(tree, examples, recording)
+    draft = pipeline.draft(tree, examples, recording)
     code = draft.files["net.py"].decode()
     for _, _, old, new, _ in FAULTS.values():
         assert old in code

@@ -14,7 +14,7 @@ from command import ROOT, assert_refused, maxagent, maxagent_json
 import maxagent as api
 from maxagent.judge.targets import find_target
 from maxagent.optimization import optimizing
-from maxagent.optimization.dispatch import Kernel, fingerprint
+from maxagent.optimization.emitted.dispatch import Kernel, fingerprint
 from maxagent.optimization.patching import Winner, as_patch, patched_files
 from maxagent.optimization.subject import Subject, find_subject
 from maxagent.sandbox import Outage

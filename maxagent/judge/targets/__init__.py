@@ -3,8 +3,8 @@
 import re
 
 from maxagent.errors import InputError
-from maxagent.judge.libtpu import settings as libtpu
-from maxagent.judge.result import Basis
+from maxagent.judge.protocol.result import Basis
+from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.absent import CompiledTpu, LoweredGpu, LoweredTpu
 from maxagent.judge.targets.amd import AbsentAmd, PresentAmd
 from maxagent.judge.targets.base import Target

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.errors import InputError
-from maxagent.judge.answers import Checked
-from maxagent.judge.interpreted_check import InterpretedCheck
-from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.correctness.interpreted_check import InterpretedCheck
+from maxagent.judge.correctness.reference_outputs import Checked
+from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
+from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.base import Assessment, Request, Target
-from maxagent.judge.task import Platform, Task
 from maxagent.kernels.hardware import HARDWARE_VARIABLE, Ceilings, Chip
 
 

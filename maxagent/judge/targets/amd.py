@@ -4,17 +4,17 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.amd.check import Check
-from maxagent.judge.amd.profile import Profile
-from maxagent.judge.amd.submission import PACKAGE, Launches, device_libraries
-from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.children import Attempt
-from maxagent.judge.result import Rejected
+from maxagent.judge.correctness.flydsl_check import Check
+from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.flydsl_submission import Launches, device_libraries
+from maxagent.judge.protocol.result import Rejected
+from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import Assessment, Request, Target
 from maxagent.judge.targets.device import Device
-from maxagent.judge.task import Platform, Task
-from maxagent.judge.timing.duel import Outcome
+from maxagent.judge.worker.benchmark.paired_timing import Outcome
+from maxagent.judge.worker.flydsl.profile import Profile
 from maxagent.kernels.hardware import AmdChip, Ceilings
 
 
@@ -80,4 +80,4 @@ class PresentAmd(Device):
         return super().time_in_turns(submission, rival, key)
 
     def child_options(self) -> dict[str, Any]:
-        return super().child_options() | {"package": PACKAGE}
+        return super().child_options() | {"package": "maxagent.judge.worker.entries.flydsl_"}

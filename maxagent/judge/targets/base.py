@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from maxagent.judge.answers import AnswerKey, Checked
 from maxagent.judge.children import Attempt
-from maxagent.judge.result import Basis, Evidence
+from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.protocol.result import Basis, Evidence
+from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
-from maxagent.judge.task import Platform, Task
-from maxagent.judge.timing.duel import Outcome
+from maxagent.judge.worker.benchmark.paired_timing import Outcome
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from maxagent.judge.libtpu import settings as libtpu
+from maxagent.judge.targets import libtpu as libtpu
 from maxagent.kernels.hardware import AmdChip, Chip, TpuChip
 
 _GOOGLE, _AMD = "0x1ae0", "0x1002"

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
-from maxagent.judge.answers import AnswerKey, Checked, unusable
 from maxagent.judge.children import DEVICE_BUSY_SECONDS, Attempt, DeviceFault, locked, once
-from maxagent.judge.result import Rejected
+from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked, unusable
+from maxagent.judge.protocol.result import Rejected
+from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
 from maxagent.judge.targets.runtime_settings import runtime_settings
-from maxagent.judge.task import Platform, Task
-from maxagent.judge.timing.duel import Outcome
-from maxagent.judge.timing.limit import TIMING_VARIABLE, timing_seconds
+from maxagent.judge.worker.benchmark.limit import TIMING_VARIABLE, timing_seconds
+from maxagent.judge.worker.benchmark.paired_timing import Outcome
 from maxagent.kernels.hardware import Ceilings, Chip
 
 _CEILING_SECONDS = 300

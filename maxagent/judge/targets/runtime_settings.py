@@ -2,7 +2,7 @@
 
 import os
 
-from maxagent.judge.task import Platform
+from maxagent.judge.protocol.task import Platform
 from maxagent.kernels.hardware import TpuChip
 
 # What tells a runtime which devices are the user's, and where its libraries are.

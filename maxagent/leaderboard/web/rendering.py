@@ -16,7 +16,7 @@ from maxagent.leaderboard.terminal import diagnosis_rows
 from maxagent.leaderboard.text import inert
 from maxagent.leaderboard.web import charts, digests, migrations
 from maxagent.leaderboard.web.diffs import side_by_side
-from maxagent.migration import report_contents
+from maxagent.migration.output import report_contents
 
 STATIC = Path(__file__).with_name("static")
 STYLE, SCRIPT = (Markup((STATIC / name).read_text(encoding="utf-8")) for name in ("style.css", "page.js"))

@@ -7,11 +7,11 @@ import ast
 from collections import defaultdict
 from collections.abc import Mapping
 
-from maxagent.migration.analysis.torch_names import short_torch_name
 from maxagent.migration.libraries import plumbing
 from maxagent.migration.libraries.index import File, Import, Target, Unit
 from maxagent.migration.libraries.selection import Selection
 from maxagent.migration.libraries.tidying import CUT
+from maxagent.migration.protocol.torch_names import short_torch_name
 from maxagent.source_files import bound_name
 
 

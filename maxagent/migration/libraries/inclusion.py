@@ -14,11 +14,11 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.migration.analysis.torch_names import short_torch_name
-from maxagent.migration.cases import EXAMPLES_FILE
+from maxagent.migration.examples.recording import Examples, run_past_fatal_stages, staged, torch_job
 from maxagent.migration.libraries import plumbing
-from maxagent.migration.recording import Examples, run_past_fatal_stages, staged, torch_job
-from maxagent.migration.tree import Included, SourceTree
+from maxagent.migration.project.tree import Included, SourceTree
+from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.torch_names import short_torch_name
 from maxagent.source_files import parse_source
 
 _SECONDS = 1800
@@ -66,7 +66,7 @@ def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) ->
     tree = dataclasses.replace(tree, included=dataclasses.replace(tree.included, checkpoints=checkpoints))
     arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
     arguments |= {"examples": examples and examples.source, "fatal": {}}
-    entry = "maxagent.migration.libraries.reach:excerpt"
+    entry = "maxagent.migration.worker.libraries.reach:excerpt"
     job = functools.partial(torch_job, tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS))
     outcome = run_past_fatal_stages(job, folder, arguments["fatal"])
     if problem := outcome.problem if outcome.status != "ok" else outcome.result.get("error"):

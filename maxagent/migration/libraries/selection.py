@@ -11,10 +11,10 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from maxagent.migration import emit
-from maxagent.migration.analysis.torch_names import short_torch_name
+from maxagent.migration import support_library
 from maxagent.migration.libraries import plumbing, transformers_tables
 from maxagent.migration.libraries.index import File, Function, Import, Libraries, Target, Unit, Use
+from maxagent.migration.protocol.torch_names import short_torch_name
 from maxagent.source_files import bound_name
 
 MOST_UNREACHED_STATEMENTS = 250
@@ -40,7 +40,7 @@ class Selection:
         self.exports: dict[str, dict[str, Target]] = defaultdict(dict)
         self.named: set[Target] = set()
         self.registered = {module for module, _ in trace.built}  # These files may be reached by no import.
-        self._words = set(emit.attribute_names())
+        self._words = set(support_library.attribute_names())
         self._waiting: list[Unit] = []  # Methods that nothing has named so far.
         self._optional: deque[Target] = deque()
         self._bought: set[Unit] = set()  # Unreached, but kept along with all that it needs.

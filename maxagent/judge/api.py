@@ -1,0 +1,58 @@
+"""`maxagent check` as a function."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.judge.languages import read_kernel, require_jax_reference
+from maxagent.judge.pipeline import DEFAULT_TIMEOUT, open_judge
+from maxagent.judge.protocol.result import CheckResult
+from maxagent.judge.targets import find_target
+from maxagent.judge.versions import tool_versions
+from maxagent.kernels.workload import load_workload
+from maxagent.progress import Listener, Update, ignore
+from maxagent.runs import DEFAULT_FOLDER, Store
+
+
+def check(
+    workload: str | Path,
+    kernel: str | Path,
+    *,
+    target: str | None = None,
+    shape: str | Mapping[str, int] | None = None,
+    dtype: str | None = None,
+    grad: bool = False,
+    skip_correctness: bool = False,
+    full_shape: bool = False,
+    use_cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    allow_unconfined: bool = False,
+    runs: str | Path = DEFAULT_FOLDER,
+    on_progress: Listener = ignore,
+) -> CheckResult:
+    """Judge the kernel file `kernel` against `workload`, a built-in's name or a Python file, and store the verdict.
+
+    An interpreter checks the full shape if that takes seconds, and with `full_shape` if it takes minutes.
+    A bad kernel is a verdict; anything else that is wrong raises `InputError`.
+    """
+    chosen = find_target(target)
+    loaded = load_workload(workload, chosen.backend, shape, dtype, grad=grad)
+    require_jax_reference(loaded)
+    source = read_kernel(Path(kernel), chosen)
+    sandbox.require_confinement(allow_unconfined)
+    with Store(runs) as store:
+        on_progress(Update(f"Tracing the reference of {loaded.name}"))
+        with open_judge(loaded, chosen, timeout, store.folder if use_cache else None) as judge:
+            on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
+            result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape or "if quick")
+        run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
+        stored = store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
+        if rejected := store.standings.one(stored.id).rejected_as:
+            note = f"This source was rejected as candidate {rejected}, so it can neither win nor be exported."
+            result = dataclasses.replace(result, notes=[*result.notes, note])
+        if stored.run_result:
+            note = f"This source was {stored.result['verdict']} on the device, so it can neither win nor be exported."
+            result = dataclasses.replace(result, notes=[*result.notes, note])
+    on_progress(Update(f"Stored as {stored.id}", candidate=stored))
+    return result

@@ -1,0 +1,1 @@
+"""Estimates of time that are plain arithmetic, and need neither JAX nor FlyDSL."""

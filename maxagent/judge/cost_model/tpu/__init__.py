@@ -1,0 +1,1 @@
+"""The rates and fitted constants of a TPU."""

@@ -1,0 +1,1 @@
+"""The plain types that pass between maxagent and its workers: requests, replies and verdicts."""

@@ -1,0 +1,1 @@
+"""What a traced program does: its grid, its blocks and its work."""

@@ -1,0 +1,1 @@
+"""The functions that the pipeline has a child run."""

@@ -1,0 +1,113 @@
+"""Running a kernel file's `workload` on tensors without contents, and keeping what it allocates and launches."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from maxagent.judge.protocol.arrays import ArraySpec
+from maxagent.judge.protocol.flydsl_program import Address, Call, Fill, Program
+from maxagent.judge.protocol.result import Rejected
+from maxagent.judge.worker.flydsl import internals
+from maxagent.kernels.hardware import AmdChip
+
+_ALLOCATIONS = "empty empty_like empty_strided new_empty new_empty_strided".split()
+_FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_".split()
+
+
+def blank(spec: ArraySpec) -> torch.Tensor:
+    """Its pages are never touched, so it takes no memory."""
+    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+
+
+def record(
+    function: Callable[..., Any], arguments: Sequence[Any], chip: AmdChip | None = None
+) -> tuple[Program, list[ArraySpec]]:
+    """The program that `function(*arguments)` is, and the types of its results."""
+    recorder = _Recorder([one for one in arguments if isinstance(one, torch.Tensor)])
+    with _without_a_gpu(chip), internals.calls_recorded(recorder.steps.append, recorder.locate), recorder:
+        returned = function(*arguments)
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    outputs = []
+    for result in results:
+        if not (isinstance(result, torch.Tensor) and result.is_contiguous()):
+            raise Rejected("invalid", "workload() must return contiguous torch tensors that its kernels wrote")
+        if (address := recorder.locate(result.data_ptr())) is None:
+            raise Rejected("invalid", "workload() must allocate its results on each call, with torch.empty")
+        outputs.append(address)
+    sizes = [storage.nbytes() for storage in recorder.storages]
+    specs = [ArraySpec(shape=tuple(one.shape), dtype=str(one.dtype).removeprefix("torch.")) for one in results]
+    return Program(buffers=sizes, steps=recorder.steps, outputs=outputs), specs
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.storages = [one.untyped_storage() for one in inputs]  # Held, so that no address is used twice.
+        self.steps: list[Call | Fill] = []
+
+    def locate(self, address: int) -> Address | None:
+        for number, storage in enumerate(self.storages):
+            if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
+                return Address(buffer=number, offset=offset)
+        return None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name in ("_unsafe_view", *_ALLOCATIONS, *_FILLS)):
+            raise Rejected(
+                "invalid",
+                f"workload() runs PyTorch's {name}; it may only allocate tensors, view them and launch FlyDSL kernels",
+            )
+        result = func(*args, **(kwargs or {}))
+        if name in _ALLOCATIONS + _FILLS and result.numel():
+            if self.locate(result.data_ptr()) is None:
+                self.storages.append(result.untyped_storage())
+            if name in _FILLS:
+                self._record_fill(result)
+        return result
+
+    def _record_fill(self, tensor: torch.Tensor) -> None:
+        address = self.locate(tensor.data_ptr())
+        if address is None or tensor.nbytes != tensor.untyped_storage().nbytes():
+            raise Rejected("invalid", "workload() fills a part of a tensor; fill all of it, or do so in a kernel")
+        element = tensor.reshape(-1)[:1].view(torch.uint8).tolist()
+        self.steps.append(Fill(buffer=address.buffer, element=bytes(element).hex()))
+
+
+class _DefaultStream(int):
+    cuda_stream = 0
+
+
+class _OnTheCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = ["cpu" if isinstance(one, str | torch.device) else one for one in args]
+        if getattr(func, "__self__", None) is torch.Tensor.is_cuda:
+            return True
+        return func(*args, **{name: "cpu" if name == "device" else one for name, one in (kwargs or {}).items()})
+
+
+@contextlib.contextmanager
+def _without_a_gpu(chip: AmdChip | None) -> Iterator[None]:
+    """A file that was written on a machine with a GPU names it."""
+    properties = chip and types.SimpleNamespace(
+        multi_processor_count=chip.compute_units, warp_size=64, gcnArchName=chip.architecture
+    )
+    stand_ins: dict[str, Any] = {
+        "current_stream": lambda *_, **__: _DefaultStream(),
+        "current_device": lambda: 0,
+        "get_device_properties": lambda *_, **__: properties,
+        "synchronize": lambda *_, **__: None,
+        "device": lambda *_: contextlib.nullcontext(),
+        "_lazy_init": lambda: None,
+    }
+    with mock.patch.multiple(torch.cuda, **stand_ins), _OnTheCpu():
+        yield

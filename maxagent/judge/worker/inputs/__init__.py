@@ -1,0 +1,1 @@
+"""A workload's inputs, and the variants of them that a kernel is checked on."""

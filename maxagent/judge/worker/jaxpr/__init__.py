@@ -1,0 +1,1 @@
+"""Tracing a program, and serialising and rewriting its jaxpr."""

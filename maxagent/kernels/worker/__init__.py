@@ -1,0 +1,1 @@
+"""What runs in child processes, since it imports JAX."""

@@ -1,0 +1,70 @@
+"""The migrated models against outputs that PyTorch computed. Run with pytest; torch is not needed."""
+
+import ast
+import importlib
+import importlib.util
+import itertools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from maxagent.migration.emitted.parity_kit.example_guard import ExampleGuard, as_example
+from maxagent.migration.emitted.parity_kit.results import attribute_leaves, dtypes_agree
+from maxagent.migration.emitted.parity_kit.trees import decode, is_portable, leaves, seeded_weight
+
+HERE = Path(__file__).parent
+PLAN = json.loads((HERE / "cases.json").read_text(encoding="utf-8"))
+
+sys.path.insert(0, str(HERE.parent))
+if PLAN["package"]:  # The examples know the project by the name that it had.
+    spec: Any = importlib.util.spec_from_file_location(PLAN["package"], HERE.parent / "__init__.py")
+    spec.loader.exec_module(sys.modules.setdefault(PLAN["package"], importlib.util.module_from_spec(spec)))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | nnx.Variable)
+
+
+def build(index: int) -> Any:
+    namespace: dict[str, Any] = {"__name__": __name__}
+    file = HERE / "migrated_examples.py"
+    guarded = ExampleGuard(PLAN["fatal_statements"]).guard(ast.parse(file.read_bytes()))
+    exec(compile(guarded, file, "exec", dont_inherit=True), namespace)
+    return as_example(next(itertools.islice(namespace["examples"](), index, None)))
+
+
+@pytest.mark.parametrize("case", PLAN["cases"], ids=lambda case: case["name"])
+def test_matches_pytorch(case: dict[str, Any]) -> None:
+    stored = np.load(HERE / case["file"])
+    example = build(case["example"])
+    model = example.model().eval()
+    weights = {key: stored[name] for key, name in case["weights"].items()}
+    model.load_state_dict(weights | {key: seeded_weight(*recipe) for key, recipe in case["seeded_weights"].items()})
+    twin = None if is_portable(case["arguments"]) else example.arguments()
+
+    def call(model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
+        args, kwargs = decode(case["arguments"], inputs, twin)
+        return {label: leaf[...] for label, leaf in leaves(model(*args, **kwargs), is_array, "output")}
+
+    inputs = [jnp.asarray(stored[name], dtype) for name, dtype in case["inputs"]]
+    with jax.default_matmul_precision("highest"):
+        actual = (nnx.jit(call) if case["jittable"] else call)(model, inputs)
+    actual |= {label: leaf[...] for label, leaf in attribute_leaves(model, case["attributes"], is_array)}
+    for label, result in case["results"].items():
+        expected, found = stored[result["array"]], actual[label]
+        if result["dtype"] and isinstance(found, jax.Array):
+            assert dtypes_agree(result["dtype"], str(found.dtype)), f"{label} is {found.dtype}"
+        if expected.dtype.kind in "fc":
+            # The relative part is for masks, which the scale leaves out.
+            tolerance = result["tolerance"]
+            values = np.asarray(found).astype(expected.dtype)
+            np.testing.assert_allclose(values, expected, tolerance, tolerance * result["scale"], err_msg=label)
+        else:
+            np.testing.assert_array_equal(found, expected, err_msg=label)

@@ -1,0 +1,1 @@
+"""Finding examples, and recording what the original does on them."""

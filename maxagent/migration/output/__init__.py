@@ -1,0 +1,1 @@
+"""The report and the parity tests that are left in `OUT`."""

@@ -1,0 +1,86 @@
+"""Writing the verified examples out as tests that need neither torch nor maxagent."""
+
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxagent.migration.protocol.cases import load_arrays
+from maxagent.migration.protocol.differences import scale_of
+from maxagent.migration.verify.comparison import tolerance_for
+from maxagent.migration.verify.verification import Judged
+from maxagent.source_files import encode_source
+
+FOLDER = "parity_tests"
+
+_KIT = Path(__file__).parents[1] / "emitted" / "parity_kit"
+_CONFTEST = '''"""The tests import their neighbours, whichever import mode the surrounding project has chosen."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+'''
+_MOST_BYTES_PER_CASE = 16 * 2**20
+
+
+def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, package: str | None) -> dict[str, bytes]:
+    """Examples that draw random numbers in eval mode, or whose files do not import cleanly, cannot be repeated."""
+    files, cases = {}, []
+    for one in judged:
+        case = one.case
+        is_clean = not any(file in one.skipped for lineage in case.classes.values() for file, _ in lineage)
+        if not one.verdict.matches_as_given or case.path or case.draws_in_eval or not is_clean:
+            continue
+        plan, arrays = _stored(one, recorded)
+        if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
+            content = io.BytesIO()
+            np.savez_compressed(content, allow_pickle=False, **arrays)
+            files[plan["file"]] = content.getvalue()
+            cases.append(plan)
+    if not cases:
+        return {}
+    for file in _KIT.glob("[!_]*.py"):
+        files[file.name] = file.read_bytes().replace(b"maxagent.migration.emitted.parity_kit.", b"")
+    files["conftest.py"] = _CONFTEST.encode()
+    files["migrated_examples.py"] = encode_source(jax_examples)
+    fatal = {statement: problem for result in judged for statement, problem in result.fatal_statements.items()}
+    files["cases.json"] = json.dumps({"package": package, "cases": cases, "fatal_statements": fatal}).encode()
+    return {f"{FOLDER}/{name}": content for name, content in files.items()}
+
+
+def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    case, trial = judged.case, judged.case.trials[0]
+    arrays: dict[str, np.ndarray] = {}
+
+    def store(array: np.ndarray) -> str:
+        arrays[name := f"array_{len(arrays)}"] = array
+        return name
+
+    weights, inputs = load_arrays(recorded, case.weights_file), load_arrays(recorded, case.inputs_file(trial))
+    results = load_arrays(recorded, case.results_file(trial))
+    plan = {
+        "name": f"{case.name}-{case.example}",
+        "file": f"example_{case.example}.npz",
+        "example": case.example,
+        "arguments": case.tree,
+        "jittable": judged.verdict.jittable,
+        "attributes": trial.attributes,
+        "seeded_weights": case.seeded_weights,
+        "weights": {key: store(array) for key, array in weights.items() if key not in case.seeded_weights},
+        "inputs": [(store(array), dtype) for array, dtype in zip(inputs.values(), trial.dtypes, strict=True)],
+        "results": {
+            item.name: {
+                "array": store(results[item.name]),
+                "dtype": item.dtype,
+                "tolerance": tolerance_for(trial, item),
+                "scale": scale_of(results[item.name]),
+            }
+            for item in trial.expected
+            if item.name.startswith("output") or item.name in judged.verdict.repeatable_attributes
+        },
+    }
+    return plan, arrays

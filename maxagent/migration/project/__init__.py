@@ -1,0 +1,1 @@
+"""Reading `SRC` and writing `OUT`."""

@@ -1,0 +1,1 @@
+"""The plain types and names that maxagent and its workers share."""

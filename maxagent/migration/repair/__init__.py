@@ -1,0 +1,1 @@
+"""Replacing single functions of a migration, and keeping those replacements."""

@@ -1,0 +1,1 @@
+"""The libcst rewriter, from PyTorch source to Flax NNX source."""

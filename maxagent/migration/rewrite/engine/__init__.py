@@ -1,0 +1,1 @@
+"""What every handler builds on: the context of a file, and code templates."""

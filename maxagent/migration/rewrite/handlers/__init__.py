@@ -1,0 +1,1 @@
+"""The rewriting of each kind of statement and expression."""

@@ -1,0 +1,107 @@
+"""Taking PyTorch's imports out, and putting in what the new code needs."""
+
+import ast
+from collections.abc import Sequence
+
+import libcst as cst
+
+from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.torch_names import NAMESPACES, short_torch_name
+from maxagent.migration.rewrite.analysis.import_guards import is_placeholder
+from maxagent.migration.rewrite.engine.context import Context
+from maxagent.migration.rewrite.handlers.references import torch_value
+from maxagent.migration.rewrite.handlers.subscripts import needs_range_check
+from maxagent.migration.support_library import SUPPORT_MODULE
+
+_IMPORTS = {
+    "contextlib": "import contextlib",
+    "functools": "import functools",
+    "math": "import math",
+    "typing": "import typing",
+    "jax": "import jax",
+    "jnp": "import jax.numpy as jnp",
+    "np": "import numpy as np",
+    "nnx": "from flax import nnx",
+}
+_RANGE_CHECK = '\njax.config.update("jax_check_static_indices", True)  # Or an index out of range would be clamped.'
+
+
+def without_torch(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    if library := context.project.guards.optional_library(context.file, node):
+        error = cst.parse_expression(f'ModuleNotFoundError("{library} needs PyTorch")')
+        return [cst.Raise(error)]  # The code's own fallback takes over.
+    return [*_other_imports(context, node), *_assignments(context, node)]
+
+
+def _assignments(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    """A name that is PyTorch's on one path and something else on another must still be bound on this one."""
+    scope, statements = context.file.scope_of[node], []
+    for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
+        name = alias.evaluated_alias or alias.evaluated_name.split(".")[0]
+        home = scope.find(name)
+        if home is None or len(home.bindings[name]) == 1:
+            continue
+        binding = next(binding for binding in home.bindings[name] if binding.node is node)
+        found = context.project.imported(context.file, binding.imported)
+        short = short_torch_name(found) if isinstance(found, str) else None
+        if short is None or context.project.is_resolved_everywhere(home, name, binding):
+            continue
+        others = [other for other in home.bindings[name] if other is not binding]
+        # Beside `None`, a namespace is only tested for: its members are translated where they are used.
+        is_flag = short in NAMESPACES and all(map(is_placeholder, others))
+        value = "jax" if is_flag else torch_value(context, node, short)
+        statements.append(cst.Assign([cst.AssignTarget(cst.Name(name))], cst.parse_expression(value)))
+    return list(statements)
+
+
+def _other_imports(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    module = context.file.imported_module(node) if isinstance(node, cst.ImportFrom) else ""
+
+    def is_torch(dotted: str) -> bool:
+        found = context.project.imported(context.file, dotted.lstrip("."))
+        return isinstance(found, str) and short_torch_name(found) is not None
+
+    if isinstance(node.names, cst.ImportStar):
+        return [] if is_torch(module) else [_within_package(context, node)]
+    kept = [alias for alias in node.names if not is_torch(f"{module}.{alias.evaluated_name}")]
+    if kept and len(kept) < len(node.names):
+        node = node.with_changes(names=[*kept[:-1], kept[-1].with_changes(comma=node.names[-1].comma)])
+    return [_within_package(context, node)] if kept else []
+
+
+def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.BaseSmallStatement:
+    """The migrated package has another name, so its imports of itself become relative."""
+    if not isinstance(node, cst.ImportFrom) or node.relative:
+        return node
+    first, _, rest = context.file.imported_module(node).partition(".")
+    if first != context.project.package or context.project.is_local(first) or context.file.path == EXAMPLES_FILE:
+        return node
+    dots = [cst.Dot()] * (context.file.path.count("/") + 1)
+    return node.with_changes(module=cst.parse_expression(rest) if rest else None, relative=dots)
+
+
+def import_lines(context: Context, code: ast.Module) -> list[cst.SimpleStatementLine]:
+    """For the names that the rewritten `code` reads and the original did not bind."""
+    read = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+    settings = [_RANGE_CHECK] if needs_range_check(context) else []
+    if settings:
+        read.add("jax")
+    lines = [line for name, line in _IMPORTS.items() if name in read and name not in context.file.top.bindings]
+    if context.support in read:
+        lines.append(f"import {SUPPORT_MODULE}" + f" as {context.support}" * (context.support != SUPPORT_MODULE))
+    return [cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine) for line in [*lines, *settings]]
+
+
+def place_for_imports(context: Context, statements: Sequence[cst.BaseStatement]) -> int:
+    """Where the first import of PyTorch stood, or else after the docstring and the imports at the top."""
+    is_followed_by_setting = needs_range_check(context)
+    for index, statement in enumerate(statements):
+        match statement:
+            case cst.SimpleStatementLine(body=[cst.Import() | cst.ImportFrom() as first, *_]):
+                if not is_followed_by_setting and not _other_imports(context, first):
+                    return index
+            case cst.SimpleStatementLine(body=[cst.Expr(value=cst.BaseString())]):
+                continue
+            case _:
+                return index
+    return len(statements)

@@ -1,0 +1,223 @@
+"""Names and attributes that are not called."""
+
+import libcst as cst
+import libcst.matchers as m
+
+from maxagent.migration import support_library
+from maxagent.migration.protocol import observation as tag
+from maxagent.migration.protocol.torch_names import NAMESPACES
+from maxagent.migration.rewrite.analysis.members import TENSOR_ATTRIBUTES, is_tensor_method_name
+from maxagent.migration.rewrite.analysis.scopes import Scope
+from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.engine.templates import Argument, Bound, bracketed, fill
+from maxagent.migration.rewrite.handlers import training, widths
+from maxagent.migration.rewrite.tables import libraries, table
+from maxagent.migration.rewrite.tables.creation import VALUES
+from maxagent.migration.rewrite.tables.rule import Rule, Same
+
+_SHARED_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "T", "mT", "real", "imag", "itemsize", "nbytes", "__class__"})
+_TENSOR_ATTRIBUTES = {
+    "device": "jax.devices()[0]",
+    "is_cuda": "jax.default_backend() == 'gpu'",
+    "is_cpu": "jax.default_backend() == 'cpu'",
+    **dict.fromkeys(("is_xpu", "is_mps", "is_meta", "is_sparse", "is_quantized", "is_nested", "is_mkldnn"), "False"),
+    "volatile": "False",
+}
+_SETTINGS = ("args", "opt", "opts", "options", "cfg", "conf", "config", "hparams", "settings")
+
+
+def rewrite_name(context: Context, node: cst.Name) -> str | None:
+    name = context.torch_name(node) if node in context.file.parents else None
+    if name in NAMESPACES and _is_tested(context, node):
+        return "jax"  # As in `if torch is None`, after an import that may fail.
+    return torch_value(context, node, name) if name else None
+
+
+def _is_tested(context: Context, node: cst.Name) -> bool:
+    parent = context.parent(node)
+    is_operand = isinstance(parent, cst.Comparison | cst.UnaryOperation | cst.BooleanOperation)
+    return is_operand or node is getattr(parent, "test", None)
+
+
+def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | str | None:
+    attribute, base = node.attr.value, context.values.of(node.value)
+    if name := context.torch_name(node):
+        holder = context.torch_name(node.value) or ""
+        if holder.removeprefix("nn.") in support_library.layer_names() or attribute == "__dict__":
+            return f"{context.code(node.value)}.{'__call__' if attribute == 'forward' else attribute}"
+        return torch_value(context, node, name)
+    if attribute == "forward" and _was_renamed(context, node):
+        return context.descend(node).with_changes(attr=cst.Name("__call__"))
+    if node in context.file.stores:
+        if attribute == "data":
+            _mark_write_to_data(context, node)
+        return None
+    if attribute == "type" and tag.DEVICE in base:
+        return f"{context.support}.device_type()"
+    if attribute == "is_floating_point" and tag.DTYPE in base:
+        return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
+    if part := part_of_ranked(context, node.value, attribute):
+        return part
+    if tag.TENSOR in base:
+        return _tensor_attribute(context, node)
+    is_called = isinstance(context.parent(node), cst.Call)
+    if base or is_called or context.project.referent(context.file, node):
+        return None
+    return _attribute_of_unknown(context, node)
+
+
+def _attribute_of_unknown(context: Context, node: cst.Attribute) -> str | None:
+    attribute = node.attr.value
+    is_own = attribute in context.project.member_names
+    if attribute in ("data", "device") and not context.project.uses_torch(context.file):
+        return None
+    is_settings = code_of(node.value).lower().endswith(_SETTINGS)
+    if attribute == "data" and not is_settings and _may_be_tensor(context, node):
+        return f"{context.support}.data_of({context.code(node.value)})"
+    if attribute == "device" and (is_own or context.file.scope_of[node].owner not in context.project.module_family):
+        default = _TENSOR_ATTRIBUTES[attribute]
+        return None if is_settings else f"getattr({context.code(node.value)}, 'device', {default})"
+    if attribute == "requires_grad" or (attribute in _TENSOR_ATTRIBUTES and not is_own):
+        return _tensor_attribute(context, node)
+    return None
+
+
+def _may_be_tensor(context: Context, node: cst.Attribute) -> bool:
+    """Judging by what is done with it."""
+    match parent := context.parent(node):
+        case cst.Attribute(attr=cst.Name(value=member)):
+            return is_tensor_method_name(member) or member in (*_SHARED_ATTRIBUTES, *_TENSOR_ATTRIBUTES)
+        case cst.AugAssign() | cst.Del():
+            return parent.target is not node
+    return tag.OTHER not in context.values.of(node)
+
+
+def _mark_write_to_data(context: Context, node: cst.Attribute) -> None:
+    if context.values.of(node.value) or "data" in context.project.member_names:
+        return
+    if context.project.uses_torch(context.file) and not context.project.referent(context.file, node.value):
+        context.note_gap(node, f"if {code_of(node.value)} is a parameter, this raises; call its set_value instead")
+
+
+def _was_renamed(context: Context, node: cst.Attribute) -> bool:
+    owner, referent = context.file.scope_of[node].owner, context.project.referent(context.file, node.value)
+    if isinstance(referent, Scope):
+        return referent in context.project.module_family
+    if owner is not None and (owner.method("__call__") or owner not in context.project.module_family):
+        return False
+    tags = context.values.of(node.value)
+    return tag.MODULE in tags or not tags or code_of(node.value).startswith("super(")
+
+
+def _is_bound_method(context: Context, node: cst.Attribute) -> bool:
+    """As in `flip = x.transpose`, where the arguments that the rule needs come later."""
+    is_called = isinstance(context.parent(node), cst.Call)
+    is_sure = tag.NUMPY not in context.values.of(node.value) and node.attr.value not in ("values", "indices")
+    return is_sure and not is_called and is_tensor_method_name(node.attr.value)
+
+
+def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
+    attribute = node.attr.value
+    if attribute in _SHARED_ATTRIBUTES:
+        return None
+    if attribute in _TENSOR_ATTRIBUTES:
+        return _TENSOR_ATTRIBUTES[attribute]
+    if attribute == "requires_grad":
+        return f"isinstance({context.code(node.value)}, nnx.Param)"
+    if attribute == "grad" and tag.VARIABLE in context.values.of(node.value):
+        return f"{context.support}.grad_of({context.code(node.value)})"
+    if attribute != "data":
+        is_certain = (
+            context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES or _is_bound_method(context, node)
+        )
+        # It raises where it is read, since `is None` would not make a stand-in raise.
+        return f"{context.untranslated(node, f'Tensor.{attribute}')}()" if is_certain else None
+    # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
+    function = context.file.scope_of[node].outermost_function
+    parent = context.parent(node)
+    is_measured = isinstance(parent, cst.Attribute) and parent.attr.value in (*_SHARED_ATTRIBUTES, "size", "new", "dim")
+    is_handed_on = isinstance(parent, cst.Arg | cst.Assign) and context.values.is_variable(node.value)
+    if is_handed_on and _is_kept_as_it_is_now(context, node):
+        return context.array(node.value)
+    if is_measured or function.name == "__init__" or (is_handed_on and function.name != "forward"):
+        return context.code(node.value)
+    return f"jax.lax.stop_gradient({context.array(node.value)})"
+
+
+def _is_kept_as_it_is_now(context: Context, data: cst.Attribute) -> bool:
+    """After `saved = p.data`, assigning to `p.data` leaves `saved` with the old values."""
+    parent = context.parent(data)
+    is_appended = m.matches(context.parent(parent), m.Call(m.Attribute(attr=m.Name("append"))))
+    assignment = m.AssignTarget(m.Attribute(attr=m.Name("data")))
+    scope = context.file.scope_of[data]
+    is_local = m.matches(parent, m.Assign([m.AssignTarget(m.Name())]))
+    region = scope if is_local else scope.owner or scope
+    return (isinstance(parent, cst.Assign) or is_appended) and bool(m.findall(region.node, assignment))
+
+
+def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
+    in_annotation = is_in_annotation(context, node)
+    if libraries.is_in_support(name):
+        return name.replace("plumbing", context.support, 1)
+    if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
+        return "jax.Array"
+    if value := widths.long_dtype(context, node):
+        return value
+    if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):
+        return value.replace("support.", f"{context.support}.")
+    if name == "nn":
+        context.needs_all_layers = True
+        return context.support
+    rows = table.rows_for(name)
+    if not rows and not in_annotation and (kept := training.left_on_pytorch(name)):
+        return f"{context.support}.{kept}"
+    if not rows:
+        return "object" if in_annotation else context.untranslated(node, name)
+    same = next((row for row in rows if isinstance(row, Same)), None)
+    if same is not None:
+        function = f"{context.support}.{same.function}"
+        return f"functools.partial({function}, {same.extra})" if same.extra else function
+    return _as_function(context, next(row for row in rows if isinstance(row, Rule) and not row.when), name)
+
+
+def is_in_annotation(context: Context, node: cst.CSTNode) -> bool:
+    return any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
+
+
+def _is_class_test(context: Context, node: cst.CSTNode) -> bool:
+    call = next((one for one in context.file.ancestors(node) if isinstance(one, cst.Call)), None)
+    return call is not None and code_of(call.func) == "isinstance"
+
+
+def _as_function(context: Context, rule: Rule, name: str) -> str:
+    """A function that is passed around, not called, becomes one with PyTorch's parameters."""
+    used = [parameter.arg for parameter in rule.parameters.args if parameter.arg in rule.mentions]
+    required = [parameter for parameter in used if parameter not in rule.defaults]
+    # Only defaults that the template knows, or that reductions share, can be offered.
+    defaults = {"dim": "0" if "tensors" in used else "None", "keepdim": "False"} if name not in ("F.glu",) else {}
+    optional = {
+        one: defaults.get(one) if rule.defaults[one] == "..." else rule.defaults[one]
+        for one in used
+        if one not in required
+    }
+    parameters = [*required, *(f"{one}={default}" for one, default in optional.items() if default)]
+    bound: Bound = {parameter.split("=")[0]: Argument(parameter.split("=")[0]) for parameter in parameters}
+    if rule.parameters.vararg:
+        parameters.append(f"*{rule.parameters.vararg.arg}")
+        bound[rule.parameters.vararg.arg] = [Argument(rule.parameters.vararg.arg, star="*")]
+    body = fill(rule, bound, {"support": context.support, "rngs": f"{context.support}.make_rngs()"})
+    function, _, arguments = body.partition("(")
+    is_renaming = arguments == f"{', '.join(parameters)})" and function.startswith(("jnp.", "jax."))
+    return function if is_renaming else f"lambda {', '.join(parameters)}: {body}"
+
+
+def part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
+    """`x.max(1)[1]` needs no values. The values do need the indices: at a tie, the first gets the whole gradient."""
+    if part not in ("1", "indices") or not isinstance(ranked, cst.Call):
+        return None
+    call = context.rewrite(ranked)
+    for name in ("max", "min"):
+        if isinstance(call, cst.Call) and code_of(call.func) == f"{context.support}.{name}_along":
+            options = "".join(map(code_of, call.args[1:]))
+            return f"{bracketed(code_of(call.args[0].value))}.arg{name}({options})"
+    return None

@@ -1,1 +1,0 @@
-"""The libcst rewriter, and its tables. A new operator is one row in a table."""

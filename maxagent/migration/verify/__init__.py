@@ -1,0 +1,1 @@
+"""Holding the migrated code against what the original did."""

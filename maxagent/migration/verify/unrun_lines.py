@@ -1,0 +1,22 @@
+"""The lines of a project that no example ran."""
+
+import ast
+from collections.abc import Mapping
+
+from maxagent.migration.protocol.observation import FileObservations
+from maxagent.source_files import parse_source
+
+
+def unrun_lines(sources: Mapping[str, str], observations: Mapping[str, FileObservations]) -> dict[str, list[int]]:
+    """Every line of a file that was never imported, and in the others the first line of each statement."""
+    found = {}
+    for path, source in sources.items():
+        if path in observations:
+            found[path] = observations[path].unrun_lines
+        elif not all(map(_is_docstring, parse_source(source).body)):
+            found[path] = list(range(1, len(source.rstrip("\n").split("\n")) + 1))
+    return found
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

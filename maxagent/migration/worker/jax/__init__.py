@@ -1,0 +1,1 @@
+"""The children that run the migrated code, under JAX."""

@@ -1,0 +1,7 @@
+"""Imported once by the process that the verifier's JAX children are forked from. It must not start a back end."""
+
+import gc
+
+from maxagent.migration.worker.jax import examples  # noqa: F401
+
+gc.freeze()

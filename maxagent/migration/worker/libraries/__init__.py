@@ -1,0 +1,1 @@
+"""The child that finds which parts of a library the examples reach."""

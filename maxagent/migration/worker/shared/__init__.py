@@ -1,0 +1,1 @@
+"""What the children of both frameworks do alike."""

@@ -1,0 +1,1 @@
+"""The children that run the original, under PyTorch."""

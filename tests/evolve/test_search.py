@@ -1,0 +1,281 @@
+"""The search's own logic, against made-up times."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxagent import InputError
+from maxagent.evolve import Mutation
+from maxagent.evolve.budget import Budget
+from maxagent.evolve.plan import plans_for
+from maxagent.evolve.rewrites import Buffering, GridOrder, MoreVmem
+from maxagent.evolve.search import Proposal, Search
+from maxagent.judge import CheckResult
+from maxagent.kernels.knobs import read_knobs
+from maxagent.kernels.workload import load_workload
+from maxagent.progress import ignore
+from maxagent.runs import Candidate, Store
+
+BOWL = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", tuple(range(8))))
+
+
+def bowl(source, **_):
+    """Least at A=6, B=2 and C=5."""
+    return 1 + math.dist([knob.value for knob in read_knobs(source)], [6, 2, 5])
+
+
+class Timed:
+    """`time_of` gives None for a wrong kernel."""
+
+    width = 2
+
+    def __init__(self, time_of, basis="compiled"):
+        self._time_of, self.time_source = time_of, basis
+
+    def start(self, source, **options):
+        time = self._time_of(source, **options)
+        facts = {"basis": self.time_source, "full_shape_checked": "full_shape" in options}
+        return lambda: CheckResult("correct" if time else "wrong", "", "cpu", "estimated", time, **facts)
+
+
+def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
+    """Each budget is one sitting. Gives the candidates, the reason for stopping and the confirmed winner."""
+    with Store(folder) as store:
+        run = store.add_run("evolve", "made up", "cpu", {"seed": seed})
+        for budget in budgets:
+            sitting = Search(store, run, Timed(time_of), ignore, operators)
+            reason = sitting.go([Proposal(source, "seed") for source in seeds], budget)
+        winner = sitting.confirm(1)
+        return store.candidates(run), reason, winner
+
+
+def test_it_is_repeatable_repeats_nothing_and_climbs(tmp_path):
+    searches = [search(tmp_path, bowl, Budget(40, None), seed=seed) for seed in (0, 0, 1, 2, 3)]
+    sources = [[one.source for one in candidates] for candidates, _, _ in searches]
+    assert sources[0] == sources[1] != sources[2]
+    assert all(len(set(each)) == 40 for each in sources)
+    assert [winner.result["time_ms"] for _, _, winner in searches] == [1] * 5  # By chance, one time in thirteen.
+
+
+def test_a_resumed_search_repeats_nothing_and_ends_when_all_was_tried(tmp_path):
+    small = BOWL.replace(repr(tuple(range(8))), "(0, 1, 2)")
+    candidates, reason, _ = search(tmp_path, bowl, Budget(9, None), Budget(99, None), seeds=[small])
+    assert (len(candidates), len({one.source for one in candidates})) == (27, 27)
+    assert reason == "every setting of the knobs was tried"
+
+
+def test_stagnation_stops_it(tmp_path):
+    candidates, reason, _ = search(tmp_path, lambda *_, **__: 1.0, Budget(None, None, 5))
+    assert len(candidates) in (6, 7) and "last 5" in reason
+
+
+def test_a_young_structure_is_tuned_before_it_is_given_up(tmp_path):
+    def time_of(source, **_):
+        return bowl(source) ** 2 / 8 if "YOUNG" in source else 3.0
+
+    _, _, winner = search(tmp_path, time_of, Budget(40, None), seeds=[BOWL, f"{BOWL}\nYOUNG = True"])
+    assert time_of(f"{BOWL}\nYOUNG = True") > 9 and "YOUNG" in winner.source
+
+
+def test_an_operator_that_pays_is_plugged_in_and_preferred(tmp_path):
+    class Appending:
+        weight = 1.0
+
+        def __init__(self, name):
+            self.name = name
+
+        def mutate(self, parent, population, rng):
+            return Mutation(f"{parent.source}\n{self.name}_{rng.randrange(10**9)} = 1", self.name)
+
+    operators = [Appending("helps"), Appending("idles")]
+    candidates, _, _ = search(
+        tmp_path,
+        lambda source, **_: 0.9 ** source.count("helps"),
+        Budget(60, None),
+        seeds=["X = 1"],
+        operators=operators,
+    )
+    used = [one.operator for one in candidates]
+    assert used.count("helps") > 3 * used.count("idles")
+
+
+def test_a_winner_that_fails_at_the_full_shape_gives_way(tmp_path):
+    def time_of(source, full_shape=False, **_):
+        return None if full_shape and bowl(source) == 1 else bowl(source)
+
+    candidates, _, winner = search(tmp_path, time_of, Budget(40, None))
+    assert [bowl(one.source) for one in candidates if not one.is_correct] == [1]
+    assert (winner.result["time_ms"], winner.result["confirmed"]) == (2, True)
+
+
+def sit(store, run, evaluator, evaluations, stagnation=None):
+    """One sitting of a run. Gives the search, and the candidates that it added."""
+    sitting, before = Search(store, run, evaluator, ignore), store.count(run)
+    sitting.go([Proposal(BOWL, "seed")], Budget(evaluations, None, stagnation))
+    return sitting, store.candidates(run)[before:]
+
+
+@pytest.fixture
+def store_and_run(tmp_path):
+    with Store(tmp_path) as store:
+        yield store, store.add_run("evolve", "made up", "cpu", {"seed": 0})
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("lowered", "compiled"), ("compiled", "lowered")])
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_a_search_goes_on_climbing_when_libtpu_comes_or_goes(store_and_run, earlier, later, scale):
+    def elsewhere(source, **_):
+        """The other source sees another best setting, at times of another order."""
+        return scale * (1 + math.dist([knob.value for knob in read_knobs(source)], [5, 3, 4]))
+
+    _, old = sit(*store_and_run, Timed(bowl, earlier), 30)
+    sitting, new = sit(*store_and_run, Timed(elsewhere, later), 60, stagnation=20)
+    leaders = sorted(old, key=lambda candidate: candidate.rank_key)[:5]
+    assert [(again.parent, again.source) for again in new[:5]] == [(leader.id, leader.source) for leader in leaders]
+    assert new[5].operator == "seed" and {child.parent for child in new[6:]} <= {parent.id for parent in new}
+    assert len({candidate.source for candidate in new}) == len(new)
+    assert min(candidate.result["time_ms"] for candidate in new) == scale
+
+    winner = sitting.confirm(1).result
+    assert (winner["basis"], winner["confirmed"], winner["full_shape_checked"]) == ("compiled", True, True)
+    assert winner["time_ms"] == (scale if later == "compiled" else leaders[0].result["time_ms"])
+    _, third = sit(*store_and_run, Timed(elsewhere, later), len(old) + len(new) + 2)
+    assert "rejudge" not in [candidate.operator for candidate in third]
+
+
+def test_a_measured_search_climbs_by_the_paired_ratio_on_a_machine_that_slows_down(store_and_run):
+    slowdowns = itertools.count(1)
+
+    def start(source, seed=None, **_):
+        time, slowdown = bowl(source), next(slowdowns) ** 3
+        figures = {"speedup": 9 / time, "seed_speedup": seed and bowl(seed) / time}
+        return lambda: CheckResult("correct", "", "cpu", "measured", time * slowdown, 9 * slowdown, **figures)
+
+    sitting, _ = sit(*store_and_run, SimpleNamespace(width=2, time_source="measured", start=start), 40)
+    winner = sitting.confirm(1)
+    assert (bowl(winner.source), winner.result["seed_speedup"]) == (1, bowl(BOWL))
+
+
+def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(store_and_run):
+    store, run = store_and_run
+    rejected, announced = {}, []
+
+    def reject_the_winner(update=None):
+        if update and update.barred:
+            announced.append(update.barred)
+        if update is None or update.completed == 6:
+            store.standings.add_review(winner := store.standings.winner(run.id).id, "rejected", "")
+            rejected[winner] = store.count(run)
+
+    evaluator = Timed(bowl)
+    evaluator.width = 1
+    Search(store, run, evaluator, reject_the_winner).go([Proposal(BOWL, "seed")], Budget(14, None))
+    assert announced == list(rejected)
+    reject_the_winner()
+    sitting, _ = sit(store, run, evaluator, 22)
+    candidates = store.candidates(run)
+    assert len(rejected) == 2 and len({candidate.source for candidate in candidates}) == 22
+    for name, since in rejected.items():
+        assert name not in [candidate.parent for candidate in candidates[since:]]
+    assert sitting.confirm(1).id not in rejected
+
+
+def test_a_search_whose_seed_was_rejected_in_another_run_says_so(store_and_run, tmp_path):
+    store, run = store_and_run
+    store.standings.add_review(sit(store, run, Timed(bowl), 1)[1][0].id, "rejected", "")
+    candidates, reason, winner = search(tmp_path, bowl, Budget(9, None))
+    assert (len(candidates), winner) == (1, None) and f"review {candidates[0].id} --approve" in reason
+
+
+def test_a_compiler_gets_to_see_what_only_our_rules_refused(store_and_run):
+    store, run = store_and_run
+    refusal = CheckResult("invalid", "too much VMEM", "cpu", "estimated", basis="lowered")
+    store.add_candidate(run, BOWL, refusal.to_json(), {}, operator="seed")
+    assert sit(store, run, Timed(bowl, "lowered"), 2)[1][0].source != BOWL
+    assert BOWL in [candidate.source for candidate in sit(store, run, Timed(bowl, "compiled"), 4)[1]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "verdict", "expected"),
+    [
+        ("compiled", "lowered", "wrong", ("wrong", "lowered", None)),
+        ("compiled", "lowered", "invalid", ("correct", "compiled", 2.0)),
+        ("lowered", "compiled", "invalid", ("invalid", "compiled", None)),
+        ("lowered", "compiled", "correct", ("correct", "compiled", 7.0)),
+    ],
+)
+def test_a_second_check_on_another_basis(store_and_run, first, second, verdict, expected):
+    store, run = store_and_run
+    sit(store, run, Timed(lambda *_, **__: 2.0, first), 1)
+    result = CheckResult(verdict, "", "cpu", "estimated", 7.0 if verdict == "correct" else None, basis=second)
+    evaluator = SimpleNamespace(time_source=second, start=lambda *_, **__: lambda: result)
+    Search(store, run, evaluator, ignore).confirm(1)
+    (stored,) = (candidate.result for candidate in store.candidates(run))
+    assert (stored["verdict"], stored["basis"], stored["time_ms"]) == expected
+
+
+def rewritten(operator, source, vmem_bytes=30):
+    result = {"diagnosis": {"vmem_bytes": vmem_bytes, "vmem_limit_bytes": 32}}
+    parent = Candidate("id", "run", 0, None, "seed", "", source, None, result, {})
+    mutation = operator.mutate(parent, [parent], random.Random(0))
+    return mutation and mutation.source
+
+
+def test_structural_rewrites_keep_the_result():
+    import jax
+    import numpy as np
+
+    from maxagent.judge.worker.jaxpr import rewrites
+
+    seed = load_workload("matmul", "tpu").seed_source
+    swapped = rewritten(GridOrder(), seed)
+    assert "lambda column, row, step: (row, step)" in swapped and rewritten(GridOrder(), swapped) == seed
+    assert rewritten(MoreVmem(), seed, vmem_bytes=1) is None
+    source = rewritten(MoreVmem(), rewritten(Buffering(), swapped))
+    assert "pipeline_mode=pl.Buffered(1)" in source and rewritten(MoreVmem(), source) is None
+    exec(source, names := {})
+    left, right = (np.random.default_rng(0).random(shape, np.float32) for shape in ((256, 256), (256, 384)))
+    traced = jax.make_jaxpr(names["workload"])(left, right)
+    (product,) = rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))(left, right)
+    np.testing.assert_allclose(product, left @ right, rtol=1e-5)
+
+
+def test_a_job_file_and_a_folder_stand_for_their_workloads(tmp_path):
+    for name in ("10k_b", "9p_a"):
+        (tmp_path / "my bench" / name).mkdir(parents=True)
+        (tmp_path / "my bench" / name / "baseline.py").touch()
+    text = 'time = "1h30m"\nseed = 1\n[[workload]]\nname = "matmul"\nshape = {m = 8}\nfrom = "k.py"\n[[workload]]\nname = "my bench"\ntime = 5\n'
+    (tmp_path / "job.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    first, *others = plans_for(str(tmp_path / "job.toml"), seed=2)
+    assert (first.workload, first.seconds, first.seed, first.shape, first.start_from) == (
+        "matmul",
+        5400,
+        2,
+        {"m": 8},
+        tmp_path / "k.py",
+    )
+    assert [(one.workload.parent.name, one.seconds) for one in others] == [("9p_a", 5), ("10k_b", 5)]
+
+
+LINES = ["[[workload]]", 'name = "matmul"', "name = 3", 'name = "job.toml"', "time = true", 'time = "soon"', "seed = 1.5", "evals = 3", "workload = 1", "= =", "shape = [1]"]  # fmt: skip
+
+
+@given(st.lists(st.sampled_from(LINES), max_size=4))
+def test_any_job_file_gives_plans_or_one_clear_error(tmp_path, lines):
+    (tmp_path / "job.toml").write_text("\n".join(lines))
+    try:
+        assert [plan.workload for plan in plans_for(tmp_path / "job.toml")] in (["matmul"], ["matmul"] * 2)
+    except InputError as error:
+        assert "job file" in str(error) or "duration" in str(error)
+
+
+def test_a_run_is_claimed_by_one_process(tmp_path):
+    with Store(tmp_path) as store:
+        run = store.add_run("evolve", "made up", "cpu", {})
+        with store.claimed(run), pytest.raises(InputError, match="Another process"), store.claimed(run):
+            pass
