@@ -52,7 +52,7 @@ class LocalEvaluator:
 
 
 @dataclass(frozen=True)
-class Commission:
+class JudgeSpec:
     """What a worker on another machine needs to open a judge of its own.
 
     With the `basis` "lowered", a worker leaves its libtpu unused, so that its estimates compare with the others'.
@@ -75,20 +75,20 @@ class _Worker:
 
     def __init__(self) -> None:
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
-        self._open: tuple[Commission, Judge] | None = None
+        self._open: tuple[JudgeSpec, Judge] | None = None
 
-    def judge(self, commission: Commission) -> Judge:
-        target = find_target(commission.target)  # Afresh, since Ray tells each task its devices in the environment.
-        if commission.on_device and target.evidence != "measured":
+    def judge(self, spec: JudgeSpec) -> Judge:
+        target = find_target(spec.target)  # Afresh, since Ray tells each task its devices in the environment.
+        if spec.on_device and target.evidence != "measured":
             raise Outage(f"The cluster's devices are not {target.name}. Give --target their kind.")
-        if not commission.on_device and target.platform.chip:
-            target = without_the_chip(target.name, target.platform.chip, commission.basis)
+        if not spec.on_device and target.platform.chip:
+            target = without_the_chip(target.name, target.platform.chip, spec.basis)
         with self._lock:
-            if self._open is None or self._open[0] != commission:
+            if self._open is None or self._open[0] != spec:
                 self._cleanup.close()
                 self._open = None
-                opened = open_judge(commission.workload, target, commission.timeout)
-                self._open = commission, self._cleanup.enter_context(opened)
+                opened = open_judge(spec.workload, target, spec.timeout)
+                self._open = spec, self._cleanup.enter_context(opened)
             return dataclasses.replace(self._open[1], target=target)
 
 
@@ -107,8 +107,8 @@ def basis_of_cluster(target: Target, pool: Pool) -> Basis:
 class ClusterEvaluator:
     """Without `devices`, the target is one that no node could have, or one that every node has."""
 
-    def __init__(self, judge: Judge, pool: Pool, commission: Commission, devices: ClusterDevices | None) -> None:
-        self._judge, self._pool, self._commission, self._devices = judge, pool, commission, devices
+    def __init__(self, judge: Judge, pool: Pool, spec: JudgeSpec, devices: ClusterDevices | None) -> None:
+        self._judge, self._pool, self._spec, self._devices = judge, pool, spec, devices
         # A node that joins later may lack libtpu after all.
         self._best_estimates: dict[Basis, float] = collections.defaultdict(lambda: math.inf)
         self.width = pool.slots
@@ -118,10 +118,10 @@ class ClusterEvaluator:
         """That of the first stage's estimates, if it gives any."""
         target = self._judge.target
         has_estimates = target.platform.chip and without_the_chip(target.name, target.platform.chip).evidence
-        return self._commission.basis if has_estimates else "measured"
+        return self._spec.basis if has_estimates else "measured"
 
     def start(self, source: str, **options: Any) -> Pending:
-        first = self._pool.submit(functools.partial(self._commission.evaluate, **options), source)
+        first = self._pool.submit(functools.partial(self._spec.evaluate, **options), source)
         return functools.partial(
             self._finish, first, source, is_winner="full_shape" in options, seed=options.get("seed")
         )
@@ -137,7 +137,7 @@ class ClusterEvaluator:
         if not self._devices.is_offered(waits=is_winner):
             note = f"The cluster has no {self._devices.name} that JAX can drive, so this was not measured."
             return dataclasses.replace(result, notes=[*result.notes, note])
-        on_device = dataclasses.replace(self._commission, on_device=True)
+        on_device = dataclasses.replace(self._spec, on_device=True)
         measured = self._devices.measure(functools.partial(on_device.evaluate, seed=seed), source)
         facts = {
             **result.diagnosis,

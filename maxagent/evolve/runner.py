@@ -16,9 +16,9 @@ from maxagent.evolve.budget import Budget
 from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.evolve.evaluation import (
     ClusterEvaluator,
-    Commission,
     DirectEvaluator,
     Evaluator,
+    JudgeSpec,
     LocalEvaluator,
     basis_of_cluster,
 )
@@ -135,8 +135,8 @@ class Runner:
         basis = basis_of_cluster(judge.target, pool)
         if judge.target.basis == "compiled" and basis == "lowered" and judge.target.backend == "tpu":
             self._on_progress(Update("Not every node has libtpu, so all of them only lower.", notable=True))
-        commission = Commission(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined, basis=basis)
-        return ClusterEvaluator(judge, pool, commission, devices)
+        spec = JudgeSpec(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined, basis=basis)
+        return ClusterEvaluator(judge, pool, spec, devices)
 
     def _cluster_devices(self, target: Target, pool: sandbox.Pool) -> ClusterDevices | None:
         chip = target.platform.chip

@@ -8,7 +8,7 @@ import pytest
 from maxagent import InputError
 from maxagent.evolve import cluster_devices
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import ClusterEvaluator, Commission, basis_of_cluster
+from maxagent.evolve.evaluation import ClusterEvaluator, JudgeSpec, basis_of_cluster
 from maxagent.evolve.population import cost_of
 from maxagent.judge import CheckResult
 from maxagent.judge.targets import find_target
@@ -18,7 +18,7 @@ from maxagent.kernels.workload import load_workload
 from maxagent.progress import ignore
 from maxagent.sandbox import Node, Outage, TaskLost
 
-COMMISSION = Commission(load_workload("matmul", "tpu", "128x128x128"), "tpu-v6e", 60, allow_unconfined=True)
+SPEC = JudgeSpec(load_workload("matmul", "tpu", "128x128x128"), "tpu-v6e", 60, allow_unconfined=True)
 TPUS, OTHER_TPUS, WRONG_TPUS = (Node(name, {"TPU": 4}) for name in ("v6e", "other v6e", "v5e"))
 
 
@@ -72,7 +72,7 @@ class TwoStagePool:
 
 def evaluator_on(pool, on_progress=ignore):
     devices = ClusterDevices(pool, "tpu-v6e", chips()["tpu-v6e"], on_progress)
-    return ClusterEvaluator(SimpleNamespace(), pool, COMMISSION, devices)
+    return ClusterEvaluator(SimpleNamespace(), pool, SPEC, devices)
 
 
 def test_only_the_targets_kind_is_used_and_another_node_stands_in_for_a_faulty_one():
@@ -137,19 +137,19 @@ def test_an_estimate_is_promising_only_among_those_of_its_basis():
 )
 def test_a_cluster_judges_as_all_its_nodes_can(name, has_libtpu, basis, time_source):
     target, pool = find_target(name), SimpleNamespace(slots=1, on_each_node=lambda _: has_libtpu)
-    commission = dataclasses.replace(COMMISSION, basis=basis_of_cluster(target, pool))
-    evaluator = ClusterEvaluator(SimpleNamespace(target=target), pool, commission, None)
-    assert (commission.basis, evaluator.time_source) == (basis, time_source)
+    spec = dataclasses.replace(SPEC, basis=basis_of_cluster(target, pool))
+    evaluator = ClusterEvaluator(SimpleNamespace(target=target), pool, spec, None)
+    assert (spec.basis, evaluator.time_source) == (basis, time_source)
 
 
 def test_a_node_leaves_its_libtpu_unused_if_others_have_none(monkeypatch):
     monkeypatch.setattr(libtpu, "is_installed", lambda: True)
     assert find_target("tpu-v6e").basis == "compiled"
-    result = dataclasses.replace(COMMISSION, basis="lowered").evaluate("workload = lambda a, b: a")
+    result = dataclasses.replace(SPEC, basis="lowered").evaluate("workload = lambda a, b: a")
     assert (result.verdict, result.basis) == ("wrong", "lowered")
 
 
 def test_a_node_without_the_targets_chip_measures_nothing():
-    on_device = Commission(COMMISSION.workload, "tpu-v6e", 60, allow_unconfined=True, on_device=True)
+    on_device = JudgeSpec(SPEC.workload, "tpu-v6e", 60, allow_unconfined=True, on_device=True)
     with pytest.raises(InputError, match="devices are not tpu-v6e"):
-        on_device.evaluate(COMMISSION.workload.seed_source)
+        on_device.evaluate(SPEC.workload.seed_source)
