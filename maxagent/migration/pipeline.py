@@ -11,11 +11,11 @@ from maxagent.errors import InputError
 from maxagent.migration import support_library
 from maxagent.migration.examples.recording import Examples, Recording
 from maxagent.migration.libraries.inclusion import libraries_to_include
-from maxagent.migration.libraries.tidying import cut_lines, without_cuts
 from maxagent.migration.output import report_text
 from maxagent.migration.output.report import MigrationResult, Repair, module_statuses
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.cuts import cut_lines, without_cuts
 from maxagent.migration.repair.splicing import support_alias
 from maxagent.migration.rewrite.engine.context import Gap
 from maxagent.migration.rewrite.rewriter import Rewritten, rewrite_project

@@ -15,10 +15,10 @@ from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.workload import load_workload
 from maxagent.migration import support_library
-from maxagent.migration.libraries.plumbing import pointed_at_excerpts
 from maxagent.migration.pipeline import read_examples
 from maxagent.migration.project.destination import read_manifest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.plumbing import pointed_at_excerpts
 from maxagent.migration.rewrite.rewriter import rewrite_project
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.

@@ -15,8 +15,8 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration.examples.recording import Examples, run_past_fatal_stages, staged, torch_job
-from maxagent.migration.libraries import plumbing
 from maxagent.migration.project.tree import Included, SourceTree
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.torch_names import short_torch_name
 from maxagent.source_files import parse_source

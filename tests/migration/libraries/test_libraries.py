@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxagent as package
-from maxagent.migration.libraries.plumbing import pointed_at_excerpts, replacement
-from maxagent.migration.libraries.tidying import CUT, without_cuts
+from maxagent.migration.protocol.cuts import CUT, without_cuts
+from maxagent.migration.protocol.plumbing import pointed_at_excerpts, replacement
 from maxagent.migration.rewrite.rewriter import rewrite_project
 from maxagent.runs import Store
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 import libcst as cst
 
 from maxagent.migration import support_library
-from maxagent.migration.libraries import plumbing
 from maxagent.migration.protocol import observation as tag
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.rewrite.analysis.project import Project
 from maxagent.migration.rewrite.analysis.scopes import Scope, SourceFile
 from maxagent.migration.rewrite.analysis.values import Values

@@ -1,7 +1,7 @@
 """The plumbing of included libraries, and the PyTorch functions that little else calls."""
 
-from maxagent.migration.libraries import plumbing
 from maxagent.migration.protocol import observation as tag
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.rewrite.tables.rule import Row, Rule
 
 PLUMBING: list[Row] = [

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from maxagent.migration.libraries import plumbing, transformers_tables
-from maxagent.migration.libraries.excerpts import Excerpt, import_statements
-from maxagent.migration.libraries.index import File, Libraries, Target
-from maxagent.migration.libraries.selection import Selection, Trace
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.worker.libraries import transformers_tables
+from maxagent.migration.worker.libraries.excerpts import Excerpt, import_statements
+from maxagent.migration.worker.libraries.index import IndexedFile, LibraryIndex, Referent
+from maxagent.migration.worker.libraries.selection import CallTrace, Selection
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.stages import stage
 from maxagent.migration.worker.torch.examples import StrictGuard, surviving_examples
@@ -36,7 +37,7 @@ def excerpt(
 ) -> dict[str, Any]:
     """`sources` are the project's, with the examples among them. The stages in `fatal` ended earlier children."""
     warnings.simplefilter("ignore")
-    libraries, trace = Libraries(packages), Trace()
+    libraries, trace = LibraryIndex(packages), CallTrace()
     guard = StrictGuard(fatal)
 
     def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
@@ -57,7 +58,7 @@ def excerpt(
             for training in (False, True):
                 with contextlib.suppress(Exception), stage(f"calling example {index}", _CALL_SECONDS, fatal):
                     model.train(training)(*args, **kwargs)
-    project = {path: File(source) for path, source in sources.items()}
+    project = {path: IndexedFile(source) for path, source in sources.items()}
     selection = Selection(libraries, trace, project.values())
     relinked = {path: Excerpt(selection, file).of_project() for path, file in project.items()}
     unreached = {target for file in project.values() for target in selection.links[file].values()}
@@ -71,7 +72,7 @@ def excerpt(
 
 
 @contextlib.contextmanager
-def _tracing(libraries: Libraries, trace: Trace) -> Iterator[None]:
+def _tracing(libraries: LibraryIndex, trace: CallTrace) -> Iterator[None]:
     places: dict[CodeType, tuple[str, str] | None] = {}
 
     def place_of(frame: FrameType) -> tuple[str, str] | None:
@@ -101,11 +102,11 @@ def _classes_of(model: torch.nn.Module) -> set[tuple[str, str]]:
     return {(type(one).__module__, type(one).__name__) for one in (*model.modules(), *configs)}
 
 
-def _path_of(file: File) -> str:
+def _path_of(file: IndexedFile) -> str:
     return plumbing.migrated_name(file.module).replace(".", "/") + ("/__init__.py" if file.is_package else ".py")
 
 
-def _files(selection: Selection) -> dict[File, str]:
+def _files(selection: Selection) -> dict[IndexedFile, str]:
     libraries = selection.libraries
     kept = sorted(one for one in selection.named if one.kind == "definition" and selection.has(one))
     modules = {one.module for one in (*kept, *selection.named) if one.kind == "module" or one in kept}
@@ -115,7 +116,7 @@ def _files(selection: Selection) -> dict[File, str]:
         if libraries.member(package, target.name) == target and not target.name.startswith("_"):
             selection.exports[package][target.name] = target
     for name in ("DynamicCache", "StaticCache") if "transformers" in modules else ():
-        selection.exports["transformers"][name] = Target("outside", plumbing.NAMESPACE, name)
+        selection.exports["transformers"][name] = Referent("outside", plumbing.NAMESPACE, name)
     files = {}
     for module in sorted(modules | selection.exports.keys()):
         file = libraries.file(module)
@@ -124,7 +125,7 @@ def _files(selection: Selection) -> dict[File, str]:
             files[file] = transformers_tables.auto_models(names, [one.name for one in kept])
             continue
         exports = {
-            name: one for name, one in selection.exports[module].items() if one != Target("definition", module, name)
+            name: one for name, one in selection.exports[module].items() if one != Referent("definition", module, name)
         }
         # The rules take the plumbing's imports out, so what is offered of it is assigned.
         offered = {name: one.name for name, one in exports.items() if one.module == plumbing.NAMESPACE and one.name}
@@ -138,11 +139,11 @@ def _files(selection: Selection) -> dict[File, str]:
     return files
 
 
-def _has_code(selection: Selection, file: File) -> bool:
+def _has_code(selection: Selection, file: IndexedFile) -> bool:
     return not selection.kept.isdisjoint(file.units) and not transformers_tables.is_generated(file.module)
 
 
-def _loading_the_rest(package: str, kept: list[Target], selection: Selection) -> list[str]:
+def _loading_the_rest(package: str, kept: list[Referent], selection: Selection) -> list[str]:
     own = [target for target in kept if target.module.partition(".")[0] == package]
     registered = selection.registered & {target.module for target in own}
     registered -= {package, *(target.module for target in selection.exports[package].values())}

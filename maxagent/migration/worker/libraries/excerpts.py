@@ -7,15 +7,15 @@ import ast
 from collections import defaultdict
 from collections.abc import Mapping
 
-from maxagent.migration.libraries import plumbing
-from maxagent.migration.libraries.index import File, Import, Target, Unit
-from maxagent.migration.libraries.selection import Selection
-from maxagent.migration.libraries.tidying import CUT
+from maxagent.migration.protocol import plumbing
+from maxagent.migration.protocol.cuts import CUT
 from maxagent.migration.protocol.torch_names import short_torch_name
+from maxagent.migration.worker.libraries.index import CodeUnit, Import, IndexedFile, Referent
+from maxagent.migration.worker.libraries.selection import Selection
 from maxagent.source_files import bound_name
 
 
-def import_statements(selection: Selection, links: Mapping[str, Target], in_excerpt: bool = False) -> list[str]:
+def import_statements(selection: Selection, links: Mapping[str, Referent], in_excerpt: bool = False) -> list[str]:
     """An excerpt must not load the library itself, as the project may for a tokenizer."""
     names: dict[str, list[str]] = defaultdict(list)
     others, stand_ins = [], []
@@ -34,13 +34,13 @@ def import_statements(selection: Selection, links: Mapping[str, Target], in_exce
     return [*(f"from {module} import {', '.join(names[module])}" for module in modules), *others, *stand_ins]
 
 
-def _loads_the_library(target: Target) -> bool:
+def _loads_the_library(target: Referent) -> bool:
     """The rules take out the imports of some libraries, and leave those of others."""
     return bool(target.name) and plumbing.stays(target.module) and short_torch_name(target.module) is None
 
 
 class Excerpt:
-    def __init__(self, selection: Selection, file: File) -> None:
+    def __init__(self, selection: Selection, file: IndexedFile) -> None:
         self._selection, self._file = selection, file
         self._lines = file.source.split("\n")
         self._links = selection.links[file]
@@ -60,10 +60,10 @@ class Excerpt:
         for local, target in self._bound_by(node, unread_too=True).items():
             name = next((alias.name for alias in node.names if bound_name(alias) == local), local)
             if not self._selection.has(target):
-                target = Target("outside", module, name)
+                target = Referent("outside", module, name)
             elif target.kind == "definition" and module in libraries.packages:
                 self._selection.exports[module][name] = target
-                target = Target("outside", plumbing.migrated_name(module), name)
+                target = Referent("outside", plumbing.migrated_name(module), name)
             links[local] = target
         return import_statements(self._selection, links)
 
@@ -78,9 +78,9 @@ class Excerpt:
             previous_end = unit.node.end_lineno or 0
         return "\n".join(self._lines)
 
-    def _write(self, unit: Unit, previous_end: int) -> None:
+    def _write(self, unit: CodeUnit, previous_end: int) -> None:
         node, selection = unit.node, self._selection
-        own = Target("definition", self._file.module, unit.name)
+        own = Referent("definition", self._file.module, unit.name)
         if isinstance(node, Import):
             is_future = getattr(node, "module", "") == "__future__"
             if not is_future:
@@ -105,7 +105,7 @@ class Excerpt:
             if absent:
                 self._lines[node.lineno - 1] = "; ".join(import_statements(selection, absent))
 
-    def _trim(self, unit: Unit) -> None:
+    def _trim(self, unit: CodeUnit) -> None:
         kept = self._selection.kept
         for part in (unit, *filter(kept.__contains__, unit.methods)):
             for node in part.nodes:
@@ -122,7 +122,7 @@ class Excerpt:
         if any(unit in self._file.binders.get(table, ()) for table in plumbing.COMPANIONS.values()):
             self._cut_entries_of_cut_functions(unit)
 
-    def _cut_entries_of_cut_functions(self, unit: Unit) -> None:
+    def _cut_entries_of_cut_functions(self, unit: CodeUnit) -> None:
         table = next((node for node in unit.nodes if isinstance(node, ast.Dict)), None)
         previous_end = table.lineno if table else 0
         for key, value in zip(table.keys, table.values, strict=True) if table else ():
@@ -133,20 +133,20 @@ class Excerpt:
                 self._cut(previous_end + 1, value)
             previous_end = value.end_lineno or 0
 
-    def _bound_by(self, node: Import, unread_too: bool = False) -> dict[str, Target]:
+    def _bound_by(self, node: Import, unread_too: bool = False) -> dict[str, Referent]:
         libraries, file = self._selection.libraries, self._file
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
             if not libraries.holds(module := file.absolute(node)):
-                return {"*": Target("outside", module, "*")}
+                return {"*": Referent("outside", module, "*")}
             named = {bound_name(alias) for one in _imports(file.tree) for alias in one.names}
             starred = {name: target for name, target in self._links.items() if name not in named}
             return {name: target for name, target in starred.items() if libraries.member(module, name) == target}
-        links: dict[str, Target] = {}
+        links: dict[str, Referent] = {}
         for alias in node.names:
             if unread_too or bound_name(alias) in self._links:
                 target = libraries.imported_by(file, node, alias)
                 is_dotted = isinstance(node, ast.Import) and not alias.asname and target.kind == "outside"
-                links |= {alias.name: Target("outside", alias.name)} if is_dotted else {bound_name(alias): target}
+                links |= {alias.name: Referent("outside", alias.name)} if is_dotted else {bound_name(alias): target}
         return links
 
     def _cut(self, first: int, last: ast.stmt | ast.expr) -> None:

@@ -12,9 +12,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from maxagent.migration import support_library
-from maxagent.migration.libraries import plumbing, transformers_tables
-from maxagent.migration.libraries.index import File, Function, Import, Libraries, Target, Unit, Use
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.protocol.torch_names import short_torch_name
+from maxagent.migration.worker.libraries import transformers_tables
+from maxagent.migration.worker.libraries.index import (
+    CodeUnit,
+    Function,
+    Import,
+    IndexedFile,
+    LibraryIndex,
+    NameUse,
+    Referent,
+)
 from maxagent.source_files import bound_name
 
 MOST_UNREACHED_STATEMENTS = 250
@@ -22,7 +31,7 @@ _ALWAYS_AT_HAND = frozenset({*sys.stdlib_module_names, "numpy", "einops", "typin
 
 
 @dataclass
-class Trace:
+class CallTrace:
     """By module and qualified name. `built` are the classes of the examples' modules and their configurations."""
 
     ran: set[tuple[str, str]] = field(default_factory=set)
@@ -33,17 +42,17 @@ class Trace:
 class Selection:
     """`links` are the names that a file's kept code imports, and `exports` those read as attributes of a module."""
 
-    def __init__(self, libraries: Libraries, trace: Trace, project: Collection[File]) -> None:
+    def __init__(self, libraries: LibraryIndex, trace: CallTrace, project: Collection[IndexedFile]) -> None:
         self.libraries, self._trace = libraries, trace
-        self.kept: set[Unit] = set()
-        self.links: dict[File, dict[str, Target]] = defaultdict(dict)
-        self.exports: dict[str, dict[str, Target]] = defaultdict(dict)
-        self.named: set[Target] = set()
+        self.kept: set[CodeUnit] = set()
+        self.links: dict[IndexedFile, dict[str, Referent]] = defaultdict(dict)
+        self.exports: dict[str, dict[str, Referent]] = defaultdict(dict)
+        self.named: set[Referent] = set()
         self.registered = {module for module, _ in trace.built}  # These files may be reached by no import.
         self._words = set(support_library.attribute_names())
-        self._waiting: list[Unit] = []  # Methods that nothing has named so far.
-        self._optional: deque[Target] = deque()
-        self._bought: set[Unit] = set()  # Unreached, but kept along with all that it needs.
+        self._waiting: list[CodeUnit] = []  # Methods that nothing has named so far.
+        self._optional: deque[Referent] = deque()
+        self._bought: set[CodeUnit] = set()  # Unreached, but kept along with all that it needs.
         for module, name in sorted(trace.built):
             self._require(libraries.target(module, name))
         for unit in (unit for file in project for top in file.units for unit in (top, *top.methods)):
@@ -66,10 +75,10 @@ class Selection:
             else:
                 return
 
-    def _files(self) -> list[File]:
+    def _files(self) -> list[IndexedFile]:
         return sorted({unit.file for unit in self.kept if unit.file.module}, key=lambda file: file.module)
 
-    def _is_registration(self, unit: Unit) -> bool:
+    def _is_registration(self, unit: CodeUnit) -> bool:
         """A top-level call that hands something which is kept to a registry which is kept."""
         if unit in self.kept or not isinstance(unit.node, ast.Expr | ast.Assign):
             return False
@@ -78,25 +87,25 @@ class Selection:
         targets = {target for use in unit.uses for target in self._targets(unit, use, record=False)}
         return len(targets) > 1 and all(target.kind != "outside" and self.has(target) for target in targets)
 
-    def has(self, target: Target) -> bool:
+    def has(self, target: Referent) -> bool:
         return target.kind != "definition" or any(unit in self.kept for unit in self._units(target))
 
-    def _units(self, target: Target) -> list[Unit]:
+    def _units(self, target: Referent) -> list[CodeUnit]:
         return self.libraries.file(target.module).binders.get(target.name, []) if target.kind == "definition" else []
 
-    def _ran(self, unit: Unit) -> bool:
+    def _ran(self, unit: CodeUnit) -> bool:
         return any((unit.file.module, one.name) in self._trace.ran for one in (unit, *unit.methods))
 
-    def _is_wanted(self, method: Unit) -> bool:
+    def _is_wanted(self, method: CodeUnit) -> bool:
         name = method.name.rpartition(".")[2]
         return name in self._words or name == "forward" or name.startswith("__") or self._ran(method)
 
-    def _require(self, target: Target) -> None:
+    def _require(self, target: Referent) -> None:
         self.named.add(target)
         for unit in self._units(target):
             self._keep(unit)
 
-    def _keep(self, unit: Unit) -> None:
+    def _keep(self, unit: CodeUnit) -> None:
         if unit in self.kept:
             return
         self.kept.add(unit)
@@ -108,7 +117,7 @@ class Selection:
             for target in self._targets(unit, use, record=True):
                 self.named.add(target)
                 if use.is_vital and unit.file.module and (table := plumbing.COMPANIONS.get(target.name)):
-                    self._require(Target("definition", unit.file.module, table))
+                    self._require(Referent("definition", unit.file.module, table))
                 if self._is_needed(target, unit, use):
                     self._require(target)
                 elif target.kind == "definition" and self._is_close(target, unit):
@@ -119,7 +128,7 @@ class Selection:
                 self._require(self.libraries.target(*callee))  # It was found in a registry.
                 self.registered.add(callee[0])
 
-    def _is_needed(self, target: Target, user: Unit, use: Use) -> bool:
+    def _is_needed(self, target: Referent, user: CodeUnit, use: NameUse) -> bool:
         units = self._units(target)
         if any(map(self._ran, units)) or (use.is_vital and user.file.module):
             return True
@@ -128,10 +137,10 @@ class Selection:
             return not is_definition or _is_model_class(target)
         if not is_definition:
             return self._ran(user) or not isinstance(user.node, Function)
-        owner = Target("definition", user.file.module, user.name.partition(".")[0])
+        owner = Referent("definition", user.file.module, user.name.partition(".")[0])
         return target.module == user.file.module and _is_model_class(owner)
 
-    def _is_close(self, target: Target, user: Unit) -> bool:
+    def _is_close(self, target: Referent, user: CodeUnit) -> bool:
         """Factories and tables name every layer of their library, so only a model's file brings in other files."""
         home = user.file.module
         if not home or (user.name and any(module == home for module, _ in self._trace.built)):
@@ -144,14 +153,16 @@ class Selection:
             or not any(unit.name for unit in self._units(target))
         )
 
-    def _affordable(self, start: Target) -> set[Unit]:
+    def _affordable(self, start: Referent) -> set[CodeUnit]:
         """The definitions that keeping it would add, or none if they are too many."""
-        seen: set[Unit] = set()
+        seen: set[CodeUnit] = set()
         pending, statements = list(self._units(start)), 0
         while pending and statements <= MOST_UNREACHED_STATEMENTS:
             if (unit := pending.pop()) in seen or unit in self.kept:
                 continue
-            if unit.file.module != start.module and _is_model_class(Target("definition", unit.file.module, unit.name)):
+            if unit.file.module != start.module and _is_model_class(
+                Referent("definition", unit.file.module, unit.name)
+            ):
                 return set()
             seen.add(unit)
             statements += sum(isinstance(node, ast.stmt) for node in unit.nodes)
@@ -164,7 +175,7 @@ class Selection:
                         pending += self._units(target)
         return seen if statements <= MOST_UNREACHED_STATEMENTS else set()
 
-    def _targets(self, unit: Unit, use: Use, record: bool) -> Iterator[Target]:
+    def _targets(self, unit: CodeUnit, use: NameUse, record: bool) -> Iterator[Referent]:
         file, (name, *attributes) = unit.file, use.chain
         if transformers_tables.is_generated(file.module):
             return
@@ -185,7 +196,7 @@ class Selection:
                     self.exports[holder][attribute] = target
         yield target
 
-    def _imported(self, unit: Unit, name: str) -> Target | None:
+    def _imported(self, unit: CodeUnit, name: str) -> Referent | None:
         file = unit.file
         statements = [
             node for one in (unit, *file.binders.get(name, ())) for node in one.nodes if isinstance(node, Import)
@@ -206,7 +217,7 @@ def _is_at_hand(module: str) -> bool:
     return module.partition(".")[0] in _ALWAYS_AT_HAND or is_translated
 
 
-def _is_model_class(target: Target) -> bool:
+def _is_model_class(target: Referent) -> bool:
     """A module or a configuration."""
     found = getattr(importlib.import_module(target.module), target.name, None) if target.name else None
     return isinstance(found, type) and any(one.__name__ in ("Module", "PreTrainedConfig") for one in found.__mro__)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from maxagent.migration.libraries import plumbing
+from maxagent.migration.protocol import plumbing
 
 _AUTO_MODELS = "transformers.models.auto.modeling_auto"
 _STEPS = {

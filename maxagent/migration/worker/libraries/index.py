@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from maxagent.migration.libraries import plumbing
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.rewrite.analysis.effects import effects_of
 from maxagent.source_files import bound_name, parse_source, read_source
 
@@ -20,7 +20,7 @@ Import = ast.Import | ast.ImportFrom
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-class Target(NamedTuple):
+class Referent(NamedTuple):
     """Without a `name`, the module itself. What is "outside" is imported as it is, and not followed."""
 
     kind: Literal["definition", "module", "outside"]
@@ -28,7 +28,7 @@ class Target(NamedTuple):
     name: str = ""
 
 
-class Use(NamedTuple):
+class NameUse(NamedTuple):
     """A name with the attributes read from it. One that `is_vital` is called or subclassed as its file loads."""
 
     chain: tuple[str, ...]
@@ -36,13 +36,13 @@ class Use(NamedTuple):
 
 
 @dataclass(eq=False)
-class Unit:
+class CodeUnit:
     """What is kept or cut as a whole: a top-level statement, a class without its methods, or one method."""
 
-    file: "File"
+    file: "IndexedFile"
     node: ast.stmt
     name: str = ""  # Of a definition; a method's includes its class's.
-    methods: list["Unit"] = field(default_factory=list)
+    methods: list["CodeUnit"] = field(default_factory=list)
 
     @functools.cached_property
     def nodes(self) -> list[ast.AST]:
@@ -50,7 +50,7 @@ class Unit:
         return [node for node in ast.walk(self.node) if id(node) not in inside_methods]
 
     @functools.cached_property
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[NameUse]:
         vital = {id(node) for node in _vital(self.node)}
         inner = {id(node.value) for node in self.nodes if isinstance(node, ast.Attribute)}
         local = {node.arg for node in self.nodes if isinstance(node, ast.arg)}
@@ -62,7 +62,9 @@ class Unit:
         chains = ((node, _chain(node)) for node in self.nodes if id(node) not in inner)
         is_function = isinstance(self.node, Function)
         return [
-            Use(chain, id(node) in vital) for node, chain in chains if chain and not (is_function and chain[0] in local)
+            NameUse(chain, id(node) in vital)
+            for node, chain in chains
+            if chain and not (is_function and chain[0] in local)
         ]
 
     @functools.cached_property
@@ -96,30 +98,30 @@ def _vital(node: ast.AST) -> Iterator[ast.AST]:
         yield from _vital(part)
 
 
-class File:
+class IndexedFile:
     """`module` is empty for the project's own files."""
 
     def __init__(self, source: str, module: str = "", is_package: bool = False, origin: str = "") -> None:
         self.source, self.module, self.is_package, self.origin = source, module, is_package, origin
         self.tree = parse_source(source)
         self.units = [self._unit(node) for node in self.tree.body]
-        self.binders: dict[str, list[Unit]] = defaultdict(list)
-        self.definitions: dict[str, Unit] = {}
+        self.binders: dict[str, list[CodeUnit]] = defaultdict(list)
+        self.definitions: dict[str, CodeUnit] = {}
         for unit in self.units:
             if unit.name:
                 self.definitions |= {one.name: one for one in (unit, *unit.methods)}
             for name in self._written_by(unit):
                 self.binders[name].append(unit)
 
-    def _unit(self, node: ast.stmt) -> Unit:
-        unit = Unit(self, node, getattr(node, "name", ""))
+    def _unit(self, node: ast.stmt) -> CodeUnit:
+        unit = CodeUnit(self, node, getattr(node, "name", ""))
         if isinstance(node, ast.ClassDef):
             unit.methods = [
-                Unit(self, one, f"{node.name}.{one.name}") for one in node.body if isinstance(one, Function)
+                CodeUnit(self, one, f"{node.name}.{one.name}") for one in node.body if isinstance(one, Function)
             ]
         return unit
 
-    def _written_by(self, unit: Unit) -> set[str]:
+    def _written_by(self, unit: CodeUnit) -> set[str]:
         if unit.name:
             return {unit.name}
         imports = (node for node in unit.nodes if isinstance(node, Import))
@@ -146,7 +148,7 @@ class File:
         return importlib.util.resolve_name("." * node.level + (node.module or ""), package) if package else ""
 
 
-class Libraries:
+class LibraryIndex:
     """Names are resolved in the running libraries, since lazy modules hide theirs from any reading of the source."""
 
     def __init__(self, packages: Collection[str]) -> None:
@@ -157,40 +159,42 @@ class Libraries:
     def holds(self, module: str) -> bool:
         return module.partition(".")[0] in self.packages
 
-    def _file(self, module: str) -> File:
+    def _file(self, module: str) -> IndexedFile:
         spec: Any = getattr(sys.modules.get(module), "__spec__", None) or importlib.util.find_spec(module)
         is_source = (spec.origin or "").endswith(".py")
         source = read_source(Path(spec.origin)) if is_source else ""
-        return File(source, module, spec.submodule_search_locations is not None, spec.origin if is_source else "")
+        return IndexedFile(
+            source, module, spec.submodule_search_locations is not None, spec.origin if is_source else ""
+        )
 
-    def imported_by(self, file: File, node: Import, alias: ast.alias) -> Target:
+    def imported_by(self, file: IndexedFile, node: Import, alias: ast.alias) -> Referent:
         if isinstance(node, ast.ImportFrom):
             return self.member(file.absolute(node), alias.name)
         return self.target(alias.name if alias.asname else bound_name(alias), "")
 
-    def target(self, module: str, name: str) -> Target:
+    def target(self, module: str, name: str) -> Referent:
         if replaced := plumbing.replacement(module, name):
-            return Target("outside", *replaced)
+            return Referent("outside", *replaced)
         if not self.holds(module):
-            return Target("outside", module, name)
-        return Target("definition" if name else "module", module, name)
+            return Referent("outside", module, name)
+        return Referent("definition" if name else "module", module, name)
 
-    def _member(self, module: str, name: str) -> Target:
+    def _member(self, module: str, name: str) -> Referent:
         if not self.holds(module) or (self._can_import(module) and self.file(module).defines(name)):
             return self.target(module, name)
         try:
             value = getattr(importlib.import_module(module), name)
         except Exception:
             is_submodule = self._can_import(f"{module}.{name}")
-            return self.target(f"{module}.{name}", "") if is_submodule else Target("outside", module, name)
+            return self.target(f"{module}.{name}", "") if is_submodule else Referent("outside", module, name)
         if isinstance(value, types.ModuleType):
             return self.target(value.__name__, "")
         if (home := self._home(value, name)) is None:
             return self._from_elsewhere(module, name, value)
         found = self.target(*home)
-        return Target("outside", module, name) if plumbing.stays(found.module) and module in self.packages else found
+        return Referent("outside", module, name) if plumbing.stays(found.module) and module in self.packages else found
 
-    def _from_elsewhere(self, module: str, name: str, value: Any) -> Target:
+    def _from_elsewhere(self, module: str, name: str, value: Any) -> Referent:
         """A library may hand on what it imported itself."""
         file = self.file(module)
         for node in (node for unit in file.binders.get(name, ()) for node in unit.nodes if isinstance(node, Import)):
@@ -200,8 +204,8 @@ class Libraries:
                 ):
                     found = self.imported_by(file, node, alias)
                     replaced = plumbing.replacement(module, name)
-                    return Target("outside", *replaced) if replaced else found
-        return Target("outside", getattr(value, "__module__", None) or module, getattr(value, "__name__", name))
+                    return Referent("outside", *replaced) if replaced else found
+        return Referent("outside", getattr(value, "__module__", None) or module, getattr(value, "__name__", name))
 
     def _home(self, value: Any, name: str) -> tuple[str, str] | None:
         module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", None)
