@@ -13,18 +13,32 @@ import sys
 import threading
 import traceback
 import types
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from maxagent.sandbox import entries
 from maxagent.sandbox.confinement import confine
 from maxagent.source_files import encode_source
 
+ORDER_FILE = "order.json"
 RESULT_FILE = ".result.json"
 STAGE_FILE = ".stage"
 _ALLOCATIONS_PER_COLLECTION = 20_000  # Tracing makes many objects that live long, and few cycles.
 
 _scratch: Path | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the supervisor asks of a child. `entry` is an entry's address, and `request` its request as JSON."""
+
+    entry: str
+    request: str
+    confined: bool
+    readable: list[str]
+    file_bytes: int
+    data_bytes: int
 
 
 def announce(stage: str) -> None:
@@ -62,18 +76,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "Out of memory allocating" in str(error)
 
 
-def _work(order: dict[str, Any]) -> NoReturn:
+def _work(order: Order) -> NoReturn:
     global _scratch
     _scratch = scratch = Path.cwd()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (order["file_bytes"], order["file_bytes"]))
-    if sys.platform == "linux" and order["confined"]:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (order.file_bytes, order.file_bytes))
+    if sys.platform == "linux" and order.confined:
         # The supervisor enforces the real limit on resident memory. This refuses an absurd request at once.
-        resource.setrlimit(resource.RLIMIT_DATA, (order["data_bytes"], order["data_bytes"]))
-        confine([*map(Path, order["readable"]), Path("/proc/self")], [scratch, Path(os.devnull)])
+        resource.setrlimit(resource.RLIMIT_DATA, (order.data_bytes, order.data_bytes))
+        confine([*map(Path, order.readable), Path("/proc/self")], [scratch, Path(os.devnull)])
     try:
-        report = json.dumps({"status": "ok", "reply": entries.find(order["entry"]).answer(order["request"])})
+        report = json.dumps({"status": "ok", "reply": entries.find(order.entry).answer(order.request)})
     except BaseException as error:
         traceback.print_exc()
         status = "memory" if is_out_of_memory(error) else "raised"
@@ -88,8 +102,9 @@ def _end_group_when_orphaned() -> None:
 
 
 def main(control_folder: str) -> None:
+    """The keeper: fork the worker, record how it ended, and end the whole group."""
     control = Path(control_folder)
-    order = json.loads((control / "order.json").read_text())
+    order = Order(**json.loads((control / ORDER_FILE).read_text()))
     worker = os.fork()
     if worker == 0:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

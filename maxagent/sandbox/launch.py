@@ -56,7 +56,10 @@ def keeper_for(job: Job, preload: str | None, control: Path, log: IO[bytes]) -> 
 
 
 def _forked(preload: str, control: Path, far_end: socket.socket, log: IO[bytes]) -> int | None:
-    """None if the server has died. The job then starts cold, where a broken import is reported as usual."""
+    """Fork a keeper from the server for `preload`, and return its process group.
+
+    Returns None if the server has died. The job then starts cold, where a broken import is reported as usual.
+    """
     environment = clean_environment(Path(os.devnull))
     key = repr((os.getpid(), preload, environment))
     with _lock:
@@ -75,19 +78,20 @@ def _forked(preload: str, control: Path, far_end: socket.socket, log: IO[bytes])
                     start_new_session=True,
                 )
             _servers[key] = ours, server
-        channel, _ = entry = _servers.pop(key)  # An interrupt between question and answer must not leave it in use.
+        # An interrupt between the question and its answer must not leave this channel in use.
+        channel, server = _servers.pop(key)
         try:
             socket.send_fds(channel, [os.fsencode(control)], [far_end.fileno(), log.fileno()])
             group = int(channel.recv(32))
         except (OSError, ValueError):
             channel.close()
             return None
-        _servers[key] = entry
+        _servers[key] = channel, server
         return group
 
 
 def serve(preload: str) -> None:
-    """Runs until its owner is gone. It sees no job's arguments, so no child can find another's in its memory."""
+    """Fork keepers until the owner is gone. It sees no request, so no child can find another's in its memory."""
     entries.find(preload)()
     signal.signal(signal.SIGCHLD, _reap)
     channel = socket.socket(fileno=os.dup(0))

@@ -1,42 +1,20 @@
-"""A private Ray cluster on loopback, or the user's. Ray only schedules: its tasks start confined children."""
+"""Scheduling tasks on Ray. Ray only schedules: its tasks start confined children."""
 
 import contextlib
 import functools
-import importlib
-import logging
 import operator
 import os
-import secrets
-import signal
-import socket
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from maxagent.errors import Outage
-from maxagent.sandbox.environment import PACKAGE, clean_environment
-from maxagent.sandbox.scratch import scratch_folder
-from maxagent.sandbox.watchdog import watching
+from maxagent.sandbox.clusters import joined_cluster, private_cluster
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_RAY_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this is what makes Ray bind 127.0.0.1 and not probe a public address for its own.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # The supervisor ends the child at fault; Ray's monitor would kill an innocent worker.
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It answers SIGTERM with a native stack dump.
-    "SPT_NOENV": "1",  # Or a process that sets its title erases the environment by which the watchdog knows it.
-    # Other users of this machine can reach loopback too.
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
-}
-_SMALLEST_OBJECT_STORE = 80 * 2**20
 _POLL_SECONDS = 5.0
 # How long a missing node is waited for: until an autoscaler has started one, or else until one has restarted.
 _SCALE_UP_SECONDS, _REJOIN_SECONDS = 900.0, 60.0
@@ -54,6 +32,8 @@ class TaskLost(Outage):
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a cluster."""
+
     id: str
     resources: Mapping[str, float]
     group: str | None = None  # The autoscaler's name for its type.
@@ -71,56 +51,10 @@ class Pool:
 
     def __enter__(self) -> Self:
         if self._address:
-            self._join(self._address)
+            self.slots = self._cleanup.enter_context(joined_cluster(self._address))
         else:
-            self._start()
+            self._cleanup.enter_context(private_cluster(self.slots))
         return self
-
-    def _join(self, address: str) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        import ray
-
-        if not ray.is_initialized():
-            _reload_ray_settings()
-            try:
-                _require_listener(address)
-                with _keeping_signals():
-                    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-                raise Outage(f"Cannot join a Ray cluster at {address} ({error}). Check it with `ray status`.") from None
-            self._cleanup.callback(ray.shutdown)
-        self.slots = max(1, int(ray.cluster_resources().get("CPU", 1)))
-
-    def _start(self) -> None:
-        with contextlib.ExitStack() as stack:
-            # Ray's sockets live here and their paths must be short, which TMPDIR need not be.
-            home = stack.enter_context(scratch_folder("/tmp"))
-            stack.enter_context(watching(home))
-            # Without this file Ray asks the cloud metadata servers where it runs, even with statistics off.
-            (home / "ray_bootstrap_config.yaml").write_text("{}")
-            environment = {**clean_environment(home), **_RAY_SETTINGS, "TMPDIR": tempfile.gettempdir()}
-            if str(PACKAGE.parent) not in (roots := environment["PYTHONPATH"].split(os.pathsep)):
-                # First, or the workers would run another maxagent that is installed.
-                environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *roots])
-            with _environment(environment), _keeping_signals():
-                import ray
-
-                if not ray.is_initialized():
-                    stack.callback(_reload_ray_settings)
-                    stack.callback(ray.shutdown)
-                    _reload_ray_settings()
-                    ray.init(
-                        address="local",
-                        num_cpus=self.slots,
-                        num_gpus=0,
-                        resources={"TPU": 0},
-                        object_store_memory=_SMALLEST_OBJECT_STORE,
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        _temp_dir=str(home),
-                    )
-            self._cleanup = stack.pop_all()
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
@@ -128,7 +62,7 @@ class Pool:
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item], *, exclusive: bool = False
     ) -> Iterator[Result]:
-        """Results in the order of `items`."""
+        """The function's results, in the order of `items`."""
         tasks = [self.submit(function, item, exclusive=exclusive) for item in items]
         return (task() for task in tasks)
 
@@ -144,7 +78,7 @@ class Pool:
     def _launch(
         self, function: Callable[[Any], Any], item: Any, cpus: int, resources: Mapping[str, float], node: Node | None
     ) -> Any:
-        """One that needs a node's `resources` is not run again, since it would queue for them with no limit."""
+        """Start a task. If it needs a node's `resources` it is not retried, since it would queue with no limit."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         others = dict(resources)
@@ -155,7 +89,7 @@ class Pool:
         return self._remote.options(**options, **retries, resources=others).remote(function, item)
 
     def _awaited(self, reference: Any) -> Any:
-        """Ray itself would wait for ever for a node with a CPU."""
+        """A task's result. It gives up once no node has a CPU, for which Ray itself would wait for ever."""
         import ray
 
         last_seen = time.monotonic()
@@ -173,7 +107,7 @@ class Pool:
         return ray.remote(_call)
 
     def nodes(self) -> list[Node]:
-        """Those that are alive."""
+        """The nodes that are alive."""
         import ray
 
         return [
@@ -190,7 +124,7 @@ class Pool:
         return _SCALE_UP_SECONDS if self.is_autoscaled() else _REJOIN_SECONDS
 
     def on_node(self, function: Callable[[], Result], node: Node) -> Result:
-        """It takes no slot."""
+        """What `function` returns on that node. It takes no slot."""
         answer: Result = _result(self._launch(operator.call, function, 0, {}, node))
         return answer
 
@@ -263,7 +197,7 @@ class _Ticket:
 
 
 def _if_first(ticket: Any, name: str, function: Callable[[Item], Result], item: Item) -> list[Result]:
-    """Empty if another holds the ticket, or it is gone."""
+    """A list of the function's result, which is empty if another task holds the ticket or the ticket is gone."""
     try:
         is_first = _result(ticket.take.remote(name)) == name
     except TaskLost:
@@ -303,50 +237,5 @@ def _result(reference: Any) -> Any:
         raise Outage(f"Ray has failed ({type(error).__name__}). Go on with `maxagent evolve --resume`.") from None
 
 
-def _reload_ray_settings() -> None:
-    """Ray reads these from the environment once, which may have been when the user's program imported it.
-
-    It has no public way to read them again, which is why `tested_versions` holds it to one release.
-    """
-    from ray._private import ray_constants
-
-    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(name, not ray_constants.IS_WINDOWS_OR_OSX)
-    native = importlib.import_module("ray._raylet")
-    native.Config.initialize("")
-    native.AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _require_listener(address: str) -> None:
-    """Ray would go on trying for many minutes."""
-    if address != "auto":
-        host, _, port = address.removeprefix("ray://").rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
-            raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-
-
-@contextlib.contextmanager
-def _keeping_signals() -> Iterator[None]:
-    """Ray puts in its own handler."""
-    on_termination = signal.getsignal(signal.SIGTERM)
-    yield
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_termination)
-
-
 def _call(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Ray's daemons and workers inherit whatever is set while they start, API keys included."""
-    saved = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)

@@ -17,6 +17,7 @@ _LEAST_FREE_BYTES = 2**20
 
 @contextlib.contextmanager
 def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """An empty temporary folder, which is deleted on leaving."""
     with (
         tempfile.TemporaryDirectory(".tmp", _PREFIX, parent, ignore_cleanup_errors=True) as folder,
         _opened(folder) as handle,
@@ -26,9 +27,9 @@ def scratch_folder(parent: str | None = None) -> Iterator[Path]:
 
 
 def remove_abandoned_scratch() -> None:
-    for folder in {
-        one for parent in ("/tmp", tempfile.gettempdir()) for one in Path(parent).glob(f"{_PREFIX}????????.tmp")
-    }:
+    """Delete this user's scratch folders that no living job holds."""
+    parents = {Path("/tmp"), Path(tempfile.gettempdir())}
+    for folder in [folder for parent in parents for folder in parent.glob(f"{_PREFIX}????????.tmp")]:
         with contextlib.suppress(OSError), _opened(folder) as handle:
             status = os.fstat(handle)
             if status.st_uid == os.getuid() and time.time() - status.st_mtime > _GRACE_SECONDS:

@@ -1,6 +1,7 @@
 """The outside of the sandbox: start a child, hold it to its limits, and say how it ended."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ import psutil
 from pydantic import ValidationError
 
 from maxagent.errors import InputError
-from maxagent.sandbox.child import RESULT_FILE, STAGE_FILE
+from maxagent.sandbox.child import ORDER_FILE, RESULT_FILE, STAGE_FILE, Order
 from maxagent.sandbox.confinement import missing_protections
 from maxagent.sandbox.entries import Entry, Reply, Request, address_of
 from maxagent.sandbox.environment import default_readable
@@ -32,7 +33,7 @@ _RESERVED_BYTES_PER_CPU = GIB // 2
 
 
 def require_confinement(allow_unconfined: bool) -> None:
-    """Guard for code that a model may have written."""
+    """Refuse to go on without confinement, as a caller must before it runs code that a model may have written."""
     if not allow_unconfined and (missing := missing_protections()):
         raise InputError(
             f"This system cannot confine the code: {'; '.join(missing)}. "
@@ -43,15 +44,15 @@ def require_confinement(allow_unconfined: bool) -> None:
 def run(entry: Entry[Request, Reply], request: Request, job: Job) -> Outcome[Reply]:
     """Have a child answer the request. When this returns or raises, none of its processes is left."""
     with scratch_folder() as control:
-        order = {
-            "entry": address_of(entry.function),
-            "request": entry.encode_request(request),
-            "confined": not job.drives_device,
-            "readable": [str(path) for path in (*default_readable(), *job.readable)],
-            "file_bytes": max(job.limits.scratch_bytes, job.limits.printed_bytes) + 1,
-            "data_bytes": 2 * job.limits.memory_bytes + (4 + (os.cpu_count() or 1)) * _RESERVED_BYTES_PER_CPU,
-        }
-        (control / "order.json").write_text(json.dumps(order))
+        order = Order(
+            entry=address_of(entry.function),
+            request=entry.encode_request(request),
+            confined=not job.drives_device,
+            readable=[str(path) for path in (*default_readable(), *job.readable)],
+            file_bytes=max(job.limits.scratch_bytes, job.limits.printed_bytes) + 1,
+            data_bytes=2 * job.limits.memory_bytes + (4 + (os.cpu_count() or 1)) * _RESERVED_BYTES_PER_CPU,
+        )
+        (control / ORDER_FILE).write_text(json.dumps(dataclasses.asdict(order)))
         log = control / "printed"
         preload = address_of(entry.preload) if entry.preload and not job.drives_device else None
         with log.open("ab") as printed, keeper_for(job, preload, control, printed) as (group, lifeline):
@@ -67,6 +68,7 @@ def run(entry: Entry[Request, Reply], request: Request, job: Job) -> Outcome[Rep
 
 
 def _watch(group: int, lifeline: socket.socket, job: Job, log: Path) -> tuple[Status, str] | None:
+    """Wait until the child ends or passes a limit. Returns the status and the problem if it passed one."""
     limits, is_starting = job.limits, job.limits.start_seconds is not None
     seconds = limits.start_seconds or limits.seconds
     deadline = time.monotonic() + seconds
@@ -104,7 +106,7 @@ def _starves_the_machine(resident_bytes: int) -> bool:
 
 
 def _members(group: int) -> Iterator[psutil.Process]:
-    """Found by group, because orphans have left the keeper's tree."""
+    """The job's processes. They are found by group, because orphans have left the keeper's tree."""
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(pid) == group:
@@ -112,7 +114,7 @@ def _members(group: int) -> Iterator[psutil.Process]:
 
 
 def _resident_bytes(group: int) -> list[int]:
-    """One figure per process."""
+    """The resident memory of each process in the group."""
     sizes = []
     for process in _members(group):
         with contextlib.suppress(psutil.Error):

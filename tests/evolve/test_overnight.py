@@ -80,7 +80,7 @@ def test_a_full_disk_stops_the_job_and_loses_nothing(tmp_path):
 
 def test_a_job_survives_the_loss_of_a_clusters_node(tmp_path):
     finished = subprocess.run(
-        [sys.executable, ROOT / "evals/overnight.py", "cluster"], capture_output=True, text=True, timeout=500
+        [sys.executable, ROOT / "evals/kernels/overnight.py", "cluster"], capture_output=True, text=True, timeout=500
     )
     assert "6 evaluations, 6 of them different and 6 correct" in finished.stdout, finished.stdout + finished.stderr
 

@@ -1,3 +1,4 @@
+import math
 import os
 import socket
 import subprocess
@@ -9,19 +10,19 @@ from pathlib import Path
 
 import psutil
 import pytest
+import snippets
 
 from maxagent import sandbox
 
 needs_confinement = pytest.mark.skipif(bool(sandbox.missing_protections()), reason="this system cannot confine")
 
 
-def run_code(code, readable=(), **limits):
+def run_code(code, readable=(), entry=snippets.run_job, request=None, **limits):
     with sandbox.scratch_folder() as scratch:
         (scratch / "job.py").write_text(f"import os, subprocess, sys\ndef main():\n    {code}\n")
-        environment = {"PYTHONPATH": str(scratch)}
-        return sandbox.run_named(
-            sandbox.NamedJob("job:main", {}, scratch, readable, environment, sandbox.Limits(**limits))
-        )
+        (scratch / "snippets.py").write_text(Path(snippets.__file__).read_text())
+        job = sandbox.Job(scratch, readable, {"PYTHONPATH": str(scratch)}, sandbox.Limits(**limits))
+        return sandbox.run(entry, request, job)
 
 
 def wait_until(condition, seconds=20):
@@ -42,6 +43,16 @@ def sleeper(marker):
 def test_a_result_comes_back_and_printing_does_not_disturb_it():
     outcome = run_code("print('{\"fake\": 1}'); open('note', 'w').write('x'); return [1, 'é']")
     assert (outcome.status, outcome.result, outcome.printed) == ("ok", [1, "é"], '{"fake": 1}\n')
+
+
+def test_a_request_and_its_reply_keep_their_types():
+    sample = snippets.Sample(Path("a b"), {1: (math.inf, "\udcff")})
+    assert run_code("pass", entry=snippets.echo, request=sample).reply == sample
+
+
+def test_a_reply_of_another_type_is_a_crash():
+    outcome = run_code("return {'path': 3}", entry=snippets.echo, request=snippets.Sample(Path(), {}))
+    assert (outcome.status, outcome.problem) == ("crashed", "left a garbled report")
 
 
 def test_secrets_stay_out_of_the_environment(monkeypatch):
@@ -179,9 +190,11 @@ def test_no_descendant_outlives_the_job(ending):
 
 def test_no_descendant_outlives_a_killed_supervisor(tmp_path):
     marker = uuid.uuid4().hex
-    script = f"from test_sandbox import run_code; run_code({sleeper(marker) + '.wait()'!r})"
+    script = f"from sandbox.test_sandbox import run_code; run_code({sleeper(marker) + '.wait()'!r})"
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment) as supervisor:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=Path(snippets.__file__).parent, env=environment
+    ) as supervisor:
         assert wait_until(lambda: is_running(marker))
         supervisor.kill()
     assert wait_until(lambda: not is_running(marker))
@@ -216,7 +229,7 @@ def test_ray_schedules_on_loopback_alone_and_sees_no_secrets(monkeypatch, tmp_pa
         assert list(pool.map(os.getenv, ["GEMINI_API_KEY", "RAY_USAGE_STATS_ENABLED"])) == [None, "0"]
         assert pool.on_each_node(os.getuid) == [os.getuid()]
         assert pool.submit(eval, "__import__('maxagent.sandbox').sandbox.__file__")() == sandbox.__file__
-        daemons = [one for one in psutil.Process().children(recursive=True) if one not in earlier]
+        daemons = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
         connections = [connection for daemon in daemons for connection in daemon.net_connections()]
         addresses = {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
         assert_a_task_never_runs_once_its_wait_is_over(pool, tmp_path / "log", tmp_path / "gate")

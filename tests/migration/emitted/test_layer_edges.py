@@ -16,7 +16,7 @@ from maxagent.migration import support_library
 
 @pytest.fixture
 def suite(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "evals" / "torch_suite")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "evals" / "migration" / "torch_suite")
     return importlib.import_module
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-sys.path.append(str(Path(__file__).parents[3] / "evals" / "torch_suite"))
+sys.path.append(str(Path(__file__).parents[3] / "evals" / "migration" / "torch_suite"))
 
 from compare import NO_OBSERVATIONS, Kind, Program, check, difference, run_jax
 from operators import run_operator

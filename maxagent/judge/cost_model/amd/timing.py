@@ -19,7 +19,7 @@ _PRIOR = 1e-3  # How much a guess at a loop's trips weighs against the counts.
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted by `evals/amd_estimates.py`. Limits that are near each other add up as a norm of the order `overlap`."""
+    """Fitted by `evals/amd/amd_estimates.py`. Limits near each other add up as a norm of the order `overlap`."""
 
     launch_seconds: float = 2.5e-6
     memory_latency_cycles: float = 380

@@ -1,4 +1,4 @@
-"""The constants of the estimate from a jaxpr that were fitted to timings. `evals/tpu_fit.py` fits them."""
+"""The constants of the estimate from a jaxpr that were fitted to timings. `evals/kernels/tpu_fit.py` fits them."""
 
 from dataclasses import dataclass
 

@@ -44,8 +44,8 @@ def matrix_cycles(rows, depth, columns, chip="tpu-v6e", dtype=jnp.bfloat16, prec
 
 
 def test_the_matmul_tutorials_published_times_are_met_in_their_order():
-    module = runpy.run_path(str(ROOT / "evals/workloads/blocked_matmul.py"))
-    lines = csv.DictReader((ROOT / "evals/tpu_timings.csv").read_text().splitlines())
+    module = runpy.run_path(str(ROOT / "evals/kernels/workloads/blocked_matmul.py"))
+    lines = csv.DictReader((ROOT / "evals/kernels/tpu_timings.csv").read_text().splitlines())
     times = {}
     for line in (line for line in lines if line["settings"].startswith("4096")):
         size, *blocks = map(int, line["settings"].split())

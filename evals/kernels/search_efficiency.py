@@ -1,0 +1,82 @@
+"""How many evaluations the search needs to come within 5% of the best known time, and how many random search needs.
+
+    python evals/kernels/search_efficiency.py RUNS
+
+Every setting of three seeds' knobs is first estimated for a TPU v6e, which the store in RUNS caches. Both searches then
+read their times from that table, start from the seed, and never repeat a setting.
+"""
+
+import itertools
+import math
+import random
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from maxagent.evolve.breeding import Breeder
+from maxagent.evolve.operators import KNOB_OPERATORS
+from maxagent.judge import CheckResult, open_judge
+from maxagent.judge.targets import find_target
+from maxagent.kernels.knobs import read_knobs, write_knobs
+from maxagent.kernels.workload import load_workload
+from maxagent.runs import Store
+from maxagent.sandbox import usable_cpus
+
+WORKLOADS, SEEDS, RANDOM_SEARCHES = ("matmul", "attention", "grouped-matmul"), range(5), 1000
+
+
+def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
+    """By source, with the seed first."""
+    workload = load_workload(name, "tpu")
+    knobs = read_knobs(workload.seed_source)
+    settings = itertools.product(*([(knob.name, choice) for choice in knob.choices] for knob in knobs))
+    sources = list(
+        dict.fromkeys([workload.seed_source, *(write_knobs(workload.seed_source, dict(one)) for one in settings)])
+    )
+    with (
+        open_judge(workload, find_target("tpu-v6e"), cache=cache) as judge,
+        ThreadPoolExecutor(usable_cpus()) as threads,
+    ):
+        results = threads.map(lambda source: judge.evaluate(source, skip_correctness=True), sources)
+        return {
+            source: replace(one, verdict="correct") if one.time_ms else one
+            for source, one in zip(sources, results, strict=True)
+        }
+
+
+def by_search(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
+    source, lineage = next(iter(table)), {"operator": "seed"}
+    breeder = Breeder(KNOB_OPERATORS, seed, table[source].basis)
+    with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
+        run = store.add_run("evolve", "table", "tpu-v6e", {})
+        while source not in good:
+            breeder.add(store.add_candidate(run, source, table[source].to_json(), {}, **lineage))
+            (child,) = breeder.breed(1)
+            source, lineage = child.mutation.source, {"operator": child.operator, "parent": child.parent.id}
+        return store.count(run) + 1
+
+
+def by_chance(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
+    first, *others = table
+    order = [first, *random.Random(seed).sample(others, len(others))]
+    return next(count for count, source in enumerate(order, 1) if source in good)
+
+
+def main(cache: Path) -> None:
+    totals = [0.0, 0.0]
+    for name in WORKLOADS:
+        table = tabulate(name, cache)
+        best = min(result.time_ms or math.inf for result in table.values())
+        good = {source for source, result in table.items() if (result.time_ms or math.inf) <= 1.05 * best}
+        ours = [by_search(table, good, seed) for seed in SEEDS]
+        chance = statistics.mean(by_chance(table, good, seed) for seed in range(RANDOM_SEARCHES))
+        totals = [totals[0] + statistics.mean(ours), totals[1] + chance]
+        print(f"{name}: {len(good)} of {len(table)} settings are good; ours {ours}, random {chance:.1f}", flush=True)
+    print(f"In all, the search needs {totals[0] / totals[1]:.0%} of the evaluations that random search needs")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
