@@ -15,7 +15,7 @@ from flax import nnx
 from maxagent.migration import support_library
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.observation import FileObservations
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.worker.torch.observer import Observer
 from maxagent.migration.worker.torch.trials import is_tensor, perturb, to_numpy
 

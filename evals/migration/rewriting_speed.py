@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 
 if __name__ == "__main__":
     sources, lines = {}, 0

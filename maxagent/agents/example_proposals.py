@@ -14,7 +14,7 @@ from maxagent.agents.prompting import render
 from maxagent.migration.examples.finder import with_examples
 from maxagent.migration.examples.recording import Examples, Recording, record
 from maxagent.migration.project.tree import SourceTree, neighbours
-from maxagent.migration.rewrite.rewriter import ModuleClass
+from maxagent.migration.rewrite import ModuleClass
 from maxagent.progress import Listener, Update
 from maxagent.runs import KEPT
 from maxagent.source_files import describe_syntax_error, parse_source

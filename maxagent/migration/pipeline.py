@@ -17,8 +17,7 @@ from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.cuts import cut_lines, without_cuts
 from maxagent.migration.repair.splicing import support_alias
-from maxagent.migration.rewrite.engine.context import Gap
-from maxagent.migration.rewrite.rewriter import Rewritten, rewrite_project
+from maxagent.migration.rewrite import Gap, Rewritten, rewrite_project
 from maxagent.migration.verify.unrun_lines import unrun_lines
 from maxagent.migration.verify.verification import Judged
 from maxagent.source_files import describe_syntax_error, encode_like, encode_source, parse_source, read_source

@@ -19,7 +19,7 @@ from maxagent.migration.pipeline import read_examples
 from maxagent.migration.project.destination import read_manifest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.plumbing import pointed_at_excerpts
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.
 RUNNING_THE_ORIGINAL = "running the original model"

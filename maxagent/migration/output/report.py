@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.migration.protocol.observation import FileObservations
-from maxagent.migration.rewrite.engine.context import Gap
-from maxagent.migration.rewrite.rewriter import ModuleClass
+from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.verify.comparison import Status, Verdict
 from maxagent.migration.verify.precision import Precision, worst_of
 from maxagent.migration.verify.training import TrainingStatus

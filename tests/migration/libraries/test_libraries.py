@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import maxagent as package
 from maxagent.migration.protocol.cuts import CUT, without_cuts
 from maxagent.migration.protocol.plumbing import pointed_at_excerpts, replacement
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 from maxagent.runs import Store
 
 LIBRARY = {

@@ -9,7 +9,7 @@ import pytest
 import torch
 from parity import HEADER, Snippet, as_arrays, assert_same, rewrite, to_jax
 
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 
 X = torch.arange(-3.0, 3).reshape(3, 2)
 

@@ -17,7 +17,7 @@ from parity import (
     to_jax,
 )
 
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 
 X = standard_inputs()["x"]
 

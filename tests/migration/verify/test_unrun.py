@@ -10,8 +10,8 @@ import pytest
 import torch
 from parity import HEADER, as_arrays, assert_same, rewrite, standard_inputs, to_jax
 
+from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.rewrite.analysis import members
-from maxagent.migration.rewrite.rewriter import rewrite_project
 
 MATRIX = torch.tensor([[1.0, -2.0, 4.0], [3.0, 0.5, -1.0]])
 

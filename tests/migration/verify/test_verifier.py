@@ -17,7 +17,7 @@ from maxagent.migration.output.parity_export import parity_files
 from maxagent.migration.output.report import module_statuses
 from maxagent.migration.project.tree import scan
 from maxagent.migration.protocol.differences import finite_difference, scale_of
-from maxagent.migration.rewrite.rewriter import rewrite_project
+from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.verify.verification import Verifier
 
 JAX_HEADER = "import jax, time\nimport jax.numpy as jnp\nimport nnx_support as support\nnn = support\n"

@@ -10,8 +10,8 @@ from typing import Any
 import libcst as cst
 import libcst.matchers as m
 
+from maxagent.migration.effects import Effects, effects_of, in_turn
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.analysis.effects import Effects, effects_of, in_turn
 from maxagent.migration.rewrite.analysis.project import Project
 from maxagent.migration.rewrite.analysis.scopes import Scope, SourceFile
 from maxagent.migration.rewrite.analysis.values import Values

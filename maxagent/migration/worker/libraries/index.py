@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from maxagent.migration.effects import effects_of
 from maxagent.migration.protocol import plumbing
-from maxagent.migration.rewrite.analysis.effects import effects_of
 from maxagent.source_files import bound_name, parse_source, read_source
 
 Import = ast.Import | ast.ImportFrom
