@@ -58,7 +58,7 @@ def launch_of(shape, settings):
 
     sizes = (m * k, "float8_e4m3fn"), (n * k, "float8_e4m3fn"), (m, "float32"), (n, "float32")
     specs = [ArraySpec(shape=(size,), dtype=dtype) for size, dtype in sizes]
-    lowered = compiled.Lowered(recording.record(workload, [*map(recording.blank, specs)])[0], chip)
+    lowered = compiled.LoweredProgram(recording.record(workload, [*map(recording.blank, specs)])[0], chip)
     survey = lowered.run([*map(compiled.stand_in, specs)], compiled.SURVEY)
     (only,) = compiled.launches(lowered.assemble(), survey, chip)
     return timing.Launch(only.kernel, only.tally, chip)

@@ -14,7 +14,7 @@ from amd_cases import CASES
 
 from maxagent.judge.worker.flydsl import internals, recording
 from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, name_of
-from maxagent.judge.worker.flydsl.interpreter.machine import Mode, execute
+from maxagent.judge.worker.flydsl.interpreter.machine import RunOptions, execute
 from maxagent.judge.worker.flydsl.ir import Operation, Unsupported
 
 # Of the largest error, over the size of the element plus that of a typical one. An integer may round the other way.
@@ -69,7 +69,7 @@ def examine(name, caught, planted):
     raw = [one.contiguous().view(-1).view(torch.uint8).numpy() for one in inputs]
 
     def run(module):
-        outcome, errors, matches = execute(program, [module], raw, architecture, Mode()), [], True
+        outcome, errors, matches = execute(program, [module], raw, architecture, RunOptions()), [], True
         for address, spec, truth in zip(program.outputs, specs, expected, strict=True):
             actual = outcome.read(address, spec.nbytes)[0].view(spec.numpy_dtype).astype(np.float64)
             truth = truth.double().numpy().reshape(-1)

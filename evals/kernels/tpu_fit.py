@@ -16,12 +16,12 @@ from pathlib import Path
 import jax
 from tpu_timings import Row, described, jaxbench_rows, kernelbench_rows, print_errors, tokamax_rows
 
-from maxagent.judge.cost_model.tpu.fitted import FITTED, Fitted
+from maxagent.judge.cost_model.tpu.fitted import FITTED, FittedConstants
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.worker.analysis.summary import Program, summarise
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.serialisation import read_program
-from maxagent.judge.worker.tpu.from_jaxpr import estimate_lowered
+from maxagent.judge.worker.tpu.estimation import estimate_from_jaxpr
 from maxagent.kernels.hardware import TpuChip
 
 RECORDS = 12  # Of each of tokamax's operations on each chip.
@@ -48,11 +48,11 @@ def traced(row: Row) -> list[Case]:
     return [(row, program, platform.chip, task)]
 
 
-def loss(cases: list[Case], fitted: Fitted) -> float:
+def loss(cases: list[Case], fitted: FittedConstants) -> float:
     """The mean logarithmic error. Each family weighs the same, and JAXBench's XLA programs count as one."""
     families = collections.defaultdict(list)
     for row, program, chip, task in cases:
-        row.estimate_ms = 1e3 * estimate_lowered(program, chip, task, fitted).seconds
+        row.estimate_ms = 1e3 * estimate_from_jaxpr(program, chip, task, fitted).seconds
         family = "JAXBench" if "baseline.py" in row.name else row.family
         families[family].append(min(abs(math.log1p(row.error)), WORST))
     return statistics.mean(map(statistics.mean, families.values()))

@@ -1,7 +1,7 @@
 """Max Kernel for an AMD target."""
 
 from command import maxagent_json
-from flying import flydsl
+from flydsl_kernels import flydsl
 from judging import needs_flydsl
 from scripted import code
 

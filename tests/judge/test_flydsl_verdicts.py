@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from flying import flydsl
+from flydsl_kernels import flydsl
 from judging import assert_verdict, built_in, needs_flydsl, task
 
 from maxagent import InputError

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedConstants:
     """All chips share them."""
 
     # A core's units work at once, but wait for each other's results. This share of the work of all but the busiest
@@ -22,4 +22,4 @@ class Fitted:
     vmem_share: float = 0.25
 
 
-FITTED = Fitted()
+FITTED = FittedConstants()

@@ -13,14 +13,14 @@ BANDWIDTH_SHARE = 0.87
 
 
 @dataclass(frozen=True)
-class Pace:
+class TpuRates:
     seconds_per_bundle: float
     bytes_per_second: float
     peak_flops_per_second: float
     link_bytes_per_second: float | None
 
     @classmethod
-    def of(cls, chip: TpuChip, dtype: str) -> "Pace":
+    def of(cls, chip: TpuChip, dtype: str) -> "TpuRates":
         """Of one device."""
         ceilings = chip.model_copy(update={"devices": 1}).ceilings(dtype)
         link = chip.link_gb_per_s and BANDWIDTH_SHARE * chip.link_gb_per_s * 1e9

@@ -14,7 +14,7 @@ from maxagent.judge.protocol.task import Platform, Signature, Task
 from maxagent.judge.targets.base import Assessment
 from maxagent.judge.worker.entries import on_device
 from maxagent.judge.worker.entries.flydsl_programs import load
-from maxagent.judge.worker.flydsl.compiled import Lowered
+from maxagent.judge.worker.flydsl.compiled import LoweredProgram
 from maxagent.judge.worker.flydsl.errors import stage
 from maxagent.judge.worker.flydsl.internals import wait_for_device
 from maxagent.kernels.hardware import AmdChip
@@ -59,7 +59,9 @@ def _replays(programs: list[str], task: Task, target: Platform) -> list["Replay"
 class Replay:
     """Calling it launches the program on JAX's arrays. Its outputs and scratch are allocated once, as NaN."""
 
-    def __init__(self, lowered: Lowered, signature: Signature, launchers: list[Launcher], wait: Callable[[], None]):
+    def __init__(
+        self, lowered: LoweredProgram, signature: Signature, launchers: list[Launcher], wait: Callable[[], None]
+    ):
         self._program, self._signature, self._launchers, self._wait = lowered.program, signature, launchers, wait
         self._own: dict[int, jax.Array] = {}
         self._poison()

@@ -17,7 +17,7 @@ from maxagent.judge.targets.base import Assessment
 from maxagent.judge.worker.flydsl import compiled, footprint, internals, recording
 from maxagent.judge.worker.flydsl.errors import stage
 from maxagent.judge.worker.flydsl.interpreter.findings import Finding, Findings
-from maxagent.judge.worker.flydsl.interpreter.machine import Mode, Outcome
+from maxagent.judge.worker.flydsl.interpreter.machine import Execution, RunOptions
 from maxagent.judge.worker.flydsl.profile import Profile
 from maxagent.kernels.hardware import AmdChip
 from maxagent.sandbox.child import load_module
@@ -54,7 +54,7 @@ def export(source: str, sizes: dict[str, int], task: dict[str, Any], platform: d
     return {}
 
 
-def load(file: str, signature: Signature, chip: AmdChip) -> compiled.Lowered:
+def load(file: str, signature: Signature, chip: AmdChip) -> compiled.LoweredProgram:
     with stage("loading the traced program", "unverified", chip):
         program = Program.model_validate_json(Path(file).read_bytes())
         count = len(signature.inputs)
@@ -72,7 +72,7 @@ def load(file: str, signature: Signature, chip: AmdChip) -> compiled.Lowered:
             "invalid", "workload() launches no FlyDSL kernel; on this target it must call a @flyc.jit function"
         )
     with stage("compile", "invalid", chip):
-        return compiled.Lowered(program, chip)
+        return compiled.LoweredProgram(program, chip)
 
 
 def _reject_errors(findings: Findings) -> None:
@@ -108,7 +108,7 @@ def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict
     return {"assessment": assessment.model_dump(mode="json"), "profile": profile.model_dump(mode="json")}
 
 
-def _diagnosis(launch: compiled.Launched, estimate: timing.Estimate) -> dict[str, Any]:
+def _diagnosis(launch: compiled.CompiledLaunch, estimate: timing.Estimate) -> dict[str, Any]:
     kernel, tally, limit = launch.kernel, launch.tally, Counter(estimate.limits).most_common(1)[0][0]
     return {
         "kernel": tally.kernel,
@@ -155,7 +155,7 @@ def interpret(
         profile = Profile.of(lowered.program, lowered.modules, lowered.run(inputs[0], compiled.SURVEY), signature)
         if sizes and not profile.speaks_for(Profile(**full)):
             return {"profile": None}
-        findings, mode = Findings(), Mode() if seed is None else Mode(sample=_SAMPLED_LANES, seed=seed)
+        findings, mode = Findings(), RunOptions() if seed is None else RunOptions(sample=_SAMPLED_LANES, seed=seed)
         for variant, arrays in zip(variants, inputs, strict=True):
             outcome = lowered.run(arrays, mode)
             _reject_errors(outcome.findings)
@@ -178,7 +178,9 @@ def interpret(
     return {"profile": profile.model_dump(mode="json"), "notes": notes}
 
 
-def _outputs(lowered: compiled.Lowered, outcome: Outcome, signature: Signature) -> list[tuple[np.ndarray, np.ndarray]]:
+def _outputs(
+    lowered: compiled.LoweredProgram, outcome: Execution, signature: Signature
+) -> list[tuple[np.ndarray, np.ndarray]]:
     pairs = zip(lowered.program.outputs, signature.outputs, strict=True)
     return [outcome.read(address, spec.nbytes) for address, spec in pairs]
 
@@ -188,7 +190,7 @@ def _reads_of_garbage(findings: Findings) -> list[Finding]:
 
 
 def _check_every_store(
-    lowered: compiled.Lowered, inputs: list[np.ndarray], variant: str, signature: Signature, seconds: float
+    lowered: compiled.LoweredProgram, inputs: list[np.ndarray], variant: str, signature: Signature, seconds: float
 ) -> bool:
     """Where all of the workgroups store, which a sample cannot show. Returns whether that could be checked."""
     (module,) = lowered.modules
@@ -199,7 +201,7 @@ def _check_every_store(
     reads_back = any(launch.moved["read", buffer] for buffer in range(len(inputs), len(lowered.program.buffers)))
     if reads_back or Profile.of(lowered.program, [cut], survey, signature).seconds > seconds:
         return False
-    outcome = lowered.run(inputs, Mode(), [cut])
+    outcome = lowered.run(inputs, RunOptions(), [cut])
     _reject_errors(outcome.findings)
     _require_all_written(_outputs(lowered, outcome, signature), signature, variant)
     return True

@@ -13,7 +13,7 @@ from maxagent.judge.worker.jaxpr.errors import stage
 from maxagent.judge.worker.libtpu import compiling
 from maxagent.judge.worker.shrinking.reduced_shapes import interpretation_seconds
 from maxagent.judge.worker.tpu import lowering, rules
-from maxagent.judge.worker.tpu.from_jaxpr import estimate_lowered
+from maxagent.judge.worker.tpu.estimation import estimate_from_jaxpr
 from maxagent.judge.worker.tpu.time_model import Estimate
 from maxagent.kernels.hardware import TpuChip
 
@@ -29,7 +29,7 @@ def assess_lowered(program: str, task: dict[str, Any], platform: dict[str, Any])
         with stage("lowering", "invalid", admission.first_kernel_line(loaded)):
             lowering.lower(loaded, known.full, chip)
         vmem_bytes = rules.enforce(loaded, chip)
-        estimate = estimate_lowered(loaded, chip, known)
+        estimate = estimate_from_jaxpr(loaded, chip, known)
     return _report(loaded, known, chip, estimate, vmem_bytes)
 
 

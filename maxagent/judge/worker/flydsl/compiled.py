@@ -12,15 +12,15 @@ from maxagent.judge.protocol.flydsl_program import Program
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.flydsl import internals
 from maxagent.judge.worker.flydsl.interpreter.control import require_known
-from maxagent.judge.worker.flydsl.interpreter.machine import Mode, Outcome, execute
+from maxagent.judge.worker.flydsl.interpreter.machine import Execution, RunOptions, execute
 from maxagent.judge.worker.flydsl.ir import Module
 from maxagent.kernels.hardware import AmdChip
 
-SURVEY = Mode(garbage=0, sample=4096, survey=True)
+SURVEY = RunOptions(garbage=0, sample=4096, survey=True)
 _STAND_IN_ELEMENTS = 2**16
 
 
-class Lowered:
+class LoweredProgram:
     def __init__(self, program: Program, chip: AmdChip) -> None:
         internals.choose_architecture(chip.architecture)
         self.program, self.chip = program, chip
@@ -29,7 +29,7 @@ class Lowered:
         for module in self.modules:
             require_known(module)
 
-    def run(self, inputs: Sequence[np.ndarray], mode: Mode, modules: Sequence[Module] = ()) -> Outcome:
+    def run(self, inputs: Sequence[np.ndarray], mode: RunOptions, modules: Sequence[Module] = ()) -> Execution:
         """`modules` run in place of its own."""
         raw = [np.ascontiguousarray(one).reshape(-1).view(np.uint8) for one in inputs]
         return execute(self.program, modules or self.modules, raw, self.chip.architecture, mode)
@@ -46,7 +46,7 @@ def stand_in(spec: ArraySpec) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Launched:
+class CompiledLaunch:
     kernel: isa.Kernel
     tally: Tally
 
@@ -55,10 +55,10 @@ class Launched:
         return max(self.kernel.lds_bytes, self.tally.lds_bytes)
 
 
-def launches(assembled: list[dict[str, isa.Kernel]], survey: Outcome, chip: AmdChip) -> list[Launched]:
+def launches(assembled: list[dict[str, isa.Kernel]], survey: Execution, chip: AmdChip) -> list[CompiledLaunch]:
     """Raises `Rejected` for one that the chip would refuse, or that the compiler has emptied."""
     pairs = zip(assembled, survey.tallies, strict=True)
-    found = [Launched(kernels[tally.kernel], tally) for kernels, tallies in pairs for tally in tallies]
+    found = [CompiledLaunch(kernels[tally.kernel], tally) for kernels, tallies in pairs for tally in tallies]
     for one in found:
         kernel, tally = one.kernel, one.tally
         if one.lds_bytes > 1024 * chip.lds_kib:

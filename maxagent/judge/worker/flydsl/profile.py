@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from maxagent.judge.protocol.flydsl_program import Program
 from maxagent.judge.protocol.task import Signature
-from maxagent.judge.worker.flydsl.interpreter.machine import Outcome
+from maxagent.judge.worker.flydsl.interpreter.machine import Execution
 from maxagent.judge.worker.flydsl.ir import Module, Operation
 
 # The interpreter's rough pace: for an operation of one wave, and for a byte that a lane moves.
@@ -33,7 +33,7 @@ class Profile(BaseModel):
     seconds: float  # To interpret it once.
 
     @classmethod
-    def of(cls, program: Program, modules: list[Module], survey: Outcome, signature: Signature) -> "Profile":
+    def of(cls, program: Program, modules: list[Module], survey: Execution, signature: Signature) -> "Profile":
         launches, operations = survey.launches, [op for module in modules for op in module.walk()]
 
         def share(verb: str, buffer: int) -> float:
@@ -94,7 +94,7 @@ def _essence(op: Operation) -> tuple[str | None, ...]:
     return op.name, *op.result_types, *what_it_waits_for
 
 
-def _tile(program: Program, survey: Outcome, signature: Signature) -> list[int]:
+def _tile(program: Program, survey: Execution, signature: Signature) -> list[int]:
     address, spec = program.outputs[0], signature.outputs[0]
     stores = [part.reshape(-1) for one in survey.launches for part in one.tile[address.buffer]]
     elements = (np.concatenate([np.zeros(0, int), *stores]) - address.offset) // spec.numpy_dtype.itemsize

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from maxagent.judge.cost_model.tpu.rates import Pace
+from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.targets.libtpu import DUMP_FOLDER
@@ -17,7 +17,7 @@ from maxagent.judge.worker.analysis.summary import Program
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
 from maxagent.judge.worker.libtpu.schedule import Dumps, kernel_name
-from maxagent.judge.worker.libtpu.steps import scheduled_cycles
+from maxagent.judge.worker.libtpu.step_cycles import scheduled_cycles
 from maxagent.judge.worker.libtpu.xla_time import XlaModel
 from maxagent.judge.worker.tpu.time_model import Estimate, OutsideTime, estimate_program
 from maxagent.kernels.hardware import TpuChip
@@ -43,7 +43,7 @@ class Compiled:
 
     def estimate(self, program: Program, chip: TpuChip, task: Task) -> Estimate:
         dumps = Dumps(Path(DUMP_FOLDER))
-        xla = XlaModel(self.module, dumps, Pace.of(chip, task.dtype), chip.cores, skipped=self.names)
+        xla = XlaModel(self.module, dumps, TpuRates.of(chip, task.dtype), chip.cores, skipped=self.names)
         steps = []
         for call, name in zip(program.kernels, self.names, strict=True):
             schedule = dumps.of_kernel(name)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from maxagent.judge.cost_model.tpu.rates import Pace
+from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.targets.libtpu import DUMP_FOLDER
 from maxagent.judge.worker.libtpu.schedule import Dumps
 from maxagent.judge.worker.libtpu.xla_time import XlaModel
@@ -25,5 +25,5 @@ def ready_to_compile(function: Callable[..., Any], arrays: list[Any], chip: TpuC
 
 def seconds_by_instruction(module: str, chip: TpuChip, dtype: str) -> tuple[dict[str, float], set[str]]:
     """With the estimate's blind spots. `module` is the compiled HLO."""
-    model = XlaModel(module, Dumps(Path(DUMP_FOLDER)), Pace.of(chip, dtype), chip.cores, skipped=())
+    model = XlaModel(module, Dumps(Path(DUMP_FOLDER)), TpuRates.of(chip, dtype), chip.cores, skipped=())
     return model.by_instruction, model.blind_spots

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, ISSUE_RATE, Pace
+from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, ISSUE_RATE, TpuRates
 from maxagent.judge.worker.benchmark.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
 from maxagent.judge.worker.libtpu.schedule import Dumps, Schedule
 
@@ -22,7 +22,7 @@ _COLLECTIVES = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1, "ragged-all-t
 class XlaModel:
     """Operations run one after another, and each takes the longest of its traffic, its products and its schedule."""
 
-    def __init__(self, module: str, dumps: Dumps, pace: Pace, cores: int, skipped: Sequence[str]) -> None:
+    def __init__(self, module: str, dumps: Dumps, pace: TpuRates, cores: int, skipped: Sequence[str]) -> None:
         """Instructions whose names start with one of `skipped` are kernels, which are estimated elsewhere."""
         self._computations, entry = parse_module(module)
         self._dumps, self._pace, self._cores, self._skipped = dumps, pace, cores, tuple(skipped)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, Pace
+from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.worker.analysis.summary import KernelCall, Program
 from maxagent.kernels.hardware import TpuChip
@@ -53,7 +53,7 @@ def estimate_program(
     program: Program, steps: Sequence[StepCycles], around: OutsideTime, chip: TpuChip, task: Task
 ) -> Estimate:
     """The kernels one after another, and the XLA operations around them. `steps` has an entry for each kernel."""
-    pace = Pace.of(chip, task.dtype)
+    pace = TpuRates.of(chip, task.dtype)
     parts: dict[str, float] = collections.defaultdict(
         float, xla=around.seconds - around.link_seconds, links=around.link_seconds
     )
@@ -79,7 +79,7 @@ def estimate_program(
     return total
 
 
-def estimate_kernel(call: KernelCall, step: StepCycles, pace: Pace, chip_cores: int) -> Estimate:
+def estimate_kernel(call: KernelCall, step: StepCycles, pace: TpuRates, chip_cores: int) -> Estimate:
     """Each grid step takes the longer of its computation and the copies that the pipeline overlaps with it."""
     walk, steps = call.walk, call.walk.grid.steps
     cores = min(chip_cores, steps) if call.has_parallel_axis else 1

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import dtypes
 
-from maxagent.judge.cost_model.tpu.fitted import Fitted
+from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.kernels.hardware import TpuUnits
 
 SUBLANES, LANES = 8, 128
@@ -37,7 +37,7 @@ class Work:
     def __mul__(self, factor: float) -> Self:
         return dataclasses.replace(self, **{unit: factor * amount for unit, amount in vars(self).items()})
 
-    def busy_cycles(self, units: TpuUnits, fitted: Fitted) -> dict[str, float]:
+    def busy_cycles(self, units: TpuUnits, fitted: FittedConstants) -> dict[str, float]:
         """For each unit, under the name that it has in a TPU's profiles."""
         return {
             "MXU": self.matrix,
@@ -49,7 +49,7 @@ class Work:
             "SALU": self.scalar / units.scalar,
         }
 
-    def cycles(self, units: TpuUnits, fitted: Fitted) -> float:
+    def cycles(self, units: TpuUnits, fitted: FittedConstants) -> float:
         busy = self.busy_cycles(units, fitted).values()
         return max(busy) + fitted.unhidden_share * (sum(busy) - max(busy)) + self.waiting
 

@@ -7,14 +7,14 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from maxagent.judge.cost_model.tpu.fitted import FITTED
-from maxagent.judge.cost_model.tpu.rates import Pace
+from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.protocol.task import Platform
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites
-from maxagent.judge.worker.tpu.copies import with_copy_overheads
-from maxagent.judge.worker.tpu.step_cycles import step_cycles
+from maxagent.judge.worker.tpu.kernel_time.copies import with_copy_overheads
+from maxagent.judge.worker.tpu.kernel_time.step_cycles import step_cycles
 from maxagent.judge.worker.tpu.time_model import estimate_kernel
-from maxagent.judge.worker.tpu.xla.timeline import Operation, Timeline, timeline_of
+from maxagent.judge.worker.tpu.xla_time.timeline import Operation, Timeline, timeline_of
 from maxagent.kernels.hardware import TpuChip
 
 
@@ -33,7 +33,7 @@ def timeline_with_kernels(traced: ClosedJaxpr, chip: TpuChip, dtype: str) -> Tim
     timeline = timeline_of(traced.jaxpr, chip, FITTED)
     with jaxprs.as_chip(Platform(name="tpu", chip=chip)):
         calls = summarise(traced).kernels
-    pace = Pace.of(chip, dtype)
+    pace = TpuRates.of(chip, dtype)
     for call in calls:
         own = estimate_kernel(with_copy_overheads(call, pace), step_cycles(call, chip, FITTED), pace, chip.cores)
         moved = call.walk.copied_bytes.sum() + sum(use.moved.sum() for use in (*call.inputs, *call.outputs))

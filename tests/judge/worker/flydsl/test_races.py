@@ -4,10 +4,10 @@ import runpy
 
 import numpy as np
 import pytest
-from flying import flydsl
+from flydsl_kernels import flydsl
 from judging import needs_flydsl
 
-from maxagent.judge.worker.flydsl.interpreter.machine import Mode, execute
+from maxagent.judge.worker.flydsl.interpreter.machine import RunOptions, execute
 
 pytestmark = needs_flydsl
 
@@ -60,7 +60,7 @@ def errors_in(body, folder):
         program, _ = recording.record(runpy.run_path(str(folder / "kernel.py"))["workload"], [torch.empty(2, 128)])
         module = internals.Compilation(program.calls[0]).lowered
     inputs = [np.arange(256, dtype=np.float32).view(np.uint8)]
-    return [found.text for found in execute(program, [module], inputs, "gfx950", Mode()).findings.of("error")]
+    return [found.text for found in execute(program, [module], inputs, "gfx950", RunOptions()).findings.of("error")]
 
 
 @pytest.mark.parametrize(

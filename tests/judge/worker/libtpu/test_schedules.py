@@ -4,10 +4,10 @@ import itertools
 
 import jax.numpy as jnp
 import pytest
-from estimating import CHIPS, array, task_of, traced_for
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import pallas as pl
+from jaxpr_estimates import CHIPS, array, task_of, traced_for
 from judging import needs_libtpu, verdict_on
 
 from maxagent.judge.targets.libtpu import DUMP_FOLDER

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from command import ROOT
-from estimating import CHIPS, array, estimate, traced_for
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxpr_estimates import CHIPS, array, estimate, traced_for
 
 from maxagent.judge.cost_model.tpu.fitted import FITTED
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.analysis import grid_walk
 from maxagent.judge.worker.analysis.summary import summarise
-from maxagent.judge.worker.tpu.step_cycles import step_cycles
+from maxagent.judge.worker.tpu.kernel_time.step_cycles import step_cycles
 
 TPUS = ["tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x"]
 ANYWHERE = pl.BlockSpec(memory_space=pl.ANY)

@@ -6,11 +6,11 @@ import jax
 import jax.extend.random
 import jax.numpy as jnp
 import pytest
-from estimating import CHIPS, array, estimate, timeline
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import pallas as pl
+from jaxpr_estimates import CHIPS, array, estimate, timeline
 
 SIDE = 8192
 LARGE = array(SIDE, SIDE)  # Too large to stay in VMEM.

@@ -34,7 +34,7 @@ class _WavesDrift(Exception):
 
 
 @dataclass(frozen=True)
-class Mode:
+class RunOptions:
     """`garbage` is the byte in what nothing wrote, or None for noise.
 
     With a `sample`, only so many lanes' workgroups run, which `seed` picks.
@@ -48,7 +48,7 @@ class Mode:
 
 
 @dataclass
-class Outcome:
+class Execution:
     """`tallies` has each call's launches. `trusted` are the findings that no sampling can have caused."""
 
     buffers: list[Buffer]
@@ -69,8 +69,8 @@ class Outcome:
 
 
 def execute(
-    program: Program, modules: Sequence[Module], inputs: Sequence[np.ndarray], architecture: str, mode: Mode
-) -> Outcome:
+    program: Program, modules: Sequence[Module], inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions
+) -> Execution:
     """`inputs` are bytes, and `modules` are the program's calls, lowered. Raises `Unsupported` or `BadLaunch`."""
     for module in modules:
         require_known(module)
@@ -100,17 +100,17 @@ def _argument(given: Address | str, type_text: str) -> Any:
 
 class _Machine:
     def __init__(
-        self, program: Program, inputs: Sequence[np.ndarray], architecture: str, mode: Mode, in_lockstep: bool
+        self, program: Program, inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions, in_lockstep: bool
     ) -> None:
         self._program, self._architecture, self._mode, self._in_lockstep = program, architecture, mode, in_lockstep
         outputs = {address.buffer: f"output {number}" for number, address in enumerate(program.outputs)}
         buffers = [Buffer(f"input {number}", program.buffers[number], one) for number, one in enumerate(inputs)]
         for number, size in list(enumerate(program.buffers))[len(inputs) :]:
             buffers.append(Buffer(outputs.get(number, "a scratch tensor"), size, None))
-        self._outcome = Outcome(buffers)
+        self._outcome = Execution(buffers)
         self._memory = GlobalMemory(buffers, self._outcome.findings, mode.garbage, checks=not mode.survey)
 
-    def run(self, modules: Sequence[Module]) -> Outcome:
+    def run(self, modules: Sequence[Module]) -> Execution:
         remaining = list(modules)
         launches_left = sum(one.name == LAUNCH for module in modules for one in module.host.walk())
         for step in self._program.steps:

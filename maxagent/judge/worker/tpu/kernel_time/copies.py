@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, Pace
+from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
 from maxagent.judge.worker.analysis.blocks import BlockUse, block_sizes, memory_space
 from maxagent.judge.worker.analysis.summary import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
@@ -19,7 +19,7 @@ from maxagent.judge.worker.tpu.units import LANES, SUBLANES, bits_of
 _BYTES_PER_PIECE = 450
 
 
-def with_copy_overheads(call: KernelCall, pace: Pace) -> KernelCall:
+def with_copy_overheads(call: KernelCall, pace: TpuRates) -> KernelCall:
     """The same kernel, each of whose copies moves as many bytes as it takes the time of."""
     walk = copy.copy(call.walk)
     walk.copied_bytes = walk.copied_bytes + walk.latencies * DMA_LATENCY_SECONDS * pace.bytes_per_second

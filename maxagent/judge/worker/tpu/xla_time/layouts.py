@@ -3,7 +3,7 @@
 import math
 
 from maxagent.judge.worker.tpu.units import LANES, SUBLANES
-from maxagent.judge.worker.tpu.xla.graph import Graph, Kind, Node, shapes_of
+from maxagent.judge.worker.tpu.xla_time.graph import Graph, Kind, Node, shapes_of
 
 
 def assign_layouts(graph: Graph) -> list[tuple[Node, float]]:

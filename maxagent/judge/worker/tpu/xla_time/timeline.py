@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from maxagent.judge.cost_model.tpu.fitted import Fitted
-from maxagent.judge.cost_model.tpu.rates import Pace
+from maxagent.judge.cost_model.tpu.fitted import FittedConstants
+from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.worker.analysis import loop_turns, work
 from maxagent.judge.worker.analysis.scalars import Frame
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.time_model import OutsideTime
 from maxagent.judge.worker.tpu.units import REGISTER_BYTES, Work
-from maxagent.judge.worker.tpu.xla import links
-from maxagent.judge.worker.tpu.xla.fusion import Fusion, fuse, last_reads
-from maxagent.judge.worker.tpu.xla.graph import Graph, Kind, Node
-from maxagent.judge.worker.tpu.xla.layouts import assign_layouts
-from maxagent.judge.worker.tpu.xla.operations import reread_bytes, work_of
-from maxagent.judge.worker.tpu.xla.residency import Residency
+from maxagent.judge.worker.tpu.xla_time import links
+from maxagent.judge.worker.tpu.xla_time.fusion import Fusion, fuse, last_reads
+from maxagent.judge.worker.tpu.xla_time.graph import Graph, Kind, Node
+from maxagent.judge.worker.tpu.xla_time.layouts import assign_layouts
+from maxagent.judge.worker.tpu.xla_time.operations import reread_bytes, work_of
+from maxagent.judge.worker.tpu.xla_time.residency import Residency
 from maxagent.kernels.hardware import TpuChip
 
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
@@ -91,14 +91,14 @@ class _Loop:
     unrolled: int = 1
 
 
-def timeline_of(jaxpr: Jaxpr, chip: TpuChip, fitted: Fitted) -> Timeline:
+def timeline_of(jaxpr: Jaxpr, chip: TpuChip, fitted: FittedConstants) -> Timeline:
     """Kernels take no time in it."""
     return _Pricer(chip, fitted).run(jaxpr, _Context(devices=chip.devices))
 
 
 class _Pricer:
-    def __init__(self, chip: TpuChip, fitted: Fitted) -> None:
-        self._chip, self._fitted, self._pace = chip, fitted, Pace.of(chip, "bfloat16")
+    def __init__(self, chip: TpuChip, fitted: FittedConstants) -> None:
+        self._chip, self._fitted, self._pace = chip, fitted, TpuRates.of(chip, "bfloat16")
 
     def run(self, jaxpr: Jaxpr, context: _Context, loop: _Loop | None = None) -> Timeline:
         """`loop` is given for a loop's body, with the `context` around the loop."""

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 
 from maxagent.judge.worker.tpu.units import LANES, SUBLANES
-from maxagent.judge.worker.tpu.xla.graph import REFERENCE_ACCESSES, SLICES, Graph, Kind, Node, shapes_of
+from maxagent.judge.worker.tpu.xla_time.graph import REFERENCE_ACCESSES, SLICES, Graph, Kind, Node, shapes_of
 
 _LONGEST_REPEATED = 12  # A chain of this many operations takes about as long as writing and reading its result.
 

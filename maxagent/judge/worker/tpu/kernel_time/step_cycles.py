@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from maxagent.judge.cost_model.tpu.fitted import Fitted
+from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.worker.analysis.blocks import LEFT_IN_MEMORY
 from maxagent.judge.worker.analysis.summary import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
-from maxagent.judge.worker.tpu.straight_code import StraightCode
+from maxagent.judge.worker.tpu.kernel_time.basic_block import StraightCode
 from maxagent.judge.worker.tpu.time_model import StepCycles
 from maxagent.judge.worker.tpu.units import Work
 from maxagent.kernels.hardware import TpuChip
@@ -17,7 +17,7 @@ from maxagent.kernels.hardware import TpuChip
 _BRANCH_CYCLES = 5  # A branch and its delay slots.
 
 
-def step_cycles(call: KernelCall, chip: TpuChip, fitted: Fitted) -> StepCycles:
+def step_cycles(call: KernelCall, chip: TpuChip, fitted: FittedConstants) -> StepCycles:
     walk = call.walk
     bodies = _bodies(inner_jaxprs(call.equation)[0], "", chip, fitted, walk.unrolled)
     # At each step the pipeline looks at every operand, whether or not its block changes.
@@ -33,7 +33,9 @@ def step_cycles(call: KernelCall, chip: TpuChip, fitted: Fitted) -> StepCycles:
     return StepCycles(cycles, _unit_usage(total, float(cycles.sum()), chip, fitted))
 
 
-def _bodies(jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: Fitted, unrolled: dict[str, int]) -> dict[str, Work]:
+def _bodies(
+    jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: FittedConstants, unrolled: dict[str, int]
+) -> dict[str, Work]:
     """One run's work for this jaxpr, and for each branch and loop body in it, by their places in the grid walk."""
     code = StraightCode(jaxpr, place, chip, fitted)
     # The turns of an unrolled loop are scheduled together, so they wait together.
@@ -44,7 +46,7 @@ def _bodies(jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: Fitted, unrolled: d
     return bodies
 
 
-def _unit_usage(total: Work, cycles: float, chip: TpuChip, fitted: Fitted) -> dict[str, Any]:
+def _unit_usage(total: Work, cycles: float, chip: TpuChip, fitted: FittedConstants) -> dict[str, Any]:
     usage = {unit: round(busy / cycles, 3) for unit, busy in total.busy_cycles(chip.units, fitted).items()}
     spilling = max(total.spills / chip.units.stores, total.fills / chip.units.loads)
     return {

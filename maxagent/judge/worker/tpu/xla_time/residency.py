@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from maxagent.judge.worker.tpu.xla.fusion import Fusion, last_reads
-from maxagent.judge.worker.tpu.xla.graph import Graph, Kind, Node
+from maxagent.judge.worker.tpu.xla_time.fusion import Fusion, last_reads
+from maxagent.judge.worker.tpu.xla_time.graph import Graph, Kind, Node
 
 
 class Residency:

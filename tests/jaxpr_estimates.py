@@ -11,8 +11,8 @@ from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.task import Platform, Signature, Task
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.judge.worker.tpu.from_jaxpr import estimate_lowered
-from maxagent.judge.worker.tpu.xla.timeline import timeline_of
+from maxagent.judge.worker.tpu.estimation import estimate_from_jaxpr
+from maxagent.judge.worker.tpu.xla_time.timeline import timeline_of
 from maxagent.kernels.hardware import chips
 
 CHIPS = chips()
@@ -45,7 +45,7 @@ def task_of(traced):
 
 def estimate(function, *inputs, chip="tpu-v6e"):
     traced = traced_for(chip, function, *inputs)
-    return estimate_lowered(summarise(traced), CHIPS[chip], task_of(traced))
+    return estimate_from_jaxpr(summarise(traced), CHIPS[chip], task_of(traced))
 
 
 def timeline(function, *inputs, chip="tpu-v6e"):

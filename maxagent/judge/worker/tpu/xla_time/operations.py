@@ -2,18 +2,18 @@
 
 import math
 
-from maxagent.judge.cost_model.tpu.fitted import Fitted
+from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.worker.tpu import arithmetic
 from maxagent.judge.worker.tpu.arithmetic import Product
 from maxagent.judge.worker.tpu.units import LANES, SUBLANES, Work
-from maxagent.judge.worker.tpu.xla.graph import MOVES, REFERENCE_ACCESSES, Kind, Node, shapes_of
+from maxagent.judge.worker.tpu.xla_time.graph import MOVES, REFERENCE_ACCESSES, Kind, Node, shapes_of
 from maxagent.kernels.hardware import TpuChip
 
 _COMPARE_AND_SWAP = 4  # Vector instructions for each array, in one stage of a sorting network.
 _RAGGED_ROWS = 512  # XLA's grouped product works through tiles of this many rows.
 
 
-def work_of(node: Node, chip: TpuChip, fitted: Fitted) -> Work | None:
+def work_of(node: Node, chip: TpuChip, fitted: FittedConstants) -> Work | None:
     """None if it is not known."""
     name = node.name
     if name == "dot_general":
@@ -99,7 +99,7 @@ def _move(node: Node) -> Work:
     return Work(cross_lane=node.registers * node.bits / 32 if changes_lanes else 0)
 
 
-def _indexing(node: Node, fitted: Fitted) -> Work:
+def _indexing(node: Node, fitted: FittedConstants) -> Work:
     """One slice after another. A single row of a tile takes as long as a whole register."""
     indices = shapes_of(node.equation.invars)[1]
     count = math.prod(indices[:-1])

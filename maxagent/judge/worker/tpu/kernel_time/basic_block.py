@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from maxagent.judge.cost_model.tpu.fitted import Fitted
+from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs, is_reference
 from maxagent.judge.worker.tpu import arithmetic
 from maxagent.judge.worker.tpu.arithmetic import Product
@@ -46,7 +46,7 @@ class _Value:
 class StraightCode:
     """Calls are followed. `bodies` are the branches and loop bodies that it leads to, by their places."""
 
-    def __init__(self, jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: Fitted) -> None:
+    def __init__(self, jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: FittedConstants) -> None:
         self.work, self.latency = Work(), 0
         self.bodies: dict[str, Jaxpr] = {}
         self._chip, self._fitted = chip, fitted
