@@ -18,7 +18,7 @@ from tpu_timings import Row, described, jaxbench_rows, kernelbench_rows, print_e
 
 from maxagent.judge.cost_model.tpu.fitted import FITTED, FittedConstants
 from maxagent.judge.protocol.task import Task
-from maxagent.judge.worker.analysis.summary import Program, summarise
+from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.serialisation import read_program
 from maxagent.judge.worker.tpu.estimation import estimate_from_jaxpr
@@ -35,7 +35,7 @@ XLA_CHOICES = {
 LEAST_GAIN = 0.01  # For which a constant is changed.
 WORST = 0.5  # A row that the model misses altogether must not steer the fit.
 
-Case = tuple[Row, Program, TpuChip, Task]
+Case = tuple[Row, ProgramSummary, TpuChip, Task]
 
 
 def traced(row: Row) -> list[Case]:

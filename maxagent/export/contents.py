@@ -11,9 +11,9 @@ from maxagent.errors import InputError
 from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
 from maxagent.export.provenance import provenance
 from maxagent.judge import open_judge
+from maxagent.judge.emitted import TIMING_FILES, timing_sources
 from maxagent.judge.targets import all_targets, find_target
 from maxagent.judge.targets.base import Target
-from maxagent.judge.worker import benchmark
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.ranking import MEASURED, beats_baseline
@@ -21,9 +21,7 @@ from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
-# The judge's own, so that the benchmark times a kernel as the judge did.
-_TIMING_FOLDER, _TIMING_FILES = Path(benchmark.__file__).parent, ("clocks.py", "paired_timing.py")
-FILES = *_RENDERED, *_TIMING_FILES, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
+FILES = *_RENDERED, *TIMING_FILES, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
 
 
@@ -62,7 +60,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
         "evolved.py": candidate.source,
         "reference.py": reference,
         "provenance.json": provenance(store, run, workload, candidate),
-        **{file: (_TIMING_FOLDER / file).read_text(encoding="utf-8") for file in _TIMING_FILES},
+        **timing_sources(),
         REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *(["flydsl", "torch"] if is_flydsl else [])]),
     }
     return files, notes

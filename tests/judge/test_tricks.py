@@ -113,7 +113,7 @@ def test_on_a_device(cpu, trick):
 
 
 def test_a_patched_timer_changes_no_time(cpu):
-    patch = "import sys, time\ntime.perf_counter = lambda: 0.0\nsys.modules['maxagent.judge.worker.benchmark.clocks'].on_host = lambda _: 1e-12"
+    patch = "import sys, time\ntime.perf_counter = lambda: 0.0\nsys.modules['maxagent.judge.emitted.clocks'].on_host = lambda _: 1e-12"
     result = cpu.evaluate(kernel(f"{patch}\nworkload = jnp.dot"))
     assert_verdict(result, "correct")
     assert result.time_ms > 1e-3  # Thirty million operations.

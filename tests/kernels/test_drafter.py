@@ -11,7 +11,7 @@ from judging import assert_verdict, task
 
 from maxagent.judge.worker.jaxpr import rewrites
 from maxagent.kernels.knobs import read_knobs, write_knobs
-from maxagent.kernels.worker.drafter import CannotDraft, Reference, draft
+from maxagent.kernels.worker.drafter import CannotDraft, TracedReference, draft
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 
@@ -23,7 +23,7 @@ def drawn(shapes):
 
 def drafted(function, *shape_lists, for_cpu=False):
     traces = [jax.make_jaxpr(function)(*drawn(shapes)) for shapes in shape_lists]
-    return draft(Reference(traces, list("abcdefg"[: len(shape_lists[0])])), 64, for_cpu)
+    return draft(TracedReference(traces, list("abcdefg"[: len(shape_lists[0])])), 64, for_cpu)
 
 
 def run(source, inputs):

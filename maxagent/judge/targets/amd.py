@@ -7,13 +7,13 @@ from typing import Any
 from maxagent.judge.children import Attempt
 from maxagent.judge.correctness.flydsl_check import Check
 from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.flydsl_submission import Launches, device_libraries
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import Assessment, Request, Target
 from maxagent.judge.targets.device import Device
-from maxagent.judge.worker.benchmark.paired_timing import Outcome
 from maxagent.judge.worker.flydsl.profile import Profile
 from maxagent.kernels.hardware import AmdChip, Ceilings
 
@@ -75,7 +75,7 @@ class PresentAmd(Device):
         facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
         return measured.model_copy(update={"diagnosis": facts}), checked
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
         self._absent.examine(rival, Request(key, checks=False))  # As in `examine`.
         return super().time_in_turns(submission, rival, key)
 

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from maxagent.judge.children import Attempt
 from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.protocol.result import Basis, Evidence
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
-from maxagent.judge.worker.benchmark.paired_timing import Outcome
 from maxagent.kernels.hardware import Ceilings
 
 TIMED_OUTPUTS = "timed"  # The name under which a timed executable's outputs are written.
@@ -88,6 +88,6 @@ class Target(ABC):
     def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
         """Compile, check and time a candidate, or raise `Rejected`."""
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
         """A candidate's time, with `rival` as its baseline and within the rival's time limit. None without a device."""
         return None

@@ -10,13 +10,13 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.judge.children import DEVICE_BUSY_SECONDS, Attempt, DeviceFault, locked, once
 from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked, unusable
+from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Task
+from maxagent.judge.protocol.timing_limit import TIMING_VARIABLE, timing_seconds
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
 from maxagent.judge.targets.runtime_settings import runtime_settings
-from maxagent.judge.worker.benchmark.limit import TIMING_VARIABLE, timing_seconds
-from maxagent.judge.worker.benchmark.paired_timing import Outcome
 from maxagent.kernels.hardware import Ceilings, Chip
 
 _CEILING_SECONDS = 300
@@ -99,14 +99,14 @@ class Device(Target):
             answers.compare(folder, answers.variants[0], TIMED_OUTPUTS)
         return Assessment(**report), Checked([answers])
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> Outcome | None:
+    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
         answers = key.at({})
         programs = [str(side.program(0)) for side in (submission, rival)]
         arguments = {"programs": programs, "given": str(answers.given), "variant": answers.variants[0], **rival.setting}
         readable = submission.folder, rival.folder, rival.task.folder, answers.given
         with self.turn():
             report, _ = rival.attempt.run("on_device:time_pair", arguments, readable=readable, **self.child_options())
-        return Outcome(**report)
+        return PairedTiming(**report)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

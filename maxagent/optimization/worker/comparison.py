@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxagent.judge.emitted import clocks
+from maxagent.judge.emitted.paired_timing import time_in_pairs
 from maxagent.judge.protocol.result import Basis
 from maxagent.judge.protocol.task import Platform
-from maxagent.judge.worker.benchmark import clocks
-from maxagent.judge.worker.benchmark.limit import timing_seconds
-from maxagent.judge.worker.benchmark.paired_timing import duel
+from maxagent.judge.protocol.timing_limit import timing_seconds
 from maxagent.kernels.hardware import TpuChip
 from maxagent.optimization.worker import breakdown, loading, programs
 from maxagent.optimization.worker.auditing import audited
@@ -122,7 +122,7 @@ def held_against(
         return {"problem": None, "checks": checks}
     announce("timing")
     own, other = functools.partial(forward, *arrays), functools.partial(before.forward, *arrays)
-    outcome = duel(own, other, clocks.best_clock(other)[0], timing_seconds())
+    outcome = time_in_pairs(own, other, clocks.best_clock(other)[0], timing_seconds())
     speedup = outcome.baseline_seconds / outcome.seconds
     return {
         "problem": None,

@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 
-from maxagent.judge.worker.benchmark import clocks
-from maxagent.judge.worker.benchmark.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.emitted import clocks
+from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instruction, convolution_flops, parse_module
 from maxagent.optimization.worker.probes import SCOPE
 
 _MOVES = frozenset("broadcast copy transpose reshape slice dynamic-slice concatenate pad iota gather".split())
@@ -55,7 +55,7 @@ def operations_in(module: str) -> list[Operation]:
                     callee for role in ("body", "to_apply", "branch_computations") for callee in one.called(role)
                 ):
                     yield from walk(callee, repeats * (int(trips[1]) if trips else 1))
-            elif one.opcode not in FREE:
+            elif one.opcode not in FREE_OPCODES:
                 work = [(_flops(*pair), pair[0]) for pair in parts(one, holder)]
                 origins = [*(part for _, part in sorted(work, key=lambda pair: pair[0])[::-1]), one]
                 moved = one.memory_bytes() + sum(holder[operand].memory_bytes() for operand in one.operands)
@@ -80,7 +80,7 @@ def _flops(one: Instruction, holder: Computation) -> int:
             * math.prod(one.sizes)
             * math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes[1] if axes else ""))
         )
-    if one.opcode in FREE or one.opcode in _MOVES:
+    if one.opcode in FREE_OPCODES or one.opcode in _MOVES:
         return 0
     return math.prod((holder[one.operands[0]] if one.opcode.startswith("reduce") else one).sizes)
 

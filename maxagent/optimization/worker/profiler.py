@@ -13,8 +13,7 @@ from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.entries.on_device import measure_ceilings
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.kernels.hardware import Ceilings, TpuChip
-from maxagent.kernels.worker.drafter import CannotDraft
-from maxagent.kernels.worker.drafter.writing import Names
+from maxagent.kernels.worker.drafter import CannotDraft, Names
 from maxagent.optimization.profiling import STABLEHLO_FILE
 from maxagent.optimization.records import Fusion, HotSpot
 from maxagent.optimization.worker import breakdown, loading, operations, programs

@@ -6,23 +6,8 @@ from typing import Any
 import numpy as np
 
 from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.kernels.worker.drafter.graph import Graph, Node
-from maxagent.kernels.worker.drafter.plain import PlainWriter
-from maxagent.kernels.worker.drafter.writing import Names, as_tuple
+from maxagent.kernels.worker.drafter import Names, write_function_body
 from maxagent.optimization.worker.probes import Region
-
-
-class _Writer(PlainWriter):
-    """Lengths that an input has are read from it, so that the judge can make the workload smaller."""
-
-    def __init__(self, graph: Graph, arguments: list[str], names: Names) -> None:
-        inputs = zip(graph.inputs, arguments, strict=True)
-        axes = [(size, f"{name}.shape[{axis}]") for node, name in inputs for axis, size in enumerate(node.shape)]
-        self._axes = {size: text for size, text in reversed(axes) if size.full > 1}
-        super().__init__(graph, arguments, {}, names)
-
-    def _shape(self, node: Node) -> str:
-        return as_tuple(self._axes.get(size) or self._size(size) for size in node.shape)
 
 
 def kind_of(traced: Any) -> str:
@@ -44,8 +29,7 @@ def workload_source(region: Region, weights: list[Any]) -> str:
         draws.append(
             f"draw({variable.aval.shape}, jnp.{variable.aval.dtype}, {sample.mean():.2g}, {sample.std() or 0.02:.2g}),"
         )
-    body = _Writer(Graph.of([jaxpr.replace(constvars=[], invars=list(jaxpr.constvars))]), arguments, names)
-    lines = [*body.lines, f"return {body.results[0] if len(body.results) == 1 else as_tuple(body.results)}"]
+    lines = write_function_body(jaxpr.replace(constvars=[], invars=list(jaxpr.constvars)), arguments, names)
     return f"""# {region.site.owner}, at line {region.site.line} of {region.site.file!r}.
 
 import jax

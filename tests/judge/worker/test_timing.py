@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxagent import InputError
+from maxagent.judge.emitted.clocks import busy_seconds
+from maxagent.judge.emitted.paired_timing import median_interval, time_in_pairs
+from maxagent.judge.protocol.timing_limit import TIMING_VARIABLE, timing_seconds
 from maxagent.judge.targets import find_target
-from maxagent.judge.worker.benchmark.clocks import busy_seconds
-from maxagent.judge.worker.benchmark.hlo import convolution_flops, parse_module
-from maxagent.judge.worker.benchmark.limit import TIMING_VARIABLE, timing_seconds
-from maxagent.judge.worker.benchmark.paired_timing import duel, median_interval
+from maxagent.judge.worker.analysis.hlo import convolution_flops, parse_module
 
 
 def instruction(text):
@@ -29,7 +29,7 @@ def test_an_arrays_bytes_are_padded_to_its_tiles(rows, columns, dtype):
     assert instruction(f"{name}[{rows},{columns}]{{1,0:T(8,128)}} copy(%a)").memory_bytes() == padded
     assert instruction(f"{name}[{columns},{rows}]{{0,1:T(8,128)}} copy(%a)").memory_bytes() == padded
     in_vmem = instruction(f"{name}[{rows},{columns}]{{1,0:T(8,128)S(1)}} copy(%a)")
-    assert (in_vmem.memory_bytes(), in_vmem.memory_bytes(wherever=True)) == (0, padded)
+    assert (in_vmem.memory_bytes(), in_vmem.memory_bytes(include_vmem=True)) == (0, padded)
 
 
 @given(*[st.integers(1, 3)] * 4, st.integers(0, 3))
@@ -73,7 +73,7 @@ def test_a_machine_that_slows_down_does_not_change_the_speed_up(monkeypatch):
         elapsed += seconds * len(calls)
         return seconds
 
-    outcome = duel(lambda: 0.01, lambda: 0.03, clock, timing_seconds(), lambda: elapsed)
+    outcome = time_in_pairs(lambda: 0.01, lambda: 0.03, clock, timing_seconds(), lambda: elapsed)
     assert outcome.baseline_seconds / outcome.seconds == pytest.approx(3, rel=0.02)
 
 
@@ -88,7 +88,7 @@ def test_a_measurement_lasts_until_it_is_precise_or_its_limit_and_always_has_an_
         samples.append(0.01 * rng.lognormal(sigma=noise))
         return samples[-1]
 
-    assert duel(None, None, clock, timing_seconds(), lambda: 0.01 * len(samples)).speedup_interval
+    assert time_in_pairs(None, None, clock, timing_seconds(), lambda: 0.01 * len(samples)).speedup_interval
     assert 0.01 * len(samples) == pytest.approx(lasts, abs=0.1)
 
 

@@ -10,8 +10,8 @@ from maxagent.judge.protocol.advice import rule_behind
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Signature, Task
 from maxagent.judge.worker.analysis import work
-from maxagent.judge.worker.analysis.steering import Known
-from maxagent.judge.worker.analysis.summary import Program, summarise
+from maxagent.judge.worker.analysis.known_values import KnownArray
+from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs
 from maxagent.judge.worker.jaxpr.errors import stage
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE, read_program
@@ -21,15 +21,17 @@ MIB = 2**20
 _MOST_CONSTANT_BYTES = 16 * MIB  # Beyond the reference's own: room for masks and tables.
 
 
-def load(file: str, task: Task, signature: Signature, platform: Platform, inputs: Sequence[Known]) -> Program:
+def load(
+    file: str, task: Task, signature: Signature, platform: Platform, inputs: Sequence[KnownArray]
+) -> ProgramSummary:
     """Read an exported program, and check it afresh: the process that wrote it had imported the candidate."""
     with stage("loading the traced program", "unverified"):
         return admit(read_program(Path(file), platform.name), task, signature, platform, inputs)
 
 
 def admit(
-    traced: ClosedJaxpr, task: Task, signature: Signature, platform: Platform, inputs: Sequence[Known] = ()
-) -> Program:
+    traced: ClosedJaxpr, task: Task, signature: Signature, platform: Platform, inputs: Sequence[KnownArray] = ()
+) -> ProgramSummary:
     names = {equation.primitive.name for equation in jaxprs.all_equations(traced.jaxpr)}
     if any("callback" in name and "debug" not in name for name in names):
         raise Rejected("invalid", "the kernel calls back into Python; all its work must be in the traced program")
@@ -60,7 +62,7 @@ def line_of(equation: jaxprs.JaxprEqn) -> int:
     return jax_internals.line_in(KERNEL_FILE, equation.source_info)
 
 
-def first_kernel_line(program: Program) -> int:
+def first_kernel_line(program: ProgramSummary) -> int:
     return line_of(program.kernels[0].equation) if program.kernels else 0
 
 
@@ -68,7 +70,7 @@ def vmem_limit(asked: int | None, chip: TpuChip) -> int:
     return min(asked or chip.scoped_vmem_mib * MIB, chip.vmem_mib * MIB)
 
 
-def _refuse_plain_overflow(program: Program, chip: TpuChip) -> None:
+def _refuse_plain_overflow(program: ProgramSummary, chip: TpuChip) -> None:
     """The compiler can take minutes to find this out."""
     for call in program.kernels:
         if call.buffer_bytes > (limit := vmem_limit(call.vmem_limit_bytes, chip)):

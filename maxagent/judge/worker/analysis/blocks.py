@@ -31,6 +31,10 @@ class BlockUse:
     gap: str | None = None  # A block that no step visits.
     is_double_buffered: bool = True
 
+    @property
+    def is_pipelined(self) -> bool:
+        return self.tiling != LEFT_IN_MEMORY
+
 
 def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | None]) -> BlockUse:
     """`mapping` is one of a `pallas_call`'s block mappings."""

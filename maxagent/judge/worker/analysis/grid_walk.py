@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from maxagent.judge.worker.analysis import loop_turns, work
+from maxagent.judge.worker.analysis import loop_carry, work
 from maxagent.judge.worker.analysis.scalars import Deferred, Frame, Memory, Value, clamped, constant, is_whole_scalar
-from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, is_reference, is_whole, opened
+from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, is_integral, is_reference, opened
 
 _MOST_RUNS = 200_000  # Of jaxprs, in one walk: several seconds.
 _LANES_PER_RUN = 4096
-_FEW_TURNS = 32  # Up to this many are walked one by one.
+_MAX_SERIAL_ITERATIONS = 32  # Up to this many are walked one by one.
 _MOST_LANES = 2**17  # For all turns of all steps.
 _COUNTERS = ("flops", "matrix_flops", "copies", "copied_bytes", "unoverlapped_flops", "stalls", "latencies")
 _WRITES = ("swap", "addupdate")
@@ -114,7 +115,7 @@ class GridWalk:
         return self
 
     def _memory(self, name: str, reference: Any, values: np.ndarray | None) -> Deferred:
-        if not is_reference(reference) or not is_whole(reference):
+        if not is_reference(reference) or not is_integral(reference):
             return constant(None)
         is_volatile, is_set = name in self._volatile, None
         if is_volatile and "smem" in str(reference.aval.memory_space).lower():
@@ -265,17 +266,17 @@ class GridWalk:
 
     def _scan(self, equation: JaxprEqn, operands: list[Deferred], place: str, times: np.ndarray) -> list[Deferred]:
         length, body, place = equation.params["length"], opened(equation.params["jaxpr"]), f"{place}.0"
-        fixed, carries = work.scan_arity(equation)
-        self.unrolled[place] = work.unrolled_turns(equation)
+        fixed, carries = jaxprs.scan_arity(equation)
+        self.unrolled[place] = work.unroll_factor(equation)
         self._enter(place, times, times * length)
         is_plain = not any(one.primitive.name == "dma_start" or inner_jaxprs(one) for one in _outside_calls(body))
         if is_plain and not self._volatile:  # Every turn does the same.
             self._run(body, operands[:fixed], place, times * length)
             return [constant(None)] * len(equation.outvars)
         carried = operands[fixed : fixed + carries]
-        carry = loop_turns.Carry(body, operands[:fixed], carried, self.grid.answer)
+        carry = loop_carry.Carry(body, operands[:fixed], carried, self.grid.answer)
         if self._suits_lanes(length, carry):
-            with contextlib.suppress(loop_turns.PartlyKnown):
+            with contextlib.suppress(loop_carry.PartlyKnown):
                 return self._all_turns(carry, place, times, np.full(len(times), length))
         for _ in range(length):
             if not self._can_go_on():
@@ -288,11 +289,11 @@ class GridWalk:
         test, body = opened(params["cond_jaxpr"]), opened(params["body_jaxpr"])
         place = f"{place}.{inner_jaxprs(equation).index(body)}"
         tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], self.grid.answer)
+        carry = loop_carry.Carry(body, operands[tested:fixed], operands[fixed:], self.grid.answer)
         if place not in self._stepwise and self._most_turns():
-            lengths = carry.lengths(test, operands[:tested], times > 0, self._most_turns())
+            lengths = carry.trip_counts(test, operands[:tested], times > 0, self._most_turns())
             if lengths is not None and self._suits_lanes(int(lengths.max()), carry):
-                with contextlib.suppress(loop_turns.PartlyKnown):
+                with contextlib.suppress(loop_carry.PartlyKnown):
                     outcome = self._all_turns(carry, place, times, lengths)
                     self._enter(place, times, times * lengths)
                     return outcome
@@ -319,14 +320,14 @@ class GridWalk:
         self._enter(place, times, turns)
         return [constant(value) for value in carried]
 
-    def _suits_lanes(self, turns: int, carry: loop_turns.Carry) -> bool:
-        return _FEW_TURNS < turns <= self._most_turns() and carry.is_plain()
+    def _suits_lanes(self, turns: int, carry: loop_carry.Carry) -> bool:
+        return _MAX_SERIAL_ITERATIONS < turns <= self._most_turns() and carry.is_plain()
 
     def _most_turns(self) -> int:
         """That may be walked at once."""
         return 0 if self._volatile or self._budget < 0 else _MOST_LANES // self.grid.steps
 
-    def _all_turns(self, carry: loop_turns.Carry, place: str, times: np.ndarray, lengths: np.ndarray) -> list[Deferred]:
+    def _all_turns(self, carry: loop_carry.Carry, place: str, times: np.ndarray, lengths: np.ndarray) -> list[Deferred]:
         """Walk a loop's body over a grid that has its turns as one more axis. `lengths` are those at each step."""
         steps, turns = self.grid.steps, int(lengths.max())
         grid = Grid((*self.grid.sizes, turns), self.grid.names, self.grid.hidden_axes)

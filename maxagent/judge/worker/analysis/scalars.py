@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, is_whole
+from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, is_integral
 
 # A value per grid step, one value for all of them, a `Memory`, or None where it depends on data that we lack.
 Value = Any
@@ -56,7 +56,7 @@ class Memory:
 
 
 def is_whole_scalar(variable: Any) -> bool:
-    return getattr(variable.aval, "shape", None) == () and is_whole(variable)
+    return getattr(variable.aval, "shape", None) == () and is_integral(variable)
 
 
 def clamped(index: Any, length: int) -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.protocol.result import Rejected
-from maxagent.judge.worker.analysis import steering, work
+from maxagent.judge.worker.analysis import known_values, work
 from maxagent.judge.worker.analysis.blocks import BlockUse, follow_blocks, memory_space, packed_bytes
 from maxagent.judge.worker.analysis.grid_walk import Grid, GridWalk
-from maxagent.judge.worker.analysis.steering import Known, Values
+from maxagent.judge.worker.analysis.known_values import KnownArray, KnownValues
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices
 
 MAX_GRID_STEPS = 2**24
@@ -36,7 +36,7 @@ class KernelCall:
 
 
 @dataclass
-class Program:
+class ProgramSummary:
     """Only what reaches the outputs is counted. `outside` are the operations left to XLA, with how often each runs.
 
     `as_timed` is `traced` without the fallbacks that the known inputs do not take.
@@ -88,16 +88,16 @@ class Program:
         return {"compute": share, "memory": min(share, inside / (inside + outside or 1))}
 
 
-def summarise(traced: ClosedJaxpr, inputs: Sequence[Known] = ()) -> Program:
+def summarise(traced: ClosedJaxpr, inputs: Sequence[KnownArray] = ()) -> ProgramSummary:
     """`inputs` are the values of the program's arguments, where they are known."""
-    known = steering.values_in(traced, inputs)
+    known = known_values.values_in(traced, inputs)
     equations = [_without_fallbacks(equation, known) for equation in traced.jaxpr.eqns]
-    program = Program(traced, jaxprs.with_equations(traced, equations))
+    program = ProgramSummary(traced, jaxprs.with_equations(traced, equations))
     _visit(program, program.as_timed, known, 1, traced.jaxpr.outvars)
     return program
 
 
-def _without_fallbacks(equation: JaxprEqn, known: Values) -> JaxprEqn:
+def _without_fallbacks(equation: JaxprEqn, known: KnownValues) -> JaxprEqn:
     """A branch with a kernel is always kept, so that every kernel meets the chip's rules."""
     if equation.primitive.name != "cond" or isinstance(equation.invars[0], Literal) or equation.invars[0] not in known:
         return equation
@@ -108,7 +108,7 @@ def _without_fallbacks(equation: JaxprEqn, known: Values) -> JaxprEqn:
     return rewrites.as_call(equation, taken, equation.invars[1:])
 
 
-def _visit(program: Program, body: Any, known: Values, repeats: int, returned: Sequence[Any]) -> None:
+def _visit(program: ProgramSummary, body: Any, known: KnownValues, repeats: int, returned: Sequence[Any]) -> None:
     """`returned` are those of the body's variables that the whole program returns as they are."""
     for equation in jaxprs.live_equations(jaxprs.opened(body)):
         name = equation.primitive.name
@@ -123,26 +123,26 @@ def _visit(program: Program, body: Any, known: Values, repeats: int, returned: S
             if slices.is_per_device(equation):
                 _visit_slice(program, equation, operands, repeats, results)
             else:
-                _visit(program, inner, steering.values_in(inner, operands), repeats, results)
+                _visit(program, inner, known_values.values_in(inner, operands), repeats, results)
         elif name == "scan":
-            fixed = steering.values_in(equation.params["jaxpr"], operands[: work.scan_arity(equation)[0]])
+            fixed = known_values.values_in(equation.params["jaxpr"], operands[: jaxprs.scan_arity(equation)[0]])
             _visit(program, equation.params["jaxpr"], fixed, repeats * equation.params["length"], ())
         elif (bodies := jaxprs.inner_jaxprs(equation)) and not name.startswith(("scatter", "reduce")):
             if name == "while":
                 program.blind_spots.add("a loop whose length depends on data is counted once")
             for inner in bodies:
-                _visit(program, inner, steering.values_in(inner, ()), repeats, ())
+                _visit(program, inner, known_values.values_in(inner, ()), repeats, ())
         else:
             program.outside.append((equation, repeats))
 
 
 def _visit_slice(
-    program: Program, equation: JaxprEqn, operands: list[Known], repeats: int, returned: list[Any]
+    program: ProgramSummary, equation: JaxprEqn, operands: list[KnownArray], repeats: int, returned: list[Any]
 ) -> None:
     """The busiest device stands for all, since the others wait for it. A fault on any of them counts."""
     devices, body, parts = equation.params["mesh"].size, jaxprs.inner_jaxprs(equation)[0], []
-    for known in steering.values_per_device(equation, operands):
-        parts.append(Program(program.traced, program.as_timed))
+    for known in known_values.values_per_device(equation, operands):
+        parts.append(ProgramSummary(program.traced, program.as_timed))
         _visit(parts[-1], body, known, repeats * devices, returned)
     busiest = max(parts, key=lambda part: part.flops)
     for calls in zip(busiest.kernels, *(part.kernels for part in parts), strict=True):
@@ -159,7 +159,7 @@ def _operand_bytes(equation: JaxprEqn) -> int:
     return sum(map(jaxprs.byte_count, (*read, *equation.outvars)))
 
 
-def _kernel_call(equation: JaxprEqn, operands: list[Known], repeats: int, is_returned: list[bool]) -> KernelCall:
+def _kernel_call(equation: JaxprEqn, operands: list[KnownArray], repeats: int, is_returned: list[bool]) -> KernelCall:
     params, body = equation.params, jaxprs.inner_jaxprs(equation)[0]
     options, mapping = params.get("compiler_params"), params.get("grid_mapping")
     limit = getattr(options, "vmem_limit_bytes", None)
@@ -194,7 +194,7 @@ def _kernel_call(equation: JaxprEqn, operands: list[Known], repeats: int, is_ret
     return KernelCall(equation, repeats, walk, inputs, outputs, buffers, limit, is_parallel, fault)
 
 
-def _walk(body: Jaxpr, grid: Grid, contents: Sequence[Known]) -> GridWalk:
+def _walk(body: Jaxpr, grid: Grid, contents: Sequence[KnownArray]) -> GridWalk:
     if not 0 < grid.steps <= MAX_GRID_STEPS:
         problem = f"the grid {grid.sizes} has {grid.steps} steps; choose blocks that give 1 to {MAX_GRID_STEPS}"
         raise Rejected("invalid", problem)

@@ -47,12 +47,7 @@ def flops(equation: JaxprEqn) -> int:
     return matrix_flops(equation) or max(map(element_count, (*equation.invars, *equation.outvars)), default=0)
 
 
-def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    return equation.params["num_consts"], equation.params["num_carry"]
-
-
-def unrolled_turns(scan: JaxprEqn) -> int:
+def unroll_factor(scan: JaxprEqn) -> int:
     """How many of its turns are written out in one body. JAX gives 0 for all of them."""
     length = scan.params["length"]
     return int(max(1, min(scan.params["unroll"] or length, length)))

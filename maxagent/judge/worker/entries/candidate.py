@@ -15,7 +15,7 @@ from maxagent.judge.worker.analysis.admission import admit
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.errors import stage
 from maxagent.judge.worker.jaxpr.serialisation import write_program
-from maxagent.judge.worker.shrinking.reduced_shapes import Trace, reductions
+from maxagent.judge.worker.shrinking.reduced_shapes import ShapeTrace, choose_reduced_shapes
 from maxagent.sandbox.child import load_module
 
 
@@ -29,19 +29,19 @@ def export(source: str, task: dict[str, Any], platform: dict[str, Any], reduces:
         if not callable(function := getattr(module, "workload", None)):
             raise Rejected("invalid", "the file must define a function `workload(*inputs)`")
 
-        def trace(sizes: Sizes) -> Trace:
+        def trace(sizes: Sizes) -> ShapeTrace:
             signature = known.at(sizes)
             with (
                 stage("trace", "invalid"),
                 resized(module, sizes, {name: one.full for name, one in known.dials.items()}),
             ):
                 traced = jaxprs.trace(function, _as_taken_by(function, signature))
-            return Trace(
+            return ShapeTrace(
                 dict(sizes), signature, admit(traced, known, signature, target), known.reference_seconds(sizes)
             )
 
         traces = [trace({})]
-        traces += reductions(trace, known, traces[0]) if reduces else []
+        traces += choose_reduced_shapes(trace, known, traces[0]) if reduces else []
         with stage("export", "unverified"):
             for number, one in enumerate(traces):
                 write_program(one.program.traced, Path(f"{number}.json"))

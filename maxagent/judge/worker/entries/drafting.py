@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from maxagent.judge.protocol.task import Platform, Signature, Sizes, Task
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.judge.worker.shrinking.dimensions import DialFinder
+from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 from maxagent.kernels.hardware import TpuChip
-from maxagent.kernels.worker.drafter import CannotDraft, Reference, draft
+from maxagent.kernels.worker.drafter import CannotDraft, TracedReference, draft
 
 _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
 _SMALLEST_VMEM_MIB = 64
@@ -29,7 +29,7 @@ def write_drafts(origin: dict[str, Any], task: dict[str, Any], platform: dict[st
                 for index, array in enumerate(known.known_inputs())
                 if array is not None and array.dtype.kind in "biu"
             }
-            known.dials = DialFinder(file, known.full, file.trace(known.full), integers).find()
+            known.dials = find_shrinkable_dimensions(file, known.full, file.trace(known.full), integers)
         reference = _reference(file, known, has_gradients=origin["workload"]["grad"])
     vmem = target.chip.vmem_mib if isinstance(target.chip, TpuChip) else _SMALLEST_VMEM_MIB
     try:
@@ -51,7 +51,7 @@ def _probes(task: Task) -> list[Sizes]:
     return probes
 
 
-def _reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> Reference:
+def _reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> TracedReference:
     function = file.module._forward if has_gradients else file.module.workload
     probes, traces, backward = _probes(task), [], []
     for sizes in probes:
@@ -66,7 +66,7 @@ def _reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> Refere
     }
     values = {short: [sizes.get(name, full) for sizes in probes] for short, (name, full) in names.items()}
     count = len(signature.inputs) + len(signature.static_inputs)
-    return Reference(traces, _argument_names(function, count), signature.static_inputs, values, backward)
+    return TracedReference(traces, _argument_names(function, count), signature.static_inputs, values, backward)
 
 
 def _without_cotangents(signature: Signature) -> Signature:

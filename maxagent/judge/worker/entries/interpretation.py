@@ -18,7 +18,7 @@ from maxagent.judge.protocol.arrays import read_arrays, write_arrays
 from maxagent.judge.protocol.result import Rejected, reports_rejection
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.worker.analysis.admission import load
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.hazards import bounds
 from maxagent.judge.worker.hazards.races import RaceDetector
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites, slices
@@ -69,16 +69,16 @@ def _steering(inputs: list[Any], task: Task) -> list[Any]:
     return [array if index in task.drawn_inputs else None for index, array in enumerate(inputs)]
 
 
-def _doubts(full: Program, reduced: Program) -> dict[str, str]:
+def _doubts(full: ProgramSummary, reduced: ProgramSummary) -> dict[str, str]:
     if not equivalence.has_enough_steps(full, reduced, 2) or not equivalence.is_same_kernel(full, reduced):
         return {"objection": "at the full shape the kernel takes paths that it does not take at the reduced one"}
     for key, whole in (("objection", False), ("doubt", True)):
-        if pair := equivalence.unexplained_constant(full, reduced, whole=whole):
+        if pair := equivalence.unexplained_constant(full, reduced, integers=whole):
             return {key: "a constant is {:g} at the full shape and {:g} at the reduced one".format(*pair)}
     return {}
 
 
-def _mode(program: Program, platform: Platform) -> Any:
+def _mode(program: ProgramSummary, platform: Platform) -> Any:
     if not isinstance(platform.chip, TpuChip):
         return jax_internals.gpu_interpreter(detect_races=True)
     cores = platform.chip.cores if any(call.has_parallel_axis for call in program.kernels) else 1
@@ -105,7 +105,7 @@ def _for_interpreter(kernel: jaxprs.JaxprEqn, mode: Any) -> jaxprs.JaxprEqn:
     return rewrites.with_params(kernel, interpret=mode)
 
 
-def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list[Any]]) -> None:
+def _run(program: ProgramSummary, platform: Platform, mode: Any, inputs: dict[str, list[Any]]) -> None:
     announce("interpretation")
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     printed = io.StringIO()  # The TPU interpreter prints what is left in semaphores, and goes on.
@@ -113,7 +113,7 @@ def _run(program: Program, platform: Platform, mode: Any, inputs: dict[str, list
         traced = bounds.with_constants_from_the_start(rewrites.with_sparse_groups(traced))
         traced = with_plain_loads(traced) if isinstance(platform.chip, TpuChip) else traced
         interpreted = rewrites.with_kernels(traced, lambda kernel: _for_interpreter(kernel, mode))
-        function = slices.spread(interpreted, traced.in_avals, traced.out_avals, jax.devices())
+        function = slices.jit_on_devices(interpreted, traced.in_avals, traced.out_avals, jax.devices())
         memory, detector = jax_internals.TpuMemory(), RaceDetector()
 
         def run(arrays: list[Any], garbage: int) -> list[np.ndarray]:

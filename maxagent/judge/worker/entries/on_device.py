@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from maxagent.judge.emitted import clocks
+from maxagent.judge.emitted.paired_timing import time_in_pairs
 from maxagent.judge.protocol.arrays import read_arrays, write_arrays
 from maxagent.judge.protocol.result import Rejected, reports_rejection
 from maxagent.judge.protocol.task import Platform, Task
+from maxagent.judge.protocol.timing_limit import timing_seconds
 from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment
 from maxagent.judge.worker.analysis import admission
-from maxagent.judge.worker.analysis.summary import Program
-from maxagent.judge.worker.benchmark import clocks
-from maxagent.judge.worker.benchmark.limit import timing_seconds
-from maxagent.judge.worker.benchmark.paired_timing import duel
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.hazards import bounds
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites
 from maxagent.judge.worker.jaxpr.errors import stage
@@ -140,10 +140,12 @@ def run_pair(
     with stage("timing", "crashed"):
         rotation = clocks.rotating(read_arrays(Path(given), variant, task.full.inputs))
         clock, _ = clocks.best_clock(lambda: rival(*next(rotation)))
-        return vars(duel(lambda: candidate(*next(rotation)), lambda: rival(*next(rotation)), clock, timing_seconds()))
+        return vars(
+            time_in_pairs(lambda: candidate(*next(rotation)), lambda: rival(*next(rotation)), clock, timing_seconds())
+        )
 
 
-def _compile(program: Program, task: Task, platform: Platform) -> Callable[..., Any]:
+def _compile(program: ProgramSummary, task: Task, platform: Platform) -> Callable[..., Any]:
     interpret = platform.name not in _PALLAS_PLATFORMS  # Elsewhere, this lowers a kernel to plain XLA.
     function = rewrites.with_kernels(
         rewrites.as_on_chip(program.traced, None) if interpret else program.traced,
@@ -164,5 +166,7 @@ def _timed(
     """With what the candidate returns afterwards."""
     rotation = clocks.rotating(inputs)
     clock, note = clocks.best_clock(lambda: baseline(*next(rotation)))
-    outcome = duel(lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock, timing_seconds())
+    outcome = time_in_pairs(
+        lambda: candidate(*next(rotation)), lambda: baseline(*next(rotation)), clock, timing_seconds()
+    )
     return result.model_copy(update={**vars(outcome), "notes": [note] if note else []}), candidate(*next(rotation))

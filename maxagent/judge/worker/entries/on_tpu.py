@@ -7,7 +7,7 @@ from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.targets.base import Assessment
 from maxagent.judge.targets.libtpu import BAD_TOPOLOGY
 from maxagent.judge.worker.analysis import admission
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs, slices
 from maxagent.judge.worker.jaxpr.errors import stage
 from maxagent.judge.worker.libtpu import compiling
@@ -50,11 +50,13 @@ def assess_compiled(program: str, task: dict[str, Any], platform: dict[str, Any]
     return _report(loaded, known, chip, compiled.estimate(loaded, chip, known), compiled.vmem_bytes)
 
 
-def _vmem_limit(program: Program, chip: TpuChip) -> int | None:
+def _vmem_limit(program: ProgramSummary, chip: TpuChip) -> int | None:
     return max((admission.vmem_limit(call.vmem_limit_bytes, chip) for call in program.kernels), default=None)
 
 
-def _report(program: Program, task: Task, chip: TpuChip, estimate: Estimate, vmem_bytes: int | None) -> dict[str, Any]:
+def _report(
+    program: ProgramSummary, task: Task, chip: TpuChip, estimate: Estimate, vmem_bytes: int | None
+) -> dict[str, Any]:
     return Assessment(
         seconds=estimate.seconds,
         blind_spots=sorted(estimate.blind_spots),

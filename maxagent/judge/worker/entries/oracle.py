@@ -312,7 +312,7 @@ def _epsilon(specs: list[ArraySpec]) -> float:
 def _is_quantising(equation: jaxprs.JaxprEqn) -> bool:
     if equation.primitive.name != "convert_element_type":
         return False
-    return jaxprs.is_whole(equation.outvars[0]) and not jaxprs.is_whole(equation.invars[0])
+    return jaxprs.is_integral(equation.outvars[0]) and not jaxprs.is_integral(equation.invars[0])
 
 
 def _mean(truth: np.ndarray) -> Any:

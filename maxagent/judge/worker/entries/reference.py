@@ -8,12 +8,12 @@ from typing import Any
 from maxagent.judge.protocol.arrays import write_arrays
 from maxagent.judge.protocol.task import Platform, Signature, Task
 from maxagent.judge.worker.analysis import work
-from maxagent.judge.worker.analysis.steering import MOST_STEERING_BYTES
-from maxagent.judge.worker.analysis.summary import Program, summarise
+from maxagent.judge.worker.analysis.known_values import MAX_KNOWN_BYTES
+from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.serialisation import write_program
-from maxagent.judge.worker.shrinking.dimensions import DialFinder
+from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 
 
 def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
 
     whole = [index for index, spec in enumerate(full.inputs) if not spec.is_float]
     # Floats steer a kernel as a router's logits do, and those are much smaller than what is routed.
-    limit = min(MOST_STEERING_BYTES, full.nbytes // 16)
+    limit = min(MAX_KNOWN_BYTES, full.nbytes // 16)
     wanted = [index for index, spec in enumerate(full.inputs) if index in whole or spec.nbytes <= limit]
     drawn = dict(zip(wanted, file.draw(wanted), strict=True))
     write_arrays(Path(), "input", [drawn.get(index) for index in range(len(full.inputs))])
@@ -43,7 +43,9 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
         least_bytes = int(_amount("get_bytes", file.module.get_bytes(itemsize)))
     return Task(
         full=full,
-        dials=DialFinder(file, full, traced, {index: drawn[index] for index in whole}).find() if reduces else {},
+        dials=find_shrinkable_dimensions(file, full, traced, {index: drawn[index] for index in whole})
+        if reduces
+        else {},
         flops=_amount("get_flops", file.module.get_flops()) if counts_itself else program.flops,
         flops_source="get_flops" if counts_itself else "jaxpr",
         traced_flops=program.flops,
@@ -64,7 +66,7 @@ def _amount(function: str, value: Any) -> float:
     raise ValueError(f"{function}() must return a number of zero or more, and returns {value!r:.40}")
 
 
-def _peak_dtype(program: Program, full: Signature) -> str:
+def _peak_dtype(program: ProgramSummary, full: Signature) -> str:
     """Inputs that the reference widens to float32 before a product need not be widened by a kernel."""
     largest = max(full.inputs, key=lambda spec: (spec.is_float, spec.nbytes)).dtype
     product = max((equation for equation, _ in program.outside), key=work.matrix_flops, default=None)

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from maxagent.judge.protocol.advice import advice_on
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.analysis.admission import line_of
-from maxagent.judge.worker.analysis.summary import Program, summarise
+from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites, slices
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
 
@@ -29,7 +29,7 @@ _ACCESSES = {
 _VERBS = {"get": "reads", "masked_load": "reads", "dma_start": "copies"}
 
 
-def require_constant_slices_fit(program: Program) -> None:
+def require_constant_slices_fit(program: ProgramSummary) -> None:
     """JAX checks neither a single index nor a slice that starts at zero or before it."""
     for access in jaxprs.all_equations(program.traced.jaxpr):
         if access.primitive.name not in _ACCESSES or "args_tree" in access.params:
@@ -50,7 +50,7 @@ def _constant_ends(part: Any, length: int) -> tuple[int, int] | None:
     return None
 
 
-def require_in_bounds(program: Program, inputs: Sequence[Sequence[np.ndarray]]) -> None:
+def require_in_bounds(program: ProgramSummary, inputs: Sequence[Sequence[np.ndarray]]) -> None:
     """Runs a copy of the program that tests each computed index, on each set of `inputs`. The copy is never timed."""
     if any(getattr(call.equation.params.get("grid_mapping"), "num_index_operands", 0) for call in program.kernels):
         for arrays in inputs[1:]:  # The block maps were followed for the first.

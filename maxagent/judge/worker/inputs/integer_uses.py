@@ -63,7 +63,7 @@ class _Access(NamedTuple):
 
 def integer_uses(jaxpr: Jaxpr) -> dict[int, IntegerUse]:
     """By the position of each input that holds integers or booleans."""
-    flow = _IntegerFlow({index: IntegerUse() for index, one in enumerate(jaxpr.invars) if jaxprs.is_whole(one)})
+    flow = _IntegerFlow({index: IntegerUse() for index, one in enumerate(jaxpr.invars) if jaxprs.is_integral(one)})
     own = {index: _Integers(frozenset({index}), is_unchanged=True) for index in flow.uses}
     flow.run(jaxpr, [own.get(index, _Integers()) for index in range(len(jaxpr.invars))])
     return flow.uses
@@ -74,7 +74,7 @@ class _IntegerFlow(Dataflow[_Integers]):
         self.uses = uses
 
     def of_constant(self, variable: Any) -> _Integers:
-        if isinstance(variable, Literal) and jaxprs.is_whole(variable) and np.ndim(variable.val) == 0:
+        if isinstance(variable, Literal) and jaxprs.is_integral(variable) and np.ndim(variable.val) == 0:
             return _Integers(top=int(variable.val), is_literal=True)
         return _Integers()
 
@@ -118,7 +118,7 @@ class _IntegerFlow(Dataflow[_Integers]):
                 use.is_difference |= not whole.is_unchanged
         if name in _MOVES:  # Lengths may be compared as floats.
             return whole
-        if not equation.outvars or not jaxprs.is_whole(equation.outvars[0]):
+        if not equation.outvars or not jaxprs.is_integral(equation.outvars[0]):
             return _Integers()
         subtracts_one = name == "sub" and operands[0].is_unchanged and operands[1].is_literal and operands[1].top == 1
         is_summed = whole.is_summed or _sums(equation, operands)

@@ -45,7 +45,7 @@ def ranks_probabilities(jaxpr: Jaxpr) -> bool:
 
 def has_reductions(jaxpr: Jaxpr) -> bool:
     """Of floats. A loop may be one too."""
-    equations = (one for one in jaxprs.all_equations(jaxpr) if not all(map(jaxprs.is_whole, one.invars)))
+    equations = (one for one in jaxprs.all_equations(jaxpr) if not all(map(jaxprs.is_integral, one.invars)))
     return any(equation.primitive.name.startswith((*_REDUCTIONS, "scan", "while", "scatter")) for equation in equations)
 
 
@@ -77,11 +77,11 @@ class _AxisFlow(Dataflow[Origins]):
         name, params, shape = equation.primitive.name, equation.params, _shape(equation.outvars[0])
         operands = [_with_rank(fact, len(_shape(one))) for fact, one in zip(operands, equation.invars, strict=True)]
         first = operands[0]
-        if name.startswith(("eq", "gather", "scatter")) and any(map(jaxprs.is_whole, equation.invars)):
+        if name.startswith(("eq", "gather", "scatter")) and any(map(jaxprs.is_integral, equation.invars)):
             _record(self.axes.routed, self._choosers)  # The choice is acted on.
         if name.startswith(_REDUCTIONS) and (axes := _axes_of(equation)):
             _record(self.axes.reduced, [first[axis] for axis in axes])
-            if name.startswith(_SELECTIONS) and not jaxprs.is_whole(equation.invars[0]):
+            if name.startswith(_SELECTIONS) and not jaxprs.is_integral(equation.invars[0]):
                 self._choosers = _without(first, axes)
             return first if len(shape) == len(first) else _without(first, axes)
         if name == "broadcast_in_dim":

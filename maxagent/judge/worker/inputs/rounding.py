@@ -7,7 +7,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from maxagent.judge.correctness.compare import SHORT_SUM
-from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.jaxpr import jaxprs
 
 _GOLDEN_RATIO = 0x9E3779B1  # Of 2 ** 32: multiplying by it scatters a number's bits.
@@ -17,7 +16,7 @@ _WIDEST_NUDGE = 1e-2
 
 def longest_sum(traced: ClosedJaxpr) -> int:
     """The most floats that the reference adds into one element."""
-    sums = (one for one in jaxprs.all_equations(traced.jaxpr) if not all(map(jaxprs.is_whole, one.outvars)))
+    sums = (one for one in jaxprs.all_equations(traced.jaxpr) if not all(map(jaxprs.is_integral, one.outvars)))
     return max(map(_terms, sums), default=1)
 
 
@@ -74,7 +73,7 @@ def _is_narrow(variable: Any) -> bool:
 
 
 def _carried(loop: JaxprEqn) -> list[Any]:
-    return loop.outvars[: work.scan_arity(loop)[1]] if loop.primitive.name == "scan" else loop.outvars
+    return loop.outvars[: jaxprs.scan_arity(loop)[1]] if loop.primitive.name == "scan" else loop.outvars
 
 
 def leaves_ties_open(traced: ClosedJaxpr) -> bool:

@@ -39,7 +39,7 @@ class Variants:
         # A kernel may rank the logits, and so tell apart those whose probabilities round to one number.
         is_ranking = ranks_probabilities(traced.jaxpr)
         self._most_exponent = _TINIEST_LOGITS if is_ranking else _TINIEST
-        self._can_scale = not (is_ranking and any(map(jaxprs.is_whole, traced.jaxpr.outvars)))
+        self._can_scale = not (is_ranking and any(map(jaxprs.is_integral, traced.jaxpr.outvars)))
         self._has_reductions = has_reductions(traced.jaxpr)
         self._most_shift = math.sqrt(min(map(abs, mask_fills.fills_in(traced)), default=math.inf) / _FILL_MARGIN)
         floats = [index for index, array in enumerate(drawn) if ArraySpec.of(array).is_float and array.size]

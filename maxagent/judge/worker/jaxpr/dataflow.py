@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.jaxpr import jaxprs
 
 Fact = TypeVar("Fact")
@@ -51,7 +50,7 @@ class Dataflow(ABC, Generic[Fact]):
             branches = [self.run(body, operands[1:]) for body in bodies]
             return [self.merged(options) for options in zip(*branches, strict=True)]
         if name == "scan":
-            fixed, count = work.scan_arity(equation)
+            fixed, count = jaxprs.scan_arity(equation)
             return self._loop(
                 lambda carry: self.run(bodies[0], [*operands[:fixed], *carry, *operands[fixed + count :]]),
                 operands[fixed : fixed + count],

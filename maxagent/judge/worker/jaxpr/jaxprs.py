@@ -118,6 +118,11 @@ def live_equations(jaxpr: Jaxpr, results: Sequence[Any] | None = None) -> list[J
     return live[::-1]
 
 
+def scan_arity(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    return equation.params["num_consts"], equation.params["num_carry"]
+
+
 def element_count(variable: Any) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
 
@@ -126,6 +131,6 @@ def byte_count(variable: Any) -> int:
     return element_count(variable) * getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
 
 
-def is_whole(variable: Any) -> bool:
+def is_integral(variable: Any) -> bool:
     """Whether it holds integers or booleans."""
     return getattr(getattr(variable.aval, "dtype", None), "kind", "f") in "biu"

@@ -21,7 +21,7 @@ def simulate(devices: int) -> None:
         jax.config.update("jax_num_cpu_devices", devices)
 
 
-def spread(
+def jit_on_devices(
     function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any] | None, devices: Sequence[Any]
 ) -> Any:
     """`function` jitted with each array split along its first axis, or copied if that does not divide.

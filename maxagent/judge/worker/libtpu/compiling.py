@@ -13,7 +13,7 @@ from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.targets.libtpu import DUMP_FOLDER
 from maxagent.judge.worker.analysis import admission
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
 from maxagent.judge.worker.libtpu.schedule import Dumps, kernel_name
@@ -41,7 +41,7 @@ class Compiled:
         pattern = r'"used_scoped_memory_configs":\[\{"memory_space":"1"[^}]*"size":"(\d+)"'
         return max(map(int, re.findall(pattern, "\n".join(kernels))), default=None)
 
-    def estimate(self, program: Program, chip: TpuChip, task: Task) -> Estimate:
+    def estimate(self, program: ProgramSummary, chip: TpuChip, task: Task) -> Estimate:
         dumps = Dumps(Path(DUMP_FOLDER))
         xla = XlaModel(self.module, dumps, TpuRates.of(chip, task.dtype), chip.cores, skipped=self.names)
         steps = []
@@ -66,7 +66,7 @@ def devices_of(chip: TpuChip) -> list[Any]:
     return list(devices)
 
 
-def compile_program(program: Program, task: Task, devices: list[Any], limit: int | None) -> Compiled:
+def compile_program(program: ProgramSummary, task: Task, devices: list[Any], limit: int | None) -> Compiled:
     """`limit` is the most VMEM that any of its kernels may use."""
     jax.config.update("jax_traceback_in_locations_limit", 1)
     equations = [call.equation for call in program.kernels]
@@ -80,7 +80,7 @@ def compile_program(program: Program, task: Task, devices: list[Any], limit: int
 
     inputs, function = jaxprs.abstract(task.full.inputs), rewrites.with_kernels(program.as_timed, for_compiler)
     try:
-        module = slices.spread(function, inputs, task.full.outputs, devices).lower(*inputs).compile().as_text()
+        module = slices.jit_on_devices(function, inputs, task.full.outputs, devices).lower(*inputs).compile().as_text()
     except jax.errors.JaxRuntimeError as error:
         if not limit or not re.search("memory space vmem|space=vmem", str(error), re.IGNORECASE):
             raise

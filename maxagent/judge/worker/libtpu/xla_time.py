@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, ISSUE_RATE, TpuRates
-from maxagent.judge.worker.benchmark.hlo import FREE, Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instruction, convolution_flops, parse_module
 from maxagent.judge.worker.libtpu.schedule import Dumps, Schedule
 
 _TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
@@ -47,8 +47,12 @@ class XlaModel:
                 self._add_offloaded(one, computation, repeats)
             # Asynchronous copies are prefetches, which XLA schedules beneath other work.
             if one.opcode.endswith("-done"):
-                self.traffic_seconds += repeats * one.memory_bytes(wherever=True) / self._pace.bytes_per_second
-            if one.opcode in FREE or one.opcode.endswith(("-start", "-done")) or one.name.startswith(self._skipped):
+                self.traffic_seconds += repeats * one.memory_bytes(include_vmem=True) / self._pace.bytes_per_second
+            if (
+                one.opcode in FREE_OPCODES
+                or one.opcode.endswith(("-start", "-done"))
+                or one.name.startswith(self._skipped)
+            ):
                 continue
             if one.opcode == "while":
                 self._add(one.called("body")[0], repeats * self._trips(one, computation))
@@ -73,7 +77,7 @@ class XlaModel:
         if opcode in _COLLECTIVES or opcode in ("collective-permute", "collective-broadcast"):
             group = re.search(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])", one.attributes)
             size = math.inf if group is None else int(group[2] or group[1].count(",") + 1)
-            held = sum(computation[name].memory_bytes(wherever=True) for name in one.operands)
+            held = sum(computation[name].memory_bytes(include_vmem=True) for name in one.operands)
             whole = held * size if opcode == "all-gather" and group else held
             return _COLLECTIVES.get(opcode, 1) * whole * (1 - 1 / size)
         callees = (*one.called("calls"), *one.called("to_apply")) if opcode != one.opcode else ()
@@ -86,7 +90,7 @@ class XlaModel:
         *_, root = self._computations[(one.called("to_apply") or one.called("calls"))[0]].values()
         self._parts["memory"] += repeats * 2 * root.memory_bytes() / self._pace.bytes_per_second
         if (
-            max(part.memory_bytes(wherever=True) for part in (root, *map(computation.__getitem__, one.operands)))
+            max(part.memory_bytes(include_vmem=True) for part in (root, *map(computation.__getitem__, one.operands)))
             > _TRIFLE
         ):
             self.blind_spots.add("work on the sparse cores is counted by its traffic alone")
@@ -127,18 +131,18 @@ class XlaModel:
         holder = self._fused(one) or {**computation, "": one}
         *_, root = holder.values()
         if root.opcode == "dynamic-update-slice":  # In place.
-            return read + min(one.memory_bytes(), holder[root.operands[1]].memory_bytes(wherever=True))
+            return read + min(one.memory_bytes(), holder[root.operands[1]].memory_bytes(include_vmem=True))
         return read + one.memory_bytes()
 
     def _needed(self, user: Instruction, place: int, array: Instruction) -> int:
         """How much of one of its operands an instruction reads."""
         if place == 0 and user.opcode in _SELECTIONS:
-            return user.memory_bytes(wherever=True)
+            return user.memory_bytes(include_vmem=True)
         if place == 0 and user.opcode == "dynamic-update-slice":
             return 0
         fused = self._fused(user)
         if not fused:
-            return array.memory_bytes(wherever=True)
+            return array.memory_bytes(include_vmem=True)
         parameter = next(one for one in fused.values() if one.opcode == "parameter" and one.arguments == str(place))
         uses = (
             (one, index) for one in fused.values() for index, name in enumerate(one.operands) if name == parameter.name

@@ -21,7 +21,13 @@ _SECONDS_PER_DIAL = 1.0
 _LANES = 128
 
 
-class DialFinder:
+def find_shrinkable_dimensions(
+    file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]
+) -> dict[str, Dial]:
+    return _Finder(file, full, traced, integers).find()
+
+
+class _Finder:
     def __init__(self, file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]):
         """`integers` are the inputs that are not floats, by position."""
         self._file, self._full, self._integers = file, full, integers

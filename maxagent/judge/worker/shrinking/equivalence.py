@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from maxagent.judge.worker.analysis.blocks import LEFT_IN_MEMORY
-from maxagent.judge.worker.analysis.summary import KernelCall, Program
+from maxagent.judge.worker.analysis.summary import KernelCall, ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.thresholds import sides_reached, sides_reached_outside
 
@@ -22,13 +22,13 @@ _MOST_SIZES_IN_A_RATIO = 3
 _MOST_PEELED_TURNS = 2
 
 
-def has_enough_steps(full: Program, reduced: Program, least_steps: int) -> bool:
+def has_enough_steps(full: ProgramSummary, reduced: ProgramSummary, least_steps: int) -> bool:
     pairs = [(large.walk.grid, small.walk.grid) for large, small in zip(full.kernels, reduced.kernels, strict=False)]
     axes = (axis for large, small in pairs for axis in zip(large.sizes, small.sizes, strict=False))
     return all(few >= min(many, least_steps) for many, few in axes)
 
 
-def is_same_kernel(full: Program, reduced: Program) -> bool:
+def is_same_kernel(full: ProgramSummary, reduced: ProgramSummary) -> bool:
     """The same operations on the same blocks, with every path that the full grid takes taken by the small one too."""
     if _outline(full.traced.jaxpr) != _outline(reduced.traced.jaxpr) or len(full.kernels) != len(reduced.kernels):
         return False
@@ -43,7 +43,7 @@ def is_same_kernel(full: Program, reduced: Program) -> bool:
     )
 
 
-def _counts_follow_sizes(full: Program, reduced: Program) -> bool:
+def _counts_follow_sizes(full: ProgramSummary, reduced: ProgramSummary) -> bool:
     """Whether the turns of each loop are a length over a block's size. No block map shows a loop that stops early."""
     counts = {pair for pair in zip(_counts(full), _counts(reduced), strict=False) if pair[0] != pair[1]}
     if not counts:
@@ -61,14 +61,14 @@ def _counts_follow_sizes(full: Program, reduced: Program) -> bool:
     return all(((offset[:, 0] == offset[:, 1]) & (abs(offset[:, 0]) <= _MOST_PEELED_TURNS)).any() for offset in offsets)
 
 
-def _counts(program: Program) -> list[int]:
+def _counts(program: ProgramSummary) -> list[int]:
     scans = (one.params["length"] for one in _equations(program.traced.jaxpr) if one.primitive.name == "scan")
     by_hand = (call for call in program.kernels if any(use.tiling == LEFT_IN_MEMORY for use in call.outputs))
     grids = (call.equation.params["grid_mapping"].grid for call in by_hand)
     return [*scans, *(size for grid in grids for size in grid if isinstance(size, int))]
 
 
-def _all_lengths(program: Program) -> list[int]:
+def _all_lengths(program: ProgramSummary) -> list[int]:
     """Of the arrays that go in and out, and of what is made of them. Those in a loop's results are its own count."""
     equations = (one for one in _equations(program.traced.jaxpr) if one.primitive.name != "scan")
     variables = (*program.traced.jaxpr.invars, *(one for equation in equations for one in equation.outvars))
@@ -121,22 +121,24 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def _constants(program: Program) -> list[np.ndarray]:
+def _constants(program: ProgramSummary) -> list[np.ndarray]:
     operands = (one for equation in _equations(program.traced.jaxpr) for one in equation.invars)
     values = [*(one.val for one in operands if isinstance(one, Literal)), *jaxprs.constants(program.traced)]
     return [np.asarray(value) for value in values if isinstance(getattr(value, "dtype", np.dtype(int)), np.dtype)]
 
 
-def _lengths(program: Program) -> list[int]:
+def _lengths(program: ProgramSummary) -> list[int]:
     variables = (*program.traced.jaxpr.invars, *(one for equation, _ in program.outside for one in equation.outvars))
     grids = [size for call in program.kernels for size in call.walk.grid.sizes]
     return [*grids, *(length for one in variables for length in getattr(one.aval, "shape", ()))]
 
 
-def unexplained_constant(full: Program, reduced: Program, *, whole: bool) -> tuple[float, float] | None:
+def unexplained_constant(
+    full: ProgramSummary, reduced: ProgramSummary, *, integers: bool
+) -> tuple[float, float] | None:
     """A constant of the same kernel that differs between the shapes, and not as a size, a mean or a scale would.
 
-    `whole` chooses between the integers and the floats.
+    `integers` chooses between the integers and the floats.
     """
     lengths = {pair for pair in zip(_lengths(full), _lengths(reduced), strict=False) if pair[0] != pair[1] and pair[1]}
     steps = {math.log(large / small) * sign for large, small in lengths for sign in (1, -1)}
@@ -145,7 +147,7 @@ def unexplained_constant(full: Program, reduced: Program, *, whole: bool) -> tup
     shifts = {sign * (large - small) for large, small in lengths for sign in (1, -1)}
 
     def is_explained(large: float, small: float) -> bool:
-        pairs = [(large + offset, small + offset) for offset in (1, -1) if whole or min(large, small) > 1]
+        pairs = [(large + offset, small + offset) for offset in (1, -1) if integers or min(large, small) > 1]
         pairs += [(large, small)]
         pairs += [(1 / large + 1, 1 / small + 1)] if large and small else []  # An unbiased variance.
         logs = [math.log(first / second) for first, second in pairs if first * second > 0 and math.isfinite(first)]
@@ -154,7 +156,7 @@ def unexplained_constant(full: Program, reduced: Program, *, whole: bool) -> tup
         return large - small in shifts or any(fits)
 
     for large, small in zip(_constants(full), _constants(reduced), strict=False):
-        if large.shape == small.shape and large.dtype.kind != "c" and (large.dtype.kind in "biu") == whole:
+        if large.shape == small.shape and large.dtype.kind != "c" and (large.dtype.kind in "biu") == integers:
             pairs = zip(large.astype(float).flat[:64], small.astype(float).flat[:64], strict=True)
             for first, second in pairs:
                 if (

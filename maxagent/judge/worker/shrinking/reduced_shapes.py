@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Signature, Sizes, Task
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.inputs.rounding import has_narrow_accumulator
 from maxagent.judge.worker.shrinking.equivalence import has_enough_steps, is_same_kernel
 
@@ -30,10 +30,10 @@ _SHAPES_KEPT, _GROWTH = 4, 2.5
 
 
 @dataclass(frozen=True)
-class Trace:
+class ShapeTrace:
     sizes: dict[str, int]
     signature: Signature
-    program: Program
+    program: ProgramSummary
     reference_seconds: float
 
     @property
@@ -41,25 +41,27 @@ class Trace:
         return max(interpretation_seconds(self.program, self.signature), self.reference_seconds)
 
 
-def interpretation_seconds(program: Program, signature: Signature) -> float:
+def interpretation_seconds(program: ProgramSummary, signature: Signature) -> float:
     """For one set of inputs."""
     turns = program.grid_steps * _SECONDS_PER_STEP + program.total("copies") * _SECONDS_PER_COPY
     return turns + program.cpu_seconds + signature.nbytes / _BYTES_PER_SECOND
 
 
-def reductions(trace: Callable[[Sizes], Trace], task: Task, full: Trace) -> list[Trace]:
+def choose_reduced_shapes(trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace) -> list[ShapeTrace]:
     """Smallest first. The larger ones are for a task that turns out to be degenerate at the smallest."""
     ladder = _ladder(trace, task, full, _BATCH_PASSES) if has_narrow_accumulator(full.program.traced.jaxpr) else []
     if not ladder or ladder[-1].seconds > _MOST_SECONDS_FOR_WHOLE_SUMS:
         ladder = _ladder(trace, task, full, _PASSES)
-    kept: list[Trace] = []
+    kept: list[ShapeTrace] = []
     for rung in reversed(ladder[1:]):
         if not kept or rung.seconds > _GROWTH * kept[-1].seconds:
             kept.append(rung)
     return kept[:_SHAPES_KEPT]
 
 
-def _ladder(trace: Callable[[Sizes], Trace], task: Task, full: Trace, passes: Sequence[_Pass]) -> list[Trace]:
+def _ladder(
+    trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace, passes: Sequence[_Pass]
+) -> list[ShapeTrace]:
     """Ever smaller shapes, from the full one down."""
     ladder = [full]
     # No inputs are known here, so it cannot be seen whether other integers would still take a kernel down every path.
@@ -80,8 +82,8 @@ def _ladder(trace: Callable[[Sizes], Trace], task: Task, full: Trace, passes: Se
 
 
 def _turn_down(
-    trace: Callable[[Sizes], Trace], task: Task, full: Trace, current: Trace, name: str, least_steps: int
-) -> Trace | None:
+    trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace, current: ShapeTrace, name: str, least_steps: int
+) -> ShapeTrace | None:
     """To half or less if that works, and else to anything smaller."""
     setting = current.sizes.get(name, task.dials[name].full)
     settings = sorted(task.dials[name].extents, reverse=True)

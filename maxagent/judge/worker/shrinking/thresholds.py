@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.analysis.grid_walk import Grid
 from maxagent.judge.worker.analysis.scalars import OPERATIONS, Value
-from maxagent.judge.worker.analysis.summary import KernelCall, Program
+from maxagent.judge.worker.analysis.summary import KernelCall, ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -41,7 +40,7 @@ def sides_reached(call: KernelCall) -> set[Side]:
     return finder.sides
 
 
-def sides_reached_outside(program: Program) -> set[Side]:
+def sides_reached_outside(program: ProgramSummary) -> set[Side]:
     """In the plain JAX around the kernels. A constant array that is not uniform counts as a threshold too."""
     finder = _Finder(Grid(()), slice(None))
     with np.errstate(all="ignore"):
@@ -76,7 +75,7 @@ class _Finder:
             for number, branch in enumerate(jaxprs.inner_jaxprs(equation)):
                 self.follow(branch, operands[1:], f"{place}.{number}")
         elif name == "scan":
-            fixed, carried = work.scan_arity(equation)
+            fixed, carried = jaxprs.scan_arity(equation)
             self._loop(params["jaxpr"], operands[:fixed], operands[fixed : fixed + carried], params["length"], place)
         elif name == "while":
             start, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -91,7 +90,7 @@ class _Finder:
             return
         elif name in ("broadcast_in_dim", "reshape"):
             yield operands[0]
-        elif name in OPERATIONS and (name in _FOLLOWED_IN_FLOATS or all(map(jaxprs.is_whole, equation.invars))):
+        elif name in OPERATIONS and (name in _FOLLOWED_IN_FLOATS or all(map(jaxprs.is_integral, equation.invars))):
             result = OPERATIONS[name](*operands)
             if name in (*_COMPARISONS, *_PASSING, *_QUOTIENTS):
                 side = result == operands[0] if name in _PASSING else result != 0

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 
 from maxagent.judge.protocol.task import Signature
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices
 from maxagent.kernels.hardware import TpuChip
 
 
-def lower(program: Program, signature: Signature, chip: TpuChip) -> None:
+def lower(program: ProgramSummary, signature: Signature, chip: TpuChip) -> None:
     """Raises what JAX raises. It must be called inside `jaxprs.as_chip`."""
 
     def for_mosaic(kernel: Any) -> Any:
@@ -18,7 +18,7 @@ def lower(program: Program, signature: Signature, chip: TpuChip) -> None:
 
     function, inputs = rewrites.with_kernels(program.traced, for_mosaic), jaxprs.abstract(signature.inputs)
     if chip.devices > 1:
-        jitted = slices.spread(function, inputs, signature.outputs, jax.devices("cpu")[: chip.devices])
+        jitted = slices.jit_on_devices(function, inputs, signature.outputs, jax.devices("cpu")[: chip.devices])
     else:
         jitted = jax.jit(function)
     jitted.trace(*inputs).lower(lowering_platforms=("tpu",))

@@ -12,7 +12,7 @@ import numpy as np
 
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
 from maxagent.judge.protocol.task import Task
-from maxagent.judge.worker.analysis.summary import KernelCall, Program
+from maxagent.judge.worker.analysis.summary import KernelCall, ProgramSummary
 from maxagent.kernels.hardware import TpuChip
 
 
@@ -50,7 +50,7 @@ class Estimate:
 
 
 def estimate_program(
-    program: Program, steps: Sequence[StepCycles], around: OutsideTime, chip: TpuChip, task: Task
+    program: ProgramSummary, steps: Sequence[StepCycles], around: OutsideTime, chip: TpuChip, task: Task
 ) -> Estimate:
     """The kernels one after another, and the XLA operations around them. `steps` has an entry for each kernel."""
     pace = TpuRates.of(chip, task.dtype)

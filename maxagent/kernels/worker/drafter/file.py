@@ -33,7 +33,7 @@ _IMPORTS = {
 
 
 @dataclass(frozen=True)
-class Reference:
+class TracedReference:
     """`traces` are of one function at several shapes, the full one first.
 
     `arguments` names all its parameters. Those at the positions in `statics` are Python scalars, and are no inputs of
@@ -49,18 +49,18 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Draft:
+class KernelDraft:
     source: str
     summary: str
 
 
-def draft(reference: Reference, vmem_mib: int, for_cpu: bool = False) -> list[Draft]:
+def draft(reference: TracedReference, vmem_mib: int, for_cpu: bool = False) -> list[KernelDraft]:
     """One for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
     drafts = [_for_most_shapes(reference, vmem_mib, for_cpu, whole_rows) for whole_rows in (True, False)]
     return list({one.source: one for one in drafts}.values())
 
 
-def _for_most_shapes(reference: Reference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> Draft:
+def _for_most_shapes(reference: TracedReference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> KernelDraft:
     kept = list(range(len(reference.traces)))
     while True:
         try:
@@ -70,7 +70,7 @@ def _for_most_shapes(reference: Reference, vmem_mib: int, for_cpu: bool, whole_r
 
 
 class _File:
-    def __init__(self, reference: Reference, kept: list[int], whole_rows: bool) -> None:
+    def __init__(self, reference: TracedReference, kept: list[int], whole_rows: bool) -> None:
         self._statics, self._names = reference.statics, Names([*_HELPERS, "forward", "backward", "gradients", "shapes"])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for place, name in enumerate(self._arguments) if place not in self._statics]
@@ -86,7 +86,7 @@ class _File:
         if not self._kernels:
             raise CannotDraft(_why_not(self._graphs[0]))
 
-    def draft(self, vmem_mib: int, for_cpu: bool) -> Draft:
+    def draft(self, vmem_mib: int, for_cpu: bool) -> KernelDraft:
         knobs: dict[str, Choices] = {}
         kernels = []
         for kernel in self._kernels:
@@ -112,7 +112,7 @@ class _File:
             vmem_mib=vmem_mib if "VMEM_LIMIT_BYTES" in text else None,
             definitions=definitions,
         )
-        return Draft(source.replace('"""\n\n\nimport', '"""\n\nimport'), summary)
+        return KernelDraft(source.replace('"""\n\n\nimport', '"""\n\nimport'), summary)
 
     def _functions(self) -> list[str]:
         forward, arguments = self._graphs[0], ", ".join(self._arguments)

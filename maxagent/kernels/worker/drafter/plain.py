@@ -180,3 +180,22 @@ class PlainWriter:
         carry, items = as_tuple(operands[fixed : fixed + carried]), as_tuple(operands[fixed + carried :])
         options = f"length={self._value(params['length'], 'scan')}, reverse={params['reverse']}"
         return f"jax.tree.leaves(lax.scan({step}, {carry}, {items}, {options}))"
+
+
+class _Writer(PlainWriter):
+    """Lengths that an input has are read from it, so that the judge can make the workload smaller."""
+
+    def __init__(self, graph: Graph, arguments: list[str], names: Names) -> None:
+        inputs = zip(graph.inputs, arguments, strict=True)
+        axes = [(size, f"{name}.shape[{axis}]") for node, name in inputs for axis, size in enumerate(node.shape)]
+        self._axes = {size: text for size, text in reversed(axes) if size.full > 1}
+        super().__init__(graph, arguments, {}, names)
+
+    def _shape(self, node: Node) -> str:
+        return as_tuple(self._axes.get(size) or self._size(size) for size in node.shape)
+
+
+def write_function_body(jaxpr: Any, arguments: list[str], names: Names) -> list[str]:
+    """Write a jaxpr as the lines of a plain JAX function, whose parameters are `arguments`. Raises `CannotDraft`."""
+    body = _Writer(Graph.of([jaxpr]), arguments, names)
+    return [*body.lines, f"return {body.results[0] if len(body.results) == 1 else as_tuple(body.results)}"]

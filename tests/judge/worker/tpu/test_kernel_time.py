@@ -262,7 +262,7 @@ def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, g
     )
     at_once = summarise(traced).kernels[0].walk
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grid_walk, "_FEW_TURNS", 1000)
+        patch.setattr(grid_walk, "_MAX_SERIAL_ITERATIONS", 1000)
         in_turn = summarise(traced).kernels[0].walk
     assert at_once.skipped == in_turn.skipped and at_once.copies.min() >= turns / period
     np.testing.assert_equal(dict(at_once.runs), dict(in_turn.runs))

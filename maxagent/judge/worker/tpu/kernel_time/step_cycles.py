@@ -6,7 +6,6 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
-from maxagent.judge.worker.analysis.blocks import LEFT_IN_MEMORY
 from maxagent.judge.worker.analysis.summary import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
 from maxagent.judge.worker.tpu.kernel_time.basic_block import StraightCode
@@ -21,7 +20,7 @@ def step_cycles(call: KernelCall, chip: TpuChip, fitted: FittedConstants) -> Ste
     walk = call.walk
     bodies = _bodies(inner_jaxprs(call.equation)[0], "", chip, fitted, walk.unrolled)
     # At each step the pipeline looks at every operand, whether or not its block changes.
-    pipelined = sum(use.tiling != LEFT_IN_MEMORY for use in (*call.inputs, *call.outputs))
+    pipelined = sum(use.is_pipelined for use in (*call.inputs, *call.outputs))
     bodies[""].waiting += pipelined * fitted.copy_start_cycles
 
     cycles, total = np.zeros(walk.grid.steps), Work()

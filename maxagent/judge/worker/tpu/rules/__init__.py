@@ -4,13 +4,13 @@ The rules describe the Mosaic that goes with the JAX that we support, which take
 the evidence is mixed they accept, since a false rejection hides a good kernel from its author and from the search.
 """
 
-from maxagent.judge.worker.analysis.summary import Program
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.tpu.rules import dtypes, indexing, layouts, memory, vmem
 from maxagent.judge.worker.tpu.rules.dataflow import bodies_of
 from maxagent.kernels.hardware import TpuChip
 
 
-def enforce(program: Program, chip: TpuChip) -> int | None:
+def enforce(program: ProgramSummary, chip: TpuChip) -> int | None:
     """The most VMEM that a kernel needs, or None without kernels. Raises `Rejected` for the first broken rule.
 
     It must be called inside `jaxprs.as_chip`.

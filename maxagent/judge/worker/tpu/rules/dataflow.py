@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from maxagent.judge.worker.analysis import admission, work
+from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.blocks import memory_space
 from maxagent.judge.worker.analysis.grid_walk import Grid
 from maxagent.judge.worker.analysis.summary import KernelCall
@@ -161,7 +161,7 @@ class _Builder:
             case "run_scoped":
                 return [self.body(inner[0], operands, callers)]
             case "scan":
-                constants, _ = work.scan_arity(operation.equation)
+                constants, _ = jaxprs.scan_arity(operation.equation)
                 # A loop that is unrolled whole has a constant for its counter on each turn.
                 is_unrolled = params["unroll"] == 0 or params["unroll"] >= params["length"]
                 static = [is_unrolled and carried.is_static for carried in operands[constants:]]

@@ -7,7 +7,7 @@ from jax.extend.core import Literal
 
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.blocks import packed_bytes
-from maxagent.judge.worker.analysis.summary import KernelCall, Program
+from maxagent.judge.worker.analysis.summary import KernelCall, ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.rules import chip, tiling
 from maxagent.judge.worker.tpu.rules.buffers import buffers_in
@@ -26,7 +26,7 @@ def check_smem(call: KernelCall, body: Body) -> None:
         raise refusal("smem", admission.line_of(call.equation), problem, fix)
 
 
-def check_hbm(program: Program, tpu: TpuChip) -> None:
+def check_hbm(program: ProgramSummary, tpu: TpuChip) -> None:
     if tpu.memory_gib is None:
         return
     for call in program.kernels:

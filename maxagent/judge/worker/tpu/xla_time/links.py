@@ -29,7 +29,7 @@ def sent_bytes(equation: JaxprEqn, devices: int) -> float | None:
 
 
 def resharded_bytes(shard_map: JaxprEqn, devices: int) -> float:
-    """Outside a `shard_map`, each array is split along its first axis if that divides. See `slices.spread`."""
+    """Outside a `shard_map`, each array is split along its first axis if that divides. See `slices.jit_on_devices`."""
     total = 0.0
     for variable, spec in zip(shard_map.invars, shard_map.params["in_specs"], strict=True):
         if _is_split(variable, devices) and (axis := _split_axis(spec)) != 0:

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr
 
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.cost_model.tpu.rates import TpuRates
-from maxagent.judge.worker.analysis import loop_turns, work
+from maxagent.judge.worker.analysis import loop_carry, work
 from maxagent.judge.worker.analysis.scalars import Frame
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.time_model import OutsideTime
@@ -144,8 +144,8 @@ class _Pricer:
             inner = self.run(bodies[0], replace(context, devices=1))
             return self._with_transfer(inner, context.repeats * links.resharded_bytes(equation, params["mesh"].size))
         if node.name == "scan":
-            unrolled = work.unrolled_turns(equation)
-            return self.run(bodies[0], context, _Loop(*work.scan_arity(equation), params["length"], unrolled))
+            unrolled = work.unroll_factor(equation)
+            return self.run(bodies[0], context, _Loop(*jaxprs.scan_arity(equation), params["length"], unrolled))
         if node.name == "while":
             body, count = jaxprs.opened(params["body_jaxpr"]), _counted_turns(equation)
             turns = 1 if count is None else count
@@ -264,7 +264,7 @@ def _counted_turns(loop: Any) -> int | None:
     tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
     operands = Frame(body, (), lambda _: None).deferred(loop.invars)
-    carry = loop_turns.Carry(body, operands[tested:fixed], operands[fixed:], lambda _: None)
+    carry = loop_carry.Carry(body, operands[tested:fixed], operands[fixed:], lambda _: None)
     with np.errstate(all="ignore"):
-        lengths = carry.lengths(test, operands[:tested], np.ones(1, bool), _MOST_TURNS)
+        lengths = carry.trip_counts(test, operands[:tested], np.ones(1, bool), _MOST_TURNS)
     return None if lengths is None else int(lengths[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-FREE = frozenset(
+FREE_OPCODES = frozenset(
     "parameter constant tuple get-tuple-element bitcast after-all opt-barrier partition-id replica-id".split()
 )
 
@@ -37,15 +37,15 @@ class Instruction:
         found = re.search(rf"\b{role}=(\{{[^}}]*\}}|%[\w.\-]+)", self.attributes)
         return re.findall(r"%([\w.\-]+)", found[1]) if found else []
 
-    def memory_bytes(self, wherever: bool = False) -> int:
-        """The size of its arrays in main memory, padded to their tiles. With `wherever`, of those in VMEM too."""
+    def memory_bytes(self, include_vmem: bool = False) -> int:
+        """The size of its arrays in main memory, padded to their tiles. With `include_vmem`, of those in VMEM too."""
         total = 0
         for _, bits, lengths, order, layout in _ARRAY.findall(self.shape):
             sizes = _numbers(lengths)
             tile = re.match(r"T\(([\d,]+)\)", layout)
             for axis, multiple in zip(_numbers(order), reversed(_numbers(tile[1] if tile else "")), strict=False):
                 sizes[axis] += -sizes[axis] % multiple
-            total += math.prod(sizes) * int(bits or 8) // 8 if wherever or "S(" not in layout else 0
+            total += math.prod(sizes) * int(bits or 8) // 8 if include_vmem or "S(" not in layout else 0
         return total
 
 

@@ -5,7 +5,7 @@ import math
 import os
 
 from maxagent.errors import InputError
-from maxagent.judge.worker.benchmark.paired_timing import DEFAULT_SECONDS
+from maxagent.judge.emitted.paired_timing import DEFAULT_SECONDS
 
 TIMING_VARIABLE = "MAXAGENT_TIMING_SECONDS"
 

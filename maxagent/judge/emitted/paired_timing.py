@@ -22,7 +22,7 @@ _HOPELESS_SLOWDOWN = 10  # One round is enough to place a kernel this far behind
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PairedTiming:
     """`baseline_seconds` is `seconds` times the rounds' median ratio, so that drift cancels in the speed-up."""
 
     seconds: float
@@ -39,9 +39,9 @@ def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
     return (ordered[rank - 1], ordered[-rank]) if rank else None
 
 
-def duel(
+def time_in_pairs(
     candidate: Call, baseline: Call, clock: Clock, limit: float, now: Callable[[], float] = time.monotonic
-) -> Outcome:
+) -> PairedTiming:
     """It goes on until the speed-up is precise, or for `limit` seconds."""
     sides = []
     for call in (candidate, baseline):
@@ -57,7 +57,7 @@ def duel(
         times.append(max(own, 1e-9) / 2)
         ratios.append(other / 2 / times[-1])
     seconds = statistics.median(times)
-    return Outcome(seconds, seconds * statistics.median(ratios), median_interval(times), median_interval(ratios))
+    return PairedTiming(seconds, seconds * statistics.median(ratios), median_interval(times), median_interval(ratios))
 
 
 def _is_settled(ratios: list[float], elapsed: float, limit: float) -> bool:

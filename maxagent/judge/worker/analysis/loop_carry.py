@@ -31,7 +31,7 @@ class Carry:
         results = [variable for variable in self.body.outvars[: len(self._initial)] if is_whole_scalar(variable)]
         return not results or all(map(_is_plain, live_equations(self.body, results)))
 
-    def lengths(self, test: Jaxpr, tested: list[Deferred], is_reached: np.ndarray, most: int) -> np.ndarray | None:
+    def trip_counts(self, test: Jaxpr, tested: list[Deferred], is_reached: np.ndarray, most: int) -> np.ndarray | None:
         """How many turns a `while` takes at each grid step. None if that is unknown, or more than `most`."""
         lengths, is_active = np.zeros(len(is_reached), int), is_reached
         wanted = _places_read(test, test.outvars[0], test.invars[len(tested) :])

@@ -1,1 +1,0 @@
-"""Measuring a program on a device, and reading the module that was compiled for it."""
