@@ -17,7 +17,8 @@ from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.worker.torch.observer import Observer
-from maxagent.migration.worker.torch.trials import is_tensor, perturb, to_numpy
+from maxagent.migration.worker.torch.runs import is_tensor, to_numpy
+from maxagent.migration.worker.torch.weights import perturb
 
 HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
 

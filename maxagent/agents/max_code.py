@@ -32,7 +32,7 @@ from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.revision import Revision
 from maxagent.migration.verify import training
-from maxagent.migration.verify.verification import Judged, Verifier
+from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Run, Store
 from maxagent.tested_versions import REQUIREMENTS_FILE
@@ -73,8 +73,8 @@ class State(TypedDict, total=False):
     checked: Path  # The folder with the draft's files. Until the last step, OUT is only read.
     edited: dict[str, str]  # What OUT holds, where that is checked in place of the draft.
     carried: list[earlier_repairs.SavedRepair]
-    judged: list[Judged]
-    rehearsal: training.Rehearsal
+    case_results: list[CaseResult]
+    training_run: training.TrainingRun
     has_proposed: bool
     result: MigrationResult
 
@@ -90,7 +90,7 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
         pipeline.require_free_names(tree, [path for path in additions if "/" not in path])
         destination.check(additions)
         carried = earlier_repairs.recorded(destination.manifest, request.out, tree, request.runs)
-    nothing_yet: State = {"recording": Recording(request.scratch), "judged": []}
+    nothing_yet: State = {"recording": Recording(request.scratch), "case_results": []}
     return {"tree": tree, "destination": destination, "carried": carried, **nothing_yet}
 
 
@@ -150,8 +150,8 @@ def _observe(state: State, runtime: Runtime[Request]) -> State:
     if command is None or not training.trains(state["tree"]):
         return {"recording": recording}
     runtime.context.on_progress(Update("Training under PyTorch"))
-    rehearsal = state.get("rehearsal") or training.rehearse(state["tree"], command, runtime.context.scratch)
-    return {"recording": with_observations(recording, rehearsal.observations), "rehearsal": rehearsal}
+    training_run = state.get("training_run") or training.run_original(state["tree"], command, runtime.context.scratch)
+    return {"recording": with_observations(recording, training_run.observations), "training_run": training_run}
 
 
 def _rewrite(state: State, runtime: Runtime[Request]) -> State:
@@ -192,20 +192,20 @@ def _verifier(state: State, request: Request) -> Verifier:
 
 def _verify(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
-    judged = _verifier(state, request).verify(state["recording"])
+    case_results = _verifier(state, request).verify(state["recording"])
     if not state["carried"]:
-        return {"judged": judged}
-    revision = _revision({**state, "judged": judged}, request)
+        return {"case_results": case_results}
+    revision = _revision({**state, "case_results": case_results}, request)
     revision, carried = earlier_repairs.reverified(revision, state["by_rules"], state["carried"])
     return {**_adopted(revision, request), "carried": carried}
 
 
 def _adopted(revision: Revision, request: Request) -> State:
-    return {"draft": revision.draft, "judged": revision.judged, "checked": _staged(revision.draft, request)}
+    return {"draft": revision.draft, "case_results": revision.case_results, "checked": _staged(revision.draft, request)}
 
 
 def _revision(state: State, request: Request) -> Revision:
-    return Revision(_verifier(state, request), state["recording"], state["draft"], state["judged"])
+    return Revision(_verifier(state, request), state["recording"], state["draft"], state["case_results"])
 
 
 def _repair(state: State, runtime: Runtime[Request]) -> State:
@@ -227,10 +227,12 @@ def _report(state: State, runtime: Runtime[Request]) -> State:
     why_unverified = (
         "no example runs it; add one with --examples" if request.verify else "verification was switched off"
     )
-    result = pipeline.conclude(tree, request.out, state["checked"], draft, recording, state["judged"], why_unverified)
-    if request.verify and "rehearsal" in state:
+    result = pipeline.conclude(
+        tree, request.out, state["checked"], draft, recording, state["case_results"], why_unverified
+    )
+    if request.verify and "training_run" in state:
         request.on_progress(Update("Training under JAX"))
-        status = training.compare(tree, state["rehearsal"], state["checked"], request.scratch)
+        status = training.compare(tree, state["training_run"], state["checked"], request.scratch)
         result = dataclasses.replace(result, training=status)
     elif training.trains(tree):
         status = training.TrainingStatus(
@@ -252,7 +254,7 @@ def _write(state: State, runtime: Runtime[Request]) -> State:
         return {}
     request.on_progress(Update(f"Writing {request.out}"))
     tests = parity_export.parity_files(
-        state["judged"], state["recording"].folder, draft.jax_examples or "", tree.package
+        state["case_results"], state["recording"].folder, draft.jax_examples or "", tree.package
     )
     report = report_text.markdown(state["result"], has_tests=bool(tests))
     additions = {_report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(state["carried"])}

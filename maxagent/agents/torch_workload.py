@@ -9,7 +9,7 @@ from maxagent import sandbox
 from maxagent.agents import max_code
 from maxagent.agents.prompting import HIDDEN_END, HIDDEN_START
 from maxagent.errors import InputError
-from maxagent.migration.protocol.cases import load_arrays
+from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.repair.splicing import support_alias
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.progress import Listener
@@ -40,7 +40,9 @@ def workload_source(path: Path, source: str, on_progress: Listener) -> str:
                 f"Model in {path} cannot serve as a reference: {status.reason if status else 'it is no nn.Module'}. "
                 "Write it as a JAX workload; `maxagent migrate` gives a start."
             )
-        case = next(one.case for one in state["judged"] if one.case.name == "Model" and one.verdict.matches_as_given)
+        case = next(
+            one.case for one in state["case_results"] if one.case.name == "Model" and one.parity.matches_as_given
+        )
         weights = load_arrays(state["recording"].folder, case.weights_file)
         names = [name for name, array in weights.items() if array.dtype.kind == "f"]
     migrated, library = (

@@ -19,7 +19,7 @@ from maxagent.migration.protocol.cuts import cut_lines, without_cuts
 from maxagent.migration.repair.splicing import support_alias
 from maxagent.migration.rewrite import Gap, Rewritten, rewrite_project
 from maxagent.migration.verify.unrun_lines import unrun_lines
-from maxagent.migration.verify.verification import Judged
+from maxagent.migration.verify.verification import CaseResult
 from maxagent.source_files import describe_syntax_error, encode_like, encode_source, parse_source, read_source
 from maxagent.tested_versions import REQUIREMENTS_FILE
 
@@ -118,7 +118,7 @@ def conclude(
     checked: Path,
     drafted: Draft,
     recording: Recording,
-    judged: list[Judged],
+    case_results: list[CaseResult],
     why_unverified: str,
 ) -> MigrationResult:
     """`checked` is the folder with the files that were verified, which may not be in `out` yet."""
@@ -155,7 +155,7 @@ def conclude(
     return MigrationResult(
         out=out,
         support=support_library.SUPPORT_MODULE,
-        modules=module_statuses(classes, judged, gaps, recording.observations, why_unverified),
+        modules=module_statuses(classes, case_results, gaps, recording.observations, why_unverified),
         untranslated=gaps,
         problems={**tree.unreadable, **rewritten.failures},
         left_alone=tree.left_alone,

@@ -76,7 +76,7 @@ def project(folder, modules, examples):
     (folder / "examples.py").write_text(f"import torch\nfrom net import *\ndef examples():\n{lines}")
 
 
-# The constructor, the forward pass, the fault to plant in the migrated code, and what the verdict must mention.
+# The constructor, the forward pass, the fault to plant in the migrated code, and what the parity must mention.
 FAULTS = {
     "Gelu": ("pass", "return F.gelu(x)", "approximate=False", "approximate=True", "in eval mode"),
     "Epsilon": ("self.n = nn.LayerNorm(12, 1e-3)", "return self.n(x)", "1e-3", "1e-5", "submodule n: output differs"),
@@ -109,11 +109,11 @@ def test_planted_faults_are_caught(tmp_path):
         assert old in code
         code = code.replace(old, new)
     write_files(tmp_path / "out", {**draft.files, "net.py": code.encode()})
-    judged = Verifier(tree, tmp_path / "out", examples, draft.jax_examples, tmp_path).verify(recording)
-    assert len(judged) == len(FAULTS)
-    for one in judged:
-        assert one.verdict.status == "mismatch", one.case.name
-        assert FAULTS[one.case.name][-1] in one.verdict.reason
+    case_results = Verifier(tree, tmp_path / "out", examples, draft.jax_examples, tmp_path).verify(recording)
+    assert len(case_results) == len(FAULTS)
+    for one in case_results:
+        assert one.parity.status == "mismatch", one.case.name
+        assert FAULTS[one.case.name][-1] in one.parity.reason
 
 
 def test_each_module_gets_its_own_status(tmp_path):

@@ -33,7 +33,7 @@ from tally import Record
 from torch.testing._internal.common_modules import module_db
 from unspecified import UNSPECIFIED
 
-from maxagent.migration.worker.torch.trials import perturb
+from maxagent.migration.worker.torch.weights import perturb
 
 MODULES = {entry.name: entry for entry in module_db}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64)

@@ -13,7 +13,7 @@ from maxagent.migration.examples.recording import Examples, staged, torch_job
 from maxagent.migration.project.commands import workplace
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.spelling import FOUND_FILE
+from maxagent.migration.protocol.found_examples import FOUND_FILE
 
 _SECONDS_PER_FILE = 120
 _COMMAND_SECONDS = 600

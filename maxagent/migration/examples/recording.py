@@ -13,6 +13,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE, HANG_FILE, TORCH_ENVIRONMENT, Case
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
 
 _SECONDS = 3600
@@ -35,14 +36,14 @@ class Recording:
     folder: Path
     cases: list[Case] = field(default_factory=list)
     observations: dict[str, FileObservations] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, RaisedError] = field(default_factory=dict)
     problem: str | None = None  # Why examples that maxagent found could not be run after all.
     libraries: list[str] = field(default_factory=list)  # Outside the project, those whose layers the examples built.
     fatal: dict[str, str] = field(default_factory=dict)  # The stages that PyTorch's process did not survive, and why.
 
     @property
     def notes(self) -> list[str]:
-        return [f"Nothing was compared in {case.loss}." for case in self.cases if case.is_lost]
+        return [f"Nothing was compared in {case.where_lost}." for case in self.cases if case.is_lost]
 
 
 @dataclass(frozen=True)
@@ -97,19 +98,20 @@ def record(
     arguments |= {"examples": examples.source, "fatal": fatal}
     arguments |= {"focus": focus and focus.paths, "unbuilt": focus.unbuilt if focus else []}
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
-    entry = "maxagent.migration.worker.torch.examples:record"
+    entry = "maxagent.migration.worker.torch.record:record"
     outcome = run_past_fatal_stages(lambda: torch_job(tree, entry, arguments, folder, (root,), limits), folder, fatal)
     if outcome.status != "ok" and (focus is not None or not examples.is_users):
         return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
     if outcome.status != "ok":
         raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}. Use fewer and smaller examples.")
     report = outcome.result
+    skipped = {path: RaisedError(**error) for path, error in report["skipped"].items()}
     cases = [Case(**case) for case in report.get("cases", ())]
     if focus is None and examples.is_users:
-        _require_working(examples, report.get("error"), cases, report["skipped"])
+        _require_working(examples, report.get("error"), cases, skipped)
     observations = read_observations(report.get("observations", {}))
     libraries = report.get("libraries", [])
-    return Recording(folder, cases, observations, report["skipped"], report.get("error"), libraries, fatal)
+    return Recording(folder, cases, observations, skipped, report.get("error"), libraries, fatal)
 
 
 def run_past_fatal_stages(job: Callable[[], sandbox.NamedJob], folder: Path, fatal: dict[str, str]) -> sandbox.Outcome:
@@ -155,7 +157,7 @@ def staged(tree: SourceTree, folder: Path) -> Path:
     return folder
 
 
-def _require_working(examples: Examples, error: str | None, cases: list[Case], skipped: dict[str, str]) -> None:
+def _require_working(examples: Examples, error: str | None, cases: list[Case], skipped: dict[str, RaisedError]) -> None:
     raising = (case for case in cases if case.error and not case.is_lost)
     failures = [f"example {case.example + 1} ({case.name}) raised {case.error}" for case in raising]
     problem = error or next(iter(failures), None) or (None if cases else "examples() yielded nothing")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.migration.protocol.cases import load_arrays
+from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.differences import scale_of
 from maxagent.migration.verify.comparison import tolerance_for
-from maxagent.migration.verify.verification import Judged
+from maxagent.migration.verify.verification import CaseResult
 from maxagent.source_files import encode_source
 
 FOLDER = "parity_tests"
@@ -27,13 +27,15 @@ sys.path.insert(0, str(Path(__file__).parent))
 _MOST_BYTES_PER_CASE = 16 * 2**20
 
 
-def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, package: str | None) -> dict[str, bytes]:
+def parity_files(
+    case_results: Sequence[CaseResult], recorded: Path, jax_examples: str, package: str | None
+) -> dict[str, bytes]:
     """Examples that draw random numbers in eval mode, or whose files do not import cleanly, cannot be repeated."""
     files, cases = {}, []
-    for one in judged:
+    for one in case_results:
         case = one.case
         is_clean = not any(file in one.skipped for lineage in case.classes.values() for file, _ in lineage)
-        if not one.verdict.matches_as_given or case.path or case.draws_in_eval or not is_clean:
+        if not one.parity.matches_as_given or case.path or case.draws_in_eval or not is_clean:
             continue
         plan, arrays = _stored(one, recorded)
         if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
@@ -47,13 +49,13 @@ def parity_files(judged: Sequence[Judged], recorded: Path, jax_examples: str, pa
         files[file.name] = file.read_bytes().replace(b"maxagent.migration.emitted.parity_kit.", b"")
     files["conftest.py"] = _CONFTEST.encode()
     files["migrated_examples.py"] = encode_source(jax_examples)
-    fatal = {statement: problem for result in judged for statement, problem in result.fatal_statements.items()}
+    fatal = {statement: problem for result in case_results for statement, problem in result.fatal_statements.items()}
     files["cases.json"] = json.dumps({"package": package, "cases": cases, "fatal_statements": fatal}).encode()
     return {f"{FOLDER}/{name}": content for name, content in files.items()}
 
 
-def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    case, trial = judged.case, judged.case.trials[0]
+def _stored(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    case, trial = result.case, result.case.trials[0]
     arrays: dict[str, np.ndarray] = {}
 
     def store(array: np.ndarray) -> str:
@@ -66,8 +68,8 @@ def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, n
         "name": f"{case.name}-{case.example}",
         "file": f"example_{case.example}.npz",
         "example": case.example,
-        "arguments": case.tree,
-        "jittable": judged.verdict.jittable,
+        "arguments": case.argument_tree,
+        "jittable": result.parity.jittable,
         "attributes": trial.attributes,
         "seeded_weights": case.seeded_weights,
         "weights": {key: store(array) for key, array in weights.items() if key not in case.seeded_weights},
@@ -80,7 +82,7 @@ def _stored(judged: Judged, recorded: Path) -> tuple[dict[str, Any], dict[str, n
                 "scale": scale_of(results[item.name]),
             }
             for item in trial.expected
-            if item.name.startswith("output") or item.name in judged.verdict.repeatable_attributes
+            if item.name.startswith("output") or item.name in result.parity.repeatable_attributes
         },
     }
     return plan, arrays

@@ -1,4 +1,4 @@
-"""Each module's status, from the verdicts on the cases that it took part in."""
+"""Each module's status, from the results of the cases that it took part in."""
 
 import dataclasses
 from collections import defaultdict
@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import Gap, ModuleClass
-from maxagent.migration.verify.comparison import Status, Verdict
+from maxagent.migration.verify.comparison import Parity, ParityStatus
 from maxagent.migration.verify.precision import Precision, worst_of
 from maxagent.migration.verify.training import TrainingStatus
-from maxagent.migration.verify.verification import Judged
+from maxagent.migration.verify.verification import CaseResult
 from maxagent.runs import Usage
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
-_NEVER_CALLED = Verdict("unverified", "it was built, but never called")
+_NEVER_CALLED = Parity("unverified", "it was built, but never called")
 _CHANGES_INPUTS = "it changes an argument in place, which its caller sees in PyTorch and not in JAX"
 
 
@@ -29,7 +30,7 @@ class ModuleStatus:
 
     file: str
     name: str
-    status: Status
+    status: ParityStatus
     reason: str
     error: float | None = None
     jittable: bool | None = None
@@ -82,73 +83,75 @@ def with_repairs(result: MigrationResult, repairs: Sequence[Repair]) -> Migratio
 
 def module_statuses(
     classes: Sequence[ModuleClass],
-    judged: Sequence[Judged],
+    case_results: Sequence[CaseResult],
     gaps: Sequence[Gap],
     observations: Mapping[str, FileObservations],
     why_unverified: str,
 ) -> list[ModuleStatus]:
-    verdicts: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
-    skipped = {path: reason for one in judged for path, reason in one.skipped.items()}
+    parities: dict[tuple[str, str], list[Parity]] = defaultdict(list)
+    skipped = {path: reason for one in case_results for path, reason in one.skipped.items()}
     callable_classes = {(cls.file, cls.name) for cls in classes if "forward" in cls.first_lines}
-    lost = [result.case for result in judged if result.case.is_lost]
-    why_unverified += "".join(f", or it is in {case.loss}" for case in lost if not case.classes)
-    for one in judged:
+    lost = [result.case for result in case_results if result.case.is_lost]
+    why_unverified += "".join(f", or it is in {case.where_lost}" for case in lost if not case.classes)
+    for one in case_results:
         for path, lineage in one.case.classes.items():
             is_idle = path and path not in one.case.call_sites and not callable_classes.isdisjoint(lineage)
             for key in lineage:
                 if one.case.is_lost:
-                    verdicts[key].insert(0, one.verdict)
+                    parities[key].insert(0, one.parity)
                 elif is_idle:
-                    verdicts[key].append(_NEVER_CALLED)
+                    parities[key].append(_NEVER_CALLED)
                 elif not path and key == lineage[0]:
-                    notes = [*one.verdict.notes, _CHANGES_INPUTS] if one.case.changes_inputs else one.verdict.notes
-                    verdicts[key].append(dataclasses.replace(one.verdict, notes=notes))
-                elif not path or one.verdict.status == "verified":
-                    verdicts[key].append(dataclasses.replace(one.verdict, precision=None))
+                    notes = [*one.parity.notes, _CHANGES_INPUTS] if one.case.changes_inputs else one.parity.notes
+                    parities[key].append(dataclasses.replace(one.parity, notes=notes))
+                elif not path or one.parity.status == "verified":
+                    parities[key].append(dataclasses.replace(one.parity, precision=None))
                 else:
-                    verdicts[key].append(
-                        Verdict("unverified", f"it ran only inside {one.case.name}, which did not verify")
+                    parities[key].append(
+                        Parity("unverified", f"it ran only inside {one.case.name}, which did not verify")
                     )
 
     inherit_their_call = {
         lineage[0]
-        for result in judged
+        for result in case_results
         for path, lineage in result.case.classes.items()
         if not path or path in result.case.call_sites
     } - callable_classes
     statuses = []
     for cls in classes:
         own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
-        found = verdicts[cls.file, cls.name]
+        found = parities[cls.file, cls.name]
         inherits_call = (cls.file, cls.name) in inherit_their_call
         if found and not inherits_call and not _was_exercised(cls, observations.get(cls.file, FileObservations())):
             found = [one for one in found if one.status != "verified"] or [_NEVER_CALLED]
-        verdict = min(found, key=_severity, default=Verdict("unverified", why_unverified))
-        if verdict.status == "verified":
-            losses = [case.loss for case in lost if any((cls.file, cls.name) in keys for keys in case.classes.values())]
-            verified = [verdict for verdict in found if verdict.status == "verified"]
+        parity = min(found, key=_severity, default=Parity("unverified", why_unverified))
+        if parity.status == "verified":
+            losses = [
+                case.where_lost for case in lost if any((cls.file, cls.name) in keys for keys in case.classes.values())
+            ]
+            verified = [parity for parity in found if parity.status == "verified"]
             statuses.append(_verified(cls, verified, own_gaps, skipped, losses))
-        elif verdict.status == "unverified" and (gap := _blocking(own_gaps)):
+        elif parity.status == "unverified" and (gap := _blocking(own_gaps)):
             statuses.append(ModuleStatus(cls.file, cls.name, "unsupported", f"line {gap.line}: {gap.reason}"))
         else:
             statuses.append(
                 ModuleStatus(
                     cls.file,
                     cls.name,
-                    verdict.status,
-                    verdict.reason,
-                    verdict.error,
-                    verdict.jittable,
-                    verdict.precision,
+                    parity.status,
+                    parity.reason,
+                    parity.error,
+                    parity.jittable,
+                    parity.precision,
                 )
             )
     return statuses
 
 
-def _severity(verdict: Verdict) -> tuple[bool, int]:
+def _severity(parity: Parity) -> tuple[bool, int]:
     """The worst comes first. A failure in float32 is worse than one that only bfloat16 shows."""
-    fails_as_given = verdict.status in ("mismatch", "unsupported") and not verdict.matches_as_given
-    return not fails_as_given, _WORST_FIRST.index(verdict.status)
+    fails_as_given = parity.status in ("mismatch", "unsupported") and not parity.matches_as_given
+    return not fails_as_given, _WORST_FIRST.index(parity.status)
 
 
 def _was_exercised(cls: ModuleClass, seen: FileObservations) -> bool:
@@ -162,16 +165,20 @@ def _blocking(gaps: Sequence[Gap]) -> Gap | None:
 
 
 def _verified(
-    cls: ModuleClass, verdicts: list[Verdict], gaps: Sequence[Gap], skipped: Mapping[str, str], losses: Sequence[str]
+    cls: ModuleClass,
+    parities: list[Parity],
+    gaps: Sequence[Gap],
+    skipped: Mapping[str, RaisedError],
+    losses: Sequence[str],
 ) -> ModuleStatus:
-    error = max(verdict.error or 0.0 for verdict in verdicts)
+    error = max(parity.error or 0.0 for parity in parities)
     remarks = [f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"]
-    remarks += dict.fromkeys(note for verdict in verdicts for note in verdict.notes)
-    precision = worst_of([verdict.precision for verdict in verdicts if verdict.precision])
+    remarks += dict.fromkeys(note for parity in parities for note in parity.notes)
+    precision = worst_of([parity.precision for parity in parities if parity.precision])
     remarks += [f"it was not compared in {loss}" for loss in losses]
     if functions := dict.fromkeys(gap.function or "its body" for gap in gaps):
         remarks.append(f"untranslated code is marked in {', '.join(functions)}")
     if cls.file in skipped:
         remarks.append(f"part of its file's top level was passed over: {skipped[cls.file]}")
-    jittable = all(verdict.jittable for verdict in verdicts)
+    jittable = all(parity.jittable for parity in parities)
     return ModuleStatus(cls.file, cls.name, "verified", "; ".join(remarks), error, jittable, precision)

@@ -1,6 +1,5 @@
 """What the two sides of a verification tell the verifier. Arrays travel beside these records, never as pickles."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -8,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from maxagent.migration.protocol.arrays import load_arrays, save_arrays
 from maxagent.migration.protocol.differences import finite_difference, mask_weights
+from maxagent.migration.protocol.errors import RaisedError
 
 EXAMPLES_FILE = "maxagent_examples.py"
 HANG_FILE = ".hang"  # A child that had to be ended in native code leaves its traceback here.
@@ -24,16 +25,6 @@ TORCH_ENVIRONMENT = {
 # The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
 PrecisionRun = Literal["bfloat16", "drift"]
 PRECISION_SECONDS = 120
-
-
-def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-    (folder / name).parent.mkdir(exist_ok=True)
-    np.savez(folder / name, *arrays.values(), names=np.array(json.dumps(list(arrays))), allow_pickle=False)
-
-
-def load_arrays(folder: Path, name: str) -> dict[str, np.ndarray]:
-    with np.load(folder / name, allow_pickle=False) as file:
-        return {key: file[f"arr_{index}"] for index, key in enumerate(json.loads(file["names"].item()))}
 
 
 class _Record(BaseModel):
@@ -107,7 +98,7 @@ class Case(_Record):
     error: str | None = None
     is_lost: bool = False  # The `error` is no exception: it crashed, hung or ran out of memory.
     construction: Construction | None = None  # For a part of a model that JAX could not build.
-    tree: Any = None
+    argument_tree: Any = None
     trials: list[Trial] = []
     fresh_statistics: dict[str, list[float]] = {}
     call_sites: dict[str, str] = {}  # Every submodule that was called, with the line if it is in the project.
@@ -118,7 +109,7 @@ class Case(_Record):
     precision_runs: list[PrecisionRun] = []  # Those that JAX is to make.
 
     @property
-    def loss(self) -> str:
+    def where_lost(self) -> str:
         """What befell a case that `is_lost`."""
         return f"example {self.example + 1}, where PyTorch {self.error}"
 
@@ -178,10 +169,10 @@ class Replay(_Record):
 
     finished: dict[int, dict[str, str]] = {}  # By trial, the dtypes of its results.
     trial: int | None = None
-    error: str | None = None
+    error: RaisedError | None = None
     weights_error: str | None = None
     jit_error: str | None = None
     gradient_error: str | None = None
     fresh_statistics: dict[str, list[float]] = {}
     streams_differ: bool = True
-    skipped: dict[str, str] = {}
+    skipped: dict[str, RaisedError] = {}

@@ -14,7 +14,7 @@ from maxagent.migration import pipeline
 from maxagent.migration.examples.recording import Recording
 from maxagent.migration.output.report import module_statuses
 from maxagent.migration.repair.splicing import functions_in
-from maxagent.migration.verify.verification import Judged, Verifier
+from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.source_files import parse_source
 
 ClassKey = tuple[str, str]  # Its file and its name.
@@ -36,14 +36,14 @@ class Revision:
     verifier: Verifier
     recording: Recording
     draft: pipeline.Draft
-    judged: list[Judged]
+    case_results: list[CaseResult]
 
     @property
     def sources(self) -> dict[str, str]:
         return self.draft.rewritten.sources
 
     def verified(self) -> set[ClassKey]:
-        statuses = module_statuses(self.draft.rewritten.classes, self.judged, [], self.recording.observations, "")
+        statuses = module_statuses(self.draft.rewritten.classes, self.case_results, [], self.recording.observations, "")
         return {(one.file, one.name) for one in statuses if one.status == "verified"}
 
     def next_failure(self, hopeless: Collection[ClassKey]) -> Failure | None:
@@ -67,7 +67,7 @@ class Revision:
         draft, reached = pipeline.with_sources(self.draft, changed), self._importers(changed)
         examples = {
             one.case.example
-            for one in self.judged
+            for one in self.case_results
             if (focus in _classes(one) if focus else any(file in reached for file, _ in _classes(one)))
         }
         folder = Path(tempfile.mkdtemp(dir=self.verifier.folder))
@@ -77,8 +77,10 @@ class Revision:
         verifier = dataclasses.replace(self.verifier, out=out, folder=Path(tempfile.mkdtemp(dir=folder)))
         fresh = verifier.verify(dataclasses.replace(self.recording, cases=cases))
         shutil.rmtree(folder)
-        judged = [*(one for one in self.judged if one.case.example not in examples), *fresh]
-        return dataclasses.replace(self, draft=draft, judged=sorted(judged, key=lambda one: one.case.example))
+        case_results = [*(one for one in self.case_results if one.case.example not in examples), *fresh]
+        return dataclasses.replace(
+            self, draft=draft, case_results=sorted(case_results, key=lambda one: one.case.example)
+        )
 
     def _importers(self, paths: Collection[str]) -> set[str]:
         """With every file that may import them, however indirectly."""
@@ -91,37 +93,37 @@ class Revision:
             pending += found
         return reached
 
-    def _failing(self) -> list[Judged]:
-        failing = (one for one in self.judged if one.verdict.status in ("mismatch", "unsupported"))
+    def _failing(self) -> list[CaseResult]:
+        failing = (one for one in self.case_results if one.parity.status in ("mismatch", "unsupported"))
         ours = (one for one in failing if "" in one.case.classes and self._is_in_the_project(one.case.classes[""][0]))
         return sorted(ours, key=lambda one: len(one.case.classes))
 
     def _is_in_the_project(self, key: ClassKey) -> bool:
         return key[0] in self.verifier.tree.sources and key[0] in self.sources
 
-    def _located(self, judged: Judged) -> Failure:
-        verdict, classes = judged.verdict, judged.case.classes
-        module, raised = classes[""][0], re.search(r"\(([^()]+\.py), line (\d+)\)$", verdict.reason)
-        trials = judged.case.trials[:1]
+    def _located(self, result: CaseResult) -> Failure:
+        parity, classes = result.parity, result.case.classes
+        module, raised = classes[""][0], parity.raised
+        trials = result.case.trials[:1]
         inputs = [f"{dtype}{shape}" for one in trials for dtype, shape in zip(one.dtypes, one.shapes, strict=True)]
-        if verdict.status == "unsupported" and raised and self._is_in_the_project((raised[1], "")):
-            file, line = raised[1], int(raised[2])
+        if raised and raised.file and raised.line and self._is_in_the_project((raised.file, "")):
+            file, line = raised.file, raised.line
             for name, function in functions_in(parse_source(self.sources[file])).items():
                 if function.lineno <= line <= (function.end_lineno or 0):
                     quoted = self.sources[file].split("\n")[line - 1].strip()
-                    return Failure(module, f"{verdict.reason}, which is `{quoted}`", file, name, inputs)
-        path = verdict.first_divergence or ""
+                    return Failure(module, f"{parity.reason}, which is `{quoted}`", file, name, inputs)
+        path = parity.first_divergence or ""
         while path and not (path in classes and self._is_in_the_project(classes[path][0])):
             path = path.rpartition(".")[0]
-        method = "__init__" if re.match("building it|a fresh |two of its|loading", verdict.reason) else "__call__"
+        method = "__init__" if parity.phase in ("building", "initialising") else "__call__"
         owners = (key for key in classes[path] if self._is_in_the_project(key))
         defined = (key for key in owners if f"{key[1]}.{method}" in functions_in(parse_source(self.sources[key[0]])))
         file, owner = next(defined, classes[path][0])
-        return Failure(module, verdict.reason, file, f"{owner}.{method}", inputs)
+        return Failure(module, parity.reason, file, f"{owner}.{method}", inputs)
 
 
-def _classes(judged: Judged) -> list[ClassKey]:
-    return [key for lineage in judged.case.classes.values() for key in lineage]
+def _classes(result: CaseResult) -> list[ClassKey]:
+    return [key for lineage in result.case.classes.values() for key in lineage]
 
 
 def excerpt(source: str, names: Collection[str]) -> str:

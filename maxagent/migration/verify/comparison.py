@@ -1,4 +1,4 @@
-"""The verdict on one case, reached where neither side's code has run."""
+"""The parity on one case, reached where neither side's code has run."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from maxagent.migration.emitted.parity_kit.results import dtypes_agree
-from maxagent.migration.protocol.cases import Case, Expected, Replay, Trial, load_arrays
+from maxagent.migration.protocol.arrays import load_arrays
+from maxagent.migration.protocol.cases import Case, Expected, Replay, Trial
 from maxagent.migration.protocol.differences import (
     SMALLEST_SCALE,
     finite_difference,
@@ -17,9 +18,11 @@ from maxagent.migration.protocol.differences import (
     scale_of,
     weighted_difference,
 )
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.verify.precision import Precision, judge_precision
 
-Status = Literal["verified", "mismatch", "unverified", "unsupported"]
+ParityStatus = Literal["verified", "mismatch", "unverified", "unsupported"]
+Phase = Literal["importing", "building", "initialising", "loading weights", "calling"]
 Arrays = Mapping[str, np.ndarray]
 
 TOLERANCE = 1e-4  # Of an array's scale.
@@ -35,10 +38,10 @@ _STANDARD_ERRORS = 7
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Parity:
     """`error` is the largest over the outputs in eval mode, as a share of their scale."""
 
-    status: Status
+    status: ParityStatus
     reason: str = ""
     error: float | None = None
     jittable: bool | None = None
@@ -46,7 +49,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     first_divergence: str | None = None
     precision: Precision | None = None
-    is_unbuilt: bool = False
+    phase: Phase = "calling"  # Where it failed.
+    raised: RaisedError | None = None
     repeatable_attributes: list[str] = field(default_factory=list)  # Those that the parity tests can check.
 
     @property
@@ -56,19 +60,19 @@ class Verdict:
 
 
 class _Difference(Exception):
-    def __init__(self, status: Status, reason: str, path: str | None = None) -> None:
-        self.verdict = Verdict(status, reason, first_divergence=path)
+    def __init__(self, status: ParityStatus, reason: str, path: str | None = None, phase: Phase = "calling") -> None:
+        self.parity = Parity(status, reason, first_divergence=path, phase=phase)
 
 
 def tolerance_for(trial: Trial, item: Expected) -> float:
     return max(TOLERANCE, 4 * trial.epsilon, 4 * _EPSILONS.get(item.dtype or "", 0))
 
 
-def judge_case(case: Case, replay: Replay, expected_folder: Path, actual_folder: Path) -> Verdict:
+def compare_case(case: Case, replay: Replay, expected_folder: Path, actual_folder: Path) -> Parity:
     if replay.weights_error:
-        return Verdict("mismatch", replay.weights_error)
+        return Parity("mismatch", replay.weights_error, phase="loading weights")
     if replay.error and replay.trial is None:
-        return Verdict("unsupported", f"building it raised {replay.error}", is_unbuilt=True)
+        return Parity("unsupported", f"building it raised {replay.error}", phase="building", raised=replay.error)
     judge = _Judge(case)
     try:
         # A difference on ordinary inputs says more than the same one at an edge.
@@ -82,16 +86,19 @@ def judge_case(case: Case, replay: Replay, expected_folder: Path, actual_folder:
                 else:
                     judge.compare_call(trial, expected, actual, replay.finished[trial.index])
         if replay.error and replay.trial is not None:
-            raise _Difference(
-                "unsupported", f"calling it {case.trials[replay.trial].description} raised {replay.error}"
-            )
+            reason = f"calling it {case.trials[replay.trial].description} raised {replay.error}"
+            return Parity("unsupported", reason, raised=replay.error)
         _compare_fresh_weights(case, replay.fresh_statistics)
     except _Difference as difference:
-        return difference.verdict
+        return difference.parity
     if not replay.streams_differ:
-        return Verdict("mismatch", "two of its layers have the same random stream, and would draw the same numbers")
+        return Parity(
+            "mismatch",
+            "two of its layers have the same random stream, and would draw the same numbers",
+            phase="initialising",
+        )
     if not judge.errors:
-        return Verdict("unverified", "PyTorch's output holds no finite number to compare")
+        return Parity("unverified", "PyTorch's output holds no finite number to compare")
     notes = list(case.notes)
     if replay.jit_error:
         notes.append(f"it runs eagerly but not under jit ({replay.jit_error})")
@@ -99,7 +106,7 @@ def judge_case(case: Case, replay: Replay, expected_folder: Path, actual_folder:
         notes.append(f"JAX cannot take its gradients ({replay.gradient_error})")
     precision = judge_precision(case, expected_folder, actual_folder, judge.repeatable_attributes)
     differs = precision is not None and precision.bfloat16 == "differs"
-    return Verdict(
+    return Parity(
         "mismatch" if differs else "verified",
         f"in bfloat16, {precision.reason}" if precision and differs else "",
         error=max(judge.errors),
@@ -237,6 +244,7 @@ def _compare_fresh_weights(case: Case, actual: Mapping[str, list[float]]) -> Non
                 "mismatch",
                 f"a fresh {key} has mean {actual[key][1]:.3g} and deviation {actual[key][2]:.3g}, "
                 f"and in PyTorch {expected[1]:.3g} and {expected[2]:.3g}",
+                phase="initialising",
             )
 
 

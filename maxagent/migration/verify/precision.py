@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from maxagent.migration.emitted.parity_kit.results import dtypes_agree
-from maxagent.migration.protocol.cases import Case, Outputs, load_arrays
+from maxagent.migration.protocol.arrays import load_arrays
+from maxagent.migration.protocol.cases import Case, Outputs
 from maxagent.migration.protocol.differences import FEW_VALUES, relative_rms
 
 Agreement = Literal["agrees", "differs", "unverified"]

@@ -15,7 +15,7 @@ from maxagent.migration.project.commands import workplace
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import TORCH_ENVIRONMENT
 from maxagent.migration.protocol.observation import FileObservations
-from maxagent.migration.verify.comparison import Status
+from maxagent.migration.verify.comparison import ParityStatus
 from maxagent.migration.worker.shared.training_run import FINAL, INITIAL
 
 LOSS_TOLERANCE = 1e-3
@@ -28,7 +28,7 @@ _SECONDS = 1200
 class TrainingStatus:
     """`losses` has PyTorch's and JAX's for each backward pass."""
 
-    status: Status
+    status: ParityStatus
     reason: str
     loss_error: float | None = None
     parameter_error: float | None = None
@@ -36,7 +36,7 @@ class TrainingStatus:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TrainingRun:
     """PyTorch's run of `command`. With a `problem`, there is nothing to compare."""
 
     command: str
@@ -77,7 +77,7 @@ def _run(entry: str, tree: SourceTree, command: str, folder: Path, out: Path | N
     )
 
 
-def rehearse(tree: SourceTree, command: str, scratch: Path) -> Rehearsal:
+def run_original(tree: SourceTree, command: str, scratch: Path) -> TrainingRun:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     report = _run("torch.training:record", tree, command, folder)
     observations, losses = read_observations(report.get("observations", {})), report["losses"]
@@ -86,10 +86,10 @@ def rehearse(tree: SourceTree, command: str, scratch: Path) -> Rehearsal:
         problem = report["error"] or "the command took no step with a module"
     elif not all(map(math.isfinite, losses)):
         problem = "PyTorch's own loss is not finite"
-    return Rehearsal(command, folder, losses, report.get("signatures", []), observations, problem)
+    return TrainingRun(command, folder, losses, report.get("signatures", []), observations, problem)
 
 
-def compare(tree: SourceTree, original: Rehearsal, out: Path, scratch: Path) -> TrainingStatus:
+def compare(tree: SourceTree, original: TrainingRun, out: Path, scratch: Path) -> TrainingStatus:
     if original.problem:
         return TrainingStatus("unverified", original.problem)
     folder, given = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
@@ -132,7 +132,7 @@ def compare(tree: SourceTree, original: Rehearsal, out: Path, scratch: Path) -> 
     return TrainingStatus("verified", reason, *figures)
 
 
-def _parameter_error(original: Rehearsal, folder: Path) -> float | None:
+def _parameter_error(original: TrainingRun, folder: Path) -> float | None:
     """None if a model or a parameter is missing."""
     apart = moved = 0.0
     try:

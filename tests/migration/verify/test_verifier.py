@@ -149,12 +149,12 @@ def modules(folder):
     examples += "    model = Twice()\n" + f"    yield model, ({ROWS},), {{}}\n" * 2  # The first changes its weights.
     tree, given = scan(folder / "net.py"), Examples(examples, "examples.py")
     recording = record(tree, given, folder / "recording")
-    judged = Verifier(tree, out, given, examples, folder).verify(recording)
-    for path, content in parity_files(judged, recording.folder, examples, None).items():
+    case_results = Verifier(tree, out, given, examples, folder).verify(recording)
+    for path, content in parity_files(case_results, recording.folder, examples, None).items():
         (out / path).parent.mkdir(exist_ok=True)
         (out / path).write_bytes(content)
     classes = rewrite_project({"net.py": source}, recording.observations).classes
-    statuses = module_statuses(classes, judged, [], recording.observations, "no example runs it")
+    statuses = module_statuses(classes, case_results, [], recording.observations, "no example runs it")
     return {status.name: status for status in statuses}
 
 

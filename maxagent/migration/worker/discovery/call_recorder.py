@@ -16,7 +16,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from maxagent.migration.protocol.spelling import reference, write_found
+from maxagent.migration.protocol.found_examples import reference, write_found
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
 _PATIENCE = 10  # Calls in a row that bring no new model, after which the command is only repeating itself.
@@ -29,8 +29,8 @@ def run_command(words: list[str], root: str, package: str | None, python: str, i
     hooks = Path("hooks").resolve()
     hooks.mkdir()
     (hooks / "sitecustomize.py").write_text(
-        f"{IMPORT_THIS_MAXAGENT}\nfrom maxagent.migration.worker.discovery.call_recorder import Eavesdropper\n"
-        f"Eavesdropper({root!r}, {package!r}, {str(Path.cwd())!r}, {included!r}).install()\n"
+        f"{IMPORT_THIS_MAXAGENT}\nfrom maxagent.migration.worker.discovery.call_recorder import CallRecorder\n"
+        f"CallRecorder({root!r}, {package!r}, {str(Path.cwd())!r}, {included!r}).install()\n"
     )
     environment = dict(os.environ)
     while "=" in words[0] and words[1:]:
@@ -44,7 +44,7 @@ class _Unspellable(Exception):
     pass
 
 
-class Eavesdropper:
+class CallRecorder:
     def __init__(self, root: str, package: str | None, folder: str, included: Collection[str] = ()) -> None:
         self._root, self._package, self._folder, self._included = Path(root), package, Path(folder), included
         self._seen: set[tuple[Any, ...]] = set()

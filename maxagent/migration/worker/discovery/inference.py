@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from maxagent.migration.emitted.parity_kit import trees
-from maxagent.migration.protocol.spelling import module_name, reference, write_found
+from maxagent.migration.protocol.found_examples import module_name, reference, write_found
 from maxagent.migration.worker.discovery import guesses
 from maxagent.migration.worker.shared import recording
 from maxagent.migration.worker.shared.importer import ProjectImporter, TookTooLong, time_limit

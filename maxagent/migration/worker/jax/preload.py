@@ -2,6 +2,6 @@
 
 import gc
 
-from maxagent.migration.worker.jax import examples  # noqa: F401
+from maxagent.migration.worker.jax import replay  # noqa: F401
 
 gc.freeze()

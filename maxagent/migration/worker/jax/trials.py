@@ -14,18 +14,19 @@ from flax import nnx
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.results import attribute_leaves
-from maxagent.migration.protocol.cases import Case, Replay, Trial, load_arrays, save_arrays
+from maxagent.migration.protocol.arrays import load_arrays, save_arrays
+from maxagent.migration.protocol.cases import Case, Replay, Trial
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.jax.precision import dtype_name, portable, record_runs
 from maxagent.migration.worker.jax.state import PythonState
 from maxagent.migration.worker.shared import recording
-from maxagent.sandbox.child import describe_exception
 
 Arrays = dict[str, Any]
 
 
-def described(error: BaseException, root: Path, limit: int = 300) -> str:
-    return describe_exception(error, root, limit, library=f"{SUPPORT_MODULE}.py")
+def described(error: BaseException, root: Path, limit: int = 300) -> RaisedError:
+    return RaisedError.of(error, root, limit, library=f"{SUPPORT_MODULE}.py")
 
 
 def load_inputs(folder: Path, name: str, dtypes: Sequence[str]) -> list[jax.Array]:
@@ -128,7 +129,11 @@ class Replayer:
             try:
                 with _shared_noise():
                     record_runs(
-                        self._case, model, self._inputs(first), results, lambda error: described(error, self._root, 200)
+                        self._case,
+                        model,
+                        self._inputs(first),
+                        results,
+                        lambda error: str(described(error, self._root, 200)),
                     )
             finally:
                 state.restore()
@@ -160,7 +165,7 @@ class Replayer:
         return results
 
     def _kind_and_place(self, error: Exception) -> str:
-        return type(error).__name__ + described(error, self._root, limit=0).lstrip("…")
+        return type(error).__name__ + described(error, self._root).place
 
     def _run(self, trial: Trial, function: Callable[..., Arrays], state: PythonState) -> Arrays:
         inputs = self._inputs(trial)
@@ -179,7 +184,7 @@ class Replayer:
         return results
 
     def _call(self, model: Any, inputs: list[jax.Array]) -> Arrays:
-        args, kwargs = trees.decode(self._case.tree, inputs, self._twin)
+        args, kwargs = trees.decode(self._case.argument_tree, inputs, self._twin)
         recording.seed_python()
         return _values(trees.leaves(model(*args, **kwargs), _is_array, "output"))
 

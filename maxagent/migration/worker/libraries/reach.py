@@ -21,7 +21,7 @@ from maxagent.migration.worker.libraries.index import IndexedFile, LibraryIndex,
 from maxagent.migration.worker.libraries.selection import CallTrace, Selection
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.stages import stage
-from maxagent.migration.worker.torch.examples import StrictGuard, surviving_examples
+from maxagent.migration.worker.torch.record import StrictGuard, surviving_examples
 from maxagent.sandbox.child import describe_exception
 
 _CALL_SECONDS = 600

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.support_library import SUPPORT_MODULE
-from maxagent.sandbox.child import describe_exception
 from maxagent.source_files import bound_name, encode_source, parse_source, read_source
 
 _STATEMENT_SECONDS = 10
@@ -64,7 +64,7 @@ class ProjectImporter:
         self, root: Path, package: str | None, transform: Transform, tolerates: Callable[[str, BaseException], bool]
     ) -> None:
         self.root = root
-        self.skipped: dict[str, str] = {}  # The first failure in each file.
+        self.skipped: dict[str, RaisedError] = {}  # The first failure in each file.
         self.modules: dict[str, types.ModuleType] = {}  # By path.
         self.libraries: Mapping[str, str] = {}  # Installed files to be run in the same way, and their paths.
         self._package, self._transform, self._tolerates = package, transform, tolerates
@@ -113,7 +113,7 @@ class ProjectImporter:
             except (Exception, SystemExit, TookTooLong) as error:
                 if not self._tolerates(path, error):
                     raise
-                self.skipped.setdefault(path, describe_exception(error, self.root, library=f"{SUPPORT_MODULE}.py"))
+                self.skipped.setdefault(path, RaisedError.of(error, self.root, library=f"{SUPPORT_MODULE}.py"))
                 for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
                     vars(module).setdefault(bound_name(alias), _Missing(error))
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from maxagent.migration.emitted.parity_kit import trees
-from maxagent.migration.protocol.cases import Case, Construction, save_arrays
+from maxagent.migration.protocol.arrays import save_arrays
+from maxagent.migration.protocol.cases import Case, Construction
 from maxagent.migration.worker.torch.runs import dtype_in_jax, is_tensor, to_numpy
 from maxagent.migration.worker.torch.trials import weight_statistics
 

@@ -7,5 +7,5 @@ import os
 from maxagent.migration.protocol.cases import TORCH_ENVIRONMENT
 
 os.environ.update(TORCH_ENVIRONMENT)  # PyTorch reads these as it is imported.
-importlib.import_module("maxagent.migration.worker.torch.examples")
+importlib.import_module("maxagent.migration.worker.torch.record")
 gc.freeze()  # Or each child's collector walks, and so copies, all that was imported.

@@ -11,15 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from maxagent.migration.protocol.cases import (
-    PRECISION_SECONDS,
-    Case,
-    Expected,
-    Outputs,
-    PrecisionRun,
-    Trial,
-    save_arrays,
-)
+from maxagent.migration.protocol.arrays import save_arrays
+from maxagent.migration.protocol.cases import PRECISION_SECONDS, Case, Expected, Outputs, PrecisionRun, Trial
 from maxagent.migration.worker.shared import recording
 from maxagent.migration.worker.shared.stages import Lost, stage
 from maxagent.migration.worker.torch.edges import EDGES, EdgeFinder
@@ -130,7 +123,7 @@ class Examiner:
         precision_runs = self._try_bfloat16(narrow, first) if narrow else []
         return self._case.model_copy(
             update={
-                "tree": runner.tree,
+                "argument_tree": runner.tree,
                 "trials": self._trials,
                 "call_sites": runner.call_sites,
                 "seeded_weights": seeded,

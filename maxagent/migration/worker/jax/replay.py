@@ -89,7 +89,7 @@ def _replay_case(
                 model = _built_alone(case, example, importer, building, given)
             else:
                 model = dict(example.model().named_modules())[case.path]
-            twin = None if trees.is_portable(case.tree) else example.arguments()
+            twin = None if trees.is_portable(case.argument_tree) else example.arguments()
             precision_runs = Replayer(case, model, twin, given, importer.root, outcome).run()
     except (Exception, TookTooLong) as error:
         outcome.error = described(error, importer.root)
