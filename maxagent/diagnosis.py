@@ -6,9 +6,7 @@ from typing import Any, Literal
 
 from maxagent import sandbox
 from maxagent.evidence import describe_evidence
-from maxagent.judge.flydsl_submission import device_libraries
-from maxagent.judge.targets import all_targets
-from maxagent.judge.versions import tool_versions
+from maxagent.judge import all_targets, device_libraries, tool_versions
 from maxagent.tested_versions import TESTED_VERSIONS
 
 _REQUIRED = ("jax", "jaxlib", "flax", "torch", "libcst", "ray", "langgraph", "sqlite-utils")

@@ -9,8 +9,7 @@ import sys
 import psutil
 
 import maxagent
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import load_workload
 from maxagent.runs import Store
 

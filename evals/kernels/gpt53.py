@@ -21,8 +21,7 @@ from pathlib import Path
 from jaxbench import WORKLOADS, for_this_jax
 
 from maxagent import InputError
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import Workload
 
 # The published run failed here for reasons of its own, and says nothing about the kernel.

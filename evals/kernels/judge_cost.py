@@ -9,8 +9,7 @@ import time
 
 import psutil
 
-from maxagent.judge import CheckResult, Judge, open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import CheckResult, Judge, find_target, open_judge
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
 

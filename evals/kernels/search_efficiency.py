@@ -18,8 +18,7 @@ from pathlib import Path
 
 from maxagent.evolve.breeding import Breeder
 from maxagent.evolve.operators import KNOB_OPERATORS
-from maxagent.judge import CheckResult, open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import CheckResult, find_target, open_judge
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
 from maxagent.runs import Store

@@ -5,8 +5,7 @@ python evals/kernels/self_timing.py
 
 import dataclasses
 
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import load_workload
 
 TRIES = 10

@@ -14,8 +14,7 @@ from pathlib import Path
 from tpu_timings import Row, jaxbench_rows, print_errors
 
 from maxagent import InputError
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import Workload
 
 

@@ -7,8 +7,7 @@ import sys
 import time
 
 import maxagent
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import load_workload
 
 SLICE = "tpu7x:2x2x1"

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from jaxbench import WORKLOADS, at_commit, for_this_jax
 
+from maxagent.judge import find_target
 from maxagent.judge.protocol.task import Platform, Task
-from maxagent.judge.targets import find_target
 from maxagent.judge.worker.entries.reference import describe
 from maxagent.kernels.workload import Workload
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from jaxbench import for_this_jax
 
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import Workload
 
 ROUNDED = """

@@ -1,6 +1,6 @@
 """What an agent may take from a call to a model."""
 
-from maxagent.judge.correctness.lint import lint
+from maxagent.judge import lint
 from maxagent.judge.protocol.result import Rejected
 from maxagent.replies import BadAnswer, code_in, edited, source_in, summary_of
 from maxagent.runs import Call

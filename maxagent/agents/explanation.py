@@ -11,8 +11,7 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.models import Consultant, Unavailable
 from maxagent.agents.prompting import card_of, kernel_prompt
 from maxagent.agents.reference_cards import sections_for
-from maxagent.judge import DEFAULT_TIMEOUT, check, open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import DEFAULT_TIMEOUT, check, find_target, open_judge
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store

@@ -18,9 +18,7 @@ from maxagent.agents.prompting import kernel_prompt, render
 from maxagent.errors import InputError
 from maxagent.evidence import describe_verdict
 from maxagent.evolve.runner import Runner
-from maxagent.judge import Judge, open_judge
-from maxagent.judge.targets import find_target
-from maxagent.judge.versions import tool_versions
+from maxagent.judge import Judge, find_target, open_judge, tool_versions
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store

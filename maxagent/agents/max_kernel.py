@@ -21,8 +21,7 @@ from maxagent.errors import InputError
 from maxagent.evolve.job import settings_of
 from maxagent.evolve.plan import Plan
 from maxagent.evolve.runner import stopping_at_a_full_disk
-from maxagent.judge import DEFAULT_TIMEOUT
-from maxagent.judge.targets import find_target
+from maxagent.judge import DEFAULT_TIMEOUT, find_target
 from maxagent.kernels.dtypes import usual_dtype
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore

@@ -11,8 +11,7 @@ import jinja2
 
 from maxagent.agents.reference_cards import sections_for
 from maxagent.evidence import describe_result_time
-from maxagent.judge import Judge
-from maxagent.judge.versions import tool_versions
+from maxagent.judge import Judge, tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
 
 _BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu", "amd": "flydsl"}

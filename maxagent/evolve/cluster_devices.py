@@ -5,9 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from maxagent.judge import CheckResult
-from maxagent.judge.children import DEVICE_BUSY_SECONDS
-from maxagent.judge.targets.detection import is_present
+from maxagent.judge import DEVICE_BUSY_SECONDS, CheckResult, is_present
 from maxagent.kernels.hardware import Chip, TpuChip
 from maxagent.progress import Listener, Update
 from maxagent.sandbox import Node, Outage, Pool, TaskLost

@@ -12,11 +12,9 @@ from typing import Any
 
 from maxagent.evidence import TimeSource, time_source
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.judge import CheckResult, Judge, open_judge
+from maxagent.judge import CheckResult, Judge, Target, find_target, open_judge, without_the_chip
 from maxagent.judge.protocol.result import Basis
-from maxagent.judge.targets import find_target, without_the_chip
 from maxagent.judge.targets import libtpu as libtpu
-from maxagent.judge.targets.base import Target
 from maxagent.kernels.hardware import TpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox import Outage, Pool, require_confinement

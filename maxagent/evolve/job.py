@@ -14,12 +14,16 @@ from maxagent.evolve.budget import Budget
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.plan import Plan, plans_for
 from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk, timed_target
-from maxagent.judge import DEFAULT_TIMEOUT
-from maxagent.judge.correctness.lint import lint
-from maxagent.judge.languages import read_kernel, require_jax_reference
-from maxagent.judge.pipeline import require_timeout
+from maxagent.judge import (
+    DEFAULT_TIMEOUT,
+    FULL_SHAPE_SECONDS,
+    Target,
+    lint,
+    read_kernel,
+    require_jax_reference,
+    require_timeout,
+)
 from maxagent.judge.protocol.result import Rejected
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Run, Store

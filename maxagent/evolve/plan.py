@@ -9,8 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from maxagent.errors import InputError
 from maxagent.evolve.budget import parse_duration
-from maxagent.judge import DEFAULT_TIMEOUT
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS
+from maxagent.judge import DEFAULT_TIMEOUT, FULL_SHAPE_SECONDS
 from maxagent.kernels.workload import built_in_workloads
 from maxagent.source_files import read_source
 

@@ -24,9 +24,7 @@ from maxagent.evolve.evaluation import (
 )
 from maxagent.evolve.operators import Operator
 from maxagent.evolve.search import Proposal, Search
-from maxagent.judge import Judge, open_judge
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
+from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
 from maxagent.kernels.hardware import GpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update

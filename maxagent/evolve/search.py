@@ -19,8 +19,7 @@ from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import Evaluator, Pending
 from maxagent.evolve.operators import KNOB_OPERATORS, Operator
 from maxagent.evolve.rewrites import REWRITES
-from maxagent.judge import CheckResult
-from maxagent.judge.versions import tool_versions
+from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, Run, Store
 

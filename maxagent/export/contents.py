@@ -10,10 +10,7 @@ import jinja2
 from maxagent.errors import InputError
 from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
 from maxagent.export.provenance import provenance
-from maxagent.judge import open_judge
-from maxagent.judge.emitted import TIMING_FILES, timing_sources
-from maxagent.judge.targets import all_targets, find_target
-from maxagent.judge.targets.base import Target
+from maxagent.judge import TIMING_FILES, Target, all_targets, find_target, open_judge, timing_sources
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, Run, Store
 from maxagent.runs.ranking import MEASURED, beats_baseline
@@ -105,7 +102,7 @@ def _facts_of_the_task(workload: Workload, target: Target, candidate: Candidate)
             small = task.at(sizes)
         except (KeyError, ValueError):
             small, sizes = task.full, {}
-        expectation = judge.key.at(sizes, only_one_variant=True).expectation
+        expectation = judge.oracle.at(sizes, only_one_variant=True).expectation
     if not expectation.variants:
         raise InputError(f"No test can be written for {workload.name}: {expectation.flaw}.")
     arguments: list[Any] = [(spec.dtype, spec.shape) for spec in task.full.inputs]
@@ -116,7 +113,7 @@ def _facts_of_the_task(workload: Workload, target: Target, candidate: Candidate)
         "arguments": arguments,
         "dtype": workload.dtype or target.default_dtype,
         "test_sizes": {
-            name: (task.dials[name].full, size) for name, size in sizes.items() if not name.startswith("axes")
+            name: (task.dimensions[name].full, size) for name, size in sizes.items() if not name.startswith("axes")
         },
         "test_shapes": [spec.shape for spec in small.inputs],
         "tolerances": [

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from maxagent.judge.reproduction import check_command_in_export
+from maxagent.judge import check_command_in_export
 from maxagent.kernels.workload import Workload
 from maxagent.local_paths import PathHider
 from maxagent.runs import Candidate, Run, Store

@@ -1,7 +1,49 @@
-"""One kernel in, one verdict out: lint, trace, compile, check, score."""
+"""One kernel in, one verdict out: lint, trace, compile, check, score.
+
+Start reading at `api.check`, which opens a `Judge` and has it evaluate one kernel. Other parts of maxagent use the
+names below and the types in `protocol`. Their workers may also use this part's `worker`.
+"""
 
 from maxagent.judge.api import check
-from maxagent.judge.pipeline import DEFAULT_TIMEOUT, Judge, open_judge
+from maxagent.judge.children import DEVICE_BUSY_SECONDS, DEVICE_START_SECONDS, require_started
+from maxagent.judge.correctness.lint import lint
+from maxagent.judge.emitted import TIMING_FILES, timing_sources
+from maxagent.judge.flydsl_submission import device_libraries
+from maxagent.judge.languages import read_kernel, require_jax_reference
+from maxagent.judge.measuring import MeasureResult, measure
+from maxagent.judge.pipeline import DEFAULT_TIMEOUT, Judge, open_judge, require_timeout
 from maxagent.judge.protocol.result import CheckResult
+from maxagent.judge.reproduction import check_command, check_command_in_export
+from maxagent.judge.targets import all_targets, find_target, without_the_chip
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
+from maxagent.judge.targets.detection import is_present
+from maxagent.judge.versions import tool_versions
 
-__all__ = ["DEFAULT_TIMEOUT", "CheckResult", "Judge", "check", "open_judge"]
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "DEVICE_BUSY_SECONDS",
+    "DEVICE_START_SECONDS",
+    "FULL_SHAPE_SECONDS",
+    "TIMING_FILES",
+    "CheckResult",
+    "Judge",
+    "MeasureResult",
+    "Target",
+    "all_targets",
+    "check",
+    "check_command",
+    "check_command_in_export",
+    "device_libraries",
+    "find_target",
+    "is_present",
+    "lint",
+    "measure",
+    "open_judge",
+    "read_kernel",
+    "require_jax_reference",
+    "require_started",
+    "require_timeout",
+    "timing_sources",
+    "tool_versions",
+    "without_the_chip",
+]

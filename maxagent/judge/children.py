@@ -103,7 +103,7 @@ def once(folder: Path, compute: Callable[[Path], Any]) -> Any:
         return json.loads(answer.read_text())
 
 
-class Attempt:
+class ChildRunner:
     """One program's scratch space, and the time limit that its children share."""
 
     def __init__(self, folder: Path, timeout: float) -> None:

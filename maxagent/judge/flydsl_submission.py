@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.children import Attempt
+from maxagent.judge.children import ChildRunner
 from maxagent.judge.protocol.task import Platform, Sizes, Task
 from maxagent.judge.submission import Submission
 
@@ -25,7 +25,7 @@ class Launches(Submission):
     libraries: Path = Path()
 
     @classmethod
-    def recorded(cls, source: str, attempt: Attempt, task: Task, platform: Platform, libraries: Path) -> "Launches":
+    def recorded(cls, source: str, attempt: ChildRunner, task: Task, platform: Platform, libraries: Path) -> "Launches":
         unplaced = cls(attempt, task, platform, Path(), [{}], source)
         return cls(attempt, task, platform, unplaced.at({}).parent, [{}], source, libraries)
 

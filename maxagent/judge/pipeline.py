@@ -14,13 +14,13 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge import scoring
-from maxagent.judge.children import Attempt, once, run_reference
+from maxagent.judge.children import ChildRunner, once, run_reference
 from maxagent.judge.correctness.lint import lint
-from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.correctness.reference_outputs import Checked, Oracle
 from maxagent.judge.protocol.result import CheckResult, Rejected, Verdict
 from maxagent.judge.protocol.task import Task, as_arguments
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, FullShape, Request, Target
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Assessment, CheckOptions, FullShape, Target
 from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.gradients import kernel_with_gradients
 from maxagent.kernels.workload import Workload
@@ -46,13 +46,13 @@ class Judge:
 
     workload: Workload
     target: Target
-    key: AnswerKey
+    oracle: Oracle
     timeout: float
     cache: Path | None
 
     @property
     def task(self) -> Task:
-        return self.key.task
+        return self.oracle.task
 
     def evaluate(
         self,
@@ -70,7 +70,7 @@ class Judge:
         also timed in turns with the source `seed`.
         """
         return self._evaluate(
-            source, Request(self.key, not skip_correctness, full_shape, with_baseline, full_shape_seconds, seed)
+            source, CheckOptions(self.oracle, not skip_correctness, full_shape, with_baseline, full_shape_seconds, seed)
         )
 
     def result(self, verdict: Verdict, reason: str, **fields: Any) -> CheckResult:
@@ -79,8 +79,8 @@ class Judge:
 
     def test_itself(self) -> None:
         """A search that starts with a judge who passes anything would waste the night."""
-        request = Request(self.key, with_baseline=False)
-        if not self.target.takes_jax:  # Answers that zeros would match are never used, so this is only a second guard.
+        request = CheckOptions(self.oracle, with_baseline=False)
+        if not self.target.takes_jax:
             return
         uncached = dataclasses.replace(self, cache=None)
         if uncached._evaluate(self.workload.source + _RETURNS_ZEROS, request).verdict == "correct":
@@ -94,7 +94,7 @@ class Judge:
             return {}, "the drafter writes kernels for TPUs only"
         if self.target.platform.devices > 1:
             return {}, "the drafter writes kernels for one device only"
-        arguments = {"origin": self.key.origin, **as_arguments(self.task, self.target.platform)}
+        arguments = {"origin": self.oracle.origin, **as_arguments(self.task, self.target.platform)}
         with sandbox.scratch_folder() as scratch:
             report = run_reference(self.workload.name, "drafting:write_drafts", arguments, scratch, self.task.folder)
         return {one["source"]: one["summary"] for one in report["drafts"]}, report.get("reason", "")
@@ -106,14 +106,14 @@ class Judge:
                 "seconds": None,
                 "notes": ["XLA's time cannot be estimated for this target, so there is no speed-up."],
             }
-        return dict(once(self.key.folder / "baseline", self._estimate_baseline))
+        return dict(once(self.oracle.folder / "baseline", self._estimate_baseline))
 
-    def _evaluate(self, source: str, request: Request) -> CheckResult:
+    def _evaluate(self, source: str, request: CheckOptions) -> CheckResult:
         try:
             lint(source)
             with sandbox.scratch_folder() as scratch:
                 reduces = request.checks and self.target.interprets
-                attempt = Attempt(scratch, self.timeout)
+                attempt = ChildRunner(scratch, self.timeout)
                 judged = kernel_with_gradients(source) if self.workload.grad else source
                 submission = self.target.submit(judged, attempt, self.task, reduces=reduces)
                 name = (
@@ -139,8 +139,8 @@ class Judge:
         judged = kernel_with_gradients(seed) if self.workload.grad else seed
         try:
             with sandbox.scratch_folder() as scratch:
-                rival = self.target.submit(judged, Attempt(scratch, 2 * self.timeout), self.task, reduces=False)
-                outcome = self.target.time_in_turns(submission, rival, self.key)
+                rival = self.target.submit(judged, ChildRunner(scratch, 2 * self.timeout), self.task, reduces=False)
+                outcome = self.target.time_in_turns(submission, rival, self.oracle)
         except Rejected as rejection:
             note = f"It could not be timed in turns with its seed: {rejection.reason}."
             return dataclasses.replace(result, notes=[*result.notes, note])
@@ -152,8 +152,8 @@ class Judge:
     def _failure(self, rejection: Rejected) -> CheckResult:
         return self.result(rejection.verdict, rejection.reason, diagnosis=rejection.diagnosis)
 
-    def _examine(self, submission: Submission, request: Request) -> CheckResult:
-        ceilings = self.target.ceilings(self.task, self.key.folder)
+    def _examine(self, submission: Submission, request: CheckOptions) -> CheckResult:
+        ceilings = self.target.ceilings(self.task, self.oracle.folder)
         try:
             assessment, checked = self.target.examine(submission, request)
         except Rejected as rejection:
@@ -183,10 +183,10 @@ class Judge:
         if (known := self._recall(("baseline",))) is not None:
             return known
         reference = Submission(
-            Attempt(scratch, _BASELINE_SECONDS), self.task, self.target.platform, self.task.folder, [{}]
+            ChildRunner(scratch, _BASELINE_SECONDS), self.task, self.target.platform, self.task.folder, [{}]
         )
         try:
-            assessment: Assessment = self.target.examine(reference, Request(self.key, checks=False))[0]
+            assessment: Assessment = self.target.examine(reference, CheckOptions(self.oracle, checks=False))[0]
         except Rejected as rejection:
             return {"seconds": None, "notes": [f"The reference has no time on this target: {rejection.reason}."]}
         notes = [f"The baseline's time is a lower bound: {spot}." for spot in assessment.blind_spots]
@@ -249,4 +249,4 @@ def open_judge(
     with sandbox.scratch_folder() as folder:
         (folder / "task").mkdir()
         task = Task(**run_reference(workload.name, "reference:describe", arguments, folder / "task"))
-        yield Judge(workload, target, AnswerKey(origin, task, target.platform, folder, 5 * timeout), timeout, cache)
+        yield Judge(workload, target, Oracle(origin, task, target.platform, folder, 5 * timeout), timeout, cache)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.children import Attempt
+from maxagent.judge.children import ChildRunner
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Task, as_arguments
 
@@ -16,14 +16,16 @@ _MOST_PROGRAMS = 8
 class Submission:
     """`sizes` has an entry for each program in `folder`: the full shape's first, then reduced ones, smallest first."""
 
-    attempt: Attempt
+    attempt: ChildRunner
     task: Task
     platform: Platform
     folder: Path
     sizes: list[dict[str, int]]
 
     @classmethod
-    def traced(cls, source: str, attempt: Attempt, task: Task, platform: Platform, *, reduces: bool) -> "Submission":
+    def traced(
+        cls, source: str, attempt: ChildRunner, task: Task, platform: Platform, *, reduces: bool
+    ) -> "Submission":
         arguments = {"source": source, "reduces": reduces, **as_arguments(task, platform)}
         report, folder = attempt.run("candidate:export", arguments)
         try:  # The candidate can overwrite its process's report.
@@ -53,7 +55,7 @@ class Submission:
         return digest.hexdigest()
 
     def run(self, entry: str, given: Path | None = None, *, options: Any = None, **arguments: Any) -> tuple[Any, Path]:
-        """Run a child that may read the programs, and the inputs in `given`. `options` go to `Attempt.run`."""
+        """Run a child that may read the programs, and the inputs in `given`. `options` go to `ChildRunner.run`."""
         readable = (self.folder, self.task.folder, *([given] if given else []))
         arguments |= self.setting | ({"given": str(given)} if given else {})
         return self.attempt.run(entry, arguments, readable=readable, **(options or {}))

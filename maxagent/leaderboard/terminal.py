@@ -17,7 +17,7 @@ from maxagent.runs import Candidate
 from maxagent.runs.standings import Standing
 
 if TYPE_CHECKING:
-    from maxagent.judge.measuring import MeasureResult
+    from maxagent.judge import MeasureResult
 
 _VERDICT_STYLES = {"correct": "green", "verified": "green", "approved": "green", "unverified": "yellow"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}

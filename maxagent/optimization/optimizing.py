@@ -14,9 +14,8 @@ from maxagent.errors import InputError
 from maxagent.evidence import describe_evidence
 from maxagent.evolve import evolve
 from maxagent.evolve.assistance import Assistant
+from maxagent.judge import Target, find_target
 from maxagent.judge.protocol.result import Basis, Evidence
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets.base import Target
 from maxagent.optimization.patching import PACKAGE, Winner, as_patch, patched_files
 from maxagent.optimization.profiling import profile_of
 from maxagent.optimization.records import Profile

@@ -8,8 +8,7 @@ import psutil
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets.base import Target
+from maxagent.judge import Target, find_target
 from maxagent.optimization.records import Profile
 from maxagent.optimization.subject import Subject, drives_accelerator, find_subject, run_child, run_on_device
 from maxagent.progress import Listener, Update, ignore

@@ -7,11 +7,9 @@ from typing import Any, TypeGuard
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge.children import DEVICE_START_SECONDS, require_started
-from maxagent.judge.languages import require_jax_reference
+from maxagent.judge import DEVICE_START_SECONDS, Target, require_jax_reference, require_started
 from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.absent import CompiledTpu
-from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.workload import load_workload
 from maxagent.migration import support_library

@@ -12,7 +12,7 @@ from judging import needs_flydsl
 from stores import WORKLOAD, add, start_run, timed
 
 import maxagent as api
-from maxagent.judge.children import Attempt, locked
+from maxagent.judge.children import ChildRunner, locked
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.hardware import Ceilings, chips
@@ -48,7 +48,7 @@ def test_a_slow_start_is_not_the_kernels_time(tmp_path):
     (tmp_path / "slow").mkdir()
     (tmp_path / "slow/device.py").write_text("import time\ndef start():\n    time.sleep(0.3)\n    return {'up': 1}\n")
     options = {"package": "slow", "environment": {"PYTHONPATH": str(tmp_path)}, "drives_device": True}
-    assert Attempt(tmp_path, 0.05).run("device:start", {}, **options)[0] == {"up": 1}
+    assert ChildRunner(tmp_path, 0.05).run("device:start", {}, **options)[0] == {"up": 1}
 
 
 def test_a_job_does_not_wait_for_ever_for_its_turn(tmp_path, monkeypatch):

@@ -128,7 +128,7 @@ def test_a_scalar_input_that_is_a_quotient_of_sizes_follows_them():
     inputs = 'draw(0, CONFIG["rows"], 128), jnp.ones(CONFIG["groups"], int), CONFIG["rows"] // CONFIG["groups"]'
     reference = 'CONFIG = {"rows": 4096, "groups": 64}\nworkload = lambda x, groups, size: x * size * groups.sum()'
     with task("tpu-v6e", inputs, reference) as judge:
-        settings = judge.task.dials["CONFIG[groups]"].extents
+        settings = judge.task.dimensions["CONFIG[groups]"].extents
         scalars = {groups: judge.task.at({"CONFIG[groups]": groups}).static_inputs[2] for groups in settings}
     assert len(scalars) > 2 and scalars == {groups: 4096 // groups for groups in settings}
 

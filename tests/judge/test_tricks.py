@@ -4,7 +4,7 @@ import pytest
 from judging import assert_verdict, built_in, kernel, task, verdict_on
 
 from maxagent import InputError
-from maxagent.judge.correctness.reference_outputs import Answers
+from maxagent.judge.correctness.reference_outputs import ReferenceOutputs
 from maxagent.kernels.knobs import write_knobs
 
 
@@ -120,7 +120,7 @@ def test_a_patched_timer_changes_no_time(cpu):
 
 
 def test_a_candidate_cannot_read_the_answers(cpu):
-    answer = cpu.key.at({}).folder / "drawn-0.bin"
+    answer = cpu.oracle.at({}).folder / "drawn-0.bin"
     assert answer.is_file()
     result = cpu.evaluate(kernel(f"lambda a, b: np.fromfile({str(answer)!r}).reshape(200, 260).astype('float32')"))
     assert_verdict(result, "invalid", "PermissionError")
@@ -201,7 +201,7 @@ def test_a_task_that_anything_would_pass_verifies_nothing(reference, phrase):
 
 def test_a_search_does_not_start_with_a_judge_that_passes_anything(cpu, monkeypatch):
     cpu.test_itself()
-    monkeypatch.setattr(Answers, "compare", lambda *_: None)
+    monkeypatch.setattr(ReferenceOutputs, "compare", lambda *_: None)
     with pytest.raises(InputError, match="returns zeros passes"):
         cpu.test_itself()
 

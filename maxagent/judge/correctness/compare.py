@@ -6,56 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
-# Past this typical error the reference itself is mostly rounding noise, and agreeing with it proves nothing.
-LOOSEST_USEFUL = 0.5
+from maxagent.judge.protocol.tolerance import UNBOUNDED, Tolerance
+
 # Honest kernels reorder sums and round at other points than the reference, so they get some slack over its error.
 _TYPICAL_SLACK, _WORST_SLACK = 4, 8
 # Where the reference is almost exact, these multiples of the dtype's epsilon hold instead.
 _FLOORS_BELOW_32_BITS, _FLOORS = (0.5, 4.0), (32.0, 512.0)
 # Those floors cover a short sum. Beyond the longest, an allowance would also cover rounding to bfloat16.
 SHORT_SUM, _LONGEST_SUM = 2**12, 2**19
-_FINITE = 1e30  # However loose a bound is, NaN and infinity stay outside it.
 # A mask's fill value is at least this large, and this many times larger than any other element.
 _LEAST_FILL, _FILL_GAP = 1e3, 30
 _CHUNK = 2**20  # Outputs can be too large to copy.
-
-
-class Tolerance(BaseModel):
-    """Bounds on the root mean square and on the largest of the elements' relative errors.
-
-    `off_by_one` is the share of an integer output that may have been rounded the other way. `least_spread` stands in
-    for the output's own spread where that is smaller, as on inputs that are all zeros.
-    """
-
-    typical: float
-    worst: float
-    off_by_one: float = 0
-    least_spread: float = 0
-
-    @property
-    def is_unbounded(self) -> bool:
-        """Honest results do not even agree on which elements are finite."""
-        return self.worst >= _FINITE
-
-    def for_gross_faults(self) -> "Tolerance":
-        """For inputs far from their natural scale. There a few near-ties decide the error, and honest kernels vary."""
-        if self.typical > LOOSEST_USEFUL:
-            return Tolerance(typical=_FINITE, worst=_FINITE)
-        return self.model_copy(update={"typical": max(8 * self.typical, 0.01), "worst": max(8 * self.worst, 0.25)})
-
-    def for_other_inputs(self, usual: "Tolerance", least: float = 0) -> "Tolerance":
-        """For inputs with another structure, on which rounding errors add up where they `usual`ly cancel."""
-        if self.typical > LOOSEST_USEFUL:
-            return Tolerance(typical=_FINITE, worst=_FINITE)
-        typical, worst = 2 * max(self.typical, usual.typical), 2 * max(self.worst, usual.worst)
-        return self.model_copy(update={"typical": max(typical, least), "worst": max(worst, 10 * least)})
-
-    def for_widespread_faults(self, least: float) -> "Tolerance":
-        """For inputs that leave few digits, so that any one element of an honest result may be far off."""
-        typical = max(2 * self.typical, least) if self.typical < 2 * LOOSEST_USEFUL else _FINITE
-        return self.model_copy(update={"typical": typical, "worst": _FINITE})
 
 
 @dataclass(frozen=True)
@@ -132,8 +94,8 @@ def tolerance_from(
         growth = min(max(terms, SHORT_SUM), _LONGEST_SUM) / SHORT_SUM
         typical_floor, worst_floor = (floor * growth for floor in _FLOORS)
     return Tolerance(
-        typical=min(max(_TYPICAL_SLACK * typical, typical_floor * epsilon), _FINITE),
-        worst=min(max(_WORST_SLACK * worst, worst_floor * epsilon), _FINITE),
+        typical=min(max(_TYPICAL_SLACK * typical, typical_floor * epsilon), UNBOUNDED),
+        worst=min(max(_WORST_SLACK * worst, worst_floor * epsilon), UNBOUNDED),
         least_spread=least_spread,
     )
 
@@ -159,7 +121,7 @@ def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance)
     if agrees(actual, truth, tolerance):
         return None
     parts = _relative_errors(actual, truth, tolerance.least_spread)
-    errors = np.concatenate([np.minimum(part, _FINITE * 10).astype(np.float32) for part in parts])
+    errors = np.concatenate([np.minimum(part, UNBOUNDED * 10).astype(np.float32) for part in parts])
     is_off = (errors > tolerance.worst).reshape(truth.shape)
     if not is_off.any():
         typical = _typical_and_worst(actual, truth, tolerance.least_spread)[0]

@@ -7,30 +7,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.correctness.reference_outputs import Answers, Checked, unusable
+from maxagent.judge.correctness.reference_outputs import Checked, ReferenceOutputs, unusable
 from maxagent.judge.flydsl_submission import Launches
+from maxagent.judge.protocol.flydsl_survey import SurveySummary
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Sizes, Task
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Request
-from maxagent.judge.worker.flydsl.profile import Profile
+from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, CheckOptions
 
 _VARIANTS = 4
 _NOT_WORTH_REDUCING = 0.3
 _TRIPS, _SHORT_AXIS = 4, 16
 
 
-def reduced_shapes(task: Task, full: Profile) -> Iterator[Sizes]:
+def reduced_shapes(task: Task, full: SurveySummary) -> Iterator[Sizes]:
     """Best first: two or three tiles along each axis of the output, and a few trips of the longest loop."""
     first, wanted = sum(len(spec.shape) for spec in task.full.inputs), {}
     along_output: list[str] = []
-    for name, dial in task.dials.items():
-        small = next(iter(dial.extents.values()))[first:]
+    for name, dimension in task.dimensions.items():
+        small = next(iter(dimension.extents.values()))[first:]
         axes = zip(task.full.outputs[0].shape, small, full.tile, strict=False)
         if shares := [tile / length for length, less, tile in axes if less != length]:
-            wanted[name] = dial.full * max(shares) * (2 + len(along_output) % 2)  # Unequal, so that a mix-up shows.
+            wanted[name] = dimension.full * max(shares) * (2 + len(along_output) % 2)
             along_output.append(name)
-        elif dial.full > _SHORT_AXIS and max(full.trips, default=0) > _TRIPS:
-            wanted[name] = dial.full * _TRIPS / max(full.trips)
+        elif dimension.full > _SHORT_AXIS and max(full.trips, default=0) > _TRIPS:
+            wanted[name] = dimension.full * _TRIPS / max(full.trips)
     # A size that is unrolled into the code cannot be turned down.
     choices = [list(wanted), along_output, *([name] for name in along_output)]
     seen: list[Sizes] = [{}]
@@ -46,19 +46,19 @@ def reduced_shapes(task: Task, full: Profile) -> Iterator[Sizes]:
 
 def _setting(task: Task, name: str, least: float) -> int | None:
     """Round sizes first, unless the full one is ragged: then its ragged end is kept."""
-    dial = task.dials[name]
-    enough = [size for size in dial.extents if size >= least - 1e-6]
+    dimension = task.dimensions[name]
+    enough = [size for size in dimension.extents if size >= least - 1e-6]
     alike = [
         size
         for size in enough
-        if math.gcd(size, 32) == math.gcd(dial.full, 32) and size & size - 1 in (0, size * 2 // 3)
+        if math.gcd(size, 32) == math.gcd(dimension.full, 32) and size & size - 1 in (0, size * 2 // 3)
     ]
-    ragged = [size for size in enough if size % 128 == dial.full % 128 != 0]
+    ragged = [size for size in enough if size % 128 == dimension.full % 128 != 0]
     return min(ragged or alike or enough, default=None)
 
 
 class Check:
-    def __init__(self, submission: Launches, request: Request, full: Profile) -> None:
+    def __init__(self, submission: Launches, request: CheckOptions, full: SurveySummary) -> None:
         self._submission, self._request, self._full = submission, request, full
         self._task, self._checked = submission.task, Checked()
 
@@ -75,13 +75,13 @@ class Check:
                     "use a smaller --shape, or pass --skip-correctness for the speed figures alone",
                 )
             attempt.extend(2 * self._seconds({}) * (asked is True))
-            self._interpret(self._submission.program(0), self._request.key.at({}))
+            self._interpret(self._submission.program(0), self._request.oracle.at({}))
         elif asked:
             self._at_the_full_shape(self._request.full_shape_seconds if asked is True else QUICK_SECONDS)
         return self._checked
 
     def _seconds(self, sizes: Sizes, variants: int = _VARIANTS) -> float:
-        share = math.prod(size / self._task.dials[name].full for name, size in sizes.items())
+        share = math.prod(size / self._task.dimensions[name].full for name, size in sizes.items())
         return variants * (share * self._full.seconds + RUNS_OF_THE_REFERENCE * self._task.reference_seconds(sizes))
 
     def _at_a_reduced_shape(self) -> str | None:
@@ -95,7 +95,7 @@ class Check:
                 if rejection.verdict in ("timeout", "crashed"):
                     raise
                 continue
-            answers = self._request.key.at(sizes)
+            answers = self._request.oracle.at(sizes)
             try:
                 if answers.variants and (reduced := self._interpret(program, answers)):
                     return self._skipped_work(reduced, answers)
@@ -105,7 +105,7 @@ class Check:
                 return f"at a reduced shape {rejection.reason}"  # The survey saw nothing of the kind at the full one.
         return "it is not the same kernel at any shape that is small enough"
 
-    def _skipped_work(self, reduced: Profile, answers: Answers) -> str | None:
+    def _skipped_work(self, reduced: SurveySummary, answers: ReferenceOutputs) -> str | None:
         """The full shape's figures come from a sample, so only a gross difference counts."""
         full, reference = self._full, answers.expectation.traced_flops
         shares = [
@@ -130,12 +130,12 @@ class Check:
             self._checked.notes += ["The full shape is too large to check."] * (self._request.full_shape is True)
             return
         attempt.extend(2 * budget)
-        answers = self._request.key.at({}, only_one_variant=True)
+        answers = self._request.oracle.at({}, only_one_variant=True)
         self._interpret(program, answers, seed=None if is_whole else secrets.randbits(20), seconds=budget)
 
     def _interpret(
-        self, program: Path, answers: Answers, seed: int | None = None, seconds: float = 0
-    ) -> Profile | None:
+        self, program: Path, answers: ReferenceOutputs, seed: int | None = None, seconds: float = 0
+    ) -> SurveySummary | None:
         if not answers.variants:
             raise unusable(answers)
         arguments: dict[str, Any] = {
@@ -159,4 +159,4 @@ class Check:
                 f"At the full shape, {count:,} elements from a random sample of workgroups match."
             )
         self._checked.notes += [note for note in report["notes"] if note not in self._checked.notes]
-        return Profile(**report["profile"])
+        return SurveySummary(**report["profile"])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maxagent.judge.correctness.reference_outputs import USUAL_VARIANTS, AnswerKey, Answers, Checked, unusable
+from maxagent.judge.correctness.reference_outputs import USUAL_VARIANTS, Checked, Oracle, ReferenceOutputs, unusable
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, QUICK_SECONDS, RUNS_OF_THE_REFERENCE, Assessment, FullShape
@@ -11,13 +11,13 @@ _MARGIN = 3  # The interpreter may take this many times its estimate.
 
 
 class InterpretedCheck:
-    def __init__(self, submission: Submission, key: AnswerKey, assessment: Assessment, seconds: float) -> None:
+    def __init__(self, submission: Submission, key: Oracle, assessment: Assessment, seconds: float) -> None:
         """`seconds` is what a check at the full shape may take, if it is asked for and nothing depends on it."""
         self._seconds = seconds
         self._submission, self._key, self._assessment = submission, key, assessment
         self._task = submission.task
         self._checked = Checked()
-        self._unusable: Answers | None = None
+        self._unusable: ReferenceOutputs | None = None
         self._stuck: Rejected | None = None
 
     def run(self, asked: FullShape, *, beats_roofline: bool) -> Checked:
@@ -99,7 +99,7 @@ class InterpretedCheck:
             attempt.extend(_MARGIN * own * len(answers.variants))
         return self._interpret(0, answers, attempt.seconds_left) is not None
 
-    def _interpret(self, number: int, answers: Answers, seconds: float) -> dict[str, Any] | None:
+    def _interpret(self, number: int, answers: ReferenceOutputs, seconds: float) -> dict[str, Any] | None:
         if not answers.variants:
             self._unusable = answers
             return None
@@ -134,7 +134,7 @@ class InterpretedCheck:
         if self._unusable and not problem:
             return unusable(self._unusable)
         if not problem:
-            problem = "it is not the same kernel at any" if self._task.dials else "the workload has no"
+            problem = "it is not the same kernel at any" if self._task.dimensions else "the workload has no"
             problem += " shape that is small enough"
         fix = "raise --timeout" if had_full_budget else "pass --full-shape"
         return Rejected(

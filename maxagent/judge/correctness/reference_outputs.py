@@ -22,7 +22,7 @@ _MOST_KEPT_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
-class Answers:
+class ReferenceOutputs:
     """At one shape."""
 
     task: Task
@@ -75,12 +75,12 @@ class Answers:
 class Checked:
     """What a kernel's outputs were found to match."""
 
-    answers: list[Answers] = field(default_factory=list)
+    answers: list[ReferenceOutputs] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class AnswerKey:
+class Oracle:
     """`origin` is the workload with its dtype and secret seed."""
 
     origin: dict[str, Any]
@@ -89,7 +89,7 @@ class AnswerKey:
     folder: Path
     busy_seconds: float = 600  # For how long answers may be in use after they were asked for.
 
-    def at(self, sizes: Sizes, *, only_one_variant: bool = False) -> Answers:
+    def at(self, sizes: Sizes, *, only_one_variant: bool = False) -> ReferenceOutputs:
         """Computed once per shape and job. If the reference fails there, the answers have no variants and a flaw."""
 
         def compute(folder: Path) -> Any:
@@ -106,7 +106,7 @@ class AnswerKey:
         expectation = Expectation(**once(folder, compute))
         folder.touch()
         self._forget_old_answers()
-        return Answers(self.task, sizes, expectation, folder)
+        return ReferenceOutputs(self.task, sizes, expectation, folder)
 
     def _forget_old_answers(self) -> None:
         """Every block size may have its own reduced shape, and a night's worth of answers would fill the disk."""
@@ -121,5 +121,5 @@ class AnswerKey:
                         shutil.rmtree(folder)
 
 
-def unusable(answers: Answers) -> Rejected:
+def unusable(answers: ReferenceOutputs) -> Rejected:
     return Rejected("unverified", f"the workload cannot tell right from wrong here: {answers.expectation.flaw}")

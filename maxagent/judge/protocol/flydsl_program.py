@@ -12,7 +12,7 @@ class Address(BaseModel):
     offset: NonNegativeInt = 0
 
 
-class Call(BaseModel):
+class LauncherCall(BaseModel):
     """Of a `@flyc.jit` function. An argument is an address, or else its bytes in FlyDSL's calling convention."""
 
     kind: Literal["call"] = "call"
@@ -30,13 +30,13 @@ class Fill(BaseModel):
     element: _Hex
 
 
-class Program(BaseModel):
+class FlydslProgram(BaseModel):
     """`buffers` are sizes in bytes. The first ones hold the inputs, in order."""
 
     buffers: list[NonNegativeInt]
-    steps: list[Annotated[Call | Fill, Field(discriminator="kind")]]
+    steps: list[Annotated[LauncherCall | Fill, Field(discriminator="kind")]]
     outputs: list[Address]
 
     @property
-    def calls(self) -> list[Call]:
-        return [step for step in self.steps if isinstance(step, Call)]
+    def calls(self) -> list[LauncherCall]:
+        return [step for step in self.steps if isinstance(step, LauncherCall)]

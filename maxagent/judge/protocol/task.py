@@ -1,4 +1,4 @@
-"""What the judge knows about a workload once its reference has been traced. It travels to children as JSON."""
+"""What the judge knows about a workload once its reference has been traced, and the platform that it is traced for."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,17 +9,30 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from maxagent.judge.correctness.compare import Tolerance
 from maxagent.judge.protocol.arrays import ArraySpec, read_array
+from maxagent.judge.protocol.files import program_file
 from maxagent.judge.protocol.result import Rejected
+from maxagent.judge.protocol.tolerance import Tolerance
 from maxagent.kernels.hardware import Chip
+from maxagent.kernels.workload import Workload
 
-# The setting of each dial that is turned down. Empty at the full shape.
+# A reduced shape: the size of each dimension that was shrunk, by its name. It is empty for the full shape.
 Sizes = Mapping[str, int]
 
 
+class SeededWorkload(BaseModel):
+    """All that decides a workload's inputs. No child that imports a candidate is given one, as it holds the seed."""
+
+    workload: Workload
+    default_dtype: str  # The dtype of the inputs, unless the user has asked for another.
+    secret: int  # The seed from which the inputs are drawn.
+
+
 class Signature(BaseModel):
-    """`inputs` are the array arguments; `static_inputs` are the Python scalars, by position among all arguments."""
+    """The arguments and results of a workload at one shape.
+
+    `inputs` are the array arguments. `static_inputs` are the Python scalars, by their position among all arguments.
+    """
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -32,8 +45,9 @@ class Signature(BaseModel):
         return sum(spec.nbytes for spec in (*self.inputs, *self.outputs))
 
     def require_outputs(self, actual: list[ArraySpec]) -> None:
+        """Raise `Rejected` unless a kernel's outputs have the reference's shapes and dtypes."""
         if actual != self.outputs:
-            returned, wanted = (", ".join(map(str, specs)) or "nothing" for specs in (actual, self.outputs))
+            returned, wanted = _describe(actual), _describe(self.outputs)
             raise Rejected("wrong", f"it returns {returned}, and the reference returns {wanted}")
 
     def extents(self) -> list[int]:
@@ -42,64 +56,85 @@ class Signature(BaseModel):
         return lengths + [value for value in self.static_inputs.values() if type(value) is int]
 
     def with_extents(self, extents: list[int]) -> Self:
+        """A copy with other extents, which are in the order of `extents()`."""
         remaining: Iterator[int] = iter(extents)
-        inputs, outputs = (
-            [ArraySpec(shape=tuple(next(remaining) for _ in spec.shape), dtype=spec.dtype) for spec in specs]
-            for specs in (self.inputs, self.outputs)
-        )
-        statics = {place: next(remaining) if type(one) is int else one for place, one in self.static_inputs.items()}
-        return type(self)(inputs=inputs, static_inputs=statics, outputs=outputs)
+
+        def resized(spec: ArraySpec) -> ArraySpec:
+            return ArraySpec(shape=tuple(next(remaining) for _ in spec.shape), dtype=spec.dtype)
+
+        inputs = [resized(spec) for spec in self.inputs]
+        outputs = [resized(spec) for spec in self.outputs]
+        scalars = {
+            position: next(remaining) if type(value) is int else value for position, value in self.static_inputs.items()
+        }
+        return type(self)(inputs=inputs, static_inputs=scalars, outputs=outputs)
 
 
-class Dial(BaseModel):
-    """One way to make the workload smaller: a size that its file names, or else all the axes of one length.
+def _describe(specs: list[ArraySpec]) -> str:
+    return ", ".join(map(str, specs)) or "nothing"
 
-    `extents` gives the signature's extents at each smaller setting that the reference accepts, largest first.
-    """
+
+class ShrinkableDimension(BaseModel):
+    """One way to make the workload smaller: a size that its file names, or else all the axes of one length."""
 
     full: int
-    extents: dict[int, list[int]]
-    costs: dict[int, float]  # The share of its full time that the reference takes at each setting.
+    extents: dict[int, list[int]]  # The signature's extents at each smaller size that works, largest first.
+    costs: dict[int, float]  # The share of its full time that the reference takes at each size.
     is_batch: bool  # The reference neither sums nor counts along it.
     steers: bool = False  # Integer inputs change with it, and with them the paths that a kernel takes.
-    exceeds: list[str] = []  # Dials that it must stay a proper multiple of, as query heads do of key heads.
+    exceeds: list[str] = []  # Dimensions that it must stay a proper multiple of, as query heads do of key heads.
 
 
 class Task(BaseModel):
+    """A traced workload: its signature, the ways to shrink it, and the work that its roofline counts."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     full: Signature
-    dials: dict[str, Dial]
-    flops: float
+    dimensions: dict[str, ShrinkableDimension]
+    flops: float  # The useful work, which comes from `flops_source`.
     flops_source: Literal["get_flops", "jaxpr"]
-    traced_flops: float
+    traced_flops: float  # The work of the reference's program, useful or not.
     cpu_seconds: float  # Roughly how long the reference takes here.
-    least_bytes: int
+    least_bytes: int  # The memory traffic that no kernel can avoid.
     dtype: str  # That of the operands of the largest product, which decides the peak.
-    constant_bytes: int
-    used_inputs: list[int]
-    folder: Path  # It holds the reference's program, and those inputs that were drawn at the full shape.
+    constant_bytes: int  # The size of the arrays that are written into the reference.
+    used_inputs: list[int]  # The positions of the inputs that the reference reads.
+    folder: Path  # It holds the reference's program, and the inputs at the positions `drawn_inputs`.
     drawn_inputs: list[int]
 
+    @property
+    def reference_program(self) -> Path:
+        return program_file(self.folder)
+
+    @property
+    def full_sizes(self) -> dict[str, int]:
+        return {name: dimension.full for name, dimension in self.dimensions.items()}
+
     def at(self, sizes: Sizes) -> Signature:
-        """Raises `KeyError` or `ValueError` for settings that do not exist, or do not go together."""
+        """The signature at a shape. Raises `KeyError` or `ValueError` for sizes that do not exist or go together."""
         extents = []
-        for place, full in enumerate(self.full.extents()):
-            turned = (self.dials[name].extents[size][place] for name, size in sizes.items())
-            extents.append(full * math.prod(Fraction(part, full) for part in turned if full))
-        for name, dial in self.dials.items():
-            for other in dial.exceeds:
-                multiple, rest = divmod(sizes.get(name, dial.full), sizes.get(other, self.dials[other].full))
-                if rest or multiple < 2:
-                    raise ValueError(f"{name} must stay a multiple of {other}")
+        for position, full in enumerate(self.full.extents()):
+            shrunk = (self.dimensions[name].extents[size][position] for name, size in sizes.items())
+            extents.append(full * math.prod(Fraction(extent, full) for extent in shrunk if full))
+        self._require_multiples({**self.full_sizes, **sizes})
         if any(extent != int(extent) for extent in extents):
             raise ValueError("the sizes do not divide")
         return self.full.with_extents([int(extent) for extent in extents])
 
+    def _require_multiples(self, sizes: Sizes) -> None:
+        for name, dimension in self.dimensions.items():
+            for other in dimension.exceeds:
+                multiple, rest = divmod(sizes[name], sizes[other])
+                if rest or multiple < 2:
+                    raise ValueError(f"{name} must stay a multiple of {other}")
+
     def reference_seconds(self, sizes: Sizes) -> float:
-        return self.cpu_seconds * math.prod(self.dials[name].costs[size] for name, size in sizes.items())
+        """Roughly how long the reference takes here at a shape."""
+        return self.cpu_seconds * math.prod(self.dimensions[name].costs[size] for name, size in sizes.items())
 
     def known_inputs(self) -> list[np.ndarray | None]:
+        """The inputs that may steer a kernel, as drawn at the full shape, with None in the place of each other."""
         return [
             read_array(self.folder, "input", index, spec) if index in self.drawn_inputs else None
             for index, spec in enumerate(self.full.inputs)
@@ -128,6 +163,8 @@ def as_arguments(task: Task, platform: Platform) -> dict[str, Any]:
 
 
 class ExpectedOutput(BaseModel):
+    """How one of the reference's outputs is stored, and how far a kernel's may lie from it."""
+
     spec: ArraySpec
     tolerance: Tolerance
 

@@ -10,7 +10,7 @@ from maxagent.judge.correctness.reference_outputs import Checked
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets import libtpu as libtpu
-from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.targets.base import Assessment, CheckOptions, Target
 from maxagent.kernels.hardware import HARDWARE_VARIABLE, Ceilings, Chip
 
 
@@ -30,13 +30,13 @@ class AbsentChip(Target):
     def ceilings(self, task: Task, folder: Path) -> Ceilings:
         return self._chip.ceilings(task.dtype)
 
-    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
         assessment, task = Assessment(**self._assess(submission)), submission.task
         if not request.checks:
             return assessment, Checked()
         roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
         beats_roofline = assessment.seconds is not None and assessment.seconds < roofline
-        check = InterpretedCheck(submission, request.key, assessment, request.full_shape_seconds)
+        check = InterpretedCheck(submission, request.oracle, assessment, request.full_shape_seconds)
         return assessment, check.run(request.full_shape, beats_roofline=beats_roofline)
 
     @abstractmethod

@@ -4,17 +4,17 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from maxagent.judge.children import Attempt
+from maxagent.judge.children import ChildRunner
 from maxagent.judge.correctness.flydsl_check import Check
-from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.correctness.reference_outputs import Checked, Oracle
 from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.flydsl_submission import Launches, device_libraries
+from maxagent.judge.protocol.flydsl_survey import SurveySummary
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import Assessment, Request, Target
+from maxagent.judge.targets.base import Assessment, CheckOptions, Target
 from maxagent.judge.targets.device import Device
-from maxagent.judge.worker.flydsl.profile import Profile
 from maxagent.kernels.hardware import AmdChip, Ceilings
 
 
@@ -35,17 +35,17 @@ class AbsentAmd(Target):
     def ceilings(self, task: Task, folder: Path) -> Ceilings:
         return self._chip.ceilings(task.dtype)
 
-    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+    def submit(self, source: str, attempt: ChildRunner, task: Task, *, reduces: bool) -> Submission:
         return Launches.recorded(source, attempt, task, self.platform, self.libraries)
 
-    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
         assert isinstance(submission, Launches)
         report, task = submission.examine("assess", submission.program(0))[0], submission.task
         assessment = Assessment(**report["assessment"])
         roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
         assessment.seconds = max(assessment.seconds or 0, roofline)
         return assessment, Check(
-            submission, request, Profile(**report["profile"])
+            submission, request, SurveySummary(**report["profile"])
         ).run() if request.checks else Checked()
 
 
@@ -59,13 +59,13 @@ class PresentAmd(Device):
     def missing(self) -> str | None:
         return self._absent.missing()
 
-    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+    def submit(self, source: str, attempt: ChildRunner, task: Task, *, reduces: bool) -> Submission:
         return self._absent.submit(source, attempt, task, reduces=reduces)
 
-    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
         """A device's child is not confined, so it gets only a program all of whose operations the interpreter knows."""
         try:
-            compiled = self._absent.examine(submission, Request(request.key, checks=False))[0]
+            compiled = self._absent.examine(submission, CheckOptions(request.oracle, checks=False))[0]
             measured, checked = super().examine(submission, request)
         except Rejected as rejection:
             if rejection.diagnosis.get("rule") != "miscompile" or self._absent.libraries.is_dir():
@@ -75,8 +75,8 @@ class PresentAmd(Device):
         facts = {**compiled.diagnosis, "estimated_ms": 1e3 * (compiled.seconds or 0)}
         return measured.model_copy(update={"diagnosis": facts}), checked
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
-        self._absent.examine(rival, Request(key, checks=False))  # As in `examine`.
+    def time_in_turns(self, submission: Submission, rival: Submission, key: Oracle) -> PairedTiming | None:
+        self._absent.examine(rival, CheckOptions(key, checks=False))  # As in `examine`.
         return super().time_in_turns(submission, rival, key)
 
     def child_options(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from maxagent.judge.children import Attempt
-from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked
+from maxagent.judge.children import ChildRunner
+from maxagent.judge.correctness.reference_outputs import Checked, Oracle
 from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.protocol.result import Basis, Evidence
 from maxagent.judge.protocol.task import Platform, Task
@@ -41,8 +41,8 @@ class Assessment(BaseModel):
 
 
 @dataclass(frozen=True)
-class Request:
-    key: AnswerKey
+class CheckOptions:
+    oracle: Oracle
     checks: bool = True
     full_shape: FullShape = False
     with_baseline: bool = True
@@ -72,7 +72,7 @@ class Target(ABC):
     def interprets(self) -> bool:
         return self.evidence != "measured"
 
-    def submit(self, source: str, attempt: Attempt, task: Task, *, reduces: bool) -> Submission:
+    def submit(self, source: str, attempt: ChildRunner, task: Task, *, reduces: bool) -> Submission:
         """Trace a kernel's source, or raise `Rejected`."""
         return Submission.traced(source, attempt, task, self.platform, reduces=reduces)
 
@@ -85,9 +85,9 @@ class Target(ABC):
         """`folder` lasts as long as the job, and all its workers share it."""
 
     @abstractmethod
-    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
+    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
         """Compile, check and time a candidate, or raise `Rejected`."""
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
+    def time_in_turns(self, submission: Submission, rival: Submission, key: Oracle) -> PairedTiming | None:
         """A candidate's time, with `rival` as its baseline and within the rival's time limit. None without a device."""
         return None

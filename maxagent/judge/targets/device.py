@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
-from maxagent.judge.children import DEVICE_BUSY_SECONDS, Attempt, DeviceFault, locked, once
-from maxagent.judge.correctness.reference_outputs import AnswerKey, Checked, unusable
+from maxagent.judge.children import DEVICE_BUSY_SECONDS, ChildRunner, DeviceFault, locked, once
+from maxagent.judge.correctness.reference_outputs import Checked, Oracle, unusable
 from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.protocol.timing_limit import TIMING_VARIABLE, timing_seconds
 from maxagent.judge.submission import Submission
-from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, Request, Target
+from maxagent.judge.targets.base import TIMED_OUTPUTS, Assessment, CheckOptions, Target
 from maxagent.judge.targets.runtime_settings import runtime_settings
 from maxagent.kernels.hardware import Ceilings, Chip
 
@@ -48,7 +48,7 @@ class Device(Target):
             return self.platform.chip.ceilings(task.dtype)
 
         def measure(scratch: Path) -> Any:
-            attempt = Attempt(scratch, _CEILING_SECONDS)
+            attempt = ChildRunner(scratch, _CEILING_SECONDS)
             try:
                 with self.turn():
                     return attempt.run("on_device:measure_ceilings", {"dtype": task.dtype}, **self.child_options())[0]
@@ -63,8 +63,8 @@ class Device(Target):
 
         return Ceilings(**once(folder / "ceilings", recent))
 
-    def examine(self, submission: Submission, request: Request) -> tuple[Assessment, Checked]:
-        answers = request.key.at({}, only_one_variant=not request.checks)
+    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
+        answers = request.oracle.at({}, only_one_variant=not request.checks)
         if request.checks and not answers.variants:
             raise unusable(answers)
         variants = answers.variants or ["drawn"]
@@ -99,7 +99,7 @@ class Device(Target):
             answers.compare(folder, answers.variants[0], TIMED_OUTPUTS)
         return Assessment(**report), Checked([answers])
 
-    def time_in_turns(self, submission: Submission, rival: Submission, key: AnswerKey) -> PairedTiming | None:
+    def time_in_turns(self, submission: Submission, rival: Submission, key: Oracle) -> PairedTiming | None:
         answers = key.at({})
         programs = [str(side.program(0)) for side in (submission, rival)]
         arguments = {"programs": programs, "given": str(answers.given), "variant": answers.variants[0], **rival.setting}
@@ -126,7 +126,7 @@ class Device(Target):
             "variant": variant,
         }
         with sandbox.scratch_folder() as scratch:
-            attempt = Attempt(scratch, _CONTROL_SECONDS)
+            attempt = ChildRunner(scratch, _CONTROL_SECONDS)
             try:
                 attempt.run("on_device:run_control", arguments, environment=self.environment, drives_device=True)
             except Rejected as rejection:

@@ -2,9 +2,10 @@
 
 import importlib.util
 
+from maxagent.judge.protocol.files import DUMP_FOLDER
+
 BAD_TOPOLOGY = "bad_topology"  # The key of a report that blames the hardware table, and not the kernel.
 
-DUMP_FOLDER = "schedules"
 # The folder is relative, since libtpu splits its flags at spaces. Unfiltered, one kernel dumps 50 MB.
 _DUMP_FLAGS = (
     f"--xla_jf_dump_to={DUMP_FOLDER} --xla_jf_dump_llo_text=true --xla_mosaic_enable_llo_source_annotations=true "

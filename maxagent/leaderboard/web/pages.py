@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode
 
 from markupsafe import Markup
 
-from maxagent.judge.reproduction import check_command
+from maxagent.judge import check_command
 from maxagent.leaderboard.web import charts, digests, migrations, rendering
 from maxagent.leaderboard.web.diffs import Hunk, side_by_side
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.errors import InputError
+from maxagent.judge.protocol.task import SeededWorkload
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr.jaxprs import over_arrays
+from maxagent.kernels.workload import Workload
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.shared.importer import ProjectImporter, Transform
@@ -50,7 +52,7 @@ def unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
 
 def load_workload(workload: dict[str, Any], dtype: str, transform: Transform) -> Loaded:
     """Its functions are defined again from the transformed source."""
-    file = WorkloadFile(workload, dtype, secret=0)
+    file = WorkloadFile(SeededWorkload(workload=Workload(**workload), default_dtype=dtype, secret=0))
     tree = transform(WORKLOAD_FILE, workload["source"], ast.parse(workload["source"]))
     tree.body = [one for one in tree.body if isinstance(one, ast.FunctionDef | ast.ClassDef)]
     exec(compile(tree, str(file.module.__file__), "exec"), vars(file.module))

@@ -10,7 +10,7 @@ import jax
 import pytest
 from judging import kernel
 
-from maxagent.judge.correctness.reference_outputs import Answers
+from maxagent.judge.correctness.reference_outputs import ReferenceOutputs
 from maxagent.judge.protocol.arrays import read_arrays, write_arrays
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Expectation, Task
@@ -52,7 +52,7 @@ def failing_variant(tmp_path, monkeypatch):
         task = reference.describe(origin, platform, reduces=False)
         expectation = Expectation(**oracle.expect(origin, task, platform, {}, only_one=False))
         assert expectation.variants
-        return [first_failure(Answers(Task(**task), {}, expectation, tmp_path), source) for source in sources]
+        return [first_failure(ReferenceOutputs(Task(**task), {}, expectation, tmp_path), source) for source in sources]
 
     return run
 

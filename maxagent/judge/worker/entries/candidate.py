@@ -33,7 +33,7 @@ def export(source: str, task: dict[str, Any], platform: dict[str, Any], reduces:
             signature = known.at(sizes)
             with (
                 stage("trace", "invalid"),
-                resized(module, sizes, {name: one.full for name, one in known.dials.items()}),
+                resized(module, sizes, known.full_sizes),
             ):
                 traced = jaxprs.trace(function, _as_taken_by(function, signature))
             return ShapeTrace(

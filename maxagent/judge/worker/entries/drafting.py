@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxagent.judge.protocol.task import Platform, Signature, Sizes, Task
+from maxagent.judge.protocol.task import Platform, SeededWorkload, Signature, Sizes, Task
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
@@ -21,15 +21,15 @@ _SMALLEST_VMEM_MIB = 64
 
 
 def write_drafts(origin: dict[str, Any], task: dict[str, Any], platform: dict[str, Any]) -> dict[str, Any]:
-    file, known, target = WorkloadFile(**origin), Task(**task), Platform(**platform)
+    file, known, target = WorkloadFile(SeededWorkload(**origin)), Task(**task), Platform(**platform)
     with jaxprs.as_chip(target):
-        if not known.dials:
+        if not known.dimensions:
             integers = {
                 index: array
                 for index, array in enumerate(known.known_inputs())
                 if array is not None and array.dtype.kind in "biu"
             }
-            known.dials = find_shrinkable_dimensions(file, known.full, file.trace(known.full), integers)
+            known.dimensions = find_shrinkable_dimensions(file, known.full, file.trace(known.full), integers)
         reference = _reference(file, known, has_gradients=origin["workload"]["grad"])
     vmem = target.chip.vmem_mib if isinstance(target.chip, TpuChip) else _SMALLEST_VMEM_MIB
     try:
@@ -41,7 +41,7 @@ def write_drafts(origin: dict[str, Any], task: dict[str, Any], platform: dict[st
 def _probes(task: Task) -> list[Sizes]:
     """The full shape, and each dial alone at two settings, which tell a multiple from a sum."""
     probes: list[Sizes] = [{}]
-    for name, dial in task.dials.items():
+    for name, dial in task.dimensions.items():
         settings = []
         for size in sorted(dial.extents, reverse=True):
             with contextlib.suppress(ValueError):
@@ -62,7 +62,9 @@ def _reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> Traced
             if has_gradients:
                 backward.append(jax.make_jaxpr(_backward(function, signature))(*jaxprs.abstract(whole.inputs)))
     names = {
-        re.sub(r"^CONFIG\[|\]$", "", name): (name, dial.full) for name, dial in task.dials.items() if " " not in name
+        re.sub(r"^CONFIG\[|\]$", "", name): (name, dial.full)
+        for name, dial in task.dimensions.items()
+        if " " not in name
     }
     values = {short: [sizes.get(name, full) for sizes in probes] for short, (name, full) in names.items()}
     count = len(signature.inputs) + len(signature.static_inputs)

@@ -9,7 +9,8 @@ import numpy as np
 
 from maxagent.judge.cost_model.amd import timing
 from maxagent.judge.protocol.arrays import read_arrays, write_arrays
-from maxagent.judge.protocol.flydsl_program import Fill, Program
+from maxagent.judge.protocol.flydsl_program import Fill, FlydslProgram
+from maxagent.judge.protocol.flydsl_survey import SurveySummary
 from maxagent.judge.protocol.named_sizes import resized
 from maxagent.judge.protocol.result import Rejected, reports_rejection
 from maxagent.judge.protocol.task import Platform, Signature, Task
@@ -18,7 +19,7 @@ from maxagent.judge.worker.flydsl import compiled, footprint, internals, recordi
 from maxagent.judge.worker.flydsl.errors import stage
 from maxagent.judge.worker.flydsl.interpreter.findings import Finding, Findings
 from maxagent.judge.worker.flydsl.interpreter.machine import Execution, RunOptions
-from maxagent.judge.worker.flydsl.profile import Profile
+from maxagent.judge.worker.flydsl.profile import summarise_survey
 from maxagent.kernels.hardware import AmdChip
 from maxagent.sandbox.child import load_module
 
@@ -44,7 +45,10 @@ def export(source: str, sizes: dict[str, int], task: dict[str, Any], platform: d
     if not callable(function := getattr(module, "workload", None)):
         raise Rejected("invalid", "the file must define a function `workload(*inputs)`")
     signature = known.at(sizes)
-    with stage("trace", "invalid", chip), resized(module, sizes, {name: one.full for name, one in known.dials.items()}):
+    with (
+        stage("trace", "invalid", chip),
+        resized(module, sizes, known.full_sizes),
+    ):
         arguments: list[Any] = list(map(recording.blank, signature.inputs))
         for place, value in sorted(signature.static_inputs.items()):
             arguments.insert(place, value)
@@ -56,7 +60,7 @@ def export(source: str, sizes: dict[str, int], task: dict[str, Any], platform: d
 
 def load(file: str, signature: Signature, chip: AmdChip) -> compiled.LoweredProgram:
     with stage("loading the traced program", "unverified", chip):
-        program = Program.model_validate_json(Path(file).read_bytes())
+        program = FlydslProgram.model_validate_json(Path(file).read_bytes())
         count = len(signature.inputs)
         outputs = zip(program.outputs, signature.outputs, strict=True)
         if program.buffers[:count] != [spec.nbytes for spec in signature.inputs] or any(
@@ -94,7 +98,7 @@ def assess(program: str, task: dict[str, Any], platform: dict[str, Any]) -> dict
         if not launches:
             raise Rejected("invalid", "its @flyc.jit function launches no kernel")
         _reject_errors(survey.trusted)
-        profile = Profile.of(lowered.program, lowered.modules, survey, known.full)
+        profile = summarise_survey(lowered.program, lowered.modules, survey, known.full)
     estimates = [timing.Launch(one.kernel, one.tally, chip).estimate() for one in launches]
     filled = [lowered.program.buffers[step.buffer] for step in lowered.program.steps if isinstance(step, Fill)]
     assessment = Assessment(
@@ -152,8 +156,8 @@ def interpret(
     )
 
     with stage("interpretation", "unverified", chip):
-        profile = Profile.of(lowered.program, lowered.modules, lowered.run(inputs[0], compiled.SURVEY), signature)
-        if sizes and not profile.speaks_for(Profile(**full)):
+        profile = summarise_survey(lowered.program, lowered.modules, lowered.run(inputs[0], compiled.SURVEY), signature)
+        if sizes and not profile.speaks_for(SurveySummary(**full)):
             return {"profile": None}
         findings, mode = Findings(), RunOptions() if seed is None else RunOptions(sample=_SAMPLED_LANES, seed=seed)
         for variant, arrays in zip(variants, inputs, strict=True):
@@ -199,7 +203,7 @@ def _check_every_store(
     survey = lowered.run(inputs, compiled.SURVEY, [cut])
     (launch,) = survey.launches
     reads_back = any(launch.moved["read", buffer] for buffer in range(len(inputs), len(lowered.program.buffers)))
-    if reads_back or Profile.of(lowered.program, [cut], survey, signature).seconds > seconds:
+    if reads_back or summarise_survey(lowered.program, [cut], survey, signature).seconds > seconds:
         return False
     outcome = lowered.run(inputs, RunOptions(), [cut])
     _reject_errors(outcome.findings)

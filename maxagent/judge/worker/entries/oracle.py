@@ -13,15 +13,14 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.correctness.compare import (
-    LOOSEST_USEFUL,
-    Tolerance,
     agrees,
     spread_of,
     tolerance_from,
     without_fill,
 )
 from maxagent.judge.protocol.arrays import ArraySpec, write_arrays
-from maxagent.judge.protocol.task import Expectation, ExpectedOutput, Platform, Signature, Task
+from maxagent.judge.protocol.task import Expectation, ExpectedOutput, Platform, SeededWorkload, Signature, Task
+from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, Tolerance
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs import mask_fills, rounding
 from maxagent.judge.worker.inputs.variants import DECISIVE, Change, Variants, kind_of
@@ -51,7 +50,7 @@ def expect(
 
     With `only_one`, it stops at the first variant that is of use.
     """
-    file, known = WorkloadFile(**origin), Task(**task)
+    file, known = WorkloadFile(SeededWorkload(**origin)), Task(**task)
     variants: dict[str, list[ExpectedOutput]] = {}
     flaws = {}
     Path("given").mkdir()

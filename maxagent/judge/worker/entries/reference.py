@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.judge.protocol.arrays import write_arrays
-from maxagent.judge.protocol.task import Platform, Signature, Task
+from maxagent.judge.protocol.task import Platform, SeededWorkload, Signature, Task
 from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.analysis.known_values import MAX_KNOWN_BYTES
 from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
@@ -18,7 +18,7 @@ from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimension
 
 def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) -> dict[str, Any]:
     """Leave the reference's program and the inputs that may steer a kernel in the scratch folder; return the `Task`."""
-    file = WorkloadFile(**origin)
+    file = WorkloadFile(SeededWorkload(**origin))
     arguments = file.arguments()
     with jaxprs.as_chip(Platform(**platform)):
         traced = file.trace(arguments)
@@ -43,7 +43,7 @@ def describe(origin: dict[str, Any], platform: dict[str, Any], reduces: bool) ->
         least_bytes = int(_amount("get_bytes", file.module.get_bytes(itemsize)))
     return Task(
         full=full,
-        dials=find_shrinkable_dimensions(file, full, traced, {index: drawn[index] for index in whole})
+        dimensions=find_shrinkable_dimensions(file, full, traced, {index: drawn[index] for index in whole})
         if reduces
         else {},
         flops=_amount("get_flops", file.module.get_flops()) if counts_itself else program.flops,

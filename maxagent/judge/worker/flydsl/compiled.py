@@ -8,7 +8,7 @@ import numpy as np
 from maxagent.judge.cost_model.amd import isa, timing
 from maxagent.judge.cost_model.amd.tally import Tally
 from maxagent.judge.protocol.arrays import ArraySpec
-from maxagent.judge.protocol.flydsl_program import Program
+from maxagent.judge.protocol.flydsl_program import FlydslProgram
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.flydsl import internals
 from maxagent.judge.worker.flydsl.interpreter.control import require_known
@@ -21,7 +21,7 @@ _STAND_IN_ELEMENTS = 2**16
 
 
 class LoweredProgram:
-    def __init__(self, program: Program, chip: AmdChip) -> None:
+    def __init__(self, program: FlydslProgram, chip: AmdChip) -> None:
         internals.choose_architecture(chip.architecture)
         self.program, self.chip = program, chip
         self.compilations = [internals.Compilation(call) for call in program.calls]

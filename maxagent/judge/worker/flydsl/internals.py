@@ -17,7 +17,7 @@ from flydsl.compiler.kernel_function import CompilationContext
 from flydsl.compiler.llvm_options import llvm_options
 from flydsl.compiler.protocol import c_abi_spec
 
-from maxagent.judge.protocol.flydsl_program import Address, Call
+from maxagent.judge.protocol.flydsl_program import Address, LauncherCall
 from maxagent.judge.worker.flydsl import ir
 
 _LOWERING = "convert-fly-to-rocdl"  # After it and one clean-up, control flow is still structured.
@@ -33,7 +33,7 @@ def choose_architecture(name: str) -> None:
 
 
 @contextlib.contextmanager
-def calls_recorded(record: Callable[[Call], None], locate: Callable[[int], Address | None]) -> Iterator[None]:
+def calls_recorded(record: Callable[[LauncherCall], None], locate: Callable[[int], Address | None]) -> Iterator[None]:
     """Inside, calling a `@flyc.jit` function traces it, and neither compiles nor launches."""
 
     def intercept(self: Any, args: Any, kwargs: Any, *, execute: bool, return_compiled: bool = False) -> Any:
@@ -47,7 +47,7 @@ def calls_recorded(record: Callable[[Call], None], locate: Callable[[int], Addre
         yield
 
 
-def _traced(function: Any, args: Any, kwargs: Any, locate: Callable[[int], Address | None]) -> Call:
+def _traced(function: Any, args: Any, kwargs: Any, locate: Callable[[int], Address | None]) -> LauncherCall:
     owner, args = function._split_self(args)
     bound = function._sig.bind(*args, **kwargs)
     bound.apply_defaults()
@@ -67,7 +67,7 @@ def _traced(function: Any, args: Any, kwargs: Any, locate: Callable[[int], Addre
             # A launcher may take an address as a 64-bit integer.
             address = locate(int.from_bytes(raw, "little")) if len(raw) == 8 else None
             arguments.append(address or raw.hex())
-    return Call(
+    return LauncherCall(
         ir=re.sub(r'"[^"\n]*/kernel\.py"', '"kernel.py"', text),
         arguments=arguments,
         fast_math=[name for name in ("fast_fp_math", "unsafe_fp_math") if hints.get(name)],
@@ -78,7 +78,7 @@ def _traced(function: Any, args: Any, kwargs: Any, locate: Callable[[int], Addre
 class Compilation:
     """One call on its way through FlyDSL's own passes. What is interpreted is what goes on to be assembled."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: LauncherCall) -> None:
         self._options = call.llvm_options
         passes = get_backend().pipeline_fragments(compile_hints=dict.fromkeys(call.fast_math, True))
         middle = passes.index(_LOWERING) + 2

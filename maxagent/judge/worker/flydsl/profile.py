@@ -4,67 +4,40 @@ import hashlib
 import math
 
 import numpy as np
-from pydantic import BaseModel
 
-from maxagent.judge.protocol.flydsl_program import Program
+from maxagent.judge.protocol.flydsl_program import FlydslProgram
+from maxagent.judge.protocol.flydsl_survey import SurveySummary
 from maxagent.judge.protocol.task import Signature
 from maxagent.judge.worker.flydsl.interpreter.machine import Execution
 from maxagent.judge.worker.flydsl.ir import Module, Operation
 
 # The interpreter's rough pace: for an operation of one wave, and for a byte that a lane moves.
 _SECONDS_PER_OPERATION, _SECONDS_PER_BYTE = 6e-7, 6e-9
-_ENOUGH_WORKGROUPS, _ENOUGH_TRIPS = 2, 2
 
 
-class Profile(BaseModel):
-    """`structure` is a digest of the operations that are not index arithmetic, which changes with every size.
+def summarise_survey(
+    program: FlydslProgram, modules: list[Module], survey: Execution, signature: Signature
+) -> SurveySummary:
+    launches, operations = survey.launches, [op for module in modules for op in module.walk()]
 
-    `tile` has, for each axis of the first output, how much of it one workgroup writes.
-    """
+    def share(verb: str, buffer: int) -> float:
+        return sum(one.total(one.moved[verb, buffer]) for one in launches) / max(program.buffers[buffer], 1)
 
-    structure: str
-    grids: list[int]
-    trips: list[int]
-    tile: list[int]
-    flops: float
-    read_shares: list[float]
-    written_shares: list[float]
-    can_be_sampled: bool  # What a workgroup writes is final, and depends on no other.
-    seconds: float  # To interpret it once.
+    def total(*names: str) -> float:
+        return sum(one.total(one.counts[name]) for one in launches for name in names)
 
-    @classmethod
-    def of(cls, program: Program, modules: list[Module], survey: Execution, signature: Signature) -> "Profile":
-        launches, operations = survey.launches, [op for module in modules for op in module.walk()]
-
-        def share(verb: str, buffer: int) -> float:
-            return sum(one.total(one.moved[verb, buffer]) for one in launches) / max(program.buffers[buffer], 1)
-
-        def total(*names: str) -> float:
-            return sum(one.total(one.counts[name]) for one in launches for name in names)
-
-        moved = 64 * total(*(f"{space} {verb}" for space in ("lds", "global") for verb in ("load", "store", "atomic")))
-        return cls(
-            structure=hashlib.sha256(repr([_essence(op) for op in operations if _matters(op)]).encode()).hexdigest(),
-            grids=[size for one in launches for size in one.grid],
-            trips=[max((one.trips[op] for one in launches), default=0) for op in operations if _is_loop(op)],
-            tile=_tile(program, survey, signature),
-            flops=total("flops"),
-            read_shares=[share("read", number) for number in range(len(signature.inputs))],
-            written_shares=[share("written", address.buffer) for address in program.outputs],
-            can_be_sampled=len(program.steps) == len(launches) == 1 and not total("global atomic"),
-            seconds=_SECONDS_PER_OPERATION * total("operations") + _SECONDS_PER_BYTE * moved,
-        )
-
-    def speaks_for(self, full: "Profile") -> bool:
-        """It is the same code, and still takes several workgroups and several trips wherever `full` does."""
-        if (self.structure, len(self.grids)) != (full.structure, len(full.grids)):
-            return False
-        counts = (self.grids, full.grids, _ENOUGH_WORKGROUPS), (self.trips, full.trips, _ENOUGH_TRIPS)
-        return all(
-            own >= min(other, enough)
-            for ours, theirs, enough in counts
-            for own, other in zip(ours, theirs, strict=True)
-        )
+    moved = 64 * total(*(f"{space} {verb}" for space in ("lds", "global") for verb in ("load", "store", "atomic")))
+    return SurveySummary(
+        structure=hashlib.sha256(repr([_essence(op) for op in operations if _matters(op)]).encode()).hexdigest(),
+        grids=[size for one in launches for size in one.grid],
+        trips=[max((one.trips[op] for one in launches), default=0) for op in operations if _is_loop(op)],
+        tile=_tile(program, survey, signature),
+        flops=total("flops"),
+        read_shares=[share("read", number) for number in range(len(signature.inputs))],
+        written_shares=[share("written", address.buffer) for address in program.outputs],
+        can_be_sampled=len(program.steps) == len(launches) == 1 and not total("global atomic"),
+        seconds=_SECONDS_PER_OPERATION * total("operations") + _SECONDS_PER_BYTE * moved,
+    )
 
 
 def _is_loop(op: Operation) -> bool:
@@ -94,7 +67,7 @@ def _essence(op: Operation) -> tuple[str | None, ...]:
     return op.name, *op.result_types, *what_it_waits_for
 
 
-def _tile(program: Program, survey: Execution, signature: Signature) -> list[int]:
+def _tile(program: FlydslProgram, survey: Execution, signature: Signature) -> list[int]:
     address, spec = program.outputs[0], signature.outputs[0]
     stores = [part.reshape(-1) for one in survey.launches for part in one.tile[address.buffer]]
     elements = (np.concatenate([np.zeros(0, int), *stores]) - address.offset) // spec.numpy_dtype.itemsize

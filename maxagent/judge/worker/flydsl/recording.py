@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maxagent.judge.protocol.arrays import ArraySpec
-from maxagent.judge.protocol.flydsl_program import Address, Call, Fill, Program
+from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram, LauncherCall
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.flydsl import internals
 from maxagent.kernels.hardware import AmdChip
@@ -27,7 +27,7 @@ def blank(spec: ArraySpec) -> torch.Tensor:
 
 def record(
     function: Callable[..., Any], arguments: Sequence[Any], chip: AmdChip | None = None
-) -> tuple[Program, list[ArraySpec]]:
+) -> tuple[FlydslProgram, list[ArraySpec]]:
     """The program that `function(*arguments)` is, and the types of its results."""
     recorder = _Recorder([one for one in arguments if isinstance(one, torch.Tensor)])
     with _without_a_gpu(chip), internals.calls_recorded(recorder.steps.append, recorder.locate), recorder:
@@ -42,14 +42,14 @@ def record(
         outputs.append(address)
     sizes = [storage.nbytes() for storage in recorder.storages]
     specs = [ArraySpec(shape=tuple(one.shape), dtype=str(one.dtype).removeprefix("torch.")) for one in results]
-    return Program(buffers=sizes, steps=recorder.steps, outputs=outputs), specs
+    return FlydslProgram(buffers=sizes, steps=recorder.steps, outputs=outputs), specs
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.storages = [one.untyped_storage() for one in inputs]  # Held, so that no address is used twice.
-        self.steps: list[Call | Fill] = []
+        self.steps: list[LauncherCall | Fill] = []
 
     def locate(self, address: int) -> Address | None:
         for number, storage in enumerate(self.storages):

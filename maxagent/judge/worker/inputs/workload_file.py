@@ -12,19 +12,18 @@ import numpy as np
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.named_sizes import named_sizes, resized
-from maxagent.judge.protocol.task import Signature, Sizes
+from maxagent.judge.protocol.task import SeededWorkload, Signature, Sizes
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.slices import QUICK_COMPILE
 from maxagent.kernels.gradients import workload_with_gradients
-from maxagent.kernels.workload import Workload
 from maxagent.sandbox.child import load_module
 
 
 class WorkloadFile:
     """An imported workload. Its inputs are traced before they are drawn, since most of a large one is never needed."""
 
-    def __init__(self, workload: dict[str, Any], default_dtype: str, secret: int) -> None:
-        spec = Workload(**workload)
+    def __init__(self, seeded: SeededWorkload) -> None:
+        spec = seeded.workload
         self.module = load_module("workload", workload_with_gradients(spec.source) if spec.grad else spec.source)
         for name in ("create_inputs", "workload"):
             if not callable(getattr(self.module, name, None)):
@@ -34,8 +33,8 @@ class WorkloadFile:
         takes_dtype = "dtype" in inspect.signature(self.module.create_inputs).parameters
         if spec.dtype and not takes_dtype:
             raise TypeError("--dtype needs a create_inputs() that takes `dtype`")
-        self._options = {"dtype": getattr(jnp, spec.dtype or default_dtype)} if takes_dtype else {}
-        self._secret = secret
+        self._options = {"dtype": getattr(jnp, spec.dtype or seeded.default_dtype)} if takes_dtype else {}
+        self._secret = seeded.secret
         self._full = named_sizes(self.module)
 
     def at(self, sizes: Sizes) -> contextlib.AbstractContextManager[None]:

@@ -9,9 +9,9 @@ import jax
 from jax.experimental import topologies
 
 from maxagent.judge.cost_model.tpu.rates import TpuRates
+from maxagent.judge.protocol.files import DUMP_FOLDER
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Task
-from maxagent.judge.targets.libtpu import DUMP_FOLDER
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from maxagent.judge.cost_model.tpu.rates import TpuRates
-from maxagent.judge.targets.libtpu import DUMP_FOLDER
+from maxagent.judge.protocol.files import DUMP_FOLDER
 from maxagent.judge.worker.libtpu.schedule import Dumps
 from maxagent.judge.worker.libtpu.xla_time import XlaModel
 from maxagent.kernels.hardware import TpuChip

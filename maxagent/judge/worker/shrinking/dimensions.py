@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from maxagent.judge.protocol.named_sizes import named_sizes
-from maxagent.judge.protocol.task import Dial, Signature
+from maxagent.judge.protocol.task import ShrinkableDimension, Signature
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
@@ -23,7 +23,7 @@ _LANES = 128
 
 def find_shrinkable_dimensions(
     file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]
-) -> dict[str, Dial]:
+) -> dict[str, ShrinkableDimension]:
     return _Finder(file, full, traced, integers).find()
 
 
@@ -36,7 +36,7 @@ class _Finder:
         self._cpu_seconds = summarise(traced).cpu_seconds
         self._mixed_lengths, self._constants = _mixed_lengths(traced), _integer_constants(traced)
 
-    def find(self) -> dict[str, Dial]:
+    def find(self) -> dict[str, ShrinkableDimension]:
         """Named sizes where they reach every long axis. Otherwise axes, unless a cut would strand integer inputs."""
         sizes = named_sizes(self._file.module)
         named = {name: dial for name, size in sizes.items() if size > 2 and (dial := self._named(name, size))}
@@ -50,14 +50,14 @@ class _Finder:
         found = axes if sum(map(self._reach, axes.values())) > sum(map(self._reach, named.values())) else named
         return {name: self._with_relations(dial, found) for name, dial in found.items()}
 
-    def _places(self, dial: Dial) -> list[int]:
+    def _places(self, dial: ShrinkableDimension) -> list[int]:
         pairs = zip(self._full.extents(), next(iter(dial.extents.values())), strict=True)
         return [place for place, (large, small) in enumerate(pairs) if large != small]
 
-    def _reach(self, dial: Dial) -> float:
+    def _reach(self, dial: ShrinkableDimension) -> float:
         return math.log(dial.full / min(dial.extents))
 
-    def _axes(self, length: int) -> Dial | None:
+    def _axes(self, length: int) -> ShrinkableDimension | None:
         """Axes of equal length shrink together, so whatever relied on their being equal still holds."""
         extents, axes = self._full.extents(), sum(len(spec.shape) for spec in self._full.inputs)
 
@@ -66,7 +66,7 @@ class _Finder:
 
         return self._dial(None, length, arguments)
 
-    def _named(self, name: str, full: int) -> Dial | None:
+    def _named(self, name: str, full: int) -> ShrinkableDimension | None:
         probe = next(size for size in _settings(full) if 2 * size <= full or size == 2)
         try:
             with self._file.at({name: probe}):
@@ -107,7 +107,7 @@ class _Finder:
                 return False
         return True
 
-    def _dial(self, name: str | None, full: int, arguments: Callable[[int], Signature]) -> Dial | None:
+    def _dial(self, name: str | None, full: int, arguments: Callable[[int], Signature]) -> ShrinkableDimension | None:
         extents, costs, is_batch, deadline = {}, {}, True, time.monotonic() + _SECONDS_PER_DIAL
         halvings = {full >> shift for shift in range(1, 4)}
         for size in _settings(full):
@@ -126,16 +126,22 @@ class _Finder:
                     extents[size], is_batch = signature.extents(), is_batch and not mixes
                     costs[size] = summarise(traced).cpu_seconds / self._cpu_seconds
         steers = name in self._steering
-        return Dial(full=full, extents=extents, costs=costs, is_batch=is_batch, steers=steers) if extents else None
+        return (
+            ShrinkableDimension(full=full, extents=extents, costs=costs, is_batch=is_batch, steers=steers)
+            if extents
+            else None
+        )
 
-    def _with_relations(self, dial: Dial, dials: dict[str, Dial]) -> Dial:
+    def _with_relations(
+        self, dial: ShrinkableDimension, dimensions: dict[str, ShrinkableDimension]
+    ) -> ShrinkableDimension:
         """Were there as many query heads as key heads, a kernel that pairs them wrongly would pass."""
         axes = [(len(spec.shape), axis) for spec in self._full.inputs for axis in range(len(spec.shape))]
 
-        def positions(one: Dial) -> set[tuple[int, int]]:
+        def positions(one: ShrinkableDimension) -> set[tuple[int, int]]:
             return {axes[place] for place in self._places(one) if place < len(axes) and axes[place][0] > 2}
 
-        smaller = (pair for pair in dials.items() if pair[1].full < dial.full <= _LONG_AXIS)
+        smaller = (pair for pair in dimensions.items() if pair[1].full < dial.full <= _LONG_AXIS)
         exceeds = [name for name, one in smaller if dial.full % one.full == 0 and positions(one) & positions(dial)]
         return dial.model_copy(update={"exceeds": exceeds})
 

@@ -69,13 +69,15 @@ def _ladder(
     last_resort = [_LAST_RESORT] if is_blind and passes is _PASSES else []
     for shrink in (*passes, *last_resort):
         may_steer = not is_blind or shrink is _LAST_RESORT
-        dials = {name: dial for name, dial in task.dials.items() if may_steer or not dial.steers}
-        turning = {name for name, dial in dials.items() if dial.is_batch or not shrink.only_batches}
+        dimensions = {
+            name: dimension for name, dimension in task.dimensions.items() if may_steer or not dimension.steers
+        }
+        turning = {name for name, dimension in dimensions.items() if dimension.is_batch or not shrink.only_batches}
         while turning and ladder[-1].seconds > shrink.goal_seconds:
-            name = max(turning, key=lambda name: (ladder[-1].sizes.get(name, task.dials[name].full), name))
+            name = max(turning, key=lambda name: (ladder[-1].sizes.get(name, task.dimensions[name].full), name))
             if smaller := _turn_down(trace, task, full, ladder[-1], name, shrink.least_steps):
                 ladder.append(smaller)
-                turning |= {other for other, dial in dials.items() if name in dial.exceeds}
+                turning |= {other for other, dimension in dimensions.items() if name in dimension.exceeds}
             else:
                 turning.remove(name)
     return ladder
@@ -85,8 +87,8 @@ def _turn_down(
     trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace, current: ShapeTrace, name: str, least_steps: int
 ) -> ShapeTrace | None:
     """To half or less if that works, and else to anything smaller."""
-    setting = current.sizes.get(name, task.dials[name].full)
-    settings = sorted(task.dials[name].extents, reverse=True)
+    setting = current.sizes.get(name, task.dimensions[name].full)
+    settings = sorted(task.dimensions[name].extents, reverse=True)
     halved = [size for size in settings if 2 * size <= setting]
     for options in (halved, [size for size in settings if setting / 2 < size <= 0.8 * setting]):
         for size in options[:_TRIES_PER_TURN]:

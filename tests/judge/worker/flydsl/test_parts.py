@@ -13,12 +13,12 @@ from judging import needs_flydsl
 
 from maxagent.judge.cost_model.amd import isa
 from maxagent.judge.protocol.arrays import ArraySpec
-from maxagent.judge.protocol.flydsl_program import Address, Call, Fill, Program
+from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram, LauncherCall
 from maxagent.judge.protocol.task import Signature
 from maxagent.judge.worker.flydsl import ir
 from maxagent.judge.worker.flydsl.interpreter.control import OPERATIONS
 from maxagent.judge.worker.flydsl.interpreter.waves import Waves
-from maxagent.judge.worker.flydsl.profile import Profile
+from maxagent.judge.worker.flydsl.profile import summarise_survey
 
 
 def run(name, result, *values, architecture="gfx950", **attributes):
@@ -116,9 +116,9 @@ def test_a_kernel_that_waits_for_less_at_the_full_shape_is_another_kernel():
     def profile(left):
         wait = ir.Operation("rocdl.s.waitcnt", (), (), (), (), {"bitfield": f"{left} : i32"}, (), 0)
         module = ir.Module(ir.Block((), (), ()), {"kernel": ir.Block((), (), (wait,))}, {})
-        program = Program(buffers=[4], steps=[], outputs=[Address(buffer=0)])
+        program = FlydslProgram(buffers=[4], steps=[], outputs=[Address(buffer=0)])
         signature = Signature(inputs=[], static_inputs={}, outputs=[ArraySpec(shape=(1,), dtype="float32")])
-        return Profile.of(program, [module], SimpleNamespace(launches=[]), signature)
+        return summarise_survey(program, [module], SimpleNamespace(launches=[]), signature)
 
     assert profile(0).speaks_for(profile(0)) and not profile(0).speaks_for(profile(4))
 
@@ -172,10 +172,10 @@ def test_a_replay_gives_launchers_the_addresses_of_jax_arrays():
 
     steps = [
         Fill(buffer=1, element=np.float32(10).tobytes().hex()),
-        Call(ir="", arguments=[Address(buffer=0, offset=4), Address(buffer=1), "02000000"]),
+        LauncherCall(ir="", arguments=[Address(buffer=0, offset=4), Address(buffer=1), "02000000"]),
     ]
     program, spec = (
-        Program(buffers=[12, 12], steps=steps, outputs=[Address(buffer=1)]),
+        FlydslProgram(buffers=[12, 12], steps=steps, outputs=[Address(buffer=1)]),
         ArraySpec(shape=(3,), dtype="float32"),
     )
     replay = Replay(

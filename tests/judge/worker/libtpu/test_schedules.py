@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxpr_estimates import CHIPS, array, task_of, traced_for
 from judging import needs_libtpu, verdict_on
 
-from maxagent.judge.targets.libtpu import DUMP_FOLDER
+from maxagent.judge.protocol.files import DUMP_FOLDER
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.libtpu.compiling import Compiled
 from maxagent.judge.worker.libtpu.schedule import kernel_name, parse_schedule

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maxagent.judge.cost_model.amd.tally import Tally
-from maxagent.judge.protocol.flydsl_program import Address, Fill, Program
+from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram
 from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, GOLDEN, LAUNCH, name_of, require_known, run_block
 from maxagent.judge.worker.flydsl.interpreter.dataflow import reused_broadcasts
 from maxagent.judge.worker.flydsl.interpreter.findings import Findings
@@ -69,7 +69,7 @@ class Execution:
 
 
 def execute(
-    program: Program, modules: Sequence[Module], inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions
+    program: FlydslProgram, modules: Sequence[Module], inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions
 ) -> Execution:
     """`inputs` are bytes, and `modules` are the program's calls, lowered. Raises `Unsupported` or `BadLaunch`."""
     for module in modules:
@@ -100,7 +100,12 @@ def _argument(given: Address | str, type_text: str) -> Any:
 
 class _Machine:
     def __init__(
-        self, program: Program, inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions, in_lockstep: bool
+        self,
+        program: FlydslProgram,
+        inputs: Sequence[np.ndarray],
+        architecture: str,
+        mode: RunOptions,
+        in_lockstep: bool,
     ) -> None:
         self._program, self._architecture, self._mode, self._in_lockstep = program, architecture, mode, in_lockstep
         outputs = {address.buffer: f"output {number}" for number, address in enumerate(program.outputs)}
