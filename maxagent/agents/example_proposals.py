@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from maxagent.agents import answers
-from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import render
 from maxagent.migration.examples.finder import with_examples
 from maxagent.migration.examples.recording import Examples, Recording, record
@@ -40,24 +40,24 @@ def proposed(
     examples: Examples | None,
     missing: dict[str, list[str]],
     tree: SourceTree,
-    consultant: Consultant,
+    client: LlmClient,
     scratch: Path,
     on_progress: Listener,
 ) -> Examples | None:
     """`examples`, with each proposal that runs under PyTorch and reaches a missing module."""
-    with contextlib.suppress(Unavailable):
+    with contextlib.suppress(ModelUnavailable):
         for path, names in missing.items():
             complaint, digest = None, hashlib.sha256(tree.sources[path].encode()).hexdigest()[:16]
             for number in range(_TRIES):
-                model = consultant.models[number % len(consultant.models)]
+                model = client.models[number % len(client.models)]
                 on_progress(Update(f"Asking {model} for examples of {', '.join(names)}"))
                 purpose = f"examples {path} {digest} {','.join(names)} {number + 1} {model}"
-                call = consultant.ask(purpose, _prompt(tree, path, names, complaint), model)
+                call = client.ask(purpose, _prompt(tree, path, names, complaint), model)
                 try:
                     good, names, complaint = _tried(_examples_in(answers.text_of(call)), tree, path, names, scratch)
                 except answers.BadAnswer as error:
                     good, complaint = [], str(error)
-                consultant.note(call, KEPT if good else complaint)
+                client.record_outcome(call, KEPT if good else complaint)
                 examples = with_examples(examples, good, f"Proposed by {model}.") if good else examples
                 if not names:
                     break

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.agents.llm import Llm
-from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import card_of, kernel_prompt
 from maxagent.agents.reference_cards import sections_for
 from maxagent.judge import DEFAULT_TIMEOUT, check, find_target, open_judge
@@ -53,7 +53,7 @@ def explain_kernel(
         candidate = store.candidate(str(subject))
         run = store.run(candidate.run, ("evolve", "check"))
         flawed = sum(bool(one.flaw) for one in store.calls.of(run) if one.purpose.startswith(f"explain {candidate.id}"))
-    commentary = _commentary(candidate, run, Consultant(llm, store.folder, run, on_progress), flawed) if llm else None
+    commentary = _commentary(candidate, run, LlmClient(llm, store.folder, run, on_progress), flawed) if llm else None
     return Explanation(candidate, _next_steps(candidate.result), commentary)
 
 
@@ -71,14 +71,14 @@ def _next_steps(result: dict[str, Any]) -> list[str]:
     return [*filter(None, [advice]), *steps, *tuning * (result["verdict"] == "correct")]
 
 
-def _commentary(candidate: Candidate, run: Run, consultant: Consultant, flawed: int) -> str | None:
+def _commentary(candidate: Candidate, run: Run, client: LlmClient, flawed: int) -> str | None:
     """A good reply is reused. `flawed` counts the others, so that the question is put again after one."""
-    model, workload = consultant.models[0], Workload(**run.settings["workload"])
+    model, workload = client.models[0], Workload(**run.settings["workload"])
     if run.settings.get("kernel", {}).get("reference") == "model-written":
         sandbox.require_confinement(allow_unconfined=False)
     with open_judge(workload, find_target(run.target), DEFAULT_TIMEOUT) as judge:
         prompt = kernel_prompt("explain", judge, candidate.result, source=candidate.source)
-    with contextlib.suppress(Unavailable):
-        call = consultant.ask(f"explain {candidate.id} {model} {flawed}", prompt, model)
+    with contextlib.suppress(ModelUnavailable):
+        call = client.ask(f"explain {candidate.id} {model} {flawed}", prompt, model)
         return f"The reply of {model} could not be used: {call.flaw}." if call.flaw else call.reply.strip()
     return None

@@ -13,7 +13,7 @@ from langgraph.types import interrupt
 from maxagent import sandbox
 from maxagent.agents import answers
 from maxagent.agents.llm import Llm
-from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import kernel_prompt, render
 from maxagent.errors import InputError
 from maxagent.evidence import describe_verdict
@@ -51,11 +51,11 @@ class Workshop:
 
     def __post_init__(self) -> None:
         self.order: dict[str, Any] = self.run.settings["kernel"]
-        self.consultant = Consultant(Llm(**self.run.settings["llm"]), self.store.folder, self.run, self.on_progress)
+        self.client = LlmClient(Llm(**self.run.settings["llm"]), self.store.folder, self.run, self.on_progress)
         self.cleanup = contextlib.ExitStack()
 
     def model(self, number: int) -> str:
-        return self.consultant.models[number % len(self.consultant.models)]
+        return self.client.models[number % len(self.client.models)]
 
     def judge_for(self, reference: str) -> Judge:
         """Raises `InputError` if the reference does not run."""
@@ -83,11 +83,11 @@ class Workshop:
         complaint, first = None, len(refused) // _TRIES * _TRIES  # A job that gave up asks afresh when resumed.
         for number in range(first, first + _TRIES):
             self.on_progress(Update(f"Asking {self.model(number)} for a {what}"))
-            call = self.consultant.ask(f"{what} {number + 1}", prompt(complaint=complaint), self.model(number))
+            call = self.client.ask(f"{what} {number + 1}", prompt(complaint=complaint), self.model(number))
             try:
                 return read(answers.text_of(call))
             except answers.BadAnswer as error:
-                self.consultant.note(call, complaint := str(error))
+                self.client.record_outcome(call, complaint := str(error))
         raise answers.BadAnswer(f"No usable {what} came in {_TRIES} tries; of the last, {complaint}")
 
 
@@ -109,7 +109,7 @@ def _reference(state: State, runtime: Runtime[Workshop]) -> State:
     try:
         prompt = functools.partial(render, "reference", original=shop.order["original"])
         return {"reference": shop.insist("reference", prompt, read)}
-    except Unavailable as error:  # Rules have nothing to go on with.
+    except ModelUnavailable as error:  # Rules have nothing to go on with.
         raise sandbox.Outage(f"{error}. Go on later with `maxagent kernel resume`, or give --reference.") from None
     except answers.BadAnswer as error:
         raise InputError(f"{error}. Write the reference yourself, and give it with --reference.") from None
@@ -127,7 +127,7 @@ def _plan(state: State, runtime: Runtime[Workshop]) -> State:
     shop.judge.test_itself()
     try:
         return {"plan": shop.insist("plan", functools.partial(shop.prompt, "plan"), str.strip)}
-    except (Unavailable, answers.BadAnswer) as error:
+    except (ModelUnavailable, answers.BadAnswer) as error:
         return {"trouble": str(error)}
 
 
@@ -152,14 +152,14 @@ def _asked(kind: str, prompt: str, parent: Candidate | None, state: State, shop:
     number, model = state["attempts"] + 1, shop.model(state["attempts"])
     shop.on_progress(Update(f"Asking {model} to {kind} the kernel", number, shop.order["attempts"]))
     try:
-        call = shop.consultant.ask(f"{kind} {number}", prompt, model)
-    except Unavailable as error:
+        call = shop.client.ask(f"{kind} {number}", prompt, model)
+    except ModelUnavailable as error:
         return {"trouble": str(error)}
     try:
         reply = answers.text_of(call)
         source = answers.kernel_in(reply, parent.source if parent else None)
     except answers.BadAnswer as error:
-        shop.consultant.note(call, str(error))
+        shop.client.record_outcome(call, str(error))
         shop.on_progress(Update(f"The answer cannot be used: {error}", notable=True))
         return {"attempts": number, "complaint": str(error)}
     answer = {"source": source, "operator": f"{kind} by {model}", "note": answers.summary_of(reply)}

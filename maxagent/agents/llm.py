@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from maxagent.agents.models import Consultant, ModelSettings
+from maxagent.agents.models import LlmClient, ModelSettings
 from maxagent.errors import InputError
 from maxagent.progress import Listener
 from maxagent.runs import DEFAULT_FOLDER, Call, Run, Store
@@ -25,7 +25,7 @@ class Llm(ModelSettings):
     def join(self, store: Store, run: Run, on_progress: Listener) -> "SearchHelper":
         from maxagent.agents.operators import SearchHelper
 
-        return SearchHelper(Consultant(self, store.folder, run, on_progress), store)
+        return SearchHelper(LlmClient(self, store.folder, run, on_progress), store)
 
 
 def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[Call]:

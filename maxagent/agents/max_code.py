@@ -179,7 +179,7 @@ def _propose(state: State, runtime: Runtime[Request]) -> State:
     request, missing = runtime.context, _lacking_examples(state)
     assert request.ledger is not None
     examples = example_proposals.proposed(
-        state["examples"], missing, state["tree"], request.ledger.consultant(), request.scratch, request.on_progress
+        state["examples"], missing, state["tree"], request.ledger.client(), request.scratch, request.on_progress
     )
     return {"examples": examples, "has_proposed": True}
 
@@ -211,9 +211,7 @@ def _revision(state: State, request: Request) -> Revision:
 def _repair(state: State, runtime: Runtime[Request]) -> State:
     request = runtime.context
     assert request.ledger is not None
-    return _adopted(
-        repair.repaired(_revision(state, request), request.ledger.consultant(), request.on_progress), request
-    )
+    return _adopted(repair.repaired(_revision(state, request), request.ledger.client(), request.on_progress), request)
 
 
 def _report(state: State, runtime: Runtime[Request]) -> State:

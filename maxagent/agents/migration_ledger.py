@@ -5,7 +5,7 @@ from pathlib import Path
 
 from maxagent import sandbox
 from maxagent.agents.llm import Llm
-from maxagent.agents.models import Consultant
+from maxagent.agents.models import LlmClient
 from maxagent.migration.output.report import MigrationResult
 from maxagent.progress import Listener
 from maxagent.runs import Run, Store
@@ -17,11 +17,11 @@ class Ledger:
     def __init__(self, llm: Llm, folder: Path, source: Path, allow_unconfined: bool, on_progress: Listener) -> None:
         self._llm, self._folder, self._subject = llm, folder, str(source.resolve())
         self._allow_unconfined, self._on_progress = allow_unconfined, on_progress
-        self._consultant: Consultant | None = None
+        self._client: LlmClient | None = None
 
-    def consultant(self) -> Consultant:
+    def client(self) -> LlmClient:
         """A migration of the same source that never ended is taken up, with its answers, its caps and its usage."""
-        if self._consultant is None:
+        if self._client is None:
             sandbox.require_confinement(self._allow_unconfined)
             with Store(self._folder) as store:
                 earlier = (one for one in store.newest_first("migrate") if one.subject == self._subject)
@@ -32,23 +32,23 @@ class Ledger:
                     caps = {name: run.settings["llm"][name] for name in _CAPS if self._is_default(name)}
                     self._llm = dataclasses.replace(self._llm, **caps)
                     run = store.update_settings(run, {"llm": self._llm.to_json()})
-            self._consultant = Consultant(self._llm, store.folder, run, self._on_progress)
-        return self._consultant
+            self._client = LlmClient(self._llm, store.folder, run, self._on_progress)
+        return self._client
 
     def _is_default(self, field: str) -> bool:
         return bool(getattr(self._llm, field) == getattr(Llm, field))
 
     def added_to(self, result: MigrationResult) -> MigrationResult:
-        if self._consultant is None:
+        if self._client is None:
             return result
         with Store(self._folder) as store:
-            usage = store.calls.usage([self._consultant.run])
-        notes = [f"{trouble}, so rules alone did the rest." for trouble in [self._consultant.trouble] if trouble]
+            usage = store.calls.usage([self._client.run])
+        notes = [f"{trouble}, so rules alone did the rest." for trouble in [self._client.trouble] if trouble]
         return dataclasses.replace(result, usage=usage, notes=[*result.notes, *notes])
 
     def close(self, result: MigrationResult) -> Run | None:
-        if self._consultant is None:
+        if self._client is None:
             return None
         with Store(self._folder) as store:
-            store.set_result(self._consultant.run, result.to_json())
-        return self._consultant.run
+            store.set_result(self._client.run, result.to_json())
+        return self._client.run

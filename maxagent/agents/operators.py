@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from maxagent.agents import answers
-from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import kernel_prompt
 from maxagent.evolve import Mutation
 from maxagent.evolve.breeding import Offspring
@@ -20,48 +20,48 @@ _TRIES, _MOST_LESSONS = 2, 6
 
 
 class ModelOperator:
-    def __init__(self, kind: str, model: str, consultant: Consultant, judge: Judge, folder: Path) -> None:
+    def __init__(self, kind: str, model: str, client: LlmClient, judge: Judge, folder: Path) -> None:
         self.name, self.weight = _operator_name(kind, model), _WEIGHTS[kind]
-        self._kind, self._model, self._consultant, self._judge, self._folder = kind, model, consultant, judge, folder
+        self._kind, self._model, self._client, self._judge, self._folder = kind, model, client, judge, folder
 
     def can_mutate(self, parent: Candidate, population: Sequence[Candidate]) -> bool:
-        return self._consultant.is_available and (self._kind != "crossover" or bool(population))
+        return self._client.is_available and (self._kind != "crossover" or bool(population))
 
     def absence(self) -> tuple[float, str | None]:
-        return self._consultant.seconds_away, self._consultant.trouble
+        return self._client.seconds_away, self._client.trouble
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         with Store(self._folder) as store:
-            lessons = _lessons(store.candidates(self._consultant.run))
+            lessons = _lessons(store.candidates(self._client.run))
         values = {"kind": self._kind, "parent": parent, "rivals": population[: _RIVALS_SHOWN[self._kind]]}
         complaint = None
         for _ in range(_TRIES):
             prompt = kernel_prompt("mutate", self._judge, parent.result, lessons=lessons, complaint=complaint, **values)
             try:
-                call = self._consultant.ask(f"{self._kind} {parent.id} {secrets.token_hex(4)}", prompt, self._model)
+                call = self._client.ask(f"{self._kind} {parent.id} {secrets.token_hex(4)}", prompt, self._model)
                 return _mutation(call, parent)
-            except Unavailable:
+            except ModelUnavailable:
                 break
             except answers.BadAnswer as error:
-                self._consultant.note(call, complaint := str(error))
+                self._client.record_outcome(call, complaint := str(error))
         return None
 
 
 class SearchHelper:
-    def __init__(self, consultant: Consultant, store: Store) -> None:
-        self._consultant, self._store = consultant, store
+    def __init__(self, client: LlmClient, store: Store) -> None:
+        self._client, self._store = client, store
         # A wrong key or name should show now, and not hours into the night.
-        for model in consultant.models:
-            with contextlib.suppress(Unavailable):
-                consultant.ask(f"probe {model}", "Reply with OK.", model)
+        for model in client.models:
+            with contextlib.suppress(ModelUnavailable):
+                client.ask(f"probe {model}", "Reply with OK.", model)
 
     def operators(self, judge: Judge) -> list[ModelOperator]:
-        consultant, folder = self._consultant, self._store.folder
-        return [ModelOperator(kind, one, consultant, judge, folder) for one in consultant.models for kind in _WEIGHTS]
+        client, folder = self._client, self._store.folder
+        return [ModelOperator(kind, one, client, judge, folder) for one in client.models for kind in _WEIGHTS]
 
     def earlier_children(self) -> list[Offspring]:
         children = []
-        for call in self._store.calls.of(self._consultant.run):
+        for call in self._store.calls.of(self._client.run):
             kind, *words = call.purpose.split()
             if kind in _WEIGHTS:
                 with contextlib.suppress(answers.BadAnswer):

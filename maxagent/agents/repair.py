@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maxagent.agents import answers
-from maxagent.agents.models import Consultant, Unavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import render
 from maxagent.agents.reference_cards import sections_for
 from maxagent.migration import support_library
@@ -31,14 +31,14 @@ class _Patch:
         return splicing.splice(source, self.code, self.failure.function, remark)
 
 
-def repaired(revision: Revision, consultant: Consultant, on_progress: Listener) -> Revision:
+def repaired(revision: Revision, client: LlmClient, on_progress: Listener) -> Revision:
     hopeless: set[ClassKey] = set()
     tried: list[ClassKey] = []
     while failure := revision.next_failure(hopeless):
         tried.append(failure.module)
         outcome = None
-        with contextlib.suppress(Unavailable):  # The answers for the next module may be in the store.
-            outcome = _repair_module(revision, failure, consultant, on_progress)
+        with contextlib.suppress(ModelUnavailable):  # The answers for the next module may be in the store.
+            outcome = _repair_module(revision, failure, client, on_progress)
         if outcome:
             revision = outcome
             on_progress(Update(f"{failure.module[1]} is repaired, and verifies", notable=True))
@@ -47,16 +47,16 @@ def repaired(revision: Revision, consultant: Consultant, on_progress: Listener) 
     return revision
 
 
-def _repair_module(base: Revision, failure: Failure, consultant: Consultant, on_progress: Listener) -> Revision | None:
+def _repair_module(base: Revision, failure: Failure, client: LlmClient, on_progress: Listener) -> Revision | None:
     """Patches pile up until the module verifies. If it never does, none is kept."""
     module, current, setbacks = failure.module, base, 0
     patches: list[_Patch] = []
     calls: list[Call] = []
     history: list[str] = []
     while setbacks < _MOST_SETBACKS and len(calls) < _MOST_ANSWERS:
-        model = consultant.models[len(calls) % len(consultant.models)]
+        model = client.models[len(calls) % len(client.models)]
         on_progress(Update(f"Asking {model} to repair {failure.function} in {failure.file}"))
-        call = consultant.ask(_purpose(current, failure, len(calls)), _prompt(current, failure, history), model)
+        call = client.ask(_purpose(current, failure, len(calls)), _prompt(current, failure, history), model)
         calls.append(call)
         try:
             patch = _Patch(call, failure, answers.code_in(answers.text_of(call), r"\bdef \w"))
@@ -65,7 +65,7 @@ def _repair_module(base: Revision, failure: Failure, consultant: Consultant, on_
             if module in trial.verified():
                 outcome = _checked_everywhere(base, _needed(base, [*patches, patch], module))
                 for one in calls:
-                    consultant.note(one, KEPT)
+                    client.record_outcome(one, KEPT)
                 return outcome
             if (remaining := trial.failure_of(module)) is None:
                 raise answers.BadAnswer("with it, no match with PyTorch can be shown")
@@ -76,7 +76,7 @@ def _repair_module(base: Revision, failure: Failure, consultant: Consultant, on_
             history.append(f"After you rewrote {function}: {remaining.reason}")
             setbacks += remaining.function in {one.failure.function for one in (*patches, patch)}
             current, failure, patches = trial, remaining, [*patches, patch]
-        consultant.note(call, history[-1])
+        client.record_outcome(call, history[-1])
     return None
 
 

@@ -1,7 +1,7 @@
 import pytest
 from scripted import KEY, serving
 
-from maxagent.agents.models import consultant
+from maxagent.agents.models import client
 
 
 @pytest.fixture
@@ -11,5 +11,5 @@ def script(monkeypatch):
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
         monkeypatch.setenv("GEMINI_API_KEY", KEY)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(consultant, "_FIRST_WAIT", 0.01)
+        monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
         yield server

@@ -3,7 +3,7 @@
 from scripted import code, error
 
 import maxagent as api
-from maxagent.agents.models import consultant
+from maxagent.agents.models import client
 
 WORKLOAD = """import jax
 def create_inputs(dtype="float32"):
@@ -15,7 +15,7 @@ DOUBLED_FIRST = WORKLOAD.replace("relu(x) * 2", "relu(x * 2)")
 
 
 def test_a_search_with_time_left_outlasts_an_outage(script, tmp_path, monkeypatch):
-    monkeypatch.setattr(consultant, "_FIRST_PAUSE", 1.0)
+    monkeypatch.setattr(client, "_FIRST_PAUSE", 1.0)
     script.answers, script.otherwise = ["OK", *[error(503, "overloaded")] * 8], code(DOUBLED_FIRST)
     (file := tmp_path / "relu.py").write_text(WORKLOAD)
     options = {"target": "cpu", "evaluations": 2, "seconds": 600, "runs": tmp_path / "runs"}

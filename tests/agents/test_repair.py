@@ -8,7 +8,7 @@ from command import COMMAND, assert_refused, maxagent, maxagent_json
 from scripted import HANG, code, error, gemini
 
 import maxagent as api
-from maxagent.agents.models import consultant
+from maxagent.agents.models import allowance
 from maxagent.atomic_files import write_files
 from maxagent.migration import pipeline
 from maxagent.migration.examples.recording import Recording
@@ -82,7 +82,7 @@ def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill
 
 
 def test_without_a_good_answer_the_rules_result_stands(script, project, monkeypatch):
-    monkeypatch.setattr(consultant, "_guess_tokens", lambda prompt: 3500)  # So the cap has room for two answers.
+    monkeypatch.setattr(allowance, "guess_tokens", lambda prompt: 3500)  # So the cap has room for two answers.
     cheat = code("import torch\ndef shaped(x):\n    return torch.special.i0e(x)")
     script.answers, script.otherwise = (
         [HANG, gemini("```python\ndef", "MAX_TOKENS"), error(500, "oops"), cheat],

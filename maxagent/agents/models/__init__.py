@@ -1,6 +1,6 @@
-"""One small interface to language models: `Consultant.ask`."""
+"""One small interface to language models, `LlmClient.ask`, over Gemini and OpenAI-compatible servers."""
 
-from maxagent.agents.models.consultant import Consultant, Unavailable
+from maxagent.agents.models.client import LlmClient, ModelUnavailable
 from maxagent.agents.models.settings import ModelSettings
 
-__all__ = ["Consultant", "ModelSettings", "Unavailable"]
+__all__ = ["LlmClient", "ModelSettings", "ModelUnavailable"]

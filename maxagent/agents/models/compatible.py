@@ -7,45 +7,66 @@ import urllib.parse
 import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
-from maxagent.agents.models.provider import TRUNCATED, CallFailed, Reply, wait_asked_in
+from maxagent.agents.models.provider import TRUNCATED, CallFailed, Completion, requested_wait
 from maxagent.agents.models.settings import require_plain_key
 
-_FLAWS = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
+_FLAW_BY_FINISH_REASON = {"length": TRUNCATED, "content_filter": "the provider blocked it"}
 # Tokenizers split text into such pieces before they split it further, so a prompt has about this many tokens at least.
 _PIECE = re.compile(r"[^\sA-Za-z0-9]?[A-Za-z]+|[0-9]+|[^\sA-Za-z0-9]+")
 _LEAST_TOKENS_PER_PIECE = 0.9
 _LEAST_CHARACTERS_PER_TOKEN = 2.5
+# The counts of tokens that just fill a context of a usual length.
 _FULL_CONTEXTS = {2**power - spare for power in range(11, 18) for spare in (0, 1)}
 
 
-class _Message(BaseModel):
+class _ChatMessage(BaseModel):
+    """The text of a choice."""
+
     content: str | None = None
 
 
-class _Choice(BaseModel):
-    message: _Message
+class _ChatChoice(BaseModel):
+    """One answer in a response, and why it ended."""
+
+    message: _ChatMessage
     finish_reason: str | None = None
 
 
-class _Usage(BaseModel):
+class _ChatUsage(BaseModel):
+    """The tokens that the server counted."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+class _ChatResponse(BaseModel):
+    """The fields of a chat completion that maxagent reads."""
+
+    choices: list[_ChatChoice] = Field(min_length=1)
+    usage: _ChatUsage | None = None
 
 
 class CompatibleServer:
-    def __init__(self, endpoint: str, timeout: float) -> None:
-        self.name, self.key, self._timeout = endpoint, os.environ.get("OPENAI_API_KEY", "").strip() or None, timeout
-        require_plain_key(self.key, "OPENAI_API_KEY")
-        base = endpoint.rstrip("/").removesuffix("/chat/completions")
-        self._url = f"{base}{'' if urllib.parse.urlsplit(base).path else '/v1'}/chat/completions"
-        self._most_read: dict[str, int] = {}
+    """The provider at `--endpoint`."""
 
-    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+    def __init__(self, endpoint: str, timeout: float) -> None:
+        self.name = endpoint
+        self.key = os.environ.get("OPENAI_API_KEY", "").strip() or None
+        require_plain_key(self.key, "OPENAI_API_KEY")
+        self._url = _completions_url(endpoint)
+        self._timeout = timeout
+        self._most_tokens_read: dict[str, int] = {}  # By model.
+
+    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Completion:
+        response = self._post(model, prompt, most_tokens)
+        choice, usage = response.choices[0], response.usage or _ChatUsage()
+        text = (choice.message.content or "").rpartition("</think>")[2]
+        if cut := self._sign_of_a_cut(model, prompt, usage.prompt_tokens or 0):
+            return Completion(text, usage.prompt_tokens, usage.completion_tokens, cut, was_prompt_cut=True)
+        flaw = _FLAW_BY_FINISH_REASON.get(choice.finish_reason or "")
+        return Completion(text, usage.prompt_tokens, usage.completion_tokens, flaw)
+
+    def _post(self, model: str, prompt: str, most_tokens: int | None) -> _ChatResponse:
         # A server with a short context refuses a limit that would not fit, so none is sent unless it is needed.
         limit = {"max_tokens": most_tokens} if most_tokens else {}
         body = {"model": model, "messages": [{"role": "user", "content": prompt}], **limit}
@@ -56,33 +77,36 @@ class CompatibleServer:
             raise CallFailed(f"{type(error).__name__}: {error}") from None
         if not response.is_success:
             status = response.status_code
-            raise CallFailed(f"{status} {_complaint(response)}", status, wait_asked_in(response.text, response.headers))
+            wait = requested_wait(response.text, response.headers)
+            raise CallFailed(f"{status} {_error_message(response)}", status, wait)
         try:
-            completion = _Completion.model_validate_json(response.content)
+            return _ChatResponse.model_validate_json(response.content)
         except ValidationError:
             raise CallFailed(f"the answer is no chat completion: {response.text[:200]!r}") from None
-        choice, usage = completion.choices[0], completion.usage or _Usage()
-        text = (choice.message.content or "").rpartition("</think>")[2]
-        flaw = _FLAWS.get(choice.finish_reason or "")
-        if cut := self._sign_of_a_cut(model, prompt, usage.prompt_tokens or 0):
-            return Reply(text, usage.prompt_tokens, usage.completion_tokens, cut, was_prompt_cut=True)
-        return Reply(text, usage.prompt_tokens, usage.completion_tokens, flaw)
 
-    def _sign_of_a_cut(self, model: str, prompt: str, read: int) -> str | None:
-        """Ollama drops what does not fit its context, and says so only by the count of the tokens that it `read`."""
-        least = int(_LEAST_TOKENS_PER_PIECE * len(_PIECE.findall(prompt)))
-        if 0 < read < least:
-            return f"the server read only {read:,} tokens of a prompt that has over {least:,}"
+    def _sign_of_a_cut(self, model: str, prompt: str, tokens_read: int) -> str | None:
+        """Ollama drops what does not fit its context, and says so only by the count of the tokens that it read."""
+        least_tokens = int(_LEAST_TOKENS_PER_PIECE * len(_PIECE.findall(prompt)))
+        if 0 < tokens_read < least_tokens:
+            return f"the server read only {tokens_read:,} tokens of a prompt that has over {least_tokens:,}"
         # A smaller cut shows as a count that just fills a context, unless the model has been seen to take more.
-        is_longest = read >= self._most_read.get(model, 0)
-        if is_longest and read in _FULL_CONTEXTS and len(prompt) > _LEAST_CHARACTERS_PER_TOKEN * read:
-            return f"the server read only {read:,} tokens of the prompt, which is all that its context holds"
-        if is_longest:
-            self._most_read[model] = read
+        if tokens_read < self._most_tokens_read.get(model, 0):
+            return None
+        if tokens_read in _FULL_CONTEXTS and len(prompt) > _LEAST_CHARACTERS_PER_TOKEN * tokens_read:
+            return f"the server read only {tokens_read:,} tokens of the prompt, which is all that its context holds"
+        self._most_tokens_read[model] = tokens_read
         return None
 
 
-def _complaint(response: httpx2.Response) -> str:
+def _completions_url(endpoint: str) -> str:
+    """Users give the bare host, the base of the API, or the whole URL."""
+    base = endpoint.rstrip("/").removesuffix("/chat/completions")
+    if not urllib.parse.urlsplit(base).path:
+        base += "/v1"
+    return f"{base}/chat/completions"
+
+
+def _error_message(response: httpx2.Response) -> str:
     try:
         return str(response.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):

@@ -7,16 +7,19 @@ from google import genai
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
-from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Reply, wait_asked_in
+from maxagent.agents.models.provider import LONGEST_REPLY, TRUNCATED, CallFailed, Completion, requested_wait
 from maxagent.agents.models.settings import HOW_TO_GET_A_MODEL, gemini_key, has_gemini, require_plain_key, uses_vertex
 from maxagent.errors import InputError
 
 
 class Gemini:
+    """The default provider. The environment chooses between the Gemini API and Vertex AI."""
+
     def __init__(self, timeout: float) -> None:
         if not has_gemini():
             raise InputError(f"There is no key for Gemini. {HOW_TO_GET_A_MODEL}, or pass --no-llm.")
-        self.name, self.key = "Vertex AI" if uses_vertex() else "Google's Gemini API", gemini_key()
+        self.name = "Vertex AI" if uses_vertex() else "Google's Gemini API"
+        self.key = gemini_key()
         require_plain_key(self.key, "GEMINI_API_KEY")
         # Without a time-out the SDK waits for ever. On Vertex it chooses between a key and a project itself.
         options = types.HttpOptions(timeout=max(1, round(1000 * timeout)))
@@ -26,7 +29,7 @@ class Gemini:
         except (ValueError, GoogleAuthError) as error:
             raise InputError(f"Cannot use {self.name}: {error} Set GOOGLE_CLOUD_PROJECT and log in.") from None
 
-    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Reply:
+    def complete(self, model: str, prompt: str, most_tokens: int | None) -> Completion:
         """The SDK would continue a paused reply without end. Here every further request comes out of `most_tokens`."""
         room = most_tokens or LONGEST_REPLY
         reply, continuation = self._request(model, prompt, room, None)
@@ -39,7 +42,7 @@ class Gemini:
                 latest, continuation = self._request(model, prompt, room, continuation)
             except CallFailed:  # What came before has been paid for, and must be counted.
                 break
-            reply = Reply(
+            reply = Completion(
                 reply.text + latest.text,
                 (reply.input_tokens or 0) + (latest.input_tokens or 0),
                 (reply.output_tokens or 0) + (latest.output_tokens or 0),
@@ -47,7 +50,10 @@ class Gemini:
             )
         return reply
 
-    def _request(self, model: str, prompt: str, room: int, continuation: bytes | None) -> tuple[Reply, bytes | None]:
+    def _request(
+        self, model: str, prompt: str, room: int, continuation: bytes | None
+    ) -> tuple[Completion, bytes | None]:
+        """Make one request. Returns its completion and, if the reply was paused, the token that continues it."""
         config = types.GenerateContentConfig(
             max_output_tokens=room,
             automatic_continuation=False,
@@ -57,23 +63,32 @@ class Gemini:
         try:
             response = self._client.models.generate_content(model=model, contents=prompt, config=config)
         except errors.APIError as error:
-            wait = wait_asked_in(str(error.details), getattr(error.response, "headers", {}))
+            wait = requested_wait(str(error.details), getattr(error.response, "headers", {}))
             raise CallFailed(f"{error.code} {error.message or error.status}", error.code, wait) from None
         except Exception as error:  # The SDK lets through the errors of several HTTP libraries, and of JSON.
             is_login = isinstance(error, GoogleAuthError) and not isinstance(error, TransportError)
             raise CallFailed(f"{type(error).__name__}: {error}", 401 if is_login else None) from None
         candidate = (response.candidates or [types.Candidate()])[0]
         is_paused = candidate.finish_reason == types.FinishReason.CONTINUATION
-        return _read(response, candidate), candidate.continuation_token if is_paused else None
+        return _completion_of(response, candidate), candidate.continuation_token if is_paused else None
 
 
-def _read(response: types.GenerateContentResponse, candidate: types.Candidate) -> Reply:
+def _completion_of(response: types.GenerateContentResponse, candidate: types.Candidate) -> Completion:
     parts = (candidate.content and candidate.content.parts) or []
     text = "".join(part.text for part in parts if part.text and not part.thought)
-    ending = (response.prompt_feedback and response.prompt_feedback.block_reason) or candidate.finish_reason
-    flaws = {"STOP": None, "FINISH_REASON_UNSPECIFIED": None, "MAX_TOKENS": TRUNCATED, "CONTINUATION": TRUNCATED}
-    flaw = flaws.get(ending.name, f"the provider blocked it ({ending.name})") if ending else None
+    flaw = _flaw_of(response, candidate)
     if (usage := response.usage_metadata) is None:
-        return Reply(text, None, None, flaw)
+        return Completion(text, None, None, flaw)
     written = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
-    return Reply(text, usage.prompt_token_count, written, flaw)
+    return Completion(text, usage.prompt_token_count, written, flaw)
+
+
+def _flaw_of(response: types.GenerateContentResponse, candidate: types.Candidate) -> str | None:
+    """Why the text cannot be used, if the prompt was blocked or the reply did not reach its end."""
+    block_reason = response.prompt_feedback.block_reason if response.prompt_feedback else None
+    ending = block_reason or candidate.finish_reason
+    if not ending or ending.name in ("STOP", "FINISH_REASON_UNSPECIFIED"):
+        return None
+    if ending.name in ("MAX_TOKENS", "CONTINUATION"):
+        return TRUNCATED
+    return f"the provider blocked it ({ending.name})"

@@ -18,28 +18,32 @@ HOW_TO_GET_A_MODEL = "Set GEMINI_API_KEY, or give a local server with --endpoint
 
 
 def gemini_key() -> str | None:
+    """The key in the environment, under either of the names that Google's SDK reads."""
     return os.environ.get("GEMINI_API_KEY", "").strip() or os.environ.get("GOOGLE_API_KEY", "").strip() or None
 
 
 def require_plain_key(key: str | None, variable: str) -> None:
-    """HTTP libraries refuse any other with an error that quotes it."""
+    """Refuse a key that is not printable ASCII. HTTP libraries would refuse it with an error that quotes it."""
     if key and not all("!" <= character <= "~" for character in key):
         raise InputError(f"{variable} holds a space, a line break or a character outside ASCII. Set it again.")
 
 
 def uses_vertex() -> bool:
+    """Whether the environment points Google's SDK at Vertex AI."""
     switch = os.environ.get("GOOGLE_GENAI_USE_ENTERPRISE", os.environ.get("GOOGLE_GENAI_USE_VERTEXAI", ""))
     return switch.lower() in ("true", "1")
 
 
 def has_gemini() -> bool:
+    """Whether Gemini can be asked, with a key or through Vertex AI."""
     return uses_vertex() or gemini_key() is not None
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """Gemini, or the OpenAI-compatible server at `endpoint`. Keys come from the environment, and are never held here.
+    """The models to ask: Gemini's, or those of the OpenAI-compatible server at `endpoint`.
 
+    Keys come from the environment, and are never held here.
     `max_tokens` and `max_cost` cap a whole job, across resumes. `price` is in US dollars per million tokens read and
     written, for models that the table lacks. `timeout` and `reply_tokens` limit one call.
     """
@@ -61,22 +65,35 @@ class ModelSettings:
         if not all(name.strip() and name.isprintable() for name in named):
             raise InputError(f"--model is empty or garbled. Give a name such as {DEFAULT_MODEL}.")
         object.__setattr__(self, "models", tuple(named or [DEFAULT_MODEL]))
-        limits = {"max-tokens": self.max_tokens, "max-cost": self.max_cost, "llm-timeout": self.timeout}
-        for flag, limit in (limits | {"reply-tokens": self.reply_tokens}).items():
+        self._require_sound_limits()
+
+    def _require_sound_limits(self) -> None:
+        limits = {
+            "max-tokens": self.max_tokens,
+            "max-cost": self.max_cost,
+            "llm-timeout": self.timeout,
+            "reply-tokens": self.reply_tokens,
+        }
+        for flag, limit in limits.items():
             if limit is not None and not 0 < limit < math.inf:
                 raise InputError(f"--{flag} is {limit:g}. Give a positive number.")
-        if self.price is not None and (len(self.price) != 2 or not all(0 <= one < math.inf for one in self.price)):
+        if self.price is not None and (len(self.price) != 2 or not all(0 <= rate < math.inf for rate in self.price)):
             raise InputError("--price takes two numbers, as in 1.5,7.5: dollars per million tokens read and written.")
         if self.max_cost and (unpriced := [name for name in self.models if self.cost(name, 1, 1) is None]):
             raise InputError(f"The price of {unpriced[0]} is unknown, so --max-cost cannot hold. Add --price IN,OUT.")
 
     def cost(self, model: str, read: float, written: float) -> float | None:
-        """In US dollars, estimated from list prices."""
-        listed, are_all_listed = self._listed_price(model), all(map(self._listed_price, self.models))
-        price = (self.price or listed) if are_all_listed else (listed or self.price)
+        """What a call that reads and writes so many tokens costs in US dollars, or None if the price is unknown."""
+        price = self._price_of(model)
         return None if price is None else float(read * price[0] + written * price[1]) / 1e6
 
-    def _listed_price(self, model: str) -> Any:
+    def _price_of(self, model: str) -> Sequence[float] | None:
+        """The user's price is for the models that the table lacks. If it lacks none, it replaces the table's."""
+        if all(map(self._listed_price, self.models)):
+            return self.price or self._listed_price(model)
+        return self._listed_price(model) or self.price
+
+    def _listed_price(self, model: str) -> Sequence[float] | None:
         return None if self.endpoint else _TABLE["prices"].get(model.removeprefix("models/"))
 
     def to_json(self) -> dict[str, Any]:

@@ -110,4 +110,6 @@ def libraries_to_include(tree: SourceTree, built_from: Sequence[str]) -> list[st
 def _may_hold_layers(dotted: str) -> bool:
     if dotted.startswith("torchvision"):
         return (short_torch_name(dotted) or "").startswith(("torchvision.models", "torchvision.ops"))
-    return not re.search(r"Tokenizer|Processor|Trainer|TrainingArguments", dotted) and not plumbing.stays(dotted)
+    return not re.search(
+        r"Tokenizer|Processor|Trainer|TrainingArguments", dotted
+    ) and not plumbing.stays_in_the_library(dotted)

@@ -28,6 +28,7 @@ _DROPPED_DECORATORS = re.compile(
     r"auto_docstring|add_(start|end|code_sample)_docstrings\w*|replace_return_docstrings|strict|requires|"
     r"use_kernel\w+|force_accelerate_hooks|compile_compatible_method_lru_cache|maybe_autocast|register_notrace_\w+"
 )
+# The support library or the rules know these under another name.
 _RENAMED = {
     "PretrainedConfig": "PreTrainedConfig",
     "GradientCheckpointingLayer": "Module",
@@ -36,53 +37,54 @@ _RENAMED = {
     **dict.fromkeys(("Unpack", "TransformersKwargs", "FlashAttentionKwargs", "RopeParameters"), "annotation"),
     **dict.fromkeys(("is_torch_available", "is_torch_greater_or_equal"), "always"),
 }
+# Questions about the installation or about a compiler, to which the answer is always no.
 _NEVER_TRUE = re.compile(r"is_\w+_(available|enabled|requested|compiling|exporting|module)|is_tracing")
-_MODULES = {"transformers.initialization": "torch.nn.init", "transformers.utils.logging": NAMESPACE}
+_REPLACED_MODULES = {"transformers.initialization": "torch.nn.init", "transformers.utils.logging": NAMESPACE}
 # What prepares inputs or runs a job is no part of a model, and goes on coming from the library itself.
 _STAYS = re.compile(
     r"transformers\.(.*\b(tokenization|(\w+_)?processing|feature_extraction)_|trainer|training_args|pipelines|data\b)|"
     r"timm\.(optim|scheduler|data\.(?!constants))|torchvision\.(transforms|datasets|io|utils)\b"
 )
 # Registering a model reads this table of its file, which has an entry for each function.
-COMPANIONS = {"register_model": "default_cfgs"}
+COMPANION_TABLES = {"register_model": "default_cfgs"}
 
-# These take the stream, though the rules cannot see their source.
+# These draw random numbers and so take `rngs`, though the rules cannot see their source.
 DRAWING_METHODS = frozenset({"post_init", "init_weights", "_init_weights"})
 DRAWING_FACTORIES = frozenset({"from_config", "_from_config", "from_pretrained"})
 DRAWING_FUNCTIONS = frozenset({"sdpa_attention_forward"})
 
 
 def migrated_name(dotted: str) -> str:
-    """The excerpt has a name of its own, so that the library's tokenizers can be imported beside it."""
+    """A module's name in the excerpt. It differs, so that the library's tokenizers can be imported beside it."""
     package, dot, rest = dotted.partition(".")
     return f"{package}_jax{dot}{rest}"
 
 
 def pointed_at_excerpts(source: str, packages: Iterable[str]) -> str:
-    """For examples that come after a migration, and can use only what it wrote."""
+    """Make a file import the excerpts. It is for examples that come after a migration, and can use only those."""
     for name in packages:
-        source = re.sub(rf"^(\s*from ){name}\b", rf"\1{migrated_name(name)}", source, flags=re.MULTILINE)
-        source = re.sub(
-            rf"^(\s*import ){name}\b(?!\.| as)", rf"\1{migrated_name(name)} as {name}", source, flags=re.MULTILINE
-        )
+        excerpt = migrated_name(name)
+        source = re.sub(rf"(?m)^(\s*from ){name}\b", rf"\1{excerpt}", source)
+        source = re.sub(rf"(?m)^(\s*import ){name}\b(?!\.| as)", rf"\1{excerpt} as {name}", source)
     return source
 
 
 def replacement(module: str, name: str) -> tuple[str, str] | None:
-    """Where to import it from instead. An empty `name` means the module itself."""
+    """The module and the name to import in place of these, or None if the source is to be migrated.
+
+    An empty `name` means the module itself.
+    """
     package = module.partition(".")[0]
-    if not name and module in _MODULES:
-        return _MODULES[module], ""
+    if not name and module in _REPLACED_MODULES:
+        return _REPLACED_MODULES[module], ""
     if package == "transformers" and name.endswith("GenerationMixin"):
         return NAMESPACE, "GenerationMixin"
-    if _STAYS.match(module) and name not in _RENAMED:
+    if stays_in_the_library(module) and name not in _RENAMED:
         return module, name
     if package == "timm" and name == "trunc_normal_":
         return "timm.layers", name
-    is_shared = package in ("transformers", "timm", "huggingface_hub") and not re.search(
-        r"\.models\.(?!auto|_)", module
-    )
-    if not is_shared:
+    is_of_one_model = re.search(r"\.models\.(?!auto|_)", module)
+    if package not in ("transformers", "timm", "huggingface_hub") or is_of_one_model:
         return None
     if _DROPPED_DECORATORS.fullmatch(name):
         return NAMESPACE, "no_effect"
@@ -90,8 +92,11 @@ def replacement(module: str, name: str) -> tuple[str, str] | None:
         return NAMESPACE, _RENAMED[name]
     if package != "timm" and name in (*CLASSES, *FUNCTIONS, *DECORATORS, *TABLES):
         return NAMESPACE, name
-    return (NAMESPACE, "never") if package == "transformers" and _NEVER_TRUE.fullmatch(name) else None
+    if package == "transformers" and _NEVER_TRUE.fullmatch(name):
+        return NAMESPACE, "never"
+    return None
 
 
-def stays(module: str) -> bool:
+def stays_in_the_library(module: str) -> bool:
+    """Whether a module is no part of a model, so that migrated code goes on importing it from the library."""
     return bool(_STAYS.match(module))

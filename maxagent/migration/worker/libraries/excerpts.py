@@ -10,162 +10,218 @@ from collections.abc import Mapping
 from maxagent.migration.protocol import plumbing
 from maxagent.migration.protocol.cuts import CUT
 from maxagent.migration.protocol.torch_names import short_torch_name
-from maxagent.migration.worker.libraries.index import CodeUnit, Import, IndexedFile, Referent
+from maxagent.migration.worker.libraries.index import CodeUnit, ImportNode, IndexedFile, Referent
 from maxagent.migration.worker.libraries.selection import Selection
 from maxagent.source_files import bound_name
 
 
 def import_statements(selection: Selection, links: Mapping[str, Referent], in_excerpt: bool = False) -> list[str]:
-    """An excerpt must not load the library itself, as the project may for a tokenizer."""
-    names: dict[str, list[str]] = defaultdict(list)
-    others, stand_ins = [], []
-    for local, target in links.items():
-        module = target.module if target.kind == "outside" else plumbing.migrated_name(target.module)
-        if not selection.has(target) or (in_excerpt and _loads_the_library(target)):
-            stand_ins.append(f'{local} = LeftOut("{target.module}.{target.name}")')
-        elif target.name:
-            names[module].append(target.name if local == target.name else f"{target.name} as {local}")
+    """The statements that bind each name of `links`. What was left out gets a stand-in that raises when it is used.
+
+    Code `in_excerpt` must not load the library itself, as the project may for a tokenizer.
+    """
+    names_by_module: dict[str, list[str]] = defaultdict(list)
+    module_imports, stand_ins = [], []
+    for local_name, referent in links.items():
+        module = referent.module if referent.kind == "outside" else plumbing.migrated_name(referent.module)
+        if not selection.has(referent) or (in_excerpt and _loads_the_library(referent)):
+            stand_ins.append(f'{local_name} = LeftOut("{referent.module}.{referent.name}")')
+        elif referent.name:
+            names_by_module[module].append(_aliased(referent.name, local_name))
         else:
-            others.append(f"import {module}" + f" as {local}" * (local != module))
+            module_imports.append(f"import {_aliased(module, local_name)}")
     if stand_ins:
-        names[plumbing.NAMESPACE].append("LeftOut")
+        names_by_module[plumbing.NAMESPACE].append("LeftOut")
     # The plumbing's import goes first, since that of the support library will take its place.
-    modules = sorted(names, key=lambda module: module != plumbing.NAMESPACE)
-    return [*(f"from {module} import {', '.join(names[module])}" for module in modules), *others, *stand_ins]
+    modules = sorted(names_by_module, key=lambda module: module != plumbing.NAMESPACE)
+    name_imports = [f"from {module} import {', '.join(names_by_module[module])}" for module in modules]
+    return [*name_imports, *module_imports, *stand_ins]
 
 
-def _loads_the_library(target: Referent) -> bool:
-    """The rules take out the imports of some libraries, and leave those of others."""
-    return bool(target.name) and plumbing.stays(target.module) and short_torch_name(target.module) is None
+def _aliased(name: str, local_name: str) -> str:
+    return name if name == local_name else f"{name} as {local_name}"
+
+
+def _loads_the_library(referent: Referent) -> bool:
+    """Whether importing it would load the installed library. The rules take out the imports of PyTorch's own kin."""
+    is_taken_out_by_rules = short_torch_name(referent.module) is not None
+    return bool(referent.name) and plumbing.stays_in_the_library(referent.module) and not is_taken_out_by_rules
 
 
 class Excerpt:
+    """The editor of one file. Call `of_project` or `of_library`, once, to get its new source."""
+
     def __init__(self, selection: Selection, file: IndexedFile) -> None:
-        self._selection, self._file = selection, file
+        self._selection = selection
+        self._file = file
         self._lines = file.source.split("\n")
         self._links = selection.links[file]
 
     def of_project(self) -> str:
-        """Only its imports of the libraries change."""
-        libraries, file = self._selection.libraries, self._file
-        for node in sorted(_imports(file.tree), key=lambda node: (-node.lineno, -node.col_offset)):
-            modules = [file.absolute(node)] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
-            if any(map(libraries.holds, modules)):
+        """A file of the project, in which only the imports of the libraries change."""
+        last_first = sorted(_imports_in(self._file.tree), key=lambda node: (-node.lineno, -node.col_offset))
+        for node in last_first:
+            if isinstance(node, ast.ImportFrom):
+                modules = [self._file.absolute_module(node)]
+            else:
+                modules = [alias.name for alias in node.names]
+            if any(map(self._selection.libraries.holds, modules)):
                 self._replace(node, "; ".join(self._relinked_in_project(node)) or "pass")
         return "\n".join(self._lines)
 
-    def _relinked_in_project(self, node: Import) -> list[str]:
-        libraries, links = self._selection.libraries, {}
-        module = self._file.absolute(node) if isinstance(node, ast.ImportFrom) else ""
-        for local, target in self._bound_by(node, unread_too=True).items():
-            name = next((alias.name for alias in node.names if bound_name(alias) == local), local)
-            if not self._selection.has(target):
-                target = Referent("outside", module, name)
-            elif target.kind == "definition" and module in libraries.packages:
-                self._selection.exports[module][name] = target
-                target = Referent("outside", plumbing.migrated_name(module), name)
-            links[local] = target
+    def _relinked_in_project(self, node: ImportNode) -> list[str]:
+        module = self._file.absolute_module(node) if isinstance(node, ast.ImportFrom) else ""
+        links = {}
+        for local_name, referent in self._bound_by(node, unread_too=True).items():
+            name = next((alias.name for alias in node.names if bound_name(alias) == local_name), local_name)
+            if not self._selection.has(referent):
+                links[local_name] = Referent("outside", module, name)  # It goes on coming from the library.
+            elif referent.kind == "definition" and module in self._selection.libraries.packages:
+                # The project took it from the top of the package, so the excerpt offers it there too.
+                self._selection.exports[module][name] = referent
+                links[local_name] = Referent("outside", plumbing.migrated_name(module), name)
+            else:
+                links[local_name] = referent
         return import_statements(self._selection, links)
 
     def of_library(self) -> str:
+        """A file of a library, with only what is selected. Its docstring and its opening comment stay."""
         has_docstring = ast.get_docstring(self._file.tree) is not None
-        previous_end = 0
+        # The opening comment holds the copyright.
+        previous_end = next((index for index, line in enumerate(self._lines) if not line.startswith("#")), 0)
         for index, unit in enumerate(self._file.units):
-            if index == 0:  # The first comment, which holds the copyright, stays.
-                previous_end = next(number for number, line in enumerate(self._lines) if not line.startswith("#"))
-            if not (index == 0 and has_docstring):
-                self._write(unit, previous_end)
-            previous_end = unit.node.end_lineno or 0
+            is_docstring = index == 0 and has_docstring
+            if not is_docstring:
+                self._edit(unit, previous_end + 1)
+            previous_end = _last_line(unit.node)
         return "\n".join(self._lines)
 
-    def _write(self, unit: CodeUnit, previous_end: int) -> None:
-        node, selection = unit.node, self._selection
-        own = Referent("definition", self._file.module, unit.name)
-        if isinstance(node, Import):
-            is_future = getattr(node, "module", "") == "__future__"
-            if not is_future:
-                self._replace(
-                    node, "; ".join(import_statements(selection, self._bound_by(node), in_excerpt=True)) or CUT
-                )
+    def _edit(self, unit: CodeUnit, first_line: int) -> None:
+        """Relink, trim or cut a top-level statement. The comments from `first_line` on belong to it."""
+        node = unit.node
+        if isinstance(node, ImportNode):
+            if getattr(node, "module", "") != "__future__":
+                self._replace(node, self._imports_for_excerpt(self._bound_by(node)) or CUT)
             if self._lines[node.lineno - 1] == CUT:
-                self._cut(previous_end + 1, node)
-        elif unit in selection.kept:
-            self._trim(unit)
+                self._cut(first_line, node)
+        elif unit in self._selection.kept:
+            self._relink_inner_imports(unit)
+            self._cut_unkept_methods(unit)
+            if any(unit in self._file.binders.get(table, ()) for table in plumbing.COMPANION_TABLES.values()):
+                self._cut_entries_of_cut_functions(unit)
         else:
-            self._cut(previous_end + 1, node)
-            names = [name for name, units in self._file.binders.items() if units[0] is unit]
-            targets = {
-                name: self._links.get(name) or own._replace(name=name) for name in names if self._file.defines(name)
-            }
-            absent = {
-                name: one
-                for name, one in targets.items()
-                if one in selection.named and (one.kind == "outside" or not selection.has(one))
-            }
-            if absent:
-                self._lines[node.lineno - 1] = "; ".join(import_statements(selection, absent))
+            self._cut(first_line, node)
+            if absent := self._still_named(unit):
+                self._lines[node.lineno - 1] = "; ".join(import_statements(self._selection, absent))
 
-    def _trim(self, unit: CodeUnit) -> None:
-        kept = self._selection.kept
-        for part in (unit, *filter(kept.__contains__, unit.methods)):
-            for node in part.nodes:
-                if isinstance(node, Import):
-                    # An import that nothing reads may still be there to see whether it fails.
-                    links = self._bound_by(node, unread_too=not unit.name)
-                    links = {name: one for name, one in links.items() if name in self._links or one.kind == "outside"}
-                    self._replace(node, "; ".join(import_statements(self._selection, links, in_excerpt=True)) or "pass")
+    def _imports_for_excerpt(self, links: Mapping[str, Referent]) -> str:
+        return "; ".join(import_statements(self._selection, links, in_excerpt=True))
+
+    def _still_named(self, cut_unit: CodeUnit) -> dict[str, Referent]:
+        """What a cut statement defined and kept code names. Plumbing or a stand-in must take its place."""
+        absent = {}
+        for name, binders in self._file.binders.items():
+            if binders[0] is not cut_unit or not self._file.defines(name):
+                continue
+            referent = self._links.get(name) or Referent("definition", self._file.module, name)
+            is_absent = referent.kind == "outside" or not self._selection.has(referent)
+            if referent in self._selection.named and is_absent:
+                absent[name] = referent
+        return absent
+
+    def _relink_inner_imports(self, unit: CodeUnit) -> None:
+        kept_methods = [method for method in unit.methods if method in self._selection.kept]
+        for part in (unit, *kept_methods):
+            for node in part.imports:
+                # Outside a definition, an import that nothing reads may still be there to see whether it fails.
+                bound = self._bound_by(node, unread_too=not unit.name)
+                links = {
+                    name: referent
+                    for name, referent in bound.items()
+                    if name in self._links or referent.kind == "outside"
+                }
+                self._replace(node, self._imports_for_excerpt(links) or "pass")
+
+    def _cut_unkept_methods(self, unit: CodeUnit) -> None:
         body: list[ast.stmt] = getattr(unit.node, "body", [])
         for method in unit.methods:
-            if method not in kept:
-                before = body[: body.index(method.node)]
-                self._cut((before[-1].end_lineno or 0) + 1 if before else _first_line(method.node), method.node)
-        if any(unit in self._file.binders.get(table, ()) for table in plumbing.COMPANIONS.values()):
-            self._cut_entries_of_cut_functions(unit)
+            if method not in self._selection.kept:
+                position = body.index(method.node)
+                first_line = _last_line(body[position - 1]) + 1 if position else _first_line(method.node)
+                self._cut(first_line, method.node)
 
     def _cut_entries_of_cut_functions(self, unit: CodeUnit) -> None:
+        """Trim a table whose keys begin with the names of the file's functions, as timm's `default_cfgs` do."""
         table = next((node for node in unit.nodes if isinstance(node, ast.Dict)), None)
-        previous_end = table.lineno if table else 0
-        for key, value in zip(table.keys, table.values, strict=True) if table else ():
-            function = self._file.definitions.get(str(getattr(key, "value", "")).partition(".")[0])
-            following = self._lines[(value.end_lineno or 1) - 1].encode()[value.end_col_offset :].partition(b"#")[0]
-            stands_alone = key is not None and key.lineno > previous_end and following.strip() in (b"", b",")
-            if function and function not in self._selection.kept and stands_alone:
+        if table is None:
+            return
+        previous_end = table.lineno
+        for key, value in zip(table.keys, table.values, strict=True):
+            function_name = str(getattr(key, "value", "")).partition(".")[0]
+            function = self._file.definitions.get(function_name)
+            starts_a_line = key is not None and key.lineno > previous_end
+            if function and function not in self._selection.kept and starts_a_line and self._ends_a_line(value):
                 self._cut(previous_end + 1, value)
-            previous_end = value.end_lineno or 0
+            previous_end = _last_line(value)
 
-    def _bound_by(self, node: Import, unread_too: bool = False) -> dict[str, Referent]:
-        libraries, file = self._selection.libraries, self._file
+    def _ends_a_line(self, node: ast.expr) -> bool:
+        following_code = self._text_after(node).partition("#")[0]
+        return following_code.strip() in ("", ",")
+
+    def _bound_by(self, node: ImportNode, unread_too: bool = False) -> dict[str, Referent]:
+        """The names that an import binds and that kept code reads, or with `unread_too` all of them."""
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-            if not libraries.holds(module := file.absolute(node)):
-                return {"*": Referent("outside", module, "*")}
-            named = {bound_name(alias) for one in _imports(file.tree) for alias in one.names}
-            starred = {name: target for name, target in self._links.items() if name not in named}
-            return {name: target for name, target in starred.items() if libraries.member(module, name) == target}
+            return self._bound_by_star(self._file.absolute_module(node))
         links: dict[str, Referent] = {}
         for alias in node.names:
             if unread_too or bound_name(alias) in self._links:
-                target = libraries.imported_by(file, node, alias)
-                is_dotted = isinstance(node, ast.Import) and not alias.asname and target.kind == "outside"
-                links |= {alias.name: Referent("outside", alias.name)} if is_dotted else {bound_name(alias): target}
+                referent = self._selection.libraries.imported_by(self._file, node, alias)
+                if isinstance(node, ast.Import) and not alias.asname and referent.kind == "outside":
+                    links[alias.name] = Referent("outside", alias.name)  # `import os.path` stays whole.
+                else:
+                    links[bound_name(alias)] = referent
         return links
 
-    def _cut(self, first: int, last: ast.stmt | ast.expr) -> None:
-        """Blank lines stay, and the longest run of them parts what is left."""
-        for index in range(first - 1, last.end_lineno or 0):
-            self._lines[index] = CUT if self._lines[index].strip() or index >= last.lineno else ""
+    def _bound_by_star(self, module: str) -> dict[str, Referent]:
+        libraries = self._selection.libraries
+        if not libraries.holds(module):
+            return {"*": Referent("outside", module, "*")}
+        imported_by_name = {bound_name(alias) for node in _imports_in(self._file.tree) for alias in node.names}
+        return {
+            name: referent
+            for name, referent in self._links.items()
+            if name not in imported_by_name and libraries.member(module, name) == referent
+        }
+
+    def _cut(self, first_line: int, node: ast.stmt | ast.expr) -> None:
+        """Cut from `first_line` to the node's end. Blank lines before the node stay, to part what is left."""
+        for index in range(first_line - 1, _last_line(node)):
+            is_blank_before_it = not self._lines[index].strip() and index < node.lineno
+            self._lines[index] = "" if is_blank_before_it else CUT
 
     def _replace(self, node: ast.stmt, text: str) -> None:
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
+        """Put one line of code, or `CUT`, in place of a statement."""
+        first, last = node.lineno - 1, _last_line(node) - 1
         before = self._lines[first].encode()[: node.col_offset].decode()
-        after = self._lines[last].encode()[node.end_col_offset :].decode()
+        after = self._text_after(node)
         if text == CUT and (before or after.lstrip().startswith(";")):
-            text = "pass"
-        self._lines[first : last + 1] = [CUT if text == CUT else before + text + after, *[CUT] * (last - first)]
+            text = "pass"  # The statement shares its line, or is indented.
+        line = CUT if text == CUT else before + text + after
+        self._lines[first : last + 1] = [line, *[CUT] * (last - first)]
+
+    def _text_after(self, node: ast.stmt | ast.expr) -> str:
+        """The rest of the node's last line. Python's parser counts columns in bytes."""
+        return self._lines[_last_line(node) - 1].encode()[node.end_col_offset :].decode()
 
 
-def _imports(tree: ast.AST) -> list[Import]:
-    return [node for node in ast.walk(tree) if isinstance(node, Import)]
+def _imports_in(tree: ast.AST) -> list[ImportNode]:
+    return [node for node in ast.walk(tree) if isinstance(node, ImportNode)]
 
 
 def _first_line(node: ast.stmt) -> int:
+    """The line of its first decorator, or else its own."""
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def _last_line(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno

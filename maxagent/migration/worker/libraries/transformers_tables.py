@@ -8,15 +8,10 @@ from typing import Any
 from maxagent.migration.protocol import plumbing
 
 _AUTO_MODELS = "transformers.models.auto.modeling_auto"
-_STEPS = {
-    "MergeModulelist": lambda step: ("stack", step.dim),
-    "Concatenate": lambda step: ("concatenate", step.dim),
-    "Chunk": lambda step: ("split", step.dim),
-    "Transpose": lambda step: None if step.check_dims else ("transpose", step.dim0, step.dim1),
-}
 
 
 def is_generated(module: str) -> bool:
+    """Whether the excerpt of a module is written by `auto_models`, and not cut from its source."""
     return module == _AUTO_MODELS
 
 
@@ -50,8 +45,31 @@ def checkpoint_conversions(classes: Collection[type]) -> list[str]:
 
 
 def _as_row(conversion: Any) -> tuple[list[str], list[str], list[Any]] | None:
-    """None if it has a step that the support library lacks. Loading then names the keys that do not fit."""
-    steps = [_STEPS.get(type(one).__name__, lambda _: None)(one) for one in getattr(conversion, "operations", ())]
-    patterns = [one.replace("*.", r".*\.") for one in conversion.source_patterns]
-    patterns = [one + r"(?!\w)" * bool(re.search(r"[^\W_]$", one)) for one in patterns]
+    """A conversion as the support library reads it: patterns of the stored keys, the model's keys, and the steps.
+
+    It is None if the support library lacks a step. Loading then names the keys that do not fit.
+    """
+    steps = [_as_step(operation) for operation in getattr(conversion, "operations", ())]
+    patterns = [_as_regular_expression(pattern) for pattern in conversion.source_patterns]
     return (patterns, list(conversion.target_patterns), steps) if all(steps) else None
+
+
+def _as_step(operation: Any) -> tuple[Any, ...] | None:
+    """An operation as its name in the support library followed by its axes, or None if that lacks it."""
+    match type(operation).__name__:
+        case "MergeModulelist":
+            return "stack", operation.dim
+        case "Concatenate":
+            return "concatenate", operation.dim
+        case "Chunk":
+            return "split", operation.dim
+        case "Transpose" if not operation.check_dims:
+            return "transpose", operation.dim0, operation.dim1
+    return None
+
+
+def _as_regular_expression(pattern: str) -> str:
+    """transformers' `*` stands for any text, and a pattern must not match the start of a longer name."""
+    expression = pattern.replace("*.", r".*\.")
+    ends_in_a_name = re.search(r"[^\W_]$", expression)
+    return expression + r"(?!\w)" if ends_in_a_name else expression
