@@ -1,10 +1,12 @@
 """Runs a snippet under PyTorch, rewrites it with what was observed, and runs the result under JAX, in this process."""
 
 import ast
+import importlib.util
 import sys
+import tempfile
 import textwrap
-import types
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,12 @@ import numpy as np
 import torch
 from flax import nnx
 
+from maxagent.atomic_files import write_files
 from maxagent.migration import support_library
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import rewrite_project
+from maxagent.migration.support_library.definitions import read_library
 from maxagent.migration.worker.torch.observer import Observer
 from maxagent.migration.worker.torch.runs import is_tensor, to_numpy
 from maxagent.migration.worker.torch.weights import perturb
@@ -23,13 +27,22 @@ from maxagent.migration.worker.torch.weights import perturb
 HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
 
 
-def _whole_support_library():
-    module = sys.modules[support_library.SUPPORT_MODULE] = types.ModuleType(support_library.SUPPORT_MODULE)
-    exec(support_library.support_source(support_library._library().definitions), vars(module))
+def write_support(folder, names):
+    """Writes the package `nnx_support` into `folder`, as a migration that uses `names` would."""
+    write_files(folder, {path: source.encode() for path, source in support_library.support_files(names).items()})
+
+
+def _whole_support_library(folder):
+    write_support(folder, read_library().definitions)
+    name = support_library.SUPPORT_MODULE
+    spec = importlib.util.spec_from_file_location(name, folder / name / "__init__.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
-support = _whole_support_library()
+_SUPPORT_FOLDER = tempfile.TemporaryDirectory()
+support = _whole_support_library(Path(_SUPPORT_FOLDER.name))
 
 
 def rewrite(source, observations=None):

@@ -96,7 +96,7 @@ def _scan(state: State, runtime: Runtime[Request]) -> State:
 
 def _expected_additions(request: Request, tree: SourceTree, destination: Destination) -> list[str]:
     """What will be written beside the source's files, so that a refusal comes before the work."""
-    paths = [f"{support_library.SUPPORT_MODULE}.py", REQUIREMENTS_FILE, _report_path(tree)]
+    paths = [*support_library.support_files(()), REQUIREMENTS_FILE, _report_path(tree)]
     if not request.examples:
         paths.append(EXAMPLES_FILE)
     if request.verify:

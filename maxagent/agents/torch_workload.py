@@ -11,7 +11,7 @@ from maxagent.agents.prompting import HIDDEN_END, HIDDEN_START
 from maxagent.errors import InputError
 from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.repair.splicing import support_alias
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import SUPPORT_MODULE, support_source
 from maxagent.progress import Listener
 from maxagent.source_files import parse_source
 
@@ -45,12 +45,11 @@ def workload_source(path: Path, source: str, on_progress: Listener) -> str:
         )
         weights = load_arrays(state["recording"].folder, case.weights_file)
         names = [name for name, array in weights.items() if array.dtype.kind == "f"]
-    migrated, library = (
-        state["draft"].rewritten.sources[path.resolve().name],
-        state["draft"].files[f"{SUPPORT_MODULE}.py"],
-    )
+    rewritten = state["draft"].rewritten
+    migrated = rewritten.sources[path.resolve().name]
+    library = support_source(name for used in rewritten.support_names.values() for name in used)
     # Inside a function, the library's names cannot clash with the user's.
-    body = textwrap.indent(f"{library.decode()}\nreturn __import__('types').SimpleNamespace(**locals())\n", "    ")
+    body = textwrap.indent(f"{library}\nreturn __import__('types').SimpleNamespace(**locals())\n", "    ")
     layers = (
         "# Its layers compute what PyTorch's of the same names do.\n"
         f"{HIDDEN_START}def _layers():\n{body}\n\n{support_alias(migrated)} = _layers()\n{HIDDEN_END}"

@@ -69,10 +69,10 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
             continue
         new = rewritten.sources.get(path)
         files[path] = original if new in (None, tree.sources.get(path)) else encode_like(original, new or "")
-    support = support_library.support_source(name for names in rewritten.support_names.values() for name in names)
+    support = support_library.support_files(name for names in rewritten.support_names.values() for name in names)
     additions = {
-        f"{support_library.SUPPORT_MODULE}.py": support,
-        REQUIREMENTS_FILE: report_text.requirements([support, *rewritten.sources.values()]),
+        **support,
+        REQUIREMENTS_FILE: report_text.requirements([*support.values(), *rewritten.sources.values()]),
     }
     if examples and not examples.is_users:
         additions[EXAMPLES_FILE] = examples.source
@@ -81,7 +81,9 @@ def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> 
 
 
 def require_free_names(tree: SourceTree, additions: Iterable[str]) -> None:
-    for path in additions:
+    # A module and a package of one name would hide each other, so the source may have neither.
+    support_namesakes = filter(support_library.is_support_file, (*tree.sources, *tree.unreadable))
+    for path in (*additions, *support_namesakes):
         if path in tree.sources or path in tree.unreadable:
             raise InputError(f"{tree.root} has a file {path}, whose name the migrated code needs. Rename it.")
 
@@ -100,8 +102,8 @@ def with_sources(drafted: Draft, changed: Mapping[str, str]) -> Draft:
 
 def with_support(drafted: Draft, more: Iterable[str]) -> Draft:
     """`more` are names of the support library that code outside the draft needs."""
-    support = support_library.support_source(set(more).union(*drafted.rewritten.support_names.values()))
-    return replace(drafted, files=drafted.files | {f"{support_library.SUPPORT_MODULE}.py": support.encode()})
+    support = support_library.support_files(set(more).union(*drafted.rewritten.support_names.values()))
+    return replace(drafted, files=drafted.files | {path: source.encode() for path, source in support.items()})
 
 
 def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:

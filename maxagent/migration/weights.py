@@ -11,7 +11,7 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.atomic_files import replacing
 from maxagent.errors import InputError
-from maxagent.migration.emitted.support.stored import WEIGHT_FILE_NAMES
+from maxagent.migration.emitted.support.weights.stored import WEIGHT_FILE_NAMES
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _RESULT_FILE = "weights.safetensors"

@@ -154,7 +154,7 @@ def test_a_repair_that_no_longer_holds_is_set_aside_and_comes_back_with_its_orig
         f"class Odd:\n\t# {splicing.REMARK.format(model='m')}\n\tdef __call__(self, x):\n\t\treturn support.gelu(x)\n"
     )
     repaired, carried = earlier_repairs.applied(draft, tree, earlier_repairs.repairs_in("model.py", method, MODEL))
-    assert b"def gelu" in repaired.files["nnx_support.py"]
+    assert b"def gelu" in repaired.files["nnx_support/nn.py"]
     assert [repair.function for repair in earlier_repairs.to_keep(repaired, tree, carried)] == ["Odd.__call__"]
 
     manifest = {"format": 1, "source": str(project / "src"), "repairs": [vars(saved("twice(x) + 1")[0])]}

@@ -34,7 +34,7 @@ def test_another_source_is_refused_and_with_force_the_first_still_works(tmp_path
     migrate("b.py", force=True)
     migrate("b.py")
     assert "support.Conv1d" in (tmp_path / "out/net.py").read_text()
-    assert "class Conv1d" in (tmp_path / "out/nnx_support.py").read_text()
+    assert "class Conv1d" in (tmp_path / "out/nnx_support/nn.py").read_text()
 
 
 def test_a_source_that_moved_is_the_same_source(tmp_path, migrate):

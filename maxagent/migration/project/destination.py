@@ -20,7 +20,7 @@ from maxagent.errors import InputError
 from maxagent.migration.output import parity_export
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import SINGLE_FILE, SUPPORT_MODULE
 
 _MANIFEST = f"{STATE_FOLDER}/manifest.json"
 _FORMAT = 1  # Keys have only been added, so every release reads it.
@@ -87,6 +87,11 @@ class Destination:
 
     def notes(self) -> list[str]:
         notes = [_PICKLES_NOTE] if self._writes_pickles() else []
+        if kept := self._place_for_single_file():
+            notes.append(
+                f"The support library is now the package {SUPPORT_MODULE}/, which would hide your {SINGLE_FILE}. "
+                f"That file is kept as {kept}: carry your edits over from there."
+            )
         if self.manifest and not self._earlier:
             notes.append(f"The files that were migrated from {self.manifest.get('source')} stay, and are now yours.")
         return notes
@@ -99,6 +104,7 @@ class Destination:
             raise InputError(f"Cannot write {self.out}: {error.strerror}. Choose another folder with -o.") from None
 
     def _check(self, paths: list[str]) -> None:
+        paths = [*paths, SINGLE_FILE]  # The package takes its place, so it is as good as overwritten.
         require_writable(self.out, [*paths, _MANIFEST])
         self.manifest = read_manifest(self.out) or {}
         self._earlier = self.manifest if self._is_same_source(self.manifest.get("source")) else {}
@@ -127,7 +133,7 @@ class Destination:
         has_moved = not earlier.exists() and earlier.name == self._source.name
         # Another project may lie in a folder of the same name, so every file of the earlier one must still be there.
         written = (path for path in self.manifest.get("files", ()) if path.endswith(".py"))
-        ours = (f"{SUPPORT_MODULE}.py", EXAMPLES_FILE, f"{parity_export.FOLDER}/", *self._library_folders())
+        ours = (SINGLE_FILE, f"{SUPPORT_MODULE}/", EXAMPLES_FILE, f"{parity_export.FOLDER}/", *self._library_folders())
         return has_moved and all(path in self._tree.sources or path.startswith(ours) for path in written)
 
     def _library_folders(self) -> list[str]:
@@ -146,11 +152,21 @@ class Destination:
 
     def _left_behind(self, paths: set[str]) -> list[str]:
         """What a migration wrote, this one does not, and must not be removed."""
-        known = {*self.manifest.get("files", ()), *self.manifest.get("left_behind", ())} - paths
+        known = {*self.manifest.get("files", ()), *self.manifest.get("left_behind", ())} - paths - {SINGLE_FILE}
         return sorted(path for path in known if self._is_plain_file(path) and not self._is_ours(path))
 
+    def _place_for_single_file(self) -> str | None:
+        """Where to keep the single-file support library of an earlier release, unless it is absent or as written."""
+        file = self.out / SINGLE_FILE
+        if not file.is_file():
+            return None
+        digest = _digest(file.read_bytes())
+        if digest == self.manifest.get("files", {}).get(SINGLE_FILE):
+            return None
+        return f"{STATE_FOLDER}/{SUPPORT_MODULE}_{digest[:8]}.py"
+
     def _writes_pickles(self) -> bool:
-        support = self.out / f"{SUPPORT_MODULE}.py"
+        support = self.out / SINGLE_FILE
         return support.is_file() and b"\nclass _Pickler(" in support.read_bytes()
 
     def _mode(self, path: str) -> int:
@@ -167,6 +183,9 @@ class Destination:
             path: None for path in stale if self._is_ours(path) and self.out / path != self._spared
         }
         changes |= {path: NewFile(content, self._mode(path)) for path, content in files.items()}
+        changes[SINGLE_FILE] = None
+        if kept := self._place_for_single_file():
+            changes[kept] = NewFile((self.out / SINGLE_FILE).read_bytes())
         if self._writes_pickles():  # A pickle of a module opens only with the classes that wrote it.
             code = [path for path in self.manifest.get("files", ()) if self._is_plain_file(path)]
             changes |= {

@@ -18,7 +18,7 @@ class RaisedError:
     def of(cls, error: BaseException, root: Path, limit: int = 500, library: str = "") -> "RaisedError":
         """Place `error` at the innermost line under `root`.
 
-        The file or folder named `library` is passed over, since the line that called into it says more.
+        The module or package named `library` is passed over, since the line that called into it says more.
         """
         kind, message = type(error).__name__, " ".join(str(error).split())
         summary = f"{kind}: {message}" if message else kind
@@ -26,7 +26,7 @@ class RaisedError:
             summary = summary[:limit] + "…"
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
             file = Path(frame.filename)
-            if file.is_relative_to(root) and library not in file.relative_to(root).parts:
+            if file.is_relative_to(root) and library not in file.relative_to(root).with_suffix("").parts[:1]:
                 return cls(kind, summary, str(file.relative_to(root)), frame.lineno)
         return cls(kind, summary)
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from maxagent.errors import InputError
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.optimization.subject import REFUSED
-from maxagent.sandbox.child import describe_exception, is_out_of_memory
+from maxagent.sandbox.child import is_out_of_memory
 from maxagent.source_files import describe_syntax_error, parse_source, read_source
 
 
@@ -40,7 +41,7 @@ def _cause(error: Exception, importer: ProjectImporter, examples_name: str) -> s
         except SyntaxError as found:
             if (found.msg, found.lineno) == (error.args[0], getattr(error, "lineno", None)):
                 return f"{file.relative_to(importer.root)} has a {describe_syntax_error(found)}"
-    cause = describe_exception(error, importer.root, library=f"{SUPPORT_MODULE}.py").rstrip(".")
+    cause = str(RaisedError.of(error, importer.root, library=SUPPORT_MODULE)).rstrip(".")
     if any(Path(frame.filename).name == EXAMPLES_FILE for frame in traceback.extract_tb(error.__traceback__)):
         cause += f", in {examples_name}"  # They were rewritten, so a line number would mislead.
     if importer.skipped:

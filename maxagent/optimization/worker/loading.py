@@ -21,7 +21,7 @@ from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr.jaxprs import over_arrays
 from maxagent.kernels.workload import Workload
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import SUPPORT_MODULE, imported_support_modules
 from maxagent.migration.worker.shared.importer import ProjectImporter, Transform
 from maxagent.sandbox.child import announce
 
@@ -104,6 +104,8 @@ def _extend_support(source: str) -> None:
     """New examples may use parts of the library that the model did not."""
     exec(source, vars(extra := types.ModuleType(SUPPORT_MODULE)))
     own = vars(__import__(SUPPORT_MODULE))
+    for module in imported_support_modules():  # The new parts must share the private ones that the package has.
+        own.update({name: value for name, value in vars(module).items() if name not in own})
     missing = [node for node in ast.parse(source).body if getattr(node, "name", "") not in own]
     own.update({name: one for name, one in vars(extra).items() if name not in own})
     exec(

@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import SUPPORT_MODULE, is_support_file
 from maxagent.optimization.emitted.dispatch import Shapes, fingerprint, shapes_in
 from maxagent.optimization.patching import PACKAGE
 from maxagent.optimization.records import Site
@@ -61,7 +61,7 @@ class Probes(ast.NodeTransformer):
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
         self._path = path
-        is_ours = path in (EXAMPLES_FILE, f"{SUPPORT_MODULE}.py") or path.startswith(f"{PACKAGE}/")
+        is_ours = path == EXAMPLES_FILE or is_support_file(path) or path.startswith(f"{PACKAGE}/")
         return tree if is_ours else ast.fix_missing_locations(self.visit(tree))
 
     def visit(self, node: ast.AST) -> Any:

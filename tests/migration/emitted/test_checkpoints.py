@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from parity import Snippet, support
+from parity import Snippet, support, write_support
 from safetensors.numpy import load_file
 
 from maxagent.migration import support_library
@@ -202,7 +202,7 @@ def test_a_file_that_is_cut_short_gives_one_error(tmp_path, save):
 
 def test_the_reader_goes_only_where_it_is_needed_and_needs_no_torch(tmp_path, monkeypatch):
     assert "Unpickler" not in support_library.support_source(["Linear", "save"])
-    (tmp_path / "nnx_support.py").write_text(support_library.support_source(["load"]))
+    write_support(tmp_path, ["load"])
     (tmp_path / "saved_settings.py").write_text("class Config: ...")
     monkeypatch.syspath_prepend(tmp_path)
     torch.save(

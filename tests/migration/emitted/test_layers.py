@@ -1,7 +1,5 @@
 import copy
 import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -134,18 +132,3 @@ def test_weights_that_do_not_fit_are_named_and_nothing_is_loaded():
     with pytest.raises(ValueError, match=r"(?s)0.weight has shape \(2, 3\).*1.bias is missing.*extra is not in"):
         support.load_state_dict(model, state)
     assert np.array_equal(model[0].bias[...], before)
-
-
-def test_only_what_a_project_uses_is_emitted():
-    source = support_library.support_source(["Linear"])
-    assert "class Linear(" in source
-    assert not re.search(r"Conv|einops|maxagent\.|torch\b", source)
-
-
-def test_each_definition_is_emitted_with_all_that_it_needs(tmp_path):
-    for name in support_library._library().definitions:
-        (tmp_path / f"uses_{name}_{name.islower()}.py").write_text(support_library.support_source([name]))
-    lint = subprocess.run(
-        [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", tmp_path], capture_output=True
-    )
-    assert lint.returncode == 0, lint.stdout.decode()[:2000]

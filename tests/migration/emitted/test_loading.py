@@ -13,10 +13,8 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from parity import support
+from parity import support, write_support
 from safetensors.numpy import save_file
-
-from maxagent.migration import support_library
 
 
 class Net(support.Module):
@@ -129,8 +127,8 @@ def test_a_published_model_may_have_only_pytorchs_files_or_a_variant(tmp_path):
     torch.save({"w": torch.zeros(1)}, tmp_path / "part one.bin")
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"w": "part one.bin"}}))
     save_file({"w": np.ones(1)}, tmp_path / "model.fp16.safetensors")
-    assert support._published_tensors(tmp_path)["w"].read() == 0
-    assert support._published_tensors(tmp_path, variant="fp16")["w"].read() == 1
+    assert support.hf._published_tensors(tmp_path)["w"].read() == 0
+    assert support.hf._published_tensors(tmp_path, variant="fp16")["w"].read() == 1
 
 
 @pytest.mark.parametrize(
@@ -176,6 +174,6 @@ print("sharded")
 
 
 def test_weights_are_spread_over_devices(tmp_path):
-    (tmp_path / "nnx_support.py").write_text(support_library.support_source(["Linear"]))
+    write_support(tmp_path, ["Linear"])
     settings = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
     assert subprocess.check_output([sys.executable, "-c", SHARDED], cwd=tmp_path, env=settings) == b"sharded\n"

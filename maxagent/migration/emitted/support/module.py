@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxagent.migration.emitted.support.abstract import _ModuleType, _recipe_for
-from maxagent.migration.emitted.support.loading import UnmatchedKeys, load_state_dict
+from maxagent.migration.emitted.support.weights.abstract import _ModuleType, _recipe_for
+from maxagent.migration.emitted.support.weights.loading import UnmatchedKeys, load_state_dict
 
 
 class Buffer(nnx.Variable):

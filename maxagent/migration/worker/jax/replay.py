@@ -15,7 +15,7 @@ import psutil
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.example_guard import Example, as_example
 from maxagent.migration.protocol.cases import EXAMPLES_FILE, PRECISION_SECONDS, Case, Replay
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import is_support_file
 from maxagent.migration.worker.jax.lenient_building import LenientBuilding
 from maxagent.migration.worker.jax.trials import Replayer, described, load_inputs
 from maxagent.migration.worker.shared.importer import ProjectImporter, TookTooLong, time_limit
@@ -56,7 +56,7 @@ def replay(
     guard, building = AnnouncingGuard(fatal), LenientBuilding()
 
     def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
-        tree = building.transform(tree) if unbuilt and path != f"{SUPPORT_MODULE}.py" else tree
+        tree = building.transform(tree) if unbuilt and not is_support_file(path) else tree
         return guard.guard(tree) if path == EXAMPLES_FILE else tree
 
     def tolerates(path: str, error: BaseException) -> bool:

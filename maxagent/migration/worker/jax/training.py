@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from jax.experimental import io_callback
 
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.support_library import SUPPORT_MODULE, imported_support_modules, is_support_module
 from maxagent.migration.worker.shared import training_run
 
 
@@ -26,7 +26,8 @@ def replay(root: str, words: list[str], given: str, signatures: list[str], count
     sys.path.insert(0, root)
     support: Any = importlib.import_module(SUPPORT_MODULE)
     folder, run = Path.cwd(), _Run(support, Path(given), signatures, count)
-    support.dropout = lambda input, *args, **kwargs: input
+    for module in imported_support_modules():  # Each has its own reference to the function.
+        vars(module)["dropout"] = lambda input, *args, **kwargs: input
     if hasattr(support, "AlphaDropout"):
         support.AlphaDropout.__call__ = lambda self, input: input
     if hasattr(support, "torch_data"):
@@ -109,7 +110,7 @@ def _with_shared_draws(support: Any) -> None:
         original = getattr(nnx.Rngs, name)
 
         def draw(rngs: nnx.Rngs, *args: Any, **kwargs: Any) -> Any:
-            is_library = sys._getframe(1).f_globals is vars(support)
+            is_library = is_support_module(sys._getframe(1).f_globals.get("__name__", ""))
             if is_library or training_run.is_building_a_module(support.Module):
                 return original(rngs, *args, **kwargs)
             return shared[name](*args, **kwargs)

@@ -26,7 +26,7 @@ Arrays = dict[str, Any]
 
 
 def described(error: BaseException, root: Path, limit: int = 300) -> RaisedError:
-    return RaisedError.of(error, root, limit, library=f"{SUPPORT_MODULE}.py")
+    return RaisedError.of(error, root, limit, library=SUPPORT_MODULE)
 
 
 def load_inputs(folder: Path, name: str, dtypes: Sequence[str]) -> list[jax.Array]:

@@ -113,7 +113,7 @@ class ProjectImporter:
             except (Exception, SystemExit, TookTooLong) as error:
                 if not self._tolerates(path, error):
                     raise
-                self.skipped.setdefault(path, RaisedError.of(error, self.root, library=f"{SUPPORT_MODULE}.py"))
+                self.skipped.setdefault(path, RaisedError.of(error, self.root, library=SUPPORT_MODULE))
                 for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
                     vars(module).setdefault(bound_name(alias), _Missing(error))
 

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.sandbox.child import describe_exception
+from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.source_files import parse_source, read_source
 
 STEPS = 20
@@ -123,5 +124,5 @@ def run_script(root: Path, words: list[str], transform: Callable[[str, str, ast.
         pass
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code:
-            return describe_exception(error, root, library="nnx_support.py")
+            return str(RaisedError.of(error, root, library=SUPPORT_MODULE))
     return None

@@ -1,0 +1,1 @@
+"""What the models of transformers and timm share: configurations, outputs, caches, loading and generation."""

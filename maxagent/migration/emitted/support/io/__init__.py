@@ -1,0 +1,1 @@
+"""Input and output: saving and loading checkpoints, and PyTorch's data loaders."""

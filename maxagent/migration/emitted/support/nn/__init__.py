@@ -1,0 +1,1 @@
+"""Layers and their functional forms, with PyTorch's names, layouts and defaults."""

@@ -1,0 +1,1 @@
+"""Training: gradients, optimisers on optax, and schedules of the learning rate."""
