@@ -43,19 +43,19 @@ class Tools:
 
         `include` names installed libraries, such as transformers or timm, whose layers are to be migrated too.
         """
-        return max_code.migrate(source, out, examples=examples, include=include or (), runs=self._runs).to_json()
+        return dict(max_code.migrate(source, out, examples=examples, include=include or (), runs=self._runs).to_json())
 
     def verify(self, out: str) -> dict[str, Any]:
         """Check a migrated folder against its PyTorch source again, after editing it."""
         sandbox.require_confinement(self._allow_unconfined)
-        return max_code.verify(out, runs=self._runs).to_json()
+        return dict(max_code.verify(out, runs=self._runs).to_json())
 
     def check(
         self, workload: str, kernel: str, target: str | None = None, shape: str | None = None, grad: bool = False
     ) -> dict[str, Any]:
         """Judge a kernel file: its verdict, time, basis and diagnosis. Targets include cpu, tpu-v6e and h100."""
         place: dict[str, Any] = {"runs": self._runs, "allow_unconfined": self._allow_unconfined}
-        return judge_job.check(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json()
+        return dict(judge_job.check(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json())
 
     def evolve_start(
         self,
@@ -91,9 +91,9 @@ class Tools:
     def evolve_poll(self, run: str) -> dict[str, Any]:
         """A search's state (running, finished or stopped), its best candidate so far, and the end of its log."""
         with Store(self._runs, create=False) as store:
-            name = store.run(run, ("evolve",)).id
+            name = store.search_run(run).id
             is_running = self._searches[name].poll() is None if name in self._searches else store.is_claimed(name)
-            found = store.run(name, ("evolve",))
+            found = store.search_run(name)
             best, count = store.best_candidate(found), store.count(found)
         log = ""
         with contextlib.suppress(OSError):

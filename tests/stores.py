@@ -34,7 +34,7 @@ def failed(reason, verdict="invalid"):
 
 def start_run(store, target="cpu", workload=None):
     workload = workload or Workload("my task.py", WORKLOAD, {"rows": 64})
-    return store.add_run("evolve", workload.name, target, {"workload": dataclasses.asdict(workload)})
+    return store.add_search_run(workload.name, target, {"workload": dataclasses.asdict(workload)})
 
 
 def add(store, run, source, result, parent=None, note="", operator="step"):

@@ -36,7 +36,7 @@ def main(runs):
         result = maxagent.evolve(name, target=target, evaluations=30, runs=runs)
         seed, best = result.seed.result, result.best.result
         with Store(runs) as store:
-            candidates = store.candidates(store.run(result.run, ("evolve",)))
+            candidates = store.candidates(store.search_run(result.run))
         seconds = list(costs(name, target, [one.source for one in candidates]))
         print(
             f"{name} on {target}: {seed['time_ms']:.3g} to {best['time_ms']:.3g} ms estimated "

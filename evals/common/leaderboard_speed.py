@@ -30,7 +30,7 @@ ROOFLINE = {"flops": 4e12, "bytes": 1e9, "peak_flops_per_second": 1e15, "peak_by
 
 def add_candidates(folder, count, pause):
     with Store(folder) as store:
-        run, recent = store.run(None, ("evolve",)), [None]
+        run, recent = store.search_run(None), [None]
         for number in range(count):
             time_ms = 5 + 20 * random.random() + 1000 / (number + 100)
             figures = time_ms, 9.0, 4.0, 9 / time_ms, 4 / time_ms, 1.0
@@ -46,7 +46,7 @@ def add_candidates(folder, count, pause):
 
 def main(folder):
     with Store(folder) as store:
-        run = store.add_run("evolve", "matmul", "mi300x", {"workload": dataclasses.asdict(WORKLOAD)}).id
+        run = store.add_search_run("matmul", "mi300x", {"workload": dataclasses.asdict(WORKLOAD)}).id
     start = time.process_time()
     last = add_candidates(folder, COUNT, 0)
     print(f"Storing a candidate: {1e3 * (time.process_time() - start) / COUNT:.1f} ms of CPU time")

@@ -48,7 +48,7 @@ def commits(job: subprocess.Popen) -> Iterator[str]:
 
 def stored() -> list[Candidate]:
     with Store("runs") as store:
-        return store.candidates(store.run(None, ("evolve",)))
+        return store.candidates(store.search_run(None))
 
 
 def scratch_bytes() -> int:

@@ -50,7 +50,7 @@ def by_search(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
     source, lineage = next(iter(table)), {"operator": "seed"}
     breeder = Breeder(KNOB_OPERATORS, seed, table[source].basis)
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        run = store.add_run("evolve", "table", "tpu-v6e", {})
+        run = store.add_search_run("table", "tpu-v6e", {})
         while source not in good:
             breeder.add(store.add_candidate(run, source, table[source].to_json(), {}, **lineage))
             (child,) = breeder.breed(1)

@@ -14,7 +14,7 @@ from maxagent.agents.reference_cards import sections_for
 from maxagent.judge import DEFAULT_TIMEOUT, check, find_target, open_judge
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, Candidate, KernelRun, SearchRun, Store, StoredResult
 
 _NEAR_THE_ROOFLINE = 0.8
 
@@ -51,13 +51,13 @@ def explain_kernel(
         check(subject, kernel, runs=runs, on_progress=listen, **options)
     with Store(runs, create=False) as store:
         candidate = store.candidate(str(subject))
-        run = store.run(candidate.run, ("evolve", "check"))
+        run = store.kernel_run(candidate.run)
         flawed = sum(bool(one.flaw) for one in store.calls.of(run) if one.purpose.startswith(f"explain {candidate.id}"))
     commentary = _commentary(candidate, run, LlmClient(llm, store.folder, run, on_progress), flawed) if llm else None
     return Explanation(candidate, _next_steps(candidate.result), commentary)
 
 
-def _next_steps(result: dict[str, Any]) -> list[str]:
+def _next_steps(result: StoredResult) -> list[str]:
     advice = result.get("diagnosis", {}).get("advice")
     if (result["roofline_fraction"] or 0) >= _NEAR_THE_ROOFLINE:
         return [f"It is at {result['roofline_fraction']:.0%} of the roofline, so only doing less work can gain much."]
@@ -71,10 +71,11 @@ def _next_steps(result: dict[str, Any]) -> list[str]:
     return [*filter(None, [advice]), *steps, *tuning * (result["verdict"] == "correct")]
 
 
-def _commentary(candidate: Candidate, run: Run, client: LlmClient, flawed: int) -> str | None:
+def _commentary(candidate: Candidate, run: KernelRun, client: LlmClient, flawed: int) -> str | None:
     """A good reply is reused. `flawed` counts the others, so that the question is put again after one."""
     model, workload = client.models[0], Workload(**run.settings["workload"])
-    if run.settings.get("kernel", {}).get("reference") == "model-written":
+    kernel_job = run.settings.get("kernel") if isinstance(run, SearchRun) else None
+    if kernel_job and kernel_job["reference"] == "model-written":
         sandbox.require_confinement(allow_unconfined=False)
     with open_judge(workload, find_target(run.target), DEFAULT_TIMEOUT) as judge:
         prompt = kernel_prompt("explain", judge, candidate.result, source=candidate.source)

@@ -16,12 +16,12 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import kernel_prompt, render
 from maxagent.errors import InputError
-from maxagent.evidence import describe_verdict
 from maxagent.evolve.runner import Runner
 from maxagent.judge import Judge, find_target, open_judge, tool_versions
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, Run, Store
+from maxagent.runs import Candidate, SearchRun, Store, StoredResult
+from maxagent.runs.results import describe_verdict
 
 PLAN_FILE, REFERENCE_FILE = "plan.md", "reference.py"
 _LEAST_KERNEL_SHARE = 0.5
@@ -45,13 +45,13 @@ class Workshop:
     """What the nodes share, and a checkpoint cannot hold."""
 
     store: Store
-    run: Run
+    run: SearchRun
     allow_unconfined: bool
     on_progress: Listener
 
     def __post_init__(self) -> None:
-        self.order: dict[str, Any] = self.run.settings["kernel"]
-        self.client = LlmClient(Llm(**self.run.settings["llm"]), self.store.folder, self.run, self.on_progress)
+        self.order = self.run.settings["kernel"]
+        self.client = LlmClient(Llm.of_kernel_job(self.run), self.store.folder, self.run, self.on_progress)
         self.cleanup = contextlib.ExitStack()
 
     def model(self, number: int) -> str:
@@ -73,7 +73,7 @@ class Workshop:
     def first_draft(self) -> str | None:
         return self.judge.workload.seed_source or next(iter(self.judge.drafts()[0]), None)
 
-    def prompt(self, name: str, result: dict[str, Any] | None = None, **values: Any) -> str:
+    def prompt(self, name: str, result: StoredResult | None = None, **values: Any) -> str:
         draft = self.first_draft if result is None else None
         return kernel_prompt(name, self.judge, result, original=self.order["original"], draft=draft, **values)
 
@@ -189,9 +189,9 @@ def _tune(state: State, runtime: Runtime[Workshop]) -> State:
         return {"best": best.id if best else None, "notes": notes}
     notes += ["The model wrote no correct kernel, so rules took over."] * (not is_models)
     shop.cleanup.close()
-    start = {"seed_source": best.source} if best and is_models else {}
-    limit = {"evaluations": written + max(shop.order["evaluations"], int(not is_models))}
-    run = shop.store.reopen(shop.run, settings | start | limit)
+    seed_source = best.source if best and is_models else settings["seed_source"]
+    evaluations = written + max(shop.order["evaluations"], int(not is_models))
+    run = shop.store.reopen(shop.run, settings | {"seed_source": seed_source, "evaluations": evaluations})
     with contextlib.closing(Runner(shop.store, None, shop.allow_unconfined, shop.on_progress, ())) as runner:
         try:
             best = runner.finish(run).best
@@ -205,7 +205,7 @@ def _tune(state: State, runtime: Runtime[Workshop]) -> State:
 
 
 def _is_a_correct_kernel(candidate: Candidate) -> bool:
-    return candidate.is_correct and candidate.result["kernel_share"] >= _LEAST_KERNEL_SHARE
+    return candidate.is_correct and (candidate.result["kernel_share"] or 0) >= _LEAST_KERNEL_SHARE
 
 
 def _first(state: State, runtime: Runtime[Workshop]) -> str:

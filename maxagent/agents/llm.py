@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from maxagent.agents.models import LlmClient, ModelSettings
 from maxagent.errors import InputError
 from maxagent.progress import Listener
-from maxagent.runs import DEFAULT_FOLDER, Call, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, Call, Run, SearchRun, Store
 
 if TYPE_CHECKING:
     from maxagent.agents.operators import SearchHelper
@@ -19,8 +19,14 @@ class Llm(ModelSettings):
     def of_run(cls, run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> Self | None:
         """What a search last used, if it used any. The default is the latest search."""
         with Store(runs, create=False) as store:
-            settings = store.run(run, ("evolve",)).settings.get("llm")
+            settings = store.search_run(run).settings.get("llm")
         return cls(**settings) if settings else None
+
+    @classmethod
+    def of_kernel_job(cls, run: SearchRun) -> Self:
+        """What a job of `maxagent kernel` last used."""
+        settings = run.settings["llm"]
+        return cls(**settings) if settings else cls()
 
     def join(self, store: Store, run: Run, on_progress: Listener) -> "SearchHelper":
         from maxagent.agents.operators import SearchHelper
@@ -32,7 +38,7 @@ def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[
     """Every call to a model in a run, by default the latest run that made any."""
     with Store(runs, create=False) as store:
         if run is not None:
-            return store.calls.of(store.run(run, ("evolve", "migrate", "check")))
-        if found := next(filter(None, map(store.calls.of, store.newest_first())), None):
+            return store.calls.of(store.run(run))
+        if found := next(filter(None, map(store.calls.of, store.runs())), None):
             return found
     raise InputError(f"No run in {runs} has called a model. Name another folder with --runs.")

@@ -34,7 +34,8 @@ from maxagent.migration.repair.revision import Revision
 from maxagent.migration.verify import training
 from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, MigrationRun, Store
+from maxagent.runs.settings import MigrationSettings
 from maxagent.tested_versions import REQUIREMENTS_FILE
 
 
@@ -378,17 +379,17 @@ def _run(request: Request, runs: str | Path) -> MigrationResult:
     return state["result"]
 
 
-def _record(store: Store, begun: Run | None, state: State, request: Request) -> None:
+def _record(store: Store, begun: MigrationRun | None, state: State, request: Request) -> None:
     tree, result = state["tree"], state["result"]
     code = checked_code.read(state["checked"], checked_code.originals(tree)) if request.writes else state["edited"]
     wanted = {*result.unrun_lines, *(module.file for module in result.modules)}
     has_tests = (request.out / parity_export.FOLDER).is_dir()
-    settings = {
+    settings: MigrationSettings = {
         "only_verifies": not request.writes,
         "tests": parity_export.FOLDER if has_tests else None,
         "finished": datetime.now(UTC).isoformat(),  # A run that was taken up again may end after a later one.
     }
-    run = begun or store.add_run("migrate", str(request.source.resolve()), None, {})
+    run = begun or store.add_migration_run(str(request.source.resolve()), {})
     store.add_migrated_files(run, checked_code.beside_originals(tree, code, wanted))
     store.update_settings(run, run.settings | settings)
     store.set_result(run, result.to_json())

@@ -25,7 +25,8 @@ from maxagent.judge import DEFAULT_TIMEOUT, find_target
 from maxagent.kernels.dtypes import usual_dtype
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store, Usage
+from maxagent.runs import DEFAULT_FOLDER, Candidate, SearchRun, Store, Usage
+from maxagent.runs.settings import KernelJobSettings, ReferenceOrigin
 from maxagent.source_files import encode_source, read_source, read_text
 
 _CHECKPOINTS = "graph.db"
@@ -39,7 +40,7 @@ class KernelResult:
 
     run: str
     status: Literal["done", "no-kernel", "needs-approval"]
-    reference: Literal["given", "migrated", "model-written"]
+    reference: ReferenceOrigin
     best: Candidate | None
     review: Path | None
     attempts: int
@@ -84,13 +85,15 @@ def write_kernel(
     plan = Plan.model_validate(
         {"name": workload or original, "shape": shape, "dtype": dtype, "grad": grad, "timeout": timeout}
     )
+    reference: ReferenceOrigin
     loaded, reference = Workload(str(original), "", {}, dtype, None, grad), "model-written"
     if workload is not None:
         loaded, reference = _loaded(plan, chosen.backend, on_progress)
-    order: dict[str, Any] = {"original": text, "reference": reference, "interactive": interactive}
-    order |= {"attempts": attempts, "evaluations": evaluations}
+    order = KernelJobSettings(
+        original=text, reference=reference, interactive=interactive, attempts=attempts, evaluations=evaluations
+    )
     with stopping_at_a_full_disk(), Store(runs) as store:
-        run = store.add_run("evolve", loaded.name, chosen.name, settings_of(plan, loaded, llm) | {"kernel": order})
+        run = store.add_search_run(loaded.name, chosen.name, settings_of(plan, loaded, llm) | {"kernel": order})
         return _advance(Workshop(store, run, allow_unconfined, on_progress), approve=False)
 
 
@@ -117,15 +120,15 @@ def resume_kernel(
     """
     sandbox.require_confinement(allow_unconfined)
     with stopping_at_a_full_disk(), Store(runs, create=False) as store:
-        candidates = [store.run(run, ("evolve",))] if run is not None else store.newest_first("evolve")
+        candidates = [store.search_run(run)] if run is not None else store.search_runs()
         if (found := next((one for one in candidates if "kernel" in one.settings), None)) is None:
             raise InputError("That is no job of `maxagent kernel`. For a search, use `maxagent evolve --resume`.")
-        llm = Llm(**found.settings["llm"] | (llm_changes or {}))
+        llm = dataclasses.replace(Llm.of_kernel_job(found), **(llm_changes or {}))
         found = store.update_settings(found, found.settings | {"llm": llm.to_json()})
         return _advance(Workshop(store, found, allow_unconfined, on_progress), approve)
 
 
-def _loaded(plan: Plan, backend: str, on_progress: Listener) -> tuple[Workload, str]:
+def _loaded(plan: Plan, backend: str, on_progress: Listener) -> tuple[Workload, ReferenceOrigin]:
     path = Path(plan.workload)
     if path.suffix == ".py" and torch_workload.is_torch_module(source := read_source(path, "workload")):
         if plan.shape:
@@ -189,7 +192,7 @@ def _approved(file: Path, shop: Workshop) -> str:
     return text
 
 
-def _result(store: Store, run: Run, state: dict[str, Any], review: Path | None) -> KernelResult:
+def _result(store: Store, run: SearchRun, state: dict[str, Any], review: Path | None) -> KernelResult:
     best = store.best_candidate(run) if "best" in state else None  # A review may have changed it since.
     reference, notes = run.settings["kernel"]["reference"], list(state.get("notes", []))
     if reference == "model-written":

@@ -8,7 +8,7 @@ from maxagent.agents.llm import Llm
 from maxagent.agents.models import LlmClient
 from maxagent.migration.output.report import MigrationResult
 from maxagent.progress import Listener
-from maxagent.runs import Run, Store
+from maxagent.runs import MigrationRun, Store
 
 _CAPS = ("max_tokens", "max_cost", "price")
 
@@ -18,20 +18,23 @@ class Ledger:
         self._llm, self._folder, self._subject = llm, folder, str(source.resolve())
         self._allow_unconfined, self._on_progress = allow_unconfined, on_progress
         self._client: LlmClient | None = None
+        self._run: MigrationRun | None = None
 
     def client(self) -> LlmClient:
         """A migration of the same source that never ended is taken up, with its answers, its caps and its usage."""
         if self._client is None:
             sandbox.require_confinement(self._allow_unconfined)
             with Store(self._folder) as store:
-                earlier = (one for one in store.newest_first("migrate") if one.subject == self._subject)
+                earlier = (one for one in store.migration_runs() if one.subject == self._subject)
                 run = next((one for one in earlier if one.settings.get("llm")), None)
                 if run is None or run.result is not None:
-                    run = store.add_run("migrate", self._subject, None, {"llm": self._llm.to_json()})
+                    run = store.add_migration_run(self._subject, {"llm": self._llm.to_json()})
                 else:
-                    caps = {name: run.settings["llm"][name] for name in _CAPS if self._is_default(name)}
+                    earlier_llm = Llm(**run.settings["llm"])
+                    caps = {name: getattr(earlier_llm, name) for name in _CAPS if self._is_default(name)}
                     self._llm = dataclasses.replace(self._llm, **caps)
                     run = store.update_settings(run, {"llm": self._llm.to_json()})
+            self._run = run
             self._client = LlmClient(self._llm, store.folder, run, self._on_progress)
         return self._client
 
@@ -46,9 +49,9 @@ class Ledger:
         notes = [f"{trouble}, so rules alone did the rest." for trouble in [self._client.trouble] if trouble]
         return dataclasses.replace(result, usage=usage, notes=[*result.notes, *notes])
 
-    def close(self, result: MigrationResult) -> Run | None:
-        if self._client is None:
+    def close(self, result: MigrationResult) -> MigrationRun | None:
+        if self._run is None:
             return None
         with Store(self._folder) as store:
-            store.set_result(self._client.run, result.to_json())
-        return self._client.run
+            store.set_result(self._run, result.to_json())
+        return self._run

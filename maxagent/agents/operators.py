@@ -89,7 +89,7 @@ def _lessons(candidates: Sequence[Candidate]) -> list[str]:
             kind = one.result.get("diagnosis", {}).get("rule") or one.result["reason"][:30]
             lesson = f"{one.note or one.operator}: {one.result['verdict']}, {one.result['reason'][:240]}"
             failures[one.id if is_idea else kind] = lesson
-        elif is_idea and (parent := timed.get(one.parent or "")) and parent.rank_key.kind == one.rank_key.kind:
+        elif is_idea and (parent := timed.get(one.parent or "")) and parent.rank_key.tier == one.rank_key.tier:
             speedup = parent.rank_key.cost / one.rank_key.cost
             ideas.append(f"{one.note}: {speedup:.3g}× its parent's speed, before tuning")
     return [*list(failures.values())[-_MOST_LESSONS:], *ideas[-_MOST_LESSONS:]]

@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 
 from maxagent.agents.reference_cards import sections_for
-from maxagent.evidence import describe_result_time
 from maxagent.judge import Judge, tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
+from maxagent.runs.results import describe_result_time
 
 _BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu", "amd": "flydsl"}
 _TOLD = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "basis", "kernel_share", "notes")

@@ -90,7 +90,7 @@ def _given(**options: Any) -> dict[str, Any]:
 def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
     from maxagent.cli import output
     from maxagent.leaderboard.terminal import figures, plain, render_leaderboard
-    from maxagent.runs.ranking import MEASURED
+    from maxagent.runs.ranking import Tier
 
     board = maxagent.leaderboard(result.run, runs=runs)
     output.show(
@@ -98,7 +98,7 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         plain(f"Stopped after {result.evaluations} evaluations: {result.stopped_because}."),
     )
     # A measured seed's time is from another minute than the winner's. The table gives their paired ratio instead.
-    if result.seed.rank_key.kind != MEASURED:
+    if result.seed.rank_key.tier != Tier.MEASURED:
         output.show(plain(f"Seed: {figures(result.seed.result)}"))
     output.show(*[plain(result.usage)] * bool(result.usage.calls))
     if result.best is None:
@@ -112,7 +112,7 @@ def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
         output.show(plain(f"Best of those ranked apart: {figures(rival.result)}"), plain(f"      {rival.path}"))
     output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
     if result.beats_baseline is False:
-        margin = " by more than the noise" if result.best.result["speedup"] > 1 else ""
+        margin = " by more than the noise" if (result.best.result["speedup"] or 0) > 1 else ""
         subject = "The winner does not" if rival else "No kernel"
         output.show(plain(f"{subject} beat plain JAX under jit{margin}.", "yellow"))
 

@@ -1,5 +1,6 @@
 """The options that choose a language model, which several commands share."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -70,4 +71,4 @@ def resumed_llm(stored: "Llm | None", given: LlmOptions, no_llm: bool) -> "Llm |
     """A run that began without a model sends nothing, unless one is named now."""
     if stored is None:
         return chosen_llm(given, no_llm) if "models" in given else None
-    return None if no_llm else type(stored)(**stored.to_json() | given)
+    return None if no_llm else dataclasses.replace(stored, **given)

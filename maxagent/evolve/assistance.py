@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
@@ -13,6 +13,7 @@ from maxagent.evolve.operators import Mutation, Operator
 from maxagent.judge import Judge
 from maxagent.progress import Listener
 from maxagent.runs import Candidate, Run, Store
+from maxagent.runs.settings import StoredLlm
 
 _MOST_AT_ONCE = 2
 _MOST_FRUITLESS = 6  # In a row, before a search that has nothing else to try ends.
@@ -40,7 +41,7 @@ class Helper(Protocol):
 class Assistant(Protocol):
     """`maxagent.Llm` is one."""
 
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> StoredLlm: ...
 
     def join(self, store: Store, run: Run, on_progress: Listener) -> Helper: ...
 

@@ -26,7 +26,8 @@ from maxagent.judge import (
 from maxagent.judge.protocol.result import Rejected
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, SearchRun, Store
+from maxagent.runs.settings import SearchSettings, stored_workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ def evolve_all(
 def resume(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER, **options: Any) -> EvolveResult:
     """Go on with one run, the latest by default. `options` are those of `resume_all`."""
     with Store(runs, create=False) as store:
-        name = store.run(run, ("evolve",)).id
+        name = store.search_run(run).id
     return resume_all(name, runs=runs, **options).runs[0]
 
 
@@ -121,11 +122,16 @@ def resume_all(
     """Go on with a run, or without one, with all those of the latest job. Without new limits, they keep theirs."""
     limits = {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
     with stopping_at_a_full_disk(), Store(runs, create=False) as store:
-        found = store.run(run, ("evolve",))
+        found = store.search_run(run)
         chosen = [found] if run else store.runs_of_job(found)
         if any(limit is not None for limit in limits.values()):
             Budget(evaluations, seconds, stagnation)
-            chosen = [store.reopen(one, one.settings | limits) for one in chosen]
+            chosen = [
+                store.reopen(
+                    one, one.settings | {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
+                )
+                for one in chosen
+            ]
         elif len(chosen) == 1:
             chosen = [store.reopen(found, found.settings)]
         if llm:
@@ -136,13 +142,13 @@ def resume_all(
         return _work_through(chosen, Runner(store, address, allow_unconfined, on_progress, operators, llm), on_progress)
 
 
-def _holds_foreign_code(run: Run) -> bool:
+def _holds_foreign_code(run: SearchRun) -> bool:
     return bool(run.settings.get("llm") or run.settings["seed_source"] != run.settings["workload"]["seed_source"])
 
 
 def add_runs(
     store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool, llm: Assistant | None
-) -> list[Run]:
+) -> list[SearchRun]:
     """All are checked first, so that a typing mistake in the last one does not surface hours from now."""
     job, checked = secrets.token_hex(4), []
     for plan in plans:
@@ -153,17 +159,21 @@ def add_runs(
         if plan.start_from:
             settings["seed_source"] = _given_seed(Path(plan.start_from), target, allow_unconfined)
         checked.append((workload.name, target.name, settings))
-    return [store.add_run("evolve", *one) for one in checked]
+    return [store.add_search_run(*one) for one in checked]
 
 
-def settings_of(plan: Plan, workload: Workload, llm: Assistant | None) -> dict[str, Any]:
+def settings_of(plan: Plan, workload: Workload, llm: Assistant | None) -> SearchSettings:
     require_timeout(plan.timeout)
     return {
-        **plan.model_dump(include={"seed", "timeout", "seconds", "stagnation", "confirm_seconds"}),
-        "workload": dataclasses.asdict(workload),
+        "seconds": plan.seconds,
+        "stagnation": plan.stagnation,
+        "confirm_seconds": plan.confirm_seconds,
+        "seed": plan.seed,
+        "timeout": plan.timeout,
+        "workload": stored_workload(workload),
         "seed_source": workload.seed_source,
         "evaluations": Budget(plan.evaluations, plan.seconds, plan.stagnation).evaluations,
-        "llm": llm and llm.to_json(),
+        "llm": llm.to_json() if llm else None,
     }
 
 
@@ -177,7 +187,7 @@ def _given_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
     return source
 
 
-def _work_through(runs: list[Run], runner: Runner, on_progress: Listener) -> JobResult:
+def _work_through(runs: list[SearchRun], runner: Runner, on_progress: Listener) -> JobResult:
     """One workload that cannot be searched does not stop the others."""
     result = JobResult([], {})
     with contextlib.closing(runner):

@@ -1,13 +1,13 @@
 """What a search remembers of its candidates: a few numbers each. Their sources stay in the store."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from maxagent.evidence import TimeSource, time_source
 from maxagent.kernels.knobs import Knob, KnobError, read_knobs, write_knobs
-from maxagent.runs import Candidate, ranking
+from maxagent.runs import Candidate, StoredResult, ranking
 from maxagent.source_files import fingerprint
 
 ISLANDS = 3
@@ -21,7 +21,7 @@ def knobs_in(source: str) -> list[Knob]:
         return []
 
 
-def cost_of(result: Mapping[str, Any]) -> tuple[float | None, TimeSource]:
+def cost_of(result: StoredResult) -> tuple[float | None, TimeSource]:
     """What a search learns from a result. On a cluster only some are measured, so all go by estimates."""
     facts = result.get("diagnosis", {})
     if facts.get("estimate_basis") and facts["estimated_ms"]:
@@ -129,7 +129,7 @@ class Population:
 
 
 def _is_clearly_better(rank: ranking.Rank, other: ranking.Rank) -> bool:
-    return (rank.kind, rank.cost) < (other.kind, 0.99 * other.cost)
+    return (rank.tier, rank.cost) < (other.tier, 0.99 * other.cost)
 
 
 def best_of(members: Iterable[Member]) -> Member:

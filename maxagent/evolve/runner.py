@@ -28,7 +28,8 @@ from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_
 from maxagent.kernels.hardware import GpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, Run, Store, StoreError, Usage, ranking
+from maxagent.runs import Candidate, SearchRun, Store, StoreError, Usage, ranking
+from maxagent.runs.results import SearchOutcome
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
 
@@ -88,7 +89,7 @@ class Runner:
     def close(self) -> None:
         self._cleanup.close()
 
-    def finish(self, run: Run) -> EvolveResult:
+    def finish(self, run: SearchRun) -> EvolveResult:
         with self._store.claimed(run):
             outcome = run.result or self._search(run)
             self._store.set_result(run, outcome)
@@ -98,7 +99,7 @@ class Runner:
             gain = self._store.gain_over_seed(best) if best else None
             return EvolveResult(run.id, count, seed, best, outcome["stopped_because"], run.subject, usage, gain)
 
-    def _search(self, run: Run) -> dict[str, Any]:
+    def _search(self, run: SearchRun) -> SearchOutcome:
         settings, workload = run.settings, Workload(**run.settings["workload"])
         self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
         helper = self._assistant and self._assistant.join(self._store, run, self._on_progress)
@@ -114,7 +115,7 @@ class Runner:
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget, helper.operators(judge) if helper else ())
             best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
-        return {"stopped_because": reason, "best": best and best.id}
+        return {"stopped_because": reason, "best": best.id if best else None}
 
     def _started_pool(self) -> sandbox.Pool:
         if self._pool is None:
@@ -122,7 +123,7 @@ class Runner:
             self._pool = self._cleanup.enter_context(sandbox.Pool(slots, self._address))
         return self._pool
 
-    def _evaluator(self, judge: Judge, run: Run) -> Evaluator:
+    def _evaluator(self, judge: Judge, run: SearchRun) -> Evaluator:
         left = (run.settings["evaluations"] or math.inf) - self._store.count(run)
         if left <= 1 and not self._address:  # There is nothing to schedule, and Ray takes seconds to start.
             return DirectEvaluator(judge)

@@ -5,14 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maxagent.evidence import (
-    TIME_SOURCES,
-    TimeSource,
-    describe_evidence,
-    describe_result_time,
-    describe_verdict,
-    time_source,
-)
+from maxagent.evidence import TIME_SOURCES, TimeSource, describe_evidence, time_source
 from maxagent.evolve.assistance import Background, SlowOperator
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
@@ -21,7 +14,8 @@ from maxagent.evolve.operators import KNOB_OPERATORS, Operator
 from maxagent.evolve.rewrites import REWRITES
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, Run, Store
+from maxagent.runs import Candidate, SearchRun, Store
+from maxagent.runs.results import describe_result_time, describe_verdict
 
 _WHAT_WAS_CHECKED = "reason", "checked_shapes", "checked_sizes", "full_shape_checked"
 
@@ -40,7 +34,12 @@ class Proposal:
 
 class Search:
     def __init__(
-        self, store: Store, run: Run, evaluator: Evaluator, on_progress: Listener, operators: Sequence[Operator] = ()
+        self,
+        store: Store,
+        run: SearchRun,
+        evaluator: Evaluator,
+        on_progress: Listener,
+        operators: Sequence[Operator] = (),
     ) -> None:
         """`operators` are used beside the built-in ones."""
         self._store, self._run, self._evaluator, self._on_progress = store, run, evaluator, on_progress
@@ -97,7 +96,7 @@ class Search:
     def _why_nothing_is_left(self) -> str:
         population = self._breeder.population
         if self._barred and not population.families:
-            standing = self._store.standings.one(min(self._barred))
+            standing = self._store.standings.get(min(self._barred))
             if standing.rejected_as:
                 return (
                     f"all that could be bred from was rejected. Run `maxagent review {standing.id} --approve`, "

@@ -8,12 +8,13 @@ from typing import Any
 import jinja2
 
 from maxagent.errors import InputError
-from maxagent.evidence import BASIS_WORDS, describe_evidence, describe_result_time
+from maxagent.evidence import BASIS_WORDS, describe_evidence
 from maxagent.export.provenance import provenance
 from maxagent.judge import TIMING_FILES, Target, all_targets, find_target, open_judge, timing_sources
 from maxagent.kernels.workload import Workload
-from maxagent.runs import Candidate, Run, Store
-from maxagent.runs.ranking import MEASURED, beats_baseline
+from maxagent.runs import Candidate, KernelRun, Store, StoredResult
+from maxagent.runs.ranking import Tier, beats_baseline
+from maxagent.runs.results import describe_result_time
 from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
@@ -22,7 +23,7 @@ FILES = *_RENDERED, *TIMING_FILES, "evolved.py", "reference.py", "provenance.jso
 _SLACK = 2  # The judge compares with a more precise result. An export has only the reference, which errs too.
 
 
-def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, str], list[str]]:
+def contents(store: Store, run: KernelRun, candidate: Candidate) -> tuple[dict[str, str], list[str]]:
     """Each file's text, and what its user should know."""
     workload, name = Workload(**run.settings["workload"]), str(run.target)
     target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
@@ -63,7 +64,7 @@ def contents(store: Store, run: Run, candidate: Candidate) -> tuple[dict[str, st
     return files, notes
 
 
-def _record(result: dict[str, Any]) -> dict[str, Any]:
+def _record(result: StoredResult) -> dict[str, Any]:
     """The kernel's current figures, and their evidence."""
     evidence = describe_evidence(result["evidence"], result["basis"])
     figures = {"recorded_ms": result["time_ms"], "recorded_speedup": result["speedup"], "evidence": evidence}
@@ -73,12 +74,12 @@ def _record(result: dict[str, Any]) -> dict[str, Any]:
     return figures | {"record": describe_result_time(result) + speedup}
 
 
-def _caveats(run: Run, candidate: Candidate) -> list[str]:
+def _caveats(run: KernelRun, candidate: Candidate) -> list[str]:
     result = candidate.result
     timing = "Its time is an estimate" if result["time_ms"] else "It was never timed"
     is_checked_twice = run.kind != "evolve" or result.get("confirmed") or candidate.run_result
     caveats = {
-        f"{timing}. Run benchmark.py on the device.": candidate.rank_key.kind != MEASURED,
+        f"{timing}. Run benchmark.py on the device.": candidate.rank_key.tier != Tier.MEASURED,
         "It was only lowered. The chip's own compiler has not seen it, and may refuse it.": result["basis"]
         == "lowered",
         "It does not beat XLA.": beats_baseline(result) is False,

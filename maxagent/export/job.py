@@ -47,7 +47,7 @@ def export(name: str, out: str | Path, *, force: bool = False, runs: str | Path 
         check()
     with Store(runs, create=False) as store:
         candidate = _chosen(store, name)
-        files, notes = contents(store, store.run(candidate.run, ("evolve", "check")), candidate)
+        files, notes = contents(store, store.kernel_run(candidate.run), candidate)
     with _errors_explained(out):
         update_folder(out, changes)
     return ExportResult(out, candidate, list(files), notes)
@@ -65,14 +65,14 @@ def _chosen(store: Store, name: str) -> Candidate:
     found = store.run_or_candidate(name)
     if isinstance(found, Candidate):
         return _unless_barred(store, found)
-    run = store.run(found.id, ("evolve", "check"))
+    run = store.kernel_run(found.id)
     if (winner := store.standings.winner(run.id)) is None:
         raise InputError(f"The run {run.id} has no correct kernel that was not rejected. See `maxagent leaderboard`.")
     return store.candidate(winner.id)
 
 
 def _unless_barred(store: Store, candidate: Candidate) -> Candidate:
-    standing = store.standings.one(candidate.id)
+    standing = store.standings.get(candidate.id)
     if rejected := standing.rejected_as:
         copy = "" if rejected == candidate.id else f" as {rejected}, which has the same source"
         raise InputError(

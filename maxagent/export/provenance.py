@@ -9,17 +9,17 @@ from typing import Any
 from maxagent.judge import check_command_in_export
 from maxagent.kernels.workload import Workload
 from maxagent.local_paths import PathHider
-from maxagent.runs import Candidate, Run, Store
+from maxagent.runs import Candidate, KernelRun, Store
 from maxagent.source_files import encode_source
 
 _MOST_ANCESTORS = 100
 _FACTS_OF_AN_ANCESTOR = "id", "operator", "note", "time_ms", "speedup", "evidence", "basis"
 
 
-def provenance(store: Store, run: Run, workload: Workload, candidate: Candidate) -> str:
-    lineage = [store.standings.one(candidate.id)]
+def provenance(store: Store, run: KernelRun, workload: Workload, candidate: Candidate) -> str:
+    lineage = [store.standings.get(candidate.id)]
     while lineage[-1].parent and len(lineage) < _MOST_ANCESTORS:
-        lineage.append(store.standings.one(lineage[-1].parent))
+        lineage.append(store.standings.get(lineage[-1].parent))
     gain = store.gain_over_seed(candidate)
     record = {
         "candidate": candidate.id,

@@ -13,6 +13,7 @@ from maxagent.judge.versions import tool_versions
 from maxagent.kernels.workload import load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Store
+from maxagent.runs.settings import stored_workload
 
 
 def check(
@@ -46,9 +47,9 @@ def check(
         with open_judge(loaded, chosen, timeout, store.folder if use_cache else None) as judge:
             on_progress(Update(f"Judging {Path(kernel).name} for {chosen.name}"))
             result = judge.evaluate(source, skip_correctness=skip_correctness, full_shape=full_shape or "if quick")
-        run = store.add_run("check", loaded.name, chosen.name, {"workload": dataclasses.asdict(loaded)})
+        run = store.add_check_run(loaded.name, chosen.name, {"workload": stored_workload(loaded)})
         stored = store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
-        if rejected := store.standings.one(stored.id).rejected_as:
+        if rejected := store.standings.get(stored.id).rejected_as:
             note = f"This source was rejected as candidate {rejected}, so it can neither win nor be exported."
             result = dataclasses.replace(result, notes=[*result.notes, note])
         if stored.run_result:

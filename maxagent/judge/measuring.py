@@ -61,7 +61,7 @@ def measure(
     if top < 1:
         raise InputError(f"--top is {top}. Give 1 or more.")
     with Store(runs, create=False) as store:
-        found = store.run(run, ("evolve", "check"))
+        found = store.kernel_run(run)
         store.require_writable()
         target = find_target(found.target)
         if target.evidence != "measured":

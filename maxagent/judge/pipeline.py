@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from maxagent.judge.versions import judge_fingerprint
 from maxagent.kernels.gradients import kernel_with_gradients
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Store
-from maxagent.runs.ranking import MEASURED, kind_of
+from maxagent.runs.ranking import Tier, tier_of
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -126,7 +126,7 @@ class Judge:
                 if (known := self._recall(name)) is not None:
                     return dataclasses.replace(CheckResult(**known), cached=True)
                 result = self._examine(submission, request)
-                if request.seed and kind_of(result.to_json()) == MEASURED:
+                if request.seed and tier_of(result.to_json()) == Tier.MEASURED:
                     result = self._against_seed(result, submission, request.seed)
         except Rejected as rejection:
             return self._failure(rejection)
@@ -207,7 +207,7 @@ class Judge:
         with Store(self.cache) as store:
             return store.cached_verdict(self._cache_key(name))
 
-    def _remember(self, name: tuple[Any, ...], verdict: dict[str, Any]) -> None:
+    def _remember(self, name: tuple[Any, ...], verdict: Mapping[str, Any]) -> None:
         if self.cache is not None:
             with Store(self.cache) as store:
                 store.cache_verdict(self._cache_key(name), verdict)

@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Mapping
 
 from maxagent.kernels.workload import Workload, built_in_workloads
-from maxagent.runs import Candidate, Run
+from maxagent.runs import Candidate, KernelRun
 from maxagent.runs.store import write_source_file
 from maxagent.source_files import encode_source
 
 _WORKLOAD_COPY = "workload.py"
 
 
-def check_command(run: Run, candidate: Candidate) -> str:
+def check_command(run: KernelRun, candidate: Candidate) -> str:
     """A user's workload may have changed or moved since, so the run's own copy is written beside the candidate."""
     workload = Workload(**run.settings["workload"])
     is_built_in, copy = workload.name in built_in_workloads(), candidate.path.with_name(_WORKLOAD_COPY)
@@ -23,7 +23,7 @@ def check_command(run: Run, candidate: Candidate) -> str:
     return _command(run, workload.name if is_built_in else str(copy), str(candidate.path), workload.shape)
 
 
-def check_command_in_export(run: Run) -> str:
+def check_command_in_export(run: KernelRun) -> str:
     """To run in an export's folder, whose reference has the shape written into it."""
     workload = Workload(**run.settings["workload"])
     if workload.name in built_in_workloads():
@@ -31,9 +31,9 @@ def check_command_in_export(run: Run) -> str:
     return _command(run, "reference.py", "evolved.py", {})
 
 
-def _command(run: Run, reference: str, kernel: str, shape: Mapping[str, int]) -> str:
+def _command(run: KernelRun, reference: str, kernel: str, shape: Mapping[str, int]) -> str:
     workload = Workload(**run.settings["workload"])
-    words = ["maxagent", "check", reference, kernel, "--target", str(run.target)]
+    words = ["maxagent", "check", reference, kernel, "--target", run.target]
     if shape:
         words += ["--shape", ",".join(f"{name}={size}" for name, size in shape.items())]
     if workload.dtype:

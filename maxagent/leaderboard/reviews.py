@@ -44,5 +44,5 @@ def review(
             raise InputError(f"{found.id} is {verdict}, so it cannot be approved. Choose a correct one.")
         if decision or comment:
             store.standings.add_review(found.id, decision, comment)
-        standing = store.standings.one(found.id)
+        standing = store.standings.get(found.id)
         return Reviews(found.id, standing.decision, store.standings.reviews(found.id), standing.rejected_as)

@@ -58,7 +58,7 @@ class Diff:
 def leaderboard(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> Leaderboard:
     """The standings of a run, by default the latest search. Any unique start of an id will do."""
     with Store(runs, create=False) as store:
-        found = store.run(run, ("evolve", "check"))
+        found = store.kernel_run(run)
         candidates = store.candidates(found)
         standings = {one.id: one for one in store.standings.of(found.id)}
         ranked = sorted(candidates, key=lambda candidate: standings[candidate.id].table_key)

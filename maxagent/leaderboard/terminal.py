@@ -9,11 +9,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from maxagent.evidence import BASIS_WORDS, describe_result_time, describe_speedup, describe_time, describe_verdict
+from maxagent.evidence import BASIS_WORDS, describe_speedup, describe_time
 from maxagent.leaderboard.reviews import Reviews
 from maxagent.leaderboard.standings import Diff, Leaderboard
 from maxagent.leaderboard.text import inert
-from maxagent.runs import Candidate
+from maxagent.runs import Candidate, StoredResult
+from maxagent.runs.results import describe_result_time, describe_verdict
 from maxagent.runs.standings import Standing
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def verdict_text(verdict: str) -> Text:
     return plain(verdict, _VERDICT_STYLES.get(verdict, "red"))
 
 
-def figures(result: Mapping[str, Any]) -> str:
+def figures(result: StoredResult) -> str:
     if result["time_ms"] is None:
         return describe_verdict(result)
     speedup = f"{result['speedup']:.3g}× the baseline's speed, " if result["speedup"] else ""
@@ -59,7 +60,7 @@ def diagnosis_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "advice", str(facts["advice"])
 
 
-def render_result(result: Mapping[str, Any]) -> RenderableType:
+def render_result(result: StoredResult) -> RenderableType:
     """`result` holds the `check` fields."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
@@ -69,8 +70,8 @@ def render_result(result: Mapping[str, Any]) -> RenderableType:
     table.add_row("basis", BASIS_WORDS[result["basis"]])
     if result["time_ms"] is not None:
         table.add_row("time", figures(result))
-    if result.get("speedup_interval"):
-        ends = *result["time_interval_ms"], *result["speedup_interval"]
+    if (speedups := result.get("speedup_interval")) and (times := result.get("time_interval_ms")):
+        ends = *times, *speedups
         table.add_row("95% intervals", "{:.4g} to {:.4g} ms, {:.3g}× to {:.3g}×".format(*ends))
     if result["baseline_ms"] is not None:
         table.add_row("baseline", describe_time(result["baseline_ms"], result["evidence"], result["basis"]))

@@ -1,29 +1,38 @@
-"""The one ranking of kernels, which the store, the search and every view follow, and what may be claimed from it.
+"""The one ranking of kernels, which the store, the search and every view follow, and what may be claimed from it."""
 
-A result here is a mapping of the `check` fields.
-"""
-
-from collections.abc import Mapping
+import enum
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from maxagent.evidence import describe_evidence
+from maxagent.runs.results import StoredResult
 
-# The kinds of time, in their order of rank. Times of different kinds are never compared.
-MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE, COMPILED_BOUND, LOWERED_BOUND, UNTIMED, FAILED = range(7)
-LOWER_BOUNDS = COMPILED_BOUND, LOWERED_BOUND
+
+class Tier(enum.IntEnum):
+    """How much is known of a kernel's time. A lower tier ranks first, and times are compared only within a tier.
+
+    The store holds these numbers, so they cannot change without a new format.
+    """
+
+    MEASURED = 0
+    COMPILED_ESTIMATE = 1
+    LOWERED_ESTIMATE = 2
+    COMPILED_BOUND = 3
+    LOWERED_BOUND = 4
+    UNTIMED = 5
+    FAILED = 6
 
 
 class Rank(NamedTuple):
-    """Sorts best first. Of two that cost the same, the earlier candidate wins."""
+    """A key that sorts candidates best first. Of two that cost the same, the earlier one wins."""
 
-    kind: int
+    tier: Tier
     cost: float
     number: int
 
 
-def cost_of(result: Mapping[str, Any]) -> float | None:
-    """What orders the results of one kind: an estimate's time, or a measured time as a share of the baseline's.
+def cost_of(result: StoredResult) -> float | None:
+    """What orders the results of one tier: an estimate's time, or a measured time as a share of the baseline's.
 
     A machine's speed drifts, so raw times from different minutes say little. The baseline ran in turns with the kernel,
     and drifted with it.
@@ -35,34 +44,35 @@ def cost_of(result: Mapping[str, Any]) -> float | None:
     return 1 / result["speedup"] if result["speedup"] else None
 
 
-def kind_of(result: Mapping[str, Any]) -> int:
+def tier_of(result: StoredResult) -> Tier:
     if result["verdict"] != "correct":
-        return FAILED
+        return Tier.FAILED
     if cost_of(result) is None:
-        return UNTIMED
+        return Tier.UNTIMED
     if result["evidence"] == "measured":
-        return MEASURED
+        return Tier.MEASURED
     is_lowered = result["basis"] == "lowered"
     if result.get("time_is_lower_bound"):
-        return LOWERED_BOUND if is_lowered else COMPILED_BOUND
-    return LOWERED_ESTIMATE if is_lowered else COMPILED_ESTIMATE
+        return Tier.LOWERED_BOUND if is_lowered else Tier.COMPILED_BOUND
+    return Tier.LOWERED_ESTIMATE if is_lowered else Tier.COMPILED_ESTIMATE
 
 
-def rank_of(result: Mapping[str, Any], number: int) -> Rank:
-    return Rank(kind_of(result), cost_of(result) or 0.0, number)
+def rank_of(result: StoredResult, number: int) -> Rank:
+    return Rank(tier_of(result), cost_of(result) or 0.0, number)
 
 
-def beats_baseline(result: Mapping[str, Any]) -> bool | None:
-    """Whether it is faster than the reference, by more than a measurement's noise. None if there is no speed-up."""
+def beats_baseline(result: StoredResult) -> bool | None:
+    """Whether a kernel is faster than the reference, by more than a measurement's noise. None without a speed-up."""
     if not result["speedup"]:
         return None
-    least, _ = result.get("speedup_interval") or (result["speedup"], None)
-    return bool(least > 1)
+    interval = result.get("speedup_interval")
+    least_speedup = interval[0] if interval else result["speedup"]
+    return least_speedup > 1
 
 
 @dataclass(frozen=True)
 class Gain:
-    """A kernel against its `seed`. `speedup` is None unless the evidence shows that the two differ.
+    """How a kernel compares with its `seed`. `speedup` is None unless the evidence shows that the two differ.
 
     `interval` is the 95% confidence interval of a timing of the two in turns, if there was one.
     """
@@ -83,11 +93,14 @@ class Gain:
         return "unknown, since their times do not compare"
 
 
-def gain_over_seed(result: Mapping[str, Any], seed: str, seed_result: Mapping[str, Any]) -> Gain:
-    kind, evidence = kind_of(result), describe_evidence(result["evidence"], result["basis"])
-    if kind == MEASURED and (interval := result.get("seed_speedup_interval")):
+def gain_over_seed(result: StoredResult, seed: str, seed_result: StoredResult) -> Gain:
+    """Compare measured kernels only if they were timed in turns, and estimates only within one tier."""
+    tier = tier_of(result)
+    evidence = describe_evidence(result["evidence"], result["basis"])
+    if tier == Tier.MEASURED and (interval := result.get("seed_speedup_interval")):
         is_noise = interval[0] <= 1 <= interval[1]
         return Gain(seed, evidence, None if is_noise else result["seed_speedup"], interval)
-    if kind in (COMPILED_ESTIMATE, LOWERED_ESTIMATE) and kind == kind_of(seed_result):
+    are_like_estimates = tier in (Tier.COMPILED_ESTIMATE, Tier.LOWERED_ESTIMATE) and tier == tier_of(seed_result)
+    if are_like_estimates and seed_result["time_ms"] and result["time_ms"]:
         return Gain(seed, evidence, seed_result["time_ms"] / result["time_ms"])
     return Gain(seed, evidence)

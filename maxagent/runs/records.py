@@ -1,11 +1,13 @@
-"""What the store holds."""
+"""The records that the store returns: runs, their candidates, and what was later said of those."""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from maxagent.runs.ranking import Rank, rank_of
+from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult
+from maxagent.runs.settings import CheckSettings, MigrationSettings, SearchSettings
 
 Decision = Literal["approved", "rejected"]
 RunKind = Literal["evolve", "check", "migrate"]
@@ -13,15 +15,48 @@ RunKind = Literal["evolve", "check", "migrate"]
 
 @dataclass(frozen=True)
 class Run:
-    """One job. `subject` is its workload or source tree, and `settings` is what repeating it takes."""
+    """What every kind of run has. Its `subject` is the name of a workload, or the path of a source tree."""
+
+    kind: ClassVar[RunKind]
 
     id: str
-    kind: RunKind
     created: str
     subject: str
-    target: str | None
-    settings: dict[str, Any]
-    result: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class KernelRun(Run):
+    """A run that judges candidates for one workload on one target."""
+
+    target: str
+    settings: CheckSettings
+
+
+@dataclass(frozen=True)
+class CheckRun(KernelRun):
+    """A run of `maxagent check`. It has one candidate."""
+
+    kind = "check"
+
+
+@dataclass(frozen=True)
+class SearchRun(KernelRun):
+    """A run of `maxagent evolve` or `maxagent kernel`. It has no `result` until it has ended."""
+
+    kind = "evolve"
+
+    settings: SearchSettings
+    result: SearchOutcome | None = None
+
+
+@dataclass(frozen=True)
+class MigrationRun(Run):
+    """A run of `maxagent migrate` or `maxagent verify`. It has no `result` until it has ended."""
+
+    kind = "migrate"
+
+    settings: MigrationSettings
+    result: StoredMigration | None = None
 
 
 @dataclass(frozen=True)
@@ -39,21 +74,26 @@ class Candidate:
     note: str
     source: str
     path: Path
-    result: dict[str, Any]
+    result: StoredResult
     tool_versions: dict[str, str]
-    run_result: dict[str, Any] | None = None
+    run_result: StoredResult | None = None
     decision: Decision | None = None
 
     @property
     def is_correct(self) -> bool:
-        return bool(self.result["verdict"] == "correct")
+        return self.result["verdict"] == "correct"
+
+    @property
+    def model(self) -> str | None:
+        """The language model that wrote it, if one did. Such an operator has a name like "fix by MODEL"."""
+        return self.operator.partition(" by ")[2] or None
 
     @property
     def rank_key(self) -> Rank:
         return rank_of(self.result, self.number)
 
     def as_in_its_run(self) -> Self:
-        """Without any later measurement."""
+        """The candidate as its run judged it, without any later measurement."""
         return dataclasses.replace(self, result=self.run_result or self.result, run_result=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -61,12 +101,23 @@ class Candidate:
         return {"id": self.id, "path": str(self.path), **lineage, **self.result, "decision": self.decision}
 
 
-def current_result(in_run: dict[str, Any], on_device: dict[str, Any] | None) -> dict[str, Any]:
-    """A device's later verdict gives every figure. What only a compiler or an estimate can tell is kept beside them."""
-    if on_device is None or on_device["verdict"] != "correct":
-        return on_device or in_run
-    return on_device | {
-        "diagnosis": in_run.get("diagnosis", {}) | on_device.get("diagnosis", {}),
-        "vmem_bytes": on_device.get("vmem_bytes") or in_run.get("vmem_bytes"),
-        "confirmed": in_run.get("confirmed", False),
-    }
+@dataclass(frozen=True)
+class Review:
+    """What a reviewer said of a candidate. Without a `decision` it is only a comment. The latest decision holds."""
+
+    candidate: str
+    created: str
+    decision: Decision | None
+    comment: str
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A verdict that `maxagent measure` got from a device, after the candidate's run had judged it."""
+
+    candidate: str
+    created: str
+    result: StoredResult

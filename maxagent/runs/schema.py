@@ -1,14 +1,19 @@
-"""The store's format. To change it, append a migration; never edit one that was released."""
+"""The store's format, and opening a database in it.
 
+To change the format, append to `MIGRATIONS`. Never edit an entry that was released.
+"""
+
+import contextlib
 import sqlite3
 from collections.abc import Callable
+from pathlib import Path
 
 import sqlite_utils
 
 from maxagent.errors import InputError
-from maxagent.runs import device_faults
+from maxagent.runs import format_6
 from maxagent.runs.database import transaction
-from maxagent.runs.standings import derive_standing
+from maxagent.runs.derivation import derive_standing
 
 # Before format 5, only an absent NVIDIA GPU lowered without compiling, and only it had no evidence.
 # The text is edited, since SQLite's JSON functions refuse a result that holds NaN.
@@ -18,8 +23,11 @@ _ADD_BASIS = """
         '"evidence": "estimated"', '"evidence": "estimated", "basis": "compiled"'),
         '"evidence": "measured"', '"evidence": "measured", "basis": "compiled"')"""
 
-# They leave `standings` out. It is derived, so every upgrade ends by making it afresh.
-MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] = (
+Step = str | Callable[[sqlite3.Connection], None]  # An SQL statement, or a function.
+
+# The steps that lead to format 1, to format 2, and so on. They leave `standings` out. It is derived, so every upgrade
+# ends by making it afresh.
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     (
         """CREATE TABLE runs (
             id TEXT PRIMARY KEY,
@@ -103,7 +111,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
         *(f"DROP TRIGGER IF EXISTS {name}" for name in ("judged", "judged_again", "reviewed", "measured")),
         "CREATE INDEX measurements_by_candidate ON measurements (candidate)",
         "CREATE INDEX reviews_by_candidate ON reviews (candidate)",
-        device_faults.withdraw_verdicts,
+        format_6.withdraw_device_faults,
     ),
 )
 VERSION = len(MIGRATIONS)
@@ -122,15 +130,28 @@ _EMPTY_STANDINGS = (
 )
 
 
-def version_of(database: sqlite_utils.Database) -> int:
+def open_database(path: Path, *, is_writable: bool) -> sqlite_utils.Database:
+    """Open a store's database in the current format, and make its tables if it is new."""
+    database = sqlite_utils.Database(sqlite3.connect(path, timeout=60))
+    if not is_writable and _version_of(database) != VERSION:
+        # An older format is read from an upgraded copy, which SQLite deletes when it is closed.
+        with contextlib.closing(database.conn) as original:
+            database = sqlite_utils.Database(sqlite3.connect(""))
+            original.backup(database.conn)
+    _upgrade(database)
+    database.execute(f"PRAGMA query_only = {not is_writable}")
+    return database
+
+
+def _version_of(database: sqlite_utils.Database) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def upgrade(database: sqlite_utils.Database) -> None:
+def _upgrade(database: sqlite_utils.Database) -> None:
     """Bring the store to `VERSION` in one transaction, which also keeps out other processes that open it."""
-    if version_of(database) != VERSION:
+    if _version_of(database) != VERSION:
         with transaction(database) as connection:
-            _migrate(connection, version_of(database))
+            _migrate(connection, _version_of(database))
     # sqlite-utils would read a missing table as empty, and make a new one for the next row.
     if missing := _TABLES - set(database.table_names()):
         raise sqlite3.DataError(f"it has no table {min(missing)}")

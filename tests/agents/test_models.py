@@ -16,7 +16,7 @@ def connect(request, script, tmp_path, monkeypatch):
     """Each call gives a fresh client for one run, as a resume would."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with Store(tmp_path) as store:
-        run = store.add_run("evolve", "matmul", "cpu", {})
+        run = store.add_search_run("matmul", "cpu", {})
     place = {"endpoint": script.url} if request.param == "compatible" else {}
 
     def client(**settings):
@@ -81,7 +81,7 @@ def test_a_prompt_that_the_server_cut_is_noticed_and_asked_again_later(connect, 
     with pytest.raises(ModelUnavailable, match=r"read only 2,048 tokens .* longer context"):
         connect().ask("write", prompt, "some-model")
     with Store(tmp_path) as store:
-        assert store.calls.usage([store.run(None, ("evolve",))]).input_tokens == 2048
+        assert store.calls.usage([store.search_run(None)]).input_tokens == 2048
     assert connect().ask("write", prompt, "some-model").reply == "An answer."
 
 
@@ -149,7 +149,7 @@ def test_vertex_is_chosen_by_the_environment(script, tmp_path, monkeypatch):
     monkeypatch.setenv("GOOGLE_GENAI_USE_VERTEXAI", "true")
     monkeypatch.setenv("GOOGLE_VERTEX_BASE_URL", script.url)
     with Store(tmp_path) as store:
-        run = store.add_run("evolve", "matmul", "cpu", {})
+        run = store.add_search_run("matmul", "cpu", {})
     LlmClient(Llm(), tmp_path, run, print).ask("greet", "Hi.", "some-model")
     assert "publishers/google/models/some-model:generateContent" in script.requests[0][0]
 

@@ -18,9 +18,7 @@ DOUBLING = f"{INPUTS}N = 0\nKNOBS = {{'N': {list(range(99))}}}\ndef workload(x):
 
 def sources(folder):
     with Store(folder) as store:
-        return [
-            [one.source for one in store.candidates(run)] for run in store.runs_of_job(store.run(None, ("evolve",)))
-        ]
+        return [[one.source for one in store.candidates(run)] for run in store.runs_of_job(store.search_run(None))]
 
 
 def test_a_killed_job_of_drafted_workloads_goes_on_where_it_was(tmp_path):

@@ -46,7 +46,7 @@ class Timed:
 def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
     """Each budget is one sitting. Gives the candidates, the reason for stopping and the confirmed winner."""
     with Store(folder) as store:
-        run = store.add_run("evolve", "made up", "cpu", {"seed": seed})
+        run = store.add_search_run("made up", "cpu", {"seed": seed})
         for budget in budgets:
             sitting = Search(store, run, Timed(time_of), ignore, operators)
             reason = sitting.go([Proposal(source, "seed") for source in seeds], budget)
@@ -123,7 +123,7 @@ def sit(store, run, evaluator, evaluations, stagnation=None):
 @pytest.fixture
 def store_and_run(tmp_path):
     with Store(tmp_path) as store:
-        yield store, store.add_run("evolve", "made up", "cpu", {"seed": 0})
+        yield store, store.add_search_run("made up", "cpu", {"seed": 0})
 
 
 @pytest.mark.parametrize(("earlier", "later"), [("lowered", "compiled"), ("compiled", "lowered")])
@@ -276,6 +276,6 @@ def test_any_job_file_gives_plans_or_one_clear_error(tmp_path, lines):
 
 def test_a_run_is_claimed_by_one_process(tmp_path):
     with Store(tmp_path) as store:
-        run = store.add_run("evolve", "made up", "cpu", {})
+        run = store.add_search_run("made up", "cpu", {})
         with store.claimed(run), pytest.raises(InputError, match="Another process"), store.claimed(run):
             pass

@@ -56,7 +56,7 @@ def test_the_server_answers_only_its_own_pages_and_only_with_its_token(tmp_path)
         assert [status(path) for path in paths] == [405, 404, 404, 200]
         assert store.standings.reviews(candidate.id) == []
         assert status(reviews, form, Origin=server.url) == 303
-        assert store.standings.one(candidate.id).decision == "rejected"
+        assert store.standings.get(candidate.id).decision == "rejected"
         assert_refused(
             maxagent("leaderboard", "--serve", "--port", server.port, "--runs", tmp_path, cwd=ROOT), "--port"
         )
@@ -95,6 +95,7 @@ def test_a_migrations_report_holds_no_local_paths(private):
     module = {"file": "a.py", "name": "Net", "status": "unsupported", "reason": f"no {private}/w.pt", "error": None}
     result = {"out": str(private / "src_jax"), "modules": [module], "notes": ["It ran in /tmp/zelda-1/src."]}
     with Store(private / "runs") as store:
-        run = store.add_run("migrate", str(private / "src"), None, {}, result)
+        run = store.add_migration_run(str(private / "src"), {})
+        store.set_result(run, result)
         store.add_migrated_files(run, {"a.py": ("load('/data/zelda/x.pt')\n", "load('/data/zelda/y.pt')\n")})
         assert "written to …/src_jax" in shared_text(run, store, private)

@@ -95,7 +95,8 @@ def family(store):
 
 def add_migration(store, out, modules, files, settings=None, **facts):
     result = MigrationResult(out, "nnx_support", modules, **facts)
-    run = store.add_run("migrate", "src", None, settings or {}, result.to_json())
+    run = store.add_migration_run("src", settings or {})
+    store.set_result(run, result.to_json())
     store.add_migrated_files(run, files)
     return run, result
 
@@ -184,9 +185,8 @@ def test_a_migration_marks_what_never_ran_and_what_a_model_wrote(page, store):
     original = "class Net:\n    def forward(self, x):\n        if x is None:\n            return 0\n        return x\n"
     module = {"file": "a b.py", "name": "Net", "status": "verified", "reason": "matches", "error": 2e-7}
     repair = {"file": "a b.py", "function": "Net.__call__", "model": "m"}
-    run = store.add_run(
-        "migrate", "src", None, {}, {"modules": [module], "unrun_lines": {"a b.py": [4]}, "repairs": [repair]}
-    )
+    run = store.add_migration_run("src", {})
+    store.set_result(run, {"modules": [module], "unrun_lines": {"a b.py": [4]}, "repairs": [repair]})
     store.add_migrated_files(run, {"a b.py": (original, original.replace("forward", "__call__")), "a a.py": ("a", "b")})
     page.goto("/")
     page.get_by_role("link", name="src").click()
@@ -205,7 +205,8 @@ def test_markup_stays_text_on_every_page(page, store, tmp_path):
     store.calls.add(run, **call, input_tokens=7, output_tokens=9, reply=f"{MARKUP}\nMy reasons.")
     api.review(good.id, comment=MARKUP, runs=store.folder)
     module = {"file": MARKUP, "name": MARKUP, "status": "verified", "reason": MARKUP, "error": None}
-    moved = store.add_run("migrate", MARKUP, None, {}, {"modules": [module], "notes": [MARKUP]})
+    moved = store.add_migration_run(MARKUP, {})
+    store.set_result(moved, {"modules": [module], "notes": [MARKUP]})
     store.add_migrated_files(moved, {MARKUP: (MARKUP, f"# {MARKUP}")})
     for one in (run, moved):
         (tmp_path / f"{one.id}.html").write_text(api.html_report(one.id, runs=store.folder), encoding="utf-8")

@@ -69,7 +69,7 @@ def test_a_devices_figures_replace_the_runs(store, tmp_path):
     store.standings.add_measurement(first.id, timed(8.0, "measured"))
     store.standings.add_measurement(third.id, failed("no", "wrong"))
     assert [one.id for one in store.standings.leaders(run.id, 3)] == [second.id, first.id]
-    assert store.standings.one(first.id).speedup == timed(8.0)["speedup"]
+    assert store.standings.get(first.id).speedup == timed(8.0)["speedup"]
     with pytest.raises(api.InputError, match="is wrong"):
         api.review(third.id, "approved", runs=store.folder)
     api.review(second.id, "rejected", runs=store.folder)
@@ -87,7 +87,7 @@ def test_the_command_on_a_page_reproduces_the_verdict_and_keeps_a_rejection(stor
     (elsewhere := tmp_path / "elsewhere").mkdir()
     result = maxagent_json(*shlex.split(html.unescape(command)), cwd=elsewhere)
     assert result["verdict"] == "correct" and f"rejected as candidate {candidate.id}" in result["notes"][-1]
-    assert [store.standings.winner(stored.id) for stored in store.newest_first()] == [None, None]
+    assert [store.standings.winner(stored.id) for stored in store.runs()] == [None, None]
 
 
 def test_formulas_and_escapes_stay_text(store, tmp_path):

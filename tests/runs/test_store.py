@@ -27,7 +27,7 @@ def timed(time_ms, evidence="measured"):
 
 def fill(folder, *results):
     with Store(folder) as store:
-        run = store.add_run("evolve", "matmul", "cpu", {"seed": 0})
+        run = store.add_search_run("matmul", "cpu", {"seed": 0})
         return [
             store.add_candidate(run, f"A = {n}\n", one, {"jax": "1"}, operator="step") for n, one in enumerate(results)
         ]
@@ -145,7 +145,7 @@ def test_a_store_of_format_1_opens(tmp_path):
 def test_a_store_of_format_4_opens_whole_and_gains_each_results_basis(tmp_path):
     before = restore(tmp_path, 4)
     with Store(tmp_path) as store:
-        on_gpu, on_cluster, on_tpu = store.newest_first()
+        on_gpu, on_cluster, on_tpu = store.runs()
         after = {name: store.candidate(name).as_in_its_run().result for name in before}
         (measured,) = store.candidates(on_cluster)
         assert after[measured.id]["diagnosis"].pop("estimate_basis") == "compiled"

@@ -8,9 +8,10 @@ import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from maxagent.errors import InputError
+from maxagent.runs.settings import StoredLlm
 
 _TABLE = tomllib.loads(Path(__file__).with_name("models.toml").read_text(encoding="utf-8"))
 DEFAULT_MODEL: str = _TABLE["default"]
@@ -96,8 +97,8 @@ class ModelSettings:
     def _listed_price(self, model: str) -> Sequence[float] | None:
         return None if self.endpoint else _TABLE["prices"].get(model.removeprefix("models/"))
 
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    def to_json(self) -> StoredLlm:
+        return cast(StoredLlm, dataclasses.asdict(self))
 
 
 def _require_plain_url(endpoint: str) -> None:

@@ -4,7 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+if TYPE_CHECKING:  # Workers import this module, and have no use for the store.
+    from maxagent.runs import StoredResult
 
 Verdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
 Evidence = Literal["measured", "estimated"]
@@ -48,8 +51,8 @@ class CheckResult:
     seed_speedup: float | None = None  # From a timing in turns with the kernel that it was bred from.
     seed_speedup_interval: list[float] | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    def to_json(self) -> "StoredResult":
+        return cast("StoredResult", dataclasses.asdict(self))
 
 
 class Rejected(Exception):

@@ -7,7 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from maxagent.evidence import describe_evidence, describe_time, time_source
-from maxagent.runs.ranking import COMPILED_ESTIMATE, LOWERED_ESTIMATE, MEASURED, UNTIMED, Gain
+from maxagent.runs.ranking import Gain, Tier
+from maxagent.runs.results import StoredResult
 from maxagent.runs.standings import Standing
 
 WIDTH, HEIGHT = 560, 280
@@ -67,12 +68,12 @@ class Chart:
     marks: list[Mark] = field(default_factory=list)
 
 
-def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart | None:
+def progress(standings: Sequence[Standing], reference: Any) -> Chart | None:
     """Each time, and the best so far of each kind. `reference` is a result, for its baseline and roofline.
 
     Measured times are scaled to one speed of the baseline, so that the machine's drift does not look like progress.
     """
-    if not (timed := [one for one in standings if one.kind < UNTIMED and one.time_ms]):
+    if not (timed := [one for one in standings if one.is_timed and one.time_ms]):
         return None
     start = datetime.fromisoformat(standings[0].created)
     span = max((datetime.fromisoformat(standings[-1].created) - start).total_seconds(), 1)
@@ -84,11 +85,11 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         for name, key in (("XLA", "baseline_ms"), ("roofline", "roofline_ms"))
         if reference.get(key)
     }
-    baselines = [(one.time_ms or 0) / one.cost for one in timed if one.kind == MEASURED]
+    baselines = [(one.time_ms or 0) / one.cost for one in timed if one.is_measured]
     baseline_ms = (reference.get("evidence") == "measured" and reference["baseline_ms"]) or max(baselines, default=0)
 
     def height(standing: Standing) -> float:
-        return standing.cost * baseline_ms if standing.kind == MEASURED else standing.cost
+        return standing.cost * baseline_ms if standing.is_measured else standing.cost
 
     times = [*map(height, timed), *levels.values()]
     margin = max(1.3, (max(times) / min(times)) ** 0.12)  # Room for a caption, however many decades there are.
@@ -104,7 +105,7 @@ def progress(standings: Sequence[Standing], reference: dict[str, Any]) -> Chart 
         time = describe_time(standing.time_ms or 0, *evidence, is_lower_bound=standing.time_is_lower_bound)
         marks.append(Mark(f"faint {time_source(*evidence)}", *place(standing), hint=f"{standing.id}: {time}"))
     key_line = TOP
-    for kind in (MEASURED, COMPILED_ESTIMATE, LOWERED_ESTIMATE):
+    for kind in (Tier.MEASURED, Tier.COMPILED_ESTIMATE, Tier.LOWERED_ESTIMATE):
         if records := _records([standing for standing in timed if standing.kind == kind and standing.may_win]):
             points = [place(record) for record in records[:: math.ceil(len(records) / _MOST_DOTS)] + records[-1:]]
             steps = "".join(f"H{x}V{y}" for x, y in points) + f"H{RIGHT}"
@@ -126,7 +127,7 @@ def _records(standings: Sequence[Standing]) -> list[Standing]:
     return records
 
 
-def roofline(winner: dict[str, Any], gain: Gain | None) -> Chart | None:
+def roofline(winner: StoredResult, gain: Gain | None) -> Chart | None:
     """All do the workload's useful work, so they lie one above the other. The seed is placed by the gain over it."""
     facts = winner.get("roofline")
     if not winner["time_ms"] or not facts or not facts["flops"] * facts["bytes"]:

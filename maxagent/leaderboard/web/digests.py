@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from maxagent.runs import Run
-from maxagent.runs.ranking import FAILED
+from maxagent.runs import KernelRun, Run
 from maxagent.runs.standings import Standing
 
 _NUMBERS = re.compile(r"-?\b\d[\d.e+-]*|\bnan\b|\binf\b")
@@ -25,8 +24,8 @@ ORDERS: dict[str, Callable[[Standing], Any]] = {
 }
 FILTERS: dict[str, Callable[[Standing], bool]] = {
     "all": lambda one: True,
-    "correct": lambda one: one.kind != FAILED,
-    "failed": lambda one: one.kind == FAILED,
+    "correct": lambda one: not one.has_failed,
+    "failed": lambda one: one.has_failed,
     "approved": lambda one: one.decision == "approved",
     "rejected": lambda one: one.decision == "rejected",
 }
@@ -61,7 +60,8 @@ class Query:
 
 def describe(run: Run) -> str:
     """What sets a run's workload apart from others of its name."""
-    workload = run.settings.get("workload", {})
+    if not isinstance(run, KernelRun) or not (workload := run.settings.get("workload")):
+        return ""
     sizes = [f"{name}={size}" for name, size in workload.get("shape", {}).items()]
     return " ".join(filter(None, [*sizes, workload.get("dtype"), "with gradients" if workload.get("grad") else ""]))
 
@@ -70,7 +70,7 @@ def failures(standings: Sequence[Standing]) -> list[list[Standing]]:
     """By cause, the commonest first. Reasons that differ only in their numbers have one cause."""
     groups: dict[tuple[str, str], list[Standing]] = defaultdict(list)
     for one in standings:
-        if one.kind == FAILED:
+        if one.has_failed:
             groups[one.verdict, one.rule or _NUMBERS.sub("", one.reason[:100])[:50]].append(one)
     return sorted(groups.values(), key=len, reverse=True)[:_MOST_CAUSES]
 

@@ -7,25 +7,25 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from maxagent.errors import InputError
-from maxagent.runs import Run
+from maxagent.runs import MigrationRun
 from maxagent.source_files import read_source
 
 
-def finished(run: Run) -> str:
+def finished(run: MigrationRun) -> str:
     return str(run.settings.get("finished", run.created))
 
 
-def successors(runs: Iterable[Run]) -> dict[str, Run]:
+def successors(runs: Iterable[MigrationRun]) -> dict[str, MigrationRun]:
     """By the id of each superseded migration, the latest run that wrote or verified the same folder."""
-    outs = [(run, run.result["out"]) for run in runs if run.kind == "migrate" and run.result and "out" in run.result]
+    outs = [(run, run.result["out"]) for run in runs if run.result and "out" in run.result]
     latest = {out: run for run, out in sorted(outs, key=lambda pair: finished(pair[0]))}
     return {run.id: latest[out] for run, out in outs if latest[out].id != run.id}
 
 
-def edited_since(run: Run, files: Mapping[str, tuple[str, str]]) -> list[str]:
+def edited_since(run: MigrationRun, files: Mapping[str, tuple[str, str]]) -> list[str]:
     """The files of its folder that are no longer as they were checked. A store may be read far from that folder."""
-    result = run.result or {}
-    if not (out := result.get("out")) or not os.access(out, os.R_OK):
+    result = run.result
+    if not result or not (out := result.get("out")) or not os.access(out, os.R_OK):
         return []
     with_statuses = {module["file"] for module in result.get("modules", ())}
     edited = []

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from maxagent.judge import check_command
 from maxagent.leaderboard.web import charts, digests, migrations, rendering
 from maxagent.leaderboard.web.diffs import Hunk, side_by_side
-from maxagent.runs import DEFAULT_FOLDER, Candidate, Run, Store
+from maxagent.runs import DEFAULT_FOLDER, Candidate, KernelRun, MigrationRun, Run, SearchRun, Store
 from maxagent.runs.ranking import beats_baseline
 from maxagent.runs.standings import Standing
 
@@ -51,16 +51,16 @@ class Pages:
         return str(self.render("page", title=title, body=body, **values))
 
     def state(self, run: Run) -> str:
-        if run.kind != "evolve" or run.result:
+        if not isinstance(run, SearchRun) or run.result:
             return "finished"
         return "running" if self.store.is_claimed(run.id) else "stopped"
 
     def index(self) -> Markup:
-        runs, counts = list(self.store.newest_first()), self.store.standings.counts()
+        runs, counts = list(self.store.runs()), self.store.standings.counts()
         best: dict[tuple[Any, ...], tuple[Run, Standing]] = {}
         winners = {run.id: self.store.standings.winner(run.id) for run in runs if run.id in counts}
         for run in runs:
-            if winner := winners.get(run.id):
+            if isinstance(run, KernelRun) and (winner := winners.get(run.id)):
                 source = hashlib.sha256(run.settings.get("workload", {}).get("source", "").encode()).digest()
                 task = run.subject, str(run.target), digests.describe(run), winner.kind, source
                 if task not in best or winner.cost < best[task][1].cost:
@@ -76,7 +76,7 @@ class Pages:
             winners=winners,
             best=champions,
             rejected=rejected,
-            successors=migrations.successors(runs),
+            successors=migrations.successors(run for run in runs if isinstance(run, MigrationRun)),
         )
 
     def run(self, run: Run, query: digests.Query, rows_per_page: int = ROWS_PER_PAGE) -> Markup:
@@ -109,8 +109,8 @@ class Pages:
 
     def candidate(self, candidate: Candidate, against: str = "parent") -> Markup:
         """`against` is `parent`, `seed` or a candidate's id."""
-        standings, run = self.store.standings, self.store.run(candidate.run, ("evolve", "check"))
-        standing, winner = standings.one(candidate.id), standings.winner(run.id)
+        standings, run = self.store.standings, self.store.kernel_run(candidate.run)
+        standing, winner = standings.get(candidate.id), standings.winner(run.id)
         seed = standings.seed_of(candidate.id).id if candidate.parent else None
         parent = self.store.candidate(candidate.parent) if candidate.parent else None
         others = {"parent": candidate.parent, "seed": seed}
@@ -133,9 +133,10 @@ class Pages:
             export=self._export_command(candidate.id),
         )
 
-    def migration(self, run: Run, path: str | None) -> Markup:
+    def migration(self, run: MigrationRun, path: str | None) -> Markup:
         """A server shows one file, by default that of the first module which fails, and a report all of them."""
-        files, result = self.store.migrated_files(run), run.result or {}
+        files = self.store.migrated_files(run)
+        result: Any = run.result or {}
         names = list(files)
         if self.is_served:
             failing = [module["file"] for module in result.get("modules", ()) if module["status"] in _FAILING]
@@ -144,7 +145,7 @@ class Pages:
             "migration",
             run=run,
             result=result,
-            successor=migrations.successors(self.store.newest_first("migrate")).get(run.id),
+            successor=migrations.successors(self.store.migration_runs()).get(run.id),
             edited=migrations.edited_since(run, files),
             files=list(files),
             shown={name: self._translation(name, *files[name], result) for name in names},
@@ -161,7 +162,7 @@ class Pages:
         """Paths are hidden first, since highlighting would cut them into pieces."""
         return side_by_side(self.hide_paths(old), self.hide_paths(new), **options)
 
-    def _check_command(self, run: Run, candidate: Candidate) -> str:
+    def _check_command(self, run: KernelRun, candidate: Candidate) -> str:
         """It names this store, since no other knows what reviewers and devices have said of the source."""
         runs = ["--runs", str(self.store.folder)] if self.is_served and self.store.is_writable() else []
         return self._command([*shlex.split(check_command(run, candidate)), *runs])

@@ -28,7 +28,7 @@ from maxagent.leaderboard.web.access import LOOPBACK, Guard, Handler
 from maxagent.leaderboard.web.digests import Query
 from maxagent.leaderboard.web.pages import Pages
 from maxagent.progress import Listener, Update, ignore
-from maxagent.runs import DEFAULT_FOLDER, Store
+from maxagent.runs import DEFAULT_FOLDER, MigrationRun, Store
 
 DEFAULT_PORT = 8642
 
@@ -111,8 +111,8 @@ class _Site:
 
 
 def _run(pages: Pages, request: Request) -> tuple[str, Any]:
-    run, given = pages.store.run(request.path_params["name"], ("evolve", "check", "migrate")), request.query_params
-    return run.subject, pages.migration(run, given.get("file")) if run.kind == "migrate" else pages.run(
+    run, given = pages.store.run(request.path_params["name"]), request.query_params
+    return run.subject, pages.migration(run, given.get("file")) if isinstance(run, MigrationRun) else pages.run(
         run, Query.read(given)
     )
 
@@ -150,7 +150,7 @@ def serve_leaderboard(
     The link holds a token, without which the server answers nobody.
     """
     with Store(runs, create=False) as store:
-        path = f"/runs/{store.run(run, ('evolve', 'check', 'migrate')).id}" if run is not None else "/"
+        path = f"/runs/{store.run(run).id}" if run is not None else "/"
     token = secrets.token_hex(24)
     with _listening(port) as listener:
         rendering.warm_up()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
@@ -15,6 +15,7 @@ from maxagent.migration.verify.precision import Precision, worst_of
 from maxagent.migration.verify.training import TrainingStatus
 from maxagent.migration.verify.verification import CaseResult
 from maxagent.runs import Usage
+from maxagent.runs.results import StoredMigration
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
 _NEVER_CALLED = Parity("unverified", "it was built, but never called")
@@ -67,9 +68,9 @@ class MigrationResult:
         checked = [*self.modules, *filter(None, [self.training])]
         return not self.problems and all(one.status in ("verified", "unverified") for one in checked)  # type: ignore[attr-defined]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> StoredMigration:
         untranslated = [{"file": gap.file, "line": gap.line, "reason": gap.reason} for gap in self.untranslated]
-        return {**dataclasses.asdict(self), "out": str(self.out), "untranslated": untranslated}
+        return cast(StoredMigration, {**dataclasses.asdict(self), "out": str(self.out), "untranslated": untranslated})
 
 
 def with_repairs(result: MigrationResult, repairs: Sequence[Repair]) -> MigrationResult:

@@ -115,8 +115,8 @@ def _stored_original(runs: Path | None, out: Path, file: str) -> str | None:
     if runs is None:
         return None
     with Store(runs) as store:
-        for run in store.newest_first("migrate"):
-            wrote_out = (run.result or {}).get("out") == str(out) and not run.settings.get("only_verifies")
+        for run in store.migration_runs():
+            wrote_out = run.result and run.result.get("out") == str(out) and not run.settings.get("only_verifies")
             if wrote_out and file in (files := store.migrated_files(run)):
                 return files[file][0]
     return None

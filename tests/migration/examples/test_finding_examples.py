@@ -93,7 +93,7 @@ def test_examples_are_inferred_and_leave_tests_that_notice_an_edit(tmp_path):
     assert statuses(maxagent_json("verify", out, cwd=tmp_path, status=1))["Model"] == "mismatch"
     assert "1.01" in edited.read_text()
     with Store(tmp_path / "runs") as store:
-        checked, migrated = store.newest_first("migrate")
+        checked, migrated = store.migration_runs()
         code = store.migrated_files(checked)
     assert set(code) == {"helper.py", "my-models/1_problem.py", "net.py"}
     assert code["my-models/1_problem.py"] == (PROBLEM, edited.read_text())

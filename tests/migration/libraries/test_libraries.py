@@ -152,7 +152,7 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
     statuses = {one["name"]: one["status"] for one in maxagent_json("verify", out, cwd=project, status=1)["modules"]}
     assert statuses["Gate"] == "mismatch"
     with Store(project / "runs") as store:
-        assert "* SCALE * 2" in store.migrated_files(store.run(None, ("migrate",)))["zoo_jax/layers/blocks.py"][1]
+        assert "* SCALE * 2" in store.migrated_files(store.migration_runs()[0])["zoo_jax/layers/blocks.py"][1]
 
 
 def test_an_observed_command_may_take_its_whole_model_from_the_library(project):

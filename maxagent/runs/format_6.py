@@ -1,4 +1,8 @@
-"""The step to format 6 that withdraws the `invalid` verdicts which a device that could not start had caused."""
+"""A step of the upgrade to format 6: withdrawing the `invalid` verdicts caused by a device that could not start.
+
+Earlier formats kept no fact that tells a machine's fault from a kernel's, so this has only the runtime's words to go
+by. It runs once for a store, and never sees a verdict of this version, whose judge tells the two apart itself.
+"""
 
 import json
 import re
@@ -6,7 +10,6 @@ import sqlite3
 
 from maxagent.runs.database import read_result
 
-# Earlier formats kept no fact that tells a machine's fault from a kernel's, so only the runtime's words are left.
 _DEVICE_FAULT = re.compile(
     "|".join(
         [
@@ -24,20 +27,20 @@ _DEVICE_FAULT = re.compile(
 )
 
 
-def withdraw_verdicts(connection: sqlite3.Connection) -> None:
-    """They become `unverified`. Each keeps its reason, and its diagnosis records what it was."""
+def withdraw_device_faults(connection: sqlite3.Connection) -> None:
+    """Make those verdicts `unverified`. Each keeps its reason, and its diagnosis records what it was."""
     queries = {
         "measurements": "SELECT id, result FROM measurements",
         "candidates": "SELECT id, result FROM candidates WHERE verdict = 'invalid'",
     }
     for table, query in queries.items():
-        for name, text in connection.execute(query).fetchall():
-            result = read_result(text)
+        for row_id, result_json in connection.execute(query).fetchall():
+            result = read_result(result_json)
             is_from_a_device = table == "measurements" or result["evidence"] == "measured"
             if not (is_from_a_device and result["verdict"] == "invalid" and _DEVICE_FAULT.search(result["reason"])):
                 continue
             diagnosis = {**result.get("diagnosis", {}), "withdrawn_verdict": "invalid"}
             withdrawn = json.dumps(result | {"verdict": "unverified", "diagnosis": diagnosis})
-            connection.execute(f"UPDATE {table} SET result = ? WHERE id = ?", [withdrawn, name])
+            connection.execute(f"UPDATE {table} SET result = ? WHERE id = ?", [withdrawn, row_id])
             if table == "candidates":
-                connection.execute("UPDATE candidates SET verdict = 'unverified' WHERE id = ?", [name])
+                connection.execute("UPDATE candidates SET verdict = 'unverified' WHERE id = ?", [row_id])
