@@ -1,4 +1,4 @@
-"""Estimates from a jaxpr, made in this process."""
+"""Helpers that trace a function for a TPU and estimate its time from the jaxpr, in the test's own process."""
 
 import functools
 from pathlib import Path
@@ -28,12 +28,13 @@ def traced_for(chip, function, *inputs):
 
 
 def task_of(traced):
+    """A task with the signature and the type that an estimate reads. Its other fields are empty."""
     inputs = [ArraySpec.of(aval) for aval in traced.in_avals]
     full = Signature(inputs=inputs, static_inputs={}, outputs=jaxprs.output_specs(traced))
     unused = dict.fromkeys(("flops", "traced_flops", "cpu_seconds", "least_bytes", "constant_bytes"), 0)
     return Task(
         full=full,
-        dials={},
+        dimensions={},
         flops_source="jaxpr",
         dtype=inputs[0].dtype,
         used_inputs=[],

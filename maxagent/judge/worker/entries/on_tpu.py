@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from maxagent.judge.cost_model.tpu.program import TpuEstimate
 from maxagent.judge.protocol.result import reports_rejection
 from maxagent.judge.protocol.task import Platform, Task
 from maxagent.judge.targets.base import Assessment
@@ -14,7 +15,6 @@ from maxagent.judge.worker.libtpu import compiling
 from maxagent.judge.worker.shrinking.reduced_shapes import interpretation_seconds
 from maxagent.judge.worker.tpu import lowering, rules
 from maxagent.judge.worker.tpu.estimation import estimate_from_jaxpr
-from maxagent.judge.worker.tpu.time_model import Estimate
 from maxagent.kernels.hardware import TpuChip
 
 
@@ -55,7 +55,7 @@ def _vmem_limit(program: ProgramSummary, chip: TpuChip) -> int | None:
 
 
 def _report(
-    program: ProgramSummary, task: Task, chip: TpuChip, estimate: Estimate, vmem_bytes: int | None
+    program: ProgramSummary, task: Task, chip: TpuChip, estimate: TpuEstimate, vmem_bytes: int | None
 ) -> dict[str, Any]:
     return Assessment(
         seconds=estimate.seconds,

@@ -12,7 +12,7 @@ from judging import needs_libtpu, verdict_on
 
 from maxagent.judge.protocol.files import DUMP_FOLDER
 from maxagent.judge.worker.analysis.summary import summarise
-from maxagent.judge.worker.libtpu.compiling import Compiled
+from maxagent.judge.worker.libtpu.compiling import CompiledProgram
 from maxagent.judge.worker.libtpu.schedule import kernel_name, parse_schedule
 
 # A bundle, or a loop or branch with a list of these inside.
@@ -41,7 +41,7 @@ def test_a_schedules_loops_and_branches_are_found_as_nested(program):
     for block in program:
         write(block, 0)
     schedule = parse_schedule("\n".join(f"{number:#6x}   : > {{ {text} }}" for number, text in enumerate(bundles)))
-    assert [(one.start, one.end, one.is_loop, one.place, one.parent) for one in schedule.spans[1:]] == expected
+    assert [(span.start, span.end, span.is_loop, span.place, span.parent) for span in schedule.spans[1:]] == expected
     assert schedule.own_bundles().sum() == len(bundles)
 
 
@@ -69,13 +69,12 @@ def test_a_kernels_time_is_that_of_its_bundles_and_its_copies(tmp_path, monkeypa
   %negated = bf16[1024,128]{{1,0}} negate(%a)
   ROOT %{kernel_name(0)}.1 = bf16[1024,128]{{1,0}} custom-call(%negated), custom_call_target="tpu_custom_call"
 }}"""
-    parts = Compiled(module, [kernel_name(0)]).estimate(program, CHIPS["tpu-v6e"], task_of(traced)).parts
+    parts = CompiledProgram(module, [kernel_name(0)]).estimate(program, CHIPS["tpu-v6e"], task_of(traced)).parts
 
     block = 128 * 128 * 2 / (0.87 * 1638e9)
     assert parts["compute"] == pytest.approx(3 * 3004 / 0.88 / 1.75e9)
-    assert parts["memory"] == pytest.approx(
-        (4 * 2 + 1 + 2) * block
-    )  # Five idle steps, the first fetch, the last write.
+    # Five idle steps wait for memory, and nothing hides the first fetch and the last write.
+    assert parts["memory"] == pytest.approx((4 * 2 + 1 + 2) * block)
     assert parts["latency"] == pytest.approx((5 + 2) * 260e-9)
     assert parts["xla"] == pytest.approx(16 * block + 260e-9)
 

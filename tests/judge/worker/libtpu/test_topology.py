@@ -1,7 +1,4 @@
-"""What only libtpu reads from the table of chips.
-
-This folder cannot be `tests/libtpu`: `tests` is on the path, so it would be imported as libtpu itself.
-"""
+"""What only libtpu reads from the table of chips."""
 
 import pytest
 from judging import needs_libtpu, verdict_on

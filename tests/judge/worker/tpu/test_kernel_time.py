@@ -40,7 +40,7 @@ def matrix_cycles(rows, depth, columns, chip="tpu-v6e", dtype=jnp.bfloat16, prec
     result = jnp.int32 if dtype == jnp.int8 else jnp.float32
     product = functools.partial(jnp.dot, preferred_element_type=result, precision=precision)
     step = one_step(product, array(rows, depth, dtype=dtype), array(depth, columns, dtype=dtype), chip=chip)
-    return step.cycles[0] * step.diagnosis["unit_usage"]["MXU"]
+    return step.cycles[0] * step.usage.shares["MXU"]
 
 
 def test_the_matmul_tutorials_published_times_are_met_in_their_order():
@@ -99,21 +99,21 @@ def test_no_product_is_faster_than_the_peak(chip, rows, depth, columns):
     ],
 )
 def test_the_diagnosis_names_the_busiest_unit(compute, unit):
-    assert one_step(compute, BLOCK).diagnosis["busiest_unit"] == unit
+    assert one_step(compute, BLOCK).usage.busiest_unit == unit
 
 
 def test_the_matrix_units_transpose_their_right_operand_themselves():
-    assert one_step(lambda x: x @ x.T, BLOCK).diagnosis["unit_usage"]["XLU"] == 0
-    assert one_step(lambda x: x.T @ x, BLOCK).diagnosis["unit_usage"]["XLU"] > 0
+    assert one_step(lambda x: x @ x.T, BLOCK).usage.shares["XLU"] == 0
+    assert one_step(lambda x: x.T @ x, BLOCK).usage.shares["XLU"] > 0
 
 
 def test_what_outlasts_a_reduction_is_spilled_unless_it_fits_the_registers():
     def normalised(x):
         return (grown := jnp.exp(x)) / grown.sum(axis=1, keepdims=True)
 
-    assert one_step(normalised, BLOCK).diagnosis["spill_share"] > 0.1
-    assert one_step(normalised, array(8, 1024, dtype=jnp.float32)).diagnosis["spill_share"] == 0
-    assert one_step(lambda x: jnp.exp(x) / x, BLOCK).diagnosis["spill_share"] == 0
+    assert one_step(normalised, BLOCK).usage.spill_share > 0.1
+    assert one_step(normalised, array(8, 1024, dtype=jnp.float32)).usage.spill_share == 0
+    assert one_step(lambda x: jnp.exp(x) / x, BLOCK).usage.spill_share == 0
 
 
 def test_narrow_arrays_fill_whole_registers_and_repeated_work_is_done_once():

@@ -1,84 +1,82 @@
-"""What a kernel's copies cost beyond their elements' own bytes."""
+"""What a kernel's copies cost, with their padding and latency, as the bytes that would move in the same time."""
 
-import copy
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from maxagent.judge.cost_model.tpu.pipeline import BlockTraffic
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
-from maxagent.judge.worker.analysis.blocks import BlockUse, block_sizes, memory_space
+from maxagent.judge.cost_model.tpu.tiling import copy_cost_bytes
+from maxagent.judge.worker.analysis.blocks import block_sizes, memory_space
 from maxagent.judge.worker.analysis.summary import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
-from maxagent.judge.worker.tpu.units import LANES, SUBLANES, bits_of
-
-# A copy that gathers pieces from far apart loses the time of this many bytes for each, as published for a v5e.
-_BYTES_PER_PIECE = 450
+from maxagent.judge.worker.tpu.arrays import bits_of
 
 
-def with_copy_overheads(call: KernelCall, pace: TpuRates) -> KernelCall:
-    """The same kernel, each of whose copies moves as many bytes as it takes the time of."""
-    walk = copy.copy(call.walk)
-    walk.copied_bytes = walk.copied_bytes + walk.latencies * DMA_LATENCY_SECONDS * pace.bytes_per_second
-    walk.copied_bytes += _own_overheads(call, inner_jaxprs(call.equation)[0], "", np.ones(walk.grid.steps))
-    mappings = call.equation.params["grid_mapping"].block_mappings if call.inputs or call.outputs else ()
-    uses = [_in_tiles(use, mapping) for use, mapping in zip((*call.inputs, *call.outputs), mappings, strict=True)]
-    return dataclasses.replace(call, walk=walk, inputs=uses[: len(call.inputs)], outputs=uses[len(call.inputs) :])
+def block_traffic(call: KernelCall) -> list[BlockTraffic]:
+    """The cost of the pipeline's copies, for each input and then for each output."""
+    uses = (*call.inputs, *call.outputs)
+    if not uses:
+        return []
+    traffic = []
+    for use, mapping in zip(uses, call.equation.params["grid_mapping"].block_mappings, strict=True):
+        moved = use.moved * _cost_per_byte(mapping) if use.moved.any() else use.moved
+        traffic.append(BlockTraffic(moved, use.is_double_buffered))
+    return traffic
 
 
-def _in_tiles(use: BlockUse, mapping: Any) -> BlockUse:
-    if not use.moved.any():
-        return use
-    array, sizes = mapping.array_aval, block_sizes(mapping)
-    overhead = _effective_bytes(sizes, array.shape, array.dtype) / (math.prod(sizes) * array.dtype.itemsize)
-    return dataclasses.replace(use, moved=use.moved * overhead)
+def manual_copy_bytes(call: KernelCall, rates: TpuRates) -> np.ndarray:
+    """The cost at each grid step of the copies that the kernel starts itself."""
+    walk = call.walk
+    latency_bytes = walk.latencies * DMA_LATENCY_SECONDS * rates.bytes_per_second
+    overhead_bytes = _overheads_in(inner_jaxprs(call.equation)[0], "", np.ones(walk.grid.steps), call)
+    return walk.copied_bytes + latency_bytes + overhead_bytes
 
 
-def _own_overheads(call: KernelCall, jaxpr: Any, place: str, runs: np.ndarray) -> np.ndarray:
-    """The further bytes at each grid step, for the copies that this part of the kernel starts itself."""
-    total, each_run = np.zeros(len(runs)), 0.0
+def _cost_per_byte(block_mapping: Any) -> float:
+    array, block = block_mapping.array_aval, block_sizes(block_mapping)
+    return copy_cost_bytes(block, array.shape, bits_of(array.dtype)) / (math.prod(block) * array.dtype.itemsize)
+
+
+def _overheads_in(jaxpr: Jaxpr, place: str, runs: np.ndarray, call: KernelCall) -> np.ndarray:
+    """The overhead at each grid step of the copies in the part of the kernel at `place`, which has these `runs`."""
+    nested, each_run = np.zeros(len(runs)), 0.0
     for index, equation in enumerate(jaxpr.eqns):
         if equation.primitive.name == "dma_start":
-            each_run += _copy_overhead(equation)
+            each_run += _overhead_of(equation)
         for number, body in enumerate(inner_jaxprs(equation)):
-            inner = f"{place}/{index}.{number}"
-            total += _own_overheads(call, body, inner, call.walk.runs.get(inner, runs))
-    return total + runs * each_run
+            inner_place = f"{place}/{index}.{number}"
+            nested += _overheads_in(body, inner_place, call.walk.runs.get(inner_place, runs), call)
+    return nested + runs * each_run
 
 
-def _copy_overhead(equation: JaxprEqn) -> float:
-    """Nothing if its size is not static, or if neither end is a plain window of an array in main memory."""
-    for end in equation.params["tree"].unflatten([operand.aval for operand in equation.invars])[:2]:
+def _overhead_of(dma_start: JaxprEqn) -> float:
+    """What a copy costs beyond its elements' bytes. It is 0 unless one end is a static window of an array in HBM."""
+    source_and_destination = dma_start.params["tree"].unflatten([operand.aval for operand in dma_start.invars])[:2]
+    for end in source_and_destination:
         array, transforms = getattr(end, "ref", end), getattr(end, "transforms", ())
+        if memory_space(array) not in ("any", "hbm"):
+            continue
         is_window = all(hasattr(transform, "indices") for transform in transforms) and not hasattr(array, "ref")
-        if memory_space(array) in ("any", "hbm") and is_window and all(isinstance(size, int) for size in end.shape):
-            sizes = _window_sizes(array.shape, transforms)
-            return _effective_bytes(sizes, array.shape, array.dtype) - math.prod(sizes) * array.dtype.itemsize
+        if is_window and all(isinstance(size, int) for size in end.shape):
+            window = _window_sizes(array.shape, transforms)
+            return copy_cost_bytes(window, array.shape, bits_of(array.dtype)) - math.prod(window) * array.dtype.itemsize
     return 0.0
 
 
 def _window_sizes(shape: Sequence[int], indexers: Sequence[Any]) -> list[int]:
-    """Along each of the array's axes, those that an index removes included."""
-    sizes, axes = list(shape), list(range(len(shape)))
+    """How much the indexers take along each of the array's axes. An axis that an index removes has a size of 1."""
+    sizes, remaining_axes = list(shape), list(range(len(shape)))
     for indexer in indexers:
-        parts = list(zip(axes, indexer.indices, strict=True))
-        for axis, part in parts:
-            sizes[axis] = part.size if hasattr(part, "stride") else 1
-        axes = [axis for axis, part in parts if hasattr(part, "stride")]
+        sliced_axes = []
+        for axis, index in zip(remaining_axes, indexer.indices, strict=True):
+            if hasattr(index, "stride"):
+                sizes[axis] = index.size
+                sliced_axes.append(axis)
+            else:
+                sizes[axis] = 1
+        remaining_axes = sliced_axes
     return sizes
-
-
-def _effective_bytes(sizes: Sequence[int], shape: Sequence[int], dtype: Any) -> float:
-    """In whose time a window of an array moves. Memory holds the array as tiles, and a mask as words."""
-    if len(sizes) < 2 or not math.prod(sizes):
-        return math.prod(sizes) * bits_of(dtype) / 8
-    # A window of few rows takes only those from a tile.
-    tile = (*[1] * (len(sizes) - 2), min(SUBLANES, 2 ** math.ceil(math.log2(sizes[-2]))), LANES)
-    window_tiles = [math.ceil(size / side) for size, side in zip(sizes, tile, strict=True)]
-    array_tiles = [math.ceil(size / side) for size, side in zip(shape, tile, strict=True)]
-    partial_axes = [axis for axis, count in enumerate(window_tiles) if count < array_tiles[axis]]
-    pieces = math.prod(window_tiles[: max(partial_axes, default=0)])
-    return math.prod(window_tiles) * math.prod(tile) * bits_of(dtype) / 8 + (pieces - 1) * _BYTES_PER_PIECE

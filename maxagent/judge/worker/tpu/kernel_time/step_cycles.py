@@ -1,55 +1,45 @@
 """A grid step's cycles from the kernel's jaxpr: the work of each branch and loop body, times how often it runs."""
 
-from typing import Any
-
 import numpy as np
 from jax.extend.core import Jaxpr
 
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
+from maxagent.judge.cost_model.tpu.pipeline import StepCycles
+from maxagent.judge.cost_model.tpu.units import UnitUsage, Work
 from maxagent.judge.worker.analysis.summary import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
-from maxagent.judge.worker.tpu.kernel_time.basic_block import StraightCode
-from maxagent.judge.worker.tpu.time_model import StepCycles
-from maxagent.judge.worker.tpu.units import Work
+from maxagent.judge.worker.tpu.kernel_time.basic_block import read_basic_block
 from maxagent.kernels.hardware import TpuChip
 
-_BRANCH_CYCLES = 5  # A branch and its delay slots.
+_BRANCH_CYCLES = 5  # A branch and its delay slots take this long.
+_KERNEL_BODY = ""  # The place of the kernel's own jaxpr.
 
 
 def step_cycles(call: KernelCall, chip: TpuChip, fitted: FittedConstants) -> StepCycles:
+    """The cycles for which a core computes at each step of the kernel's grid."""
     walk = call.walk
-    bodies = _bodies(inner_jaxprs(call.equation)[0], "", chip, fitted, walk.unrolled)
+    work_by_place = _work_by_place(inner_jaxprs(call.equation)[0], _KERNEL_BODY, walk.unrolled, chip, fitted)
     # At each step the pipeline looks at every operand, whether or not its block changes.
-    pipelined = sum(use.is_pipelined for use in (*call.inputs, *call.outputs))
-    bodies[""].waiting += pipelined * fitted.copy_start_cycles
+    pipelined_operands = sum(use.is_pipelined for use in (*call.inputs, *call.outputs))
+    work_by_place[_KERNEL_BODY].waiting += pipelined_operands * fitted.copy_start_cycles
 
-    cycles, total = np.zeros(walk.grid.steps), Work()
-    for place, work in bodies.items():
-        runs = walk.runs.get(place) if place else np.ones(walk.grid.steps)
+    cycles, total_work = np.zeros(walk.grid.steps), Work()
+    for place, work in work_by_place.items():
+        runs = np.ones(walk.grid.steps) if place == _KERNEL_BODY else walk.runs.get(place)
         if runs is not None:
             cycles += runs * work.cycles(chip.units, fitted)
-            total += work * float(runs.sum())
-    return StepCycles(cycles, _unit_usage(total, float(cycles.sum()), chip, fitted))
+            total_work += work * float(runs.sum())
+    return StepCycles(cycles, UnitUsage.of(total_work, float(cycles.sum()), chip.units, fitted))
 
 
-def _bodies(
-    jaxpr: Jaxpr, place: str, chip: TpuChip, fitted: FittedConstants, unrolled: dict[str, int]
+def _work_by_place(
+    jaxpr: Jaxpr, place: str, unroll_factors: dict[str, int], chip: TpuChip, fitted: FittedConstants
 ) -> dict[str, Work]:
-    """One run's work for this jaxpr, and for each branch and loop body in it, by their places in the grid walk."""
-    code = StraightCode(jaxpr, place, chip, fitted)
-    # The turns of an unrolled loop are scheduled together, so they wait together.
-    code.work.waiting += (code.latency + _BRANCH_CYCLES) / unrolled.get(place, 1)
-    bodies = {place: code.work}
-    for inner_place, inner in code.bodies.items():
-        bodies |= _bodies(inner, inner_place, chip, fitted, unrolled)
-    return bodies
-
-
-def _unit_usage(total: Work, cycles: float, chip: TpuChip, fitted: FittedConstants) -> dict[str, Any]:
-    usage = {unit: round(busy / cycles, 3) for unit, busy in total.busy_cycles(chip.units, fitted).items()}
-    spilling = max(total.spills / chip.units.stores, total.fills / chip.units.loads)
-    return {
-        "busiest_unit": max(usage, key=lambda unit: usage[unit]),
-        "unit_usage": usage,
-        "spill_share": round(spilling / cycles, 3),
-    }
+    """The work of one run of this jaxpr, and of each branch and loop body in it, by their places in the grid walk."""
+    block = read_basic_block(jaxpr, place, chip, fitted)
+    # The iterations of an unrolled loop are scheduled together, so they wait together.
+    waiting = (block.latency + _BRANCH_CYCLES) / unroll_factors.get(place, 1)
+    work_by_place = {place: block.work + Work(waiting=waiting)}
+    for inner_place, body in block.bodies.items():
+        work_by_place |= _work_by_place(body, inner_place, unroll_factors, chip, fitted)
+    return work_by_place

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from maxagent.judge.worker.tpu.rules import tiling
-from maxagent.judge.worker.tpu.rules.dataflow import LOADS, STORES, Operation, Value
+from maxagent.judge.cost_model.tpu import tiling
+from maxagent.judge.cost_model.tpu.tiling import LANES, SUBLANES
+from maxagent.judge.worker.tpu.arrays import bits_of, is_numeric, packing_of
 from maxagent.judge.worker.tpu.rules.divisibility import is_multiple
+from maxagent.judge.worker.tpu.rules.kernel_body import LOADS, STORES, Operation, Value
 from maxagent.judge.worker.tpu.rules.refusal import refusal
-from maxagent.judge.worker.tpu.units import LANES, SUBLANES
 
 _TILED_SPACES = ("vmem", "hbm", "any")
+
+_AxisRole = Literal["untiled", "rows", "columns"]
 
 
 @dataclass(frozen=True)
 class _Span:
-    """What is taken along one axis, of the `length` that it has. A plain index takes one element."""
+    """What is taken along one axis, of the `length` that the axis has. A plain index takes one element."""
 
     length: int | None
     start: Value | int
@@ -24,8 +27,12 @@ class _Span:
     stride: int = 1
 
     @property
-    def is_computed(self) -> bool:
+    def has_computed_start(self) -> bool:
         return isinstance(self.start, Value) and not self.start.is_static
+
+    @property
+    def reaches_end(self) -> bool:
+        return isinstance(self.start, int) and isinstance(self.size, int) and self.start + self.size == self.length
 
 
 @dataclass(frozen=True)
@@ -33,8 +40,8 @@ class _Window:
     """One indexing of a reference. `rows` and `columns` are its spans along the tiled axes that it still has."""
 
     dtype: Any
-    width: int  # Of the whole buffer.
-    row_tile: int
+    buffer_width: int
+    tile_rows: int
     rows: _Span | None
     columns: _Span | None
     is_strided: bool
@@ -43,17 +50,26 @@ class _Window:
     def may_start_on_any_row(self) -> bool:
         """Rows of words lie one after another if a tile spans them, and a single one can be picked from any tile."""
         is_one_row = self.rows is not None and self.rows.size == 1
-        return tiling.packing(self.dtype) == 1 and (self.width <= LANES or is_one_row)
+        return packing_of(self.dtype) == 1 and (self.buffer_width <= LANES or is_one_row)
+
+
+class _AlignedAxis(NamedTuple):
+    """An axis along which a span must respect tiles of `tile` elements. `name` is how messages call it."""
+
+    name: str
+    span: _Span
+    tile: int
 
 
 def check(operation: Operation) -> None:
+    """Raise `Rejected` if the operation addresses memory in a way that the chip cannot."""
     if operation.name in LOADS | STORES:
-        reference, transforms = _accessed(operation)
-        for window in _windows(reference, transforms):
+        for window in _windows(*_accessed(operation)):
             _check_strides(operation, window)
             _check_computed_starts(operation, window)
     elif operation.name == "dma_start":
-        for end in operation.params["tree"].unflatten(operation.operands)[:2]:
+        source_and_destination = operation.params["tree"].unflatten(operation.operands)[:2]
+        for end in source_and_destination:
             for window in _windows(*_unwrapped(end)):
                 _check_copy(operation, window)
 
@@ -64,13 +80,11 @@ def _check_strides(operation: Operation, window: _Window) -> None:
     if window.columns is not None and window.columns.stride != 1:
         problem = "a TPU cannot load or store with a stride along the last axis"
         fix = "separate those columns outside the kernel, or bring them together with pltpu.roll and a mask"
-    elif tiling.packing(window.dtype) > 1:
+    elif packing_of(window.dtype) > 1:
         problem = f"a TPU cannot load or store {window.dtype} with a stride"
         fix = "keep the buffer in a 32-bit type, or give the strided index an axis of its own"
-    elif window.width > LANES:
-        problem = (
-            f"a load or store with a stride needs a buffer of at most {LANES} columns, and this has {window.width}"
-        )
+    elif (width := window.buffer_width) > LANES:
+        problem = f"a load or store with a stride needs a buffer of at most {LANES} columns, and this has {width}"
         fix = f"use a block of {LANES} columns, or give the strided index an axis of its own"
     else:
         return
@@ -79,8 +93,8 @@ def _check_strides(operation: Operation, window: _Window) -> None:
 
 def _check_computed_starts(operation: Operation, window: _Window) -> None:
     """A constant start may lie anywhere, since the compiler then knows how far to shift the registers."""
-    for axis, span, tile in _aligned_axes(window, window.row_tile):
-        if span.is_computed and not is_multiple(span.start, tile):
+    for axis, span, tile in _aligned_axes(window, window.tile_rows):
+        if span.has_computed_start and not is_multiple(span.start, tile):
             problem = f"the compiler cannot prove that this index into the {axis} axis is a multiple of {tile}"
             fix = f"declare it with pl.multiple_of(index, {tile}) if it is, or else index an earlier axis or mask"
             raise refusal("slice-alignment", operation.line, problem, fix)
@@ -89,16 +103,13 @@ def _check_computed_starts(operation: Operation, window: _Window) -> None:
 def _check_copy(operation: Operation, window: _Window) -> None:
     # The compiler lowers the tiles' height to suit a short copy, as far as the rows that share a word allow.
     height = window.rows.size if window.rows and isinstance(window.rows.size, int) else 1
-    row_tile = max(tiling.packing(window.dtype), math.gcd(height, window.row_tile))
-    for axis, span, tile in _aligned_axes(window, row_tile):
+    tile_rows = max(packing_of(window.dtype), math.gcd(height, window.tile_rows))
+    for axis, span, tile in _aligned_axes(window, tile_rows):
         if span.size == span.length:
             continue
-        reaches_end = (
-            isinstance(span.start, int) and isinstance(span.size, int) and span.start + span.size == span.length
-        )
         if not is_multiple(span.start, tile):
             problem = f"a copy must start at a provable multiple of {tile} on the {axis} axis"
-        elif not reaches_end and not is_multiple(span.size, tile):
+        elif not span.reaches_end and not is_multiple(span.size, tile):
             problem = f"a copy must take all of the {axis} axis, or a provable multiple of {tile}"
         else:
             continue
@@ -106,11 +117,11 @@ def _check_copy(operation: Operation, window: _Window) -> None:
         raise refusal("slice-alignment", operation.line, problem, fix)
 
 
-def _aligned_axes(window: _Window, row_tile: int) -> Iterator[tuple[str, _Span, int]]:
+def _aligned_axes(window: _Window, tile_rows: int) -> Iterator[_AlignedAxis]:
     if window.columns is not None:
-        yield "last", window.columns, LANES
+        yield _AlignedAxis("last", window.columns, LANES)
     if window.rows is not None and not window.may_start_on_any_row:
-        yield "second to last", window.rows, row_tile
+        yield _AlignedAxis("second to last", window.rows, tile_rows)
 
 
 def _accessed(operation: Operation) -> tuple[Any, Sequence[Any]]:
@@ -118,11 +129,12 @@ def _accessed(operation: Operation) -> tuple[Any, Sequence[Any]]:
     if "args_tree" in operation.params:
         reference, transforms, *_ = operation.params["args_tree"].unflatten(operation.operands)
         return reference, transforms
-    indices = operation.operands[1 if operation.name in LOADS else 2 :]
-    return operation.operands[0], operation.params["tree"].unflatten(indices)
+    first_index = 1 if operation.name in LOADS else 2  # A store has its value before its indices.
+    return operation.operands[0], operation.params["tree"].unflatten(operation.operands[first_index:])
 
 
 def _unwrapped(reference: Any) -> tuple[Any, Sequence[Any]]:
+    """The reference at one end of a copy, and the transforms through which it is seen."""
     transforms: tuple[Any, ...] = ()
     while hasattr(reference, "transforms"):
         reference, transforms = reference.ref, (*reference.transforms, *transforms)
@@ -130,41 +142,49 @@ def _unwrapped(reference: Any) -> tuple[Any, Sequence[Any]]:
 
 
 def _windows(reference: Any, transforms: Sequence[Any]) -> Iterator[_Window]:
-    if not isinstance(reference, Value) or reference.space not in _TILED_SPACES or not reference.shape:
+    """A window for each transform that indexes a tiled buffer. Bitcasts and reshapes change the later ones' tiles."""
+    if not isinstance(reference, Value) or reference.space not in _TILED_SPACES:
+        return
+    if not reference.shape or not is_numeric(reference.dtype):
         return
     dtype, width = reference.dtype, reference.shape[-1]
-    if not tiling.is_numeric(dtype):
-        return
-    row_tile = tiling.tile_rows(reference.shape[-2], dtype) if len(reference.shape) > 1 else 1
-    roles = _roles(len(reference.shape))
+    tile_rows = tiling.tile_rows(reference.shape[-2], bits_of(dtype)) if len(reference.shape) > 1 else 1
+    roles = _axis_roles(len(reference.shape))
     for transform in transforms:
         if hasattr(transform, "indices"):
             spans = [_span(index, length) for index, length in zip(transform.indices, transform.shape, strict=True)]
-            tiled = dict(zip(roles, spans, strict=True))
+            by_role = dict(zip(roles, spans, strict=True))
             is_strided = any(span.stride != 1 for span in spans)
-            yield _Window(dtype, width, row_tile, tiled.get("rows"), tiled.get("columns"), is_strided)
-            roles = [role for role, index in zip(roles, transform.indices, strict=True) if hasattr(index, "stride")]
-        elif hasattr(transform, "dtype"):  # A bitcast, which packs or unpacks rows.
-            row_tile = max(1, row_tile * tiling.packing(transform.dtype) // tiling.packing(dtype))
-            row_tile, dtype = min(row_tile, SUBLANES), transform.dtype
-        elif hasattr(transform, "shape"):  # A reshape, after which the compiler chooses the tiles' height anew.
-            width, row_tile, roles = transform.shape[-1], tiling.packing(dtype), _roles(len(transform.shape))
+            yield _Window(dtype, width, tile_rows, by_role.get("rows"), by_role.get("columns"), is_strided)
+            roles = [role for role, index in zip(roles, transform.indices, strict=True) if _is_slice(index)]
+        elif hasattr(transform, "dtype"):  # A bitcast packs or unpacks rows.
+            repacked_rows = tile_rows * packing_of(transform.dtype) // packing_of(dtype)
+            tile_rows, dtype = min(max(1, repacked_rows), SUBLANES), transform.dtype
+        elif hasattr(transform, "shape"):  # After a reshape, the compiler chooses the tiles' height anew.
+            width, tile_rows, roles = transform.shape[-1], packing_of(dtype), _axis_roles(len(transform.shape))
         else:
             return
 
 
-def _roles(rank: int) -> list[str]:
-    return [*["untiled"] * rank, "rows", "columns"][-rank:]
+def _axis_roles(rank: int) -> list[_AxisRole]:
+    roles: list[_AxisRole] = ["untiled"] * rank
+    roles += ["rows", "columns"]
+    return roles[-rank:]
+
+
+def _is_slice(index: Any) -> bool:
+    return hasattr(index, "stride")
 
 
 def _span(index: Any, length: Any) -> _Span:
     static_length = length if isinstance(length, int) else None
-    if hasattr(index, "stride"):
+    if _is_slice(index):
         return _Span(static_length, _folded(index.start), _folded(index.size), index.stride)
     return _Span(static_length, _folded(index))
 
 
 def _folded(index: Any) -> Value | int:
+    """The index as a number, if it is a literal."""
     if not isinstance(index, Value):
         return int(index)
     return index if index.literal is None else int(index.literal)

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from maxagent.judge.worker.tpu.rules import tiling
-from maxagent.judge.worker.tpu.rules.dataflow import LOADS, Body, Operation, Value
+from maxagent.judge.cost_model.tpu.tiling import REGISTER_BYTES, VECTOR_REGISTERS, tiled_bytes
+from maxagent.judge.worker.tpu.arrays import bits_of, is_numeric
+from maxagent.judge.worker.tpu.rules.kernel_body import LOADS, Body, Operation, Value
 
-_REGISTER_FILE_BYTES = 64 * 4096
 _WAIT_FOR_ALL = frozenset({"dot_general", "reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"})
 _VIEWS = frozenset({"reshape", "squeeze", "slice", "transpose", "convert_element_type", "bitcast"})
 _BROADCASTS = frozenset({"broadcast_in_dim", "tile"})
@@ -36,7 +36,8 @@ class Peak:
 
     @property
     def spilled_bytes(self) -> int:
-        return max(0, self.total_bytes - _REGISTER_FILE_BYTES)
+        """What the registers cannot hold of them."""
+        return max(0, self.total_bytes - VECTOR_REGISTERS * REGISTER_BYTES)
 
     @property
     def largest(self) -> Value:
@@ -44,55 +45,65 @@ class Peak:
 
 
 def peak_of(body: Body) -> Peak:
-    spans = _held_spans(body)
-    changes = [0] * (len(body.operations) + 1)
-    for value, (first, last) in spans.items():
-        changes[first] += _bytes(value)
-        changes[last] -= _bytes(value)
-    inner = [_inner_peak(operation) for operation in body.operations]
-    totals = [held + peak.total_bytes for held, peak in zip(itertools.accumulate(changes), inner, strict=False)]
-    if not totals:
+    """The peak of a body, with what its branches and loops hold."""
+    if not body.operations:
         return Peak()
-    worst = totals.index(max(totals))
-    return Peak((*(value for value, (first, last) in spans.items() if first <= worst < last), *inner[worst].values))
+    live_ranges = _live_ranges(body)
+    changes = [0] * (len(body.operations) + 1)
+    for value, positions in live_ranges.items():
+        changes[positions.start] += _bytes(value)
+        changes[positions.stop] -= _bytes(value)
+    held_bytes = itertools.accumulate(changes)
+    inner_peaks = [_inner_peak(operation) for operation in body.operations]
+    totals = [held + inner.total_bytes for held, inner in zip(held_bytes, inner_peaks, strict=False)]
+
+    fullest = totals.index(max(totals))
+    held_values = [value for value, positions in live_ranges.items() if fullest in positions]
+    return Peak((*held_values, *inner_peaks[fullest].values))
 
 
 def _inner_peak(operation: Operation) -> Peak:
+    """The largest peak of the operation's own bodies, with what they carry."""
     peaks = [Peak((*filter(_takes_room, body.arguments), *peak_of(body).values)) for body in operation.bodies]
     return max(peaks, key=lambda peak: peak.total_bytes, default=Peak())
 
 
-def _held_spans(body: Body) -> dict[Value, tuple[int, int]]:
-    """For each value that is held, from which of the body's operations up to which.
+def _live_ranges(body: Body) -> dict[Value, range]:
+    """For each value that is held, the positions of the body's operations during which it is.
 
     A value's phase counts the waits on the longest path to it. One that is used in two phases is held in between.
     """
     phases: dict[Value, int] = {}
-    births: dict[Value, int] = {}  # Of the values that are computed here, and cannot cheaply be made again.
-    first_phases: dict[Value, int] = {}
-    spans: dict[Value, tuple[int, int]] = {}
-    last_region = -1
+    first_use_phases: dict[Value, int] = {}
+    starts: dict[Value, int] = {}  # Only for the values that are computed here, and cannot cheaply be made again.
+    live_ranges: dict[Value, range] = {}
+    last_control_flow = -1
     for position, operation in enumerate(body.operations):
         phase = max((phases.get(operand, 0) for operand in operation.operands), default=0)
-        for operand in filter(births.__contains__, operation.operands):
+        for operand in operation.operands:
+            if operand not in starts:
+                continue
             if any(operand in inner.closed_over for inner in operation.bodies):
-                spans[operand] = births[operand], position + 1
-            elif phase > first_phases.setdefault(operand, phase) or births[operand] <= last_region:
-                spans[operand] = births[operand], position
+                live_ranges[operand] = range(starts[operand], position + 1)
+                continue
+            was_used_in_earlier_phase = first_use_phases.setdefault(operand, phase) < phase
+            if was_used_in_earlier_phase or starts[operand] <= last_control_flow:
+                live_ranges[operand] = range(starts[operand], position)
         if operation.bodies:
-            last_region = position
+            last_control_flow = position
         for result in operation.results:
-            phases[result] = phase + (1 if operation.name in _WAIT_FOR_ALL else 0)
-            if _takes_room(result) and not result.is_static and not _is_made_again(operation, births):
-                births[result] = position + 1
-    return spans
+            phases[result] = phase + 1 if operation.name in _WAIT_FOR_ALL else phase
+            if _takes_room(result) and not result.is_static and not _is_made_again(operation, starts):
+                starts[result] = position + 1
+    return live_ranges
 
 
 def _is_made_again(operation: Operation, computed: Container[Value]) -> bool:
+    """Whether the compiler repeats the operation where its result is needed, in place of keeping that."""
     if operation.name == "reshape" and _moves_across_lanes(operation):
         return False
-    is_view = operation.name in _VIEWS and operation.operands[0] not in computed
-    return is_view or operation.name in LOADS or operation.name in _BROADCASTS
+    is_view_of_memory = operation.name in _VIEWS and operation.operands[0] not in computed
+    return is_view_of_memory or operation.name in LOADS or operation.name in _BROADCASTS
 
 
 def _moves_across_lanes(reshape: Operation) -> bool:
@@ -101,8 +112,8 @@ def _moves_across_lanes(reshape: Operation) -> bool:
 
 def _takes_room(value: Value) -> bool:
     """Masks are left out: they are usually made from an iota, and are cheaper to make again than to keep."""
-    return value.is_array and tiling.is_numeric(value.dtype) and value.dtype != jnp.bool_
+    return value.is_array and is_numeric(value.dtype) and value.dtype != jnp.bool_
 
 
 def _bytes(value: Value) -> int:
-    return tiling.tiled_bytes(value.shape, value.dtype)
+    return tiled_bytes(value.shape, bits_of(value.dtype))

@@ -5,20 +5,18 @@ lowering refuses exactly those that it cannot tile.
 """
 
 import itertools
-import math
 import operator
 
 import jax.numpy as jnp
 
-from maxagent.judge.worker.tpu.rules import tiling
-from maxagent.judge.worker.tpu.rules.dataflow import LOADS, Operation, Value
+from maxagent.judge.cost_model.tpu.tiling import LANES, SUBLANES, tile_rows
+from maxagent.judge.worker.tpu.arrays import Shape, bits_of, described, packing_of
+from maxagent.judge.worker.tpu.rules.kernel_body import LOADS, Operation, Value
 from maxagent.judge.worker.tpu.rules.refusal import refusal
-from maxagent.judge.worker.tpu.units import LANES, SUBLANES
-
-Shape = tuple[int, ...]
 
 
 def check(operation: Operation) -> None:
+    """Raise `Rejected` if the operation rearranges a value in a way that the chip cannot."""
     match operation.name:
         case "reshape":
             _check_reshape(operation)
@@ -40,7 +38,7 @@ def _check_reshape(operation: Operation) -> None:
     while (producer := earlier[-1].producer) and producer.name == "reshape":
         earlier.append(producer.operands[0])
     if not any(_can_reshape(value.shape, result.shape) for value in earlier):
-        problem = f"Mosaic cannot reshape {tiling.described(source)} to {list(result.shape)}"
+        problem = f"Mosaic cannot reshape {described(source)} to {list(result.shape)}"
         fix = (
             f"keep the last axis, only split or merge it, keep it a multiple of {LANES}, or reshape outside the kernel"
         )
@@ -49,11 +47,12 @@ def _check_reshape(operation: Operation) -> None:
 
 def _can_reshape(source: Shape, result: Shape) -> bool:
     source, result = _without_trailing_ones(source), _without_trailing_ones(result)
-    if not source or not result or (source[-1] % LANES == 0 and result[-1] % LANES == 0):
+    if not source or not result:
         return True
+    keeps_whole_lanes = source[-1] % LANES == 0 and result[-1] % LANES == 0
     splits_or_merges = source[-1] in _trailing_products(result) or result[-1] in _trailing_products(source)
     swaps_sizes = source[-2:] == result[-2:][::-1] and max(source[-2:]) <= LANES
-    return splits_or_merges or swaps_sizes
+    return keeps_whole_lanes or splits_or_merges or swaps_sizes
 
 
 def _without_trailing_ones(shape: Shape) -> Shape:
@@ -61,20 +60,27 @@ def _without_trailing_ones(shape: Shape) -> Shape:
 
 
 def _trailing_products(shape: Shape) -> list[int]:
+    """The sizes that merging the last axis with none, one or more of those before it would give."""
     return list(itertools.accumulate(reversed(shape), operator.mul))
 
 
 def _check_mask_reshape(operation: Operation, shape: Shape) -> None:
     """Masks have registers of their own, which cannot be transposed from a row into a column."""
     mask = operation.operands[0]
-    if mask.dtype == jnp.bool_ and mask.is_array and mask.shape[-1] > 1 and shape[-1] == 1 and _lies_along_lanes(mask):
-        problem = f"Mosaic cannot turn the mask {tiling.described(mask)} into a column {list(shape)}"
+    if mask.dtype != jnp.bool_ or not mask.is_array:
+        return
+    becomes_column = mask.shape[-1] > 1 and shape[-1] == 1
+    if becomes_column and _lies_along_lanes(mask):
+        problem = f"Mosaic cannot turn the mask {described(mask)} into a column {list(shape)}"
         fix = "add the axis before comparing, or compare a lax.broadcasted_iota of the final shape"
         raise refusal("layout", operation.line, problem, fix)
 
 
 def _lies_along_lanes(mask: Value) -> bool:
-    """Whether that is certain. What comes of a reduction over lanes has one axis too, but is a column already."""
+    """Whether the mask's last axis is certain to be in the lanes.
+
+    What comes of a reduction over the lanes has the same shape as a row, but is a column already.
+    """
     pending, seen = [mask], {mask}
     while pending:
         value = pending.pop()
@@ -96,7 +102,7 @@ def _check_gather(operation: Operation) -> None:
     """The lowering lets only `take_along_axis` through, which the chip does within one register."""
     source = operation.operands[0]
     axis = operation.params["dimension_numbers"].start_index_map[0]
-    most = LANES if axis == len(source.shape) - 1 else SUBLANES * tiling.packing(source.dtype)
+    most = LANES if axis == len(source.shape) - 1 else SUBLANES * packing_of(source.dtype)
     if source.shape[axis] > most:
         problem = f"a TPU gathers from at most {most} elements along axis {axis}, and this has {source.shape[axis]}"
         fix = "compare with an iota and sum, gather from each part and select, or gather outside the kernel"
@@ -105,7 +111,12 @@ def _check_gather(operation: Operation) -> None:
 
 def _check_roll(operation: Operation) -> None:
     (array, shift), axis = operation.operands, operation.params["axis"]
-    tile = {1: LANES, 2: tiling.tile_rows(math.prod(array.shape[-2:-1]), array.dtype)}.get(len(array.shape) - axis, 1)
+    if axis == len(array.shape) - 1:
+        tile = LANES
+    elif axis == len(array.shape) - 2:
+        tile = tile_rows(array.shape[axis], bits_of(array.dtype))
+    else:
+        return
     if not shift.is_static and array.shape[axis] % tile:
         problem = (
             f"a roll by a computed amount needs an axis of whole tiles of {tile}, and this has {array.shape[axis]}"

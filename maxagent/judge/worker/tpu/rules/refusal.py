@@ -7,7 +7,7 @@ from maxagent.judge.protocol.result import Rejected
 
 
 def refusal(rule: str, line: int, problem: str, fix: str, **facts: Any) -> Rejected:
-    """`rule` is one of those that `advice.py` names, and `line` is 0 if unknown."""
+    """The rejection to raise. `rule` is one of those that `advice.py` names, and `line` is 0 if it is unknown."""
     place = f" (kernel.py, line {line})" if line else ""
     diagnosis = {"stage": "rules", "line": line or None, "rule": rule, "advice": advice_on(rule), **facts}
     return Rejected("invalid", f"{problem}{place}; {fix}", **diagnosis)

@@ -1,14 +1,14 @@
-"""A kernel's VMEM against its limit."""
+"""Checking that a kernel's buffers and intermediate values fit in VMEM, the core's vector memory."""
 
+from maxagent.judge.cost_model.tpu.tiling import LANES, SUBLANES
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.admission import MIB
 from maxagent.judge.worker.analysis.summary import KernelCall
-from maxagent.judge.worker.tpu.rules import tiling
+from maxagent.judge.worker.tpu.arrays import described
 from maxagent.judge.worker.tpu.rules.buffers import Buffer, buffers_in
-from maxagent.judge.worker.tpu.rules.dataflow import Body
 from maxagent.judge.worker.tpu.rules.intermediates import Peak, peak_of
+from maxagent.judge.worker.tpu.rules.kernel_body import Body
 from maxagent.judge.worker.tpu.rules.refusal import refusal
-from maxagent.judge.worker.tpu.units import LANES, SUBLANES
 from maxagent.kernels.hardware import TpuChip
 
 # Real chips have compiled kernels that are up to 11% over the limit, but never by more than their scratch.
@@ -16,7 +16,7 @@ _MOST_EXCESS = 1 / 8
 
 
 def checked_bytes(call: KernelCall, body: Body, chip: TpuChip) -> int:
-    """What its buffers and intermediates need. Raises `Rejected` if that is more than it may have."""
+    """The bytes of VMEM that the kernel needs. Raises `Rejected` if that is more than it may have."""
     buffers, peak = buffers_in("vmem", call, body), peak_of(body)
     buffer_bytes = sum(buffer.tiled_bytes for buffer in buffers)
     needed, capacity = buffer_bytes + peak.spilled_bytes, chip.vmem_mib * MIB
@@ -40,18 +40,18 @@ def checked_bytes(call: KernelCall, body: Body, chip: TpuChip) -> int:
 
 
 def _blame_buffers(buffers: list[Buffer]) -> tuple[str, str]:
-    """The cause and the fix."""
+    """The cause of an overflow and its fix, in terms of the largest buffer."""
     largest = max(buffers, key=lambda buffer: buffer.tiled_bytes)
     copies = f", held {largest.copies} times," if largest.copies > 1 else ""
-    cause = f"The {largest.kind} {tiling.described(largest)}{copies} takes {_mib(largest.tiled_bytes)}"
-    if largest.tiled_bytes < 2 * largest.plain_bytes:
+    cause = f"The {largest.kind} {described(largest)}{copies} takes {_mib(largest.tiled_bytes)}"
+    if largest.tiled_bytes < 2 * largest.unpadded_bytes:
         return cause, "use smaller blocks and scratch"
     padding = f"once its last two axes are padded to tiles of {SUBLANES} by {LANES}"
     return f"{cause} {padding}", "put its long axes last or make it smaller"
 
 
 def _blame_intermediates(peak: Peak) -> str:
-    return f"Intermediates take {_mib(peak.spilled_bytes)}, and the largest is {tiling.described(peak.largest)}"
+    return f"Intermediates take {_mib(peak.spilled_bytes)}, and the largest is {described(peak.largest)}"
 
 
 def _mib(size: int) -> str:

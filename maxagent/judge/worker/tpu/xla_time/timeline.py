@@ -1,270 +1,172 @@
-"""XLA's fusions one after another, each with its time."""
+"""XLA's fusions for a jaxpr, one after another, each with its time."""
 
-import collections
-import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-import numpy as np
 from jax.extend.core import Jaxpr
 
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
-from maxagent.judge.cost_model.tpu.rates import TpuRates
-from maxagent.judge.worker.analysis import loop_carry, work
-from maxagent.judge.worker.analysis.scalars import Frame
+from maxagent.judge.cost_model.tpu.fusions import NEGLIGIBLE_BYTES, FusionSummary, FusionTimer, Timeline
+from maxagent.judge.cost_model.tpu.tiling import REGISTER_BYTES
+from maxagent.judge.cost_model.tpu.units import Work
+from maxagent.judge.worker.analysis.work import flops
 from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.judge.worker.tpu.time_model import OutsideTime
-from maxagent.judge.worker.tpu.units import REGISTER_BYTES, Work
-from maxagent.judge.worker.tpu.xla_time import links
-from maxagent.judge.worker.tpu.xla_time.fusion import Fusion, fuse, last_reads
-from maxagent.judge.worker.tpu.xla_time.graph import Graph, Kind, Node
-from maxagent.judge.worker.tpu.xla_time.layouts import assign_layouts
+from maxagent.judge.worker.tpu.xla_time import links, traffic
+from maxagent.judge.worker.tpu.xla_time.fusion import Fusion, fuse
+from maxagent.judge.worker.tpu.xla_time.graph import Graph, Node, NodeKind, build_graph
+from maxagent.judge.worker.tpu.xla_time.layouts import Copy, assign_layouts
+from maxagent.judge.worker.tpu.xla_time.loops import Loop, read_loop
 from maxagent.judge.worker.tpu.xla_time.operations import reread_bytes, work_of
 from maxagent.judge.worker.tpu.xla_time.residency import Residency
 from maxagent.kernels.hardware import TpuChip
 
-_TRIFLE = 2**16  # Bytes. Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking.
-_IN_PLACE = ("dynamic_update_slice", "scatter")
-_MOST_TURNS = 2**16
 
-
-@dataclass(frozen=True)
-class Operation:
-    """One fusion with all its runs. `scopes` are those of its parts, the heaviest first."""
-
-    name: str
-    scopes: list[str]
-    flops: float
-    nbytes: float
-    seconds: float
-    memory_seconds: float
-    bound: str
-
-
-@dataclass
-class Timeline:
-    """`peak_bytes` is the most that the values between its fusions take at once."""
-
-    operations: list[Operation] = field(default_factory=list)
-    link_seconds: float = 0.0
-    peak_bytes: float = 0.0
-    blind_spots: set[str] = field(default_factory=set)
-    kernel_scopes: dict[int, str] = field(default_factory=dict)  # By the identity of each kernel's equation.
-
-    def add(self, inner: "Timeline") -> None:
-        self.operations += inner.operations
-        self.link_seconds += inner.link_seconds
-        self.peak_bytes = max(self.peak_bytes, inner.peak_bytes)
-        self.blind_spots |= inner.blind_spots
-        self.kernel_scopes |= inner.kernel_scopes
-
-    @property
-    def seconds(self) -> float:
-        return self.link_seconds + sum(operation.seconds for operation in self.operations)
-
-    def as_outside_time(self) -> OutsideTime:
-        parts: dict[str, float] = collections.defaultdict(float, memory=0.0)
-        for operation in self.operations:
-            parts[operation.bound] += operation.seconds
-        traffic = sum(operation.memory_seconds for operation in self.operations)
-        bound = max(parts, key=lambda part: parts[part])
-        return OutsideTime(self.seconds, self.link_seconds, traffic, bound, self.blind_spots)
+def timeline_of(jaxpr: Jaxpr, chip: TpuChip, fitted: FittedConstants) -> Timeline:
+    """The timeline of all that XLA compiles itself. The jaxpr's kernels take no time in it."""
+    return _TimelineBuilder(chip, fitted).build(jaxpr, _Context(devices=chip.devices))
 
 
 @dataclass(frozen=True)
 class _Context:
-    """Where a jaxpr runs: how often, under which scopes, and over how many devices XLA must divide it."""
+    """Where a jaxpr runs: how often, under which named scopes, and over how many devices XLA must divide it."""
 
+    devices: int
     repeats: float = 1
     scope: str = ""
-    devices: int = 1
-    unrolled: int = 1  # Elementwise work of this many turns of a loop is one fusion.
+    unroll_factor: int = 1  # It is that of the innermost loop.
 
 
-@dataclass(frozen=True)
-class _Loop:
-    """Its body has `fixed` inputs, and then `carried` ones whose next values are its first outputs."""
+class _TimelineBuilder:
+    """Builds the timeline of a jaxpr, and of each loop, branch and `shard_map` in it."""
 
-    fixed: int
-    carried: int
-    turns: int
-    unrolled: int = 1
-
-
-def timeline_of(jaxpr: Jaxpr, chip: TpuChip, fitted: FittedConstants) -> Timeline:
-    """Kernels take no time in it."""
-    return _Pricer(chip, fitted).run(jaxpr, _Context(devices=chip.devices))
-
-
-class _Pricer:
     def __init__(self, chip: TpuChip, fitted: FittedConstants) -> None:
-        self._chip, self._fitted, self._pace = chip, fitted, TpuRates.of(chip, "bfloat16")
+        self._chip, self._fitted = chip, fitted
+        self._timer = FusionTimer(chip, fitted)
 
-    def run(self, jaxpr: Jaxpr, context: _Context, loop: _Loop | None = None) -> Timeline:
-        """`loop` is given for a loop's body, with the `context` around the loop."""
-        graph, timeline = Graph(jaxpr, context.scope), Timeline()
-        layout_copies, fusions = assign_layouts(graph), fuse(graph)
+    def build(self, jaxpr: Jaxpr, context: _Context, loop: Loop | None = None) -> Timeline:
+        """If the jaxpr is the body of a `loop`, then `context` is that around the loop."""
+        graph = build_graph(jaxpr, context.scope)
+        layout_copies = assign_layouts(graph)
+        fusions = fuse(graph)
         vmem_bytes = self._chip.vmem_mib * 2**20 * context.devices
-        largest = self._fitted.vmem_share * vmem_bytes
-        residency = Residency(graph, fusions, largest, vmem_bytes - largest)  # Fusions need room for their own tiles.
-        state: set[Node] = set()
+        largest_kept = self._fitted.vmem_share * vmem_bytes
+        # Fusions need room for their own tiles too.
+        residency = Residency(graph, fusions, largest_kept, room_bytes=vmem_bytes - largest_kept)
+
+        timeline = Timeline()
+        loop_state: set[Node] = set()
         if loop:
-            timeline.operations.append(self._copy(context.scope, _pin_operands(graph, loop, residency), context))
-            state = {*graph.inputs[loop.fixed : loop.fixed + loop.carried], *graph.outputs[: loop.carried]}
-            context = replace(context, repeats=context.repeats * loop.turns, unrolled=loop.unrolled)
+            loop_state = {*_carried_inputs(graph, loop), *graph.outputs[: loop.carried]}
+            self._add_copy(timeline, context.scope, _pin_loop_operands(graph, loop, residency), context)
+            context = _inside(loop, context)
 
         for fusion in fusions:
-            root = fusion.written[0]
-            residency.before(fusion)
-            if jaxprs.is_kernel(root.equation):
-                timeline.kernel_scopes[id(root.equation)] = root.scope
-            elif root.kind is Kind.UNFUSED and (inner := self._nested(root, context)):
-                timeline.add(inner)
-            else:
-                timeline.operations.append(self._operation(fusion, residency, context, timeline.blind_spots))
-            residency.after(fusion)
-        copies = [(node, nbytes if nbytes / 2 > largest else 0) for node, nbytes in layout_copies]
-        copies += _copies_before_overwriting(graph, state) + _widened_masks(graph)
-        timeline.operations += [self._copy(node.scope, nbytes, context) for node, nbytes in copies]
-        timeline.peak_bytes += _peak_bytes(fusions, graph)
+            residency.start(fusion)
+            self._add_fusion(timeline, fusion, residency, context)
+            residency.finish(fusion)
+
+        copies = [_free_if_in_vmem(copy, largest_kept) for copy in layout_copies]
+        copies += traffic.copies_before_overwriting(graph, loop_state) + traffic.mask_conversions(graph)
+        for copy in copies:
+            self._add_copy(timeline, copy.node.scope, copy.moved_bytes, context)
+        timeline.peak_bytes += traffic.peak_bytes(graph, fusions)
         return timeline
 
-    def _copy(self, scope: str, nbytes: float, context: _Context) -> Operation:
-        memory = context.repeats * nbytes / self._pace.bytes_per_second / context.devices
-        seconds = memory + context.repeats * self._fitted.fusion_start_seconds
-        return Operation("copy", [scope], 0, context.repeats * nbytes, seconds, memory, "memory")
+    def _add_copy(self, timeline: Timeline, scope: str, moved_bytes: float, context: _Context) -> None:
+        timeline.operations.append(self._timer.copy(scope, moved_bytes, context.repeats, context.devices))
 
-    def _nested(self, node: Node, context: _Context) -> Timeline | None:
-        """Of a loop, a branch, a `shard_map` or a collective."""
-        equation, context = node.equation, replace(context, scope=node.scope)
-        params, bodies = equation.params, jaxprs.inner_jaxprs(equation)
-        if (sent := links.sent_bytes(equation, self._chip.devices)) is not None:
-            return self._with_transfer(Timeline(), sent * context.repeats)
-        if node.name == "shard_map":
-            inner = self.run(bodies[0], replace(context, devices=1))
-            return self._with_transfer(inner, context.repeats * links.resharded_bytes(equation, params["mesh"].size))
-        if node.name == "scan":
-            unrolled = work.unroll_factor(equation)
-            return self.run(bodies[0], context, _Loop(*jaxprs.scan_arity(equation), params["length"], unrolled))
-        if node.name == "while":
-            body, count = jaxprs.opened(params["body_jaxpr"]), _counted_turns(equation)
-            turns = 1 if count is None else count
-            inner = self.run(body, context, _Loop(params["body_nconsts"], len(body.outvars), turns))
-            if count is None:
-                inner.blind_spots.add("a loop whose length depends on data is counted once")
-            return inner
-        if not bodies or node.name.startswith("scatter"):
+    def _add_fusion(self, timeline: Timeline, fusion: Fusion, residency: Residency, context: _Context) -> None:
+        root = fusion.root
+        if jaxprs.is_kernel(root.equation):
+            timeline.kernel_scopes[id(root.equation)] = root.scope
+        elif nested := self._nested_timeline(root, replace(context, scope=root.scope)):
+            timeline.extend(nested)
+        else:
+            summary, blind_spots = self._summarise(fusion, residency, context)
+            timeline.operations.append(self._timer.fusion(summary, context.repeats, context.devices))
+            timeline.blind_spots |= blind_spots
+
+    def _nested_timeline(self, node: Node, context: _Context) -> Timeline | None:
+        """The timeline of a collective, a `shard_map`, a loop or a branch. It is None for any other operation."""
+        if node.kind is not NodeKind.UNFUSED:
             return None
-        return max((self.run(body, context) for body in bodies), key=lambda branch: branch.seconds)
+        equation, bodies = node.equation, jaxprs.inner_jaxprs(node.equation)
+        sent_bytes = links.sent_bytes(equation, self._chip.devices)
+        if sent_bytes is not None:
+            timeline = Timeline()
+            timeline.add_transfer(context.repeats * sent_bytes, self._timer.rates)
+            return timeline
+        if node.name == "shard_map":
+            timeline = self.build(bodies[0], replace(context, devices=1))
+            resharded_bytes = links.resharded_bytes(equation, equation.params["mesh"].size)
+            timeline.add_transfer(context.repeats * resharded_bytes, self._timer.rates)
+            return timeline
+        if node.name in ("scan", "while"):
+            loop = read_loop(equation)
+            timeline = self.build(loop.body, context, loop)
+            if loop.iterations is None:
+                timeline.blind_spots.add("a loop whose length depends on data is counted once")
+            return timeline
+        if not bodies or node.name.startswith("scatter"):  # A scatter's jaxpr only combines two elements.
+            return None
+        branches = [self.build(body, context) for body in bodies]
+        return max(branches, key=lambda branch: branch.seconds)
 
-    def _with_transfer(self, timeline: Timeline, sent: float) -> Timeline:
-        if sent and self._pace.link_bytes_per_second is None:
-            timeline.blind_spots.add("transfers between chips are not counted")
-        timeline.link_seconds += sent / (self._pace.link_bytes_per_second or math.inf)
-        return timeline
+    def _summarise(self, fusion: Fusion, in_vmem: Residency, context: _Context) -> tuple[FusionSummary, set[str]]:
+        """What one run of the fusion does, and the blind spots of that account."""
+        read, written = traffic.bytes_by_array(fusion)
+        read_bytes, written_bytes = sum(read.values()), sum(written.values())
+        moved_bytes = sum(nbytes for node, nbytes in (*read.items(), *written.items()) if node not in in_vmem)
+        moved_bytes += sum(map(reread_bytes, fusion.computed))
 
-    def _operation(self, fusion: Fusion, in_vmem: Residency, context: _Context, blind_spots: set[str]) -> Operation:
-        chip, fitted = self._chip, self._fitted
-        read, written = _traffic(fusion)
-        total = Work(loads=sum(read.values()) / REGISTER_BYTES, stores=sum(written.values()) / REGISTER_BYTES)
-        is_large = sum(read.values()) + sum(written.values()) > _TRIFLE
-        weights: dict[Node, float] = {}
+        work = Work(loads=read_bytes / REGISTER_BYTES, stores=written_bytes / REGISTER_BYTES)
+        blind_spots = set()
         for node, share in fusion.computed.items():
-            own = work_of(node, chip, fitted)
-            if own is None and is_large:
+            node_work = work_of(node, self._chip, self._fitted)
+            if node_work is None:
                 blind_spots.add(f"a {node.name} is counted by its traffic alone")
-            total += (own or Work()) * share
-            weights[node] = share * work.flops(node.equation)
-        if context.devices > 1 and is_large and any(node.kind is not Kind.ELEMENTWISE for node in fusion.computed):
+            else:
+                work += node_work * share
+        is_elementwise = all(node.kind is NodeKind.ELEMENTWISE for node in fusion.computed)
+        if context.devices > 1 and not is_elementwise:
             blind_spots.add("transfers that XLA adds outside a shard_map are not counted")
+        if read_bytes + written_bytes <= NEGLIGIBLE_BYTES:
+            blind_spots.clear()
 
-        moved = sum(nbytes for node, nbytes in (*read.items(), *written.items()) if node not in in_vmem)
-        moved += sum(map(reread_bytes, fusion.computed))
-        memory = moved / self._pace.bytes_per_second / context.devices
-        cycles = total.cycles(chip.units, fitted)
-        compute = cycles * self._pace.seconds_per_bundle / chip.cores / context.devices
-        seconds = max(compute, memory + fitted.fusion_overlap_loss * compute)
-        is_elementwise = all(node.kind is Kind.ELEMENTWISE for node in fusion.computed)
-        seconds += fitted.fusion_start_seconds / (context.unrolled if is_elementwise else 1)
-        parts = sorted(weights, key=lambda node: -weights[node])
-        return Operation(
-            name=parts[0].name,
-            scopes=[node.scope for node in parts],
-            flops=context.repeats * sum(weights.values()),
-            nbytes=context.repeats * moved,
-            seconds=context.repeats * seconds,
-            memory_seconds=context.repeats * memory,
-            bound="compute" if compute > memory else "memory",
+        node_flops = {node: share * flops(node.equation) for node, share in fusion.computed.items()}
+        heaviest_first = sorted(node_flops, key=lambda node: -node_flops[node])
+        summary = FusionSummary(
+            name=heaviest_first[0].name,
+            scopes=[node.scope for node in heaviest_first],
+            flops=sum(node_flops.values()),
+            work=work,
+            moved_bytes=moved_bytes,
+            iterations_per_launch=context.unroll_factor if is_elementwise else 1,
         )
+        return summary, blind_spots
 
 
-def _pin_operands(graph: Graph, loop: _Loop, residency: Residency) -> float:
-    """The bytes that move once, for those of a loop's operands that then stay in VMEM."""
-    fixed, carried = graph.inputs[: loop.fixed], graph.inputs[loop.fixed : loop.fixed + loop.carried]
-    pairs = zip(carried, graph.outputs, strict=False)
-    moved = sum(2 * node.nbytes for node, successor in pairs if residency.pin(node, [successor]))
-    return moved + sum(node.nbytes for node in fixed if node.users and residency.pin(node))
+def _inside(loop: Loop, context: _Context) -> _Context:
+    iterations = 1 if loop.iterations is None else loop.iterations
+    return replace(context, repeats=context.repeats * iterations, unroll_factor=loop.unroll_factor)
 
 
-def _widened_masks(graph: Graph) -> list[tuple[Node, float]]:
-    """A kernel takes and gives booleans as words, so XLA converts them: a byte read, and four written."""
-    arrays = ((node, array) for node in graph.kernels for array in (*node.equation.invars, *node.equation.outvars))
-    return [(node, 5 * jaxprs.element_count(array)) for node, array in arrays if array.aval.dtype == bool]
+def _carried_inputs(body: Graph, loop: Loop) -> list[Node]:
+    return body.inputs[loop.constants : loop.constants + loop.carried]
 
 
-def _overwritten(node: Node) -> list[int]:
-    """The places of the operands that it changes in place."""
-    if node.name.startswith(_IN_PLACE):
-        return [0]
-    params = node.equation.params if node.equation else {}
-    first = getattr(params.get("grid_mapping"), "num_dynamic_grid_bounds", 0)
-    return [first + place for place in dict(params.get("input_output_aliases", ()))]
+def _pin_loop_operands(body: Graph, loop: Loop, residency: Residency) -> float:
+    """Keep as many of a loop's operands in VMEM as fit, and return the bytes that then move once for all iterations."""
+    carried_bytes = constant_bytes = 0.0
+    for node, successor in zip(_carried_inputs(body, loop), body.outputs, strict=False):
+        if residency.pin(node, [successor]):
+            carried_bytes += node.nbytes
+    for node in body.inputs[: loop.constants]:
+        if node.users and residency.pin(node):
+            constant_bytes += node.nbytes
+    return 2 * carried_bytes + constant_bytes  # What is carried is also written back at the end.
 
 
-def _copies_before_overwriting(graph: Graph, state: set[Node]) -> list[tuple[Node, float]]:
-    """An array that is changed in place is copied first if it is the caller's, or is needed afterwards."""
-    kept, copies = {*graph.inputs, *graph.outputs} - state, []
-    for node in graph.nodes:
-        for place in _overwritten(node):
-            array = node.operands[place]
-            if array in kept or array.users[-1] is not node:
-                copies.append((node, 2 * array.nbytes))
-    return copies
-
-
-def _traffic(fusion: Fusion) -> tuple[dict[Node, float], dict[Node, float]]:
-    """The bytes that it reads of each array, and those that it writes."""
-    read = {node: share * node.nbytes for node, share in fusion.read.items()}
-    results = [user for node in fusion.written for user in node.users if user.kind is Kind.GIVEN]
-    written = {node: node.nbytes for node in (*fusion.written, *results)}
-    root = fusion.written[0]
-    if root.name.startswith(_IN_PLACE):
-        update = root.operands[1 if root.name == "dynamic_update_slice" else 2]
-        written[root] = min(root.nbytes, update.nbytes)
-        read[root.operands[0]] = 0 if root.name == "dynamic_update_slice" else written[root]
-    if root.name == "swap" and not root.users:
-        read[root.operands[0]] = 0
-    return read, written
-
-
-def _peak_bytes(fusions: list[Fusion], graph: Graph) -> float:
-    last_uses = last_reads(fusions)
-    changes = np.zeros(len(fusions) + 1)
-    for fusion in fusions:
-        for node in set(fusion.written) - set(graph.outputs):
-            changes[fusion.number] += node.nbytes
-            changes[max(last_uses.get(node, 0), fusion.number) + 1] -= node.nbytes
-    return float(changes.cumsum().max())
-
-
-def _counted_turns(loop: Any) -> int | None:
-    """Of a `while` whose test depends on constants alone."""
-    params = loop.params
-    test, body = jaxprs.opened(params["cond_jaxpr"]), jaxprs.opened(params["body_jaxpr"])
-    tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-
-    operands = Frame(body, (), lambda _: None).deferred(loop.invars)
-    carry = loop_carry.Carry(body, operands[tested:fixed], operands[fixed:], lambda _: None)
-    with np.errstate(all="ignore"):
-        lengths = carry.trip_counts(test, operands[:tested], np.ones(1, bool), _MOST_TURNS)
-    return None if lengths is None else int(lengths[0])
+def _free_if_in_vmem(copy: Copy, largest_kept: float) -> Copy:
+    """An array that is small enough changes its layout within VMEM, so its copy costs only a launch."""
+    array_bytes = copy.moved_bytes / 2
+    return copy if array_bytes > largest_kept else Copy(copy.node, 0)
