@@ -56,8 +56,13 @@ def _are_numeric(*operands: Any) -> bool:
     return has_array and all(isinstance(operand, jax.Array | np.number | int | float | complex) for operand in operands)
 
 
+def _values_of(*operands: Any) -> list[Any]:
+    """The operands, with each variable replaced by its array."""
+    return [operand[...] if isinstance(operand, nnx.Variable) else operand for operand in operands]
+
+
 def _promoted_if_arrays(left: Any, right: Any) -> list[Any]:
-    operands = [operand[...] if isinstance(operand, nnx.Variable) else operand for operand in (left, right)]
+    operands = _values_of(left, right)
     return promoted(*operands) if _are_numeric(*operands) else operands
 
 
@@ -184,6 +189,7 @@ def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:
 
 def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Array:
     """`rounding` is None, "floor" or "trunc". Integers are divided exactly, and a float by zero is infinite."""
+    dividend, divisor = _values_of(dividend, divisor)
     if rounding != "trunc" and not _are_numeric(dividend, divisor):
         return dividend // divisor if rounding else dividend / divisor
     has_bools = jnp.result_type(dividend) == jnp.bool
@@ -215,6 +221,7 @@ def floor_divide(dividend: Any, divisor: Any) -> jax.Array:
 
 def remainder(dividend: Any, divisor: Any, rounding: str = "floor") -> jax.Array:
     """What `divide` leaves. At a multiple of the divisor, JAX's gradient for the divisor may be off by one."""
+    dividend, divisor = _values_of(dividend, divisor)
     if rounding == "floor" and not _are_numeric(dividend, divisor):
         return dividend % divisor
     dividend, divisor = promoted(dividend, divisor)
