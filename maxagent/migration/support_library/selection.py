@@ -10,7 +10,8 @@ from maxagent.migration.support_library.definitions import Definition, read_libr
 
 # The report tells every owner to load weights with these, whether or not the code names them.
 _ALWAYS = ("Module", "load_state_dict")
-_AUTOCAST_DECORATOR = re.compile(r"^@_autocasts\(.*\)\n", re.MULTILINE)
+# The library casts for `autocast` in two ways: with a decorator, or with a line such as `x = autocast_low(x)`.
+_AUTOCAST_LINE = re.compile(r"^(@_autocasts\(.*| +(?P<name>\w+) = _?autocast_\w+\((?P=name)\b.*)\n", re.MULTILINE)
 
 
 def needed_definitions(used: Iterable[str]) -> list[Definition]:
@@ -34,10 +35,10 @@ def _reachable(roots: Iterable[str], definitions: Mapping[str, Definition]) -> s
 
 @functools.cache
 def _without_autocast() -> dict[str, Definition]:
-    """The library without its `@_autocasts` decorators, which do nothing in a project that never enters `autocast`."""
+    """The library without the lines that cast for `autocast`, which do nothing in a project that never enters it."""
     definitions = dict(read_library().definitions)
     for name, definition in definitions.items():
-        source = _AUTOCAST_DECORATOR.sub("", definition.source)
+        source = _AUTOCAST_LINE.sub("", definition.source)
         if source != definition.source:
             definitions[name] = replace(definition, source=source, node=ast.parse(source).body[0])
     return definitions

@@ -39,7 +39,7 @@ def test_only_what_a_project_uses_is_emitted():
 
 
 def test_layers_cast_their_arguments_only_in_a_project_that_uses_autocast():
-    layers = ["Linear", "softmax", "cross_entropy"]
+    layers = ["Conv2d", "MaxPool2d", "MultiheadAttention", "softmax", "cross_entropy"]
     assert "autocast" not in "".join(support_files(layers).values())
     assert "@_autocasts(autocast_low)\ndef linear(" in support_files([*layers, "autocast"])["nnx_support/nn.py"]
 

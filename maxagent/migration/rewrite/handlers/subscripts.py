@@ -100,12 +100,18 @@ def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | st
         return part
     parts = {_part(context, element) for element in node.slice} - {_Part.IN_RANGE}
     is_mixed = len(node.slice) > 2 and _has_integer(context, node)  # PyTorch may then order the axes differently.
-    if parts <= {_Part.INTEGER} or (parts == {_Part.MASK} and not is_mixed):
+    if _keeps_one_end(node) or parts <= {_Part.INTEGER} or (parts == {_Part.MASK} and not is_mixed):
         return context.descend(node).with_changes(slice=tensor_index(context, node))
     index = _as_written(context, node)
     if parts == {_Part.POSITIONS} and not _has_integer(context, node) and _holds_floats(context.values.of(node.value)):
         return f"{bracketed(context.array(node.value))}.at[{index}].get(mode='fill')"
     return f"{context.support}.at({context.code(node.value)})[{index}].get()"
+
+
+def _keeps_one_end(node: cst.Subscript) -> bool:
+    """Whether the index is slices around one `[0]` or `[-1]`, as in `x[:, [-1], :]`, which JAX reads alike."""
+    indices = [code_of(element.slice.value) for element in node.slice if isinstance(element.slice, cst.Index)]
+    return len(node.slice) > 1 and indices in (["[0]"], ["[-1]"])
 
 
 def _may_write_unknown_array(context: Context, node: cst.Subscript) -> bool:
@@ -172,6 +178,8 @@ def updated(
             return f"{bracketed(array)}.at[{index}].set({value})"
         if _is_masked_by_itself(context, target) and _is_literal(value):
             return f"jnp.where({index}, {value}, {array})"
+    if is_scalar and not operator and _is_compared_in_its_index(target) and _is_literal(value):
+        return f"{context.support}.set_where({array}, {index}, {value})"
     selection = f"{context.support}.at({array})[{index}]"
     value = bracketed(value, 1)
     if operator:
@@ -185,6 +193,15 @@ def _is_masked_by_itself(context: Context, target: cst.Subscript) -> bool:
         case [cst.SubscriptElement(slice=cst.Index(value=cst.Comparison(left=left, comparisons=[other])))]:
             is_number = context.values.of(other.comparator) in ({tag.INT}, {tag.FLOAT})
             return is_number and left.deep_equals(target.value)
+    return False
+
+
+def _is_compared_in_its_index(target: cst.Subscript) -> bool:
+    """Whether the index compares the array itself, as in `x[x < limits]`, and so is a mask over all its axes."""
+    match target.slice:
+        case [cst.SubscriptElement(slice=cst.Index(value=cst.Comparison(left=left, comparisons=[other])))]:
+            is_elementwise = not isinstance(other.operator, cst.In | cst.NotIn | cst.Is | cst.IsNot)
+            return is_elementwise and left.deep_equals(target.value)
     return False
 
 

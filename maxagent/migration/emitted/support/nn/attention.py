@@ -147,7 +147,8 @@ def _attend_by_heads(
 ) -> tuple[jax.Array, Any]:
     query = projected[0]
     q, k, v = (array if array.ndim == 3 else array[:, None] for array in projected)
-    bias_k, bias_v = autocast_low((bias_k, bias_v))
+    bias_k = autocast_low(bias_k)
+    bias_v = autocast_low(bias_v)
     batch, source_length = q.shape[1], len(k)
     if bias_k is not None:
         k, v = (
@@ -169,8 +170,9 @@ def _attend_by_heads(
     mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - source_length)])
     if need_weights:
         attention = dropout(_attention_weights(jax.nn.softmax, _attention_scores(q, k) + mask), dropout_p, rngs=rngs)
-        reported = attention.mean(1) if average_attn_weights else attention
-        mixed, reported = attention.astype(v.dtype) @ v, reported.astype(autocast_float32(v, "cuda").dtype)
+        mixed = attention.astype(v.dtype) @ v
+        v = autocast_float32(v, "cuda")
+        reported = (attention.mean(1) if average_attn_weights else attention).astype(v.dtype)
     else:
         masked = attn_mask is not None or key_padding_mask is not None
         mixed, reported = scaled_dot_product_attention(q, k, v, mask if masked else None, dropout_p, rngs=rngs), None

@@ -14,10 +14,14 @@ from maxagent.migration.emitted.support.ops.sizes import per_axis
 _PADDING_MODES = {"reflect": "reflect", "replicate": "edge"}
 
 
+def _autocast_for_padding(input: jax.Array, mode: str, rank: int) -> jax.Array:
+    is_cast = mode == "replicate" or (mode == "reflect" and rank < 3)
+    return autocast_float32(input, "cpu") if is_cast else input
+
+
 def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
     """`pad` is (left, right, top, bottom, …). A negative amount crops."""
-    if mode == "replicate" or (mode == "reflect" and len(pad) < 6):
-        input = autocast_float32(input, "cpu")
+    input = _autocast_for_padding(input, mode, len(pad) // 2)
     amounts = [(int(before), int(after)) for before, after in zip(pad[::2], pad[1::2], strict=True)]
     widths = [(0, 0)] * (input.ndim - len(amounts)) + amounts[::-1]
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]

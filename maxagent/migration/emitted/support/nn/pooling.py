@@ -16,7 +16,7 @@ from maxagent.migration.emitted.support.ops.sizes import per_axis
 from maxagent.migration.emitted.support.ops.windows import _windows
 
 
-def _cast_if_volume(input: jax.Array, rank: int) -> jax.Array:
+def _autocast_for_pooling(input: jax.Array, rank: int) -> jax.Array:
     return autocast_float32(input, "cpu") if rank == 3 else input
 
 
@@ -68,7 +68,7 @@ def max_pool(
     *,
     rank: int,
 ) -> Any:
-    input = _cast_if_volume(input, rank)
+    input = _autocast_for_pooling(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, dilation, ceil_mode)
     lowest = -np.inf if jnp.issubdtype(input.dtype, jnp.floating) else input.dtype.type(jnp.iinfo(input.dtype).min)
     if not return_indices and set(window["window_dilation"]) == {1}:  # Dilated windows have no gradient in JAX.
@@ -122,7 +122,7 @@ def avg_pool(
     *,
     rank: int,
 ) -> jax.Array:
-    input = _cast_if_volume(input, rank)
+    input = _autocast_for_pooling(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
     if jnp.issubdtype(input.dtype, jnp.integer):
         with jax.enable_x64():
@@ -178,7 +178,7 @@ def _adaptive_pool(arrays: Any, axis: int, count: int | None, reduce: Any) -> An
 
 
 def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
-    input = _cast_if_volume(input, rank)
+    input = _autocast_for_pooling(input, rank)
     output = _widened(input)
     for axis, count in enumerate(per_axis(output_size, rank), input.ndim - rank):
         output = _adaptive_pool(output, axis, count, jnp.mean)
@@ -187,7 +187,7 @@ def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.A
 
 def adaptive_max_pool(input: jax.Array, output_size: Any, return_indices: bool = False, *, rank: int) -> Any:
     """Of equal elements the first gets the whole gradient, which `jnp.max` would share among them."""
-    input = _cast_if_volume(input, rank)
+    input = _autocast_for_pooling(input, rank)
     output, indices = input, _positions(input, rank)
     for axis, count in reversed(list(enumerate(per_axis(output_size, rank), input.ndim - rank))):
         output, indices = _adaptive_pool((output, indices), axis, count, _first_largest)

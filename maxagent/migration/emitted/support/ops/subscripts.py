@@ -184,3 +184,13 @@ class at:
 
     def __getitem__(self, index: Any) -> _Selection | _Item:
         return _Selection(self._array, index) if isinstance(self._array, jax.Array) else _Item(self._array, index)
+
+
+def set_where(array: Any, mask: Any, number: float) -> Any:
+    """`array` after `array[mask] = number`, for a mask of the array's own shape."""
+    if not isinstance(array, jax.Array | nnx.Variable):
+        array[mask] = number
+        return array
+    if mask.shape != array.shape:
+        raise IndexError(f"a mask of shape {mask.shape} does not fit an array of shape {array.shape}")
+    return jnp.where(mask, jnp.asarray(number).astype(array.dtype), array[...])
