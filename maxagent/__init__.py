@@ -13,7 +13,6 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from maxagent.agents.explanation import Explanation, explain_kernel
     from maxagent.agents.llm import Llm, calls
-    from maxagent.agents.max_code import migrate, verify
     from maxagent.agents.max_kernel import KernelResult, port_kernel, resume_kernel, write_kernel
     from maxagent.diagnosis import Diagnosis, doctor
     from maxagent.errors import InputError
@@ -26,7 +25,8 @@ if TYPE_CHECKING:
     from maxagent.leaderboard.reviews import Reviews, review
     from maxagent.leaderboard.web import html_report, serve_leaderboard
     from maxagent.mcp_server import serve_mcp
-    from maxagent.migration.output.report import MigrationResult, ModuleStatus
+    from maxagent.migration.api import migrate, verify
+    from maxagent.migration.output.result import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
     from maxagent.optimization import OptimizeResult, Profile, optimize, profile
     from maxagent.progress import Update
@@ -37,7 +37,7 @@ _HOMES = {
     "agents.llm": ("Llm", "calls"),
     "agents.max_kernel": ("KernelResult", "port_kernel", "resume_kernel", "write_kernel"),
     "mcp_server": ("serve_mcp",),
-    "agents.max_code": ("migrate", "verify"),
+    "migration.api": ("migrate", "verify"),
     "diagnosis": ("Diagnosis", "doctor"),
     "errors": ("InputError",),
     "evolve": ("EvolveResult", "JobResult", "Mutation", "Operator", "evolve", "evolve_all", "resume", "resume_all"),
@@ -48,7 +48,7 @@ _HOMES = {
     "judge.measuring": ("MeasureResult", "measure"),
     "leaderboard.reviews": ("Reviews", "review"),
     "leaderboard.web": ("html_report", "serve_leaderboard"),
-    "migration.output.report": ("MigrationResult", "ModuleStatus"),
+    "migration.output.result": ("MigrationResult", "ModuleStatus"),
     "migration.weights": ("WeightsResult", "weights"),
     "optimization": ("OptimizeResult", "Profile", "optimize", "profile"),
     "progress": ("Update",),

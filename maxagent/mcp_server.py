@@ -12,13 +12,13 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from maxagent import __version__, sandbox
-from maxagent.agents import max_code
 from maxagent.errors import InputError
 from maxagent.evolve.budget import parse_duration
 from maxagent.evolve.job import add_runs
 from maxagent.evolve.plan import Plan
 from maxagent.judge import api as judge_job
 from maxagent.leaderboard import standings
+from maxagent.migration import api as migration_api
 from maxagent.runs import DEFAULT_FOLDER, Store
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
@@ -43,12 +43,14 @@ class Tools:
 
         `include` names installed libraries, such as transformers or timm, whose layers are to be migrated too.
         """
-        return dict(max_code.migrate(source, out, examples=examples, include=include or (), runs=self._runs).to_json())
+        return dict(
+            migration_api.migrate(source, out, examples=examples, include=include or (), runs=self._runs).to_json()
+        )
 
     def verify(self, out: str) -> dict[str, Any]:
         """Check a migrated folder against its PyTorch source again, after editing it."""
         sandbox.require_confinement(self._allow_unconfined)
-        return dict(max_code.verify(out, runs=self._runs).to_json())
+        return dict(migration_api.verify(out, runs=self._runs).to_json())
 
     def check(
         self, workload: str, kernel: str, target: str | None = None, shape: str | None = None, grad: bool = False

@@ -2,20 +2,19 @@
 
 from maxagent.judge import lint
 from maxagent.judge.protocol.result import Rejected
-from maxagent.replies import BadAnswer, code_in, edited, source_in, summary_of
+from maxagent.replies import BadAnswer, source_in
 from maxagent.runs import Call
 
-__all__ = ["BadAnswer", "code_in", "edited", "kernel_in", "summary_of", "text_of"]
 
-
-def text_of(call: Call) -> str:
+def usable_text(call: Call) -> str:
+    """The call's reply. Raises `BadAnswer` if it was cut off, blocked or empty."""
     if call.flaw:
         raise BadAnswer(call.flaw)
     return call.text
 
 
 def kernel_in(reply: str, parent: str | None = None) -> str:
-    """The reply's kernel, if that differs from `parent` and is worth judging."""
+    """The reply's kernel. Raises `BadAnswer` unless that differs from `parent` and is worth judging."""
     source = source_in(reply, parent)
     if parent is not None and source.strip() == parent.strip():
         raise BadAnswer("it changes nothing")

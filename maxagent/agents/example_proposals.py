@@ -3,116 +3,101 @@
 import ast
 import contextlib
 import hashlib
-import re
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from maxagent.agents import answers
+from maxagent.agents.answers import usable_text
 from maxagent.agents.models import LlmClient, ModelUnavailable
 from maxagent.agents.prompting import render
-from maxagent.migration.examples.finder import with_examples
-from maxagent.migration.examples.recording import Examples, Recording, record
-from maxagent.migration.project.tree import SourceTree, neighbours
-from maxagent.migration.rewrite import ModuleClass
+from maxagent.migration import MissingExamples, ProposedExamples
 from maxagent.progress import Listener, Update
+from maxagent.replies import BadAnswer, code_in
 from maxagent.runs import KEPT
 from maxagent.source_files import describe_syntax_error, parse_source
 
-_TRIES, _MOST_NEIGHBOURS = 3, 3
+_TRIES = 3  # For each file.
+_MOST_EXAMPLES_PER_CLASS = 2
+_MOST_NEIGHBOURS = 3
 _LONGEST_FILE = 60_000  # Characters.
 
 
-def without_examples(classes: Sequence[ModuleClass], tree: SourceTree, recording: Recording) -> dict[str, list[str]]:
-    """By file, the callable modules that no working example holds."""
-    missing: dict[str, list[str]] = {}
-    for cls in classes:
-        if cls.file in tree.sources and "forward" in cls.first_lines and (cls.file, cls.name) not in _held(recording):
-            missing.setdefault(cls.file, []).append(cls.name)
-    return missing
+@dataclass(frozen=True)
+class _AnswerReview:
+    """What came of one answer: its `useful` examples, the classes that are `still_missing`, and why."""
+
+    useful: list[str]
+    still_missing: list[str]
+    complaint: str
 
 
-def _held(recording: Recording) -> set[tuple[str, str]]:
-    return {key for case in recording.cases if not case.error for lineage in case.classes.values() for key in lineage}
+def propose_examples(missing: MissingExamples, client: LlmClient, on_progress: Listener) -> list[ProposedExamples]:
+    """Ask for examples file by file, and keep those that run under PyTorch and reach a missing module."""
+    proposals = []
+    with contextlib.suppress(ModelUnavailable):  # What came before it is kept.
+        for path in missing.classes_by_file:
+            for proposal in _proposals_for_file(path, missing, client, on_progress):
+                proposals.append(proposal)
+    return proposals
 
 
-def proposed(
-    examples: Examples | None,
-    missing: dict[str, list[str]],
-    tree: SourceTree,
-    client: LlmClient,
-    scratch: Path,
-    on_progress: Listener,
-) -> Examples | None:
-    """`examples`, with each proposal that runs under PyTorch and reaches a missing module."""
-    with contextlib.suppress(ModelUnavailable):
-        for path, names in missing.items():
-            complaint, digest = None, hashlib.sha256(tree.sources[path].encode()).hexdigest()[:16]
-            for number in range(_TRIES):
-                model = client.models[number % len(client.models)]
-                on_progress(Update(f"Asking {model} for examples of {', '.join(names)}"))
-                purpose = f"examples {path} {digest} {','.join(names)} {number + 1} {model}"
-                call = client.ask(purpose, _prompt(tree, path, names, complaint), model)
-                try:
-                    good, names, complaint = _tried(_examples_in(answers.text_of(call)), tree, path, names, scratch)
-                except answers.BadAnswer as error:
-                    good, complaint = [], str(error)
-                client.record_outcome(call, KEPT if good else complaint)
-                examples = with_examples(examples, good, f"Proposed by {model}.") if good else examples
-                if not names:
-                    break
-    return examples
+def _proposals_for_file(
+    path: str, missing: MissingExamples, client: LlmClient, on_progress: Listener
+) -> Iterator[ProposedExamples]:
+    names, complaint = missing.classes_by_file[path], None
+    digest = hashlib.sha256(missing.source_of(path).encode()).hexdigest()[:16]
+    for turn in range(_TRIES):
+        model = client.model_for_turn(turn)
+        on_progress(Update(f"Asking {model} for examples of {', '.join(names)}"))
+        purpose = f"examples {path} {digest} {','.join(names)} {turn + 1} {model}"
+        call = client.ask(purpose, _prompt(missing, path, names, complaint), model)
+        try:
+            review = _try_out(_examples_in(usable_text(call)), missing, path, names)
+        except BadAnswer as error:
+            review = _AnswerReview([], names, str(error))
+        client.record_outcome(call, KEPT if review.useful else review.complaint)
+        if review.useful:
+            yield ProposedExamples(model, review.useful)
+        if not review.still_missing:
+            return
+        names, complaint = review.still_missing, review.complaint
 
 
-def with_earlier(examples: Examples | None, earlier: str, tree: SourceTree, scratch: Path) -> Examples | None:
-    """`examples`, with those that a model proposed in the examples file `earlier` and that still run."""
-    for remark, lines in re.findall(r"(?m)^    # (Proposed by .+)\n((?:    yield .+\n)+)", earlier):
-        proposals = [line.removeprefix("    yield ") for line in lines.splitlines()]
-        if good := [proposal for proposal in proposals if _held(_recorded(proposal, tree, scratch))]:
-            examples = with_examples(examples, good, remark)
-    return examples
-
-
-def _recorded(proposal: str, tree: SourceTree, scratch: Path) -> Recording:
-    return record(tree, with_examples(None, [proposal]), Path(tempfile.mkdtemp(dir=scratch)) / "proposal")
-
-
-def _prompt(tree: SourceTree, path: str, names: list[str], complaint: str | None) -> str:
-    parsed, folders = parse_source(tree.sources[path]), dict.fromkeys([Path(path).parent, Path()])
-    imported = ((folder / one).as_posix() for folder in folders for one in neighbours(tree.root / folder, parsed))
-    others = [one for one in dict.fromkeys(imported) if one in tree.sources and one != path][:_MOST_NEIGHBOURS]
-    parts = [*filter(None, [tree.package]), *Path(path).with_suffix("").parts]
+def _prompt(missing: MissingExamples, path: str, names: list[str], complaint: str | None) -> str:
+    neighbours = missing.files_imported_by(path)[:_MOST_NEIGHBOURS]
     return render(
         "examples",
         path=path,
-        module=".".join(parts).removesuffix(".__init__"),
-        source=tree.sources[path][:_LONGEST_FILE],
-        neighbours={one: tree.sources[one][: _LONGEST_FILE // _MOST_NEIGHBOURS] for one in others},
+        module=missing.module_name_of(path),
+        source=missing.source_of(path)[:_LONGEST_FILE],
+        neighbours={other: missing.source_of(other)[: _LONGEST_FILE // _MOST_NEIGHBOURS] for other in neighbours},
         names=names,
         complaint=complaint,
     )
 
 
 def _examples_in(reply: str) -> list[str]:
+    """Each tuple that the reply's code yields, without its brackets."""
     try:
-        tree = parse_source(answers.code_in(reply, r"\byield\b"))
+        tree = parse_source(code_in(reply, r"\byield\b"))
     except SyntaxError as error:
-        raise answers.BadAnswer(describe_syntax_error(error)) from None
-    found = (node.value for node in ast.walk(tree) if isinstance(node, ast.Yield) and node.value)
-    return list(dict.fromkeys(ast.unparse(one).removeprefix("(")[:-1] for one in found if isinstance(one, ast.Tuple)))
+        raise BadAnswer(describe_syntax_error(error)) from None
+    yielded = (node.value for node in ast.walk(tree) if isinstance(node, ast.Yield))
+    examples = (ast.unparse(value)[1:-1] for value in yielded if isinstance(value, ast.Tuple))
+    return list(dict.fromkeys(examples))
 
 
-def _tried(
-    proposals: list[str], tree: SourceTree, path: str, names: list[str], scratch: Path
-) -> tuple[list[str], list[str], str]:
-    """The useful ones, the names that still lack one, and why."""
-    good, problems, missing = [], [], {(path, name) for name in names}
-    for proposal in proposals[: 2 * len(names)]:  # Each alone, since one that cannot be built ends the rest.
-        if missing:
-            recording = _recorded(proposal, tree, scratch)
-            good += [proposal] * bool(missing & _held(recording))
-            missing -= _held(recording)
-            error = recording.problem or next((case.error for case in recording.cases), None)
-            problems += [f"`{proposal}` raised {error}"] * bool(error)
-    left = [name for name in names if (path, name) in missing]
-    return good, left, "; ".join(problems) or f"no example holds {', '.join(left)}"
+def _try_out(examples: list[str], missing: MissingExamples, path: str, names: list[str]) -> _AnswerReview:
+    """Run each example alone, since one that cannot be built would end the rest."""
+    useful, problems = [], []
+    uncovered = {(path, name) for name in names}
+    for example in examples[: _MOST_EXAMPLES_PER_CLASS * len(names)]:
+        if not uncovered:
+            break
+        outcome = missing.try_example(example)
+        if uncovered & outcome.classes:
+            useful.append(example)
+            uncovered -= outcome.classes
+        if outcome.error:
+            problems.append(f"`{example}` raised {outcome.error}")
+    still_missing = [name for name in names if (path, name) in uncovered]
+    return _AnswerReview(useful, still_missing, "; ".join(problems) or f"no example holds {', '.join(still_missing)}")

@@ -20,6 +20,7 @@ from maxagent.evolve.runner import Runner
 from maxagent.judge import Judge, find_target, open_judge, tool_versions
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
+from maxagent.replies import BadAnswer, code_in, summary_of
 from maxagent.runs import Candidate, SearchRun, Store, StoredResult
 from maxagent.runs.results import describe_verdict
 
@@ -85,25 +86,25 @@ class Workshop:
             self.on_progress(Update(f"Asking {self.model(number)} for a {what}"))
             call = self.client.ask(f"{what} {number + 1}", prompt(complaint=complaint), self.model(number))
             try:
-                return read(answers.text_of(call))
-            except answers.BadAnswer as error:
+                return read(answers.usable_text(call))
+            except BadAnswer as error:
                 self.client.record_outcome(call, complaint := str(error))
-        raise answers.BadAnswer(f"No usable {what} came in {_TRIES} tries; of the last, {complaint}")
+        raise BadAnswer(f"No usable {what} came in {_TRIES} tries; of the last, {complaint}")
 
 
 def _reference(state: State, runtime: Runtime[Workshop]) -> State:
     shop = runtime.context
 
     def read(reply: str) -> str:
-        source = answers.code_in(reply, r"def workload\(")
+        source = code_in(reply, r"def workload\(")
         try:
             result = shop.judge_for(source).evaluate(source, with_baseline=False)
         except sandbox.Outage:
             raise
         except InputError as error:
-            raise answers.BadAnswer(str(error)) from None
+            raise BadAnswer(str(error)) from None
         if result.verdict != "correct":
-            raise answers.BadAnswer(f"judged against itself it is {result.verdict}: {result.reason}")
+            raise BadAnswer(f"judged against itself it is {result.verdict}: {result.reason}")
         return source
 
     try:
@@ -111,7 +112,7 @@ def _reference(state: State, runtime: Runtime[Workshop]) -> State:
         return {"reference": shop.insist("reference", prompt, read)}
     except ModelUnavailable as error:  # Rules have nothing to go on with.
         raise sandbox.Outage(f"{error}. Go on later with `maxagent kernel resume`, or give --reference.") from None
-    except answers.BadAnswer as error:
+    except BadAnswer as error:
         raise InputError(f"{error}. Write the reference yourself, and give it with --reference.") from None
 
 
@@ -127,7 +128,7 @@ def _plan(state: State, runtime: Runtime[Workshop]) -> State:
     shop.judge.test_itself()
     try:
         return {"plan": shop.insist("plan", functools.partial(shop.prompt, "plan"), str.strip)}
-    except (ModelUnavailable, answers.BadAnswer) as error:
+    except (ModelUnavailable, BadAnswer) as error:
         return {"trouble": str(error)}
 
 
@@ -156,13 +157,13 @@ def _asked(kind: str, prompt: str, parent: Candidate | None, state: State, shop:
     except ModelUnavailable as error:
         return {"trouble": str(error)}
     try:
-        reply = answers.text_of(call)
+        reply = answers.usable_text(call)
         source = answers.kernel_in(reply, parent.source if parent else None)
-    except answers.BadAnswer as error:
+    except BadAnswer as error:
         shop.client.record_outcome(call, str(error))
         shop.on_progress(Update(f"The answer cannot be used: {error}", notable=True))
         return {"attempts": number, "complaint": str(error)}
-    answer = {"source": source, "operator": f"{kind} by {model}", "note": answers.summary_of(reply)}
+    answer = {"source": source, "operator": f"{kind} by {model}", "note": summary_of(reply)}
     return {"attempts": number, "complaint": None, "answer": answer}
 
 

@@ -10,6 +10,7 @@ from maxagent.runs import DEFAULT_FOLDER, Call, Run, SearchRun, Store
 
 if TYPE_CHECKING:
     from maxagent.agents.operators import SearchHelper
+    from maxagent.migration import AssistantSession
 
 
 class Llm(ModelSettings):
@@ -32,6 +33,14 @@ class Llm(ModelSettings):
         from maxagent.agents.operators import SearchHelper
 
         return SearchHelper(LlmClient(self, store.folder, run, on_progress), store)
+
+    def join_migration(
+        self, source: Path, store_folder: Path, allow_unconfined: bool, on_progress: Listener
+    ) -> "AssistantSession":
+        """Go to work on a migration, as `maxagent.migration.MigrationAssistant` describes."""
+        from maxagent.agents.migration_session import MigrationSession
+
+        return MigrationSession(self, source, store_folder, allow_unconfined, on_progress)
 
 
 def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[Call]:

@@ -12,6 +12,7 @@ from maxagent.agents.prompting import kernel_prompt
 from maxagent.evolve import Mutation
 from maxagent.evolve.breeding import Offspring
 from maxagent.judge import Judge
+from maxagent.replies import BadAnswer, summary_of
 from maxagent.runs import Call, Candidate, Store
 
 _WEIGHTS = {"edit": 4.0, "rewrite": 2.0, "crossover": 1.5}
@@ -42,7 +43,7 @@ class ModelOperator:
                 return _mutation(call, parent)
             except ModelUnavailable:
                 break
-            except answers.BadAnswer as error:
+            except BadAnswer as error:
                 self._client.record_outcome(call, complaint := str(error))
         return None
 
@@ -64,7 +65,7 @@ class SearchHelper:
         for call in self._store.calls.of(self._client.run):
             kind, *words = call.purpose.split()
             if kind in _WEIGHTS:
-                with contextlib.suppress(answers.BadAnswer):
+                with contextlib.suppress(BadAnswer):
                     parent = self._store.candidate(words[0])
                     children.append(Offspring(parent, _operator_name(kind, call.model), _mutation(call, parent)))
         return children
@@ -75,8 +76,8 @@ def _operator_name(kind: str, model: str) -> str:
 
 
 def _mutation(call: Call, parent: Candidate) -> Mutation:
-    reply = answers.text_of(call)
-    return Mutation(answers.kernel_in(reply, parent.source), answers.summary_of(reply))
+    reply = answers.usable_text(call)
+    return Mutation(answers.kernel_in(reply, parent.source), summary_of(reply))
 
 
 def _lessons(candidates: Sequence[Candidate]) -> list[str]:

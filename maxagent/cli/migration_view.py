@@ -9,9 +9,9 @@ from rich.table import Table
 
 from maxagent.cli import output
 from maxagent.leaderboard.terminal import plain, verdict_text
-from maxagent.migration.output.report import MigrationResult
 from maxagent.migration.output.report_contents import tally
 from maxagent.migration.output.report_text import precision_summary
+from maxagent.migration.output.result import MigrationResult
 
 
 def finish(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:

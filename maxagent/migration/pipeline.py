@@ -1,189 +1,241 @@
-"""The steps of one migration. `maxagent.agents.max_code` decides which of them run."""
+"""The steps of a migration. `api.py` puts them in order."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from maxagent import sandbox
-from maxagent.atomic_files import STATE_FOLDER
-from maxagent.errors import InputError
-from maxagent.migration import support_library
-from maxagent.migration.examples.recording import Examples, Recording
-from maxagent.migration.libraries.inclusion import libraries_to_include
-from maxagent.migration.output import report_text
-from maxagent.migration.output.report import MigrationResult, Repair, module_statuses
-from maxagent.migration.project.tree import SourceTree
-from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.cuts import cut_lines, without_cuts
-from maxagent.migration.repair.splicing import support_alias
-from maxagent.migration.rewrite import Gap, Rewritten, rewrite_project
-from maxagent.migration.verify.unrun_lines import unrun_lines
-from maxagent.migration.verify.verification import CaseResult
-from maxagent.source_files import describe_syntax_error, encode_like, encode_source, parse_source, read_source
-from maxagent.tested_versions import REQUIREMENTS_FILE
+from maxagent.atomic_files import write_files
+from maxagent.migration.assistant import AssistantSession
+from maxagent.migration.examples import proposals
+from maxagent.migration.examples.finder import infer_examples, observe_command
+from maxagent.migration.examples.proposals import MissingExamples
+from maxagent.migration.examples.recording import Examples, Recording, record, with_observations
+from maxagent.migration.libraries.inclusion import with_excerpts, with_libraries
+from maxagent.migration.output import parity_export, report_text
+from maxagent.migration.output.conclusion import conclude
+from maxagent.migration.output.result import MigrationResult
+from maxagent.migration.project.destination import Destination
+from maxagent.migration.project.layout import report_path
+from maxagent.migration.project.manifest import Recipe, StoredExamples
+from maxagent.migration.project.tree import SourceTree, scan
+from maxagent.migration.repair import earlier_repairs
+from maxagent.migration.repair.earlier_repairs import SavedRepair
+from maxagent.migration.repair.revision import Revision
+from maxagent.migration.translation import Translation, translate
+from maxagent.migration.verify import training
+from maxagent.migration.verify.training import TrainingRun, TrainingStatus
+from maxagent.migration.verify.verification import CaseResult, Verifier
+from maxagent.progress import Listener, Update
 
-# By the support library's names that call for them.
-_NOTES = {
-    "DataLoader torch_data torchvision save_image": "Data loading stays on PyTorch, whose batches become JAX arrays.",
-    "DistributedDataParallel": "DistributedDataParallel now splits each batch over the devices of one process. "
-    "Start it without torchrun, give it the batch of all ranks together, and expect batch statistics over all of that.",
-}
+_SWITCHED_OFF = "verification was switched off"
 
 
 @dataclass(frozen=True)
-class Draft:
-    """The rewritten project, and the content of every file that goes into `OUT`. A model has `filled` some gaps."""
+class OriginalRun:
+    """The PyTorch side: the source with its libraries' excerpts, and what it did on the examples and in training."""
 
-    rewritten: Rewritten
-    files: dict[str, bytes]
-    filled: Sequence[Gap] = ()
-
-    @property
-    def jax_examples(self) -> str | None:
-        return self.rewritten.sources.get(EXAMPLES_FILE)
+    tree: SourceTree
+    examples: Examples | None
+    recording: Recording
+    training_run: TrainingRun | None = None
 
 
-def read_examples(path: Path) -> Examples:
-    source = read_source(path, "examples file")
-    try:
-        parse_source(source)
-    except SyntaxError as error:
-        raise InputError(f"The examples file {path} has a {describe_syntax_error(error)}. Fix that line.") from None
-    return Examples(source, str(path))
+@dataclass(frozen=True)
+class MigratedCode:
+    """The JAX side. `folder` holds the files that are checked, and `case_results` says how they fared.
+
+    `by_rules` is the translation without any repair. `carried_repairs` are those of earlier migrations, each either in
+    `translation` or set aside.
+    """
+
+    translation: Translation
+    by_rules: Translation
+    folder: Path
+    carried_repairs: list[SavedRepair] = field(default_factory=list)
+    case_results: list[CaseResult] = field(default_factory=list)
 
 
-def draft(tree: SourceTree, examples: Examples | None, recording: Recording) -> Draft:
-    """The examples are rewritten along with the project, to build the same models on the JAX side."""
-    sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
-    included = tree.included
-    rewritten = rewrite_project(sources | included.relinked | included.sources, recording.observations, tree.package)
-    rewritten.sources = {path: without_cuts(text) for path, text in rewritten.sources.items()}
-    files = included.notices | {
-        path: encode_source(rewritten.sources.get(path, without_cuts(text))) for path, text in included.sources.items()
-    }
-    for path in (*tree.sources, *tree.unreadable, *tree.other_files):
-        try:
-            original = (tree.root / path).read_bytes()
-        except OSError:
-            continue
-        new = rewritten.sources.get(path)
-        files[path] = original if new in (None, tree.sources.get(path)) else encode_like(original, new or "")
-    support = support_library.support_files(name for names in rewritten.support_names.values() for name in names)
-    additions = {
-        **support,
-        REQUIREMENTS_FILE: report_text.requirements([*support.values(), *rewritten.sources.values()]),
-    }
-    if examples and not examples.is_users:
-        additions[EXAMPLES_FILE] = examples.source
-    require_free_names(tree, additions)
-    return Draft(rewritten, {path: encode_source(text) for path, text in additions.items()} | files)
+@dataclass(frozen=True)
+class Pipeline:
+    """The steps of one migration into `out`, in the order in which they run. Only `write` changes `out`."""
 
+    out: Path
+    scratch: Path
+    on_progress: Listener
+    verifies: bool = True
 
-def require_free_names(tree: SourceTree, additions: Iterable[str]) -> None:
-    # A module and a package of one name would hide each other, so the source may have neither.
-    support_namesakes = filter(support_library.is_support_file, (*tree.sources, *tree.unreadable))
-    for path in (*additions, *support_namesakes):
-        if path in tree.sources or path in tree.unreadable:
-            raise InputError(f"{tree.root} has a file {path}, whose name the migrated code needs. Rename it.")
+    def read_project(self, source: Path, packages: Sequence[str]) -> SourceTree:
+        """Read the source, and check that the libraries to include can be."""
+        self._announce(f"Reading {source}")
+        return with_libraries(scan(source), packages)
 
+    def find_examples(self, tree: SourceTree, command: str | None = None) -> Examples | None:
+        """Record examples from the user's command, or else infer them from the source."""
+        if command is not None:
+            self._announce(f"Watching {command}")
+            return observe_command(tree, command, self.scratch)
+        self._announce("Looking for ways to build and call each module")
+        return infer_examples(tree, self.scratch)
 
-def with_sources(drafted: Draft, changed: Mapping[str, str]) -> Draft:
-    """The support library grows by whatever the new sources use."""
-    if not changed:
-        return drafted
-    files, names = dict(drafted.files), dict(drafted.rewritten.support_names)
-    for path, source in changed.items():
-        names[path] = {*names.get(path, ()), *re.findall(rf"\b{support_alias(source)}\.(\w+)", source)}
-        files[path] = encode_like(files[path], source)
-    rewritten = replace(drafted.rewritten, sources=drafted.rewritten.sources | dict(changed), support_names=names)
-    return with_support(Draft(rewritten, files), ())
+    def run_original(
+        self,
+        tree: SourceTree,
+        examples: Examples | None,
+        command: str | None = None,
+        earlier_training: TrainingRun | None = None,
+    ) -> OriginalRun:
+        """Run the examples under PyTorch, and the command too if the project trains and has not been run before."""
+        if tree.included.packages:
+            self._announce(f"Following the examples into {', '.join(tree.included.packages)}")
+            tree = with_excerpts(tree, examples, self.scratch)
+        if examples is None:
+            return OriginalRun(tree, None, Recording(self.scratch))
 
+        self._announce("Running the examples under PyTorch")
+        recording = record(tree, examples, self._new_folder("recording"))
+        if not command or not training.trains(tree):
+            return OriginalRun(tree, examples, recording)
 
-def with_support(drafted: Draft, more: Iterable[str]) -> Draft:
-    """`more` are names of the support library that code outside the draft needs."""
-    support = support_library.support_files(set(more).union(*drafted.rewritten.support_names.values()))
-    return replace(drafted, files=drafted.files | {path: source.encode() for path, source in support.items()})
+        self._announce("Training under PyTorch")
+        training_run = earlier_training or training.run_original(tree, command, self.scratch)
+        return OriginalRun(tree, examples, with_observations(recording, training_run.observations), training_run)
 
+    def rewrite(self, original: OriginalRun, saved_repairs: Sequence[SavedRepair] = ()) -> MigratedCode:
+        """Translate the project by rules, and put back the repairs of earlier migrations that still fit."""
+        by_rules = translate(original.tree, original.examples, original.recording)
+        translation, carried_repairs = earlier_repairs.applied(by_rules, original.tree, saved_repairs)
+        return MigratedCode(translation, by_rules, self._stage(translation), carried_repairs)
 
-def without_gaps_in(drafted: Draft, repairs: Sequence[Repair]) -> Draft:
-    functions = {(one.file, one.function.replace(".__call__", ".forward")) for one in repairs}
-    gaps = drafted.rewritten.gaps
-    filled = [gap for gap in gaps if (gap.file, ".".join(filter(None, (gap.cls, gap.function)))) in functions]
-    rewritten = replace(drafted.rewritten, gaps=[gap for gap in gaps if gap not in filled])
-    return replace(drafted, rewritten=rewritten, filled=filled)
+    def take_as_it_is(self, original: OriginalRun) -> MigratedCode:
+        """In place of `rewrite`, take the code that is in `out`. The rules still give its examples and its classes."""
+        by_rules = translate(original.tree, original.examples, original.recording)
+        return MigratedCode(by_rules, by_rules, self.out)
 
+    def missing_examples(self, original: OriginalRun, migrated: MigratedCode) -> MissingExamples | None:
+        """The modules that no working example runs, if there are any."""
+        classes = migrated.translation.rewritten.classes
+        return proposals.find_missing(classes, original.tree, original.recording, self.scratch)
 
-def conclude(
-    tree: SourceTree,
-    out: Path,
-    checked: Path,
-    drafted: Draft,
-    recording: Recording,
-    case_results: list[CaseResult],
-    why_unverified: str,
-) -> MigrationResult:
-    """`checked` is the folder with the files that were verified, which may not be in `out` yet."""
-    rewritten = drafted.rewritten
-    sources = tree.sources | tree.included.sources
-    # A library's tables name many layers that this project never builds.
-    built = {key for case in recording.cases for lineage in case.classes.values() for key in lineage}
-    classes = [cls for cls in rewritten.classes if cls.file in tree.sources or (cls.file, cls.name) in built]
-    classes = [cls for cls in classes if cls.file in sources]
-    gaps = [gap for gap in rewritten.gaps if gap.file in sources and _is_still_marked(gap, checked)]
-    unrun = unrun_lines(tree.sources, recording.observations) | {
-        path: sorted(set(seen.unrun_lines) - cut_lines(sources[path]))
-        for path, seen in recording.observations.items()
-        if path in tree.included.sources
-    }
-    gaps += [
-        replace(gap, reason=f"{gap.reason}; a model rewrote the function, but no example runs this line")
-        for gap in drafted.filled
-        if gap.line in unrun.get(gap.file, ())
-    ]
-    notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
-    notes += recording.notes
-    notes += _notes_on_libraries(tree, recording)
-    if report_text.REPORT_FILE in drafted.files:
-        notes.append(f"The source has its own {report_text.REPORT_FILE}, so the report is in {STATE_FOLDER}/.")
-    if EXAMPLES_FILE in drafted.files:
-        notes.append(
-            f"The examples that were found are in {EXAMPLES_FILE}; edit them and pass that file to --examples."
+    def compare(self, original: OriginalRun, migrated: MigratedCode) -> MigratedCode:
+        """Replay the recorded examples under JAX. A carried repair that no longer helps is set aside."""
+        if not migrated.translation.jax_examples:
+            return migrated
+        case_results = self._verifier(original, migrated).verify(original.recording)
+        migrated = dataclasses.replace(migrated, case_results=case_results)
+        if not migrated.carried_repairs:
+            return migrated
+        revision, carried_repairs = earlier_repairs.reverified(
+            self._revision(original, migrated), migrated.by_rules, migrated.carried_repairs
         )
-    names = {name for path, used in rewritten.support_names.items() if path in tree.sources for name in used}
-    notes += [note for signs, note in _NOTES.items() if names & set(signs.split())]
-    if recording.cases and (missing := sandbox.missing_protections()):
-        notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")
-    return MigrationResult(
-        out=out,
-        support=support_library.SUPPORT_MODULE,
-        modules=module_statuses(classes, case_results, gaps, recording.observations, why_unverified),
-        untranslated=gaps,
-        problems={**tree.unreadable, **rewritten.failures},
-        left_alone=tree.left_alone,
-        unrun_lines={path: lines for path, lines in sorted(unrun.items()) if lines},
-        notes=notes,
-    )
+        return dataclasses.replace(self._adopt(revision, migrated), carried_repairs=carried_repairs)
 
+    def repair(self, original: OriginalRun, migrated: MigratedCode, assistant: AssistantSession) -> MigratedCode:
+        """Hand the modules that failed the comparison to the assistant, if any did."""
+        if not migrated.case_results:
+            return migrated
+        revision = self._revision(original, migrated)
+        if revision.next_failure() is None:
+            return migrated
+        return self._adopt(assistant.repair(revision), migrated)
 
-def _notes_on_libraries(tree: SourceTree, recording: Recording) -> list[str]:
-    notes = [
-        f"This code imports {name}, which is built on PyTorch. To migrate what it uses of it, pass --include {name}."
-        for name in libraries_to_include(tree, recording.libraries)
-    ]
-    for name in tree.included.packages:
-        is_used = f"{name}_jax/ORIGIN.txt" in tree.included.notices
-        notes.append(
-            f"The parts of {name} that this code reaches are in {name}_jax, with its licence."
-            if is_used
-            else f"This code reaches nothing in {name} that is part of a model."
+    def report(
+        self,
+        original: OriginalRun,
+        migrated: MigratedCode,
+        repairs: Sequence[SavedRepair],
+        notes_on_out: Sequence[str] = (),
+        assistant: AssistantSession | None = None,
+    ) -> MigrationResult:
+        """Give each module its status, compare training, and gather the notes."""
+        result = conclude(
+            self.out,
+            original.tree,
+            original.recording,
+            migrated.translation,
+            migrated.folder,
+            migrated.case_results,
+            repairs=[repair.credit for repair in repairs if not repair.set_aside],
+            why_unverified="no example runs it; add one with --examples" if self.verifies else _SWITCHED_OFF,
         )
-    if tree.included.unreached:
-        notes.append(f"No example reaches these, so they stay on PyTorch: {', '.join(tree.included.unreached)}.")
-    return notes
+        notes = [
+            *result.notes,
+            *earlier_repairs.notes_on_set_aside(repairs),
+            *earlier_repairs.notes_on_unknown_originals(migrated.carried_repairs),
+            *notes_on_out,
+        ]
+        result = dataclasses.replace(result, training=self._compare_training(original, migrated), notes=notes)
+        if assistant and (account := assistant.account()):
+            if account.trouble:
+                notes = [*notes, f"{account.trouble}, so rules alone did the rest."]
+            result = dataclasses.replace(result, usage=account.usage, notes=notes)
+        return result
 
+    def write(
+        self,
+        destination: Destination,
+        original: OriginalRun,
+        migrated: MigratedCode,
+        result: MigrationResult,
+        repairs: Sequence[SavedRepair],
+        command: str | None,
+        packages: Sequence[str],
+    ) -> None:
+        """Write the code, its parity tests, the report and the manifest into `out`, in one step."""
+        self._announce(f"Writing {self.out}")
+        tree, examples, translation = original.tree, original.examples, migrated.translation
+        tests = parity_export.parity_files(
+            migrated.case_results, original.recording.folder, translation.jax_examples or "", tree.package
+        )
+        report = report_text.markdown(result, has_tests=bool(tests))
+        additions = {report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(repairs)}
+        translation = translation.with_support(destination.support_in_use([*additions, *translation.files]))
 
-def _is_still_marked(gap: Gap, out: Path) -> bool:
-    """The user may have filled the gap since."""
-    file = out / gap.file
-    return file.is_file() and gap.reason.encode("ascii", "ignore")[:60] in file.read_bytes()
+        recipe = Recipe(
+            examples=None,
+            command=command or None,
+            include=list(packages),
+            repairs=[repair.to_json() for repair in repairs],
+        )
+        if examples:
+            recipe["examples"] = StoredExamples(
+                source=examples.source, origin=examples.origin, is_users=examples.is_users
+            )
+        destination.write(additions | translation.files, recipe)
+
+    def _compare_training(self, original: OriginalRun, migrated: MigratedCode) -> TrainingStatus | None:
+        if self.verifies and original.training_run:
+            self._announce("Training under JAX")
+            return training.compare(original.tree, original.training_run, migrated.folder, self.scratch)
+        if training.trains(original.tree):
+            return TrainingStatus("unverified", "give its command to --observe" if self.verifies else _SWITCHED_OFF)
+        return None
+
+    def _verifier(self, original: OriginalRun, migrated: MigratedCode) -> Verifier:
+        examples, jax_examples = original.examples, migrated.translation.jax_examples
+        assert examples is not None and jax_examples is not None
+        return Verifier(original.tree, migrated.folder, examples, jax_examples, self.scratch, self.on_progress)
+
+    def _revision(self, original: OriginalRun, migrated: MigratedCode) -> Revision:
+        verifier = self._verifier(original, migrated)
+        return Revision(verifier, original.recording, migrated.translation, migrated.case_results)
+
+    def _adopt(self, revision: Revision, migrated: MigratedCode) -> MigratedCode:
+        folder = self._stage(revision.translation)
+        return dataclasses.replace(
+            migrated, translation=revision.translation, folder=folder, case_results=revision.case_results
+        )
+
+    def _stage(self, translation: Translation) -> Path:
+        """Write a translation into a scratch folder of `out`'s name, where children can import it."""
+        folder = self._new_folder(self.out.name)
+        write_files(folder, translation.files)
+        return folder
+
+    def _new_folder(self, name: str) -> Path:
+        """An unused path in the scratch folder that ends in `name`."""
+        return Path(tempfile.mkdtemp(dir=self.scratch), name)
+
+    def _announce(self, message: str) -> None:
+        self.on_progress(Update(message))

@@ -12,12 +12,7 @@ from maxagent.judge.targets import libtpu as libtpu
 from maxagent.judge.targets.absent import CompiledTpu
 from maxagent.judge.targets.device import Device
 from maxagent.kernels.workload import load_workload
-from maxagent.migration import support_library
-from maxagent.migration.pipeline import read_examples
-from maxagent.migration.project.destination import read_manifest
-from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.plumbing import pointed_at_excerpts
-from maxagent.migration.rewrite import rewrite_project
+from maxagent.migration import read_migrated_model
 
 REFUSED = "refused"  # The key of a child's report that holds a message for the user.
 RUNNING_THE_ORIGINAL = "running the original model"
@@ -60,20 +55,10 @@ def find_subject(
         raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")
     if example < 1:
         raise InputError(f"--example is {example}. They count from 1.")
-    root = Path(name).resolve()
-    if (manifest := read_manifest(root)) is None or not manifest.keys() >= {"source", "examples"}:
+    if (model := read_migrated_model(name, examples)) is None:
         raise InputError(f"{name} holds no migration. Give the folder that `maxagent migrate` wrote, or a workload.")
-    if not examples and not manifest["examples"]:
-        raise InputError(f"The migration in {name} has no examples. Give one at a real size with --examples FILE.py.")
-    source = read_examples(Path(examples)).source if examples else manifest["examples"]["source"]
-    rewritten = rewrite_project({EXAMPLES_FILE: pointed_at_excerpts(source, manifest.get("include", ()))}, {})
-    if rewritten.failures:
-        raise InputError(f"Cannot rewrite the examples for JAX: {rewritten.failures[EXAMPLES_FILE]}. Simplify them.")
-    package = Path(manifest["source"]).name if (root / "__init__.py").exists() else None
-    support = support_library.support_source(rewritten.support_names[EXAMPLES_FILE])
-    origin = str(examples or "the migration's examples")
     return Subject(
-        str(name), str(root), package, rewritten.sources[EXAMPLES_FILE], support, example, examples_name=origin
+        str(name), str(model.root), model.package, model.examples, model.support, example, None, model.examples_name
     )
 
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxagent.agents.answers import BadAnswer, code_in, edited, kernel_in
+from maxagent.agents.answers import kernel_in
 from maxagent.agents.prompting import fenced
-from maxagent.migration.repair.splicing import SpliceError, splice
+from maxagent.migration.repair.splicing import CREDIT, SpliceError, splice
+from maxagent.replies import BadAnswer, code_in, edited
 
 SOURCE = "def workload(x):\n    if x:\n        a = f(x, 1)\n\n        b = g(a)\n    c = 2\n    return c\n"
 
@@ -84,12 +85,15 @@ def test_a_splice_changes_its_function_alone_and_brings_what_it_needs(unit, unde
     answer = "\n".join(
         ["from jax import lax", "def unused(): pass", "def helper(x):", f"{unit}return lax.neg(jnp.abs(x))", *lines, ""]
     )
-    spliced = splice(MIGRATED, answer, "Block.__call__", "By a model.")
-    helper = "import jax.numpy as jnp\nfrom jax import lax\n\n\n# By a model.\ndef helper(x):\n\treturn lax.neg(jnp.abs(x))\n"
+    spliced = splice(MIGRATED, answer, "Block.__call__", "m")
+    credit = CREDIT.format(model="m")
+    helper = (
+        f"import jax.numpy as jnp\nfrom jax import lax\n\n\n# {credit}\ndef helper(x):\n\treturn lax.neg(jnp.abs(x))\n"
+    )
     expected = MIGRATED.replace("import jax\n", f"import jax\n{helper}").replace("None", "helper(x)")
     assert (spliced.function, spliced.source) == (
         "Block.__call__",
-        expected.replace("TODO(migration): no rule.", "By a model."),
+        expected.replace("TODO(migration): no rule.", credit),
     )
 
 
@@ -107,7 +111,7 @@ def test_a_splice_changes_its_function_alone_and_brings_what_it_needs(unit, unde
 )
 def test_a_splice_that_reaches_further_is_refused(answer, phrase):
     with pytest.raises(SpliceError, match=phrase):
-        splice(MIGRATED, answer, "Block.__call__", "By a model.")
+        splice(MIGRATED, answer, "Block.__call__", "m")
 
 
 @pytest.mark.parametrize("opening", ["<<<< SEARCH", "<<<<<<<  SEARCH", "2. <<<<<<< SEARCH", ""])
@@ -120,4 +124,4 @@ def test_an_edit_with_a_garbled_opening_is_not_dropped(opening):
 @pytest.mark.parametrize("parameters", ["x, scale=1.0", "x, scale", "x, *, scale=2.0"])
 def test_a_splice_keeps_defaults_that_no_example_may_use(parameters):
     with pytest.raises(SpliceError, match="must keep its parameters"):
-        splice("def f(x, scale=2.0):\n    return x\n", f"def f({parameters}):\n    return -x\n", "f", "Remark.")
+        splice("def f(x, scale=2.0):\n    return x\n", f"def f({parameters}):\n    return -x\n", "f", "m")

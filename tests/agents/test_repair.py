@@ -10,10 +10,10 @@ from scripted import HANG, code, error, gemini
 import maxagent as api
 from maxagent.agents.models import allowance
 from maxagent.atomic_files import write_files
-from maxagent.migration import pipeline
 from maxagent.migration.examples.recording import Recording
 from maxagent.migration.project.tree import scan
 from maxagent.migration.repair import earlier_repairs, splicing
+from maxagent.migration.translation import translate
 
 MODEL = """import torch
 from torch import nn
@@ -138,22 +138,22 @@ def test_a_gap_that_no_example_reaches_stays_in_the_report_and_an_outage_loses_n
 
 def test_a_repair_that_no_longer_holds_is_set_aside_and_comes_back_with_its_original(project):
     def saved(body, original=MODEL):
-        remark = f"# {splicing.REMARK.format(model='m')}"
+        remark = f"# {splicing.CREDIT.format(model='m')}"
         migrated = f"{remark}\ndef twice(x):\n    return x * 2\n{remark}\ndef shaped(x):\n    return {body}\n"
         return earlier_repairs.repairs_in("model.py", migrated, original)
 
     tree = scan(project / "src")
-    draft = pipeline.draft(tree, None, Recording(project))
+    by_rules = translate(tree, None, Recording(project))
     stale = saved("twice(x)", MODEL.replace("x * 2", "x * 3"))
-    same, outcomes = earlier_repairs.applied(draft, tree, stale)
-    assert same == draft and "its original has changed" in earlier_repairs.notes(outcomes)[0]
+    same, outcomes = earlier_repairs.applied(by_rules, tree, stale)
+    assert same == by_rules and "its original has changed" in earlier_repairs.notes_on_set_aside(outcomes)[0]
     tree.sources["model.py"] = MODEL.replace("x * 2", "x * 3  # As it was.")
-    assert b"def twice" in earlier_repairs.applied(draft, tree, outcomes)[0].files["model.py"]
+    assert b"def twice" in earlier_repairs.applied(by_rules, tree, outcomes)[0].files["model.py"]
 
     method = (
-        f"class Odd:\n\t# {splicing.REMARK.format(model='m')}\n\tdef __call__(self, x):\n\t\treturn support.gelu(x)\n"
+        f"class Odd:\n\t# {splicing.CREDIT.format(model='m')}\n\tdef __call__(self, x):\n\t\treturn support.gelu(x)\n"
     )
-    repaired, carried = earlier_repairs.applied(draft, tree, earlier_repairs.repairs_in("model.py", method, MODEL))
+    repaired, carried = earlier_repairs.applied(by_rules, tree, earlier_repairs.repairs_in("model.py", method, MODEL))
     assert b"def gelu" in repaired.files["nnx_support/nn.py"]
     assert [repair.function for repair in earlier_repairs.to_keep(repaired, tree, carried)] == ["Odd.__call__"]
 

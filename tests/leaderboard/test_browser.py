@@ -12,7 +12,7 @@ from stores import add, failed, served, start_run, timed
 import maxagent as api
 from maxagent.kernels.workload import Workload
 from maxagent.migration.output import report_text
-from maxagent.migration.output.report import MigrationResult, ModuleStatus, Repair
+from maxagent.migration.output.result import MigrationResult, ModuleStatus, Repair
 from maxagent.migration.verify.precision import Precision
 from maxagent.migration.verify.training import TrainingStatus
 from maxagent.runs import Store

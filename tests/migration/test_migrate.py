@@ -9,9 +9,9 @@ from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.atomic_files import write_files
-from maxagent.migration import pipeline
 from maxagent.migration.examples.recording import Examples, record
 from maxagent.migration.project.tree import scan
+from maxagent.migration.translation import translate
 from maxagent.migration.verify.verification import Verifier
 
 WITHOUT_TORCH = """
@@ -103,13 +103,13 @@ def test_planted_faults_are_caught(tmp_path):
     project(tmp_path, FAULTS, FAULTS)
     tree, examples = scan(tmp_path / "src"), Examples((tmp_path / "examples.py").read_text(), "examples.py")
     recording = record(tree, examples, tmp_path / "recording")
-    draft = pipeline.draft(tree, examples, recording)
-    code = draft.files["net.py"].decode()
+    translation = translate(tree, examples, recording)
+    code = translation.files["net.py"].decode()
     for _, _, old, new, _ in FAULTS.values():
         assert old in code
         code = code.replace(old, new)
-    write_files(tmp_path / "out", {**draft.files, "net.py": code.encode()})
-    case_results = Verifier(tree, tmp_path / "out", examples, draft.jax_examples, tmp_path).verify(recording)
+    write_files(tmp_path / "out", {**translation.files, "net.py": code.encode()})
+    case_results = Verifier(tree, tmp_path / "out", examples, translation.jax_examples, tmp_path).verify(recording)
     assert len(case_results) == len(FAULTS)
     for one in case_results:
         assert one.parity.status == "mismatch", one.case.name

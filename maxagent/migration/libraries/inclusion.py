@@ -4,30 +4,23 @@ import ast
 import contextlib
 import dataclasses
 import functools
-import importlib.metadata
 import importlib.util
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration.examples.recording import Examples, run_past_fatal_stages, staged, torch_job
+from maxagent.migration.libraries.licences import notices_of
 from maxagent.migration.project.tree import Included, SourceTree
 from maxagent.migration.protocol import plumbing
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.torch_names import short_torch_name
 from maxagent.source_files import parse_source
 
 _SECONDS = 1800
-_LICENCE_FILE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)", re.IGNORECASE)
-_MODEL_LIBRARIES = ("transformers", "timm", "torchvision")
-_NOTICE = """\
-The files in this folder are derived from {name} {version}, and remain under its licence{licence}.
-maxagent changed them: it kept the parts that one project uses, and rewrote them from PyTorch to JAX.
-"""
 
 
 def with_libraries(tree: SourceTree, packages: Sequence[str]) -> SourceTree:
@@ -75,41 +68,5 @@ def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) ->
     if not all(path.startswith(homes) and ".." not in path for path in outcome.result["sources"]):
         raise InputError("The examples changed where the libraries lie. Use examples that only build models.")
     used = [name for name in packages if any(path.startswith(f"{name}_jax") for path in outcome.result["sources"])]
-    notices = dict(pair for name in used for pair in _notices(name))
+    notices = {path: content for name in used for path, content in notices_of(name).items()}
     return dataclasses.replace(tree, included=dataclasses.replace(tree.included, **outcome.result, notices=notices))
-
-
-def _notices(package: str) -> Iterator[tuple[str, bytes]]:
-    names = importlib.metadata.packages_distributions().get(package)
-    distribution = importlib.metadata.distribution(names[0]) if names else None
-    files = [one for one in (distribution and distribution.files) or () if _LICENCE_FILE.match(one.name)]
-    found = {file.name: Path(file.locate()) for file in files if file.parts[0].endswith("-info")}
-    if not found:  # Installed from a checkout, or not installed by pip at all.
-        spec = importlib.util.find_spec(package)
-        home = Path(spec.origin or "").parent if spec else Path()
-        beside = [*home.iterdir(), *(home.parent.iterdir() if home.parent.name != "site-packages" else ())]
-        found = {file.name: file for file in beside if _LICENCE_FILE.match(file.name) and file.is_file()}
-    folder = plumbing.migrated_name(package)
-    yield from ((f"{folder}/{name}", file.read_bytes()) for name, file in found.items() if file.is_file())
-    licence = f", in {', '.join(sorted(found))}" if found else ". No licence file came with it, so ask its authors"
-    version = distribution.version if distribution else "(of no known version)"
-    yield f"{folder}/ORIGIN.txt", _NOTICE.format(name=package, version=version, licence=licence).encode()
-
-
-def libraries_to_include(tree: SourceTree, built_from: Sequence[str]) -> list[str]:
-    """Libraries of models that the project imports or is `built_from`, and that were not included."""
-    imported = set()
-    for source in tree.sources.values():
-        for node in ast.walk(parse_source(source)) if re.search("|".join(_MODEL_LIBRARIES), source) else ():
-            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
-    used = {name.partition(".")[0] for name in imported if _may_hold_layers(name)}
-    return sorted({*used.intersection(_MODEL_LIBRARIES), *built_from} - {*tree.included.packages, tree.package})
-
-
-def _may_hold_layers(dotted: str) -> bool:
-    if dotted.startswith("torchvision"):
-        return (short_torch_name(dotted) or "").startswith(("torchvision.models", "torchvision.ops"))
-    return not re.search(
-        r"Tokenizer|Processor|Trainer|TrainingArguments", dotted
-    ) and not plumbing.stays_in_the_library(dotted)

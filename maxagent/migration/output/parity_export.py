@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from maxagent.migration.project.layout import PARITY_TESTS_FOLDER
 from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.differences import scale_of
 from maxagent.migration.verify.comparison import tolerance_for
 from maxagent.migration.verify.verification import CaseResult
 from maxagent.source_files import encode_source
-
-FOLDER = "parity_tests"
 
 _KIT = Path(__file__).parents[1] / "emitted" / "parity_kit"
 _CONFTEST = '''"""The tests import their neighbours, whichever import mode the surrounding project has chosen."""
@@ -51,7 +50,7 @@ def parity_files(
     files["migrated_examples.py"] = encode_source(jax_examples)
     fatal = {statement: problem for result in case_results for statement, problem in result.fatal_statements.items()}
     files["cases.json"] = json.dumps({"package": package, "cases": cases, "fatal_statements": fatal}).encode()
-    return {f"{FOLDER}/{name}": content for name, content in files.items()}
+    return {f"{PARITY_TESTS_FOLDER}/{name}": content for name, content in files.items()}
 
 
 def _stored(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

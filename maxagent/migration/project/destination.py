@@ -1,29 +1,30 @@
 """Writing `OUT` without losing anything that the user, or a migration of something else, put there."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from maxagent.atomic_files import (
-    STATE_FOLDER,
-    NewFile,
-    held_still,
-    require_writable,
-    update_folder,
-)
+from maxagent.atomic_files import STATE_FOLDER, NewFile, held_still, require_writable, update_folder
 from maxagent.errors import InputError
-from maxagent.migration.output import parity_export
+from maxagent.migration.project.layout import PARITY_TESTS_FOLDER, report_path, require_free_names
+from maxagent.migration.project.manifest import (
+    MANIFEST_FILE,
+    MANIFEST_FORMAT,
+    Manifest,
+    Recipe,
+    digest_of,
+    read_manifest,
+)
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SINGLE_FILE, SUPPORT_MODULE
+from maxagent.migration.protocol.plumbing import migrated_name
+from maxagent.migration.support_library import SINGLE_FILE, SUPPORT_MODULE, support_files
+from maxagent.tested_versions import REQUIREMENTS_FILE
 
-_MANIFEST = f"{STATE_FOLDER}/manifest.json"
-_FORMAT = 1  # Keys have only been added, so every release reads it.
+_MOST_FILES_NAMED = 5
 _PICKLING_OUTPUT = f"{STATE_FOLDER}/pickling_output"
 _PICKLES_NOTE = (
     "Checkpoints are now safetensors. The code that was here wrote pickles. Those of state dicts still load. For "
@@ -32,37 +33,33 @@ _PICKLES_NOTE = (
 
 
 def default_out(source: Path) -> Path:
+    """The folder beside the source, with `_jax` after its name."""
     source = source.resolve()
     return source.with_name(f"{source.name if source.is_dir() else source.stem}_jax")
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def read_manifest(out: Path) -> dict[str, Any] | None:
-    try:
-        manifest = json.loads((out / _MANIFEST).read_text(encoding="utf-8"))
-        is_newer = manifest["format"] > _FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    if is_newer:
-        raise InputError(f"{out} was written by a newer maxagent. Upgrade, or choose another folder with -o.")
-    return dict(manifest)
-
-
 class Destination:
-    """A manifest remembers what was written, so that a later migration can tell its own files from the user's.
+    """The folder `OUT`. Its manifest lets a migration tell the files that it wrote earlier from the user's.
 
-    `manifest` is that of the last migration into this folder, and is empty without one.
+    `manifest` is that of the last migration into the folder, and is empty without one. Every check reads it afresh,
+    since another migration may write the folder meanwhile.
     """
 
-    def __init__(self, out: Path, source: Path, tree: SourceTree, force: bool, spared: Path | None = None) -> None:
-        """`spared` is never removed: the examples file, which an earlier migration may have written."""
-        self.out, self._source, self._tree = out.resolve(), source.resolve(), tree
-        self._force, self._spared = force, spared and spared.resolve()
-        is_inside = self.out.is_relative_to(tree.root) and (not tree.is_one_file or self.out == tree.root)
-        if is_inside or tree.root.is_relative_to(self.out):
+    def __init__(
+        self, out: Path, source: Path, tree: SourceTree, force: bool, examples_file: Path | None = None
+    ) -> None:
+        """The `examples_file` in use is never removed, even if an earlier migration wrote it."""
+        self.out = out.resolve()
+        self.manifest: Manifest = {}
+        self._source = source.resolve()
+        self._tree = tree
+        self._force = force
+        self._examples_file = examples_file.resolve() if examples_file else None
+        self._holds_another_source = False
+
+        # A lone file's root is just the folder that it lies in, so `out` may be further down.
+        is_inside_the_source = self.out == tree.root if tree.is_one_file else self.out.is_relative_to(tree.root)
+        if is_inside_the_source or tree.root.is_relative_to(self.out):
             raise InputError(f"{out} overlaps the source, which is never changed. Choose a folder beside it with -o.")
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{out} is a file. Choose a folder with -o.")
@@ -70,29 +67,41 @@ class Destination:
         self._repairs_at_start = self.manifest.get("repairs", [])
 
     def check(self, paths: Iterable[str]) -> None:
-        """Refuses now what `write` would refuse of these paths."""
+        """Refuse now what `write` would refuse of these paths."""
         with self._errors_explained(), held_still(self.out):
             self._check(list(paths))
 
-    def write(self, files: Mapping[str, bytes], **about: Any) -> None:
-        """Files that an earlier migration of this source wrote, and this one does not, go unless they were edited."""
-        with self._errors_explained():
-            update_folder(self.out, lambda: self._changes(files, about))
+    def check_additions(self, *, writes_examples: bool, writes_tests: bool) -> None:
+        """Do the same for the files that the migration will add to the source's, as far as they are known by now."""
+        paths = [*support_files(()), REQUIREMENTS_FILE, report_path(self._tree)]
+        if writes_examples:
+            paths.append(EXAMPLES_FILE)
+        require_free_names(self._tree, paths)
+        if writes_tests:
+            paths.append(f"{PARITY_TESTS_FOLDER}/conftest.py")
+            paths += [path for path in self.manifest.get("files", ()) if path.startswith(f"{PARITY_TESTS_FOLDER}/")]
+        self.check(dict.fromkeys(paths))
 
-    def support_in_use(self, paths: Iterable[str]) -> set[str]:
-        """The names of the support library that are used by migrated files which stay, beside the new `paths`."""
-        staying = (self.out / path for path in self._left_behind(set(paths)) if path.endswith(".py"))
-        text = "\n".join(file.read_bytes().decode(errors="replace") for file in staying)
-        return set(re.findall(r"support\.(\w+)", text))
+    def write(self, files: Mapping[str, bytes], recipe: Recipe) -> None:
+        """Write the files and a manifest. What only an earlier migration of this source wrote goes, unless edited."""
+        with self._errors_explained():
+            update_folder(self.out, lambda: self._changes(files, recipe))
+
+    def support_in_use(self, new_paths: Iterable[str]) -> set[str]:
+        """The names of the support library that are used by the migrated files which stay beside the new ones."""
+        staying = (self.out / path for path in self._left_behind(set(new_paths)) if path.endswith(".py"))
+        code = "\n".join(file.read_bytes().decode(errors="replace") for file in staying)
+        return set(re.findall(r"support\.(\w+)", code))
 
     def notes(self) -> list[str]:
-        notes = [_PICKLES_NOTE] if self._writes_pickles() else []
+        """What the report should say about the files that were here before."""
+        notes = [_PICKLES_NOTE] if self._holds_code_that_pickles() else []
         if kept := self._place_for_single_file():
             notes.append(
                 f"The support library is now the package {SUPPORT_MODULE}/, which would hide your {SINGLE_FILE}. "
                 f"That file is kept as {kept}: carry your edits over from there."
             )
-        if self.manifest and not self._earlier:
+        if self._holds_another_source:
             notes.append(f"The files that were migrated from {self.manifest.get('source')} stay, and are now yours.")
         return notes
 
@@ -105,100 +114,110 @@ class Destination:
 
     def _check(self, paths: list[str]) -> None:
         paths = [*paths, SINGLE_FILE]  # The package takes its place, so it is as good as overwritten.
-        require_writable(self.out, [*paths, _MANIFEST])
+        require_writable(self.out, [*paths, MANIFEST_FILE])
         self.manifest = read_manifest(self.out) or {}
-        self._earlier = self.manifest if self._is_same_source(self.manifest.get("source")) else {}
+        self._holds_another_source = not self._is_manifest_of_this_source()
         if self._force:
             return
-        if self.manifest and not self._earlier:
+        if self._holds_another_source:
             raise InputError(
                 f"{self.out} holds the migration of {self.manifest['source']}. Choose another folder with -o, or pass "
                 "--force to overwrite its report, its parity tests and any file of the same name."
             )
         if edited := [path for path in paths if os.path.lexists(self.out / path) and not self._is_ours(path)]:
-            more = f" and {len(edited) - 5} more" if len(edited) > 5 else ""
+            named = ", ".join(edited[:_MOST_FILES_NAMED])
+            if len(edited) > _MOST_FILES_NAMED:
+                named += f" and {len(edited) - _MOST_FILES_NAMED} more"
             raise InputError(
-                f"{self.out} holds files that you wrote or edited: {', '.join(edited[:5])}{more}. "
+                f"{self.out} holds files that you wrote or edited: {named}. "
                 "Choose another folder with -o, or pass --force to overwrite them."
             )
 
-    def _is_same_source(self, recorded: str | None) -> bool:
-        """Also one that has moved, or has grown from a file to more of its folder."""
-        if recorded is None or (earlier := Path(recorded)) == self._source:
+    def _is_manifest_of_this_source(self) -> bool:
+        """A source counts as the same also if it has moved, or has grown from one file to more of its folder."""
+        if (recorded := self.manifest.get("source")) is None:
             return True
-        if earlier.parent == self._tree.root and earlier.name in self._tree.sources:
+        earlier = Path(recorded)
+        has_grown = earlier.parent == self._tree.root and earlier.name in self._tree.sources
+        if earlier == self._source or has_grown or self.manifest.get("source_digest") == self._source_digest():
             return True
-        if self.manifest.get("source_digest") == self._source_digest():
-            return True
-        has_moved = not earlier.exists() and earlier.name == self._source.name
+        may_have_moved = not earlier.exists() and earlier.name == self._source.name
         # Another project may lie in a folder of the same name, so every file of the earlier one must still be there.
-        written = (path for path in self.manifest.get("files", ()) if path.endswith(".py"))
-        ours = (SINGLE_FILE, f"{SUPPORT_MODULE}/", EXAMPLES_FILE, f"{parity_export.FOLDER}/", *self._library_folders())
-        return has_moved and all(path in self._tree.sources or path.startswith(ours) for path in written)
+        return may_have_moved and all(path in self._tree.sources for path in self._migrated_project_files())
 
-    def _library_folders(self) -> list[str]:
-        return [f"{name}_jax/" for name in self.manifest.get("include", ())]
+    def _migrated_project_files(self) -> list[str]:
+        """The Python files in the manifest that have an original in the source."""
+        libraries = (f"{migrated_name(name)}/" for name in self.manifest.get("include", ()))
+        added = (SINGLE_FILE, f"{SUPPORT_MODULE}/", EXAMPLES_FILE, f"{PARITY_TESTS_FOLDER}/", *libraries)
+        return [path for path in self.manifest.get("files", ()) if path.endswith(".py") and not path.startswith(added)]
 
     def _source_digest(self) -> str:
-        return _digest(json.dumps(self._tree.sources, sort_keys=True).encode())
+        return digest_of(json.dumps(self._tree.sources, sort_keys=True).encode())
 
     def _is_plain_file(self, path: str) -> bool:
+        """Whether it is a file in `OUT` that no link leads to."""
         file = self.out / path
         return file.resolve() == file and file.is_relative_to(self.out) and file.is_file()
 
     def _is_ours(self, path: str) -> bool:
-        written = self._earlier.get("files", {}).get(path)
-        return bool(written) and self._is_plain_file(path) and _digest((self.out / path).read_bytes()) == written
+        """Whether a migration of this source wrote it, and it is still as it was written."""
+        written_digest = self.manifest.get("files", {}).get(path)
+        if self._holds_another_source or not written_digest or not self._is_plain_file(path):
+            return False
+        return digest_of((self.out / path).read_bytes()) == written_digest
 
-    def _left_behind(self, paths: set[str]) -> list[str]:
-        """What a migration wrote, this one does not, and must not be removed."""
-        known = {*self.manifest.get("files", ()), *self.manifest.get("left_behind", ())} - paths - {SINGLE_FILE}
-        return sorted(path for path in known if self._is_plain_file(path) and not self._is_ours(path))
+    def _left_behind(self, new_paths: set[str]) -> list[str]:
+        """What an earlier migration wrote, this one does not write, and must not be removed."""
+        earlier = {*self.manifest.get("files", ()), *self.manifest.get("left_behind", ())} - new_paths - {SINGLE_FILE}
+        return sorted(path for path in earlier if self._is_plain_file(path) and not self._is_ours(path))
 
     def _place_for_single_file(self) -> str | None:
         """Where to keep the single-file support library of an earlier release, unless it is absent or as written."""
         file = self.out / SINGLE_FILE
         if not file.is_file():
             return None
-        digest = _digest(file.read_bytes())
+        digest = digest_of(file.read_bytes())
         if digest == self.manifest.get("files", {}).get(SINGLE_FILE):
             return None
         return f"{STATE_FOLDER}/{SUPPORT_MODULE}_{digest[:8]}.py"
 
-    def _writes_pickles(self) -> bool:
+    def _holds_code_that_pickles(self) -> bool:
+        """Whether the support library here is of a release that saved checkpoints as pickles."""
         support = self.out / SINGLE_FILE
         return support.is_file() and b"\nclass _Pickler(" in support.read_bytes()
 
     def _mode(self, path: str) -> int:
+        """A file keeps its original's permissions, so that scripts stay executable."""
         original = self._tree.root / path
         return (original.stat().st_mode & 0o777) | 0o600 if original.is_file() else 0o666
 
-    def _changes(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> dict[str, NewFile | None]:
+    def _changes(self, files: Mapping[str, bytes], recipe: Recipe) -> dict[str, NewFile | None]:
+        """Each file to write, and None for each to remove. The folder is locked meanwhile."""
         self._check(list(files))
-        known_repairs = [*self._repairs_at_start, *about.get("repairs", ())]
+        known_repairs = [*self._repairs_at_start, *recipe["repairs"]]
         if any(repair not in known_repairs for repair in self.manifest.get("repairs", ())):
             raise InputError(f"Another migration has meanwhile put repairs in {self.out}. Migrate again to keep them.")
-        stale = self._earlier.get("files", {}).keys() - files.keys()
-        changes: dict[str, NewFile | None] = {
-            path: None for path in stale if self._is_ours(path) and self.out / path != self._spared
-        }
+
+        changes: dict[str, NewFile | None] = {}
+        for path in self.manifest.get("files", {}).keys() - files.keys():
+            if self._is_ours(path) and self.out / path != self._examples_file:
+                changes[path] = None
         changes |= {path: NewFile(content, self._mode(path)) for path, content in files.items()}
         changes[SINGLE_FILE] = None
         if kept := self._place_for_single_file():
             changes[kept] = NewFile((self.out / SINGLE_FILE).read_bytes())
-        if self._writes_pickles():  # A pickle of a module opens only with the classes that wrote it.
-            code = [path for path in self.manifest.get("files", ()) if self._is_plain_file(path)]
-            changes |= {
-                f"{_PICKLING_OUTPUT}/{path}": NewFile((self.out / path).read_bytes())
-                for path in code
-                if path.endswith(".py")
-            }
-        manifest = {
-            "format": _FORMAT,
+        if self._holds_code_that_pickles():  # A pickle of a module opens only with the classes that wrote it.
+            for path in self.manifest.get("files", ()):
+                if path.endswith(".py") and self._is_plain_file(path):
+                    changes[f"{_PICKLING_OUTPUT}/{path}"] = NewFile((self.out / path).read_bytes())
+
+        manifest: Manifest = {
+            "format": MANIFEST_FORMAT,
             "source": str(self._source),
             "source_digest": self._source_digest(),
-            **about,
-            "files": {path: _digest(content) for path, content in files.items()},
+            **recipe,
+            "files": {path: digest_of(content) for path, content in files.items()},
             "left_behind": self._left_behind(set(files)),
         }
-        return changes | {_MANIFEST: NewFile(json.dumps(manifest, indent=1).encode())}
+        changes[MANIFEST_FILE] = NewFile(json.dumps(manifest, indent=1).encode())
+        return changes

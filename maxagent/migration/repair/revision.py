@@ -1,8 +1,6 @@
 """A migration while it is being repaired: what fails, where to look, and how it fares with other sources."""
 
-import ast
 import dataclasses
-import re
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping
@@ -10,19 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maxagent.atomic_files import write_files
-from maxagent.migration import pipeline
 from maxagent.migration.examples.recording import Recording
-from maxagent.migration.output.report import module_statuses
-from maxagent.migration.repair.splicing import functions_in
+from maxagent.migration.output.statuses import ClassKey, module_statuses
+from maxagent.migration.syntax import functions_in
+from maxagent.migration.translation import Translation
 from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.source_files import parse_source
 
-ClassKey = tuple[str, str]  # Its file and its name.
-
 
 @dataclass(frozen=True)
-class Failure:
-    """`function`, in `file`, is where the fault most likely lies. `inputs` describes the module's tensors."""
+class ModuleFailure:
+    """A module that does not verify. `function`, in `file`, is where the fault most likely lies.
+
+    `inputs` describes the tensors that the module was given, as in `float32[2, 3]`.
+    """
 
     module: ClassKey
     reason: str
@@ -30,110 +29,153 @@ class Failure:
     function: str
     inputs: list[str]
 
+    @property
+    def module_name(self) -> str:
+        return self.module[1]
+
 
 @dataclass(frozen=True)
 class Revision:
+    """A translation together with how it fared. `with_sources` gives the next one, already verified."""
+
     verifier: Verifier
     recording: Recording
-    draft: pipeline.Draft
+    translation: Translation
     case_results: list[CaseResult]
 
     @property
     def sources(self) -> dict[str, str]:
-        return self.draft.rewritten.sources
+        """The migrated files."""
+        return self.translation.rewritten.sources
+
+    @property
+    def original_sources(self) -> dict[str, str]:
+        """The project's files in PyTorch."""
+        return self.verifier.tree.sources
+
+    @property
+    def examples_source(self) -> str:
+        """The examples file in PyTorch."""
+        return self.verifier.examples.source
 
     def verified(self) -> set[ClassKey]:
-        statuses = module_statuses(self.draft.rewritten.classes, self.case_results, [], self.recording.observations, "")
-        return {(one.file, one.name) for one in statuses if one.status == "verified"}
+        """The modules that verify."""
+        classes = self.translation.rewritten.classes
+        statuses = module_statuses(classes, self.case_results, [], self.recording.observations, "")
+        return {(module.file, module.name) for module in statuses if module.status == "verified"}
 
-    def next_failure(self, hopeless: Collection[ClassKey]) -> Failure | None:
-        """The smallest module that fails, and that holds none of those which are `hopeless`."""
-        hopeful = (one for one in self._failing() if not any(key in hopeless for key in _classes(one)))
-        return next(map(self._located, hopeful), None)
+    def next_failure(self, given_up: Collection[ClassKey] = ()) -> ModuleFailure | None:
+        """The smallest module that fails, and that holds none of those which have been `given_up`."""
+        for result in self._failing_cases():
+            if _classes_in(result).isdisjoint(given_up):
+                return self._locate_fault(result)
+        return None
 
-    def failure_of(self, module: ClassKey) -> Failure | None:
-        """Its own, or else that of a module which it lies in."""
-        holders = [one for one in self._failing() if module in _classes(one)]
-        own = [one for one in holders if one.case.classes[""][0] == module]
-        return next(map(self._located, own or holders), None)
+    def failure_of(self, module: ClassKey) -> ModuleFailure | None:
+        """The module's own failure, or else that of a module which holds it."""
+        holding = [result for result in self._failing_cases() if module in _classes_in(result)]
+        own = [result for result in holding if _top_class(result) == module]
+        return next(map(self._locate_fault, own or holding), None)
 
     def has_failure_near(self, path: str) -> bool:
-        """In a module of that file, or of one that may import it."""
-        reached = self._importers([path])
-        return any(file in reached for failing in self._failing() for file, _ in _classes(failing))
+        """Whether a case fails that holds a module of that file, or of a file that may import it."""
+        files = self._with_importers([path])
+        return any(_files_in(result) & files for result in self._failing_cases())
 
     def with_sources(self, changed: Mapping[str, str], focus: ClassKey | None = None) -> "Revision":
-        """Checked again on the examples that hold the class `focus`, or else on all that a change could reach."""
-        draft, reached = pipeline.with_sources(self.draft, changed), self._importers(changed)
-        examples = {
-            one.case.example
-            for one in self.case_results
-            if (focus in _classes(one) if focus else any(file in reached for file, _ in _classes(one)))
-        }
+        """Change some files, and check again the examples that hold `focus`, or else all that the change may reach."""
+        if focus:
+            affected = [result for result in self.case_results if focus in _classes_in(result)]
+        else:
+            files = self._with_importers(changed)
+            affected = [result for result in self.case_results if _files_in(result) & files]
+        examples = {result.case.example for result in affected}
+
+        translation = self.translation.with_sources(changed)
+        unaffected = [result for result in self.case_results if result.case.example not in examples]
+        case_results = [*unaffected, *self._verify(translation, examples)]
+        case_results.sort(key=lambda result: result.case.example)
+        return dataclasses.replace(self, translation=translation, case_results=case_results)
+
+    def _verify(self, translation: Translation, examples: Collection[int]) -> list[CaseResult]:
         folder = Path(tempfile.mkdtemp(dir=self.verifier.folder))
         out = folder / self.verifier.out.name
-        write_files(out, draft.files)
-        cases = [case for case in self.recording.cases if case.example in examples]
+        write_files(out, translation.files)
         verifier = dataclasses.replace(self.verifier, out=out, folder=Path(tempfile.mkdtemp(dir=folder)))
-        fresh = verifier.verify(dataclasses.replace(self.recording, cases=cases))
+        cases = [case for case in self.recording.cases if case.example in examples]
+        case_results = verifier.verify(dataclasses.replace(self.recording, cases=cases))
         shutil.rmtree(folder)
-        case_results = [*(one for one in self.case_results if one.case.example not in examples), *fresh]
-        return dataclasses.replace(
-            self, draft=draft, case_results=sorted(case_results, key=lambda one: one.case.example)
-        )
+        return case_results
 
-    def _importers(self, paths: Collection[str]) -> set[str]:
-        """With every file that may import them, however indirectly."""
+    def _with_importers(self, paths: Collection[str]) -> set[str]:
+        """These files, and every file that may import them however indirectly. Naming a module counts as importing."""
         reached, pending = set(paths), list(paths)
         while pending:
             path = Path(pending.pop())
-            name = path.stem if path.stem != "__init__" else path.parent.name
-            found = {other for other, source in self.sources.items() if name in source} - reached
-            reached |= found
-            pending += found
+            module_name = path.parent.name if path.stem == "__init__" else path.stem
+            importers = {other for other, source in self.sources.items() if module_name in source} - reached
+            reached |= importers
+            pending += importers
         return reached
 
-    def _failing(self) -> list[CaseResult]:
-        failing = (one for one in self.case_results if one.parity.status in ("mismatch", "unsupported"))
-        ours = (one for one in failing if "" in one.case.classes and self._is_in_the_project(one.case.classes[""][0]))
-        return sorted(ours, key=lambda one: len(one.case.classes))
+    def _failing_cases(self) -> list[CaseResult]:
+        """Those whose top module is the project's own, the smallest model first."""
+        failing = []
+        for result in self.case_results:
+            has_failed = result.parity.status in ("mismatch", "unsupported")
+            if has_failed and "" in result.case.classes and self._may_repair(_top_class(result)[0]):
+                failing.append(result)
+        return sorted(failing, key=lambda result: len(result.case.classes))
 
-    def _is_in_the_project(self, key: ClassKey) -> bool:
-        return key[0] in self.verifier.tree.sources and key[0] in self.sources
+    def _may_repair(self, file: str) -> bool:
+        """Only the project's own files are repaired, and no library's excerpt."""
+        return file in self.original_sources and file in self.sources
 
-    def _located(self, result: CaseResult) -> Failure:
-        parity, classes = result.parity, result.case.classes
-        module, raised = classes[""][0], parity.raised
-        trials = result.case.trials[:1]
-        inputs = [f"{dtype}{shape}" for one in trials for dtype, shape in zip(one.dtypes, one.shapes, strict=True)]
-        if raised and raised.file and raised.line and self._is_in_the_project((raised.file, "")):
-            file, line = raised.file, raised.line
-            for name, function in functions_in(parse_source(self.sources[file])).items():
-                if function.lineno <= line <= (function.end_lineno or 0):
-                    quoted = self.sources[file].split("\n")[line - 1].strip()
-                    return Failure(module, f"{parity.reason}, which is `{quoted}`", file, name, inputs)
-        path = parity.first_divergence or ""
-        while path and not (path in classes and self._is_in_the_project(classes[path][0])):
+    def _locate_fault(self, result: CaseResult) -> ModuleFailure:
+        """Blame the function that raised, or else a method of the first submodule that differs."""
+        module, reason, raised = _top_class(result), result.parity.reason, result.parity.raised
+        inputs = _describe_inputs(result)
+        if raised and raised.file and raised.line and self._may_repair(raised.file):
+            source = self.sources[raised.file]
+            for name, function in functions_in(parse_source(source)).items():
+                if function.lineno <= raised.line <= (function.end_lineno or 0):
+                    quoted = source.split("\n")[raised.line - 1].strip()
+                    return ModuleFailure(module, f"{reason}, which is `{quoted}`", raised.file, name, inputs)
+
+        method = "__init__" if result.parity.phase in ("building", "initialising") else "__call__"
+        file, owner = self._class_that_defines(method, self._lineage_at_the_divergence(result))
+        return ModuleFailure(module, reason, file, f"{owner}.{method}", inputs)
+
+    def _lineage_at_the_divergence(self, result: CaseResult) -> list[ClassKey]:
+        """The class and bases of the project's innermost submodule around the first one that differs."""
+        classes, path = result.case.classes, result.parity.first_divergence or ""
+        while path:
+            if path in classes and self._may_repair(classes[path][0][0]):
+                break
             path = path.rpartition(".")[0]
-        method = "__init__" if parity.phase in ("building", "initialising") else "__call__"
-        owners = (key for key in classes[path] if self._is_in_the_project(key))
-        defined = (key for key in owners if f"{key[1]}.{method}" in functions_in(parse_source(self.sources[key[0]])))
-        file, owner = next(defined, classes[path][0])
-        return Failure(module, parity.reason, file, f"{owner}.{method}", inputs)
+        return classes[path]
+
+    def _class_that_defines(self, method: str, lineage: list[ClassKey]) -> ClassKey:
+        for file, name in lineage:
+            if self._may_repair(file) and f"{name}.{method}" in functions_in(parse_source(self.sources[file])):
+                return file, name
+        return lineage[0]
 
 
-def _classes(result: CaseResult) -> list[ClassKey]:
-    return [key for lineage in result.case.classes.values() for key in lineage]
+def _top_class(result: CaseResult) -> ClassKey:
+    return result.case.classes[""][0]
 
 
-def excerpt(source: str, names: Collection[str]) -> str:
-    """The file without those top-level classes and functions that `names` do not lead to."""
-    statements, lines = parse_source(source).body, source.split("\n")
-    definitions = {node.name: node for node in statements if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-    unneeded, pending = dict(definitions), list(names)
-    while pending:
-        if node := unneeded.pop(pending.pop(), None):
-            pending += [one.id for one in ast.walk(node) if isinstance(one, ast.Name)]
-    for node in sorted(unneeded.values(), key=lambda one: -one.lineno):
-        del lines[min(one.lineno for one in (node, *node.decorator_list)) - 1 : node.end_lineno]
-    return re.sub(r"\n{4,}", "\n\n\n", "\n".join(lines))
+def _classes_in(result: CaseResult) -> set[ClassKey]:
+    return {cls for lineage in result.case.classes.values() for cls in lineage}
+
+
+def _files_in(result: CaseResult) -> set[str]:
+    return {file for file, _ in _classes_in(result)}
+
+
+def _describe_inputs(result: CaseResult) -> list[str]:
+    if not result.case.trials:
+        return []
+    trial = result.case.trials[0]
+    return [f"{dtype}{shape}" for dtype, shape in zip(trial.dtypes, trial.shapes, strict=True)]

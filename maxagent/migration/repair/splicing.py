@@ -2,20 +2,22 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import libcst as cst
 
 from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.syntax import functions_in, names_in, support_alias, variables_in
 from maxagent.source_files import bound_name, describe_syntax_error, parse_source
 
-PACKAGES = ("jax", "flax", "numpy", "math", "functools", "itertools", "operator", "typing")
+ALLOWED_PACKAGES = ("jax", "flax", "numpy", "math", "functools", "itertools", "operator", "typing")
 # The comment above a function that a model wrote. Later migrations know repairs by it.
-REMARK = "Written by {model}, and verified against PyTorch on the examples."
-CREDIT = re.compile("# " + re.escape(REMARK).replace(r"\{model\}", "(.+)"))
+CREDIT = "Written by {model}, and verified against PyTorch on the examples."
+CREDIT_COMMENT = re.compile("# " + re.escape(CREDIT).replace(r"\{model\}", "(.+)"))
 
-_FORBIDDEN = frozenset("open exec eval compile globals __import__ __builtins__".split())
+_FORBIDDEN_NAMES = frozenset("open exec eval compile globals __import__ __builtins__".split())
+# An answer may use these without importing them.
 _USUAL_IMPORTS = {
     "math": "import math",
     "jax": "import jax",
@@ -26,136 +28,176 @@ _USUAL_IMPORTS = {
 
 
 class SpliceError(Exception):
-    """The message tells the function's author what to change."""
+    """An answer cannot be spliced in. The message tells its author what to change."""
 
 
 @dataclass(frozen=True)
 class Spliced:
-    """`function` is a name such as `helper` or `Block.__call__`."""
+    """A file's new source, and the function that was replaced, such as `helper` or `Block.__call__`."""
 
     source: str
     function: str
 
 
-def functions_in(tree: ast.Module) -> dict[str, ast.FunctionDef]:
-    """Those at the top level, and the methods of the classes there."""
-    found = {}
-    for node in tree.body:
-        prefix, members = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
-        found.update({prefix + one.name: one for one in members if isinstance(one, ast.FunctionDef)})
-    return found
+@dataclass(frozen=True)
+class _OfferedFunction:
+    """A function of an answer: as `ast` has it, to be examined, and as libcst has it, with its comments and layout."""
+
+    node: ast.FunctionDef
+    text: cst.FunctionDef
 
 
-def support_alias(source: str) -> str:
-    if imported := re.search(rf"(?m)^import {SUPPORT_MODULE}(?: as (\w+))?", source):
-        return imported[1] or SUPPORT_MODULE
-    return SUPPORT_MODULE if "support" in _names(parse_source(source)) else "support"
+def splice(source: str, answer: str, suspect: str, model: str) -> Spliced:
+    """Replace one function of `source` with its version in `answer`, under a comment that credits `model`.
+
+    The answer may also hold imports and new helpers. A method without its `class` line is taken to be of the same
+    class as `suspect`, the function that was asked for. Raises `SpliceError`.
+    """
+    answer_tree, answer_text = _parse_answer(answer)
+    tree = parse_source(source)
+    existing, taken_names = functions_in(tree), names_in(tree)
+    _require_plain_jax(answer_tree, taken_names)
+
+    offered = _offered_functions(answer_tree, answer_text, suspect)
+    function = _the_changed_function(offered, existing)
+    helpers = [name for name in offered if name not in existing]
+    if clash := next((name for name in helpers if "." in name or name in taken_names), None):
+        raise SpliceError(f"{clash} cannot be added; a helper goes at the top level, under a new name")
+
+    used_names = {variable for name in (function, *helpers) for variable in variables_in(offered[name].node)}
+    module = cst.parse_module(source)
+    body: list[cst.BaseStatement] = list(module.body)
+    place = _place_of_definition(body, function.partition(".")[0])
+    new_helpers = [_after_two_lines(_credited(offered[name].text, model)) for name in helpers if name in used_names]
+    body[place : place + 1] = [*new_helpers, _with_function(body[place], _credited(offered[function].text, model))]
+
+    after_imports = next((index for index, node in enumerate(body) if not _is_docstring_or_import(node)), 0)
+    imports = _missing_imports(answer_tree, tree, used_names, support_alias(source))
+    body[after_imports:after_imports] = map(cst.parse_statement, imports)
+    return Spliced(module.with_changes(body=body).code, function)
 
 
-def splice(source: str, answer: str, suspect: str, remark: str) -> Spliced:
-    """`answer` holds the function, and perhaps imports and new helpers. A method given bare is of `suspect`'s class."""
+def forbidden_package(node: ast.Import | ast.ImportFrom) -> str | None:
+    """The first package that the statement imports in a way that a repair may not, if there is one."""
+    for alias in node.names:
+        package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+        is_relative = bool(getattr(node, "level", 0))
+        if package not in (*ALLOWED_PACKAGES, SUPPORT_MODULE) or alias.name == "*" or is_relative:
+            return package
+    return None
+
+
+def _parse_answer(answer: str) -> tuple[ast.Module, cst.Module]:
     try:
-        given, nodes = parse_source(answer), cst.parse_module(answer).body
+        return parse_source(answer), cst.parse_module(answer)
     except SyntaxError as error:
         raise SpliceError(describe_syntax_error(error)) from None
     except cst.ParserSyntaxError as error:
         raise SpliceError(f"syntax error: {error.message}") from None
-    tree = parse_source(source)
-    existing, taken = functions_in(tree), _names(tree)
-    _require_plain_jax(given, taken)
-    offered = {_qualified(name, one, suspect): one for name, one in functions_in(given).items()}
-    changed = [name for name in offered if name in existing and ast.dump(offered[name]) != ast.dump(existing[name])]
+
+
+def _require_plain_jax(answer: ast.Module, taken_names: set[str]) -> None:
+    """Refuse what could do more than compute. The verifier runs the code confined, but its owner will not."""
+    if not all(isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef) for node in answer.body):
+        raise SpliceError("only imports, functions and a class line may stand at the top level")
+    if forbidden := sorted(variables_in(answer) & (_FORBIDDEN_NAMES - taken_names)):
+        raise SpliceError(f"it may not use {forbidden[0]}")
+    for node in ast.walk(answer):
+        if isinstance(node, ast.Import | ast.ImportFrom) and (package := forbidden_package(node)):
+            raise SpliceError(f"it may import only names from {', '.join(ALLOWED_PACKAGES)}, and it imports {package}")
+
+
+def _offered_functions(tree: ast.Module, text: cst.Module, suspect: str) -> dict[str, _OfferedFunction]:
+    """The answer's functions, by the names that they would have in the file."""
+    texts = _function_texts(text)
+    suspect_class, _, suspect_method = suspect.partition(".")
+    offered = {}
+    for name, node in functions_in(tree).items():
+        looks_like_a_method = _first_parameter(node) == "self" or name == suspect_method
+        is_bare_method = "." not in name and bool(suspect_method) and looks_like_a_method
+        offered[f"{suspect_class}.{name}" if is_bare_method else name] = _OfferedFunction(node, texts[name])
+    return offered
+
+
+def _function_texts(module: cst.Module) -> dict[str, cst.FunctionDef]:
+    """What `functions_in` gives, for libcst."""
+    functions = {}
+    for node in module.body:
+        if isinstance(node, cst.FunctionDef):
+            functions[node.name.value] = node
+        elif isinstance(node, cst.ClassDef):
+            methods = (member for member in node.body.body if isinstance(member, cst.FunctionDef))
+            functions |= {f"{node.name.value}.{method.name.value}": method for method in methods}
+    return functions
+
+
+def _first_parameter(function: ast.FunctionDef) -> str | None:
+    return next((node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)), None)
+
+
+def _the_changed_function(offered: dict[str, _OfferedFunction], existing: dict[str, ast.FunctionDef]) -> str:
+    """The name of the one function that the answer changes. Models often repeat others as they are."""
+    changed = [name for name in offered if name in existing and not _is_same(offered[name].node, existing[name])]
     if len(changed) != 1:
         raise SpliceError(f"it must change exactly one function of the translation, and it changes {len(changed)}")
-    (function,), helpers = changed, [name for name in offered if name not in existing]
-    if not _is_called_alike(offered[function].args, kept := existing[function].args):
-        raise SpliceError(f"{function} must keep its parameters: {ast.unparse(kept)}")
-    if clash := next((name for name in helpers if "." in name or name in taken), None):
-        raise SpliceError(f"{clash} cannot be added; a helper goes at the top level, under a new name")
-
-    used = {name for one in (function, *helpers) for name in _reads(offered[one])}
-    written = dict(_definitions(nodes))
-    marked = {
-        _qualified(name, one, suspect): _marked(written[name], remark) for name, one in functions_in(given).items()
-    }
-    module, owner = cst.parse_module(source), function.partition(".")[0]
-    body: list[cst.BaseStatement] = list(module.body)
-    place = max(index for index, node in enumerate(body) if getattr(getattr(node, "name", ""), "value", "") == owner)
-    added = [_after_two_lines(marked[name]) for name in helpers if name in used]
-    body[place : place + 1] = [*added, _with_function(body[place], marked[function])]
-    first = next((index for index, node in enumerate(body) if not _is_heading(node)), 0)
-    body[first:first] = map(cst.parse_statement, _missing_imports(given, tree, used, support_alias(source)))
-    return Spliced(module.with_changes(body=body).code, function)
+    (name,) = changed
+    if not _is_called_alike(offered[name].node.args, existing[name].args):
+        raise SpliceError(f"{name} must keep its parameters: {ast.unparse(existing[name].args)}")
+    return name
 
 
-def _qualified(name: str, function: ast.FunctionDef, suspect: str) -> str:
-    is_bare_method = (
-        "." not in name and "." in suspect and (_parameters(function)[:1] == ["self"] or suspect.endswith(f".{name}"))
-    )
-    return f"{suspect.partition('.')[0]}.{name}" if is_bare_method else name
-
-
-def _parameters(function: ast.FunctionDef) -> list[str]:
-    return [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
+def _is_same(new: ast.AST, old: ast.AST) -> bool:
+    return ast.dump(new) == ast.dump(old)
 
 
 def _is_called_alike(new: ast.arguments, old: ast.arguments) -> bool:
-    """The examples may never use a default. Only one that is computed can be at fault, and so may change."""
+    if _parameter_names(new) != _parameter_names(old) or len(new.defaults) != len(old.defaults):
+        return False
+    return all(map(_may_replace_default, [*new.defaults, *new.kw_defaults], [*old.defaults, *old.kw_defaults]))
 
-    def described(given: ast.arguments) -> list[object]:
-        groups = given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg]
-        return [len(given.defaults), *([one and one.arg for one in group] for group in groups)]
 
-    defaults = zip([*new.defaults, *new.kw_defaults], [*old.defaults, *old.kw_defaults], strict=False)
-    return described(new) == described(old) and all(
-        (one and ast.dump(one)) == (other and ast.dump(other))
-        or (one and other and any(isinstance(node, ast.Call | ast.Attribute) for node in ast.walk(other)))
-        for one, other in defaults
+def _parameter_names(parameters: ast.arguments) -> list[list[str]]:
+    """The names of each kind of parameter."""
+    kinds = parameters.posonlyargs, parameters.args, [parameters.vararg], parameters.kwonlyargs, [parameters.kwarg]
+    return [[parameter.arg for parameter in kind if parameter] for kind in kinds]
+
+
+def _may_replace_default(new: ast.expr | None, old: ast.expr | None) -> bool:
+    """The examples may never use a default, so it must stay. Only one that is computed can be at fault, and change."""
+    if new is None or old is None:
+        return new is old
+    is_computed = any(isinstance(node, ast.Call | ast.Attribute) for node in ast.walk(old))
+    return is_computed or _is_same(new, old)
+
+
+def _missing_imports(answer: ast.Module, file: ast.Module, used_names: set[str], alias_of_support: str) -> list[str]:
+    """The import statements for those of `used_names` that the file does not have yet."""
+    statements = {**_USUAL_IMPORTS, alias_of_support: f"import {SUPPORT_MODULE}"}
+    if alias_of_support != SUPPORT_MODULE:
+        statements[alias_of_support] += f" as {alias_of_support}"
+    for node in answer.body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+            statements |= {bound_name(alias): f"{origin}import {ast.unparse(alias)}" for alias in node.names}
+
+    definitions = [node for node in file.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+    other_statements = [node for node in file.body if node not in definitions]
+    global_names = names_in(ast.Module(other_statements, [])) | {getattr(node, "name", "") for node in file.body}
+    return [statement for name, statement in statements.items() if name in used_names - global_names]
+
+
+def _place_of_definition(body: Sequence[cst.BaseStatement], name: str) -> int:
+    """The index of the last class or function of that name, which is the one that counts."""
+    return max(
+        index
+        for index, node in enumerate(body)
+        if isinstance(node, cst.ClassDef | cst.FunctionDef) and node.name.value == name
     )
 
 
-def _reads(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-
-
-def _names(tree: ast.Module) -> set[str]:
-    """Every name that it reads, defines or imports."""
-    defined = {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-    return _reads(tree) | defined | {bound_name(node) for node in ast.walk(tree) if isinstance(node, ast.alias)}
-
-
-def _require_plain_jax(given: ast.Module, taken: set[str]) -> None:
-    """The verifier runs it confined, but its owner will not."""
-    if not all(isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef) for node in given.body):
-        raise SpliceError("only imports, functions and a class line may stand at the top level")
-    if forbidden := sorted(_reads(given) & _FORBIDDEN - taken):
-        raise SpliceError(f"it may not use {forbidden[0]}")
-    for node in ast.walk(given):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            package = (getattr(node, "module", None) or alias.name).partition(".")[0]
-            if package not in (*PACKAGES, SUPPORT_MODULE) or alias.name == "*" or getattr(node, "level", None):
-                raise SpliceError(f"it may import only names from {', '.join(PACKAGES)}, and it imports {package}")
-
-
-def _missing_imports(given: ast.Module, tree: ast.Module, used: set[str], alias: str) -> list[str]:
-    lines = {**_USUAL_IMPORTS, alias: f"import {SUPPORT_MODULE}" + f" as {alias}" * (alias != SUPPORT_MODULE)}
-    for node in given.body:
-        for one in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-            lines[bound_name(one)] = f"{origin}import {ast.unparse(one)}"
-    plain = [node for node in tree.body if not isinstance(node, ast.ClassDef | ast.FunctionDef)]
-    bound = _names(ast.Module(plain, [])) | {getattr(node, "name", "") for node in tree.body}
-    return [line for name, line in lines.items() if name in used - bound]
-
-
-def _definitions(nodes: Sequence[cst.CSTNode]) -> Iterator[tuple[str, cst.FunctionDef]]:
-    for node in nodes:
-        prefix, members = (f"{node.name.value}.", node.body.body) if isinstance(node, cst.ClassDef) else ("", [node])
-        yield from ((prefix + one.name.value, one) for one in members if isinstance(one, cst.FunctionDef))
-
-
-def _marked(function: cst.FunctionDef, remark: str) -> cst.FunctionDef:
-    return function.with_changes(leading_lines=[cst.EmptyLine(comment=cst.Comment(f"# {remark}"))])
+def _credited(function: cst.FunctionDef, model: str) -> cst.FunctionDef:
+    comment = cst.Comment(f"# {CREDIT.format(model=model)}")
+    return function.with_changes(leading_lines=[cst.EmptyLine(comment=comment)])
 
 
 def _after_two_lines(function: cst.FunctionDef) -> cst.FunctionDef:
@@ -163,21 +205,22 @@ def _after_two_lines(function: cst.FunctionDef) -> cst.FunctionDef:
 
 
 def _with_function(owner: cst.BaseStatement, new: cst.FunctionDef) -> cst.BaseStatement:
-    """`owner` is the old function, or its class."""
+    """Put a function in the place of its namesake. `owner` is that old function, or its class."""
     members = owner.body.body if isinstance(owner, cst.ClassDef) else [owner]
-    old = [one for one in members if isinstance(one, cst.FunctionDef) and one.name.value == new.name.value][-1]
-    kept = [line for line in old.leading_lines if not (line.comment and _is_stale(line.comment.value))]
-    new = new.with_changes(leading_lines=[*kept, *new.leading_lines])
+    functions = [member for member in members if isinstance(member, cst.FunctionDef)]
+    old = [function for function in functions if function.name.value == new.name.value][-1]
+    kept_lines = [line for line in old.leading_lines if not _is_about_the_old_function(line)]
+    new = new.with_changes(leading_lines=[*kept_lines, *new.leading_lines])
     return new if old is owner else cst.ensure_type(owner.deep_replace(old, new), cst.ClassDef)
 
 
-def _is_stale(comment: str) -> bool:
-    """Of a function that is being replaced."""
-    return comment.startswith("# TODO(migration)") or bool(CREDIT.fullmatch(comment))
+def _is_about_the_old_function(line: cst.EmptyLine) -> bool:
+    """Whether it is a comment of ours, which no longer holds once the function below it is replaced."""
+    comment = line.comment.value if line.comment else ""
+    return comment.startswith("# TODO(migration)") or bool(CREDIT_COMMENT.fullmatch(comment))
 
 
-def _is_heading(node: cst.CSTNode) -> bool:
-    """A docstring or an import."""
+def _is_docstring_or_import(node: cst.CSTNode) -> bool:
     match node:
         case cst.SimpleStatementLine(body=[cst.Import() | cst.ImportFrom() | cst.Expr(value=cst.BaseString()), *_]):
             return True

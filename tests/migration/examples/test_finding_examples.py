@@ -4,7 +4,7 @@ import sys
 from command import assert_refused, maxagent, maxagent_json
 
 from maxagent import html_report
-from maxagent.migration.repair.splicing import REMARK
+from maxagent.migration.repair.splicing import CREDIT
 from maxagent.runs import Store
 
 NET = """
@@ -87,7 +87,7 @@ def test_examples_are_inferred_and_leave_tests_that_notice_an_edit(tmp_path):
     edited = out / "my-models/1_problem.py"
     edited.write_text(edited.read_text().replace("* y", "* y * 1.01"))
     assert "1 failed" in run_tests()
-    credit = f"    # {REMARK.format(model='small')}\n    def __call__"
+    credit = f"    # {CREDIT.format(model='small')}\n    def __call__"
     edited.write_text("import helper\n" + edited.read_text().replace("    def __call__", credit))
     (out / "helper.py").write_text("SCALE = 2\n")
     assert statuses(maxagent_json("verify", out, cwd=tmp_path, status=1))["Model"] == "mismatch"

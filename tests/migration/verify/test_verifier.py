@@ -14,7 +14,7 @@ from parity import HEADER
 from maxagent.migration import support_library
 from maxagent.migration.examples.recording import Examples, record
 from maxagent.migration.output.parity_export import parity_files
-from maxagent.migration.output.report import module_statuses
+from maxagent.migration.output.statuses import module_statuses
 from maxagent.migration.project.tree import scan
 from maxagent.migration.protocol.differences import finite_difference, scale_of
 from maxagent.migration.rewrite import rewrite_project

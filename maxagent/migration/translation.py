@@ -1,0 +1,117 @@
+"""The rewritten project, as the files that go into `OUT`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from maxagent.migration import support_library
+from maxagent.migration.examples.recording import Examples, Recording
+from maxagent.migration.project.layout import require_free_names
+from maxagent.migration.project.tree import SourceTree
+from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.cuts import without_cuts
+from maxagent.migration.rewrite import Rewritten, rewrite_project
+from maxagent.migration.syntax import support_alias
+from maxagent.source_files import encode_like, encode_source
+from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
+
+# Each package, and the sign in the code that it is needed.
+_OPTIONAL_REQUIREMENTS = {
+    "einops": r"^\s*(import|from) einops\b",
+    "huggingface_hub": r"^class PreTrainedModel|^def load_timm_weights",
+    "optax": "^import optax",
+    "transformers": r"^\s*(import|from) transformers\b",
+    "torch": "^class _Deferred",
+    "torchvision": "^torchvision = ",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    """What the rules made of a project, and the content of each of its `files` by its path in `OUT`."""
+
+    rewritten: Rewritten
+    files: dict[str, bytes]
+
+    @property
+    def jax_examples(self) -> str | None:
+        """The examples file in JAX, if there is one."""
+        return self.rewritten.sources.get(EXAMPLES_FILE)
+
+    @property
+    def support_names(self) -> set[str]:
+        """The names of the support library that its code uses."""
+        return set().union(*self.rewritten.support_names.values())
+
+    def with_sources(self, changed: Mapping[str, str]) -> "Translation":
+        """Replace the source of some files. The support library grows by whatever the new sources use."""
+        if not changed:
+            return self
+        files, support_names = dict(self.files), dict(self.rewritten.support_names)
+        for path, source in changed.items():
+            newly_used = re.findall(rf"\b{support_alias(source)}\.(\w+)", source)
+            support_names[path] = {*support_names.get(path, ()), *newly_used}
+            files[path] = encode_like(files[path], source)
+        rewritten = replace(self.rewritten, sources=self.rewritten.sources | dict(changed), support_names=support_names)
+        return Translation(rewritten, files).with_support()
+
+    def with_support(self, more_names: Iterable[str] = ()) -> "Translation":
+        """Cut the support library afresh, for this code and for other code in `OUT` that uses `more_names`."""
+        support = support_library.support_files({*self.support_names, *more_names})
+        return replace(self, files=self.files | {path: source.encode() for path, source in support.items()})
+
+
+def translate(tree: SourceTree, examples: Examples | None, recording: Recording) -> Translation:
+    """Rewrite a project by rules. Its examples are rewritten with it, to build the same models on the JAX side."""
+    sources = dict(tree.sources)
+    if examples:
+        sources[EXAMPLES_FILE] = examples.source
+    sources |= tree.included.relinked | tree.included.sources
+    rewritten = rewrite_project(sources, recording.observations, tree.package)
+    rewritten.sources = {path: without_cuts(text) for path, text in rewritten.sources.items()}
+
+    additions = _additions(rewritten, examples)
+    require_free_names(tree, additions)
+    return Translation(rewritten, additions | _library_files(tree, rewritten) | _project_files(tree, rewritten))
+
+
+def _project_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:
+    """Each file keeps its encoding and line ends, and one that the rules did not change keeps every byte."""
+    files = {}
+    for path in (*tree.sources, *tree.unreadable, *tree.other_files):
+        try:
+            original = (tree.root / path).read_bytes()
+        except OSError:
+            continue
+        new_source = rewritten.sources.get(path)
+        if new_source is None or new_source == tree.sources.get(path):
+            files[path] = original
+        else:
+            files[path] = encode_like(original, new_source)
+    return files
+
+
+def _library_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:
+    """The excerpts of the included libraries, with their licences."""
+    files = dict(tree.included.notices)
+    for path, excerpt in tree.included.sources.items():
+        files[path] = encode_source(rewritten.sources.get(path, without_cuts(excerpt)))
+    return files
+
+
+def _additions(rewritten: Rewritten, examples: Examples | None) -> dict[str, bytes]:
+    """The files that have no original: the support library, the requirements, and the examples that were found."""
+    support = support_library.support_files(name for names in rewritten.support_names.values() for name in names)
+    additions = {
+        **support,
+        REQUIREMENTS_FILE: _requirements([*support.values(), *rewritten.sources.values()]),
+    }
+    if examples and not examples.is_users:
+        additions[EXAMPLES_FILE] = examples.source
+    return {path: encode_source(text) for path, text in additions.items()}
+
+
+def _requirements(sources: Iterable[str]) -> str:
+    code = "\n".join(sources)
+    optional = [name for name, sign in _OPTIONAL_REQUIREMENTS.items() if re.search(sign, code, re.MULTILINE)]
+    return requirements_text([*optional, "flax", "jax", "jaxlib", "numpy", "safetensors"])
