@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from maxagent.evolve.breeding import Breeder
-from maxagent.evolve.operators import KNOB_OPERATORS
+from maxagent.evolve.mutations import KNOB_OPERATORS
 from maxagent.judge import CheckResult, find_target, open_judge
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
@@ -48,12 +48,12 @@ def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
 
 def by_search(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
     source, lineage = next(iter(table)), {"operator": "seed"}
-    breeder = Breeder(KNOB_OPERATORS, seed, table[source].basis)
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
+        breeder = Breeder(KNOB_OPERATORS, seed, table[source].basis, store.candidate)
         run = store.add_search_run("table", "tpu-v6e", {})
         while source not in good:
             breeder.add(store.add_candidate(run, source, table[source].to_json(), {}, **lineage))
-            (child,) = breeder.breed(1)
+            child = breeder.breed()
             source, lineage = child.mutation.source, {"operator": child.operator, "parent": child.parent.id}
         return store.count(run) + 1
 

@@ -12,7 +12,7 @@ _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `8h`, `1h30m`, `45s` or a bare number of seconds."""
+    """The seconds in a duration such as `8h`, `1h30m` or `45s`, or in a bare number."""
     compact = "".join(text.lower().split())
     if re.fullmatch(rf"(?:{_NUMBER}[dhms])+|{_NUMBER}", compact):
         return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})([dhms]?)", compact))
@@ -20,7 +20,7 @@ def parse_duration(text: str) -> float:
 
 
 class Budget:
-    """`evaluations` is the run's total, across resumes. The time counts from now."""
+    """The limits of a search. `evaluations` is the run's total, across resumes, and `seconds` count from now."""
 
     def __init__(self, evaluations: int | None, seconds: float | None, stagnation: int | None = None) -> None:
         if evaluations is not None and evaluations < 1:
@@ -29,14 +29,16 @@ class Budget:
             raise InputError("--time is zero. Give a duration such as 8h, 1h30m or 45s.")
         if stagnation is not None and stagnation < 1:
             raise InputError(f"--stagnation is {stagnation}. Give at least 1.")
-        self.evaluations = DEFAULT_EVALUATIONS if evaluations is seconds is stagnation is None else evaluations
-        self.seconds, self.stagnation = seconds, stagnation
+        has_no_limit = evaluations is None and seconds is None and stagnation is None
+        self.evaluations = DEFAULT_EVALUATIONS if has_no_limit else evaluations
+        self.seconds = seconds
+        self.stagnation = stagnation
         self._start = time.monotonic()
 
     def is_out_of_time(self, after_seconds: float = 0) -> bool:
         return self.seconds is not None and time.monotonic() + after_seconds - self._start >= self.seconds
 
-    def spent(self, started: int, since_improvement: int) -> str | None:
+    def reason_to_stop(self, started: int, since_improvement: int) -> str | None:
         """Why no other evaluation may start, if that is so. The first always may."""
         if self.evaluations is not None and started >= self.evaluations:
             return "the evaluations were used up"

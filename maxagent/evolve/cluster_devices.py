@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
+from maxagent.evolve.evaluation import PendingResult
 from maxagent.judge import DEVICE_BUSY_SECONDS, CheckResult, is_present
 from maxagent.kernels.hardware import Chip, TpuChip
 from maxagent.progress import Listener, Update
@@ -15,39 +16,48 @@ _MOST_LOSSES = 3  # Of a worker or a node, during one measurement.
 
 
 class ClusterDevices:
-    """The nodes that have `chip`. Each is asked, since Ray counts all GPUs alike and cannot name every kind."""
+    """The cluster's nodes that have `chip`.
+
+    Each node is asked, since Ray counts all GPUs alike and cannot name every kind.
+    """
 
     def __init__(self, pool: Pool, name: str, chip: Chip, on_progress: Listener) -> None:
-        self.name, self._pool, self._chip, self._on_progress = name, pool, chip, on_progress
+        self.name = name
+        self._pool = pool
+        self._chip = chip
+        self._on_progress = on_progress
         self._resource = "TPU" if isinstance(chip, TpuChip) else "GPU"
-        self._is_usable: dict[str, bool] = {}
+        self._is_usable: dict[str, bool] = {}  # By a node's id.
         self._had_device = False
         self._deadline: float | None = None  # While the cluster has been asked for a node.
 
     def is_offered(self, *, waits: bool) -> bool:
         """Whether the cluster has ever had such a device. If not, an autoscaler is asked, and with `waits` awaited."""
-        return self._had_device or bool(self._nodes(waits and self._pool.is_autoscaled()))
+        if self._had_device:
+            return True
+        return bool(self._nodes(waits=waits and self._pool.is_autoscaled()))
 
     def measure(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
-        """Raises `Outage` if no device is left, or none comes free."""
+        """Run `evaluate(source)` on a node with the device. Raises `Outage` if none is left, or none comes free."""
         for _ in range(_MOST_LOSSES):
             with contextlib.suppress(TaskLost):
-                return self._measure_on_a_sound_node(evaluate, source)
+                return self._measure_on_a_working_node(evaluate, source)
         raise Outage(f"The cluster keeps losing its {self.name} nodes. Go on with `maxagent evolve --resume`.")
 
-    def _measure_on_a_sound_node(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
+    def _measure_on_a_working_node(self, evaluate: Callable[[str], CheckResult], source: str) -> CheckResult:
         while True:
-            node, verdict = self._start(evaluate, source)
+            node, wait_for_result = self._start(evaluate, source)
             try:
-                return verdict()
-            except TaskLost:
+                return wait_for_result()
+            except TaskLost:  # This kind of `Outage` says nothing against the device.
                 raise
             except Outage:  # Its device does not work, and another node's may.
                 self._is_usable[node.id] = False
                 if not self._live_nodes():
                     raise
 
-    def _start(self, evaluate: Callable[[str], CheckResult], source: str) -> tuple[Node, Callable[[], CheckResult]]:
+    def _start(self, evaluate: Callable[[str], CheckResult], source: str) -> tuple[Node, PendingResult]:
+        """Start on the first node whose device is free."""
         deadline = time.monotonic() + DEVICE_BUSY_SECONDS
         while time.monotonic() < deadline:
             if not (nodes := self._nodes(waits=True)):
@@ -64,10 +74,11 @@ class ClusterDevices:
         )
 
     def _share_of(self, node: Node) -> dict[str, float]:
-        """One GPU, or all of a node's TPUs, of which libtpu serves one process at a time."""
+        """What a measurement reserves: one GPU, or all of a node's TPUs, which serve one process at a time."""
         return {"TPU": node.resources["TPU"]} if self._resource == "TPU" else {"GPU": 1}
 
-    def _nodes(self, waits: bool) -> list[Node]:
+    def _nodes(self, *, waits: bool) -> list[Node]:
+        """The usable nodes. If there is none, this asks for one, and with `waits` gives it some time to join."""
         while not (nodes := self._live_nodes()):
             if self._deadline is None:
                 self._deadline = time.monotonic() + self._pool.patience()
@@ -76,10 +87,12 @@ class ClusterDevices:
                 return []
             self._on_progress(Update(f"Waiting for the cluster to get its {self.name}"))
             time.sleep(_POLL_SECONDS)
-        self._had_device, self._deadline = True, None
+        self._had_device = True
+        self._deadline = None
         return nodes
 
     def _live_nodes(self) -> list[Node]:
+        """The nodes that are usable at this moment. Each new one is asked once whether it has the chip."""
         nodes = [node for node in self._pool.nodes() if node.resources.get(self._resource)]
         for node in nodes:
             if node.id not in self._is_usable:

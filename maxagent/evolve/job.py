@@ -11,7 +11,7 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.operators import Operator
+from maxagent.evolve.mutations import Operator
 from maxagent.evolve.plan import Plan, plans_for
 from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk, timed_target
 from maxagent.judge import (
@@ -32,13 +32,13 @@ from maxagent.runs.settings import SearchSettings, stored_workload
 
 @dataclasses.dataclass(frozen=True)
 class JobResult:
-    """`failures` gives the reason for each workload that could not be searched."""
+    """The searches of one job, and in `failures` the reason for each workload that could not be searched."""
 
     runs: list[EvolveResult]
     failures: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"runs": [one.to_json() for one in self.runs], "failures": self.failures}
+        return {"runs": [run.to_json() for run in self.runs], "failures": self.failures}
 
 
 def evolve(
@@ -67,13 +67,12 @@ def evolve(
     `timeout` limits each candidate, and `confirm_seconds` the winner's check at the full shape. With no other limit, it
     makes 40 evaluations. `operators` are used beside the built-in ones. No model is called without an `llm`.
     """
-    given = locals()
-    plan = Plan(**{name: given[name] for name in Plan.model_fields})
+    arguments = locals()  # Each field of a plan is the argument of the same name.
+    plan = Plan(**{name: arguments[name] for name in Plan.model_fields})
     with stopping_at_a_full_disk(), Store(runs) as store:
-        added = add_runs(store, [plan], ray_address, allow_unconfined, llm)
-        return _work_through(
-            added, Runner(store, ray_address, allow_unconfined, on_progress, operators, llm), on_progress
-        ).runs[0]
+        (run,) = add_runs(store, [plan], ray_address, allow_unconfined, llm)
+        with contextlib.closing(Runner(store, ray_address, allow_unconfined, on_progress, operators, llm)) as runner:
+            return runner.finish(run)
 
 
 def evolve_all(
@@ -87,16 +86,16 @@ def evolve_all(
     on_progress: Listener = ignore,
     **options: Any,
 ) -> JobResult:
-    """One search after another, as one job. Folders in JAXBench's layout and TOML job files stand for their workloads.
+    """Run one search after another, as one job.
 
-    `options` are those of `evolve`, and hold for each workload.
+    Folders in JAXBench's layout and TOML job files stand for their workloads. `options` are those of `evolve`, and hold
+    for each workload.
     """
     plans = [plan for name in workloads for plan in plans_for(name, **options)]
     with stopping_at_a_full_disk(), Store(runs) as store:
         added = add_runs(store, plans, ray_address, allow_unconfined, llm)
-        return _work_through(
-            added, Runner(store, ray_address, allow_unconfined, on_progress, operators, llm), on_progress
-        )
+        runner = Runner(store, ray_address, allow_unconfined, on_progress, operators, llm)
+        return _finish_all(added, runner, on_progress)
 
 
 def resume(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER, **options: Any) -> EvolveResult:
@@ -120,64 +119,72 @@ def resume_all(
     on_progress: Listener = ignore,
 ) -> JobResult:
     """Go on with a run, or without one, with all those of the latest job. Without new limits, they keep theirs."""
-    limits = {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
     with stopping_at_a_full_disk(), Store(runs, create=False) as store:
         found = store.search_run(run)
         chosen = [found] if run else store.runs_of_job(found)
-        if any(limit is not None for limit in limits.values()):
-            Budget(evaluations, seconds, stagnation)
-            chosen = [
-                store.reopen(
-                    one, one.settings | {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation}
-                )
-                for one in chosen
-            ]
-        elif len(chosen) == 1:
+        if any(limit is not None for limit in (evaluations, seconds, stagnation)):
+            budget = Budget(evaluations, seconds, stagnation)
+            chosen = [store.reopen(search, _with_limits(search.settings, budget)) for search in chosen]
+        elif len(chosen) == 1:  # In a job of several runs, those that have ended stay so.
             chosen = [store.reopen(found, found.settings)]
         if llm:
-            chosen = [store.update_settings(one, one.settings | {"llm": llm.to_json()}) for one in chosen]
-        if any(map(_holds_foreign_code, chosen)):
+            chosen = [store.update_settings(search, search.settings | {"llm": llm.to_json()}) for search in chosen]
+        if any(_runs_foreign_code(search.settings) for search in chosen):
             sandbox.require_confinement(allow_unconfined)
         address = ray_address or found.settings.get("ray_address")
-        return _work_through(chosen, Runner(store, address, allow_unconfined, on_progress, operators, llm), on_progress)
-
-
-def _holds_foreign_code(run: SearchRun) -> bool:
-    return bool(run.settings.get("llm") or run.settings["seed_source"] != run.settings["workload"]["seed_source"])
+        runner = Runner(store, address, allow_unconfined, on_progress, operators, llm)
+        return _finish_all(chosen, runner, on_progress)
 
 
 def add_runs(
     store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool, llm: Assistant | None
 ) -> list[SearchRun]:
-    """All are checked first, so that a typing mistake in the last one does not surface hours from now."""
-    job, checked = secrets.token_hex(4), []
+    """Store a run for each plan, as one job.
+
+    All are checked before any is stored, so that a typing mistake in the last one does not surface hours from now.
+    """
+    job = secrets.token_hex(4)
+    checked: list[tuple[Target, SearchSettings]] = []
     for plan in plans:
         target = timed_target(plan.target, ray_address)
         workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
         require_jax_reference(workload)
         settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}
         if plan.start_from:
-            settings["seed_source"] = _given_seed(Path(plan.start_from), target, allow_unconfined)
-        checked.append((workload.name, target.name, settings))
-    return [store.add_search_run(*one) for one in checked]
+            settings["seed_source"] = _read_seed(Path(plan.start_from), target, allow_unconfined)
+        checked.append((target, settings))
+    return [store.add_search_run(settings["workload"]["name"], target.name, settings) for target, settings in checked]
 
 
 def settings_of(plan: Plan, workload: Workload, llm: Assistant | None) -> SearchSettings:
+    """Check a plan's limits, and return the settings of a search from the workload's own seed."""
     require_timeout(plan.timeout)
-    return {
-        "seconds": plan.seconds,
-        "stagnation": plan.stagnation,
-        "confirm_seconds": plan.confirm_seconds,
-        "seed": plan.seed,
-        "timeout": plan.timeout,
-        "workload": stored_workload(workload),
-        "seed_source": workload.seed_source,
-        "evaluations": Budget(plan.evaluations, plan.seconds, plan.stagnation).evaluations,
-        "llm": llm.to_json() if llm else None,
-    }
+    budget = Budget(plan.evaluations, plan.seconds, plan.stagnation)
+    return SearchSettings(
+        seconds=plan.seconds,
+        stagnation=plan.stagnation,
+        confirm_seconds=plan.confirm_seconds,
+        seed=plan.seed,
+        timeout=plan.timeout,
+        workload=stored_workload(workload),
+        seed_source=workload.seed_source,
+        evaluations=budget.evaluations,
+        llm=llm.to_json() if llm else None,
+    )
 
 
-def _given_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
+def _with_limits(settings: SearchSettings, budget: Budget) -> SearchSettings:
+    return settings | {"evaluations": budget.evaluations, "seconds": budget.seconds, "stagnation": budget.stagnation}
+
+
+def _runs_foreign_code(settings: SearchSettings) -> bool:
+    """Whether a search judges code that a model or a user wrote, and not only maxagent's own seeds and drafts."""
+    has_given_seed = settings["seed_source"] != settings["workload"]["seed_source"]
+    return bool(settings.get("llm")) or has_given_seed
+
+
+def _read_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
+    """The source of the kernel that `--from` names, if it may be run."""
     source = read_kernel(path, target)
     try:
         lint(source)
@@ -187,8 +194,8 @@ def _given_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
     return source
 
 
-def _work_through(runs: list[SearchRun], runner: Runner, on_progress: Listener) -> JobResult:
-    """One workload that cannot be searched does not stop the others."""
+def _finish_all(runs: list[SearchRun], runner: Runner, on_progress: Listener) -> JobResult:
+    """Take each run to its end. One workload that cannot be searched does not stop the others."""
     result = JobResult([], {})
     with contextlib.closing(runner):
         for run in runs:

@@ -34,17 +34,20 @@ class Plan(BaseModel):
 
     @field_validator("seconds", "confirm_seconds", mode="before")
     @classmethod
-    def _durations(cls, value: Any) -> Any:
+    def _parse_durations(cls, value: Any) -> Any:
         return parse_duration(value) if isinstance(value, str) else value
 
 
 def plans_for(name: str | Path, **options: Any) -> list[Plan]:
-    """For a built-in, a workload file, a folder in JAXBench's layout, or a job file. `options` outrank the file's."""
+    """The plans for a built-in, a workload file, a folder in JAXBench's layout, or a job file.
+
+    `options` are fields of `Plan`, and outrank those of a job file.
+    """
     path = Path(name)
     if name in built_in_workloads() or not (path.is_dir() or path.suffix == ".toml"):
         return [Plan(name=name, **options)]
     if not path.is_dir():
-        return _read_job(path, options)
+        return _plans_of_job(path, options)
     files = sorted(path.rglob("baseline.py"), key=_in_counting_order)
     if not files:
         raise InputError(f"The folder {path} holds no baseline.py. Give a folder in JAXBench's layout, or a file.")
@@ -52,27 +55,36 @@ def plans_for(name: str | Path, **options: Any) -> list[Plan]:
 
 
 def _in_counting_order(path: Path) -> list[Any]:
+    """A key that sorts `9_norm` before `10_conv`."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"([0-9]+)", str(path))]
 
 
-def _read_job(path: Path, options: dict[str, Any]) -> list[Plan]:
-    """Keys at the top hold for every `[[workload]]`. Paths count from the file's folder."""
+def _plans_of_job(path: Path, options: dict[str, Any]) -> list[Plan]:
+    """The plans that a job file stands for. Its paths count from its own folder."""
+    plans = []
+    for entry in _read_job(path):
+        if Path(entry.workload).suffix == ".toml":
+            raise InputError(f"The job file {path} names another, {entry.workload}. Name its workloads instead.")
+        workload = entry.workload if entry.workload in built_in_workloads() else path.parent / entry.workload
+        fields = entry.model_dump(exclude={"workload"})
+        if entry.start_from:
+            fields["start_from"] = path.parent / entry.start_from
+        plans += plans_for(workload, **(fields | options))
+    return plans
+
+
+def _read_job(path: Path) -> list[Plan]:
+    """A job file's `[[workload]]` tables as they are written. The keys at its top hold for all of them."""
     try:
         shared = tomllib.loads(read_source(path, "job"))
-        tables = shared.pop("workload", None)
-        if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
-            raise InputError(f'The job file {path} names no workload. Add a [[workload]] table with name = "matmul".')
-        plans = [Plan.model_validate(shared | table) for table in tables]
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"Cannot read the job file {path} ({error}). Fix that line.") from None
+    tables = shared.pop("workload", None)
+    if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
+        raise InputError(f'The job file {path} names no workload. Add a [[workload]] table with name = "matmul".')
+    try:
+        return [Plan.model_validate(shared | table) for table in tables]
     except ValidationError as error:
-        first, keys = error.errors()[0], ", ".join(one.alias or name for name, one in Plan.model_fields.items())
+        first = error.errors()[0]
+        keys = ", ".join(field.alias or name for name, field in Plan.model_fields.items())
         raise InputError(f"In the job file {path}, {first['loc'][0]}: {first['msg']}. The keys are {keys}.") from None
-    expanded = []
-    for plan in plans:
-        if Path(plan.workload).suffix == ".toml":
-            raise InputError(f"The job file {path} names another, {plan.workload}. Name its workloads instead.")
-        own = plan.model_dump(exclude={"workload"}) | {"start_from": plan.start_from and path.parent / plan.start_from}
-        is_built_in = plan.workload in built_in_workloads()
-        expanded += plans_for(plan.workload if is_built_in else path.parent / plan.workload, **own | options)
-    return expanded

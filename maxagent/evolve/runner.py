@@ -1,7 +1,6 @@
 """Taking stored runs to their ends, one after another, on one pool of workers."""
 
 import contextlib
-import errno
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,22 +12,18 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
+from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec, basis_of_cluster
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import (
-    ClusterEvaluator,
-    DirectEvaluator,
-    Evaluator,
-    JudgeSpec,
-    LocalEvaluator,
-    basis_of_cluster,
-)
-from maxagent.evolve.operators import Operator
+from maxagent.evolve.confirmation import confirm_winner
+from maxagent.evolve.evaluation import DirectEvaluator, Evaluator, LocalEvaluator
+from maxagent.evolve.mutations import Operator
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
 from maxagent.kernels.hardware import GpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store, StoreError, Usage, ranking
+from maxagent.runs.database import DISK_FULL_ERRORS
 from maxagent.runs.results import SearchOutcome
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
@@ -36,7 +31,10 @@ _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to inter
 
 @dataclass(frozen=True)
 class EvolveResult:
-    """`best` is None if no candidate was correct, or all were rejected. `gain` compares it with its own seed."""
+    """How one search ended.
+
+    `best` is None if no candidate was correct, or all were rejected. `gain` compares it with its own seed.
+    """
 
     run: str
     evaluations: int
@@ -53,12 +51,17 @@ class EvolveResult:
         return ranking.beats_baseline(self.best.result) if self.best else False
 
     def to_json(self) -> dict[str, Any]:
-        candidates = {"seed": self.seed.to_json(), "best": self.best and self.best.to_json()}
-        parts = {"usage": vars(self.usage), "gain": self.gain and vars(self.gain)}
-        return {**vars(self), **candidates, **parts, "beats_baseline": self.beats_baseline}
+        return vars(self) | {
+            "seed": self.seed.to_json(),
+            "best": self.best and self.best.to_json(),
+            "usage": vars(self.usage),
+            "gain": self.gain and vars(self.gain),
+            "beats_baseline": self.beats_baseline,
+        }
 
 
 def timed_target(name: str | None, ray_address: str | None) -> Target:
+    """The target of this name, which must give times here, unless a cluster is to give them."""
     target = find_target(name)
     if target.evidence is None and not ray_address:
         raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
@@ -66,7 +69,7 @@ def timed_target(name: str | None, ray_address: str | None) -> Target:
 
 
 class Runner:
-    """Ray starts when the first run needs it."""
+    """Takes runs to their ends. Ray starts when the first one needs it, and stops with `close`."""
 
     def __init__(
         self,
@@ -77,8 +80,12 @@ class Runner:
         operators: Sequence[Operator],
         assistant: Assistant | None = None,
     ) -> None:
-        self._store, self._address, self._allow_unconfined = store, ray_address, allow_unconfined
-        self._on_progress, self._operators, self._assistant = on_progress, operators, assistant
+        self._store = store
+        self._address = ray_address
+        self._allow_unconfined = allow_unconfined
+        self._on_progress = on_progress
+        self._operators = operators
+        self._assistant = assistant
         self._cleanup = contextlib.ExitStack()
         self._pool: sandbox.Pool | None = None
         self._devices: dict[str, ClusterDevices] = {}
@@ -90,32 +97,42 @@ class Runner:
         self._cleanup.close()
 
     def finish(self, run: SearchRun) -> EvolveResult:
+        """Search until the run ends, unless it has ended, and report on it."""
         with self._store.claimed(run):
             outcome = run.result or self._search(run)
             self._store.set_result(run, outcome)
             best = self._store.best_candidate(run)  # A review or a measurement may have changed it since.
-            seed = next(self._store.each_candidate(run))
-            count, usage = self._store.count(run), self._store.calls.usage([run])
-            gain = self._store.gain_over_seed(best) if best else None
-            return EvolveResult(run.id, count, seed, best, outcome["stopped_because"], run.subject, usage, gain)
+            return EvolveResult(
+                run=run.id,
+                evaluations=self._store.count(run),
+                seed=next(self._store.each_candidate(run)),
+                best=best,
+                stopped_because=outcome["stopped_because"],
+                workload=run.subject,
+                usage=self._store.calls.usage([run]),
+                gain=self._store.gain_over_seed(best) if best else None,
+            )
 
     def _search(self, run: SearchRun) -> SearchOutcome:
-        settings, workload = run.settings, Workload(**run.settings["workload"])
+        settings = run.settings
+        workload = Workload(**settings["workload"])
         self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
-        helper = self._assistant and self._assistant.join(self._store, run, self._on_progress)
+        session = self._assistant.join(self._store, run, self._on_progress) if self._assistant else None
         if self._address:  # A wrong one should not take minutes to show.
             self._started_pool()
-        with open_judge(
-            workload, timed_target(run.target, self._address), settings["timeout"], self._store.folder
-        ) as judge:
+        target = timed_target(run.target, self._address)
+        with open_judge(workload, target, settings["timeout"], self._store.folder) as judge:
             seeds = _seeds(judge, settings["seed_source"])
-            seeds += map(Proposal.of, helper.earlier_children() if helper else ())
+            if session:
+                seeds += map(Proposal.of, session.earlier_children())
             judge.test_itself()
-            search = Search(self._store, run, self._evaluator(judge, run), self._on_progress, self._operators)
-            budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
-            reason = search.go(seeds, budget, helper.operators(judge) if helper else ())
-            best = search.confirm(settings.get("confirm_seconds", FULL_SHAPE_SECONDS))
-        return {"stopped_because": reason, "best": best.id if best else None}
+            evaluator = self._evaluator(judge, run)
+            slow_operators = session.operators(judge) if session else ()
+            search = Search(self._store, run, evaluator, self._on_progress, self._operators, slow_operators)
+            reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
+            confirm_seconds = settings.get("confirm_seconds", FULL_SHAPE_SECONDS)
+            best = confirm_winner(self._store, run, evaluator, confirm_seconds, self._on_progress)
+        return SearchOutcome(stopped_because=reason, best=best.id if best else None)
 
     def _started_pool(self) -> sandbox.Pool:
         if self._pool is None:
@@ -124,12 +141,14 @@ class Runner:
         return self._pool
 
     def _evaluator(self, judge: Judge, run: SearchRun) -> Evaluator:
-        left = (run.settings["evaluations"] or math.inf) - self._store.count(run)
-        if left <= 1 and not self._address:  # There is nothing to schedule, and Ray takes seconds to start.
+        if self._address:
+            return self._cluster_evaluator(judge, self._started_pool())
+        evaluations_left = (run.settings["evaluations"] or math.inf) - self._store.count(run)
+        if evaluations_left <= 1:  # There is nothing to schedule, and Ray takes seconds to start.
             return DirectEvaluator(judge)
-        pool = self._started_pool()
-        if not self._address:
-            return LocalEvaluator(judge, pool)
+        return LocalEvaluator(judge, self._started_pool())
+
+    def _cluster_evaluator(self, judge: Judge, pool: sandbox.Pool) -> ClusterEvaluator:
         devices = self._cluster_devices(judge.target, pool)
         basis = basis_of_cluster(judge.target, pool)
         if judge.target.basis == "compiled" and basis == "lowered" and judge.target.backend == "tpu":
@@ -138,6 +157,7 @@ class Runner:
         return ClusterEvaluator(judge, pool, spec, devices)
 
     def _cluster_devices(self, target: Target, pool: sandbox.Pool) -> ClusterDevices | None:
+        """The cluster's devices for a target, or None if it is not one whose devices can be found."""
         chip = target.platform.chip
         needs_device = isinstance(chip, GpuChip)  # It has no estimates.
         if chip is None or not (isinstance(chip, GpuChip) or chip.pci_device):
@@ -152,10 +172,13 @@ class Runner:
 
 
 def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
-    """A built-in's seed that has no gradient is of no use under `--grad`."""
+    """The kernels that a search starts from: the `given` one, or else drafts."""
     workload = judge.workload
-    if given and not (workload.grad and given == workload.seed_source and "custom_vjp" not in given):
-        return [Proposal(given, "seed")]
+    if given:
+        # A built-in's seed that has no gradient is of no use under `--grad`.
+        lacks_gradient = workload.grad and given == workload.seed_source and "custom_vjp" not in given
+        if not lacks_gradient:
+            return [Proposal(given, "seed")]
     drafts, reason = judge.drafts()
     if not drafts:
         raise InputError(
@@ -166,12 +189,11 @@ def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
 
 @contextlib.contextmanager
 def stopping_at_a_full_disk() -> Iterator[None]:
+    """Turn a full disk, under the store or elsewhere, into an error that says how to go on."""
     try:
         yield
     except (OSError, StoreError) as error:
-        is_full = (
-            error.is_disk_failure if isinstance(error, StoreError) else error.errno in (errno.ENOSPC, errno.EDQUOT)
-        )
+        is_full = error.is_disk_failure if isinstance(error, StoreError) else error.errno in DISK_FULL_ERRORS
         if not is_full:
             raise
         raise sandbox.Outage(

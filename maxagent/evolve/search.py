@@ -1,27 +1,25 @@
-"""The loop: breed a candidate whenever a worker is free, commit each verdict, and confirm the winner."""
+"""The loop of a search: breed a candidate whenever a worker is free, and store each verdict."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maxagent.evidence import TIME_SOURCES, TimeSource, describe_evidence, time_source
-from maxagent.evolve.assistance import Background, SlowOperator
+from maxagent.evidence import describe_evidence
+from maxagent.evolve.assistance import SlowOperator
+from maxagent.evolve.background import BackgroundMutations
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.evaluation import Evaluator, Pending
-from maxagent.evolve.operators import KNOB_OPERATORS, Operator
-from maxagent.evolve.rewrites import REWRITES
+from maxagent.evolve.evaluation import Evaluator, PendingResult, describe_outcome
+from maxagent.evolve.mutations import Operator, built_in_operators
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
-from maxagent.runs import Candidate, SearchRun, Store
-from maxagent.runs.results import describe_result_time, describe_verdict
-
-_WHAT_WAS_CHECKED = "reason", "checked_shapes", "checked_sizes", "full_shape_checked"
+from maxagent.runs import SearchRun, Store
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A kernel that is to be judged, and how it came about. A seed or a draft has no `parent`."""
+
     source: str
     operator: str
     note: str = ""
@@ -33,6 +31,11 @@ class Proposal:
 
 
 class Search:
+    """One sitting of a run, which goes on from the candidates that the run already has.
+
+    `operators` and `slow_operators` are used beside the built-in ones.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -40,58 +43,125 @@ class Search:
         evaluator: Evaluator,
         on_progress: Listener,
         operators: Sequence[Operator] = (),
+        slow_operators: Sequence[SlowOperator] = (),
     ) -> None:
-        """`operators` are used beside the built-in ones."""
-        self._store, self._run, self._evaluator, self._on_progress = store, run, evaluator, on_progress
+        self._store = store
+        self._run = run
+        self._evaluator = evaluator
+        self._on_progress = on_progress
         self._versions = tool_versions()
-        # The rewrites are about VMEM and its pipeline, which only a TPU has.
-        rewrites = REWRITES if run.target != "cpu" else ()
-        every_operator = [*KNOB_OPERATORS, *rewrites, *operators]
-        self._breeder = Breeder(every_operator, run.settings["seed"], evaluator.time_source, store.candidate)
         self._barred = store.standings.barred(run.id)
+        all_operators = [*built_in_operators(run.target), *operators]
+        self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, store.candidate)
         self._breeder.start_over(store.each_candidate(run))
+        self._background = BackgroundMutations(slow_operators, self._breeder, run.settings["seed"])
+        self._queued: list[Proposal] = []
+        self._being_judged: collections.deque[tuple[Proposal, PendingResult]] = collections.deque()
 
-    def go(self, seeds: Sequence[Proposal], budget: Budget, slow_operators: Sequence[SlowOperator] = ()) -> str:
+    def go(self, seeds: Sequence[Proposal], budget: Budget) -> str:
         """Search until something stops it, and say what did.
 
         Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
         """
-        waiting = self._first_proposals(seeds)
-        pending: collections.deque[tuple[Proposal, Pending]] = collections.deque()
-        background = Background(slow_operators, self._breeder, self._run.settings["seed"])
+        self._queued = self._first_proposals(seeds)
         while True:
             self._heed_reviews()
-            population = self._breeder.population
-            waiting += map(Proposal.of, background.harvest())
-            waiting = [proposal for proposal in waiting if proposal.parent not in self._barred]
-            started = population.size + len(pending) + len(background)
-            reason = budget.spent(started, population.since_improvement)
-            has_room = not reason and len(pending) < self._evaluator.width
-            # Nothing is bred while a seed is out, since its child could be that very seed.
-            has_parents = population.families and all(proposal.parent for proposal, _ in pending)
-            may_breed = has_room and not waiting and has_parents
-            if may_breed and background.start(started):
+            self._queued += map(Proposal.of, self._background.collect())
+            self._queued = [proposal for proposal in self._queued if proposal.parent not in self._barred]
+
+            reason_to_stop = budget.reason_to_stop(self._started, self._breeder.population.since_improvement)
+            has_free_worker = len(self._being_judged) < self._evaluator.width
+            if not reason_to_stop and has_free_worker and self._start_something():
                 continue
-            if proposal := waiting.pop(0) if has_room and waiting else self._bred(len(pending)) if may_breed else None:
-                pending.append((proposal, self._evaluator.start(proposal.source)))
-            elif may_breed and background.start(started, is_last_resort=True):
+            if self._being_judged:
+                proposal, wait_for_result = self._being_judged.popleft()
+                self._commit(proposal, wait_for_result(), budget)
                 continue
-            elif pending:
-                proposal, verdict = pending.popleft()
-                self._commit(proposal, verdict(), budget)
-            elif not background.wait(budget) and (reason or not background.outlast_outage(budget)):
-                tried = self._why_nothing_is_left()
-                seconds_away, trouble = background.absence()
-                return reason or (f"{tried}. {trouble}" if seconds_away else tried)
+            if self._background.wait(budget):
+                continue
+            if reason_to_stop:
+                return reason_to_stop
+            if not self._background.wait_out_outage(budget):
+                reason, outage = self._why_nothing_is_left(), self._background.outage()
+                return f"{reason}. {outage}" if outage else reason
+
+    @property
+    def _started(self) -> int:
+        """How many of the run's evaluations are done, under way, or held for a slow operator."""
+        return self._breeder.population.size + len(self._being_judged) + len(self._background)
+
+    def _start_something(self) -> bool:
+        """Start an evaluation or a slow mutation. Return False if there is nothing to start at present."""
+        if self._queued:
+            self._start_judging(self._queued.pop(0))
+            return True
+        # Nothing is bred while a seed is being judged, since its child could be that very seed.
+        is_judging_a_seed = any(proposal.parent is None for proposal, _ in self._being_judged)
+        if is_judging_a_seed or not self._breeder.population.families:
+            return False
+        if self._background.start(self._started):
+            return True
+        if child := self._breeder.breed(len(self._being_judged)):
+            self._start_judging(Proposal.of(child))
+            return True
+        return self._background.start(self._started, is_last_resort=True)
+
+    def _start_judging(self, proposal: Proposal) -> None:
+        self._being_judged.append((proposal, self._evaluator.start(proposal.source)))
+
+    def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
+        """Store a verdict, learn from it, and announce it."""
+        candidate = self._store.add_candidate(
+            self._run,
+            proposal.source,
+            result.to_json(),
+            self._versions,
+            operator=proposal.operator,
+            parent=proposal.parent,
+            note=proposal.note,
+        )
+        self._breeder.add(candidate)
+        population = self._breeder.population
+        is_best = population.best is not None and population.best.id == candidate.id
+        message = f"{candidate.id} {proposal.note or proposal.operator}: {describe_outcome(result)}"
+        if is_best:
+            message += "; the best so far"
+        self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
 
     def _heed_reviews(self) -> None:
-        """A candidate may be rejected, or approved again, while the search runs."""
-        if (barred := self._store.standings.barred(self._run.id)) != self._barred:
-            newly_barred, self._barred = barred - self._barred, barred
-            self._breeder.start_over(self._store.each_candidate(self._run))
-            for name in sorted(newly_barred):
-                message = f"{name} can no longer win, so nothing more is bred from it"
-                self._on_progress(Update(message, notable=True, barred=name))
+        """Learn afresh if a candidate was rejected, or approved again, while the search ran."""
+        barred = self._store.standings.barred(self._run.id)
+        if barred == self._barred:
+            return
+        newly_barred = barred - self._barred
+        self._barred = barred
+        self._breeder.start_over(self._store.each_candidate(self._run))
+        for candidate in sorted(newly_barred):
+            message = f"{candidate} can no longer win, so nothing more is bred from it"
+            self._on_progress(Update(message, notable=True, barred=candidate))
+
+    def _first_proposals(self, seeds: Sequence[Proposal]) -> list[Proposal]:
+        """What to judge before any breeding: the leaders that another source timed, and the seeds that are new.
+
+        The leaders go first, or else a small budget could leave a seed as the winner.
+        """
+        breeder = self._breeder
+        carried_over = [
+            Proposal(leader.source, "rejudge", f"{leader.id} judged again", leader.id)
+            for leader in breeder.leaders_set_aside()
+            if breeder.claim(leader.source)
+        ]
+        if carried_over:
+            source = self._evaluator.time_source
+            evidence = "measured" if source == "measured" else describe_evidence("estimated", source)
+            message = (
+                f"Times here are {evidence}, and some earlier ones are not. "
+                "The two are ranked apart, so the best earlier candidates are judged again first."
+            )
+            self._on_progress(Update(message, notable=True))
+        # A model's earlier children are among the seeds. Judging them all again would use up the budget.
+        wanted = [seed for seed in seeds if not (seed.parent and breeder.was_set_aside(seed.source))]
+        return carried_over + [seed for seed in wanted if breeder.claim(seed.source)]
 
     def _why_nothing_is_left(self) -> str:
         population = self._breeder.population
@@ -104,79 +174,3 @@ class Search:
                 )
             return "all that could be bred from failed on the device"
         return "every setting of the knobs was tried" if population.size > 1 else "the seed has no KNOBS to turn"
-
-    def _first_proposals(self, seeds: Sequence[Proposal]) -> list[Proposal]:
-        """Leaders that another source timed go before the seeds, lest a small budget leave a seed as the winner."""
-        breeder = self._breeder
-        carried = [
-            Proposal(leader.source, "rejudge", f"{leader.id} judged again", leader.id)
-            for leader in breeder.leaders_set_aside()
-            if breeder.claim(leader.source)
-        ]
-        if carried:
-            message = (
-                f"Times here are {_describe_source(self._evaluator.time_source)}, and some earlier ones are not. "
-                "The two are ranked apart, so the best earlier candidates are judged again first."
-            )
-            self._on_progress(Update(message, notable=True))
-        # A model's earlier children are among the seeds. Judging them all again would use up the budget.
-        wanted = [seed for seed in seeds if not (seed.parent and breeder.was_set_aside(seed.source))]
-        return carried + [seed for seed in wanted if breeder.claim(seed.source)]
-
-    def _bred(self, pending: int) -> Proposal | None:
-        return next(map(Proposal.of, self._breeder.breed(1, pending)), None)
-
-    def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
-        lineage = {"operator": proposal.operator, "parent": proposal.parent, "note": proposal.note}
-        candidate = self._store.add_candidate(self._run, proposal.source, result.to_json(), self._versions, **lineage)  # type: ignore[arg-type]
-        self._breeder.add(candidate)
-        population = self._breeder.population
-        is_best = population.best is not None and population.best.id == candidate.id
-        message = f"{candidate.id} {proposal.note or proposal.operator}: {_outcome(result)}"
-        message += "; the best so far" if is_best else ""
-        self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
-
-    def confirm(self, seconds: float) -> Candidate | None:
-        """The winner, once it has passed afresh: timed again if it was measured, and else at the full shape."""
-        while (best := self._store.best_candidate(self._run)) and not (best.result.get("confirmed") or best.run_result):
-            if not seconds and best.result["evidence"] == "estimated":  # The same check would only be repeated.
-                break
-            self._on_progress(Update(f"Confirming {best.id}"))
-            seed = self._store.seed_of(best)
-            options = {"full_shape": True, "full_shape_seconds": seconds, "seed": seed and seed.source}
-            result = self._evaluator.start(best.source, **options)()
-            result = _after_second_check(CheckResult(**best.result), result)
-            best = self._store.update_candidate(best, dataclasses.replace(result, confirmed=True).to_json())
-            self._on_progress(Update(f"{best.id} checked again: {_outcome(result)}", notable=True))
-        return best
-
-
-def _after_second_check(first: CheckResult, second: CheckResult) -> CheckResult:
-    """The result that stands. Its figures all come from one of the two, and never from the less certain source."""
-    if second.verdict not in ("correct", "wrong", "invalid"):  # That says nothing against the kernel.
-        return _with_note(first, f"A second check did not finish ({second.reason}), so the first one stands.")
-    first_rank, second_rank = (
-        TIME_SOURCES.index(time_source(check.evidence, check.basis)) for check in (first, second)
-    )
-    if second_rank <= first_rank or second.verdict == "wrong":
-        return second
-    if second.verdict == "invalid":
-        return _with_note(first, f"A less certain second check refused it ({second.reason}). The first one stands.")
-    if not first.full_shape_checked:
-        first = dataclasses.replace(first, **{name: getattr(second, name) for name in _WHAT_WAS_CHECKED})
-    evidence = describe_evidence(second.evidence, second.basis)
-    return _with_note(first, f"The times are the first check's, since those of the second were {evidence}.")
-
-
-def _with_note(result: CheckResult, note: str) -> CheckResult:
-    return dataclasses.replace(result, notes=[*result.notes, note])
-
-
-def _describe_source(source: TimeSource) -> str:
-    return source if source == "measured" else describe_evidence("estimated", source)
-
-
-def _outcome(result: CheckResult) -> str:
-    describe = describe_result_time if result.verdict == "correct" and result.time_ms else describe_verdict
-    is_paired = result.evidence == "measured" and result.speedup
-    return describe(result.to_json()) + (f", {result.speedup:.3g}× the baseline's speed" if is_paired else "")

@@ -7,9 +7,9 @@ import pytest
 
 from maxagent import InputError
 from maxagent.evolve import cluster_devices
+from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec, basis_of_cluster
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import ClusterEvaluator, JudgeSpec, basis_of_cluster
-from maxagent.evolve.population import cost_of
+from maxagent.evolve.population import fitness_of
 from maxagent.judge import CheckResult
 from maxagent.judge.targets import find_target
 from maxagent.judge.targets import libtpu as libtpu
@@ -113,7 +113,7 @@ def test_devices_at_zero_are_asked_for_and_the_winner_waits_for_one(monkeypatch)
 def test_only_promising_candidates_and_the_winner_are_measured():
     evaluator = evaluator_on(TwoStagePool(TPUS))
     results = [evaluator.start(source)() for source in ("10", "11", "12", "wrong", "5", "10.5")]
-    assert [one.evidence == "measured" for one in results] == [True, True, False, False, True, False]
+    assert [result.evidence == "measured" for result in results] == [True, True, False, False, True, False]
     assert (results[4].time_ms, results[4].diagnosis["estimated_ms"]) == (10, 5)
     assert evaluator.start("12", full_shape=True)().evidence == "measured"
 
@@ -122,7 +122,7 @@ def test_an_estimate_is_promising_only_among_those_of_its_basis():
     evaluator = evaluator_on(TwoStagePool(TPUS))
     results = [evaluator.start(source)() for source in ("10", "1 lowered", "11", "2 lowered")]
     assert [result.evidence == "measured" for result in results] == [True, True, True, False]
-    costs = [cost_of(result.to_json()) for result in results]
+    costs = [fitness_of(result.to_json()) for result in results]
     assert costs == [(10, "compiled"), (1, "lowered"), (11, "compiled"), (2, "lowered")]
 
 

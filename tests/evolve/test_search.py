@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from maxagent import InputError
 from maxagent.evolve import Mutation
 from maxagent.evolve.budget import Budget
+from maxagent.evolve.confirmation import confirm_winner
+from maxagent.evolve.mutations.rewrites import Buffering, GridOrder, MoreVmem
 from maxagent.evolve.plan import plans_for
-from maxagent.evolve.rewrites import Buffering, GridOrder, MoreVmem
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import CheckResult
 from maxagent.kernels.knobs import read_knobs
@@ -50,13 +51,13 @@ def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
         for budget in budgets:
             sitting = Search(store, run, Timed(time_of), ignore, operators)
             reason = sitting.go([Proposal(source, "seed") for source in seeds], budget)
-        winner = sitting.confirm(1)
+        winner = confirm_winner(store, run, Timed(time_of), 1, ignore)
         return store.candidates(run), reason, winner
 
 
 def test_it_is_repeatable_repeats_nothing_and_climbs(tmp_path):
     searches = [search(tmp_path, bowl, Budget(40, None), seed=seed) for seed in (0, 0, 1, 2, 3)]
-    sources = [[one.source for one in candidates] for candidates, _, _ in searches]
+    sources = [[candidate.source for candidate in candidates] for candidates, _, _ in searches]
     assert sources[0] == sources[1] != sources[2]
     assert all(len(set(each)) == 40 for each in sources)
     assert [winner.result["time_ms"] for _, _, winner in searches] == [1] * 5  # By chance, one time in thirteen.
@@ -65,7 +66,7 @@ def test_it_is_repeatable_repeats_nothing_and_climbs(tmp_path):
 def test_a_resumed_search_repeats_nothing_and_ends_when_all_was_tried(tmp_path):
     small = BOWL.replace(repr(tuple(range(8))), "(0, 1, 2)")
     candidates, reason, _ = search(tmp_path, bowl, Budget(9, None), Budget(99, None), seeds=[small])
-    assert (len(candidates), len({one.source for one in candidates})) == (27, 27)
+    assert (len(candidates), len({candidate.source for candidate in candidates})) == (27, 27)
     assert reason == "every setting of the knobs was tried"
 
 
@@ -100,7 +101,7 @@ def test_an_operator_that_pays_is_plugged_in_and_preferred(tmp_path):
         seeds=["X = 1"],
         operators=operators,
     )
-    used = [one.operator for one in candidates]
+    used = [candidate.operator for candidate in candidates]
     assert used.count("helps") > 3 * used.count("idles")
 
 
@@ -109,15 +110,15 @@ def test_a_winner_that_fails_at_the_full_shape_gives_way(tmp_path):
         return None if full_shape and bowl(source) == 1 else bowl(source)
 
     candidates, _, winner = search(tmp_path, time_of, Budget(40, None))
-    assert [bowl(one.source) for one in candidates if not one.is_correct] == [1]
+    assert [bowl(candidate.source) for candidate in candidates if not candidate.is_correct] == [1]
     assert (winner.result["time_ms"], winner.result["confirmed"]) == (2, True)
 
 
 def sit(store, run, evaluator, evaluations, stagnation=None):
-    """One sitting of a run. Gives the search, and the candidates that it added."""
-    sitting, before = Search(store, run, evaluator, ignore), store.count(run)
-    sitting.go([Proposal(BOWL, "seed")], Budget(evaluations, None, stagnation))
-    return sitting, store.candidates(run)[before:]
+    """One sitting of a run. Gives a function that confirms its winner, and the candidates that it added."""
+    before = store.count(run)
+    Search(store, run, evaluator, ignore).go([Proposal(BOWL, "seed")], Budget(evaluations, None, stagnation))
+    return lambda: confirm_winner(store, run, evaluator, 1, ignore), store.candidates(run)[before:]
 
 
 @pytest.fixture
@@ -134,14 +135,14 @@ def test_a_search_goes_on_climbing_when_libtpu_comes_or_goes(store_and_run, earl
         return scale * (1 + math.dist([knob.value for knob in read_knobs(source)], [5, 3, 4]))
 
     _, old = sit(*store_and_run, Timed(bowl, earlier), 30)
-    sitting, new = sit(*store_and_run, Timed(elsewhere, later), 60, stagnation=20)
+    confirm, new = sit(*store_and_run, Timed(elsewhere, later), 60, stagnation=20)
     leaders = sorted(old, key=lambda candidate: candidate.rank_key)[:5]
     assert [(again.parent, again.source) for again in new[:5]] == [(leader.id, leader.source) for leader in leaders]
     assert new[5].operator == "seed" and {child.parent for child in new[6:]} <= {parent.id for parent in new}
     assert len({candidate.source for candidate in new}) == len(new)
     assert min(candidate.result["time_ms"] for candidate in new) == scale
 
-    winner = sitting.confirm(1).result
+    winner = confirm().result
     assert (winner["basis"], winner["confirmed"], winner["full_shape_checked"]) == ("compiled", True, True)
     assert winner["time_ms"] == (scale if later == "compiled" else leaders[0].result["time_ms"])
     _, third = sit(*store_and_run, Timed(elsewhere, later), len(old) + len(new) + 2)
@@ -156,8 +157,8 @@ def test_a_measured_search_climbs_by_the_paired_ratio_on_a_machine_that_slows_do
         figures = {"speedup": 9 / time, "seed_speedup": seed and bowl(seed) / time}
         return lambda: CheckResult("correct", "", "cpu", "measured", time * slowdown, 9 * slowdown, **figures)
 
-    sitting, _ = sit(*store_and_run, SimpleNamespace(width=2, time_source="measured", start=start), 40)
-    winner = sitting.confirm(1)
+    confirm, _ = sit(*store_and_run, SimpleNamespace(width=2, time_source="measured", start=start), 40)
+    winner = confirm()
     assert (bowl(winner.source), winner.result["seed_speedup"]) == (1, bowl(BOWL))
 
 
@@ -177,12 +178,12 @@ def test_a_search_stops_breeding_from_what_is_rejected_while_it_runs_or_rests(st
     Search(store, run, evaluator, reject_the_winner).go([Proposal(BOWL, "seed")], Budget(14, None))
     assert announced == list(rejected)
     reject_the_winner()
-    sitting, _ = sit(store, run, evaluator, 22)
+    confirm, _ = sit(store, run, evaluator, 22)
     candidates = store.candidates(run)
     assert len(rejected) == 2 and len({candidate.source for candidate in candidates}) == 22
     for name, since in rejected.items():
         assert name not in [candidate.parent for candidate in candidates[since:]]
-    assert sitting.confirm(1).id not in rejected
+    assert confirm().id not in rejected
 
 
 def test_a_search_whose_seed_was_rejected_in_another_run_says_so(store_and_run, tmp_path):
@@ -214,7 +215,7 @@ def test_a_second_check_on_another_basis(store_and_run, first, second, verdict, 
     sit(store, run, Timed(lambda *_, **__: 2.0, first), 1)
     result = CheckResult(verdict, "", "cpu", "estimated", 7.0 if verdict == "correct" else None, basis=second)
     evaluator = SimpleNamespace(time_source=second, start=lambda *_, **__: lambda: result)
-    Search(store, run, evaluator, ignore).confirm(1)
+    confirm_winner(store, run, evaluator, 1, ignore)
     (stored,) = (candidate.result for candidate in store.candidates(run))
     assert (stored["verdict"], stored["basis"], stored["time_ms"]) == expected
 
@@ -259,7 +260,7 @@ def test_a_job_file_and_a_folder_stand_for_their_workloads(tmp_path):
         {"m": 8},
         tmp_path / "k.py",
     )
-    assert [(one.workload.parent.name, one.seconds) for one in others] == [("9p_a", 5), ("10k_b", 5)]
+    assert [(plan.workload.parent.name, plan.seconds) for plan in others] == [("9p_a", 5), ("10k_b", 5)]
 
 
 LINES = ["[[workload]]", 'name = "matmul"', "name = 3", 'name = "job.toml"', "time = true", 'time = "soon"', "seed = 1.5", "evals = 3", "workload = 1", "= =", "shape = [1]"]  # fmt: skip

@@ -13,7 +13,7 @@ from command import ROOT, assert_refused, installed, maxagent
 from stores import WORKLOAD, add, failed, start_run, timed
 
 import maxagent as api
-from maxagent.evolve.population import holds_for
+from maxagent.evolve.population import is_comparable
 from maxagent.evolve.runner import stopping_at_a_full_disk
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Store, StoreError
@@ -107,7 +107,7 @@ def test_verdicts_that_a_device_fault_caused_are_withdrawn_and_nothing_is_lost(t
         assert [result["reason"] for result in kept] == reasons
         assert [result["verdict"] for result in kept] == [*["unverified"] * 4, "invalid"]
         assert store.candidate("c0").result == timed(1.0)
-        assert not holds_for(store.candidate("in-search"), "measured")  # So a resumed search may judge it again.
+        assert not is_comparable(store.candidate("in-search"), "measured")  # So a resumed search may judge it again.
 
 
 def test_a_store_of_format_5_opens_whole_and_its_rejections_follow_the_source(tmp_path):
