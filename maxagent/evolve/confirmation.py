@@ -1,8 +1,9 @@
 """The second check of a search's winner: it is timed again if it was measured, and else checked at the full shape."""
 
 import dataclasses
+import math
 
-from maxagent.evidence import TIME_SOURCES, describe_evidence, time_source
+from maxagent.evidence import TIME_SOURCES, TimeSource, describe_evidence, time_source
 from maxagent.evolve.evaluation import Evaluator, describe_outcome, with_note
 from maxagent.judge import CheckResult
 from maxagent.progress import Listener, Update
@@ -14,8 +15,9 @@ def confirm_winner(
 ) -> Candidate | None:
     """Check the run's leader again, and each one that takes its place, until one holds. Return that winner."""
     while (leader := store.best_candidate(run)) and _needs_second_check(leader, full_shape_seconds):
-        on_progress(Update(f"Confirming {leader.id}"))
         seed = store.seed_of(leader)
+        plan = _describe_check(evaluator.time_source, run.settings["timeout"], full_shape_seconds, seed is not None)
+        on_progress(Update(f"Confirming {leader.id} {plan}", notable=True))
         wait_for_result = evaluator.start(
             leader.source, full_shape=True, full_shape_seconds=full_shape_seconds, seed=seed.source if seed else None
         )
@@ -31,6 +33,22 @@ def _needs_second_check(leader: Candidate, full_shape_seconds: float) -> bool:
         return False
     # With no time for the full shape, an estimate's first check would only be repeated.
     return bool(full_shape_seconds) or leader.result["evidence"] != "estimated"
+
+
+def _describe_check(source: TimeSource, timeout: float, full_shape_seconds: float, has_seed: bool) -> str:
+    """What the second check does, and for how long. Nothing else is reported until it ends."""
+    if source != "measured":
+        limit = _describe_limit(timeout + full_shape_seconds)
+        return f"at the full shape, or the largest that fits --confirm-time. By the judge's estimate that takes {limit}"
+    if has_seed:  # The timing in turns has a limit of its own, for two kernels.
+        return f"by timing it again, and in turns with its seed. That takes {_describe_limit(3 * timeout)}"
+    return f"by timing it again. That takes {_describe_limit(timeout)}"
+
+
+def _describe_limit(seconds: float) -> str:
+    if math.isinf(seconds):
+        return "as long as it needs"
+    return f"at most {math.ceil(seconds / 60)} minutes" if seconds > 60 else f"at most {math.ceil(seconds)} s"
 
 
 def _result_that_stands(first: CheckResult, second: CheckResult) -> CheckResult:

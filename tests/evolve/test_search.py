@@ -47,7 +47,7 @@ class Timed:
 def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
     """Each budget is one sitting. Gives the candidates, the reason for stopping and the confirmed winner."""
     with Store(folder) as store:
-        run = store.add_search_run("made up", "cpu", {"seed": seed})
+        run = store.add_search_run("made up", "cpu", {"seed": seed, "timeout": 120})
         for budget in budgets:
             sitting = Search(store, run, Timed(time_of), ignore, operators)
             reason = sitting.go([Proposal(source, "seed") for source in seeds], budget)
@@ -124,7 +124,7 @@ def sit(store, run, evaluator, evaluations, stagnation=None):
 @pytest.fixture
 def store_and_run(tmp_path):
     with Store(tmp_path) as store:
-        yield store, store.add_search_run("made up", "cpu", {"seed": 0})
+        yield store, store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
 
 
 @pytest.mark.parametrize(("earlier", "later"), [("lowered", "compiled"), ("compiled", "lowered")])
@@ -218,6 +218,29 @@ def test_a_second_check_on_another_basis(store_and_run, first, second, verdict, 
     confirm_winner(store, run, evaluator, 1, ignore)
     (stored,) = (candidate.result for candidate in store.candidates(run))
     assert (stored["verdict"], stored["basis"], stored["time_ms"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("time_source", "evaluations", "action", "limit"),
+    [
+        ("compiled", 1, "at the full shape", "at most 12 minutes"),
+        ("measured", 1, "by timing it again.", "at most 2 minutes"),
+        ("measured", 9, "in turns with its seed", "at most 6 minutes"),
+    ],
+)
+def test_a_second_check_is_announced_with_its_limit_before_it_starts(
+    store_and_run, time_source, evaluations, action, limit
+):
+    sit(*store_and_run, Timed(bowl), evaluations)
+    updates, shown_at_the_start = [], []
+
+    def start(source, **options):
+        shown_at_the_start.extend(update.message for update in updates if update.notable)
+        return Timed(bowl).start(source, **options)
+
+    winner = confirm_winner(*store_and_run, SimpleNamespace(time_source=time_source, start=start), 600, updates.append)
+    (message,) = shown_at_the_start
+    assert message.startswith(f"Confirming {winner.id}") and action in message and limit in message
 
 
 def rewritten(operator, source, vmem_bytes=30):
