@@ -1,11 +1,15 @@
 """Move PyTorch models to Flax NNX, prove them equal, and evolve their kernels.
 
-Names are imported on first use, so that the command line starts quickly.
+To make a name public, import it below and add it to `__all__`. Only type checkers run those imports. At run time each
+name is imported on first use, so that the command line starts quickly.
 """
 
+import ast
+import functools
 import importlib
 import sys
 import types
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -31,29 +35,6 @@ if TYPE_CHECKING:
     from maxagent.optimization import OptimizeResult, Profile, optimize, profile
     from maxagent.progress import Update
     from maxagent.runs import Call, Candidate, Usage
-
-_HOMES = {
-    "agents.explanation": ("Explanation", "explain_kernel"),
-    "agents.llm": ("Llm", "calls"),
-    "agents.max_kernel": ("KernelResult", "port_kernel", "resume_kernel", "write_kernel"),
-    "mcp_server": ("serve_mcp",),
-    "migration.api": ("migrate", "verify"),
-    "diagnosis": ("Diagnosis", "doctor"),
-    "errors": ("InputError",),
-    "evolve": ("EvolveResult", "JobResult", "Mutation", "Operator", "evolve", "evolve_all", "resume", "resume_all"),
-    "export": ("ExportResult", "export"),
-    "judge": ("CheckResult", "check"),
-    "judge.catalogue": ("targets", "workloads"),
-    "leaderboard": ("Diff", "Leaderboard", "diff", "leaderboard"),
-    "judge.measuring": ("MeasureResult", "measure"),
-    "leaderboard.reviews": ("Reviews", "review"),
-    "leaderboard.web": ("html_report", "serve_leaderboard"),
-    "migration.output.result": ("MigrationResult", "ModuleStatus"),
-    "migration.weights": ("WeightsResult", "weights"),
-    "optimization": ("OptimizeResult", "Profile", "optimize", "profile"),
-    "progress": ("Update",),
-    "runs": ("Call", "Candidate", "Usage"),
-}
 
 __all__ = [
     "Call",
@@ -109,12 +90,21 @@ __all__ = [
 ]
 
 
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module of each public name, as the imports at the top of this file give it."""
+    tree = ast.parse(Path(__file__).read_bytes())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
+
+
 class _Package(types.ModuleType):
+    """The type of this module, which imports each public name when it is used."""
+
     def __getattr__(self, name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_homes()[name]), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing the subpackage `evolve` would otherwise hide the function of that name, and so on.
