@@ -47,7 +47,7 @@ def doctor() -> Diagnosis:
     findings += [_starts("JAX", "jax:device_count"), _starts("PyTorch", "torch:get_num_threads")]
     for target in all_targets().values():
         lack, evidence = target.missing(), describe_evidence(target.evidence, target.basis)
-        times = f"times are {evidence}" if target.evidence else f"no device, so {evidence}"
+        times = f"times are {evidence}" if target.gives_times else f"no device, so {evidence}"
         findings.append(Finding(target.name, "warning" if lack else "ok", lack or times))
     return Diagnosis(findings + ([_device_libraries()] if tool_versions(("flydsl",)).get("flydsl") else []))
 

@@ -12,18 +12,20 @@ from pathlib import Path
 
 from tpu_timings import Row, described, print_errors, tokamax_rows
 
-from maxagent.judge.protocol.task import as_arguments
+from maxagent.judge.protocol.requests import AssessRequest
+from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.entries.on_tpu import assess_lowered
 
 
 def estimate(row: Row) -> None:
     with described(row) as (task, platform):
-        report = assess_lowered(program=str(task.folder / "0.json"), **as_arguments(task, platform))
-    if "rejected" in report:
-        print(row, f"refused: {report['reason']}", flush=True)
-        return
-    row.estimate_ms = 1e3 * report["seconds"]
-    print(row, *report["blind_spots"], flush=True)
+        try:
+            assessment = assess_lowered(AssessRequest(task, platform, task.reference_program))
+        except Rejected as rejected:
+            print(row, f"refused: {rejected.reason}", flush=True)
+            return
+    row.estimate_ms = 1e3 * assessment.seconds
+    print(row, *assessment.blind_spots, flush=True)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ def estimate(row: Row) -> None:
     try:
         with open_judge(Workload(row.name, row.source), find_target(row.chip)) as judge:
             baseline = judge.estimated_baseline()
-        row.estimate_ms, notes = baseline["seconds"] and 1e3 * baseline["seconds"], baseline["notes"]
+        row.estimate_ms, notes = baseline.seconds and 1e3 * baseline.seconds, baseline.notes
     except InputError as error:
         notes = [str(error)]
     print(row, *notes, flush=True)

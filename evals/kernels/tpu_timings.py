@@ -7,7 +7,6 @@ TOKAMAX is the unpacked wheel of tokamax 0.0.18, whose autotuning data holds its
 import collections
 import contextlib
 import csv
-import dataclasses
 import json
 import statistics
 import tempfile
@@ -18,7 +17,8 @@ from pathlib import Path
 from jaxbench import WORKLOADS, at_commit, for_this_jax
 
 from maxagent.judge import find_target
-from maxagent.judge.protocol.task import Platform, Task
+from maxagent.judge.protocol.requests import DescribeRequest
+from maxagent.judge.protocol.task import Platform, SeededWorkload, Task
 from maxagent.judge.worker.entries.reference import describe
 from maxagent.kernels.workload import Workload
 
@@ -73,9 +73,9 @@ class Row:
 def described(row: Row) -> Iterator[tuple[Task, Platform]]:
     """The row's workload, traced in this process. Its program is `0.json` in the task's folder."""
     platform = find_target(row.chip).platform
-    origin = {"workload": dataclasses.asdict(Workload(row.name, row.source)), "default_dtype": "bfloat16", "secret": 0}
+    seeded = SeededWorkload(workload=Workload(row.name, row.source), default_dtype="bfloat16", secret=0)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        yield Task(**describe(origin, platform.model_dump(mode="json"), reduces=False)), platform
+        yield describe(DescribeRequest(seeded, platform, finds_dimensions=False)), platform
 
 
 def _configured(file: str, **settings: object) -> str:

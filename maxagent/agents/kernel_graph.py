@@ -72,7 +72,7 @@ class Workshop:
 
     @functools.cached_property
     def first_draft(self) -> str | None:
-        return self.judge.workload.seed_source or next(iter(self.judge.drafts()[0]), None)
+        return self.judge.workload.seed_source or next((draft.source for draft in self.judge.drafts().kernels), None)
 
     def prompt(self, name: str, result: StoredResult | None = None, **values: Any) -> str:
         draft = self.first_draft if result is None else None
@@ -185,7 +185,7 @@ def _tune(state: State, runtime: Runtime[Workshop]) -> State:
     best, settings = shop.store.best_candidate(shop.run), shop.run.settings
     notes = [f"{trouble}." for trouble in [state.get("trouble")] if trouble]
     is_models = any(_is_a_correct_kernel(shop.store.candidate(name)) for name in state["checked"])
-    if find_target(shop.run.target).evidence is None:
+    if not find_target(shop.run.target).gives_times:
         notes.append(f"{shop.run.target} is absent, so nothing was timed or tuned.")
         return {"best": best.id if best else None, "notes": notes}
     notes += ["The model wrote no correct kernel, so rules took over."] * (not is_models)

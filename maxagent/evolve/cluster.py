@@ -11,10 +11,9 @@ from typing import Unpack
 
 from maxagent.evidence import Basis, TimeSource
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import PendingResult, SecondCheck, with_note
-from maxagent.judge import CheckResult, Judge, Target, find_target, open_judge, without_the_chip
-from maxagent.judge.targets import libtpu
-from maxagent.kernels.hardware import TpuChip
+from maxagent.evolve.evaluation import PendingResult, SecondCheck
+from maxagent.judge import CheckResult, Judge, Target, find_target, open_judge
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.kernels.workload import Workload
 from maxagent.sandbox import Outage, Pool, require_confinement
 
@@ -43,11 +42,9 @@ class JudgeSpec:
     def target_here(self) -> Target:
         """The target as this task is to use it. Ray tells each task its devices, so it is found afresh for each."""
         target = find_target(self.target)
-        if self.on_device and target.evidence != "measured":
+        if self.on_device and not target.has_device:
             raise Outage(f"The cluster's devices are not {target.name}. Give --target their kind.")
-        if not self.on_device and target.platform.chip:
-            return without_the_chip(target.name, target.platform.chip, self.basis)
-        return target
+        return target if self.on_device else target.without_device(self.basis)
 
 
 class _OpenJudge:
@@ -73,15 +70,6 @@ class _OpenJudge:
 _open_judge = _OpenJudge()
 
 
-def basis_of_cluster(target: Target, pool: Pool) -> Basis:
-    """The basis on which all of a cluster's nodes can judge for `target` without the chip."""
-    chip = target.platform.chip
-    if isinstance(chip, TpuChip):
-        answers = pool.on_each_node(libtpu.is_installed) or [libtpu.is_installed()]  # It may have no workers yet.
-        return "compiled" if all(answers) else "lowered"
-    return without_the_chip(target.name, chip).basis if chip else target.basis
-
-
 class ClusterEvaluator:
     """Judges on a cluster. It has no `devices` for a target that no node could have, or that every node has."""
 
@@ -97,9 +85,7 @@ class ClusterEvaluator:
     @property
     def time_source(self) -> TimeSource:
         """The source of the first stage's estimates, or "measured" if that stage gives none."""
-        target = self._judge.target
-        has_estimates = target.platform.chip and without_the_chip(target.name, target.platform.chip).evidence
-        return self._spec.basis if has_estimates else "measured"
+        return self._spec.basis if self._judge.target.has_estimates else "measured"
 
     def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
         wait_for_estimate = self._pool.submit(functools.partial(self._spec.evaluate, **options), source)
@@ -115,10 +101,10 @@ class ClusterEvaluator:
             return estimate
         if not self._devices.is_offered(waits=is_winner):
             note = f"The cluster has no {self._devices.name} that JAX can drive, so this was not measured."
-            return with_note(estimate, note)
+            return estimate.with_notes(note)
         on_device = dataclasses.replace(self._spec, on_device=True)
         measured = self._devices.measure(functools.partial(on_device.evaluate, seed=options.get("seed")), source)
-        diagnosis = {
+        diagnosis: KernelDiagnosis = {
             **estimate.diagnosis,
             **measured.diagnosis,
             "estimated_ms": estimate.time_ms,

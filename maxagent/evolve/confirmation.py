@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from maxagent.evidence import TIME_SOURCES, TimeSource, describe_evidence, time_source
-from maxagent.evolve.evaluation import Evaluator, describe_outcome, with_note
+from maxagent.evolve.evaluation import Evaluator, describe_outcome
 from maxagent.judge import CheckResult
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store
@@ -21,7 +21,7 @@ def confirm_winner(
         wait_for_result = evaluator.start(
             leader.source, full_shape=True, full_shape_seconds=full_shape_seconds, seed=seed.source if seed else None
         )
-        result = _result_that_stands(CheckResult(**leader.result), wait_for_result())
+        result = _result_that_stands(CheckResult.from_json(leader.result), wait_for_result())
         store.update_candidate(leader, dataclasses.replace(result, confirmed=True).to_json())
         on_progress(Update(f"{leader.id} checked again: {describe_outcome(result)}", notable=True))
     return leader
@@ -54,11 +54,11 @@ def _describe_limit(seconds: float) -> str:
 def _result_that_stands(first: CheckResult, second: CheckResult) -> CheckResult:
     """Decide between two checks. The figures all come from one of them, and never from the less certain source."""
     if second.verdict not in ("correct", "wrong", "invalid"):  # That says nothing against the kernel.
-        return with_note(first, f"A second check did not finish ({second.reason}), so the first one stands.")
+        return first.with_notes(f"A second check did not finish ({second.reason}), so the first one stands.")
     if second.verdict == "wrong" or _uncertainty(second) <= _uncertainty(first):
         return second
     if second.verdict == "invalid":
-        return with_note(first, f"A less certain second check refused it ({second.reason}). The first one stands.")
+        return first.with_notes(f"A less certain second check refused it ({second.reason}). The first one stands.")
     if not first.full_shape_checked:
         first = dataclasses.replace(
             first,
@@ -68,7 +68,7 @@ def _result_that_stands(first: CheckResult, second: CheckResult) -> CheckResult:
             full_shape_checked=second.full_shape_checked,
         )
     evidence = describe_evidence(second.evidence, second.basis)
-    return with_note(first, f"The times are the first check's, since those of the second were {evidence}.")
+    return first.with_notes(f"The times are the first check's, since those of the second were {evidence}.")
 
 
 def _uncertainty(result: CheckResult) -> int:

@@ -1,11 +1,10 @@
 """Having candidates judged: the interface that a search uses, and its two implementations for one machine."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Protocol, TypedDict, Unpack
 
-from maxagent.evidence import TimeSource, time_source
+from maxagent.evidence import TimeSource
 from maxagent.judge import CheckResult, Judge
 from maxagent.runs.results import describe_result_time, describe_verdict
 from maxagent.sandbox import Pool
@@ -43,7 +42,7 @@ class DirectEvaluator:
 
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
-        self.time_source: TimeSource = time_source(judge.target.evidence, judge.target.basis)
+        self.time_source: TimeSource = judge.target.time_source
 
     def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
         return functools.partial(self._judge.evaluate, source, **options)
@@ -55,17 +54,13 @@ class LocalEvaluator:
     def __init__(self, judge: Judge, pool: Pool) -> None:
         self._judge = judge
         self._pool = pool
-        self._is_exclusive = judge.target.evidence == "measured"  # Two timings at once would slow each other down.
+        self._is_exclusive = judge.target.has_device  # Two timings at once would slow each other down.
         self.width = 1 if self._is_exclusive else pool.slots
-        self.time_source: TimeSource = time_source(judge.target.evidence, judge.target.basis)
+        self.time_source: TimeSource = judge.target.time_source
 
     def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
         evaluate = functools.partial(self._judge.evaluate, **options)
         return self._pool.submit(evaluate, source, exclusive=self._is_exclusive)
-
-
-def with_note(result: CheckResult, note: str) -> CheckResult:
-    return dataclasses.replace(result, notes=[*result.notes, note])
 
 
 def describe_outcome(result: CheckResult) -> str:

@@ -12,14 +12,13 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec, basis_of_cluster
+from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec
 from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.evolve.confirmation import confirm_winner
 from maxagent.evolve.evaluation import DirectEvaluator, Evaluator, LocalEvaluator
 from maxagent.evolve.mutations import Operator
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
-from maxagent.kernels.hardware import GpuChip
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store, StoreError, Usage, ranking
@@ -63,7 +62,7 @@ class EvolveResult:
 def timed_target(name: str | None, ray_address: str | None) -> Target:
     """The target of this name, which must give times here, unless a cluster is to give them."""
     target = find_target(name)
-    if target.evidence is None and not ray_address:
+    if not target.gives_times and not ray_address:
         raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
     return target
 
@@ -150,8 +149,8 @@ class Runner:
 
     def _cluster_evaluator(self, judge: Judge, pool: sandbox.Pool) -> ClusterEvaluator:
         devices = self._cluster_devices(judge.target, pool)
-        basis = basis_of_cluster(judge.target, pool)
-        if judge.target.basis == "compiled" and basis == "lowered" and judge.target.backend == "tpu":
+        basis = judge.target.basis_on_cluster(pool)
+        if judge.target.has_estimates and judge.target.basis == "compiled" and basis == "lowered":
             self._on_progress(Update("Not every node has libtpu, so all of them only lower.", notable=True))
         spec = JudgeSpec(judge.workload, judge.target.name, judge.timeout, self._allow_unconfined, basis=basis)
         return ClusterEvaluator(judge, pool, spec, devices)
@@ -159,8 +158,8 @@ class Runner:
     def _cluster_devices(self, target: Target, pool: sandbox.Pool) -> ClusterDevices | None:
         """The cluster's devices for a target, or None if it is not one whose devices can be found."""
         chip = target.platform.chip
-        needs_device = isinstance(chip, GpuChip)  # It has no estimates.
-        if chip is None or not (isinstance(chip, GpuChip) or chip.pci_device):
+        needs_device = not target.has_estimates
+        if chip is None or not target.is_detectable:
             return None
         devices = self._devices.setdefault(target.name, ClusterDevices(pool, target.name, chip, self._on_progress))
         if not devices.is_offered(waits=needs_device) and needs_device:
@@ -179,12 +178,12 @@ def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
         lacks_gradient = workload.grad and given == workload.seed_source and "custom_vjp" not in given
         if not lacks_gradient:
             return [Proposal(given, "seed")]
-    drafts, reason = judge.drafts()
-    if not drafts:
+    drafts = judge.drafts()
+    if not drafts.kernels:
         raise InputError(
-            f"No kernel can be drafted for {workload.name}: {reason}. Give a first one with --from KERNEL.py."
+            f"No kernel can be drafted for {workload.name}: {drafts.reason}. Give a first one with --from KERNEL.py."
         )
-    return [Proposal(source, "draft", f"draft: {summary}") for source, summary in drafts.items()]
+    return [Proposal(draft.source, "draft", f"draft: {draft.summary}") for draft in drafts.kernels]
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def contents(store: Store, run: KernelRun, candidate: Candidate) -> tuple[dict[s
     """Each file's text, and what its user should know."""
     workload, name = Workload(**run.settings["workload"]), str(run.target)
     target = all_targets().get(name) or find_target(name)  # Its compiler need not be installed.
-    is_flydsl = not target.takes_jax
+    is_flydsl = target.language == "FlyDSL"
     has_launcher = is_flydsl and _has_plain_launcher(candidate.source)
     notes = _caveats(run, candidate)
     notes += ["It has no `launch` of tensors and a stream, so it cannot run under jax.jit."] * (

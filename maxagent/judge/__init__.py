@@ -5,18 +5,20 @@ names below and the types in `protocol`. Their workers may also use this part's 
 """
 
 from maxagent.judge.api import check
-from maxagent.judge.children import DEVICE_BUSY_SECONDS, DEVICE_START_SECONDS, require_started
+from maxagent.judge.checks.options import FULL_SHAPE_SECONDS
+from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.correctness.lint import lint
 from maxagent.judge.emitted import TIMING_FILES, timing_sources
 from maxagent.judge.flydsl_submission import device_libraries
-from maxagent.judge.languages import read_kernel, require_jax_reference
 from maxagent.judge.measuring import MeasureResult, measure
 from maxagent.judge.pipeline import DEFAULT_TIMEOUT, Judge, open_judge, require_timeout
 from maxagent.judge.protocol.result import CheckResult
 from maxagent.judge.reproduction import check_command, check_command_in_export
-from maxagent.judge.targets import all_targets, find_target, without_the_chip
-from maxagent.judge.targets.base import FULL_SHAPE_SECONDS, Target
+from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.detection import is_present
+from maxagent.judge.targets.device import DEVICE_BUSY_SECONDS, Accelerator
+from maxagent.judge.targets.registry import all_targets, find_target
+from maxagent.judge.user_files import read_kernel, require_jax_reference
 from maxagent.judge.versions import tool_versions
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "DEVICE_START_SECONDS",
     "FULL_SHAPE_SECONDS",
     "TIMING_FILES",
+    "Accelerator",
     "CheckResult",
     "Judge",
     "MeasureResult",
@@ -45,5 +48,4 @@ __all__ = [
     "require_timeout",
     "timing_sources",
     "tool_versions",
-    "without_the_chip",
 ]

@@ -1,14 +1,13 @@
 """`maxagent check` as a function."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 from maxagent import sandbox
-from maxagent.judge.languages import read_kernel, require_jax_reference
 from maxagent.judge.pipeline import DEFAULT_TIMEOUT, open_judge
 from maxagent.judge.protocol.result import CheckResult
-from maxagent.judge.targets import find_target
+from maxagent.judge.targets.registry import find_target
+from maxagent.judge.user_files import read_kernel, require_jax_reference
 from maxagent.judge.versions import tool_versions
 from maxagent.kernels.workload import load_workload
 from maxagent.progress import Listener, Update, ignore
@@ -51,9 +50,9 @@ def check(
         stored = store.add_candidate(run, source, result.to_json(), tool_versions(), operator="given", note=str(kernel))
         if rejected := store.standings.get(stored.id).rejected_as:
             note = f"This source was rejected as candidate {rejected}, so it can neither win nor be exported."
-            result = dataclasses.replace(result, notes=[*result.notes, note])
-        if stored.run_result:
+            result = result.with_notes(note)
+        if stored.run_result:  # A measurement of the same source has overruled this verdict.
             note = f"This source was {stored.result['verdict']} on the device, so it can neither win nor be exported."
-            result = dataclasses.replace(result, notes=[*result.notes, note])
+            result = result.with_notes(note)
     on_progress(Update(f"Stored as {stored.id}", candidate=stored))
     return result

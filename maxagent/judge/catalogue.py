@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maxagent.judge.targets import all_targets
+from maxagent.judge.targets.registry import all_targets
 from maxagent.kernels.workload import built_in_workloads
 
 

@@ -4,44 +4,58 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from maxagent.judge.children import ChildRunner
+from maxagent.judge import entries
+from maxagent.judge.children import ChildOutput, ChildRunner
+from maxagent.judge.protocol.files import program_file
+from maxagent.judge.protocol.replies import FlydslAssessment, FlydslInterpretation
+from maxagent.judge.protocol.requests import FlydslInterpretRequest, FlydslTraceRequest
 from maxagent.judge.protocol.task import Platform, Sizes, Task
 from maxagent.judge.submission import Submission
 
-# Where LLVM finds the device libraries, which some functions of `fx.math` need.
 _TOOLKIT_VARIABLES = ("ROCM_PATH", "ROCM_ROOT", "ROCM_HOME")
 
 
 def device_libraries() -> Path:
+    """The folder in which LLVM looks for ROCm's device libraries, which some functions of `fx.math` need."""
     root = next((os.environ[name] for name in _TOOLKIT_VARIABLES if os.environ.get(name)), "/opt/rocm")
     return Path(root, "amdgcn", "bitcode")
 
 
-@dataclass(frozen=True)
-class Launches(Submission):
-    source: str = ""
-    libraries: Path = Path()
+@dataclass(frozen=True, kw_only=True)
+class FlydslSubmission(Submission):
+    """A FlyDSL kernel's program at the full shape, and its source, from which others can be traced."""
 
-    @classmethod
-    def recorded(cls, source: str, attempt: ChildRunner, task: Task, platform: Platform, libraries: Path) -> "Launches":
-        unplaced = cls(attempt, task, platform, Path(), [{}], source)
-        return cls(attempt, task, platform, unplaced.at({}).parent, [{}], source, libraries)
-
-    def at(self, sizes: Sizes) -> Path:
-        """The program's file."""
-        arguments = {"source": self.source, "sizes": sizes, **self.setting}
-        return self.attempt.run("flydsl_programs:export", arguments)[1] / "0.json"
+    source: str
+    libraries: Path  # What `device_libraries` found.
 
     def digest(self) -> str:
-        """The smaller programs are not traced yet, so the source stands for them. Installing ROCm may cure it."""
+        """The smaller programs are not traced yet, so the source stands for them. Installing ROCm changes it too."""
         return hashlib.sha256(f"{super().digest()}{self.source}{self.libraries.is_dir()}".encode()).hexdigest()
 
-    def examine(self, entry: str, program: Path, given: Path | None = None, **arguments: Any) -> tuple[Any, Path]:
-        """Run one of `children`, which may read `program` and the inputs in `given`."""
-        libraries = self.libraries
-        readable = (program.parent, self.task.folder, libraries.resolve(), *([given] if given else []))
-        arguments |= {"program": str(program), **self.setting} | ({"given": str(given)} if given else {})
-        environment = {"ROCM_PATH": str(libraries.parents[1])}
-        return self.attempt.run(f"flydsl_programs:{entry}", arguments, readable=readable, environment=environment)
+    def trace_at(self, sizes: Sizes) -> Path:
+        """Trace the kernel at a reduced shape, and return the program's file. Raises `Rejected`."""
+        request = FlydslTraceRequest(self.task, self.platform, self.source, sizes)
+        return program_file(self.runner.run(entries.trace_flydsl_candidate, request).folder)
+
+    def assess(self) -> FlydslAssessment:
+        """Compile the full shape's program and estimate its time. Raises `Rejected`."""
+        readable = (self.libraries.resolve(),)
+        return self.run(entries.compile_flydsl, self.assess_request, readable=readable, environment=self._toolkit).reply
+
+    def interpret(self, request: FlydslInterpretRequest) -> ChildOutput[FlydslInterpretation | None]:
+        """Interpret one of the kernel's programs. Raises `Rejected`."""
+        readable = (request.program.parent, request.inputs_folder, self.libraries.resolve())
+        return self.run(entries.interpret_flydsl, request, readable=readable, environment=self._toolkit)
+
+    @property
+    def _toolkit(self) -> dict[str, str]:
+        return {"ROCM_PATH": str(self.libraries.parents[1])}
+
+
+def trace_flydsl_kernel(
+    source: str, runner: ChildRunner, task: Task, platform: Platform, libraries: Path
+) -> FlydslSubmission:
+    """Trace a kernel at the full shape. Raises `Rejected`."""
+    output = runner.run(entries.trace_flydsl_candidate, FlydslTraceRequest(task, platform, source, sizes={}))
+    return FlydslSubmission(runner, task, platform, output.folder, source=source, libraries=libraries)

@@ -9,14 +9,14 @@ from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge.pipeline import DEFAULT_TIMEOUT, open_judge
 from maxagent.judge.protocol.result import CheckResult
-from maxagent.judge.targets import find_target
+from maxagent.judge.targets.registry import find_target
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MeasuredCandidate:
     """A candidate as the run judged it, and what the device made of it."""
 
     candidate: Candidate
@@ -34,17 +34,20 @@ class Comparison:
 
 @dataclass(frozen=True)
 class MeasureResult:
+    """What the device made of a run's best candidates, and the id of the one that now wins."""
+
     run: str
-    comparisons: list[Comparison]
+    comparisons: list[MeasuredCandidate]
     winner: str | None
 
     @property
     def median_error(self) -> float | None:
-        errors = [abs(one.error) for one in self.comparisons if one.error is not None]
+        """The median size of the run's relative errors, or None if no candidate has both times."""
+        errors = [abs(comparison.error) for comparison in self.comparisons if comparison.error is not None]
         return statistics.median(errors) if errors else None
 
     def to_json(self) -> dict[str, Any]:
-        comparisons = [one.to_json() for one in self.comparisons]
+        comparisons = [comparison.to_json() for comparison in self.comparisons]
         return {**vars(self), "comparisons": comparisons, "median_error": self.median_error}
 
 
@@ -64,7 +67,7 @@ def measure(
         found = store.kernel_run(run)
         store.require_writable()
         target = find_target(found.target)
-        if target.evidence != "measured":
+        if not target.has_device:
             raise InputError(
                 f"This machine has no {target.name} that JAX can drive. Copy {store.folder} to one that has, and run "
                 "`maxagent measure` there."
@@ -74,11 +77,12 @@ def measure(
         sandbox.require_confinement(allow_unconfined)
         comparisons = []
         with open_judge(Workload(**found.settings["workload"]), target, timeout) as judge:
-            for number, candidate in enumerate(store.candidate(one.id).as_in_its_run() for one in leaders):
+            for number, leader in enumerate(leaders):
+                candidate = store.candidate(leader.id).as_in_its_run()
                 on_progress(Update(f"Measuring {candidate.id}", number, len(leaders)))
                 seed = store.seed_of(candidate)
                 result = judge.evaluate(candidate.source, seed=seed.source if seed else None)
-                comparisons.append(Comparison(candidate, result))
+                comparisons.append(MeasuredCandidate(candidate, result))
                 store.standings.add_measurement(candidate.id, result.to_json())
         winner = store.standings.winner(found.id)
-    return MeasureResult(found.id, comparisons, winner and winner.id)
+    return MeasureResult(found.id, comparisons, winner.id if winner else None)

@@ -1,61 +1,86 @@
 """A candidate once it has been traced. From here on none of its Python runs."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from maxagent.judge.children import ChildRunner
+from maxagent import sandbox
+from maxagent.judge import entries
+from maxagent.judge.children import ChildOutput, ChildRunner
+from maxagent.judge.protocol.files import program_file
+from maxagent.judge.protocol.replies import Rejection
+from maxagent.judge.protocol.requests import AssessRequest, TraceRequest
 from maxagent.judge.protocol.result import Rejected
-from maxagent.judge.protocol.task import Platform, Task, as_arguments
+from maxagent.judge.protocol.task import Platform, Sizes, Task
 
-_MOST_PROGRAMS = 8
+_MAX_REDUCED_SHAPES = 7
+
+_Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
+
+
+@dataclass(frozen=True)
+class ReducedProgram:
+    """The file of a program that was traced at a reduced shape."""
+
+    sizes: Sizes
+    file: Path
 
 
 @dataclass(frozen=True)
 class Submission:
-    """`sizes` has an entry for each program in `folder`: the full shape's first, then reduced ones, smallest first."""
+    """A kernel's traced programs, which lie in `folder`, and the runner of the children that work on them."""
 
-    attempt: ChildRunner
+    runner: ChildRunner
     task: Task
     platform: Platform
     folder: Path
-    sizes: list[dict[str, int]]
-
-    @classmethod
-    def traced(
-        cls, source: str, attempt: ChildRunner, task: Task, platform: Platform, *, reduces: bool
-    ) -> "Submission":
-        arguments = {"source": source, "reduces": reduces, **as_arguments(task, platform)}
-        report, folder = attempt.run("candidate:export", arguments)
-        try:  # The candidate can overwrite its process's report.
-            sizes = [{}, *({str(name): int(size) for name, size in one.items()} for one in report["sizes"][1:])]
-            submission = cls(attempt, task, platform, folder, sizes[:_MOST_PROGRAMS])
-            for number, one in enumerate(submission.sizes):
-                task.at(one)
-                submission.program(number).stat()
-        except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError) as error:
-            raise Rejected("crashed", f"left a garbled report ({type(error).__name__})") from error
-        return submission
+    reduced_programs: tuple[ReducedProgram, ...] = ()  # Smallest first.
 
     @property
-    def setting(self) -> dict[str, Any]:
-        """The arguments that every child takes."""
-        return as_arguments(self.task, self.platform)
+    def full_program(self) -> Path:
+        return program_file(self.folder)
 
-    def program(self, number: int) -> Path:
-        return self.folder / f"{number}.json"
+    @property
+    def assess_request(self) -> AssessRequest:
+        return AssessRequest(self.task, self.platform, self.full_program)
 
     def digest(self) -> str:
-        """The same for sources that differ only in comments, names, or knobs that have no effect."""
-        digest = hashlib.sha256(repr(self.sizes).encode())
-        for file in filter(Path.is_file, map(self.program, range(len(self.sizes)))):
-            with file.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
+        """A hash that is the same for sources that differ only in comments, names, or knobs that have no effect."""
+        digest = hashlib.sha256(repr([program.sizes for program in self.reduced_programs]).encode())
+        for file in (self.full_program, *(program.file for program in self.reduced_programs)):
+            if file.is_file():
+                with file.open("rb") as stream:
+                    digest.update(hashlib.file_digest(stream, "sha256").digest())
         return digest.hexdigest()
 
-    def run(self, entry: str, given: Path | None = None, *, options: Any = None, **arguments: Any) -> tuple[Any, Path]:
-        """Run a child that may read the programs, and the inputs in `given`. `options` go to `ChildRunner.run`."""
-        readable = (self.folder, self.task.folder, *([given] if given else []))
-        arguments |= self.setting | ({"given": str(given)} if given else {})
-        return self.attempt.run(entry, arguments, readable=readable, **(options or {}))
+    def run(
+        self,
+        entry: sandbox.Entry[_Request, _Reply | Rejection],
+        request: _Request,
+        *,
+        readable: tuple[Path, ...] = (),
+        environment: Mapping[str, str] | None = None,
+        drives_device: bool = False,
+    ) -> ChildOutput[_Reply]:
+        """Run a child that may read the kernel's programs, the task's folder and `readable`."""
+        readable = (self.folder, self.task.folder, *readable)
+        return self.runner.run(entry, request, readable=readable, environment=environment, drives_device=drives_device)
+
+
+def trace_jax_kernel(source: str, runner: ChildRunner, task: Task, platform: Platform, *, reduces: bool) -> Submission:
+    """Trace a kernel at the full shape, and with `reduces` at some reduced ones too. Raises `Rejected`."""
+    output = runner.run(entries.trace_candidate, TraceRequest(task, platform, source, reduces))
+    shapes = enumerate(output.reply.reduced_sizes[:_MAX_REDUCED_SHAPES], start=1)
+    reduced = tuple(ReducedProgram(sizes, program_file(output.folder, number)) for number, sizes in shapes)
+    submission = Submission(runner, task, platform, output.folder, reduced)
+    try:  # The candidate can overwrite its process's reply, so the shapes and the files may not exist.
+        submission.full_program.stat()
+        for program in reduced:
+            task.at(program.sizes)
+            program.file.stat()
+    except (KeyError, OSError, OverflowError, ValueError) as error:
+        raise Rejected("crashed", f"left a garbled report ({type(error).__name__})") from error
+    return submission

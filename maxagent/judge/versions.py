@@ -1,4 +1,4 @@
-"""The versions of the tools that a verdict depends on."""
+"""The versions of the tools that a verdict depends on. They are read from metadata, so no tool is imported."""
 
 import contextlib
 import functools
@@ -9,9 +9,12 @@ from pathlib import Path
 
 from maxagent import __version__
 
+# A verdict also depends on the peaks, the gradient wrappers and the knobs in `kernels`, and on how children are run.
+_JUDGING_PARTS = "judge", "kernels", "sandbox"
+
 
 def tool_versions(packages: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "flydsl", "numpy")) -> dict[str, str]:
-    """Packages that are not installed are left out."""
+    """The versions of maxagent, of Python, and of those `packages` that are installed."""
     versions = {"maxagent": __version__, "python": platform.python_version()}
     for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -21,8 +24,10 @@ def tool_versions(packages: tuple[str, ...] = ("jax", "jaxlib", "libtpu", "flyds
 
 @functools.cache
 def judge_fingerprint() -> str:
-    """Changes with any tool's version, and with the judge's own code, which in a checkout changes between versions."""
+    """A hash of the tools' versions and of the judge's own code, which in a checkout changes between versions."""
     digest = hashlib.sha256(repr(tool_versions()).encode())
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(file.read_bytes())
+    package = Path(__file__).parents[1]
+    for part in _JUDGING_PARTS:
+        for file in sorted((package / part).rglob("*.py")):
+            digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -178,7 +178,7 @@ def _try(winners: list[Winner], subject: Subject, target: Target) -> dict[str, A
 
 def _compare(subject: Subject, target: Target, patched: Path, scratch: Path) -> Any:
     if not drives_accelerator(target):
-        options: dict[str, Any] = {"is_present": target.evidence == "measured", "basis": target.basis}
+        options: dict[str, Any] = {"is_present": target.has_device, "basis": target.basis}
         return run_child("comparison:compare", subject, target, scratch, patched=str(patched), **options)
     before, after = scratch / "before", scratch / "after"
     run_child("comparison:export", subject, target, before, patched=None)

@@ -65,7 +65,7 @@ def _report(subject: Subject, target: Target, scratch: Path, writes_stablehlo: b
     """The child that compiles the subject leaves its StableHLO in `scratch`."""
     options: dict[str, Any] = {"default_dtype": target.default_dtype}
     if not drives_accelerator(target):
-        options |= {"is_present": target.evidence == "measured", "writes_stablehlo": writes_stablehlo}
+        options |= {"is_present": target.has_device, "writes_stablehlo": writes_stablehlo}
         return run_child("profiler:profile", subject, target, scratch, basis=target.basis, **options)
     with sandbox.scratch_folder() as traced:
         dtype = run_child("profiler:export", subject, target, traced, **options)["dtype"]

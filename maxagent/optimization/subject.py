@@ -7,10 +7,7 @@ from typing import Any, TypeGuard
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge import DEVICE_START_SECONDS, Target, require_jax_reference, require_started
-from maxagent.judge.targets import libtpu as libtpu
-from maxagent.judge.targets.absent import CompiledTpu
-from maxagent.judge.targets.device import Device
+from maxagent.judge import DEVICE_START_SECONDS, Accelerator, Target, require_jax_reference, require_started
 from maxagent.kernels.workload import load_workload
 from maxagent.migration import read_migrated_model
 
@@ -39,8 +36,7 @@ class Subject:
 def find_subject(
     name: str | Path, target: Target, examples: str | Path | None, example: int, shape: str | None, dtype: str | None
 ) -> Subject:
-    if not target.takes_jax or target.evidence is None:
-        raise InputError(f"XLA cannot compile for {target.name} on this machine. Give --target cpu or a TPU.")
+    target.require_xla()
     if target.platform.devices > 1:
         raise InputError(f"A profile is of one device, and {target.name} has several. Give --target one chip.")
     if not Path(name).is_dir():
@@ -62,17 +58,15 @@ def find_subject(
     )
 
 
-def drives_accelerator(target: Target) -> TypeGuard[Device]:
-    return isinstance(target, Device) and target.is_accelerator
+def drives_accelerator(target: Target) -> TypeGuard[Accelerator]:
+    return isinstance(target, Accelerator)
 
 
 def run_child(
     entry: str, subject: Subject, target: Target, folder: Path, readable: tuple[Path, ...] = (), **arguments: Any
 ) -> Any:
     """Run a child that imports the subject. It is always confined, so its JAX has only the CPU."""
-    environment = libtpu.ENVIRONMENT if isinstance(target, CompiledTpu) else {}
-    if isinstance(target, Device) and not target.is_accelerator:
-        environment = target.environment
+    environment = target.confined_environment()
     arguments |= {"subject": dataclasses.asdict(subject), "platform": target.platform.model_dump(mode="json")}
     readable += (Path(subject.root),) if subject.root else ()
     limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=_SCRATCH_BYTES)
@@ -87,7 +81,7 @@ def run_child(
     return outcome.result
 
 
-def run_on_device(entry: str, subject: Subject, target: Device, folder: Path, **arguments: Any) -> Any:
+def run_on_device(entry: str, subject: Subject, target: Accelerator, folder: Path, **arguments: Any) -> Any:
     """Run a child that drives the device, on programs that `run_child` has traced. A machine's fault is an `Outage`."""
     arguments |= {"platform": target.platform.model_dump(mode="json")}
     limits = sandbox.Limits(seconds=_SECONDS, start_seconds=DEVICE_START_SECONDS)

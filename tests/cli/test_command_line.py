@@ -10,8 +10,7 @@ from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 import maxagent as package
 from maxagent.cli import app, kernel
 from maxagent.evidence import BASIS_WORDS
-from maxagent.judge.targets import find_target
-from maxagent.judge.versions import tool_versions
+from maxagent.judge import find_target, tool_versions
 from maxagent.tested_versions import TESTED_VERSIONS, requirements_text
 
 

@@ -7,12 +7,11 @@ import pytest
 
 from maxagent import InputError
 from maxagent.evolve import cluster_devices
-from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec, basis_of_cluster
+from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec
 from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.evolve.population import fitness_of
-from maxagent.judge import CheckResult
-from maxagent.judge.targets import find_target
-from maxagent.judge.targets import libtpu as libtpu
+from maxagent.judge import CheckResult, find_target
+from maxagent.judge.targets import libtpu
 from maxagent.kernels.hardware import chips
 from maxagent.kernels.workload import load_workload
 from maxagent.progress import ignore
@@ -137,7 +136,7 @@ def test_an_estimate_is_promising_only_among_those_of_its_basis():
 )
 def test_a_cluster_judges_as_all_its_nodes_can(name, has_libtpu, basis, time_source):
     target, pool = find_target(name), SimpleNamespace(slots=1, on_each_node=lambda _: has_libtpu)
-    spec = dataclasses.replace(SPEC, basis=basis_of_cluster(target, pool))
+    spec = dataclasses.replace(SPEC, basis=target.basis_on_cluster(pool))
     evaluator = ClusterEvaluator(SimpleNamespace(target=target), pool, spec, None)
     assert (spec.basis, evaluator.time_source) == (basis, time_source)
 

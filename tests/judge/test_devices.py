@@ -5,16 +5,21 @@ import fcntl
 import os
 import pickle
 import tempfile
+from pathlib import Path
 
 import pytest
+import slow_device
 from command import assert_refused, maxagent
 from judging import needs_flydsl
 from stores import WORKLOAD, add, start_run, timed
 
 import maxagent as api
-from maxagent.judge.children import ChildRunner, locked
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target
+from maxagent.judge.children import ChildRunner
+from maxagent.judge.locks import locked
 from maxagent.judge.targets.device import Device
+from maxagent.judge.targets.nvidia import PresentNvidia
+from maxagent.judge.targets.tpu import PresentTpu
 from maxagent.kernels.hardware import Ceilings, chips
 from maxagent.runs import Store
 from maxagent.sandbox import Outage
@@ -45,16 +50,14 @@ def test_a_failure_is_the_kernels_only_if_it_recurs_on_a_sound_device(second_try
 
 
 def test_a_slow_start_is_not_the_kernels_time(tmp_path):
-    (tmp_path / "slow").mkdir()
-    (tmp_path / "slow/device.py").write_text("import time\ndef start():\n    time.sleep(0.3)\n    return {'up': 1}\n")
-    options = {"package": "slow", "environment": {"PYTHONPATH": str(tmp_path)}, "drives_device": True}
-    assert ChildRunner(tmp_path, 0.05).run("device:start", {}, **options)[0] == {"up": 1}
+    options = {"environment": {"PYTHONPATH": str(Path(slow_device.__file__).parent)}, "drives_device": True}
+    assert ChildRunner(tmp_path, 0.05).run(slow_device.start, 0.3, **options).reply == "up"
 
 
 def test_a_job_does_not_wait_for_ever_for_its_turn(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr("maxagent.judge.targets.device.DEVICE_BUSY_SECONDS", 0.05)
-    target = Device("h100", "cuda", chips()["h100"])
+    target = PresentNvidia("h100", chips()["h100"])
     with target.turn(), pytest.raises(Outage, match="Another maxagent job has held"), target.turn():
         pass
 
@@ -64,8 +67,8 @@ def test_a_target_carries_the_users_settings_to_a_worker(monkeypatch):
     with monkeypatch.context() as in_the_driver:
         for name, value in {**settings, "NVIDIA_API_KEY": "secret"}.items():
             in_the_driver.setenv(name, value)
-        sent = pickle.dumps(Device("h100", "cuda", chips()["h100"]))
-    assert pickle.loads(sent).child_options()["environment"].items() >= settings.items() and b"secret" not in sent
+        sent = pickle.dumps(PresentNvidia("h100", chips()["h100"]))
+    assert pickle.loads(sent).environment.items() >= settings.items() and b"secret" not in sent
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_one_host_of_a_slice_does_not_wait_for_the_others(name, settings, visibl
     of_the_slice = {"TPU_HOST_BOUNDS": "2,2,1", "TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_PROCESS_ADDRESSES": "a:1,b:1"}
     for variable, value in (of_the_slice | settings).items():
         monkeypatch.setenv(variable, value)
-    given = Device(name, "tpu", chips()[name]).child_options()["environment"]
+    given = PresentTpu(name, chips()[name]).environment
     assert given["TPU_HOST_BOUNDS"] == given["TPU_PROCESS_BOUNDS"] == "1,1,1"
     assert given["TPU_WORKER_HOSTNAMES"] == "localhost" and "TPU_PROCESS_ADDRESSES" not in given
     assert (given.get("TPU_VISIBLE_CHIPS"), given["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == (visible, bounds)

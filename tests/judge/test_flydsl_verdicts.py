@@ -7,8 +7,7 @@ from flydsl_kernels import flydsl
 from judging import assert_verdict, built_in, needs_flydsl, task
 
 from maxagent import InputError
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.knobs import write_knobs
 from maxagent.kernels.workload import load_workload
 

@@ -5,9 +5,9 @@ from jax.experimental.pallas import tpu as pltpu
 from judging import verdict_on
 
 from maxagent import InputError
+from maxagent.judge import find_target
 from maxagent.judge.protocol.task import Platform
-from maxagent.judge.targets import detection, find_target
-from maxagent.judge.targets import libtpu as libtpu
+from maxagent.judge.targets import detection, libtpu
 from maxagent.judge.worker.jaxpr.jaxprs import as_chip
 from maxagent.kernels.hardware import HARDWARE_VARIABLE, chips
 from maxagent.kernels.workload import load_workload

@@ -148,7 +148,7 @@ def test_it_says_why_it_can_draft_nothing():
 )  # fmt: skip
 def test_a_ragged_draft_passes_the_judge(inputs, reference):
     with task("tpu-v6e", inputs, reference) as judge:
-        result = judge.evaluate(next(iter(judge.drafts()[0])), with_baseline=False)
+        result = judge.evaluate(judge.drafts().kernels[0].source, with_baseline=False)
     assert_verdict(result, "correct")
     assert result.kernel_share > 0.3 and not result.time_is_lower_bound
 
@@ -166,7 +166,7 @@ def test_every_operation_of_the_table_is_admitted():
     ]
     terms += ["jnp.where(~(x < 1) & (x > 0) | (x <= 2) ^ (x >= 3) | (x == 4) | (x != 5) & jnp.isfinite(x), x, 0)"]
     with task("tpu-v5e", "draw(0, 64, 256),", f"lambda x: {' + '.join(terms)}") as judge:
-        (source,) = judge.drafts()[0]
+        (source,) = (draft.source for draft in judge.drafts().kernels)
         result = judge.evaluate(source, skip_correctness=True, with_baseline=False)
     assert result.kernel_share == 1, result.reason
     assert all(ELEMENTWISE[name].partition("{")[0] in source for name in unary)

@@ -3,8 +3,7 @@
 import pytest
 from judging import assert_verdict
 
-from maxagent.judge import open_judge
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target, open_judge
 from maxagent.kernels.knobs import write_knobs
 from maxagent.kernels.workload import built_in_workloads, load_workload
 

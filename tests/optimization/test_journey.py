@@ -12,7 +12,7 @@ import pytest
 from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as api
-from maxagent.judge.targets import find_target
+from maxagent.judge import find_target
 from maxagent.optimization import optimizing
 from maxagent.optimization.emitted.dispatch import Kernel, fingerprint
 from maxagent.optimization.patching import Winner, as_patch, patched_files

@@ -1,1 +1,1 @@
-"""Whether a kernel is right: its lint, the reference's outputs, and the comparison with them."""
+"""The rules of correctness, which run no child: what a kernel file may hold, and when two results are the same."""

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.judge.protocol.tolerance import UNBOUNDED, Tolerance
 
 # Honest kernels reorder sums and round at other points than the reference, so they get some slack over its error.
@@ -25,7 +25,7 @@ class Difference:
     """`facts` say the same as `text`, for the verdict's diagnosis."""
 
     text: str
-    facts: dict[str, Any]
+    facts: KernelDiagnosis
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -132,7 +132,7 @@ def find_difference(actual: np.ndarray, truth: np.ndarray, tolerance: Tolerance)
         )
     worst, axes = int(errors.argmax()), range(truth.ndim)
     hits = [np.flatnonzero(is_off.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
-    facts: dict[str, Any] = {
+    facts: KernelDiagnosis = {
         "wrong_elements": int(is_off.sum()),
         "elements": truth.size,
         "index": [int(part) for part in np.unravel_index(worst, truth.shape)],

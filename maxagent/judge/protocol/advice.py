@@ -2,6 +2,8 @@
 
 import re
 
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
+
 _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 # A name, what the error looks like, and the rule.
 _RULES = (
@@ -78,10 +80,14 @@ def lines_in(text: str) -> list[int]:
     return [int(line) for line in _LINE.findall(text)]
 
 
-def rule_behind(message: str) -> dict[str, str]:
+def rule_behind(message: str) -> KernelDiagnosis:
     """`rule` and `advice` for a diagnosis, or nothing if the error is not a known one."""
-    matches = ({"rule": name, "advice": advice} for name, sign, advice in _RULES if re.search(sign, message, re.I))
-    return next(matches, {})
+    matches = (
+        KernelDiagnosis({"rule": name, "advice": advice})
+        for name, sign, advice in _RULES
+        if re.search(sign, message, re.I)
+    )
+    return next(matches, KernelDiagnosis())
 
 
 def advice_on(rule: str) -> str:

@@ -1,10 +1,11 @@
 """A verdict, with its figures and its evidence."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
+
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 
 if TYPE_CHECKING:  # Workers import this module, and have no use for the store.
     from maxagent.runs import StoredResult
@@ -14,14 +15,26 @@ Evidence = Literal["measured", "estimated"]
 # How far a program got: through the chip's own compiler, or only through JAX's lowering and our rules.
 Basis = Literal["compiled", "lowered"]
 
+Shape = list[int]
+InputShapes = list[Shape]  # The shape of each of a workload's array inputs, in one check.
+
+
+class Roofline(TypedDict):
+    """The work and the peaks from which a roofline's time comes."""
+
+    flops: float
+    bytes: int
+    peak_flops_per_second: float
+    peak_bytes_per_second: float
+
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A kernel that failed has no figures, nor has one for a target without `evidence`.
+    """The judge's verdict on one kernel.
 
-    `basis` says how the target judges, so a kernel that failed before it got that far has one too.
-    `checked_shapes` lists the inputs' shapes for each check that ran. The intervals are 95% confidence intervals of
-    measurements. `docs/judge.md` lists the keys of `diagnosis`.
+    A kernel that failed has no figures, and one for a target without `evidence` has no times. `basis` says how the
+    target judges, so a kernel that failed before it got that far has one too. The intervals are 95% confidence
+    intervals of measurements.
     """
 
     verdict: Verdict
@@ -35,7 +48,7 @@ class CheckResult:
     speedup: float | None = None
     roofline_fraction: float | None = None
     kernel_share: float | None = None
-    checked_shapes: list[list[list[int]]] = field(default_factory=list)
+    checked_shapes: list[InputShapes] = field(default_factory=list)  # An entry for each check that ran.
     full_shape_checked: bool = False
     flops_source: Literal["get_flops", "jaxpr"] | None = None
     vmem_bytes: int | None = None
@@ -43,13 +56,22 @@ class CheckResult:
     time_is_lower_bound: bool = False
     time_interval_ms: list[float] | None = None
     speedup_interval: list[float] | None = None
-    diagnosis: dict[str, Any] = field(default_factory=dict)
+    diagnosis: KernelDiagnosis = field(default_factory=KernelDiagnosis)
     cached: bool = False
     confirmed: bool = False  # A search's winner, after it was judged a second time.
-    checked_sizes: list[dict[str, int]] = field(default_factory=list)  # What was turned down, for each checked shape.
-    roofline: dict[str, float] | None = None  # The work and the peaks that `roofline_ms` comes from.
+    checked_sizes: list[dict[str, int]] = field(default_factory=list)  # The dimensions that each check had shrunk.
+    roofline: Roofline | None = None
     seed_speedup: float | None = None  # From a timing in turns with the kernel that it was bred from.
     seed_speedup_interval: list[float] | None = None
+
+    def with_notes(self, *notes: str) -> "CheckResult":
+        """A copy with more notes."""
+        return dataclasses.replace(self, notes=[*self.notes, *notes])
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "CheckResult":
+        """The result that `to_json` gave, as the store returns it."""
+        return cls(**stored)
 
     def to_json(self) -> "StoredResult":
         return cast("StoredResult", dataclasses.asdict(self))
@@ -58,21 +80,8 @@ class CheckResult:
 class Rejected(Exception):
     """A stage has reached a verdict, so the later ones do not run. Keywords go into its diagnosis."""
 
-    def __init__(self, verdict: Verdict, reason: str, **diagnosis: Any) -> None:
+    def __init__(self, verdict: Verdict, reason: str, **diagnosis: Unpack[KernelDiagnosis]) -> None:
         super().__init__(reason)
         self.verdict = verdict
         self.reason = reason
-        self.diagnosis = diagnosis
-
-
-def reports_rejection(entry: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """For a child's entry point: hand a `Rejected` to the parent as data."""
-
-    @functools.wraps(entry)
-    def wrapped(**arguments: Any) -> dict[str, Any]:
-        try:
-            return entry(**arguments)
-        except Rejected as rejection:
-            return {"rejected": rejection.verdict, "reason": rejection.reason, "diagnosis": rejection.diagnosis}
-
-    return wrapped
+        self.diagnosis: KernelDiagnosis = diagnosis

@@ -157,11 +157,6 @@ class Platform(BaseModel):
         return {"tpu": 7, "cuda": 10}.get(self.name)
 
 
-def as_arguments(task: Task, platform: Platform) -> dict[str, Any]:
-    """As a child takes them."""
-    return {"task": task.model_dump(mode="json"), "platform": platform.model_dump(mode="json")}
-
-
 class ExpectedOutput(BaseModel):
     """How one of the reference's outputs is stored, and how far a kernel's may lie from it."""
 

@@ -1,75 +1,50 @@
-"""Chips that are not there: lowering or a real compiler, then the interpreter."""
+"""What all chips that are not on this machine have in common: their kernels are checked in an interpreter."""
 
-from abc import abstractmethod
 from pathlib import Path
-from typing import Any
 
-from maxagent.errors import InputError
-from maxagent.judge.correctness.interpreted_check import InterpretedCheck
-from maxagent.judge.correctness.reference_outputs import Checked
-from maxagent.judge.protocol.task import Platform, Task
-from maxagent.judge.submission import Submission
-from maxagent.judge.targets import libtpu as libtpu
-from maxagent.judge.targets.base import Assessment, CheckOptions, Target
-from maxagent.kernels.hardware import HARDWARE_VARIABLE, Ceilings, Chip
+from maxagent.judge import entries
+from maxagent.judge.checks.interpreted import InterpretedCheck
+from maxagent.judge.checks.options import CheckOptions
+from maxagent.judge.checks.oracle import Oracle
+from maxagent.judge.checks.reference_outputs import Coverage
+from maxagent.judge.children import ChildRunner, run_reference
+from maxagent.judge.protocol.replies import Assessment
+from maxagent.judge.protocol.requests import DescribeRequest
+from maxagent.judge.protocol.task import Platform, SeededWorkload, Task
+from maxagent.judge.submission import Submission, trace_jax_kernel
+from maxagent.judge.targets.base import Examination, Target
+from maxagent.kernels.hardware import Ceilings, Chip
 
 
 class AbsentChip(Target):
-    _platform_name: str
-    _method: str
+    """A chip from the hardware table that is not here. An interpreter is slow, so it works at reduced shapes."""
 
-    def __init__(self, name: str, chip: Chip) -> None:
-        self.name, self.backend, self._chip = name, chip.backend, chip
-        self.platform = Platform(name=self._platform_name, chip=chip)
+    def __init__(self, name: str, platform_name: str, chip: Chip, method: str) -> None:
+        """`method` says in a few words how kernels are judged."""
         each = f"{chip.devices} devices of " if chip.devices > 1 else ""
-        self.description = f"{each}{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s; {self._method}"
+        peaks = f"{chip.tflops['bfloat16']:g} TFLOP/s, {chip.memory_gb_per_s:g} GB/s"
+        super().__init__(name, Platform(name=platform_name, chip=chip), f"{each}{peaks}; {method}")
+        self._table_row = chip
 
-    def missing(self) -> str | None:
-        return None
+    def trace_reference(self, seeded: SeededWorkload, folder: Path) -> Task:
+        request = DescribeRequest(seeded, self.platform, finds_dimensions=True)
+        return run_reference(entries.describe_workload, request, folder, workload_name=seeded.workload.name)
+
+    def submit(self, source: str, runner: ChildRunner, task: Task, *, will_check: bool) -> Submission:
+        return trace_jax_kernel(source, runner, task, self.platform, reduces=will_check)
 
     def ceilings(self, task: Task, folder: Path) -> Ceilings:
-        return self._chip.ceilings(task.dtype)
+        return self._table_row.ceilings(task.dtype)
 
-    def examine(self, submission: Submission, request: CheckOptions) -> tuple[Assessment, Checked]:
-        assessment, task = Assessment(**self._assess(submission)), submission.task
-        if not request.checks:
-            return assessment, Checked()
-        roofline = self._chip.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
-        beats_roofline = assessment.seconds is not None and assessment.seconds < roofline
-        check = InterpretedCheck(submission, request.oracle, assessment, request.full_shape_seconds)
-        return assessment, check.run(request.full_shape, beats_roofline=beats_roofline)
+    def _roofline_seconds(self, task: Task) -> float:
+        return self._table_row.ceilings(task.dtype).seconds(task.flops, task.least_bytes)
 
-    @abstractmethod
-    def _assess(self, submission: Submission) -> dict[str, Any]:
-        """The fields of an `Assessment` of the program at its full shape."""
-
-
-class LoweredGpu(AbsentChip):
-    evidence, basis = None, "lowered"
-    _platform_name, _method = "cuda", "lowered and interpreted; a time needs the device"
-
-    def _assess(self, submission: Submission) -> dict[str, Any]:
-        return dict(submission.run("on_gpu:assess", program=str(submission.program(0)))[0])
-
-
-class LoweredTpu(AbsentChip):
-    evidence, basis = "estimated", "lowered"
-    _platform_name, _method = "tpu", "lowered by JAX, and not compiled"
-
-    def _assess(self, submission: Submission) -> dict[str, Any]:
-        return dict(submission.run("on_tpu:assess_lowered", program=str(submission.program(0)))[0])
-
-
-class CompiledTpu(AbsentChip):
-    evidence, basis = "estimated", "compiled"
-    _platform_name, _method = "tpu", "compiled by libtpu"
-
-    def _assess(self, submission: Submission) -> dict[str, Any]:
-        options = {"environment": libtpu.ENVIRONMENT}
-        report, _ = submission.run("on_tpu:assess_compiled", options=options, program=str(submission.program(0)))
-        if libtpu.BAD_TOPOLOGY in report:
-            raise InputError(
-                f"libtpu cannot use the topology of {self.name} ({report[libtpu.BAD_TOPOLOGY]}). "
-                f"Fix it in the file that {HARDWARE_VARIABLE} names, or upgrade libtpu."
-            )
-        return dict(report)
+    def _check_in_pallas_interpreter(
+        self, submission: Submission, oracle: Oracle, options: CheckOptions, assessment: Assessment
+    ) -> Examination:
+        """Finish the examination of a JAX kernel that has been assessed."""
+        if not options.checks_outputs:
+            return Examination(assessment, Coverage())
+        beats_roofline = assessment.seconds is not None and assessment.seconds < self._roofline_seconds(submission.task)
+        coverage = InterpretedCheck(submission, oracle, options, assessment).run(beats_roofline=beats_roofline)
+        return Examination(assessment, coverage)

@@ -8,10 +8,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from maxagent.judge.targets import libtpu as libtpu
+from maxagent.judge.targets import libtpu
 from maxagent.kernels.hardware import AmdChip, Chip, TpuChip
 
-_GOOGLE, _AMD = "0x1ae0", "0x1002"
+_GOOGLE, _AMD = "0x1ae0", "0x1002"  # Their PCI vendor ids.
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
@@ -29,10 +29,12 @@ def _has_plugin(platform: str) -> bool:
 
 
 def plugins() -> list[str]:
+    """The names of the JAX plugins that are installed."""
     return sorted(entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
 
 
 def _devices_of(maker: str) -> set[str]:
+    """The ids of a maker's devices on the PCI bus."""
     devices = set()
     for vendor in PCI_DEVICES.glob("*/vendor"):
         with contextlib.suppress(OSError):
@@ -43,7 +45,7 @@ def _devices_of(maker: str) -> set[str]:
 
 @functools.cache
 def _first_nvidia_gpu(visible: str | None) -> str | None:
-    """The one that JAX would use. nvidia-smi itself pays no heed to CUDA_VISIBLE_DEVICES."""
+    """The name of the GPU that JAX would use. nvidia-smi itself pays no heed to CUDA_VISIBLE_DEVICES."""
     first = None if visible is None else visible.partition(",")[0].strip()
     if first in ("", "-1") or not (program := shutil.which("nvidia-smi")):
         return None

@@ -4,8 +4,6 @@ import importlib.util
 
 from maxagent.judge.protocol.files import DUMP_FOLDER
 
-BAD_TOPOLOGY = "bad_topology"  # The key of a report that blames the hardware table, and not the kernel.
-
 # The folder is relative, since libtpu splits its flags at spaces. Unfiltered, one kernel dumps 50 MB.
 _DUMP_FLAGS = (
     f"--xla_jf_dump_to={DUMP_FOLDER} --xla_jf_dump_llo_text=true --xla_mosaic_enable_llo_source_annotations=true "
@@ -21,4 +19,5 @@ ENVIRONMENT = {
 
 
 def is_installed() -> bool:
+    """Whether libtpu can be imported. It is not imported here, since that would take hold of a TPU."""
     return importlib.util.find_spec("libtpu") is not None

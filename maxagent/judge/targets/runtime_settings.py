@@ -27,6 +27,7 @@ _OF_THE_WHOLE_SLICE = ("TPU_PROCESS_ADDRESSES", "TPU_TOPOLOGY", "TPU_TOPOLOGY_WR
 
 
 def runtime_settings(platform: Platform) -> dict[str, str]:
+    """The variables that a child needs to drive the platform's device, without the user's secrets."""
     settings = {
         name: value
         for name, value in os.environ.items()
@@ -40,14 +41,17 @@ def runtime_settings(platform: Platform) -> dict[str, str]:
 
 
 def _chips_to_use(settings: dict[str, str], platform: Platform) -> dict[str, str]:
-    """Those that the user or the container was given, and else as many as the target has."""
+    """Choose the chips that the user or the container was given, and else as many as the target has."""
     visible = settings.get("TPU_VISIBLE_CHIPS") or settings.get("TPU_VISIBLE_DEVICES")
     bounds = settings.get("TPU_CHIPS_PER_PROCESS_BOUNDS")
-    if visible:
-        bounds = bounds or _BOUNDS_OF_CHIPS.get(len(visible.split(",")))
-    bounds = bounds or settings.get("TPU_CHIPS_PER_HOST_BOUNDS")
+    if visible and not bounds:
+        bounds = _BOUNDS_OF_CHIPS.get(len(visible.split(",")))
+    if not bounds:
+        bounds = settings.get("TPU_CHIPS_PER_HOST_BOUNDS")
     if bounds is None and isinstance(platform.chip, TpuChip) and platform.devices > 1:
         sides = platform.chip.topology.partition(":")[2].split("x")
         bounds = ",".join([*sides, "1"][:3])
-    chosen = {} if bounds or visible else {"TPU_VISIBLE_CHIPS": "0"}
-    return chosen | dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), bounds or "1,1,1")
+    chosen = dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), bounds or "1,1,1")
+    if not bounds and not visible:
+        chosen["TPU_VISIBLE_CHIPS"] = "0"
+    return chosen

@@ -29,7 +29,7 @@ def profile(platform: dict[str, Any], traced: str, dtype: str, writes_stablehlo:
         Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
     return {
         "breakdown": dataclasses.asdict(dataclasses.replace(found, lowered=None)),
-        "ceilings": None if target.chip else measure_ceilings(dtype),
+        "ceilings": None if target.chip else vars(measure_ceilings(dtype)),
     }
 
 

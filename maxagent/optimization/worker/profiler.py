@@ -45,7 +45,7 @@ def profile(
         found = breakdown.estimated(function, arrays, chip, basis, dtype)
     if writes_stablehlo:
         Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
-    return probed.report(found, chip.ceilings(dtype) if chip else Ceilings(**measure_ceilings(dtype)))
+    return probed.report(found, chip.ceilings(dtype) if chip else measure_ceilings(dtype))
 
 
 @explains_failure

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxagent import InputError
+from maxagent.judge import find_target
 from maxagent.judge.emitted.clocks import busy_seconds
 from maxagent.judge.emitted.paired_timing import median_interval, time_in_pairs
 from maxagent.judge.protocol.timing_limit import TIMING_VARIABLE, timing_seconds
-from maxagent.judge.targets import find_target
 from maxagent.judge.worker.analysis.hlo import convolution_flops, parse_module
 
 

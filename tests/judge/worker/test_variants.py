@@ -3,17 +3,17 @@
 The reference and the kernels run in this process, since a whole verdict for each would take several times as long.
 """
 
-import dataclasses
 from pathlib import Path
 
 import jax
 import pytest
 from judging import kernel
 
-from maxagent.judge.correctness.reference_outputs import ReferenceOutputs
+from maxagent.judge.checks.reference_outputs import ReferenceOutputs
 from maxagent.judge.protocol.arrays import read_arrays, write_arrays
+from maxagent.judge.protocol.requests import DescribeRequest, ExpectRequest
 from maxagent.judge.protocol.result import Rejected
-from maxagent.judge.protocol.task import Expectation, Task
+from maxagent.judge.protocol.task import Platform, SeededWorkload
 from maxagent.judge.worker.entries import oracle, reference
 from maxagent.kernels.workload import Workload
 
@@ -35,7 +35,7 @@ def failing_variant(tmp_path, monkeypatch):
         function, outputs = jax.jit(names["workload"]), Path("outputs")
         outputs.mkdir(exist_ok=True)
         for variant in answers.variants:
-            inputs = read_arrays(answers.given, variant, answers.task.full.inputs)
+            inputs = read_arrays(answers.inputs_folder, variant, answers.task.full.inputs)
             write_arrays(outputs, variant, jax.tree.leaves(function(*inputs)))
             try:
                 answers.compare(outputs, variant)
@@ -44,15 +44,12 @@ def failing_variant(tmp_path, monkeypatch):
         return None
 
     def run(inputs, function, *sources, dtype="float32"):
-        workload, platform = (
-            dataclasses.asdict(Workload("task", kernel(function) + INPUTS.format(inputs))),
-            {"name": "cpu"},
-        )
-        origin = {"workload": workload, "default_dtype": dtype, "secret": 1}
-        task = reference.describe(origin, platform, reduces=False)
-        expectation = Expectation(**oracle.expect(origin, task, platform, {}, only_one=False))
+        workload, platform = Workload("task", kernel(function) + INPUTS.format(inputs)), Platform(name="cpu")
+        seeded = SeededWorkload(workload=workload, default_dtype=dtype, secret=1)
+        task = reference.describe(DescribeRequest(seeded, platform, finds_dimensions=False))
+        expectation = oracle.expect(ExpectRequest(task, platform, seeded, sizes={}, only_one_variant=False))
         assert expectation.variants
-        return [first_failure(ReferenceOutputs(Task(**task), {}, expectation, tmp_path), source) for source in sources]
+        return [first_failure(ReferenceOutputs(task, {}, expectation, tmp_path), source) for source in sources]
 
     return run
 

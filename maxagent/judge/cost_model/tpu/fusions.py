@@ -4,9 +4,9 @@ import collections
 from dataclasses import dataclass, field
 
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
-from maxagent.judge.cost_model.tpu.pipeline import Bound
 from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.cost_model.tpu.units import Work
+from maxagent.judge.protocol.diagnosis import Bound
 from maxagent.kernels.hardware import TpuChip
 
 # Bookkeeping on arrays this small, such as group sizes, cannot decide a ranking. It is never a blind spot.

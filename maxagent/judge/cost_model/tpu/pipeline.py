@@ -1,15 +1,12 @@
 """The time of one Pallas kernel, whose pipeline overlaps each grid step's computation with other steps' copies."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
 from maxagent.judge.cost_model.tpu.units import UnitUsage
-
-# What sets the pace during a part of a program's time. A kernel has the first three.
-Bound = Literal["compute", "memory", "latency", "links", "xla"]
+from maxagent.judge.protocol.diagnosis import Bound
 
 
 @dataclass(frozen=True)

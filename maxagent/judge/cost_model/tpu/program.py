@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from maxagent.judge.cost_model.tpu.fusions import XlaTime, longest_part
-from maxagent.judge.cost_model.tpu.pipeline import Bound, KernelSummary, kernel_seconds
+from maxagent.judge.cost_model.tpu.pipeline import KernelSummary, kernel_seconds
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
+from maxagent.judge.protocol.diagnosis import Bound, KernelDiagnosis
 from maxagent.kernels.hardware import TpuChip
 
 
@@ -25,15 +25,21 @@ class TpuEstimate:
         return sum(self.parts.values())
 
     @property
-    def diagnosis(self) -> dict[str, Any]:
+    def diagnosis(self) -> KernelDiagnosis:
         """The JSON that goes into a verdict's `diagnosis`, whose keys `docs/judge.md` lists."""
-        shares = {bound: round(seconds / self.seconds, 3) for bound, seconds in self.parts.items() if seconds}
-        diagnosis: dict[str, Any] = {"bound": self.bound, "time_shares": shares}
+        shares: dict[str, float] = {
+            bound: round(seconds / self.seconds, 3) for bound, seconds in self.parts.items() if seconds
+        }
+        diagnosis: KernelDiagnosis = {"bound": self.bound, "time_shares": shares}
         if self.longest_kernel is None:
             return diagnosis
         diagnosis["grid_steps"] = self.longest_kernel.grid_steps
         if usage := self.longest_kernel.compute.usage:
-            diagnosis.update(busiest_unit=usage.busiest_unit, unit_usage=usage.shares, spill_share=usage.spill_share)
+            diagnosis |= {
+                "busiest_unit": usage.busiest_unit,
+                "unit_usage": usage.shares,
+                "spill_share": usage.spill_share,
+            }
         return diagnosis
 
 

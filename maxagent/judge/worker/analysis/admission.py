@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.advice import rule_behind
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Platform, Signature, Task
 from maxagent.judge.worker.analysis import work
@@ -22,11 +22,11 @@ _MOST_CONSTANT_BYTES = 16 * MIB  # Beyond the reference's own: room for masks an
 
 
 def load(
-    file: str, task: Task, signature: Signature, platform: Platform, inputs: Sequence[KnownArray]
+    file: Path, task: Task, signature: Signature, platform: Platform, inputs: Sequence[KnownArray]
 ) -> ProgramSummary:
     """Read an exported program, and check it afresh: the process that wrote it had imported the candidate."""
     with stage("loading the traced program", "unverified"):
-        return admit(read_program(Path(file), platform.name), task, signature, platform, inputs)
+        return admit(read_program(file, platform.name), task, signature, platform, inputs)
 
 
 def admit(
@@ -80,10 +80,12 @@ def _refuse_plain_overflow(program: ProgramSummary, chip: TpuChip) -> None:
 def overflow(subject: str, needed: int | None, limit: int, line: int = 0) -> Rejected:
     amount = f"{needed / MIB:.1f} MiB" if needed else "more than there is"
     place = f" ({KERNEL_FILE}, line {line})" if line else ""
-    facts: dict[str, Any] = {"vmem_bytes": needed, "vmem_limit_bytes": limit, **rule_behind("memory space vmem")}
+    facts: KernelDiagnosis = {"vmem_bytes": needed, "vmem_limit_bytes": limit, **rule_behind("memory space vmem")}
+    if line:
+        facts["line"] = line
     return Rejected(
         "invalid",
         f"VMEM overflow: {subject} {amount}, and the limit is {limit / MIB:.0f} MiB; "
         f"use smaller blocks or raise vmem_limit_bytes{place}",
-        **facts | ({"line": line} if line else {}),
+        **facts,
     )

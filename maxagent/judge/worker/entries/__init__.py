@@ -1,1 +1,1 @@
-"""The functions that the pipeline has a child run."""
+"""The bodies of the entries in `judge/entries.py`, with a module for each kind of child."""

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxagent.judge.protocol.task import Platform, SeededWorkload, Signature, Sizes, Task
+from maxagent.judge.protocol.replies import DraftedKernel, Drafts
+from maxagent.judge.protocol.requests import DraftRequest
+from maxagent.judge.protocol.task import Signature, Sizes, Task
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
@@ -20,75 +22,92 @@ _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
 _SMALLEST_VMEM_MIB = 64
 
 
-def write_drafts(origin: dict[str, Any], task: dict[str, Any], platform: dict[str, Any]) -> dict[str, Any]:
-    file, known, target = WorkloadFile(SeededWorkload(**origin)), Task(**task), Platform(**platform)
-    with jaxprs.as_chip(target):
-        if not known.dimensions:
-            integers = {
-                index: array
-                for index, array in enumerate(known.known_inputs())
-                if array is not None and array.dtype.kind in "biu"
-            }
-            known.dimensions = find_shrinkable_dimensions(file, known.full, file.trace(known.full), integers)
-        reference = _reference(file, known, has_gradients=origin["workload"]["grad"])
-    vmem = target.chip.vmem_mib if isinstance(target.chip, TpuChip) else _SMALLEST_VMEM_MIB
+def write_drafts(request: DraftRequest) -> Drafts:
+    """Have the drafter write kernels that fit the chip's VMEM."""
+    file, platform = WorkloadFile(request.seeded), request.platform
+    with jaxprs.as_chip(platform):
+        task = _with_dimensions(request.task, file)
+        reference = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
+    vmem_mib = platform.chip.vmem_mib if isinstance(platform.chip, TpuChip) else _SMALLEST_VMEM_MIB
     try:
-        return {"drafts": [vars(one) for one in draft(reference, int(_VMEM_SHARE * vmem), target.name == "cpu")]}
+        kernels = list(draft(reference, int(_VMEM_SHARE * vmem_mib), platform.name == "cpu"))
     except CannotDraft as reason:
-        return {"drafts": [], "reason": str(reason)}
+        return Drafts(reason=str(reason))
+    distinct = {kernel.source: kernel.summary for kernel in kernels}
+    return Drafts(kernels=[DraftedKernel(source=source, summary=summary) for source, summary in distinct.items()])
 
 
-def _probes(task: Task) -> list[Sizes]:
-    """The full shape, and each dial alone at two settings, which tell a multiple from a sum."""
+def _with_dimensions(task: Task, file: WorkloadFile) -> Task:
+    """A task for a device comes without its shrinkable dimensions, from which the drafter learns the sizes' roles."""
+    if task.dimensions:
+        return task
+    known = enumerate(task.known_inputs())
+    integers = {index: array for index, array in known if array is not None and array.dtype.kind in "biu"}
+    dimensions = find_shrinkable_dimensions(file, task.full, file.trace(task.full), integers)
+    return task.model_copy(update={"dimensions": dimensions})
+
+
+def _probe_shapes(task: Task) -> list[Sizes]:
+    """The full shape, and each dimension alone at two sizes, which tell a multiple from a sum."""
     probes: list[Sizes] = [{}]
-    for name, dial in task.dimensions.items():
-        settings = []
-        for size in sorted(dial.extents, reverse=True):
+    for name, dimension in task.dimensions.items():
+        possible = []
+        for size in sorted(dimension.extents, reverse=True):
             with contextlib.suppress(ValueError):
                 task.at({name: size})
-                settings.append({name: size})
-        probes += settings[:2]
+                possible.append({name: size})
+        probes += possible[:2]
     return probes
 
 
-def _reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> TracedReference:
+def _trace_reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> TracedReference:
+    """Trace the forward pass, and with `has_gradients` the backward pass, at each of the probe shapes."""
     function = file.module._forward if has_gradients else file.module.workload
-    probes, traces, backward = _probes(task), [], []
+    probes = _probe_shapes(task)
+    forward_traces, backward_traces = [], []
     for sizes in probes:
         whole = task.at(sizes)
         signature = _without_cotangents(whole) if has_gradients else whole
         with file.at(sizes):
-            traces.append(jaxprs.trace(function, signature))
+            forward_traces.append(jaxprs.trace(function, signature))
             if has_gradients:
-                backward.append(jax.make_jaxpr(_backward(function, signature))(*jaxprs.abstract(whole.inputs)))
-    names = {
-        re.sub(r"^CONFIG\[|\]$", "", name): (name, dial.full)
-        for name, dial in task.dimensions.items()
-        if " " not in name
+                backward_traces.append(jax.make_jaxpr(_backward(function, signature))(*jaxprs.abstract(whole.inputs)))
+    names = _argument_names(function, len(signature.inputs) + len(signature.static_inputs))
+    return TracedReference(forward_traces, names, signature.static_inputs, _named_sizes(task, probes), backward_traces)
+
+
+def _named_sizes(task: Task, probes: list[Sizes]) -> dict[str, list[int]]:
+    """The value, at each probe shape, of every size that the workload's file names. `CONFIG[seq]` is called `seq`."""
+    named = {name: full for name, full in task.full_sizes.items() if " " not in name}  # The others are "axes of 64".
+    return {
+        re.sub(r"^CONFIG\[|\]$", "", name): [sizes.get(name, full) for sizes in probes] for name, full in named.items()
     }
-    values = {short: [sizes.get(name, full) for sizes in probes] for short, (name, full) in names.items()}
-    count = len(signature.inputs) + len(signature.static_inputs)
-    return TracedReference(traces, _argument_names(function, count), signature.static_inputs, values, backward)
 
 
 def _without_cotangents(signature: Signature) -> Signature:
-    *statics, (_, count) = sorted(signature.static_inputs.items())
-    return Signature(inputs=signature.inputs[: -int(count)], static_inputs=dict(statics), outputs=[])
+    """Under `--grad`, the last arrays are the cotangents, and the last scalar says how many those are."""
+    *scalars, (_, count) = sorted(signature.static_inputs.items())
+    return Signature(inputs=signature.inputs[: -int(count)], static_inputs=dict(scalars), outputs=[])
 
 
 def _backward(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    forward, count = jaxprs.over_arrays(function, signature.static_inputs), len(signature.inputs)
+    """A function from the inputs, followed by the cotangents, to the gradients of the float inputs."""
+    forward = jaxprs.over_arrays(function, signature.static_inputs)
+    count = len(signature.inputs)
 
     def floats(arrays: Any) -> list[Any]:
-        return [one for one in arrays if jnp.issubdtype(one.dtype, jnp.floating)]
+        return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
     def backward(*arrays: Any) -> Any:
-        return floats(jax.vjp(lambda *inputs: floats(forward(*inputs)), *arrays[:count])[1](list(arrays[count:])))
+        _, pull_back = jax.vjp(lambda *inputs: floats(forward(*inputs)), *arrays[:count])
+        return floats(pull_back(list(arrays[count:])))
 
     return backward
 
 
 def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of a function's first `count` arguments. Those that `*inputs` takes are each called "array"."""
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = inspect.signature(function).parameters.values()
-    named = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return [*named, *["array"] * count][:count]
+    names = [parameter.name for parameter in parameters if parameter.kind in positional][:count]
+    return names + ["array"] * (count - len(names))

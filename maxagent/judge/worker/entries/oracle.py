@@ -19,7 +19,9 @@ from maxagent.judge.correctness.compare import (
     without_fill,
 )
 from maxagent.judge.protocol.arrays import ArraySpec, write_arrays
-from maxagent.judge.protocol.task import Expectation, ExpectedOutput, Platform, SeededWorkload, Signature, Task
+from maxagent.judge.protocol.files import INPUTS_FOLDER
+from maxagent.judge.protocol.requests import ExpectRequest
+from maxagent.judge.protocol.task import Expectation, ExpectedOutput, Platform, Signature
 from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, Tolerance
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs import mask_fills, rounding
@@ -43,34 +45,35 @@ _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _jit = functools.partial(jax.jit, compiler_options=_IN_ORDER | slices.QUICK_COMPILE)
 
 
-def expect(
-    origin: dict[str, Any], task: dict[str, Any], platform: dict[str, Any], sizes: dict[str, int], only_one: bool
-) -> dict[str, Any]:
-    """Write each variant's inputs into `given/` and its outputs beside that, and return the `Expectation`.
-
-    With `only_one`, it stops at the first variant that is of use.
-    """
-    file, known = WorkloadFile(SeededWorkload(**origin)), Task(**task)
+def expect(request: ExpectRequest) -> Expectation:
+    """Write each variant's inputs and the reference's outputs on them, and return their tolerances."""
+    file = WorkloadFile(request.seeded)
     variants: dict[str, list[ExpectedOutput]] = {}
     flaws = {}
-    Path("given").mkdir()
-    with file.at(sizes):
-        is_grad = origin["workload"]["grad"]
-        oracle = _Oracle(file, known.at(sizes), Platform(**platform), origin["secret"], has_gradients=is_grad)
-        for variant in oracle.variants.names(lambda: "drawn" in variants):
-            if (variants and only_one) or (not variants and variant not in DECISIVE):
+    Path(INPUTS_FOLDER).mkdir()
+    with file.at(request.sizes):
+        reference = _Reference(file, request)
+        for variant in reference.variants.names(lambda: "drawn" in variants):
+            if variants and request.only_one_variant:
                 break
+            if not variants and variant not in DECISIVE:
+                break  # The later variants only add to a decisive one, and none of those was of use.
             try:
-                variants[variant] = oracle.write(variant)
+                variants[variant] = reference.write(variant)
             except _Flaw as flaw:
                 flaws[variant] = str(flaw)
         if not variants:  # A kernel can still be timed on them.
-            write_arrays(Path("given"), "drawn", oracle.drawn)
-    constant = [
-        index for index in oracle.variants.floats if oracle.drawn[index].size > 1 and (oracle.drawn[index] == 1).all()
-    ]
-    facts: dict[str, Any] = {"flaw": flaws.get("drawn"), "traced_flops": oracle.flops, "inputs_of_ones": constant}
-    return Expectation(variants=variants, **facts).model_dump(mode="json")
+            write_arrays(Path(INPUTS_FOLDER), "drawn", reference.drawn)
+    return Expectation(
+        variants=variants,
+        flaw=flaws.get("drawn"),
+        traced_flops=reference.flops,
+        inputs_of_ones=[index for index in reference.variants.floats if _is_all_ones(reference.drawn[index])],
+    )
+
+
+def _is_all_ones(array: np.ndarray) -> bool:
+    return array.size > 1 and bool((array == 1).all())
 
 
 class _Flaw(Exception):
@@ -84,10 +87,9 @@ class _Usual:
     spreads: list[float]
 
 
-class _Oracle:
-    def __init__(
-        self, file: WorkloadFile, signature: Signature, platform: Platform, secret: int, *, has_gradients: bool
-    ) -> None:
+class _Reference:
+    def __init__(self, file: WorkloadFile, request: ExpectRequest) -> None:
+        signature, platform = request.task.at(request.sizes), request.platform
         self._file, self._signature = file, signature
         traced = file.trace(signature)
         if jaxprs.output_specs(traced) != signature.outputs:
@@ -99,7 +101,7 @@ class _Oracle:
         self._needs_64_bits = _needs_64_bits(traced, signature, platform)
         self._longest_sum = rounding.longest_sum(traced)
         # At a kink, such as that of a maximum among equals, any of several gradients is right.
-        self._leaves_ties_open = has_gradients or rounding.leaves_ties_open(traced)
+        self._leaves_ties_open = request.seeded.workload.grad or rounding.leaves_ties_open(traced)
         on_chip = rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)
         self._as_on_chip = self._without_fills = _jit(_on_cpu(on_chip))
         if mask_fills.fills_in(traced):
@@ -107,7 +109,7 @@ class _Oracle:
         function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
         self._function = _jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
         self.drawn = self._draw(0)
-        self.variants = Variants(traced, self.drawn, secret)
+        self.variants = Variants(traced, self.drawn, request.seeded.secret)
         # The first variant that is of use. Later ones start from its inputs, and are allowed at least its errors.
         self._usual: _Usual | None = None
 
@@ -137,7 +139,7 @@ class _Oracle:
             self._refuse_guessable(changes, inputs, truths, expected)
         if self._usual is None:
             self._usual = _Usual(inputs, [output.tolerance for output in expected], list(map(_scale, truths)))
-        write_arrays(Path("given"), variant, inputs)
+        write_arrays(Path(INPUTS_FOLDER), variant, inputs)
         write_arrays(Path(), variant, truths)
         return expected
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from jax.extend.core import JaxprEqn
 
 from maxagent.judge.protocol.advice import lines_in, rule_behind
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.judge.protocol.result import Rejected, Verdict
 from maxagent.judge.worker.jaxpr.jax_internals import line_in
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
@@ -46,7 +47,11 @@ def rejection_for(error: Exception, stage_name: str, verdict: Verdict, line: int
     own = lines_in("".join(traceback.format_tb(error.__traceback__)))
     found = own[-1:] or lines_in(str(error))[:1] or _lines_of_open_equations(error)[-1:] or [line]
     text = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=600))
-    facts = {"stage": stage_name, "line": found[0] or None, **rule_behind(f"{type(error).__name__}: {error}")}
+    facts: KernelDiagnosis = {
+        "stage": stage_name,
+        "line": found[0] or None,
+        **rule_behind(f"{type(error).__name__}: {error}"),
+    }
     if facts.get("rule") == "bounds":  # JAX finds a constant index that is out of bounds while it traces.
         verdict = "wrong"
     return Rejected(verdict, f"{stage_name} failed: {text}{f' (kernel.py, line {found[0]})' * bool(found[0])}", **facts)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from maxagent.judge.cost_model.tpu.fusions import NEGLIGIBLE_BYTES, XlaTime, longest_part
-from maxagent.judge.cost_model.tpu.pipeline import Bound
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, ISSUE_RATE, TpuRates
+from maxagent.judge.protocol.diagnosis import Bound
 from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instruction, convolution_flops, parse_module
 from maxagent.judge.worker.libtpu.hlo_loops import trip_count
 from maxagent.judge.worker.libtpu.schedule import Dumps, Schedule

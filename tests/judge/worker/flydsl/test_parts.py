@@ -163,7 +163,7 @@ def test_an_instruction_has_its_unit_and_cost(line, unit, cycles, nbytes):
 @needs_flydsl
 def test_a_replay_gives_launchers_the_addresses_of_jax_arrays():
     """A function that adds on the CPU stands in for the GPU's launcher."""
-    from maxagent.judge.worker.entries.flydsl_on_device import Replay
+    from maxagent.judge.worker.entries.flydsl_on_device import LinkedProgram
 
     def add(arguments):
         source, target, count = (int.from_bytes(one, "little") for one in arguments)
@@ -178,8 +178,8 @@ def test_a_replay_gives_launchers_the_addresses_of_jax_arrays():
         FlydslProgram(buffers=[12, 12], steps=steps, outputs=[Address(buffer=1)]),
         ArraySpec(shape=(3,), dtype="float32"),
     )
-    replay = Replay(
-        SimpleNamespace(program=program),
+    replay = LinkedProgram(
+        program,
         Signature(inputs=[spec], static_inputs={}, outputs=[spec]),
         [add],
         lambda: None,
