@@ -18,7 +18,7 @@ from maxagent.migration.output.conclusion import conclude
 from maxagent.migration.output.result import MigrationResult
 from maxagent.migration.project.destination import Destination
 from maxagent.migration.project.layout import report_path
-from maxagent.migration.project.manifest import Recipe, StoredExamples
+from maxagent.migration.project.manifest import ManifestExamples, Recipe
 from maxagent.migration.project.tree import SourceTree, scan
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
@@ -199,7 +199,7 @@ class Pipeline:
             repairs=[repair.to_json() for repair in repairs],
         )
         if examples:
-            recipe["examples"] = StoredExamples(
+            recipe["examples"] = ManifestExamples(
                 source=examples.source, origin=examples.origin, is_users=examples.is_users
             )
         destination.write(additions | translation.files, recipe)

@@ -10,7 +10,7 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.migration.examples.recording import Examples, staged, torch_job
-from maxagent.migration.project.commands import workplace
+from maxagent.migration.project.commands import prepare_command
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.found_examples import FOUND_FILE
@@ -73,7 +73,7 @@ def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
 def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
     """The command runs confined, in a copy of the source, so that it may write there."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    place = workplace(tree, command, folder)
+    place = prepare_command(tree, command, folder)
     arguments = {"words": place.words, "root": str(place.root), "package": tree.package, "python": sys.executable}
     arguments |= {"included": list(tree.included.packages)}
     entry = "maxagent.migration.worker.discovery.call_recorder:run_command"

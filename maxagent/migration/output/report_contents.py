@@ -3,7 +3,6 @@
 A `result` is a `MigrationResult` as JSON. Those that older versions stored lack some keys.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +12,20 @@ LOADING_ADVICE = "With this folder on `sys.path`, build a model as before and lo
 
 @dataclass(frozen=True)
 class Lines:
-    """Of a file's original, in ascending order."""
+    """Numbers of lines in a file's original, in ascending order. They print as in "3, 7-9"."""
 
     numbers: Sequence[int]
 
     @property
     def ranges(self) -> list[tuple[int, str]]:
-        """Each stretch's first line, and its label."""
-        groups = itertools.groupby(enumerate(self.numbers), lambda pair: pair[1] - pair[0])
-        stretches = [[line for _, line in group] for _, group in groups]
-        return [(lines[0], f"{lines[0]}-{lines[-1]}" if lines[1:] else str(lines[0])) for lines in stretches]
+        """For each stretch of consecutive lines, its first line and its label."""
+        stretches: list[list[int]] = []
+        for number in self.numbers:
+            if stretches and number == stretches[-1][-1] + 1:
+                stretches[-1].append(number)
+            else:
+                stretches.append([number])
+        return [(first, f"{first}-{rest[-1]}" if rest else str(first)) for first, *rest in stretches]
 
     def __str__(self) -> str:
         return ", ".join(label for _, label in self.ranges)
@@ -30,7 +33,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Table:
-    """Each row begins with a path."""
+    """One table of the report, with a `remark` to print above it. Each row begins with a path."""
 
     title: str
     headings: Sequence[str]
@@ -39,6 +42,7 @@ class Table:
 
 
 def tally(result: Mapping[str, Any]) -> str:
+    """A line that counts the modules of each status, and gives the status of training."""
     statuses = [module["status"] for module in result["modules"]]
     counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses), reverse=True)]
     modules = f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
@@ -48,10 +52,12 @@ def tally(result: Mapping[str, Any]) -> str:
 
 
 def loading_code(support: str) -> str:
+    """The code that follows `LOADING_ADVICE`."""
     return f'from {support} import load_state_dict\n\nload_state_dict(model, "model.safetensors")'
 
 
 def testing_advice(folder: str) -> str:
+    """How to run the parity tests."""
     return f"`pytest {folder}` checks this code against PyTorch's stored outputs."
 
 
@@ -92,7 +98,7 @@ def details(result: Mapping[str, Any]) -> list[Table]:
 
 def _precision_row(module: Mapping[str, Any]) -> list[str]:
     precision = module["precision"]
-    verdict = ": ".join(filter(None, (precision["bfloat16"], precision["reason"])))
+    outcome = ": ".join(filter(None, (precision["bfloat16"], precision["reason"])))
     figures = (precision[name] for name in ("jax_error", "torch_error", "estimated_tpu_drift"))
     cells = ["n/a" if figure is None else f"{figure:.1e}" for figure in figures]
-    return [module["file"], module["name"], verdict, *cells]
+    return [module["file"], module["name"], outcome, *cells]

@@ -1,1 +1,5 @@
-"""Reading `SRC` and writing `OUT`."""
+"""Reading `SRC` and writing `OUT`.
+
+`tree.py` reads the source, and `commands.py` copies it for a user's command to run in. `destination.py` writes `OUT`,
+whose `manifest.py` and `layout.py` say what is the migration's own. `checked_code.py` reads it back.
+"""

@@ -12,7 +12,7 @@ MANIFEST_FILE = f"{STATE_FOLDER}/manifest.json"
 MANIFEST_FORMAT = 1  # Keys have only been added, so every release reads it.
 
 
-class StoredExamples(TypedDict):
+class ManifestExamples(TypedDict):
     """The fields of `Examples`."""
 
     source: str
@@ -20,7 +20,7 @@ class StoredExamples(TypedDict):
     is_users: bool
 
 
-class StoredRepair(TypedDict):
+class ManifestRepair(TypedDict):
     """The fields of `SavedRepair`."""
 
     file: str
@@ -34,10 +34,10 @@ class StoredRepair(TypedDict):
 class Recipe(TypedDict, total=False):
     """What `verify` needs in order to check a migration again, and the next migration in order to build on it."""
 
-    examples: StoredExamples | None
+    examples: ManifestExamples | None
     command: str | None
     include: list[str]
-    repairs: list[StoredRepair]
+    repairs: list[ManifestRepair]
 
 
 class Manifest(Recipe, total=False):

@@ -12,7 +12,7 @@ from typing import cast
 from maxagent.atomic_files import STATE_FOLDER
 from maxagent.errors import InputError
 from maxagent.migration.output.result import Repair
-from maxagent.migration.project.manifest import Manifest, StoredRepair
+from maxagent.migration.project.manifest import Manifest, ManifestRepair
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.repair import splicing
 from maxagent.migration.repair.revision import Revision
@@ -44,8 +44,8 @@ class SavedRepair:
         """The repair as a result lists it."""
         return Repair(self.file, self.function, self.model)
 
-    def to_json(self) -> StoredRepair:
-        return cast(StoredRepair, dataclasses.asdict(self))
+    def to_json(self) -> ManifestRepair:
+        return cast(ManifestRepair, dataclasses.asdict(self))
 
 
 def recorded(manifest: Manifest, out: Path, tree: SourceTree, store: Store | None) -> list[SavedRepair]:

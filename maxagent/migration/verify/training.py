@@ -11,7 +11,7 @@ import numpy as np
 
 from maxagent import sandbox
 from maxagent.migration.examples.recording import model_access, read_observations
-from maxagent.migration.project.commands import workplace
+from maxagent.migration.project.commands import prepare_command
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import TORCH_ENVIRONMENT
 from maxagent.migration.protocol.observation import FileObservations
@@ -52,7 +52,7 @@ def trains(tree: SourceTree) -> bool:
 
 
 def _run(entry: str, tree: SourceTree, command: str, folder: Path, out: Path | None = None, **arguments: Any) -> Any:
-    place = workplace(tree, command, folder, out)
+    place = prepare_command(tree, command, folder, out)
     models, settings = model_access(tree, folder)
     words, environment = list(place.words), TORCH_ENVIRONMENT | settings
     while "=" in words[0] and words[1:]:
