@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from maxagent.agents.explanation import Explanation, explain_kernel
     from maxagent.agents.llm import Llm, calls
     from maxagent.agents.max_kernel import KernelResult, port_kernel, resume_kernel, write_kernel
-    from maxagent.diagnosis import Diagnosis, doctor
+    from maxagent.diagnosis.api import Diagnosis, doctor
     from maxagent.errors import InputError
     from maxagent.evolve import EvolveResult, JobResult, Mutation, Operator, evolve, evolve_all, resume, resume_all
     from maxagent.export import ExportResult, export

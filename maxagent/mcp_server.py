@@ -1,6 +1,5 @@
 """`maxagent mcp`: the verifier, the judge and the search as tools for a coding agent. They call no model themselves."""
 
-import contextlib
 import functools
 import subprocess
 import sys
@@ -13,16 +12,15 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from maxagent import __version__, sandbox
 from maxagent.errors import InputError
-from maxagent.evolve.budget import parse_duration
-from maxagent.evolve.job import add_runs
-from maxagent.evolve.plan import Plan
-from maxagent.judge import api as judge_job
+from maxagent.evolve import Plan, add_runs, parse_duration
+from maxagent.judge import check as check_kernel
 from maxagent.leaderboard import standings
 from maxagent.migration import api as migration_api
 from maxagent.runs import DEFAULT_FOLDER, Store
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
 _LOG_FILE = "evolve.log"
+_LOG_SHOWN = 1000  # Characters.
 _INSTRUCTIONS = (
     "A kernel is a standalone Python file that defines workload(*inputs) in JAX or Pallas. A workload is a built-in's "
     "name, or a file that defines create_inputs() and workload(*inputs). Give absolute paths. A result's "
@@ -31,9 +29,12 @@ _INSTRUCTIONS = (
 )
 
 
-class Tools:
+class McpTools:
+    """Each public method is a tool. The client's model reads its docstring and signature."""
+
     def __init__(self, runs: Path, allow_unconfined: bool) -> None:
-        self._runs, self._allow_unconfined = runs.resolve(), allow_unconfined
+        self._runs = runs.resolve()
+        self._allow_unconfined = allow_unconfined
         self._searches: dict[str, subprocess.Popen[bytes]] = {}
 
     def migrate(
@@ -57,7 +58,7 @@ class Tools:
     ) -> dict[str, Any]:
         """Judge a kernel file: its verdict, time, basis and diagnosis. Targets include cpu, tpu-v6e and h100."""
         place: dict[str, Any] = {"runs": self._runs, "allow_unconfined": self._allow_unconfined}
-        return dict(judge_job.check(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json())
+        return dict(check_kernel(workload, kernel, target=target, shape=shape, grad=grad, **place).to_json())
 
     def evolve_start(
         self,
@@ -73,61 +74,67 @@ class Tools:
         plan = Plan.model_validate({"name": workload, "target": target, "from": start_from, "shape": shape, **limits})
         with Store(self._runs) as store:
             (run,) = add_runs(store, [plan], None, self._allow_unconfined, None)
-        (self._runs / run.id).mkdir(exist_ok=True)
-        start = f"{IMPORT_THIS_MAXAGENT}; from maxagent.cli import main; main()"
-        options = [
-            "--resume",
-            run.id,
-            "--runs",
-            str(self._runs),
-            "--no-llm",
-            *["--allow-unconfined"] * self._allow_unconfined,
-        ]
-        with (self._runs / run.id / _LOG_FILE).open("wb") as log:
-            command = [sys.executable, "-P", "-c", start, "evolve", *options]
-            self._searches[run.id] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
+        self._searches[run.id] = self._start_search(run.id)
         return {"run": run.id}
 
     def evolve_poll(self, run: str) -> dict[str, Any]:
         """A search's state (running, finished or stopped), its best candidate so far, and the end of its log."""
         with Store(self._runs, create=False) as store:
-            name = store.search_run(run).id
-            is_running = self._searches[name].poll() is None if name in self._searches else store.is_claimed(name)
-            found = store.search_run(name)
-            best, count = store.best_candidate(found), store.count(found)
-        log = ""
-        with contextlib.suppress(OSError):
-            log = (self._runs / name / _LOG_FILE).read_text(encoding="utf-8", errors="replace")[-1000:]
-        state = "running" if is_running else "finished" if found.result else "stopped"
-        return {"run": name, "state": state, "evaluations": count, "best": best and best.to_json(), "log": log}
+            run_id = store.search_run(run).id
+            is_running = self._is_running(run_id, store)
+            search = store.search_run(run_id)  # Read afterwards, so that one which has just ended has its result.
+            best, count = store.best_candidate(search), store.count(search)
+        state_once_ended = "finished" if search.result else "stopped"
+        state = "running" if is_running else state_once_ended
+        best_json = best.to_json() if best else None
+        return {"run": run_id, "state": state, "evaluations": count, "best": best_json, "log": self._log_end(run_id)}
 
     def leaderboard(self, run: str | None = None, limit: int = 10) -> dict[str, Any]:
         """The best candidates of a run, by default the latest. Each has the path of its source."""
         board = standings.leaderboard(run, runs=self._runs).to_json()
         return board | {"candidates": board["candidates"][: max(limit, 0)]}
 
+    def _start_search(self, run_id: str) -> subprocess.Popen[bytes]:
+        """Resume a stored run with the command line, in a session of its own."""
+        start = f"{IMPORT_THIS_MAXAGENT}; from maxagent.cli import main; main()"
+        command = [sys.executable, "-P", "-c", start, "evolve", "--resume", run_id, "--runs", str(self._runs)]
+        command.append("--no-llm")
+        if self._allow_unconfined:
+            command.append("--allow-unconfined")
+        (self._runs / run_id).mkdir(exist_ok=True)
+        with (self._runs / run_id / _LOG_FILE).open("wb") as log:
+            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
 
-def _telling_the_caller(tool: Callable[..., Any]) -> Callable[..., Any]:
-    """The server hides the message of any other exception."""
+    def _is_running(self, run_id: str, store: Store) -> bool:
+        """A search of our own counts from its start, before it has claimed its run."""
+        if process := self._searches.get(run_id):
+            return process.poll() is None
+        return store.is_claimed(run_id)
+
+    def _log_end(self, run_id: str) -> str:
+        try:
+            return (self._runs / run_id / _LOG_FILE).read_text(encoding="utf-8", errors="replace")[-_LOG_SHOWN:]
+        except OSError:
+            return ""
+
+
+def _with_tool_errors(tool: Callable[..., Any]) -> Callable[..., Any]:
+    """Raise an `InputError` as a `ToolError`. The server hides the message of any other exception from its client."""
 
     @functools.wraps(tool)
-    def told(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         try:
             return tool(*arguments, **options)
         except InputError as error:
             raise ToolError(str(error)) from None
 
-    return told
+    return call
 
 
 def serve_mcp(*, runs: str | Path = DEFAULT_FOLDER, allow_unconfined: bool = False) -> None:
     """Serve over standard input and output, until the client leaves."""
-    server, tools = (
-        MCPServer("maxagent", instructions=_INSTRUCTIONS, version=__version__),
-        Tools(Path(runs), allow_unconfined),
-    )
+    server = MCPServer("maxagent", instructions=_INSTRUCTIONS, version=__version__)
+    tools = McpTools(Path(runs), allow_unconfined)
     for tool in (tools.migrate, tools.verify, tools.check, tools.evolve_start, tools.evolve_poll, tools.leaderboard):
-        server.add_tool(_telling_the_caller(tool))
+        server.add_tool(_with_tool_errors(tool))
     server.run("stdio")

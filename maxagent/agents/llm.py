@@ -1,4 +1,4 @@
-"""`Llm`, which lets a job use a language model, and the record of what it was asked."""
+"""`Llm`, which lets a job use a language model, and the record of what models were asked."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -8,9 +8,10 @@ from maxagent.errors import InputError
 from maxagent.progress import Listener
 from maxagent.runs import DEFAULT_FOLDER, Call, Run, SearchRun, Store
 
+# The sessions are imported when they are needed, so that a search does not load the migration, nor that the judge.
 if TYPE_CHECKING:
-    from maxagent.agents.operators import SearchHelper
-    from maxagent.migration import AssistantSession
+    from maxagent.agents.migration_session import LlmMigrationSession
+    from maxagent.agents.search_session import LlmSearchSession
 
 
 class Llm(ModelSettings):
@@ -29,18 +30,19 @@ class Llm(ModelSettings):
         settings = run.settings["llm"]
         return cls(**settings) if settings else cls()
 
-    def join(self, store: Store, run: Run, on_progress: Listener) -> "SearchHelper":
-        from maxagent.agents.operators import SearchHelper
+    def join(self, store: Store, run: Run, on_progress: Listener) -> "LlmSearchSession":
+        """Go to work on a search, as `maxagent.evolve.Assistant` describes."""
+        from maxagent.agents.search_session import LlmSearchSession
 
-        return SearchHelper(LlmClient(self, store.folder, run, on_progress), store)
+        return LlmSearchSession(LlmClient(self, store.folder, run, on_progress), store)
 
     def join_migration(
         self, source: Path, store_folder: Path, allow_unconfined: bool, on_progress: Listener
-    ) -> "AssistantSession":
+    ) -> "LlmMigrationSession":
         """Go to work on a migration, as `maxagent.migration.MigrationAssistant` describes."""
-        from maxagent.agents.migration_session import MigrationSession
+        from maxagent.agents.migration_session import LlmMigrationSession
 
-        return MigrationSession(self, source, store_folder, allow_unconfined, on_progress)
+        return LlmMigrationSession(self, source, store_folder, allow_unconfined, on_progress)
 
 
 def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[Call]:
@@ -48,6 +50,7 @@ def calls(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) -> list[
     with Store(runs, create=False) as store:
         if run is not None:
             return store.calls.of(store.run(run))
-        if found := next(filter(None, map(store.calls.of, store.runs())), None):
-            return found
+        for stored_run in store.runs():
+            if found := store.calls.of(stored_run):
+                return found
     raise InputError(f"No run in {runs} has called a model. Name another folder with --runs.")

@@ -1,4 +1,4 @@
-"""Max Code: a language model at work on one migration, as `maxagent.migration.AssistantSession` describes."""
+"""Max Code: a language model at work on one migration, as `maxagent.migration.MigrationSession` describes."""
 
 import dataclasses
 from pathlib import Path
@@ -14,8 +14,8 @@ from maxagent.runs import MigrationRun, Store
 _CAPS = ("max_tokens", "max_cost", "price")
 
 
-class MigrationSession:
-    """The run that holds the model's calls is opened only when the first call is needed.
+class LlmMigrationSession:
+    """A model's help in one migration. The run that holds its calls is opened only when the first is needed.
 
     If an earlier migration of the same source never ended, its run is taken up, with its answers, caps and usage. That
     is how a migration that was killed goes on: it takes the same steps again, and finds their answers in the store.

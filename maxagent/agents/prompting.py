@@ -1,4 +1,4 @@
-"""Prompts are templates in `prompts/`. Users' text enters them as values, never as template code."""
+"""Filling in the prompts, which are templates in `prompts/`. Users' text enters them as values, never as code."""
 
 import functools
 import json
@@ -9,51 +9,26 @@ from typing import Any
 
 import jinja2
 
-from maxagent.agents.reference_cards import sections_for
+from maxagent.agents.reference_cards import card_of, sections_for
 from maxagent.judge import Judge, tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
+from maxagent.runs import StoredResult
 from maxagent.runs.results import describe_result_time
 
-_BACK_ENDS = {"tpu": "pallas_tpu", "gpu": "mosaic_gpu", "amd": "flydsl"}
-_TOLD = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "basis", "kernel_share", "notes")
+# These lines enclose library code in a workload that maxagent wrote. A prompt leaves that out.
+HIDDEN_START, HIDDEN_END = "# The layers begin here.\n", "# The layers end here.\n"
 
-
-def fenced(text: str, language: str = "python") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
-def verdict_text(result: Mapping[str, Any]) -> str:
-    facts = {key: result[key] for key in _TOLD if result.get(key) not in (None, [])} | result.get("diagnosis", {})
-    rounded = {key: float(f"{fact:.4g}") if isinstance(fact, float) else fact for key, fact in facts.items()}
-    lines = (f"- {key}: {json.dumps(fact, ensure_ascii=False)}" for key, fact in rounded.items() if fact is not None)
-    return "\n".join([f"Verdict: {result['verdict']} ({result['reason']})", *lines])
-
-
-@functools.cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("prompts")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(fenced=fenced, verdict=verdict_text, time=describe_result_time)
-    templates.globals["versions"] = tool_versions(("jax", "flax", "flydsl"))
-    return templates
+_FIELDS_SHOWN = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "basis", "kernel_share", "notes")
+_SHORT_REASON_LENGTH = 240
 
 
 def render(name: str, **values: Any) -> str:
+    """Fill in `prompts/NAME.md`. A value that the template needs and does not get is an error."""
     return _templates().get_template(f"{name}.md").render(**values)
 
 
-def card_of(backend: str) -> str:
-    """A CPU runs the Pallas that a TPU does."""
-    return _BACK_ENDS.get(backend, "pallas_tpu")
-
-
-def kernel_prompt(name: str, judge: Judge, result: Mapping[str, Any] | None = None, **values: Any) -> str:
-    """With the task, the target, and those sections of its card that bear on `result`."""
+def kernel_prompt(name: str, judge: Judge, result: StoredResult | None = None, **values: Any) -> str:
+    """Fill in a prompt about a kernel, with the task, the target, and the parts of its card that bear on `result`."""
     workload, task, chip = judge.workload, judge.task, judge.target.platform.chip
     arguments = [f"{spec.dtype}{list(spec.shape)}" for spec in task.full.inputs]
     for place, value in sorted(task.full.static_inputs.items()):
@@ -74,5 +49,38 @@ def kernel_prompt(name: str, judge: Judge, result: Mapping[str, Any] | None = No
     )
 
 
-# Library code in a workload that we wrote, which a model need not read.
-HIDDEN_START, HIDDEN_END = "# The layers begin here.\n", "# The layers end here.\n"
+def fenced(text: str, language: str = "python") -> str:
+    """Put text in a Markdown code block, whose fence is longer than any run of backticks in it."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def short_verdict(result: StoredResult, separator: str = ": ") -> str:
+    """A verdict with the start of its reason, for a list of earlier failures."""
+    return f"{result['verdict']}{separator}{result['reason'][:_SHORT_REASON_LENGTH]}"
+
+
+def _full_verdict(result: Mapping[str, Any]) -> str:
+    """A verdict, followed by a list of its figures and its diagnosis."""
+    facts = {name: result[name] for name in _FIELDS_SHOWN if result.get(name) not in (None, [])}
+    facts |= result.get("diagnosis", {})
+    lines = [f"Verdict: {result['verdict']} ({result['reason']})"]
+    for name, fact in facts.items():
+        if fact is not None:
+            rounded = float(f"{fact:.4g}") if isinstance(fact, float) else fact
+            lines.append(f"- {name}: {json.dumps(rounded, ensure_ascii=False)}")
+    return "\n".join(lines)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("prompts")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(fenced=fenced, verdict=_full_verdict, time=describe_result_time)
+    templates.globals["versions"] = tool_versions(("jax", "flax", "flydsl"))
+    return templates

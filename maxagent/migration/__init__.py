@@ -25,7 +25,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from maxagent.migration.assistant import AssistantSession, MigrationAssistant, SessionAccount
+    from maxagent.migration.assistant import MigrationAssistant, MigrationSession, SessionAccount
     from maxagent.migration.examples.proposals import MissingExamples, ProposedExamples
     from maxagent.migration.in_memory import migrate_in_memory
     from maxagent.migration.migrated_model import MigratedModel, read_migrated_model
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from maxagent.migration.syntax import support_alias
 
 _HOMES = {
-    "assistant": ("AssistantSession", "MigrationAssistant", "SessionAccount"),
+    "assistant": ("MigrationSession", "MigrationAssistant", "SessionAccount"),
     "examples.proposals": ("MissingExamples", "ProposedExamples"),
     "in_memory": ("migrate_in_memory",),
     "migrated_model": ("MigratedModel", "read_migrated_model"),
@@ -55,11 +55,11 @@ __all__ = [
     "ALLOWED_PACKAGES",
     "EXAMPLES_FILE",
     "SUPPORT_MODULE",
-    "AssistantSession",
     "ClassKey",
     "MigratedModel",
     "MigrationAssistant",
     "MigrationResult",
+    "MigrationSession",
     "MissingExamples",
     "ModuleFailure",
     "ModuleStatus",

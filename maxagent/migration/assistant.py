@@ -22,7 +22,7 @@ class SessionAccount:
     trouble: str | None
 
 
-class AssistantSession(Protocol):
+class MigrationSession(Protocol):
     """An assistant at work on one migration."""
 
     def propose_examples(self, missing: MissingExamples) -> list[ProposedExamples]:
@@ -43,5 +43,5 @@ class MigrationAssistant(Protocol):
 
     def join_migration(
         self, source: Path, store_folder: Path, allow_unconfined: bool, on_progress: Listener
-    ) -> AssistantSession:
+    ) -> MigrationSession:
         """Begin a session, which stores its calls in `store_folder`. It sends nothing until it is asked for help."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maxagent.atomic_files import write_files
-from maxagent.migration.assistant import AssistantSession
+from maxagent.migration.assistant import MigrationSession
 from maxagent.migration.examples import proposals
 from maxagent.migration.examples.finder import infer_examples, observe_command
 from maxagent.migration.examples.proposals import MissingExamples
@@ -131,7 +131,7 @@ class Pipeline:
         )
         return dataclasses.replace(self._adopt(revision, migrated), carried_repairs=carried_repairs)
 
-    def repair(self, original: OriginalRun, migrated: MigratedCode, assistant: AssistantSession) -> MigratedCode:
+    def repair(self, original: OriginalRun, migrated: MigratedCode, assistant: MigrationSession) -> MigratedCode:
         """Hand the modules that failed the comparison to the assistant, if any did."""
         if not migrated.case_results:
             return migrated
@@ -146,7 +146,7 @@ class Pipeline:
         migrated: MigratedCode,
         repairs: Sequence[SavedRepair],
         notes_on_out: Sequence[str] = (),
-        assistant: AssistantSession | None = None,
+        assistant: MigrationSession | None = None,
     ) -> MigrationResult:
         """Give each module its status, compare training, and gather the notes."""
         result = conclude(
