@@ -74,9 +74,15 @@ def _read_file(file: Path, library: Library, seen: set[Path]) -> None:
             case _:
                 name = _defined_name(node)
                 assert name not in library.definitions, f"{name} is defined twice in the support library"
-                first_line = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-                source = "\n".join(lines[first_line - 1 : node.end_lineno])
-                library.definitions[name] = Definition(name, module, node, source)
+                library.definitions[name] = Definition(name, module, node, _source_of(node, lines))
+
+
+def _source_of(node: ast.stmt, lines: list[str]) -> str:
+    """The statement's lines, with its decorators and the comment just above it."""
+    start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
+    while lines[start - 1].startswith("#"):
+        start -= 1
+    return "\n".join(lines[start : node.end_lineno])
 
 
 def _defined_name(node: ast.stmt) -> str:

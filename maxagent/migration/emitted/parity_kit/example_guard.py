@@ -10,12 +10,15 @@ _HANDLE = "_example_guard"
 
 
 class PassedOver(Exception):
-    """In place of a statement that would end the process."""
+    """Raised in place of running a statement that has ended an earlier process."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """Built on demand, since a child checks only some of the examples. Call these before asking for the next."""
+    """A model and its `(args, kwargs)`, built on demand because a process may check only some of the examples.
+
+    Call both before asking for the next example, since they read the variables of the generator that yielded them.
+    """
 
     model: Callable[[], Any]
     arguments: Callable[[], Any]
@@ -33,6 +36,7 @@ class ExampleGuard(ast.NodeTransformer):
         setattr(builtins, _HANDLE, self)
 
     def guard(self, tree: ast.Module) -> ast.Module:
+        """Rewrite an examples file in place, so that its statements report to this guard."""
         self.generic_visit(tree)
         return ast.fix_missing_locations(tree)
 
@@ -40,36 +44,36 @@ class ExampleGuard(ast.NodeTransformer):
         match node:
             case ast.Expr(value=ast.Constant()):  # A docstring, which may stand before an import from `__future__`.
                 return node
-            case ast.Expr(value=ast.Yield(value=ast.Tuple(elts=[model, args, kwargs])) as yielding) if not any(
-                isinstance(inner, ast.NamedExpr) for inner in ast.walk(node)
-            ):
+            case ast.Expr(value=ast.Yield(value=ast.Tuple(elts=[model, args, kwargs])) as yielding):
+                if _contains(node, ast.NamedExpr):  # Inside a lambda, its assignment would be lost.
+                    return self.generic_visit(node)
                 lazy: Any = ast.parse(f"{_HANDLE}.example(lambda: 0, lambda: 0)", mode="eval").body
                 lazy.args[0].body, lazy.args[1].body = model, ast.Tuple([args, kwargs], ast.Load())
                 yielding.value = lazy
                 return node
-            case ast.Assign() | ast.Expr() if not any(
-                isinstance(one, ast.Yield | ast.YieldFrom) for one in ast.walk(node)
-            ):
-                names = [
-                    one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)
-                ]
-                return _guarded(node, names)
-            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases) if (
-                getattr(node, "module", "") != "__future__"
-            ):
-                return _guarded(node, [one.asname or one.name.split(".")[0] for one in aliases if one.name != "*"])
+            case ast.Assign() | ast.Expr() if not _contains(node, ast.Yield, ast.YieldFrom):
+                names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+                return _guarded(node, [name.id for name in names if isinstance(name.ctx, ast.Store)])
+            case ast.ImportFrom(module="__future__"):
+                return node
+            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+                bound = [alias.asname or alias.name.split(".")[0] for alias in aliases if alias.name != "*"]
+                return _guarded(node, bound)
             case ast.FunctionDef(name=name) | ast.ClassDef(name=name) if name != "examples":
                 return node
         return self.generic_visit(node)
 
+    # The guarded code calls the methods below.
+
     def starting(self, line: int) -> str:
-        """Returns the statement's name. In a loop it has another for each example."""
+        """Name the statement that is about to run, or refuse it. In a loop it has another name for each example."""
         statement = f"line {line} after {self._yielded} examples"
         if statement in self.fatal:
             raise PassedOver(self.fatal[statement])
         return statement
 
     def example(self, model: Callable[[], Any], arguments: Callable[[], Any]) -> Example:
+        """What the examples yield in place of `(model, args, kwargs)`."""
         self._yielded += 1
 
         def build() -> Any:
@@ -81,11 +85,17 @@ class ExampleGuard(ast.NodeTransformer):
         return Example(build, arguments)
 
     def failed(self, error: Exception) -> "Failed":
+        """The value for the names that a statement would have set, had it not raised `error`."""
         self._last_error = error
         return Failed(error)
 
 
+def _contains(node: ast.AST, *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(inner, kinds) for inner in ast.walk(node))
+
+
 def _guarded(statement: ast.stmt, names: list[str]) -> ast.stmt:
+    """`statement` inside a `try`, whose handler sets each of `names` to a `Failed`."""
     recovery = " = ".join([*names, f"{_HANDLE}.failed(_error)"])
     guarded: Any = ast.parse(
         f"try: {_HANDLE}.starting({statement.lineno})\nexcept Exception as _error: {recovery}"
@@ -95,6 +105,8 @@ def _guarded(statement: ast.stmt, names: list[str]) -> ast.stmt:
 
 
 class Failed:
+    """Stands for a value whose statement failed, and raises that statement's error when it is used."""
+
     def __init__(self, error: Exception) -> None:
         self._error = error
 
@@ -106,4 +118,5 @@ class Failed:
 
 
 def as_example(yielded: Any) -> Example:
+    """An `Example`, also from the plain tuple of a `yield` that the guard left alone."""
     return yielded if isinstance(yielded, Example) else Example(lambda: yielded[0], lambda: tuple(yielded[1:]))

@@ -33,6 +33,7 @@ def is_array(value: Any) -> bool:
 
 
 def build(index: int) -> Any:
+    """Run the migrated examples up to the one at `index`, and return that one."""
     namespace: dict[str, Any] = {"__name__": __name__}
     file = HERE / "migrated_examples.py"
     guarded = ExampleGuard(PLAN["fatal_statements"]).guard(ast.parse(file.read_bytes()))
@@ -42,6 +43,7 @@ def build(index: int) -> Any:
 
 @pytest.mark.parametrize("case", PLAN["cases"], ids=lambda case: case["name"])
 def test_matches_pytorch(case: dict[str, Any]) -> None:
+    """Load the weights that PyTorch had, call the model on the same inputs, and compare every result."""
     stored = np.load(HERE / case["file"])
     example = build(case["example"])
     model = example.model().eval()

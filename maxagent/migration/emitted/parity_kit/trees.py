@@ -15,13 +15,13 @@ import numpy as np
 IsArray = Callable[[Any], bool]
 
 _NUMERIC = "biufcV"  # To NumPy, bfloat16 is of the last kind.
-# Their objects have no twin with the same attributes. The support module's caches are not laid out as transformers'.
+# An object of these packages has other attributes in the other framework, so it is not compared field by field.
 _FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "flax", "nnx_support", "transformers", "transformers_jax")
 _DISTRIBUTIONS = {"Normal": ("loc", "scale"), "Categorical": ("probs",)}
 
 
 def is_plain_object(value: Any) -> bool:
-    """A record of the project's, such as a configuration or a cache."""
+    """Whether `value` is a record of the project's own, such as a configuration or a cache."""
     if isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return True
     package = type(value).__module__.partition(".")[0]
@@ -47,6 +47,7 @@ def leaves(value: Any, is_array: IsArray, name: str, within: tuple[int, ...] = (
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
+    """What a container or a record holds, each part with the subscript or attribute that reads it."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", item) for key, item in value.items()]
     if isinstance(value, list | tuple | deque):
@@ -81,7 +82,7 @@ def _cache_parts(cache: Any) -> list[tuple[str, Any]]:
 
 
 def _unpacked(sequence: Any) -> Any:
-    """Padded with zeros. PyTorch keeps only the valid steps, and the support module keeps all with their lengths."""
+    """A packed sequence of either framework as `[time, batch, ...]`, with zeros past each sequence's end."""
     if hasattr(sequence, "batch_sizes"):
         return sys.modules[type(sequence).__module__].pad_packed_sequence(sequence)[0]
     valid = np.arange(len(sequence.padded))[:, None] < sequence.padded.__array_namespace__().asarray(sequence.lengths)
@@ -89,7 +90,7 @@ def _unpacked(sequence: Any) -> Any:
 
 
 def sample(array: Any, most: int) -> Any:
-    """Evenly spread elements. The stride is odd, so that it does not keep to one column."""
+    """About `most` evenly spread elements. The stride is odd, so that it does not keep to one column."""
     flat = array.reshape(-1)
     return flat if len(flat) <= most else flat[:: len(flat) // most | 1]
 
@@ -102,16 +103,14 @@ def encode(value: Any, is_array: IsArray, arrays: list[Any]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return {"constant": value}
     if isinstance(value, list | tuple):
-        kind = "list" if isinstance(value, list) else "named" if hasattr(value, "_fields") else "tuple"
+        tuple_kind = "named" if hasattr(value, "_fields") else "tuple"
+        kind = "list" if isinstance(value, list) else tuple_kind
         return {kind: [encode(item, is_array, arrays) for item in value]}
     if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
         return {"dict": [[key, encode(item, is_array, arrays)] for key, item in value.items()]}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {
-            "fields": [
-                [one.name, encode(getattr(value, one.name), is_array, arrays)] for one in dataclasses.fields(value)
-            ]
-        }
+        names = [field.name for field in dataclasses.fields(value)]
+        return {"fields": [[name, encode(getattr(value, name), is_array, arrays)] for name in names]}
     return {"opaque": type(value).__name__}
 
 
@@ -126,7 +125,9 @@ def decode(tree: Any, arrays: list[Any], twin: Any) -> Any:
         return {key: decode(item, arrays, twin.get(key) if twin else None) for key, item in content}
     if kind in ("list", "tuple", "named"):
         items = [decode(item, arrays, twin[index] if twin else None) for index, item in enumerate(content)]
-        return items if kind == "list" else type(twin)(*items) if kind == "named" and twin else tuple(items)
+        if kind == "named" and twin:
+            return type(twin)(*items)
+        return items if kind == "list" else tuple(items)
     if twin is None:
         raise TypeError("an argument of the example could not be built in JAX")
     if kind == "fields":

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.emitted.support.nn.attention import scaled_dot_product_attention
+from maxagent.migration.emitted.support.ops.choices import _chosen
 
 
 def _attention_mask(
@@ -57,10 +58,9 @@ def _attention_mask(
     if allowed is True:
         return None
     allowed = jnp.broadcast_to(allowed, (batch, 1, queries, keys))
-    dtype = inputs_embeds.dtype
-    return (
-        allowed if config._attn_implementation == "sdpa" else jnp.where(allowed, 0, jnp.finfo(dtype).min).astype(dtype)
-    )
+    if config._attn_implementation == "sdpa":
+        return allowed
+    return jnp.where(allowed, 0, jnp.finfo(inputs_embeds.dtype).min).astype(inputs_embeds.dtype)
 
 
 def _padded_to(array: jax.Array, length: int, value: Any) -> jax.Array:
@@ -124,7 +124,7 @@ class AttentionInterface(dict[str, Any]):
     """Attention functions by the names that `attn_implementation` takes. "eager" is each model's own."""
 
     def get_interface(self, name: str | None, default: Any) -> Any:
-        return default if name in (None, "eager") else self[name]
+        return _chosen("attn_implementation", name or "eager", {**self, "eager": default})
 
 
 ALL_ATTENTION_FUNCTIONS = AttentionInterface(sdpa=sdpa_attention_forward)

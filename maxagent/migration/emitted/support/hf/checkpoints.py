@@ -59,9 +59,11 @@ def _after_steps(library: Any, steps: Sequence[Any], count: int, index: int, gro
 
 
 def _combined(make: Callable[..., Any], groups: list[list[_Stored]]) -> _Stored:
-    shapes = [[jax.ShapeDtypeStruct(one.shape, jnp.float32) for one in group] for group in groups]
+    shapes = [[jax.ShapeDtypeStruct(tensor.shape, jnp.float32) for tensor in group] for group in groups]
     shape = jax.eval_shape(lambda arrays: make(jnp, groups=arrays), shapes).shape
-    return _Stored(shape, lambda: make(np, groups=[[np.asarray(one.read()) for one in group] for group in groups]))
+    return _Stored(
+        shape, lambda: make(np, groups=[[np.asarray(tensor.read()) for tensor in group] for group in groups])
+    )
 
 
 def _converted(
@@ -75,14 +77,16 @@ def _converted(
         if match is None or key in wanted:
             result[key] = stored[key]
             continue
-        names = [one.replace("\\1", match[1]) if "\\1" in one else one for one in targets]
+        names = [target.replace("\\1", match[1]) if "\\1" in target else target for target in targets]
         names = [key[: match.start()] + name + key[match.end() :] for name in names]
         if steps:
             groups[tuple(names)][index].append(stored[key])
         else:
             result[names[0]] = stored[key]
     for keys, parts in groups.items():
-        for index, key in enumerate(keys if all(parts) else ()):
+        if not all(parts):
+            continue
+        for index, key in enumerate(keys):
             result[key] = _combined(functools.partial(_after_steps, steps=steps, count=len(keys), index=index), parts)
     return result
 
@@ -92,10 +96,9 @@ def _adapted_checkpoint(model: Any, stored: dict[str, _Stored]) -> dict[str, _St
     wanted, prefix = model.state_dict(), f"{model.base_model_prefix}."
     if stored.keys() <= wanted.keys():
         return stored
-    conversions = CHECKPOINT_CONVERSIONS.get(type(model).__name__) or CHECKPOINT_CONVERSIONS.get(
-        model.config.model_type
-    )
-    for conversion in (*(conversions or ()), *CHECKPOINT_CONVERSIONS.get("legacy", ())):
+    by_class = CHECKPOINT_CONVERSIONS.get(type(model).__name__)
+    conversions = by_class or CHECKPOINT_CONVERSIONS.get(model.config.model_type, [])
+    for conversion in (*conversions, *CHECKPOINT_CONVERSIONS.get("legacy", ())):
         stored = _converted(stored, wanted, *conversion)
     if model.base_model is model and any(key.removeprefix(prefix) in wanted for key in stored.keys() - wanted.keys()):
         stored = {key.removeprefix(prefix): tensor for key, tensor in stored.items() if key.startswith(prefix)}

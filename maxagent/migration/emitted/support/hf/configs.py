@@ -136,7 +136,10 @@ class PreTrainedConfig:
             setattr(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: one.to_dict() if isinstance(one, PreTrainedConfig) else one for name, one in vars(self).items()}
+        values = {
+            name: value.to_dict() if isinstance(value, PreTrainedConfig) else value
+            for name, value in vars(self).items()
+        }
         return copy.deepcopy(values) | {"model_type": self.model_type}
 
     @classmethod
@@ -148,21 +151,26 @@ class PreTrainedConfig:
     @classmethod
     def from_pretrained(cls, source: str | PathLike[str], **overrides: Any) -> Self:
         values = _read_config(source, overrides)
-        parts = (one for one in values.values() if isinstance(one, dict) and one.get("model_type") == cls.model_type)
+        parts = (
+            part for part in values.values() if isinstance(part, dict) and part.get("model_type") == cls.model_type
+        )
         values = values if values.get("model_type") == cls.model_type else next(parts, values)
         return cls.from_dict(values | {"name_or_path": source}, **overrides)
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> "PreTrainedConfig":
-        names = ["text_encoder"] * (encoder or not decoder) + ["decoder", "generator", "text_config"] * (
-            decoder or not encoder
-        )
+        names = []
+        if encoder or not decoder:
+            names.append("text_encoder")
+        if decoder or not encoder:
+            names += ["decoder", "generator", "text_config"]
         return next((part for name in names if (part := getattr(self, name, None)) is not None), self)
 
     def _rope_groups(self) -> list[dict[str, Any]]:
         """The rotary settings, of which each type of layer may have its own."""
         settings = vars(self)["rope_parameters"]
         labels = getattr(self, "_rope_type_labels", None) or getattr(self, "layer_types", None) or ()
-        return [one for one in [settings[key] for key in settings if key in labels] or [settings] if one is not None]
+        groups = [settings[key] for key in settings if key in labels] or [settings]
+        return [group for group in groups if group is not None]
 
     def convert_rope_params_to_dict(self, **kwargs: Any) -> dict[str, Any]:
         """Older configurations spell these settings as separate keywords."""
@@ -201,7 +209,10 @@ class AutoConfig:
     @staticmethod
     def for_model(model_type: str, **kwargs: Any) -> Any:
         if model_type not in _CONFIG_CLASSES:
-            raise ValueError(f"No {model_type} model was migrated. Add an example that builds one, and migrate again.")
+            raise ValueError(
+                f"No {model_type} model was migrated. Add an example that builds one, and migrate again. "
+                f"The migrated types are: {', '.join(sorted(_CONFIG_CLASSES))}."
+            )
         return _CONFIG_CLASSES[model_type](**kwargs)
 
     @staticmethod

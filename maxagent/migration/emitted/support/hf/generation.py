@@ -36,6 +36,12 @@ def decode_step(model: Any, tokens: jax.Array, positions: jax.Array, mask: jax.A
     return model(tokens, attention_mask=mask, use_cache=True, return_dict=True, **inputs).logits[:, -1], cache
 
 
+def _penalised(logits: jax.Array, tokens: jax.Array, penalty: float) -> jax.Array:
+    """The `[batch, vocabulary]` logits, lowered for every token that its row of `tokens` already holds."""
+    is_seen = jnp.zeros(logits.shape, bool).at[jnp.arange(len(tokens))[:, None], tokens].set(True)
+    return jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
 def _sampled(logits: jax.Array, options: dict[str, Any], key: jax.Array) -> jax.Array:
     logits /= options["temperature"]
     if options["top_k"]:
@@ -67,7 +73,10 @@ class GenerationMixin:
         options = _GENERATION_DEFAULTS | stored | given
         asked = (name for name, value in options.items() if value and name not in _GENERATION_DEFAULTS)
         refused = sorted(name for name in asked if name not in _WITHOUT_EFFECT)
-        refused += ["num_beams"] * (options["num_beams"] != 1) + ["an encoder"] * self.config.is_encoder_decoder
+        if options["num_beams"] != 1:
+            refused.append("num_beams")
+        if self.config.is_encoder_decoder:
+            refused.append("an encoder")
         if refused:
             raise NotImplementedError(
                 f"generate does not support {', '.join(refused)}. Switch that off, or write a loop around the model."
@@ -94,16 +103,15 @@ class GenerationMixin:
         # The rest of the row repeats a token of the prompt, so that every step sees the same shapes.
         tokens, first = jnp.pad(tokens, ((0, 0), (0, count)), mode="edge"), 0
         for end in range(start, start + count):
-            new, places = (jax.lax.dynamic_slice_in_dim(one, first, end - first, 1) for one in (tokens, positions))
+            new, places = (jax.lax.dynamic_slice_in_dim(rows, first, end - first, 1) for rows in (tokens, positions))
             logits, cache = decode_step(self, new, places, mask, cache)
             logits = logits.astype(jnp.float32)
             if jnp.isnan(logits).any():
                 raise ValueError(
                     f"The logits after {end} tokens are NaN, as past a model's last position. Ask for fewer."
                 )
-            if (penalty := options["repetition_penalty"]) != 1:
-                is_seen = jnp.zeros(logits.shape, bool).at[jnp.arange(batch)[:, None], tokens].set(True)
-                logits = jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+            if options["repetition_penalty"] != 1:
+                logits = _penalised(logits, tokens, options["repetition_penalty"])
             chosen = logits.argmax(-1) if stream is None else _sampled(logits, options, stream())
             tokens, first = tokens.at[:, end].set(jnp.where(has_ended, padding, chosen)), end
             has_ended |= jnp.isin(chosen, ends)

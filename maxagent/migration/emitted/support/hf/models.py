@@ -83,7 +83,9 @@ class PreTrainedModel(Module):
     def _init_weights(self, module: Any, *, rngs: nnx.Rngs | None = None) -> None:
         names = ("initializer_range", "init_std", "initializer_factor")
         configs = self.config, self.config.get_text_config()
-        std = next((getattr(one, name) for one in configs for name in names if hasattr(one, name)), None) or 0.02
+        std = (
+            next((getattr(config, name) for config in configs for name in names if hasattr(config, name)), None) or 0.02
+        )
         kinds = {cls.__name__ for cls in type(module).__mro__}
         weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
         if kinds & _DRAWN_LAYERS:
@@ -92,7 +94,10 @@ class PreTrainedModel(Module):
                 module.weight[module.padding_idx] = 0
         elif "LSTM" in kinds:
             for name, parameter in module.named_parameters():
-                init_xavier_uniform(parameter, rngs=rngs) if "weight" in name else init_constant(parameter, 0)
+                if "weight" in name:
+                    init_xavier_uniform(parameter, rngs=rngs)
+                else:
+                    init_constant(parameter, 0)
         elif not re.search("LayerNorm|RMSNorm|GroupNorm|BatchNorm", type(module).__name__):
             return
         elif weight is not None:
@@ -116,8 +121,8 @@ class PreTrainedModel(Module):
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or config.dtype
         config.update({name: kwargs.pop(name) for name in list(kwargs) if name.endswith("_implementation")})
         model = cls(config, **kwargs, rngs=rngs)
-        for parameter in model.parameters() if dtype is not None else ():
-            if jnp.issubdtype(parameter.dtype, jnp.floating):
+        for parameter in model.parameters():
+            if dtype is not None and jnp.issubdtype(parameter.dtype, jnp.floating):
                 parameter.set_value(parameter[...].astype(dtype))
         return model
 
@@ -149,7 +154,9 @@ class PreTrainedModel(Module):
         stored = _published_tensors(source, file=getattr(config, "transformers_weights", None), **where)
         stored, wanted = model.adapt_checkpoint(stored), model.state_dict()
         if ignores_sizes:
-            stored = {key: one for key, one in stored.items() if key not in wanted or one.shape == wanted[key].shape}
+            stored = {
+                key: tensor for key, tensor in stored.items() if key not in wanted or tensor.shape == wanted[key].shape
+            }
         _untie_what_differs(model, stored)
         if missing := load_state_dict(model, stored, strict=False, shardings=shardings, rngs=rngs).missing_keys:
             warnings.warn(f"{source} lacks these weights, which start afresh: {', '.join(missing)}", stacklevel=2)
@@ -170,7 +177,7 @@ class PreTrainedModel(Module):
 
     @property
     def dtype(self) -> Any:
-        return next(one.dtype for one in self.parameters() if jnp.issubdtype(one.dtype, jnp.floating))
+        return next(parameter.dtype for parameter in self.parameters() if jnp.issubdtype(parameter.dtype, jnp.floating))
 
     @property
     def device(self) -> Any:
@@ -214,7 +221,10 @@ class AutoModelClass:
 
     def _class_for(self, config: Any) -> Any:
         if config.model_type not in self._names:
-            raise ValueError(f"No such {config.model_type} model was migrated. Add an example, and migrate again.")
+            raise ValueError(
+                f"No such {config.model_type} model was migrated. Add an example, and migrate again. "
+                f"The migrated types are: {', '.join(sorted(self._names))}."
+            )
         chosen = self._names[config.model_type]
         return _MODEL_CLASSES.get(chosen, chosen)
 

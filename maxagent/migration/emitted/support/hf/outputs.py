@@ -18,7 +18,9 @@ class ModelOutput(Mapping[str, Any]):
 
     def __init_subclass__(cls) -> None:
         def flatten(output: Any) -> tuple[list[Any], tuple[str, ...]]:
-            return [(jax.tree_util.GetAttrKey(name), one) for name, one in vars(output).items()], tuple(vars(output))
+            return [(jax.tree_util.GetAttrKey(name), value) for name, value in vars(output).items()], tuple(
+                vars(output)
+            )
 
         def unflatten(names: tuple[str, ...], values: Any) -> Any:
             output = object.__new__(cls)
@@ -28,9 +30,10 @@ class ModelOutput(Mapping[str, Any]):
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     def __getattr__(self, name: str) -> Any:
-        for other in _CACHE_NAMES if name in _CACHE_NAMES else ():
-            if other in vars(self):
-                return vars(self)[other]
+        if name in _CACHE_NAMES:
+            for other in _CACHE_NAMES:
+                if other in vars(self):
+                    return vars(self)[other]
         return object.__getattribute__(self, name)
 
     def __getitem__(self, key: Any) -> Any:

@@ -109,9 +109,8 @@ def _zip_records(file: Any, content: np.ndarray) -> Any:
             member = members[f"data/{key}"]
             if member.compress_type == zipfile.ZIP_STORED:
                 # The data follows a header of 30 bytes, which ends with the sizes of two more fields.
-                start = (
-                    member.header_offset + 30 + sum(struct.unpack_from("<HH", content.data, member.header_offset + 26))
-                )
+                field_sizes = struct.unpack_from("<HH", content.data, member.header_offset + 26)
+                start = member.header_offset + 30 + sum(field_sizes)
                 storage.content = content[start : start + member.file_size]
             else:
                 storage.content = archive.read(member)

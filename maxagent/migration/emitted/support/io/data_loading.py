@@ -71,7 +71,7 @@ class TensorDataset:
         self.tensors = tuple(map(np.array, tensors))
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        return tuple(one[index] for one in self.tensors)
+        return tuple(array[index] for array in self.tensors)
 
     def __len__(self) -> int:
         return len(self.tensors[0])

@@ -36,9 +36,8 @@ def _is_module_state(state: Any) -> bool:
 def _own_attributes(name: str, state: dict[str, Any]) -> dict[str, Any]:
     """Without PyTorch's bookkeeping."""
     for key, hooks in state.items():
-        if key.startswith(("_forward", "_backward")) and (
-            getattr(hooks, "entries", None) or getattr(hooks, "args", None)
-        ):
+        is_hook_table = key.startswith(("_forward", "_backward"))
+        if is_hook_table and (getattr(hooks, "entries", None) or getattr(hooks, "args", None)):
             raise ValueError(f"its {name.partition(':')[2]} has hooks. Under PyTorch, save a state_dict() instead")
     return {
         key: value

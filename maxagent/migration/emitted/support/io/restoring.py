@@ -139,11 +139,13 @@ def _resolved(name: str) -> Any:
         return getattr(jnp, attribute) if module == "torch" else getattr(jnp, attribute).dtype.type
     if module in _JAX_FUNCTION_MODULES and callable(found := getattr(importlib.import_module(module), attribute, None)):
         return found
-    is_flax = module.startswith("flax.nnx.") or module == "flax.typing"
-    found = getattr(sys.modules.get(module), attribute, None) if is_flax else _project_global(module, attribute)
-    if found is None or (is_flax and not (isinstance(found, type) and found.__module__ == module)):
-        raise _refusal(name)
-    return found
+    if module.startswith("flax.nnx.") or module == "flax.typing":
+        found = getattr(sys.modules.get(module), attribute, None)
+        if isinstance(found, type) and found.__module__ == module:
+            return found
+    elif (found := _project_global(module, attribute)) is not None:
+        return found
+    raise _refusal(name)
 
 
 class _Restorer:
@@ -218,7 +220,8 @@ class _Restorer:
         return self._module(record) if _is_module_state(record.state) else self._instance(record)
 
     def _module(self, record: _Record) -> Any:
-        if not (isinstance(cls := _resolved(record.name), type) and issubclass(cls, Module)):
+        cls = _resolved(record.name)
+        if not (isinstance(cls, type) and issubclass(cls, Module)):
             raise ValueError(f"{record.name} is a module in the file, and is none here. Load it from the migrated code")
         module = _empty_module(cls)
         self._built[id(record)] = record, module
@@ -271,7 +274,8 @@ def _set_state(instance: Any, state: Any) -> None:
 
 def _read_checkpoint(f: Any, as_tensor: Callable[[np.ndarray], Any]) -> Any:
     is_path = isinstance(f, str | PathLike)
-    with Path(f).open("rb") if is_path else io.BytesIO(data := f.read()) as file:
+    data = b"" if is_path else f.read()
+    with Path(f).open("rb") if is_path else io.BytesIO(data) as file:
         try:
             content = np.memmap(f, mode="r") if is_path else np.frombuffer(data, np.uint8)
             records = _read_records(file, content)

@@ -79,7 +79,8 @@ class _Flattener:
             arguments = [self._array(jax.random.key_data(value), path), str(jax.random.key_impl(value))]
             return {"call": "jax.random:wrap_key_data", "args": arguments}
         array = np.asarray(value, order="C")
-        kind = "array" if isinstance(value, jax.Array) else "numpy" if isinstance(value, np.ndarray) else "scalar"
+        numpy_kind = "numpy" if isinstance(value, np.ndarray) else "scalar"
+        kind = "array" if isinstance(value, jax.Array) else numpy_kind
         if array.dtype.kind in "OSUMm" or array.dtype == np.complex128:  # safetensors has none of these.
             items = self.flatten(array.ravel().tolist(), path)
             return {kind: {"call": "numpy:array", "args": [items, array.dtype.str, list(array.shape)]}}

@@ -106,11 +106,8 @@ def gumbel_softmax(
     soft = soft.astype(logits.dtype)
     if not hard:
         return soft
-    return (
-        jax.nn.one_hot(soft.argmax(dim), soft.shape[dim], dtype=soft.dtype, axis=dim)
-        - jax.lax.stop_gradient(soft)
-        + soft
-    )
+    chosen = jax.nn.one_hot(soft.argmax(dim), soft.shape[dim], dtype=soft.dtype, axis=dim)
+    return chosen - jax.lax.stop_gradient(soft) + soft
 
 
 def activation(name: str) -> Callable[..., jax.Array]:
@@ -125,10 +122,14 @@ def activation(name: str) -> Callable[..., jax.Array]:
         "logsigmoid": jax.nn.log_sigmoid,
         "softsign": jax.nn.soft_sign,
     }
-    if name in ("relu", "relu6", "elu", "selu", "celu", "silu", "mish", "glu", "sigmoid", "tanh"):
+    alike = ("relu", "relu6", "elu", "selu", "celu", "silu", "mish", "glu", "sigmoid", "tanh")
+    if name in alike:
         return getattr(jax.nn, name)
     if name not in differing:
-        raise NotImplementedError(f"torch.nn.functional.{name}, looked up by name, was not translated to JAX")
+        raise NotImplementedError(
+            f"torch.nn.functional.{name}, looked up by name, was not translated to JAX. "
+            f"Use one of {', '.join(sorted([*alike, *differing]))}."
+        )
     return differing[name]
 
 
@@ -326,6 +327,5 @@ class RReLU(Module):
 
     def __call__(self, input: jax.Array) -> jax.Array:
         position = self.rngs.uniform(input.shape) if self.training else 0.5
-        return jnp.where(input > 0, input, (self.lower + (self.upper - self.lower) * position) * input).astype(
-            input.dtype
-        )
+        slope = self.lower + (self.upper - self.lower) * position
+        return jnp.where(input > 0, input, slope * input).astype(input.dtype)

@@ -208,7 +208,10 @@ class _ConvTransposeNd(_ConvNd):
         extra = self.output_padding
         if output_size is not None:
             axes: Any = input.shape[-self._rank :], self.stride, self.padding, self.dilation, self.kernel_size
-            least = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, s, p, d, k in zip(*axes, strict=True)]
+            least = [
+                (length - 1) * step - 2 * margin + spacing * (width - 1) + 1
+                for length, step, margin, spacing, width in zip(*axes, strict=True)
+            ]
             extra = tuple(wanted - size for wanted, size in zip(output_size[-self._rank :], least, strict=True))
         convolve = _conv_transpose_as_product if _is_under_qwix(self) else conv_transpose
         return convolve(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)

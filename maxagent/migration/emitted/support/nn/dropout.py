@@ -25,7 +25,9 @@ def dropout(
         return input
     if p == 1:
         return jnp.zeros_like(input)
-    drawn_axes = input.ndim if rank == 0 else 1 if rank != 2 and input.ndim == rank + 1 else 2
+    is_unbatched = rank != 2 and input.ndim == rank + 1
+    channel_axes = 1 if is_unbatched else 2
+    drawn_axes = channel_axes if rank else input.ndim
     kept = make_rngs(rngs).bernoulli(1 - p, input.shape[:drawn_axes] + (1,) * (input.ndim - drawn_axes))
     return jnp.where(kept, input / (1 - p), 0)
 

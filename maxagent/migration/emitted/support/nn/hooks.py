@@ -12,9 +12,8 @@ class _HookHandle:
         self._module, self._kind, self._hook = module, kind, hook
 
     def remove(self) -> None:
-        setattr(
-            self._module, self._kind, tuple(one for one in getattr(self._module, self._kind) if one is not self._hook)
-        )
+        others = tuple(hook for hook in getattr(self._module, self._kind) if hook is not self._hook)
+        setattr(self._module, self._kind, others)
 
 
 @functools.cache
@@ -25,7 +24,8 @@ def _with_hooks(module_type: Any) -> type:
                 args = changed if isinstance(changed, tuple) else (changed,)
         output = module_type.__call__(self, *args, **kwargs)
         for hook in self._hooks_after:
-            output = output if (changed := hook(self, args, output)) is None else changed
+            if (changed := hook(self, args, output)) is not None:
+                output = changed
         return output
 
     return type(module_type.__name__, (module_type,), {"__call__": call, "_hooks_before": (), "_hooks_after": ()})

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.emitted.support.module import make_rngs
+from maxagent.migration.emitted.support.ops.choices import _chosen
 
 
 def assign(tensor: Any, value: Any) -> Any:
@@ -27,11 +28,11 @@ def fans(tensor: Any) -> tuple[int, int]:
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    if nonlinearity == "leaky_relu":
-        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
-    if nonlinearity in ("linear", "sigmoid") or nonlinearity.startswith("conv"):
+    if nonlinearity.startswith("conv"):
         return 1
-    return {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}[nonlinearity]
+    slope = param if nonlinearity == "leaky_relu" and param is not None else 0.01
+    gains = {"linear": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
+    return _chosen("nonlinearity", nonlinearity, gains | {"leaky_relu": math.sqrt(2 / (1 + slope**2))})
 
 
 def init_constant(tensor: Any, val: Any) -> Any:
@@ -59,9 +60,9 @@ def init_dirac(tensor: Any, groups: int = 1) -> Any:
 def _drawn(draw: Any, shape: tuple[int, ...], shift: float, scale: float) -> jax.Array:
     """Compiling a generator for each new shape is most of the time that building a model takes, so sizes share one."""
     size = math.prod(shape)
-    return _cut_to_shape(
-        draw((size if size > 2**22 else 4 ** ((size.bit_length() + 1) // 2),)), shape, shift * 1.0, scale * 1.0
-    )
+    power_of_four = 4 ** ((size.bit_length() + 1) // 2)
+    flat = draw((size if size > 2**22 else power_of_four,))
+    return _cut_to_shape(flat, shape, shift * 1.0, scale * 1.0)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -96,7 +97,8 @@ def init_xavier_normal(tensor: Any, gain: float = 1.0, *, rngs: nnx.Rngs | None 
 
 
 def fan(tensor: Any, mode: str) -> int:
-    return fans(tensor)[("fan_in", "fan_out").index(mode.lower())]
+    fan_in, fan_out = fans(tensor)
+    return _chosen("mode", mode.lower(), {"fan_in": fan_in, "fan_out": fan_out})
 
 
 def init_kaiming_uniform(

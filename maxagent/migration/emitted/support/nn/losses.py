@@ -16,13 +16,15 @@ from maxagent.migration.emitted.support.nn.distances import pairwise_distance
 def reduction_name(size_average: bool | None, reduce: bool | None, reduction: str = "mean") -> str:
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is not None and not reduce else "mean" if size_average is None or size_average else "sum"
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
 def _reduced(losses: jax.Array, size_average: bool | None, reduce: bool | None, reduction: str) -> jax.Array:
     name = reduction_name(size_average, reduce, reduction)
     if name not in ("none", "sum", "mean", "elementwise_mean"):
-        raise ValueError(f"{name!r} is not a reduction. Use 'none', 'mean' or 'sum'.")
+        raise ValueError(f"{name!r} is not a reduction. Use 'none', 'mean' or 'sum', or for kl_div 'batchmean'.")
     if name == "sum":
         return losses.sum(dtype=jnp.int32 if losses.dtype == jnp.uint8 else None)
     return losses if name == "none" else losses.mean()
@@ -242,9 +244,8 @@ def hinge_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
-    losses = jnp.where(target != -1, input, 0) + jnp.where(
-        target != 1, _hinge(jnp.asarray(margin, input.dtype) - input), 0
-    )
+    shortfall = _hinge(jnp.asarray(margin, input.dtype) - input)
+    losses = jnp.where(target != -1, input, 0) + jnp.where(target != 1, shortfall, 0)
     return _reduced(losses, size_average, reduce, reduction)
 
 

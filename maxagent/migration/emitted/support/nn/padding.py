@@ -9,9 +9,10 @@ from flax import nnx
 
 from maxagent.migration.emitted.support.dtypes.autocast import autocast_float32
 from maxagent.migration.emitted.support.module import Module
+from maxagent.migration.emitted.support.ops.choices import _chosen
 from maxagent.migration.emitted.support.ops.sizes import per_axis
 
-_PADDING_MODES = {"reflect": "reflect", "replicate": "edge"}
+_PADDING_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def _autocast_for_padding(input: jax.Array, mode: str, rank: int) -> jax.Array:
@@ -30,7 +31,7 @@ def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any
         return jnp.pad(input, grown, constant_values=0 if value is None else value)[kept]
     if mode == "circular":
         return jnp.pad(input[kept], grown, "wrap")
-    return jnp.pad(input, grown, _PADDING_MODES[mode])[kept]
+    return jnp.pad(input, grown, _chosen("mode", mode, _PADDING_MODES))[kept]
 
 
 class _Pad(Module):

@@ -96,7 +96,8 @@ def max_unpool(
     input = autocast_float32(input, "cpu")
     if output_size is None:
         window = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
-        output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(input.shape[-rank:], *window, strict=True)]
+        axes = zip(input.shape[-rank:], *window, strict=True)
+        output_size = [(length - 1) * step + width - 2 * margin for length, width, step, margin in axes]
     leading, spatial = input.shape[:-rank], tuple(output_size[-rank:])
     places, size = indices.reshape(-1, math.prod(input.shape[-rank:])), math.prod(spatial)
 

@@ -31,11 +31,8 @@ def pixel_unshuffle(input: jax.Array, downscale_factor: int) -> jax.Array:
 
 
 def channel_shuffle(input: jax.Array, groups: int) -> jax.Array:
-    return (
-        input.reshape(len(input), groups, input.shape[1] // groups, *input.shape[2:])
-        .swapaxes(1, 2)
-        .reshape(input.shape)
-    )
+    grouped = input.reshape(len(input), groups, input.shape[1] // groups, *input.shape[2:])
+    return grouped.swapaxes(1, 2).reshape(input.shape)
 
 
 def unfold(input: jax.Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> jax.Array:
@@ -131,13 +128,8 @@ class Fold(Module):
         *,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.output_size, self.kernel_size, self.dilation, self.padding, self.stride = (
-            output_size,
-            kernel_size,
-            dilation,
-            padding,
-            stride,
-        )
+        self.output_size = output_size
+        self.kernel_size, self.dilation, self.padding, self.stride = kernel_size, dilation, padding, stride
 
     def __call__(self, input: jax.Array) -> jax.Array:
         return fold(input, self.output_size, self.kernel_size, self.dilation, self.padding, self.stride)

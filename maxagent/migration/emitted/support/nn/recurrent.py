@@ -13,6 +13,7 @@ from maxagent.migration.emitted.support.module import Module, make_rngs
 from maxagent.migration.emitted.support.nn.dropout import dropout
 from maxagent.migration.emitted.support.nn.initialisers import init_uniform
 from maxagent.migration.emitted.support.nn.linear import _is_under_qwix, linear
+from maxagent.migration.emitted.support.ops.choices import _chosen
 
 _State = tuple[jax.Array, ...]
 
@@ -44,8 +45,11 @@ def pad_packed_sequence(
 
 def pad_sequence(sequences: Sequence[jax.Array], batch_first: bool = False, padding_value: float = 0.0) -> jax.Array:
     longest = max(map(len, sequences))
-    widths = [[(0, longest - len(one))] + [(0, 0)] * (one.ndim - 1) for one in sequences]
-    padded = [jnp.pad(one, width, constant_values=padding_value) for one, width in zip(sequences, widths, strict=True)]
+    widths = [[(0, longest - len(sequence))] + [(0, 0)] * (sequence.ndim - 1) for sequence in sequences]
+    padded = [
+        jnp.pad(sequence, width, constant_values=padding_value)
+        for sequence, width in zip(sequences, widths, strict=True)
+    ]
     return jnp.stack(padded, axis=0 if batch_first else 1)
 
 
@@ -64,9 +68,9 @@ def _gru_step(from_input: jax.Array, from_hidden: jax.Array, state: _State) -> _
 
 
 def _lstm_step(from_input: jax.Array, from_hidden: jax.Array, state: _State) -> _State:
-    admit, keep, proposal, emit = jnp.split(from_input + from_hidden, 4, axis=-1)
-    cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(proposal)
-    return jax.nn.sigmoid(emit) * jnp.tanh(cell), cell
+    input_gate, forget_gate, proposal, output_gate = jnp.split(from_input + from_hidden, 4, axis=-1)
+    cell = jax.nn.sigmoid(forget_gate) * state[1] + jax.nn.sigmoid(input_gate) * jnp.tanh(proposal)
+    return jax.nn.sigmoid(output_gate) * jnp.tanh(cell), cell
 
 
 class _Recurrent(Module):
@@ -150,7 +154,7 @@ class RNNCell(RNNCellBase):
         rngs: nnx.Rngs | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, dtype=dtype, rngs=rngs)
-        self._step = {"tanh": _tanh_step, "relu": _relu_step}[nonlinearity]
+        self._step = _chosen("nonlinearity", nonlinearity, {"tanh": _tanh_step, "relu": _relu_step})
 
 
 class GRUCell(RNNCellBase):
@@ -216,7 +220,9 @@ class RNNBase(_Recurrent):
     def __call__(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         packed = isinstance(input, PackedSequence)
         swapped = not packed and self.batch_first and input.ndim == 3
-        sequence = input.padded if packed else input.swapaxes(0, 1) if swapped else input
+        sequence = input.padded if packed else input
+        if swapped:
+            sequence = sequence.swapaxes(0, 1)
         if sequence.ndim not in (2, 3):
             raise ValueError(f"{type(self).__name__} takes an input of 2 or 3 axes, not {sequence.ndim}")
         valid = jnp.ones(len(sequence), bool)
@@ -236,7 +242,9 @@ class RNNBase(_Recurrent):
                 outputs.append(output)
             sequence = jnp.concatenate(outputs, axis=-1)
         final = tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
-        result = input._replace(padded=sequence) if packed else sequence.swapaxes(0, 1) if swapped else sequence
+        if swapped:
+            sequence = sequence.swapaxes(0, 1)
+        result = input._replace(padded=sequence) if packed else sequence
         return result, final if self._state_parts > 1 else final[0]
 
 
@@ -252,7 +260,7 @@ class RNN(RNNBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, *args, rngs=rngs, **kwargs)
-        self._step = {"tanh": _tanh_step, "relu": _relu_step}[nonlinearity]
+        self._step = _chosen("nonlinearity", nonlinearity, {"tanh": _tanh_step, "relu": _relu_step})
 
 
 class GRU(RNNBase):

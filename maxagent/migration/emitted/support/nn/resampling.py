@@ -76,17 +76,19 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> jax.Array:
-    if mode not in ("nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic"):
-        raise NotImplementedError(f"interpolate with mode={mode!r} was not translated to JAX")
+    modes = ("nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic")
+    if mode not in modes:
+        raise NotImplementedError(f"interpolate with mode={mode!r} was not translated to JAX. Use one of {modes}.")
     lengths = input.shape[2:]
     factors = per_axis(scale_factor, len(lengths))
     if size is None:
         size = [length * factor for length, factor in zip(lengths, factors, strict=True)]
-    sizes = [int(one) for one in per_axis(size, len(lengths))]
+    sizes = [int(length) for length in per_axis(size, len(lengths))]
     if mode == "area":
         return adaptive_avg_pool(input, sizes, rank=len(sizes))
     output = input if mode.startswith("nearest") or input.dtype == jnp.uint8 else _widened(input)
-    for axis, (length, wanted, factor) in reversed(list(enumerate(zip(lengths, sizes, factors, strict=True), 2))):
+    axes = list(zip(range(2, input.ndim), lengths, sizes, factors, strict=True))
+    for axis, length, wanted, factor in reversed(axes):
         step = length / wanted if factor is None or recompute_scale_factor else 1 / factor
         if wanted != length or (mode in ("bicubic", "nearest-exact") and not antialias):
             output = _resize_axis(output, axis, wanted, step, mode, bool(align_corners), antialias)
@@ -177,7 +179,14 @@ def grid_sample(
     return sum(corners[1:], corners[0]).astype(jnp.result_type(input, grid))
 
 
+def _sample_centres(length: int, align_corners: bool) -> np.ndarray:
+    """The centres of `length` pixels, on an axis from -1 to 1."""
+    if length == 1:
+        return np.zeros(1)
+    return np.linspace(-1, 1, length) * (1 if align_corners else (length - 1) / length)
+
+
 def affine_grid(theta: jax.Array, size: Sequence[int], align_corners: bool | None = None) -> jax.Array:
-    axes = [np.linspace(-1, 1, n) * (n > 1 if align_corners else (n - 1) / n) for n in size[2:]]
+    axes = [_sample_centres(length, bool(align_corners)) for length in size[2:]]
     points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(size[2:])], axis=-1)
     return jnp.einsum("...j,nij->n...i", jnp.asarray(points, theta.dtype), theta)

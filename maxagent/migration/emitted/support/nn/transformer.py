@@ -16,6 +16,7 @@ from maxagent.migration.emitted.support.nn.dropout import Dropout
 from maxagent.migration.emitted.support.nn.initialisers import init_xavier_uniform
 from maxagent.migration.emitted.support.nn.linear import Linear
 from maxagent.migration.emitted.support.nn.normalisation import LayerNorm
+from maxagent.migration.emitted.support.ops.choices import _chosen
 
 
 class _TransformerLayer(Module):
@@ -39,11 +40,8 @@ class _TransformerLayer(Module):
     ) -> None:
         rngs = make_rngs(rngs)
         for name in self._attentions:
-            setattr(
-                self,
-                name,
-                MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype, rngs=rngs),
-            )
+            layer = MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype, rngs=rngs)
+            setattr(self, name, layer)
         self.linear1 = Linear(d_model, dim_feedforward, bias, dtype=dtype, rngs=rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
         self.linear2 = Linear(dim_feedforward, d_model, bias, dtype=dtype, rngs=rngs)
@@ -51,9 +49,9 @@ class _TransformerLayer(Module):
             setattr(self, f"norm{block}", LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype))
             setattr(self, f"dropout{block}", Dropout(dropout, rngs=rngs))
         self.norm_first = norm_first
-        self.activation: Any = (
-            {"relu": jax.nn.relu, "gelu": gelu}[activation] if isinstance(activation, str) else activation
-        )
+        if isinstance(activation, str):
+            activation = _chosen("activation", activation, {"relu": jax.nn.relu, "gelu": gelu})
+        self.activation: Any = activation
 
     def _feed_forward(self, x: jax.Array) -> jax.Array:
         return self.linear2(self.dropout(self.activation(self.linear1(x))))

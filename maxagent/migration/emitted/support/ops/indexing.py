@@ -56,7 +56,6 @@ def _adding(array: jax.Array) -> str:
 
 def _scatter_product(array: jax.Array, places: tuple[jax.Array, ...], source: jax.Array) -> jax.Array:
     """JAX has no gradient of its own for a place that is multiplied twice."""
-
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array.at[places].min(source) if array.dtype == bool else array.at[places].multiply(source)
 

@@ -33,9 +33,8 @@ def _for_accumulating(array: jax.Array, dtype: Any) -> jax.Array:
 
 def _accumulated(function: Callable[..., jax.Array], array: jax.Array, dtype: Any, **options: Any) -> jax.Array:
     array = _for_accumulating(array, dtype)
-    return function(_widened(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array, **options).astype(
-        array.dtype
-    )
+    terms = _widened(array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
+    return function(terms, **options).astype(array.dtype)
 
 
 def reduce_sum(array: jax.Array, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> jax.Array:

@@ -58,7 +58,8 @@ def swapaxes(array: jax.Array, first: int, second: int) -> jax.Array:
 
 def expand(array: jax.Array, sizes: Sequence[int]) -> jax.Array:
     """Broadcast, with -1 for a size that stays."""
-    return jnp.broadcast_to(array, [array.shape[i] if n == -1 else n for i, n in enumerate(sizes, -len(sizes))])
+    shape = [array.shape[axis] if size == -1 else size for axis, size in enumerate(sizes, -len(sizes))]
+    return jnp.broadcast_to(array, shape)
 
 
 def resize(array: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -95,6 +96,6 @@ def meshgrid(*arrays: Any, indexing: str | None = None) -> tuple[jax.Array, ...]
 
 
 def cartesian_prod(*arrays: jax.Array) -> jax.Array:
-    return (
-        jnp.stack(jnp.meshgrid(*arrays, indexing="ij"), axis=-1).reshape(-1, len(arrays)) if arrays[1:] else arrays[0]
-    )
+    if len(arrays) == 1:
+        return arrays[0]
+    return jnp.stack(jnp.meshgrid(*arrays, indexing="ij"), axis=-1).reshape(-1, len(arrays))

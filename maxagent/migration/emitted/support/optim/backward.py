@@ -14,7 +14,7 @@ from flax import nnx
 
 from maxagent.migration.emitted.support.module import Module
 
-_GRADS: dict[int, list[Any]] = {}
+_GRADS: dict[int, list[Any]] = {}  # Each parameter and its gradient, by the id of the parameter.
 _STEPS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -43,8 +43,8 @@ class _Static:
 
     def __init__(self, value: Any) -> None:
         fields = getattr(value, "__dict__", {}) if not callable(value) else {}
-        self.value, self.traced = value, sorted(name for name, one in fields.items() if _is_traced(one))
-        plain = [(name, one) for name, one in fields.items() if isinstance(one, int | float | str | None)]
+        self.value, self.traced = value, sorted(name for name, field in fields.items() if _is_traced(field))
+        plain = [(name, field) for name, field in fields.items() if isinstance(field, int | float | str | None)]
         identity = value if isinstance(value, int | float | str | None) else id(value)
         self._key = type(value), identity, tuple(self.traced), tuple(plain)
 
@@ -75,12 +75,9 @@ class _Step:
 
     def __call__(self, *arguments: Any) -> tuple[Any, list[tuple[nnx.Param, jax.Array]]]:
         leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_traced)
-        for place, leaf in enumerate(leaves):
-            if self._varying is not None and _is_scalar(leaf) and self._first_scalars.setdefault(place, leaf) != leaf:
-                self._varying.add(place)
-        varying = {place for place in self._varying or () if place < len(leaves) and _is_scalar(leaves[place])}
+        varying = self._varying_scalars(leaves)
         statics = tuple(
-            None if _is_traced(one) or place in varying else _Static(one) for place, one in enumerate(leaves)
+            None if _is_traced(leaf) or place in varying else _Static(leaf) for place, leaf in enumerate(leaves)
         )
         traced = [
             leaf if static is None else [getattr(leaf, name) for name in static.traced]
@@ -90,7 +87,7 @@ class _Step:
         try:
             result, grads = (self._jitted or self._differentiate)(structure, statics, traced)
         except (TypeError, IndexError) as error:
-            if varying:
+            if varying:  # The function needs these numbers in Python, so each value is compiled apart.
                 self._varying = None
             elif self._jitted and isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
                 warnings.warn(f"This loss depends on values in Python, so it runs without jit: {error}", stacklevel=2)
@@ -102,10 +99,21 @@ class _Step:
             raise ValueError("The loss depends on no parameter of its arguments. Pass the model as one of them.")
         return result, [(parameters[place], grad) for place, grad in grads.items()]
 
+    def _varying_scalars(self, leaves: list[Any]) -> set[int]:
+        """The places of the Python numbers among `leaves` that have changed since the first call."""
+        if self._varying is None:
+            return set()
+        scalars = {place: leaf for place, leaf in enumerate(leaves) if _is_scalar(leaf)}
+        for place, scalar in scalars.items():
+            if self._first_scalars.setdefault(place, scalar) != scalar:
+                self._varying.add(place)
+        return self._varying & scalars.keys()
+
     def _differentiate(self, structure: Any, statics: tuple[_Static | None, ...], traced: list[Any]) -> Any:
+        """The function's result, and the gradient of each parameter that the backward pass reached, by its place."""
         reached = set()
 
-        def watched(place: int, value: jax.Array) -> jax.Array:
+        def noting_gradient(place: int, value: jax.Array) -> jax.Array:
             def note(_: None, grad: jax.Array) -> tuple[jax.Array]:
                 reached.add(place)
                 return (grad,)
@@ -118,9 +126,9 @@ class _Step:
             parameters = _parameters(traced)
             held = [parameter[...] for parameter in parameters]
             for place, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
-                parameter.set_value(watched(place, value))
+                parameter.set_value(noting_gradient(place, value))
             leaves = [
-                one if static is None else static.holding(one) for one, static in zip(traced, statics, strict=True)
+                leaf if static is None else static.holding(leaf) for leaf, static in zip(traced, statics, strict=True)
             ]
             result = self._function(*jax.tree.unflatten(structure, leaves))
             for parameter, value in zip(parameters, held, strict=True):
@@ -155,7 +163,8 @@ def set_grad(parameter: nnx.Variable, grad: jax.Array | None) -> None:
 
 def _with_grads(parameters: Any) -> list[nnx.Variable]:
     parameters = parameters.parameters() if isinstance(parameters, Module) else parameters
-    return [one for one in ([parameters] if isinstance(parameters, nnx.Variable) else parameters) if id(one) in _GRADS]
+    parameters = [parameters] if isinstance(parameters, nnx.Variable) else parameters
+    return [parameter for parameter in parameters if id(parameter) in _GRADS]
 
 
 def zero_grad(parameters: Module | Iterable[nnx.Variable], set_to_none: bool = True) -> None:

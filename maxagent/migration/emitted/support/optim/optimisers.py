@@ -37,7 +37,7 @@ class Optimizer:
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if unknown := defaults.pop("options", {}).keys() - set(_IMPLEMENTATION_OPTIONS):
             raise TypeError(f"{type(self).__name__} has no option {', '.join(unknown)}")
-        self.defaults = {name: one for name, one in defaults.items() if name not in ("self", "params", "__class__")}
+        self.defaults = {name: value for name, value in defaults.items() if name not in ("self", "params", "__class__")}
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[int, list[jax.Array]] = {}  # By the id of the parameter.
         if not (given := list(params)):
@@ -62,10 +62,9 @@ class Optimizer:
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
-        params = [
-            one[1] if isinstance(one, tuple) else one for one in ([given] if isinstance(given, nnx.Variable) else given)
-        ]
-        if not all(isinstance(one, nnx.Variable) for one in params):
+        entries = [given] if isinstance(given, nnx.Variable) else given
+        params = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]  # An entry may have a name.
+        if not all(isinstance(parameter, nnx.Variable) for parameter in params):
             raise TypeError("An optimiser can change only parameters. Wrap each array in nnx.Param.")
         self.param_groups.append({**self.defaults, **param_group, "params": params})
 
@@ -74,20 +73,25 @@ class Optimizer:
 
     def step(self) -> None:
         for group in self.param_groups:
-            due = [one for one in group["params"] if grad_of(one) is not None]
+            due = [parameter for parameter in group["params"] if grad_of(parameter) is not None]
+            # Flags and zeros decide which steps the update has, so they are static under jit. The rest is traced.
             switches = tuple(
                 (name, group[name]) for name in self.defaults if type(group[name]) is bool or not _is_on(group[name])
             )
             settings = {name: group[name] for name in self.defaults if name not in dict(switches)}
-            arrays = [one[...] for one in due], list(map(grad_of, due)), [self.state.get(id(one)) for one in due]
-            for parameter, (value, state) in zip(due, _stepped(type(self), switches, settings, *arrays), strict=True):
+            values = [parameter[...] for parameter in due]
+            states = [self.state.get(id(parameter)) for parameter in due]
+            results = _stepped(type(self), switches, settings, values, list(map(grad_of, due)), states)
+            for parameter, (value, state) in zip(due, results, strict=True):
                 parameter.set_value(value)
                 self.state[id(parameter)] = state
 
     def state_dict(self) -> dict[str, Any]:
-        places = {id(one): place for place, one in enumerate(self._all_parameters())}
-        groups = [{**group, "params": [places[id(one)] for one in group["params"]]} for group in self.param_groups]
-        return {"state": {places[one]: state for one, state in self.state.items()}, "param_groups": groups}
+        places = {id(parameter): place for place, parameter in enumerate(self._all_parameters())}
+        groups = [
+            {**group, "params": [places[id(parameter)] for parameter in group["params"]]} for group in self.param_groups
+        ]
+        return {"state": {places[key]: state for key, state in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """From `state_dict`, or from that of PyTorch's optimiser of the same name."""
@@ -99,7 +103,9 @@ class Optimizer:
             group.update(settings, params=group["params"])
             for parameter, place in zip(group["params"], settings["params"], strict=True):
                 state = state_dict["state"].get(place)
-                if state := self._from_pytorch(state, group) if isinstance(state, dict) else state:
+                if isinstance(state, dict):
+                    state = self._from_pytorch(state, group)
+                if state:
                     self.state[id(parameter)] = list(state)
 
     def _from_pytorch(self, state: dict[str, Any], group: dict[str, Any]) -> list[jax.Array]:
@@ -121,13 +127,13 @@ class Optimizer:
         self.state = {id(parameter): state for parameter, state in pairs if state is not None}
 
     def _all_parameters(self) -> list[nnx.Variable]:
-        return [one for group in self.param_groups for one in group["params"]]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
 
 def _momentum(group: dict[str, Any]) -> optax.GradientTransformation:
-    return (
-        optax.trace(group["momentum"], group.get("nesterov", False)) if _is_on(group["momentum"]) else optax.identity()
-    )
+    if not _is_on(group["momentum"]):
+        return optax.identity()
+    return optax.trace(group["momentum"], group.get("nesterov", False))
 
 
 class SGD(Optimizer):
@@ -180,7 +186,9 @@ class Adam(Optimizer):
             """PyTorch keeps the largest second moment before correcting its bias, and optax after."""
             moments = adam.update(grad, state[0])[1]
             peak = jnp.maximum(state[1], moments.nu)
-            mean, spread = (one / (1 - beta**moments.count) for one, beta in ((moments.mu, first), (peak, second)))
+            mean, spread = (
+                moment / (1 - beta**moments.count) for moment, beta in ((moments.mu, first), (peak, second))
+            )
             return mean / (jnp.sqrt(spread) + eps), (moments, peak)
 
         amsgrad = optax.GradientTransformation(lambda params: (adam.init(params), 0 * params), with_peak)

@@ -34,7 +34,9 @@ class LRScheduler:
             group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: one for name, one in vars(self).items() if name not in ("optimizer", "lr_lambdas", "schedulers")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("optimizer", "lr_lambdas", "schedulers")
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also PyTorch's, which has no functions to put in the place of ours."""
@@ -174,19 +176,21 @@ class OneCycleLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def along(self, first: float, peak: float, last: float) -> float:
-        is_rising = self.last_epoch <= self.peak_step
-        start, end, begin, finish = (
-            (first, peak, 0, self.peak_step) if is_rising else (peak, last, self.peak_step, self.total_steps - 1)
-        )
-        progress = (self.last_epoch - begin) / (finish - begin)
-        return (
-            _cosine_between(start, end, progress) if self.anneal_strategy == "cos" else start + (end - start) * progress
-        )
+        """The present value of a setting that goes from `first` to `peak`, and from there to `last`."""
+        if self.last_epoch <= self.peak_step:
+            start, end, progress = first, peak, self.last_epoch / self.peak_step
+        else:
+            start, end = peak, last
+            progress = (self.last_epoch - self.peak_step) / (self.total_steps - 1 - self.peak_step)
+        if self.anneal_strategy == "cos":
+            return _cosine_between(start, end, progress)
+        return start + (end - start) * progress
 
     def get_lr(self) -> list[float]:
-        for group in self.optimizer.param_groups if self.momenta else ():
-            momentum = self.along(*self.momenta or ())
-            group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
+        if self.momenta:
+            momentum = self.along(*self.momenta)
+            for group in self.optimizer.param_groups:
+                group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
         return [base * self.along(*self.factors) for base in self.base_lrs]
 
 
@@ -199,8 +203,9 @@ class SequentialLR(LRScheduler):
         self.last_epoch += 1
         stage = bisect.bisect_right(self.milestones, self.last_epoch)
         start = self.milestones[stage - 1] if stage else 0
-        for group in self.optimizer.param_groups if self.last_epoch == start else ():
-            group["lr"] = group["initial_lr"]
+        if self.last_epoch == start:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
         self.schedulers[stage].last_epoch = self.last_epoch - start - 1
         self.schedulers[stage].step()
 
@@ -235,8 +240,11 @@ class ReduceLROnPlateau(LRScheduler):
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         metrics, margin = float(metrics), self.sign * self.threshold
         bar = self.best * (1 - margin) if self.threshold_mode == "rel" else self.best - margin
-        self.best, bad = (metrics, 0) if self.sign * metrics < self.sign * bar else (self.best, self.num_bad_epochs + 1)
-        self.last_epoch, self.num_bad_epochs = self.last_epoch + 1, 0 if self.cooldown_counter else bad
+        has_improved = self.sign * metrics < self.sign * bar
+        if has_improved:
+            self.best = metrics
+        self.num_bad_epochs = 0 if has_improved or self.cooldown_counter else self.num_bad_epochs + 1
+        self.last_epoch += 1
         self.cooldown_counter = max(self.cooldown_counter - 1, 0)
         if self.num_bad_epochs > self.patience:
             self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown

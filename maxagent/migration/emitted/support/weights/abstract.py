@@ -73,8 +73,8 @@ def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) ->
     """Under jit, so that the arrays which are not wanted are never made."""
     recipe, cls = module._recipe, type(module)
     takes_stream = any(
-        name == "rngs" or one.kind is one.VAR_KEYWORD
-        for name, one in inspect.signature(cls.__init__).parameters.items()
+        name == "rngs" or parameter.kind is parameter.VAR_KEYWORD
+        for name, parameter in inspect.signature(cls.__init__).parameters.items()
     )
 
     def build(key: jax.Array) -> list[Any]:
@@ -93,7 +93,7 @@ def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:
     """Random streams, rotary frequencies, masks and the like, and weights that a lenient load found no values for."""
     built = [module for module in model.modules() if "_recipe" in vars(module)]
     for module in built:
-        if wanted := {path: one for path, one in _arrays_by_path(module).items() if _is_abstract(one)}:
+        if wanted := {path: array for path, array in _arrays_by_path(module).items() if _is_abstract(array)}:
             if changed := wanted.keys() & module._recipe.changed_since():
                 raise ValueError(
                     f"{'.'.join(map(str, min(changed)))} is in no checkpoint, and was changed after its module was "

@@ -15,11 +15,8 @@ import ml_dtypes
 import numpy as np
 
 _SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
-WEIGHT_FILE_NAMES = (
-    *_SAFETENSORS_NAMES,
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)  # In transformers' order.
+# In the order in which transformers looks for them.
+WEIGHT_FILE_NAMES = (*_SAFETENSORS_NAMES, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAFETENSORS_DTYPES = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
@@ -83,7 +80,8 @@ def _checkpoint_files(
         if is_exact:
             raise FileNotFoundError(f"{source} has no {' and no '.join(names)}. Check the variant.")
         found = sorted(place.glob("*.safetensors.index.json")) or sorted(place.glob("*.safetensors"))
-        if not found or (found[1:] and not all("-of-" in file.name for file in found)):
+        are_shards = all("-of-" in file.name for file in found)
+        if not found or (len(found) > 1 and not are_shards):
             raise ValueError(
                 f"{source} holds {len(found)} safetensors checkpoints. Name one, or make one with `maxagent weights`."
             )
