@@ -1,5 +1,6 @@
 """Writing the definitions that a project needs as source: a package for `OUT`, or one self-contained module."""
 
+import ast
 import re
 import sys
 from collections import defaultdict
@@ -46,7 +47,7 @@ def _module_source(docstring: str, members: Sequence[Definition]) -> str:
     source = f'"""{docstring}"""\n\n{_import_block(imports)}'
     follows_block = False
     for member in members:
-        is_block = member.source.startswith(("def ", "class ", "@"))
+        is_block = isinstance(member.node, ast.FunctionDef | ast.ClassDef)
         source += "\n\n" if is_block or follows_block else "\n"
         source += re.sub(r"  # type: ignore\[.*", "", member.source) + "\n"
         follows_block = is_block

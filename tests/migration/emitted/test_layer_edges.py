@@ -85,3 +85,18 @@ def test_layers_take_every_option_that_is_on_by_default():
 
 def test_a_namesake_with_other_parameters_is_marked():
     assert "TODO(migration)" in rewrite(f"{HEADER}def f(x, y):\n    return torch.kl_div(x, y, 0)\n")
+
+
+@pytest.mark.parametrize(
+    ("call", "valid"),
+    [
+        (lambda: support.mse_loss(jnp.ones(2), jnp.ones(2), reduction="typo"), "'none', 'mean' or 'sum'"),
+        (lambda: support.pad(jnp.ones(2), (1, 1), "typo"), "'constant', 'reflect', 'replicate', 'circular'"),
+        (lambda: support.calculate_gain("typo"), "'selu', 'leaky_relu'"),
+        (lambda: support.init_kaiming_normal(jnp.ones((2, 2)), mode="typo"), "'fan_in', 'fan_out'"),
+        (lambda: support.RNNCell(1, 1, nonlinearity="typo"), "'tanh', 'relu'"),
+    ],
+)
+def test_a_refused_option_lists_the_valid_ones(call, valid):
+    with pytest.raises(ValueError, match=f"'typo'.*{valid}"):
+        call()

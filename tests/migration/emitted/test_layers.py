@@ -107,7 +107,7 @@ def test_dropout_masks_differ_between_calls_and_between_copies():
     layer = support.Dropout(rngs=nnx.Rngs(0))
     layers = [layer, copy.deepcopy(layer), copy.deepcopy(layer)]
     call = nnx.jit(lambda layer: layer(jnp.ones(64)))
-    assert len({call(one).tobytes() for one in layers for _ in range(2)}) == 6
+    assert len({call(layer).tobytes() for layer in layers for _ in range(2)}) == 6
 
 
 def test_eval_returns_the_model_and_reaches_every_layer():

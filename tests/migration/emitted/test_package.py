@@ -45,7 +45,7 @@ def test_layers_cast_their_arguments_only_in_a_project_that_uses_autocast():
 
 
 def test_each_definition_is_emitted_with_all_that_it_needs(tmp_path):
-    sources = {source for name in EVERYTHING for source in support_files([name]).values()}
+    sources = {support_files([name])[f"nnx_support/{own.module}.py"] for name, own in EVERYTHING.items()}
     write_files(tmp_path, {f"module_{index}.py": source.encode() for index, source in enumerate(sources)})
     assert_ruff_passes("check", "--isolated", "--select=F", tmp_path)
 

@@ -1,4 +1,4 @@
-"""Modules and their state."""
+"""`Module`, the base of every layer and model, and the kinds of state that it holds."""
 
 import secrets
 import warnings
@@ -27,7 +27,7 @@ class FrozenParam(nnx.Variable):
 
 
 def new_buffer(data: Any, persistent: bool = True) -> Buffer:
-    """Assigning it to an attribute of a module registers it."""
+    """A buffer that holds `data`. Assigning it to an attribute of a module registers it."""
     return (Buffer if persistent else TransientBuffer)(data, is_new=True)
 
 
@@ -92,6 +92,7 @@ class Module(nnx.Module, metaclass=_ModuleType):
         return object.__getattribute__(self, name)  # Raises, with a failing property's own message if that was why.
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Register modules and variables as members, and keep a buffer a buffer when it gets a new array."""
         if isinstance(value, FunctionType | MethodType) and (closure := _Closure(value, self)).paths:
             vars(self).pop(name, None)
             name, value = f"_closure_{name}", closure
@@ -152,6 +153,7 @@ class Module(nnx.Module, metaclass=_ModuleType):
         return (child for _, child in self.named_children())
 
     def _walk(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+        """Every module with its dotted path, this one first. A shared module appears under each path."""
         yield prefix, self
         for name, child in self._modules.items():
             yield from child._walk(_joined(prefix, name))
@@ -224,6 +226,7 @@ class _Closure:
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The pairs without those whose member has already appeared."""
     seen = set()
     for name, member in pairs:
         if id(member) not in seen:
@@ -232,6 +235,7 @@ def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def cast_module(model: Module, dtype: Any) -> Module:
+    """Cast the floating-point parameters and buffers of `model` in place, and return it."""
     for variable in (*model.parameters(), *model.buffers()):
         if jnp.issubdtype(variable.dtype, jnp.floating):
             variable.set_value(variable[...].astype(dtype))

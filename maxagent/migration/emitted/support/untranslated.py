@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 
 class Untranslated:
-    """Raises when it is used, so that the rest of its file still works."""
+    """Stands for code that has no translation. It raises when it is used, so the rest of its file works."""
 
     def __init__(self, what: str) -> None:
         self._what = what

@@ -21,6 +21,7 @@ class _Region(NamedTuple):
 
 
 def _recast(value: Any, dtype: Any) -> Any:
+    """`value`, or the elements of a list or tuple, with all floats but float64 cast to `dtype`."""
     if type(value) in (list, tuple):
         return type(value)(_recast(element, dtype) for element in value)
     is_float = isinstance(value, jax.Array | nnx.Variable) and jnp.issubdtype(value.dtype, jnp.floating)
@@ -28,18 +29,18 @@ def _recast(value: Any, dtype: Any) -> Any:
 
 
 def _is_casting(on: str | None) -> bool:
-    """PyTorch has one list of operations for the "cpu" and one for "cuda", which stands for every accelerator."""
+    """Whether `autocast` is on for the device `on`: "cpu", "cuda" for every accelerator, or None for either."""
     region = _AUTOCAST.value
     return region is not None and region.enabled and on in (None, region.device)
 
 
 def autocast_low(value: Any, on: str | None = None) -> Any:
-    """Inside `autocast`, its arrays in the compute dtype."""
+    """`value` in the compute dtype inside `autocast`, and unchanged outside it."""
     return _recast(value, _AUTOCAST.value.dtype) if _is_casting(on) else value
 
 
 def autocast_float32(value: Any, on: str | None = None) -> Any:
-    """Inside `autocast`, its arrays in float32."""
+    """`value` in float32 inside `autocast`, and unchanged outside it."""
     return _recast(value, jnp.float32) if _is_casting(on) else value
 
 
@@ -62,24 +63,29 @@ def matmul(left: Any, right: Any) -> Any:
 
 
 def _region_of(device_type: str) -> _Region | None:
-    """All arrays are on the default device, so its name means whichever region is open."""
+    """The open `autocast` region for this device type. The default device's name matches any region."""
     region, device = _AUTOCAST.value, "cpu" if device_type == "cpu" else "cuda"
     return region if region and (region.device == device or device_type == jax.default_backend() != "cpu") else None
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """Whether the caller is inside an enabled `autocast` for this device type."""
     region = _region_of(device_type)
     return region is not None and region.enabled
 
 
 def get_autocast_dtype(device_type: str = "cuda") -> Any:
+    """The compute dtype of the open `autocast`, or else the default one for this device type."""
     if region := _region_of(device_type):
         return region.dtype
     return jnp.float16 if device_type in ("cuda", "gpu", "mps", "xpu") else jnp.bfloat16
 
 
 class autocast(contextlib.ContextDecorator):
-    """A context manager or decorator. As in PyTorch, one for an accelerator does nothing on a machine without one."""
+    """A context manager or decorator that turns on mixed precision.
+
+    As in PyTorch, one for an accelerator does nothing on a machine without one.
+    """
 
     def __init__(
         self, device_type: str = "cuda", dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def to(array: Any, *targets: Any) -> Any:
-    """Each target is a dtype, an array to take one from, or a device or None, which change nothing."""
+    """`array` cast to each target's dtype. A target is a dtype or an array; a device or None changes nothing."""
     for target in targets:
         if isinstance(target, type | np.dtype):
             array = array.astype(target)

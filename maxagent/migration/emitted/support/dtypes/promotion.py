@@ -17,5 +17,5 @@ def weak(operand: Any) -> Any:
 
 
 def strong(result: Any) -> Any:
-    """Integers times a Python float are float32 from then on, where JAX would let them follow a bfloat16."""
+    """`result` with a fixed dtype. Integers times a float then stay float32, and do not follow a bfloat16."""
     return result.astype(result.dtype) if isinstance(result, jax.Array) else result

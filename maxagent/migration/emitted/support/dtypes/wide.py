@@ -9,7 +9,7 @@ import numpy as np
 
 
 def _allowed(dtype: Any) -> Any:
-    """From now on an array may be given this dtype. One that is given none still gets 32 bits."""
+    """Let arrays be given this 64-bit dtype from now on, and return it. Those given none still get 32 bits."""
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     return dtype
 
@@ -20,7 +20,7 @@ complex128 = _allowed(jnp.complex128)
 
 
 def wide(operand: Any) -> Any:
-    """Integers as int64, unless they are narrower than int32 on purpose. A Python number that fits stays one."""
+    """`operand` as int64, if it is an int32 array or a Python integer that needs more than 32 bits."""
     is_large = isinstance(operand, int) and not -(2**31) <= operand < 2**31
     if is_large or getattr(operand, "dtype", None) in (jnp.int32, int64):
         return x64(jnp.asarray)(operand, int64)
@@ -28,12 +28,12 @@ def wide(operand: Any) -> Any:
 
 
 def double(number: float) -> jax.Array:
-    """A Python number with all of its bits."""
+    """A Python number as an array that keeps all 64 of its bits."""
     return x64(jnp.asarray)(number)
 
 
 def usual_width(dtype: Any) -> Any:
-    """For comparing dtypes, since what was int64 in PyTorch may have either width here."""
+    """`dtype` with int64 read as int32, for comparisons: PyTorch's int64 may have either width here."""
     return jnp.dtype(jnp.int32) if dtype == jnp.int64 else dtype
 
 
@@ -43,11 +43,12 @@ def widest(array: jax.Array) -> jax.Array:
 
 
 def single(result: jax.Array) -> jax.Array:
-    """From int64, JAX computes float64 where PyTorch computes float32."""
+    """`result` with float64 narrowed to float32. From int64, JAX computes the first and PyTorch the second."""
     return result.astype(jnp.float32) if result.dtype == jnp.float64 else result
 
 
 def wide_if_array(operand: Any) -> Any:
+    """`wide(operand)` for an array. Any other value stays as it is."""
     return wide(operand) if isinstance(operand, jax.Array) else operand
 
 
@@ -58,14 +59,14 @@ def x64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def by_rank(search: Callable[[jax.Array], Any], array: jax.Array) -> Any:
-    """JAX cannot find where a 64-bit array is largest or least, so `search` is given each element's rank."""
+    """`search(array)`, run on the elements' ranks: JAX cannot find where a 64-bit array is largest or least."""
     in_order = jnp.sort(array.ravel())
     found = search(jnp.searchsorted(in_order, array))
     return found._replace(values=in_order[found.values]) if hasattr(found, "values") else found
 
 
 def _as_wide_as_needed(values: np.ndarray) -> jax.Array:
-    """In 64 bits if integers need them, or if they are doubles and the code computes in those."""
+    """A JAX array of `values`, in 64 bits if integers need them or if the code computes in float64."""
     narrow = jax.dtypes.canonicalize_dtype(values.dtype)
     needs_them = values.dtype.kind in "iu" and narrow != values.dtype and (values.astype(narrow) != values).any()
     keeps_doubles = values.dtype == np.float64 and jax.config.values["jax_explicit_x64_dtypes"].name == "ALLOW"

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 
 def _widened(input: jax.Array) -> jax.Array:
+    """`input` in float32, or in its own dtype if that is wider."""
     return input.astype(jnp.promote_types(input.dtype, jnp.float32))
 
 
 def _plus_bias(output: jax.Array, bias: jax.Array) -> jax.Array:
-    """The bias's gradient is a long sum, which XLA would let stall in 16 bits."""
+    """`output + bias`, added in float32: the bias's gradient is a long sum, which would stall in 16 bits."""
     if output.dtype == bias.dtype and bias.dtype in (jnp.float16, jnp.bfloat16):
         return (_widened(output) + _widened(bias)).astype(bias.dtype)
     return output + bias

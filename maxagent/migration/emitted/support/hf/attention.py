@@ -27,7 +27,7 @@ def _attention_mask(
     past_key_values: Any = None,
     **options: Any,
 ) -> Any:
-    """`[batch, 1, queries, keys]`: for "sdpa" true where a query may look, and otherwise to be added to the scores."""
+    """The mask `[batch, 1, queries, keys]`. For "sdpa" it is true where a query may look, else it is added."""
     if attention_mask is not None and attention_mask.ndim == 4:
         return attention_mask
     cache = past_key_values if cache is None else cache
@@ -104,7 +104,7 @@ def sdpa_attention_forward(
     rngs: nnx.Rngs | None = None,
     **options: Any,
 ) -> tuple[jax.Array, None]:
-    """The result is `[batch, length, heads, size]`."""
+    """Attention from `[batch, heads, length, size]` to `[batch, length, heads, size]`."""
     if options.get("softcap") is not None:
         raise ValueError("This model caps its scores, which sdpa cannot. Build it with attn_implementation='eager'.")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -139,7 +139,10 @@ def use_experts_implementation(
     has_post_expert_norm: bool = False,
     **options: Any,
 ) -> Any:
-    """Tokens are sorted by expert and multiplied in groups. The class's own loop, "eager", cannot run under jit."""
+    """Decorate a class of experts, so that tokens are sorted by expert and multiplied in groups.
+
+    The class's own loop, "eager", cannot run under jit.
+    """
 
     def call_in_groups(self: Any, states: jax.Array, top_k_index: jax.Array, top_k_weights: jax.Array) -> jax.Array:
         order = jnp.argsort(top_k_index.ravel())

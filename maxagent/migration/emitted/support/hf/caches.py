@@ -10,7 +10,7 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _CacheLayer:
-    """`[batch, heads, positions, size]`. In a cache of a fixed size, `filled` counts the positions in use."""
+    """One layer's keys and values, `[batch, heads, positions, size]`. A fixed cache has `filled` of them in use."""
 
     keys: Any = None
     values: Any = None
@@ -18,6 +18,8 @@ class _CacheLayer:
 
 
 class Cache:
+    """The base of the key-value caches. Each is a pytree: pass one into jit, and take the new one from the output."""
+
     layers: list[_CacheLayer]
     max_cache_len: int | None = None
 
@@ -52,7 +54,7 @@ class Cache:
 
 
 class DynamicCache(Cache):
-    """Grows with every call, so each step under jit compiles again."""
+    """A cache that grows with every call, so that each step under jit compiles again."""
 
     def __init__(self, config: Any = None) -> None:
         self.layers = []
@@ -66,7 +68,7 @@ class DynamicCache(Cache):
 
 
 class StaticCache(Cache):
-    """Keeps its shapes from the first call on, so that one compiled step decodes every token."""
+    """A cache that keeps its shapes from the first call on, so that one compiled step decodes every token."""
 
     def __init__(self, config: Any = None, max_cache_len: int | None = None, **options: Any) -> None:
         self.layers, self.max_cache_len = [], max_cache_len or config.get_text_config().max_position_embeddings
@@ -88,7 +90,7 @@ class StaticCache(Cache):
 
 
 class EncoderDecoderCache(Cache):
-    """`is_updated` names the layers whose keys for the encoder's output are already held."""
+    """A cache for each kind of attention. `is_updated` names the layers that hold the encoder's keys."""
 
     def __init__(self, self_attention_cache: Cache, cross_attention_cache: Cache) -> None:
         self.self_attention_cache, self.cross_attention_cache = self_attention_cache, cross_attention_cache

@@ -36,7 +36,7 @@ def _tensors_in(shard: Path) -> dict[str, _Stored]:
 def _published_tensors(
     source: Any, variant: str | None = None, use_safetensors: bool | None = None, file: str | None = None, **where: Any
 ) -> dict[str, _Stored]:
-    """From the files that transformers would choose. `file` is one that the configuration names."""
+    """The tensors of the files that transformers would choose. The configuration may name one, `file`."""
     names = [name for name in WEIGHT_FILE_NAMES if use_safetensors in (None, "safetensors" in name)]
     if variant:
         names = [f"{stem}.{variant}.{suffix}" for stem, _, suffix in (name.rpartition(".") for name in names)]
@@ -44,7 +44,7 @@ def _published_tensors(
 
 
 def _after_steps(library: Any, steps: Sequence[Any], count: int, index: int, groups: list[list[Any]]) -> Any:
-    """`groups` holds the tensors that matched each pattern. The result is part `index` of `count`."""
+    """Part `index` of the `count` tensors that `steps` make from `groups`, which matched each pattern."""
     arrays = [group[0] for group in groups]
     for step, *axes in steps:
         if step == "stack":
@@ -69,6 +69,7 @@ def _combined(make: Callable[..., Any], groups: list[list[_Stored]]) -> _Stored:
 def _converted(
     stored: dict[str, _Stored], wanted: Container[str], patterns: list[str], targets: list[str], steps: list[Any]
 ) -> dict[str, _Stored]:
+    """The stored tensors, with those whose keys match `patterns` renamed to `targets` and put through `steps`."""
     result: dict[str, _Stored] = {}
     groups: dict[tuple[str, ...], list[list[_Stored]]] = defaultdict(lambda: [[] for _ in patterns])
     for key in sorted(stored, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):
@@ -92,7 +93,7 @@ def _converted(
 
 
 def _adapted_checkpoint(model: Any, stored: dict[str, _Stored]) -> dict[str, _Stored]:
-    """Also of the same model with or without a head, whose keys differ by `base_model_prefix`."""
+    """The stored tensors under the model's keys, also if they are of the same model with another head."""
     wanted, prefix = model.state_dict(), f"{model.base_model_prefix}."
     if stored.keys() <= wanted.keys():
         return stored
@@ -113,7 +114,7 @@ def _adapted_checkpoint(model: Any, stored: dict[str, _Stored]) -> dict[str, _St
 
 
 def _untie_what_differs(model: Any, stored: dict[str, _Stored]) -> None:
-    """A head that was trained apart from the embeddings is kept, though the configuration ties the two."""
+    """Untie the weights whose stored values differ, such as a head trained apart from the embeddings."""
     modules = dict(model._walk())
     first_names: dict[int, str] = {}
     for key, variable in model.state_dict().items():

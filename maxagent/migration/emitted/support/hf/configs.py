@@ -18,7 +18,7 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_dow
 
 
 def _pretrained_folder(source: str | PathLike[str], options: dict[str, Any]) -> Path:
-    """Takes those that say where to look out of `options`."""
+    """The folder with the model's configuration. The options that say where to look leave `options`."""
     subfolder = options.pop("subfolder", None) or ""
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     patterns = [posixpath.join(subfolder, name) for name in ("config.json", "generation_config.json")]
@@ -41,7 +41,7 @@ def _read_config(source: str | PathLike[str], options: dict[str, Any]) -> dict[s
 
 
 class PreTrainedConfig:
-    """Its fields are the annotated names of its class. Any other keyword becomes an attribute too."""
+    """A configuration, whose fields are its class's annotated names. Any other keyword is an attribute too."""
 
     model_type: ClassVar[str] = ""
     attribute_map: ClassVar[dict[str, str]] = {}
@@ -107,7 +107,7 @@ class PreTrainedConfig:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
-        """Of its values, so that jit compiles again after one is changed."""
+        """A hash of its values, so that jit compiles again after one is changed."""
         return hash(repr([(name, value) for name, value in sorted(vars(self).items()) if "label" not in name]))
 
     def __repr__(self) -> str:
@@ -199,7 +199,7 @@ class PreTrainedConfig:
 
 
 def as_validated_field(validator: Any) -> Any:
-    """Only the field's default is kept."""
+    """A stand-in for transformers' validated fields, which keeps only the field's default."""
     return lambda **options: dataclasses.field(**options)
 
 
@@ -228,6 +228,8 @@ class AutoConfig:
 
 @dataclasses.dataclass
 class SubConfigSpec:
+    """How to build a configuration that is part of another."""
+
     config_class: Any
     model_type: str | None = None
     init_kwargs: dict[str, Any] | None = None

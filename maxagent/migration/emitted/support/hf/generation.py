@@ -43,6 +43,7 @@ def _penalised(logits: jax.Array, tokens: jax.Array, penalty: float) -> jax.Arra
 
 
 def _sampled(logits: jax.Array, options: dict[str, Any], key: jax.Array) -> jax.Array:
+    """One token for each row of `[batch, vocabulary]`, drawn with the options' temperature, top-k and top-p."""
     logits /= options["temperature"]
     if options["top_k"]:
         least = jax.lax.top_k(logits, min(options["top_k"], logits.shape[-1]))[0][:, -1:]
@@ -56,11 +57,15 @@ def _sampled(logits: jax.Array, options: dict[str, Any], key: jax.Array) -> jax.
 
 
 class _GenerationConfig(types.SimpleNamespace):
+    """A model's options for `generate`, with the defaults for those that it lacks."""
+
     def __getattr__(self, name: str) -> Any:
         return _GENERATION_DEFAULTS[name] if name in _GENERATION_DEFAULTS else object.__getattribute__(self, name)
 
 
 class GenerationMixin:
+    """Gives a language model `generate`."""
+
     config: Any
 
     @property
@@ -86,7 +91,7 @@ class GenerationMixin:
     def generate(
         self, input_ids: Any, attention_mask: Any = None, *, rngs: nnx.Rngs | None = None, **given: Any
     ) -> jax.Array:
-        """Greedy or sampled, for decoder-only models. Prompts of different lengths are padded on the left."""
+        """Continue `[batch, length]` tokens, greedily or by sampling. Pad unequal prompts on the left."""
         options, tokens = self._generation_options(given), jnp.asarray(input_ids)
         batch, start = tokens.shape
         count = options["max_new_tokens"] or (options["max_length"] or start + 20) - start

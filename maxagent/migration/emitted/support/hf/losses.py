@@ -37,13 +37,14 @@ def _sequence_loss(labels: Any, pooled_logits: jax.Array, config: Any, **options
 
 
 def _span_loss(start_logits: Any, end_logits: Any, start_positions: Any, end_positions: Any, **options: Any) -> Any:
-    """An answer outside the text is ignored."""
+    """The mean loss of an answer's start and end. An answer outside the text is ignored."""
     length = start_logits.shape[1]
     pairs = (start_logits, start_positions), (end_logits, end_positions)
     return sum(_row_loss(logits, places.clip(0, length), ignore_index=length) for logits, places in pairs) / 2
 
 
 def _loss_for(class_name: str) -> Callable[..., jax.Array]:
+    """The loss for a model's task, which ends its class's name as in `BertForMaskedLM`."""
     task = class_name.rpartition("For")[2]
     if task in ("MaskedLM", "TokenClassification"):
         return _token_loss

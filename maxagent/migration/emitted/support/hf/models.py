@@ -36,6 +36,8 @@ _DRAWN_LAYERS = frozenset({"Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspos
 
 
 class PreTrainedModel(Module):
+    """The base of transformers' models: their initialisation, tied weights and `from_pretrained`."""
+
     config_class: ClassVar[Any] = None
     base_model_prefix = ""
     main_input_name = "input_ids"
@@ -73,7 +75,7 @@ class PreTrainedModel(Module):
     init_weights = post_init
 
     def _initialise_parts(self, module: Any, rngs: nnx.Rngs) -> None:
-        """Each part only once, so that a new head can be added to a model that holds trained weights."""
+        """Initialise each part only once, so that a new head can join trained weights."""
         for child in module.children():
             (child if isinstance(child, PreTrainedModel) else self)._initialise_parts(child, rngs)
         if not vars(module).get("_is_initialised"):
@@ -137,7 +139,7 @@ class PreTrainedModel(Module):
         rngs: nnx.Rngs | None = None,
         **kwargs: Any,
     ) -> Self:
-        """From a folder or a Hugging Face name, in eval mode, and in the checkpoint's dtype unless one is given."""
+        """Load a folder or a Hugging Face name, in eval mode and by default in its own dtype."""
         where = {name: kwargs[name] for name in (*_HUB_OPTIONS, "subfolder") if kwargs.get(name)}
         where |= {name: kwargs.pop(name, None) for name in ("variant", "use_safetensors")}
         folder = _pretrained_folder(source, kwargs)
@@ -210,7 +212,7 @@ class PreTrainedModel(Module):
         return getattr(self, "decoder", None) or getattr(self.base_model, "decoder", self.base_model)
 
     def warn_if_padding_and_no_attention_mask(self, input_ids: Any, attention_mask: Any) -> None:
-        """That warning reads the tokens, which jit does not allow."""
+        """Do nothing: that warning reads the tokens, which jit does not allow."""
 
 
 class AutoModelClass:

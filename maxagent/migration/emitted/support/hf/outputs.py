@@ -57,6 +57,8 @@ class ModelOutput(Mapping[str, Any]):
 
 
 def can_return_tuple(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a model's call, so that `return_dict=False` turns its output into a tuple."""
+
     @functools.wraps(function)
     def call(self: Any, *args: Any, return_dict: bool | None = None, **kwargs: Any) -> Any:
         output = function(self, *args, **kwargs)
@@ -68,7 +70,7 @@ def can_return_tuple(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def merge_with_config_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Some arguments that are left out come from the configuration."""
+    """Decorate a model's call, so that some arguments default to the configuration's values."""
     positional = list(inspect.signature(function).parameters)[1:]
 
     @functools.wraps(function)
@@ -90,7 +92,7 @@ def merge_with_config_defaults(function: Callable[..., Any]) -> Callable[..., An
 
 
 def deprecate_kwarg(old_name: str, version: str, new_name: str | None = None, **options: Any) -> Callable[..., Any]:
-    """The keyword `old_name` still works."""
+    """Decorate a function, so that the keyword `old_name` still works for `new_name`."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -132,6 +134,8 @@ def _recorders(field: str, specs: Any) -> Iterator[OutputRecorder]:
 
 
 def _recording_class(base: Any, recorder: OutputRecorder, records: list[Any], records_input: bool) -> type:
+    """A subclass of `base`, with the same name, whose calls append their results to `records`."""
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         output = base.__call__(self, *args, **kwargs)
         part = recorder.part_of(output)
@@ -185,6 +189,8 @@ def capture_outputs(function: Any = None, *, tie_last_hidden_states: bool = True
 
 
 class _Logger(logging.LoggerAdapter):
+    """A logger with the extra methods of transformers' loggers."""
+
     @functools.cache  # noqa: B019
     def warning_once(self, *args: Any) -> None:
         self.warning(*args)
@@ -200,7 +206,7 @@ def get_logger(name: str | None = None) -> _Logger:
 
 
 def require(condition: Any, msg: Any, error_type: type[Exception] = ValueError) -> None:
-    """Under jit, a condition on the data cannot be checked."""
+    """Raise unless `condition` holds. Under jit, a condition on the data cannot be checked and passes."""
     holds = condition() if callable(condition) else condition
     if not isinstance(holds, jax.core.Tracer) and not np.all(holds):
         raise error_type(msg() if callable(msg) else msg)

@@ -80,6 +80,8 @@ class _Storage:
 
 
 class _RecordUnpickler(pickle.Unpickler):
+    """An unpickler that gives a `_Record` for every object, and so imports and calls nothing."""
+
     def __init__(self, file: Any) -> None:
         super().__init__(file, encoding="latin-1")
         self.storages: dict[str, _Storage] = {}
@@ -97,6 +99,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def _zip_records(file: Any, content: np.ndarray) -> Any:
+    """The records of PyTorch's format since 1.6: a zip archive with a pickle, and a member for each storage."""
     with zipfile.ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if "constants.pkl" in members:
@@ -118,7 +121,7 @@ def _zip_records(file: Any, content: np.ndarray) -> Any:
 
 
 def _legacy_records(file: Any, content: np.ndarray) -> Any:
-    """PyTorch's format before 1.6, or else a plain pickle."""
+    """The records of PyTorch's format before 1.6, or else of a plain pickle."""
     first = _RecordUnpickler(file).load()
     if first != _LEGACY_MAGIC:
         return first
@@ -137,6 +140,7 @@ def _legacy_records(file: Any, content: np.ndarray) -> Any:
 
 
 def _safetensors_records(content: np.ndarray) -> Any:
+    """The records of what `save` wrote, or a dictionary of the tensors of any other safetensors file."""
     layouts, metadata = _safetensors_header(content)
     tensors = {key: np.ndarray(buffer=content, **layout) for key, layout in layouts.items()}
     numbered: dict[int, _Record] = {}
@@ -171,7 +175,7 @@ def _safetensors_records(content: np.ndarray) -> Any:
 
 
 def _read_records(file: Any, content: np.ndarray) -> Any:
-    """`content` is all of `file`. Arrays are views of it."""
+    """The records of a checkpoint in any format. `content` is all of `file`, and arrays are views of it."""
     start = bytes(content[:9])
     if _is_safetensors(start):
         return _safetensors_records(content)

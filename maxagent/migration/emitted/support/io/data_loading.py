@@ -13,6 +13,8 @@ from maxagent.migration.emitted.support.module import make_rngs
 
 
 class _Deferred:
+    """A module that is imported when one of its attributes is first read."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -36,13 +38,14 @@ def _to_arrays(tree: Any) -> Any:
 
 
 def _holds_jax(dataset: Any) -> bool:
+    """Whether a dataset, or one that it wraps, is the project's own and so may compute with JAX."""
     inner = getattr(dataset, "datasets", [dataset.dataset] if hasattr(dataset, "indices") else [])
     is_own = not type(dataset).__module__.startswith("torch") and not isinstance(dataset, TensorDataset)
     return is_own or any(map(_holds_jax, inner))
 
 
 class DataLoader:
-    """PyTorch's, with batches of JAX arrays. Each pass seeds PyTorch's generator, for its shuffling and transforms."""
+    """PyTorch's loader, with batches of JAX arrays. Each pass seeds PyTorch's generator from this one's stream."""
 
     def __init__(self, dataset: Any, *args: Any, rngs: nnx.Rngs | None = None, **options: Any) -> None:
         if _holds_jax(dataset) or options.get("collate_fn"):  # JAX can hang in a forked worker.
@@ -67,6 +70,8 @@ def _collate(items: list[Any]) -> Any:
 
 
 class TensorDataset:
+    """A dataset whose items are the rows of arrays of equal length."""
+
     def __init__(self, *tensors: Any) -> None:
         self.tensors = tuple(map(np.array, tensors))
 

@@ -21,7 +21,7 @@ _COMPOSITE_LAYERS = ("Module", "Sequential", "Parameter", "Transformer", "DataPa
 
 
 def _stock_layer(name: str) -> type[Module] | None:
-    """Ours for a class of `torch.nn`, if this project uses it."""
+    """This library's class for one of `torch.nn`, or None if the project does not use it."""
     module, _, short = name.partition(":")
     if not module.startswith("torch.nn."):
         return None
@@ -34,7 +34,7 @@ def _is_module_state(state: Any) -> bool:
 
 
 def _own_attributes(name: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Without PyTorch's bookkeeping."""
+    """A pickled module's attributes without PyTorch's bookkeeping. A module with hooks is refused."""
     for key, hooks in state.items():
         is_hook_table = key.startswith(("_forward", "_backward"))
         if is_hook_table and (getattr(hooks, "entries", None) or getattr(hooks, "args", None)):
@@ -53,7 +53,7 @@ def _empty_module(cls: type[Module]) -> Any:
 
 
 def _construct_layer(module: Module, layer: type[Module], known: dict[str, Any], rngs: nnx.Rngs) -> None:
-    """PyTorch's layers keep their arguments as attributes, and ours derive the rest from those."""
+    """Run the constructor of `layer` on `module`, with the arguments that PyTorch kept as attributes."""
     presence = {"bias": known.get("bias", known.get("in_proj_bias")), "add_bias_kv": known.get("bias_k")}
     known = {"p": known.get("norm"), **known, "rngs": rngs}
     known |= {name: value is not None and value is not False for name, value in presence.items()}
@@ -67,6 +67,7 @@ def _construct_layer(module: Module, layer: type[Module], known: dict[str, Any],
 
 
 def _fill_module(module: Any, attributes: dict[str, Any]) -> None:
+    """Give an empty module the attributes, buffers, parameters and children that PyTorch pickled."""
     parameters, buffers, children = (attributes.pop(table) for table in _MEMBER_TABLES)
     transient, rngs = attributes.pop("_non_persistent_buffers_set", ()), make_rngs()
     layer = next(cls for cls in type(module).__mro__ if _is_library_module(cls.__module__))

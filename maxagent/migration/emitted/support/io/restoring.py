@@ -57,6 +57,7 @@ def _as_bytes(data: str | bytes) -> bytes:
 
 
 def _tensor_view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
+    """The NumPy view of `storage` that one of PyTorch's tensors describes."""
     dtype = np.dtype(dtype or storage.dtype)
     if 0 in shape:
         return np.empty(shape, dtype)
@@ -90,7 +91,7 @@ def _is_project_module(name: str) -> bool:
 
 
 def _project_global(module: str, name: str) -> Any:
-    """None unless the project defines it. A module is imported only if its source has such a definition."""
+    """The project's class or function of this name, or None. Only a module that defines it is imported."""
     if module not in sys.modules and module.partition(".")[0] not in sys.stdlib_module_names:
         stem = module.replace(".", "/")
         files = (Path(folder, stem + end) for folder in sys.path for end in ("/__init__.py", ".py"))
@@ -117,6 +118,7 @@ def _is_plain_data(value: Any) -> bool:
 
 
 def _refusal(name: str) -> ValueError:
+    """The error for a checkpoint that names something which may not be run."""
     if name.startswith("torch"):
         return ValueError(f"it holds PyTorch's {name.replace(':', '.')}. Under PyTorch, save a state_dict() instead")
     if name.startswith("jax."):
@@ -129,7 +131,7 @@ def _refusal(name: str) -> ValueError:
 
 
 def _resolved(name: str) -> Any:
-    """A class or a function, as a value."""
+    """The class or function that a checkpoint calls `name`. It raises unless that one is safe or trusted."""
     module, _, attribute = name.partition(":")
     if name in _DATA_TYPES or name in TRUSTED_GLOBALS:
         return pkgutil.resolve_name(name)
@@ -173,7 +175,7 @@ class _Restorer:
         return built
 
     def _build(self, record: _Record) -> Any:
-        """What PyTorch and NumPy would call is done here instead."""
+        """The value of one record. What PyTorch and NumPy would call is done here instead."""
         restore, args = self.restore, record.args
         match record.name:
             case "safetensors:array":
@@ -233,13 +235,14 @@ class _Restorer:
         return module
 
     def _parameter(self, record: _Record) -> nnx.Variable:
-        """One for all the modules that share it."""
+        """The variable for a record, which is the same one for all the modules that share it."""
         if record not in self._parameters:
             requires_grad = record.args[1]
             self._parameters[record] = (nnx.Param if requires_grad else FrozenParam)(self.restore(record))
         return self._parameters[record]
 
     def _instance(self, record: _Record) -> Any:
+        """An object built as pickle would, except that only data types and trusted names are called."""
         cls, args = _resolved(record.name), self.restore(record.args)
         is_data_type = record.name in _DATA_TYPES or isinstance(cls, enum.EnumMeta)
         only_holds_arguments = cls in (functools.partial, collections.defaultdict)
@@ -262,6 +265,7 @@ class _Restorer:
 
 
 def _set_state(instance: Any, state: Any) -> None:
+    """Give an object its pickled state, as pickle does."""
     if hasattr(type(instance), "__setstate__"):
         type(instance).__setstate__(instance, state)
         return
@@ -290,5 +294,5 @@ def _read_checkpoint(f: Any, as_tensor: Callable[[np.ndarray], Any]) -> Any:
 
 
 def load(f: Any, map_location: Any = None, *pickle_options: Any, **options: Any) -> Any:
-    """What `save` or PyTorch's `torch.save` wrote, or any safetensors file, with tensors as JAX arrays."""
+    """Read what `save` or `torch.save` wrote, or any safetensors file, with tensors as JAX arrays."""
     return _read_checkpoint(f, _as_wide_as_needed)

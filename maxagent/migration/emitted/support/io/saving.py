@@ -113,7 +113,7 @@ class _Flattener:
 
 
 def save(obj: Any, f: Any, *pickle_options: Any, **options: Any) -> None:
-    """As safetensors, whatever the file is called. A `state_dict` keeps its keys, so any tool can read it.
+    """Write `obj` as safetensors, whatever the file is called. A `state_dict` keeps its keys, so any tool can read it.
 
     An earlier file of that name stays whole until the new one is complete.
     """

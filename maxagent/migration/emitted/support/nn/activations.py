@@ -13,7 +13,7 @@ from maxagent.migration.emitted.support.module import Module, make_rngs
 
 
 def gelu(input: jax.Array, approximate: str = "none") -> jax.Array:
-    """Exact by default, where `jax.nn.gelu` is not."""
+    """GELU, which is exact by default where `jax.nn.gelu` is not."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}. Use 'none' or 'tanh'.")
     with _at_width_of(input):
@@ -21,7 +21,7 @@ def gelu(input: jax.Array, approximate: str = "none") -> jax.Array:
 
 
 def leaky_relu(input: jax.Array, negative_slope: float = 0.01, inplace: bool = False) -> jax.Array:
-    """At zero the gradient is the slope, where that of `jax.nn.leaky_relu` is one."""
+    """Leaky ReLU. At zero the gradient is the slope, where that of `jax.nn.leaky_relu` is one."""
     with _at_width_of(input):
         return jnp.where(input > 0, input, negative_slope * input)
 
@@ -47,7 +47,7 @@ def _is_integer(input: jax.Array) -> bool:
 
 
 def relu6(input: jax.Array, inplace: bool = False) -> jax.Array:
-    """Integers stay integers, as they do not in `jax.nn.relu6`."""
+    """`min(max(input, 0), 6)`. Integers stay integers, as they do not in `jax.nn.relu6`."""
     return jnp.clip(input, 0, 6) if _is_integer(input) else jax.nn.relu6(input)
 
 
@@ -72,13 +72,14 @@ def threshold(input: jax.Array, threshold: float, value: float, inplace: bool = 
 
 @_autocasts(autocast_low)
 def prelu(input: jax.Array, weight: Any) -> jax.Array:
+    """Leaky ReLU on `[batch, channels, ...]`, whose slopes `weight` are `[channels]` or `[1]`."""
     slopes = weight.reshape(() if weight.size == 1 else (-1, *[1] * (input.ndim - 2)))
     return (jnp.where(input > 0, 1, _widened(slopes)) * input).astype(jnp.result_type(input, slopes))
 
 
 @_autocasts(autocast_float32, on="cuda")
 def _along_softmax_axis(function: Callable[..., jax.Array], input: jax.Array, dim: int | None, dtype: Any) -> jax.Array:
-    """Without `dim`, PyTorch chooses the axis by the input's rank."""
+    """Apply a softmax in float32 at least. Without `dim`, PyTorch chooses the axis by the input's rank."""
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
     input = input if dtype is None else input.astype(dtype)
@@ -102,6 +103,7 @@ def gumbel_softmax(
     *,
     rngs: nnx.Rngs | None = None,
 ) -> jax.Array:
+    """A differentiable draw from `logits`. If `hard`, it is one-hot and has the soft draw's gradient."""
     soft = jax.nn.softmax((logits - jnp.log(make_rngs(rngs).exponential(logits.shape))) / tau, axis=dim)
     soft = soft.astype(logits.dtype)
     if not hard:
@@ -134,6 +136,8 @@ def activation(name: str) -> Callable[..., jax.Array]:
 
 
 class _Activation(Module):
+    """The base of the activations that have no settings. A subclass gives `_function`."""
+
     _function: Callable[[jax.Array], jax.Array]
 
     def __init__(self, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
@@ -145,54 +149,80 @@ class _Activation(Module):
 
 
 class ReLU(_Activation):
+    """`max(input, 0)`."""
+
     _function = staticmethod(jax.nn.relu)
 
 
 class ReLU6(_Activation):
+    """`min(max(input, 0), 6)`."""
+
     _function = staticmethod(relu6)
 
 
 class SELU(_Activation):
+    """The scaled exponential linear unit."""
+
     _function = staticmethod(jax.nn.selu)
 
 
 class SiLU(_Activation):
+    """`input * sigmoid(input)`."""
+
     _function = staticmethod(jax.nn.silu)
 
 
 class Mish(_Activation):
+    """`input * tanh(softplus(input))`."""
+
     _function = staticmethod(jax.nn.mish)
 
 
 class Sigmoid(_Activation):
+    """`1 / (1 + exp(-input))`."""
+
     _function = staticmethod(jax.scipy.special.expit)
 
 
 class Tanh(_Activation):
+    """The hyperbolic tangent."""
+
     _function = staticmethod(jnp.tanh)
 
 
 class Hardswish(_Activation):
+    """`input * relu6(input + 3) / 6`."""
+
     _function = staticmethod(jax.nn.hard_swish)
 
 
 class Hardsigmoid(_Activation):
+    """`relu6(input + 3) / 6`."""
+
     _function = staticmethod(jax.nn.hard_sigmoid)
 
 
 class LogSigmoid(_Activation):
+    """`log(sigmoid(input))`."""
+
     _function = staticmethod(jax.nn.log_sigmoid)
 
 
 class Softsign(_Activation):
+    """`input / (1 + abs(input))`."""
+
     _function = staticmethod(jax.nn.soft_sign)
 
 
 class Tanhshrink(_Activation):
+    """`input - tanh(input)`."""
+
     _function = staticmethod(tanhshrink)
 
 
 class GELU(Module):
+    """The Gaussian error linear unit. `approximate` is "none" or "tanh"."""
+
     def __init__(self, approximate: str = "none", *, rngs: nnx.Rngs | None = None) -> None:
         self.approximate = approximate
 
@@ -201,6 +231,8 @@ class GELU(Module):
 
 
 class LeakyReLU(Module):
+    """`input` where it is positive, and `negative_slope * input` elsewhere."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.negative_slope, self.inplace = negative_slope, inplace
 
@@ -209,6 +241,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.alpha, self.inplace = alpha, inplace
 
@@ -218,6 +252,8 @@ class ELU(Module):
 
 
 class CELU(Module):
+    """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.alpha, self.inplace = alpha, inplace
 
@@ -227,6 +263,8 @@ class CELU(Module):
 
 
 class GLU(Module):
+    """The first half of the axis `dim`, times the sigmoid of its second half."""
+
     def __init__(self, dim: int = -1, *, rngs: nnx.Rngs | None = None) -> None:
         self.dim = dim
 
@@ -235,6 +273,8 @@ class GLU(Module):
 
 
 class Softplus(Module):
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself above `threshold`."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0, *, rngs: nnx.Rngs | None = None) -> None:
         self.beta, self.threshold = beta, threshold
 
@@ -243,6 +283,8 @@ class Softplus(Module):
 
 
 class Hardtanh(Module):
+    """`input` limited to the range from `min_val` to `max_val`."""
+
     def __init__(
         self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False, *, rngs: nnx.Rngs | None = None
     ) -> None:
@@ -253,6 +295,8 @@ class Hardtanh(Module):
 
 
 class Hardshrink(Module):
+    """`input`, with zero where its magnitude is at most `lambd`."""
+
     def __init__(self, lambd: float = 0.5, *, rngs: nnx.Rngs | None = None) -> None:
         self.lambd = lambd
 
@@ -261,6 +305,8 @@ class Hardshrink(Module):
 
 
 class Softshrink(Module):
+    """`input`, moved toward zero by at most `lambd`."""
+
     def __init__(self, lambd: float = 0.5, *, rngs: nnx.Rngs | None = None) -> None:
         self.lambd = lambd
 
@@ -269,6 +315,8 @@ class Softshrink(Module):
 
 
 class Threshold(Module):
+    """`input` where it exceeds `threshold`, and `value` elsewhere."""
+
     def __init__(self, threshold: float, value: float, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.threshold, self.value, self.inplace = threshold, value, inplace
 
@@ -277,31 +325,43 @@ class Threshold(Module):
 
 
 class _AlongAxis(Module):
+    """The base of the activations that work along the axis `dim`."""
+
     def __init__(self, dim: int | None = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.dim = dim
 
 
 class Softmax(_AlongAxis):
+    """The softmax along `dim`."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         return softmax(input, self.dim)
 
 
 class Softmin(_AlongAxis):
+    """The softmax of `-input` along `dim`."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         return softmax(-input, self.dim)
 
 
 class LogSoftmax(_AlongAxis):
+    """The logarithm of the softmax along `dim`."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         return log_softmax(input, self.dim)
 
 
 class Softmax2d(Module):
+    """The softmax over the channels of `[..., channels, height, width]`."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         return softmax(input, -3)
 
 
 class PReLU(Module):
+    """Leaky ReLU with learned slopes, one in all or one for each channel."""
+
     def __init__(
         self,
         num_parameters: int = 1,
@@ -319,6 +379,8 @@ class PReLU(Module):
 
 
 class RReLU(Module):
+    """Leaky ReLU whose slopes are drawn from `lower` to `upper` in training, and are their mean otherwise."""
+
     def __init__(
         self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False, *, rngs: nnx.Rngs | None = None
     ) -> None:

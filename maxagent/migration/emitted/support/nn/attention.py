@@ -1,4 +1,4 @@
-"""Attention."""
+"""Scaled dot-product attention, and the multi-head layer around it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from maxagent.migration.emitted.support.nn.linear import Linear, _is_under_qwix,
 
 
 def _attention_scores(query: jax.Array, key: jax.Array, scale: Any = None, is_causal: bool = False) -> jax.Array:
-    """In float32 at least, since the softmax turns a score's absolute error into a relative one."""
+    """The scores `[..., queries, keys]`, in float32 at least, since the softmax magnifies their error."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     dtype = jnp.promote_types(query.dtype, jnp.float32)
     if query.dtype == dtype and not is_causal:
@@ -26,7 +26,7 @@ def _attention_scores(query: jax.Array, key: jax.Array, scale: Any = None, is_ca
 
 
 def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
-    """A row of -inf gets zeros."""
+    """The softmax along the last axis, with zeros for a row that is all -inf."""
     largest = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
     sees_nothing = jnp.isneginf(largest)
     powers = jnp.exp(scores - jnp.where(sees_nothing, 0, largest))
@@ -34,7 +34,7 @@ def _softmax_or_zeros(scores: jax.Array) -> jax.Array:
 
 
 def _attention_weights(softmax: Callable[[jax.Array], jax.Array], scores: jax.Array) -> jax.Array:
-    """Where one score takes all the weight, the derivative that JAX would find is rounding noise, and not zero."""
+    """`softmax(scores)`, whose gradient is zero and not rounding noise where one score takes all weight."""
     function = jax.custom_jvp(lambda scores: softmax(scores))
     function.defjvps(lambda change, weights, _: weights * (change - (weights * change).sum(axis=-1, keepdims=True)))
     return function(scores)
@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     *,
     rngs: nnx.Rngs | None = None,
 ) -> jax.Array:
-    """On `[..., heads, length, size]`. A boolean mask is true where a query may look; any other is added."""
+    """Attention on `[..., heads, length, size]`. A mask is added, or is true where a query may look."""
     if enable_gqa:
         key, value = (jnp.repeat(array, query.shape[-3] // array.shape[-3], axis=-3) for array in (key, value))
     scores = _attention_scores(query, key, scale, is_causal)
@@ -64,7 +64,7 @@ def scaled_dot_product_attention(
 
 
 def _additive_mask(mask: Any) -> Any:
-    """Here a boolean mask is true where a query may not look."""
+    """A mask to add to the scores. Here a boolean mask is true where a query may not look."""
     return jnp.where(mask[...], -jnp.inf, 0) if mask.dtype == bool else mask[...]
 
 
@@ -97,7 +97,10 @@ def multi_head_attention_forward(
     *,
     rngs: nnx.Rngs | None = None,
 ) -> tuple[jax.Array, Any]:
-    """On `[length, batch, features]` or `[length, features]`. `is_causal` is only a hint about `attn_mask`."""
+    """Attention with its projections, on `[length, batch, features]` or `[length, features]`.
+
+    It returns the output and the attention weights. `is_causal` is only a hint about `attn_mask`.
+    """
     _check_causal_hint(is_causal, attn_mask)
     separate = q_proj_weight, k_proj_weight, v_proj_weight
     projected = _projected((query, key, value), separate if use_separate_proj_weight else in_proj_weight, in_proj_bias)
@@ -126,7 +129,7 @@ def _check_causal_hint(is_causal: bool | None, attn_mask: Any) -> None:
 
 
 def _projected(inputs: tuple[jax.Array, ...], weights: Any, bias: Any) -> list[jax.Array]:
-    """`weights` is a tuple of three, or one array in which they are stacked."""
+    """The projected query, key and value. `weights` is a tuple of three, or one array that stacks them."""
     weights = weights if isinstance(weights, tuple) else jnp.split(weights[...], 3)
     biases = (None,) * 3 if bias is None else jnp.split(bias[...], 3)
     return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
@@ -145,6 +148,7 @@ def _attend_by_heads(
     average_attn_weights: bool,
     rngs: nnx.Rngs | None,
 ) -> tuple[jax.Array, Any]:
+    """Attention on the projected `[length, batch, features]` query, key and value, and perhaps its weights."""
     query = projected[0]
     q, k, v = (array if array.ndim == 3 else array[:, None] for array in projected)
     bias_k = autocast_low(bias_k)
@@ -181,6 +185,11 @@ def _attend_by_heads(
 
 
 class MultiheadAttention(Module):
+    """Attention on `[length, batch, embed_dim]`, or with `batch_first` on `[batch, length, embed_dim]`.
+
+    A call returns the output, and the attention weights `[batch, queries, keys]` unless `need_weights` is off.
+    """
+
     def __init__(
         self,
         embed_dim: int,

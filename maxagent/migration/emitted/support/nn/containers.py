@@ -12,6 +12,8 @@ from maxagent.migration.emitted.support.module import Module
 
 
 class _Sequence(Module):
+    """The base of the containers whose members are in order, and are named "0", "1" and so on."""
+
     def __init__(self, modules: Iterable[Any] | None = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.extend(() if modules is None else modules)
 
@@ -69,17 +71,21 @@ class _Sequence(Module):
 
 
 class ModuleList(_Sequence):
+    """A list of modules."""
+
     def __add__(self, other: Iterable[Any]) -> "ModuleList":
         return ModuleList([*self, *other])
 
 
 class ParameterList(_Sequence):
+    """A list of parameters. An array that is added becomes one."""
+
     def _hold(self, name: str, member: Any) -> None:
         super()._hold(name, member if isinstance(member, nnx.Variable) else nnx.Param(member))
 
 
 class Sequential(_Sequence):
-    """Takes layers in order, or one mapping from names to layers."""
+    """Layers that are called in turn. It takes them in order, or as one mapping from names to layers."""
 
     def __init__(self, *layers: Any, rngs: nnx.Rngs | None = None) -> None:
         named = layers[0].items() if len(layers) == 1 and isinstance(layers[0], Mapping) else enumerate(layers)
@@ -102,6 +108,8 @@ class Sequential(_Sequence):
 
 
 class ModuleDict(Module):
+    """A dictionary of modules, which are also its attributes."""
+
     def __init__(self, modules: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.update(modules or {})
 
@@ -136,12 +144,14 @@ class ModuleDict(Module):
 
 
 class ParameterDict(ModuleDict):
+    """A dictionary of parameters. An array that is added becomes one."""
+
     def __setitem__(self, name: str, member: Any) -> None:
         super().__setitem__(name, member if isinstance(member, nnx.Variable) else nnx.Param(member))
 
 
 class DataParallel(Module):
-    """Keeps the `module.` in checkpoints' keys. To use several devices in JAX, shard the inputs."""
+    """A wrapper that only keeps the `module.` in checkpoints' keys. To use several devices, shard the inputs."""
 
     def __init__(self, module: Module, device_ids: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.module = module
@@ -151,6 +161,8 @@ class DataParallel(Module):
 
 
 class Identity(Module):
+    """A layer that returns its input, and ignores its constructor's arguments."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -159,7 +171,7 @@ class Identity(Module):
 
 
 class DistributedDataParallel(DataParallel):
-    """One process drives all devices. Each has the weights, and its share of the first axis of every argument."""
+    """Data parallelism in one process: each device has the weights, and a share of the batch axis."""
 
     def __init__(self, module: Module, *args: Any, **options: Any) -> None:
         self.module, self.mesh = module, jax.sharding.Mesh(np.array(jax.devices()), ("data",))

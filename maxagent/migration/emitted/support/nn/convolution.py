@@ -45,7 +45,7 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> jax.Array:
-    """`weight` is `[out_channels, in_channels / groups, *kernel]`, and its rank decides the convolution's."""
+    """Convolve `[batch, in_channels, *lengths]` with a `weight` of `[out_channels, in_channels / groups, *kernel]`."""
     rank = weight.ndim - 2
     dilation = per_axis(dilation, rank)
     pairs = _padding_pairs(padding, weight.shape[2:], dilation)
@@ -65,7 +65,7 @@ def conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> jax.Array:
-    """`weight` is `[in_channels, out_channels / groups, *kernel]`."""
+    """The transpose of `conv`. `weight` is `[in_channels, out_channels / groups, *kernel]`."""
     in_channels, per_group, *kernel = weight.shape
     rank = len(kernel)
     grouped = weight.reshape(groups, in_channels // groups, per_group, *kernel).swapaxes(1, 2)
@@ -89,7 +89,7 @@ def conv_transpose(
 def _conv_as_product(
     input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> jax.Array:
-    """Slower than `conv`, but qwix's LoRA takes no convolution whose kernel has its output channels first."""
+    """`conv` as a slower matrix product: qwix's LoRA takes no kernel that has its output channels first."""
     rank, channel = weight.ndim - 2, input.ndim - weight.ndim + 1
     padded = jnp.pad(input, [(0, 0)] * (channel + 1) + _padding_pairs(padding, weight.shape[2:], dilation))
     windows = _windows(padded, weight.shape[2:], stride, dilation)
@@ -110,7 +110,7 @@ def _conv_as_product(
 def _conv_transpose_as_product(
     input: jax.Array, weight: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> jax.Array:
-    """For qwix, which cannot follow a kernel that is flipped. Each place adds its window to the output."""
+    """`conv_transpose` as a matrix product, for qwix, which cannot follow a flipped kernel."""
     rank, kernel = weight.ndim - 2, weight.shape[2:]
     batch = input.reshape(-1, *input.shape[-rank - 1 :])
     if groups == 1:
@@ -129,6 +129,8 @@ def _conv_transpose_as_product(
 
 
 class _ConvNd(Module):
+    """The base of the convolutions. `weight` is `[out_channels, in_channels / groups, *kernel_size]`."""
+
     _rank: int
     transposed = False
     output_padding: tuple[int, ...] = (0,)
@@ -181,6 +183,8 @@ class _ConvNd(Module):
 
 
 class _ConvTransposeNd(_ConvNd):
+    """The base of the transposed convolutions. `weight` is `[in_channels, out_channels / groups, ...]`."""
+
     transposed = True
 
     def __init__(
@@ -218,24 +222,36 @@ class _ConvTransposeNd(_ConvNd):
 
 
 class Conv1d(_ConvNd):
+    """A convolution of `[batch, in_channels, length]`."""
+
     _rank = 1
 
 
 class Conv2d(_ConvNd):
+    """A convolution of `[batch, in_channels, height, width]`."""
+
     _rank = 2
 
 
 class Conv3d(_ConvNd):
+    """A convolution of `[batch, in_channels, depth, height, width]`."""
+
     _rank = 3
 
 
 class ConvTranspose1d(_ConvTransposeNd):
+    """A transposed convolution of `[batch, in_channels, length]`."""
+
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTransposeNd):
+    """A transposed convolution of `[batch, in_channels, height, width]`."""
+
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTransposeNd):
+    """A transposed convolution of `[batch, in_channels, depth, height, width]`."""
+
     _rank = 3

@@ -43,6 +43,7 @@ def linalg_norm(input: jax.Array, ord: Any = None, dim: Any = None, keepdim: boo
 
 
 def normalize(input: jax.Array, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> jax.Array:
+    """`input` divided by its `p`-norm along `dim`."""
     wide = _widened(input)
     # In float16 the default `eps` is zero, as it is in PyTorch.
     return (wide / clamp(norm(wide, p, dim, keepdim=True), min=jnp.asarray(eps, input.real.dtype))).astype(input.dtype)
@@ -58,7 +59,10 @@ def pairwise_distance(x1: jax.Array, x2: Any, p: float = 2, eps: float = 1e-6, k
 
 
 def cdist(x1: jax.Array, x2: Any, p: float = 2, compute_mode: str | None = None) -> jax.Array:
-    """`compute_mode` only picks one of PyTorch's algorithms."""
+    """The distances `[..., m, n]` between the rows of `[..., m, size]` and `[..., n, size]`.
+
+    `compute_mode` only picks one of PyTorch's algorithms.
+    """
     differences = x1[..., :, None, :] - x2[..., None, :, :]
     if p != jnp.inf:
         return norm(differences, p, -1)
@@ -69,11 +73,14 @@ def cdist(x1: jax.Array, x2: Any, p: float = 2, compute_mode: str | None = None)
 
 
 def renorm(input: jax.Array, p: float, dim: int, maxnorm: float) -> jax.Array:
+    """`input`, with each slice along `dim` scaled down until its `p`-norm is at most `maxnorm`."""
     norms = norm(input, p, tuple(axis for axis in range(input.ndim) if axis != dim % input.ndim), keepdim=True)
     return input * jnp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
 
 class CosineSimilarity(Module):
+    """The cosine of the angle between two arrays along `dim`."""
+
     def __init__(self, dim: int = 1, eps: float = 1e-8, *, rngs: nnx.Rngs | None = None) -> None:
         self.dim, self.eps = dim, eps
 
@@ -82,6 +89,8 @@ class CosineSimilarity(Module):
 
 
 class PairwiseDistance(Module):
+    """The `p`-norm of the difference between two arrays, along their last axis."""
+
     def __init__(self, p: float = 2, eps: float = 1e-6, keepdim: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.p, self.eps, self.keepdim = p, eps, keepdim
 

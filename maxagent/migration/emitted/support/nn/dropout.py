@@ -18,7 +18,7 @@ def dropout(
     rank: int = 0,
     rngs: nnx.Rngs | None = None,
 ) -> jax.Array:
-    """With `rank` spatial axes, whole channels are dropped."""
+    """Zero each element with probability `p`, and scale the rest. With `rank` spatial axes, whole channels go."""
     if not 0 <= p <= 1:
         raise ValueError(f"A dropout rate lies between 0 and 1, and this one is {p}")
     if not training or p == 0:
@@ -33,6 +33,8 @@ def dropout(
 
 
 class _DropoutNd(Module):
+    """The base of the dropout layers. Each owns a fork of the stream that it was built with."""
+
     _rank = 0
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
@@ -44,11 +46,11 @@ class _DropoutNd(Module):
 
 
 class Dropout(_DropoutNd):
-    pass
+    """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
 
 
 class AlphaDropout(_DropoutNd):
-    """Keeps the mean and variance of SELU's outputs."""
+    """Dropout that keeps the mean and variance of SELU's outputs."""
 
     def __call__(self, input: jax.Array) -> jax.Array:
         if not self.training or self.p == 0:
@@ -62,12 +64,18 @@ class AlphaDropout(_DropoutNd):
 
 
 class Dropout1d(_DropoutNd):
+    """Dropout of whole channels of `[batch, channels, length]`."""
+
     _rank = 1
 
 
 class Dropout2d(_DropoutNd):
+    """Dropout of whole channels of `[batch, channels, height, width]`."""
+
     _rank = 2
 
 
 class Dropout3d(_DropoutNd):
+    """Dropout of whole channels of `[batch, channels, depth, height, width]`."""
+
     _rank = 3

@@ -8,6 +8,8 @@ from maxagent.migration.emitted.support.module import Module
 
 
 class _HookHandle:
+    """What registering a hook returns. `remove` takes the hook off again."""
+
     def __init__(self, module: Module, kind: str, hook: Callable[..., Any]) -> None:
         self._module, self._kind, self._hook = module, kind, hook
 
@@ -18,6 +20,8 @@ class _HookHandle:
 
 @functools.cache
 def _with_hooks(module_type: Any) -> type:
+    """A subclass of `module_type`, with the same name, whose calls run the hooks."""
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         for hook in self._hooks_before:
             if (changed := hook(self, args)) is not None:
@@ -39,8 +43,10 @@ def _add_hook(module: Module, kind: str, hook: Callable[..., Any]) -> _HookHandl
 
 
 def register_forward_pre_hook(module: Module, hook: Callable[..., Any]) -> _HookHandle:
+    """Run `hook(module, args)` before each call. A result other than None replaces the arguments."""
     return _add_hook(module, "_hooks_before", hook)
 
 
 def register_forward_hook(module: Module, hook: Callable[..., Any]) -> _HookHandle:
+    """Run `hook(module, args, output)` after each call. A result other than None replaces the output."""
     return _add_hook(module, "_hooks_after", hook)

@@ -22,6 +22,7 @@ def call_in_place(layer: Any, input: Any) -> tuple[Any, Any]:
 
 
 def call_unless_in_place(layer: Any, input: Any) -> Any:
+    """The layer's result. It raises if the layer would have changed its input in PyTorch."""
     result, left = call_in_place(layer, input)
     if left is not input:
         raise NotImplementedError("an in-place change that may reach other arrays was not translated to JAX")

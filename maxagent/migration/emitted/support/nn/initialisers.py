@@ -28,6 +28,7 @@ def fans(tensor: Any) -> tuple[int, int]:
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor by which an initialiser's scale makes up for this nonlinearity."""
     if nonlinearity.startswith("conv"):
         return 1
     slope = param if nonlinearity == "leaky_relu" and param is not None else 0.01
@@ -52,13 +53,14 @@ def init_eye(tensor: Any) -> Any:
 
 
 def init_dirac(tensor: Any, groups: int = 1) -> Any:
+    """Fill a kernel `[out, in, *kernel]` so that its convolution passes the channels through."""
     outputs, inputs, *kernel = tensor.shape
     channels = jnp.tile(jnp.eye(outputs // groups, inputs), (groups, 1))
     return assign(tensor, jnp.zeros(tensor.shape).at[(..., *(size // 2 for size in kernel))].set(channels))
 
 
 def _drawn(draw: Any, shape: tuple[int, ...], shift: float, scale: float) -> jax.Array:
-    """Compiling a generator for each new shape is most of the time that building a model takes, so sizes share one."""
+    """`shift + scale * draw(shape)`. Shapes share a few sizes of draw, since each size takes long to compile."""
     size = math.prod(shape)
     power_of_four = 4 ** ((size.bit_length() + 1) // 2)
     flat = draw((size if size > 2**22 else power_of_four,))
@@ -81,7 +83,7 @@ def init_normal(tensor: Any, mean: float = 0.0, std: float = 1.0, *, rngs: nnx.R
 def init_trunc_normal(
     tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, *, rngs: nnx.Rngs | None = None
 ) -> Any:
-    """`a` and `b` are the bounds themselves, not multiples of `std`."""
+    """Fill with normal draws between `a` and `b`, which are the bounds themselves, not multiples of `std`."""
     return assign(
         tensor, mean + std * make_rngs(rngs).truncated_normal((a - mean) / std, (b - mean) / std, tensor.shape)
     )
@@ -120,7 +122,7 @@ def init_orthogonal(tensor: Any, gain: float = 1, *, rngs: nnx.Rngs | None = Non
 
 
 def _reset_by_fan_in(layer: Any, rngs: nnx.Rngs | None) -> None:
-    """The default of linear and convolution layers."""
+    """Initialise a linear or convolution layer uniformly within `1 / sqrt(fan_in)`, as PyTorch does."""
     fan_in, _ = fans(layer.weight)
     bound = fan_in**-0.5 if fan_in else 0
     for variable in (layer.weight, layer.bias):

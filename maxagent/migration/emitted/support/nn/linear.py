@@ -13,12 +13,12 @@ from maxagent.migration.emitted.support.nn.initialisers import _reset_by_fan_in,
 
 
 def _is_under_qwix(layer: Module) -> bool:
-    """qwix adapts and quantises a weight only where a layer's own parameter, whole, is a product's second operand."""
+    """Whether qwix has adapted this layer. It sees only a whole weight that is a product's second operand."""
     return hasattr(layer, "qwix_path")
 
 
 def _times_weight(input: jax.Array, weight: Any, contracting: Any, batch: Any = ((), ())) -> jax.Array:
-    """Tools such as qwix intercept these two calls, and neither `@` nor `jnp.inner`."""
+    """A product with a weight, in the form that tools such as qwix intercept. They do not see `@`."""
     dtype = jnp.result_type(input, weight.dtype)
     axes = tuple(contracting[0]), tuple(contracting[1])
     return jax.lax.dot_general(jnp.asarray(input, dtype), jnp.asarray(weight, dtype), (axes, batch))
@@ -26,12 +26,13 @@ def _times_weight(input: jax.Array, weight: Any, contracting: Any, batch: Any = 
 
 @_autocasts(autocast_low)
 def linear(input: jax.Array, weight: Any, bias: Any = None) -> jax.Array:
+    """From `[..., in]` to `[..., out]`, with `weight` of `[out, in]` and `bias` of `[out]`."""
     output = _times_weight(input, weight, ((input.ndim - 1,), (weight.ndim - 1,)))
     return output if bias is None else _plus_bias(output, bias[...])
 
 
 class Linear(Module):
-    """`weight` is `[out_features, in_features]`."""
+    """From `[..., in_features]` to `[..., out_features]`. `weight` is `[out_features, in_features]`."""
 
     def __init__(
         self,
@@ -56,11 +57,14 @@ class Linear(Module):
 
 
 def bilinear(input1: jax.Array, input2: Any, weight: Any, bias: Any = None) -> jax.Array:
+    """From `[..., in1]` and `[..., in2]` to `[..., out]`, with `weight` of `[out, in1, in2]`."""
     output = jnp.einsum("...oj,...j->...o", _times_weight(input1, weight, ((input1.ndim - 1,), (1,))), input2[...])
     return output if bias is None else output + bias
 
 
 class Bilinear(Module):
+    """From `[..., in1_features]` and `[..., in2_features]` to `[..., out_features]`."""
+
     def __init__(
         self,
         in1_features: int,
@@ -94,7 +98,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> jax.Array:
-    """An index that is negative or too large gives NaN, where plain indexing would wrap or clamp it."""
+    """The rows `[..., size]` of `weight` at the indices `[...]`. An index out of range gives NaN."""
     table, input = weight[...], input[...]
     if max_norm is not None:
         shrunk = _shrink_rows(jax.lax.stop_gradient(table), input, max_norm, norm_type)
@@ -115,7 +119,7 @@ def _shrink_rows(table: jax.Array, used: jax.Array, max_norm: float, norm_type: 
 
 
 class Embedding(Module):
-    """`sparse` only chose how PyTorch stored the gradient."""
+    """From indices `[...]` to vectors `[..., embedding_dim]`. `sparse` has no effect here."""
 
     def __init__(
         self,

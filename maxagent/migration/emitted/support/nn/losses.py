@@ -14,6 +14,7 @@ from maxagent.migration.emitted.support.nn.distances import pairwise_distance
 
 
 def reduction_name(size_average: bool | None, reduce: bool | None, reduction: str = "mean") -> str:
+    """The reduction to use. `size_average` and `reduce` are PyTorch's older way to give one, and win."""
     if size_average is None and reduce is None:
         return reduction
     if reduce is not None and not reduce:
@@ -31,7 +32,7 @@ def _reduced(losses: jax.Array, size_average: bool | None, reduce: bool | None, 
 
 
 def _operands(*arrays: Any) -> list[Any]:
-    """Beside an array with axes, a 0-d one has no say in the dtype."""
+    """The arguments as arrays, of which a 0-d one leaves the dtype to any that has axes."""
     values = [jnp.asarray(array) for array in arrays]
     return list(map(weak, values)) if any(value.ndim for value in values) else values
 
@@ -93,6 +94,7 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
+    """The loss for log-probabilities `[batch, classes, ...]` and class indices `[batch, ...]`."""
     return _class_loss(input, target, weight, ignore_index, reduction_name(size_average, reduce, reduction), 0.0)
 
 
@@ -107,7 +109,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> jax.Array:
-    """Classes lie on axis 1. `target` holds their indices, or their probabilities."""
+    """The loss for logits `[batch, classes, ...]`, and class indices `[batch, ...]` or probabilities."""
     log_probabilities = jax.nn.log_softmax(input, axis=min(1, input.ndim - 1))
     reduction = reduction_name(size_average, reduce, reduction)
     return _class_loss(log_probabilities, target, weight, ignore_index, reduction, label_smoothing)
@@ -142,7 +144,7 @@ def _class_loss(
 
 
 def _bernoulli_loss(probability: jax.Array, target: jax.Array) -> jax.Array:
-    """Logarithms stop at -100, and the slope at 1e12. Either argument outside [0, 1] gives NaN."""
+    """Binary cross-entropy whose logarithms stop at -100. Either argument outside [0, 1] gives NaN."""
     hit, miss = jnp.maximum(jnp.log(probability), -100), jnp.maximum(jnp.log1p(-probability), -100)
     return jnp.where((target < 0) | (target > 1), jnp.nan, (target - 1) * miss - target * hit)
 
@@ -287,6 +289,8 @@ def triplet_margin_loss(
 
 
 class _Loss(Module):
+    """The base of the losses, which holds the `reduction`: "none", "mean" or "sum"."""
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -299,6 +303,8 @@ class _Loss(Module):
 
 
 class _WeightedLoss(_Loss):
+    """The base of the losses that have a `weight` for each class or element."""
+
     def __init__(
         self,
         weight: Any = None,
@@ -313,21 +319,29 @@ class _WeightedLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """The squared error."""
+
     def __call__(self, input: jax.Array, target: jax.Array) -> jax.Array:
         return mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """The absolute error."""
+
     def __call__(self, input: jax.Array, target: jax.Array) -> jax.Array:
         return l1_loss(input, target, reduction=self.reduction)
 
 
 class SoftMarginLoss(_Loss):
+    """The logistic loss, for targets of 1 and -1."""
+
     def __call__(self, input: jax.Array, target: jax.Array) -> jax.Array:
         return soft_margin_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
+    """An error that is quadratic below `beta`, and has a slope of one above it."""
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -345,6 +359,8 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
+    """An error that is quadratic below `delta`, and has a slope of `delta` above it."""
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0, *, rngs: nnx.Rngs | None = None) -> None:
         self.reduction, self.delta = reduction, delta
 
@@ -353,6 +369,8 @@ class HuberLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
+    """The Kullback-Leibler divergence, for an input of log-probabilities."""
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -370,16 +388,22 @@ class KLDivLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
+    """Binary cross-entropy, for an input of probabilities."""
+
     def __call__(self, input: jax.Array, target: jax.Array) -> jax.Array:
         return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class MultiLabelSoftMarginLoss(_WeightedLoss):
+    """Binary cross-entropy of logits `[batch, classes]`, averaged over the classes."""
+
     def __call__(self, input: jax.Array, target: jax.Array) -> jax.Array:
         return multilabel_soft_margin_loss(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """Binary cross-entropy, for an input of logits."""
+
     def __init__(
         self,
         weight: Any = None,
@@ -400,6 +424,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """The loss for log-probabilities `[batch, classes, ...]` and class indices `[batch, ...]`."""
+
     def __init__(
         self,
         weight: Any = None,
@@ -418,6 +444,8 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """The loss for logits `[batch, classes, ...]`, and class indices `[batch, ...]` or probabilities."""
+
     def __init__(
         self,
         weight: Any = None,
@@ -439,6 +467,8 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class _MarginLoss(_Loss):
+    """The base of the losses that have a `margin`."""
+
     def __init__(
         self,
         margin: float = 0.0,
@@ -453,16 +483,22 @@ class _MarginLoss(_Loss):
 
 
 class MarginRankingLoss(_MarginLoss):
+    """A hinge that wants the first input higher where the target is 1, and lower where it is -1."""
+
     def __call__(self, input1: jax.Array, input2: jax.Array, target: jax.Array) -> jax.Array:
         return margin_ranking_loss(input1, input2, target, self.margin, reduction=self.reduction)
 
 
 class CosineEmbeddingLoss(_MarginLoss):
+    """A loss that wants two vectors alike where the target is 1, and unlike where it is -1."""
+
     def __call__(self, input1: jax.Array, input2: jax.Array, target: jax.Array) -> jax.Array:
         return cosine_embedding_loss(input1, input2, target, self.margin, reduction=self.reduction)
 
 
 class HingeEmbeddingLoss(_MarginLoss):
+    """A loss that wants distances small where the target is 1, and above `margin` where it is -1."""
+
     def __init__(
         self,
         margin: float = 1.0,
@@ -479,6 +515,8 @@ class HingeEmbeddingLoss(_MarginLoss):
 
 
 class TripletMarginLoss(_MarginLoss):
+    """A hinge that wants the anchor nearer to the positive than to the negative, by `margin`."""
+
     def __init__(
         self,
         margin: float = 1.0,

@@ -28,6 +28,8 @@ def _scaled(input: jax.Array, weight: Any, bias: Any, trailing_axes: int = 0) ->
 
 
 class _Affine(Module):
+    """The base of the normalisations, which may have a learned `weight` and `bias`."""
+
     def _add_affine(self, shape: Any, has_weight: bool, has_bias: bool, dtype: Any) -> None:
         self.weight = nnx.Param(jnp.ones(shape, dtype)) if has_weight else None
         self.bias = nnx.Param(jnp.zeros(shape, dtype)) if has_weight and has_bias else None
@@ -42,10 +44,13 @@ class _Affine(Module):
 def layer_norm(
     input: jax.Array, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> jax.Array:
+    """Standardise `[..., *normalized_shape]` over those last axes, then scale and shift it."""
     return _scaled(_standardised(input, tuple(range(-len(normalized_shape), 0)), eps), weight, bias).astype(input.dtype)
 
 
 class LayerNorm(_Affine):
+    """Standardises `[..., *normalized_shape]` over those last axes, then scales and shifts it."""
+
     def __init__(
         self,
         normalized_shape: Any,
@@ -67,6 +72,7 @@ class LayerNorm(_Affine):
 
 @_autocasts(autocast_float32, on="cuda")
 def rms_norm(input: jax.Array, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None) -> jax.Array:
+    """Divide `[..., *normalized_shape]` by its root mean square over those last axes, then scale it."""
     wide = _widened(input)
     mean_square = jnp.square(wide).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True)
     scale = jax.lax.rsqrt(mean_square + (jnp.finfo(wide.dtype).eps if eps is None else eps))
@@ -74,6 +80,8 @@ def rms_norm(input: jax.Array, normalized_shape: Sequence[int], weight: Any = No
 
 
 class RMSNorm(_Affine):
+    """Divides `[..., *normalized_shape]` by its root mean square over those last axes, then scales it."""
+
     def __init__(
         self,
         normalized_shape: Any,
@@ -93,6 +101,7 @@ class RMSNorm(_Affine):
 
 @_autocasts(autocast_float32, on="cuda")
 def group_norm(input: jax.Array, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> jax.Array:
+    """Standardise `[batch, channels, ...]` within each example's groups of channels."""
     if input.shape[1] % num_groups:
         raise ValueError(f"{input.shape[1]} channels do not divide into {num_groups} groups")
     grouped = _standardised(input.reshape(len(input), num_groups, math.prod(input.shape[1:]) // num_groups), (2,), eps)
@@ -100,6 +109,8 @@ def group_norm(input: jax.Array, num_groups: int, weight: Any = None, bias: Any 
 
 
 class GroupNorm(_Affine):
+    """Standardises `[batch, channels, ...]` within each example's groups of channels."""
+
     def __init__(
         self,
         num_groups: int,
@@ -122,7 +133,7 @@ class GroupNorm(_Affine):
 
 
 def _track(input: jax.Array, axes: tuple[int, ...], running_mean: Any, running_var: Any, momentum: Any) -> None:
-    """`momentum` is the weight of the new batch, and the running variance is the unbiased one."""
+    """Update the running statistics. `momentum` is the new batch's weight, and the variance is the unbiased one."""
     if not input.size:
         return
     if math.prod(input.shape[axis] for axis in axes) == 1:
@@ -143,6 +154,7 @@ def batch_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> jax.Array:
+    """Standardise each channel of `[batch, channels, ...]`: in training by the batch, else by the running values."""
     spatial = input.ndim - 2
     if training:
         axes = (0, *range(2, input.ndim))
@@ -163,6 +175,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> jax.Array:
+    """Standardise each channel of each example in `[batch, channels, ...]`."""
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     axes = tuple(range(2, input.ndim))
@@ -171,6 +184,8 @@ def instance_norm(
 
 
 class _NormBase(_Affine):
+    """The base of the normalisations that may keep running statistics for each channel."""
+
     def __init__(
         self,
         num_features: int,
@@ -194,6 +209,8 @@ class _NormBase(_Affine):
 
 
 class _BatchNorm(_NormBase):
+    """The base of the batch normalisations. A `momentum` of None keeps a plain average of all batches."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         momentum, statistics = self.momentum, (self.running_mean, self.running_var)
         if self.training and not self.track_running_stats:
@@ -206,22 +223,24 @@ class _BatchNorm(_NormBase):
 
 
 class BatchNorm1d(_BatchNorm):
-    pass
+    """Batch normalisation of `[batch, channels, length]`."""
 
 
 class BatchNorm2d(_BatchNorm):
-    pass
+    """Batch normalisation of `[batch, channels, height, width]`."""
 
 
 class BatchNorm3d(_BatchNorm):
-    pass
+    """Batch normalisation of `[batch, channels, depth, height, width]`."""
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Under jit, statistics already span every device that holds part of the batch."""
+    """Batch normalisation. Under jit, statistics already span every device that holds part of the batch."""
 
 
 class _InstanceNorm(_NormBase):
+    """The base of the instance normalisations, whose input may lack the batch axis."""
+
     _rank: int
 
     def __init__(
@@ -260,6 +279,8 @@ def local_response_norm(
 
 
 class LocalResponseNorm(Module):
+    """Scales `[batch, channels, ...]` down by the mean square of `size` neighbouring channels."""
+
     def __init__(
         self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, rngs: nnx.Rngs | None = None
     ) -> None:
@@ -270,12 +291,18 @@ class LocalResponseNorm(Module):
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """Instance normalisation of `[batch, channels, length]`."""
+
     _rank = 1
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """Instance normalisation of `[batch, channels, height, width]`."""
+
     _rank = 2
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """Instance normalisation of `[batch, channels, depth, height, width]`."""
+
     _rank = 3

@@ -21,7 +21,7 @@ def _autocast_for_padding(input: jax.Array, mode: str, rank: int) -> jax.Array:
 
 
 def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any = None) -> jax.Array:
-    """`pad` is (left, right, top, bottom, …). A negative amount crops."""
+    """Pad the last axes by the amounts `pad`: (left, right, top, bottom, …). A negative amount crops."""
     input = _autocast_for_padding(input, mode, len(pad) // 2)
     amounts = [(int(before), int(after)) for before, after in zip(pad[::2], pad[1::2], strict=True)]
     widths = [(0, 0)] * (input.ndim - len(amounts)) + amounts[::-1]
@@ -35,6 +35,8 @@ def pad(input: jax.Array, pad: Sequence[int], mode: str = "constant", value: Any
 
 
 class _Pad(Module):
+    """The base of the padding layers. A subclass gives the number of axes and the mode."""
+
     _rank: int
     _mode = "constant"
 
@@ -46,60 +48,90 @@ class _Pad(Module):
 
 
 class ConstantPad1d(_Pad):
+    """Pads `[..., length]` with `value`."""
+
     _rank = 1
 
 
 class ConstantPad2d(_Pad):
+    """Pads `[..., height, width]` with `value`."""
+
     _rank = 2
 
 
 class ConstantPad3d(_Pad):
+    """Pads `[..., depth, height, width]` with `value`."""
+
     _rank = 3
 
 
 class ZeroPad1d(_Pad):
+    """Pads `[..., length]` with zeros."""
+
     _rank = 1
 
 
 class ZeroPad2d(_Pad):
+    """Pads `[..., height, width]` with zeros."""
+
     _rank = 2
 
 
 class ZeroPad3d(_Pad):
+    """Pads `[..., depth, height, width]` with zeros."""
+
     _rank = 3
 
 
 class ReflectionPad1d(_Pad):
+    """Pads `[..., length]` with its mirror image."""
+
     _rank, _mode = 1, "reflect"
 
 
 class ReflectionPad2d(_Pad):
+    """Pads `[..., height, width]` with its mirror image."""
+
     _rank, _mode = 2, "reflect"
 
 
 class ReflectionPad3d(_Pad):
+    """Pads `[..., depth, height, width]` with its mirror image."""
+
     _rank, _mode = 3, "reflect"
 
 
 class ReplicationPad1d(_Pad):
+    """Pads `[..., length]` with copies of its edges."""
+
     _rank, _mode = 1, "replicate"
 
 
 class ReplicationPad2d(_Pad):
+    """Pads `[..., height, width]` with copies of its edges."""
+
     _rank, _mode = 2, "replicate"
 
 
 class ReplicationPad3d(_Pad):
+    """Pads `[..., depth, height, width]` with copies of its edges."""
+
     _rank, _mode = 3, "replicate"
 
 
 class CircularPad1d(_Pad):
+    """Pads `[..., length]` with its opposite side."""
+
     _rank, _mode = 1, "circular"
 
 
 class CircularPad2d(_Pad):
+    """Pads `[..., height, width]` with its opposite side."""
+
     _rank, _mode = 2, "circular"
 
 
 class CircularPad3d(_Pad):
+    """Pads `[..., depth, height, width]` with its opposite side."""
+
     _rank, _mode = 3, "circular"

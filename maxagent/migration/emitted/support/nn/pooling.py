@@ -23,7 +23,7 @@ def _autocast_for_pooling(input: jax.Array, rank: int) -> jax.Array:
 def _pool_window(
     shape: tuple[int, ...], rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> dict[str, Any]:
-    """The arguments of `lax.reduce_window`."""
+    """The arguments of `lax.reduce_window` for a pooling with PyTorch's settings."""
     kernel, steps = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
     dilation, pairs = per_axis(dilation, rank), []
     for size, width, step, margin, spacing in zip(
@@ -44,7 +44,7 @@ def _pool_window(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _max_with_indices(input: jax.Array, lowest: Any, padding: Any, kernel: Any, stride: Any, dilation: Any) -> Any:
-    """Of equal elements, each window takes the first that is not padding."""
+    """Each window's largest element and its index. Of equal ones it takes the first that is not padding."""
     rank = len(kernel)
 
     def by_window(array: jax.Array, fill: Any) -> jax.Array:
@@ -68,6 +68,7 @@ def max_pool(
     *,
     rank: int,
 ) -> Any:
+    """The largest element of each window over the last `rank` axes, and perhaps its flat index in those axes."""
     input = _autocast_for_pooling(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, dilation, ceil_mode)
     lowest = -np.inf if jnp.issubdtype(input.dtype, jnp.floating) else input.dtype.type(jnp.iinfo(input.dtype).min)
@@ -93,6 +94,7 @@ def max_unpool(
     *,
     rank: int,
 ) -> jax.Array:
+    """Put pooled values back at their `indices`, among zeros. An index out of range gives NaN."""
     input = autocast_float32(input, "cpu")
     if output_size is None:
         window = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
@@ -123,6 +125,7 @@ def avg_pool(
     *,
     rank: int,
 ) -> jax.Array:
+    """The mean of each window over the last `rank` axes."""
     input = _autocast_for_pooling(input, rank)
     window = _pool_window(input.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
     if jnp.issubdtype(input.dtype, jnp.integer):
@@ -138,6 +141,7 @@ def avg_pool(
 def _window_counts(
     shape: tuple[int, ...], pooled_shape: tuple[int, ...], window: dict[str, Any], rank: int, count_include_pad: bool
 ) -> np.ndarray:
+    """How many elements each window averages over."""
     counts = np.ones((), int)
     for axis in range(-rank, 0):
         margin = window["padding"][axis][0]
@@ -151,7 +155,7 @@ def _window_counts(
 def lp_pool(
     input: jax.Array, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False, *, rank: int
 ) -> jax.Array:
-    """A window of zeros has a gradient of zero."""
+    """The `norm_type`-norm of each window. A window of zeros has a gradient of zero."""
     if isinstance(norm_type, float) and math.isinf(norm_type):
         sign = 1 if norm_type > 0 else -1
         return sign * max_pool(sign * jnp.sign(input) * input, kernel_size, stride, ceil_mode=ceil_mode, rank=rank)
@@ -179,6 +183,7 @@ def _adaptive_pool(arrays: Any, axis: int, count: int | None, reduce: Any) -> An
 
 
 def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.Array:
+    """The means of cells that divide the last `rank` axes into `output_size`."""
     input = _autocast_for_pooling(input, rank)
     output = _widened(input)
     for axis, count in enumerate(per_axis(output_size, rank), input.ndim - rank):
@@ -187,7 +192,7 @@ def adaptive_avg_pool(input: jax.Array, output_size: Any, *, rank: int) -> jax.A
 
 
 def adaptive_max_pool(input: jax.Array, output_size: Any, return_indices: bool = False, *, rank: int) -> Any:
-    """Of equal elements the first gets the whole gradient, which `jnp.max` would share among them."""
+    """The maxima of cells that divide the last `rank` axes. At a tie the first gets the whole gradient."""
     input = _autocast_for_pooling(input, rank)
     output, indices = input, _positions(input, rank)
     for axis, count in reversed(list(enumerate(per_axis(output_size, rank), input.ndim - rank))):
@@ -204,6 +209,8 @@ def _first_largest(arrays: tuple[jax.Array, ...], axis: int) -> tuple[jax.Array,
 
 
 class _Pool(Module):
+    """The base of the pooling layers that have a window. A subclass gives the number of axes, `_rank`."""
+
     _rank: int
 
     def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0, *, rngs: nnx.Rngs | None = None) -> None:
@@ -211,6 +218,8 @@ class _Pool(Module):
 
 
 class _MaxPool(_Pool):
+    """The base of the layers that take each window's largest element."""
+
     def __init__(
         self,
         kernel_size: Any,
@@ -231,11 +240,15 @@ class _MaxPool(_Pool):
 
 
 class _MaxUnpool(_Pool):
+    """The base of the layers that undo a max pooling."""
+
     def __call__(self, input: jax.Array, indices: jax.Array, output_size: Any = None) -> jax.Array:
         return max_unpool(input, indices, self.kernel_size, self.stride, self.padding, output_size, rank=self._rank)
 
 
 class _AvgPool(_Pool):
+    """The base of the layers that take each window's mean."""
+
     def __init__(
         self,
         kernel_size: Any,
@@ -256,6 +269,8 @@ class _AvgPool(_Pool):
 
 
 class _LPPool(_Pool):
+    """The base of the layers that take each window's norm."""
+
     def __init__(
         self,
         norm_type: float,
@@ -273,6 +288,8 @@ class _LPPool(_Pool):
 
 
 class _AdaptivePool(Module):
+    """The base of the pooling layers that have a fixed output size."""
+
     _rank: int
 
     def __init__(self, output_size: Any, *, rngs: nnx.Rngs | None = None) -> None:
@@ -280,11 +297,15 @@ class _AdaptivePool(Module):
 
 
 class _AdaptiveAvgPool(_AdaptivePool):
+    """The base of the layers that average down to a fixed size."""
+
     def __call__(self, input: jax.Array) -> jax.Array:
         return adaptive_avg_pool(input, self.output_size, rank=self._rank)
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
+    """The base of the layers that take maxima down to a fixed size."""
+
     def __init__(self, output_size: Any, return_indices: bool = False, *, rngs: nnx.Rngs | None = None) -> None:
         self.output_size, self.return_indices = output_size, return_indices
 
@@ -293,72 +314,108 @@ class _AdaptiveMaxPool(_AdaptivePool):
 
 
 class MaxPool1d(_MaxPool):
+    """Max pooling of `[..., length]`."""
+
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
+    """Max pooling of `[..., height, width]`."""
+
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
+    """Max pooling of `[..., depth, height, width]`."""
+
     _rank = 3
 
 
 class MaxUnpool1d(_MaxUnpool):
+    """Puts the result of a max pooling back into `[..., length]`, among zeros."""
+
     _rank = 1
 
 
 class MaxUnpool2d(_MaxUnpool):
+    """Puts the result of a max pooling back into `[..., height, width]`, among zeros."""
+
     _rank = 2
 
 
 class MaxUnpool3d(_MaxUnpool):
+    """Puts the result of a max pooling back into `[..., depth, height, width]`, among zeros."""
+
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
+    """Average pooling of `[..., length]`."""
+
     _rank = 1
 
 
 class AvgPool2d(_AvgPool):
+    """Average pooling of `[..., height, width]`."""
+
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
+    """Average pooling of `[..., depth, height, width]`."""
+
     _rank = 3
 
 
 class LPPool1d(_LPPool):
+    """Pools `[..., length]` by each window's norm."""
+
     _rank = 1
 
 
 class LPPool2d(_LPPool):
+    """Pools `[..., height, width]` by each window's norm."""
+
     _rank = 2
 
 
 class LPPool3d(_LPPool):
+    """Pools `[..., depth, height, width]` by each window's norm."""
+
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """Average pooling of `[..., length]` to `output_size`."""
+
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """Average pooling of `[..., height, width]` to `output_size`."""
+
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """Average pooling of `[..., depth, height, width]` to `output_size`."""
+
     _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """Max pooling of `[..., length]` to `output_size`."""
+
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Max pooling of `[..., height, width]` to `output_size`."""
+
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Max pooling of `[..., depth, height, width]` to `output_size`."""
+
     _rank = 3

@@ -15,6 +15,7 @@ from maxagent.migration.emitted.support.ops.windows import _windows
 
 
 def pixel_shuffle(input: jax.Array, upscale_factor: int) -> jax.Array:
+    """From `[..., channels × r², height, width]` to `[..., channels, height × r, width × r]`."""
     *leading, channels, height, width = input.shape
     channels //= upscale_factor**2
     cells = input.reshape(*leading, channels, upscale_factor, upscale_factor, height, width)
@@ -23,6 +24,7 @@ def pixel_shuffle(input: jax.Array, upscale_factor: int) -> jax.Array:
 
 
 def pixel_unshuffle(input: jax.Array, downscale_factor: int) -> jax.Array:
+    """From `[..., channels, height × r, width × r]` to `[..., channels × r², height, width]`."""
     height, width = (size // downscale_factor for size in input.shape[-2:])
     cells = input.reshape(*input.shape[:-2], height, downscale_factor, width, downscale_factor)
     return jnp.moveaxis(cells, (-3, -1), (-4, -3)).reshape(
@@ -52,6 +54,8 @@ def fold(
 
 
 class Rearrange(Module):
+    """`einops.rearrange` as a layer."""
+
     def __init__(self, pattern: str, *, rngs: nnx.Rngs | None = None, **axes_lengths: int) -> None:
         self.pattern, self.axes_lengths = pattern, axes_lengths
 
@@ -60,6 +64,8 @@ class Rearrange(Module):
 
 
 class Reduce(Module):
+    """`einops.reduce` as a layer."""
+
     def __init__(self, pattern: str, reduction: Any, *, rngs: nnx.Rngs | None = None, **axes_lengths: int) -> None:
         self.pattern, self.reduction, self.axes_lengths = pattern, reduction, axes_lengths
 
@@ -68,6 +74,8 @@ class Reduce(Module):
 
 
 class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim`, both included."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1, *, rngs: nnx.Rngs | None = None) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
@@ -76,6 +84,8 @@ class Flatten(Module):
 
 
 class Unflatten(Module):
+    """Splits the axis `dim` into axes of `unflattened_size`."""
+
     def __init__(self, dim: int, unflattened_size: Any, *, rngs: nnx.Rngs | None = None) -> None:
         self.dim, self.unflattened_size = dim, unflattened_size
 
@@ -84,6 +94,8 @@ class Unflatten(Module):
 
 
 class PixelShuffle(Module):
+    """From `[..., channels × r², height, width]` to `[..., channels, height × r, width × r]`."""
+
     def __init__(self, upscale_factor: int, *, rngs: nnx.Rngs | None = None) -> None:
         self.upscale_factor = upscale_factor
 
@@ -92,6 +104,8 @@ class PixelShuffle(Module):
 
 
 class PixelUnshuffle(Module):
+    """From `[..., channels, height × r, width × r]` to `[..., channels × r², height, width]`."""
+
     def __init__(self, downscale_factor: int, *, rngs: nnx.Rngs | None = None) -> None:
         self.downscale_factor = downscale_factor
 
@@ -100,6 +114,8 @@ class PixelUnshuffle(Module):
 
 
 class ChannelShuffle(Module):
+    """Interleaves the groups of channels of `[batch, channels, ...]`."""
+
     def __init__(self, groups: int, *, rngs: nnx.Rngs | None = None) -> None:
         self.groups = groups
 
@@ -108,6 +124,8 @@ class ChannelShuffle(Module):
 
 
 class Unfold(Module):
+    """From `[batch, channels, height, width]` to its sliding blocks, `[batch, channels × kernel, places]`."""
+
     def __init__(
         self, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1, *, rngs: nnx.Rngs | None = None
     ) -> None:
@@ -118,6 +136,8 @@ class Unfold(Module):
 
 
 class Fold(Module):
+    """Sums sliding blocks `[batch, channels × kernel, places]` into `[batch, channels, *output_size]`."""
+
     def __init__(
         self,
         output_size: Any,

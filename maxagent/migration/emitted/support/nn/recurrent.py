@@ -34,7 +34,7 @@ def pack_padded_sequence(
 def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Without `total_length` the result's length depends on the data, which jit cannot trace."""
+    """The padded sequences and their lengths. Under jit, give `total_length`, which fixes the shape."""
     padded, lengths = sequence.padded, jnp.asarray(sequence.lengths)
     steps = total_length or int(max(sequence.lengths))
     padded = jnp.pad(padded, [(0, max(steps - len(padded), 0))] + [(0, 0)] * (padded.ndim - 1))[:steps]
@@ -44,6 +44,7 @@ def pad_packed_sequence(
 
 
 def pad_sequence(sequences: Sequence[jax.Array], batch_first: bool = False, padding_value: float = 0.0) -> jax.Array:
+    """Stack sequences `[time, ...]` of unequal length into `[time, batch, ...]`, or `[batch, time, ...]`."""
     longest = max(map(len, sequences))
     widths = [[(0, longest - len(sequence))] + [(0, 0)] * (sequence.ndim - 1) for sequence in sequences]
     padded = [
@@ -74,6 +75,8 @@ def _lstm_step(from_input: jax.Array, from_hidden: jax.Array, state: _State) -> 
 
 
 class _Recurrent(Module):
+    """The base of the recurrent layers and cells. A subclass gives its number of gates, and its `_step`."""
+
     _gates, _state_parts, proj_size = 1, 1, 0
     _step: Callable[[jax.Array, jax.Array, _State], _State]
 
@@ -119,6 +122,8 @@ class _Recurrent(Module):
 
 
 class RNNCellBase(_Recurrent):
+    """The base of the cells, which take one step on `[batch, input_size]` with a state `[batch, hidden_size]`."""
+
     def __init__(
         self,
         input_size: int,
@@ -142,6 +147,8 @@ class RNNCellBase(_Recurrent):
 
 
 class RNNCell(RNNCellBase):
+    """One step of an Elman network. `nonlinearity` is "tanh" or "relu"."""
+
     def __init__(
         self,
         input_size: int,
@@ -158,14 +165,23 @@ class RNNCell(RNNCellBase):
 
 
 class GRUCell(RNNCellBase):
+    """One step of a gated recurrent unit."""
+
     _gates, _step = 3, staticmethod(_gru_step)
 
 
 class LSTMCell(RNNCellBase):
+    """One step of an LSTM, whose state is the pair (hidden, cell)."""
+
     _gates, _state_parts, _step = 4, 2, staticmethod(_lstm_step)
 
 
 class RNNBase(_Recurrent):
+    """The base of the layers that run over `[time, batch, input_size]`, or with `batch_first` over its transpose.
+
+    A call returns all outputs and the last state, which is `[num_layers × directions, batch, hidden_size]`.
+    """
+
     def __init__(
         self,
         input_size: int,
@@ -206,6 +222,8 @@ class RNNBase(_Recurrent):
         """Only cuDNN needed this."""
 
     def _sweep(self, sequence: jax.Array, valid: jax.Array, state: _State, suffix: str) -> tuple[_State, jax.Array]:
+        """Scan one layer in one direction. A step that is not `valid` leaves the state as it was."""
+
         def advance(state: _State, step: tuple[jax.Array, jax.Array]) -> tuple[_State, jax.Array]:
             proposed = self._next_state(step[0], state, suffix)
             state = tuple(jnp.where(step[1], new, old) for new, old in zip(proposed, state, strict=True))
@@ -249,6 +267,8 @@ class RNNBase(_Recurrent):
 
 
 class RNN(RNNBase):
+    """An Elman network over `[time, batch, input_size]`. `nonlinearity` is "tanh" or "relu"."""
+
     def __init__(
         self,
         input_size: int,
@@ -264,10 +284,14 @@ class RNN(RNNBase):
 
 
 class GRU(RNNBase):
+    """Gated recurrent units over `[time, batch, input_size]`."""
+
     _gates, _step = 3, staticmethod(_gru_step)
 
 
 class LSTM(RNNBase):
+    """An LSTM over `[time, batch, input_size]`, whose state is the pair (hidden, cell)."""
+
     _gates, _state_parts, _step = 4, 2, staticmethod(_lstm_step)
 
     def _autocast(self, state: _State) -> _State:

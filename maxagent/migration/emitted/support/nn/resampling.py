@@ -34,7 +34,7 @@ def _tap_weights(distance: np.ndarray, cubic: bool, a: float) -> np.ndarray:
 def _resize_axis(
     input: jax.Array, axis: int, size: int, step: float, mode: str, align_corners: bool, antialias: bool
 ) -> jax.Array:
-    """`step` is the distance between output samples, in input samples."""
+    """Resample one axis to `size`. `step` is the distance between output samples, in input samples."""
     length, outputs = input.shape[axis], np.arange(size)
     if mode.startswith("nearest"):
         centres = (outputs + (0.5 if mode == "nearest-exact" else 0)).astype(np.float32) * np.float32(step)
@@ -58,7 +58,7 @@ def _resize_axis(
 
 
 def _resize_bytes(input: jax.Array, axis: int, taps: np.ndarray, weights: np.ndarray) -> jax.Array:
-    """In fixed point, with as many fractional bits as keep each weight in an int16."""
+    """Resample uint8 in fixed point, with as many fractional bits as keep each weight in an int16."""
     matrix = np.zeros((len(taps), input.shape[axis]))
     np.add.at(matrix, (np.arange(len(taps))[:, None], taps), weights)
     bits = max(bits for bits in range(23) if round(matrix.max() * 2**bits) < 2**15)
@@ -76,6 +76,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> jax.Array:
+    """Resize `[batch, channels, *lengths]` to `size`, or by `scale_factor`."""
     modes = ("nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic")
     if mode not in modes:
         raise NotImplementedError(f"interpolate with mode={mode!r} was not translated to JAX. Use one of {modes}.")
@@ -96,6 +97,8 @@ def interpolate(
 
 
 class Upsample(Module):
+    """Resizes `[batch, channels, *lengths]` to `size`, or by `scale_factor`."""
+
     def __init__(
         self,
         size: Any = None,
@@ -116,16 +119,18 @@ class Upsample(Module):
 
 
 class UpsamplingNearest2d(Upsample):
-    pass
+    """Resizes `[batch, channels, height, width]` by taking the nearest pixel."""
 
 
 class UpsamplingBilinear2d(Upsample):
+    """Resizes `[batch, channels, height, width]` bilinearly, with the corners aligned."""
+
     def __init__(self, size: Any = None, scale_factor: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
         super().__init__(size, scale_factor, "bilinear", align_corners=True)
 
 
 def _inside_image(position: jax.Array, length: int, padding_mode: str, align_corners: bool) -> jax.Array:
-    """On the border the gradient is zero."""
+    """`position`, moved into the image as `padding_mode` says. On the border the gradient is zero."""
     if padding_mode == "zeros":
         return position
     low, span = (0.0, length - 1) if align_corners else (-0.5, length)
@@ -161,7 +166,7 @@ def _grid_taps(
 def grid_sample(
     input: jax.Array, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> jax.Array:
-    """`grid` holds (x, y) or (x, y, z) from -1 to 1."""
+    """Sample `[batch, channels, *lengths]` at `grid`, whose last axis holds (x, y) or (x, y, z) from -1 to 1."""
     taps_per_axis = [
         _grid_taps(_widened(grid[..., -1 - axis]), length, mode, padding_mode, bool(align_corners))
         for axis, length in enumerate(input.shape[2:])
@@ -187,6 +192,7 @@ def _sample_centres(length: int, align_corners: bool) -> np.ndarray:
 
 
 def affine_grid(theta: jax.Array, size: Sequence[int], align_corners: bool | None = None) -> jax.Array:
+    """The grid for `grid_sample` that applies the matrices `theta`: `[batch, 2, 3]` or `[batch, 3, 4]`."""
     axes = [_sample_centres(length, bool(align_corners)) for length in size[2:]]
     points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(size[2:])], axis=-1)
     return jnp.einsum("...j,nij->n...i", jnp.asarray(points, theta.dtype), theta)

@@ -20,6 +20,8 @@ from maxagent.migration.emitted.support.ops.choices import _chosen
 
 
 class _TransformerLayer(Module):
+    """The base of the encoder and decoder layers. A subclass names its attentions."""
+
     _attentions: tuple[str, ...]
 
     def __init__(
@@ -64,6 +66,8 @@ class _TransformerLayer(Module):
 
 
 class TransformerEncoderLayer(_TransformerLayer):
+    """Self-attention and a feed-forward network on `[length, batch, d_model]`, unless `batch_first`."""
+
     _attentions = ("self_attn",)
 
     def __call__(
@@ -75,6 +79,8 @@ class TransformerEncoderLayer(_TransformerLayer):
 
 
 class TransformerDecoderLayer(_TransformerLayer):
+    """Self-attention, attention to `memory` and a feed-forward network, shaped as in the encoder."""
+
     _attentions = ("self_attn", "multihead_attn")
 
     def __call__(
@@ -98,6 +104,8 @@ class TransformerDecoderLayer(_TransformerLayer):
 
 
 class TransformerEncoder(Module):
+    """A stack of copies of `encoder_layer`, and then perhaps `norm`."""
+
     def __init__(
         self,
         encoder_layer: Module,
@@ -120,6 +128,8 @@ class TransformerEncoder(Module):
 
 
 class TransformerDecoder(Module):
+    """A stack of copies of `decoder_layer`, and then perhaps `norm`."""
+
     def __init__(
         self, decoder_layer: Module, num_layers: int, norm: Any = None, *, rngs: nnx.Rngs | None = None
     ) -> None:
@@ -133,6 +143,8 @@ class TransformerDecoder(Module):
 
 
 class Transformer(Module):
+    """An encoder and a decoder on `[length, batch, d_model]`, unless `batch_first`."""
+
     def __init__(
         self,
         d_model: int = 512,

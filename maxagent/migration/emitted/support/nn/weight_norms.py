@@ -13,6 +13,8 @@ from maxagent.migration.emitted.support.nn.distances import norm, normalize
 
 @functools.cache
 def _with_computed(layer_type: type, name: str, compute: Callable[..., jax.Array], *options: Any) -> type:
+    """A subclass of `layer_type`, with the same name, whose attribute `name` is computed when it is read."""
+
     def write(layer: Module, value: Any) -> None:
         """As in PyTorch, initialising the weight reaches a spectral norm's original, and is lost on a weight norm."""
         if hasattr(layer, f"{name}_orig"):
@@ -34,6 +36,7 @@ def _length_times_direction(layer: Module, name: str, dim: int | None) -> jax.Ar
 
 
 def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Module:
+    """Make the module learn the weight `name` as a length, `{name}_g`, and a direction, `{name}_v`."""
     weight = getattr(module, name)[...]
     delattr(module, name)
     setattr(module, f"{name}_g", nnx.Param(_norm_except(weight, dim)))
@@ -60,6 +63,7 @@ def spectral_norm(
     *,
     rngs: nnx.Rngs | None = None,
 ) -> Module:
+    """Make the module divide the weight `name` by its largest singular value, found by power iteration."""
     rngs, weight = make_rngs(rngs), getattr(module, name)
     dim = int(getattr(module, "transposed", False)) if dim is None else dim
     delattr(module, name)

@@ -12,7 +12,7 @@ from maxagent.migration.emitted.support.ops.indexing import _require_between
 
 
 def bincount(array: jax.Array, weights: jax.Array | None = None, minlength: int = 0) -> jax.Array:
-    """Weights that are not float32 or float64 are summed as floats."""
+    """How often each integer occurs, or the sum of its `weights` in float32 at least."""
     array = array.astype(jnp.int32)
     length = max(int(array.max()) + 1 if array.size else 0, minlength)
     _require_between(array, 0, length)
@@ -22,7 +22,7 @@ def bincount(array: jax.Array, weights: jax.Array | None = None, minlength: int 
 
 
 def histogram(array: jax.Array, bins: int = 100, lowest: float = 0, highest: float = 0) -> jax.Array:
-    """Counts in the array's own dtype. Equal bounds mean those of the data."""
+    """The counts of `bins` equal bins, in the array's own dtype. Equal bounds mean those of the data."""
     values = jax.lax.stop_gradient(_widened(array)).ravel()
     low, high = (values.min(), values.max()) if lowest == highest and values.size else (lowest, highest)
     low, high = low - (low == high), high + (low == high)
@@ -32,7 +32,7 @@ def histogram(array: jax.Array, bins: int = 100, lowest: float = 0, highest: flo
 
 
 def searchsorted(boundaries: jax.Array, values: Any, right: bool = False) -> jax.Array:
-    """Boundaries with several axes hold one sorted row for each row of values."""
+    """Where each value belongs among sorted boundaries, which may have one row for each row of values."""
     search = functools.partial(jnp.searchsorted, side="right" if right else "left")
     for _ in range(boundaries.ndim - 1):
         search = jax.vmap(search)

@@ -15,12 +15,16 @@ from maxagent.migration.emitted.support.dtypes.widening import _at_width_of, _wi
 
 
 def _dtype_category(dtype: Any) -> int:
+    """The rank of a dtype's kind among bool, integer, floating and complex."""
     categories = (jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(place for place, category in enumerate(categories) if jnp.issubdtype(dtype, category))
 
 
 def _promoted_dtype(*operands: Any) -> Any:
-    """Arrays with axes decide. 0-d arrays, and after them numbers, count only if they are of a higher category."""
+    """The dtype in which PyTorch combines these operands.
+
+    Arrays with axes decide. 0-d arrays, and after them numbers, count only if they are of a higher category.
+    """
     with_axes: list[Any] = []
     without_axes: list[Any] = []
     numbers: list[Any] = []
@@ -46,12 +50,12 @@ def promoted(*operands: Any) -> list[jax.Array]:
 
 
 def _cast(value: Any, dtype: Any) -> jax.Array:
-    """A number that the dtype cannot hold wraps around, where JAX would raise."""
+    """`value` as an array of `dtype`. A number that does not fit wraps around, where JAX would raise."""
     return jnp.asarray(np.asarray(value).astype(dtype) if np.isscalar(value) else value, dtype)
 
 
 def _are_numeric(*operands: Any) -> bool:
-    """With an array among them. Code that never ran may turn out to combine numbers, lists or text."""
+    """Whether all are numbers or arrays, and one is an array. Code that never ran may combine lists or text."""
     has_array = any(isinstance(operand, jax.Array) for operand in operands)
     return has_array and all(isinstance(operand, jax.Array | np.number | int | float | complex) for operand in operands)
 
@@ -82,14 +86,17 @@ def multiply(left: Any, right: Any) -> Any:
 
 
 def bitwise_and(left: Any, right: Any) -> Any:
+    """`left & right`, with PyTorch's type promotion."""
     return operator.and_(*_promoted_if_arrays(left, right))
 
 
 def bitwise_or(left: Any, right: Any) -> Any:
+    """`left | right`, with PyTorch's type promotion."""
     return operator.or_(*_promoted_if_arrays(left, right))
 
 
 def bitwise_xor(left: Any, right: Any) -> Any:
+    """`left ^ right`, with PyTorch's type promotion."""
     return operator.xor(*_promoted_if_arrays(left, right))
 
 
@@ -110,12 +117,12 @@ def _with_gradient_of(value: jax.Array, source: jax.Array) -> jax.Array:
 
 
 def absolute(array: jax.Array) -> jax.Array:
-    """At zero the gradient is zero, where that of `jnp.abs` is one."""
+    """The absolute value. Its gradient at zero is zero, where that of `jnp.abs` is one."""
     return jnp.where(array == 0, 0, jnp.abs(array))
 
 
 def sign(array: jax.Array) -> jax.Array:
-    """Of NaN it is zero, and of a complex number it has a gradient."""
+    """The sign of each element. That of NaN is zero, and that of a complex number has a gradient."""
     if jnp.iscomplexobj(array):
         return jnp.where(array == 0, 0, array / jnp.abs(jnp.where(array == 0, 1, array)))
     return (jnp.int8(array > 0) - jnp.int8(array < 0)).astype(array.dtype)
@@ -131,12 +138,12 @@ def fraction(array: jax.Array) -> jax.Array:
 
 
 def rsqrt(array: jax.Array) -> jax.Array:
-    """Unlike `jax.lax.rsqrt`, it takes integers."""
+    """The reciprocal of the square root. Unlike `jax.lax.rsqrt`, it takes integers."""
     return jax.lax.rsqrt(_inexact(array))
 
 
 def clamp(array: jax.Array, min: Any = None, max: Any = None) -> jax.Array:
-    """On a bound the gradient is one, where that of `jnp.clip` is a half."""
+    """`array` limited to the bounds. On a bound the gradient is one, where that of `jnp.clip` is a half."""
     dtype = _promoted_dtype(array, *(bound for bound in (min, max) if bound is not None))
     array = array.astype(dtype)
     if min is not None:
@@ -151,13 +158,13 @@ def clamp(array: jax.Array, min: Any = None, max: Any = None) -> jax.Array:
 
 
 def fmax(array: jax.Array, other: jax.Array) -> jax.Array:
-    """At a tie the gradient goes to the first."""
+    """The larger of each pair, passing over NaN. At a tie the gradient goes to the first."""
     array, other = promoted(array, other)
     return jnp.where((array >= other) | jnp.isnan(other), array, other)
 
 
 def fmin(array: jax.Array, other: jax.Array) -> jax.Array:
-    """At a tie the gradient goes to the first."""
+    """The smaller of each pair, passing over NaN. At a tie the gradient goes to the first."""
     array, other = promoted(array, other)
     return jnp.where((array <= other) | jnp.isnan(other), array, other)
 
@@ -167,28 +174,34 @@ def heaviside(array: jax.Array, at_zero: jax.Array) -> jax.Array:
 
 
 def add_scaled(array: Any, other: Any, scale: Any) -> jax.Array:
+    """`array + scale * other`, with PyTorch's type promotion."""
     array, other = promoted(array, other)
     return array + _cast(scale, other.dtype) * other
 
 
 def add_product(array: jax.Array, first: jax.Array, second: jax.Array, scale: Any = 1) -> jax.Array:
+    """`array + scale * first * second`, with PyTorch's type promotion."""
     array, first, second = promoted(array, first, second)
     return array + _cast(scale, array.dtype) * first * second
 
 
 def add_quotient(array: jax.Array, dividend: jax.Array, divisor: jax.Array, scale: Any = 1) -> jax.Array:
+    """`array + scale * dividend / divisor`, with PyTorch's type promotion."""
     array, dividend, divisor = promoted(array, dividend, divisor)
     return array + _cast(scale, array.dtype) * dividend / divisor
 
 
 def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:
-    """Measured from the nearer end, so that a weight of one gives `end` exactly."""
+    """Linear interpolation, measured from the nearer end so that a weight of one gives `end` exactly."""
     start, end, weight = promoted(start, end, weight)
     return jnp.where(jnp.abs(weight) < 0.5, start + weight * (end - start), end - (1 - weight) * (end - start))
 
 
 def divide(dividend: Any, divisor: Any, rounding: str | None = None) -> jax.Array:
-    """`rounding` is None, "floor" or "trunc". Integers are divided exactly, and a float by zero is infinite."""
+    """The quotient, with `rounding` None, "floor" or "trunc".
+
+    Integers are divided exactly, and a float divided by zero is infinite.
+    """
     dividend, divisor = _values_of(dividend, divisor)
     if rounding != "trunc" and not _are_numeric(dividend, divisor):
         return dividend // divisor if rounding else dividend / divisor
@@ -232,7 +245,7 @@ def remainder(dividend: Any, divisor: Any, rounding: str = "floor") -> jax.Array
 
 
 def power(base: Any, exponent: Any) -> jax.Array:
-    """For an exponent that is an array: `0 ** 0` has a gradient of zero, and integers may have negative powers."""
+    """`base ** exponent` for arrays. `0 ** 0` has a gradient of zero, and integers may have negative powers."""
     base, exponent = promoted(base, exponent)
     if jnp.issubdtype(base.dtype, jnp.inexact):
         is_constant = (base == 0) & (exponent == 0)
@@ -246,12 +259,13 @@ def power(base: Any, exponent: Any) -> jax.Array:
 
 
 def float_power(base: Any, exponent: Any) -> jax.Array:
+    """`base ** exponent` in float64, or in complex64 if either is complex."""
     dtype = jnp.complex64 if jnp.iscomplexobj(base) or jnp.iscomplexobj(exponent) else float64
     return power(_cast(base, dtype), _cast(exponent, dtype))
 
 
 def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    """At the origin the gradient is zero, and not NaN."""
+    """The angle of each point (x, y). At the origin the gradient is zero, and not NaN."""
     y, x = map(_inexact, promoted(y, x))
     at_origin = (y == 0) & (x == 0)
     parts = (jnp.where(at_origin, jax.lax.stop_gradient(part), part) for part in (y, x))
@@ -259,7 +273,7 @@ def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def hypot(x: jax.Array, y: jax.Array) -> jax.Array:
-    """In float16 the gradient of `jnp.hypot` overflows near zero."""
+    """`sqrt(x² + y²)`, in float32 at least: in float16 the gradient of `jnp.hypot` overflows near zero."""
     x, y = promoted(x, y)
     return jnp.hypot(_widened(x), _widened(y)).astype(x.dtype)
 
@@ -272,13 +286,13 @@ def angle(array: jax.Array) -> jax.Array:
 
 
 def polar(magnitude: jax.Array, phase: jax.Array) -> jax.Array:
-    """PyTorch's gradient for the magnitude is that for the result's absolute value."""
+    """Complex numbers from polar form. As in PyTorch, the magnitude's gradient is that of its absolute value."""
     magnitude = _with_gradient_of(magnitude, absolute(magnitude))
     return jax.lax.complex(magnitude * jnp.cos(phase), magnitude * jnp.sin(phase))
 
 
 def logaddexp(array: jax.Array, other: jax.Array) -> jax.Array:
-    """Of complex numbers, the phase follows the larger one's and is not wrapped."""
+    """`log(exp(array) + exp(other))`. A complex result's phase follows the larger term, and is not wrapped."""
     array, other = promoted(array, other)
     if not jnp.iscomplexobj(array):
         return jnp.logaddexp(array, other)
@@ -288,7 +302,7 @@ def logaddexp(array: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def xlogy(x: Any, y: Any) -> jax.Array:
-    """Where both are zero, so is the gradient for `x`."""
+    """`x * log(y)`. Where both are zero, so are the result and the gradient for `x`."""
     x, y = map(_inexact, promoted(x, y))
     return jax.scipy.special.xlogy(jnp.where((x == 0) & (y <= 0), 0, x), y)
 
@@ -299,7 +313,7 @@ def bessel_i0(array: jax.Array) -> jax.Array:
 
 
 def digamma(array: jax.Array) -> jax.Array:
-    """Negative numbers are reflected here, since JAX's gradient for them is wrong."""
+    """The derivative of `log_gamma`. Negative numbers are reflected, since JAX's gradient for them is wrong."""
     array = _inexact(array)
     wide = _widened(array)
     is_negative = wide < 0
@@ -311,7 +325,7 @@ def digamma(array: jax.Array) -> jax.Array:
 
 
 def log_gamma(array: jax.Array) -> jax.Array:
-    """At zero the gradient is infinite, and not NaN."""
+    """The logarithm of the gamma function. At zero the gradient is infinite, and not NaN."""
     function = jax.custom_jvp(lambda array: jax.scipy.special.gammaln(array))
     function.defjvps(lambda tangent, result, array: tangent * digamma(array))
     return function(_inexact(array))

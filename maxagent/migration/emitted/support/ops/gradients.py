@@ -16,7 +16,7 @@ def _is_array(value: Any) -> bool:
 
 
 def no_grad(function: Callable[..., Any]) -> Callable[..., Any]:
-    """No gradient flows back through the function's results."""
+    """Decorate a function so that no gradient flows back through its results."""
 
     @functools.wraps(function)
     def stopped(*args: Any, **kwargs: Any) -> Any:

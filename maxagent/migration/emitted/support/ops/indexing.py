@@ -42,6 +42,7 @@ def _along(array: jax.Array, axis: int, index: jax.Array) -> tuple[jax.Array, ..
 
 
 def gather(array: jax.Array, axis: int, index: jax.Array) -> jax.Array:
+    """The elements that `index` names along `axis`. The result has the shape of `index`."""
     if not index.size:
         return jnp.zeros(index.shape, array.dtype)
     array = jnp.atleast_1d(array)
@@ -55,7 +56,7 @@ def _adding(array: jax.Array) -> str:
 
 
 def _scatter_product(array: jax.Array, places: tuple[jax.Array, ...], source: jax.Array) -> jax.Array:
-    """JAX has no gradient of its own for a place that is multiplied twice."""
+    """`array` with `source` multiplied into `places`. JAX has no gradient for a place that is named twice."""
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array.at[places].min(source) if array.dtype == bool else array.at[places].multiply(source)
 
@@ -77,6 +78,7 @@ def _scatter_product(array: jax.Array, places: tuple[jax.Array, ...], source: ja
 def _scatter_extreme(
     array: jax.Array, places: tuple[jax.Array, ...], source: jax.Array, method: str, include_self: bool
 ) -> jax.Array:
+    """`array` with the largest or least of what is sent to each place. `method` is "max" or "min"."""
     if include_self:
         return getattr(array.at[places], method)(source)
     if not jnp.issubdtype(array.dtype, jnp.floating):
@@ -112,6 +114,7 @@ def _scattered(
 def scatter(
     array: jax.Array, axis: int, index: jax.Array, source: Any, reduce: str | None = None, include_self: bool = True
 ) -> jax.Array:
+    """`array` with `source` written, or combined by `reduce`, at the places that `index` names along `axis`."""
     if not index.size:
         return array
     with_axis, index, source = jnp.atleast_1d(array), jnp.atleast_1d(index), _cast(source, array.dtype)
@@ -125,10 +128,12 @@ def _on_axis(array: jax.Array, axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def select(array: jax.Array, axis: int, index: Any) -> jax.Array:
+    """The slice of `array` at one position of `axis`, without that axis."""
     return _if_in_range(array[_on_axis(array, axis, index)], index, array.shape[axis], may_be_negative=True)
 
 
 def index_select(array: jax.Array, axis: int, index: jax.Array) -> jax.Array:
+    """The slices of `array` at the positions `index` of `axis`."""
     with_axis = jnp.atleast_1d(array)
     result = jnp.take(with_axis, index.ravel(), axis, mode="clip")
     return _if_in_range(result if array.ndim else result.reshape(()), index, with_axis.shape[axis])
@@ -139,7 +144,7 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def take_along_axis(array: jax.Array, index: jax.Array, axis: int | None = None) -> jax.Array:
-    """Along an axis, PyTorch wraps every index around."""
+    """Like `jnp.take_along_axis`, except that along an axis every index wraps around, as in PyTorch."""
     if axis is None:
         return gather(array.ravel(), 0, index.ravel())
     return jnp.take_along_axis(array, index % max(array.shape[axis], 1), axis)
@@ -167,22 +172,25 @@ def index_fill(array: jax.Array, axis: int, index: jax.Array, value: Any) -> jax
 
 
 def narrow(array: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
+    """The `length` slices of `array` from `start` along `axis`."""
     size = array.shape[axis]
     result = jax.lax.dynamic_slice_in_dim(array, start, length, range(array.ndim)[axis])
     return _if_in_range(result, start + size * (start < 0), size - length + 1)
 
 
 def masked_fill(array: jax.Array, mask: jax.Array, value: Any) -> jax.Array:
-    """The result keeps the array's dtype, where `jnp.where` would promote it."""
+    """`array` with `value` where `mask` is true. It keeps its dtype, where `jnp.where` would promote it."""
     return jnp.where(mask, _cast(value, array.dtype), array)
 
 
 def masked_select(array: jax.Array, mask: jax.Array) -> jax.Array:
+    """The elements where `mask` is true, as a vector. Its length depends on the data, so jit refuses it."""
     array, mask = jnp.broadcast_arrays(array, mask)
     return array[mask.astype(bool)]
 
 
 def masked_scatter(array: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Array:
+    """`array` with the elements of `source`, in order, where `mask` is true."""
     array, mask = jnp.broadcast_arrays(array, mask.astype(bool))
     positions = mask.cumsum().reshape(array.shape) - 1
     result = jnp.where(mask, source.ravel()[positions], array) if source.size else array
@@ -194,5 +202,6 @@ def nonzero(array: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def one_hot(indices: jax.Array, num_classes: int = -1) -> jax.Array:
+    """From indices `[...]` to integers `[..., num_classes]`. By default the largest index sets that number."""
     num_classes = int(np.asarray(indices).max()) + 1 if num_classes == -1 else num_classes
     return _if_in_range(jax.nn.one_hot(indices, num_classes, dtype=int), indices, num_classes)

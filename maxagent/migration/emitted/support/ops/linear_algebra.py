@@ -11,14 +11,14 @@ from maxagent.migration.emitted.support.ops.reductions import _for_accumulating
 
 
 def add_matmul(array: jax.Array, first: jax.Array, second: jax.Array, beta: Any = 1, alpha: Any = 1) -> jax.Array:
-    """With a `beta` of zero, `array` is not read, so it may hold anything."""
+    """`beta * array + alpha * first @ second`. With a `beta` of zero, `array` may hold anything."""
     product = first @ second
     beta, alpha = _cast(beta, product.dtype), _cast(alpha, product.dtype)
     return beta * jnp.where(beta == 0, jnp.zeros_like(array), array) + alpha * product
 
 
 def einsum_of_one(equation: str, operand: Any) -> jax.Array:
-    """With a single operand, what is summed is widened as by `reduce_sum`."""
+    """`jnp.einsum` of a single operand, whose narrow integers are widened before a sum as by `reduce_sum`."""
     (array,) = operand if isinstance(operand, list | tuple) else [operand]
     labels, arrow, kept = equation.replace(" ", "").replace("...", ".").partition("->")
     is_summed = not set(labels) <= set(kept) if arrow else len(set(labels)) < len(labels)
@@ -26,7 +26,7 @@ def einsum_of_one(equation: str, operand: Any) -> jax.Array:
 
 
 def tensordot(first: jax.Array, second: jax.Array, axes: Any = 2) -> jax.Array:
-    """A contracted axis of size one is broadcast, where `jnp.tensordot` raises."""
+    """Like `jnp.tensordot`, except that a contracted axis of size one is broadcast."""
     if not isinstance(axes, list | tuple):
         axes = range(-int(axes), 0), range(int(axes))
     for left, right in zip(*axes, strict=True):
@@ -38,31 +38,31 @@ def tensordot(first: jax.Array, second: jax.Array, axes: Any = 2) -> jax.Array:
 
 
 def kron(first: jax.Array, second: jax.Array) -> jax.Array:
-    """It takes bools, and sums the gradients of 16-bit arrays in float32."""
+    """The Kronecker product. It takes bools, and sums the gradients of 16-bit arrays in float32."""
     dtype = jnp.promote_types(first.dtype, second.dtype)
     wide = jnp.promote_types(dtype, jnp.float32 if jnp.issubdtype(dtype, jnp.inexact) else jnp.int8)
     return jnp.kron(first.astype(wide), second.astype(wide)).astype(dtype)
 
 
 def cross(first: jax.Array, second: jax.Array, axis: int | None = None) -> jax.Array:
-    """By default along the first axis of size 3."""
+    """The cross product, by default along the first axis of size 3."""
     return jnp.cross(first, second, axis=first.shape.index(3) if axis is None else axis)
 
 
 def det(matrix: jax.Array) -> jax.Array:
-    """`jnp.linalg.det` has no gradient for a matrix without rows."""
+    """The determinant of `[..., n, n]`. Unlike `jnp.linalg.det`, it has a gradient when n is zero."""
     return jnp.linalg.det(matrix) if matrix.shape[-1] else jnp.ones(matrix.shape[:-2], matrix.dtype)
 
 
 def solve(matrix: jax.Array, targets: jax.Array) -> jax.Array:
-    """Targets with the shape of the matrices' rows are a batch of vectors."""
+    """Solve `matrix @ x = targets`. Targets `[..., n]` for matrices `[..., n, n]` are a batch of vectors."""
     if targets.shape == matrix.shape[:-1]:
         return jnp.linalg.solve(matrix, targets[..., None])[..., 0]
     return jnp.linalg.solve(matrix, targets)
 
 
 def svd(matrix: jax.Array, full_matrices: bool = True) -> Any:
-    """JAX has no gradient for the full matrices. PyTorch passes over the vectors that they add."""
+    """The singular value decomposition. As in PyTorch, the vectors that `full_matrices` adds get no gradient."""
     reduced: Any = jnp.linalg.svd(matrix, full_matrices=False)
     if not full_matrices:
         return reduced
@@ -81,7 +81,7 @@ def fft_over(function: Any, array: jax.Array, axes: Any, sizes: Any = None, norm
 
 
 def logdet(matrix: jax.Array) -> jax.Array:
-    """Through logarithms, since the determinant itself soon overflows."""
+    """The logarithm of the determinant, computed without the determinant itself, which soon overflows."""
     phase, magnitude = jnp.linalg.slogdet(matrix)
     return magnitude + jnp.log(phase)
 
@@ -91,7 +91,7 @@ def matrix_exp(matrix: jax.Array) -> jax.Array:
 
 
 def pinv(matrix: jax.Array) -> jax.Array:
-    """JAX's default drops singular values that are ten times as large."""
+    """The pseudo-inverse with PyTorch's cut-off. JAX's drops singular values that are ten times as large."""
     return jnp.linalg.pinv(matrix, rtol=max(matrix.shape[-2:]) * jnp.finfo(matrix.dtype).eps)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None) -> jax.Array:
-    """Rounded once, where `jnp.arange` would take its step from two values of `dtype`."""
+    """A range whose values are rounded once, where `jnp.arange` would take its step from two values of `dtype`."""
     if dtype is None:
         return jnp.arange(start, end, step)
     if jnp.issubdtype(dtype, jnp.integer) and any(bound % 1 for bound in (start, end, step)):
@@ -19,7 +19,7 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None) -> jax.Array:
 
 
 def linspace(start: Any, end: Any, steps: int, dtype: Any = None) -> jax.Array:
-    """No gradient reaches the ends. For an integer dtype, they and the values are rounded toward zero."""
+    """Evenly spaced values, with no gradient for the ends. For an integer dtype, all are rounded toward zero."""
     if dtype is not None and jnp.issubdtype(dtype, jnp.integer):
         start, end = jnp.trunc(start), jnp.trunc(end)
     ends = jax.lax.stop_gradient(jnp.array([start, end]))
@@ -40,4 +40,5 @@ def logspace(start: Any, end: Any, steps: int, base: float = 10.0, dtype: Any = 
 
 
 def periodic_window(window: Callable[[int], jax.Array], length: int) -> jax.Array:
+    """The periodic form of a symmetric window function, such as `jnp.hanning`."""
     return window(length + 1)[:-1] if length > 1 else window(length)

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 
 class Ranked(NamedTuple):
+    """Chosen elements, and their indices along the axis that was searched."""
+
     values: jax.Array
     indices: jax.Array
 
 
 def _ranked(array: jax.Array, axis: int, find: Callable[[jax.Array], jax.Array], keepdims: bool = True) -> Ranked:
-    """`find` gives the indices along `axis`, and keeps that axis."""
+    """The elements at the indices that `find` gives along `axis`. `find` must keep that axis."""
     with_axis = jnp.atleast_1d(array)
     indices = find(with_axis)
     values = jnp.take_along_axis(with_axis, indices, axis)
@@ -21,12 +23,12 @@ def _ranked(array: jax.Array, axis: int, find: Callable[[jax.Array], jax.Array],
 
 
 def max_along(array: jax.Array, axis: int, keepdims: bool = False) -> Ranked:
-    """At a tie the whole gradient goes to the first, where `jnp.max` shares it."""
+    """The largest values along `axis`, and their indices. At a tie the first gets the whole gradient."""
     return _ranked(array, axis, lambda array: array.argmax(axis, keepdims=True), keepdims)
 
 
 def min_along(array: jax.Array, axis: int, keepdims: bool = False) -> Ranked:
-    """At a tie the whole gradient goes to the first, where `jnp.min` shares it."""
+    """The smallest values along `axis`, and their indices. At a tie the first gets the whole gradient."""
     return _ranked(array, axis, lambda array: array.argmin(axis, keepdims=True), keepdims)
 
 
@@ -35,6 +37,8 @@ def sort(array: jax.Array, axis: int = -1, descending: bool = False) -> Ranked:
 
 
 def top_k(array: jax.Array, k: int, axis: int = -1, largest: bool = True) -> Ranked:
+    """The `k` largest or smallest values along `axis`, in order, and their indices."""
+
     def find(array: jax.Array) -> jax.Array:
         if jnp.issubdtype(array.dtype, jnp.floating):
             # `lax.top_k` puts a NaN first or last by its sign. To PyTorch every NaN is the largest.
@@ -48,6 +52,7 @@ def top_k(array: jax.Array, k: int, axis: int = -1, largest: bool = True) -> Ran
 
 
 def kth_value(array: jax.Array, k: int, axis: int = -1, keepdims: bool = False) -> Ranked:
+    """The `k`-th smallest value along `axis`, counting from one, and its index."""
     size = jnp.atleast_1d(array).shape[axis]
     if not 1 <= k <= size:
         raise IndexError(f"k is {k}, but must be from 1 to the size of the axis, {size}")
@@ -55,7 +60,7 @@ def kth_value(array: jax.Array, k: int, axis: int = -1, keepdims: bool = False) 
 
 
 def median(array: jax.Array, axis: int | None = None, keepdims: bool = False) -> Any:
-    """The lower of the two middle values, where `jnp.median` takes their mean."""
+    """The lower of the two middle values, where `jnp.median` takes their mean. With an axis, also its index."""
     if axis is None:
         if not array.size:
             return jnp.full((), jnp.nan).astype(array.dtype)
@@ -71,6 +76,8 @@ def median(array: jax.Array, axis: int | None = None, keepdims: bool = False) ->
 
 
 def running_extreme(array: jax.Array, axis: int, largest: bool) -> Ranked:
+    """The cumulative maximum or minimum along `axis`, and the index at which each was last reached."""
+
     def find(array: jax.Array) -> jax.Array:
         place = range(array.ndim)[axis]
         keys = array.astype(jnp.int8) if array.dtype == bool else array

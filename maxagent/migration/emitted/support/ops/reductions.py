@@ -13,7 +13,7 @@ from maxagent.migration.emitted.support.ops.elementwise import logaddexp
 
 
 def _reduced_axes(array: jax.Array, axis: Any) -> tuple[int, ...] | None:
-    """An empty list means every axis, and a 0-d array may be reduced along axis 0 or -1."""
+    """The axes to reduce, or None for all. An empty list means all, and so do 0 and -1 for a 0-d array."""
     axes = () if axis is None else tuple(np.atleast_1d(axis).tolist())
     return axes if axes and (array.ndim or not set(axes) <= {0, -1}) else None
 
@@ -25,7 +25,7 @@ def reduce_with(function: Callable[..., jax.Array], array: jax.Array, axis: Any 
 
 
 def _for_accumulating(array: jax.Array, dtype: Any) -> jax.Array:
-    """Bools and narrow integers are counted in signed, full-width ones. JAX would keep them unsigned, or narrow."""
+    """`array` in the dtype of its sum: signed, full-width integers for bools and narrow integers."""
     if dtype is not None:
         return array.astype(dtype)
     return array if jnp.issubdtype(array.dtype, jnp.inexact) or array.dtype.itemsize == 8 else array.astype(int)
@@ -89,7 +89,7 @@ def variance(array: jax.Array, axis: Any = None, keepdims: bool = False, ddof: f
 
 
 def standard_deviation(array: jax.Array, axis: Any = None, keepdims: bool = False, ddof: float | None = 1) -> jax.Array:
-    """On a constant row the gradient is zero, where that of `jnp.std` is NaN."""
+    """The standard deviation. On a constant row its gradient is zero, where that of `jnp.std` is NaN."""
     squared = _wide_variance(array, axis, keepdims, ddof)
     return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared))).astype(array.real.dtype)
 
@@ -97,6 +97,7 @@ def standard_deviation(array: jax.Array, axis: Any = None, keepdims: bool = Fals
 def with_mean(
     spread: Callable[..., jax.Array], array: jax.Array, axis: Any = None, keepdims: bool = False, ddof: float | None = 1
 ) -> tuple[jax.Array, jax.Array]:
+    """`spread`, which is `variance` or `standard_deviation`, and the mean over the same axes."""
     return spread(array, axis, keepdims, ddof), reduce_with(jnp.mean, array, axis, keepdims=keepdims)
 
 

@@ -21,12 +21,15 @@ def multinomial(
 
 
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, rngs: nnx.Rngs | None = None) -> jax.Array:
+    """Draws from normal distributions, with no gradient. The shape is `size`, or that of `mean` and `std`."""
     shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(std)) if size is None else tuple(size)
     mean, std = map(_inexact, promoted(mean, std))
     return jax.lax.stop_gradient(mean + std * make_rngs(rngs).normal(shape, mean.dtype))
 
 
 class Normal:
+    """A normal distribution, like `torch.distributions.Normal`."""
+
     def __init__(self, loc: Any, scale: Any, validate_args: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
         self.loc, self.scale = self.mean, self.stddev = jnp.broadcast_arrays(loc, scale)
         self._rngs = rngs
@@ -48,6 +51,8 @@ class Normal:
 
 
 class Categorical:
+    """A distribution over the classes on the last axis, like `torch.distributions.Categorical`."""
+
     def __init__(
         self, probs: Any = None, logits: Any = None, validate_args: Any = None, *, rngs: nnx.Rngs | None = None
     ) -> None:

@@ -12,21 +12,21 @@ import numpy as np
 
 
 def split(array: jax.Array, sizes: Any, axis: int = 0) -> tuple[jax.Array, ...]:
-    """Into pieces of the given size or sizes, where `jnp.split` takes their number."""
+    """Split `array` into pieces of the given size or sizes, where `jnp.split` takes their number."""
     if np.ndim(sizes) == 0:
         return tuple(jnp.split(array, list(range(sizes, array.shape[axis], sizes or 1)), axis))
     return tuple(jnp.split(array, list(itertools.accumulate(map(int, sizes)))[:-1], axis))
 
 
 def chunk(array: jax.Array, count: int, axis: int = 0) -> tuple[jax.Array, ...]:
-    """Into at most `count` pieces, of which only the last may be smaller."""
+    """Split `array` into at most `count` pieces, of which only the last may be smaller."""
     if not array.shape[axis]:
         return (array,) * count
     return split(array, -(-array.shape[axis] // count), axis)
 
 
 def tensor_split(array: jax.Array, cuts: Any, axis: int = 0) -> tuple[jax.Array, ...]:
-    """Into a number of pieces, or at positions, which like a slice's may be negative or out of order."""
+    """Split `array` into a number of pieces, or at positions, which may be negative or out of order."""
     if np.ndim(cuts) == 0:
         return tuple(jnp.array_split(array, int(cuts), axis))
     before = (slice(None),) * range(array.ndim)[axis]
@@ -34,12 +34,14 @@ def tensor_split(array: jax.Array, cuts: Any, axis: int = 0) -> tuple[jax.Array,
 
 
 def flatten(array: jax.Array, start: int = 0, end: int = -1) -> jax.Array:
+    """`array` with the axes from `start` to `end`, both included, merged into one."""
     shape = array.shape or (1,)
     start, stop = start % len(shape), end % len(shape) + 1
     return array.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
 
 
 def unflatten(array: jax.Array, axis: int, sizes: Sequence[int]) -> jax.Array:
+    """`array` with `axis` split into axes of `sizes`, of which one may be -1."""
     axis %= array.ndim
     known = math.prod(size for size in sizes if size != -1)
     sizes = [array.shape[axis] // known if size == -1 else size for size in sizes]  # `reshape` cannot, if it is empty.
@@ -47,17 +49,17 @@ def unflatten(array: jax.Array, axis: int, sizes: Sequence[int]) -> jax.Array:
 
 
 def squeeze(array: jax.Array, axis: int | Sequence[int]) -> jax.Array:
-    """Leaves an axis alone unless its size is one, where `jnp.squeeze` raises."""
+    """`array` without those of the given axes whose size is one. `jnp.squeeze` raises for the others."""
     return array.squeeze([place for place in np.atleast_1d(axis).tolist() if array.ndim and array.shape[place] == 1])
 
 
 def swapaxes(array: jax.Array, first: int, second: int) -> jax.Array:
-    """Unlike `jnp.swapaxes`, it takes a 0-d array."""
+    """Like `jnp.swapaxes`, except that it takes a 0-d array."""
     return array.swapaxes(first, second) if array.ndim else array
 
 
 def expand(array: jax.Array, sizes: Sequence[int]) -> jax.Array:
-    """Broadcast, with -1 for a size that stays."""
+    """`array` broadcast to `sizes`, in which -1 keeps an axis as it is."""
     shape = [array.shape[axis] if size == -1 else size for axis, size in enumerate(sizes, -len(sizes))]
     return jnp.broadcast_to(array, shape)
 
@@ -69,7 +71,7 @@ def resize(array: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 def sliding_windows(array: jax.Array, axis: int, size: int, step: int) -> jax.Array:
-    """The windows take the place of `axis`, and their elements form a new last axis."""
+    """Windows of `size` along `axis`. They take that axis's place, and their elements form a new last one."""
     if not array.ndim:
         return array[None][:size]
     axis %= array.ndim
@@ -78,7 +80,7 @@ def sliding_windows(array: jax.Array, axis: int, size: int, step: int) -> jax.Ar
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> jax.Array:
-    """Passes over arrays of shape (0,), with which loops start an accumulation."""
+    """Join arrays along `axis`, passing over those of shape (0,), with which loops start an accumulation."""
     arrays = [array[...] for array in arrays]
     kept = [array for array in arrays if array.shape != (0,)]
     dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
@@ -86,11 +88,12 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> jax.Array:
 
 
 def diag_embed(array: jax.Array, offset: int = 0) -> jax.Array:
+    """From `[..., n]` to matrices `[..., m, m]` that have those elements on one diagonal."""
     return jnp.vectorize(lambda row: jnp.diag(row, offset), signature="(n)->(m,m)")(array)
 
 
 def meshgrid(*arrays: Any, indexing: str | None = None) -> tuple[jax.Array, ...]:
-    """Of arrays, 0-d ones too, or of one list of them. The default is "ij", where `jnp`'s is "xy"."""
+    """Grids from arrays, or from one list of them. The default indexing is "ij", where `jnp`'s is "xy"."""
     vectors = [array[...].ravel() for array in (arrays[0] if isinstance(arrays[0], list | tuple) else arrays)]
     return tuple(jnp.meshgrid(*vectors, indexing=indexing or "ij"))
 

@@ -27,7 +27,7 @@ def _is_mask_index(part: Any) -> bool:
 
 
 def _index_part(part: Any) -> Any:
-    """Sequences become arrays, and bytes a mask."""
+    """One entry of an index as JAX takes it: a sequence becomes an array, and an array of bytes a mask."""
     if isinstance(part, nnx.Variable):
         part = part[...]
     if isinstance(part, list | tuple | range):
@@ -41,7 +41,7 @@ def _index_part(part: Any) -> Any:
 
 
 def _index_parts(index: Any) -> list[Any]:
-    """A short list that holds more than numbers stands for a tuple, with an entry for each axis."""
+    """The entries of an index. A short list that holds more than numbers stands for a tuple."""
     is_short_list = isinstance(index, list) and len(index) <= _LONGEST_LIST_OF_AXES
     if isinstance(index, tuple) or (is_short_list and not all(map(np.isscalar, index))):
         return [_index_part(part) for part in index]
@@ -157,7 +157,7 @@ class _Selection:
 
 
 class _Item:
-    """The same, for a list, a dictionary or a NumPy array, which is changed in place."""
+    """What `at` gives for a list, a dictionary or a NumPy array, which is changed in place."""
 
     def __init__(self, container: Any, key: Any) -> None:
         self._container, self._key = container, key

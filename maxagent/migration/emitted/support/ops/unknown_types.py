@@ -12,7 +12,7 @@ from maxagent.migration.emitted.support.ops.ranking import max_along, min_along
 
 
 def is_array(value: Any) -> bool:
-    """Whether it would have been a tensor in PyTorch. NumPy's arrays are not."""
+    """Whether `value` would have been a tensor in PyTorch. NumPy's arrays would not."""
     return isinstance(value, jax.Array | nnx.Variable)
 
 
@@ -32,14 +32,14 @@ def min_of(array: jax.Array, other: Any) -> Any:
 
 
 def new_array(size_or_values: Any, dtype: Any) -> jax.Array:
-    """`torch.Tensor(3)` has three elements, and `torch.Tensor([3])` has one."""
+    """What `torch.Tensor` makes: from 3 an array of three zeros, and from [3] an array of that one value."""
     if isinstance(size_or_values, int | np.integer):
         return jnp.zeros(size_or_values, dtype)
     return jnp.array(size_or_values, dtype)
 
 
 def module_to(model: Module, target: Any) -> Module:
-    """`target` is a dtype, an array to take one from, or a device, which changes nothing."""
+    """`model` cast to the dtype of `target`, which is a dtype or an array. A device changes nothing."""
     if isinstance(target, type | np.dtype):
         return cast_module(model, target)
     return cast_module(model, target.dtype) if is_array(target) else model

@@ -40,7 +40,7 @@ def unless_view(array: jax.Array, is_view: bool) -> jax.Array:
 
 
 def gives_view(*indices: Any) -> bool:
-    """In PyTorch, indexing by numbers and slices does. Any other index makes a copy."""
+    """Whether PyTorch gives a view for these indices. Numbers and slices do, and any other index copies."""
     parts = [part for index in indices for part in (index if isinstance(index, tuple) else [index])]
     return not any(isinstance(part, bool | list | range) or getattr(part, "ndim", 0) for part in parts)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 def _windows(input: jax.Array, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> jax.Array:
-    """From `[..., *lengths]` to `[..., *kernel, *places]`."""
+    """The sliding windows of `input`: from `[..., *lengths]` to `[..., *kernel, *places]`."""
     first = input.ndim - len(kernel)
     for done, (width, step, spacing) in enumerate(zip(kernel, stride, dilation, strict=True)):
         axis = first + 2 * done

@@ -67,6 +67,8 @@ def _parameters(tree: Any) -> list[nnx.Param]:
 
 
 class _Step:
+    """A loss function with its gradients, jitted where the function allows that."""
+
     def __init__(self, function: Callable[..., Any], has_aux: bool) -> None:
         self._function, self._has_aux = function, has_aux
         self._jitted: Any = nnx.jit(self._differentiate, static_argnums=(0, 1))
@@ -149,6 +151,7 @@ def accumulate(grads: list[tuple[nnx.Param, jax.Array]]) -> None:
 
 
 def grad_of(parameter: Any) -> Any:
+    """The gradient that waits for this parameter's next step, or None."""
     if not isinstance(parameter, nnx.Variable):
         raise TypeError("Only a parameter keeps its gradient. For that of an array, use jax.grad.")
     return _GRADS.get(id(parameter), [None])[-1]
@@ -162,12 +165,14 @@ def set_grad(parameter: nnx.Variable, grad: jax.Array | None) -> None:
 
 
 def _with_grads(parameters: Any) -> list[nnx.Variable]:
+    """Those of a module's parameters, or of the given ones, that have a gradient waiting."""
     parameters = parameters.parameters() if isinstance(parameters, Module) else parameters
     parameters = [parameters] if isinstance(parameters, nnx.Variable) else parameters
     return [parameter for parameter in parameters if id(parameter) in _GRADS]
 
 
 def zero_grad(parameters: Module | Iterable[nnx.Variable], set_to_none: bool = True) -> None:
+    """Drop the waiting gradients of these parameters, or set them to zero."""
     for parameter in _with_grads(parameters):
         set_grad(parameter, None if set_to_none else jnp.zeros_like(grad_of(parameter)))
 
@@ -179,7 +184,7 @@ def _clipped(grads: list[jax.Array], max_norm: float, order: float) -> tuple[lis
 
 
 def clip_grad_norm(parameters: Any, max_norm: float, norm_type: float = 2.0, foreach: Any = None) -> jax.Array:
-    """Returns the norm before clipping."""
+    """Scale the waiting gradients down to a joint norm of at most `max_norm`. Returns the norm before that."""
     if not (parameters := _with_grads(parameters)):
         return jnp.zeros(())
     grads, norm = _clipped(list(map(grad_of, parameters)), max_norm, float(norm_type))
@@ -189,5 +194,6 @@ def clip_grad_norm(parameters: Any, max_norm: float, norm_type: float = 2.0, for
 
 
 def clip_grad_value(parameters: Any, clip_value: float, foreach: Any = None) -> None:
+    """Limit each element of the waiting gradients to plus or minus `clip_value`."""
     for parameter in _with_grads(parameters):
         set_grad(parameter, jnp.clip(grad_of(parameter), -clip_value, clip_value))

@@ -11,13 +11,13 @@ from maxagent.migration.emitted.support.optim.backward import _with_grads, grad_
 
 @jax.jit
 def _unscaled(grads: list[jax.Array], scale: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-    """Also whether all of them are finite."""
+    """The gradients divided by `scale`, and whether all of them are finite."""
     is_finite = jnp.array([jnp.isfinite(grad).all() for grad in grads], bool).all()
     return [(grad / scale).astype(grad.dtype) for grad in grads], is_finite
 
 
 class GradScaler(nnx.Pytree):
-    """A step whose gradients overflowed is skipped and the scale shrinks. After enough good steps it grows."""
+    """Scales the loss. A step whose gradients overflow is skipped and shrinks the scale, and good steps grow it."""
 
     def __init__(
         self,

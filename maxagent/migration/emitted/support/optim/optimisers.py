@@ -16,7 +16,7 @@ _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _stepped(kind: Any, switches: Any, settings: Any, values: Any, grads: Any, states: Any) -> Any:
-    """Each parameter has a state of its own, since one that has no gradient sits a step out."""
+    """Each parameter's new value and state. States are apart, since one with no gradient sits a step out."""
     transformation = kind.transformation({**settings, **dict(switches)})
     results = []
     for value, grad, state in zip(values, grads, states, strict=True):
@@ -32,7 +32,7 @@ def _is_on(setting: Any) -> bool:
 
 
 class Optimizer:
-    """A subclass gives the optax `direction` for a group's settings. Those can change without a new compilation."""
+    """The base of the optimisers. A subclass gives the optax `direction` for a group's settings."""
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if unknown := defaults.pop("options", {}).keys() - set(_IMPLEMENTATION_OPTIONS):
@@ -72,6 +72,7 @@ class Optimizer:
         zero_grad(self._all_parameters(), set_to_none)
 
     def step(self) -> None:
+        """Update each parameter that has a gradient waiting. A new learning rate needs no new compilation."""
         for group in self.param_groups:
             due = [parameter for parameter in group["params"] if grad_of(parameter) is not None]
             # Flags and zeros decide which steps the update has, so they are static under jit. The rest is traced.
@@ -94,7 +95,7 @@ class Optimizer:
         return {"state": {places[key]: state for key, state in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """From `state_dict`, or from that of PyTorch's optimiser of the same name."""
+        """Restore a `state_dict`, or that of PyTorch's optimiser of the same name."""
         saved = state_dict["param_groups"]
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("This state is of an optimiser with other groups of parameters.")
@@ -118,7 +119,7 @@ class Optimizer:
         return [jnp.asarray(int(state.get(name, 1))) if name == "step" else jnp.asarray(state[name]) for name in names]
 
     def __getstate__(self) -> dict[str, Any]:
-        """The ids of parameters mean nothing to a copy, so their states go in order."""
+        """The attributes, with the states in order, since the ids of parameters mean nothing to a copy."""
         return {**vars(self), "state": [self.state.get(id(parameter)) for parameter in self._all_parameters()]}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -137,6 +138,8 @@ def _momentum(group: dict[str, Any]) -> optax.GradientTransformation:
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, perhaps with momentum."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -163,6 +166,8 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """Adam, whose weight decay is added to the gradient unless it is decoupled."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -200,6 +205,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -214,6 +221,8 @@ class AdamW(Adam):
 
 
 class RMSprop(Optimizer):
+    """RMSprop, with `eps` added outside the square root as in PyTorch."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -240,6 +249,8 @@ class RMSprop(Optimizer):
 
 
 class Adadelta(Optimizer):
+    """Adadelta, whose steps are scaled by `lr` as in PyTorch."""
+
     def __init__(
         self,
         params: Iterable[Any],

@@ -10,7 +10,7 @@ from maxagent.migration.emitted.support.optim.optimisers import Optimizer
 
 
 class LRScheduler:
-    """A subclass gives `get_lr`, or the `rate` of one group."""
+    """The base of the schedules. A subclass gives `get_lr`, or the `rate` of one group."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer, self.last_epoch = optimizer, last_epoch
@@ -39,7 +39,7 @@ class LRScheduler:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also PyTorch's, which has no functions to put in the place of ours."""
+        """Restore a `state_dict`, also PyTorch's, which has no functions to replace ours."""
         vars(self).update({name: value for name, value in state_dict.items() if name != "lr_lambdas"})
 
 
@@ -52,6 +52,8 @@ def _cosine_between(start: float, end: float, progress: float) -> float:
 
 
 class LambdaLR(LRScheduler):
+    """The initial rate, times `lr_lambda(epoch)`."""
+
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Callable[[int], float] | Sequence[Any], last_epoch: int = -1
     ) -> None:
@@ -63,6 +65,8 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` every `step_size` epochs."""
+
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, last_epoch)
@@ -72,11 +76,15 @@ class StepLR(LRScheduler):
 
 
 class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` every epoch."""
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, 1, gamma, last_epoch)
 
 
 class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each of `milestones`."""
+
     def __init__(
         self, optimizer: Optimizer, milestones: Sequence[int], gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
@@ -88,6 +96,8 @@ class MultiStepLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
+    """Scales the rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` epochs."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -107,6 +117,8 @@ class LinearLR(LRScheduler):
 
 
 class ConstantLR(LinearLR):
+    """Scales the rate by `factor` for the first `total_iters` epochs."""
+
     def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
         super().__init__(optimizer, factor, 1.0, total_iters, last_epoch)
 
@@ -120,6 +132,8 @@ class ConstantLR(LinearLR):
 
 
 class CosineAnnealingLR(LRScheduler):
+    """Lowers the rate to `eta_min` along half a cosine, over `T_max` epochs."""
+
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
         self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, last_epoch)
@@ -134,6 +148,8 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
+    """Cosine annealing that restarts after `T_0` epochs, each period `T_mult` times the last."""
+
     def __init__(
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
@@ -152,6 +168,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
+    """Raises the rate to `max_lr` and lowers it again, while the momentum does the opposite."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -195,6 +213,8 @@ class OneCycleLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
+    """Hands over from one schedule to the next at each of `milestones`."""
+
     def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]) -> None:
         self.schedulers, self.milestones = list(schedulers), list(milestones)
         super().__init__(optimizer)
@@ -220,6 +240,8 @@ class SequentialLR(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the rate by `factor` once a metric has not improved for more than `patience` epochs."""
+
     def __init__(
         self,
         optimizer: Optimizer,

@@ -39,6 +39,8 @@ class _Recipe:
 
 
 class _ModuleType(ModuleMeta):
+    """The metaclass of `Module`, which notes the arrays of a traced module when its constructor returns."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__call__(*args, **kwargs)
         if recipe := vars(module).get("_recipe"):
@@ -47,7 +49,7 @@ class _ModuleType(ModuleMeta):
 
 
 def _recipe_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Recipe | None:
-    """Only while tracing, and only of arguments that outlive the trace."""
+    """A recipe of these arguments, or None unless JAX is tracing and they outlive the trace."""
     if not isinstance(jnp.zeros(()), jax.core.Tracer):
         return None
     kwargs = {name: value for name, value in kwargs.items() if name != "rngs"}
@@ -70,7 +72,7 @@ def _arrays_by_path(module: Any) -> dict[tuple[Any, ...], Any]:
 
 
 def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) -> dict[tuple[Any, ...], jax.Array]:
-    """Under jit, so that the arrays which are not wanted are never made."""
+    """The `wanted` arrays, from running the module's constructor under jit, which never makes the others."""
     recipe, cls = module._recipe, type(module)
     takes_stream = any(
         name == "rngs" or parameter.kind is parameter.VAR_KEYWORD
@@ -90,7 +92,7 @@ def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) ->
 
 
 def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:
-    """Random streams, rotary frequencies, masks and the like, and weights that a lenient load found no values for."""
+    """Compute the arrays of a model from `nnx.eval_shape` that no checkpoint gave, such as streams and masks."""
     built = [module for module in model.modules() if "_recipe" in vars(module)]
     for module in built:
         if wanted := {path: array for path, array in _arrays_by_path(module).items() if _is_abstract(array)}:

@@ -17,6 +17,8 @@ Shardings = jax.sharding.Sharding | Mapping[str, Any] | Callable[[str, tuple[int
 
 
 class UnmatchedKeys(NamedTuple):
+    """The keys that only the model has, and those that only the checkpoint has."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -77,7 +79,7 @@ def _put(variable: nnx.Variable, array: Any, sharding: Any) -> None:
 
 
 def _places(variables: Mapping[str, nnx.Variable], shardings: Shardings) -> dict[int, Any]:
-    """By each variable's `id`. Where `shardings` is silent, a variable stays on the mesh that it has."""
+    """Each variable's sharding, by its `id`. Where `shardings` is silent, it stays on the mesh that it has."""
     if isinstance(shardings, Mapping) and (unknown := shardings.keys() - variables.keys()):
         raise ValueError(f"shardings names {min(unknown)}, which is not in the model. Use state_dict's keys.")
     places: dict[int, Any] = {}
@@ -97,6 +99,7 @@ def _places(variables: Mapping[str, nnx.Variable], shardings: Shardings) -> dict
 
 
 def _under_the_models_names(model: Any, stored: dict[str, _Stored], strict: bool) -> dict[str, _Stored]:
+    """The stored tensors, after each module has renamed or converted its own."""
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         adapt, hook = getattr(module, "adapt_checkpoint", None), getattr(module, "before_loading", None)

@@ -44,7 +44,7 @@ def _in_memory(array: Any) -> _Stored:
 
 
 def _located(source: str | PathLike[str], patterns: list[str], **hub_options: Any) -> Path:
-    """`source` itself, or the folder with those files of the Hub's model of that name."""
+    """The path `source`, or else the folder with the matching files of the Hub's model of that name."""
     name = fspath(source)
     if Path(name).exists():
         return Path(name)
@@ -141,6 +141,7 @@ def _stored_tensors(
     tensors_in: Callable[[Path], dict[str, _Stored]] = _safetensors_in,
     **where: Any,
 ) -> dict[str, _Stored]:
+    """The tensors of a checkpoint or a mapping by their keys, without reading any."""
     if isinstance(source, Mapping):
         return {key: _in_memory(array) for key, array in source.items()}
     shards, homes = _checkpoint_files(source, names, **where)
