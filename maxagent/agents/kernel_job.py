@@ -19,16 +19,18 @@ from maxagent.runs import SearchRun, Store, StoredResult
 _TRIES = 3  # For a reference or a plan.
 
 
+@dataclasses.dataclass
 class KernelJobContext:
     """One job's store, run, LLM client and judges. `settings` is what the user asked for. Close it after use."""
 
-    def __init__(self, store: Store, run: SearchRun, allow_unconfined: bool, on_progress: Listener) -> None:
-        self.store = store
-        self.run = run
-        self.allow_unconfined = allow_unconfined
-        self.on_progress = on_progress
-        self.settings = run.settings["kernel"]
-        self.client = LlmClient(Llm.of_kernel_job(run), store.folder, run, on_progress)
+    store: Store
+    run: SearchRun
+    allow_unconfined: bool
+    on_progress: Listener
+
+    def __post_init__(self) -> None:
+        self.settings = self.run.settings["kernel"]
+        self.client = LlmClient(Llm.of_kernel_job(self.run), self.store.folder, self.run, self.on_progress)
         self._open_judges = contextlib.ExitStack()
 
     def close(self) -> None:
