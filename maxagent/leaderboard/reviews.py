@@ -6,8 +6,7 @@ from typing import Any
 
 from maxagent.errors import InputError
 from maxagent.runs import DEFAULT_FOLDER, Store
-from maxagent.runs.records import Decision
-from maxagent.runs.standings import Review
+from maxagent.runs.records import Decision, Review
 
 LONGEST_COMMENT = 10_000
 
@@ -25,7 +24,7 @@ class Reviews:
     rejected_as: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "reviews": [one.to_json() for one in self.reviews]}
+        return {**vars(self), "reviews": [review.to_json() for review in self.reviews]}
 
 
 def review(
@@ -36,7 +35,7 @@ def review(
         raise InputError(f"There is no decision {decision!r}. Give 'approved' or 'rejected'.")
     if len(comment) > LONGEST_COMMENT:
         raise InputError(f"The comment has {len(comment):,} characters. Shorten it to {LONGEST_COMMENT:,}.")
-    comment = comment.encode(errors="replace").decode().strip()
+    comment = comment.encode(errors="replace").decode().strip()  # SQLite refuses lone surrogates.
     with Store(runs, create=False) as store:
         found = store.candidate(candidate)
         verdict = found.result["verdict"]

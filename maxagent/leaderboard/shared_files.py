@@ -3,22 +3,18 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from maxagent.atomic_files import replacing
 from maxagent.errors import InputError
-from maxagent.leaderboard.spreadsheet import as_csv
+from maxagent.leaderboard.spreadsheet import as_csv, encode_csv
 
 _START_BYTES = 1000
 _REPORT_MARK = b'<meta name="generator" content="maxagent">'
 
 
-def encode_csv(text: str) -> bytes:
-    """The byte-order mark tells Excel that it is UTF-8."""
-    return text.encode("utf-8-sig")
-
-
 def write_shared_files(files: Mapping[Path, bytes], *, force: bool) -> None:
-    """Without `force`, each replaces only an earlier output of its own kind. If one is refused, none is written."""
+    """Write all of `files`, or none if one is refused. Without `force`, each replaces only an output of its kind."""
     try:
         for file, content in files.items():
             _require_replaceable(file, content, force)
@@ -46,7 +42,8 @@ def _require_replaceable(file: Path, content: bytes, force: bool) -> None:
         raise InputError(f"{file} {problem}. Choose another file, or pass --force.")
 
 
-def _kind_of(start: bytes) -> str | None:
+def _kind_of(start: bytes) -> Literal["spreadsheet", "report"] | None:
+    """Which of our outputs a file is, if any, by its first bytes."""
     if start.startswith(encode_csv(as_csv([]))):
         return "spreadsheet"
     return "report" if start.startswith(b"<!doctype html>") and _REPORT_MARK in start else None

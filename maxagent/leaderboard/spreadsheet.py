@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from maxagent.leaderboard.text import inert
+from maxagent.leaderboard.escaping import without_controls
 from maxagent.local_paths import PathHider
 
 _COLUMNS = (
@@ -16,11 +16,13 @@ _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")
 
 
 def as_csv(candidates: list[dict[str, Any]]) -> str:
-    """It is for sharing, so it holds no local paths."""
+    """The `candidates` of a `Leaderboard`'s JSON as CSV. It is for sharing, so it holds no local paths."""
     # The note of a kernel that was given is its file.
     given = [candidate["note"] for candidate in candidates if candidate["parent"] is None]
-    hide_paths = PathHider([*given, *(candidate["path"] for candidate in candidates[:1])])
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    in_the_runs_folder = [candidate["path"] for candidate in candidates[:1]]
+    hide_paths = PathHider([*given, *in_the_runs_folder])
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_COLUMNS)
     for candidate in candidates:
         row = candidate | {"path": "/".join(Path(candidate["path"]).parts[-2:])}  # Within the runs folder.
@@ -29,9 +31,14 @@ def as_csv(candidates: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
+def encode_csv(text: str) -> bytes:
+    """CSV as a file's bytes, with the byte-order mark that tells Excel that it is UTF-8."""
+    return text.encode("utf-8-sig")
+
+
 def _cell(value: Any) -> Any:
-    """A leading apostrophe makes a spreadsheet take the rest as text."""
+    """A value that no spreadsheet takes for a formula. A leading apostrophe makes it take the rest as text."""
     if not isinstance(value, str):
         return value
-    text = inert(value)
+    text = without_controls(value)
     return f"'{text}" if text.lstrip().startswith(_STARTS_A_FORMULA) else text

@@ -93,6 +93,15 @@ class Standing(NamedTuple):
         return self.kind in (Tier.COMPILED_BOUND, Tier.LOWERED_BOUND)
 
 
+class FailureSite(NamedTuple):
+    """Where a kernel failed, from its diagnosis: an error's stage and line, or the wrong output and its inputs."""
+
+    stage: str | None
+    line: int | None
+    output: int | None
+    inputs: str | None
+
+
 class Standings:
     """The store's `standings` table, and the reviews and measurements that change it."""
 
@@ -128,6 +137,17 @@ class Standings:
         """The ids of the candidates that were rejected, or that failed when they were measured."""
         query = "SELECT id FROM standings WHERE run = ? AND (decision = 'rejected' OR device_verdict != 'correct')"
         return {candidate for (candidate,) in self._database.execute(query, [run]).fetchall()}
+
+    def failure_sites(self, run: str) -> dict[str, FailureSite]:
+        """By its id, where each of a run's candidates failed that broke no named rule."""
+        facts = ", ".join(f"json_extract(latest, '$.diagnosis.{key}')" for key in FailureSite._fields)
+        failures = f"""
+            SELECT standings.id, coalesce(measurements.result, candidates.result) AS latest
+            FROM standings JOIN candidates USING (id) LEFT JOIN measurements ON measurements.id = measurement
+            WHERE standings.run = ? AND kind = {Tier.FAILED:d} AND rule IS NULL"""
+        # SQLite's JSON functions refuse a result that holds NaN.
+        rows = self._database.execute(f"SELECT id, {facts} FROM ({failures}) WHERE json_valid(latest)", [run])
+        return {candidate: FailureSite(*site) for candidate, *site in rows.fetchall()}
 
     def add_review(self, candidate: str, decision: Decision | None, comment: str) -> Review:
         """Record a review. The same one twice in a row, as from a double click, is stored once."""

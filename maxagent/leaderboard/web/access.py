@@ -16,7 +16,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 @dataclass(frozen=True)
 class Guard:
-    """`ask_for_link` answers a request that has no token, or that of another server."""
+    """Middleware that admits requests. `ask_for_link` answers one that has no token, or that of another server."""
 
     token: str
     ask_for_link: Handler
@@ -36,16 +36,20 @@ class Guard:
             # Under `strict`, a link that was clicked in a notebook or a web terminal would arrive without the cookie.
             response.set_cookie(cookie, self.token, httponly=True, samesite="lax")
             return response
-        return await (answer if self._is_token(request.cookies.get(cookie)) else self.ask_for_link)(request)
+        if self._is_token(request.cookies.get(cookie)):
+            return await answer(request)
+        return await self.ask_for_link(request)
 
     def _is_token(self, given: str | None) -> bool:
         return secrets.compare_digest((given or "").encode(), self.token.encode())
 
 
 def _is_from_elsewhere(request: Request, host: str) -> bool:
-    """A page on another port of this machine is sent the cookie too, so only its origin tells it apart."""
+    """Whether another site may have sent it. One on another port of this machine would send the cookie too."""
     origin = request.headers.get("origin")
-    return origin != f"http://{host}" and (origin is not None or request.method not in ("GET", "HEAD"))
+    if origin is None:  # A browser leaves it out only of requests that read.
+        return request.method not in ("GET", "HEAD")
+    return origin != f"http://{host}"
 
 
 def _is_navigation(request: Request) -> bool:
@@ -53,5 +57,5 @@ def _is_navigation(request: Request) -> bool:
 
 
 def _without_token(request: Request) -> Response:
-    """So that it is in no address that is copied, bookmarked or sent as a referrer."""
+    """A redirect that keeps the token out of any address that is copied, bookmarked or sent as a referrer."""
     return RedirectResponse(request.url.remove_query_params("token"), 303)

@@ -3,15 +3,19 @@
 import difflib
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
-_CONTEXT = 3
-_MOST_HIGHLIGHTED, _MOST_ALIGNED = 200_000, 5000  # Characters, and lines. Beyond them, both would take seconds.
+_CONTEXT_LINES = 3
+# Beyond these sizes, highlighting and aligning would each take seconds.
+_MOST_HIGHLIGHTED_CHARACTERS = 200_000
+_MOST_ALIGNED_LINES = 5000
+_MOST_EXACTLY_ALIGNED_LINES = 1000
 _STYLES = {
     Token.Keyword: "keyword",
     Token.Operator.Word: "keyword",
@@ -23,107 +27,167 @@ _STYLES = {
     Token.Name.Decorator: "name",
 }
 
-Piece = tuple[str, str]  # CSS classes, and text.
+
+class Piece(NamedTuple):
+    """A part of a line, with its CSS classes."""
+
+    style: str
+    text: str
 
 
 @dataclass(frozen=True)
 class Line:
-    """`marks` are CSS classes."""
+    """A line of one of the two sources. `marks` are the CSS classes of the whole line."""
 
     number: int
     pieces: list[Piece]
     marks: str
 
 
+Row = tuple[Line | None, Line | None]  # An old line beside a new one. Either may have no counterpart.
+
+
 @dataclass(frozen=True)
 class Hunk:
-    """A folded one holds unchanged lines."""
+    """Consecutive rows. A folded hunk holds unchanged ones, and is shown only when it is asked for."""
 
-    rows: list[tuple[Line | None, Line | None]]
+    rows: list[Row]
     is_folded: bool = False
 
 
-@functools.cache
-def _style(token: Any) -> str:
-    return next((_STYLES[kind] for kind in reversed(token.split()) if kind in _STYLES), "")
+class _Stretch(NamedTuple):
+    """The indices of some old lines, and of the new lines that take their place."""
+
+    old: range
+    new: range
+    differs: bool
 
 
-def _lines(source: str) -> list[list[Piece]]:
-    if not source:
-        return []
-    source = source.replace("\r\n", "\n").removesuffix("\n")
-    tokens = PythonLexer().get_tokens_unprocessed(source + "\n") if len(source) < _MOST_HIGHLIGHTED else None
-    lines: list[list[Piece]] = [[]]
-    for _, token, text in tokens or [(0, Token.Text, source + "\n")]:
-        style = _style(token)
-        for place, part in enumerate(text.split("\n")):
-            lines += [[]] * bool(place)
-            if lines[-1] and lines[-1][-1][0] == style:
-                lines[-1][-1] = style, lines[-1][-1][1] + part
-            elif part:
-                lines[-1].append((style, part))
-    return lines[:-1]
+@dataclass(frozen=True)
+class _Side:
+    """One of the two sources, with the CSS classes for its changed lines and for the lines that are `flagged`."""
 
+    lines: list[list[Piece]]
+    change_mark: str
+    flag_mark: str
+    flagged: Collection[int]
 
-def _text(pieces: list[Piece]) -> str:
-    return "".join(text for _, text in pieces)
+    def line(self, index: int | None, counterpart: list[Piece] | None, differs: bool) -> Line | None:
+        if index is None:
+            return None
+        number, pieces = index + 1, self.lines[index]
+        if differs and counterpart:
+            pieces = _with_change_marked(pieces, _text(counterpart))
+        marks = self.change_mark if differs else ""
+        if number in self.flagged:
+            marks += f" {self.flag_mark}"
+        return Line(number, pieces, marks)
 
-
-def _shared_start(one: str, other: str) -> int:
-    return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))
-
-
-def _with_change_marked(pieces: list[Piece], other: str) -> list[Piece]:
-    """What lies between the start and the end that it shares with `other`, out to whole words."""
-    own = _text(pieces)
-    start = _shared_start(own, other)
-    stop = len(own) - _shared_start(own[start:][::-1], other[start:][::-1])
-    while start and own[start - 1].isalnum():
-        start -= 1
-    while stop < len(own) and own[stop].isalnum():
-        stop += 1
-    if not own[:start].strip() and stop == len(own):
-        return pieces
-    marked, offset = [], 0
-    for style, text in pieces:
-        first, last = max(start - offset, 0), max(stop - offset, 0)
-        marked += [(style, text[:first]), (f"{style} change", text[first:last]), (style, text[last:])]
-        offset += len(text)
-    return [piece for piece in marked if piece[1]]
+    def pieces(self, index: int | None) -> list[Piece] | None:
+        return None if index is None else self.lines[index]
 
 
 def side_by_side(
     old: str, new: str, *, folds: bool = True, unrun: Collection[int] = (), by_model: Collection[int] = ()
 ) -> list[Hunk]:
-    """`unrun` are lines of `old` to mark, and `by_model` lines of `new`."""
-    left, right = _lines(old), _lines(new)
-    is_short = max(len(left), len(right)) < _MOST_ALIGNED // 5
-    matcher = difflib.SequenceMatcher(None, list(map(_text, left)), list(map(_text, right)), autojunk=not is_short)
+    """Align two sources. `unrun` are the numbers of lines to flag in `old`, and `by_model` of those in `new`."""
+    left = _Side(_highlighted_lines(old), "removed", "unrun", unrun)
+    right = _Side(_highlighted_lines(new), "added", "by-model", by_model)
+    stretches = _align(left.lines, right.lines)
+    hunks: list[Hunk] = []
+    for position, stretch in enumerate(stretches):
+        rows = list(_rows(stretch, left, right))
+        if folds and not stretch.differs:
+            hunks += _folded(rows, is_first=position == 0, is_last=position == len(stretches) - 1)
+        else:
+            hunks.append(Hunk(rows))
+    return [hunk for hunk in hunks if hunk.rows]
 
-    def row(one: int | None, other: int | None, differs: bool) -> tuple[Line | None, Line | None]:
-        def line(lines: list[list[Piece]], at: int, rival: list[Piece] | None, marks: str) -> Line:
-            pieces = _with_change_marked(lines[at], _text(rival)) if differs and rival else lines[at]
-            return Line(at + 1, pieces, marks)
 
-        before, after = None, None
-        if one is not None:
-            marks = "removed" * differs + " unrun" * (one + 1 in unrun)
-            before = line(left, one, None if other is None else right[other], marks)
-        if other is not None:
-            marks = "added" * differs + " by-model" * (other + 1 in by_model)
-            after = line(right, other, None if one is None else left[one], marks)
-        return before, after
+def _align(old: Sequence[list[Piece]], new: Sequence[list[Piece]]) -> list[_Stretch]:
+    length = max(len(old), len(new))
+    if length > _MOST_ALIGNED_LINES:
+        return [_Stretch(range(len(old)), range(len(new)), differs=True)]
+    is_long = length >= _MOST_EXACTLY_ALIGNED_LINES
+    matcher = difflib.SequenceMatcher(None, list(map(_text, old)), list(map(_text, new)), autojunk=is_long)
+    return [
+        _Stretch(range(old_start, old_stop), range(new_start, new_stop), differs=tag != "equal")
+        for tag, old_start, old_stop, new_start, new_stop in matcher.get_opcodes()
+    ]
 
-    def hunks() -> Iterator[Hunk]:
-        too_long = max(len(left), len(right)) > _MOST_ALIGNED
-        for tag, *ends in [("replace", 0, len(left), 0, len(right))] if too_long else matcher.get_opcodes():
-            pairs = itertools.zip_longest(range(*ends[:2]), range(*ends[2:]))
-            rows = [row(one, other, tag != "equal") for one, other in pairs]
-            head = _CONTEXT * bool(ends[0] or ends[2])
-            tail = len(rows) - _CONTEXT * ((ends[1], ends[3]) != (len(left), len(right)))
-            if folds and tag == "equal" and tail - head > _CONTEXT:
-                yield from (Hunk(rows[:head]), Hunk(rows[head:tail], is_folded=True), Hunk(rows[tail:]))
-            else:
-                yield Hunk(rows)
 
-    return [one for one in hunks() if one.rows]
+def _rows(stretch: _Stretch, left: _Side, right: _Side) -> Iterator[Row]:
+    for old, new in itertools.zip_longest(stretch.old, stretch.new):
+        yield left.line(old, right.pieces(new), stretch.differs), right.line(new, left.pieces(old), stretch.differs)
+
+
+def _folded(rows: list[Row], *, is_first: bool, is_last: bool) -> list[Hunk]:
+    """Unchanged rows, with all folded away but those next to a change, if that hides enough of them."""
+    start = 0 if is_first else _CONTEXT_LINES
+    stop = len(rows) if is_last else len(rows) - _CONTEXT_LINES
+    if stop - start <= _CONTEXT_LINES:
+        return [Hunk(rows)]
+    return [Hunk(rows[:start]), Hunk(rows[start:stop], is_folded=True), Hunk(rows[stop:])]
+
+
+def _highlighted_lines(source: str) -> list[list[Piece]]:
+    if not source:
+        return []
+    source = source.replace("\r\n", "\n").removesuffix("\n") + "\n"
+    lines: list[list[Piece]] = [[]]
+    for style, text in _tokens(source):
+        first, *later = text.split("\n")
+        _append(lines[-1], style, first)
+        for part in later:
+            lines.append([])
+            _append(lines[-1], style, part)
+    return lines[:-1]
+
+
+def _tokens(source: str) -> list[Piece]:
+    if len(source) > _MOST_HIGHLIGHTED_CHARACTERS:
+        return [Piece("", source)]
+    return [Piece(_style(token), text) for _, token, text in PythonLexer().get_tokens_unprocessed(source)]
+
+
+@functools.cache
+def _style(token: Any) -> str:
+    """The CSS class for a Pygments token, or for the nearest more general one that has a class."""
+    return next((_STYLES[kind] for kind in reversed(token.split()) if kind in _STYLES), "")
+
+
+def _append(line: list[Piece], style: str, text: str) -> None:
+    """Add text to a line, as part of its last piece if that has the same style."""
+    if line and line[-1].style == style:
+        line[-1] = Piece(style, line[-1].text + text)
+    elif text:
+        line.append(Piece(style, text))
+
+
+def _text(pieces: list[Piece]) -> str:
+    return "".join(piece.text for piece in pieces)
+
+
+def _with_change_marked(pieces: list[Piece], counterpart: str) -> list[Piece]:
+    """Mark the part of a line that differs from its counterpart, unless that is all of it."""
+    text = _text(pieces)
+    start, stop = _changed_span(text, counterpart)
+    if not text[:start].strip() and stop == len(text):
+        return pieces
+    marked, offset = [], 0
+    for style, part in pieces:
+        first, last = max(start - offset, 0), max(stop - offset, 0)
+        marked += [Piece(style, part[:first]), Piece(f"{style} change", part[first:last]), Piece(style, part[last:])]
+        offset += len(part)
+    return [piece for piece in marked if piece.text]
+
+
+def _changed_span(text: str, other: str) -> tuple[int, int]:
+    """What lies between the start and the end that `text` shares with `other`, widened to whole words."""
+    start = len(os.path.commonprefix([text, other]))
+    stop = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+    while start and text[start - 1].isalnum():
+        start -= 1
+    while stop < len(text) and text[stop].isalnum():
+        stop += 1
+    return start, stop

@@ -12,9 +12,9 @@ import jinja2
 from markupsafe import Markup, escape
 
 from maxagent.evidence import describe_evidence, describe_speedup, time_source
-from maxagent.leaderboard.terminal import diagnosis_rows
-from maxagent.leaderboard.text import inert
-from maxagent.leaderboard.web import charts, digests, migrations
+from maxagent.leaderboard.descriptions import describe_workload, diagnosis_rows
+from maxagent.leaderboard.escaping import without_controls
+from maxagent.leaderboard.web import charts, migrations, table
 from maxagent.leaderboard.web.diffs import side_by_side
 from maxagent.migration.output import report_contents
 
@@ -25,7 +25,7 @@ _BETWEEN_NAMES = re.compile(r"(?<=[(\[])|(?<=[.,=*/])(?![\d\s.,=*/])")
 
 
 def render(template: str, **values: Any) -> Markup:
-    """Every text passes through `values["hide_paths"]`, if that is given."""
+    """Render a template. Every text in it passes through `values["hide_paths"]`, if that is given."""
     return Markup(_templates().get_template(f"{template}.html").render(**values))
 
 
@@ -37,7 +37,7 @@ def warm_up() -> None:
 
 
 def policy_hash(text: str) -> str:
-    """What admits an inline style or script in a Content-Security-Policy."""
+    """The hash that admits an inline style or script in a Content-Security-Policy."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
@@ -50,29 +50,41 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["moment"] = lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M} UTC"
-    templates.filters["figure"] = lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.4g}"
-    templates.filters["dollars"] = lambda value: f"${value:.4f}" if 0 < value < 0.01 else f"${value:.2f}"
-    templates.filters.update(breakable=_breakable, speedup=describe_speedup, with_code=_with_code)
-    templates.globals.update(charts=charts, contents=report_contents, diagnosis_rows=diagnosis_rows)
-    templates.globals.update(describe=digests.describe, filters=digests.FILTERS, finished=migrations.finished)
-    templates.globals.update(describe_evidence=describe_evidence, time_source=time_source)
+    templates.filters.update(
+        breakable=_breakable,
+        dollars=lambda value: f"${value:.4f}" if 0 < value < 0.01 else f"${value:.2f}",
+        figure=lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.4g}",
+        moment=lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M} UTC",
+        speedup=describe_speedup,
+        with_code=_with_code,
+    )
+    templates.globals.update(
+        charts=charts,
+        contents=report_contents,
+        describe_evidence=describe_evidence,
+        describe_workload=describe_workload,
+        diagnosis_rows=diagnosis_rows,
+        filters=table.FILTERS,
+        finished=migrations.finished,
+        time_source=time_source,
+    )
     return templates
 
 
 @jinja2.pass_context
 def _finalize(context: jinja2.runtime.Context, value: Any) -> Any:
-    if type(value) is not str:
+    """Clean each value that a template prints."""
+    if type(value) is not str:  # `Markup`, its subclass, was cleaned when it was rendered.
         return value
     hide_paths = context.get("hide_paths")
-    return inert(hide_paths(value) if hide_paths else value)
+    return without_controls(hide_paths(value) if hide_paths else value)
 
 
 def _breakable(code: str) -> Markup:
-    """A long line may then wrap between names, even where it has no space."""
-    return Markup("<wbr>").join(_BETWEEN_NAMES.split(inert(code)))
+    """A line of code that may wrap between names, even where it has no space."""
+    return Markup("<wbr>").join(_BETWEEN_NAMES.split(without_controls(code)))
 
 
 def _with_code(sentence: str) -> Markup:
-    """For maxagent's own sentences, which put code between backticks."""
+    """One of maxagent's own sentences, with what it has between backticks set as code."""
     return Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(sentence))))

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import uvicorn
+from markupsafe import Markup
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
@@ -21,18 +22,19 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from maxagent.errors import InputError, Outage
+from maxagent.leaderboard.board import leaderboard
 from maxagent.leaderboard.reviews import LONGEST_COMMENT, review
-from maxagent.leaderboard.standings import leaderboard
+from maxagent.leaderboard.spreadsheet import encode_csv
 from maxagent.leaderboard.web import rendering
 from maxagent.leaderboard.web.access import LOOPBACK, Guard, Handler
-from maxagent.leaderboard.web.digests import Query
 from maxagent.leaderboard.web.pages import Pages
+from maxagent.leaderboard.web.table import Query
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, MigrationRun, Store
 
 DEFAULT_PORT = 8642
 
-_LARGEST_FORM = 12 * LONGEST_COMMENT + 1000
+_LARGEST_FORM = 12 * LONGEST_COMMENT + 1000  # A character may take 12 bytes in a URL's encoding.
 _NEEDS_LINK = (
     "Open the link that `maxagent leaderboard --serve` printed, with its token. Each start of the server has a new one."
 )
@@ -53,16 +55,17 @@ async def _guarded(guard: Guard, request: Request, answer: Handler) -> Response:
 
 
 async def _form(request: Request) -> dict[str, Any] | None:
-    """None if it is too large."""
+    """The fields of a posted form, or None if it is too large."""
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _LARGEST_FORM:
+        body += chunk
+        if len(body) > _LARGEST_FORM:
             return None
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
 def _problem(status: int, message: str, comment: str = "", title: str = "That did not work") -> Response:
-    """It holds its style, which a browser without the token could not fetch. A `comment` is handed back."""
+    """An error page, which hands a `comment` back. It holds its style, which a browser without the token needs."""
     body = rendering.render("problem", title=title, message=message, comment=comment)
     page = rendering.render("page", title=title, body=body, style=rendering.STYLE, pages={"is_served": True})
     return HTMLResponse(page, status)
@@ -73,20 +76,26 @@ async def _ask_for_link(request: Request) -> Response:
     return _problem(403, _NEEDS_LINK, form.get("comment", ""), title="This needs the server's link")
 
 
-def _complain(request: Request, error: Exception) -> Response:
+def _error_page(request: Request, error: Exception) -> Response:
     status = 503 if isinstance(error, Outage) else 404
     return _problem(status, str(error) if isinstance(error, InputError) else "There is no such page.")
 
 
 class _Site:
+    """The server's endpoints. Each request opens the store afresh, so it sees what a search has just written."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def page(self, view: Callable[[Pages, Request], tuple[str, Any]]) -> Callable[[Request], Response]:
+    def page(self, view: Callable[[Pages, Request], tuple[str, Markup]]) -> Callable[[Request], Response]:
+        """The endpoint for a `view`, which gives a page's title and body."""
+
         def endpoint(request: Request) -> Response:
             with Store(self._folder, create=False) as store:
-                pages, revision = Pages(store, is_served=True), store.revision()
-                return HTMLResponse(pages.whole(*view(pages, request), revision=revision))
+                revision = store.revision()  # It is read first, so that a write during the rendering counts as news.
+                pages = Pages(store, is_served=True)
+                title, body = view(pages, request)
+                return HTMLResponse(pages.whole(title, body, revision=revision))
 
         return endpoint
 
@@ -97,7 +106,7 @@ class _Site:
     def csv(self, request: Request) -> Response:
         board = leaderboard(request.path_params["name"], runs=self._folder)
         disposition = {"Content-Disposition": f'attachment; filename="{board.run}.csv"'}
-        return Response(board.to_csv().encode("utf-8-sig"), headers=disposition, media_type="text/csv")
+        return Response(encode_csv(board.to_csv()), headers=disposition, media_type="text/csv")
 
     async def review(self, request: Request) -> Response:
         if (form := await _form(request)) is None:
@@ -110,30 +119,36 @@ class _Site:
         return RedirectResponse(f"/candidates/{reviews.candidate}#review", 303)
 
 
-def _run(pages: Pages, request: Request) -> tuple[str, Any]:
-    run, given = pages.store.run(request.path_params["name"]), request.query_params
-    return run.subject, pages.migration(run, given.get("file")) if isinstance(run, MigrationRun) else pages.run(
-        run, Query.read(given)
-    )
+def _index_page(pages: Pages, request: Request) -> tuple[str, Markup]:
+    return "Runs", pages.index()
 
 
-def _candidate(pages: Pages, request: Request) -> tuple[str, Any]:
+def _run_page(pages: Pages, request: Request) -> tuple[str, Markup]:
+    run = pages.store.run(request.path_params["name"])
+    if isinstance(run, MigrationRun):
+        return run.subject, pages.migration(run, request.query_params.get("file"))
+    return run.subject, pages.run(run, Query.read(request.query_params))
+
+
+def _candidate_page(pages: Pages, request: Request) -> tuple[str, Markup]:
     candidate = pages.store.candidate(request.path_params["name"])
-    return candidate.id, pages.candidate(candidate, request.query_params.get("against", "").strip() or "parent")
+    against = request.query_params.get("against", "").strip() or "parent"
+    return candidate.id, pages.candidate(candidate, against)
 
 
 def application(runs: str | Path, token: str) -> Starlette:
+    """The web application over the store in `runs`, which answers only those who hold `token`."""
     site = _Site(Path(runs))
     routes = [
-        Route("/", site.page(lambda pages, request: ("Runs", pages.index()))),
+        Route("/", site.page(_index_page)),
         Route("/revision", site.revision),
-        Route("/runs/{name}", site.page(_run)),
+        Route("/runs/{name}", site.page(_run_page)),
         Route("/runs/{name}/standings.csv", site.csv),
-        Route("/candidates/{name}", site.page(_candidate)),
+        Route("/candidates/{name}", site.page(_candidate_page)),
         Route("/candidates/{name}/reviews", site.review, methods=["POST"]),
         Mount("/static", StaticFiles(directory=rendering.STATIC)),
     ]
-    handlers: Any = {InputError: _complain, 404: _complain}
+    handlers: Any = {InputError: _error_page, 404: _error_page}
     guard = Middleware(BaseHTTPMiddleware, functools.partial(_guarded, Guard(token, _ask_for_link)))
     return Starlette(routes=routes, middleware=[guard], exception_handlers=handlers)
 
@@ -163,7 +178,7 @@ def serve_leaderboard(
 
 
 def _listening(port: int | None) -> socket.socket:
-    """Without a `port`, the usual one if it is free, and else any."""
+    """A socket on loopback. Without a `port`, it has the usual one if that is free, and else any."""
     try:
         listener = socket.create_server((LOOPBACK, DEFAULT_PORT if port is None else port))
     except (OSError, OverflowError) as error:

@@ -118,11 +118,11 @@ function filterHere() {
 function sortHere(heading) {
   const sign = heading.ariaSort === "ascending" ? -1 : 1;
   const body = heading.closest("table").tBodies[0];
-  const compare = (one, other) =>
-    (one.dataset.group ?? 0) - (other.dataset.group ?? 0) ||
-    ("key" in one.dataset ? one.dataset.key - other.dataset.key : one.textContent.localeCompare(other.textContent));
+  const compare = (left, right) =>
+    (left.dataset.group ?? 0) - (right.dataset.group ?? 0) ||
+    ("key" in left.dataset ? left.dataset.key - right.dataset.key : left.textContent.localeCompare(right.textContent));
   const place = heading.cellIndex;
-  body.append(...[...body.rows].sort((one, other) => sign * compare(one.cells[place], other.cells[place])));
+  body.append(...[...body.rows].sort((left, right) => sign * compare(left.cells[place], right.cells[place])));
   for (const other of heading.parentElement.cells) other.ariaSort = null;
   heading.ariaSort = sign > 0 ? "ascending" : "descending";
 }

@@ -10,12 +10,10 @@ from maxagent.runs.ranking import Gain
 from maxagent.runs.standings import Standing
 from maxagent.source_files import unified_diff
 
-_LATER_FACTS = "rejected_as", "device_verdict", "device_ms"
-
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`candidates` are best first, then those that were rejected, then the failures. `gain` is the winner's."""
+    """A run's `candidates`: the best first, then the rejected ones, then the failures. `gain` is the winner's."""
 
     run: str
     workload: str
@@ -26,21 +24,26 @@ class Leaderboard:
     gain: Gain | None = None
 
     def to_json(self) -> dict[str, Any]:
-        rows = [
-            one.to_json() | {name: getattr(self.standings.get(one.id), name, None) for name in _LATER_FACTS}
-            for one in self.candidates
-        ]
         return {
             "run": self.run,
             "workload": self.workload,
             "target": self.target,
             "winner": self.winner,
             "gain": self.gain and vars(self.gain),
-            "candidates": rows,
+            "candidates": [self._row(candidate) for candidate in self.candidates],
         }
 
     def to_csv(self) -> str:
         return as_csv(self.to_json()["candidates"])
+
+    def _row(self, candidate: Candidate) -> dict[str, Any]:
+        """A candidate as JSON, with what reviewers and devices found after its run had judged it."""
+        standing = self.standings.get(candidate.id)
+        return candidate.to_json() | {
+            "rejected_as": standing.rejected_as if standing else None,
+            "device_verdict": standing.device_verdict if standing else None,
+            "device_ms": standing.device_ms if standing else None,
+        }
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def leaderboard(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER) ->
     with Store(runs, create=False) as store:
         found = store.kernel_run(run)
         candidates = store.candidates(found)
-        standings = {one.id: one for one in store.standings.of(found.id)}
+        standings = {standing.id: standing for standing in store.standings.of(found.id)}
         ranked = sorted(candidates, key=lambda candidate: standings[candidate.id].table_key)
         winner = ranked[0] if ranked and standings[ranked[0].id].may_win else None
         gain = store.gain_over_seed(winner) if winner else None
