@@ -1,3 +1,5 @@
+"""`python -m maxagent`, which is the same as the `maxagent` command."""
+
 from maxagent.cli import main
 
 main()

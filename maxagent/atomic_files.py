@@ -30,7 +30,10 @@ _NO_LINKS_HERE = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 @dataclass(frozen=True)
 class NewFile:
-    """`mode` is narrowed by the umask. A file that is replaced keeps its own, and gains only the executable bits."""
+    """A file to write.
+
+    `mode` is narrowed by the umask. A file that is replaced keeps its own mode, and gains only the executable bits.
+    """
 
     content: bytes
     mode: int = 0o666
@@ -41,7 +44,7 @@ Changes = Mapping[str, NewFile | None]  # By relative path. None removes a file.
 
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """Yields a path to write. It then takes the place of `file`, or of the link of that name."""
+    """Yield a path to write. It then takes the place of `file`, or of the link of that name."""
     partial = file.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield partial
@@ -58,7 +61,7 @@ def _linked_parent(folder: Path, path: str) -> Path | None:
 
 
 def require_writable(folder: Path, paths: Iterable[str]) -> None:
-    """Refuses what no update could do, whether or not it may overwrite."""
+    """Raise `InputError` if no update could write these paths, even one that may overwrite."""
     for path in (f"{_UPDATE}/{_PLAN}", *paths):
         if link := _linked_parent(folder, path):
             raise InputError(f"{link} is a link, and nothing is written through one. Remove it, or use another folder.")
@@ -73,7 +76,10 @@ def require_writable(folder: Path, paths: Iterable[str]) -> None:
 
 
 def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
-    """`plan` is asked for the changes while no other update can run, so what it finds in `folder` stays true."""
+    """Make all the changes that `plan` returns, or none.
+
+    `plan` is called while no other update can run, so what it finds in `folder` stays true.
+    """
     folder = folder.resolve()
     while not folder.exists():
         if _create(folder, plan()):
@@ -92,7 +98,7 @@ def update_folder(folder: Path, plan: Callable[[], Changes]) -> None:
 
 @contextlib.contextmanager
 def held_still(folder: Path) -> Iterator[None]:
-    """Waits for any update of `folder`, clears up after one that was killed, and keeps others out."""
+    """Wait for any update of `folder`, clear up after one that was killed, and keep others out."""
     if not folder.is_dir():
         yield
         return
@@ -103,7 +109,7 @@ def held_still(folder: Path) -> Iterator[None]:
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Plainly, for scratch space."""
+    """Write files one by one, for scratch space that need not survive a kill."""
     for path, content in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
@@ -120,7 +126,7 @@ def _locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def _create(folder: Path, changes: Changes) -> bool:
-    """False if another process got in the way."""
+    """Make a new folder under another name, and rename it. Return False if another process got in the way."""
     require_writable(folder, changes)
     prefix = f".{folder.name[:100]}.partial-"
     for abandoned in folder.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 16):
@@ -152,6 +158,7 @@ def _differs(file: Path, new: NewFile | None) -> bool:
 
 
 def _stage(staging: Path, changes: Changes, folder: Path) -> None:
+    """Write the new files under `staging`, each with the mode of the file in `folder` that it will replace."""
     for path, new in changes.items():
         if new is None:
             continue
@@ -164,6 +171,7 @@ def _stage(staging: Path, changes: Changes, folder: Path) -> None:
 
 
 def _link_text(path: str) -> Path:
+    """Where the link at `path` points during an update."""
     return Path("../" * path.count("/"), _UPDATE, "current", path)
 
 
@@ -172,6 +180,7 @@ def _is_our_link(folder: Path, path: str) -> bool:
 
 
 def _switch(folder: Path, changes: Changes) -> None:
+    """Make the folder read as changed, by the steps at the top of this file. `_settle` then removes the links."""
     update = folder / _UPDATE
     update.mkdir(parents=True)
     _stage(update / "new", changes, folder)
@@ -196,10 +205,13 @@ def _switch(folder: Path, changes: Changes) -> None:
         elif present.exists():
             shutil.copy2(present, copy)
     for path in paths:
-        (update / "link").symlink_to(_link_text(path))
-        (update / "link").replace(folder / path)
-    (update / "link").symlink_to("new")
-    (update / "link").replace(update / "current")
+        _replace_with_link(folder / path, _link_text(path), update)
+    _replace_with_link(update / "current", Path("new"), update)  # This is the moment at which the folder changes.
+
+
+def _replace_with_link(path: Path, text: Path, scratch: Path) -> None:
+    (scratch / "link").symlink_to(text)
+    (scratch / "link").replace(path)
 
 
 def _move_one_by_one(staging: Path, folder: Path, paths: Iterable[str]) -> None:
@@ -211,7 +223,10 @@ def _move_one_by_one(staging: Path, folder: Path, paths: Iterable[str]) -> None:
 
 
 def _settle(folder: Path) -> None:
-    """Each link gives way to what it shows, so nothing that a reader sees changes, nor an edit made since a kill."""
+    """Replace each link of an update by the file that it shows, and remove the update's own files.
+
+    Nothing that a reader sees changes, and so an edit that was made since a kill is kept.
+    """
     update = folder / _UPDATE
     if not update.exists():
         return

@@ -14,7 +14,7 @@ from maxagent import __version__, sandbox
 from maxagent.errors import InputError
 from maxagent.evolve import Plan, add_runs, parse_duration
 from maxagent.judge import check as check_kernel
-from maxagent.leaderboard import standings
+from maxagent.leaderboard import leaderboard
 from maxagent.migration import api as migration_api
 from maxagent.runs import DEFAULT_FOLDER, Store
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
@@ -91,7 +91,7 @@ class McpTools:
 
     def leaderboard(self, run: str | None = None, limit: int = 10) -> dict[str, Any]:
         """The best candidates of a run, by default the latest. Each has the path of its source."""
-        board = standings.leaderboard(run, runs=self._runs).to_json()
+        board = leaderboard(run, runs=self._runs).to_json()
         return board | {"candidates": board["candidates"][: max(limit, 0)]}
 
     def _start_search(self, run_id: str) -> subprocess.Popen[bytes]:

@@ -16,8 +16,8 @@ class Update:
     completed: int | None = None
     total: int | None = None
     notable: bool = False
-    candidate: "Candidate | None" = None  # One that has just been stored.
-    barred: str | None = None  # The id of one that can no longer win.
+    candidate: "Candidate | None" = None  # A candidate that has just been stored.
+    barred: str | None = None  # The id of a candidate that can no longer win.
 
 
 Listener = Callable[[Update], None]

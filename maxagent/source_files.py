@@ -16,10 +16,12 @@ from pathlib import Path
 from maxagent.errors import InputError
 
 MAX_SOURCE_BYTES = 2 * 2**20
+# A declaration of an encoding on the first or second line. The group is all that comes before the encoding's name.
 _CODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 def _read_bytes(path: Path, role: str) -> bytes:
+    """A file's content. `role` is what an error calls the file, such as "workload"."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         problem = "is not a file" if os.path.lexists(path) else "does not exist"
         raise InputError(f"The {role} {path} {problem}. Check the path.")
@@ -44,7 +46,7 @@ def _declared_encoding(content: bytes) -> str:
 
 
 def encode_source(source: str) -> bytes:
-    """In the encoding that it declares. Where that cannot hold it, the declaration is changed to UTF-8."""
+    """A source in the encoding that it declares. Where that cannot hold it, the declaration is changed to UTF-8."""
     try:
         return source.encode(_declared_encoding(source.encode()))
     except (SyntaxError, UnicodeError, LookupError):
@@ -52,13 +54,13 @@ def encode_source(source: str) -> bytes:
 
 
 def encode_like(original: bytes, source: str) -> bytes:
-    """Also with the byte-order mark and line ends of `original`."""
+    """A source encoded as by `encode_source`, with the byte-order mark and the line ends of `original`."""
     mark = codecs.BOM_UTF8 if original.startswith(codecs.BOM_UTF8) else b""
     return mark + encode_source(source.replace("\n", "\r\n") if b"\r\n" in original else source)
 
 
 def read_text(path: Path, role: str, most_characters: int) -> str:
-    """Of a file that only a model will read, so a stray byte in a comment does no harm."""
+    """The text of a file that only a model will read, so that a stray byte in a comment does no harm."""
     content = _read_bytes(path, role)
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     text = content.decode(encoding, errors="replace").replace("\r\n", "\n")
@@ -81,7 +83,7 @@ def parse_source(source: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=256)  # A search asks several times for each candidate, and then the store does.
 def fingerprint(source: str) -> bytes:
-    """The same for files that differ only in comments, docstrings, layout or quoting.
+    """A digest that is the same for files that differ only in comments, docstrings, layout or quoting.
 
     It is stored, so it does not use `ast.dump`, whose text changes with the version of Python.
     """
@@ -93,7 +95,7 @@ def fingerprint(source: str) -> bytes:
 
 
 def _flattened(tree: ast.AST) -> list[object]:
-    """Breadth first. Empty fields are left out, since new versions of Python add some."""
+    """A tree's nodes and values, breadth first. Empty fields are left out, since new versions of Python add some."""
     words: list[object] = []
     pending: list[object] = [tree]
     for item in pending:
@@ -104,12 +106,17 @@ def _flattened(tree: ast.AST) -> list[object]:
             words.append((type(item).__name__, *fields))
             pending += fields.values()
         elif isinstance(item, list):
-            kept = [part for part in item if not (isinstance(part, ast.Expr) and isinstance(part.value, ast.Constant))]
+            kept = [part for part in item if not _is_bare_constant(part)]
             words.append(len(kept))
             pending += kept
         else:
             words.append(item)
     return words
+
+
+def _is_bare_constant(node: object) -> bool:
+    """Whether it is a statement without any effect, as a docstring is."""
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def bound_name(alias: ast.alias) -> str:
@@ -122,7 +129,7 @@ def describe_syntax_error(error: SyntaxError) -> str:
 
 
 def unified_diff(old: str, new: str, old_name: str, new_name: str) -> str:
-    """Exact, as `patch` needs it: only `\\n` ends a line, and a last line without one is marked."""
+    """A diff as exact as `patch` needs it: only `\\n` ends a line, and a last line without one is marked."""
     before, after = (re.findall(r".*\n|.+", text) for text in (old, new))
     lines = difflib.unified_diff(before, after, old_name, new_name)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

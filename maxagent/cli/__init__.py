@@ -1,4 +1,7 @@
-"""The command line. Commands import their work inside their bodies, so that `--help` stays quick."""
+"""The command line. Each command has a file, which parses its options, calls one public function and prints.
+
+Commands import their work inside their bodies, so that `--help` stays quick. Their docstrings are their help.
+"""
 
 import signal
 import sys
@@ -72,7 +75,8 @@ def _root(
 
 
 def main() -> None:
-    # Like Ctrl-C, which unwinds: scratch folders are removed and Ray stops.
+    """Run the command in `sys.argv`, and exit with its status."""
+    # SIGTERM acts like Ctrl-C, which unwinds: scratch folders are removed and Ray stops.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="maxagent")

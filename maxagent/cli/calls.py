@@ -1,3 +1,5 @@
+"""The command `maxagent calls`."""
+
 from typing import Annotated
 
 import typer
@@ -14,16 +16,18 @@ def calls(
 ) -> None:
     """List what a run asked of language models."""
     from maxagent.cli import output
-    from maxagent.leaderboard.terminal import plain
 
     found = maxagent.calls(run, runs=runs)
     if as_json:
         output.print_json({"calls": [call.to_json() for call in found]})
         return
     for call in found:
-        tokens, ending = f"{call.input_tokens:,} tokens in, {call.output_tokens:,} out", call.flaw or call.outcome
-        output.show(plain(f"{call.purpose} ({call.model}, {tokens}){f': {ending}' if ending else ''}", "bold" * full))
+        heading = f"{call.purpose} ({call.model}, {call.input_tokens:,} tokens in, {call.output_tokens:,} out)"
+        if ending := call.flaw or call.outcome:
+            heading += f": {ending}"
+        output.say(heading, "bold" if full else "")
         if full:
-            output.show(plain(call.prompt, "dim"), plain(f"\n{call.reply}\n"))
+            output.say(call.prompt, "dim")
+            output.say(f"\n{call.reply}\n")
     if not found:
-        output.show(plain("That run called no model."))
+        output.say("That run called no model.")

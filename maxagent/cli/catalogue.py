@@ -1,3 +1,5 @@
+"""The commands `maxagent workloads` and `maxagent targets`."""
+
 import maxagent
 from maxagent.cli import options
 
@@ -8,13 +10,14 @@ def workloads(as_json: options.Json = False) -> None:
     from maxagent.leaderboard.terminal import plain
 
     if as_json:
-        return output.print_json({"workloads": maxagent.workloads()})
+        output.print_json({"workloads": maxagent.workloads()})
+        return
     width = max(len(workload["name"]) for workload in maxagent.workloads()) + 2
     for workload in maxagent.workloads():
         output.show(plain(f"{workload['name']:{width}}", "bold") + plain(workload["description"]))
         for backend, sizes in (workload["shapes"] | workload["named"]).items():
             shape = ",".join(f"{name}={size}" for name, size in sizes.items())
-            output.show(plain(f"{'':{width}}{backend}: {shape}"))
+            output.say(f"{'':{width}}{backend}: {shape}")
 
 
 def targets(as_json: options.Json = False) -> None:
@@ -24,7 +27,8 @@ def targets(as_json: options.Json = False) -> None:
     from maxagent.leaderboard.terminal import plain
 
     if as_json:
-        return output.print_json({"targets": maxagent.targets()})
+        output.print_json({"targets": maxagent.targets()})
+        return
     for target in maxagent.targets():
         evidence = describe_evidence(target["evidence"], target["basis"])
         detail = f"{evidence:25}{target['missing'] or target['description']}"

@@ -1,3 +1,5 @@
+"""The command `maxagent check`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The command `maxagent diff`."""
+
 from typing import Annotated
 
 import typer

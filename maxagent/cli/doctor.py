@@ -1,3 +1,5 @@
+"""The command `maxagent doctor`."""
+
 import typer
 
 import maxagent

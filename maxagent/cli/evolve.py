@@ -1,5 +1,5 @@
-import collections
-import statistics
+"""The command `maxagent evolve`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +52,8 @@ def evolve(
 ) -> None:
     """Breed variants of a kernel, and keep the fastest correct one."""
     from maxagent.cli import output
-    from maxagent.evolve.budget import parse_duration
+    from maxagent.cli.views.search import show_job_summary, show_search
+    from maxagent.evolve import parse_duration
 
     names = names or []
     seconds, confirm_seconds = (None if text is None else parse_duration(text) for text in (time, confirm_time))
@@ -65,74 +66,25 @@ def evolve(
         raise InputError("No workload was given. Name one, as in `maxagent evolve matmul`, or pass --resume.")
 
     with output.progress() as listener:
-        place = _given(ray_address=ray_address, allow_unconfined=allow_unconfined, runs=runs, on_progress=listener)
+        common = _given(ray_address=ray_address, allow_unconfined=allow_unconfined, runs=runs, on_progress=listener)
         if resume:
             run = names[0] if names else None
             llm = resumed_llm(maxagent.Llm.of_run(run, runs=runs), llm_options, no_llm)
-            job = maxagent.resume_all(run, llm=llm, **limits, **place)
+            job = maxagent.resume_all(run, llm=llm, **limits, **common)
         else:
-            job = maxagent.evolve_all(names, llm=chosen_llm(llm_options, no_llm), **settings, **limits, **place)
+            job = maxagent.evolve_all(names, llm=chosen_llm(llm_options, no_llm), **settings, **limits, **common)
     is_single = len(job.runs) == 1 and not job.failures
     if as_json:
         output.print_json(job.runs[0].to_json() if is_single else job.to_json())
     else:
         for result in job.runs:
-            _show(result, runs)
+            show_search(result, maxagent.leaderboard(result.run, runs=runs))
         if not is_single:
-            _show_summary(job)
-    raise typer.Exit(0 if all(result.best for result in job.runs) and not job.failures else 1)
+            show_job_summary(job)
+    all_have_winners = not job.failures and all(result.best for result in job.runs)
+    raise typer.Exit(0 if all_have_winners else 1)
 
 
 def _given(**options: Any) -> dict[str, Any]:
+    """The options that the user gave, so that the others keep the function's or the job file's values."""
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _show(result: "maxagent.EvolveResult", runs: Path) -> None:
-    from maxagent.cli import output
-    from maxagent.leaderboard.terminal import figures, plain, render_leaderboard
-    from maxagent.runs.ranking import Tier
-
-    board = maxagent.leaderboard(result.run, runs=runs)
-    output.show(
-        render_leaderboard(board, limit=5),
-        plain(f"Stopped after {result.evaluations} evaluations: {result.stopped_because}."),
-    )
-    # A measured seed's time is from another minute than the winner's. The table gives their paired ratio instead.
-    if result.seed.rank_key.tier != Tier.MEASURED:
-        output.show(plain(f"Seed: {figures(result.seed.result)}"))
-    output.show(*[plain(result.usage)] * bool(result.usage.calls))
-    if result.best is None:
-        output.show(
-            plain("No candidate is both correct and unrejected. `maxagent leaderboard` gives each one's reason.", "red")
-        )
-        return
-    output.show(plain(f"Best: {figures(result.best.result)}", "bold"), plain(f"      {result.best.path}"))
-    other_basis = (rival for rival in board.candidates if rival.result["basis"] != result.best.result["basis"])
-    if rival := next((rival for rival in other_basis if board.standings[rival.id].may_win), None):
-        output.show(plain(f"Best of those ranked apart: {figures(rival.result)}"), plain(f"      {rival.path}"))
-    output.show(*(plain(note, "yellow") for note in result.best.result["notes"]))
-    if result.beats_baseline is False:
-        margin = " by more than the noise" if (result.best.result["speedup"] or 0) > 1 else ""
-        subject = "The winner does not" if rival else "No kernel"
-        output.show(plain(f"{subject} beat plain JAX under jit{margin}.", "yellow"))
-
-
-def _show_summary(job: "maxagent.JobResult") -> None:
-    from maxagent.cli import output
-    from maxagent.evidence import describe_evidence
-    from maxagent.leaderboard.terminal import figures, plain
-
-    winners = [result.best.result for result in job.runs if result.best]
-    output.show(
-        plain(f"\n{len(winners)} of {len(job.runs) + len(job.failures)} workloads have a correct kernel.", "bold")
-    )
-    for result in job.runs:
-        output.show(plain(f"{result.workload}: {figures(result.best.result) if result.best else 'none was correct'}"))
-    output.show(*(plain(reason, "red") for reason in job.failures.values()))
-    by_evidence = collections.defaultdict(list)
-    for winner in winners:
-        if winner["speedup"]:
-            by_evidence[describe_evidence(winner["evidence"], winner["basis"])].append(winner["speedup"])
-    for evidence, speedups in by_evidence.items():
-        mean = statistics.geometric_mean(speedups)
-        output.show(plain(f"Geometric mean of {len(speedups)} speed-ups: {mean:.2f}× {evidence}", "bold"))

@@ -1,3 +1,5 @@
+"""The command `maxagent export`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +18,13 @@ def export(
 ) -> None:
     """Write a kernel with its gradient, test, benchmark and provenance, to use without maxagent."""
     from maxagent.cli import output
-    from maxagent.leaderboard.terminal import figures, plain
+    from maxagent.leaderboard.descriptions import describe_figures
 
     result = maxagent.export(name, out, force=force, runs=runs)
     if as_json:
         output.print_json(result.to_json())
     else:
-        heading = plain(f"Exported {result.candidate.id} ({figures(result.candidate.result)}) to {result.out}")
-        output.show(heading, plain(f"Files: {', '.join(result.files)}"), *map(plain, result.notes))
+        output.say(f"Exported {result.candidate.id} ({describe_figures(result.candidate.result)}) to {result.out}")
+        output.say(f"Files: {', '.join(result.files)}")
+        for note in result.notes:
+            output.say(note)

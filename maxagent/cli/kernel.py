@@ -1,8 +1,8 @@
-"""`maxagent kernel`: write, port, resume and explain."""
+"""The commands `maxagent kernel write`, `port`, `resume` and `explain`."""
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -80,10 +80,16 @@ def resume(
     """Go on with a job that was stopped, or that waits for approval."""
     from maxagent.cli import output
 
-    place: dict[str, Any] = {"allow_unconfined": allow_unconfined, "runs": runs}
     with output.progress() as listener:
-        result = maxagent.resume_kernel(run, approve=approve, llm_changes=llm_options, on_progress=listener, **place)
-    _finish(result, as_json, place)
+        result = maxagent.resume_kernel(
+            run,
+            approve=approve,
+            llm_changes=llm_options,
+            allow_unconfined=allow_unconfined,
+            runs=runs,
+            on_progress=listener,
+        )
+    _finish(result, as_json, allow_unconfined, runs)
 
 
 @app.command()
@@ -103,50 +109,77 @@ def explain(
 ) -> None:
     """Say why a kernel is wrong or slow, and what to try next. It needs no key."""
     from maxagent.cli import output
-    from maxagent.leaderboard.terminal import plain, render_result
+    from maxagent.leaderboard.terminal import render_result
 
-    setting: dict[str, Any] = {"target": target, "shape": shape, "dtype": dtype, "grad": grad, "runs": runs}
-    setting |= {"allow_unconfined": allow_unconfined, "llm": chosen_llm(llm_options, no_llm)}
+    llm = chosen_llm(llm_options, no_llm)
     with output.progress() as listener:
-        result = maxagent.explain_kernel(subject, kernel, on_progress=listener, **setting)
+        result = maxagent.explain_kernel(
+            subject,
+            kernel,
+            target=target,
+            shape=shape,
+            dtype=dtype,
+            grad=grad,
+            llm=llm,
+            allow_unconfined=allow_unconfined,
+            runs=runs,
+            on_progress=listener,
+        )
     if as_json:
         output.print_json(result.to_json())
     else:
-        output.show(render_result(result.candidate.result), plain("\nNext steps", "bold"))
-        output.show(*(plain(f"{step}\n") for step in result.next_steps))
+        output.show(render_result(result.candidate.result))
+        output.say("\nNext steps", "bold")
+        for step in result.next_steps:
+            output.say(f"{step}\n")
         if result.commentary:
-            output.show(plain("The model's reading, which nothing has checked", "bold"), plain(result.commentary))
+            output.say("The model's reading, which nothing has checked", "bold")
+            output.say(result.commentary)
     raise typer.Exit(0 if result.candidate.is_correct else 1)
 
 
 def _start(llm_options: LlmOptions, as_json: bool, timeout: float | None, **arguments: Any) -> None:
+    """Run `write` or `port`. Their other parameters have the names of those of `write_kernel`."""
     from maxagent.cli import output
 
-    arguments |= {} if timeout is None else {"timeout": timeout}
+    if timeout is not None:
+        arguments["timeout"] = timeout
     with output.progress() as listener:
         result = maxagent.write_kernel(llm=maxagent.Llm(**llm_options), on_progress=listener, **arguments)
-    _finish(result, as_json, {name: arguments[name] for name in ("allow_unconfined", "runs")})
+    _finish(result, as_json, arguments["allow_unconfined"], arguments["runs"])
 
 
-def _finish(result: "maxagent.KernelResult", as_json: bool, place: dict[str, Any]) -> None:
+def _finish(result: "maxagent.KernelResult", as_json: bool, allow_unconfined: bool, runs: Path) -> NoReturn:
+    """Ask for each approval that the job waits on, if a person is there to give it. Then print the result, and exit."""
     from maxagent.cli import output
-    from maxagent.leaderboard.terminal import plain, render_result
 
     while result.review and not as_json and sys.stdin.isatty():
-        output.show(plain(result.review.read_text(encoding="utf-8", errors="replace")))
+        output.say(result.review.read_text(encoding="utf-8", errors="replace"))
         if not typer.confirm(f"This is {result.review}, which you may edit first. Approve it?"):
             break
         with output.progress() as listener:
-            result = maxagent.resume_kernel(result.run, approve=True, on_progress=listener, **place)
+            result = maxagent.resume_kernel(
+                result.run, approve=True, allow_unconfined=allow_unconfined, runs=runs, on_progress=listener
+            )
     if as_json:
         output.print_json(result.to_json())
     else:
-        if best := result.best:
-            output.show(render_result(best.result), plain(f"{best.path} ({best.operator})", "bold"))
-        elif result.review:
-            command = f"maxagent kernel resume {result.run} --approve"
-            output.show(plain(f"Read {result.review}, edit it if need be, and run `{command}`.", "bold"))
-        else:
-            output.show(plain("No kernel was correct. `maxagent leaderboard` gives each one's reason.", "red"))
-        output.show(*(plain(note, "yellow") for note in result.notes), plain(result.usage))
+        _show(result)
     raise typer.Exit(0 if result.status == "done" else 1)
+
+
+def _show(result: "maxagent.KernelResult") -> None:
+    from maxagent.cli import output
+    from maxagent.leaderboard.terminal import render_result
+
+    if best := result.best:
+        output.show(render_result(best.result))
+        output.say(f"{best.path} ({best.operator})", "bold")
+    elif result.review:
+        command = f"maxagent kernel resume {result.run} --approve"
+        output.say(f"Read {result.review}, edit it if need be, and run `{command}`.", "bold")
+    else:
+        output.say("No kernel was correct. `maxagent leaderboard` gives each one's reason.", "red")
+    for note in result.notes:
+        output.say(note, "yellow")
+    output.say(result.usage)

@@ -1,3 +1,5 @@
+"""The command `maxagent leaderboard`."""
+
 import os
 from pathlib import Path
 from typing import Annotated
@@ -23,43 +25,54 @@ def leaderboard(
 ) -> None:
     """Show a run's candidates, best first, failures included."""
     from maxagent.cli import output
-    from maxagent.leaderboard.shared_files import encode_csv, write_shared_files
-    from maxagent.leaderboard.terminal import plain, render_leaderboard
-    from maxagent.runs.store import DATABASE_FILE
+    from maxagent.leaderboard.terminal import render_leaderboard
 
     if port is not None and not serve:
         raise InputError("--port is for the server. Add --serve.")
-    if html and csv and os.path.realpath(html) == os.path.realpath(csv):
-        raise InputError(f"--html and --csv both name {csv}. Give each its own file.")
-    if os.path.realpath(runs / DATABASE_FILE) in (os.path.realpath(file) for file in (html, csv) if file):
-        raise InputError(
-            f"{runs / DATABASE_FILE} is the run store, which not even --force replaces. Choose another file."
-        )
-    files = {}
-    if html:
-        files[html] = maxagent.html_report(run, runs=runs).encode()
-    if csv:
-        files[csv] = encode_csv(maxagent.leaderboard(run, runs=runs).to_csv())
-    write_shared_files(files, force=force)
-    written = {option: str(file) for option, file in {"html": html, "csv": csv}.items() if file}
+    written = _write_files(run, html, csv, force, runs)
 
-    def report(**more: str) -> None:
-        if as_json:
-            output.print_json(written | more)
-        else:
-            output.show(*(plain(f"Wrote {path}") for path in written.values()))
-            output.show(
-                *(
-                    plain(f"The leaderboard is at {url}\nKeep that link to yourself. Stop it with Ctrl-C.")
-                    for url in more.values()
-                )
-            )
+    def announce(update: "maxagent.Update") -> None:
+        _report(written, as_json, url=update.message)
 
     if serve:
-        maxagent.serve_leaderboard(run, port=port, runs=runs, on_progress=lambda update: report(url=update.message))
+        maxagent.serve_leaderboard(run, port=port, runs=runs, on_progress=announce)
     elif written:
-        report()
+        _report(written, as_json)
     elif as_json:
         output.print_json(maxagent.leaderboard(run, runs=runs).to_json())
     else:
         output.show(render_leaderboard(maxagent.leaderboard(run, runs=runs)))
+
+
+def _write_files(run: str | None, html: Path | None, csv: Path | None, force: bool, runs: Path) -> dict[str, str]:
+    """Write what `--html` and `--csv` ask for, and return each file by the name of its option."""
+    from maxagent.leaderboard.shared_files import write_shared_files
+    from maxagent.leaderboard.spreadsheet import encode_csv
+    from maxagent.runs.store import DATABASE_FILE
+
+    wanted = {option: file for option, file in {"html": html, "csv": csv}.items() if file}
+    real_paths = {os.path.realpath(file) for file in wanted.values()}
+    if len(real_paths) < len(wanted):
+        raise InputError(f"--html and --csv both name {csv}. Give each its own file.")
+    database = runs / DATABASE_FILE
+    if os.path.realpath(database) in real_paths:
+        raise InputError(f"{database} is the run store, which not even --force replaces. Choose another file.")
+    contents = {}
+    if html:
+        contents[html] = maxagent.html_report(run, runs=runs).encode()
+    if csv:
+        contents[csv] = encode_csv(maxagent.leaderboard(run, runs=runs).to_csv())
+    write_shared_files(contents, force=force)
+    return {option: str(file) for option, file in wanted.items()}
+
+
+def _report(written: dict[str, str], as_json: bool, url: str | None = None) -> None:
+    from maxagent.cli import output
+
+    if as_json:
+        output.print_json({**written, "url": url} if url else written)
+        return
+    for file in written.values():
+        output.say(f"Wrote {file}")
+    if url:
+        output.say(f"The leaderboard is at {url}\nKeep that link to yourself. Stop it with Ctrl-C.")

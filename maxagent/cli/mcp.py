@@ -1,3 +1,5 @@
+"""The command `maxagent mcp`."""
+
 import maxagent
 from maxagent.cli import options
 

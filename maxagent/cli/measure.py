@@ -1,3 +1,5 @@
+"""The command `maxagent measure`."""
+
 from typing import Annotated
 
 import typer
@@ -28,4 +30,5 @@ def measure(
         output.print_json(result.to_json())
     else:
         output.show(render_measurements(result))
-    raise typer.Exit(0 if all(one.measured.verdict == "correct" for one in result.comparisons) else 1)
+    are_all_correct = all(comparison.measured.verdict == "correct" for comparison in result.comparisons)
+    raise typer.Exit(0 if are_all_correct else 1)

@@ -1,3 +1,5 @@
+"""The command `maxagent migrate`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +34,7 @@ def migrate(
 ) -> None:
     """Rewrite PyTorch as Flax NNX, and verify every module against the original."""
     from maxagent.cli import output
-    from maxagent.cli.migration_view import finish
+    from maxagent.cli.views.migration import report_and_exit
 
     with output.progress() as listener:
         result = maxagent.migrate(
@@ -48,4 +50,4 @@ def migrate(
             runs=runs,
             on_progress=listener,
         )
-    finish(result, as_json, f"Wrote {result.out}; the report is MIGRATION.md there.")
+    report_and_exit(result, as_json, f"Wrote {result.out}; the report is MIGRATION.md there.")

@@ -1,3 +1,6 @@
+"""The command `maxagent optimize`."""
+
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -6,6 +9,7 @@ import typer
 import maxagent
 from maxagent.cli import options
 from maxagent.cli.llm_options import LlmOptions, chosen_llm, with_llm_options
+from maxagent.evidence import describe_evidence
 
 
 @with_llm_options
@@ -27,11 +31,7 @@ def optimize(
     as_json: options.Json = False,
 ) -> None:
     """Evolve kernels for a model's hot spots, and write a patch that calls those which speed it up."""
-    import shlex
-
     from maxagent.cli import output
-    from maxagent.evidence import describe_evidence
-    from maxagent.leaderboard.terminal import plain
 
     with output.progress() as listener:
         result = maxagent.optimize(
@@ -48,18 +48,25 @@ def optimize(
             runs=runs,
             on_progress=listener,
         )
-    lines = [f"{one.hot_spot}: {'kept' if one.is_kept else 'left out'}; {one.reason}" for one in result.attempts]
-    if result.patch:
-        evidence = describe_evidence(result.evidence, result.basis)
-        lines.append(f"The forward pass is {result.speedup:.2f}× as fast ({evidence}); {'; '.join(result.checks)}.")
-        command = shlex.join(["patch", "-p1", "--binary", "-d", str(model), "-i", str(result.patch.resolve())])
-        lines.append(
-            f"Wrote {result.patch}" + (", and applied it." if result.is_applied else f". Apply it with: {command}")
-        )
     if as_json:
         output.print_json(result.to_json())
     else:
-        output.show(
-            *map(plain, lines), *[plain("No kernel speeds this model up, so there is no patch.")] * (not result.patch)
-        )
+        _show(result, model)
     raise typer.Exit(0 if result.patch else 1)
+
+
+def _show(result: "maxagent.OptimizeResult", model: Path) -> None:
+    from maxagent.cli import output
+
+    for attempt in result.attempts:
+        output.say(f"{attempt.hot_spot}: {'kept' if attempt.is_kept else 'left out'}; {attempt.reason}")
+    if not result.patch:
+        output.say("No kernel speeds this model up, so there is no patch.")
+        return
+    evidence = describe_evidence(result.evidence, result.basis)
+    output.say(f"The forward pass is {result.speedup:.2f}× as fast ({evidence}); {'; '.join(result.checks)}.")
+    if result.is_applied:
+        output.say(f"Wrote {result.patch}, and applied it.")
+    else:
+        command = shlex.join(["patch", "-p1", "--binary", "-d", str(model), "-i", str(result.patch.resolve())])
+        output.say(f"Wrote {result.patch}. Apply it with: {command}")

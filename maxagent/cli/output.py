@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and errors go to standard error."""
+"""Printing. Results go to standard output, and progress and errors to standard error."""
 
 import contextlib
 import json
@@ -25,10 +25,15 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 def show(*parts: RenderableType) -> None:
-    """Plain lines are left for the terminal to wrap, so that paths and diffs can be copied."""
+    """Print tables and lines. Lines are left for the terminal to wrap, so that paths and diffs can be copied."""
     console = _console()
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def say(text: object, style: str = "") -> None:
+    """Print a line in which neither markup nor escape sequences take effect."""
+    show(plain(text, style))
 
 
 def print_json(document: Any) -> None:
@@ -41,7 +46,7 @@ def print_error(message: str) -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Listener]:
-    """A live bar on a terminal, under a search's standings, and one line per update elsewhere."""
+    """A listener that draws a bar on a terminal, under a search's standings, and elsewhere prints each update."""
     console = _console(stderr=True)
     if not console.is_terminal:
         yield lambda update: console.print(_line(update), soft_wrap=True)

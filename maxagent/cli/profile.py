@@ -1,3 +1,5 @@
+"""The command `maxagent profile`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +7,8 @@ import typer
 
 import maxagent
 from maxagent.cli import options
+
+_DEFAULT_OUT = Path("hot_spots")
 
 
 def profile(
@@ -14,15 +18,15 @@ def profile(
     example: options.Example = 1,
     shape: options.Shape = None,
     dtype: options.Dtype = None,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Where hot spots go, as workloads.")] = Path(
-        "hot_spots"
-    ),
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="DIR", help="Where hot spots go, as workloads.")
+    ] = _DEFAULT_OUT,
     stablehlo: Annotated[Path | None, typer.Option("--stablehlo", metavar="FILE", help="Write the StableHLO.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show where a forward pass spends its time, and what kernels could gain."""
     from maxagent.cli import output
-    from maxagent.cli.profile_view import render_profile
+    from maxagent.cli.views.profile import render_profile
 
     with output.progress() as listener:
         result = maxagent.profile(

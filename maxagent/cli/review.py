@@ -1,4 +1,6 @@
-from typing import Annotated
+"""The command `maxagent review`."""
+
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,7 +23,10 @@ def review(
 
     if approve and reject:
         raise InputError("A candidate cannot be both approved and rejected. Give one of --approve and --reject.")
-    reviews = maxagent.review(candidate, "approved" if approve else "rejected" if reject else None, comment, runs=runs)
+    decision: Literal["approved", "rejected"] | None = None
+    if approve or reject:
+        decision = "approved" if approve else "rejected"
+    reviews = maxagent.review(candidate, decision, comment, runs=runs)
     if as_json:
         output.print_json(reviews.to_json())
     else:

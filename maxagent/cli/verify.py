@@ -1,3 +1,5 @@
+"""The command `maxagent verify`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +17,8 @@ def verify(
 ) -> None:
     """Check migrated code, with your edits, against the original."""
     from maxagent.cli import output
-    from maxagent.cli.migration_view import finish
+    from maxagent.cli.views.migration import report_and_exit
 
     with output.progress() as listener:
         result = maxagent.verify(out, examples=examples, runs=runs, on_progress=listener)
-    finish(result, as_json, f"Nothing in {result.out} was changed.")
+    report_and_exit(result, as_json, f"Nothing in {result.out} was changed.")

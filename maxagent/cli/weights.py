@@ -1,3 +1,5 @@
+"""The command `maxagent weights`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -15,13 +17,16 @@ def weights(
 ) -> None:
     """Convert a PyTorch checkpoint to safetensors, running none of its code."""
     from maxagent.cli import output
-    from maxagent.leaderboard.terminal import plain
 
     result = maxagent.weights(checkpoint, out, force=force)
     if as_json:
-        return output.print_json(result.to_json())
-    lines = [f"Took the tensors under {'/'.join(result.unwrapped)}."] * bool(result.unwrapped)
-    lines += [f"Cut the prefix {prefix} from every key." for prefix in result.prefixes]
-    lines += [f"Tied: {', '.join(keys)}." for keys in result.tied]
+        output.print_json(result.to_json())
+        return
+    if result.unwrapped:
+        output.say(f"Took the tensors under {'/'.join(result.unwrapped)}.")
+    for prefix in result.prefixes:
+        output.say(f"Cut the prefix {prefix} from every key.")
+    for keys in result.tied:
+        output.say(f"Tied: {', '.join(keys)}.")
     summary = f"{result.tensors} tensors ({result.parameters:,} values; {', '.join(result.dtypes)})"
-    output.show(*map(plain, [*lines, f"Wrote {summary} to {result.out}."]))
+    output.say(f"Wrote {summary} to {result.out}.")

@@ -9,13 +9,15 @@ from typing import Any
 
 from maxagent.atomic_files import NewFile, held_still, require_writable, update_folder
 from maxagent.errors import InputError
-from maxagent.export.contents import FILES, contents
+from maxagent.export.contents import FILES, contents_of
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
 from maxagent.source_files import encode_source
 
 
 @dataclass(frozen=True)
 class ExportResult:
+    """The `files` that were written to `out`, and in `notes` what the kernel's user should know."""
+
     out: Path
     candidate: Candidate
     files: list[str]
@@ -26,31 +28,37 @@ class ExportResult:
 
 
 def export(name: str, out: str | Path, *, force: bool = False, runs: str | Path = DEFAULT_FOLDER) -> ExportResult:
-    """`name` is a candidate, or a run for its winner. A kernel that is wrong or was rejected is refused."""
+    """Write a kernel to the folder `out`, with its gradient, test, benchmark and provenance.
+
+    `name` is a candidate, or a run for its winner. A kernel that is wrong or was rejected is refused.
+    """
     out = Path(out)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give -o a folder.")
-
-    def check() -> None:
-        require_writable(out.resolve(), FILES)
-        if not force and (taken := [file for file in FILES if os.path.lexists(out / file)]):
-            raise InputError(f"{out} already has {', '.join(taken)}. Choose another folder, or pass --force.")
-
-    def changes() -> dict[str, NewFile]:
-        check()
-        return {
-            file: NewFile(encode_source(text) if file.endswith(".py") else text.encode())
-            for file, text in files.items()
-        }
-
     with _errors_explained(out), held_still(out):
-        check()
+        _require_room(out, force)  # Making the contents takes seconds, so this is asked before it and again after.
     with Store(runs, create=False) as store:
         candidate = _chosen(store, name)
-        files, notes = contents(store, store.kernel_run(candidate.run), candidate)
+        contents = contents_of(store, candidate)
+
+    def changes() -> dict[str, NewFile]:
+        _require_room(out, force)
+        return {file: NewFile(_encoded(file, text)) for file, text in contents.files.items()}
+
     with _errors_explained(out):
         update_folder(out, changes)
-    return ExportResult(out, candidate, list(files), notes)
+    return ExportResult(out, candidate, list(contents.files), contents.notes)
+
+
+def _require_room(out: Path, force: bool) -> None:
+    require_writable(out.resolve(), FILES)
+    taken = [file for file in FILES if os.path.lexists(out / file)]
+    if taken and not force:
+        raise InputError(f"{out} already has {', '.join(taken)}. Choose another folder, or pass --force.")
+
+
+def _encoded(file: str, text: str) -> bytes:
+    return encode_source(text) if file.endswith(".py") else text.encode()
 
 
 @contextlib.contextmanager
@@ -62,6 +70,7 @@ def _errors_explained(out: Path) -> Iterator[None]:
 
 
 def _chosen(store: Store, name: str) -> Candidate:
+    """The candidate that is named, or the winner of the run that is named."""
     found = store.run_or_candidate(name)
     if isinstance(found, Candidate):
         return _unless_barred(store, found)

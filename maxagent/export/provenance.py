@@ -17,6 +17,7 @@ _FACTS_OF_AN_ANCESTOR = "id", "operator", "note", "time_ms", "speedup", "evidenc
 
 
 def provenance(store: Store, run: KernelRun, workload: Workload, candidate: Candidate) -> str:
+    """The text of the file: all that the store knows of a candidate, and the command that judges it again."""
     lineage = [store.standings.get(candidate.id)]
     while lineage[-1].parent and len(lineage) < _MOST_ANCESTORS:
         lineage.append(store.standings.get(lineage[-1].parent))
@@ -43,6 +44,7 @@ def provenance(store: Store, run: KernelRun, workload: Workload, candidate: Cand
 
 
 def _with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value, with `change` applied to every string in it but the keys."""
     if isinstance(value, dict):
         return {key: _with_texts_changed(item, change) for key, item in value.items()}
     if isinstance(value, list):

@@ -3,12 +3,26 @@
 Like the types in `settings.py`, these describe JSON, and rows of earlier formats lack the keys that are `NotRequired`.
 """
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from maxagent.evidence import BASIS_WORDS, Basis, Evidence, describe_time
 
 StoredVerdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
 MigrationStatus = Literal["verified", "unverified", "mismatch", "unsupported"]
+
+
+class StoredDiagnosis(TypedDict, total=False):
+    """The keys of the judge's `KernelDiagnosis` that are read back from the store by name. A row may hold others."""
+
+    advice: str
+    bound: Literal["compute", "memory", "latency", "links", "xla"]
+    rule: str
+    stage: str
+    vmem_bytes: int | None
+    vmem_limit_bytes: int | float | None
+    estimated_ms: float | None
+    estimate_basis: Basis
+    withdrawn_verdict: StoredVerdict  # Only the upgrade to format 6 writes this.
 
 
 class StoredResult(TypedDict):
@@ -33,7 +47,7 @@ class StoredResult(TypedDict):
     time_is_lower_bound: NotRequired[bool]
     time_interval_ms: NotRequired[list[float] | None]
     speedup_interval: NotRequired[list[float] | None]
-    diagnosis: NotRequired[dict[str, Any]]
+    diagnosis: NotRequired[StoredDiagnosis]
     cached: NotRequired[bool]
     confirmed: NotRequired[bool]
     checked_sizes: NotRequired[list[dict[str, int]]]

@@ -9,7 +9,7 @@ from judging import TPU_BASIS
 from stores import timed
 
 from maxagent import JobResult
-from maxagent.cli.evolve import _show_summary
+from maxagent.cli.views.search import show_job_summary
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
 
@@ -83,7 +83,7 @@ def test_a_jobs_geometric_means_keep_the_bases_apart(capsys):
         return SimpleNamespace(workload="made up", best=best)
 
     runs = [searched(1.0, "lowered"), searched(0.25, "lowered"), searched(4.0, "compiled")]
-    _show_summary(JobResult(runs, {}))
+    show_job_summary(JobResult(runs, {}))
     shown = capsys.readouterr().out
     assert "2 speed-ups: 4.00× estimated, lowered only" in shown and "0.50× estimated, compiled" in shown
 

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import itertools
-import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -184,10 +183,16 @@ def _with_change_marked(pieces: list[Piece], counterpart: str) -> list[Piece]:
 
 def _changed_span(text: str, other: str) -> tuple[int, int]:
     """What lies between the start and the end that `text` shares with `other`, widened to whole words."""
-    start = len(os.path.commonprefix([text, other]))
-    stop = len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+    start = _shared_start(text, other)
+    stop = len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
     while start and text[start - 1].isalnum():
         start -= 1
     while stop < len(text) and text[stop].isalnum():
         stop += 1
     return start, stop
+
+
+def _shared_start(text: str, other: str) -> int:
+    """How many characters two texts have in common at their start."""
+    differences = (index for index, (ours, theirs) in enumerate(zip(text, other, strict=False)) if ours != theirs)
+    return next(differences, min(len(text), len(other)))

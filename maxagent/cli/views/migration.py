@@ -14,7 +14,8 @@ from maxagent.migration.output.report_text import precision_summary
 from maxagent.migration.output.result import MigrationResult
 
 
-def finish(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:
+def report_and_exit(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:
+    """End `migrate` or `verify`. `closing` is the last line for a person."""
     if as_json:
         output.print_json(result.to_json())
     else:
@@ -32,9 +33,10 @@ def _render(result: MigrationResult) -> list[RenderableType]:
     lines += [plain(note, "yellow") for note in result.notes]
     if result.untranslated:
         lines.append(plain(f"Untranslated places, each marked TODO(migration): {len(result.untranslated)}."))
-    lines += [plain(f"{one.model} wrote {one.function} in {one.file}.") for one in result.repairs]
-    lines += [plain(result.usage)] * bool(result.usage.calls)
+    lines += [plain(f"{repair.model} wrote {repair.function} in {repair.file}.") for repair in result.repairs]
+    if result.usage.calls:
+        lines.append(plain(result.usage))
     if summary := precision_summary(result):
         lines.append(plain(summary))
-    lines += [plain(tally(result.to_json()), "bold")]
+    lines.append(plain(tally(result.to_json()), "bold"))
     return [table, *lines] if result.modules else list(lines)
