@@ -28,8 +28,8 @@ def timed(time_ms, evidence="estimated", **more):
     ).to_json()
 
 
-def failed(reason, verdict="invalid"):
-    return CheckResult(verdict, reason, "cpu", "estimated").to_json()
+def failed(reason, verdict="invalid", **diagnosis):
+    return CheckResult(verdict, reason, "cpu", "estimated", diagnosis=diagnosis).to_json()
 
 
 def start_run(store, target="cpu", workload=None):

@@ -36,7 +36,8 @@ def add_candidates(folder, count, pause):
             figures = time_ms, 9.0, 4.0, 9 / time_ms, 4 / time_ms, 1.0
             result = CheckResult("correct", "matches", "mi300x", "estimated", *figures, roofline=ROOFLINE)
             if number % 3 == 1:
-                result = CheckResult("invalid", f"it needs {number} KiB of LDS, and has 64", "mi300x", "estimated")
+                reason = f"it needs {number} KiB of LDS, and has 64"
+                result = CheckResult("invalid", reason, "mi300x", "estimated", diagnosis={"stage": "compile"})
             source = WORKLOAD.seed_source.replace("BLOCK_M = 64", f"BLOCK_M = {number % VARIANTS}")
             lineage = {"operator": "step", "parent": random.choice(recent), "note": f"BLOCK_M 64 → {number}"}
             recent = [*filter(None, recent[-20:]), store.add_candidate(run, source, result.to_json(), {}, **lineage).id]

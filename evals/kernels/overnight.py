@@ -1,7 +1,7 @@
 """What a night does to a job. The workload is tiny, so that the time goes to the machinery.
 
 python evals/kernels/overnight.py kills [COUNT]      SIGKILL at random moments, and resume
-python evals/kernels/overnight.py cluster            lose one of two Ray nodes, both on this machine's loopback
+python evals/kernels/overnight.py cluster [COUNT]    lose one of two Ray nodes, both on this machine's loopback
 python evals/kernels/overnight.py memory [COUNT]     the driver's memory and the scratch files over many evaluations
 """
 
@@ -79,7 +79,7 @@ def kills(count: int = 20) -> None:
     print(f"{count} kills, {len(candidates)} stored: {len(lost)} lost, {repeated} repeated, {survivors} processes left")
 
 
-def cluster() -> None:
+def cluster(count: int = 6) -> None:
     # Without these, Ray would look for cloud metadata and listen on every interface.
     Path("ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(HOME=str(Path.cwd()), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
@@ -90,9 +90,9 @@ def cluster() -> None:
     nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
     try:
         second = nodes.add_node(**node)
-        with evolve(*START, "--evaluations", 6, "--ray-address", nodes.address) as job:
+        with evolve(*START, "--evaluations", count, "--ray-address", nodes.address) as job:
             for number, _ in enumerate(commits(job), 1):
-                if number == 3:
+                if number == count // 2:
                     nodes.remove_node(second, allow_graceful=False)
     finally:
         nodes.shutdown()

@@ -67,7 +67,10 @@ def test_doctor_and_the_lists(tmp_path):
     assert diagnosis["healthy"]
     assert {"name": "tpu-7x", "status": "ok", "detail": f"times are {words}"} in diagnosis["findings"]
     assert {target["name"]: target["basis"] for target in package.targets()}["h100"] == "lowered"
-    assert {one["name"] for one in maxagent_json("workloads", cwd=tmp_path)["workloads"]} > {"attention", "fused-moe"}
+    assert {workload["name"] for workload in maxagent_json("workloads", cwd=tmp_path)["workloads"]} > {
+        "attention",
+        "fused-moe",
+    }
     assert re.search(f"tpu-7x +{words}", maxagent("targets", cwd=tmp_path).stdout)
 
 

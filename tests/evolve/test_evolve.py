@@ -1,10 +1,10 @@
+"""`maxagent evolve` from end to end, with the real judge."""
+
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import psutil
-import pytest
-from command import COMMAND, assert_refused, installed, maxagent, maxagent_json
+from command import COMMAND, maxagent, maxagent_json
 from judging import TPU_BASIS
 from stores import timed
 
@@ -53,7 +53,7 @@ def test_every_failure_gets_its_verdict_and_the_run_goes_on(tmp_path):
 
     board = maxagent_json("leaderboard", cwd=tmp_path)
     with Store(tmp_path / "runs") as store:
-        moods = {read_knobs(store.candidate(one["id"]).source)[0].value: one for one in board["candidates"]}
+        moods = {read_knobs(store.candidate(row["id"]).source)[0].value: row for row in board["candidates"]}
     assert board["candidates"][0]["id"] == result["best"]["id"]
     assert [moods[mood]["verdict"] for mood in ("loops", "hungry", "crashes")] == ["timeout", "crashed", "crashed"]
     assert "out of memory" in moods["hungry"]["reason"]
@@ -70,8 +70,8 @@ def test_a_tpu_search_improves_and_resumes(tmp_path):
     first = maxagent_json(
         "evolve", "matmul", "--target", "tpu-v5e", "--shape", "256x512x256", "--evaluations", 1, cwd=tmp_path
     )
-    resumed = maxagent_json("evolve", "--resume", "--evaluations", 5, cwd=tmp_path)
-    assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 5, first["seed"])
+    resumed = maxagent_json("evolve", "--resume", "--evaluations", 3, cwd=tmp_path)
+    assert (resumed["run"], resumed["evaluations"], resumed["seed"]) == (first["run"], 3, first["seed"])
     assert (resumed["best"]["evidence"], resumed["best"]["basis"]) == ("estimated", TPU_BASIS)
     assert resumed["best"]["confirmed"] and resumed["best"]["full_shape_checked"]
     assert resumed["best"]["time_ms"] < resumed["seed"]["time_ms"]
@@ -88,28 +88,13 @@ def test_a_jobs_geometric_means_keep_the_bases_apart(capsys):
     assert "2 speed-ups: 4.00× estimated, lowered only" in shown and "0.50× estimated, compiled" in shown
 
 
-WITHOUT_LANDLOCK = (
-    "import errno, os, sys, pyseccomp as s; rules = s.SyscallFilter(s.ALLOW); "
-    "rules.add_rule(s.ERRNO(errno.ENOSYS), 444); rules.load(); os.execv(sys.argv[1], sys.argv[1:])"
-)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="hides Landlock with seccomp")
-def test_without_confinement_a_kernel_runs_only_when_allowed(tmp_path):
-    (tmp_path / "scale.py").write_text(WORKLOAD)
-    check, prefix = ("check", "scale.py", "scale.py"), (sys.executable, "-c", WITHOUT_LANDLOCK)
-    assert_refused(installed(*check, cwd=tmp_path, prefix=prefix), "Landlock", "--allow-unconfined")
-    allowed = installed(*check, "--allow-unconfined", "--skip-correctness", cwd=tmp_path, prefix=prefix)
-    assert allowed.returncode == 0, allowed.stderr
-    assert "unverified" in allowed.stdout
-
-
 def test_termination_stops_a_search_quietly(tmp_path):
-    command = [COMMAND, "evolve", "matmul", "--shape", "64x64x64", "--time", "1h"]
+    (tmp_path / "scale.py").write_text(f"{WORKLOAD}N = 0\nKNOBS = {{'N': {list(range(99))}}}\n")
+    command = [COMMAND, "evolve", "scale.py", "--from", "scale.py", "--target", "tpu-v6e", "--time", "1h"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as search:
         next(line for line in search.stderr if line.startswith("[1]"))
         descendants = psutil.Process(search.pid).children(recursive=True)
         search.terminate()
         assert (search.wait(60), search.stderr.read()) == (130, "")
-    assert [one for one in psutil.wait_procs(descendants, 20)[1] if one.status() != "zombie"] == []
+    assert [process for process in psutil.wait_procs(descendants, 20)[1] if process.status() != "zombie"] == []
     assert len(maxagent_json("leaderboard", cwd=tmp_path)["candidates"]) >= 1

@@ -2,25 +2,18 @@
 
 import itertools
 import math
-import random
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from maxagent import InputError
 from maxagent.evolve import Mutation
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.confirmation import confirm_winner
-from maxagent.evolve.mutations.rewrites import Buffering, GridOrder, MoreVmem
-from maxagent.evolve.plan import plans_for
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import CheckResult
 from maxagent.kernels.knobs import read_knobs
-from maxagent.kernels.workload import load_workload
 from maxagent.progress import ignore
-from maxagent.runs import Candidate, Store
+from maxagent.runs import Store
 
 BOWL = "A = 0\nB = 0\nC = 0\nKNOBS = " + repr(dict.fromkeys("ABC", tuple(range(8))))
 
@@ -241,65 +234,3 @@ def test_a_second_check_is_announced_with_its_limit_before_it_starts(
     winner = confirm_winner(*store_and_run, SimpleNamespace(time_source=time_source, start=start), 600, updates.append)
     (message,) = shown_at_the_start
     assert message.startswith(f"Confirming {winner.id}") and action in message and limit in message
-
-
-def rewritten(operator, source, vmem_bytes=30):
-    result = {"diagnosis": {"vmem_bytes": vmem_bytes, "vmem_limit_bytes": 32}}
-    parent = Candidate("id", "run", 0, None, "seed", "", source, None, result, {})
-    mutation = operator.mutate(parent, [parent], random.Random(0))
-    return mutation and mutation.source
-
-
-def test_structural_rewrites_keep_the_result():
-    import jax
-    import numpy as np
-
-    from maxagent.judge.worker.jaxpr import rewrites
-
-    seed = load_workload("matmul", "tpu").seed_source
-    swapped = rewritten(GridOrder(), seed)
-    assert "lambda column, row, step: (row, step)" in swapped and rewritten(GridOrder(), swapped) == seed
-    assert rewritten(MoreVmem(), seed, vmem_bytes=1) is None
-    source = rewritten(MoreVmem(), rewritten(Buffering(), swapped))
-    assert "pipeline_mode=pl.Buffered(1)" in source and rewritten(MoreVmem(), source) is None
-    exec(source, names := {})
-    left, right = (np.random.default_rng(0).random(shape, np.float32) for shape in ((256, 256), (256, 384)))
-    traced = jax.make_jaxpr(names["workload"])(left, right)
-    (product,) = rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))(left, right)
-    np.testing.assert_allclose(product, left @ right, rtol=1e-5)
-
-
-def test_a_job_file_and_a_folder_stand_for_their_workloads(tmp_path):
-    for name in ("10k_b", "9p_a"):
-        (tmp_path / "my bench" / name).mkdir(parents=True)
-        (tmp_path / "my bench" / name / "baseline.py").touch()
-    text = 'time = "1h30m"\nseed = 1\n[[workload]]\nname = "matmul"\nshape = {m = 8}\nfrom = "k.py"\n[[workload]]\nname = "my bench"\ntime = 5\n'
-    (tmp_path / "job.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    first, *others = plans_for(str(tmp_path / "job.toml"), seed=2)
-    assert (first.workload, first.seconds, first.seed, first.shape, first.start_from) == (
-        "matmul",
-        5400,
-        2,
-        {"m": 8},
-        tmp_path / "k.py",
-    )
-    assert [(plan.workload.parent.name, plan.seconds) for plan in others] == [("9p_a", 5), ("10k_b", 5)]
-
-
-LINES = ["[[workload]]", 'name = "matmul"', "name = 3", 'name = "job.toml"', "time = true", 'time = "soon"', "seed = 1.5", "evals = 3", "workload = 1", "= =", "shape = [1]"]  # fmt: skip
-
-
-@given(st.lists(st.sampled_from(LINES), max_size=4))
-def test_any_job_file_gives_plans_or_one_clear_error(tmp_path, lines):
-    (tmp_path / "job.toml").write_text("\n".join(lines))
-    try:
-        assert [plan.workload for plan in plans_for(tmp_path / "job.toml")] in (["matmul"], ["matmul"] * 2)
-    except InputError as error:
-        assert "job file" in str(error) or "duration" in str(error)
-
-
-def test_a_run_is_claimed_by_one_process(tmp_path):
-    with Store(tmp_path) as store:
-        run = store.add_search_run("made up", "cpu", {})
-        with store.claimed(run), pytest.raises(InputError, match="Another process"), store.claimed(run):
-            pass

@@ -1,6 +1,7 @@
 """Exports, run by a Python that cannot import maxagent."""
 
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -25,6 +26,8 @@ def without_maxagent(folder, *arguments):
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
         "HOME": str(folder),
+        "XLA_FLAGS": os.environ["XLA_FLAGS"],
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     return subprocess.run(
         [sys.executable, "-S", *arguments], cwd=folder, env=environment, capture_output=True, text=True

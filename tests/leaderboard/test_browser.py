@@ -89,7 +89,14 @@ def family(store):
     middle = add(store, run, f"BLOCK = 16\n{FILLER}", timed(3.0), seed, "BLOCK 8 → 16")
     best = add(store, run, f"BLOCK = 32\n{FILLER}", timed(1.0), middle, "BLOCK 16 → 32")
     for size in (64, 128):
-        add(store, run, f"BLOCK = {size}\n", failed(f"it needs {size} MiB of VMEM"), best, f"BLOCK 32 → {size}")
+        add(
+            store,
+            run,
+            f"BLOCK = {size}\n",
+            failed(f"it needs {size} MiB of VMEM", rule="vmem"),
+            best,
+            f"BLOCK 32 → {size}",
+        )
     return store, run, seed, middle, best
 
 
@@ -208,8 +215,8 @@ def test_markup_stays_text_on_every_page(page, store, tmp_path):
     moved = store.add_migration_run(MARKUP, {})
     store.set_result(moved, {"modules": [module], "notes": [MARKUP]})
     store.add_migrated_files(moved, {MARKUP: (MARKUP, f"# {MARKUP}")})
-    for one in (run, moved):
-        (tmp_path / f"{one.id}.html").write_text(api.html_report(one.id, runs=store.folder), encoding="utf-8")
+    for stored in (run, moved):
+        (tmp_path / f"{stored.id}.html").write_text(api.html_report(stored.id, runs=store.folder), encoding="utf-8")
     paths = (
         "",
         f"runs/{run.id}?search={MARKUP}",

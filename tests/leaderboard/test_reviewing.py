@@ -7,7 +7,7 @@ import shlex
 import sqlite3
 
 import pytest
-from command import ROOT, assert_refused, installed, maxagent, maxagent_json
+from command import ROOT, assert_refused, maxagent, maxagent_json
 from hypothesis import given
 from hypothesis import strategies as st
 from stores import WORKLOAD, add, failed, start_run, timed
@@ -15,6 +15,7 @@ from stores import WORKLOAD, add, failed, start_run, timed
 import maxagent as api
 from maxagent.kernels.workload import Workload
 from maxagent.leaderboard.web.diffs import side_by_side
+from maxagent.leaderboard.web.failures import failures_by_cause
 from maxagent.leaderboard.web.pages import Pages
 from maxagent.runs import Store
 
@@ -48,7 +49,8 @@ def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, t
     run = start_run(store, workload=Workload("task", right + inputs))
     unmeasured = seed = add(store, run, right, timed(3.0))
     wrong, sound = (
-        add(store, run, *one) for one in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0), seed)]
+        add(store, run, *arguments)
+        for arguments in [(right.replace("tanh", "sin"), timed(1.0)), (right, timed(2.0), seed)]
     )
     result = maxagent_json("measure", "--top", 2, cwd=tmp_path, status=1)
     first, second = result["comparisons"]
@@ -57,7 +59,11 @@ def test_measurements_are_stored_beside_estimates_and_choose_the_winner(store, t
     low, high = api.leaderboard(runs=store.folder).gain.interval
     assert low <= second["measured"]["seed_speedup"] <= high
     assert store.candidate(sound.id).run_result == timed(2.0)
-    assert [one.id for one in api.leaderboard(runs=store.folder).candidates] == [sound.id, unmeasured.id, wrong.id]
+    assert [candidate.id for candidate in api.leaderboard(runs=store.folder).candidates] == [
+        sound.id,
+        unmeasured.id,
+        wrong.id,
+    ]
     assert "ms measured on the device" in maxagent("leaderboard", cwd=tmp_path).stdout
     add(store, start_run(store, "h100"), right, timed(1.0))
     assert_refused(maxagent("measure", cwd=tmp_path), "has no h100", "one that has")
@@ -68,7 +74,7 @@ def test_a_devices_figures_replace_the_runs(store, tmp_path):
     first, second, third = (add(store, run, f"A = {ms}", timed(ms, "measured")) for ms in (1.0, 1.5, 1.8))
     store.standings.add_measurement(first.id, timed(8.0, "measured"))
     store.standings.add_measurement(third.id, failed("no", "wrong"))
-    assert [one.id for one in store.standings.leaders(run.id, 3)] == [second.id, first.id]
+    assert [standing.id for standing in store.standings.leaders(run.id, 3)] == [second.id, first.id]
     assert store.standings.get(first.id).speedup == timed(8.0)["speedup"]
     with pytest.raises(api.InputError, match="is wrong"):
         api.review(third.id, "approved", runs=store.folder)
@@ -90,7 +96,8 @@ def test_the_command_on_a_page_reproduces_the_verdict_and_keeps_a_rejection(stor
     assert [store.standings.winner(stored.id) for stored in store.runs()] == [None, None]
 
 
-def test_formulas_and_escapes_stay_text(store, tmp_path):
+def test_formulas_and_escapes_stay_text(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
     run, escape = start_run(store), "\x1b]0;title\x07\x9b2J[red]x[/red]"
     notes = "=SUM(A1)", " +1", "\t-2", "@x", '\r=1,"2"', escape
     for note in notes:
@@ -102,7 +109,7 @@ def test_formulas_and_escapes_stay_text(store, tmp_path):
         ["diff", candidate.id],
         ["review", candidate.id],
     ):
-        printed = installed(*command, cwd=tmp_path, prefix=("env", "FORCE_COLOR=1")).stdout
+        printed = maxagent(*command, cwd=tmp_path).stdout
         assert not re.search("\x1b]|\x07|\x9b", printed) and ("--csv" in command or "[red]x[/red]" in printed)
     with (tmp_path / "new/board.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -125,7 +132,9 @@ SOURCES = st.lists(
 @given(SOURCES, SOURCES)
 def test_a_diff_holds_both_sources_whole(old, new):
     rows = [
-        row for hunk in side_by_side(*("".join(f"{line}\n" for line in one) for one in (old, new))) for row in hunk.rows
+        row
+        for hunk in side_by_side(*("".join(f"{line}\n" for line in lines) for lines in (old, new)))
+        for row in hunk.rows
     ]
     for side, lines in enumerate((old, new)):
         shown = [(row[side].number, "".join(text for _, text in row[side].pieces)) for row in rows if row[side]]
@@ -160,3 +169,18 @@ def test_a_failure_on_the_device_holds_for_estimates_of_the_same_source_and_task
     assert store.candidate(later.id).result["reason"] == "it differs"
     passed_there = add(store, start_run(store), "A = 1", timed(1.0, "measured"))
     assert all(store.standings.winner(copy.run) for copy in (*others, passed_there))
+
+
+def test_failures_are_grouped_by_their_facts_whatever_their_words(store):
+    causes = [
+        [failed(words, rule="vmem", line=line) for line, words in enumerate(["too big", "far too big", "no room"])],
+        [failed(words, stage="trace", line=4) for words in ("shapes differ", "ranks differ")],
+        [failed(words, "wrong", output=0, inputs="normal") for words in ("3% differ", "it holds NaN")],
+        [failed("it imports os"), failed("it imports os") | {"kernel_share": float("nan")}],
+        [failed("shapes differ", stage="trace", line=9)],
+        [failed("it has no workload")],
+    ]
+    run = start_run(store)
+    expected = [[add(store, run, "A = 1", result).id for result in results] for results in causes]
+    groups = failures_by_cause(store.standings.of(run.id), store.standings.failure_sites(run.id))
+    assert [[standing.id for standing in group] for group in groups] == expected

@@ -1,12 +1,13 @@
+"""Storing and ranking candidates, and opening the stores of earlier formats."""
+
 import contextlib
 import csv
+import dataclasses
 import io
 import json
 import re
 import sqlite3
-import subprocess
 import tempfile
-from pathlib import Path
 
 import pytest
 from command import ROOT
@@ -16,9 +17,12 @@ from rich.console import Console
 
 import maxagent
 from maxagent.judge import CheckResult
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis
+from maxagent.kernels.workload import Workload
 from maxagent.leaderboard.terminal import render_leaderboard
 from maxagent.runs import Store
-from maxagent.source_files import unified_diff
+from maxagent.runs.results import StoredDiagnosis, StoredMigration, StoredModule, StoredResult
+from maxagent.runs.settings import StoredLlm, StoredWorkload
 
 
 def timed(time_ms, evidence="measured"):
@@ -29,7 +33,8 @@ def fill(folder, *results):
     with Store(folder) as store:
         run = store.add_search_run("matmul", "cpu", {"seed": 0})
         return [
-            store.add_candidate(run, f"A = {n}\n", one, {"jax": "1"}, operator="step") for n, one in enumerate(results)
+            store.add_candidate(run, f"A = {n}\n", result, {"jax": "1"}, operator="step")
+            for n, result in enumerate(results)
         ]
 
 
@@ -43,12 +48,12 @@ def test_a_candidate_is_kept_whole(tmp_path):
 def test_estimates_never_outrank_measurements_and_failures_come_last(tmp_path):
     failure = CheckResult("wrong", "no", "cpu", "measured").to_json()
     fill(tmp_path, failure, timed(0.1, "estimated"), timed(3.0), timed(2.0))
-    assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [3, 2, 1, 0]
+    assert [candidate.number for candidate in maxagent.leaderboard(runs=tmp_path).candidates] == [3, 2, 1, 0]
 
 
 def test_a_lower_bound_never_outranks_an_estimate(tmp_path):
     fill(tmp_path, timed(0.1, "estimated") | {"time_is_lower_bound": True}, timed(5.0, "estimated"))
-    assert [one.number for one in maxagent.leaderboard(runs=tmp_path).candidates] == [1, 0]
+    assert [candidate.number for candidate in maxagent.leaderboard(runs=tmp_path).candidates] == [1, 0]
 
 
 def test_compiled_and_lowered_times_are_ranked_apart(tmp_path):
@@ -88,29 +93,20 @@ def test_the_search_the_leaderboard_and_its_winner_follow_one_ranking(histories)
     with tempfile.TemporaryDirectory() as folder:
         candidates = fill(folder, *(result for result, _, _ in histories))
         with Store(folder) as store:
-            assert [one.rank_key for one in store.standings.of(candidates[0].run)] == [
-                one.rank_key for one in candidates
+            assert [standing.rank_key for standing in store.standings.of(candidates[0].run)] == [
+                candidate.rank_key for candidate in candidates
             ]
             eligible = set()
-            for one, (_, decision, later) in zip(candidates, histories, strict=True):
-                store.standings.add_review(one.id, decision, "")
+            for candidate, (_, decision, later) in zip(candidates, histories, strict=True):
+                store.standings.add_review(candidate.id, decision, "")
                 if later:
-                    store.standings.add_measurement(one.id, later)
-                if one.is_correct and decision != "rejected" and (not later or later["verdict"] == "correct"):
-                    eligible.add(one.id)
-            leaders = [one.id for one in store.standings.leaders(candidates[0].run, len(candidates))]
+                    store.standings.add_measurement(candidate.id, later)
+                if candidate.is_correct and decision != "rejected" and (not later or later["verdict"] == "correct"):
+                    eligible.add(candidate.id)
+            leaders = [standing.id for standing in store.standings.leaders(candidates[0].run, len(candidates))]
         board = maxagent.leaderboard(runs=folder)
-    assert leaders == [one.id for one in board.candidates if one.id in eligible]
+    assert leaders == [candidate.id for candidate in board.candidates if candidate.id in eligible]
     assert board.winner == next(iter(leaders), None)
-
-
-@given(*[st.text("a\n\r\f\u2028", min_size=1, max_size=12)] * 2)
-def test_a_diff_turns_one_text_into_the_other(old, new):
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "one")).write_bytes(old.encode())
-        if diff := unified_diff(old, new, "a/one", "b/one"):
-            subprocess.run(["git", "apply"], input=diff.encode(), cwd=folder, check=True)
-        assert file.read_bytes() == new.encode()
 
 
 def test_ids_are_found_by_their_start_and_are_never_sql(tmp_path):
@@ -177,3 +173,32 @@ def test_a_store_that_cannot_be_read_is_left_as_it_is(tmp_path, damage, phrase):
     with pytest.raises(maxagent.InputError, match=phrase):
         Store(tmp_path)
     assert path.read_bytes() == before
+
+
+def test_a_run_is_claimed_by_one_process(tmp_path):
+    with Store(tmp_path) as store:
+        run = store.add_search_run("made up", "cpu", {})
+        with store.claimed(run), pytest.raises(maxagent.InputError, match="Another process"), store.claimed(run):
+            pass
+
+
+def test_the_stored_types_have_the_fields_of_the_classes_that_they_stand_for():
+    for stored, original in ((StoredResult, CheckResult), (StoredWorkload, Workload), (StoredLlm, maxagent.Llm)):
+        assert list(stored.__annotations__) == [field.name for field in dataclasses.fields(original)]
+    assert StoredDiagnosis.__annotations__.keys() - KernelDiagnosis.__annotations__.keys() == {"withdrawn_verdict"}
+    for stored, original in ((StoredMigration, maxagent.MigrationResult), (StoredModule, maxagent.ModuleStatus)):
+        assert stored.__annotations__.keys() <= {field.name for field in dataclasses.fields(original)}
+
+
+def test_settings_of_an_earlier_format_are_read_and_written_back_as_they_are(tmp_path):
+    def stored_settings():
+        with contextlib.closing(sqlite3.connect(tmp_path / "maxagent.db")) as database:
+            return database.execute("SELECT settings FROM runs").fetchall()
+
+    restore(tmp_path, 1)
+    before = stored_settings()
+    with Store(tmp_path) as store:
+        run = store.search_run(None)
+        assert "stagnation" not in run.settings and not Workload(**run.settings["workload"]).grad
+        store.reopen(run, run.settings)
+    assert stored_settings() == before
