@@ -14,10 +14,15 @@ _LANGUAGES: dict[str, Language] = {"flydsl": "FlyDSL", "triton": "Triton", "jax"
 def language_of(source: str) -> Language | None:
     """The language of a file, or None if it imports none of them or cannot be parsed."""
     try:
-        nodes = list(ast.walk(parse_source(source)))
+        tree = parse_source(source)
     except SyntaxError:
         return None
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    packages = {module.partition(".")[0] for module in modules}
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    packages = {package for node in imports for package in imported_packages(node)}
     return next((language for package, language in _LANGUAGES.items() if package in packages), None)
+
+
+def imported_packages(node: ast.Import | ast.ImportFrom) -> set[str]:
+    """The top-level packages that one import statement names."""
+    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    return {module.partition(".")[0] for module in modules}

@@ -13,9 +13,13 @@ _WORKLOAD_COPY = "workload.py"
 
 
 def check_command(run: KernelRun, candidate: Candidate) -> str:
-    """A user's workload may have changed or moved since, so the run's own copy is written beside the candidate."""
+    """The `maxagent check` command for a candidate in the store.
+
+    A user's workload may have changed or moved since, so the run's own copy is written beside the candidate.
+    """
     workload = Workload(**run.settings["workload"])
-    is_built_in, copy = workload.name in built_in_workloads(), candidate.path.with_name(_WORKLOAD_COPY)
+    is_built_in = workload.name in built_in_workloads()
+    copy = candidate.path.with_name(_WORKLOAD_COPY)
     with contextlib.suppress(OSError):  # The store may be on a disk that cannot be written.
         write_source_file(candidate)
         if not is_built_in and not copy.exists():
@@ -24,7 +28,7 @@ def check_command(run: KernelRun, candidate: Candidate) -> str:
 
 
 def check_command_in_export(run: KernelRun) -> str:
-    """To run in an export's folder, whose reference has the shape written into it."""
+    """The `maxagent check` command to run in an export's folder, whose reference has the shape written into it."""
     workload = Workload(**run.settings["workload"])
     if workload.name in built_in_workloads():
         return _command(run, workload.name, "evolved.py", workload.shape)

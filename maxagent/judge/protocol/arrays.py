@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict
 
 
 class ArraySpec(BaseModel):
+    """An array's shape, and the name of its dtype."""
+
     model_config = ConfigDict(frozen=True)
 
     shape: tuple[int, ...]
@@ -26,6 +28,7 @@ class ArraySpec(BaseModel):
 
     @property
     def is_float(self) -> bool:
+        """Whether its elements are rounded, as complex ones are too."""
         return "float" in self.dtype or "complex" in self.dtype
 
     @property
@@ -37,14 +40,14 @@ class ArraySpec(BaseModel):
 
 
 def write_arrays(folder: Path, name: str, arrays: Sequence[Any]) -> None:
-    """An entry that is None gets no file."""
+    """Write each array to a file that has `name` and its position. An entry that is None gets no file."""
     for index, array in enumerate(arrays):
         if array is not None:
             np.asarray(array).tofile(folder / f"{name}-{index}.bin")
 
 
 def read_array(folder: Path, name: str, index: int, spec: ArraySpec) -> np.ndarray:
-    """Mapped, not loaded. Raises `ValueError` unless the file is a plain one of exactly the right size."""
+    """Map one array's file into memory. Raises `ValueError` unless it is a plain file of exactly the right size."""
     path = folder / f"{name}-{index}.bin"
     if path.is_symlink() or not path.is_file() or path.stat().st_size != spec.nbytes:
         raise ValueError(f"{path.name} does not hold {spec}")
@@ -53,4 +56,5 @@ def read_array(folder: Path, name: str, index: int, spec: ArraySpec) -> np.ndarr
 
 
 def read_arrays(folder: Path, name: str, specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+    """Map the arrays that `write_arrays` has written under `name`."""
     return [read_array(folder, name, index, spec) for index, spec in enumerate(specs)]

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read the one in `typing`.
 
+from maxagent.evidence import Basis
+
 RooflineBound = Literal["compute", "memory"]
 Bound = Literal["compute", "memory", "latency", "links", "xla"]  # What sets the pace. "xla" is all outside kernels.
 
@@ -42,7 +44,7 @@ class KernelDiagnosis(TypedDict, total=False):
 
     # Of a measured kernel that has an estimate too.
     estimated_ms: float | None
-    estimate_basis: Literal["compiled", "lowered"]
+    estimate_basis: Basis
 
     # Of a wrong result.
     output: int

@@ -8,12 +8,14 @@ _Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})+$", max_length=4096)]
 
 
 class Address(BaseModel):
+    """A place in memory: the number of a buffer, and an offset into it in bytes."""
+
     buffer: NonNegativeInt
     offset: NonNegativeInt = 0
 
 
 class LauncherCall(BaseModel):
-    """Of a `@flyc.jit` function. An argument is an address, or else its bytes in FlyDSL's calling convention."""
+    """A call of a `@flyc.jit` function. An argument is an address, or its bytes in FlyDSL's calling convention."""
 
     kind: Literal["call"] = "call"
     ir: str
@@ -31,7 +33,7 @@ class Fill(BaseModel):
 
 
 class FlydslProgram(BaseModel):
-    """`buffers` are sizes in bytes. The first ones hold the inputs, in order."""
+    """All that a kernel file does in one call. `buffers` are sizes in bytes, and the first ones hold the inputs."""
 
     buffers: list[NonNegativeInt]
     steps: list[Annotated[LauncherCall | Fill, Field(discriminator="kind")]]

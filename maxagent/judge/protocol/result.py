@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
+from maxagent.evidence import Basis, Evidence
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 
 if TYPE_CHECKING:  # Workers import this module, and have no use for the store.
     from maxagent.runs import StoredResult
 
 Verdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
-Evidence = Literal["measured", "estimated"]
-# How far a program got: through the chip's own compiler, or only through JAX's lowering and our rules.
-Basis = Literal["compiled", "lowered"]
 
 Shape = list[int]
 InputShapes = list[Shape]  # The shape of each of a workload's array inputs, in one check.

@@ -11,6 +11,7 @@ TIMING_VARIABLE = "MAXAGENT_TIMING_SECONDS"
 
 
 def timing_seconds() -> float:
+    """The limit that the environment sets, or else the default. Raises `InputError` for a bad one."""
     text = os.environ.get(TIMING_VARIABLE) or str(DEFAULT_SECONDS)
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:

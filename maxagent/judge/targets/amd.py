@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from maxagent.errors import InputError
+from maxagent.evidence import Basis
 from maxagent.judge import entries
 from maxagent.judge.cache import VerdictCache
 from maxagent.judge.checks.flydsl import FlydslCheck
@@ -15,7 +16,7 @@ from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.flydsl_submission import FlydslSubmission, device_libraries, trace_flydsl_kernel
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.judge.protocol.replies import Assessment, Drafts
-from maxagent.judge.protocol.result import Basis, CheckResult, Rejected
+from maxagent.judge.protocol.result import CheckResult, Rejected
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.scoring import Baseline
 from maxagent.judge.submission import Submission

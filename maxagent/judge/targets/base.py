@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.evidence import TimeSource, time_source
+from maxagent.evidence import Basis, Evidence, TimeSource, time_source
 from maxagent.judge import entries
 from maxagent.judge.cache import VerdictCache
 from maxagent.judge.checks.options import CheckOptions
@@ -18,7 +18,7 @@ from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.languages import Language
 from maxagent.judge.protocol.replies import Assessment, Drafts
 from maxagent.judge.protocol.requests import DraftRequest
-from maxagent.judge.protocol.result import Basis, CheckResult, Evidence
+from maxagent.judge.protocol.result import CheckResult
 from maxagent.judge.protocol.task import Platform, SeededWorkload, Task
 from maxagent.judge.scoring import Baseline
 from maxagent.judge.submission import Submission

@@ -1,10 +1,10 @@
 """NVIDIA's GPUs. Only the card's driver compiles a kernel, so without the card there are no times."""
 
+from maxagent.evidence import Basis
 from maxagent.judge import entries
 from maxagent.judge.checks.options import CheckOptions
 from maxagent.judge.checks.oracle import Oracle
 from maxagent.judge.protocol.replies import Drafts
-from maxagent.judge.protocol.result import Basis
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.absent import AbsentChip
 from maxagent.judge.targets.base import NO_GPU_DRAFTS, Examination, Target

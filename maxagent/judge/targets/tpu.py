@@ -6,6 +6,7 @@ from pathlib import Path
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.evidence import Basis
 from maxagent.judge import entries
 from maxagent.judge.cache import VerdictCache
 from maxagent.judge.checks.options import CheckOptions
@@ -13,7 +14,7 @@ from maxagent.judge.checks.oracle import Oracle
 from maxagent.judge.children import ChildRunner
 from maxagent.judge.locks import compute_once
 from maxagent.judge.protocol.replies import Assessment, UnusableTopology
-from maxagent.judge.protocol.result import Basis, CheckResult, Rejected
+from maxagent.judge.protocol.result import CheckResult, Rejected
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.scoring import Baseline
 from maxagent.judge.submission import Submission
