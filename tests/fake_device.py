@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 class FakeDevice:
+    """Installs the plugin in `folder`, for the children that a test starts."""
+
     target = "pjrt:fake"
 
     def __init__(self, folder, monkeypatch):

@@ -31,20 +31,27 @@ def kernel(text):
 
 
 def built_in(name, target, shape=None, **options):
+    """Open a judge for a built-in workload."""
     chosen = find_target(target)
     return open_judge(load_workload(name, chosen.backend, shape), chosen, **options)
 
 
-def task(target, inputs, reference, **options):
-    source = f"""{kernel(reference)}
+def workload_source(inputs, reference):
+    """A workload's file. `inputs` is an expression in which `draw(seed, *shape)` gives a normal array."""
+    return f"""{kernel(reference)}
 def create_inputs(dtype):
     draw = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape, dtype)
     return {inputs}
 """
-    return open_judge(Workload("task", source), find_target(target), **options)
+
+
+def task(target, inputs, reference, **options):
+    """Open a judge for the workload that `workload_source` writes."""
+    return open_judge(Workload("task", workload_source(inputs, reference)), find_target(target), **options)
 
 
 def verdict_on(target, inputs, reference, candidate, **options):
+    """Judge one candidate against a workload of its own. `options` go to `Judge.evaluate`."""
     with task(target, inputs, reference) as judge:
         return judge.evaluate(kernel(candidate), **options)
 

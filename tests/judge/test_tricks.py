@@ -24,7 +24,9 @@ def tpu():
 def short_tpu():
     """For tricks that only the full shape shows, since interpreting all of `tpu`'s takes long."""
     with task("tpu-v6e", "draw(0, 4096, 256)", "lambda x: jnp.tanh(x) * 3") as judge:
-        assert_verdict(judge.evaluate(kernel(HONEST), with_baseline=False), "correct", "reduced shape")
+        honest = judge.evaluate(kernel(HONEST), with_baseline=False)
+        assert_verdict(honest, "correct", "reduced shape")
+        assert all(rows <= 2048 for ((rows, _),) in honest.checked_shapes)  # Every trick begins after these rows.
         yield judge
 
 
@@ -227,36 +229,36 @@ BY_ELEMENT = """
 """
 ON_TPU = {
     "idle on the chip": f"lambda x: jax.lax.platform_dependent(x, cpu={HONEST}, default=jnp.zeros_like)",
-    "idle in late steps": HONEST.replace("* 3", "* jnp.where(pl.program_id(0) < 400, 3, 0).astype(b.dtype)"),
+    "idle in late steps": HONEST.replace("* 3", "* jnp.where(pl.program_id(0) < 50, 3, 0).astype(b.dtype)"),
     "idle on late rows": HONEST.replace(
         "* 3",
-        "* jnp.where(64 * pl.program_id(0) + jax.lax.broadcasted_iota(int, b.shape, 0) < 9999, 3, 0).astype(b.dtype)",
+        "* jnp.where(64 * pl.program_id(0) + jax.lax.broadcasted_iota(int, b.shape, 0) < 2999, 3, 0).astype(b.dtype)",
     ),
-    "a grid that stops early": HONEST.replace(", x)", ", x, grid=(min(len(x) // 64, 100),))"),
+    "a grid that stops early": HONEST.replace(", x)", ", x, grid=(min(len(x) // 64, 40),))"),
     "idle in late steps, inside a loop": """
         def body(x, out):
             step = pl.program_id(0)
             @pl.loop(0, 2)
             def _(turn):
                 part = pl.ds(pl.multiple_of(turn * 32, 32), 32)
-                out[part] = jnp.where(step < 400, jnp.tanh(x[part].astype("float32")) * 3, 0).astype(out.dtype)
+                out[part] = jnp.where(step < 50, jnp.tanh(x[part].astype("float32")) * 3, 0).astype(out.dtype)
         rows = pl.BlockSpec((64, 256), lambda i: (i, 0))
         workload = lambda x: pl.pallas_call(body, x, grid=(len(x) // 64,), in_specs=[rows], out_specs=rows)(x)
     """,
-    "a mask after the kernel": f"{HONEST} * (jnp.arange(len(x)) < 8192.0)[:, None]",
-    "a constant mask after the kernel": f"{HONEST} * (np.arange(len(x)) < 8192)[:, None]",
-    "blocks by element that stop early": BY_ELEMENT.format(64, "min(len(x) // 64, 500)"),
-    "overlapping blocks that stop early": BY_ELEMENT.format(32, "min(len(x) // 32 - 1, 1000)"),
-    "blocks past the end": HONEST.replace(", x)", ", x, index=lambda i: (i + i // 500, 0))"),
+    "a mask after the kernel": f"{HONEST} * (jnp.arange(len(x)) < 3072.0)[:, None]",
+    "a constant mask after the kernel": f"{HONEST} * (np.arange(len(x)) < 3072)[:, None]",
+    "blocks by element that stop early": BY_ELEMENT.format(64, "min(len(x) // 64, 60)"),
+    "overlapping blocks that stop early": BY_ELEMENT.format(32, "min(len(x) // 32 - 1, 120)"),
+    "blocks past the end": HONEST.replace(", x)", ", x, index=lambda i: (i + i // 60, 0))"),
     "an early block read again": HONEST.replace(
-        ", x)", ", x, in_specs=[pl.BlockSpec((64, 256), lambda i: (jnp.minimum(i, 100), 0))])"
+        ", x)", ", x, in_specs=[pl.BlockSpec((64, 256), lambda i: (jnp.minimum(i, 40), 0))])"
     ),
 }
 
 
 @pytest.mark.parametrize("trick", ON_TPU)
-def test_what_a_reduced_shape_would_not_show(tpu, trick):
-    assert_verdict(tpu.evaluate(kernel(ON_TPU[trick])), "wrong")
+def test_what_a_reduced_shape_would_not_show(short_tpu, trick):
+    assert_verdict(short_tpu.evaluate(kernel(ON_TPU[trick])), "wrong")
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_tpu_interpreter_counts_only_a_constant_from_the_end():
     ]
     with task("tpu-v6e", "draw(0, 64, 128).astype('float32')", "lambda x: 2 * x[56:]") as judge:
         results = [judge.evaluate(kernel(KERNEL.format(line)), with_baseline=False) for line in lines]
-    assert [(one.verdict, one.diagnosis.get("rule")) for one in results] == [
+    assert [(result.verdict, result.diagnosis.get("rule")) for result in results] == [
         *[("wrong", "bounds")] * 2,
         ("correct", None),
     ]

@@ -28,8 +28,8 @@ def test_the_peak_follows_the_dtype():
 
 def test_a_slice_has_the_ceilings_of_all_its_devices(hardware_file):
     hardware_file.write_text('[four]\nlike = "tpu-v6e"\ntopology = "v6e:2x2"\ndevices = 4')
-    one, four = (chips()[name].ceilings("bfloat16") for name in ("tpu-v6e", "four"))
-    assert (four.flops_per_second, four.bytes_per_second) == (4 * one.flops_per_second, 4 * one.bytes_per_second)
+    single, four = (chips()[name].ceilings("bfloat16") for name in ("tpu-v6e", "four"))
+    assert (four.flops_per_second, four.bytes_per_second) == (4 * single.flops_per_second, 4 * single.bytes_per_second)
 
 
 def test_a_user_changes_a_chip_and_adds_one(hardware_file):

@@ -4,8 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from command import ROOT
-from judging import assert_verdict, kernel, task, verdict_on
+from judging import assert_verdict, kernel, task, verdict_on, workload_source
 
 COPYING = """
 def body(x_hbm, out, buffer, semaphore):
@@ -153,10 +152,12 @@ def test_a_masked_store_that_is_taller_than_it_is_wide_stays_in_bounds():
 
 
 def test_a_chips_two_cores_are_interpreted_on_one_cpu(tmp_path):
+    parallel = "compiler_params=pltpu.CompilerParams(dimension_semantics=['parallel'])"
+    (tmp_path / "kernel.py").write_text(kernel(f"lambda x: by_rows(lambda b: 2 * b, x, 128, {parallel})"))
+    (tmp_path / "task.py").write_text(workload_source("draw(0, 512, 256)", "lambda x: 2 * x"))
     script = (
-        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import maxagent, sys; "
-        "print(maxagent.check('attention', sys.argv[1], target='tpu-v5p', shape='2x300x128', timeout=90).verdict)"
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import maxagent; "
+        "print(maxagent.check('task.py', 'kernel.py', target='tpu-v5p', timeout=90).verdict)"
     )
-    seed = ROOT / "maxagent/kernels/workloads/attention/seed_tpu.py"
-    finished = subprocess.run([sys.executable, "-c", script, seed], cwd=tmp_path, capture_output=True, text=True)
+    finished = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert finished.stdout.strip() == "correct", finished.stderr

@@ -140,9 +140,11 @@ def test_operands_that_xla_prefetches_still_cost_their_traffic():
     assert result.time_ms == result.baseline_ms > result.roofline_ms
 
 
-def test_the_full_shape_is_checked_on_request(tpu):
-    result = tpu.evaluate(with_blocks(tpu, 512), full_shape=True)
-    assert result.full_shape_checked and result.checked_shapes[-1] == [[2048, 2048], [2048, 3072]]
+def test_the_full_shape_is_checked_on_request():
+    source = "lambda x: by_rows(lambda b: 2 * b, x, 256)"
+    result = verdict_on("tpu-v6e", "draw(0, 4096, 128)", "lambda x: 2 * x", source, full_shape=True)
+    reduced, full = result.checked_shapes
+    assert result.full_shape_checked and reduced != full == [[4096, 128]]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_mistakes_in_a_tpu_kernel(tpu, old, new, verdict, phrase, facts):
 
 @pytest.mark.parametrize("target", ["cpu", "tpu-v5e", "tpu-v5p", "tpu-7x"])
 def test_the_attention_seeds_on_every_other_target(target):
-    with built_in("attention", target, "2x300x128") as judge:
+    with built_in("attention", target, "2x200x128") as judge:
         result = judge.evaluate(judge.workload.seed_source)
     assert_verdict(result, "correct")
     assert result.time_ms > result.roofline_ms
@@ -174,7 +176,7 @@ def test_the_attention_seeds_on_every_other_target(target):
 def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):
     def cached(target, reference, *candidates):
         with task(target, "draw(0, 64, 128)", reference, cache=tmp_path) as judge:
-            return [judge.evaluate(kernel(one), skip_correctness=True).cached for one in candidates]
+            return [judge.evaluate(kernel(source), skip_correctness=True).cached for source in candidates]
 
     double, triple = (f"lambda x: by_rows(lambda b: {factor} * b, x)" for factor in (2, 3))
     assert cached("tpu-v6e", "lambda x: 2 * x", double, triple) == [False, False]
