@@ -20,6 +20,6 @@ def workload(x):
 
 
 def flydsl(body, grid="x.shape.unpack()[0]", block=128, lds=128, out="torch.empty_like(x)"):
-    """`body` starts on line 7."""
+    """The source of a kernel file in which `body` starts on line 7."""
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
     return TEMPLATE.format(body=body, grid=grid, block=block, lds=lds, out=out)

@@ -8,6 +8,7 @@ model's constants to the first half. No shape of the second half is in the first
 
 import csv
 import dataclasses
+import functools
 import random
 import re
 import statistics
@@ -42,7 +43,8 @@ def timings(aiter):
     return [random.Random(0).sample(half, ROWS_OF_EACH) for half in halves]
 
 
-def launch_of(shape, settings):
+def estimator_for(shape, settings):
+    """A function from the model's constants to the estimate of this launch."""
     from kernels.gemm.preshuffle_gemm import compile_preshuffle_gemm
 
     (m, n, k), chip = shape, chips()["mi355x"]
@@ -61,19 +63,19 @@ def launch_of(shape, settings):
     lowered = compiled.LoweredProgram(recording.record(workload, [*map(recording.blank, specs)])[0], chip)
     survey = lowered.run([*map(compiled.stand_in, specs)], compiled.SURVEY)
     (only,) = compiled.launches(lowered.assemble(), survey, chip)
-    return timing.Launch(only.kernel, only.tally, chip)
+    return functools.partial(timing.estimate_launch, only.kernel, only.tally.summary(), chip)
 
 
 def log_ratios(rows, constants):
-    return np.array([np.log(1e6 * launch.estimate(constants).seconds / measured) for launch, measured in rows])
+    return np.array([np.log(1e6 * estimate(constants).seconds / measured) for estimate, measured in rows])
 
 
 def fitted(rows):
-    start = np.array(dataclasses.astuple(timing.Constants()))
+    start = np.array(dataclasses.astuple(timing.FITTED))
     upper = np.log(np.array([1e-5, 3000, 64, 1, 8]) / start) + 1e-9
 
     def constants(steps):
-        return timing.Constants(*(start * np.exp(steps)).tolist())
+        return timing.AmdConstants(*(start * np.exp(steps)).tolist())
 
     steps = least_squares(
         lambda steps: log_ratios(rows, constants(steps)), 0 * start, bounds=(-3, upper), loss="soft_l1", f_scale=0.1
@@ -96,10 +98,10 @@ def main(flydsl, aiter, *options):
     for half, rows in zip(halves, timings(aiter), strict=True):
         for shape, settings, microseconds in rows:
             try:
-                half.append((launch_of(shape, settings), microseconds))
+                half.append((estimator_for(shape, settings), microseconds))
             except Exception as error:
                 print(f"{shape} {settings} has no estimate: {error!s:.200}")
-    constants = fitted(halves[0]) if "--fit" in options else timing.Constants()
+    constants = fitted(halves[0]) if "--fit" in options else timing.FITTED
     print(constants)
     report("Fitted", halves[0], constants)
     report("Held out", halves[1], constants)

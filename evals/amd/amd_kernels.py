@@ -13,8 +13,9 @@ import torch
 from amd_cases import CASES
 
 from maxagent.judge.worker.flydsl import internals, recording
-from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, name_of
+from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS
 from maxagent.judge.worker.flydsl.interpreter.machine import RunOptions, execute
+from maxagent.judge.worker.flydsl.interpreter.rocdl import name_of
 from maxagent.judge.worker.flydsl.ir import Operation, Unsupported
 
 # Of the largest error, over the size of the element plus that of a typical one. An integer may round the other way.

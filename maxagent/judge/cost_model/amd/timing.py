@@ -1,175 +1,160 @@
-"""The time of a launch, from its assembly and from what a sample of its workgroups did. docs/amd.md has the model."""
+"""The time of a launch: the limits that a compute unit meets at its occupancy, blended with that of main memory."""
 
+import collections
 import math
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
-from scipy.optimize import nnls
 
-from maxagent.judge.cost_model.amd.isa import ISSUE_CYCLES, Instruction, Kernel, Region
-from maxagent.judge.cost_model.amd.tally import Tally
+from maxagent.judge.cost_model.amd.isa import ISSUE_CYCLES, WAVE_LANES, AssembledKernel, Unit
+from maxagent.judge.cost_model.amd.launch import LaunchSummary
+from maxagent.judge.cost_model.amd.loop_trips import fit_region_runs
+from maxagent.judge.cost_model.amd.wave_latency import AccessCycles, wave_cycles
 from maxagent.kernels.hardware import AmdChip
 
-_SIMDS, _MOST_WAVES, _VGPRS, _VGPR_GRAIN = 4, 8, 512, 8
-_LDS_LATENCY, _SCALAR_LATENCY = 100, 200
-_SIMULATED_TRIPS = 3
-_PRIOR = 1e-3  # How much a guess at a loop's trips weighs against the counts.
+Limit = Literal["latency", "MFMA", "VALU", "LDS", "cache", "memory"]
+
+_SIMDS_PER_UNIT = 4
+_MOST_WAVES_PER_SIMD = 8
+_VGPRS_PER_SIMD = 512
+_VGPR_GRANULE = 8  # A wave is allotted a multiple of this many registers.
+_SPILL_BYTES = 4 * WAVE_LANES  # A spill moves one register.
 
 
 @dataclass(frozen=True)
-class Constants:
-    """Fitted by `evals/amd/amd_estimates.py`. Limits near each other add up as a norm of the order `overlap`."""
+class AmdConstants:
+    """Constants that were fitted to published timings. `docs/amd.md` describes the fit."""
 
     launch_seconds: float = 2.5e-6
     memory_latency_cycles: float = 380
     cache_bytes_per_cycle: float = 33.5
     bandwidth_share: float = 0.79
-    overlap: float = 2.7
+    overlap: float = 2.7  # Limits that are near each other add up as a norm of this order.
+
+
+FITTED = AmdConstants()
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """`limits` has the seconds that each would take alone."""
+class LaunchEstimate:
+    """The estimated time of one launch. `limits` has the seconds that each limit would take alone."""
 
     seconds: float
-    limits: dict[str, float]
+    limits: dict[Limit, float]
     waves_per_simd: float
     has_uncounted_loop: bool
 
 
-def resident_workgroups(kernel: Kernel, waves: int, lds_bytes: int, chip: AmdChip) -> int:
-    """How many fit in one compute unit at once."""
-    per_simd = min(_MOST_WAVES, _VGPRS // (_VGPR_GRAIN * max(math.ceil(kernel.vgprs / _VGPR_GRAIN), 1)))
-    return min(_SIMDS * per_simd // waves, 1024 * chip.lds_kib // max(lds_bytes, 1))
+def resident_workgroups(kernel: AssembledKernel, waves_per_workgroup: int, lds_bytes: int, chip: AmdChip) -> int:
+    """How many workgroups fit in one compute unit at once, by their registers and their LDS."""
+    allotted_vgprs = _VGPR_GRANULE * max(math.ceil(kernel.vgprs / _VGPR_GRANULE), 1)
+    waves_per_simd = min(_MOST_WAVES_PER_SIMD, _VGPRS_PER_SIMD // allotted_vgprs)
+    by_registers = _SIMDS_PER_UNIT * waves_per_simd // waves_per_workgroup
+    by_lds = 1024 * chip.lds_kib // max(lds_bytes, 1)
+    return min(by_registers, by_lds)
 
 
 def fill_seconds(nbytes: int, chip: AmdChip) -> float:
-    return Constants.launch_seconds + nbytes / (1e9 * chip.memory_gb_per_s * Constants.bandwidth_share)
+    """The time of a launch that sets a buffer to one value."""
+    return FITTED.launch_seconds + _memory_seconds(nbytes, chip, FITTED)
 
 
-class Launch:
-    """All that the model needs, per wave."""
+def estimate_launch(
+    kernel: AssembledKernel, launch: LaunchSummary, chip: AmdChip, constants: AmdConstants = FITTED
+) -> LaunchEstimate:
+    """Estimate the time of one launch of a kernel."""
+    wave = _wave_demand(kernel, launch, constants)
+    waves = launch.waves_per_workgroup
+    resident = resident_workgroups(kernel, waves, max(kernel.lds_bytes, launch.lds_bytes), chip)
+    hertz = 1e9 * chip.clock_ghz
 
-    def __init__(self, kernel: Kernel, tally: Tally, chip: AmdChip) -> None:
-        self._chip, self._code, self._waves, self._workgroups = chip, kernel.code, tally.waves, tally.workgroups
-        self._imbalance = tally.imbalance
-        self._resident = resident_workgroups(kernel, tally.waves, max(kernel.lds_bytes, tally.lds_bytes), chip)
-        self._counts = Counter({name: count / tally.sampled / tally.waves for name, count in tally.counts.items()})
-        self._runs, self._has_uncounted_loop = _runs_of_regions(kernel.code, self._counts, tally)
-        self._cycles: Counter[str] = Counter()
-        for region, runs in self._runs.items():
-            for one in region.own:
-                self._cycles[one.unit] += runs * one.cycles  # type: ignore[assignment]
-                if one.unit in ("load", "store") and not one.nbytes:  # A spill.
-                    self._counts["sector bytes"] += runs * 256  # type: ignore[assignment]
-        sizes = [buffer.size for buffer in tally.memory.buffers]
-        # What is read again is taken to come from a cache.
-        self._memory_bytes = sum(min(tally.total(moved), sizes[number]) for (_, number), moved in tally.moved.items())
+    blended_cycles = 0.0
+    limit_cycles: dict[Limit, float] = collections.defaultdict(float)
+    for rounds, workgroups in _rounds(math.ceil(launch.workgroups / chip.compute_units), resident):
+        limits = _limits(wave, workgroups, waves)
+        blended_cycles += rounds * _blend(limits.values(), constants)
+        for limit, cycles in limits.items():
+            limit_cycles[limit] += rounds * cycles
+    busiest_workgroup_cycles = launch.imbalance * _blend(_limits(wave, 1, waves).values(), constants)
 
-    def estimate(self, constants: Constants = Constants()) -> Estimate:
-        chip, cycles, waves = self._chip, self._cycles, self._waves
-        cache_cycles = self._counts["sector bytes"] / constants.cache_bytes_per_cycle
-        lds_cycles = max(self._counts["lds cycles"], cycles["lds"] / ISSUE_CYCLES)
-        accesses = (cycles["load"] + cycles["store"]) / ISSUE_CYCLES
-        alone = _Timeline(
-            self._runs,
-            constants.memory_latency_cycles,
-            waves * cache_cycles / max(accesses, 1),
-            waves * lds_cycles / max(cycles["lds"] / ISSUE_CYCLES, 1),
-        ).length(self._code)
-
-        def limits(together: int) -> dict[str, float]:
-            per_simd = math.ceil(together * waves / _SIMDS)
-            return {
-                "latency": alone,
-                "MFMA": per_simd * cycles["mfma"],
-                "VALU": per_simd * (cycles["vector"] + cycles["mfma"] / 4),
-                "LDS": together * waves * lds_cycles,
-                "cache": together * waves * cache_cycles,
-            }
-
-        each = math.ceil(self._workgroups / chip.compute_units)
-        together = min(each, self._resident)
-        rounds = [(count, limits(size)) for count, size in ((each // together, together), (1, each % together)) if size]
-        hertz = 1e9 * chip.clock_ghz
-        in_cores = sum(count * _norm(list(one.values()), constants.overlap) for count, one in rounds) / hertz
-        in_cores = max(in_cores, self._imbalance * _norm(list(limits(1).values()), constants.overlap) / hertz)
-        in_memory = self._memory_bytes / (1e9 * chip.memory_gb_per_s * constants.bandwidth_share)
-        return Estimate(
-            constants.launch_seconds + _norm([in_cores, in_memory], constants.overlap),
-            {name: sum(count * one[name] for count, one in rounds) / hertz for name in limits(1)}
-            | {"memory": in_memory},
-            self._resident * waves / _SIMDS,
-            self._has_uncounted_loop,
-        )
-
-
-def _norm(limits: list[float], order: float) -> float:
-    return float(np.linalg.norm(limits, order))
-
-
-def _runs_of_regions(code: Region, counts: Counter[str], tally: Tally) -> tuple[dict[Region, float], bool]:
-    """LLVM unrolls and peels loops, so their trips are those that make the assembly do what the interpreter counted."""
-    regions = list(code.regions())
-    anchors = (
-        (counts["mfma"], lambda one: one.unit == "mfma"),
-        (counts["barrier"], lambda one: one.unit == "barrier"),
-        (counts["global load"], lambda one: one.nbytes * (one.unit == "load")),
-        (counts["global store"] + counts["global atomic"], lambda one: one.nbytes * (one.unit == "store")),
+    compute_seconds = max(blended_cycles, busiest_workgroup_cycles) / hertz
+    limit_seconds = {limit: cycles / hertz for limit, cycles in limit_cycles.items()}
+    limit_seconds["memory"] = _memory_seconds(launch.memory_bytes, chip, constants)
+    return LaunchEstimate(
+        seconds=constants.launch_seconds + _blend([compute_seconds, limit_seconds["memory"]], constants),
+        limits=limit_seconds,
+        waves_per_simd=resident * waves / _SIMDS_PER_UNIT,
+        has_uncounted_loop=wave.has_uncounted_loop,
     )
-    held = np.array([[sum(map(measure, region.own)) for region in regions] for _, measure in anchors], float)
-    wanted = np.array([count for count, _ in anchors], float)
-    usable = held.any(axis=1) & (wanted > 0)
-    guesses = np.array([1, *[max(tally.trips.values(), default=1)] * (len(regions) - 1)], float).clip(1)
-    # The code outside all loops runs once, unless a branch skips it.
-    trust = np.array([0.3, *[_PRIOR] * (len(regions) - 1)])
-    rows = np.vstack([held[usable] / wanted[usable, None], np.diag(trust / guesses)])
-    runs = nnls(rows, np.concatenate([np.ones(usable.sum()), trust]))[0]
-    is_lost = [not held[usable, place].any() and len(list(one.regions())) == 1 for place, one in enumerate(regions)]
-    return dict(zip(regions, runs.tolist(), strict=True)), any(is_lost[1:])
 
 
-class _Timeline:
-    """One wave with its SIMD to itself. Its accesses queue with those of its workgroup's other waves."""
+@dataclass(frozen=True)
+class _WaveDemand:
+    """The cycles that one wave takes of each part of a compute unit, and its `latency` when it runs alone."""
 
-    def __init__(self, runs: dict[Region, float], latency: float, cache_cycles: float, lds_cycles: float) -> None:
-        self._runs, self._now, self._mfma_done = runs, 0.0, 0.0
-        self._queues: dict[str, list[float]] = {"memory": [0.0], "lds": [0.0]}
-        self._paths = {
-            "load": ("memory", latency, cache_cycles),
-            "store": ("memory", 0, cache_cycles),
-            "lds": ("lds", _LDS_LATENCY, lds_cycles),
-            "scalar load": ("lds", _SCALAR_LATENCY, 0),
-        }
+    latency: float
+    mfma: float
+    vector: float
+    lds: float
+    cache: float
+    has_uncounted_loop: bool
 
-    def length(self, code: Region) -> float:
-        self._repeat(code, self._runs[code])
-        return max(self._now, self._mfma_done, self._queues["memory"][-1])
 
-    def _repeat(self, region: Region, trips: float) -> None:
-        simulated, last = min(math.ceil(trips), _SIMULATED_TRIPS), 0.0
-        for _ in range(simulated):
-            start = self._now
-            for item in region.items:
-                if isinstance(item, Region):
-                    self._repeat(item, self._runs[item] / max(self._runs[region], 1e-3))
-                else:
-                    self._issue(item)
-            last = self._now - start
-        skipped = (trips - simulated) * last
-        self._now, self._mfma_done = self._now + skipped, self._mfma_done + skipped
-        self._queues = {name: [done + skipped for done in queue[-64:]] for name, queue in self._queues.items()}
+def _wave_demand(kernel: AssembledKernel, launch: LaunchSummary, constants: AmdConstants) -> _WaveDemand:
+    fit = fit_region_runs(kernel.code, launch)
+    unit_cycles: dict[Unit, float] = collections.defaultdict(float)
+    sector_bytes = launch.per_wave.sector_bytes
+    for region, runs in fit.runs.items():
+        for instruction in region.own_instructions:
+            unit_cycles[instruction.unit] += runs * instruction.cycles
+            if instruction.is_spill:  # The interpreter does not see these.
+                sector_bytes += runs * _SPILL_BYTES
 
-    def _issue(self, one: Instruction) -> None:
-        if one.unit == "wait":
-            for queue, left in ((self._queues["memory"], one.loads_left), (self._queues["lds"], one.lds_left)):
-                if left is not None and left < len(queue):
-                    self._now = max(self._now, queue[-1 - left])
-        elif one.unit == "mfma":
-            self._now = max(self._now, self._mfma_done)
-            self._mfma_done = self._now + one.cycles
-        elif one.unit in self._paths:
-            name, latency, cycles = self._paths[one.unit]
-            self._queues[name].append(max(self._now + latency, self._queues[name][-1]) + cycles)
-        self._now += ISSUE_CYCLES if one.unit == "mfma" else one.cycles
+    memory_accesses = (unit_cycles["load"] + unit_cycles["store"]) / ISSUE_CYCLES
+    lds_accesses = unit_cycles["lds"] / ISSUE_CYCLES
+    cache_cycles = sector_bytes / constants.cache_bytes_per_cycle
+    lds_cycles = max(launch.per_wave.lds_cycles, lds_accesses)
+    access_cycles = AccessCycles(
+        memory_latency=constants.memory_latency_cycles,
+        per_memory_access=launch.waves_per_workgroup * cache_cycles / max(memory_accesses, 1),
+        per_lds_access=launch.waves_per_workgroup * lds_cycles / max(lds_accesses, 1),
+    )
+    return _WaveDemand(
+        latency=wave_cycles(kernel.code, fit.runs, access_cycles),
+        mfma=unit_cycles["mfma"],
+        vector=unit_cycles["vector"] + unit_cycles["mfma"] / 4,  # An MFMA holds the vector unit for part of its time.
+        lds=lds_cycles,
+        cache=cache_cycles,
+        has_uncounted_loop=fit.has_uncounted_loop,
+    )
+
+
+def _rounds(workgroups: int, resident: int) -> list[tuple[int, int]]:
+    """The rounds in which a compute unit runs its workgroups, as pairs of how many rounds and how many in each."""
+    together = min(workgroups, resident)
+    full_rounds, left_over = divmod(workgroups, together)
+    return [(full_rounds, together), (1, left_over)] if left_over else [(full_rounds, together)]
+
+
+def _limits(wave: _WaveDemand, workgroups: int, waves_per_workgroup: int) -> dict[Limit, float]:
+    """The cycles that each limit would take alone, when a compute unit runs so many workgroups together."""
+    waves = workgroups * waves_per_workgroup
+    waves_per_simd = math.ceil(waves / _SIMDS_PER_UNIT)
+    return {
+        "latency": wave.latency,
+        "MFMA": waves_per_simd * wave.mfma,
+        "VALU": waves_per_simd * wave.vector,
+        "LDS": waves * wave.lds,
+        "cache": waves * wave.cache,
+    }
+
+
+def _blend(limits: Iterable[float], constants: AmdConstants) -> float:
+    """The largest limit, and a little more for each other one that comes near it."""
+    return float(np.linalg.norm(list(limits), constants.overlap))
+
+
+def _memory_seconds(nbytes: float, chip: AmdChip, constants: AmdConstants) -> float:
+    return nbytes / (1e9 * chip.memory_gb_per_s * constants.bandwidth_share)

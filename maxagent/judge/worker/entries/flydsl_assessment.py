@@ -9,10 +9,10 @@ from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.entries.flydsl_loading import amd_chip_of, load, reject_errors
 from maxagent.judge.worker.flydsl import compiled
 from maxagent.judge.worker.flydsl.errors import stage
-from maxagent.judge.worker.flydsl.profile import summarise_survey
+from maxagent.judge.worker.flydsl.survey import summarise_survey
 
 # Every other limit is one of memory.
-_BOUND_OF_LIMIT: dict[str, Bound] = {"MFMA": "compute", "VALU": "compute", "latency": "latency"}
+_BOUND_OF_LIMIT: dict[timing.Limit, Bound] = {"MFMA": "compute", "VALU": "compute", "latency": "latency"}
 
 
 def assess(request: AssessRequest) -> FlydslAssessment:
@@ -31,7 +31,7 @@ def assess(request: AssessRequest) -> FlydslAssessment:
         reject_errors(survey.trusted)
         summary = summarise_survey(lowered.program, lowered.modules, survey, task.full)
 
-    estimates = [timing.Launch(launch.kernel, launch.tally, chip).estimate() for launch in launches]
+    estimates = [timing.estimate_launch(launch.kernel, launch.tally.summary(), chip) for launch in launches]
     fills = [step for step in lowered.program.steps if isinstance(step, Fill)]
     fill_seconds = sum(timing.fill_seconds(lowered.program.buffers[fill.buffer], chip) for fill in fills)
     has_uncounted_loop = any(estimate.has_uncounted_loop for estimate in estimates)
@@ -46,15 +46,15 @@ def assess(request: AssessRequest) -> FlydslAssessment:
     return FlydslAssessment(assessment=assessment, survey=summary)
 
 
-def _diagnosis(launch: compiled.CompiledLaunch, estimate: timing.Estimate) -> KernelDiagnosis:
-    kernel, tally = launch.kernel, launch.tally
+def _diagnosis(launch: compiled.CompiledLaunch, estimate: timing.LaunchEstimate) -> KernelDiagnosis:
+    kernel, summary = launch.kernel, launch.tally.summary()
     tightest = max(estimate.limits, key=lambda limit: estimate.limits[limit])
     return {
-        "kernel": tally.kernel,
+        "kernel": launch.tally.launch.kernel_name,
         "bound": _BOUND_OF_LIMIT.get(tightest, "memory"),
         "limit": tightest,
         "limit_shares": {limit: round(seconds / estimate.seconds, 3) for limit, seconds in estimate.limits.items()},
-        "workgroups": tally.workgroups,
+        "workgroups": summary.workgroups,
         "vgprs": kernel.vgprs,
         "agprs": kernel.agprs,
         "sgprs": kernel.sgprs,
@@ -62,5 +62,5 @@ def _diagnosis(launch: compiled.CompiledLaunch, estimate: timing.Estimate) -> Ke
         "spilled_registers": kernel.spills,
         "waves_per_simd": estimate.waves_per_simd,
         "mfma_instructions": kernel.code.count("mfma"),
-        "mfmas_per_wave": round(tally.counts["mfma"] / tally.sampled / tally.waves),
+        "mfmas_per_wave": round(summary.per_wave.mfmas),
     }

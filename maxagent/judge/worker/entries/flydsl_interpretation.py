@@ -17,7 +17,7 @@ from maxagent.judge.worker.flydsl import compiled, footprint
 from maxagent.judge.worker.flydsl.errors import stage
 from maxagent.judge.worker.flydsl.interpreter.findings import Findings
 from maxagent.judge.worker.flydsl.interpreter.machine import Execution, RunOptions
-from maxagent.judge.worker.flydsl.profile import summarise_survey
+from maxagent.judge.worker.flydsl.survey import summarise_survey
 
 # Bytes that are large, of either sign, and finite in every float format; zero; and noise, in which two places differ.
 _OTHER_GARBAGE = 0x7B, 0xFB, 0, None
@@ -84,9 +84,9 @@ class _Interpreter:
         if not (stores := footprint.stores_only(module)):
             return False
         survey = self.lowered.run(inputs, compiled.SURVEY, [stores])
-        (launch,) = survey.launches
+        (tally,) = survey.tallies
         own_buffers = range(len(inputs), len(program.buffers))
-        if any(launch.moved["read", buffer] for buffer in own_buffers):
+        if any(tally.moved["read", buffer] for buffer in own_buffers):
             return False  # Where it stores depends on what it has stored, and those values are left out.
         if summarise_survey(program, [stores], survey, self.signature).seconds > seconds:
             return False

@@ -2,15 +2,20 @@
 
 import dataclasses
 
-from maxagent.judge.worker.flydsl.interpreter.control import ENDINGS
+from maxagent.judge.worker.flydsl.interpreter.control import TERMINATORS
 from maxagent.judge.worker.flydsl.ir import GLOBAL, LDS, Block, Module, Operation, address_space
 
 
 def stores_only(module: Module) -> Module | None:
-    """Its kernels store zeros in the same places. None if those places depend on LDS, which needs the whole kernel."""
-    kernels = {name: _pruned(_storing_zeros(kernel)) for name, kernel in module.kernels.items()}
-    kinds = (kind for kernel in kernels.values() for op in kernel.walk() for kind in op.operand_types)
-    return None if any(address_space(kind) == LDS for kind in kinds) else dataclasses.replace(module, kernels=kernels)
+    """A module whose kernels only store zeros to the same addresses.
+
+    It is None if those addresses depend on LDS, which needs the whole kernel.
+    """
+    kernels = {name: _pruned(_storing_zeros(kernel), needed=set()) for name, kernel in module.kernels.items()}
+    operations = [op for kernel in kernels.values() for op in kernel.walk()]
+    if any(address_space(operand_type) == LDS for op in operations for operand_type in op.operand_types):
+        return None
+    return dataclasses.replace(module, kernels=kernels)
 
 
 def _is_global_store(op: Operation) -> bool:
@@ -20,30 +25,37 @@ def _is_global_store(op: Operation) -> bool:
 
 
 def _storing_zeros(block: Block) -> Block:
+    """The block with zeros in place of each value that it stores."""
     operations = []
     for op in block.operations:
-        if _is_global_store(op):
-            zeros = -1 - op.operands[0]  # No value has a negative number.
-            operations.append(Operation("llvm.mlir.zero", (), (), (zeros,), op.operand_types[:1], {}, (), op.line))
-            operations.append(dataclasses.replace(op, operands=(zeros, *op.operands[1:])))
-        else:
+        if not _is_global_store(op):
             operations.append(dataclasses.replace(op, regions=tuple(map(_storing_zeros, op.regions))))
+            continue
+        stored, *address = op.operands
+        zeros = -1 - stored  # No other value has a negative number.
+        make_zeros = Operation(
+            "llvm.mlir.zero",
+            operands=(),
+            operand_types=(),
+            results=(zeros,),
+            result_types=op.operand_types[:1],
+            attributes={},
+            regions=(),
+            line=op.line,
+        )
+        operations += [make_zeros, dataclasses.replace(op, operands=(zeros, *address))]
     return dataclasses.replace(block, operations=tuple(operations))
 
 
-def _pruned(kernel: Block) -> Block:
-    """Without the operations that no store needs. A loop that stays keeps all the values that it carries."""
-    needed: set[int] = set()
+def _pruned(block: Block, needed: set[int]) -> Block:
+    """The block without the operations that no store needs. The values that the rest use are added to `needed`.
 
-    def prune(block: Block) -> Block:
-        kept = []
-        for op in reversed(block.operations):
-            stores = _is_global_store(op) or any(
-                _is_global_store(inner) for part in op.regions for inner in part.walk()
-            )
-            if stores or op.name in ENDINGS or needed.intersection(op.results):
-                needed.update(op.operands)
-                kept.append(dataclasses.replace(op, regions=tuple(map(prune, op.regions))))
-        return dataclasses.replace(block, operations=tuple(reversed(kept)))
-
-    return prune(kernel)
+    A loop that stays keeps all the values that it carries.
+    """
+    kept = []
+    for op in reversed(block.operations):
+        holds_store = any(map(_is_global_store, op.walk()))
+        if holds_store or op.name in TERMINATORS or needed.intersection(op.results):
+            needed.update(op.operands)
+            kept.append(dataclasses.replace(op, regions=tuple(_pruned(region, needed) for region in op.regions)))
+    return dataclasses.replace(block, operations=tuple(reversed(kept)))

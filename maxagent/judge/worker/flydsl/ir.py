@@ -1,4 +1,4 @@
-"""Lowered MLIR as plain data, so that the interpreter needs nothing of FlyDSL's."""
+"""Lowered MLIR as plain data, so that the interpreter needs nothing of FlyDSL's. Types and attributes stay text."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-GLOBAL, LDS, PRIVATE = 1, 3, 5  # LLVM's address spaces.
+GLOBAL, LDS, PRIVATE = 1, 3, 5  # These are LLVM's address spaces.
+_LDS_ALIGNMENT = 16
 
 _FLOATS = {
     "f16": np.float16,
@@ -21,7 +22,19 @@ _FLOATS = {
     "f8E5M2": ml_dtypes.float8_e5m2,
     "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
 }
-_OTHERS = {"i1": "?", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "index": "i8", "i96": "V12", "i128": "V16"}
+_INTEGERS = {
+    "i1": "bool",
+    "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "index": "int64",
+    # These two are only moved, so they are held as plain bytes.
+    "i96": "V12",
+    "i128": "V16",
+}
+_VECTOR = re.compile(r"vector<(?P<length>\d+) ?x ?(?P<element>\D.*)>")
+_ARRAY = re.compile(r"!?(?:llvm\.)?array<(?P<length>\d+) x (?P<element>.+)>")
 
 
 class Unsupported(Exception):
@@ -43,15 +56,16 @@ class Type:
 
 @functools.cache
 def parse_type(text: str) -> Type:
-    if shaped := re.fullmatch(r"vector<(\d+) ?x ?(\D.*)>|!?(?:llvm\.)?array<(\d+) x (.+)>", text):
-        element = parse_type(shaped[2] or shaped[4])
-        return Type(element.dtype, int(shaped[1] or shaped[3]) * element.width, element.is_float)
+    """Read a type that is not a struct. Raises `Unsupported` for one that we do not know."""
+    if shaped := _VECTOR.fullmatch(text) or _ARRAY.fullmatch(text):
+        element = parse_type(shaped["element"])
+        return Type(element.dtype, int(shaped["length"]) * element.width, element.is_float)
     if re.fullmatch(r"(!llvm\.)?ptr(<\d>)?", text):
         return Type(np.dtype(np.int64))
     if text in _FLOATS:
         return Type(np.dtype(_FLOATS[text]), is_float=True)
-    if text in _OTHERS:
-        return Type(np.dtype(_OTHERS[text]))
+    if text in _INTEGERS:
+        return Type(np.dtype(_INTEGERS[text]))
     raise Unsupported(f"the type {text}")
 
 
@@ -61,7 +75,10 @@ def fields_of(text: str) -> list[str] | None:
         return None
     fields, depth = [""], 0
     for character in struct[1]:
-        depth += (character == "<") - (character == ">")
+        if character == "<":
+            depth += 1
+        elif character == ">":
+            depth -= 1
         if character == "," and not depth:
             fields.append("")
         else:
@@ -70,39 +87,41 @@ def fields_of(text: str) -> list[str] | None:
 
 
 def address_space(text: str) -> int:
-    """Of a pointer type. A generic pointer is taken to point to global memory."""
+    """The address space of a pointer type. A generic pointer is taken to point to global memory."""
     space = re.search(r"<(\d)>", text)
     return int(space[1]) if space and int(space[1]) in (LDS, PRIVATE) else GLOBAL
 
 
 @functools.cache
 def integers_in(attribute: str) -> tuple[int, ...]:
+    """The integers and booleans in an attribute's text. The widths in the names of types are not among them."""
     plain = attribute.replace("true", "1").replace("false", "0")
     return tuple(map(int, re.findall(r"(?<![\w])-?\d+", plain)))
 
 
 @functools.cache
 def constant(attribute: str, type_text: str) -> np.ndarray:
-    """With one row. MLIR prints floats so that they read back exactly, and some as their bits."""
-    kind, literal = parse_type(type_text), attribute.rsplit(" : ", 1)[0]
+    """The value of a constant, with one row. MLIR prints floats so that they read back exactly, some as their bits."""
+    value_type, literal = parse_type(type_text), attribute.rsplit(" : ", 1)[0]
     if raw := re.fullmatch(r'dense<"0x([0-9A-F]+)">', literal):
-        values = np.frombuffer(bytes.fromhex(raw[1]), kind.dtype)
+        values = np.frombuffer(bytes.fromhex(raw[1]), value_type.dtype)
     else:
         words = re.findall(r"[^\s,\[\]<>]+", literal.removeprefix("dense"))
-        values = np.concatenate([_scalar(word, kind) for word in words])
-    return np.broadcast_to(values, (1, kind.width))
+        values = np.concatenate([_scalar(word, value_type) for word in words])
+    return np.broadcast_to(values, (1, value_type.width))
 
 
-def _scalar(word: str, kind: Type) -> np.ndarray:
-    if kind.is_float and not word.startswith("0x"):
-        return np.array([float(word)]).astype(kind.dtype)
+def _scalar(word: str, value_type: Type) -> np.ndarray:
+    if value_type.is_float and not word.startswith("0x"):
+        return np.array([float(word)]).astype(value_type.dtype)
     number = int({"true": "1", "false": "0"}.get(word, word), 0)
-    return np.frombuffer((number % 256**kind.dtype.itemsize).to_bytes(kind.dtype.itemsize, "little"), kind.dtype)
+    size = value_type.dtype.itemsize
+    return np.frombuffer((number % 256**size).to_bytes(size, "little"), value_type.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """Values are numbers. `line` is in the kernel's file, or 0."""
+    """An MLIR operation. Its operands and results are the numbers of values. `line` is in the kernel's file, or 0."""
 
     name: str
     operands: tuple[int, ...]
@@ -115,31 +134,39 @@ class Operation:
 
     @functools.cached_property
     def type(self) -> Type:
+        """The type of its first result."""
         return parse_type(self.result_types[0])
 
     def integer(self, name: str) -> int:
-        """0 if the attribute is absent."""
+        """The first integer in an attribute, or 0 if the attribute is absent."""
         return next(iter(self.integers(name)), 0)
 
     def integers(self, name: str) -> tuple[int, ...]:
         return integers_in(self.attributes.get(name, ""))
 
     def word(self, name: str) -> str:
-        """An enumeration's case, or a symbol's name."""
+        """The last word of an attribute, which is an enumeration's case or a symbol's name."""
         return re.findall(r"[\w.$]+", self.attributes[name])[-1]
+
+    def walk(self) -> Iterator["Operation"]:
+        """This operation, and then all that are nested in it."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """The body of a function, a branch or a loop."""
+
     arguments: tuple[int, ...]
     argument_types: tuple[str, ...]
     operations: tuple[Operation, ...]
 
     def walk(self) -> Iterator[Operation]:
+        """All of its operations in order, at any depth."""
         for operation in self.operations:
-            yield operation
-            for region in operation.regions:
-                yield from region.walk()
+            yield from operation.walk()
 
 
 @dataclass(frozen=True)
@@ -156,8 +183,9 @@ class Module:
 
     def lds_layout(self, kernel: str) -> tuple[dict[str, int], int]:
         """Where each array that `kernel` uses starts, and their bytes together. Dynamic LDS comes last."""
-        used = {one.word("global_name") for one in self.kernels[kernel].walk() if one.name == "llvm.mlir.addressof"}
+        used = {op.word("global_name") for op in self.kernels[kernel].walk() if op.name == "llvm.mlir.addressof"}
         starts, end = {}, 0
         for name in sorted(used & self.lds.keys(), key=lambda name: (not self.lds[name], name)):
-            starts[name], end = end, end + 16 * math.ceil(self.lds[name] / 16)
+            starts[name] = end
+            end += _LDS_ALIGNMENT * math.ceil(self.lds[name] / _LDS_ALIGNMENT)
         return starts, end

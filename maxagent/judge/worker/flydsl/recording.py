@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from maxagent.judge.cost_model.amd.isa import WAVE_LANES
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram, LauncherCall
 from maxagent.judge.protocol.result import Rejected
@@ -21,15 +22,15 @@ _FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_
 
 
 def blank(spec: ArraySpec) -> torch.Tensor:
-    """Its pages are never touched, so it takes no memory."""
+    """A tensor without contents. Its pages are never touched, so it takes no memory."""
     return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
 
 
 def record(
     function: Callable[..., Any], arguments: Sequence[Any], chip: AmdChip | None = None
 ) -> tuple[FlydslProgram, list[ArraySpec]]:
-    """The program that `function(*arguments)` is, and the types of its results."""
-    recorder = _Recorder([one for one in arguments if isinstance(one, torch.Tensor)])
+    """Call the function, and return the program that it would run on a GPU, with the types of its results."""
+    recorder = _Recorder([argument for argument in arguments if isinstance(argument, torch.Tensor)])
     with _without_a_gpu(chip), internals.calls_recorded(recorder.steps.append, recorder.locate), recorder:
         returned = function(*arguments)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
@@ -41,17 +42,25 @@ def record(
             raise Rejected("invalid", "workload() must allocate its results on each call, with torch.empty")
         outputs.append(address)
     sizes = [storage.nbytes() for storage in recorder.storages]
-    specs = [ArraySpec(shape=tuple(one.shape), dtype=str(one.dtype).removeprefix("torch.")) for one in results]
+    specs = [_spec_of(result) for result in results]
     return FlydslProgram(buffers=sizes, steps=recorder.steps, outputs=outputs), specs
 
 
+def _spec_of(tensor: torch.Tensor) -> ArraySpec:
+    return ArraySpec(shape=tuple(tensor.shape), dtype=str(tensor.dtype).removeprefix("torch."))
+
+
 class _Recorder(TorchDispatchMode):
+    """Notes each tensor that is allocated or filled, and refuses every PyTorch operator that computes."""
+
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.storages = [one.untyped_storage() for one in inputs]  # Held, so that no address is used twice.
+        # They are held, so that no address is used twice.
+        self.storages = [tensor.untyped_storage() for tensor in inputs]
         self.steps: list[LauncherCall | Fill] = []
 
     def locate(self, address: int) -> Address | None:
+        """The buffer that a pointer points into, with the offset in it."""
         for number, storage in enumerate(self.storages):
             if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
                 return Address(buffer=number, offset=offset)
@@ -81,26 +90,35 @@ class _Recorder(TorchDispatchMode):
 
 
 class _DefaultStream(int):
+    """Stands for `torch.cuda.current_stream()`, whether it is passed as it is or as its handle."""
+
     cuda_stream = 0
 
 
 class _OnTheCpu(TorchFunctionMode):
+    """Keeps every tensor on the CPU, and says that it is on the GPU."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0]
         if func is torch.Tensor.to:
-            args = ["cpu" if isinstance(one, str | torch.device) else one for one in args]
+            args = ["cpu" if isinstance(argument, str | torch.device) else argument for argument in args]
         if getattr(func, "__self__", None) is torch.Tensor.is_cuda:
             return True
-        return func(*args, **{name: "cpu" if name == "device" else one for name, one in (kwargs or {}).items()})
+        keywords = dict(kwargs or {})
+        if "device" in keywords:
+            keywords["device"] = "cpu"
+        return func(*args, **keywords)
 
 
 @contextlib.contextmanager
 def _without_a_gpu(chip: AmdChip | None) -> Iterator[None]:
-    """A file that was written on a machine with a GPU names it."""
-    properties = chip and types.SimpleNamespace(
-        multi_processor_count=chip.compute_units, warp_size=64, gcnArchName=chip.architecture
-    )
+    """Inside, `torch.cuda` answers as if the chip were there, since a file that was written beside a GPU asks."""
+    properties = None
+    if chip:
+        properties = types.SimpleNamespace(
+            multi_processor_count=chip.compute_units, warp_size=WAVE_LANES, gcnArchName=chip.architecture
+        )
     stand_ins: dict[str, Any] = {
         "current_stream": lambda *_, **__: _DefaultStream(),
         "current_device": lambda: 0,

@@ -8,32 +8,51 @@ import numpy as np
 from maxagent.judge.worker.flydsl.interpreter.waves import Handler, Waves
 from maxagent.judge.worker.flydsl.ir import Operation, Unsupported, constant
 
+# The predicates of comparisons are listed in the order of their numbers.
+_INTEGER_PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge".split()
+_FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()
+_COMPARISONS: dict[str, np.ufunc] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
 
 def unsigned(value: np.ndarray) -> np.ndarray:
+    """The same bits as unsigned integers. Values are otherwise held signed."""
     return value if value.dtype == bool else value.view(f"u{value.itemsize}")
 
 
 def _signed(value: np.ndarray) -> np.ndarray:
+    """As a signed integer of one bit, true is -1."""
     return -value.astype(np.int8) if value.dtype == bool else value
 
 
 def reinterpreted(value: np.ndarray, op: Operation) -> np.ndarray:
+    """The same bits as the operation's result type."""
     if np.dtype(bool) in (value.dtype, op.type.dtype):
         raise Unsupported(f"{op.name} of i1")
     return np.ascontiguousarray(value).view(np.uint8).view(op.type.dtype)
 
 
 def elementwise(function: Callable[..., np.ndarray], *, as_unsigned: bool = False) -> Handler:
+    """A handler that applies a NumPy function, and converts its result to the operation's type."""
+
     def handle(waves: Waves, op: Operation, *values: np.ndarray) -> np.ndarray:
         if op.type.dtype == bool and function in (np.add, np.subtract):
-            return values[0] ^ values[1]
-        return function(*(map(unsigned, values) if as_unsigned else values)).astype(op.type.dtype, copy=False)
+            return values[0] ^ values[1]  # Sums of single bits wrap around.
+        if as_unsigned:
+            values = tuple(map(unsigned, values))
+        return function(*values).astype(op.type.dtype, copy=False)
 
     return handle
 
 
 def _in_float64(function: Callable[..., np.ndarray]) -> Handler:
-    return elementwise(lambda *values: function(*(one.astype(np.float64) for one in values)))
+    return elementwise(lambda *values: function(*(value.astype(np.float64) for value in values)))
 
 
 def _truncating_division(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -43,32 +62,39 @@ def _truncating_division(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def _truncate(waves: Waves, op: Operation, value: np.ndarray) -> np.ndarray:
     if op.attributes.get("roundingmode", "0").split()[0] != "0":
         raise Unsupported(f"{op.name} with a rounding mode")
-    return (value & 1 if op.type.dtype == bool else value).astype(op.type.dtype)
+    if op.type.dtype == bool:
+        value = value & 1
+    return value.astype(op.type.dtype)
 
 
 def _compare_integers(waves: Waves, op: Operation, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    predicate, orders = op.integer("predicate"), (np.less, np.less_equal, np.greater, np.greater_equal)
-    read = unsigned if predicate > 5 else _signed
-    return (np.equal, np.not_equal, *orders, *orders)[predicate](read(left), read(right))
+    predicate = _INTEGER_PREDICATES[op.integer("predicate")]
+    read = unsigned if predicate.startswith("u") else _signed
+    return _COMPARISONS[predicate[-2:]](read(left), read(right))
 
 
 def _compare_floats(waves: Waves, op: Operation, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    less, equal, greater = left < right, left == right, left > right
-    ordered = less | equal | greater
-    relations = equal, greater, greater | equal, less, less | equal, less | greater
-    table = (ordered & False, *relations, ordered, *(one | ~ordered for one in relations), ~ordered, ordered | True)
-    return table[op.integer("predicate")]
+    """Where an operand is NaN, a predicate that starts with `o` is false, and one that starts with `u` is true."""
+    predicate = _FLOAT_PREDICATES[op.integer("predicate")]
+    has_nan = np.isnan(left) | np.isnan(right)
+    if predicate in ("false", "true"):
+        return np.full(has_nan.shape, predicate == "true")
+    if predicate in ("ord", "uno"):
+        return has_nan if predicate == "uno" else ~has_nan
+    return np.where(has_nan, predicate.startswith("u"), _COMPARISONS[predicate[-2:]](left, right))
 
 
 def choose(condition: np.ndarray, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
+    """`yes` where the condition holds, and `no` elsewhere."""
     if not isinstance(yes, np.ndarray):
         raise Unsupported("a choice between structs")
     return np.where(condition, yes, no)
 
 
 def poison(waves: Waves, op: Operation) -> np.ndarray:
-    """All ones, which is NaN as a float."""
-    return np.full((1, op.type.nbytes), 1 if op.type.dtype == bool else 255, np.uint8).view(op.type.dtype)
+    """A value with all bits set, which is NaN as a float."""
+    byte = 1 if op.type.dtype == bool else 255
+    return np.full((1, op.type.nbytes), byte, np.uint8).view(op.type.dtype)
 
 
 def _constant(waves: Waves, op: Operation) -> np.ndarray:
@@ -83,7 +109,11 @@ def _leading_zeros(value: np.ndarray) -> np.ndarray:
     return 8 * value.itemsize - np.vectorize(int.bit_length, otypes=[int])(value.astype(object))
 
 
-# By their names in `arith` and, after a space, in `llvm`.
+def _trailing_zeros(value: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(~value & (value - 1))
+
+
+# In the next three tables, each key is an operation's name in `arith`, and then its name in `llvm` if it has one.
 _SIGNED: dict[str, Callable[..., np.ndarray]] = {
     "addi add": np.add,
     "addf fadd": np.add,
@@ -167,6 +197,6 @@ OPERATIONS: dict[str, Handler] = {
     "math.absi": elementwise(np.abs),
     "math.ctpop": elementwise(np.bitwise_count, as_unsigned=True),
     "math.ctlz": elementwise(_leading_zeros, as_unsigned=True),
-    "math.cttz": elementwise(lambda value: np.bitwise_count(~value & (value - 1)), as_unsigned=True),
+    "math.cttz": elementwise(_trailing_zeros, as_unsigned=True),
     "ub.poison": poison,
 }

@@ -2,224 +2,247 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from maxagent.judge.cost_model.amd.tally import Tally
-from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram
-from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, GOLDEN, LAUNCH, name_of, require_known, run_block
-from maxagent.judge.worker.flydsl.interpreter.dataflow import reused_broadcasts
+from maxagent.judge.cost_model.amd.isa import WAVE_LANES
+from maxagent.judge.protocol.flydsl_program import Address, Fill, FlydslProgram, LauncherCall
+from maxagent.judge.worker.flydsl.interpreter.access import is_direct_copy
+from maxagent.judge.worker.flydsl.interpreter.control import BARRIERS, LAUNCH, require_known, run_block
+from maxagent.judge.worker.flydsl.interpreter.dataflow import tolerated_races
 from maxagent.judge.worker.flydsl.interpreter.findings import Findings
+from maxagent.judge.worker.flydsl.interpreter.global_memory import Buffer, GlobalMemory
 from maxagent.judge.worker.flydsl.interpreter.in_flight import InFlight
-from maxagent.judge.worker.flydsl.interpreter.memory import Buffer, GlobalMemory, Lds, is_copy
+from maxagent.judge.worker.flydsl.interpreter.launch import Launch, read_launch
+from maxagent.judge.worker.flydsl.interpreter.lds import Lds
+from maxagent.judge.worker.flydsl.interpreter.rocdl import name_of
+from maxagent.judge.worker.flydsl.interpreter.tally import Tally
 from maxagent.judge.worker.flydsl.interpreter.waits import releases_lds
-from maxagent.judge.worker.flydsl.interpreter.waves import LANES, Batch, Extent, Waves
-from maxagent.judge.worker.flydsl.ir import Block, Module, Operation, Unsupported, fields_of, parse_type
+from maxagent.judge.worker.flydsl.interpreter.waves import Batch, Waves
+from maxagent.judge.worker.flydsl.ir import Block, Module, Unsupported, fields_of, parse_type
 
-NAN_BYTE = 0xFF
+NAN_BYTE = 0xFF  # A float that is made of these bytes is NaN.
 _LANES_AT_ONCE = 8192  # More would leave the CPU's cache, and fewer would spend the time in Python.
-_MOST_THREADS, _MOST_LDS = 1024, 2**20
-
-
-class BadLaunch(Exception):
-    """The runtime would refuse it."""
-
-
-class _WavesDrift(Exception):
-    """Only some of a workgroup's waves are at a barrier, so they cannot run in lockstep."""
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """`garbage` is the byte in what nothing wrote, or None for noise.
+    """How to run a program. By default, all of it runs and is checked."""
 
-    With a `sample`, only so many lanes' workgroups run, which `seed` picks.
-    A `survey` counts what they do, skips most iterations of long loops, and looks for no races.
-    """
-
-    garbage: int | None = NAN_BYTE
-    sample: int | None = None
-    seed: int = 0
-    survey: bool = False
+    garbage: int | None = NAN_BYTE  # The byte in memory that nothing has written, or None for noise.
+    sample: int | None = None  # If it is given, each launch runs only workgroups with about this many lanes together.
+    seed: int = 0  # It picks the sample.
+    survey: bool = False  # A survey counts the work, skips most iterations of long loops, and looks for no races.
 
 
 @dataclass
 class Execution:
-    """`tallies` has each call's launches. `trusted` are the findings that no sampling can have caused."""
+    """What one run of a program leaves behind."""
 
     buffers: list[Buffer]
     findings: Findings = field(default_factory=Findings)
-    trusted: Findings = field(default_factory=Findings)
-    tallies: list[list[Tally]] = field(default_factory=list)
-    is_complete: bool = True
+    trusted: Findings = field(default_factory=Findings)  # The findings that sampling an earlier launch cannot cause.
+    tallies_by_call: list[list[Tally]] = field(default_factory=list)  # A survey has a tally for each launch.
 
     @property
-    def launches(self) -> list[Tally]:
-        return [one for call in self.tallies for one in call]
+    def tallies(self) -> list[Tally]:
+        return [tally for tallies in self.tallies_by_call for tally in tallies]
 
-    def read(self, address: Address, size: int, garbage: int = NAN_BYTE) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes, and which of them were written."""
-        buffer, part = self.buffers[address.buffer], slice(address.offset, address.offset + size)
-        written = np.ones(size, bool) if buffer.stamps is None else buffer.stamps[part] != 0
-        return np.where(written, buffer.contents[part], np.uint8(garbage)), written
+    def read(self, address: Address, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes at an address, and whether each was written. Those that were not read as NaN."""
+        buffer = self.buffers[address.buffer]
+        is_written = buffer.is_written(address.offset, size)
+        contents = buffer.contents[address.offset : address.offset + size]
+        return np.where(is_written, contents, np.uint8(NAN_BYTE)), is_written
 
 
 def execute(
-    program: FlydslProgram, modules: Sequence[Module], inputs: Sequence[np.ndarray], architecture: str, mode: RunOptions
+    program: FlydslProgram,
+    modules: Sequence[Module],
+    inputs: Sequence[np.ndarray],
+    architecture: str,
+    options: RunOptions,
 ) -> Execution:
-    """`inputs` are bytes, and `modules` are the program's calls, lowered. Raises `Unsupported` or `BadLaunch`."""
+    """Run a program on the bytes of its `inputs`. `modules` are its calls, lowered.
+
+    Raises `Unsupported` or `BadLaunch`.
+    """
     for module in modules:
         require_known(module)
     with np.errstate(all="ignore"):
-        with contextlib.suppress(_WavesDrift):
-            return _Machine(program, inputs, architecture, mode, in_lockstep=True).run(modules)
-        return _Machine(program, inputs, architecture, mode, in_lockstep=False).run(modules)
+        # It is quickest to run all of a workgroup's waves together. If they part ways, it starts over wave by wave.
+        with contextlib.suppress(_WavesDiverge):
+            return _Machine(program, inputs, architecture, options, in_lockstep=True).run(modules)
+        return _Machine(program, inputs, architecture, options, in_lockstep=False).run(modules)
 
 
-def _argument(given: Address | str, type_text: str) -> Any:
-    if type_text == "!gpu.async.token":
-        return None
-    if isinstance(given, Address):
-        return np.array([[GlobalMemory.address_of(given.buffer) + given.offset]])
-    remaining = bytearray.fromhex(given)
-
-    def take(text: str) -> Any:
-        if (fields := fields_of(text)) is not None:
-            return tuple(map(take, fields))
-        kind = parse_type(text)
-        value = np.frombuffer(bytes(remaining[: kind.nbytes]), kind.dtype).reshape(1, kind.width)
-        del remaining[: kind.nbytes]
-        return value
-
-    return take(type_text)
+class _WavesDiverge(Exception):
+    """Only some of a workgroup's waves are at a barrier, so they cannot run in lockstep."""
 
 
 class _Machine:
+    """The state of one run of a program."""
+
     def __init__(
         self,
         program: FlydslProgram,
         inputs: Sequence[np.ndarray],
         architecture: str,
-        mode: RunOptions,
+        options: RunOptions,
         in_lockstep: bool,
     ) -> None:
-        self._program, self._architecture, self._mode, self._in_lockstep = program, architecture, mode, in_lockstep
-        outputs = {address.buffer: f"output {number}" for number, address in enumerate(program.outputs)}
-        buffers = [Buffer(f"input {number}", program.buffers[number], one) for number, one in enumerate(inputs)]
-        for number, size in list(enumerate(program.buffers))[len(inputs) :]:
-            buffers.append(Buffer(outputs.get(number, "a scratch tensor"), size, None))
-        self._outcome = Execution(buffers)
-        self._memory = GlobalMemory(buffers, self._outcome.findings, mode.garbage, checks=not mode.survey)
+        self._program, self._architecture, self._options = program, architecture, options
+        self._in_lockstep, self._finds_races = in_lockstep, not options.survey
+        self._execution = Execution(_buffers_of(program, inputs))
+        self._findings = self._execution.findings
+        self._memory = GlobalMemory(self._execution.buffers, self._findings, options.garbage, self._finds_races)
+        self._has_skipped_workgroups = False
 
     def run(self, modules: Sequence[Module]) -> Execution:
-        remaining = list(modules)
-        launches_left = sum(one.name == LAUNCH for module in modules for one in module.host.walk())
+        remaining_modules = list(modules)
+        launches_left = sum(op.name == LAUNCH for module in modules for op in module.host.walk())
         for step in self._program.steps:
             if isinstance(step, Fill):
-                self._outcome.buffers[step.buffer].fill(bytes.fromhex(step.element))
+                self._execution.buffers[step.buffer].fill(bytes.fromhex(step.element))
                 continue
-            module = remaining.pop(0)
-            self._outcome.tallies.append([])
-            arguments = [_argument(*pair) for pair in zip(step.arguments, module.host.argument_types, strict=True)]
-            # The host has no memory of its own here, so a launcher cannot read a tensor.
-            nothing = GlobalMemory([], self._outcome.findings, 0, checks=False)
-            single = self._batch(Block((), (), ()), (1, 1, 1), (1, 1, 1), np.zeros(1, int), 0, nothing, {}, 0, None)
-            host = Waves(single, range(1))
-            for op, operands in run_block(host, module.host, arguments, {}):
-                if op.name != LAUNCH:
-                    raise Unsupported(f"{name_of(op)} on the host")
+            module = remaining_modules.pop(0)
+            self._execution.tallies_by_call.append([])
+            for launch in self._run_launcher(module, step):
                 launches_left -= 1
-                self._launch(module, op, operands, is_last=launches_left <= 0)
-        return self._outcome
+                self._run_launch(launch, module.kernels[launch.kernel_name], is_last=launches_left <= 0)
+        return self._execution
 
-    def _launch(self, module: Module, op: Operation, operands: list[Any], is_last: bool) -> None:
-        segments, kernel = op.integers("operandSegmentSizes"), op.word("kernel")
-        if any(segments[7:10]):
-            raise Unsupported("a launch in clusters")
-        sizes = [int(one[0, 0]) for one in operands[segments[0] : sum(segments[:11])]]
-        grid, block = (sizes[0], sizes[1], sizes[2]), (sizes[3], sizes[4], sizes[5])
-        starts, lds_bytes = module.lds_layout(kernel)
-        lds_bytes += sum(sizes[6:])
-        if min(*grid, *block) < 1 or math.prod(block) > _MOST_THREADS or not 0 <= lds_bytes <= _MOST_LDS:
-            raise BadLaunch(f"it launches a grid of {grid} with blocks of {block} and {lds_bytes} bytes of LDS")
-        arguments = [_uniform(one) for one in operands[sum(segments[:11]) : sum(segments[:12])]]
-        count, waves = math.prod(grid), -(-math.prod(block) // LANES)
-        places, tally = self._sample(count, waves), None
-        is_whole = len(places) == count
-        if self._mode.survey:
+    def _run_launcher(self, module: Module, call: LauncherCall) -> Iterator[Launch]:
+        """Run the host's code as one thread, and yield each launch that it makes."""
+        pairs = zip(call.arguments, module.host.argument_types, strict=True)
+        arguments = [_launcher_argument(given, type_text) for given, type_text in pairs]
+        host = Batch(
+            architecture=self._architecture,
+            launch=Launch("host", grid=(1, 1, 1), block=(1, 1, 1)),
+            workgroups=range(1),
+            grid_indices=np.zeros(1, int),
+            epochs=np.zeros(1, np.int64),
+            # The host has no memory of its own here, so a launcher cannot read a tensor.
+            memory=GlobalMemory([], self._findings, garbage=0, finds_races=False),
+            lds=Lds(0, range(1), self._findings, self._options.garbage, self._finds_races, tolerated=set()),
+            tally=None,
+            in_flight=None,
+        )
+        for op, operands in run_block(Waves(host, range(1)), module.host, arguments, {}):
+            if op.name != LAUNCH:
+                raise Unsupported(f"{name_of(op)} on the host")
+            yield read_launch(module, op, operands)
+
+    def _run_launch(self, launch: Launch, kernel: Block, is_last: bool) -> None:
+        grid_indices = launch.sample(self._options.sample, self._options.seed)
+        is_sampled = len(grid_indices) < launch.workgroups
+        tally = None
+        if self._options.survey:
             # A small launch may lay out the work of later ones, so it runs in full.
-            skips = is_last or not is_whole
-            tally = Tally(self._architecture, self._memory, grid, block, kernel, lds_bytes, len(places), skips)
-            self._outcome.tallies[-1].append(tally)
-        at_once = max(_LANES_AT_ONCE // LANES // (waves if self._in_lockstep else 1), 1)
-        for first in range(0, len(places), at_once):
-            code, together = module.kernels[kernel], places[first : first + at_once]
-            batch = self._batch(code, grid, block, together, first, self._memory, starts, lds_bytes, tally)
-            self._run_batch(batch, waves, code, arguments)
+            skips_iterations = is_last or is_sampled
+            tally = Tally(launch, len(grid_indices), skips_iterations, self._memory, self._architecture)
+            self._execution.tallies_by_call[-1].append(tally)
+
+        waves_together = launch.waves if self._in_lockstep else 1
+        batch_size = max(_LANES_AT_ONCE // WAVE_LANES // waves_together, 1)
+        for first in range(0, len(grid_indices), batch_size):
+            batch = self._new_batch(launch, kernel, first, grid_indices[first : first + batch_size], tally)
+            self._run_batch(batch, kernel)
         self._memory.end_launch()
-        if self._outcome.is_complete:
-            self._outcome.trusted.update(self._outcome.findings)
-        self._outcome.is_complete &= is_whole
 
-    def _sample(self, count: int, waves: int) -> np.ndarray:
-        """The first and last workgroups, and others spread in a way that no stride in the grid can match."""
-        wanted = count if self._mode.sample is None else max(self._mode.sample // LANES // waves, 8)
-        if count <= wanted:
-            return np.arange(count)
-        spread = (self._mode.seed * 2**0.5 + np.arange(1, wanted - 1) * GOLDEN) % 1
-        return np.unique([0, count - 1, *(spread * count).astype(np.int64)])
+        if not self._has_skipped_workgroups:
+            self._execution.trusted.update(self._findings)
+        self._has_skipped_workgroups |= is_sampled
 
-    def _batch(
-        self,
-        kernel: Block,
-        grid: Extent,
-        block: Extent,
-        places: np.ndarray,
-        first: int,
-        memory: GlobalMemory,
-        starts: dict[str, int],
-        lds_bytes: int,
-        tally: Tally | None,
+    def _new_batch(
+        self, launch: Launch, kernel: Block, first: int, grid_indices: np.ndarray, tally: Tally | None
     ) -> Batch:
-        findings, epochs = self._outcome.findings, np.zeros(len(places), np.int64)
-        checks = not self._mode.survey
-        lds = Lds(lds_bytes, first, len(places), findings, self._mode.garbage, checks, reused_broadcasts(kernel))
-        in_flight = InFlight(kernel, len(starts), lds, findings) if checks and _manages_its_waits(kernel) else None
+        workgroups, findings = range(first, first + len(grid_indices)), self._findings
+        lds = Lds(
+            launch.lds_bytes, workgroups, findings, self._options.garbage, self._finds_races, tolerated_races(kernel)
+        )
+        follows_waits = self._finds_races and _manages_its_waits(kernel)
         return Batch(
-            self._architecture, grid, block, places, first, memory, lds, starts, findings, tally, epochs, in_flight
+            architecture=self._architecture,
+            launch=launch,
+            workgroups=workgroups,
+            grid_indices=grid_indices,
+            epochs=np.zeros(len(workgroups), np.int64),
+            memory=self._memory,
+            lds=lds,
+            tally=tally,
+            in_flight=InFlight(kernel, len(launch.lds_starts), lds, findings) if follows_waits else None,
         )
 
-    def _run_batch(self, batch: Batch, count: int, kernel: Block, arguments: list[Any]) -> None:
-        """The chip matches barriers by their order, not their place in the code. It waits for no finished wave."""
-        teams = [range(count)] if self._in_lockstep else [range(number, number + 1) for number in range(count)]
-        running = {waves: run_block(waves, kernel, arguments, {}) for waves in (Waves(batch, one) for one in teams)}
-        while running := {waves: run for waves, run in running.items() if next(run, None)}:
-            for waves in running:
-                present: Any = waves.mask.reshape(len(batch.places), -1, LANES).any(axis=2)
-                arrived = present.any(axis=1)
-                if self._in_lockstep and (arrived != present.all(axis=1)).any():
-                    raise _WavesDrift
-                if not self._in_lockstep and not arrived.all():
-                    raise Unsupported("a barrier that only some waves of some workgroups reach")
-                if batch.tally:
-                    batch.tally.counts["barrier"] += waves.runs()
-            batch.lds.barrier(arrived)
-            if batch.in_flight:
-                batch.in_flight.pass_barrier()
-            batch.memory.barrier()
-            batch.epochs[arrived] += 1
-        batch.lds.barrier(np.ones(len(batch.places), bool))
+    def _run_batch(self, batch: Batch, kernel: Block) -> None:
+        """Run each group of waves to its next barrier in turn, until all have finished.
+
+        The chip matches barriers by their order, and not by their place in the code. It waits for no finished wave.
+        """
+        wave_count = batch.launch.waves
+        if self._in_lockstep:
+            groups = [Waves(batch, range(wave_count))]
+        else:
+            groups = [Waves(batch, range(number, number + 1)) for number in range(wave_count)]
+        runs = {waves: run_block(waves, kernel, batch.launch.arguments, {}) for waves in groups}
+        while groups := [waves for waves in groups if next(runs[waves], None) is not None]:
+            self._pass_barrier(batch, groups)
+        batch.lds.barrier(np.ones(len(batch.workgroups), bool))  # This checks the accesses after the last barrier.
+
+    def _pass_barrier(self, batch: Batch, groups: list[Waves]) -> None:
+        if self._in_lockstep:
+            (all_waves,) = groups
+            is_wave_present = all_waves.active_waves()
+            has_arrived = np.asarray(is_wave_present.any(axis=1))
+            if (has_arrived != is_wave_present.all(axis=1)).any():
+                raise _WavesDiverge
+        elif all(waves.active_waves().all() for waves in groups):
+            has_arrived = np.ones(len(batch.workgroups), bool)
+        else:
+            raise Unsupported("a barrier that only some waves of some workgroups reach")
+
+        if batch.tally:
+            batch.tally.counts.barriers += sum(waves.wave_runs() for waves in groups)
+        batch.lds.barrier(has_arrived)
+        if batch.in_flight:
+            batch.in_flight.pass_barrier()
+        batch.memory.barrier()
+        batch.epochs[has_arrived] += 1
+
+
+def _buffers_of(program: FlydslProgram, inputs: Sequence[np.ndarray]) -> list[Buffer]:
+    output_names = {address.buffer: f"output {number}" for number, address in enumerate(program.outputs)}
+    buffers = [Buffer(f"input {number}", program.buffers[number], contents) for number, contents in enumerate(inputs)]
+    for number in range(len(inputs), len(program.buffers)):
+        buffers.append(Buffer(output_names.get(number, "a scratch tensor"), program.buffers[number]))
+    return buffers
+
+
+def _launcher_argument(given: Address | str, type_text: str) -> Any:
+    """The value of a recorded argument, which is an address, or else bytes in hexadecimal."""
+    if type_text == "!gpu.async.token":  # It is the stream, which nothing looks into.
+        return None
+    if isinstance(given, Address):
+        return np.array([[GlobalMemory.address_of(given.buffer) + given.offset]])
+    return _take_value(bytearray.fromhex(given), type_text)
+
+
+def _take_value(remaining: bytearray, type_text: str) -> Any:
+    """Remove a value of this type from the start of the bytes. A struct becomes a tuple."""
+    fields = fields_of(type_text)
+    if fields is not None:
+        return tuple(_take_value(remaining, field_type) for field_type in fields)
+    value_type = parse_type(type_text)
+    value = np.frombuffer(bytes(remaining[: value_type.nbytes]), value_type.dtype).reshape(1, value_type.width)
+    del remaining[: value_type.nbytes]
+    return value
 
 
 @functools.cache
 def _manages_its_waits(kernel: Block) -> bool:
-    """Otherwise every write to LDS has landed by the next barrier, and none needs to be followed."""
-    return any(is_copy(op) or (name_of(op) in BARRIERS and not releases_lds(op)) for op in kernel.walk())
-
-
-def _uniform(value: Any) -> Any:
-    return tuple(map(_uniform, value)) if isinstance(value, tuple) else value[:1]
+    """Whether an access to LDS may still be in flight at a barrier. If not, none needs to be followed."""
+    has_bare_barrier = any(name_of(op) in BARRIERS and not releases_lds(op) for op in kernel.walk())
+    return has_bare_barrier or any(map(is_direct_copy, kernel.walk()))

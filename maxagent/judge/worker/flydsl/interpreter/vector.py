@@ -23,13 +23,15 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 
 def _joined(values: Sequence[np.ndarray]) -> np.ndarray:
+    """The values' elements side by side. The result is uniform only if all of them are."""
     rows = max(map(len, values))
-    return np.concatenate([one if len(one) == rows else one.repeat(rows, axis=0) for one in values], axis=1)
+    return np.concatenate([value if len(value) == rows else value.repeat(rows, axis=0) for value in values], axis=1)
 
 
 def _extract(waves: Waves, op: Operation, vector: np.ndarray, position: np.ndarray | None = None) -> np.ndarray:
+    """The position is an operand if it is computed, and otherwise an attribute."""
     if position is not None:
-        return np.take_along_axis(waves.each(vector), waves.each(position) % vector.shape[1], axis=1)
+        return np.take_along_axis(waves.per_lane(vector), waves.per_lane(position) % vector.shape[1], axis=1)
     return _slice(vector, op.integer("static_position"), op)
 
 
@@ -47,9 +49,16 @@ def _insert(
 
 
 def _reduce(waves: Waves, op: Operation, *values: np.ndarray) -> np.ndarray:
+    """A second operand is an accumulator, which counts as one more element."""
     kind, elements = op.word("kind"), _joined(values)
-    reduced = _REDUCTIONS[kind].reduce(unsigned(elements) if kind.endswith("ui") else elements, axis=1, keepdims=True)
-    return reduced.astype(op.type.dtype)
+    if kind.endswith("ui"):
+        elements = unsigned(elements)
+    return _REDUCTIONS[kind].reduce(elements, axis=1, keepdims=True).astype(op.type.dtype)
+
+
+def _interleave(waves: Waves, op: Operation, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    alternating = np.arange(op.type.width).reshape(2, -1).T.reshape(-1)
+    return _joined([first, second])[:, alternating]
 
 
 OPERATIONS: dict[str, Handler] = {
@@ -62,7 +71,7 @@ OPERATIONS: dict[str, Handler] = {
     "vector.to_elements": lambda waves, op, vector: np.split(vector, vector.shape[1], axis=1),
     "vector.insert": _insert,
     "vector.insert_strided_slice": _insert,
-    "vector.interleave": lambda waves, op, *halves: _joined(halves)[:, np.arange(op.type.width).reshape(2, -1).T.flat],
+    "vector.interleave": _interleave,
     "vector.reduction": _reduce,
     "vector.shape_cast": lambda waves, op, value: value,
     "vector.shuffle": lambda waves, op, *values: _joined(values)[:, op.integers("mask")],
