@@ -9,6 +9,7 @@ import libcst as cst
 
 from maxagent.migration.rewrite.aliasing.in_place_calls import LAYOUT_CHANGES
 from maxagent.migration.rewrite.analysis.scopes import Scope, SourceFile
+from maxagent.migration.rewrite.analysis.syntax import unpacked
 
 _MEASURES = frozenset("shape size ndim dim numel device dtype is_cuda new_zeros new_ones new_full new_tensor".split())
 _TAKE_A_PATTERN = frozenset("view_as reshape_as expand_as type_as zeros_like ones_like empty_like".split())
@@ -16,20 +17,22 @@ _TAKE_A_PATTERN = frozenset("view_as reshape_as expand_as type_as zeros_like one
 
 @dataclass(eq=False)
 class Point:
-    """A small statement, or the header of a compound one.
+    """A node of the control-flow graph: a simple statement, or the header of a compound one.
 
-    A `for` has two: one evaluates its iterable, and one, which `takes_element`, binds its target on each turn.
+    A `for` has two. One evaluates its iterable, and the other, which `takes_element`, binds its target on each turn. A
+    point without a statement only joins or forks paths.
     """
 
     statement: Any
     takes_element: bool = False
     successors: list["Point"] = field(default_factory=list)
     reads: list[cst.Name] = field(default_factory=list)
-    calls: list[cst.Call] = field(default_factory=list)
-    live_after: frozenset[str] = frozenset()
+    calls: list[cst.Call] = field(default_factory=list)  # In the order in which they finish.
+    live_after: frozenset[str] = frozenset()  # The names whose values may still be read.
 
     @property
     def targets(self) -> list[cst.BaseExpression]:
+        """What the point assigns to."""
         match self.statement:
             case cst.Assign(targets=targets):
                 return [target.target for target in targets]
@@ -41,13 +44,8 @@ class Point:
 
     @property
     def rebinds(self) -> set[str]:
+        """The names to which the point gives a new value."""
         return {part.value for target in self.targets for part in unpacked(target) if isinstance(part, cst.Name)}
-
-
-def unpacked(target: cst.BaseExpression) -> list[cst.BaseExpression]:
-    if isinstance(target, cst.Tuple | cst.List):
-        return [part for element in target.elements for part in unpacked(element.value)]
-    return [target]
 
 
 def _attribute_name(node: cst.CSTNode) -> str | None:
@@ -55,7 +53,7 @@ def _attribute_name(node: cst.CSTNode) -> str | None:
 
 
 def _is_only_measured(file: SourceFile, read: cst.Name) -> bool:
-    """Its values are not read, only its shape, dtype or device."""
+    """Return whether only the tensor's shape, dtype or device is read, and not its values."""
     parent = file.parents[read]
     if isinstance(parent, cst.Arg) and isinstance(call := file.parents[parent], cst.Call):
         return _attribute_name(call.func) in _TAKE_A_PATTERN
@@ -64,7 +62,7 @@ def _is_only_measured(file: SourceFile, read: cst.Name) -> bool:
 
 @dataclass(frozen=True)
 class _Exits:
-    """Where `break`, `continue` and an exception lead."""
+    """The points to which `break`, `continue` and an exception lead."""
 
     after_loop: tuple[Point, ...] = ()
     next_turn: tuple[Point, ...] = ()
@@ -72,7 +70,11 @@ class _Exits:
 
 
 class ControlFlow:
-    """`points` are in the order of the source. `outlive` are the names that other scopes can see."""
+    """The control-flow graph of one scope, with the names that are live at each point.
+
+    `points` are in the order of the source. `outlive` has the names that other scopes can see. The graph is built
+    backwards, so each method is given the point that follows, and returns the first point of what it adds.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self.points: list[Point] = []
@@ -84,7 +86,7 @@ class ControlFlow:
         self.live_on_entry = self._find_live_names()
 
     def _block(self, holder: Any, following: Point, exits: _Exits) -> Point:
-        """The first point of the body of `holder`, which may be a missing `else`."""
+        """Add the body of `holder`, which is None for a missing `else` or `finally`."""
         if holder is None:
             return following
         statements: Sequence[Any] = holder.body if isinstance(holder.body, Sequence) else holder.body.body
@@ -139,11 +141,12 @@ class ControlFlow:
         return self._point(statement, [fork], exits)
 
     def _attach_expressions(self, scope: Scope) -> None:
+        """Give each point its reads and calls, and fill in `outlive`."""
         file = scope.file
         by_statement = {point.statement: point for point in self.points if not point.takes_element}
-        changes_layout = any(_attribute_name(call.func) in LAYOUT_CHANGES for call in scope.calls) or any(
-            _attribute_name(target) == "data" for point in self.points for target in point.targets
-        )
+        # A read of only the shape or the dtype sees no write, unless the scope has writes that change those.
+        assigns_data = any(_attribute_name(target) == "data" for point in self.points for target in point.targets)
+        changes_layout = assigns_data or any(_attribute_name(call.func) in LAYOUT_CHANGES for call in scope.calls)
         for name, reads in scope.reads.items():
             for read in reads:
                 is_own = file.scope_of[read] is scope and not isinstance(file.parents[read], cst.NameItem)
@@ -163,13 +166,14 @@ class ControlFlow:
                 point.reads = by_statement[point.statement].reads
 
     def _find_live_names(self) -> frozenset[str]:
+        """Fill in each point's `live_after`, and return the names that are live on entry."""
         live_before: dict[Point, frozenset[str]] = defaultdict(frozenset)
         changed = True
         while changed:
             changed = False
             for point in reversed(self.points):
                 point.live_after = frozenset().union(*(live_before[successor] for successor in point.successors))
-                live = point.live_after - point.rebinds | {read.value for read in point.reads}
+                live = (point.live_after - point.rebinds) | {read.value for read in point.reads}
                 changed |= live != live_before[point]
                 live_before[point] = live
         return live_before[self.entry]

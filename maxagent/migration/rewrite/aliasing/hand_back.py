@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.rewrite.aliasing.callees import Invocation, parameter_names
-from maxagent.migration.rewrite.aliasing.flow import MemoryFlow
-from maxagent.migration.rewrite.aliasing.memory import Memory, argument_place
+from maxagent.migration.rewrite.aliasing.alias_analysis import AliasAnalysis
+from maxagent.migration.rewrite.aliasing.callees import Invocation
+from maxagent.migration.rewrite.aliasing.flow import AliasFlow
 from maxagent.migration.rewrite.aliasing.origins import Origins
-from maxagent.migration.rewrite.aliasing.sharing import Sharing
+from maxagent.migration.rewrite.aliasing.state import AliasState, argument_place
 from maxagent.migration.rewrite.analysis.scopes import Scope, SourceFile
 
 _PLAIN_DECORATORS = frozenset({"staticmethod", "classmethod", "no_grad", "inference_mode", "abstractmethod"})
 
 
-class Way(enum.Enum):
+class Convention(enum.Enum):
+    """The calling convention by which a function hands back the arguments that it changed."""
+
     RESULT = enum.auto()  # It already returns the tensor that it changed.
     ONLY_RESULTS = enum.auto()  # It returned nothing, and now returns the changed arguments.
     MORE_RESULTS = enum.auto()  # They follow its own result.
@@ -26,22 +28,23 @@ class Way(enum.Enum):
 
 @dataclass(frozen=True)
 class HandBack:
-    """Functions that one call may reach must all do it in the same way."""
+    """Which arguments a function hands back, by position, and how. Functions that one call may reach all share one."""
 
-    way: Way
+    convention: Convention
     positions: tuple[int, ...]
 
     @property
     def changes_result(self) -> bool:
-        return self.way in (Way.ONLY_RESULTS, Way.MORE_RESULTS)
+        return self.convention in (Convention.ONLY_RESULTS, Convention.MORE_RESULTS)
 
     def parameters(self, function: Scope) -> list[str]:
-        names = parameter_names(function)
+        """Return the names that this function gives to those arguments."""
+        names = function.parameter_names
         return [names[position] for position in self.positions if position < len(names)]
 
 
 def family_of(function: Scope, sites: Mapping[Scope, list[Invocation]]) -> list[Scope]:
-    """With the functions that some call may reach in its place, and theirs in turn."""
+    """Return the function, those that some call may reach in its place, and theirs in turn."""
     family = [function]
     for member in family:
         for site in sites.get(member, ()):
@@ -49,45 +52,50 @@ def family_of(function: Scope, sites: Mapping[Scope, list[Invocation]]) -> list[
     return family
 
 
-def choose_way(sharing: Sharing, family: list[Scope], positions: Collection[int], sites: list[Invocation]) -> Way:
-    flows = [sharing.flow(function) for function in family]
-    gives_own_result = not any(site.is_indirect for site in sites)
-    if (
-        gives_own_result
-        and len(positions) == 1
-        and all(_returns_argument(flow, sharing.origins[flow.scope.file], *positions) for flow in flows)
-    ):
-        return Way.RESULT
-    is_ours_to_change = (
-        sites
-        and all(_is_plain(function) and len(parameter_names(function)) > max(positions) for function in family)
-        and not any(argument.star for site in sites for argument in site.call.args)
-        and not any(_is_passed_around(file, family[0].name) for file in sharing.project.files)
-    )
-    if not is_ours_to_change:
-        return Way.VARIABLES
-    return Way.MORE_RESULTS if any(map(returns_something, flows)) else Way.ONLY_RESULTS
+def choose_convention(
+    aliases: AliasAnalysis, family: list[Scope], positions: Collection[int], sites: list[Invocation]
+) -> Convention:
+    """Return the plainest convention by which all of `family` can hand back the arguments at `positions`."""
+    flows = [aliases.flow(function) for function in family]
+    could_be_result = len(positions) == 1 and not any(site.is_indirect for site in sites)
+    if could_be_result and all(_returns_argument(flow, aliases.origins[flow.scope.file], *positions) for flow in flows):
+        return Convention.RESULT
+    if not _can_change_results(aliases, family, positions, sites):
+        return Convention.VARIABLES
+    return Convention.MORE_RESULTS if any(map(returns_something, flows)) else Convention.ONLY_RESULTS
 
 
-def returns_something(flow: MemoryFlow) -> bool:
+def _can_change_results(
+    aliases: AliasAnalysis, family: list[Scope], positions: Collection[int], sites: list[Invocation]
+) -> bool:
+    """Return whether every call of these functions is known, and can be rewritten to take more results."""
+    if not sites or any(argument.star for site in sites for argument in site.call.args):
+        return False
+    if not all(_is_plain(function) and len(function.parameter_names) > max(positions) for function in family):
+        return False
+    return not any(_is_passed_around(file, family[0].name) for file in aliases.project.files)
+
+
+def returns_something(flow: AliasFlow) -> bool:
     return any(value is not None and not m.matches(value, m.Name("None")) for value, _ in flow.returns())
 
 
-def _returns_argument(flow: MemoryFlow, origins: Origins, position: int) -> bool:
-    names = parameter_names(flow.scope)[position : position + 1]
+def _returns_argument(flow: AliasFlow, origins: Origins, position: int) -> bool:
+    """Return whether every way out of the function returns the whole tensor that came in at `position`."""
+    names = flow.scope.parameter_names[position : position + 1]
 
-    def is_argument(value: cst.BaseExpression | None, memory: Memory) -> bool:
-        link = origins.of(value, memory).link if value else None
+    def is_argument(value: cst.BaseExpression | None, state: AliasState) -> bool:
+        link = origins.of(value, state).link if value else None
         if link is None or link.steps:
             return False
-        *views, root = memory.ancestors(link.parent)
-        return root == argument_place(names[0]) and not any(memory.links[view].steps for view in views)
+        *views, root = state.ancestors(link.parent)
+        return root == argument_place(names[0]) and not any(state.links[view].steps for view in views)
 
-    return bool(names) and all(is_argument(value, memory) for value, memory in flow.returns())
+    return bool(names) and all(is_argument(value, state) for value, state in flow.returns())
 
 
 def _is_plain(function: Scope) -> bool:
-    """Only a call that names it runs it, and gets what it returns."""
+    """Return whether only a call that names the function runs it, and that call gets what it returns."""
     node = cst.ensure_type(function.node, cst.FunctionDef)
     is_special = function.name in ("forward", "backward") or function.name.startswith("__")
     is_wrapped = bool(function.decorators - _PLAIN_DECORATORS)
@@ -95,7 +103,10 @@ def _is_plain(function: Scope) -> bool:
 
 
 def _is_passed_around(file: SourceFile, name: str) -> bool:
-    """Whether a function of this name is used as a value, or called in a lambda, where no statement can follow."""
+    """Return whether a function of this name is used as a value, or is called in a lambda.
+
+    No statement can follow either use.
+    """
     for node, parent in file.parents.items():
         is_method = isinstance(node, cst.Attribute) and node.attr.value == name
         if is_method or (isinstance(node, cst.Name) and node.value == name and node not in file.stores):

@@ -8,10 +8,11 @@ from typing import Any
 import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.aliasing.control_flow import Point, unpacked
+from maxagent.migration.rewrite.aliasing.control_flow import Point
 from maxagent.migration.rewrite.aliasing.in_place_calls import LAYOUT_CHANGES, InPlaceCalls
-from maxagent.migration.rewrite.aliasing.origins import Origins
-from maxagent.migration.rewrite.analysis.scopes import SourceFile, called_name
+from maxagent.migration.rewrite.aliasing.places import Places
+from maxagent.migration.rewrite.analysis.scopes import SourceFile
+from maxagent.migration.rewrite.analysis.syntax import called_name, keyword_of, unpacked
 from maxagent.migration.rewrite.analysis.values import Values
 
 _WRITING_NUMPY_METHODS = frozenset({"fill", "sort", "partition", "put"})
@@ -20,7 +21,9 @@ _WRITING_NUMPY_FUNCTIONS = frozenset(
 )
 
 
-class By(enum.Enum):
+class Writer(enum.Enum):
+    """What makes a write."""
+
     STATEMENT = enum.auto()  # `x[i] = y`, `x += y` or `x.data = y`.
     OPERATOR = enum.auto()  # `x.add_(y)`, or a stock layer with `inplace=True`.
     SOME_LAYER = enum.auto()  # A layer that may be such a one, which the new code asks.
@@ -32,18 +35,19 @@ class By(enum.Enum):
 
 @dataclass(frozen=True)
 class Write:
-    """`node` is the call, or the target of the assignment, that changes `tensor`."""
+    """One in-place change of `tensor`. `node` is the call, or the target of the assignment, that makes it."""
 
     node: Any
     tensor: cst.BaseExpression
-    by: By
+    writer: Writer
     position: int | None = None
 
     @property
     def only_layout(self) -> bool:
-        if self.by is By.STATEMENT:
+        """Whether the tensor gets another shape or other memory, and its views keep their values."""
+        if self.writer is Writer.STATEMENT:
             return isinstance(self.node, cst.Attribute) and self.node is not self.tensor
-        return self.by is By.OPERATOR and called_name(self.node) in LAYOUT_CHANGES
+        return self.writer is Writer.OPERATOR and called_name(self.node) in LAYOUT_CHANGES
 
     @property
     def sets_elements(self) -> bool:
@@ -51,27 +55,30 @@ class Write:
 
 
 def write_by_call(call: cst.Call, file: SourceFile, values: Values, in_place: InPlaceCalls) -> Write | None:
-    """A chain such as `x.mul_(2).add_(1)` is one write."""
+    """Return the write that an operator, a layer or NumPy makes in this call.
+
+    A chain such as `x.mul_(2).add_(1)` is one write, which belongs to its last call.
+    """
     if subject := in_place.subject(call):
         outer = file.parents[file.parents[call]]
         if isinstance(outer, cst.Call) and in_place.is_operator(outer) and in_place.subject(outer) is call:
             return None
         while in_place.is_operator(call) and (inner := in_place.subject(subject)):
             subject = inner
-        return Write(call, subject, By.OPERATOR)
+        return Write(call, subject, Writer.OPERATOR)
     if array := _changed_by_numpy(call, values):
-        return Write(call, array, By.OTHER_CODE)
+        return Write(call, array, Writer.OTHER_CODE)
     if not call.args or call.args[0].star or in_place.is_operator(call):
         return None
     if in_place.begins_in_place(call):
-        return Write(call, call.args[0].value, By.FIRST_LAYER)
+        return Write(call, call.args[0].value, Writer.FIRST_LAYER)
     if len(call.args) == 1 and in_place.may_be_in_place_layer(call):
-        return Write(call, call.args[0].value, By.SOME_LAYER)
-    return Write(call, call.args[0].value, By.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
+        return Write(call, call.args[0].value, Writer.SOME_LAYER)
+    return Write(call, call.args[0].value, Writer.OTHER_CODE) if tag.CHANGES_INPUT in values.observed(call) else None
 
 
 def _changed_by_numpy(call: cst.Call, values: Values) -> cst.BaseExpression | None:
-    arrays = [argument.value for argument in call.args if argument.keyword and argument.keyword.value == "out"]
+    arrays = [argument.value for argument in call.args if keyword_of(argument) == "out"]
     if called_name(call) in _WRITING_NUMPY_METHODS and isinstance(call.func, cst.Attribute):
         arrays.append(call.func.value)
     if called_name(call) in _WRITING_NUMPY_FUNCTIONS:
@@ -79,26 +86,29 @@ def _changed_by_numpy(call: cst.Call, values: Values) -> cst.BaseExpression | No
     return next((array for array in arrays if values.of(array) & {tag.NUMPY, tag.TENSOR} == {tag.NUMPY}), None)
 
 
-def _may_be_tensor(statement: cst.AugAssign, values: Values, origins: Origins) -> bool:
-    if origins.is_tensor(statement.target):
+def _may_be_tensor(statement: cst.AugAssign, values: Values, places: Places) -> bool:
+    if values.is_tensor(statement.target):
         return True
     is_text_or_list = values.of(statement.value) & {tag.TEXT, tag.SEQUENCE}
-    is_stored = origins.place(statement.target) is not None
-    return is_stored and origins.is_unknown(statement.target) and not is_text_or_list
+    is_stored = places.of(statement.target) is not None
+    return is_stored and values.may_be_unseen_tensor(statement.target) and not is_text_or_list
 
 
-def writes_by_statement(point: Point, values: Values, origins: Origins) -> Iterator[Write]:
+def writes_by_statement(point: Point, values: Values, places: Places) -> Iterator[Write]:
+    """Yield the writes that the point's own assignment makes."""
     is_augmented = isinstance(point.statement, cst.AugAssign)
-    targets = [point.statement.target] if is_augmented else [part for t in point.targets for part in unpacked(t)]
+    targets = (
+        [point.statement.target] if is_augmented else [part for whole in point.targets for part in unpacked(whole)]
+    )
     for target in targets:
         base = values.of(target.value) if isinstance(target, cst.Subscript | cst.Attribute) else frozenset()
         if isinstance(target, cst.Subscript) and tag.TENSOR in base:
-            yield Write(target, target.value, By.STATEMENT)
+            yield Write(target, target.value, Writer.STATEMENT)
         elif isinstance(target, cst.Subscript) and tag.NUMPY in base:
-            yield Write(target, target.value, By.OTHER_CODE)
-        elif is_augmented and origins.is_numpy(target):
-            yield Write(target, target, By.OTHER_CODE)
-        elif is_augmented and _may_be_tensor(point.statement, values, origins):
-            yield Write(target, target, By.STATEMENT)
+            yield Write(target, target.value, Writer.OTHER_CODE)
+        elif is_augmented and values.is_numpy(target):
+            yield Write(target, target, Writer.OTHER_CODE)
+        elif is_augmented and _may_be_tensor(point.statement, values, places):
+            yield Write(target, target, Writer.STATEMENT)
         elif isinstance(target, cst.Attribute) and target.attr.value == "data" and tag.TENSOR in base:
-            yield Write(target, target.value, By.STATEMENT)
+            yield Write(target, target.value, Writer.STATEMENT)

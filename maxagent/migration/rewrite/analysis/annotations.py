@@ -10,9 +10,9 @@ from maxagent.migration.rewrite.analysis import kinds
 from maxagent.migration.rewrite.analysis.kinds import UNKNOWN, Instance, Kind
 from maxagent.migration.rewrite.analysis.project import MODULE_BASES, Project
 from maxagent.migration.rewrite.analysis.scopes import Scope
+from maxagent.migration.rewrite.analysis.syntax import code_of
 
-_PRINTER = cst.Module([])
-_MOST_ALIASES = 5
+_MAX_ALIASES = 5
 _TYPES: dict[str, Kind] = {
     **{"int": kinds.INT, "bool": kinds.INT, "float": kinds.FLOAT, "str": kinds.TEXT, "bytes": kinds.TEXT},
     **dict.fromkeys(("dict", "set", "frozenset", "slice"), kinds.OTHER),
@@ -26,18 +26,22 @@ _WRAPPERS = frozenset({"annotated", "final", "classvar"})
 
 
 def instance_of(project: Project, cls: Scope) -> Kind:
+    """Return the kind of an instance of one of the project's classes."""
     return frozenset({tag.MODULE if cls in project.module_family else tag.OTHER, Instance(cls)})
 
 
 def annotated(project: Project, scope: Scope, annotation: cst.BaseExpression) -> Kind:
-    return _Reader(project, scope).of_code(_PRINTER.code_for_node(annotation))
+    """Return the kind that an annotation declares, with its names looked up from `scope`."""
+    return _AnnotationReader(project, scope).read(code_of(annotation))
 
 
-class _Reader:
+class _AnnotationReader:
+    """Reads annotations in one scope. `depth` counts the type aliases that were followed to get here."""
+
     def __init__(self, project: Project, scope: Scope, depth: int = 0) -> None:
         self._project, self._scope, self._depth = project, scope, depth
 
-    def of_code(self, code: str) -> Kind:
+    def read(self, code: str) -> Kind:
         try:
             return self._of(ast.parse(f"({code})", mode="eval").body)
         except (SyntaxError, ValueError):  # A string in an annotation may be any text.
@@ -48,7 +52,7 @@ class _Reader:
             case ast.Constant(value=None):
                 return kinds.NONE
             case ast.Constant(value=str(quoted)):
-                return self.of_code(quoted)
+                return self.read(quoted)
             case ast.BinOp(left=left, op=ast.BitOr(), right=right):
                 return kinds.either([self._of(left), self._of(right)])
             case ast.Tuple(elts=options):
@@ -60,8 +64,10 @@ class _Reader:
         return UNKNOWN
 
     def _generic(self, generic: ast.expr, parameters: list[ast.expr]) -> Kind:
+        """Return the kind of a type with parameters, such as `list[Tensor]`."""
         written = ast.unparse(generic)
-        name, inner = written.rpartition(".")[2].lower(), [self._of(parameter) for parameter in parameters]
+        name = written.rpartition(".")[2].lower()
+        inner = [self._of(parameter) for parameter in parameters]
         if not inner:
             return self._of(generic)
         if name in ("optional", "union"):
@@ -77,6 +83,7 @@ class _Reader:
         return self._of(generic)
 
     def _named(self, written: str) -> Kind:
+        """Return the kind of a type that is written as a dotted name."""
         found = self._project.named(self._scope, written)
         if isinstance(found, Scope):
             return instance_of(self._project, found) if found.is_class else UNKNOWN
@@ -84,10 +91,9 @@ class _Reader:
             return self._aliased(written)
         name = short_torch_name(found)
         if name is None:
-            is_typing = found.startswith("typing.")
-            return (
-                _TYPES.get(found.removeprefix("typing.").lower(), UNKNOWN) if is_typing else kinds.from_library(found)
-            )
+            if found.startswith("typing."):
+                return _TYPES.get(found.removeprefix("typing.").lower(), UNKNOWN)
+            return kinds.from_library(found)
         if name in _TYPES:
             return _TYPES[name]
         if name.endswith("Tensor"):
@@ -95,10 +101,11 @@ class _Reader:
         return kinds.MODULE if name in MODULE_BASES else UNKNOWN
 
     def _aliased(self, name: str) -> Kind:
+        """Return the kind of a built-in type, or of a type alias that the file defines."""
         home = self._scope.find(name)
         if home is None:
             return _TYPES.get(name, UNKNOWN)
         binding = home.bindings[name][-1]
-        if binding.how != "value" or self._depth > _MOST_ALIASES:
+        if binding.how != "value" or self._depth > _MAX_ALIASES:
             return UNKNOWN
-        return _Reader(self._project, home, self._depth + 1).of_code(_PRINTER.code_for_node(binding.node))
+        return _AnnotationReader(self._project, home, self._depth + 1).read(code_of(binding.node))

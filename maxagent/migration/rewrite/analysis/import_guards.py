@@ -16,11 +16,12 @@ _GIVES_UP = m.Raise() | m.Call(m.Name("exit") | m.Attribute(attr=m.Name("exit"))
 
 
 def is_placeholder(binding: Binding) -> bool:
+    """Return whether the binding is `name = None`."""
     return binding.how == "value" and isinstance(binding.node, cst.Name) and binding.node.value == "None"
 
 
 def _guard(file: SourceFile, node: cst.CSTNode) -> cst.Try | None:
-    """The `try` that has this import directly in its body."""
+    """Return the `try` that has this import directly in its body, if there is one."""
     block = file.parents[node]
     if isinstance(block, cst.SimpleStatementLine):
         block = file.parents[block]
@@ -29,42 +30,53 @@ def _guard(file: SourceFile, node: cst.CSTNode) -> cst.Try | None:
 
 
 def _is_fallback(file: SourceFile, binding: Binding, guard: cst.Try) -> bool:
+    """Return whether the binding lies in one of the guard's `except` clauses."""
     return any(node in guard.handlers for node in file.ancestors(binding.node))
 
 
+def _survives_failed_import(guard: cst.Try) -> bool:
+    """Return whether a handler catches a failed import, and no handler raises or exits."""
+    if any(m.findall(handler.body, _GIVES_UP) for handler in guard.handlers):
+        return False
+    return any(not handler.type or m.findall(handler.type, _CATCHES_IMPORT) for handler in guard.handlers)
+
+
 class ImportGuards:
-    """`is_known` says whether a name of PyTorch's has a translation."""
+    """Decides which guarded imports fail in the migrated code.
+
+    `is_known` says whether a name of PyTorch's has a translation.
+    """
 
     def __init__(self, is_known: Callable[[str], bool]) -> None:
         self._is_known = is_known
         self.optional_library = functools.cache(self._optional_library)
 
     def _optional_library(self, file: SourceFile, node: cst.CSTNode) -> str | None:
-        """What this statement imports, if that has no translation and the code has its own way to do without."""
+        """Return what this statement imports, if that has no translation and the code has a way to do without it."""
         guard = _guard(file, node)
-        if guard is None or any(m.findall(handler.body, _GIVES_UP) for handler in guard.handlers):
-            return None
-        if all(handler.type and not m.findall(handler.type, _CATCHES_IMPORT) for handler in guard.handlers):
+        if guard is None or not _survives_failed_import(guard):
             return None
         for bindings in file.scope_of[node].bindings.values():
             for binding in bindings:
                 short = short_torch_name(binding.imported) if binding.node is node else None
                 if short is None or short in NAMESPACES or self._is_known(short):
                     continue
-                has_substitute = any(
-                    _is_fallback(file, other, guard) and not is_placeholder(other) for other in bindings
-                )
-                is_object = isinstance(node, cst.ImportFrom)
-                if (has_substitute and is_object) or binding.imported.split(".")[0] in _ACCELERATORS:
+                fallbacks = (other for other in bindings if _is_fallback(file, other, guard))
+                has_substitute = isinstance(node, cst.ImportFrom) and not all(map(is_placeholder, fallbacks))
+                if has_substitute or binding.imported.split(".")[0] in _ACCELERATORS:
                     return binding.imported
         return None
 
     def _fails(self, file: SourceFile, guard: cst.Try) -> bool:
+        """Return whether an import in the guard's body will raise in the migrated code."""
         imports = m.findall(guard.body, m.Import() | m.ImportFrom())
         return any(_guard(file, node) is guard and self.optional_library(file, node) for node in imports)
 
     def live(self, file: SourceFile, bindings: Sequence[Binding], is_tested: bool) -> Sequence[Binding]:
-        """Those that can hold. A failed import still says what its name means, unless it is only tested for."""
+        """Return those of one name's bindings that can hold in the migrated code.
+
+        A failed import still says what its name means, unless the name `is_tested`, as in `if name is None`.
+        """
         for binding in bindings if len(bindings) > 1 else ():
             guard = _guard(file, binding.node) if short_torch_name(binding.imported) else None
             if guard is None:
@@ -81,7 +93,7 @@ class ImportGuards:
 
 
 def _only_imports_torch(file: SourceFile, guard: cst.Try) -> bool:
-    """Whether nothing else in the `try` can fail and so bring on the fallback."""
+    """Return whether nothing else in the `try` can fail and so bring on the fallback."""
     statements = set(m.findall(guard.body, m.Import() | m.ImportFrom()))
     scope = file.scope_of[guard]
     imported = [binding for bindings in scope.bindings.values() for binding in bindings if binding.node in statements]

@@ -42,7 +42,7 @@ _TENSOR_METHODS = frozenset(
     """.split()
 )
 # Whatever has one of these is a tensor: NumPy and the built-in types lack them, and few classes borrow the names.
-_TELLTALE_METHODS = frozenset(
+_TENSOR_ONLY_METHODS = frozenset(
     """
     view view_as unsqueeze contiguous permute numel masked_fill expand expand_as type_as reshape_as detach size dim
     chunk unbind softmax log_softmax topk clamp long bool narrow bmm matmul sigmoid repeat_interleave numpy new_zeros
@@ -51,19 +51,19 @@ _TELLTALE_METHODS = frozenset(
     """.split()
 )
 # Attributes that JAX's arrays lack, and that nothing but a tensor has.
-TELLTALE_ATTRIBUTES = frozenset({"grad", "grad_fn", "is_leaf", "is_cuda", "retains_grad", "mH"})
-TENSOR_ATTRIBUTES = TELLTALE_ATTRIBUTES | {"H", "layout", "names", "output_nr", "is_sparse_csr", "is_xla"}
+TENSOR_ONLY_ATTRIBUTES = frozenset({"grad", "grad_fn", "is_leaf", "is_cuda", "retains_grad", "mH"})
+TENSOR_ATTRIBUTES = TENSOR_ONLY_ATTRIBUTES | {"H", "layout", "names", "output_nr", "is_sparse_csr", "is_xla"}
 
 BUILT_IN_METHODS = frozenset(name for kind in (str, list, dict, set) for name in dir(kind))
 NUMPY_METHODS = frozenset(name for name in dir(np.ndarray) if callable(getattr(np.ndarray, name, None)))
-# Without arguments, or with one, these mean the same for a tensor and for a JAX array.
+# These mean the same for a tensor and for a JAX array: the first set without arguments, and the second with one.
 _NEUTRAL_METHODS = (
     frozenset("item tolist ravel flatten squeeze max min sum mean prod any all argmax argmin conj round".split()),
     frozenset("sum mean prod any all argmax argmin dot".split()),
 )
 # Both tensors and modules have these.
 CONVERSIONS = frozenset("to cpu cuda float double half bfloat16 type requires_grad_".split())
-# Those of `nn.Module` that the support library's class lacks. Without a rule, a call is marked.
+# The methods of `nn.Module` that the support library's class lacks. Without a rule, a call is marked.
 UNTRANSLATED_MODULE_METHODS = frozenset(
     """
     get_buffer get_parameter set_submodule to_empty register_backward_hook register_full_backward_hook
@@ -74,15 +74,18 @@ UNTRANSLATED_MODULE_METHODS = frozenset(
 
 
 def is_tensor_method_name(name: str) -> bool:
+    """Return whether tensors have a method of this name."""
     return name in _TENSOR_METHODS or name.removesuffix("_") in _TENSOR_METHODS
 
 
-def is_telltale(method: str) -> bool:
+def is_tensor_only(method: str) -> bool:
+    """Return whether calling this method shows that its receiver is a tensor."""
     is_in_place = method.endswith("_") and method not in CONVERSIONS and is_tensor_method_name(method)
-    return is_in_place or method in _TELLTALE_METHODS
+    return is_in_place or method in _TENSOR_ONLY_METHODS
 
 
 def is_neutral(method: str, argument_count: int) -> bool:
+    """Return whether a call with this many arguments means the same for a tensor and for a JAX array."""
     if method in ("reshape", "swapaxes"):
         return True
     return argument_count < len(_NEUTRAL_METHODS) and method in _NEUTRAL_METHODS[argument_count]

@@ -7,11 +7,12 @@ import libcst as cst
 
 from maxagent.migration.rewrite.analysis.scopes import Binding, Scope
 
+# The bindings that may hold at one point, by name. A name that has only one binding is left out.
 _State = dict[str, frozenset[Binding]]
 
 
 def _merged(states: Iterable[_State | None]) -> _State | None:
-    """None stands for a path that has ended."""
+    """Return the state where several paths meet. None stands for a path that has ended."""
     merged: _State | None = None
     for state in states:
         if state is not None:
@@ -24,7 +25,7 @@ def _added(state: _State, more: _State) -> _State:
 
 
 class ReachingDefinitions:
-    """Of one scope. Loops and `try` blocks are taken to stop anywhere."""
+    """The reaching definitions of one scope. Loops and `try` blocks are taken to stop anywhere."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._file = scope, scope.file
@@ -33,7 +34,7 @@ class ReachingDefinitions:
         self._midway: dict[cst.CSTNode, _State] = defaultdict(dict)  # What its own `:=` may bind.
         self._before: dict[cst.CSTNode, _State] = {}
         self._comprehensions: dict[tuple[str, cst.CSTNode], Binding] = {}
-        self._from_elsewhere: _State = {}
+        self._from_elsewhere: _State = {}  # What other scopes bind through `global`, which may happen at any time.
         parameters: _State = {}
         for name, bindings in scope.bindings.items():
             for binding in bindings if len(bindings) > 1 else ():
@@ -41,11 +42,15 @@ class ReachingDefinitions:
                     parameters[name] = frozenset({binding})
                 else:
                     self._record(name, binding)
-        has_statements = self._inside and not isinstance(scope.node, cst.Lambda)
-        self._at_end = (self._after(scope.node.body, parameters) if has_statements else None) or {}
+        self._at_end: _State = {}
+        if self._inside and not isinstance(scope.node, cst.Lambda):
+            self._at_end = self._after(scope.node.body, parameters) or {}
 
     def reaching(self, name: str, read: cst.CSTNode | None = None) -> Sequence[Binding]:
-        """Without a read in this very scope, those that may hold once all of it has run."""
+        """Return the bindings of `name` that `read` may see.
+
+        Without a read in this very scope, return those that may hold once all of it has run.
+        """
         bindings = self._scope.bindings[name]
         if len(bindings) == 1:
             return bindings
@@ -62,11 +67,13 @@ class ReachingDefinitions:
         return [binding for binding in bindings if binding in state[name] | self._from_elsewhere.get(name, set())]
 
     def _comprehension_variable(self, name: str, read: cst.CSTNode) -> Binding | None:
+        """Return the binding of `name` by a comprehension around `read`, if there is one."""
         around = [read, *self._file.ancestors(read)] if self._comprehensions else []
         variables = (self._comprehensions.get((name, node)) for node in around)
         return next((variable for variable in variables if variable and variable.node not in around), None)
 
     def _record(self, name: str, binding: Binding) -> None:
+        """Note which statement makes this binding, and which statements lie around it."""
         place, made = binding.target or binding.node, {name: frozenset({binding})}
         if self._file.scope_of[place] is not self._scope:
             self._from_elsewhere = _added(self._from_elsewhere, made)
@@ -84,7 +91,7 @@ class ReachingDefinitions:
             self._inside[statement] = _added(self._inside[statement], made)
 
     def _after(self, node: object, state: _State | None) -> _State | None:
-        """The state once a statement, a block or a clause has run."""
+        """Return the state once a statement, a block or a clause has run, and record the states inside it."""
         if state is None or node is None:
             return state
         if not isinstance(node, cst.CSTNode):

@@ -8,6 +8,7 @@ from maxagent.migration.rewrite.analysis import kinds, members
 from maxagent.migration.rewrite.analysis.kinds import UNKNOWN, Kind
 from maxagent.migration.rewrite.analysis.project import Project
 from maxagent.migration.rewrite.analysis.scopes import SourceFile
+from maxagent.migration.rewrite.analysis.syntax import called_name, has_array_index, has_keyword
 
 _MODULE_METHODS = frozenset({"parameters", "named_parameters", "named_modules", "named_children", "train", "eval"})
 _TEXT_METHODS = frozenset("startswith endswith strip lstrip rstrip lower upper rsplit splitlines partition".split())
@@ -18,59 +19,60 @@ _MAY_TAKE_NUMBER_FIRST = frozenset("add sub mul div pow remainder true_divide fl
 
 
 def has_tensor_keyword(call: cst.Call) -> bool:
-    return any(argument.keyword and argument.keyword.value in ("dim", "keepdim", "unbiased") for argument in call.args)
-
-
-def has_array_index(node: cst.Subscript) -> bool:
-    """No list or dictionary takes `[:, 0]` or `[...]`."""
-    parts = [element.slice for element in node.slice]
-    has_ellipsis = any(isinstance(part, cst.Index) and isinstance(part.value, cst.Ellipsis) for part in parts)
-    return has_ellipsis or (len(parts) > 1 and any(isinstance(part, cst.Slice) for part in parts))
+    """Return whether the call passes a keyword that tensors take and NumPy's arrays do not."""
+    return has_keyword(call, "dim", "keepdim", "unbiased")
 
 
 def may_call_own(project: Project, call: cst.Call) -> bool:
-    """Whether a class of the project has a method of this name that takes these arguments, or a layer under it."""
-    name = cst.ensure_type(call.func, cst.Attribute).attr.value
-    if any(_accepts(method.node, call) for method in project.methods.get(name, ())):
+    """Return whether `x.name(...)` may call a method, or a layer, that a class of the project has under that name."""
+    name = called_name(call)
+    if any(_accepts(cst.ensure_type(method.node, cst.FunctionDef), call) for method in project.methods.get(name, ())):
         return True
-    passes_data = any(not isinstance(argument.value, cst.Integer | cst.UnaryOperation) for argument in call.args[:1])
-    return name in project.member_names and name not in project.methods and passes_data and not has_tensor_keyword(call)
+    is_attribute = name in project.member_names and name not in project.methods
+    # A layer is given data, where a tensor's method is more often given an axis.
+    passes_data = bool(call.args) and not isinstance(call.args[0].value, cst.Integer | cst.UnaryOperation)
+    return is_attribute and passes_data and not has_tensor_keyword(call)
 
 
-def _accepts(method: cst.CSTNode, call: cst.Call) -> bool:
-    parameters = cst.ensure_type(method, cst.FunctionDef).params
+def _accepts(method: cst.FunctionDef, call: cst.Call) -> bool:
+    """Return whether the method has room for the call's arguments."""
+    parameters = method.params
     if isinstance(parameters.star_arg, cst.Param) or parameters.star_kwarg:
         return True
     names = [parameter.name.value for parameter in (*parameters.params, *parameters.kwonly_params)]
     keywords = [argument.keyword.value for argument in call.args if argument.keyword]
-    room = (
-        len(names) + len(parameters.posonly_params) - (0 if cst.ensure_type(method, cst.FunctionDef).decorators else 1)
-    )
+    room = len(names) + len(parameters.posonly_params)
+    if not method.decorators:  # A decorated one may be static, and have no `self`.
+        room -= 1
     return len(call.args) <= room and set(keywords) <= set(names)
 
 
 def _names_numpy_dtype(call: cst.Call) -> bool:
-    """As in `array.view(np.uint8)`."""
+    """Return whether an argument is an attribute of NumPy, as in `array.view(np.uint8)`."""
     holders = (argument.value.value for argument in call.args if isinstance(argument.value, cst.Attribute))
     return any(isinstance(holder, cst.Name) and holder.value in ("np", "numpy") for holder in holders)
 
 
 class Uses:
-    """`has_rule` says whether a name such as `Tensor.sum` is translated."""
+    """The part of inference that looks outward from an expression, at what one file does with it.
+
+    `has_rule` says whether a name such as `Tensor.sum` is translated.
+    """
 
     def __init__(self, project: Project, file: SourceFile, has_rule: Callable[[str], bool]) -> None:
         self._project, self._file, self._has_rule = project, file, has_rule
 
     def implied(self, node: cst.CSTNode) -> Kind:
+        """Return the kind that the expression's parent implies. In `x.unsqueeze(0)`, `x` must be a tensor."""
         parent = self._file.parents.get(node)
         match parent:
             case cst.Attribute(attr=cst.Name(value=name)):
                 call = self._file.parents[parent]
                 if isinstance(call, cst.Call):
                     return self._by_method(name, call)
-                is_telltale = name in members.TELLTALE_ATTRIBUTES and name not in self._project.member_names
+                is_tensor_only = name in members.TENSOR_ONLY_ATTRIBUTES and name not in self._project.member_names
                 is_data = name == "data" and self._is_changed_in_place(parent)
-                return kinds.PLAIN if is_telltale or is_data else UNKNOWN
+                return kinds.PLAIN if is_tensor_only or is_data else UNKNOWN
             case cst.Subscript(slice=[cst.SubscriptElement(slice=cst.Index(value=cst.BaseString()))]):
                 return kinds.OTHER
             case cst.Subscript() if has_array_index(parent):
@@ -83,10 +85,12 @@ class Uses:
         return UNKNOWN
 
     def _is_changed_in_place(self, node: cst.CSTNode) -> bool:
+        """Return whether the node is the receiver of a tensor's in-place method."""
         method = self._file.parents[node]
         return isinstance(method, cst.Attribute) and method.attr.value.endswith("_") and bool(self.implied(node))
 
     def _by_method(self, name: str, call: cst.Call) -> Kind:
+        """Return the kind of the receiver that a call of this method implies."""
         if name in _MODULE_METHODS and not call.args:
             return kinds.MODULE
         if may_call_own(self._project, call):
@@ -97,7 +101,7 @@ class Uses:
             return kinds.OTHER
         if name == "astype" or (name == "view" and _names_numpy_dtype(call)):
             return kinds.NUMPY
-        if members.is_telltale(name) or (members.is_tensor_method_name(name) and has_tensor_keyword(call)):
+        if members.is_tensor_only(name) or (members.is_tensor_method_name(name) and has_tensor_keyword(call)):
             return kinds.PLAIN
         # What makes a tensor of `x.transpose(0, 1)` is one too. A tokeniser's output has `to`, so that is left out.
         keeps_type = self._has_rule(f"Tensor.{name}") and name not in ("to", "cuda", "cpu", "item", "tolist")
@@ -105,10 +109,12 @@ class Uses:
         return self.implied(call) & possible if keeps_type else UNKNOWN
 
     def _callee(self, argument: cst.Arg) -> str:
+        """Return the short name of the PyTorch function that gets this argument, or "" if it goes elsewhere."""
         call = self._file.parents[argument]
         return (self._project.torch_name(self._file, call.func) if isinstance(call, cst.Call) else None) or ""
 
     def _by_callee(self, argument: cst.Arg) -> Kind:
+        """Return the kind of an argument that the function which gets it implies."""
         name, call = self._callee(argument), self._file.parents[argument]
         if not name or not isinstance(call, cst.Call) or argument.keyword:
             return UNKNOWN
@@ -122,7 +128,7 @@ class Uses:
         return kinds.PLAIN if name in _TAKE_ONLY_TENSORS or (is_first and takes_tensor) else UNKNOWN
 
     def type_test(self, read: cst.CSTNode) -> cst.Call | None:
-        """The `isinstance` or `torch.is_tensor` that has this as its subject."""
+        """Return the call of `isinstance` or `torch.is_tensor` that tests this read, if there is one."""
         argument = self._file.parents[read]
         call = self._file.parents.get(argument)
         if not isinstance(call, cst.Call) or not call.args or call.args[0] is not argument:
@@ -130,19 +136,19 @@ class Uses:
         is_instance = isinstance(call.func, cst.Name) and call.func.value == "isinstance" and len(call.args) == 2
         return call if is_instance or self._project.torch_name(self._file, call.func) == "torch.is_tensor" else None
 
-    def vouched_for(self, test: cst.CSTNode, passed: bool = True) -> Iterator[cst.CSTNode]:
-        """The code that runs only if `test` had this outcome."""
+    def guarded_by(self, test: cst.CSTNode, passed: bool = True) -> Iterator[cst.CSTNode]:
+        """Yield the code that runs only if `test` had this outcome."""
         match parent := self._file.parents[test]:
             case cst.UnaryOperation(operator=cst.Not()):
-                yield from self.vouched_for(parent, not passed)
+                yield from self.guarded_by(parent, not passed)
             case cst.BooleanOperation(operator=operator) if isinstance(operator, cst.And) == passed:
                 if test is parent.left:
                     yield parent.right
-                yield from self.vouched_for(parent, passed)
+                yield from self.guarded_by(parent, passed)
             case cst.If() | cst.IfExp() if parent.test is test:
                 if branch := (parent.body if passed else parent.orelse):
                     yield branch
-                if isinstance(parent, cst.If) and not passed and _leaves(parent.body):
+                if isinstance(parent, cst.If) and not passed and _always_exits(parent.body):
                     yield from self._following(parent)
             case cst.Assert() if passed:
                 yield from self._following(self._file.parents[parent])
@@ -151,13 +157,14 @@ class Uses:
                 yield from (getattr(comprehension, role) for role in ("elt", "value") if hasattr(comprehension, role))
 
     def _following(self, statement: cst.CSTNode) -> list[cst.CSTNode]:
+        """Return the statements after this one in its block."""
         block = self._file.parents[statement]
         is_listed = isinstance(block, cst.IndentedBlock | cst.Module)
         statements: list[cst.CSTNode] = list(block.body) if is_listed else [statement]  # type: ignore[attr-defined]
         return statements[statements.index(statement) + 1 :]
 
 
-def _leaves(block: cst.BaseSuite) -> bool:
+def _always_exits(block: cst.BaseSuite) -> bool:
     last = block.body[-1]
     last = last.body[-1] if isinstance(last, cst.SimpleStatementLine) else last
     return isinstance(last, cst.Return | cst.Raise | cst.Continue | cst.Break)

@@ -1,4 +1,4 @@
-"""What every rule works with: the analysis of one file, and the means to rewrite any part of it."""
+"""What every handler works with: the analysis of one file, and the means to rewrite any part of it."""
 
 import ast
 import functools
@@ -10,26 +10,28 @@ from typing import Any, TypeVar
 import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.aliasing.planner import Planner
-from maxagent.migration.rewrite.analysis.overflow import Overflow
+from maxagent.migration.rewrite.aliasing.planner import WritePlanner
+from maxagent.migration.rewrite.analysis.integers.regions import Int64Regions
 from maxagent.migration.rewrite.analysis.project import Project
 from maxagent.migration.rewrite.analysis.randomness import Randomness
 from maxagent.migration.rewrite.analysis.scopes import Scope, SourceFile
-from maxagent.migration.rewrite.analysis.steps import StepFinder
+from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.analysis.training_steps import TrainingStepFinder
 from maxagent.migration.rewrite.analysis.values import Values
-from maxagent.migration.rewrite.engine.templates import ATOM, binding_power, bracketed, power_needed
+from maxagent.migration.rewrite.engine.precedence import Precedence, bracketed, precedence_needed, precedence_of
 from maxagent.migration.support_library import SUPPORT_MODULE
 
 Node = TypeVar("Node", bound=cst.CSTNode)
-# Returns the node's replacement, which for an expression may be code, or None to rewrite only what is inside it.
+# A handler returns the node's replacement, which for an expression may be code, or None to rewrite only its children.
 Handler = Callable[["Context", Any], cst.CSTNode | str | None]
-
-_PRINTER = cst.Module([])
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that was left untranslated. `function` and `cls` are what it lies in, if anything."""
+    """Something that was left untranslated, or that the user must check, at a line of the original.
+
+    `cls` and `function` name the class and the function that it lies in, if any.
+    """
 
     file: str
     line: int
@@ -38,32 +40,49 @@ class Gap:
     function: str | None
 
 
-def code_of(node: cst.CSTNode) -> str:
-    return _PRINTER.code_for_node(node)
+@dataclass(frozen=True)
+class ProjectAnalysis:
+    """All that is worked out about a project before its first file is rewritten."""
+
+    project: Project
+    values: Mapping[SourceFile, Values]
+    int64: Mapping[SourceFile, Int64Regions]
+    randomness: Randomness
+    writes: WritePlanner
+    autocast_devices: frozenset[str]  # Those for which the project may switch autocast on.
 
 
 class Context(cst.CSTTransformer):
-    """Handlers see original nodes, from the top down, and ask for the parts that they keep."""
+    """The rewrite of one file. It walks the tree, and calls the handler for each type of node that has one.
 
-    def __init__(
-        self,
-        project: Project,
-        file: SourceFile,
-        values: Values,
-        randomness: Randomness,
-        aliasing: Planner,
-        overflow: Overflow,
-        handlers: Mapping[type, Handler],
-    ) -> None:
-        self.project, self.file, self.values, self.randomness = project, file, values, randomness
-        self.aliasing, self.overflow = aliasing, overflow
-        self.gaps: list[Gap] = []
-        self.marked: set[Gap] = set()  # Those that already have a comment in the new code.
-        self.outer_names: dict[Scope, set[str]] = defaultdict(set)  # Those that each function has come to assign.
-        self.needs_all_layers = False
-        self.steps = StepFinder(project, file, values, functools.partial(aliasing.names_changed_under, file)).steps
+    Handlers are given original nodes, from the top down, since the analysis knows only those. They ask for the parts
+    that they keep with `rewrite`, `code` or `array`, and each node is rewritten only once.
+    """
+
+    def __init__(self, analysis: ProjectAnalysis, file: SourceFile, handlers: Mapping[type, Handler]) -> None:
+        self.file = file
+        self.project = analysis.project
+        self.values = analysis.values[file]
+        self.int64 = analysis.int64[file]
+        self.overflow = self.int64.overflow
+        self.randomness = analysis.randomness
+        self.writes = analysis.writes
+        self.aliases = analysis.writes.aliases
+        self.autocast_devices = analysis.autocast_devices
+        changed_in_place = functools.partial(self.writes.names_changed_under, file)
+        self.training_steps = TrainingStepFinder(self.project, file, self.values, changed_in_place).steps
         is_taken = any("support" in scope.bindings for scope in file.scopes.values())
-        self.support = SUPPORT_MODULE if is_taken else "support"
+        self.support = SUPPORT_MODULE if is_taken else "support"  # The new code's name for the support library.
+
+        # What the handlers record as they go.
+        self.gaps: list[Gap] = []
+        self.marked: set[Gap] = set()  # The gaps that already have a comment in the new code.
+        self.outer_names: dict[Scope, set[str]] = defaultdict(
+            set
+        )  # By function, those that need `nonlocal` or `global`.
+        self.widened: set[cst.CSTNode] = set()  # The operands whose new code converts them to int64.
+        self.needs_all_layers = False  # The file passes `nn` itself around, so any layer may be looked up.
+
         self._handlers = handlers
         self._replaced: set[cst.CSTNode] = set()
         self._descending: set[cst.CSTNode] = set()
@@ -82,23 +101,24 @@ class Context(cst.CSTTransformer):
         return self._results.get(original_node, updated_node)
 
     def on_visit_attribute(self, node: cst.CSTNode, attribute: str) -> None:
-        """Overridden, like its twin, to skip libcst's costly look-up of hooks that we do not have."""
+        """Do nothing, and so skip libcst's costly look-up of hooks that this class does not have."""
 
     def on_leave_attribute(self, original_node: cst.CSTNode, attribute: str) -> None:
-        pass
+        """Do nothing, for the same reason."""
 
     def rewrite(self, node: Node) -> Node:
+        """Return the node's replacement."""
         result: Any = node.visit(self)
         self._results[node] = result
         return result
 
     def replace(self, node: cst.BaseExpression, code: str) -> None:
-        """From now on `node` is rewritten as `code`, which gives no variable."""
+        """Make `code`, which must not give a variable, the replacement of `node` from now on."""
         self._replaced.add(node)
         self._results[node] = self._expression(code, node)
 
     def descend(self, node: Node) -> Node:
-        """`node` with its children rewritten."""
+        """Return the node with its children rewritten, without calling its own handler."""
         self._descending.add(node)
         try:
             return node.visit(self)  # type: ignore[return-value]
@@ -106,13 +126,18 @@ class Context(cst.CSTTransformer):
             self._descending.discard(node)
 
     def code(self, node: cst.CSTNode) -> str:
+        """Return the code of the node's replacement."""
         return code_of(self.rewrite(node))
 
     def array(self, node: cst.BaseExpression) -> str:
-        """Its code, for where an array is needed: a variable is read, since not all of JAX accepts one."""
+        """Return the node's new code for where an array is needed.
+
+        A variable is read with `[...]`, since not all of JAX accepts one.
+        """
         return code_of(self.array_node(node))
 
     def array_node(self, node: cst.BaseExpression) -> cst.BaseExpression:
+        """Return the same as `array`, as a node."""
         tags, rewritten = self.values.of(node), self.rewrite(node)
         if isinstance(node, cst.List | cst.Tuple) and isinstance(rewritten, cst.List | cst.Tuple):
             pairs = zip(node.elements, rewritten.elements, strict=True)
@@ -135,65 +160,71 @@ class Context(cst.CSTTransformer):
         return self.file.parents[node]
 
     def stream(self, node: cst.CSTNode) -> str:
-        """The code for the random stream that is at hand there."""
+        """Return the code for the random stream that is at hand at this node."""
         function = self.file.scope_of[node].outermost_function
         if isinstance(function.node, cst.Lambda):
             return f"{self.support}.make_rngs()"
         return f"{function.self_name}.rngs" if self.randomness.is_stored_for(function) else "rngs"
 
     def note_gap(self, node: cst.CSTNode, reason: str) -> None:
+        """Report something that the user must look at. Its statement gets a `TODO(migration)` comment."""
         scope = self.file.scope_of[node]
         owner = scope if scope.is_class else scope.owner
         function = scope.outermost_function.name if scope.is_function else None
-        self.gaps.append(
-            Gap(self.file.path, self.file.position(node)[0], reason, owner.name if owner else None, function)
-        )
+        line = self.file.position(node)[0]
+        self.gaps.append(Gap(self.file.path, line, reason, owner.name if owner else None, function))
 
     def untranslated(self, node: cst.CSTNode, what: str) -> str:
-        """Code for a stand-in that raises when it is used."""
+        """Report that `what` has no translation, and return the code of a stand-in that raises when it is used."""
         self.note_gap(node, f"no rule translates {what}")
-        in_f_string = any(
-            isinstance(one, cst.FormattedString) and "'" in one.quote for one in self.file.ancestors(node)
-        )
-        return f'{self.support}.Untranslated("{what}")' if in_f_string else f"{self.support}.Untranslated({what!r})"
+        if any("'" in string.quote for string in self._f_strings_around(node)):
+            return f'{self.support}.Untranslated("{what}")'
+        return f"{self.support}.Untranslated({what!r})"
+
+    def _f_strings_around(self, node: cst.CSTNode) -> list[cst.FormattedString]:
+        """Return the f-strings that the node lies in, innermost first. New code must not use their quotes."""
+        return [ancestor for ancestor in self.file.ancestors(node) if isinstance(ancestor, cst.FormattedString)]
 
     def _parse(self, code: str) -> cst.BaseExpression:
-        """Inside brackets, where line breaks are allowed."""
+        """Parse an expression as if inside brackets, where line breaks are allowed."""
         parsed = cst.parse_expression(f"({code})")
         return parsed.with_changes(lpar=parsed.lpar[1:], rpar=parsed.rpar[:-1])
 
     def _expression(self, code: str, original: Any) -> cst.BaseExpression:
-        string = next((one for one in self.file.ancestors(original) if isinstance(one, cst.FormattedString)), None)
-        if string is not None and string.quote == "'":
+        """Parse the code that replaces `original`, with the brackets and quotes that its place needs."""
+        strings = self._f_strings_around(original)
+        if strings and strings[0].quote == "'":
             code = code.replace("'", '"')
         parsed = self._parse(code)
         if original.lpar:
             return parsed if parsed.lpar else parsed.with_changes(lpar=original.lpar, rpar=original.rpar)
         gained_break = "\n" in code and not _stands_alone(code) and _stands_alone(code_of(original))
-        if gained_break or binding_power(code) < self._power_needed(original):
+        if gained_break or precedence_of(code) < self._precedence_needed(original):
             return parsed.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
         return parsed
 
-    def _power_needed(self, node: cst.CSTNode) -> int:
+    def _precedence_needed(self, node: cst.CSTNode) -> Precedence:
+        """Return the least precedence with which code can take this node's place without brackets."""
         match parent := self.parent(node):
             case cst.Attribute() | cst.Subscript() | cst.Call():
                 # A rule that takes the receiver elsewhere brackets it as its own template needs.
                 call = self.parent(parent)
                 is_ruled = isinstance(call, cst.Call) and call.func is parent and self.values.is_tensor_method(call)
-                return 1 if is_ruled else ATOM
+                return Precedence.LAMBDA if is_ruled else Precedence.ATOM
             case cst.BinaryOperation(operator=operator):
                 shape: Any = ast.parse(f"a {code_of(type(operator)())} b", mode="eval").body
-                return power_needed(shape, shape.left if node is parent.left else shape.right)
+                return precedence_needed(shape, shape.left if node is parent.left else shape.right)
             case cst.UnaryOperation():
-                return 13
+                return Precedence.UNARY
             case cst.Comparison() | cst.ComparisonTarget() | cst.StarredElement():
-                return 7
+                return Precedence.BIT_OR
             case cst.BooleanOperation() | cst.IfExp() | cst.CompFor() | cst.CompIf() | cst.FormattedStringExpression():
-                return 5
-        return 1
+                return Precedence.NOT
+        return Precedence.LAMBDA
 
 
 def _stands_alone(code: str) -> bool:
+    """Return whether the code parses without brackets around it."""
     try:
         ast.parse(code, mode="eval")
     except SyntaxError:

@@ -9,6 +9,7 @@ from typing import Any
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.observation import Tags
+from maxagent.migration.rewrite.engine.precedence import bracketed, precedence_needed
 from maxagent.migration.rewrite.tables.rule import Rule
 
 # These place or flag a PyTorch tensor, and have no counterpart.
@@ -16,20 +17,16 @@ IGNORED_KEYWORDS = frozenset(
     {"device", "requires_grad", "inplace", "non_blocking", "memory_format", "layout", "pin_memory", "generator", "copy"}
 )
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+# `x.sum()` stays a method call, although its template says `jnp.sum(input)`.
 _ARRAY_METHODS = frozenset(("sum mean prod max min any all argmax argmin var std cumsum cumprod round conj").split())
-
-_BINDING_POWER: dict[type, int] = {
-    **{ast.NamedExpr: 0, ast.Yield: 0, ast.Lambda: 1, ast.IfExp: 2, ast.Or: 3, ast.And: 4, ast.Not: 5, ast.Compare: 6},
-    **{ast.BitOr: 7, ast.BitXor: 8, ast.BitAnd: 9, ast.LShift: 10, ast.RShift: 10, ast.Add: 11, ast.Sub: 11},
-    **{ast.Mult: 12, ast.MatMult: 12, ast.Div: 12, ast.FloorDiv: 12, ast.Mod: 12},
-    **{ast.USub: 13, ast.UAdd: 13, ast.Invert: 13, ast.Pow: 14, ast.Await: 15},
-}
-ATOM = 16
 
 
 @dataclass(frozen=True)
 class Argument:
-    """An argument's code, and what is known of it. It is the source's `node`, or the part that `trailer` picks."""
+    """One argument of a call: its code, and what is known of it.
+
+    It is the source's `node`, or else the part of it that `trailer` picks, such as `[0]` of a starred argument.
+    """
 
     code: str
     tags: Tags = frozenset()
@@ -39,50 +36,17 @@ class Argument:
     trailer: str = ""
 
 
-Bound = dict[str, Argument | list[Argument]]
+# A call's arguments by the name of the rule's parameter. A `*sizes` parameter has a list of them.
+BoundArguments = dict[str, Argument | list[Argument]]
 
 
-def binding_power(code: str) -> int:
-    """How tightly the expression holds together. Brackets around all of it make it an atom."""
-    # A trailer attaches to the whole expression only if that is an atom.
-    probe = ast.parse(f"({code}[0])", mode="eval").body
-    if isinstance(probe, ast.Subscript):
-        return ATOM - 1 if code.isdigit() else ATOM
-    return _power_of(probe)
-
-
-def _power_of(node: ast.AST) -> int:
-    return _BINDING_POWER.get(type(getattr(node, "op", node)), 0 if isinstance(node, ast.Tuple) else ATOM)
-
-
-def power_needed(parent: ast.AST, child: ast.AST) -> int:
-    match parent:
-        case ast.BinOp(op=ast.Pow()):
-            return 15 if child is parent.left else 13
-        case ast.BinOp():
-            return _power_of(parent) + (child is parent.right)
-        case ast.UnaryOp():
-            return _power_of(parent)
-        case ast.Compare() | ast.BoolOp() | ast.IfExp():
-            return _power_of(parent) + 1
-        case ast.Starred():
-            return 7
-        case ast.Attribute(value=base) | ast.Subscript(value=base) | ast.Call(func=base) if base is child:
-            return ATOM
-    return 1
-
-
-def bracketed(code: str, needed: int = ATOM) -> str:
-    return code if binding_power(code) >= needed else f"({code})"
-
-
-def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
-    """The arguments by parameter name, or None if they do not fit."""
+def bind(rule: Rule, arguments: Sequence[Argument]) -> BoundArguments | None:
+    """Return the arguments by the name of the rule's parameter, or None if they do not fit its signature."""
     signature = rule.parameters
     positional = [parameter.arg for parameter in signature.args]
     named = {*positional, *(parameter.arg for parameter in signature.kwonlyargs)}
     rest = signature.vararg.arg if signature.vararg else None
-    bound: Bound = {}
+    bound: BoundArguments = {}
     extra: list[Argument] = []
     for argument in arguments:
         free = [name for name in positional if name not in bound]
@@ -103,7 +67,7 @@ def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
                 return None
         elif not free:
             extra.append(argument)
-        elif argument.star:
+        elif argument.star:  # As in `x.transpose(*axes)`, where it holds all the remaining required arguments.
             required = [name for name in free if name not in rule.defaults]
             if rest or len(required) < 2:
                 return None
@@ -112,7 +76,8 @@ def bind(rule: Rule, arguments: Sequence[Argument]) -> Bound | None:
             )
         else:
             bound[free[0]] = argument
-    if (extra and not rest) or named - bound.keys() - rule.defaults.keys():
+    missing = named - bound.keys() - rule.defaults.keys()
+    if missing or (extra and not rest):
         return None
     return {**bound, rest: extra} if rest else bound
 
@@ -122,8 +87,14 @@ def _parsed(template: str) -> ast.expr:
     return ast.parse(template, mode="eval").body
 
 
-def fill(rule: Rule, bound: Bound, names: Mapping[str, str], *, as_method: bool = False, dot_spacing: str = "") -> str:
-    """`names` renames the template's own names, such as `support`. A method call stays one where JAX allows."""
+def fill(
+    rule: Rule, bound: BoundArguments, names: Mapping[str, str], *, as_method: bool = False, dot_spacing: str = ""
+) -> str:
+    """Return the rule's template with the arguments' code in the place of its parameters.
+
+    `names` renames the template's own names, such as `support`. With `as_method`, a method call stays one where JAX
+    allows. `dot_spacing` is the whitespace that the source has before the dot, in a chain over several lines.
+    """
     tree = copy.deepcopy(_parsed(rule.template))
     match tree:
         case ast.Call(func=ast.Attribute(value=ast.Name(id="jnp"), attr=name), args=[ast.Name(id="input"), *others]):
@@ -135,30 +106,40 @@ def fill(rule: Rule, bound: Bound, names: Mapping[str, str], *, as_method: bool 
     root = ast.Expression(tree)
     for parent in list(ast.walk(root)):
         if isinstance(parent, ast.Call):
-            parent.keywords = [one for one in parent.keywords if getattr(one.value, "id", None) not in omitted]
-            parent.args = [spliced for one in parent.args for spliced in _spliced(one, bound, omitted)]
+            parent.keywords = [keyword for keyword in parent.keywords if not _is_omitted(keyword.value, omitted)]
+            parent.args = [part for argument in parent.args for part in _spliced(argument, bound, omitted)]
         for child in ast.iter_child_nodes(parent):
             if isinstance(child, ast.Name) and child.id in codes and not hasattr(child, "is_filled"):
                 is_receiver = child.id == "input" and isinstance(parent, ast.Attribute)
                 # `unparse` writes a name as it is, so a name can carry any code.
-                child.id = bracketed(codes[child.id], power_needed(parent, child)) + dot_spacing * is_receiver
+                child.id = bracketed(codes[child.id], precedence_needed(parent, child))
+                if is_receiver:
+                    child.id += dot_spacing
     return ast.unparse(root)
 
 
-def _spliced(argument: ast.expr, bound: Bound, omitted: set[str]) -> list[ast.expr]:
+def _is_omitted(argument: ast.expr, omitted: set[str]) -> bool:
+    return isinstance(argument, ast.Name) and argument.id in omitted
+
+
+def _spliced(argument: ast.expr, bound: BoundArguments, omitted: set[str]) -> list[ast.expr]:
+    """Return what one argument of a template becomes: nothing if it is omitted, and several for `*sizes`."""
+    if _is_omitted(argument, omitted):
+        return []
     match argument:
-        case ast.Name(id=name) if name in omitted:
-            return []
         case ast.Starred(value=ast.Name(id=name)) if isinstance(values := bound.get(name), list):
             parts = [ast.Name(value.star + value.code) for value in values]
-            for part in parts:
+            for part in parts:  # The user's variable may be spelled as one of the rule's parameters is.
                 part.is_filled = True  # type: ignore[attr-defined]
             return list(parts)
     return [argument]
 
 
 def _gathered(values: list[Argument], rule: Rule) -> str:
-    """Sizes, which PyTorch takes either one by one or as a sequence, as a sequence. `jnp` takes a lone one too."""
+    """Return sizes, which PyTorch takes either one by one or as a sequence, as a sequence.
+
+    A lone number stays one for `jnp`, which accepts that.
+    """
     if len(values) != 1:
         return f"({', '.join(value.star + value.code for value in values)})"
     (only,) = values

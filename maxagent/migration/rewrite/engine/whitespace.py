@@ -8,11 +8,11 @@ import libcst as cst
 Item = TypeVar("Item", cst.Arg, cst.Param)
 
 _NO_SPACE = cst.SimpleWhitespace("")
-_DEEPEST_PLAIN_INDENT = 8
+_DEEPEST_PLAIN_INDENT = 8  # A line that is indented further is taken to be aligned with its bracket.
 
 
 def realigned(items: Sequence[Item], opening: cst.BaseParenthesizableWhitespace, shift: int) -> list[Item]:
-    """Lines that were aligned with the opening bracket follow it when it moves by `shift` columns."""
+    """Return the items with the lines that were aligned to the opening bracket moved by `shift` columns."""
 
     def moved(item: Item) -> Item:
         space = _after_comma(item)
@@ -25,7 +25,7 @@ def realigned(items: Sequence[Item], opening: cst.BaseParenthesizableWhitespace,
 
 
 def with_arguments(call: cst.Call, kept: Sequence[cst.Arg], added: Sequence[str]) -> cst.Call:
-    """`call` with only the `kept` arguments and then the `added` keywords, laid out as it was."""
+    """Return `call` with only the `kept` arguments and then the `added` keywords, laid out as it was."""
     if len(kept) == len(call.args) and not added:
         return call
     equal = cst.AssignEqual(_NO_SPACE, _NO_SPACE)
@@ -34,13 +34,10 @@ def with_arguments(call: cst.Call, kept: Sequence[cst.Arg], added: Sequence[str]
     arguments = [*kept, *new]
     if not arguments or not call.args:
         return call.with_changes(args=arguments)
-    last, breaks = call.args[-1], [call.whitespace_before_args, *(_after_comma(one) for one in call.args[:-1])]
-    is_one_per_line = all(isinstance(one, cst.ParenthesizedWhitespace) for one in breaks)
-    gap = (
-        breaks[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
-        if is_one_per_line
-        else cst.SimpleWhitespace(" ")
-    )
+    last = call.args[-1]
+    breaks = [call.whitespace_before_args, *map(_after_comma, call.args[:-1])]
+    is_one_per_line = all(isinstance(space, cst.ParenthesizedWhitespace) for space in breaks)
+    gap = _without_comments(breaks[-1]) if is_one_per_line else cst.SimpleWhitespace(" ")
     for index, argument in enumerate(arguments):
         if index == len(arguments) - 1:
             argument = argument.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
@@ -56,22 +53,26 @@ def _after_comma(argument: cst.Arg | cst.Param) -> cst.BaseParenthesizableWhites
     return argument.comma.whitespace_after if isinstance(argument.comma, cst.Comma) else _NO_SPACE
 
 
+def _without_comments(line_break: cst.BaseParenthesizableWhitespace) -> cst.BaseParenthesizableWhitespace:
+    return line_break.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+
+
 def with_rngs_parameter(parameters: cst.Parameters, opening: cst.BaseParenthesizableWhitespace) -> cst.Parameters:
-    """Adds the keyword-only `rngs=None`, on a line of its own if the other parameters have theirs."""
+    """Return the parameters with a keyword-only `rngs=None`, on its own line if the others have theirs."""
     starred = [parameters.star_arg] if isinstance(parameters.star_arg, cst.Param) else []
     before = [*parameters.posonly_params, *parameters.params, *starred, *parameters.kwonly_params]
-    everyone = [*before, *([parameters.star_kwarg] if parameters.star_kwarg else [])]
-    is_annotated = any(one.annotation for one in everyone)
+    all_parameters = [*before, *([parameters.star_kwarg] if parameters.star_kwarg else [])]
+    is_annotated = any(parameter.annotation for parameter in all_parameters)
     new = cst.Param(cst.Name("rngs"), default=cst.Name("None"), equal=cst.AssignEqual(_NO_SPACE, _NO_SPACE))
     if is_annotated:
         new = new.with_changes(
             annotation=cst.Annotation(cst.parse_expression("nnx.Rngs | None")), equal=cst.AssignEqual()
         )
 
-    breaks = [one.comma.whitespace_after for one in everyone[:-1] if isinstance(one.comma, cst.Comma)] or [opening]
+    breaks = [_after_comma(parameter) for parameter in all_parameters[:-1]] or [opening]
     comma = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
-    if all(isinstance(one, cst.ParenthesizedWhitespace) for one in breaks):
-        comma = cst.Comma(whitespace_after=breaks[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=()))
+    if all(isinstance(space, cst.ParenthesizedWhitespace) for space in breaks):
+        comma = cst.Comma(whitespace_after=_without_comments(breaks[-1]))
     if parameters.star_kwarg:
         new = new.with_changes(comma=comma)
     elif before:

@@ -2,12 +2,13 @@
 
 import libcst as cst
 
-from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.analysis.integers.operations import constant_value
+from maxagent.migration.rewrite.analysis.syntax import bare_code, code_of
+from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import autocast, floating, promotion, widths
 from maxagent.migration.rewrite.tables import table
 
-# These choose the dtype when they are traced.
+# The support library's functions for Python's operators, which choose PyTorch's dtype when they are traced.
 _IN_SUPPORT: dict[type, str] = {
     **{cst.Add: "add", cst.Subtract: "subtract", cst.Multiply: "multiply"},
     **{cst.BitAnd: "bitwise_and", cst.BitOr: "bitwise_or", cst.BitXor: "bitwise_xor"},
@@ -22,14 +23,14 @@ def operand_for(
     other: cst.BaseExpression,
     promotes: bool = True,
 ) -> cst.BaseExpression:
-    """`operand` rewritten, so that the operation has the width that it has in PyTorch, and if `promotes` the dtype."""
+    """Return `operand` rewritten so that the operation has PyTorch's width, and if `promotes` its dtype too."""
     rewritten = context.array_node(operand)
-    if not (tag.TENSOR in context.values.of(operand) or tag.TENSOR in context.values.of(other)):
-        is_hashed = context.overflow.is_unknown(operand) and context.overflow.constant(operand) is None
-        if is_hashed and context.overflow.needs_64_bits(operation):
-            return cst.parse_expression(f"{context.support}.wide_if_array({code_of(rewritten)})")
+    if not (context.values.is_tensor(operand) or context.values.is_tensor(other)):
+        may_be_array = context.values.is_unknown(operand) and constant_value(context.file, operand) is None
+        if may_be_array and context.overflow.needs_64_bits(operation):
+            return cst.parse_expression(widths.wrapped(context, operand, code_of(rewritten), "wide_if_array"))
         return rewritten
-    code = code_of(rewritten if isinstance(rewritten, cst.Tuple) else rewritten.with_changes(lpar=(), rpar=()))
+    code = code_of(rewritten) if isinstance(rewritten, cst.Tuple) else bare_code(rewritten)
     changed = widths.widened(context, operation, operand, other, code)
     if changed == code and promotes:
         changed = promotion.weakened(context, operand, other, code)
@@ -37,41 +38,50 @@ def operand_for(
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
-    pairs = (node.left, node.right), (node.right, node.left)
     function = _IN_SUPPORT.get(type(node.operator))
     if function and (promotion.depends_on_ranks(context, node) or widths.divides_unseen_int64(context, node)):
-        sides = (operand_for(context, node, *pair, promotes=False).with_changes(lpar=(), rpar=()) for pair in pairs)
-        return f"{context.support}.{function}({', '.join(map(code_of, sides))})"
+        return _as_support_call(context, function, _with_operands(context, node, promotes=False))
     is_power = _has_exponent_with_edges(context, node)
-    left, right = (operand_for(context, node, *pair, promotes=not is_power) for pair in pairs)
-    result = autocast.cast_operands(context, node, node.with_changes(left=left, right=right))
+    result = autocast.cast_operands(context, node, _with_operands(context, node, promotes=not is_power))
     if isinstance(result, cst.BinaryOperation) and is_power:
-        operands = (code_of(operand.with_changes(lpar=(), rpar=())) for operand in (result.left, result.right))
-        return f"{context.support}.power({', '.join(operands)})"
+        return _as_support_call(context, "power", result)
     divides = isinstance(node.operator, cst.Divide)
     if divides and widths.gives_float64_by_accident(context, node, [node.left, node.right]):
-        return f"{context.support}.single({code_of(result.with_changes(lpar=(), rpar=()))})"
+        return f"{context.support}.single({bare_code(result)})"
     if promotion.gives_weak_float(context, node):
-        return f"{context.support}.strong({code_of(result.with_changes(lpar=(), rpar=()))})"
+        return f"{context.support}.strong({bare_code(result)})"
     return result
 
 
+def _with_operands(context: Context, node: cst.BinaryOperation, promotes: bool) -> cst.BinaryOperation:
+    left = operand_for(context, node, node.left, node.right, promotes)
+    right = operand_for(context, node, node.right, node.left, promotes)
+    return node.with_changes(left=left, right=right)
+
+
+def _as_support_call(context: Context, function: str, rewritten: cst.BinaryOperation) -> str:
+    return f"{context.support}.{function}({bare_code(rewritten.left)}, {bare_code(rewritten.right)})"
+
+
 def _has_exponent_with_edges(context: Context, node: cst.BinaryOperation) -> bool:
-    """JAX differs at `0 ** 0` and for integers, but not in `theta ** (positions / size)`."""
-    if not isinstance(node.operator, cst.Power) or tag.TENSOR not in context.values.of(node.right):
+    """Return whether a power needs the support library.
+
+    JAX differs at `0 ** 0` and for integers, but not in `theta ** (positions / size)`.
+    """
+    if not isinstance(node.operator, cst.Power) or not context.values.is_tensor(node.right):
         return False
-    return tag.TENSOR in context.values.of(node.left) or not floating.is_always_floating(context, node.right)
+    return context.values.is_tensor(node.left) or not floating.is_always_floating(context, node.right)
 
 
 def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
     operand = context.array_node(node.expression)
     if context.overflow.grows(node) and not context.overflow.grows(node.expression):
-        operand = cst.parse_expression(f"{context.support}.wide({code_of(operand.with_changes(lpar=(), rpar=()))})")
+        operand = cst.parse_expression(f"{context.support}.wide({bare_code(operand)})")
     return node.with_changes(expression=operand)
 
 
 def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:
-    match node:
+    match node:  # `"silu" in dir(F)` is answered here.
         case cst.Comparison(
             left=cst.SimpleString() as member,
             comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],

@@ -2,14 +2,24 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import libcst as cst
 import libcst.matchers as m
 
-from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.analysis.syntax import code_of, statements_of
+from maxagent.migration.rewrite.analysis.training_steps import TrainingStep
+from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import gradients, training, writing_scopes
-from maxagent.migration.rewrite.handlers.statements import parsed, rewrite_small
+from maxagent.migration.rewrite.handlers.statements import parsed, rewrite_simple_statement
 from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
+
+
+class RewrittenBlock(NamedTuple):
+    """New statements, and the comments of dropped ones that found no later statement to stand above."""
+
+    statements: list[cst.BaseStatement]
+    leftover_lines: list[cst.EmptyLine]
 
 
 def rewrite_indented(context: Context, node: cst.IndentedBlock) -> cst.IndentedBlock:
@@ -20,7 +30,7 @@ def rewrite_indented(context: Context, node: cst.IndentedBlock) -> cst.IndentedB
 
 
 def rewrite_suite(context: Context, node: cst.SimpleStatementSuite) -> cst.BaseSuite:
-    """The statements after a colon on the same line, which get lines of their own if there come to be more."""
+    """Rewrite the statements after a colon on the same line. They get lines of their own if there come to be more."""
     body = [new for old in node.body for new in _rewrite_or_mark(context, old)] or [cst.Pass()]
     if len(body) <= len(node.body):
         return node.with_changes(body=body)
@@ -31,45 +41,50 @@ def _on_separate_lines(statements: Sequence[cst.BaseSmallStatement]) -> list[cst
     return [cst.SimpleStatementLine([part.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]) for part in statements]
 
 
-def rewrite_statements(
-    context: Context, statements: Sequence[cst.BaseStatement]
-) -> tuple[list[cst.BaseStatement], list[cst.EmptyLine]]:
-    """The new statements, and the comments of dropped ones that found no later statement to stand above."""
-    if not any(step.anchor in statements or set(statements) & set(step.unbound.values()) for step in context.steps):
+def rewrite_statements(context: Context, statements: Sequence[cst.BaseStatement]) -> RewrittenBlock:
+    """Rewrite the statements of one block, moving the forward pass of each training step into its function."""
+    steps = context.training_steps
+    if not any(step.anchor in statements or set(statements) & set(step.unbound.values()) for step in steps):
         return _rewrite_in_order(context, statements)
-    moved = {one for step in context.steps for one in (*step.forward, *step.postponed)}
+    moved = {statement for step in steps for statement in (*step.forward, *step.postponed)}
     result: list[cst.BaseStatement] = []
-    waiting: list[cst.BaseStatement] = []
+    waiting: list[cst.BaseStatement] = []  # Originals that come next, and are rewritten as one run.
     for statement in statements:
-        unbound = dict.fromkeys(
-            name for step in context.steps for name, first in step.unbound.items() if first is statement
-        )
-        anchored = [step for step in context.steps if step.anchor is statement]
+        unbound = dict.fromkeys(name for step in steps for name, first in step.unbound.items() if first is statement)
+        anchored = [step for step in steps if step.anchor is statement]
         stays = statement not in moved
-        if stays and anchored and anchored[0].call not in m.findall(statement, m.Call()):  # It feeds the loss.
-            waiting, stays = [*waiting, statement], False
+        feeds_loss = stays and bool(anchored) and anchored[0].call not in m.findall(statement, m.Call())
+        if feeds_loss:
+            waiting.append(statement)
         if unbound or anchored:
-            result += [
-                *_rewrite_in_order(context, waiting)[0],
-                *(cst.parse_statement(f"{name} = None") for name in unbound),
-            ]
+            result += _rewrite_in_order(context, waiting).statements
+            result += [cst.parse_statement(f"{name} = None") for name in unbound]
             waiting = []
         for step in anchored:
-            first_gap = len(context.gaps)
-            function, call = training.differentiation(context, step, lambda part: _rewrite_in_order(context, part)[0])
-            marks = [cst.EmptyLine(comment=cst.Comment(one)) for one in _marks(context, first_gap)]
-            result += [function, call.with_changes(leading_lines=[*call.leading_lines, *marks])]  # type: ignore[attr-defined]
+            result += _training_step(context, step)
             waiting += step.postponed
-        waiting += [statement] * stays
-    rest, leftover = _rewrite_in_order(context, waiting)
-    return [*result, *rest], leftover
+        if stays and not feeds_loss:
+            waiting.append(statement)
+    rest = _rewrite_in_order(context, waiting)
+    return RewrittenBlock([*result, *rest.statements], rest.leftover_lines)
 
 
-def _rewrite_in_order(
-    context: Context, statements: Sequence[cst.BaseStatement]
-) -> tuple[list[cst.BaseStatement], list[cst.EmptyLine]]:
+def _training_step(context: Context, step: TrainingStep) -> list[cst.BaseStatement]:
+    first_gap = len(context.gaps)
+    for caveat in step.caveats:
+        context.note_gap(step.call, caveat)
+    function, call = training.differentiation(context, step, _rewrite_in_order(context, step.forward).statements)
+    marks = _comment_lines(_marks(context, first_gap))
+    return [function, call.with_changes(leading_lines=[*call.leading_lines, *marks])]
+
+
+def _comment_lines(comments: Sequence[str]) -> list[cst.EmptyLine]:
+    return [cst.EmptyLine(comment=cst.Comment(comment)) for comment in comments]
+
+
+def _rewrite_in_order(context: Context, statements: Sequence[cst.BaseStatement]) -> RewrittenBlock:
     result: list[cst.BaseStatement] = []
-    carried: list[cst.EmptyLine] = []
+    carried: list[cst.EmptyLine] = []  # Blank lines and comments that wait for a statement which is kept.
     for statement in statements:
         first_gap = len(context.gaps)
         from_header = parsed(*lift_writing_calls(context, statement).lines)
@@ -80,54 +95,65 @@ def _rewrite_in_order(
         if replacements:
             comments = [*_lost_comments(statement, replacements), *_marks(context, first_gap)]
             inner = replacements[0].leading_lines  # type: ignore[attr-defined]
-            lines = [*carried, *inner, *(cst.EmptyLine(comment=cst.Comment(comment)) for comment in comments)]
+            lines = [*carried, *inner, *_comment_lines(comments)]
             result += [replacements[0].with_changes(leading_lines=lines), *replacements[1:]]
             carried = []
-    return result, carried if any(one.comment for one in carried) else []
+    has_comment = any(line.comment for line in carried)
+    return RewrittenBlock(result, carried if has_comment else [])
 
 
 def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.BaseStatement]:
-    """Without the statement's own leading lines."""
+    """Return the statements that replace this one, without its own leading lines."""
     if isinstance(statement, cst.SimpleStatementLine):
-        parts = [new for old in statement.body for new in _rewrite_or_mark(context, old)]
-        if len(parts) == len(statement.body) and not (parts[1:] and isinstance(parts[0], cst.Import | cst.ImportFrom)):
-            return [statement.with_changes(body=parts, leading_lines=())]
-        lines = _on_separate_lines(parts)
-        return [
-            *lines[:-1],
-            *(last.with_changes(trailing_whitespace=statement.trailing_whitespace) for last in lines[-1:]),
-        ]
+        return _rewrite_line(context, statement)
     if isinstance(statement, cst.With):
-        kept = [item for item in statement.items if item.asname or not gradients.is_dropped(context, item.item)]
-        body = context.rewrite(statement.body)
-        if not kept:
-            return list(body.body) if isinstance(body, cst.IndentedBlock) else [cst.SimpleStatementLine(body.body)]  # type: ignore[arg-type]
-        items = [context.rewrite(item) for item in kept]
-        items[-1] = items[-1].with_changes(comma=statement.items[-1].comma)
-        return [statement.with_changes(items=items, body=body, leading_lines=())]
+        return _rewrite_with(context, statement)
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
     if isinstance(statement, cst.For):
         return [writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))]
     return [] if _is_emptied(rewritten) and not _is_emptied(statement) else [rewritten]
 
 
+def _rewrite_line(context: Context, line: cst.SimpleStatementLine) -> list[cst.BaseStatement]:
+    """Rewrite a line of simple statements. They stay on one line if each gives exactly one."""
+    parts = [new for old in line.body for new in _rewrite_or_mark(context, old)]
+    follows_import = len(parts) > 1 and isinstance(parts[0], cst.Import | cst.ImportFrom)
+    if len(parts) == len(line.body) and not follows_import:
+        return [line.with_changes(body=parts, leading_lines=())]
+    lines: list[cst.BaseStatement] = [*_on_separate_lines(parts)]
+    if lines:
+        lines[-1] = lines[-1].with_changes(trailing_whitespace=line.trailing_whitespace)
+    return lines
+
+
+def _rewrite_with(context: Context, statement: cst.With) -> list[cst.BaseStatement]:
+    """Rewrite a `with`. If JAX needs none of its items, its body takes its place."""
+    kept = [item for item in statement.items if item.asname or not gradients.is_dropped(context, item.item)]
+    body = context.rewrite(statement.body)
+    if not kept:
+        return statements_of(body)
+    items = [context.rewrite(item) for item in kept]
+    items[-1] = items[-1].with_changes(comma=statement.items[-1].comma)
+    return [statement.with_changes(items=items, body=body, leading_lines=())]
+
+
 def _rewrite_or_mark(context: Context, statement: cst.BaseSmallStatement) -> list[cst.BaseSmallStatement]:
     try:
-        return rewrite_small(context, statement)
+        return rewrite_simple_statement(context, statement)
     except (SyntaxError, cst.ParserSyntaxError, cst.CSTValidationError):  # A rule met a form that it did not foresee.
         stand_in = context.untranslated(statement, " ".join(code_of(statement).split()))
         return [cst.Expr(cst.parse_expression(f"{stand_in}()"))]
 
 
 def _is_emptied(statement: cst.BaseStatement) -> bool:
-    """What is left of `if x.is_cuda: y = y.cuda()`, or of a `try` around an import of PyTorch."""
+    """Return whether it is the empty remains of `if x.is_cuda: y = y.cuda()`, or of a `try` around an import."""
     if not isinstance(statement, cst.If | cst.Try) or statement.orelse or getattr(statement, "finalbody", None):
         return False
     return code_of(statement.body).strip() == "pass"
 
 
 def _lost_comments(statement: cst.BaseStatement, replacements: list[cst.BaseStatement]) -> list[str]:
-    """Comments between arguments that a template rearranged."""
+    """Return the statement's comments that its replacements lack, such as those between rearranged arguments."""
     if isinstance(statement, cst.SimpleStatementLine):
         parts: Sequence[cst.CSTNode] = statement.body
     elif isinstance(statement, cst.With):
@@ -143,7 +169,7 @@ def _lost_comments(statement: cst.BaseStatement, replacements: list[cst.BaseStat
 
 
 def _marks(context: Context, first_gap: int) -> list[str]:
-    """A comment for each new gap that no statement further in has marked."""
+    """Return a comment for each gap from `first_gap` on that no statement further in has marked."""
     unmarked = [gap for gap in context.gaps[first_gap:] if gap not in context.marked]
     context.marked.update(unmarked)
     return list(dict.fromkeys(f"# TODO(migration): {gap.reason}." for gap in unmarked))

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import TypeVar
 
 import libcst as cst
 
 from maxagent.migration.rewrite.analysis.scopes import Scope
-from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.whitespace import realigned, with_rngs_parameter
 from maxagent.migration.rewrite.handlers import widths, writing_scopes
 from maxagent.migration.rewrite.handlers.gradients import rewrite_decorators
-
-Definition = TypeVar("Definition", cst.FunctionDef, cst.ClassDef)
 
 _SYNTHETIC_CONSTRUCTOR = """\
 def __init__(self, *args, rngs=None, **kwargs):
@@ -23,6 +21,7 @@ def __init__(self, *args, rngs=None, **kwargs):
 
 
 def rewrite_class(context: Context, node: cst.ClassDef) -> cst.ClassDef:
+    """Rewrite a class. One whose `forward` draws random numbers gets a constructor if it has none."""
     scope = context.file.scopes[node]
     rewritten = node.with_changes(
         decorators=rewrite_decorators(context, node),
@@ -49,39 +48,56 @@ def rewrite_function(context: Context, node: cst.FunctionDef) -> cst.FunctionDef
         returns=writing_scopes.return_annotation(context, scope, node.returns and context.rewrite(node.returns)),
         body=context.rewrite(node.body),
     )
-    if closing := writing_scopes.closing_lines(context, scope):
-        rewritten = _with_statements(rewritten, list(map(cst.parse_statement, closing)), len(_statements(rewritten)))
-    if opening_lines := writing_scopes.opening_lines(context, scope) + widths.opening_lines(context, scope):
-        start = _after_docstring(_statements(rewritten))
-        rewritten = _with_statements(rewritten, list(map(cst.parse_statement, opening_lines)), start)
+    closing = writing_scopes.closing_lines(context, scope)
+    rewritten = _with_lines(rewritten, closing, len(_statements(rewritten)))
+    opening = writing_scopes.opening_lines(context, scope) + widths.opening_lines(context, scope)
+    rewritten = _with_lines(rewritten, opening, _after_docstring(_statements(rewritten)))
+
     is_forward = randomness.is_stored_for(scope) and scope.outermost_function is scope
     if is_forward and scope.owner and not scope.owner.method("__call__"):
-        parameters = realigned(rewritten.params.params, rewritten.whitespace_before_params, 1)
+        shift = len("__call__") - len("forward")
+        parameters = realigned(rewritten.params.params, rewritten.whitespace_before_params, shift)
         return rewritten.with_changes(
             name=cst.Name("__call__"), params=rewritten.params.with_changes(params=parameters)
         )
-    if not randomness.is_parameter_of(scope) or "rngs" in scope.bindings:
-        return rewritten
-    rewritten = rewritten.with_changes(params=with_rngs_parameter(rewritten.params, rewritten.whitespace_before_params))
-    stores = scope.name == "__init__" and scope.owner is not None and randomness.is_stored_by(scope.owner)
-    lines = [f"{scope.self_name}.rngs = rngs.fork()"] if stores else []
-    if stores or _needs_own_stream(context, scope, rewritten):
-        lines.insert(0, f"rngs = {context.support}.make_rngs(rngs)")
-    statements = _statements(rewritten)
+    if randomness.is_parameter_of(scope) and "rngs" not in scope.bindings:
+        return _with_stream_parameter(context, scope, rewritten)
+    return rewritten
+
+
+def _with_stream_parameter(context: Context, scope: Scope, function: cst.FunctionDef) -> cst.FunctionDef:
+    """Return the function with the parameter `rngs`, and with the lines that make a missing stream and store one."""
+    function = function.with_changes(params=with_rngs_parameter(function.params, function.whitespace_before_params))
+    stores = scope.name == "__init__" and scope.owner is not None and context.randomness.is_stored_by(scope.owner)
+    lines = []
+    if stores or _needs_own_stream(context, scope, function):
+        lines.append(f"rngs = {context.support}.make_rngs(rngs)")
+    if stores:
+        lines.append(f"{scope.self_name}.rngs = rngs.fork()")
+    statements = _statements(function)
     place = _after_docstring(statements)
-    opening = code_of(statements[place]) if place < len(statements) else ""
-    place += "__init__(" in opening and "rngs" not in opening and isinstance(statements[place], cst.SimpleStatementLine)
-    return _with_statements(rewritten, [cst.parse_statement(line) for line in lines], place) if lines else rewritten
+    if place < len(statements) and _is_base_call_without_stream(statements[place]):
+        place += 1
+    return _with_lines(function, lines, place)
+
+
+def _is_base_call_without_stream(statement: cst.BaseStatement) -> bool:
+    """Return whether it is a `super().__init__()` that needs no stream, and so stays the first statement."""
+    code = code_of(statement)
+    return isinstance(statement, cst.SimpleStatementLine) and "__init__(" in code and "rngs" not in code
 
 
 def _needs_own_stream(context: Context, scope: Scope, rewritten: cst.FunctionDef) -> bool:
-    """A function that only hands its argument on, once, can leave a missing stream to the callee."""
+    """Return whether the function must make a stream if it is given none.
+
+    One that only hands its argument on, once, can leave that to its callee.
+    """
     if not context.randomness.is_used_in(scope):
         return False
     body = code_of(rewritten.body)
-    return (
-        len(re.findall(r"\brngs\b", body)) != 2 or "rngs=rngs" not in body or bool(re.search(r"\b(for|while)\b", body))
-    )
+    only_hands_on = "rngs=rngs" in body and len(re.findall(r"\brngs\b", body)) == 2
+    has_loop = bool(re.search(r"\b(for|while)\b", body))
+    return has_loop or not only_hands_on
 
 
 def _statements(node: cst.FunctionDef | cst.ClassDef) -> list[cst.BaseStatement]:
@@ -91,14 +107,18 @@ def _statements(node: cst.FunctionDef | cst.ClassDef) -> list[cst.BaseStatement]
 
 
 def _after_docstring(statements: Sequence[cst.BaseStatement]) -> int:
+    """Return the index of the first statement that is not the docstring."""
     match statements:
         case [cst.SimpleStatementLine(body=[cst.Expr(value=cst.BaseString())]), *_]:
             return 1
     return 0
 
 
-def _with_statements(node: Definition, added: Sequence[cst.BaseStatement], place: int) -> Definition:
-    statements = _statements(node)
-    statements[place:place] = added
-    block = node.body if isinstance(node.body, cst.IndentedBlock) else cst.IndentedBlock([])
-    return node.with_changes(body=block.with_changes(body=statements))
+def _with_lines(function: cst.FunctionDef, lines: Sequence[str], place: int) -> cst.FunctionDef:
+    """Return the function with these lines of code inserted before its statement at `place`."""
+    if not lines:
+        return function
+    statements = _statements(function)
+    statements[place:place] = map(cst.parse_statement, lines)
+    block = function.body if isinstance(function.body, cst.IndentedBlock) else cst.IndentedBlock([])
+    return function.with_changes(body=block.with_changes(body=statements))

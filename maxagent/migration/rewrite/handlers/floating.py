@@ -18,10 +18,12 @@ _FOLLOW_ANOTHER_DTYPE = frozenset(("to", "type", "type_as"))
 
 
 def is_always_floating(context: Context, node: cst.CSTNode) -> bool:
-    return _Search(context).is_floating(node)
+    return _FloatSearch(context).is_floating(node)
 
 
-class _Search:
+class _FloatSearch:
+    """Follows one expression back through its operands and assignments."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._known: dict[cst.CSTNode, bool] = {}
@@ -72,11 +74,11 @@ class _Search:
 
 
 def sources_of(context: Context, name: cst.Name) -> list[cst.CSTNode | None]:
-    """What the name may hold there, with None for an argument and for whatever else is unknown."""
+    """Return the expressions that the name may hold at this read, with None for an argument or another unknown."""
     file = context.file
     bindings = file.scope_of[name].bindings.get(name.value, [])
     around, start = set(file.ancestors(name)), file.position(name)[:2]
-    if not any(isinstance(ancestor, cst.For | cst.While) for ancestor in around):
+    if not file.is_in_loop(name):
         bindings = [binding for binding in bindings if file.position(binding.node)[2:] <= start]
     # An assignment that always runs before the read hides those above it.
     hiding = [

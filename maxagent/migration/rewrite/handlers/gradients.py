@@ -1,10 +1,11 @@
 """`with` blocks and decorators that switch PyTorch's modes."""
 
 import libcst as cst
-from libcst import matchers
+import libcst.matchers as m
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import autocast
 from maxagent.migration.rewrite.tables import libraries
 
@@ -26,18 +27,20 @@ def _switch_name(context: Context, node: cst.BaseExpression) -> str | None:
 
 
 def is_no_grad(context: Context, node: cst.BaseExpression) -> bool:
+    """Return whether this item of a `with`, or this decorator, switches gradients off."""
     name = _switch_name(context, node)
     return name in _NO_GRAD or (name == "torch.set_grad_enabled" and code_of(node).endswith("(False)"))
 
 
 def is_dropped(context: Context, node: cst.BaseExpression) -> bool:
+    """Return whether this item of a `with`, or this decorator, is left out of the new code."""
     if autocast.is_switch(context, node):
-        return not autocast.devices_of(context.project)
+        return not context.autocast_devices
     return is_no_grad(context, node) or _switch_name(context, node) in _WITHOUT_EFFECT
 
 
 def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
-    """Whether `node` lies in a `with torch.no_grad()` that a gradient could otherwise flow through."""
+    """Return whether `node` lies in a `with torch.no_grad()` that a gradient could otherwise flow through."""
     scope = context.file.scope_of[node]
     if not scope.is_function or scope.name == "__init__":
         return False
@@ -45,16 +48,20 @@ def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
 
 
 def no_grad_blocks(context: Context, node: cst.CSTNode) -> list[cst.With]:
+    """Return the `with torch.no_grad()` blocks around the node."""
     blocks = (ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.With))
     return [block for block in blocks if any(is_no_grad(context, item.item) for item in block.items)]
 
 
 def _caches_tensors(context: Context, function: cst.CSTNode, decorator: cst.BaseExpression) -> bool:
-    """Under jit such a cache would keep a tracer from one trace for the next, and jit makes it needless."""
+    """Return whether the decorator caches a function that returns tensors.
+
+    Under jit such a cache would keep a tracer from one trace for the next, and jit makes it needless.
+    """
     name = context.project.referent(context.file, decorator.func if isinstance(decorator, cst.Call) else decorator)
     if name not in ("functools.lru_cache", "functools.cache"):
         return False
-    results = (one.value for one in matchers.findall(function, matchers.Return()) if isinstance(one, cst.Return))
+    results = (cst.ensure_type(found, cst.Return).value for found in m.findall(function, m.Return()))
     return any({tag.TENSOR, tag.TENSORS} & context.values.of(result) for result in results if result)
 
 

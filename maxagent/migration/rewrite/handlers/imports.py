@@ -27,6 +27,7 @@ _RANGE_CHECK = '\njax.config.update("jax_check_static_indices", True)  # Or an i
 
 
 def without_torch(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    """Return what replaces an import statement: whatever it imports that is not PyTorch's."""
     if library := context.project.guards.optional_library(context.file, node):
         error = cst.parse_expression(f'ModuleNotFoundError("{library} needs PyTorch")')
         return [cst.Raise(error)]  # The code's own fallback takes over.
@@ -34,7 +35,10 @@ def without_torch(context: Context, node: cst.Import | cst.ImportFrom) -> list[c
 
 
 def _assignments(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
-    """A name that is PyTorch's on one path and something else on another must still be bound on this one."""
+    """Return assignments for the imported names that must still be bound.
+
+    Those are names that are PyTorch's on this path and something else on another.
+    """
     scope, statements = context.file.scope_of[node], []
     for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
         name = alias.evaluated_alias or alias.evaluated_name.split(".")[0]
@@ -55,6 +59,7 @@ def _assignments(context: Context, node: cst.Import | cst.ImportFrom) -> list[cs
 
 
 def _other_imports(context: Context, node: cst.Import | cst.ImportFrom) -> list[cst.BaseSmallStatement]:
+    """Return the statement with only its names that are not PyTorch's, or nothing if none are left."""
     module = context.file.imported_module(node) if isinstance(node, cst.ImportFrom) else ""
 
     def is_torch(dotted: str) -> bool:
@@ -70,7 +75,7 @@ def _other_imports(context: Context, node: cst.Import | cst.ImportFrom) -> list[
 
 
 def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.BaseSmallStatement:
-    """The migrated package has another name, so its imports of itself become relative."""
+    """Return the import as a relative one, if it is of the project's own package, which gets another name."""
     if not isinstance(node, cst.ImportFrom) or node.relative:
         return node
     first, _, rest = context.file.imported_module(node).partition(".")
@@ -81,19 +86,22 @@ def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.
 
 
 def import_lines(context: Context, code: ast.Module) -> list[cst.SimpleStatementLine]:
-    """For the names that the rewritten `code` reads and the original did not bind."""
+    """Return the imports of the names that the rewritten `code` reads and the original did not bind."""
     read = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
     settings = [_RANGE_CHECK] if needs_range_check(context) else []
     if settings:
         read.add("jax")
     lines = [line for name, line in _IMPORTS.items() if name in read and name not in context.file.top.bindings]
     if context.support in read:
-        lines.append(f"import {SUPPORT_MODULE}" + f" as {context.support}" * (context.support != SUPPORT_MODULE))
+        alias = "" if context.support == SUPPORT_MODULE else f" as {context.support}"
+        lines.append(f"import {SUPPORT_MODULE}{alias}")
     return [cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine) for line in [*lines, *settings]]
 
 
 def place_for_imports(context: Context, statements: Sequence[cst.BaseStatement]) -> int:
-    """Where the first import of PyTorch stood, or else after the docstring and the imports at the top."""
+    """Return the index at which to insert the new imports: where the first import of PyTorch stood, or else after the
+    docstring and the imports at the top.
+    """
     is_followed_by_setting = needs_range_check(context)
     for index, statement in enumerate(statements):
         match statement:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.aliasing.callees import parameter_names
+from maxagent.migration.rewrite.analysis.syntax import has_keyword
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import floating
 
@@ -36,34 +36,36 @@ _COPIES = frozenset(("clone", "detach", "contiguous"))
 
 
 def has_axes(context: Context, node: cst.CSTNode) -> bool:
-    """Whether it is never a 0-d tensor."""
-    return _Search(context).has_axes(node)
+    """Return whether the value is never a 0-d tensor."""
+    return _OperandSearch(context).has_axes(node)
 
 
 def may_hold_integers(context: Context, node: cst.CSTNode) -> bool:
-    """Or bools."""
-    return _Search(context).may_hold_integers(node)
+    """Return whether the value may hold integers or bools."""
+    return _OperandSearch(context).may_hold_integers(node)
 
 
-def is_open_argument(context: Context, node: cst.CSTNode) -> bool:
-    """Whether it comes from outside the project, and may have any rank."""
-    return _Search(context).is_open_argument(node, _NEED_AXES)
+def is_external_argument(context: Context, node: cst.CSTNode) -> bool:
+    """Return whether the value comes from outside the project, and so may have any rank."""
+    return _OperandSearch(context).is_external_argument(node, _NEED_AXES)
 
 
-class _Search:
+class _OperandSearch:
+    """Follows one operand back through its assignments, and looks at its other uses."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._values = context, context.values
-        self._verdicts: dict[tuple[cst.CSTNode, str], bool] = {}
+        self._known: dict[tuple[cst.CSTNode, str], bool] = {}
 
     def has_axes(self, node: cst.CSTNode) -> bool:
         if observed := self._values.observed(node):
-            return f"{tag.RANK}0" not in observed and not self.is_open_argument(node, _NEED_AXES)
+            return f"{tag.RANK}0" not in observed and not self.is_external_argument(node, _NEED_AXES)
         match node:
             case cst.Name():
                 return self._is_used_by(node, _NEED_AXES) or self._holds_for_all(self._sources(node), self.has_axes)
             case cst.Attribute(value=base, attr=attr):
                 return self._attribute_has_axes(node, base, attr.value)
-            case cst.Subscript(slice=parts):
+            case cst.Subscript(slice=parts):  # A slice keeps an axis, and `None` adds one.
                 indices = [getattr(part.slice, "value", None) for part in parts]
                 return any(index is None or getattr(index, "value", "") == "None" for index in indices)
             case cst.UnaryOperation(expression=operand) | cst.Comparison(left=operand):
@@ -76,13 +78,13 @@ class _Search:
         return False
 
     def _is_tensor_with_axes(self, node: cst.CSTNode) -> bool:
-        return tag.TENSOR in self._values.of(node) and self.has_axes(node)
+        return self._values.is_tensor(node) and self.has_axes(node)
 
     def _attribute_has_axes(self, node: cst.Attribute, base: cst.BaseExpression, name: str) -> bool:
         scope = self._context.file.scope_of[node]
-        if tag.TENSOR in self._values.of(base):
+        if self._values.is_tensor(base):
             return self.has_axes(base)
-        if not (scope.owner and isinstance(base, cst.Name) and base.value == scope.self_name):
+        if not (scope.owner and scope.is_self(base)):
             return name in ("weight", "bias")
         return self._holds_for_all(scope.owner.attributes.get(name, ()), self.has_axes)
 
@@ -99,6 +101,7 @@ class _Search:
         return name in _GIVE_AXES or any(map(self._is_tensor_with_axes, operands))
 
     def _classes_of(self, layer: cst.BaseExpression) -> list[str]:
+        """Return the short names of the stock layers that are assigned to this attribute."""
         owner = self._context.file.scope_of[layer].owner
         made = owner.attributes.get(layer.attr.value, ()) if owner and isinstance(layer, cst.Attribute) else ()
         return [self._context.torch_name(value.func) or "" for value in made if isinstance(value, cst.Call)]
@@ -110,7 +113,7 @@ class _Search:
         if floating.is_always_floating(self._context, node):
             return False
         if self._values.observed(node):
-            return self.is_open_argument(node, _NEED_FLOATS)
+            return self.is_external_argument(node, _NEED_FLOATS)
         match node:
             case cst.Name():
                 holds_floats = self._is_used_by(node, _NEED_FLOATS)
@@ -121,8 +124,7 @@ class _Search:
                 return self.may_hold_integers(left) and self.may_hold_integers(right)
             case cst.Call():
                 name, operands = self._operator(node)
-                keywords = {argument.keyword.value for argument in node.args if argument.keyword}
-                if name in _NEED_FLOATS or name in ("to", "type_as") or "dtype" in keywords:
+                if name in _NEED_FLOATS or name in ("to", "type_as") or has_keyword(node, "dtype"):
                     return False
                 return name in _GIVE_INTEGERS or any(map(self.may_hold_integers, operands[:1]))
         return False
@@ -130,8 +132,11 @@ class _Search:
     def _holds_floats(self, node: cst.CSTNode) -> bool:
         return not self.may_hold_integers(node)
 
-    def is_open_argument(self, node: cst.CSTNode, ruled_out_by: frozenset[str]) -> bool:
-        """A copy is as open as its original, and in its dtype so is a view."""
+    def is_external_argument(self, node: cst.CSTNode, ruled_out_by: frozenset[str]) -> bool:
+        """Return whether the value comes from outside the project, and none of the operators in `ruled_out_by` gets it.
+
+        A copy is as external as its original, and as far as its dtype goes, so is a view.
+        """
         follows_views = ruled_out_by is _NEED_FLOATS
         match node:
             case cst.Name() if not self._is_used_by(node, ruled_out_by):
@@ -139,34 +144,34 @@ class _Search:
                 if None not in sources:
                     position = self._context.file.position
                     earlier = (source for source in sources if source and position(source)[2:] <= position(node)[:2])
-                    return any(self.is_open_argument(source, ruled_out_by) for source in earlier)
+                    return any(self.is_external_argument(source, ruled_out_by) for source in earlier)
                 is_parameter = any(binding.how == "parameter" for binding in scope.bindings.get(node.value, ()))
-                is_entry = isinstance(scope.node, cst.FunctionDef) and not self._context.aliasing.callers.get(scope)
+                is_entry = isinstance(scope.node, cst.FunctionDef) and not self._context.writes.callers.get(scope)
                 # A module's input is a batch, whatever its dtype.
-                is_batch = not follows_views and scope.name == "forward" and parameter_names(scope)[:1] == [node.value]
+                is_batch = not follows_views and scope.name == "forward" and scope.parameter_names[:1] == [node.value]
                 return is_parameter and is_entry and not is_batch
             case cst.Subscript(value=base) if follows_views:
-                return self.is_open_argument(base, ruled_out_by)
+                return self.is_external_argument(base, ruled_out_by)
             case cst.Call():
                 name, operands = self._operator(node)
                 keeps_it = name in _COPIES or (follows_views and name in ("unsqueeze", "view", "expand"))
-                return keeps_it and any(self.is_open_argument(operand, ruled_out_by) for operand in operands[:1])
+                return keeps_it and any(self.is_external_argument(operand, ruled_out_by) for operand in operands[:1])
         return False
 
     def _holds_for_all(self, sources: Sequence[cst.CSTNode | None], test: Callable[[cst.CSTNode], bool]) -> bool:
-        """An unknown source, which is None, fails."""
+        """Return whether there are sources and all pass the test. An unknown one, which is None, fails."""
         for source in filter(None, sources):
             key = source, test.__name__
-            if key not in self._verdicts:
-                self._verdicts[key] = True  # In a loop, `total = total + x` is as `total` started.
-                self._verdicts[key] = test(source)
-        return bool(sources) and all(source and self._verdicts[source, test.__name__] for source in sources)
+            if key not in self._known:
+                self._known[key] = True  # In a loop, `total = total + x` is as `total` started.
+                self._known[key] = test(source)
+        return bool(sources) and all(source and self._known[source, test.__name__] for source in sources)
 
     def _sources(self, name: cst.Name) -> list[cst.CSTNode | None]:
         return floating.sources_of(self._context, name)
 
     def _is_used_by(self, name: cst.Name, operators: frozenset[str]) -> bool:
-        """Whether the same value goes, elsewhere in the function, into a layer, a product or one of `operators`."""
+        """Return whether another read of the same value goes into a layer, a product or one of `operators`."""
         sources = self._sources(name)
         reads = self._context.file.scope_of[name].reads.get(name.value, ())
         return any(
@@ -187,7 +192,7 @@ class _Search:
         return False
 
     def _operator(self, call: cst.Call) -> tuple[str, list[cst.BaseExpression]]:
-        """The bare name of the PyTorch operator that is called, if one is, and its operands."""
+        """Return the bare name of the PyTorch operator that is called, or "" if none is, and its operands."""
         arguments = [argument.value for argument in call.args]
         if name := self._context.torch_name(call.func):
             return name.rpartition(".")[2], arguments

@@ -5,8 +5,9 @@ import libcst.matchers as m
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.observation import Tags
-from maxagent.migration.rewrite.engine.context import Context, code_of
-from maxagent.migration.rewrite.handlers import autocast, operands
+from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.engine.context import Context
+from maxagent.migration.rewrite.handlers import operands
 
 _SCALAR_RANK = f"{tag.RANK}0"
 _SET_A_DTYPE = frozenset("float half bfloat16 zeros ones full eye rand randn tensor linspace".split())
@@ -16,11 +17,12 @@ _CAST_TO_FLOAT = m.Call(func=m.Attribute(attr=m.Name("float")))
 
 
 def dtypes_of(tags: Tags) -> set[str]:
+    """Return PyTorch's names for the dtypes that were observed, such as "bfloat16"."""
     return tag.tag_values(tags, tag.ELEMENT_TYPE)
 
 
 def may_widen(context: Context, tensor: cst.BaseExpression, operand: cst.BaseExpression) -> bool:
-    """Whether `tensor += operand` may give another dtype than that of `tensor`, which PyTorch keeps."""
+    """Return whether `tensor += operand` may give another dtype than that of `tensor`, which PyTorch keeps."""
     own, tags = context.values.of(tensor), context.values.of(operand)
     if tag.TENSOR not in own or own & {tag.INT, tag.FLOAT}:  # A sum that starts as a Python number.
         return False
@@ -29,23 +31,25 @@ def may_widen(context: Context, tensor: cst.BaseExpression, operand: cst.BaseExp
     if tag.FLOATING in own and tag.INTEGRAL in tags and tag.FLOATING not in tags:
         return False
     has_run = context.values.observed(operand) and context.values.observed(tensor)
-    if not has_run or dtypes_of(tags) != dtypes_of(own) or autocast.devices_of(context.project):
+    if not has_run or dtypes_of(tags) != dtypes_of(own) or context.autocast_devices:
         return True
     return _has_own_dtype(context, operand)
 
 
 def _has_own_dtype(context: Context, node: cst.BaseExpression) -> bool:
-    """It comes from a weight, a conversion or a new tensor, and so need not follow the dtype of the input."""
+    """Return whether the value comes from a weight, a conversion or a new tensor, and so need not follow the dtype of
+    the input.
+    """
     for found in m.findall(node, m.Attribute()):
         part = cst.ensure_type(found, cst.Attribute)
-        is_state = tag.TENSOR in context.values.of(part) and tag.MODULE in context.values.of(part.value)
+        is_state = context.values.is_tensor(part) and tag.MODULE in context.values.of(part.value)
         if is_state or part.attr.value in _SET_A_DTYPE:
             return True
     return False
 
 
 def _is_scalar_beside(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression) -> bool:
-    """Whether `operand` is a 0-d tensor, which leaves the dtype to `other`, and is not merely computed from that."""
+    """Return whether `operand` is a 0-d tensor that must leave the result's dtype to `other`, as in PyTorch."""
     own, others = context.values.of(operand), context.values.of(other)
     if not _has_no_axes(context, operand) or tag.TENSOR not in others or _has_no_axes(context, other):
         return False
@@ -55,24 +59,24 @@ def _is_scalar_beside(context: Context, operand: cst.BaseExpression, other: cst.
         return False
     if dtypes_of(others) & {"float64", "complex128"} or tag.PAST_32_BITS in own:
         return False
-    is_alike = dtypes_of(own) == dtypes_of(others) and not m.findall(operand, m.Attribute(attr=m.Name("float")))
-    return not (is_alike and (tag.INTEGRAL in own or _variables_in(context, operand) <= _variables_in(context, other)))
+    if dtypes_of(own) != dtypes_of(others) or m.findall(operand, m.Attribute(attr=m.Name("float"))):
+        return True
+    # A float that is computed from the other operand has its dtype for every caller.
+    return tag.INTEGRAL not in own and not _tensors_in(context, operand) <= _tensors_in(context, other)
 
 
 def _has_no_axes(context: Context, node: cst.BaseExpression, visited: tuple[cst.CSTNode, ...] = ()) -> bool:
-    """As seen, or else as it is made, here or in the constructor."""
+    """Return whether the tensor is 0-d: as observed, or else by how it is made, here or in the constructor."""
     if observed := context.values.observed(node):
         return _SCALAR_RANK in observed
     scope = context.file.scope_of[node]
     match node:
-        case cst.Attribute(value=cst.Name(value=base), attr=attr) if scope.owner and base == scope.self_name:
+        case cst.Attribute(value=base, attr=attr) if scope.owner and scope.is_self(base):
             made = (value for value in scope.owner.attributes.get(attr.value, ()) if isinstance(value, cst.Call))
             return any(_has_no_axes(context, value, (*visited, value)) for value in made if value not in visited)
         case cst.Call(func=cst.Attribute(attr=cst.Name(value="register_buffer")), args=[_, data, *_]):
             return _has_no_axes(context, data.value, visited)
-        case cst.Call(func=cst.Attribute(value=receiver, attr=method), args=[]) if tag.TENSOR in context.values.of(
-            node
-        ):
+        case cst.Call(func=cst.Attribute(value=receiver, attr=method), args=[]) if context.values.is_tensor(node):
             return method.value in _FULL_REDUCTIONS or _has_no_axes(context, receiver, visited)
         case cst.Call(func=function, args=[data, *_]):
             if context.torch_name(function) == "nn.Parameter":
@@ -82,23 +86,23 @@ def _has_no_axes(context: Context, node: cst.BaseExpression, visited: tuple[cst.
     return False
 
 
-def _variables_in(context: Context, node: cst.BaseExpression) -> set[str]:
-    """The tensors that it is computed from. Being made of none counts as a source of its own."""
+def _tensors_in(context: Context, node: cst.BaseExpression) -> set[str]:
+    """Return the code of the tensors that the value is computed from. One made of none is a source of its own."""
     parts = (part for part in m.findall(node, m.Name() | m.Attribute()) if not _is_label(context, part))
-    tensors = (part for part in parts if part not in context.file.stores and tag.TENSOR in context.values.of(part))
+    tensors = (part for part in parts if part not in context.file.stores and context.values.is_tensor(part))
     return {code_of(part) for part in tensors} or {str(id(node))}
 
 
 def _is_label(context: Context, node: cst.CSTNode) -> bool:
-    """The name after a dot, or that of a keyword."""
+    """Return whether the node is the name after a dot, or that of a keyword."""
     parent = context.parent(node)
     return node is getattr(parent, "attr", None) or node is getattr(parent, "keyword", None)
 
 
 def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpression, code: str) -> str:
-    """`code`, which is that of `operand`, as it must be given to an operation with `other`."""
+    """Return `code`, which is that of `operand`, weakly typed if PyTorch takes the result's dtype from `other`."""
     tags = context.values.of(operand)
-    if tag.TENSOR not in context.values.of(other):
+    if not context.values.is_tensor(other):
         return code
     is_numpy_scalar = tag.NUMPY_SCALAR in tags or (tags == {tag.NUMPY} and not context.values.observed(operand))
     if is_numpy_scalar and tags <= {tag.NUMPY_SCALAR, tag.FLOAT}:
@@ -107,7 +111,7 @@ def weakened(context: Context, operand: cst.BaseExpression, other: cst.BaseExpre
 
 
 def convert_numpy_scalars(context: Context, call: cst.Call, name: str) -> None:
-    """Call it before the call to one of PyTorch's operators or layers is rewritten."""
+    """Pass NumPy's float scalars to an operator or a layer as Python's. It must run before the call is translated."""
     arguments = [argument.value for argument in call.args if not argument.star]
     for argument in arguments:
         if context.values.of(argument) == {tag.NUMPY_SCALAR, tag.FLOAT} and not name.endswith(("tensor", "Tensor")):
@@ -115,7 +119,9 @@ def convert_numpy_scalars(context: Context, call: cst.Call, name: str) -> None:
 
 
 def gives_weak_float(context: Context, node: cst.BinaryOperation) -> bool:
-    """Integers or bools with a Python float, or bools divided by any number."""
+    """Return whether JAX would give a weakly typed float: for integers or bools with a Python float, or for bools
+    divided by any number.
+    """
     for tensor, number in ((node.left, node.right), (node.right, node.left)):
         tags, number_tags = context.values.of(tensor), context.values.of(number)
         if tag.TENSOR not in tags or tag.TENSOR in number_tags:
@@ -128,7 +134,9 @@ def gives_weak_float(context: Context, node: cst.BinaryOperation) -> bool:
 
 
 def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
-    """Whether an operand may be a 0-d tensor of another dtype, so that the dtype must be chosen when it is traced."""
+    """Return whether an operand may be a 0-d tensor of another dtype, so that the dtype must be chosen when the code is
+    traced.
+    """
     left, right = sides = node.left, node.right
     tags = context.values.of(left) | context.values.of(right)
     if tags & {tag.NUMPY, tag.NUMPY_SCALAR} or not all(_may_be_tensor(context, side) for side in sides):
@@ -140,16 +148,16 @@ def depends_on_ranks(context: Context, node: cst.BinaryOperation) -> bool:
         return False
     if _is_scalar_beside(context, left, right) or _is_scalar_beside(context, right, left):
         return True
-    has_one_source = _variables_in(context, left) == _variables_in(context, right)
+    has_one_source = _tensors_in(context, left) == _tensors_in(context, right)
     if has_one_source and not any(_has_own_dtype(context, side) for side in sides):
         return False
     if context.values.observed(node):
-        return any(operands.is_open_argument(context, side) for side in sides)
-    return not all(tag.TENSOR in context.values.of(side) and operands.has_axes(context, side) for side in sides)
+        return any(operands.is_external_argument(context, side) for side in sides)
+    return not all(context.values.is_tensor(side) and operands.has_axes(context, side) for side in sides)
 
 
 def _may_be_tensor(context: Context, node: cst.BaseExpression) -> bool:
-    """An attribute of unknown kind is taken for a setting."""
+    """Return whether the operand may be a tensor. An attribute of unknown kind is taken for a setting."""
     if tags := context.values.of(node):
         return tag.TENSOR in tags
     match node:
@@ -161,5 +169,6 @@ def _may_be_tensor(context: Context, node: cst.BaseExpression) -> bool:
 
 
 def _is_in_module(context: Context, node: cst.CSTNode) -> bool:
+    """Return whether the node lies in a module's method, other than its constructor."""
     scope = context.file.scope_of[node]
     return scope.owner is not None and scope.name != "__init__" and context.project.is_module_class(scope.owner)

@@ -8,21 +8,26 @@ from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.torch_names import NAMESPACES
 from maxagent.migration.rewrite.analysis.members import TENSOR_ATTRIBUTES, is_tensor_method_name
 from maxagent.migration.rewrite.analysis.scopes import Scope
-from maxagent.migration.rewrite.engine.context import Context, code_of
-from maxagent.migration.rewrite.engine.templates import Argument, Bound, bracketed, fill
-from maxagent.migration.rewrite.handlers import training, widths
-from maxagent.migration.rewrite.tables import libraries, table
-from maxagent.migration.rewrite.tables.creation import VALUES
-from maxagent.migration.rewrite.tables.rule import Rule, Same
+from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.engine.context import Context
+from maxagent.migration.rewrite.engine.precedence import bracketed
+from maxagent.migration.rewrite.engine.templates import Argument, BoundArguments, fill
+from maxagent.migration.rewrite.handlers import widths
+from maxagent.migration.rewrite.tables import libraries, table, training
+from maxagent.migration.rewrite.tables.constants import VALUES
+from maxagent.migration.rewrite.tables.rule import Rename, Rule
 
+# JAX's arrays have these too.
 _SHARED_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "T", "mT", "real", "imag", "itemsize", "nbytes", "__class__"})
-_TENSOR_ATTRIBUTES = {
+# The new code for attributes that JAX's arrays lack.
+_ATTRIBUTE_CODE = {
     "device": "jax.devices()[0]",
     "is_cuda": "jax.default_backend() == 'gpu'",
     "is_cpu": "jax.default_backend() == 'cpu'",
     **dict.fromkeys(("is_xpu", "is_mps", "is_meta", "is_sparse", "is_quantized", "is_nested", "is_mkldnn"), "False"),
     "volatile": "False",
 }
+# An object with such a name holds settings, so its `data` and `device` are no tensor's.
 _SETTINGS = ("args", "opt", "opts", "options", "cfg", "conf", "config", "hparams", "settings")
 
 
@@ -34,6 +39,7 @@ def rewrite_name(context: Context, node: cst.Name) -> str | None:
 
 
 def _is_tested(context: Context, node: cst.Name) -> bool:
+    """Return whether the name is only compared, or tested for truth."""
     parent = context.parent(node)
     is_operand = isinstance(parent, cst.Comparison | cst.UnaryOperation | cst.BooleanOperation)
     return is_operand or node is getattr(parent, "test", None)
@@ -56,7 +62,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
         return f"{context.support}.device_type()"
     if attribute == "is_floating_point" and tag.DTYPE in base:
         return f"jnp.issubdtype({context.code(node.value)}, jnp.floating)"
-    if part := part_of_ranked(context, node.value, attribute):
+    if part := indices_of_extreme(context, node.value, attribute):
         return part
     if tag.TENSOR in base:
         return _tensor_attribute(context, node)
@@ -67,6 +73,7 @@ def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | st
 
 
 def _attribute_of_unknown(context: Context, node: cst.Attribute) -> str | None:
+    """Return the code for an attribute that a tensor has, on a value that may be one or anything else."""
     attribute = node.attr.value
     is_own = attribute in context.project.member_names
     if attribute in ("data", "device") and not context.project.uses_torch(context.file):
@@ -75,24 +82,25 @@ def _attribute_of_unknown(context: Context, node: cst.Attribute) -> str | None:
     if attribute == "data" and not is_settings and _may_be_tensor(context, node):
         return f"{context.support}.data_of({context.code(node.value)})"
     if attribute == "device" and (is_own or context.file.scope_of[node].owner not in context.project.module_family):
-        default = _TENSOR_ATTRIBUTES[attribute]
+        default = _ATTRIBUTE_CODE[attribute]
         return None if is_settings else f"getattr({context.code(node.value)}, 'device', {default})"
-    if attribute == "requires_grad" or (attribute in _TENSOR_ATTRIBUTES and not is_own):
+    if attribute == "requires_grad" or (attribute in _ATTRIBUTE_CODE and not is_own):
         return _tensor_attribute(context, node)
     return None
 
 
 def _may_be_tensor(context: Context, node: cst.Attribute) -> bool:
-    """Judging by what is done with it."""
+    """Return whether an unknown value's `.data` may be a tensor, judging by what is done with it."""
     match parent := context.parent(node):
         case cst.Attribute(attr=cst.Name(value=member)):
-            return is_tensor_method_name(member) or member in (*_SHARED_ATTRIBUTES, *_TENSOR_ATTRIBUTES)
+            return is_tensor_method_name(member) or member in (*_SHARED_ATTRIBUTES, *_ATTRIBUTE_CODE)
         case cst.AugAssign() | cst.Del():
             return parent.target is not node
     return tag.OTHER not in context.values.of(node)
 
 
 def _mark_write_to_data(context: Context, node: cst.Attribute) -> None:
+    """Report `x.data = ...` on an unknown value, which would raise if it is a parameter."""
     if context.values.of(node.value) or "data" in context.project.member_names:
         return
     if context.project.uses_torch(context.file) and not context.project.referent(context.file, node.value):
@@ -100,6 +108,7 @@ def _mark_write_to_data(context: Context, node: cst.Attribute) -> None:
 
 
 def _was_renamed(context: Context, node: cst.Attribute) -> bool:
+    """Return whether this `.forward` is that of a module whose `forward` became `__call__`."""
     owner, referent = context.file.scope_of[node].owner, context.project.referent(context.file, node.value)
     if isinstance(referent, Scope):
         return referent in context.project.module_family
@@ -110,28 +119,34 @@ def _was_renamed(context: Context, node: cst.Attribute) -> bool:
 
 
 def _is_bound_method(context: Context, node: cst.Attribute) -> bool:
-    """As in `flip = x.transpose`, where the arguments that the rule needs come later."""
+    """Return whether a tensor's method is taken without being called, as in `flip = x.transpose`."""
     is_called = isinstance(context.parent(node), cst.Call)
     is_sure = tag.NUMPY not in context.values.of(node.value) and node.attr.value not in ("values", "indices")
     return is_sure and not is_called and is_tensor_method_name(node.attr.value)
 
 
 def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
+    """Return the code for an attribute of a tensor, or None if it stays as it is."""
     attribute = node.attr.value
     if attribute in _SHARED_ATTRIBUTES:
         return None
-    if attribute in _TENSOR_ATTRIBUTES:
-        return _TENSOR_ATTRIBUTES[attribute]
+    if attribute in _ATTRIBUTE_CODE:
+        return _ATTRIBUTE_CODE[attribute]
     if attribute == "requires_grad":
         return f"isinstance({context.code(node.value)}, nnx.Param)"
     if attribute == "grad" and tag.VARIABLE in context.values.of(node.value):
         return f"{context.support}.grad_of({context.code(node.value)})"
-    if attribute != "data":
-        is_certain = (
-            context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES or _is_bound_method(context, node)
-        )
-        # It raises where it is read, since `is None` would not make a stand-in raise.
-        return f"{context.untranslated(node, f'Tensor.{attribute}')}()" if is_certain else None
+    if attribute == "data":
+        return _data_attribute(context, node)
+    is_certain = (
+        context.values.observed(node.value) or attribute in TENSOR_ATTRIBUTES or _is_bound_method(context, node)
+    )
+    # It raises where it is read, since `is None` would not make a stand-in raise.
+    return f"{context.untranslated(node, f'Tensor.{attribute}')}()" if is_certain else None
+
+
+def _data_attribute(context: Context, node: cst.Attribute) -> str:
+    """Return the code for a tensor's `.data`, which stops the gradient wherever one could flow."""
     # Outside the forward pass no gradient flows, and `.data` is how code reaches a parameter to write to it.
     function = context.file.scope_of[node].outermost_function
     parent = context.parent(node)
@@ -145,7 +160,10 @@ def _tensor_attribute(context: Context, node: cst.Attribute) -> str | None:
 
 
 def _is_kept_as_it_is_now(context: Context, data: cst.Attribute) -> bool:
-    """After `saved = p.data`, assigning to `p.data` leaves `saved` with the old values."""
+    """Return whether `p.data` is stored while `p.data` is assigned nearby.
+
+    After `saved = p.data`, such an assignment leaves `saved` with the old values.
+    """
     parent = context.parent(data)
     is_appended = m.matches(context.parent(parent), m.Call(m.Attribute(attr=m.Name("append"))))
     assignment = m.AssignTarget(m.Attribute(attr=m.Name("data")))
@@ -156,6 +174,7 @@ def _is_kept_as_it_is_now(context: Context, data: cst.Attribute) -> bool:
 
 
 def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
+    """Return the code for one of PyTorch's names where it is used as a value, and not called."""
     in_annotation = is_in_annotation(context, node)
     if libraries.is_in_support(name):
         return name.replace("plumbing", context.support, 1)
@@ -173,35 +192,31 @@ def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
         return f"{context.support}.{kept}"
     if not rows:
         return "object" if in_annotation else context.untranslated(node, name)
-    same = next((row for row in rows if isinstance(row, Same)), None)
-    if same is not None:
-        function = f"{context.support}.{same.function}"
-        return f"functools.partial({function}, {same.extra})" if same.extra else function
+    if rename := next((row for row in rows if isinstance(row, Rename)), None):
+        function = f"{context.support}.{rename.function}"
+        return f"functools.partial({function}, {rename.extra})" if rename.extra else function
     return _as_function(context, next(row for row in rows if isinstance(row, Rule) and not row.when), name)
 
 
 def is_in_annotation(context: Context, node: cst.CSTNode) -> bool:
-    return any(isinstance(one, cst.Annotation) for one in context.file.ancestors(node))
+    return any(isinstance(ancestor, cst.Annotation) for ancestor in context.file.ancestors(node))
 
 
 def _is_class_test(context: Context, node: cst.CSTNode) -> bool:
-    call = next((one for one in context.file.ancestors(node) if isinstance(one, cst.Call)), None)
+    call = next((ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.Call)), None)
     return call is not None and code_of(call.func) == "isinstance"
 
 
 def _as_function(context: Context, rule: Rule, name: str) -> str:
-    """A function that is passed around, not called, becomes one with PyTorch's parameters."""
+    """Return code for an operator that is passed around: a lambda with PyTorch's parameters, or JAX's own function."""
     used = [parameter.arg for parameter in rule.parameters.args if parameter.arg in rule.mentions]
     required = [parameter for parameter in used if parameter not in rule.defaults]
-    # Only defaults that the template knows, or that reductions share, can be offered.
-    defaults = {"dim": "0" if "tensors" in used else "None", "keepdim": "False"} if name not in ("F.glu",) else {}
-    optional = {
-        one: defaults.get(one) if rule.defaults[one] == "..." else rule.defaults[one]
-        for one in used
-        if one not in required
-    }
-    parameters = [*required, *(f"{one}={default}" for one, default in optional.items() if default)]
-    bound: Bound = {parameter.split("=")[0]: Argument(parameter.split("=")[0]) for parameter in parameters}
+    # Only defaults that the signature gives, or that reductions share, can be offered.
+    defaults = {} if name == "F.glu" else {"dim": "0" if "tensors" in used else "None", "keepdim": "False"}
+    defaults |= {parameter: default for parameter, default in rule.defaults.items() if default != "..."}
+    optional = [parameter for parameter in used if parameter not in required and parameter in defaults]
+    parameters = [*required, *(f"{parameter}={defaults[parameter]}" for parameter in optional)]
+    bound: BoundArguments = {parameter: Argument(parameter) for parameter in (*required, *optional)}
     if rule.parameters.vararg:
         parameters.append(f"*{rule.parameters.vararg.arg}")
         bound[rule.parameters.vararg.arg] = [Argument(rule.parameters.vararg.arg, star="*")]
@@ -211,11 +226,14 @@ def _as_function(context: Context, rule: Rule, name: str) -> str:
     return function if is_renaming else f"lambda {', '.join(parameters)}: {body}"
 
 
-def part_of_ranked(context: Context, ranked: cst.BaseExpression, part: str) -> str | None:
-    """`x.max(1)[1]` needs no values. The values do need the indices: at a tie, the first gets the whole gradient."""
-    if part not in ("1", "indices") or not isinstance(ranked, cst.Call):
+def indices_of_extreme(context: Context, extreme: cst.BaseExpression, part: str) -> str | None:
+    """Return `x.argmax(1)` for `x.max(1)[1]` or `x.max(1).indices`, where `part` is "1" or "indices".
+
+    The values have no such short form, since at a tie PyTorch gives the whole gradient to the first.
+    """
+    if part not in ("1", "indices") or not isinstance(extreme, cst.Call):
         return None
-    call = context.rewrite(ranked)
+    call = context.rewrite(extreme)
     for name in ("max", "min"):
         if isinstance(call, cst.Call) and code_of(call.func) == f"{context.support}.{name}_along":
             options = "".join(map(code_of, call.args[1:]))

@@ -4,10 +4,10 @@ import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.torch_names import NAMESPACES
-from maxagent.migration.rewrite.aliasing.control_flow import unpacked
-from maxagent.migration.rewrite.aliasing.scope_plan import Planned
-from maxagent.migration.rewrite.aliasing.writes import By
-from maxagent.migration.rewrite.engine.context import Context, code_of
+from maxagent.migration.rewrite.aliasing.scope_plan import PlannedWrite
+from maxagent.migration.rewrite.aliasing.writes import Writer
+from maxagent.migration.rewrite.analysis.syntax import code_of, unpacked
+from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import binary, imports, in_place, training, writing_scopes
 from maxagent.migration.rewrite.handlers.gradients import stops_gradient
 from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
@@ -15,7 +15,8 @@ from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
 Replacement = list[cst.BaseSmallStatement]
 
 
-def rewrite_small(context: Context, node: cst.BaseSmallStatement) -> Replacement:
+def rewrite_simple_statement(context: Context, node: cst.BaseSmallStatement) -> Replacement:
+    """Return what replaces a simple statement, starting with any in-place calls that move out of it."""
     lifted = lift_writing_calls(context, node)
     return parsed(*lifted.lines) + ([] if lifted.replaces_statement else _rewrite_itself(context, node))
 
@@ -36,6 +37,7 @@ def _rewrite_itself(context: Context, node: cst.BaseSmallStatement) -> Replaceme
 
 
 def parsed(*lines: str) -> Replacement:
+    """Return the statements that these lines of code are."""
     statements: Replacement = []
     for code in lines:
         try:
@@ -58,22 +60,22 @@ def _return(context: Context, node: cst.Return) -> Replacement:
 
 
 def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
+    """Rewrite a call that is a statement of its own."""
     if code := training.accumulation(context, call):
         return parsed(code)
     result = context.rewrite(call)
-    is_own = bool(context.aliasing.sharing.callees.site(context.file, call).callees)
+    is_own = bool(context.aliases.callees.invocation(context.file, call).callees)
     if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call) and not is_own:
         context.note_gap(call, "this layer's result is dropped, so if it worked in place it must now be assigned")
-    if isinstance(result, cst.NamedExpr):
+    if isinstance(result, cst.NamedExpr):  # `torch.manual_seed`, whose row assigns the stream.
         scope = context.file.scope_of[call]
-        if scope.is_function and not any(
-            context.randomness.uses_stream(context.file, one) for one in scope.calls if one is not call
-        ):
+        others = (other for other in scope.calls if other is not call)
+        if scope.is_function and not any(context.randomness.uses_stream(context.file, other) for other in others):
             context.note_gap(call, "JAX has no global generator; pass this stream to the code that should be seeded")
         return parsed(f"{code_of(result.target)} = {code_of(result.value)}")
     if isinstance(result, cst.Name | cst.Attribute):  # All that is left of `model.to(device)`.
         return []
-    match result:
+    match result:  # A row's `setattr`, such as that for `add_module`, reads better as an assignment.
         case cst.Call(func=cst.Name(value="setattr"), args=[holder, cst.Arg(value=cst.SimpleString() as name), value]):
             if str(name.evaluated_value).isidentifier() and code_of(call.func) != "setattr":
                 return parsed(f"{code_of(holder.value)}.{name.evaluated_value!s} = {code_of(value.value)}")
@@ -81,7 +83,7 @@ def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
 
 
 def _assignment(context: Context, node: cst.Assign) -> Replacement:
-    targets: list[cst.BaseExpression] = [one.target for one in node.targets]
+    targets: list[cst.BaseExpression] = [target.target for target in node.targets]
     if (special := _special_assignment(context, targets[0], node.value)) is not None and len(targets) == 1:
         return special
     if any(_write_at(context, part) for target in targets for part in unpacked(target)):
@@ -93,6 +95,7 @@ def _assignment(context: Context, node: cst.Assign) -> Replacement:
 
 
 def _special_assignment(context: Context, target: cst.BaseExpression, value: cst.BaseExpression) -> Replacement | None:
+    """Rewrite an assignment to an attribute that means something to PyTorch, or return None for any other."""
     if context.torch_name(value) in NAMESPACES and isinstance(target, cst.Name):
         return []
     if not isinstance(target, cst.Attribute):
@@ -118,14 +121,17 @@ def _special_assignment(context: Context, target: cst.BaseExpression, value: cst
     return None
 
 
-def _write_at(context: Context, target: cst.BaseExpression) -> Planned | None:
-    plans = context.aliasing.writes_in(context.file, context.file.statement_of(target))
+def _write_at(context: Context, target: cst.BaseExpression) -> PlannedWrite | None:
+    """Return the planned in-place write that assigning to this target makes, if it makes one."""
+    plans = context.writes.writes_in(context.file, context.file.statement_of(target))
     return next(
-        (planned for planned in plans if planned.write.node is target and planned.write.by is By.STATEMENT), None
+        (planned for planned in plans if planned.write.node is target and planned.write.writer is Writer.STATEMENT),
+        None,
     )
 
 
 def _element_assignment(context: Context, targets: list[cst.BaseExpression], value: cst.BaseExpression) -> Replacement:
+    """Rewrite an assignment of which at least one target is part of a tensor."""
     code = code_of(_stopped(context, value, context.array_node(value)))
     if len(targets) == 1 and (planned := _write_at(context, targets[0])):
         return parsed(*in_place.stored(context, planned, code, is_scalar=_is_scalar(context, value)))
@@ -141,20 +147,24 @@ def _element_assignment(context: Context, targets: list[cst.BaseExpression], val
 def _views_in_turn(
     context: Context, targets: list[cst.BaseExpression], value: cst.BaseExpression
 ) -> list[tuple[cst.BaseExpression, str]] | None:
-    """`x[0], x[1] = x[1], x[0]` swaps nothing: the values are views, and the second sees the first write."""
+    """Return each target with its value's code, if a tuple of views is assigned to views.
+
+    `x[0], x[1] = x[1], x[0]` swaps nothing: the values are views, and the second sees the first write.
+    """
     match targets, value:
         case [cst.Tuple(elements=parts)], cst.Tuple(elements=items) if len(parts) == len(items):
             plans = [planned for part in parts if (planned := _write_at(context, part.value))]
             if len(plans) < len(parts):
                 return None
-            sharing = context.aliasing.sharing
-            memory = sharing.flow(context.file.scope_of[value]).before[plans[0].point]
-            if all(sharing.origins[context.file].of(item.value, memory).link for item in items):
+            aliases = context.aliases
+            state = aliases.flow(context.file.scope_of[value]).before[plans[0].point]
+            if all(aliases.origins[context.file].of(item.value, state).link for item in items):
                 return [(part.value, context.array(item.value)) for part, item in zip(parts, items, strict=True)]
     return None
 
 
 def _assigned_in_turn(context: Context, target: cst.BaseExpression, source: str) -> list[str]:
+    """Return the lines that assign `source`, or its items, to a target or a tuple of targets."""
     if isinstance(target, cst.Tuple | cst.List):
         parts = enumerate(element.value for element in target.elements)
         return [line for index, part in parts for line in _assigned_in_turn(context, part, f"{source}[{index}]")]
@@ -177,16 +187,13 @@ def _augmented(context: Context, node: cst.AugAssign) -> Replacement:
 
 
 def _stopped(context: Context, original: cst.BaseExpression, rewritten: cst.BaseExpression) -> cst.BaseExpression:
+    """Return `rewritten` inside `stop_gradient`, if it is a tensor that is computed under `torch.no_grad()`."""
     tags, code = context.values.of(original), code_of(rewritten)
     may_carry_gradient = tags & {tag.PLAIN, tag.TENSORS} and not tags & {tag.INTEGRAL, tag.BOOLEAN}
     is_computed = not isinstance(original, cst.Name | cst.Attribute)  # Only naming a tensor leaves it attached.
-    if (
-        not (may_carry_gradient and is_computed)
-        or not stops_gradient(context, original)
-        or code.startswith("jax.lax.stop_gradient(")
-    ):
+    is_stopped = code.startswith("jax.lax.stop_gradient(")
+    if is_stopped or not (may_carry_gradient and is_computed and stops_gradient(context, original)):
         return rewritten
-    is_bare_tuple = isinstance(rewritten, cst.Tuple) and not rewritten.lpar
-    return cst.parse_expression(
-        f"jax.lax.stop_gradient(({code}))" if is_bare_tuple else f"jax.lax.stop_gradient({code})"
-    )
+    if isinstance(rewritten, cst.Tuple) and not rewritten.lpar:
+        code = f"({code})"
+    return cst.parse_expression(f"jax.lax.stop_gradient({code})")

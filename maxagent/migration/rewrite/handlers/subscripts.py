@@ -6,10 +6,10 @@ import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.observation import Tags
-from maxagent.migration.rewrite.analysis.uses import has_array_index
-from maxagent.migration.rewrite.engine.context import Context, code_of
-from maxagent.migration.rewrite.engine.templates import bracketed
-from maxagent.migration.rewrite.handlers.references import is_in_annotation, part_of_ranked
+from maxagent.migration.rewrite.analysis.syntax import code_of, has_array_index, index_values
+from maxagent.migration.rewrite.engine.context import Context
+from maxagent.migration.rewrite.engine.precedence import Precedence, bracketed
+from maxagent.migration.rewrite.handlers.references import indices_of_extreme, is_in_annotation
 
 
 class _Part(enum.Enum):
@@ -41,14 +41,17 @@ def _part(context: Context, element: cst.SubscriptElement) -> _Part:
 
 
 def _is_up_to_the_caller(context: Context, index: cst.BaseExpression) -> bool:
-    """Another caller may pass a tensor or a list, and under jit even a number is traced."""
+    """Return whether an index is an argument.
+
+    Another caller may then pass a tensor or a list, and under jit even a number is traced.
+    """
     if isinstance(index, cst.BinaryOperation):
         return _is_up_to_the_caller(context, index.left) or _is_up_to_the_caller(context, index.right)
     return _is_parameter(context, index) and context.file.scope_of[index].name != "__init__"
 
 
 def _has_integer(context: Context, node: cst.Subscript) -> bool:
-    indices = [element.slice.value for element in node.slice if isinstance(element.slice, cst.Index)]
+    indices = index_values(node)
     return any(tag.INT in context.values.of(index) for index in indices)
 
 
@@ -63,8 +66,9 @@ def _is_parameter(context: Context, node: cst.BaseExpression) -> bool:
 
 
 def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
+    """Return whether the subscript is, or may be, one of a tensor."""
     base = context.values.of(node.value) - {tag.NONE}
-    indices = [context.values.of(part.slice.value) for part in node.slice if isinstance(part.slice, cst.Index)]
+    indices = [context.values.of(index) for index in index_values(node)]
     if any(index == {tag.TEXT} for index in indices):
         return False
     if base or context.project.referent(context.file, node.value) or is_in_annotation(context, node):
@@ -78,26 +82,29 @@ def _may_index_tensor(context: Context, node: cst.Subscript) -> bool:
 
 
 def _gives_tensor_at_unknown_index(context: Context, node: cst.Subscript) -> bool:
-    """As in `cache[layer][rows].detach()`, where the caller's `rows` may be a list."""
+    """Return whether it is like `cache[layer][rows].detach()`, where the caller's `rows` may be a list."""
     member = context.parent(node)
     call = context.parent(member) if isinstance(member, cst.Attribute) else None
-    gives_tensor = tag.TENSOR in context.values.of(node) or (
+    gives_tensor = context.values.is_tensor(node) or (
         isinstance(call, cst.Call) and call.func is member and context.values.is_tensor_method(call)
     )
-    indices = [part.slice.value for part in node.slice if isinstance(part.slice, cst.Index)]
+    indices = index_values(node)
     return gives_tensor and any(_is_parameter(context, index) and not context.values.of(index) for index in indices)
 
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
-    part = part_of_ranked(context, node.value, "".join(map(code_of, node.slice)))
+    """Rewrite a read by index. It stays a subscript where JAX's means the same, and else goes through `support.at`."""
+    indices = indices_of_extreme(context, node.value, "".join(map(code_of, node.slice)))
     if context.torch_name(node.value) and is_in_annotation(context, node) and context.code(node.value) == "object":
         return "object"  # An annotation with no counterpart, which takes no parameters.
     if _may_write_unknown_array(context, node):
         context.note_gap(
             node, f"if {code_of(node.value)} is an array, this raises; assign its .at[...].set(...) instead"
         )
-    if part or not _is_read(context, node) or not _may_index_tensor(context, node):
-        return part
+    if indices:
+        return indices
+    if not _is_read(context, node) or not _may_index_tensor(context, node):
+        return None
     parts = {_part(context, element) for element in node.slice} - {_Part.IN_RANGE}
     is_mixed = len(node.slice) > 2 and _has_integer(context, node)  # PyTorch may then order the axes differently.
     if _keeps_one_end(node) or parts <= {_Part.INTEGER} or (parts == {_Part.MASK} and not is_mixed):
@@ -115,7 +122,10 @@ def _keeps_one_end(node: cst.Subscript) -> bool:
 
 
 def _may_write_unknown_array(context: Context, node: cst.Subscript) -> bool:
-    """For a write that inference left alone, since rebinding a dictionary's or a list's name would lose it."""
+    """Return whether it assigns to an unknown container that may be an array.
+
+    Inference left that alone, since rebinding a dictionary's or a list's name would lose the write.
+    """
     if _is_read(context, node) or isinstance(context.parent(node), cst.Del) or context.values.of(node.value):
         return False
     return context.values.may_write_array(node)
@@ -129,7 +139,9 @@ def _is_read(context: Context, node: cst.CSTNode) -> bool:
 
 
 def needs_range_check(context: Context) -> bool:
-    """Whether the file reads a tensor at a Python integer that may be out of range, which JAX checks on request."""
+    """Return whether the file reads a tensor at a Python integer that may be out of range, which JAX checks only on
+    request.
+    """
     return any(
         isinstance(node, cst.Subscript)
         and any(_part(context, element) is _Part.INTEGER for element in node.slice)
@@ -140,6 +152,7 @@ def needs_range_check(context: Context) -> bool:
 
 
 def _as_written(context: Context, node: cst.Subscript) -> str:
+    """Return the code of the index as PyTorch reads it, for `support.at`."""
     elements = [
         element.with_changes(slice=element.slice.with_changes(value=context.array_node(element.slice.value)))
         if isinstance(element.slice, cst.Index)
@@ -150,7 +163,7 @@ def _as_written(context: Context, node: cst.Subscript) -> str:
 
 
 def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptElement]:
-    """The index in a form that a JAX array takes."""
+    """Return the index in a form that a JAX array takes."""
     elements = []
     for element in node.slice:
         if not isinstance(element.slice, cst.Index):
@@ -171,7 +184,9 @@ def tensor_index(context: Context, node: cst.Subscript) -> list[cst.SubscriptEle
 def updated(
     context: Context, target: cst.Subscript, array: str, value: str, operator: str = "", is_scalar: bool = False
 ) -> str:
-    """The code for all of `array`, the tensor that `target` indexes, after `target = value` or `target += value`."""
+    """Return the code for all of `array`, the tensor that `target` indexes, after `target = value` or `target +=
+    value`.
+    """
     index = _as_written(context, target)
     if is_scalar and not operator and _holds_floats(context.values.of(target.value)):
         if all(_part(context, element) is _Part.IN_RANGE for element in target.slice):
@@ -181,14 +196,14 @@ def updated(
     if is_scalar and not operator and _is_compared_in_its_index(target) and _is_literal(value):
         return f"{context.support}.set_where({array}, {index}, {value})"
     selection = f"{context.support}.at({array})[{index}]"
-    value = bracketed(value, 1)
+    value = bracketed(value, Precedence.LAMBDA)
     if operator:
         return f"{selection}.update('{operator}=', {value})"
     return f"{selection}.set({value})"
 
 
 def _is_masked_by_itself(context: Context, target: cst.Subscript) -> bool:
-    """In `x[x < 0]` the mask has the array's shape, whatever that is."""
+    """Return whether it is like `x[x < 0]`, where the mask has the array's shape whatever that is."""
     match target.slice:
         case [cst.SubscriptElement(slice=cst.Index(value=cst.Comparison(left=left, comparisons=[other])))]:
             is_number = context.values.of(other.comparator) in ({tag.INT}, {tag.FLOAT})

@@ -1,8 +1,10 @@
-"""`torch.nn.functional` and `torch.nn.utils`. Layers need no rows: the support library's classes are the table."""
+"""`torch.nn.functional` and `torch.nn.utils`."""
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.tables.rule import Facts, Row, Rule, Same, equals, has_axes
+from maxagent.migration.rewrite.tables.conditions import equals, has_axes
+from maxagent.migration.rewrite.tables.rule import CallFacts, Rename, Row, Rule
 
+# PyTorch's names, and the name in `jax.nn`.
 _IN_JAX = {
     "F.relu relu": "relu",
     "F.selu torch.selu": "selu",
@@ -31,13 +33,33 @@ _RANKS = (1, 2, 3)
 _TUPLES = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 
 
-def _suits_jax_softmax_once_cast(call: Facts) -> bool:
-    """To `jax.nn.softmax`, None means all axes, a 0-d array has none, and 16 bits are rounded at every step."""
+def _suits_jax_softmax_once_cast(call: CallFacts) -> bool:
+    """Return whether `jax.nn.softmax` will do.
+
+    To it, None means all axes, a 0-d array has none, and 16 bits are rounded at every step.
+    """
     return _is_given(call, "dim") and _is_given(call, "dtype") and has_axes(call)
 
 
-def _is_given(call: Facts, parameter: str) -> bool:
-    return call.code[parameter] != "None" and not call.is_(parameter, tag.NONE)
+def _is_given(call: CallFacts, parameter: str) -> bool:
+    return call.code[parameter] != "None" and not call.has_tag(parameter, tag.NONE)
+
+
+def _softmax(names: str, function: str, sign: str = "") -> list[Row]:
+    """Return the rows for an operator that is `function` of its input, or with a `sign` of its negation."""
+    once_cast = f"jax.nn.{function}(({sign}input).astype(dtype), axis=dim)"
+    return [
+        Rule(names, "input, dim=..., *, _stacklevel=3", f"support.{function}({sign}input, dim)"),
+        Rule(names, "input, dim, *, dtype", once_cast, when=_suits_jax_softmax_once_cast),
+        Rule(names, "input, dim=None, *, dtype", f"support.{function}({sign}input, dim, dtype)"),
+    ]
+
+
+def _softmax_with_positional_dtype(name: str) -> list[Row]:
+    return [
+        Rule(name, "input, dim, dtype", f"support.{name}(input, dim, dtype)"),
+        Rule(f"F.{name}", "input, dim, _stacklevel, dtype=...", f"support.{name}(input, dim, dtype)"),
+    ]
 
 
 FUNCTIONAL: list[Row] = [
@@ -45,7 +67,7 @@ FUNCTIONAL: list[Row] = [
         "F.sigmoid sigmoid torch.special.expit",
         "input",
         "jax.scipy.special.expit(input)",
-        lambda call: call.may_hold_integers("input"),
+        when=lambda call: call.may_hold_integers("input"),
     ),
     *(Rule(names, "input, inplace=False", f"jax.nn.{function}(input)") for names, function in _IN_JAX.items()),
     Rule("F.tanh", "input", "jnp.tanh(input)"),
@@ -53,45 +75,28 @@ FUNCTIONAL: list[Row] = [
     Rule("F.celu torch.celu", "input, alpha=..., inplace=False", "jax.nn.celu(input, alpha)"),
     Rule("F.glu", "input, dim=...", "jax.nn.glu(input, axis=dim)"),
     Rule("F.gelu", "input", "jax.nn.gelu(input, approximate=False)"),
-    Rule("F.gelu", "input, approximate", "jax.nn.gelu(input, approximate=True)", equals("approximate", "'tanh'")),
-    Same("F.gelu", "gelu"),
+    Rule("F.gelu", "input, approximate", "jax.nn.gelu(input, approximate=True)", when=equals("approximate", "'tanh'")),
+    Rename("F.gelu", "gelu"),
     Rule("F.softplus", "input", "jax.nn.softplus(input)"),
-    Same("F.softplus", "softplus"),
+    Rename("F.softplus", "softplus"),
+    *_softmax("F.softmax softmax torch.special.softmax", "softmax"),
+    *_softmax("F.log_softmax log_softmax torch.special.log_softmax", "log_softmax"),
+    *_softmax("F.softmin", "softmax", sign="-"),
+    *_softmax_with_positional_dtype("softmax"),
+    *_softmax_with_positional_dtype("log_softmax"),
+    *(Rename(f"F.{name} torch.{name}", name) for name in _ALSO_IN_TORCH.split()),
+    *(Rename(f"F.{name}", name) for name in _IN_SUPPORT.split()),
+    Rename("F.multi_head_attention_forward", "multi_head_attention_forward", returns=tag.TENSORS),
+    Rename("F.upsample F.upsample_nearest", "interpolate"),
+    Rename("F.upsample_bilinear", "interpolate", "mode='bilinear', align_corners=True"),
+    *(Rename(f"F.{name}{rank}d torch.{name}{rank}d", name) for name in ("conv", "conv_transpose") for rank in _RANKS),
+    Rename("torch.adaptive_max_pool1d", "adaptive_max_pool", "return_indices=True, rank=1", returns=tag.TENSORS),
     *(
-        row
-        for names, name, sign in (
-            ("F.softmax softmax torch.special.softmax", "softmax", ""),
-            ("F.log_softmax log_softmax torch.special.log_softmax", "log_softmax", ""),
-            ("F.softmin", "softmax", "-"),
-        )
-        for row in (
-            Rule(names, "input, dim=..., *, _stacklevel=3", f"support.{name}({sign}input, dim)"),
-            Rule(
-                names,
-                "input, dim, *, dtype",
-                f"jax.nn.{name}(({sign}input).astype(dtype), axis=dim)",
-                _suits_jax_softmax_once_cast,
-            ),
-            Rule(names, "input, dim=None, *, dtype", f"support.{name}({sign}input, dim, dtype)"),
-        )
+        Rename(f"F.{name}{rank}d torch.{name}{rank}d", name, f"rank={rank}")
+        for name in _POOLS.split()
+        for rank in _RANKS
     ),
-    *(
-        row
-        for name in ("softmax", "log_softmax")
-        for row in (
-            Rule(name, "input, dim, dtype", f"support.{name}(input, dim, dtype)"),
-            Rule(f"F.{name}", "input, dim, _stacklevel, dtype=...", f"support.{name}(input, dim, dtype)"),
-        )
-    ),
-    *(Same(f"F.{name} torch.{name}", name) for name in _ALSO_IN_TORCH.split()),
-    *(Same(f"F.{name}", name) for name in _IN_SUPPORT.split()),
-    Same("F.multi_head_attention_forward", "multi_head_attention_forward", returns=tag.TENSORS),
-    Same("F.upsample F.upsample_nearest", "interpolate"),
-    Same("F.upsample_bilinear", "interpolate", "mode='bilinear', align_corners=True"),
-    *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name) for name in ("conv", "conv_transpose") for rank in _RANKS),
-    Same("torch.adaptive_max_pool1d", "adaptive_max_pool", "return_indices=True, rank=1", returns=tag.TENSORS),
-    *(Same(f"F.{name}{rank}d torch.{name}{rank}d", name, f"rank={rank}") for name in _POOLS.split() for rank in _RANKS),
-    *(Same(f"F.dropout{rank}d", "dropout", f"rank={rank}") for rank in _RANKS),
+    *(Rename(f"F.dropout{rank}d", "dropout", f"rank={rank}") for rank in _RANKS),
     *(
         Rule(f"nn.utils.{name}", "x", f"support.per_axis(x, {rank})", returns=tag.SEQUENCE)
         for name, rank in _TUPLES.items()
@@ -99,28 +104,9 @@ FUNCTIONAL: list[Row] = [
     Rule("timm.layers.to_2tuple timm.models.layers.to_2tuple", "x", "support.per_axis(x, 2)", returns=tag.SEQUENCE),
     Rule("nn.utils._ntuple", "n", "lambda size: support.per_axis(size, n)", returns=tag.OTHER),
     Rule("F._Reduction.get_enum", "reduction", "('none', 'mean', 'sum').index(reduction)", returns=tag.INT),
-    Same("nn.utils.weight_norm", "weight_norm", returns=tag.MODULE),
-    Same("nn.utils.spectral_norm", "spectral_norm", returns=tag.MODULE),
-    Same("nn.utils.rnn.pack_padded_sequence", "pack_padded_sequence", returns=tag.OTHER),
-    Same("nn.utils.rnn.pad_packed_sequence", "pad_packed_sequence", returns=tag.TENSORS),
-    Same("nn.utils.rnn.pad_sequence", "pad_sequence"),
-]
-
-# Methods of modules. Those not listed here, such as `parameters` and `train`, are on the support library's `Module`.
-MODULE_METHODS: list[Row] = [
-    Rule("Module.add_module Module.register_module", "input, name, module", "setattr(input, name, module)"),
-    Rule("Module.register_parameter", "input, name, param", "setattr(input, name, param)"),
-    Rule("Module.register_forward_hook", "input, hook", "support.register_forward_hook(input, hook)"),
-    Rule("Module.register_forward_pre_hook", "input, hook", "support.register_forward_pre_hook(input, hook)"),
-    Rule("Module._register_load_state_dict_pre_hook", "input, hook", "setattr(input, 'before_loading', hook)"),
-    Rule("Module.get_submodule", "input, target", "dict(input.named_modules())[target]"),
-    Rule("Module.requires_grad_", "input, requires_grad=...", "support.set_trainable(input, requires_grad)"),
-    Rule("Module.to", "input, dtype", "support.cast_module(input, dtype)", lambda call: call.is_("dtype", tag.DTYPE)),
-    Rule("Module.to Module.cuda", "input, device=None", "input"),
-    Rule("Module.to", "input, device=None, dtype=None", "support.cast_module(input, dtype)"),
-    Rule("Module.cpu Module.share_memory", "input", "input"),
-    Rule("Module.float", "input", "support.cast_module(input, jnp.float32)"),
-    Rule("Module.double", "input", "support.cast_module(input, support.float64)"),
-    Rule("Module.half", "input", "support.cast_module(input, jnp.float16)"),
-    Rule("Module.bfloat16", "input", "support.cast_module(input, jnp.bfloat16)"),
+    Rename("nn.utils.weight_norm", "weight_norm", returns=tag.MODULE),
+    Rename("nn.utils.spectral_norm", "spectral_norm", returns=tag.MODULE),
+    Rename("nn.utils.rnn.pack_padded_sequence", "pack_padded_sequence", returns=tag.OTHER),
+    Rename("nn.utils.rnn.pad_packed_sequence", "pad_packed_sequence", returns=tag.TENSORS),
+    Rename("nn.utils.rnn.pad_sequence", "pad_sequence"),
 ]

@@ -1,9 +1,9 @@
-"""The two kinds of row that the tables hold."""
+"""The two kinds of row that the tables hold, and what a row's condition may ask about a call."""
 
 import ast
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from maxagent.migration import support_library
 from maxagent.migration.protocol import observation as tag
@@ -11,63 +11,82 @@ from maxagent.migration.protocol.observation import Tags
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What a row's condition may ask about a call: its arguments by parameter name, and its result."""
+class CallFacts:
+    """What a row's condition may ask about a call. Arguments go by the names in the row's signature."""
 
-    tags: Mapping[str, Tags]
-    code: Mapping[str, str]
-    result: Tags
+    tags: Mapping[str, Tags]  # By parameter name. A parameter that the call leaves out has no entry.
+    code: Mapping[str, str]  # Each argument as the source writes it.
+    result: Tags  # What was observed of the result, which is nothing if the call never ran.
+    # These three take a parameter's name, and answer for every caller and not only for the examples.
     is_always_floating: Callable[[str], bool]
     has_axes: Callable[[str], bool]
     may_hold_integers: Callable[[str], bool]
 
-    def is_(self, parameter: str, *wanted: str) -> bool:
+    def has_tag(self, parameter: str, *wanted: str) -> bool:
+        """Return whether the argument has any of these tags."""
         return not self.tags.get(parameter, frozenset()).isdisjoint(wanted)
 
+    def is_number(self, parameter: str) -> bool:
+        return self.has_tag(parameter, tag.INT, tag.FLOAT) and not self.has_tag(parameter, tag.TENSOR)
+
     def was_observed(self, parameter: str) -> bool:
-        """For a tensor: whether an example reached it, so that its tags are more than inferred."""
+        """Return whether an example reached this tensor, so that its tags are more than inferred."""
         return bool(tag.tag_values(self.tags.get(parameter, frozenset()), tag.RANK))
 
     def holds_floats(self, parameter: str) -> bool:
-        """By the source, or by the examples where those can be relied on."""
-        was_floating = self.is_(parameter, tag.FLOATING) and not self.may_hold_integers(parameter)
+        """Return whether it holds floats: by the source, or by the examples where those can be relied on."""
+        was_floating = self.has_tag(parameter, tag.FLOATING) and not self.may_hold_integers(parameter)
         return was_floating or self.is_always_floating(parameter)
 
     def literal(self, parameter: str) -> object:
-        """Its value, if it is written as a literal, or else `...`."""
+        """Return the argument's value if it is written as a literal, or else `...`."""
         try:
             return ast.literal_eval(self.code.get(parameter, "..."))
         except (ValueError, SyntaxError):
             return ...
 
     def is_comparison(self, parameter: str) -> bool:
-        """Whether it is written as a comparison, and so holds bools for every caller."""
+        """Return whether the argument is written as a comparison, and so holds bools for every caller."""
         return isinstance(ast.parse(f"({self.code[parameter]})", mode="eval").body, ast.Compare)
+
+
+Condition = Callable[[CallFacts], bool]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Rewrites calls that fit `signature`, PyTorch's own, as `template`. The first row that fits a call wins.
+    """A row that rewrites calls which fit `signature` as `template`.
 
-    `names` holds short names such as `F.relu`; a bare `cos` stands for `torch.cos` and `Tensor.cos`. In-place forms
-    are derived. A parameter whose default is `...` is left out of the template when the call leaves it out. A
-    `*sizes` parameter is spliced in by `*sizes`, and gathered into one sequence by `sizes`.
+    `names` holds short names such as `F.relu`, separated by spaces. A bare `cos` stands for both `torch.cos` and
+    `Tensor.cos`. An in-place form such as `cos_` uses the same rows, unless it has its own.
+
+    `signature` is PyTorch's, with a method's receiver first. A parameter whose default is `...` is left out of the
+    template when the call leaves it out. Arguments such as `device=` are dropped without being listed.
+
+    `template` is a Python expression over the parameters and `jax`, `jnp`, `np`, `nnx`, `support` and `rngs`, the
+    random stream. A `*sizes` parameter is spliced in by `*sizes`, and gathered into one sequence by `sizes`. Brackets
+    and imports are added as they are needed.
     """
 
     names: str
     signature: str
     template: str
-    when: Callable[[Facts], bool] | None = None
-    returns: str = tag.TENSOR
+    _: KW_ONLY
+    when: Condition | None = None  # The row applies only to calls for which this holds.
+    returns: str = tag.TENSOR  # The result's tag, for inference in code that never ran.
+    keeps_dtype: bool = False  # The result has the first argument's dtype, whatever those of the others are.
+    writes_variable: bool = False  # Given an `nnx.Variable` as its first argument, the new code sets it.
 
     @functools.cached_property
     def parameters(self) -> ast.arguments:
+        """The parsed signature."""
         function = ast.parse(f"def rule({self.signature}): ...").body[0]
         assert isinstance(function, ast.FunctionDef)
         return function.args
 
     @functools.cached_property
     def defaults(self) -> dict[str, str]:
+        """The code of each parameter's default, by name."""
         parameters = self.parameters
         pairs = [
             *zip(reversed(parameters.args), reversed(parameters.defaults), strict=False),
@@ -77,26 +96,35 @@ class Rule:
 
     @functools.cached_property
     def mentions(self) -> frozenset[str]:
+        """The names that the template uses."""
         return frozenset(node.id for node in ast.walk(ast.parse(self.template)) if isinstance(node, ast.Name))
 
     @functools.cached_property
     def repeats(self) -> frozenset[str]:
+        """The names that the template uses more than once."""
         names = [node.id for node in ast.walk(ast.parse(self.template)) if isinstance(node, ast.Name)]
         return frozenset(name for name in names if names.count(name) > 1)
 
     @property
     def draws(self) -> bool:
+        """Whether the new code draws random numbers."""
         return "rngs" in self.mentions
 
 
 @dataclass(frozen=True)
-class Same:
-    """The support library has this function with PyTorch's signature, so the call keeps its arguments and layout."""
+class Rename:
+    """A row for an operator that the support library has, as `function`, with PyTorch's signature.
+
+    The call keeps its arguments and its layout. The other fields mean what they do in a `Rule`.
+    """
 
     names: str
     function: str
-    extra: str = ""
+    extra: str = ""  # Keyword arguments to add, such as "rank=2".
+    _: KW_ONLY
     returns: str = tag.TENSOR
+    keeps_dtype: bool = False
+    writes_variable: bool = False
 
     @property
     def draws(self) -> bool:
@@ -105,41 +133,8 @@ class Same:
     @property
     def takes_array(self) -> bool:
         """Whether the first argument must be an array. Any other may be a variable."""
-        return self.returns in (tag.TENSOR, tag.TENSORS) and not self.function.startswith(("init_", "checkpoint"))
+        takes_something_else = self.writes_variable or self.function == "checkpoint"
+        return self.returns in (tag.TENSOR, tag.TENSORS) and not takes_something_else
 
 
-Row = Rule | Same
-
-
-def is_tensor(parameter: str) -> Callable[[Facts], bool]:
-    return lambda call: call.is_(parameter, tag.TENSOR)
-
-
-def has_axes(call: Facts) -> bool:
-    """PyTorch lets axis 0 or -1 of a 0-d tensor be named, where `jnp` raises."""
-    named = [call.literal(parameter) for parameter in ("dim", "dim0", "dim1")]
-    axes = [axis for value in named for axis in (value if isinstance(value, list | tuple) else [value])]
-    return any(isinstance(axis, int) and axis not in (0, -1) for axis in axes) or call.has_axes("input")
-
-
-def promotes_otherwise(*parameters: str) -> Callable[[Facts], bool]:
-    """Whether JAX may find another dtype for these operands than PyTorch does."""
-
-    def condition(call: Facts) -> bool:
-        numbers = [name for name in parameters if call.is_(name, tag.INT, tag.FLOAT) and not call.is_(name, tag.TENSOR)]
-        tensors = [name for name in parameters if name not in numbers]
-        if not tensors or any(call.is_(name, tag.NUMPY_SCALAR) for name in numbers):
-            return True
-        if len(tensors) > 1:
-            return not all(call.was_observed(name) and call.has_axes(name) for name in tensors)
-        (tensor,) = tensors
-        if any(call.is_(name, tag.FLOAT) for name in numbers):
-            return not call.holds_floats(tensor)
-        return call.is_(tensor, tag.BOOLEAN)
-
-    return condition
-
-
-def equals(parameter: str, *spellings: str) -> Callable[[Facts], bool]:
-    """The argument is written as one of these. Strings are spelled with single quotes."""
-    return lambda call: call.code.get(parameter, "").replace('"', "'") in spellings
+Row = Rule | Rename

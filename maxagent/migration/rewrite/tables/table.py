@@ -1,12 +1,26 @@
-"""All the rows, by name."""
+"""The rows of all the tables, by the operator's short name."""
 
 from collections import defaultdict
 
-from maxagent.migration import support_library
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.handlers import autocast, training
-from maxagent.migration.rewrite.tables import arithmetic, creation, functional, layout, libraries
-from maxagent.migration.rewrite.tables.rule import Row, Same
+from maxagent.migration.rewrite.tables import (
+    autocast,
+    constants,
+    conversions,
+    creation,
+    elementwise,
+    functional,
+    indexing,
+    libraries,
+    linear_algebra,
+    modules,
+    reductions,
+    runtime,
+    sampling,
+    shapes,
+    training,
+)
+from maxagent.migration.rewrite.tables.rule import Row
 
 
 def _index(*tables: list[Row]) -> dict[str, list[Row]]:
@@ -20,29 +34,46 @@ def _index(*tables: list[Row]) -> dict[str, list[Row]]:
 
 
 ROWS = _index(
-    *(arithmetic.ELEMENTWISE, arithmetic.REDUCTIONS, arithmetic.LINEAR_ALGEBRA),
-    *(layout.SHAPES, layout.JOINING, layout.INDEXING),
-    *(creation.CREATION, creation.RANDOM, creation.INITIALISERS, creation.CONVERSIONS, creation.RUNTIME),
-    *(functional.FUNCTIONAL, functional.MODULE_METHODS, training.TRAINING, libraries.PLUMBING),
+    elementwise.ELEMENTWISE,
+    reductions.REDUCTIONS,
+    linear_algebra.LINEAR_ALGEBRA,
+    shapes.SHAPES,
+    shapes.JOINING,
+    indexing.INDEXING,
+    creation.CREATION,
+    sampling.RANDOM,
+    sampling.INITIALISERS,
+    conversions.CONVERSIONS,
+    runtime.RUNTIME,
+    functional.FUNCTIONAL,
+    modules.MODULE_METHODS,
+    training.TRAINING,
+    libraries.PLUMBING,
     autocast.AUTOCAST,
-    [Same(f"nn.{name}", name, returns=tag.MODULE) for name in sorted(support_library.layer_names())],
+    modules.LAYERS,
 )
 
 
 def rows_for(name: str) -> list[Row]:
-    """An in-place name, which ends in an underscore, falls back on the rows of the plain one."""
+    """Return an operator's rows, in the order in which to try them.
+
+    An in-place name, which ends in an underscore, falls back on the rows of the plain one.
+    """
     return ROWS.get(name) or ROWS.get(name.removesuffix("_"), [])
 
 
 def is_known(name: str) -> bool:
-    return bool(rows_for(name)) or name in creation.VALUES
+    """Return whether this name of PyTorch's has a translation."""
+    return bool(rows_for(name)) or name in constants.VALUES
 
 
-def result_of(name: str) -> str | None:
-    if creation.VALUES.get(name) in creation.DTYPES.values() and name not in ROWS:
+def result_tag_of(name: str) -> str | None:
+    """Return the tag of what the operator returns, or of the dtype that the name is, or else None."""
+    if constants.VALUES.get(name) in constants.DTYPES.values() and name not in ROWS:
         return tag.DTYPE
     return next((row.returns for row in rows_for(name)), None)
 
 
 def draws(name: str) -> bool:
+    """Return whether the operator's new code may draw random numbers."""
     return any(row.draws for row in rows_for(name))
