@@ -21,7 +21,7 @@ from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.support_library.definitions import read_library
 from maxagent.migration.worker.torch.observer import Observer
-from maxagent.migration.worker.torch.runs import is_tensor, to_numpy
+from maxagent.migration.worker.torch.tensors import is_tensor, to_numpy
 from maxagent.migration.worker.torch.weights import perturb
 
 HEADER = "import copy, math\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
@@ -63,8 +63,8 @@ class Snippet:
 
     def migrated(self):
         """Call it after the PyTorch side has run."""
-        tags = self._observer.report()["snippet.py"]["tags"]
-        self.code = rewrite(self.source, FileObservations({place: frozenset(seen) for place, seen in tags}))
+        tags = self._observer.observations()["snippet.py"].tags
+        self.code = rewrite(self.source, FileObservations(tags))
         namespace = {"__name__": "snippet"}
         exec(self.code, namespace)
         return namespace

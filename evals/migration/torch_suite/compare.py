@@ -185,7 +185,7 @@ class Program:
         tree = observer.instrument("snippet.py", self.source, ast.parse(self.source))
         with contextlib.suppress(Exception):
             _defined(compile(tree, "", "exec"))(*(tensor.detach().clone() for tensor in tensors))
-        return frozenset((place, frozenset(seen)) for place, seen in observer.report()["snippet.py"]["tags"])
+        return frozenset(observer.observations()["snippet.py"].tags.items())
 
     def migrate(self, observations: Observations) -> str:
         if observations not in self._migrations:

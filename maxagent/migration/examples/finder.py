@@ -1,6 +1,6 @@
-"""Turning what the children found into an examples file."""
+"""Finding examples when the user gave none, and writing them as an examples file."""
 
-import json
+import functools
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -9,13 +9,18 @@ from pathlib import Path
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.migration.examples.recording import Examples, staged, torch_job
+from maxagent.migration import entries
+from maxagent.migration.examples.jobs import project_job, readable_root, split_variables
+from maxagent.migration.examples.recording import Examples
 from maxagent.migration.project.commands import prepare_command
 from maxagent.migration.project.tree import SourceTree
+from maxagent.migration.protocol.calls import InferExamplesRequest, RecordCallsRequest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.found_examples import FOUND_FILE
+from maxagent.migration.protocol.found_examples import FoundExample, read_found
 
 _SECONDS_PER_FILE = 120
+_FILES_PER_CHILD = 8
+_MOST_CHILDREN = 4
 _COMMAND_SECONDS = 600
 _HEADER = '''"""Examples that maxagent {how}. Edit them, and pass this file to --examples."""
 
@@ -28,61 +33,65 @@ def examples():
 '''
 
 
-def _as_examples(found: Sequence[str], how: str, libraries: Sequence[str] = ()) -> Examples:
-    lines = "".join(f"    yield {example}\n" for example in dict.fromkeys(found))
-    imports = "".join(f"import {name}\n" for name in libraries if f"{name}." in lines)
-    return Examples(_HEADER.format(how=how, imports=imports) + lines, EXAMPLES_FILE, is_users=False)
-
-
-def with_examples(examples: Examples | None, more: Sequence[str], remark: str = "") -> Examples:
-    """`examples` are found ones, whose function ends their file."""
-    start = examples.source if examples else _HEADER.format(how="found", imports="")
-    lines = [f"# {remark}"] * bool(remark) + [f"yield {example}" for example in more]
-    return Examples(start + "".join(f"    {line}\n" for line in lines), EXAMPLES_FILE, is_users=False)
-
-
-def _read_found(folder: Path) -> list[dict[str, str]]:
-    file = folder / FOUND_FILE
-    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()] if file.exists() else []
-
-
 def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
-    """From `get_inputs`, factories, calls in the source, defaults, annotations and shape errors."""
+    """Guess examples from `get_inputs`, factories, calls in the source, defaults, annotations and shape errors."""
     paths = [path for path, source in tree.sources.items() if "class " in source]
-    root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
-
-    def search(share: list[str]) -> list[dict[str, str]]:
-        found = []
-        while share:  # A file that kills the child is passed over.
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            arguments = {"root": str(root), "package": tree.package, "paths": share}
-            limits = sandbox.Limits(seconds=_SECONDS_PER_FILE * len(share))
-            entry = "maxagent.migration.worker.discovery.inference:search"
-            outcome = sandbox.run_named(torch_job(tree, entry, arguments, folder, (root,), limits))
-            found += _read_found(folder)
-            share = share[share.index(outcome.stage) + 1 :] if outcome.status != "ok" and outcome.stage in share else []
-        return found
-
-    children = min(sandbox.usable_cpus(), 4, 1 + len(paths) // 8)
+    root = readable_root(tree, Path(tempfile.mkdtemp(dir=scratch)))
+    children = min(sandbox.usable_cpus(), _MOST_CHILDREN, 1 + len(paths) // _FILES_PER_CHILD)
+    shares = [paths[index::children] for index in range(children)]
+    search = functools.partial(_search_files, tree, root, scratch)
     with ThreadPoolExecutor(children) as threads:
-        shares = threads.map(search, [paths[index::children] for index in range(children)])
-        found = sorted((one for share in shares for one in share), key=lambda one: one["file"])
-    return _as_examples([one["example"] for one in found], "inferred from the source") if found else None
+        found = [example for examples in threads.map(search, shares) for example in examples]
+    found.sort(key=lambda example: example.file)
+    return _as_examples(found, "inferred from the source") if found else None
+
+
+def _search_files(tree: SourceTree, root: Path, scratch: Path, paths: list[str]) -> list[FoundExample]:
+    """If a file ends the child, another child goes on from the next file."""
+    found = []
+    while paths:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        job = project_job(tree, folder, [root], sandbox.Limits(seconds=_SECONDS_PER_FILE * len(paths)))
+        outcome = sandbox.run(entries.infer_examples, InferExamplesRequest(root, tree.package, paths), job)
+        found += read_found(folder)
+        if outcome.status == "ok" or outcome.stage not in paths:
+            break
+        paths = paths[paths.index(outcome.stage) + 1 :]
+    return found
 
 
 def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:
-    """The command runs confined, in a copy of the source, so that it may write there."""
+    """Take examples from the calls that `command` makes. It runs confined, in a copy of the source."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    place = prepare_command(tree, command, folder)
-    arguments = {"words": place.words, "root": str(place.root), "package": tree.package, "python": sys.executable}
-    arguments |= {"included": list(tree.included.packages)}
-    entry = "maxagent.migration.worker.discovery.call_recorder:run_command"
-    limits = sandbox.Limits(seconds=_COMMAND_SECONDS)
-    outcome = sandbox.run_named(torch_job(tree, entry, arguments, folder, place.readable, limits))
-    if found := _read_found(folder):
-        return _as_examples([one["example"] for one in found], "recorded from your command", tree.included.packages)
-    last_words = outcome.problem or next(iter(reversed(outcome.printed.strip().splitlines())), "it printed nothing")
+    prepared = prepare_command(tree, command, folder)
+    variables, words = split_variables(prepared.words)
+    included = list(tree.included.packages)
+    request = RecordCallsRequest(prepared.root, tree.package, words, variables, Path(sys.executable), included)
+    job = project_job(tree, folder, prepared.readable, sandbox.Limits(seconds=_COMMAND_SECONDS))
+    outcome = sandbox.run(entries.record_calls, request, job)
+    if found := read_found(folder):
+        return _as_examples(found, "recorded from your command", included)
+    printed_lines = outcome.printed.strip().splitlines() or ["it printed nothing"]
+    clue = outcome.problem or printed_lines[-1]
     raise InputError(
-        f"--observe {command!r} called no module of {tree.root} that could be written down ({last_words[:300]}). "
+        f"--observe {command!r} called no module of {tree.root} that could be written down ({clue[:300]}). "
         "It runs in a copy of SRC with no network. Fix the command, or pass --examples FILE.py."
     )
+
+
+def with_examples(examples: Examples | None, more: Sequence[str], remark: str = "") -> Examples:
+    """Append `more` under the comment `remark`. `examples` must be found ones, whose function ends their file."""
+    start = examples.source if examples else _HEADER.format(how="found", imports="")
+    comment = f"    # {remark}\n" if remark else ""
+    return Examples(start + comment + _yield_lines(more), EXAMPLES_FILE, is_users=False)
+
+
+def _as_examples(found: Sequence[FoundExample], how: str, libraries: Sequence[str] = ()) -> Examples:
+    distinct = dict.fromkeys(example.code for example in found)
+    body = _yield_lines(list(distinct))
+    imports = "".join(f"import {name}\n" for name in libraries if f"{name}." in body)
+    return Examples(_HEADER.format(how=how, imports=imports) + body, EXAMPLES_FILE, is_users=False)
+
+
+def _yield_lines(examples: Sequence[str]) -> str:
+    return "".join(f"    yield {example}\n" for example in examples)

@@ -1,88 +1,49 @@
-"""Running the original in the sandbox."""
+"""Recording what the original does on its examples, in a child that runs it under PyTorch."""
 
-import os
 import re
-import shutil
-import ssl
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
+from maxagent.migration import entries
+from maxagent.migration.examples.jobs import project_job, readable_root, run_past_fatal_stages
 from maxagent.migration.project.tree import SourceTree
-from maxagent.migration.protocol.cases import EXAMPLES_FILE, HANG_FILE, TORCH_ENVIRONMENT, Case
+from maxagent.migration.protocol.calls import Focus, RecordReply, RecordRequest
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
+from maxagent.migration.protocol.stages import FatalStages
 
 _SECONDS = 3600
-_PRELOAD = ("maxagent.migration.worker.torch.preload",)
+_SCRATCH_BYTES = 32 * 2**30
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`origin` is how to refer to the file in a message. A user's own examples must all run; found ones need not."""
+    """An examples file: Python whose `examples()` yields `(module, args, kwargs)`."""
 
     source: str
-    origin: str
-    is_users: bool = True
+    origin: str  # How a message refers to the file.
+    is_users: bool = True  # A user's own examples must all run. Those that maxagent found need not.
 
 
 @dataclass(frozen=True)
 class Recording:
-    """`skipped` names files of which some top-level statement failed, with the first failure in each."""
+    """What PyTorch computed on the examples, and what running them showed about the source."""
 
-    folder: Path
+    folder: Path  # It holds the cases' arrays.
     cases: list[Case] = field(default_factory=list)
     observations: dict[str, FileObservations] = field(default_factory=dict)
-    skipped: dict[str, RaisedError] = field(default_factory=dict)
+    skipped: dict[str, RaisedError] = field(default_factory=dict)  # Each file's first top-level failure.
     problem: str | None = None  # Why examples that maxagent found could not be run after all.
     libraries: list[str] = field(default_factory=list)  # Outside the project, those whose layers the examples built.
-    fatal: dict[str, str] = field(default_factory=dict)  # The stages that PyTorch's process did not survive, and why.
+    fatal: FatalStages = field(default_factory=dict)  # What PyTorch's process did not survive.
 
     @property
     def notes(self) -> list[str]:
+        """A sentence for the report on each example that PyTorch did not survive."""
         return [f"Nothing was compared in {case.where_lost}." for case in self.cases if case.is_lost]
-
-
-@dataclass(frozen=True)
-class Focus:
-    """By example, the submodules to examine alone. JAX could not build the examples in `unbuilt`."""
-
-    paths: dict[int, list[str]]
-    unbuilt: list[int]
-
-
-def model_access(tree: SourceTree, folder: Path) -> tuple[tuple[Path, ...], dict[str, str]]:
-    """With a library included, a child in `folder` may read the models on this machine, but not the Hub's token."""
-    if not tree.included.packages:
-        return (), {}
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().resolve()
-    for written, checkpoint in tree.included.checkpoints.items():
-        if not (link := folder / written).exists() and ".." not in link.parts:
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(checkpoint)
-    # The Hub's client loads the system's public certificates even when it is offline.
-    trusted = ssl.get_default_verify_paths()
-    shared = (Path(one).resolve() for one in (cache, trusted.openssl_cafile, trusted.openssl_capath))
-    readable = (*filter(Path.exists, shared), *tree.included.checkpoints.values())
-    return readable, {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
-
-
-def torch_job(
-    tree: SourceTree,
-    entry: str,
-    arguments: Mapping[str, Any],
-    folder: Path,
-    readable: tuple[Path, ...],
-    limits: sandbox.Limits,
-) -> sandbox.NamedJob:
-    """For a child that runs the original."""
-    models, settings = model_access(tree, folder)
-    readable = (*readable, *models)
-    return sandbox.NamedJob(entry, arguments, folder, readable, TORCH_ENVIRONMENT | settings, limits, _PRELOAD)
 
 
 def record(
@@ -90,80 +51,65 @@ def record(
     examples: Examples,
     folder: Path,
     focus: Focus | None = None,
-    fatal: Mapping[str, str] | None = None,
+    known_fatal: FatalStages | None = None,
 ) -> Recording:
-    """`folder` is created, and keeps the arrays while the recording is used. Stages in `fatal` are left out."""
-    root, fatal = staged(tree, folder.with_suffix(".source")), dict(fatal or {})
-    arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "libraries": tree.included.origins}
-    arguments |= {"examples": examples.source, "fatal": fatal}
-    arguments |= {"focus": focus and focus.paths, "unbuilt": focus.unbuilt if focus else []}
-    limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=32 * 2**30)
-    entry = "maxagent.migration.worker.torch.record:record"
-    outcome = run_past_fatal_stages(lambda: torch_job(tree, entry, arguments, folder, (root,), limits), folder, fatal)
-    if outcome.status != "ok" and (focus is not None or not examples.is_users):
-        return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
+    """Run the examples under PyTorch, or with a `focus` some of their submodules.
+
+    `folder` is created, and must stay while the recording is used. Raises `InputError` if a user's examples fail.
+    """
+    root = readable_root(tree, folder.with_suffix(".source"))
+    limits = sandbox.Limits(seconds=_SECONDS, scratch_bytes=_SCRATCH_BYTES)
+
+    def run_child(fatal: FatalStages) -> sandbox.Outcome[RecordReply]:
+        request = RecordRequest(root, tree.package, examples.source, focus, tree.included.origins, fatal)
+        return sandbox.run(entries.record_examples, request, project_job(tree, folder, [root], limits))
+
+    outcome, fatal = run_past_fatal_stages(run_child, folder, known_fatal or {})
+    must_work = examples.is_users and focus is None
     if outcome.status != "ok":
-        raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}. Use fewer and smaller examples.")
-    report = outcome.result
-    skipped = {path: RaisedError(**error) for path, error in report["skipped"].items()}
-    cases = [Case(**case) for case in report.get("cases", ())]
-    if focus is None and examples.is_users:
-        _require_working(examples, report.get("error"), cases, skipped)
-    observations = read_observations(report.get("observations", {}))
-    libraries = report.get("libraries", [])
-    return Recording(folder, cases, observations, skipped, report.get("error"), libraries, fatal)
-
-
-def run_past_fatal_stages(job: Callable[[], sandbox.NamedJob], folder: Path, fatal: dict[str, str]) -> sandbox.Outcome:
-    """Each child starts over in a new `folder`. The stage that one dies in joins `fatal`, for the next to skip."""
-    while True:
-        folder.mkdir()
-        outcome = sandbox.run_named(job())
-        if outcome.status not in ("memory", "crashed") or not outcome.stage or outcome.stage in fatal:
-            return outcome
-        fatal[outcome.stage] = how_it_ended(outcome, folder)
-        shutil.rmtree(folder)
-
-
-def how_it_ended(outcome: sandbox.Outcome, folder: Path) -> str:
-    hang = folder / HANG_FILE
-    return "hung" if hang.is_file() and hang.stat().st_size else outcome.problem
-
-
-def read_observations(report: dict[str, Any]) -> dict[str, FileObservations]:
-    return {
-        path: FileObservations({tuple(place): frozenset(tags) for place, tags in seen["tags"]}, seen["unrun_lines"])
-        for path, seen in report.items()
-    }
+        if must_work:
+            raise InputError(f"Under PyTorch, {examples.origin} {outcome.problem}. Use fewer and smaller examples.")
+        return Recording(folder, problem=f"under PyTorch the examples {outcome.problem}")
+    reply = outcome.reply
+    if must_work:
+        _require_working(examples, reply)
+    problem = str(reply.error) if reply.error else None
+    return Recording(folder, reply.cases, reply.observations, reply.skipped, problem, reply.libraries, fatal)
 
 
 def with_observations(recording: Recording, more: dict[str, FileObservations]) -> Recording:
-    """From another run of the same source."""
+    """The recording, with what another run of the same source has shown."""
     merged = dict(recording.observations)
-    for path, seen in more.items():
-        known = merged.get(path, seen)
-        tags = seen.tags | {place: one | seen.tags.get(place, one) for place, one in known.tags.items()}
-        merged[path] = FileObservations(tags, sorted(set(known.unrun_lines) & set(seen.unrun_lines)))
+    for path, observations in more.items():
+        merged[path] = merged.get(path, observations).joined_with(observations)
     return replace(recording, observations=merged)
 
 
-def staged(tree: SourceTree, folder: Path) -> Path:
-    """The folder that a child may read. A lone file may lie in the user's home, so it is copied out."""
-    if not tree.is_one_file:
-        return tree.root
-    for path in tree.sources:
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(tree.root / path, folder / path)
-    return folder
+def _require_working(examples: Examples, reply: RecordReply) -> None:
+    problem = _first_problem(reply)
+    if problem is None:
+        return
+    problem = problem.replace(EXAMPLES_FILE, examples.origin)
+    sentences = [f"{examples.origin} does not run under PyTorch: {problem}."]
+    if reply.skipped:
+        path, error = next(iter(reply.skipped.items()))
+        sentences.append(f"Before that, importing {path} raised {error}.")
+    if _is_failed_download(problem):
+        sentences.append(
+            "Examples run without a network: pass --include, and fetch the model first with `hf download`."
+        )
+    raise InputError(" ".join([*sentences, "Fix it and migrate again."]))
 
 
-def _require_working(examples: Examples, error: str | None, cases: list[Case], skipped: dict[str, RaisedError]) -> None:
-    raising = (case for case in cases if case.error and not case.is_lost)
-    failures = [f"example {case.example + 1} ({case.name}) raised {case.error}" for case in raising]
-    problem = error or next(iter(failures), None) or (None if cases else "examples() yielded nothing")
-    if problem:
-        earlier = "".join(f" Before that, importing {path} raised {why}." for path, why in list(skipped.items())[:1])
-        problem = problem.replace(EXAMPLES_FILE, examples.origin)
-        if re.search("huggingface|offline mode|local cache", problem, re.IGNORECASE):
-            earlier += " Examples run without a network: pass --include, and fetch the model first with `hf download`."
-        raise InputError(f"{examples.origin} does not run under PyTorch: {problem}.{earlier} Fix it and migrate again.")
+def _first_problem(reply: RecordReply) -> str | None:
+    if reply.error:
+        return str(reply.error)
+    for case in reply.cases:
+        if case.error and not case.is_lost:
+            return f"example {case.example + 1} ({case.name}) raised {case.error}"
+    return None if reply.cases else "examples() yielded nothing"
+
+
+def _is_failed_download(message: str) -> bool:
+    """Libraries pass the Hub's errors on as a plain `OSError` or `RuntimeError`, so only their words tell."""
+    return re.search("huggingface|offline mode|local cache", message, re.IGNORECASE) is not None

@@ -3,21 +3,23 @@
 import ast
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.migration.examples.recording import Examples, run_past_fatal_stages, staged, torch_job
+from maxagent.migration import entries
+from maxagent.migration.examples.jobs import project_job, readable_root, run_past_fatal_stages
+from maxagent.migration.examples.recording import Examples
 from maxagent.migration.libraries.licences import notices_of
 from maxagent.migration.project.tree import Included, SourceTree
 from maxagent.migration.protocol import plumbing
+from maxagent.migration.protocol.calls import ExcerptReply, ExcerptRequest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.stages import FatalStages
 from maxagent.source_files import parse_source
 
 _SECONDS = 1800
@@ -52,21 +54,38 @@ def _checkpoints_named(sources: Iterable[str], root: Path) -> dict[str, Path]:
 
 
 def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) -> SourceTree:
-    folder, packages = Path(tempfile.mkdtemp(dir=scratch)) / "child", tree.included.packages
-    root = staged(tree, Path(tempfile.mkdtemp(dir=scratch)))
-    sources = {**tree.sources, **({EXAMPLES_FILE: examples.source} if examples else {})}
-    checkpoints = _checkpoints_named(sources.values(), tree.root)
-    tree = dataclasses.replace(tree, included=dataclasses.replace(tree.included, checkpoints=checkpoints))
-    arguments: dict[str, Any] = {"root": str(root), "package": tree.package, "sources": sources, "packages": packages}
-    arguments |= {"examples": examples and examples.source, "fatal": {}}
-    entry = "maxagent.migration.worker.libraries.reach:excerpt"
-    job = functools.partial(torch_job, tree, entry, arguments, folder, (root,), sandbox.Limits(seconds=_SECONDS))
-    outcome = run_past_fatal_stages(job, folder, arguments["fatal"])
-    if problem := outcome.problem if outcome.status != "ok" else outcome.result.get("error"):
-        raise InputError(f"Cannot follow the examples into {', '.join(packages)}: {problem}. Fix that first.")
-    homes = tuple(map(plumbing.migrated_name, packages))
-    if not all(path.startswith(homes) and ".." not in path for path in outcome.result["sources"]):
+    """The tree, with what its examples reach in the libraries that it includes."""
+    sources = dict(tree.sources)
+    if examples:
+        sources[EXAMPLES_FILE] = examples.source
+    included = dataclasses.replace(tree.included, checkpoints=_checkpoints_named(sources.values(), tree.root))
+    excerpts = _cut_excerpts(dataclasses.replace(tree, included=included), sources, examples, scratch)
+    homes = tuple(map(plumbing.migrated_name, included.packages))
+    if not all(path.startswith(homes) and ".." not in path for path in excerpts.sources):
         raise InputError("The examples changed where the libraries lie. Use examples that only build models.")
-    used = [name for name in packages if any(path.startswith(f"{name}_jax") for path in outcome.result["sources"])]
-    notices = {path: content for name in used for path, content in notices_of(name).items()}
-    return dataclasses.replace(tree, included=dataclasses.replace(tree.included, **outcome.result, notices=notices))
+    used = [name for name in included.packages if any(path.startswith(f"{name}_jax") for path in excerpts.sources)]
+    included = dataclasses.replace(
+        included,
+        sources=excerpts.sources,
+        origins=excerpts.origins,
+        relinked=excerpts.relinked,
+        unreached=excerpts.unreached,
+        notices={path: content for name in used for path, content in notices_of(name).items()},
+    )
+    return dataclasses.replace(tree, included=included)
+
+
+def _cut_excerpts(tree: SourceTree, sources: dict[str, str], examples: Examples | None, scratch: Path) -> ExcerptReply:
+    folder, packages = Path(tempfile.mkdtemp(dir=scratch)) / "child", list(tree.included.packages)
+    root = readable_root(tree, Path(tempfile.mkdtemp(dir=scratch)))
+
+    def run_child(fatal: FatalStages) -> sandbox.Outcome[ExcerptReply]:
+        request = ExcerptRequest(root, tree.package, sources, examples.source if examples else None, packages, fatal)
+        job = project_job(tree, folder, [root], sandbox.Limits(seconds=_SECONDS))
+        return sandbox.run(entries.excerpt_libraries, request, job)
+
+    outcome, _ = run_past_fatal_stages(run_child, folder, {})
+    problem = outcome.reply.problem if outcome.status == "ok" else outcome.problem
+    if problem:
+        raise InputError(f"Cannot follow the examples into {', '.join(packages)}: {problem}. Fix that first.")
+    return outcome.reply

@@ -11,7 +11,7 @@ import numpy as np
 from maxagent.migration.project.layout import PARITY_TESTS_FOLDER
 from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.differences import scale_of
-from maxagent.migration.verify.comparison import tolerance_for
+from maxagent.migration.verify.trial_comparison import tolerance_for
 from maxagent.migration.verify.verification import CaseResult
 from maxagent.source_files import encode_source
 
@@ -81,7 +81,7 @@ def _stored(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[st
                 "scale": scale_of(results[item.name]),
             }
             for item in trial.expected
-            if item.name.startswith("output") or item.name in result.parity.repeatable_attributes
+            if item.label.kind == "output" or item.name in result.parity.repeatable_attributes
         },
     }
     return plan, arrays

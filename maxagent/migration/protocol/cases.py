@@ -1,108 +1,111 @@
-"""What the two sides of a verification tell the verifier. Arrays travel beside these records, never as pickles."""
+"""What was recorded under PyTorch, and how its replay under JAX went.
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal
+A case is one module with its arguments, and a trial is one call of it. Arrays lie in files beside these records.
+The files under `GIVEN_FOLDER` are all that the JAX child may read, so it never sees what PyTorch computed.
+"""
 
-import numpy as np
+from typing import Any, Literal, NamedTuple
+
 from pydantic import BaseModel, ConfigDict
 
-from maxagent.migration.protocol.arrays import load_arrays, save_arrays
-from maxagent.migration.protocol.differences import finite_difference, mask_weights
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.labels import ResultLabel
 
 EXAMPLES_FILE = "maxagent_examples.py"
-HANG_FILE = ".hang"  # A child that had to be ended in native code leaves its traceback here.
-TORCH_ENVIRONMENT = {
-    # TorchScript would compile the source as it is on disk, where nothing observes it.
-    "PYTORCH_JIT": "0",
-    "TORCHDYNAMO_DISABLE": "1",
-    # Python runs between any two of a trial's operations, and threads that spin meanwhile take a core each.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors come and go, and would each be faulted in page by page.
-}
+GIVEN_FOLDER = "given"
+RESULTS_FOLDER = "results"
 
 # The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
 PrecisionRun = Literal["bfloat16", "drift"]
-PRECISION_SECONDS = 120
 
 
-class _Record(BaseModel):
+class FloatSafeModel(BaseModel):
+    """A record whose infinities and NaNs survive JSON."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
 
-class Expected(_Record):
-    """One array that PyTorch computed, and how far it moved in runs whose numbers were off by a rounding.
+class WeightStatistics(FloatSafeModel):
+    """A summary of one freshly initialised weight, from which a wrong initialiser can be told."""
 
-    `dtype` is None for what was no tensor, such as a Python number.
-    """
-
-    name: str
-    dtype: str | None = None
-    largest_noise: float
-    total_noise: float
-
-    @classmethod
-    def of(
-        cls, name: str, dtype: str | None, array: np.ndarray, twins: list[np.ndarray | None], inherited: float = 0
-    ) -> "Expected":
-        """`inherited` is the noise that a buffer or an attribute brings from earlier calls."""
-        alike = [twin for twin in twins if twin is not None and twin.shape == array.shape]
-        if len(alike) < len(twins):
-            return cls(name=name, dtype=dtype, largest_noise=np.inf, total_noise=np.inf)
-        gap = np.max([finite_difference(array, twin) for twin in alike], axis=0)
-        gap = np.where(np.isfinite(array), gap, 0)
-        largest = float(np.max(gap * mask_weights(array), initial=0)) + inherited
-        return cls(name=name, dtype=dtype, largest_noise=largest, total_noise=float(np.linalg.norm(gap.reshape(-1))))
+    size: int
+    mean: float
+    deviation: float
 
 
-class Trial(_Record):
-    """One call. A case's trials run in order on one model, so state carries over as it would in use.
+class WeightRecipe(NamedTuple):
+    """How a large weight was drawn, so that the parity tests can draw it again and need not store it."""
 
-    Those that take gradients or try an edge leave no trace. `dtypes` are those in which JAX gets the inputs.
+    seed: int
+    shape: list[int]
+    mean: float
+    deviation: float
+
+
+class ExpectedResult(FloatSafeModel):
+    """One array that PyTorch computed, and how far it moved in reruns whose numbers were off by a rounding."""
+
+    label: ResultLabel
+    dtype: str | None = None  # None for what was no tensor, such as a Python number.
+    largest_noise: float  # The most that any one element moved.
+    total_noise: float  # The norm of all the movements.
+
+    @property
+    def name(self) -> str:
+        return self.label.name
+
+
+class ActualResult(FloatSafeModel):
+    """One array that JAX computed. Its dtype is noted here, since NumPy's files cannot hold them all."""
+
+    label: ResultLabel
+    dtype: str
+
+
+class Trial(FloatSafeModel):
+    """One call of a case's module. The trials run in order on one model, so state carries over as it would in use.
+
+    Those that take gradients or try an edge case leave the model as they found it.
     """
 
     index: int = 0
-    description: str
+    description: str  # It begins a message, as in "in train mode".
     training: bool = False
     gradients: bool = False
     is_edge: bool = False
-    dtypes: list[str] = []
-    shapes: list[list[int]] = []
-    epsilon: float = 0.0
+    dtypes: list[str] = []  # Those in which JAX gets the inputs.
+    shapes: list[list[int]] = []  # Those of the inputs.
+    epsilon: float = 0.0  # That of the narrowest float dtype in the call.
     attributes: list[str] = []  # The paths of those that the call changes.
-    cotangents: dict[str, float] = {}  # The weight of each output and attribute in the loss.
-    expected: list[Expected] = []
-
-    @property
-    def is_isolated(self) -> bool:
-        return self.gradients or self.is_edge
+    cotangents: dict[str, float] = {}  # The weight of each output and attribute in the loss, by its name.
+    expected: list[ExpectedResult] = []
 
 
-class Construction(_Record):
-    """How a part was built. `tree` has its constructor's arguments, if they can be written down."""
+class Construction(FloatSafeModel):
+    """How a submodule was built, so that JAX can build it although it cannot build its parent."""
 
-    tree: Any = None
-    dtypes: list[str] = []
-    statistics: dict[str, list[float]] = {}  # Of its weights, before its parents initialised them again.
+    argument_tree: Any = None  # The constructor's arguments, if `trees.encode` could write them all down.
+    dtypes: list[str] = []  # Those of the arrays among them.
+    statistics: dict[str, WeightStatistics] = {}  # Of its weights, before its parents initialised them again.
 
 
-class Case(_Record):
-    """The submodule at `path` of an example's model. `classes` gives the project's (file, class) behind each part."""
+class Case(FloatSafeModel):
+    """One module of one example, with the trials that PyTorch put it through."""
 
     number: int
-    example: int
-    path: str
-    name: str
+    example: int  # Its place among those that `examples()` yields.
+    path: str  # That of the submodule within the example's model, or "" for the whole.
+    name: str  # That of its class.
+    # By the path of each part, the file and the name of its class and its bases, as far as they are the project's.
     classes: dict[str, list[tuple[str, str]]]
-    error: str | None = None
+    error: str | None = None  # Why PyTorch could not run it.
     is_lost: bool = False  # The `error` is no exception: it crashed, hung or ran out of memory.
     construction: Construction | None = None  # For a part of a model that JAX could not build.
-    argument_tree: Any = None
+    argument_tree: Any = None  # The call's arguments, from `trees.encode`.
     trials: list[Trial] = []
-    fresh_statistics: dict[str, list[float]] = {}
+    fresh_statistics: dict[str, WeightStatistics] = {}
     call_sites: dict[str, str] = {}  # Every submodule that was called, with the line if it is in the project.
-    seeded_weights: dict[str, tuple[int, list[int], float, float]] = {}
+    seeded_weights: dict[str, WeightRecipe] = {}
     draws_in_eval: bool = False
     changes_inputs: bool = False
     notes: list[str] = []
@@ -110,69 +113,47 @@ class Case(_Record):
 
     @property
     def where_lost(self) -> str:
-        """What befell a case that `is_lost`."""
+        """A phrase for what befell a case that `is_lost`."""
         return f"example {self.example + 1}, where PyTorch {self.error}"
 
     @property
-    def weights_file(self) -> str:
-        return f"given/{self.number}-weights.npz"
-
-    @property
-    def construction_file(self) -> str:
-        return f"given/{self.number}-construction.npz"
-
-    @property
     def stage(self) -> str:
+        """What the JAX child announces while it replays the trials."""
         return f"case {self.number}"
 
     @property
     def precision_stage(self) -> str:
+        """What the JAX child announces while it makes the precision runs."""
         return f"case {self.number} in bfloat16"
 
-    def inputs_file(self, trial: Trial) -> str:
-        return f"given/{self.number}-{trial.index}.npz"
+    @property
+    def weights_file(self) -> str:
+        return f"{GIVEN_FOLDER}/{self.number}-weights.npz"
 
-    def results_file(self, trial: Trial) -> str:
-        return f"results/{self.number}-{trial.index}.npz"
+    @property
+    def construction_file(self) -> str:
+        return f"{GIVEN_FOLDER}/{self.number}-construction.npz"
 
     @property
     def replay_file(self) -> str:
         return f"{self.number}.json"
 
+    def inputs_file(self, trial: Trial) -> str:
+        return f"{GIVEN_FOLDER}/{self.number}-{trial.index}.npz"
 
-class Outputs(_Record):
-    """What one side's precision run returned or raised. It lies among its results, which the other never sees."""
-
-    finished: bool = True
-    error: str | None = None
-    dtypes: dict[str, str] = {}
-    # In train mode. None if the run there raised, as `training_error` then says.
-    training_dtypes: dict[str, str] | None = None
-    training_error: str | None = None
-    spread: dict[str, float] = {}  # PyTorch's largest error for each result, over runs that round in other ways.
-
-    def save(self, folder: Path, case: Case, run: PrecisionRun, arrays: Mapping[str, np.ndarray] | None = None) -> None:
-        save_arrays(folder, f"results/{case.number}-{run}.npz", arrays or {})
-        (folder / f"results/{case.number}-{run}.json").write_text(self.model_dump_json())
-
-    @classmethod
-    def load(cls, folder: Path, case: Case, run: PrecisionRun) -> tuple["Outputs", dict[str, np.ndarray]]:
-        try:
-            outputs = cls.model_validate_json((folder / f"results/{case.number}-{run}.json").read_text())
-        except (OSError, ValueError):  # The child died or ran out of time.
-            return cls(finished=False), {}
-        return outputs, load_arrays(folder, f"results/{case.number}-{run}.npz")
+    def results_file(self, trial: Trial) -> str:
+        return f"{RESULTS_FOLDER}/{self.number}-{trial.index}.npz"
 
 
-class Replay(_Record):
-    """How a case went in JAX. `error` is what was raised, in `trial` or else while building the model."""
+class CaseReplay(FloatSafeModel):
+    """How a case went under JAX. The child writes it to the case's `replay_file`, where it outlasts a later crash."""
 
-    finished: dict[int, dict[str, str]] = {}  # By trial, the dtypes of its results.
-    trial: int | None = None
-    error: RaisedError | None = None
-    weights_error: str | None = None
-    jit_error: str | None = None
-    gradient_error: str | None = None
-    fresh_statistics: dict[str, list[float]] = {}
-    streams_differ: bool = True
-    skipped: dict[str, RaisedError] = {}
+    finished: dict[int, list[ActualResult]] = {}  # By the trial's index.
+    trial: int | None = None  # The last one that was begun. None if the model was never built.
+    error: RaisedError | None = None  # What ended the replay.
+    weights_error: str | None = None  # Why PyTorch's weights do not fit the model.
+    jit_error: str | None = None  # Why it runs only eagerly.
+    gradient_error: str | None = None  # Why JAX cannot differentiate it.
+    fresh_statistics: dict[str, WeightStatistics] = {}
+    streams_differ: bool = True  # No two of its layers start from the same random key.
+    skipped: dict[str, RaisedError] = {}  # The first top-level statement that failed in each file.

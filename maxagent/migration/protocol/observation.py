@@ -1,6 +1,9 @@
 """What running the original showed about each expression. The observer writes these tags and the rules read them."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainSerializer
 
 # First line, first column, last line, last column. Columns count characters.
 Position = tuple[int, int, int, int]
@@ -57,12 +60,32 @@ RECEIVER = "self"
 
 
 def tag_values(tags: Tags, prefix: str) -> set[str]:
+    """What follows `prefix` in each of the tags that carry a value, such as `RANK`."""
     return {tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)}
+
+
+def _as_pairs(tags: dict[Position, Tags]) -> list[tuple[Position, list[str]]]:
+    return [(position, sorted(seen)) for position, seen in tags.items()]
+
+
+def _from_pairs(pairs: Any) -> dict[Any, Any]:
+    return {tuple(position): seen for position, seen in pairs}
+
+
+# A key in JSON must be text, so this mapping crosses the process boundary as a list of pairs.
+TagsByPosition = Annotated[dict[Position, Tags], PlainSerializer(_as_pairs), BeforeValidator(_from_pairs)]
 
 
 @dataclass
 class FileObservations:
-    """`unrun_lines` are the first lines of statements that no example ran."""
+    """What running the examples showed about one file."""
 
-    tags: dict[Position, Tags] = field(default_factory=dict)
-    unrun_lines: list[int] = field(default_factory=list)
+    tags: TagsByPosition = field(default_factory=dict)  # Of every value that each expression had.
+    unrun_lines: list[int] = field(default_factory=list)  # The first line of each statement that never ran.
+
+    def joined_with(self, other: "FileObservations") -> "FileObservations":
+        """What this run and another of the same file showed together."""
+        tags = dict(other.tags)
+        for position, seen in self.tags.items():
+            tags[position] = seen | tags.get(position, seen)
+        return FileObservations(tags, sorted(set(self.unrun_lines) & set(other.unrun_lines)))

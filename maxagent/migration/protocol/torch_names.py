@@ -10,6 +10,7 @@ _TORCH_LIBRARIES = (
 )
 _PREFIXES = tuple(f"{library}." for library in _TORCH_LIBRARIES.split())
 
+# Each pattern and its replacement, applied in turn.
 _SHORTENINGS = (
     (r"^torch\.nn\.modules\.utils\b", "nn.utils"),
     (r"^torch\.nn\.(modules|parameter)(\.[a-z]\w*)?", "nn"),
@@ -33,7 +34,7 @@ NAMESPACES = frozenset({"torch", "nn", "F", "init", "nn.utils", "nn.utils.rnn", 
 
 
 def short_torch_name(dotted: str) -> str | None:
-    """None unless `dotted` lies in PyTorch or in a library built on it."""
+    """The short name of `dotted`, or None unless it lies in PyTorch or in a library built on it."""
     if not f"{dotted}.".startswith(_PREFIXES):
         return None
     for pattern, replacement in _SHORTENINGS:

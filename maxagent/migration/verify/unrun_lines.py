@@ -8,13 +8,14 @@ from maxagent.source_files import parse_source
 
 
 def unrun_lines(sources: Mapping[str, str], observations: Mapping[str, FileObservations]) -> dict[str, list[int]]:
-    """Every line of a file that was never imported, and in the others the first line of each statement."""
+    """By file, the first line of each statement that never ran. A file that was never imported has all its lines."""
     found = {}
     for path, source in sources.items():
         if path in observations:
             found[path] = observations[path].unrun_lines
         elif not all(map(_is_docstring, parse_source(source).body)):
-            found[path] = list(range(1, len(source.rstrip("\n").split("\n")) + 1))
+            line_count = len(source.rstrip("\n").split("\n"))
+            found[path] = list(range(1, line_count + 1))
     return found
 
 

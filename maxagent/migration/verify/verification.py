@@ -1,129 +1,156 @@
 """Replaying the recorded cases on the migrated code, and looking closer at those that fail."""
 
+import functools
 import importlib.metadata
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from maxagent import sandbox
-from maxagent.migration.examples.recording import Examples, Focus, Recording, how_it_ended, model_access, record
+from maxagent.migration import entries
+from maxagent.migration.examples.jobs import how_it_ended, project_job
+from maxagent.migration.examples.recording import Examples, Recording, record
 from maxagent.migration.project.tree import SourceTree
-from maxagent.migration.protocol.cases import Case, Replay
+from maxagent.migration.protocol.calls import Focus, ReplayRequest
+from maxagent.migration.protocol.cases import GIVEN_FOLDER, Case, CaseReplay
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.stages import FatalStages
 from maxagent.migration.verify.comparison import Parity, compare_case
 from maxagent.progress import Listener, Update, ignore
 
 _SECONDS_PER_CASE = 800
 _MOST_CHILDREN = 4
-# Each program runs once or twice, so compiling it quickly matters more than running it quickly.
-_QUICK_COMPILES = "--xla_backend_optimization_level=0"
-# This halves the compile time again. An XLA that does not know a flag aborts, so it is kept to where it was tried.
-_QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
-# Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
-_ENVIRONMENT = {"XLA_FLAGS": _QUICK_COMPILES, "FAST_KERNELS": "0"}
-_PRELOAD = ("maxagent.migration.worker.jax.preload",)
 
 
 @dataclass(frozen=True)
 class CaseResult:
+    """A recorded case, and how the migrated code did on it."""
+
     case: Case
     parity: Parity
-    skipped: dict[str, RaisedError]
-    fatal_statements: dict[str, str] = field(default_factory=dict)  # Of the examples file: JAX did not survive them.
+    skipped: dict[str, RaisedError] = field(
+        default_factory=dict
+    )  # Each file's first top-level failure, on either side.
+    fatal_statements: FatalStages = field(default_factory=dict)  # Those of the examples file that JAX did not survive.
 
 
 @dataclass(frozen=True)
 class Verifier:
-    """`jax_examples` is the migrated examples file, and `folder` is scratch space."""
+    """Checks the migrated project in `out` against recordings of the original."""
 
     tree: SourceTree
     out: Path
     examples: Examples
-    jax_examples: str
-    folder: Path
+    jax_examples: str  # The source of the migrated examples file.
+    folder: Path  # Scratch space.
     on_progress: Listener = ignore
 
     def verify(self, recording: Recording) -> list[CaseResult]:
-        """Every example as a whole. Where one fails, its classes are also tried alone, to clear the sound ones."""
-        case_results = self._replay(recording)
-        verified = [result for result in case_results if result.parity.status == "verified"]
-        cleared = {cls for result in verified for cls in _classes(result.case).values()}
-        paths: dict[int, list[str]] = defaultdict(list)
-        for result in case_results:
-            case, culprit = result.case, f"{result.parity.first_divergence}."
-            for path, cls in _classes(case).items() if result.parity.status != "verified" else ():
-                if path in case.call_sites and (cls not in cleared or culprit.startswith(f"{path}.")):
-                    paths[case.example].append(path)
-                    cleared.add(cls)
-        if paths:
-            unbuilt = [result.case.example for result in case_results if result.parity.phase == "building"]
-            focus = Focus(paths, [example for example in unbuilt if example in paths])
-            case_results += self._replay(
-                record(self.tree, self.examples, self.folder / "parts", focus, recording.fatal)
-            )
-        lost = (case for case in recording.cases if case.is_lost)
-        return case_results + [
-            CaseResult(case, Parity("unverified", f"it is in {case.where_lost}"), {}) for case in lost
-        ]
+        """Check every example as a whole. Where one fails, its classes are also tried alone, to clear the sound."""
+        results = self._replay(recording)
+        if focus := _parts_to_try_alone(results):
+            parts = record(self.tree, self.examples, self.folder / "parts", focus, recording.fatal)
+            results += self._replay(parts)
+        lost = [case for case in recording.cases if case.is_lost]
+        return results + [CaseResult(case, Parity("unverified", f"it is in {case.where_lost}")) for case in lost]
 
     def _replay(self, recording: Recording) -> list[CaseResult]:
+        """Share the cases that ran under PyTorch among a few children."""
         cases = [case for case in recording.cases if not case.error]
-        self.on_progress(Update(f"Comparing under JAX: {len(cases)} {'example' if len(cases) == 1 else 'examples'}"))
+        noun = "example" if len(cases) == 1 else "examples"
+        self.on_progress(Update(f"Comparing under JAX: {len(cases)} {noun}"))
         children = max(1, min(sandbox.usable_cpus(), _MOST_CHILDREN, len(cases)))
+        shares = [cases[index::children] for index in range(children)]
+        replay_share = functools.partial(self._replay_share, recording)
         with ThreadPoolExecutor(children) as threads:
-            shares = threads.map(lambda index: self._replay_share(recording, cases[index::children]), range(children))
-            return sorted((one for share in shares for one in share), key=lambda one: one.case.number)
+            results = [result for share in threads.map(replay_share, shares) for result in share]
+        return sorted(results, key=lambda result: result.case.number)
 
-    def _replay_share(self, recording: Recording, cases: list[Case]) -> list[CaseResult]:
-        """If the child dies, the stage that it was in takes the blame and a new child goes on."""
-        case_results = []
-        fatal: dict[str, str] = {}
-        while cases:
+    def _replay_share(self, recording: Recording, cases: Sequence[Case]) -> list[CaseResult]:
+        """Replay the cases in one child. If it dies, the stage that it was in is blamed, and a new child goes on."""
+        results: list[CaseResult] = []
+        pending = list(cases)
+        fatal_statements: FatalStages = {}
+        while pending:
             scratch = Path(tempfile.mkdtemp(dir=self.folder))
-            arguments = {
-                "root": str(self.out),
-                "package": self.tree.package,
-                "examples": self.jax_examples,
-                "cases": [case.model_dump() for case in cases],
-                "given": str(recording.folder),
-                "lenient": list(recording.skipped),
-                "fatal": fatal,
-            }
-            limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
-            models, settings = model_access(self.tree, scratch)
-            readable = self.out, recording.folder / "given", *models
-            entry = "maxagent.migration.worker.jax.replay:replay"
-            job = sandbox.NamedJob(entry, arguments, scratch, readable, _ENVIRONMENT | settings, limits, _PRELOAD)
-            outcome = sandbox.run_named(job)
-            stages = {stage for case in cases for stage in (case.stage, case.precision_stage)}
-            problem, has_blamed = how_it_ended(outcome, scratch), False
-            while cases and (report := scratch / cases[0].replay_file).exists():
-                case, replay = cases.pop(0), Replay.model_validate_json(report.read_text())
-                parity = compare_case(case, replay, recording.folder, scratch)
-                files = {file for lineage in case.classes.values() for file, _ in lineage}
-                broken = files & replay.skipped.keys() - recording.skipped.keys()
-                if broken and parity.status == "verified":
-                    why = replay.skipped[min(broken)]
-                    parity = Parity(
-                        "unsupported",
-                        f"it matches PyTorch, but importing its file raises {why}",
-                        phase="importing",
-                        raised=why,
-                    )
+            outcome = self._run_child(recording, pending, fatal_statements, scratch)
+            ending = how_it_ended(outcome, scratch)
+            case_stages = {stage for case in pending for stage in (case.stage, case.precision_stage)}
+
+            died_in_precision_run = False
+            while pending and (scratch / pending[0].replay_file).exists():
+                case = pending.pop(0)
+                replay = CaseReplay.model_validate_json((scratch / case.replay_file).read_text())
+                parity = _parity_of(case, replay, recording, scratch)
                 if outcome.status != "ok" and outcome.stage == case.precision_stage:
-                    notes = [*parity.notes, f"it was not compared in bfloat16, where JAX {problem}"]
-                    parity, has_blamed = replace(parity, notes=notes), True
-                case_results.append(CaseResult(case, parity, {**recording.skipped, **replay.skipped}, fatal))
-            if not cases or has_blamed:
+                    died_in_precision_run = True
+                    note = f"it was not compared in bfloat16, where JAX {ending}"
+                    parity = replace(parity, notes=[*parity.notes, note])
+                results.append(CaseResult(case, parity, recording.skipped | replay.skipped, fatal_statements))
+            if not pending or died_in_precision_run:
                 continue
-            if outcome.stage and outcome.stage not in stages and outcome.stage not in fatal:
-                fatal[outcome.stage] = problem
+
+            died_in_examples_file = bool(outcome.stage) and outcome.stage not in case_stages
+            if died_in_examples_file and outcome.stage not in fatal_statements:
+                fatal_statements[outcome.stage] = ending
             else:
-                case_results.append(CaseResult(cases.pop(0), Parity("unsupported", f"under JAX it {problem}"), {}))
-        return case_results
+                results.append(CaseResult(pending.pop(0), Parity("unsupported", f"under JAX it {ending}")))
+        return results
+
+    def _run_child(
+        self, recording: Recording, cases: list[Case], fatal: FatalStages, scratch: Path
+    ) -> sandbox.Outcome[None]:
+        lenient = list(recording.skipped)
+        request = ReplayRequest(self.out, self.tree.package, self.jax_examples, cases, recording.folder, lenient, fatal)
+        readable = [self.out, recording.folder / GIVEN_FOLDER]
+        limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
+        job = project_job(self.tree, scratch, readable, limits, _jax_environment())
+        return sandbox.run(entries.replay_cases, request, job)
 
 
-def _classes(case: Case) -> dict[str, tuple[str, str]]:
-    return {path: lineage[0] for path, lineage in case.classes.items()}
+def _jax_environment() -> dict[str, str]:
+    # Each program runs once or twice, so compiling it quickly matters more than running it quickly.
+    flags = ["--xla_backend_optimization_level=0"]
+    # This halves the compile time again. An XLA that does not know a flag aborts, so it is kept to where it was tried.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    # Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
+    return {"XLA_FLAGS": " ".join(flags), "FAST_KERNELS": "0"}
+
+
+def _parity_of(case: Case, replay: CaseReplay, recording: Recording, actual_folder: Path) -> Parity:
+    """A match does not count if the migration has broken the import of one of the case's files."""
+    parity = compare_case(case, replay, recording.folder, actual_folder)
+    files = {file for lineage in case.classes.values() for file, _ in lineage}
+    broken_files = (files & replay.skipped.keys()) - recording.skipped.keys()
+    if parity.status != "verified" or not broken_files:
+        return parity
+    error = replay.skipped[min(broken_files)]
+    return Parity("unsupported", f"it matches PyTorch, but importing its file raises {error}", "importing", error)
+
+
+def _parts_to_try_alone(results: Sequence[CaseResult]) -> Focus | None:
+    """Of the examples that failed: one submodule of each class in doubt, and all that hold the first divergence."""
+    verified = [result for result in results if result.parity.status == "verified"]
+    failed = [result for result in results if result.parity.status != "verified"]
+    covered = {lineage[0] for result in verified for lineage in result.case.classes.values()}
+    paths: dict[int, list[str]] = defaultdict(list)
+    for result in failed:
+        for path, lineage in result.case.classes.items():
+            was_called = path in result.case.call_sites
+            is_suspect = lineage[0] not in covered or _lies_in(result.parity.first_divergence, path)
+            if was_called and is_suspect:
+                paths[result.case.example].append(path)
+                covered.add(lineage[0])
+    if not paths:
+        return None
+    unbuilt = [result.case.example for result in failed if result.parity.phase == "building"]
+    return Focus(dict(paths), [example for example in unbuilt if example in paths])
+
+
+def _lies_in(submodule: str | None, path: str) -> bool:
+    """Whether `submodule` is the one at `path`, or a part of it."""
+    return submodule is not None and f"{submodule}.".startswith(f"{path}.")

@@ -10,11 +10,12 @@ from parity import HEADER, Snippet, support
 
 import maxagent
 from maxagent.migration.output.report_text import precision_summary
-from maxagent.migration.protocol.cases import Outputs
+from maxagent.migration.protocol.precision_results import PrecisionResults
 from maxagent.migration.verify.precision import Precision, compare_bfloat16, worst_of
 from maxagent.migration.worker.jax.tpu_rounding import rounded_operands
 from maxagent.migration.worker.torch.state import StateCopy
-from maxagent.migration.worker.torch.trials import perturb, to_numpy
+from maxagent.migration.worker.torch.tensors import to_numpy
+from maxagent.migration.worker.torch.weights import perturb
 
 SOURCE = """
 class Part(nn.Linear):
@@ -134,7 +135,7 @@ def test_the_drift_simulation_equals_numpy_on_rounded_operands():
 )
 def test_jax_is_held_to_pytorchs_own_error(theirs, ours, verdict, reason):
     exact, torch_arrays, jax_arrays = ({"output": np.array([-np.inf] + [value] * 20)} for value in (1.0, theirs, ours))
-    found = compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), jax_arrays)
+    found = compare_bfloat16(exact, PrecisionResults(), torch_arrays, PrecisionResults(), jax_arrays)
     assert found.bfloat16 == verdict
     assert reason in found.reason
 
@@ -144,8 +145,12 @@ def test_a_mask_does_not_hide_the_other_values_in_bfloat16():
         {"output": np.array([mask] * 20 + [value] * 20)}
         for mask, value in ((-1e9, 1.0), (-0.998e9, 1.002), (-0.998e9, 1.1))
     )
-    assert compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), jax_arrays).bfloat16 == "differs"
-    assert compare_bfloat16(exact, Outputs(), torch_arrays, Outputs(), torch_arrays).bfloat16 == "agrees"
+    assert (
+        compare_bfloat16(exact, PrecisionResults(), torch_arrays, PrecisionResults(), jax_arrays).bfloat16 == "differs"
+    )
+    assert (
+        compare_bfloat16(exact, PrecisionResults(), torch_arrays, PrecisionResults(), torch_arrays).bfloat16 == "agrees"
+    )
 
 
 def test_a_class_takes_the_worst_of_its_examples():

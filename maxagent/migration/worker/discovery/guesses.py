@@ -1,10 +1,12 @@
-"""Likely values for a parameter, from its name and annotation. Each guess is code, and the first is the likeliest."""
+"""Likely arguments for a model's constructor and its `forward`. Each guess is code, and the first is the likeliest."""
 
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+# Small sizes that fit one another: of features, an image's side, a video, a sequence and a vocabulary.
 WIDTH, IMAGE, FRAMES, LENGTH, VOCABULARY = 32, 32, 4, 6, 50
 
 # Tried in order, on the lower-case name.
@@ -39,43 +41,96 @@ _BY_TYPE = {"bool": ["True", "False"], "float": ["0.1"], "int": ["4", f"{WIDTH}"
 _ANYTHING = ["4", f"{WIDTH}", "1", "(2, 2)", "None"]
 
 
-def by_name(name: str) -> list[str]:
+def for_name(name: str) -> list[str]:
+    """Guesses from a constructor parameter's name alone. There may be none."""
     return next((list(values) for pattern, values in _BY_NAME if re.search(pattern, name.lower())), [])
 
 
 def for_parameter(parameter: inspect.Parameter) -> list[str]:
+    """Guesses from a constructor parameter's name and annotation. There is always at least one."""
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
-    guesses = by_name(parameter.name) + _BY_TYPE.get(annotation, [])
+    guesses = for_name(parameter.name) + _BY_TYPE.get(annotation, [])
     if annotation in ("bool", "float"):
         guesses = _BY_TYPE[annotation] + guesses
     elif re.search(r"(?i)list|tuple|sequence", annotation):
-        guesses.sort(key=lambda guess: not guess.startswith("("))
+        guesses.sort(key=lambda guess: not guess.startswith("("))  # Tuples first.
     return list(dict.fromkeys(guesses or _ANYTHING))
 
 
-def inputs_for(layers: Iterable[Any], hinted: Iterable[int] = ()) -> Iterator[str]:
-    """Shapes that suit a model's first layers, then the usual ones. `hinted` are sizes that errors mentioned."""
-    images: list[int] = []
-    widths: list[int] = []
-    signals: list[int] = []
-    for layer in layers:
-        if hasattr(layer, "num_embeddings") and not images and not widths:
-            yield f"torch.randint(0, {min(layer.num_embeddings, VOCABULARY)}, (2, {LENGTH}))"
-        rank = len(getattr(layer, "kernel_size", None) or ()) if hasattr(layer, "in_channels") else 0
-        if channels := getattr(layer, "in_channels", None) or getattr(layer, "num_features", None):
-            (signals if rank == 1 else images).append(channels)
-        elif width := getattr(layer, "in_features", None) or getattr(layer, "input_size", None):
-            widths.append(width)
+def names_a_configuration(name: str) -> bool:
+    return re.search("config|cfg|args|params|opt", name) is not None
+
+
+def names_a_layer_class(name: str) -> bool:
+    """Whether the parameter is like a ResNet's `block`, and unlike `block_size` or `num_blocks`."""
+    return bool(re.search("block|layer_?(type|cls|class)", name)) and not re.search("size|num|blocks", name)
+
+
+@dataclass
+class _InputSizes:
+    """What a model's layers take, in their order."""
+
+    vocabularies: list[int] = field(default_factory=list)  # Of the embeddings that come before any other layer.
+    image_channels: list[int] = field(default_factory=list)
+    signal_channels: list[int] = field(default_factory=list)  # Of one-dimensional convolutions.
+    widths: list[int] = field(default_factory=list)
+
+    def add(self, layer: Any) -> None:
+        if hasattr(layer, "num_embeddings") and not self.image_channels and not self.widths:
+            self.vocabularies.append(layer.num_embeddings)
+        kernel_size = getattr(layer, "kernel_size", None) if hasattr(layer, "in_channels") else None
+        channels = getattr(layer, "in_channels", None) or getattr(layer, "num_features", None)
+        width = getattr(layer, "in_features", None) or getattr(layer, "input_size", None)
+        if channels and isinstance(kernel_size, tuple | list) and len(kernel_size) == 1:
+            self.signal_channels.append(channels)
+        elif channels:
+            self.image_channels.append(channels)
+        elif width:
+            self.widths.append(width)
         elif len(getattr(layer, "normalized_shape", ())) == 1:
-            widths.append(layer.normalized_shape[0])
-    shapes: list[tuple[int, ...]] = [
-        (2, channels, IMAGE if channels < 8 else 8, IMAGE if channels < 8 else 8) for channels in images[:1]
-    ]
-    shapes += [(2, LENGTH, width) for width in widths[:1]] + [(2, channels, IMAGE) for channels in signals[:1]]
-    shapes += [(2, 3, IMAGE, IMAGE), (2, LENGTH, WIDTH), (2, WIDTH, 8, 8), (2, 3, FRAMES, IMAGE, IMAGE), (2, 3, IMAGE)]
-    shapes += [(2, width) for width in widths[:1] + images[:1]]
-    shapes += [(2, channels, size, size) for size in (28, IMAGE, 64, 1, 224) for channels in images[:1] or [3]]
-    shapes += [(2, channels, FRAMES, 8, 8) for channels in images[:1]]
-    shapes += [shape for size in hinted for shape in ((2, LENGTH, size), (2, size, 8, 8))]
-    yield from (f"torch.randn{shape}" for shape in shapes if all(isinstance(size, int) for size in shape))
+            self.widths.append(layer.normalized_shape[0])
+
+
+def first_inputs(layers: Iterable[Any], hinted_sizes: Iterable[int] = ()) -> Iterator[str]:
+    """Guesses at the first argument of `forward`: what suits the first `layers`, and then the usual shapes.
+
+    `hinted_sizes` are those that the errors from earlier guesses asked for.
+    """
+    sizes = _InputSizes()
+    for layer in layers:
+        sizes.add(layer)
+    for vocabulary in sizes.vocabularies:
+        yield f"torch.randint(0, {min(vocabulary, VOCABULARY)}, (2, {LENGTH}))"
+    for shape in _float_shapes(sizes, hinted_sizes):
+        if all(isinstance(size, int) for size in shape):
+            yield f"torch.randn{shape}"
     yield f"torch.randint(0, 10, (2, {LENGTH}))"
+
+
+def _float_shapes(sizes: _InputSizes, hinted_sizes: Iterable[int]) -> list[tuple[int, ...]]:
+    """Shapes with a batch of two, the likeliest first."""
+    image_channels, signal_channels, widths = sizes.image_channels[:1], sizes.signal_channels[:1], sizes.widths[:1]
+    shapes: list[tuple[int, ...]] = []
+    for channels in image_channels:
+        side = IMAGE if channels < 8 else 8  # With many channels it is a feature map, not a picture.
+        shapes.append((2, channels, side, side))
+    shapes += [(2, LENGTH, width) for width in widths]
+    shapes += [(2, channels, IMAGE) for channels in signal_channels]
+    shapes += [(2, 3, IMAGE, IMAGE), (2, LENGTH, WIDTH), (2, WIDTH, 8, 8), (2, 3, FRAMES, IMAGE, IMAGE), (2, 3, IMAGE)]
+    shapes += [(2, width) for width in widths + image_channels]
+    shapes += [(2, channels, side, side) for side in (28, IMAGE, 64, 1, 224) for channels in image_channels or [3]]
+    shapes += [(2, channels, FRAMES, 8, 8) for channels in image_channels]
+    for size in hinted_sizes:
+        shapes += [(2, LENGTH, size), (2, size, 8, 8)]
+    return shapes
+
+
+def for_other_input(parameter: inspect.Parameter, first_input: str) -> list[str]:
+    """Guesses at a later argument of `forward`, given the guess at the first."""
+    if "mask" in parameter.name:
+        return ["None"]
+    if re.search("label|target|^y$", parameter.name):
+        return [first_input, "torch.randint(0, 2, (2,))"]
+    if parameter.annotation in (int, "int") or re.fullmatch("[hw]|height|width|size|start_pos|step", parameter.name):
+        return ["2", "0"]
+    return [first_input, "None"]

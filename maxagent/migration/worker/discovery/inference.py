@@ -10,42 +10,184 @@ import re
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from maxagent.migration.emitted.parity_kit import trees
-from maxagent.migration.protocol.found_examples import module_name, reference, write_found
+from maxagent.migration.protocol.calls import InferExamplesRequest
+from maxagent.migration.protocol.found_examples import FoundExample, code_for_global, module_name, write_found
 from maxagent.migration.worker.discovery import guesses
-from maxagent.migration.worker.shared import recording
-from maxagent.migration.worker.shared.importer import ProjectImporter, TookTooLong, time_limit
-from maxagent.migration.worker.torch.trials import is_tensor
+from maxagent.migration.worker.shared.importer import ProjectImporter
+from maxagent.migration.worker.shared.results import output_arrays
+from maxagent.migration.worker.shared.submodule_calls import watching
+from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
+from maxagent.migration.worker.torch.tensors import is_tensor
 from maxagent.sandbox.child import announce
 from maxagent.source_files import parse_source, read_source
 
 _MOST_PARAMETERS = 150_000_000
 _MOST_CONSTRUCTIONS = 10
+_MOST_HINTED_SIZES = 4
+_MOST_COMBINATIONS = 4  # Of the other inputs, for each guess at the first.
 _SECONDS_PER_CALL, _SECONDS_PER_CLASS = 20, 12
-_NAMESPACE = {"load": importlib.import_module, "torch": torch}
+_NAMESPACE = {"load": importlib.import_module, "torch": torch}  # What the examples file imports.
 _FAILURES = (Exception, SystemExit, TookTooLong)
 
+Choice = dict[str, int]  # For each of a constructor's parameters, the index of one of the guesses at it.
 
-def search(root: str, package: str | None, paths: list[str]) -> None:
+
+def infer_examples(request: InferExamplesRequest) -> None:
+    """Write the examples that are found to the working folder. Each file is a stage, named by its path."""
     warnings.simplefilter("ignore")
-    importer = ProjectImporter(Path(root), package, lambda path, source, tree: tree, lambda path, error: True)
+    ProjectImporter(request.root, request.package)  # It installs itself.
     covered: set[type] = set()
-    for path in paths:
+    for path in request.paths:
         announce(path)
         with contextlib.suppress(*_FAILURES):
-            module = importlib.import_module(module_name(path, package))
-            _FileSearch(module, path, package, parse_source(read_source(importer.root / path)), covered).run()
+            module = importlib.import_module(module_name(path, request.package))
+            tree = parse_source(read_source(request.root / path))
+            _FileSearch(module, path, request.package, tree, covered).run()
 
 
-def _build(code: str) -> Any:
-    """Stops at the first parameter past the limit, before its memory is touched."""
+class _FileSearch:
+    """The search in one file. `covered` holds the classes that some example calls, and grows with each new one."""
+
+    def __init__(
+        self, module: ModuleType, path: str, package: str | None, tree: ast.Module, covered: set[type]
+    ) -> None:
+        self._module, self._path, self._package, self._tree, self._covered = module, path, package, tree, covered
+        self._definitions = {
+            name: value for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
+        }
+        self._classes = {
+            name: value
+            for name, value in self._definitions.items()
+            if inspect.isclass(value) and issubclass(value, torch.nn.Module)
+        }
+        self._last_error: BaseException | None = None  # The first that the last construction met.
+
+    def run(self) -> None:
+        """Try what the file itself says first, and then guess for the classes that are left."""
+        if {"Model", "get_inputs", "get_init_inputs"} <= self._definitions.keys():  # KernelBench's convention.
+            construction = f"{self._global('Model')}(*{self._global('get_init_inputs')}())"
+            self._try_example(construction, f"{self._global('get_inputs')}()")
+        for construction in self._written_constructions():
+            if not self._covered.issuperset(self._classes.values()):
+                self._try_example(construction)
+        for name, cls in reversed(self._classes.items()):  # Files end with their largest models, which hold the rest.
+            if cls not in self._covered and cls.forward is not torch.nn.Module.forward:
+                self._guess_construction(name, cls)
+
+    def _global(self, name: str) -> str:
+        return code_for_global(self._path, self._package, name)
+
+    def _written_constructions(self) -> Iterator[str]:
+        """Factories that need no arguments, and calls of the file's classes and factories with literal ones."""
+        functions = [node for node in self._tree.body if isinstance(node, ast.FunctionDef)]
+        factories = {function.name for function in functions if self._may_be_factory(function)}
+        for name, function in self._definitions.items():
+            if name in factories and not _required_parameters(function):
+                yield f"{self._global(name)}()"
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in (*self._classes, *factories):
+                arguments = [*node.args, *node.keywords]
+                if arguments and not any(map(_names_in, arguments)):
+                    yield f"{self._global(ast.unparse(node.func))}({', '.join(map(ast.unparse, arguments))})"
+
+    def _may_be_factory(self, function: ast.FunctionDef) -> bool:
+        """Whether it returns something, and uses one of the file's classes or a private helper."""
+        returns_a_value = any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
+        return returns_a_value and any(name in self._classes or name.startswith("_") for name in _names_in(function))
+
+    def _guess_construction(self, name: str, cls: Any) -> None:
+        """Try guesses at the constructor's arguments. After a failure, a parameter that it names is changed first."""
+        parameters = _required_parameters(cls.__init__)[1:]  # Without `self`.
+        options = {parameter.name: self._guesses_for(parameter) for parameter in parameters}
+        pending: list[Choice] = [dict.fromkeys(options, 0)]
+        tried: list[Choice] = []
+        deadline = time.monotonic() + _SECONDS_PER_CLASS
+        while pending and len(tried) < _MOST_CONSTRUCTIONS and time.monotonic() < deadline:
+            choice = pending.pop(0)
+            tried.append(choice)
+            arguments = ", ".join(f"{parameter}={options[parameter][index]}" for parameter, index in choice.items())
+            if self._try_example(f"{self._global(name)}({arguments})") or self._last_error is None:
+                return
+            suspects = _words_of(self._last_error)
+            likely, unlikely = [], []
+            for parameter, change in _next_choices(choice, options).items():
+                if change in tried or change in pending:
+                    continue
+                if parameter in suspects:
+                    likely.append(change)
+                else:
+                    unlikely.append(change)
+            pending = [*likely, *pending, *unlikely]
+
+    def _guesses_for(self, parameter: inspect.Parameter) -> list[str]:
+        """The file's own configurations or classes if the parameter seems to take one, and else the usual guesses."""
+        annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
+        is_dataclass = dataclasses.is_dataclass(self._definitions.get(annotation))
+        takes_configuration = guesses.names_a_configuration(parameter.name) or is_dataclass
+        if takes_configuration and (configurations := self._configurations(preferred=annotation)):
+            return configurations
+        if guesses.names_a_layer_class(parameter.name):
+            return [self._global(name) for name in self._classes]
+        return guesses.for_parameter(parameter)
+
+    def _configurations(self, preferred: Any) -> list[str]:
+        """An instance of each of the file's dataclasses, the `preferred` one first, and then its public dicts."""
+        records = [name for name, value in self._definitions.items() if dataclasses.is_dataclass(value)]
+        records.sort(key=lambda name: name != preferred)
+        tables = [name for name, value in vars(self._module).items() if isinstance(value, dict) and name[0] != "_"]
+        return [*map(self._small_instance, records), *map(self._global, tables)]
+
+    def _small_instance(self, dataclass_name: str) -> str:
+        """Its required fields are guessed, and sizes that default to a real model's are made small."""
+        fields = {}
+        for parameter in inspect.signature(self._definitions[dataclass_name]).parameters.values():
+            guess = next(iter(guesses.for_name(parameter.name)), "")
+            if parameter.default is parameter.empty:
+                fields[parameter.name] = guesses.for_parameter(parameter)[0]
+            elif type(parameter.default) is int and guess.isdigit() and parameter.default > int(guess):
+                fields[parameter.name] = guess
+        arguments = ", ".join(f"{field}={value}" for field, value in fields.items())
+        return f"{self._global(dataclass_name)}({arguments})"
+
+    def _try_example(self, construction: str, known_inputs: str | None = None) -> bool:
+        """Write the example down if it runs and reaches a class that no earlier one did, and say whether it did."""
+        self._last_error = None
+        try:
+            model = _evaluate(construction)
+            if not isinstance(model, torch.nn.Module) or not self._holds_uncovered_class(model):
+                return False
+        except _FAILURES as error:
+            self._last_error = error
+            return False
+        hinted_sizes: list[int] = []
+        for inputs in [known_inputs] if known_inputs else _input_lists(model, hinted_sizes):
+            try:
+                self._covered |= _classes_called(model.eval(), _evaluate(inputs))
+            except _FAILURES as error:
+                self._last_error = self._last_error or error
+                if isinstance(error, TookTooLong):
+                    break
+                if (size := _size_that_torch_expected(error)) is not None:
+                    hinted_sizes.append(size)
+            else:
+                write_found(Path.cwd(), FoundExample(self._path, f"{construction}, {inputs}, {{}}"))
+                return True
+        return False
+
+    def _holds_uncovered_class(self, model: torch.nn.Module) -> bool:
+        uncovered = set(self._classes.values()) - self._covered
+        return any(type(module) in uncovered for module in model.modules())
+
+
+def _evaluate(code: str) -> Any:
+    """Run a guess. It stops at the first parameter past the limit, before that one's memory is touched."""
     total = 0
 
     def count(module: Any, name: str, parameter: Any) -> None:
@@ -58,176 +200,61 @@ def _build(code: str) -> Any:
         return eval(code, dict(_NAMESPACE))
 
 
-def _required(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _classes_called(model: torch.nn.Module, inputs: Any) -> set[type]:
+    """Call the model, and return the classes of all that ran. Raises unless it returns a tensor."""
+    modules, called = dict(model.named_modules()), [model]
+    watch = watching(model, "forward", lambda call: called.append(modules[call.path]))
+    with torch.no_grad(), time_limit(_SECONDS_PER_CALL), watch:
+        output = model(*inputs)
+    if not any(is_tensor(leaf) and leaf.numel() for leaf in output_arrays(output, is_tensor).values()):
+        raise ValueError("it returns no tensor")
+    return {type(module) for module in called}
+
+
+def _input_lists(model: torch.nn.Module, hinted_sizes: list[int]) -> Iterator[str]:
+    """Guesses at the arguments of `forward`. The caller adds to `hinted_sizes` as the earlier ones fail."""
+    other_parameters, seen = _required_parameters(model.forward)[1:], set()
+
+    def first_inputs() -> Iterator[str]:
+        yield from guesses.first_inputs(model.modules())
+        yield from guesses.first_inputs((), hinted_sizes[:_MOST_HINTED_SIZES])
+
+    for first in first_inputs():
+        options = [guesses.for_other_input(parameter, first) for parameter in other_parameters]
+        for others in itertools.islice(itertools.product(*options), _MOST_COMBINATIONS):
+            inputs = f"[{', '.join([first, *others])}]"
+            if inputs not in seen:
+                seen.add(inputs)
+                yield inputs
+
+
+def _next_choices(choice: Choice, options: Mapping[str, Sequence[str]]) -> dict[str, Choice]:
+    """For each parameter that has another guess, the choice that takes that guess and keeps the others."""
+    return {name: choice | {name: index + 1} for name, index in choice.items() if index + 1 < len(options[name])}
+
+
+def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
     parameters = inspect.signature(function).parameters.values()
     return [
-        one for one in parameters if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        parameter for parameter in parameters if parameter.default is parameter.empty and parameter.kind not in variadic
     ]
 
 
-class _FileSearch:
-    def __init__(
-        self, module: ModuleType, path: str, package: str | None, tree: ast.Module, covered: set[type]
-    ) -> None:
-        self._module, self._path, self._package, self._tree, self._covered = module, path, package, tree, covered
-        self._own = {
-            name: one for name, one in vars(module).items() if getattr(one, "__module__", None) == module.__name__
-        }
-        self._classes = {
-            name: one for name, one in self._own.items() if inspect.isclass(one) and issubclass(one, torch.nn.Module)
-        }
-        self._error: BaseException | None = None
-
-    def _name(self, name: str) -> str:
-        return reference(self._path, self._package, name)
-
-    def run(self) -> None:
-        if {"Model", "get_inputs", "get_init_inputs"} <= self._own.keys():
-            self._accept(
-                f"{self._name('Model')}(*{self._name('get_init_inputs')}())", [f"{self._name('get_inputs')}()"]
-            )
-        for code in self._written_constructions():
-            if set(self._classes.values()) - self._covered:
-                self._accept(code)
-        for name, cls in reversed(self._classes.items()):  # Files end with their largest models, which hold the rest.
-            if cls not in self._covered and cls.forward is not torch.nn.Module.forward:
-                self._guess(name, cls)
-
-    def _written_constructions(self) -> Iterator[str]:
-        """Factories that need no arguments, and calls of the file's classes and factories with literal ones."""
-        factories = {
-            node.name
-            for node in self._tree.body
-            if isinstance(node, ast.FunctionDef)
-            and any(isinstance(one, ast.Return) and one.value for one in ast.walk(node))
-            and any(
-                getattr(one, "id", None) in self._classes or getattr(one, "id", "").startswith("_")
-                for one in ast.walk(node)
-            )
-        }
-        for name, function in self._own.items():
-            if name in factories and not _required(function):
-                yield f"{self._name(name)}()"
-        for node in ast.walk(self._tree):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in (*self._classes, *factories):
-                arguments = [*node.args, *node.keywords]
-                if arguments and not any(isinstance(one, ast.Name) for part in arguments for one in ast.walk(part)):
-                    yield f"{self._name(ast.unparse(node.func))}({', '.join(map(ast.unparse, arguments))})"
-
-    def _guess(self, name: str, cls: type) -> None:
-        """After a failure, the next guess changes a parameter that the failing line or message names."""
-        options = {one.name: self._options(one) for one in _required(cls.__init__)[1:]}  # type: ignore[misc]
-        pending = [dict.fromkeys(options, 0)]
-        tried: list[dict[str, int]] = []
-        deadline = time.monotonic() + _SECONDS_PER_CLASS
-        while pending and len(tried) < _MOST_CONSTRUCTIONS and time.monotonic() < deadline:
-            choice = pending.pop(0)
-            tried.append(choice)
-            arguments = ", ".join(f"{parameter}={options[parameter][index]}" for parameter, index in choice.items())
-            if self._accept(f"{self._name(name)}({arguments})") or self._error is None:
-                return
-            frames = traceback.extract_tb(self._error.__traceback__)
-            words = set(re.findall(r"\w+", " ".join([str(self._error), *(frame.line or "" for frame in frames[-2:])])))
-            changes = [{**choice, one: choice[one] + 1} for one in options if choice[one] + 1 < len(options[one])]
-            changes = [change for change in changes if change not in tried and change not in pending]
-            named = [change for change in changes if any(change[one] != choice[one] for one in words & options.keys())]
-            pending = [*named, *pending, *(change for change in changes if change not in named)]
-
-    def _options(self, parameter: inspect.Parameter) -> list[str]:
-        annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
-        if re.search("config|cfg|args|params|opt", parameter.name) or dataclasses.is_dataclass(
-            self._own.get(annotation)
-        ):
-            records = [name for name, one in self._own.items() if dataclasses.is_dataclass(one)]
-            tables = [name for name, one in vars(self._module).items() if isinstance(one, dict) and name[0] != "_"]
-            if records or tables:
-                return [
-                    *map(self._configuration, sorted(records, key=lambda name: name != annotation)),
-                    *map(self._name, tables),
-                ]
-        if re.search("block|layer_?(type|cls|class)", parameter.name) and not re.search(
-            "size|num|blocks", parameter.name
-        ):
-            return [self._name(name) for name in self._classes]
-        return guesses.for_parameter(parameter)
-
-    def _configuration(self, name: str) -> str:
-        """Its required fields are guessed, and sizes that default to a real model's are made small."""
-        fields = {}
-        for parameter in inspect.signature(self._own[name]).parameters.values():
-            small = next(iter(guesses.by_name(parameter.name)), "")
-            if parameter.default is parameter.empty:
-                fields[parameter.name] = guesses.for_parameter(parameter)[0]
-            elif type(parameter.default) is int and small.isdigit() and parameter.default > int(small):
-                fields[parameter.name] = small
-        return f"{self._name(name)}({', '.join(f'{field}={value}' for field, value in fields.items())})"
-
-    def _accept(self, construction: str, given_inputs: list[str] | None = None) -> bool:
-        """Write the example down if it runs and reaches a class that no earlier one did."""
-        self._error = None
-        try:
-            model = _build(construction)
-            if (
-                not isinstance(model, torch.nn.Module)
-                or {type(one) for one in model.modules()} & set(self._classes.values()) <= self._covered
-            ):
-                return False
-        except _FAILURES as error:
-            self._error = error
-            return False
-        hinted: list[int] = []
-        for inputs in given_inputs or self._input_lists(model, hinted):
-            try:
-                self._covered |= _classes_called(model.eval(), _build(inputs))
-            except _FAILURES as error:
-                self._error = self._error or error
-                hinted += [
-                    int(size)
-                    for size in re.findall(r"to have (\d+) channels|and (\d+)x\d+\)|\*, (\d+)\]", str(error))[:1]
-                    for size in size
-                    if size
-                ]
-                if isinstance(error, TookTooLong):
-                    break
-            else:
-                write_found(Path.cwd(), self._path, f"{construction}, {inputs}, {{}}")
-                return True
-        return False
-
-    def _input_lists(self, model: torch.nn.Module, hinted: list[int]) -> Iterator[str]:
-        parameters, seen = _required(model.forward), set()
-        first, again = (
-            guesses.inputs_for(model.modules()),
-            (one for _ in "1" for one in guesses.inputs_for((), hinted[:4])),
-        )
-        for main in itertools.chain(first, again):
-            others = [_other_inputs(parameter, main) for parameter in parameters[1:]]
-            for rest in itertools.islice(itertools.product(*others), 4):
-                inputs = f"[{', '.join([main, *rest][: max(len(parameters), 1)])}]"
-                if inputs not in seen:
-                    seen.add(inputs)
-                    yield inputs
+def _names_in(node: ast.AST) -> list[str]:
+    return [inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)]
 
 
-def _other_inputs(parameter: inspect.Parameter, main: str) -> list[str]:
-    if "mask" in parameter.name:
-        return ["None"]
-    if re.search("label|target|^y$", parameter.name):
-        return [main, "torch.randint(0, 2, (2,))"]
-    if parameter.annotation in (int, "int") or re.fullmatch("[hw]|height|width|size|start_pos|step", parameter.name):
-        return ["2", "0"]
-    return [main, "None"]
+# The next two read the messages of the user's code and of PyTorch. They only steer which guess is tried next.
 
 
-def _classes_called(model: torch.nn.Module, inputs: Any) -> set[type]:
-    modules, called = dict(model.named_modules()), [model]
+def _words_of(error: BaseException) -> set[str]:
+    """The words in the error's message and in its two innermost lines of code."""
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-2:]]
+    return set(re.findall(r"\w+", " ".join([str(error), *lines])))
 
-    def on_call(path: str, *_: Any) -> Callable[[Any], None]:
-        called.append(modules[path])
-        return lambda output: None
 
-    with torch.no_grad(), time_limit(_SECONDS_PER_CALL), recording.watching(model, "forward", on_call):
-        output = model(*inputs)
-    if not any(is_tensor(leaf) and leaf.numel() for _, leaf in trees.leaves(output, is_tensor, "")):
-        raise ValueError("it returns no tensor")
-    return {type(module) for module in called}
+def _size_that_torch_expected(error: BaseException) -> int | None:
+    """The input size that a convolution, a matrix product or a layer norm says that it wanted."""
+    match = re.search(r"to have (\d+) channels|and (\d+)x\d+\)|\*, (\d+)\]", str(error))
+    return int(match[1] or match[2] or match[3]) if match else None

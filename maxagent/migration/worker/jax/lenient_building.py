@@ -7,9 +7,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-_HANDLE = "_lenient_building"
+_HANDLE = "_lenient_building"  # The built-in name by which transformed code reaches the `LenientBuilding`.
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-_NEEDS_ITS_FRAME = ast.Yield | ast.YieldFrom | ast.NamedExpr | ast.Await
+# These would mean something else inside a lambda.
+_FRAME_BOUND_NODES = ast.Yield | ast.YieldFrom | ast.NamedExpr | ast.Await
+_FRAME_BOUND_NAMES = ("super", "locals", "vars", "eval")
 
 
 class _Unbuilt:
@@ -29,10 +31,12 @@ class LenientBuilding:
 
     def __init__(self) -> None:
         self._is_active = False
+        # By identity, each object whose constructor met a failure. It is held, so that no other gets its identity.
         self._incomplete: dict[int, tuple[Any, Exception]] = {}
         setattr(builtins, _HANDLE, self)
 
     def transform(self, tree: ast.Module) -> ast.Module:
+        """Guard each statement of the file's functions. Outside `active` they behave as before."""
         for node in list(ast.walk(tree)):
             if isinstance(node, ast.FunctionDef) and _may_go_on(node):
                 node.body = [_guarded(statement) for statement in node.body]
@@ -50,7 +54,8 @@ class LenientBuilding:
         """What was passed over in the constructor of `model` or of one of its parts, or in an argument of theirs."""
         for module in model.modules():
             if id(module) in self._incomplete:
-                return self._incomplete[id(module)][1]
+                _, error = self._incomplete[id(module)]
+                return error
             if unbuilt := [value for value in vars(module).values() if isinstance(value, _Unbuilt)]:
                 return unbuilt[0].error
         return None
@@ -64,6 +69,7 @@ class LenientBuilding:
             return self.failed(error)
 
     def failed(self, error: Exception) -> _Unbuilt:
+        """Mark every object that is under construction as incomplete, and return a stand-in for the value."""
         if not self._is_active:
             raise error
         frame: Any = sys._getframe()
@@ -75,7 +81,7 @@ class LenientBuilding:
 
 
 def _may_go_on(function: ast.FunctionDef) -> bool:
-    """Python itself counts on the exceptions of special methods, properties and generators."""
+    """Whether a function may pass over its failures. Python counts on those of the kinds that are named here."""
     is_special = function.name.startswith("__") and function.name not in ("__init__", "__post_init__")
     is_property = any("property" in ast.unparse(decorator) for decorator in function.decorator_list)
     is_generator = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(function))
@@ -83,6 +89,7 @@ def _may_go_on(function: ast.FunctionDef) -> bool:
 
 
 def _guarded(statement: ast.stmt) -> ast.stmt:
+    """The statement inside a `try`. If it fails, what it should have assigned or returned is an `_Unbuilt`."""
     if isinstance(statement, _SCOPES | ast.Try | ast.Global | ast.Nonlocal):
         return statement
     if isinstance(statement, ast.For | ast.If | ast.With):
@@ -105,11 +112,11 @@ def _guarded(statement: ast.stmt) -> ast.stmt:
 
 
 class _GuardedCalls(ast.NodeTransformer):
-    """In `Sequential(Unsupported(), Block())`, the second layer is still built and keeps its place."""
+    """Guards each call alone. In `Sequential(Unsupported(), Block())`, the block is still built and keeps its place."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         needs_its_frame = any(
-            isinstance(inner, _NEEDS_ITS_FRAME) or getattr(inner, "id", None) in ("super", "locals", "vars", "eval")
+            isinstance(inner, _FRAME_BOUND_NODES) or getattr(inner, "id", None) in _FRAME_BOUND_NAMES
             for inner in ast.walk(node)
         )
         self.generic_visit(node)

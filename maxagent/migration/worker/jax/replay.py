@@ -5,7 +5,6 @@ import contextlib
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,112 +13,146 @@ import psutil
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.example_guard import Example, as_example
-from maxagent.migration.protocol.cases import EXAMPLES_FILE, PRECISION_SECONDS, Case, Replay
+from maxagent.migration.protocol.calls import ReplayRequest
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, CaseReplay, Construction
+from maxagent.migration.protocol.precision_results import PRECISION_SECONDS
 from maxagent.migration.support_library import is_support_file
+from maxagent.migration.worker.jax.arrays import load_inputs
 from maxagent.migration.worker.jax.lenient_building import LenientBuilding
-from maxagent.migration.worker.jax.trials import Replayer, described, load_inputs
-from maxagent.migration.worker.shared.importer import ProjectImporter, TookTooLong, time_limit
-from maxagent.migration.worker.shared.stages import AnnouncingGuard, ending_a_hang, stage
+from maxagent.migration.worker.jax.precision import PrecisionRunner
+from maxagent.migration.worker.jax.runs import JaxRunner
+from maxagent.migration.worker.jax.trials import TrialReplayer
+from maxagent.migration.worker.shared.importer import ProjectImporter
+from maxagent.migration.worker.shared.project_errors import project_error
+from maxagent.migration.worker.shared.stages import AnnouncingGuard, stage
+from maxagent.migration.worker.shared.time_limits import TookTooLong, hard_time_limit
 from maxagent.sandbox.child import announce
 
 _CASE_SECONDS = 600
 _MOST_CACHED_BYTES = 2 * 2**30
+_LONGEST_ERROR = 300
+
+
+def replay_cases(request: ReplayRequest) -> None:
+    """Replay each case, and write its `CaseReplay` and its results in the working folder before the next begins."""
+    warnings.simplefilter("ignore")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    _hide_torch()
+    _CaseReplayer(request).replay_all()
 
 
 class _NoTorch:
+    """An import hook that refuses torch."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if name == "torch":
             raise ModuleNotFoundError("it needs a library that is built on torch", name=name)
 
 
-def replay(
-    root: str,
-    package: str | None,
-    examples: str,
-    cases: list[dict[str, Any]],
-    given: str,
-    lenient: list[str],
-    fatal: dict[str, str],
-) -> None:
-    """Writes each case's `Replay` and arrays as it goes. Files in `lenient` did not import cleanly under PyTorch.
-
-    The statements of the examples in `fatal` ended earlier children, and are left out.
-    """
-    warnings.simplefilter("ignore")
-    jax.config.update("jax_default_matmul_precision", "highest")
+def _hide_torch() -> None:
+    """Code that still needs PyTorch must not pass as migrated."""
     sys.meta_path.insert(0, _NoTorch())
     # A library that only looks for torch, as transformers does for its tokenizers, must find none and go on.
     find_spec = importlib.util.find_spec
     importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
-    pending = [Case(**case) for case in cases]
-    unbuilt = {case.example for case in pending if case.construction}
-    guard, building = AnnouncingGuard(fatal), LenientBuilding()
 
-    def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
-        tree = building.transform(tree) if unbuilt and not is_support_file(path) else tree
-        return guard.guard(tree) if path == EXAMPLES_FILE else tree
 
-    def tolerates(path: str, error: BaseException) -> bool:
-        return path in lenient or path in importer.skipped or isinstance(error, NotImplementedError | TookTooLong)
+class _CaseReplayer:
+    """Steps through the migrated examples file, and replays the cases of each example that it yields."""
 
-    importer = ProjectImporter(Path(root), package, transform, tolerates)
-    try:
-        with building.active(bool(unbuilt)):
-            remaining = iter(importer.run_file(EXAMPLES_FILE, examples).examples())
-        for index in range(pending[-1].example + 1):
-            with building.active(index in unbuilt):
-                if (yielded := next(remaining, None)) is None:
+    def __init__(self, request: ReplayRequest) -> None:
+        self._request = request
+        # The examples that JAX could not build as a whole, and whose parts are now to be tried alone.
+        self._unbuilt = {case.example for case in request.cases if case.construction}
+        self._guard, self._building = AnnouncingGuard(request.fatal), LenientBuilding()
+        self._importer = ProjectImporter(request.root, request.package, self._transform, self._tolerates)
+
+    def replay_all(self) -> None:
+        pending = list(self._request.cases)
+        try:
+            with self._building.active(bool(self._unbuilt)):
+                examples = iter(self._importer.run_file(EXAMPLES_FILE, self._request.examples).examples())
+            for index in range(pending[-1].example + 1):
+                with self._building.active(index in self._unbuilt):
+                    yielded = next(examples, None)
+                if yielded is None:
                     raise ValueError("the migrated examples ended early")
-            while pending and pending[0].example == index:
-                _replay_case(pending.pop(0), as_example(yielded), importer, building, Path(given))
-    except (Exception, SystemExit) as error:
-        for case in pending:
-            Path(case.replay_file).write_text(Replay(error=described(error, importer.root)).model_dump_json())
+                while pending and pending[0].example == index:
+                    self._replay_case(pending.pop(0), as_example(yielded))
+        except (Exception, SystemExit) as error:
+            failed = CaseReplay(error=project_error(error, self._request.root, _LONGEST_ERROR))
+            for case in pending:
+                _save(case, failed)
 
+    def _transform(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+        if self._unbuilt and not is_support_file(path):
+            tree = self._building.transform(tree)
+        return self._guard.guard(tree) if path == EXAMPLES_FILE else tree
 
-def _replay_case(
-    case: Case, example: Example, importer: ProjectImporter, building: LenientBuilding, given: Path
-) -> None:
-    outcome = Replay()
-    precision_runs: Callable[[], None] | None = None
-    announce(case.stage)
-    try:
-        with ending_a_hang(_CASE_SECONDS + 20), time_limit(_CASE_SECONDS):
-            if case.construction:
-                model = _built_alone(case, example, importer, building, given)
-            else:
-                model = dict(example.model().named_modules())[case.path]
-            twin = None if trees.is_portable(case.argument_tree) else example.arguments()
-            precision_runs = Replayer(case, model, twin, given, importer.root, outcome).run()
-    except (Exception, TookTooLong) as error:
-        outcome.error = described(error, importer.root)
-    outcome.skipped = importer.skipped
-    Path(case.replay_file).write_text(outcome.model_dump_json())
-    # These come once the `Replay` is written, so that a crash in them costs nothing else.
-    if precision_runs:
-        with contextlib.suppress(Exception), stage(case.precision_stage, PRECISION_SECONDS, {}):
-            precision_runs()
-    if psutil.Process().memory_info().rss > _MOST_CACHED_BYTES:
-        jax.clear_caches()
+    def _tolerates(self, path: str, error: BaseException) -> bool:
+        """A file may go on past untranslated code or a long job, and past anything after a failure on either side."""
+        has_failed_before = path in self._request.lenient or path in self._importer.skipped
+        return has_failed_before or isinstance(error, NotImplementedError | TookTooLong)
 
+    def _replay_case(self, case: Case, example: Example) -> None:
+        replay, precision_runner = CaseReplay(), None
+        announce(case.stage)
+        try:
+            with hard_time_limit(_CASE_SECONDS):
+                precision_runner = self._run_trials(case, example, replay)
+        except (Exception, TookTooLong) as error:
+            replay.error = project_error(error, self._request.root, _LONGEST_ERROR)
+        replay.skipped = self._importer.skipped
+        _save(case, replay)
+        # These come once the replay is saved, so that a crash in them costs nothing else.
+        if precision_runner:
+            with contextlib.suppress(Exception), stage(case.precision_stage, PRECISION_SECONDS, {}):
+                precision_runner.run()
+        if psutil.Process().memory_info().rss > _MOST_CACHED_BYTES:
+            jax.clear_caches()
 
-def _built_alone(
-    case: Case, example: Example, importer: ProjectImporter, building: LenientBuilding, given: Path
-) -> Any:
-    """As its parents' constructors leave it when they go on past their failures, or else from its own arguments."""
-    failure: Exception | None = None
-    try:
-        with building.active(True):
-            part = dict(example.model().named_modules())[case.path]
-        if not (failure := building.failure_in(part)):
+    def _run_trials(self, case: Case, example: Example, replay: CaseReplay) -> PrecisionRunner | None:
+        """Build the case's model and fill `replay` in. Returns what makes its precision runs, if it has any."""
+        if case.construction:
+            model = self._built_alone(case, case.construction, example)
+        else:
+            model = _submodule(example, case.path)
+        own_arguments = None if trees.is_portable(case.argument_tree) else example.arguments()
+        runner, recorded, root = JaxRunner(case, own_arguments), self._request.recorded, self._request.root
+        replayer = TrialReplayer(case, model, runner, recorded, root, replay)
+        replayer.note_initialisation()
+        if not replayer.load_weights():
+            return None
+        precision_runner = PrecisionRunner(case, model, runner, recorded, root) if case.precision_runs else None
+        replayer.run_trials()
+        return precision_runner
+
+    def _built_alone(self, case: Case, construction: Construction, example: Example) -> Any:
+        """Build a part of a model that cannot be built as a whole.
+
+        First its parents' constructors go on past their failures. If that spoils the part itself, it is built from
+        the arguments that it had under PyTorch.
+        """
+        try:
+            with self._building.active(True):
+                part = _submodule(example, case.path)
+            failure = self._building.failure_in(part)
+        except Exception as error:
+            failure = error
+        if failure is None:
             return part
-    except Exception as error:
-        failure = error
-    assert case.construction is not None
-    file, name = case.classes[""][0]
-    cls = getattr(importer.modules.get(file), name, None)
-    if cls is None or case.construction.tree is None:
-        raise failure
-    arrays = load_inputs(given, case.construction_file, case.construction.dtypes)
-    args, kwargs = trees.decode(case.construction.tree, arrays, None)
-    return cls(*args, **kwargs)
+        file, class_name = case.classes[""][0]
+        cls = getattr(self._importer.modules.get(file), class_name, None)
+        if cls is None or construction.argument_tree is None:
+            raise failure
+        arrays = load_inputs(self._request.recorded, case.construction_file, construction.dtypes)
+        args, kwargs = trees.decode(construction.argument_tree, arrays, None)
+        return cls(*args, **kwargs)
+
+
+def _submodule(example: Example, path: str) -> Any:
+    return dict(example.model().named_modules())[path]
+
+
+def _save(case: Case, replay: CaseReplay) -> None:
+    Path(case.replay_file).write_text(replay.model_dump_json())

@@ -15,7 +15,10 @@ _DEFAULT = (jax.lax.Precision.DEFAULT,) * 2
 
 @contextlib.contextmanager
 def rounded_operands() -> Iterator[None]:
-    """Applies to what is traced inside, inner jits and scans included. A product that asks for more is left alone."""
+    """Round the operands of every product that is traced inside, in inner jits and scans too.
+
+    A product that asks for more than the default precision is left alone.
+    """
     # The setting is part of the key of JAX's caches, so these traces are not confused with any made outside.
     with jax.default_matmul_precision("bfloat16"), contextlib.ExitStack() as patches:
         for primitive in _products():
@@ -25,9 +28,11 @@ def rounded_operands() -> Iterator[None]:
 
 @functools.cache
 def _products() -> tuple[Primitive, ...]:
-    """JAX does not export the primitive behind `ragged_dot`, so it is taken from a trace."""
-    operands = (jax.ShapeDtypeStruct((1,) * rank, dtype) for rank, dtype in ((2, "f4"), (3, "f4"), (1, "i4")))
-    ragged_dot = jax.make_jaxpr(jax.lax.ragged_dot)(*operands).eqns[-1].primitive
+    """The primitives that a TPU runs on its matrix unit."""
+    # JAX does not export the primitive behind `ragged_dot`, so it is taken from a trace.
+    left, right = jax.ShapeDtypeStruct((1, 1), jnp.float32), jax.ShapeDtypeStruct((1, 1, 1), jnp.float32)
+    group_sizes = jax.ShapeDtypeStruct((1,), jnp.int32)
+    ragged_dot = jax.make_jaxpr(jax.lax.ragged_dot)(left, right, group_sizes).eqns[-1].primitive
     return primitives.dot_general_p, primitives.conv_general_dilated_p, ragged_dot
 
 
@@ -41,6 +46,6 @@ def _rounding(bind: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _rounded(operand: Any) -> Any:
-    """XLA may drop a cast to bfloat16 and back, but never this."""
+    """Round float32 to bfloat16's precision. XLA may drop a cast there and back, but never `reduce_precision`."""
     is_float32 = jnp.result_type(operand) == jnp.float32
     return jax.lax.reduce_precision(operand, exponent_bits=8, mantissa_bits=7) if is_float32 else operand

@@ -1,4 +1,4 @@
-"""The child that runs the examples to see what they reach in the libraries, and writes the excerpts."""
+"""The child that runs the examples to see what they reach in the libraries, and cuts that out."""
 
 import ast
 import contextlib
@@ -7,88 +7,81 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from maxagent.migration.protocol import plumbing
+from maxagent.migration.protocol.calls import ExcerptReply, ExcerptRequest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.worker.libraries import transformers_tables
-from maxagent.migration.worker.libraries.excerpts import Excerpt, import_statements
-from maxagent.migration.worker.libraries.index import IndexedFile, LibraryIndex, Referent
+from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.stages import FatalStages
+from maxagent.migration.worker.libraries import package_files
+from maxagent.migration.worker.libraries.excerpts import Excerpt
+from maxagent.migration.worker.libraries.index import IndexedFile, LibraryIndex
 from maxagent.migration.worker.libraries.selection import CallTrace, Selection
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.stages import stage
-from maxagent.migration.worker.torch.record import StrictGuard, surviving_examples
-from maxagent.sandbox.child import describe_exception
+from maxagent.migration.worker.torch.building import StrictGuard, surviving_examples
 
 _CALL_SECONDS = 600
 
+QualifiedName = tuple[str, str]  # A module's name, and that of a class or a function in it.
 
-def excerpt(
-    root: str,
-    package: str | None,
-    sources: dict[str, str],
-    examples: str | None,
-    packages: list[str],
-    fatal: dict[str, str],
-) -> dict[str, Any]:
-    """`sources` are the project's, with the examples among them. The stages in `fatal` ended earlier children."""
+
+def excerpt_libraries(request: ExcerptRequest) -> ExcerptReply:
+    """Trace the libraries' imports and the examples, and return what must be kept of the libraries."""
     warnings.simplefilter("ignore")
-    libraries, trace = LibraryIndex(packages), CallTrace()
-    guard = StrictGuard(fatal)
+    libraries, trace, guard = LibraryIndex(request.packages), CallTrace(), StrictGuard(request.fatal)
 
-    def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
+    def guard_examples(path: str, source: str, tree: ast.Module) -> ast.Module:
         return guard.guard(tree) if path == EXAMPLES_FILE else tree
 
-    importer = ProjectImporter(Path(root), package, transform, lambda path, error: True)
+    importer = ProjectImporter(request.root, request.package, guard_examples)
     with _tracing(libraries, trace):
-        for name in packages:
+        for name in request.packages:
             try:
                 importlib.import_module(name)
             except Exception as error:
-                return {"error": f"importing {name} raises {describe_exception(error, Path(root))}"}
-        # Recording the examples reports what is wrong with them.
-        for index, (model, (args, kwargs)) in enumerate(
-            surviving_examples(importer, examples, fatal) if examples else ()
-        ):
-            trace.built |= {cls for cls in _classes_of(model) if libraries.holds(cls[0])}
-            for training in (False, True):
-                with contextlib.suppress(Exception), stage(f"calling example {index}", _CALL_SECONDS, fatal):
-                    model.train(training)(*args, **kwargs)
-    project = {path: IndexedFile(source) for path, source in sources.items()}
-    selection = Selection(libraries, trace, project.values())
-    relinked = {path: Excerpt(selection, file).of_project() for path, file in project.items()}
-    unreached = {target for file in project.values() for target in selection.links[file].values()}
-    files = _files(selection)
-    return {
-        "relinked": {path: text for path, text in relinked.items() if text != sources[path]},
-        "sources": {_path_of(file): text for file, text in files.items()},
-        "origins": {file.origin: _path_of(file) for file in files if _has_code(selection, file)},
-        "unreached": sorted(f"{one.module}.{one.name}" for one in unreached if not selection.has(one)),
-    }
+                return ExcerptReply(problem=f"importing {name} raises {RaisedError.of(error, request.root)}")
+        if request.examples:
+            built = _run_examples(importer, request.examples, request.fatal)
+            trace.built |= {(module, name) for module, name in built if libraries.holds(module)}
+    return _excerpts(request.sources, libraries, trace)
+
+
+def _run_examples(importer: ProjectImporter, source: str, fatal: FatalStages) -> set[QualifiedName]:
+    """Call each example in eval mode and in train mode. Returns the classes of their modules and configurations."""
+    classes = set()
+    for index, (model, (args, kwargs)) in enumerate(surviving_examples(importer, source, fatal)):
+        classes |= _classes_of(model)
+        for training in (False, True):
+            # What is wrong with an example is reported later, when it is recorded.
+            with contextlib.suppress(Exception), stage(f"calling example {index}", _CALL_SECONDS, fatal):
+                model.train(training)(*args, **kwargs)
+    return classes
+
+
+def _classes_of(model: torch.nn.Module) -> set[QualifiedName]:
+    configs = [vars(module).get("config") for module in model.modules()]
+    return {(cls.__module__, cls.__name__) for cls in map(type, (*model.modules(), *configs))}
 
 
 @contextlib.contextmanager
 def _tracing(libraries: LibraryIndex, trace: CallTrace) -> Iterator[None]:
-    places: dict[CodeType, tuple[str, str] | None] = {}
+    """Inside, note in `trace` each function of the libraries that runs, and which of them called it."""
+    names: dict[CodeType, QualifiedName | None] = {}
 
-    def place_of(frame: FrameType) -> tuple[str, str] | None:
-        if (code := frame.f_code) not in places:
-            module = frame.f_globals.get("__name__") or ""
-            is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_qualname.startswith("<")
-            name = code.co_qualname.partition(".<")[0]
-            is_own = is_function and libraries.holds(module) and not code.co_filename.startswith("<")
-            places[code] = (module, name) if is_own else None
-        return places[code]
+    def function_of(frame: FrameType) -> QualifiedName | None:
+        if frame.f_code not in names:
+            names[frame.f_code] = _library_function(frame, libraries)
+        return names[frame.f_code]
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        if place := place_of(frame):
-            trace.ran.add(place)
-            if frame.f_back and (caller := place_of(frame.f_back)):
-                trace.calls[caller].add(place)
+        if function := function_of(frame):
+            trace.ran.add(function)
+            if frame.f_back and (caller := function_of(frame.f_back)):
+                trace.calls[caller].add(function)
 
     sys.settrace(on_call)
     try:
@@ -97,57 +90,27 @@ def _tracing(libraries: LibraryIndex, trace: CallTrace) -> Iterator[None]:
         sys.settrace(None)
 
 
-def _classes_of(model: torch.nn.Module) -> set[tuple[str, str]]:
-    configs = [vars(module).get("config") for module in model.modules()]
-    return {(type(one).__module__, type(one).__name__) for one in (*model.modules(), *configs)}
+def _library_function(frame: FrameType, libraries: LibraryIndex) -> QualifiedName | None:
+    """The libraries' function or method that the frame runs, if any. An inner function counts as its outer one."""
+    code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+    is_function = bool(code.co_flags & inspect.CO_OPTIMIZED) and not code.co_qualname.startswith("<")
+    is_generated = code.co_filename.startswith("<")
+    if is_function and not is_generated and libraries.holds(module):
+        return module, code.co_qualname.partition(".<")[0]
+    return None
 
 
-def _path_of(file: IndexedFile) -> str:
-    return plumbing.migrated_name(file.module).replace(".", "/") + ("/__init__.py" if file.is_package else ".py")
-
-
-def _files(selection: Selection) -> dict[IndexedFile, str]:
-    libraries = selection.libraries
-    kept = sorted(one for one in selection.named if one.kind == "definition" and selection.has(one))
-    modules = {one.module for one in (*kept, *selection.named) if one.kind == "module" or one in kept}
-    modules |= {module.rsplit(".", depth)[0] for module in modules for depth in range(module.count(".") + 1)}
-    for target in kept:  # As the library offers it, and so that whatever registers itself is loaded.
-        package = target.module.partition(".")[0]
-        if libraries.member(package, target.name) == target and not target.name.startswith("_"):
-            selection.exports[package][target.name] = target
-    for name in ("DynamicCache", "StaticCache") if "transformers" in modules else ():
-        selection.exports["transformers"][name] = Referent("outside", plumbing.NAMESPACE, name)
-    files = {}
-    for module in sorted(modules | selection.exports.keys()):
-        file = libraries.file(module)
-        if transformers_tables.is_generated(module):
-            names = [one.name for one in kept if one.module == module]
-            files[file] = transformers_tables.auto_models(names, [one.name for one in kept])
-            continue
-        exports = {
-            name: one for name, one in selection.exports[module].items() if one != Referent("definition", module, name)
-        }
-        # The rules take the plumbing's imports out, so what is offered of it is assigned.
-        offered = {name: one.name for name, one in exports.items() if one.module == plumbing.NAMESPACE and one.name}
-        ending = import_statements(selection, {name: one for name, one in exports.items() if name not in offered})
-        ending += [f"import {plumbing.NAMESPACE}"] * bool(offered)
-        ending += [f"{name} = {plumbing.NAMESPACE}.{own_name}" for name, own_name in offered.items()]
-        if module in libraries.packages:
-            ending += _loading_the_rest(module, kept, selection)
-        code = [Excerpt(selection, file).of_library().rstrip("\n")] if _has_code(selection, file) else []
-        files[file] = "".join(f"{part}\n" for part in (*code, *ending))
-    return files
-
-
-def _has_code(selection: Selection, file: IndexedFile) -> bool:
-    return not selection.kept.isdisjoint(file.units) and not transformers_tables.is_generated(file.module)
-
-
-def _loading_the_rest(package: str, kept: list[Referent], selection: Selection) -> list[str]:
-    own = [target for target in kept if target.module.partition(".")[0] == package]
-    registered = selection.registered & {target.module for target in own}
-    registered -= {package, *(target.module for target in selection.exports[package].values())}
-    lines = [f"import {plumbing.migrated_name(module)}" for module in sorted(registered)]
-    values = [getattr(sys.modules.get(target.module), target.name, None) for target in own]
-    classes = [value for value in values if isinstance(value, type)]
-    return lines + (transformers_tables.checkpoint_conversions(classes) if package == "transformers" else [])
+def _excerpts(project_sources: dict[str, str], libraries: LibraryIndex, trace: CallTrace) -> ExcerptReply:
+    project = {path: IndexedFile(source) for path, source in project_sources.items()}
+    selection = Selection(libraries, trace, project.values())
+    relinked = {path: Excerpt(selection, file).of_project() for path, file in project.items()}
+    imported = {referent for file in project.values() for referent in selection.links[file].values()}
+    files = package_files.sources_of(selection)
+    return ExcerptReply(
+        sources={package_files.path_in_out(file): source for file, source in files.items()},
+        origins={
+            file.origin: package_files.path_in_out(file) for file in files if package_files.has_code(selection, file)
+        },
+        relinked={path: source for path, source in relinked.items() if source != project_sources[path]},
+        unreached=sorted(f"{referent.module}.{referent.name}" for referent in imported if not selection.has(referent)),
+    )

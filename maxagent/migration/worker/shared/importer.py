@@ -6,47 +6,42 @@ import ast
 import contextlib
 import importlib.machinery
 import importlib.util
-import signal
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from maxagent.migration.protocol.errors import RaisedError
-from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.worker.shared.project_errors import project_error
+from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
 from maxagent.source_files import bound_name, encode_source, parse_source, read_source
 
 _STATEMENT_SECONDS = 10
 
+# Takes a file's path, source and syntax tree, and returns the tree to run.
 Transform = Callable[[str, str, ast.Module], ast.Module]
+# Takes a file's path and what one of its top-level statements raised, and says whether to go on.
+Tolerates = Callable[[str, BaseException], bool]
 
 
-class TookTooLong(BaseException):
-    """Not an `Exception`, so that the code being timed does not catch it."""
+def unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
+    """The `Transform` that runs each file as it is."""
+    return tree
 
 
-@contextlib.contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    def expire(*_: Any) -> NoReturn:
-        raise TookTooLong(f"it ran for more than {seconds:g} s")
-
-    handler = signal.signal(signal.SIGALRM, expire)
-    outer, _ = signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, outer)
-        signal.signal(signal.SIGALRM, handler)
+def any_failure(path: str, error: BaseException) -> bool:
+    """The `Tolerates` that always goes on."""
+    return True
 
 
-class _Missing:
-    """Takes the place of a failed import, and raises its error when it is used."""
+class _FailedImport:
+    """Takes the place of what an import should have given, and raises its error when it is called or subclassed."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
-    def __getattr__(self, name: str) -> "_Missing":
+    def __getattr__(self, name: str) -> "_FailedImport":
         if name.startswith("__"):
             raise AttributeError(name)
         return self
@@ -58,64 +53,28 @@ class _Missing:
 
 
 class ProjectImporter:
-    """Runs the files under `root` statement by statement, passing over those that fail where `tolerates` allows."""
+    """An import hook that runs the files under `root` statement by statement, and passes over those that fail.
+
+    Making one installs it for the rest of the process. `library_files` are installed files to be transformed too,
+    each with the path by which it is to be known.
+    """
 
     def __init__(
-        self, root: Path, package: str | None, transform: Transform, tolerates: Callable[[str, BaseException], bool]
+        self,
+        root: Path,
+        package: str | None,
+        transform: Transform = unchanged,
+        tolerates: Tolerates = any_failure,
+        library_files: Mapping[str, str] | None = None,
     ) -> None:
         self.root = root
         self.skipped: dict[str, RaisedError] = {}  # The first failure in each file.
         self.modules: dict[str, types.ModuleType] = {}  # By path.
-        self.libraries: Mapping[str, str] = {}  # Installed files to be run in the same way, and their paths.
         self._package, self._transform, self._tolerates = package, transform, tolerates
+        self._library_files = library_files or {}
         sys.path.insert(0, str(root))
         sys.meta_path.insert(0, self)
-        sys.argv = ["model.py"]
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if name == self._package and not (spec and spec.origin and Path(spec.origin).is_relative_to(self.root)):
-            spec = importlib.util.spec_from_file_location(name, self.root / "__init__.py")
-        elif spec is None and path is None:
-            spec = importlib.machinery.PathFinder.find_spec(name, self._folders_of_importer())
-        if spec is None or not (spec.origin or "").endswith(".py") or not self._path(Path(spec.origin or "")):
-            return None
-        spec.loader = self  # type: ignore[assignment]
-        return spec
-
-    def _folders_of_importer(self) -> list[str]:
-        """A script imports its neighbours by their bare names."""
-        frame: Any = sys._getframe()
-        while frame and ("importlib" in frame.f_code.co_filename or frame.f_code.co_filename == __file__):
-            frame = frame.f_back
-        file = Path(frame.f_code.co_filename if frame else "")
-        return [str(file.parent)] if file.is_relative_to(self.root) else []
-
-    def create_module(self, spec: Any) -> None:
-        return None
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        file = Path(module.__file__ or "")
-        path, source = self._path(file) or "", read_source(file)
-        self.modules[path] = module
-        tree = self._transform(path, source, parse_source(source))
-        if str(file) in self.libraries:  # It counts on failures, and on its docstring.
-            exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
-            return
-        flags = 0
-        for statement in tree.body:
-            is_import = isinstance(statement, ast.Import | ast.ImportFrom)
-            try:
-                code = compile(ast.Module([statement], []), file, "exec", flags, dont_inherit=True)
-                flags |= code.co_flags & __future__.annotations.compiler_flag
-                with contextlib.nullcontext() if is_import else time_limit(_STATEMENT_SECONDS):
-                    exec(code, vars(module))
-            except (Exception, SystemExit, TookTooLong) as error:
-                if not self._tolerates(path, error):
-                    raise
-                self.skipped.setdefault(path, RaisedError.of(error, self.root, library=SUPPORT_MODULE))
-                for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
-                    vars(module).setdefault(bound_name(alias), _Missing(error))
+        sys.argv = ["model.py"]  # A file that parses its arguments at import must not find the child's.
 
     def run_file(self, name: str, source: str) -> types.ModuleType:
         """Import a file from outside the project, such as the examples, under the path `name`."""
@@ -123,16 +82,69 @@ class ProjectImporter:
         file.write_bytes(encode_source(source))
         module = sys.modules[file.stem] = types.ModuleType(file.stem)
         module.__file__ = str(file)
-        exec(
-            compile(self._transform(name, source, parse_source(source)), file, "exec", dont_inherit=True), vars(module)
-        )
+        tree = self._transform(name, source, parse_source(source))
+        exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
         return module
 
     def path_of(self, cls: type) -> str | None:
         """The project's file that defines the class, if any does."""
-        return self._path(Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or ""))
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        return self._project_path(Path(file or ""))
 
-    def _path(self, file: Path) -> str | None:
-        if str(file) in self.libraries:
-            return self.libraries[str(file)]
+    # The import system calls the next three methods.
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        is_under_root = bool(spec and spec.origin and Path(spec.origin).is_relative_to(self.root))
+        if name == self._package and not is_under_root:  # The root's parent is not on `sys.path`.
+            spec = importlib.util.spec_from_file_location(name, self.root / "__init__.py")
+        elif spec is None and path is None:
+            spec = importlib.machinery.PathFinder.find_spec(name, self._folders_of_importing_file())
+        if spec is None or spec.origin is None:
+            return None
+        if not spec.origin.endswith(".py") or not self._project_path(Path(spec.origin)):
+            return None
+        spec.loader = self  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        file = Path(module.__file__ or "")
+        path, source = self._project_path(file) or "", read_source(file)
+        self.modules[path] = module
+        tree = self._transform(path, source, parse_source(source))
+        if str(file) in self._library_files:  # A library counts on its failures, and on its docstring.
+            exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
+        else:
+            self._run_each_statement(tree, file, path, vars(module))
+
+    def _run_each_statement(self, tree: ast.Module, file: Path, path: str, namespace: dict[str, Any]) -> None:
+        future_flags = 0
+        for statement in tree.body:
+            imported = statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else []
+            try:
+                code = compile(ast.Module([statement], []), file, "exec", future_flags, dont_inherit=True)
+                future_flags |= code.co_flags & __future__.annotations.compiler_flag
+                with contextlib.nullcontext() if imported else time_limit(_STATEMENT_SECONDS):
+                    exec(code, namespace)
+            except (Exception, SystemExit, TookTooLong) as error:
+                if not self._tolerates(path, error):
+                    raise
+                self.skipped.setdefault(path, project_error(error, self.root))
+                for alias in imported:
+                    namespace.setdefault(bound_name(alias), _FailedImport(error))
+
+    def _folders_of_importing_file(self) -> list[str]:
+        """Where else to look for a module, since a script imports its neighbours by their bare names."""
+        frame: Any = sys._getframe()
+        while frame and ("importlib" in frame.f_code.co_filename or frame.f_code.co_filename == __file__):
+            frame = frame.f_back
+        file = Path(frame.f_code.co_filename if frame else "")
+        return [str(file.parent)] if file.is_relative_to(self.root) else []
+
+    def _project_path(self, file: Path) -> str | None:
+        if str(file) in self._library_files:
+            return self._library_files[str(file)]
         return file.relative_to(self.root).as_posix() if file.is_relative_to(self.root) else None

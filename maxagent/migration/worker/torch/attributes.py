@@ -12,18 +12,19 @@ _INTERNAL = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "_o
 
 
 def _fingerprint(leaf: Any) -> Any:
+    """Something cheap that differs once the tensor or number has been replaced or written to."""
     if not isinstance(leaf, torch.Tensor):
         return leaf.tobytes()
     if leaf.layout != torch.strided or leaf.is_inference() or leaf.is_meta:
         return id(leaf)
-    # A write through `.data` leaves the version as it was.
+    # A write through `.data` leaves the version as it was, so some of the values are taken too.
     sample = trees.sample(leaf.detach(), _SAMPLE).resolve_conj().clone(memory_format=torch.contiguous_format)
     values = sample.view(torch.uint8).numpy().tobytes() if sample.numel() > 1 else repr(sample.tolist())
     return id(leaf), leaf._version, values
 
 
 class AttributeWatch:
-    """Covers parameters and plain attributes. Buffers are compared whether they change or not."""
+    """Watches a model's parameters and plain attributes. Buffers are left out, since they are always compared."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = dict(model.named_modules())
@@ -31,12 +32,14 @@ class AttributeWatch:
         self._before = self._fingerprints()
 
     def changed(self) -> list[str]:
-        return [path for path, found in self._fingerprints().items() if found and found != self._before.get(path)]
+        """The paths of the attributes that hold other values than when the watch began."""
+        return [path for path, now in self._fingerprints().items() if now and now != self._before.get(path)]
 
     def _fingerprints(self) -> dict[str, dict[str, Any]]:
         found = {}
         for path, module in self._modules.items():
             for name, value in (vars(module) | module._parameters).items():
+                # Weight and spectral normalisation compute the weight afresh in each call.
                 is_normalised_weight = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters
                 if name not in _INTERNAL and not is_normalised_weight:
                     leaves = dict(trees.leaves(value, torch.is_tensor, ""))

@@ -4,224 +4,176 @@ import ast
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from maxagent.migration.emitted.parity_kit import trees
-from maxagent.migration.emitted.parity_kit.example_guard import Example, Failed, PassedOver
-from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case
-from maxagent.migration.worker.shared import recording
+from maxagent.migration.emitted.parity_kit.example_guard import PassedOver
+from maxagent.migration.protocol.calls import RecordReply, RecordRequest
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, WeightStatistics
+from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.worker.shared.importer import ProjectImporter
-from maxagent.migration.worker.shared.stages import AnnouncingGuard, Lost, ending_a_hang, exhausts_memory, stage
+from maxagent.migration.worker.shared.stages import OUT_OF_MEMORY, StageLost, exhausts_memory
+from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
+from maxagent.migration.worker.shared.weight_statistics import as_first_seen
+from maxagent.migration.worker.torch.building import StrictGuard, build, building_stage, yielded_examples
 from maxagent.migration.worker.torch.construction import ConstructionLog
-from maxagent.migration.worker.torch.runs import Runner, is_tensor
-from maxagent.migration.worker.torch.trials import Examiner, TrialObserver, weight_statistics
-from maxagent.sandbox.child import describe_exception
+from maxagent.migration.worker.torch.observer import TrialObserver
+from maxagent.migration.worker.torch.runs import CallArguments, TorchRunner
+from maxagent.migration.worker.torch.tensors import Tensors, is_tensor
+from maxagent.migration.worker.torch.trials import TrialRecorder
+from maxagent.migration.worker.torch.weights import weight_statistics
 
-_BUILDING_SECONDS = 900
-_SHAPE_OF_AN_EXAMPLE = "examples() must yield (module, args, kwargs), as in `yield model, (x,), {}`"
-
-Arguments = tuple[Any, Any]
-
-
-class StrictGuard(AnnouncingGuard):
-    """Only a statement that cannot be survived fails on its own. Any other error is for the user to fix."""
-
-    loss: str | None = None  # What befell the example that is being built.
-
-    def failed(self, error: Exception) -> Failed:
-        if isinstance(error, NameError) and self._last_error:  # A star import that was passed over left no names.
-            error = self._last_error
-        if isinstance(error, PassedOver) or exhausts_memory(error):
-            self.loss = str(error) if isinstance(error, PassedOver) else "ran out of memory"
-        if self.loss is None:
-            raise error
-        return super().failed(PassedOver(self.loss))
+_TRANSLATED_BY_RULES = {"torch", "einops"}
 
 
-def record(
-    root: str,
-    package: str | None,
-    examples: str,
-    focus: dict[str, list[str]] | None,
-    unbuilt: list[int],
-    libraries: dict[str, str],
-    fatal: dict[str, str],
-) -> dict[str, Any]:
-    """With a `focus`, which lists submodules by example, those are examined on their own in place of the whole.
-
-    JAX could not build the examples in `unbuilt`. The stages in `fatal` ended earlier children, and are left out.
-    """
+def record_examples(request: RecordRequest) -> RecordReply:
+    """Record a case for each example, or with a focus for each of the submodules that it lists."""
     warnings.simplefilter("ignore")
-    observer, guard = TrialObserver({path.partition("_jax")[0] for path in libraries.values()}), StrictGuard(fatal)
-
-    def transform(path: str, source: str, tree: ast.Module) -> ast.Module:
-        tree = observer.instrument(path, source, tree)
-        return guard.guard(tree) if path == EXAMPLES_FILE else tree
-
-    importer = ProjectImporter(Path(root), package, transform, lambda path, error: True)
-    importer.libraries = libraries
-    recorder = _Recorder(importer, observer, fatal, ConstructionLog() if unbuilt else None)
-    try:
-        for index, yielded in enumerate(_yielded(importer, examples)):
-            loss, guard.loss = guard.loss, None
-            if loss:
-                recorder.lose(index, loss)
-            elif focus is None or str(index) in focus:
-                recorder.record(index, yielded, None if focus is None else focus[str(index)], index in unbuilt)
-    except (Exception, SystemExit) as error:
-        if not (guard.loss or exhausts_memory(error)):
-            return {"error": _described(error, importer), "skipped": importer.skipped}
-        problem = guard.loss or "ran out of memory"
-        recorder.lose(recorder.cases[-1].example + 1 if recorder.cases else 0, f"{problem}, which ended examples()")
-    return {
-        "cases": [case.model_dump() for case in recorder.cases],
-        "observations": observer.report(),
-        "skipped": importer.skipped,
-        "libraries": sorted(name for name in recorder.outside - {"torch", "einops"} if _is_installed(name)),
-    }
+    return _ExampleRecorder(request).record_all()
 
 
-class _Recorder:
-    def __init__(
-        self, importer: ProjectImporter, observer: TrialObserver, fatal: Mapping[str, str], log: ConstructionLog | None
-    ) -> None:
-        self._importer, self._observer, self._fatal, self._log = importer, observer, fatal, log
-        self.cases: list[Case] = []
-        self.outside: set[str] = set()  # The packages of the layers that are not the project's.
+@dataclass(frozen=True)
+class _CalledModule:
+    """An example's model, or its submodule at `path`, with the arguments to call it with."""
 
-    def lose(self, index: int, problem: str) -> None:
-        """For an example that could not even be built."""
-        case = Case(number=len(self.cases), example=index, path="", name="", classes={}, error=problem, is_lost=True)
-        self.cases.append(case)
+    path: str
+    module: torch.nn.Module
+    arguments: CallArguments
 
-    def record(self, index: int, yielded: Any, parts: list[str] | None, is_unbuilt: bool) -> None:
+
+class _ExampleRecorder:
+    """Steps through the examples file, and turns each example that it yields into cases."""
+
+    def __init__(self, request: RecordRequest) -> None:
+        self._request = request
+        included = {path.partition("_jax")[0] for path in request.library_files.values()}
+        self._observer, self._guard = TrialObserver(included), StrictGuard(request.fatal)
+        self._importer = ProjectImporter(
+            request.root, request.package, self._transform, library_files=request.library_files
+        )
+        self._unbuilt = request.focus.unbuilt if request.focus else []
+        self._constructions = ConstructionLog() if self._unbuilt else None
+        self._cases: list[Case] = []
+        self._layer_packages: set[str] = set()  # Those of the layers that are not the project's.
+
+    def record_all(self) -> RecordReply:
+        focus = self._request.focus
         try:
-            with stage(f"building example {index}", _BUILDING_SECONDS, self._fatal):
-                model, arguments = _built(yielded)
-                subjects = [("", model, arguments)] if parts is None else _parts(model, arguments, parts)
-                # All before any is examined, which perturbs weights that they share.
-                fresh = {path: _fresh_statistics(module) for path, module, _ in subjects}
-        except (Lost, PassedOver) as problem:
-            self.lose(index, str(problem))
+            for index, yielded in enumerate(yielded_examples(self._importer, self._request.examples)):
+                lost_to, self._guard.lost_to = self._guard.lost_to, None
+                if lost_to:
+                    self._add_lost_case(index, lost_to)
+                elif focus is None or index in focus.paths:
+                    self._record_example(index, yielded)
+        except (Exception, SystemExit) as error:
+            if not self._guard.lost_to and not exhausts_memory(error):
+                return RecordReply(self._importer.skipped, error=self._placed(error))
+            next_index = self._cases[-1].example + 1 if self._cases else 0
+            self._add_lost_case(next_index, f"{self._guard.lost_to or OUT_OF_MEMORY}, which ended examples()")
+        libraries = sorted(filter(_is_installed, self._layer_packages - _TRANSLATED_BY_RULES))
+        return RecordReply(self._importer.skipped, self._cases, self._observer.observations(), libraries)
+
+    def _transform(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+        tree = self._observer.instrument(path, source, tree)
+        return self._guard.guard(tree) if path == EXAMPLES_FILE else tree
+
+    def _record_example(self, index: int, yielded: Any) -> None:
+        focus = self._request.focus
+        try:
+            with building_stage(index, self._request.fatal):
+                model, arguments = build(yielded)
+                whole = _CalledModule("", model, arguments)
+                subjects = _called_submodules(whole, focus.paths[index]) if focus else [whole]
+                # These are all taken before any trial, which perturbs weights that the subjects share.
+                fresh_statistics = [_fresh_statistics(subject.module) for subject in subjects]
+        except (StageLost, PassedOver) as problem:
+            self._add_lost_case(index, str(problem))
             return
-        classes = {cls for module in model.modules() for cls in type(module).__mro__}
-        layers = (cls for cls in classes if issubclass(cls, torch.nn.Module) and not self._importer.path_of(cls))
-        self.outside |= {cls.__module__.partition(".")[0] for cls in layers}
-        root = self._importer.root
-        for path, module, given in subjects:
-            case = Case(number=len(self.cases), example=index, path=path, **_classes_in(module, self._importer))
-            case.fresh_statistics = fresh[path]
-            try:
-                if is_unbuilt and self._log:
-                    case.construction = self._log.construction_of(module, case)
-                case = Examiner(case, Runner(module, given, root), root, self._observer, self._fatal).examine()
-            except Lost as problem:
-                case.error, case.is_lost = str(problem), True
-            except Exception as error:
-                case.error = _described(error, self._importer)
-            self.cases.append(case)
+        self._note_layer_packages(model)
+        for subject, statistics in zip(subjects, fresh_statistics, strict=True):
+            self._cases.append(self._record_case(index, subject, statistics))
+
+    def _record_case(self, index: int, subject: _CalledModule, statistics: dict[str, WeightStatistics]) -> Case:
+        module, root = subject.module, self._request.root
+        case = Case(
+            number=len(self._cases),
+            example=index,
+            path=subject.path,
+            name=type(module).__name__,
+            classes=self._project_classes(module),
+            fresh_statistics=statistics,
+        )
+        try:
+            if self._constructions and index in self._unbuilt:
+                case.construction = self._constructions.save(module, case)
+            runner = TorchRunner(module, subject.arguments, root)
+            TrialRecorder(case, runner, root, self._observer, self._request.fatal).record()
+        except StageLost as problem:
+            case.error, case.is_lost = str(problem), True
+        except Exception as error:
+            case.error = str(self._placed(error))
+        return case
+
+    def _add_lost_case(self, index: int, problem: str) -> None:
+        """Stand in for an example that could not even be built."""
+        number = len(self._cases)
+        self._cases.append(
+            Case(number=number, example=index, path="", name="", classes={}, error=problem, is_lost=True)
+        )
+
+    def _project_classes(self, model: torch.nn.Module) -> dict[str, list[tuple[str, str]]]:
+        """The value of `Case.classes`."""
+        classes = {}
+        for path, module in model.named_modules():
+            lineage = [(file, cls.__name__) for cls in type(module).__mro__ if (file := self._importer.path_of(cls))]
+            if lineage:
+                classes[path] = lineage
+        return classes
+
+    def _note_layer_packages(self, model: torch.nn.Module) -> None:
+        for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
+            if issubclass(cls, torch.nn.Module) and not self._importer.path_of(cls):
+                self._layer_packages.add(cls.__module__.partition(".")[0])
+
+    def _placed(self, error: BaseException) -> RaisedError:
+        """The error at a line of the project, or else at one of the examples file, which is in the working folder."""
+        in_project = RaisedError.of(error, self._request.root)
+        return in_project if in_project.file else RaisedError.of(error, Path.cwd())
 
 
-def _fresh_statistics(module: torch.nn.Module) -> dict[str, list[float]]:
-    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # Examining it says what is wrong with its weights.
-        return recording.as_first_seen(module, weight_statistics(module))
-    return {}
+def _called_submodules(whole: _CalledModule, paths: list[str]) -> list[_CalledModule]:
+    """The submodules at `paths`, each with the arguments of its first call, if those can be written down."""
+    first_arguments = {}
+
+    def keep_arguments(call: SubmoduleCall) -> None:
+        if call.path not in paths or call.number > 1:
+            return
+        tensors: Tensors = []
+        tree = trees.encode((call.args, call.kwargs), is_tensor, tensors)
+        if trees.is_portable(tree):
+            # Weights that are still unset memory give NaNs. Infinities are masks, and stay.
+            copies = [tensor.detach().clone().nan_to_num(0.1, torch.inf, -torch.inf) for tensor in tensors]
+            first_arguments[call.path] = trees.decode(tree, copies, None)
+
+    model, (args, kwargs) = whole.module, whole.arguments
+    model.eval()
+    with watching(model, "forward", keep_arguments), contextlib.suppress(Exception):
+        model(*args, **kwargs)
+    modules = dict(model.named_modules())
+    return [_CalledModule(path, modules[path], arguments) for path, arguments in first_arguments.items()]
+
+
+def _fresh_statistics(module: torch.nn.Module) -> dict[str, WeightStatistics]:
+    try:
+        return as_first_seen(module, weight_statistics(module))
+    except (RuntimeError, TypeError, ValueError):  # Its first trial will say what is wrong with its weights.
+        return {}
 
 
 def _is_installed(package: str) -> bool:
-    return bool(getattr(sys.modules.get(package), "__spec__", None)) and package not in sys.stdlib_module_names
-
-
-def _described(error: BaseException, importer: ProjectImporter) -> str:
-    in_project = describe_exception(error, importer.root)
-    return (
-        in_project
-        if in_project != describe_exception(error, Path("/nowhere"))
-        else describe_exception(error, Path.cwd())
-    )
-
-
-@contextlib.contextmanager
-def _unset_memory_as_nan() -> Iterator[None]:
-    """So that weights which a constructor never fills can be told from those that it does."""
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-
-
-def surviving_examples(
-    importer: ProjectImporter, source: str, fatal: Mapping[str, str]
-) -> Iterator[tuple[torch.nn.Module, Arguments]]:
-    """Those that can be built, where the importer guards the examples file."""
-    with contextlib.suppress(Exception, SystemExit):
-        for index, yielded in enumerate(_yielded(importer, source)):
-            try:
-                with stage(f"building example {index}", _BUILDING_SECONDS, fatal):
-                    example = _built(yielded)
-            except (Lost, PassedOver):
-                continue
-            yield example
-
-
-def _yielded(importer: ProjectImporter, source: str) -> Iterator[Any]:
-    torch.manual_seed(0)
-    function = getattr(importer.run_file(EXAMPLES_FILE, source), "examples", None)
-    if not callable(function):
-        raise TypeError(f"it has no function examples(). {_SHAPE_OF_AN_EXAMPLE}")
-    with _unset_memory_as_nan():
-        remaining = iter(function())
-    while True:
-        with _unset_memory_as_nan(), ending_a_hang(_BUILDING_SECONDS):
-            example = next(remaining, StopIteration)
-        if example is StopIteration:
-            return
-        yield example
-
-
-def _built(example: Any) -> tuple[torch.nn.Module, Arguments]:
-    if isinstance(example, Example):
-        with _unset_memory_as_nan():
-            example = example.model(), *example.arguments()
-    match example:
-        case (model, tuple() | list() as args, dict() as kwargs):
-            for value in (model, *args, *kwargs.values()):
-                if isinstance(value, Failed):
-                    value()  # Raises what befell the statement that should have made it.
-            if isinstance(model, torch.nn.Module):
-                return model, (tuple(args), kwargs)
-    raise TypeError(_SHAPE_OF_AN_EXAMPLE)
-
-
-def _classes_in(model: torch.nn.Module, importer: ProjectImporter) -> dict[str, Any]:
-    """The project's classes behind each submodule, its own first."""
-    lineages = {
-        path: [(file, cls.__name__) for cls in type(module).__mro__ if (file := importer.path_of(cls))]
-        for path, module in model.named_modules()
-    }
-    return {"name": type(model).__name__, "classes": {path: found for path, found in lineages.items() if found}}
-
-
-def _parts(model: torch.nn.Module, arguments: tuple[Any, Any], paths: list[str]) -> list[tuple[str, Any, Any]]:
-    """Submodules with the arguments that they were first called with."""
-    given = {}
-
-    def on_call(path: str, count: int, args: Any, kwargs: Any, frame: Any) -> Callable[[Any], None]:
-        tensors: list[torch.Tensor] = []
-        if path in paths and count == 1 and trees.is_portable(tree := trees.encode((args, kwargs), is_tensor, tensors)):
-            given[path] = trees.decode(
-                tree, [tensor.detach().clone().nan_to_num(0.1, torch.inf, -torch.inf) for tensor in tensors], None
-            )
-        return lambda output: None
-
-    if paths:
-        model.eval()
-        with recording.watching(model, "forward", on_call), contextlib.suppress(Exception):
-            model(*arguments[0], **arguments[1])
-    modules = dict(model.named_modules())
-    return [(path, modules[path], called_with) for path, called_with in given.items()]
+    has_spec = getattr(sys.modules.get(package), "__spec__", None) is not None
+    return has_spec and package not in sys.stdlib_module_names

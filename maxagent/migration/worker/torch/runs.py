@@ -1,167 +1,162 @@
 """One call of a PyTorch model, forward or backward, and everything in it that JAX is compared on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from maxagent.migration.emitted.parity_kit import trees
-from maxagent.migration.emitted.parity_kit.results import attribute_leaves
-from maxagent.migration.worker.shared import recording
+from maxagent.migration.protocol.labels import ResultKind, ResultLabel
+from maxagent.migration.worker.shared.draws import fixed_draw, seed_python
+from maxagent.migration.worker.shared.results import (
+    GRADIENT_SAMPLE,
+    SUBMODULE_SAMPLE,
+    LabelledArrays,
+    attribute_arrays,
+    output_arrays,
+    submodule_arrays,
+)
+from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 from maxagent.migration.worker.torch.attributes import AttributeWatch
-from maxagent.migration.worker.torch.modes import SharedNoise
+from maxagent.migration.worker.torch.modes import SharedDraws
+from maxagent.migration.worker.torch.tensors import Tensors, dtype_name, is_tensor, to_numpy
 
-Tensors = list[torch.Tensor]
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
-
-
-def to_numpy(value: Any) -> np.ndarray:
-    if not is_tensor(value):
-        return np.array(value)
-    tensor = value.detach().to_dense().resolve_conj()
-    is_foreign = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)
-    return (tensor.float() if is_foreign else tensor).numpy().copy()
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def dtype_in_jax(tensor: torch.Tensor) -> str:
-    """As a user would pass it: int64 is int32, unless its values need more."""
-    values = to_numpy(tensor)
-    if tensor.dtype == torch.int64 and np.array_equal(values, values.astype(np.int32)):
-        return "int32"
-    return dtype_name(tensor)
+CallArguments = tuple[Any, Any]  # The positional ones and the keywords.
 
 
 @dataclass
-class Results:
-    """In the order in which they were computed, so that the first difference is the cause of the others."""
+class CallResults:
+    """The arrays of one call in the order of their computation, so that the first difference is the others' cause."""
 
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    dtypes: dict[str, str] = field(default_factory=dict)
-    attributes: list[str] = field(default_factory=list)
-    differentiable: dict[str, int] = field(default_factory=dict)  # Outputs and attributes, with their sizes.
-    cotangents: dict[str, float] = field(default_factory=dict)
+    arrays: dict[ResultLabel, np.ndarray] = field(default_factory=dict)
+    dtypes: dict[ResultLabel, str] = field(default_factory=dict)  # Of those that were tensors.
+    attributes: list[str] = field(default_factory=list)  # The paths of those that the call changed.
+    differentiable: dict[ResultLabel, int] = field(default_factory=dict)  # Outputs and attributes, with their sizes.
+    cotangents: dict[ResultLabel, float] = field(default_factory=dict)  # Their weights in a backward pass's loss.
 
-    def add(self, name: str, leaf: Any, most: int | None = None) -> None:
-        self.arrays[name] = to_numpy(leaf) if most is None else trees.sample(to_numpy(leaf), most).copy()
-        if is_tensor(leaf):
-            self.dtypes[name] = dtype_name(leaf)
+    def add(self, leaves: LabelledArrays, sample_size: int | None = None) -> None:
+        """Keep a copy of each tensor or number, or of a sample of its elements."""
+        for label, leaf in leaves.items():
+            array = to_numpy(leaf)
+            self.arrays[label] = array if sample_size is None else trees.sample(array, sample_size).copy()
+            if is_tensor(leaf):
+                self.dtypes[label] = dtype_name(leaf)
 
-    def has_nan(self, prefixes: str | tuple[str, ...]) -> bool:
-        """Infinities are how masks are written, so only NaN counts."""
-        return any(np.isnan(array).any() for name, array in self.arrays.items() if name.startswith(prefixes))
+    def has_nan(self, *kinds: ResultKind) -> bool:
+        """Whether a result of these kinds holds a NaN. Infinities do not count, since masks are written with them."""
+        return any(np.isnan(array).any() for label, array in self.arrays.items() if label.kind in kinds)
 
 
-class Runner:
-    """`root` tells the project's frames from PyTorch's."""
+class TorchRunner:
+    """Calls `model` as its example does, with given tensors in the places of the example's own, its `inputs`.
 
-    def __init__(self, model: torch.nn.Module, arguments: tuple[Any, Any], root: Path) -> None:
+    Where a method takes `attributes`, these are the paths of those to read afterwards. None means all that changed.
+    """
+
+    def __init__(self, model: torch.nn.Module, arguments: CallArguments, root: Path) -> None:
         self.model, self._arguments, self._root = model, arguments, root
         self.inputs: Tensors = []
-        self.tree = trees.encode(arguments, is_tensor, self.inputs)
+        self.argument_tree = trees.encode(arguments, is_tensor, self.inputs)
+        # What the calls so far have shown:
         self.call_sites: dict[str, str] = {}
         self.draws_in_eval = False
-        self.drew_alone = False  # In the last call.
         self.changes_inputs = False
+        self.last_call_drew_unshared = False  # It drew numbers that JAX will not get.
 
-    def _call(self, inputs: Tensors) -> Any:
-        copies = [tensor.clone() for tensor in inputs]
-        args, kwargs = trees.decode(self.tree, copies, self._arguments)
-        recording.seed_python()
-        with SharedNoise() as noise:
-            output = self.model(*args, **kwargs)
-        self.draws_in_eval |= noise.drew and not self.model.training
-        self.drew_alone = noise.drew_alone
-        self.changes_inputs |= any(tensor._version for tensor in copies)
-        return output
-
-    def outputs(self, inputs: Tensors, attributes: Sequence[str] = ()) -> Results:
-        results = Results()
-        for name, leaf in self._leaves(inputs, attributes, results).items():
-            results.add(name, leaf)
+    def outputs(self, inputs: Tensors, attributes: Sequence[str] = ()) -> CallResults:
+        """What the model returns, and what its `attributes` then hold."""
+        results = CallResults()
+        results.add(self._call(inputs, attributes, results))
         return results
 
-    def forward(self, inputs: Tensors, attributes: Sequence[str] | None = None) -> Results:
-        """Without `attributes`, those that the call changes are found."""
-        results = Results()
-        modules = self.model.named_modules()
+    def forward(self, inputs: Tensors, attributes: Sequence[str] | None = None) -> CallResults:
+        """A sample of what each submodule returns, and then the outputs, the attributes and the buffers."""
+        results = CallResults()
         # Grouped experts see their tokens in no fixed order, so only their own output can be compared.
-        experts = tuple(f"{path}.".lstrip(".") for path, module in modules if _groups_tokens(module))
+        inside_experts = tuple(
+            f"{path}.".lstrip(".") for path, module in self.model.named_modules() if _groups_tokens(module)
+        )
 
-        def on_call(path: str, count: int, args: Any, kwargs: Any, frame: Any) -> Callable[[Any], None]:
-            if path not in self.call_sites:
-                self.call_sites[path] = self._site(frame)
+        def keep_sample(call: SubmoduleCall, output: Any) -> None:
+            if not call.path.startswith(inside_experts):
+                results.add(submodule_arrays(call, output, is_tensor), SUBMODULE_SAMPLE)
 
-            def on_return(output: Any) -> None:
-                for name, leaf in trees.leaves(output, is_tensor, recording.call_name(path, count)):
-                    results.add(f"{name} {tuple(leaf.shape)}", leaf, recording.SUBMODULE_SAMPLE)
-
-            return (lambda output: None) if path.startswith(experts) else on_return
-
-        with recording.watching(self.model, "forward", on_call):
-            leaves = self._leaves(inputs, attributes, results)
-        for name, leaf in leaves.items():
-            results.add(name, leaf)
-        for name, buffer in self.model.named_buffers():
-            results.add(f"buffer {name}", buffer)
+        with watching(self.model, "forward", self._note_call_site, keep_sample):
+            leaves = self._call(inputs, attributes, results)
+        results.add(leaves)
+        results.add({ResultLabel.of_buffer(path): buffer for path, buffer in self.model.named_buffers()})
         return results
 
     def backward(
-        self, inputs: Tensors, attributes: Sequence[str] | None = None, only: Sequence[str] | None = None
-    ) -> Results:
-        """From every output and changed attribute, or `only` from some."""
-        results = Results()
+        self, inputs: Tensors, attributes: Sequence[str] | None = None, only: Sequence[ResultLabel] | None = None
+    ) -> CallResults:
+        """A sample of each input's and parameter's gradient, from all outputs and attributes, or `only` from some."""
+        results = CallResults()
         inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-        leaves = self._leaves(inputs, attributes, results)
-        # An output that takes no gradient counts too, since in JAX it might.
-        outputs = [name for name, leaf in leaves.items() if name.startswith("output") and _is_float(leaf)]
-        results.cotangents = {name: float(only is None or name in only) for name in (*outputs, *results.differentiable)}
-        sources = {f"gradient of input {index}": tensor for index, tensor in enumerate(inputs)}
-        sources |= {f"gradient of {name}": parameter for name, parameter in self.model.named_parameters()}
-        sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad and _is_float(tensor)}
-        with SharedNoise():
-            loss = _loss({name: leaves[name] for name in results.differentiable}, results.cotangents)
+        leaves = self._call(inputs, attributes, results)
+        # An output that takes no gradient is in JAX's loss too, since there it might take one by mistake.
+        float_outputs = [label for label, leaf in leaves.items() if label.kind == "output" and _is_float(leaf)]
+        for label in (*float_outputs, *results.differentiable):
+            results.cotangents[label] = 1.0 if only is None or label in only else 0.0
+
+        sources = {ResultLabel.of_input_gradient(index): tensor for index, tensor in enumerate(inputs)}
+        sources |= {ResultLabel.of_parameter_gradient(path): weight for path, weight in self.model.named_parameters()}
+        sources = {label: tensor for label, tensor in sources.items() if tensor.requires_grad and _is_float(tensor)}
+        with SharedDraws():
+            loss: Any = sum(_projection(leaves[label]) * results.cotangents[label] for label in results.differentiable)
             gradients = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
-        for name, gradient in zip(sources, gradients, strict=True):
-            results.add(name, gradient, recording.GRADIENT_SAMPLE)
+        results.add(dict(zip(sources, gradients, strict=True)), GRADIENT_SAMPLE)
         return results
 
-    def _leaves(self, inputs: Tensors, attributes: Sequence[str] | None, results: Results) -> dict[str, Any]:
+    def _call(self, inputs: Tensors, attributes: Sequence[str] | None, results: CallResults) -> LabelledArrays:
+        """Returns the live outputs and attributes, and notes in `results` which they are and which take gradients."""
         watch = AttributeWatch(self.model) if attributes is None else None
-        leaves = dict(trees.leaves(self._call(inputs), is_tensor, "output"))
+        leaves = output_arrays(self._call_model(inputs), is_tensor)
         results.attributes = watch.changed() if watch else list(attributes or ())
-        leaves |= attribute_leaves(self.model, results.attributes, is_tensor)
-        results.differentiable = {
-            name: leaf.numel()
-            for name, leaf in leaves.items()
-            if _is_float(leaf) and leaf.requires_grad and (name.startswith("output") or leaf.grad_fn)
-        }
+        leaves |= attribute_arrays(self.model, results.attributes, is_tensor)
+        for label, leaf in leaves.items():
+            takes_gradient = _is_float(leaf) and leaf.requires_grad
+            # An attribute that no operation computed is a parameter, and so a source of the loss, not a term.
+            if takes_gradient and (label.kind == "output" or leaf.grad_fn):
+                results.differentiable[label] = leaf.numel()
         return leaves
 
-    def _site(self, frame: Any) -> str:
-        while frame and not Path(frame.f_code.co_filename).is_relative_to(self._root):
+    def _call_model(self, inputs: Tensors) -> Any:
+        copies = [tensor.clone() for tensor in inputs]
+        args, kwargs = trees.decode(self.argument_tree, copies, self._arguments)
+        seed_python()
+        with SharedDraws() as draws:
+            output = self.model(*args, **kwargs)
+        self.draws_in_eval |= draws.drew and not self.model.training
+        self.last_call_drew_unshared = draws.drew_unshared
+        self.changes_inputs |= any(tensor._version for tensor in copies)
+        return output
+
+    def _note_call_site(self, call: SubmoduleCall) -> None:
+        if call.path not in self.call_sites:
+            self.call_sites[call.path] = self._line_in_project(call.caller)
+
+    def _line_in_project(self, frame: FrameType | None) -> str:
+        """The innermost of the project's lines that led to `frame`, or nothing if none did."""
+        while frame:
+            file = Path(frame.f_code.co_filename)
+            if file.is_relative_to(self._root):
+                return f"{file.relative_to(self._root)}, line {frame.f_lineno}"
             frame = frame.f_back
-        return f"{Path(frame.f_code.co_filename).relative_to(self._root)}, line {frame.f_lineno}" if frame else ""
+        return ""
 
 
 def _is_float(value: Any) -> bool:
     return is_tensor(value) and value.is_floating_point()
 
 
-def _loss(leaves: Mapping[str, torch.Tensor], weights: Mapping[str, float]) -> Any:
-    return sum(
-        (leaf * torch.from_numpy(recording.noise("normal", leaf.shape))).sum() * weights[name]
-        for name, leaf in leaves.items()
-    )
+def _projection(tensor: torch.Tensor) -> torch.Tensor:
+    """A sum with random weights, since the gradient of a plain sum vanishes behind a softmax or a normalisation."""
+    return (tensor * torch.from_numpy(fixed_draw("normal", tensor.shape))).sum()
 
 
 def _groups_tokens(module: torch.nn.Module) -> bool:

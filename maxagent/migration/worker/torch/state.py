@@ -10,7 +10,8 @@ import torch
 
 from maxagent.migration.emitted.parity_kit import trees
 
-Change = Callable[[torch.Tensor], torch.Tensor]
+TensorChange = Callable[[torch.Tensor], torch.Tensor]
+Attributes = dict[str, Any]
 
 
 def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,14 +24,23 @@ class StateCopy:
     A deep copy of the model would not do: its lambdas and hooks would still refer to the original.
     """
 
-    def __init__(self, model: torch.nn.Module, parameters: Change = _unchanged, buffers: Change = _unchanged) -> None:
-        self._copies: dict[int, Any] = {id(buffer): buffers(buffer.detach().clone()) for buffer in model.buffers()}
-        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        change_parameter: TensorChange = _unchanged,
+        change_buffer: TensorChange = _unchanged,
+    ) -> None:
+        # By the identity of the original, so that what was shared stays shared.
+        self._copies: dict[int, Any] = {
+            id(buffer): change_buffer(buffer.detach().clone()) for buffer in model.buffers()
+        }
+        self._attributes: list[tuple[Attributes, Attributes]] = []  # Each object's own `vars`, and their copy.
         for module in model.modules():
             self._copy_attributes(module)
-        self._values = [(parameter, parameters(parameter.data.clone())) for parameter in model.parameters()]
+        self._values = [(parameter, change_parameter(parameter.data.clone())) for parameter in model.parameters()]
 
     def _copy_attributes(self, owner: Any) -> None:
+        """A module or a plain object keeps its identity, and only what it holds is copied."""
         self._copies[id(owner)] = owner
         self._attributes.append((vars(owner), {name: self._copied(value) for name, value in vars(owner).items()}))
 
@@ -41,7 +51,7 @@ class StateCopy:
             return self._copies[id(value)]
         if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
             self._copies[id(value)] = value.detach().clone()
-        elif type(value) in (dict, OrderedDict, defaultdict, Counter):  # Hooks are kept in the second.
+        elif type(value) in (dict, OrderedDict, defaultdict, Counter):  # A module keeps its hooks in OrderedDicts.
             duplicate = self._copies[id(value)] = value.copy()
             for key, item in value.items():
                 duplicate[key] = self._copied(item)
@@ -69,7 +79,7 @@ class StateCopy:
             _install(attributes, values)
 
 
-def _install(attributes: list[tuple[dict[str, Any], Any]], values: list[tuple[Any, torch.Tensor]]) -> None:
+def _install(attributes: list[tuple[Attributes, Attributes]], values: list[tuple[Any, torch.Tensor]]) -> None:
     for live, content in attributes:
         live.clear()
         live.update(content)

@@ -1,0 +1,48 @@
+"""The labels by which an array that PyTorch computed is paired with the one that JAX computed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+ResultKind = Literal["output", "attribute", "buffer", "submodule", "gradient"]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, order=True)
+class ResultLabel:
+    """Says which result of a call an array is. Labels are ordered, since JAX sorts the keys of a dictionary.
+
+    Only a sample of a submodule's output is kept, so its label also holds the submodule's path and the whole shape.
+    """
+
+    text: str  # As messages show it, such as "output[0]" or "attribute decoder.loss".
+    kind: ResultKind
+    submodule: str = ""
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of_buffer(cls, path: str) -> "ResultLabel":
+        return cls(f"buffer {path}", "buffer")
+
+    @classmethod
+    def of_parameter_gradient(cls, path: str) -> "ResultLabel":
+        return cls(f"gradient of {path}", "gradient")
+
+    @classmethod
+    def of_input_gradient(cls, index: int) -> "ResultLabel":
+        return cls(f"gradient of input {index}", "gradient")
+
+    @property
+    def name(self) -> str:
+        """The key under which the array is saved."""
+        return f"{self.text} {self.shape}" if self.kind == "submodule" else self.text
+
+    def is_entry_beside(self, other: "ResultLabel") -> bool:
+        """Whether this is an entry of the list or dictionary that `other` is, or is an entry of."""
+        container, bracket, _ = self.text.partition("[")
+        return bool(bracket) and container == other.text.partition("[")[0]
+
+
+def by_name(values: Mapping[ResultLabel, Value]) -> dict[str, Value]:
+    """The same mapping with text for keys, as files need."""
+    return {label.name: value for label, value in values.items()}

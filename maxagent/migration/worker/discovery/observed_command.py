@@ -1,0 +1,27 @@
+"""The child that runs the user's own command, with a call recorder in every Python process that it starts."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from maxagent.migration.protocol.calls import RecordCallsRequest
+from maxagent.migration.worker.discovery.call_recorder import CallRecorder
+from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
+
+
+def record_calls(request: RecordCallsRequest) -> None:
+    """Run the command. The examples that it makes are written to the working folder, however it ends."""
+    scratch = Path.cwd()
+    hooks = scratch / "hooks"
+    hooks.mkdir()
+    arguments = str(request.root), request.package, str(scratch), request.included
+    # Python imports a module of this name as it starts, if one is on its path.
+    (hooks / "sitecustomize.py").write_text(
+        f"{IMPORT_THIS_MAXAGENT}\n"
+        f"from {CallRecorder.__module__} import {CallRecorder.__name__}\n"
+        f"{CallRecorder.__name__}{arguments!r}.install()\n"
+    )
+    environment = {**os.environ, **request.variables}
+    environment["PATH"] = os.pathsep.join([str(request.python.parent), environment.get("PATH", "")])
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [hooks, request.root, scratch, environment["PYTHONPATH"]]))
+    subprocess.run(request.words, cwd=request.root, env=environment, check=False)

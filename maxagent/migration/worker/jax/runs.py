@@ -1,0 +1,119 @@
+"""One call of a migrated model, forward or backward, and everything in it that is compared with PyTorch."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from maxagent.migration.emitted.parity_kit import trees
+from maxagent.migration.protocol.cases import Case
+from maxagent.migration.protocol.labels import ResultLabel
+from maxagent.migration.worker.jax.arrays import is_float
+from maxagent.migration.worker.shared import results
+from maxagent.migration.worker.shared.draws import Distribution, fixed_draw, seed_python
+from maxagent.migration.worker.shared.results import LabelledArrays
+from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
+
+
+class JaxRunner:
+    """Calls a model as a case was called, with given arrays in the places of the recorded tensors.
+
+    `own_arguments` are the example's as the migrated examples file builds them, for what is neither array nor JSON.
+    Every method takes the model, so that jit can trace it.
+    """
+
+    def __init__(self, case: Case, own_arguments: Any) -> None:
+        self._argument_tree, self._own_arguments = case.argument_tree, own_arguments
+        self.changed_attributes = list(dict.fromkeys(path for trial in case.trials for path in trial.attributes))
+
+    def outputs(self, model: Any, inputs: list[jax.Array], attributes: Iterable[str] = ()) -> LabelledArrays:
+        """What the model returns, and what its `attributes` then hold."""
+        args, kwargs = trees.decode(self._argument_tree, inputs, self._own_arguments)
+        seed_python()
+        outputs = _values(results.output_arrays(model(*args, **kwargs), _is_array))
+        return outputs | attribute_values(model, attributes)
+
+    def forward(self, model: Any, inputs: list[jax.Array]) -> LabelledArrays:
+        """A sample of what each submodule returns, and all that the model returns."""
+        samples = {}
+
+        def keep_sample(call: SubmoduleCall, output: Any) -> None:
+            for label, array in _values(results.submodule_arrays(call, output, _is_array)).items():
+                samples[label] = trees.sample(array, results.SUBMODULE_SAMPLE)
+
+        with watching(model, "__call__", on_return=keep_sample):
+            outputs = self.outputs(model, inputs)
+        return samples | outputs
+
+    def backward(self, model: Any, inputs: list[jax.Array], cotangents: Mapping[str, Any]) -> LabelledArrays:
+        """A sample of each input's and parameter's gradient, from the same weighted sum that PyTorch took."""
+
+        def loss(sources: LabelledArrays) -> jax.Array:
+            copy = nnx.clone(model)
+            for path, parameter in copy.named_parameters():
+                parameter.set_value(sources.get(ResultLabel.of_parameter_gradient(path), parameter[...]))
+            given = [sources.get(ResultLabel.of_input_gradient(index), array) for index, array in enumerate(inputs)]
+            terms = (
+                jnp.sum(array * fixed_draw("normal", array.shape)) * cotangents[label.name]
+                for label, array in self.outputs(copy, given, self.changed_attributes).items()
+                if label.name in cotangents and is_float(array)
+            )
+            return sum(terms, jnp.zeros(()))
+
+        sources = {ResultLabel.of_input_gradient(index): array for index, array in enumerate(inputs)}
+        for path, parameter in model.named_parameters():
+            sources[ResultLabel.of_parameter_gradient(path)] = parameter[...]
+        gradients = jax.grad(loss)({label: array for label, array in sources.items() if is_float(array)})
+        return {label: trees.sample(gradient, results.GRADIENT_SAMPLE) for label, gradient in gradients.items()}
+
+
+def attribute_values(model: Any, paths: Iterable[str]) -> LabelledArrays:
+    """The arrays and numbers in the model's attributes at `paths`."""
+    return _values(results.attribute_arrays(model, paths, _is_array))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | nnx.Variable)
+
+
+def _values(leaves: LabelledArrays) -> LabelledArrays:
+    return {label: leaf[...] if isinstance(leaf, nnx.Variable) else leaf for label, leaf in leaves.items()}
+
+
+@contextlib.contextmanager
+def shared_draws() -> Iterator[None]:
+    """Inside, NNX's streams give the numbers that PyTorch's side got."""
+
+    def drawing(distribution: Distribution) -> Callable[..., jax.Array]:
+        def draw(rngs: nnx.Rngs, shape: Any = (), dtype: Any = None) -> jax.Array:
+            rngs()  # A key is still taken, so that a stream which jit cannot reach is an error.
+            return jnp.asarray(fixed_draw(distribution, np.atleast_1d(shape).astype(int)), dtype)
+
+        return draw
+
+    uniform = drawing("uniform")
+
+    def bernoulli(rngs: nnx.Rngs, p: Any = 0.5, shape: Any = None) -> jax.Array:
+        return uniform(rngs, jnp.shape(p) if shape is None else shape) < p
+
+    def randint(rngs: nnx.Rngs, shape: Any, low: int, high: int) -> jax.Array:
+        return low + (uniform(rngs, shape) * (high - low)).astype(int)
+
+    def permutation(rngs: nnx.Rngs, count: int) -> jax.Array:
+        return uniform(rngs, count).argsort()
+
+    with mock.patch.multiple(
+        nnx.Rngs,
+        normal=drawing("normal"),
+        exponential=drawing("exponential"),
+        uniform=uniform,
+        bernoulli=bernoulli,
+        randint=randint,
+        permutation=permutation,
+    ):
+        yield
