@@ -1,3 +1,5 @@
+"""Converting checkpoints with `maxagent.weights`."""
+
 import argparse
 import json
 

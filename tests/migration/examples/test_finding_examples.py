@@ -1,3 +1,7 @@
+"""Examples that are inferred from the source, or recorded from a command."""
+
+import re
+import shutil
 import subprocess
 import sys
 
@@ -63,6 +67,17 @@ if __name__ == "__main__":
     while True:
         model(torch.randn(5, 13), scale={"by": 2})
 """
+# Without torch or maxagent. Each folder gets a fork, so that JAX is imported only once.
+PARITY_TESTS_IN_EACH = """
+import os, sys
+sys.modules["torch"] = sys.modules["maxagent"] = None
+import flax.nnx, pytest
+for folder in sys.argv[1:]:
+    if os.fork() == 0:
+        os.chdir(folder)
+        sys.exit(pytest.main(["-q", "--tb=no", "parity_tests"]))
+    os.wait()
+"""
 
 
 def statuses(result):
@@ -79,14 +94,16 @@ def test_examples_are_inferred_and_leave_tests_that_notice_an_edit(tmp_path):
     assert "get_inputs()" in (out / "maxagent_examples.py").read_text()
     assert sum(file.stat().st_size for file in (out / "parity_tests").iterdir()) < 100_000  # The weights are 4 MB.
 
-    def run_tests():
-        script = "import sys, pytest; sys.modules['torch'] = sys.modules['maxagent'] = None; sys.exit(pytest.main(['-q', 'parity_tests']))"
-        return subprocess.run([sys.executable, "-c", script], cwd=out, capture_output=True, text=True).stdout
-
-    assert "1 passed" in run_tests()
+    shutil.copytree(out, tmp_path / "unedited")
     edited = out / "my-models/1_problem.py"
     edited.write_text(edited.read_text().replace("* y", "* y * 1.01"))
-    assert "1 failed" in run_tests()
+    command = [sys.executable, "-c", PARITY_TESTS_IN_EACH, "unedited", "src_jax"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert re.findall(r"1 (passed|failed)", printed) == ["passed", "failed"]
+
+    # `verify` takes the examples as they are now, and needs only the one that shows the edit.
+    examples = (out / "maxagent_examples.py").read_text()
+    (out / "maxagent_examples.py").write_text(re.sub(r'    yield load\("net"\).*\n', "", examples))
     credit = f"    # {CREDIT.format(model='small')}\n    def __call__"
     edited.write_text("import helper\n" + edited.read_text().replace("    def __call__", credit))
     (out / "helper.py").write_text("SCALE = 2\n")

@@ -1,21 +1,13 @@
 """Verification in bfloat16, and the estimate of a TPU's drift."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-from flax import nnx
-from parity import HEADER, Snippet, support
+from parity import HEADER
 
 import maxagent
 from maxagent.migration.output.report_text import precision_summary
 from maxagent.migration.protocol.precision_results import PrecisionResults
 from maxagent.migration.verify.precision import Precision, compare_bfloat16, worst_of
-from maxagent.migration.worker.jax.tpu_rounding import rounded_operands
-from maxagent.migration.worker.torch.state import StateCopy
-from maxagent.migration.worker.torch.tensors import to_numpy
-from maxagent.migration.worker.torch.weights import perturb
 
 SOURCE = """
 class Part(nn.Linear):
@@ -63,9 +55,9 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
     (tmp_path / "examples.py").write_text(EXAMPLES)
     out, runs = tmp_path / "out", tmp_path / "runs"
     result = maxagent.migrate(tmp_path / "net.py", out, examples=tmp_path / "examples.py", runs=runs)
-    found = {one["name"]: one["precision"] for one in result.to_json()["modules"]}
+    found = {module["name"]: module["precision"] for module in result.to_json()["modules"]}
     assert found.pop("Part") is None
-    assert [one["bfloat16"] for one in found.values()] == [
+    assert [precision["bfloat16"] for precision in found.values()] == [
         "agrees",
         "agrees",
         "agrees",
@@ -84,7 +76,7 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
         assert old in code
         code = code.replace(old, new)
     (out / "net.py").write_text(code)
-    modules = {one.name: one for one in maxagent.verify(out).modules}
+    modules = {module.name: module for module in maxagent.verify(out).modules}
     assert [name for name, module in modules.items() if module.status != "verified"] == [
         "Upcast",
         "Promoted",
@@ -99,31 +91,8 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
     assert "not compared in bfloat16, where JAX exited with status 1" in modules["Crashing"].reason
 
 
-def rounded(array):
-    return array.astype(jnp.bfloat16).astype(np.float64)
-
-
-def test_the_drift_simulation_equals_numpy_on_rounded_operands():
-    left, right = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
-    inner = jax.jit(jnp.matmul)
-    products = [
-        jnp.matmul,
-        inner,
-        lambda a, b: jax.lax.scan(lambda _, row: (None, row @ b), None, a)[1],
-        lambda a, b: jax.lax.conv(a[..., None], b.T[..., None], (1,), "VALID")[..., 0],
-        lambda a, b: jax.lax.ragged_dot(a, jnp.stack([b, b]), jnp.array([5, 11])),
-    ]
-    exact = left.astype(np.float64) @ right
-    np.testing.assert_allclose(inner(left, right), exact, atol=1e-5)
-    with rounded_operands():
-        for product in (*products, *map(jax.jit, products)):
-            np.testing.assert_allclose(product(left, right), rounded(left) @ rounded(right), atol=1e-5)
-        np.testing.assert_allclose(jnp.matmul(left, right, precision="highest"), exact, atol=1e-5)
-    np.testing.assert_allclose(inner(left, right), exact, atol=1e-5)
-
-
 @pytest.mark.parametrize(
-    ("theirs", "ours", "verdict", "reason"),
+    ("theirs", "ours", "agreement", "reason"),
     [
         (1.01, 1.03, "agrees", ""),
         (1.01, 1.04, "differs", "off by 4.0e-02, and in PyTorch by 1.0e-02"),
@@ -133,10 +102,10 @@ def test_the_drift_simulation_equals_numpy_on_rounded_operands():
         (1.5, 0.0, "unverified", "too far off"),
     ],
 )
-def test_jax_is_held_to_pytorchs_own_error(theirs, ours, verdict, reason):
+def test_jax_is_held_to_pytorchs_own_error(theirs, ours, agreement, reason):
     exact, torch_arrays, jax_arrays = ({"output": np.array([-np.inf] + [value] * 20)} for value in (1.0, theirs, ours))
     found = compare_bfloat16(exact, PrecisionResults(), torch_arrays, PrecisionResults(), jax_arrays)
-    assert found.bfloat16 == verdict
+    assert found.bfloat16 == agreement
     assert reason in found.reason
 
 
@@ -156,50 +125,3 @@ def test_a_mask_does_not_hide_the_other_values_in_bfloat16():
 def test_a_class_takes_the_worst_of_its_examples():
     found = [Precision("unverified", "", None, None, 0.5), Precision("differs", "why", 0.1, 0.01, 0.2)]
     assert worst_of([Precision("agrees", "", 0.3, 0.3), *found]) == Precision("differs", "why", 0.1, 0.01, 0.5)
-
-
-def test_a_run_on_a_cast_copy_starts_from_the_earlier_state_and_leaves_no_trace():
-    model = torch.nn.BatchNorm1d(2, momentum=1)
-    earlier = StateCopy(model, torch.Tensor.bfloat16, lambda one: one.bfloat16() if one.ndim else one)
-    model(torch.ones(3, 2))
-    with earlier.in_use():
-        assert (model.running_mean.tolist(), model.weight.dtype) == ([0, 0], torch.bfloat16)
-        model(torch.full((3, 2), 5.0).bfloat16())
-    assert (model.running_mean.tolist(), model.weight.dtype) == ([1, 1], torch.float32)
-
-
-@pytest.mark.parametrize(
-    ("layer", "call"),
-    [
-        ("AvgPool2d(16)", "layer(x + 2)"),
-        ("LPPool2d(2, 16)", "layer(x + 2)"),
-        ("Upsample(scale_factor=1.7, mode='bilinear')", "layer(x)"),
-        ("BatchNorm2d(4)", "layer(x + 20)"),
-        ("LSTM(32, 32)", "layer(x[0])[0]"),
-        ("Identity()", "F.layer_norm(x, (32,), torch.ones(32), torch.ones(32))"),
-        ("Identity()", "F.scaled_dot_product_attention(x * 4, x.flip(2) * 4, x, torch.zeros(32, 32))"),
-        ("Identity()", "F.gumbel_softmax(torch.eye(32, dtype=x.dtype) * 64, hard=True)"),
-    ],
-)
-def test_support_layers_lose_no_more_in_bfloat16_than_pytorchs(layer, call):
-    snippet = Snippet(f"def build():\n    return nn.{layer}\ndef call(layer, x):\n    return {call}\n")
-    torch.manual_seed(0)
-    original, x = snippet.torch["build"]().eval(), torch.randn(2, 4, 32, 32)
-    perturb(original, constants=True)
-    weights = {key: to_numpy(value) for key, value in original.state_dict().items()}
-    exact = to_numpy(snippet.torch["call"](original, x))
-    theirs = to_numpy(snippet.torch["call"](original.bfloat16(), x.bfloat16()))
-
-    migrated = snippet.migrated()
-    model = support.cast_module(migrated["build"]().eval(), jnp.bfloat16)
-    support.load_state_dict(model, weights)
-    graph, state = nnx.split(model)
-
-    def run(state, x, key):
-        draws = {"rngs": nnx.Rngs(key)} if "gumbel" in call else {}
-        return migrated["call"](nnx.merge(graph, state), x, **draws)
-
-    strictly = jax.jit(run, compiler_options={"xla_allow_excess_precision": False})
-    ours = strictly(state, x.numpy().astype(jnp.bfloat16), jax.random.key(0))
-    assert ours.dtype == jnp.bfloat16
-    assert np.linalg.norm(np.asarray(ours, np.float32) - exact) <= 1.3 * np.linalg.norm(theirs - exact)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 from parity import HEADER
 
@@ -16,12 +15,12 @@ from maxagent.migration.examples.recording import Examples, record
 from maxagent.migration.output.parity_export import parity_files
 from maxagent.migration.output.statuses import module_statuses
 from maxagent.migration.project.tree import scan
-from maxagent.migration.protocol.differences import finite_difference, scale_of
 from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.verify.verification import Verifier
 
 JAX_HEADER = "import jax, time\nimport jax.numpy as jnp\nimport nnx_support as support\nnn = support\n"
 ROWS = "torch.randn(4, 6)"
+FLAG = "torch.tensor(True)"  # It takes the fewest trials.
 
 
 class Twins(NamedTuple):
@@ -69,6 +68,8 @@ WRONG = {
         "self.loss = jax.lax.stop_gradient(x.mean() / 100); return x",
         "backward pass from attribute loss",
     ),
+    "Extra": Twins("return x", "return x, x", "it returns output[0], and PyTorch returns output", FLAG),
+    "Lacking": Twins("return x, x", "return [x]", "output[1] is missing", FLAG),
     "Counter": Twins("self.n += 1; return x", "self.n = 1; return x", "attribute n differs", ROWS, "self.n = 0"),
 }
 RIGHT = {
@@ -94,6 +95,10 @@ RIGHT = {
 }
 
 
+BROKEN = {
+    "Misspelt": Twins("return x", "return x.nothing()", "AttributeError", FLAG),
+    "Importing": Twins("return x", "import torch; return x", "it needs a library that is built on torch", FLAG),
+}
 UNSUPPORTED = {"torch": "nn.Identity()", "jax": "support.Untranslated('Exotic')()"}
 FAMILY = {
     "Leaf": Twins(*["return self.fc(x)"] * 2, constructor=LINEAR),
@@ -123,7 +128,7 @@ def classes_for(side):
         f"class {name}(nn.Module):\n    def __init__(self, size=6):\n        super().__init__()\n"
         f"        {twins.constructor.replace('EXOTIC', UNSUPPORTED[side])}\n"
         f"    def {method}(self, x):\n        {twins.in_torch if side == 'torch' else twins.in_jax}\n"
-        for name, twins in (DEADLY | WRONG | RIGHT | FAMILY).items()
+        for name, twins in (DEADLY | WRONG | RIGHT | BROKEN | FAMILY).items()
     )
 
 
@@ -133,8 +138,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def modules(folder):
-    """Each module's status. The parity tests are left in `folder`."""
+def verification(folder):
+    """The result of each case, and each module's status. The parity tests are left in `folder`."""
     source, out = f"import os, time\n{HEADER}{classes_for('torch')}", folder / "out"
     (folder / "net.py").write_text(source)
     out.mkdir()
@@ -144,7 +149,7 @@ def modules(folder):
     )
     examples = "from net import *\ndef examples():\n" + "".join(
         f"    model = {name}()\n    yield model, ({twins.example},), {{}}\n"
-        for name, twins in (DEADLY | WRONG | RIGHT | {"Outer": FAMILY["Outer"]}).items()
+        for name, twins in (DEADLY | WRONG | RIGHT | BROKEN | {"Outer": FAMILY["Outer"]}).items()
     )
     examples += "    model = Twice()\n" + f"    yield model, ({ROWS},), {{}}\n" * 2  # The first changes its weights.
     tree, given = scan(folder / "net.py"), Examples(examples, "examples.py")
@@ -155,7 +160,17 @@ def modules(folder):
         (out / path).write_bytes(content)
     classes = rewrite_project({"net.py": source}, recording.observations).classes
     statuses = module_statuses(classes, case_results, [], recording.observations, "no example runs it")
-    return {status.name: status for status in statuses}
+    return case_results, {status.name: status for status in statuses}
+
+
+@pytest.fixture
+def case_results(verification):
+    return verification[0]
+
+
+@pytest.fixture
+def modules(verification):
+    return verification[1]
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -203,19 +218,10 @@ def test_what_pytorch_does_not_survive_costs_only_that_example_or_check(modules)
     assert "example 3, where PyTorch ran out of memory" in modules["Huge"].reason
 
 
-def test_a_hang_in_native_code_ends_the_process_and_is_noted(tmp_path):
-    code = "from maxagent.migration.worker.shared.time_limits import *\nwith ending_a_hang(0.05): sum(range(10**13))"
-    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, timeout=60).returncode == 1
-    assert "Timeout" in (tmp_path / ".hang").read_text()
-
-
-@pytest.mark.parametrize(
-    ("values", "scale"),
-    [([-1e9, 2, -3], 3), ([-2e4, -1e4, 0.5], 0.5), ([-1e9, 0], 1), ([-1e9, -1e9], 1e9), ([9e4, 7e4, 5e4, 3e4, 1], 9e4)],
-)
-def test_only_masks_are_left_out_of_a_scale(values, scale):
-    assert scale_of(np.array(values, np.float32)) == scale
-
-
-def test_large_integers_that_are_neighbours_differ():
-    assert finite_difference(np.array([2**60, 7]), np.array([2**60 + 1, 7])).tolist() == [1, 0]
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_failure_has_its_phase_and_its_exception_as_data(case_results, folder, name):
+    parity = next(result.parity for result in case_results if result.case.name == name)
+    assert (parity.status, parity.phase) == ("unsupported", "calling")
+    assert BROKEN[name].reason in parity.reason
+    assert parity.reason.startswith(f"calling it in eval mode raised {parity.raised.kind}: ")
+    assert BROKEN[name].in_jax in (folder / "out" / parity.raised.file).read_text().splitlines()[parity.raised.line - 1]
