@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from maxagent.migration.api import migrate, verify
     from maxagent.migration.output.result import MigrationResult, ModuleStatus
     from maxagent.migration.weights import WeightsResult, weights
-    from maxagent.optimization import OptimizeResult, Profile, optimize, profile
+    from maxagent.optimization.api import OptimizeResult, optimize, profile
+    from maxagent.optimization.protocol.profiles import Profile
     from maxagent.progress import Update
     from maxagent.runs import Call, Candidate, Usage
 

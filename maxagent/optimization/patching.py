@@ -4,77 +4,107 @@ import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from maxagent.judge.protocol.task import Platform
-from maxagent.optimization.records import HotSpot
+from maxagent.optimization.protocol.names import KERNELS_PACKAGE
+from maxagent.optimization.protocol.profiles import HotSpot
 from maxagent.source_files import encode_like, encode_source, parse_source, read_source, unified_diff
 
-PACKAGE = "fast_kernels"
-
-_AS_IT_IS = "surrogateescape"
+_DISPATCH = Path(__file__).parent / "emitted" / "dispatch.py"
+_KEEPING_BYTES = "surrogateescape"
 
 
 @dataclass(frozen=True)
-class Winner:
+class PatchKernel:
+    """The kernel that is to stand in for a hot spot: the id of its candidate, and its source."""
+
     spot: HotSpot
     candidate: str
     source: str
 
+    @property
+    def module(self) -> str:
+        """Its name within the patch's package."""
+        return f"{self.spot.name}_kernel"
 
-def patched_files(root: Path, winners: Sequence[Winner], platform: Platform) -> dict[str, bytes]:
-    """Those that are new or changed."""
-    device = f"{platform.name!r}, {platform.chip and platform.chip.device_kind!r}"
-    imports = "".join(f"from {PACKAGE} import {one.spot.name}_kernel\n" for one in winners)
-    entries = "".join(
-        f"\n# Candidate {one.candidate}.\n"
-        f"{one.spot.name} = Kernel(\n    {one.spot.name}_kernel.workload, {one.spot.fingerprint!r}, {device},\n"
-        f"    shapes={one.spot.shapes or None},\n)\n"
-        for one in winners
-    )
-    index = f'"""Kernels for this model."""\n\n{imports}from {PACKAGE}.dispatch import Kernel\n{entries}'
+
+class _Insertion(NamedTuple):
+    """Text to put into a file. Lines count from 1, and columns count bytes."""
+
+    line: int
+    column: int
+    text: str
+
+
+def patched_files(root: Path, kernels: Sequence[PatchKernel], platform: Platform) -> dict[str, bytes]:
+    """The content of each file that the patch adds to the model in `root`, or changes in it."""
     files = {
-        f"{PACKAGE}/__init__.py": index.encode(),
-        f"{PACKAGE}/dispatch.py": (Path(__file__).parent / "emitted" / "dispatch.py").read_bytes(),
-        **{f"{PACKAGE}/{one.spot.name}_kernel.py": encode_source(one.source) for one in winners},
+        f"{KERNELS_PACKAGE}/__init__.py": _package_source(kernels, platform).encode(),
+        f"{KERNELS_PACKAGE}/dispatch.py": _DISPATCH.read_bytes(),
+        **{f"{KERNELS_PACKAGE}/{kernel.module}.py": encode_source(kernel.source) for kernel in kernels},
     }
-    for path in {one.spot.site.file for one in winners}:
-        spots = [one.spot for one in winners if one.spot.site.file == path]
+    for path in {kernel.spot.site.file for kernel in kernels}:
+        spots = [kernel.spot for kernel in kernels if kernel.spot.site.file == path]
         files[path] = encode_like((root / path).read_bytes(), _with_calls(read_source(root / path), spots))
     return files
 
 
+def as_patch(root: Path, files: Mapping[str, bytes]) -> bytes:
+    """A diff for `patch -p1` or `git apply` in `root`. A file's bytes pass through, whatever its encoding."""
+    diffs = []
+    for path, new in sorted(files.items()):
+        name = f"{path}\t" if " " in path else path  # The tab tells `patch` where such a name ends.
+        if (root / path).exists():
+            old, old_name = (root / path).read_bytes(), f"a/{name}"
+        else:
+            old, old_name = b"", "/dev/null"
+        old_text, new_text = old.decode(errors=_KEEPING_BYTES), new.decode(errors=_KEEPING_BYTES)
+        diffs.append(unified_diff(old_text, new_text, old_name, f"b/{name}"))
+    return "".join(diffs).encode(errors=_KEEPING_BYTES)
+
+
+def _package_source(kernels: Sequence[PatchKernel], platform: Platform) -> str:
+    """The `__init__.py` of the patch's package, which has a `dispatch.Kernel` for each hot spot."""
+    device_kind = platform.chip.device_kind if platform.chip else None
+    lines = ['"""Kernels for this model."""', ""]
+    lines += [f"from {KERNELS_PACKAGE} import {kernel.module}" for kernel in kernels]
+    lines.append(f"from {KERNELS_PACKAGE}.dispatch import Kernel")
+    for kernel in kernels:
+        lines += [
+            "",
+            f"# Candidate {kernel.candidate}.",
+            f"{kernel.spot.name} = Kernel(",
+            f"    {kernel.module}.workload, {kernel.spot.fingerprint!r}, {platform.name!r}, {device_kind!r},",
+            f"    shapes={kernel.spot.shapes or None},",
+            ")",
+        ]
+    return "\n".join(lines) + "\n"
+
+
 def _with_calls(source: str, spots: Sequence[HotSpot]) -> str:
+    """Decorate each hot method with its kernel, and wrap each hot expression in a call of its kernel."""
     lines = source.encode().split(b"\n")
-    insertions = [(_place_for_import(source), 0, f"import {PACKAGE}\n")]
+    insertions = [_Insertion(_line_after_imports(source), 0, f"import {KERNELS_PACKAGE}\n")]
     for spot in spots:
         line, column, end_line, end_column = spot.site.span
+        kernel = f"{KERNELS_PACKAGE}.{spot.name}"
         if spot.site.is_method:
-            insertions.append((line, column, f"@{PACKAGE}.{spot.name}.method\n{lines[line - 1][:column].decode()}"))
+            indent = lines[line - 1][:column].decode()
+            insertions.append(_Insertion(line, column, f"@{kernel}.method\n{indent}"))
         else:
-            insertions += [(line, column, f"{PACKAGE}.{spot.name}(lambda: "), (end_line, end_column, ")")]
-    for line, column, text in sorted(insertions, reverse=True):
+            insertions += [_Insertion(line, column, f"{kernel}(lambda: "), _Insertion(end_line, end_column, ")")]
+    for line, column, text in sorted(insertions, reverse=True):  # From the end, so that each place still holds.
         lines[line - 1] = lines[line - 1][:column] + text.encode() + lines[line - 1][column:]
     return b"\n".join(lines).decode()
 
 
-def _place_for_import(source: str) -> int:
+def _line_after_imports(source: str) -> int:
     """The line after the docstring and the imports at the top."""
     line = 1
     for node in parse_source(source).body:
-        if not isinstance(node, ast.Import | ast.ImportFrom) and not (
-            isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        ):
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if not is_docstring and not isinstance(node, ast.Import | ast.ImportFrom):
             break
         line = (node.end_lineno or 0) + 1
     return line
-
-
-def as_patch(root: Path, files: Mapping[str, bytes]) -> bytes:
-    """For `patch -p1` or `git apply` in `root`. A file's bytes pass through, whatever its encoding."""
-    parts = []
-    for path, content in sorted(files.items()):
-        exists, end = (root / path).exists(), "\t" * (" " in path)
-        old = (root / path).read_bytes() if exists else b""
-        names = f"a/{path}{end}" if exists else "/dev/null", f"b/{path}{end}"
-        parts.append(unified_diff(old.decode(errors=_AS_IT_IS), content.decode(errors=_AS_IT_IS), *names))
-    return "".join(parts).encode(errors=_AS_IT_IS)

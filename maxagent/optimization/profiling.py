@@ -1,83 +1,90 @@
-"""`maxagent profile` as a function."""
+"""Profiling a subject on a target, and writing its hot spots out as workloads."""
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from maxagent import sandbox
 from maxagent.errors import InputError
-from maxagent.judge import Target, find_target
-from maxagent.optimization.records import Profile
-from maxagent.optimization.subject import Subject, drives_accelerator, find_subject, run_child, run_on_device
-from maxagent.progress import Listener, Update, ignore
+from maxagent.judge import Accelerator, Target
+from maxagent.optimization import entries
+from maxagent.optimization.children import run_confined, run_on_device
+from maxagent.optimization.protocol.names import STABLEHLO_FILE
+from maxagent.optimization.protocol.profiles import HotSpot, Profile
+from maxagent.optimization.protocol.replies import ProfileReply
+from maxagent.optimization.protocol.requests import (
+    AttributionRequest,
+    DeviceProfileRequest,
+    ProfileRequest,
+    Subject,
+    SubjectRequest,
+)
+from maxagent.progress import Listener, Update
 
-STABLEHLO_FILE = "model.stablehlo.mlir"
 
-
-def profile(
-    subject: str | Path,
-    *,
-    target: str | None = None,
-    examples: str | Path | None = None,
-    example: int = 1,
-    shape: str | None = None,
-    dtype: str | None = None,
-    out: str | Path | None = None,
-    stablehlo: str | Path | None = None,
-    on_progress: Listener = ignore,
+def profile_subject(
+    subject: Subject, target: Target, workloads_folder: Path | None, stablehlo: Path | None, on_progress: Listener
 ) -> Profile:
-    """Where the forward pass of a migrated folder's `example`, or of a workload, spends its time.
-
-    Each hot spot is written into the folder `out` as a workload, if that is given.
-    """
-    chosen = find_target(target)
-    found = find_subject(subject, chosen, examples, example, shape, dtype)
-    return profile_of(found, chosen, Path(out) if out else None, Path(stablehlo) if stablehlo else None, on_progress)
-
-
-def profile_of(
-    subject: Subject, target: Target, out: Path | None, stablehlo: Path | None, on_progress: Listener
-) -> Profile:
+    """Take a profile. The hot spots go into `workloads_folder` and the program into `stablehlo`, where given."""
     on_progress(Update(f"Profiling {subject.name} for {target.name}"))
-    chip = target.platform.chip
-    memory = int((chip.memory_gib or 0) * 2**30) if chip else psutil.virtual_memory().total
     with sandbox.scratch_folder() as scratch:
-        report = _report(subject, target, scratch, writes_stablehlo=bool(stablehlo))
-        report |= {"subject": subject.name, "target": target.name, "evidence": target.evidence, "basis": target.basis}
-        result = Profile(**report, device_memory_bytes=memory or None)
+        if isinstance(target, Accelerator):
+            reply = _profile_on_accelerator(subject, target, scratch, writes_stablehlo=bool(stablehlo))
+        else:
+            request = ProfileRequest(subject, target.platform, target.has_device, target.basis, bool(stablehlo))
+            reply = run_confined(entries.profile, request, target, scratch)
         try:
             if stablehlo:
                 stablehlo.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(scratch / STABLEHLO_FILE, stablehlo)
-            for spot in result.hot_spots if out else ():
-                file = _unused(Path(out or "", f"{spot.name}.py"), spot.source)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(spot.source, encoding="utf-8")
-                spot.workload = str(file)
+            if workloads_folder:
+                for spot in reply.hot_spots:
+                    spot.workload = str(_write_workload(spot, workloads_folder))
         except OSError as error:
             raise InputError(f"Cannot write {error.filename} ({error.strerror}). Choose another place.") from None
-    return result
+
+    assert target.evidence is not None  # `require_xla` has refused a target without times.
+    return Profile(
+        subject=subject.name,
+        target=target.name,
+        evidence=target.evidence,
+        basis=target.basis,
+        time_ms=reply.time_ms,
+        peak_memory_bytes=reply.peak_memory_bytes,
+        device_memory_bytes=_memory_bytes(target),
+        hot_spots=reply.hot_spots,
+        fusions=reply.fusions,
+        notes=reply.notes,
+    )
 
 
-def _report(subject: Subject, target: Target, scratch: Path, writes_stablehlo: bool) -> Any:
-    """The child that compiles the subject leaves its StableHLO in `scratch`."""
-    options: dict[str, Any] = {"default_dtype": target.default_dtype}
-    if not drives_accelerator(target):
-        options |= {"is_present": target.has_device, "writes_stablehlo": writes_stablehlo}
-        return run_child("profiler:profile", subject, target, scratch, basis=target.basis, **options)
-    with sandbox.scratch_folder() as traced:
-        dtype = run_child("profiler:export", subject, target, traced, **options)["dtype"]
-        measurement = run_on_device(
-            "profile", subject, target, scratch, traced=str(traced), dtype=dtype, writes_stablehlo=writes_stablehlo
-        )
-        return run_child("profiler:attribute", subject, target, traced, measurement=measurement, **options)
+def _profile_on_accelerator(
+    subject: Subject, device: Accelerator, scratch: Path, *, writes_stablehlo: bool
+) -> ProfileReply:
+    """Trace the subject, time the trace on the device, and charge the times to the subject's lines."""
+    platform = device.platform
+    with sandbox.scratch_folder() as traced_folder:
+        traced = run_confined(entries.trace_subject, SubjectRequest(subject, platform), device, traced_folder)
+        request = DeviceProfileRequest(platform, traced_folder, traced.dtype, writes_stablehlo)
+        times = run_on_device(entries.time_on_device, request, subject, device, scratch)
+        attribution = AttributionRequest(subject, platform, times)
+        return run_confined(entries.attribute_times, attribution, device, traced_folder)
 
 
-def _unused(file: Path, text: str) -> Path:
-    """A file that holds something else may have been edited."""
-    number, stem = 1, file.stem
-    while file.is_symlink() or (file.exists() and file.read_bytes() != text.encode()):
-        file = file.with_stem(f"{stem}_{(number := number + 1)}")
+def _memory_bytes(target: Target) -> int | None:
+    """The memory of the target's chip, if that is known, or of this machine for a target without a chip."""
+    if (chip := target.platform.chip) is None:
+        return psutil.virtual_memory().total
+    return int(chip.memory_gib * 2**30) if chip.memory_gib else None
+
+
+def _write_workload(spot: HotSpot, folder: Path) -> Path:
+    """Write a hot spot's workload. A file of that name that holds something else may have been edited, and stays."""
+    file, number = folder / f"{spot.name}.py", 1
+    while file.is_symlink() or (file.exists() and file.read_bytes() != spot.source.encode()):
+        number += 1
+        file = folder / f"{spot.name}_{number}.py"
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(spot.source, encoding="utf-8")
     return file

@@ -13,10 +13,12 @@ from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as api
 from maxagent.judge import find_target
-from maxagent.optimization import optimizing
+from maxagent.optimization import patch_check
 from maxagent.optimization.emitted.dispatch import Kernel, fingerprint
-from maxagent.optimization.patching import Winner, as_patch, patched_files
-from maxagent.optimization.subject import Subject, find_subject
+from maxagent.optimization.patch_check import check_patch
+from maxagent.optimization.patching import PatchKernel, as_patch, patched_files
+from maxagent.optimization.protocol.requests import ModelSubject
+from maxagent.optimization.subject import find_model
 from maxagent.sandbox import Outage
 
 TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
@@ -84,13 +86,13 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
     assert "scaled_dot_product_attention" in (out / "net.py").read_text().splitlines()[spot.line - 1]
 
     cpu, accelerator = find_target("cpu"), find_target(device.target)
-    subject = find_subject(out, cpu, tmp_path / "real.py", 1, None, None)
-    right, wrong = (Winner(spot, "0", one) for one in (spot.source, escaping + spot.source.replace(">=", "<=")))
-    assert "gradients match" in optimizing._try([right], subject, cpu)["checks"][-1]
+    subject = find_model(out, tmp_path / "real.py", 1)
+    right, wrong = (PatchKernel(spot, "0", one) for one in (spot.source, escaping + spot.source.replace(">=", "<=")))
+    assert "gradients match" in check_patch([right], subject, cpu).checks[-1]
     original = (out / "net.py").read_bytes()
     assert b"return y + x" in original
     (out / "net.py").write_bytes(original.replace(b"return y + x", b"return 0 * y + x"))  # As a gate that starts shut.
-    assert "output moves" in optimizing._try([wrong], subject, accelerator)["problem"] and not escaped.exists()
+    assert "output moves" in check_patch([wrong], subject, accelerator).reason and not escaped.exists()
     (out / "net.py").write_bytes(original)
 
     files = patched_files(out, [right], cpu.platform)
@@ -100,10 +102,10 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
 
 
 def test_a_busy_device_stops_the_job_and_rules_out_no_kernel(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(optimizing, "run_child", lambda *_, **__: {"problem": None})  # Tracing is not at stake.
+    monkeypatch.setattr(patch_check, "run_confined", lambda *_: None)  # Tracing is not at stake.
     device.behave("held")
     with pytest.raises(Outage, match="in use by process 4242"):
-        optimizing._try([], Subject("net", str(tmp_path)), find_target(device.target))
+        check_patch([], ModelSubject("net", tmp_path, None, "", "", "", 1), find_target(device.target))
 
 
 def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path):

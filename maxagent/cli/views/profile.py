@@ -6,7 +6,7 @@ from rich.table import Table
 
 from maxagent.evidence import describe_time
 from maxagent.leaderboard.terminal import plain
-from maxagent.optimization.records import Cost, Profile
+from maxagent.optimization.protocol.profiles import Cost, Profile
 
 _FUSIONS_SHOWN = 10
 _COST_HEADINGS = "source", "time", "GFLOP", "MB", "bound"

@@ -22,14 +22,14 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 def shapes_in(plain: Callable[[], Any]) -> Shapes:
-    """Of the arrays in the local variables that it uses. Finding them takes no tracing."""
+    """The shapes of the arrays in the local variables that a function closes over. Finding them takes no tracing."""
 
     def shapes(value: Any, depth: int = 2) -> Iterator[tuple[int, ...]]:
         if isinstance(value, jax.Array | np.ndarray):
             yield value.shape
         elif depth and isinstance(value, tuple | list | dict):
-            for one in value.values() if isinstance(value, dict) else value:
-                yield from shapes(one, depth - 1)
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from shapes(item, depth - 1)
 
     found: list[tuple[int, ...]] = []
     for cell in plain.__closure__ or ():
@@ -39,34 +39,42 @@ def shapes_in(plain: Callable[[], Any]) -> Shapes:
 
 
 def fingerprint(traced: Any) -> str:
-    """Of what a jaxpr computes. It leaves out names, places and anything else that differs between two traces."""
-
-    def described(value: Any) -> Any:
-        if isinstance(value, ClosedJaxpr):
-            return described(value.jaxpr), [hashlib.sha256(_contents(one)).hexdigest() for one in value.consts]
-        if isinstance(value, tuple | list):
-            return list(map(described, value))
-        if not isinstance(value, Jaxpr):
-            is_numpys = type(value).__module__.startswith("numpy")
-            is_plain = is_numpys or isinstance(value, int | float | str | enum.Enum | None)
-            return str(value) if is_plain else type(value).__name__
-        made = [*value.constvars, *value.invars, *(one for equation in value.eqns for one in equation.outvars)]
-        numbers = {id(variable): number for number, variable in enumerate(made)}
-
-        def operands(variables: Any) -> list[Any]:
-            return [repr(float(one.val)) if isinstance(one, Literal) else numbers[id(one)] for one in variables]
-
-        steps = [
-            (one.primitive.name, operands(one.invars), described(sorted(one.params.items()))) for one in value.eqns
-        ]
-        return (
-            [(getattr(one.aval, "shape", None), str(getattr(one.aval, "dtype", None))) for one in made],
-            steps,
-            operands(value.outvars),
-        )
-
+    """A digest of what a jaxpr computes. It leaves out names, places and all else that differs between two traces."""
     # The outermost constants are the kernel's inputs. Those of an inner function are written into it.
-    return hashlib.sha256(repr(described(traced.jaxpr)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(_describe_jaxpr(traced.jaxpr)).encode()).hexdigest()[:16]
+
+
+def _describe_jaxpr(jaxpr: Jaxpr) -> tuple[Any, ...]:
+    """Its variables' types, its equations and its outputs, with each variable known by its number."""
+    results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
+    variables = [*jaxpr.constvars, *jaxpr.invars, *results]
+    numbers = {id(variable): number for number, variable in enumerate(variables)}
+
+    def describe_operands(atoms: Any) -> list[Any]:
+        return [repr(float(atom.val)) if isinstance(atom, Literal) else numbers[id(atom)] for atom in atoms]
+
+    avals = [variable.aval for variable in variables]
+    types = [(getattr(aval, "shape", None), str(getattr(aval, "dtype", None))) for aval in avals]
+    equations = [
+        (equation.primitive.name, describe_operands(equation.invars), _describe(sorted(equation.params.items())))
+        for equation in jaxpr.eqns
+    ]
+    return types, equations, describe_operands(jaxpr.outvars)
+
+
+def _describe(parameter: Any) -> Any:
+    """A parameter of an equation. Of an object that may print differently each time, only the type counts."""
+    if isinstance(parameter, ClosedJaxpr):
+        constants = [hashlib.sha256(_contents(constant)).hexdigest() for constant in parameter.consts]
+        return _describe_jaxpr(parameter.jaxpr), constants
+    if isinstance(parameter, tuple | list):
+        return list(map(_describe, parameter))
+    if isinstance(parameter, Jaxpr):
+        return _describe_jaxpr(parameter)
+    is_from_numpy = type(parameter).__module__.startswith("numpy")
+    if is_from_numpy or isinstance(parameter, int | float | str | enum.Enum | None):
+        return str(parameter)
+    return type(parameter).__name__
 
 
 def _contents(array: Any) -> bytes:
@@ -79,8 +87,9 @@ def _evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
 
 
 class Kernel:
-    """`checked_for` is the plain code's fingerprint, and `shapes` has what `shapes_in` may say of it.
+    """A kernel that stands in for plain code. Call it with that code in a lambda, or decorate with its `method`.
 
+    `checked_for` is the plain code's fingerprint, and `shapes` has what `shapes_in` may say of it.
     With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts its calls.
     """
 
@@ -92,9 +101,14 @@ class Kernel:
         device_kind: str | None,
         shapes: Collection[Shapes] | None = None,
     ) -> None:
-        self._function, self._checked_for, self._platform, self._kind = function, checked_for, platform, device_kind
-        self._shapes, self._compiled = shapes, dict[bool, Callable[..., Any]]()
-        self.interprets, self.uses = platform == "cpu", 0
+        self.interprets = platform == "cpu"
+        self.uses = 0
+        self._function = function
+        self._checked_for = checked_for
+        self._platform = platform
+        self._kind = device_kind
+        self._shapes = shapes
+        self._compiled: dict[bool, Callable[..., Any]] = {}  # By `interprets`.
 
     def __call__(self, plain: Callable[[], Any]) -> Any:
         if not self._may_match(plain):
@@ -116,20 +130,24 @@ class Kernel:
         return jax.tree.unflatten(jax.tree.structure(outputs), differentiable(*traced.consts))
 
     def _may_match(self, plain: Callable[[], Any]) -> bool:
+        """Make the tests that need no trace."""
         has_shapes = self._shapes is None or shapes_in(plain) in self._shapes
         is_other_chip = self._kind and jax.default_backend() != "cpu" and jax.devices()[0].device_kind != self._kind
         return has_shapes and not is_other_chip and os.environ.get("FAST_KERNELS") != "0"
 
     def _forward(self, exact: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
+        """Run the kernel if the program is compiled for its platform, and else the `exact` plain code."""
+
         def fast(*arrays: Any) -> list[Any]:
             with pltpu.force_tpu_interpret_mode(True) if self.interprets else contextlib.nullcontext():  # type: ignore[arg-type]
                 return jax.tree.leaves(self._function(*arrays))
 
-        return jax.lax.platform_dependent(
-            *arrays, default=exact, **{"cpu" if self.interprets else self._platform: fast}
-        )
+        platform = "cpu" if self.interprets else self._platform
+        return jax.lax.platform_dependent(*arrays, default=exact, **{platform: fast})
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator by which the kernel stands in for a whole method."""
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             return self(lambda: function(*args, **kwargs))

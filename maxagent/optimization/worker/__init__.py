@@ -1,1 +1,12 @@
-"""Children that import the user's model."""
+"""What runs in the optimizer's child processes.
+
+    on_device.py     the children that drive an accelerator. All others import the user's model, and are confined
+    profiler.py      the children that profile. probes.py instruments the model, hot_spots.py chooses among its
+                     regions, and workloads.py writes one as a workload
+    patch_check.py   the children that check a patch, with comparison.py and auditing.py
+    breakdown.py     a program's time by operation. operations.py reads those from compiled HLO
+    programs.py      handing a traced model to a device
+    loading.py       building a subject, and failures.py saying why that did not work
+
+Of other parts' workers, they use only each one's `public` module and the drafter's exports.
+"""

@@ -15,7 +15,7 @@ from maxagent.optimization.worker.programs import Function, kernels_of_the_patch
 
 
 def audited(model: Function, tolerance: float) -> Function:
-    """`model`, in which a kernel returns NaN unless it is within `tolerance` of the code that it replaces.
+    """Wrap `model` so that a kernel returns NaN unless it is within `tolerance` of the code that it replaces.
 
     NaN carries the finding out of loops and through zeros, within the traced program that is all a device may get.
     """
@@ -34,6 +34,7 @@ def audited(model: Function, tolerance: float) -> Function:
 
 
 def _checked_call(forward: Function, tolerance: float, plain: Function, *arrays: Any) -> list[Any]:
+    """What takes the place of `Kernel._forward`. It runs both the kernel and the plain code."""
     pairs = zip(forward(plain, *arrays), plain(*arrays), strict=True)
     return [jnp.where(_agrees(actual, expected, tolerance), actual, jnp.nan) for actual, expected in pairs]
 

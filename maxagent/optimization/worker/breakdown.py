@@ -2,73 +2,68 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from maxagent.judge.protocol.result import Basis
-from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.judge.worker.libtpu import whole_model as with_libtpu
-from maxagent.judge.worker.tpu import whole_model as without_libtpu
+from maxagent.evidence import Basis
+from maxagent.judge.worker.public import byte_count, jaxpr_estimate, libtpu_estimate
 from maxagent.kernels.hardware import TpuChip
-from maxagent.optimization.worker import operations
-from maxagent.optimization.worker.operations import Operation
+from maxagent.optimization.protocol.replies import ProfiledOperation, TimeBreakdown
+from maxagent.optimization.worker.operations import measured_seconds, operations_in
+from maxagent.optimization.worker.probes import probe_calls_around
 from maxagent.sandbox.child import announce
 
 
-@dataclass(frozen=True)
-class Breakdown:
-    """`seconds` has each operation's under its name. `lowered` is JAX's own object."""
+class TimedProgram(NamedTuple):
+    """A function as JAX lowered it for the target, and where its time goes."""
 
-    lowered: Any
-    operations: list[Operation]
-    seconds: dict[str, float]
-    peak_bytes: int
-    notes: list[str]
-
-    @property
-    def total_seconds(self) -> float:
-        return max(sum(self.seconds.values()), 1e-12)
+    lowered: jax.stages.Lowered
+    breakdown: TimeBreakdown
 
 
-def measured(function: Callable[..., Any], arrays: list[Any]) -> Breakdown:
+def measure(function: Callable[..., Any], arrays: list[Any]) -> TimedProgram:
+    """Compile and time a function on this process's device."""
     announce("compiling")
     lowered = jax.jit(function).lower(*arrays)
     compiled = lowered.compile()
-    found = operations.operations_in(compiled.as_text() or "")
+    operations = operations_in(compiled.as_text() or "")
     announce("timing")
-    names = {operation.name for operation in found}
-    seconds, notes = operations.measured_seconds(functools.partial(compiled, *arrays), names)
-    return Breakdown(lowered, found, seconds, _peak_bytes(compiled), notes)
+    names = {operation.name for operation in operations}
+    seconds, notes = measured_seconds(functools.partial(compiled, *arrays), names)
+    return TimedProgram(lowered, TimeBreakdown(operations, seconds, _peak_bytes(compiled), notes))
 
 
-def estimated(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, basis: Basis, dtype: str) -> Breakdown:
-    """The one estimate of a whole model: a profile shows it, and a patch is kept by it."""
-    return (_compiled_by_libtpu if basis == "compiled" else _from_jaxpr)(function, arrays, chip, dtype)
+def estimate(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, basis: Basis, dtype: str) -> TimedProgram:
+    """Estimate a function's time on an absent TPU. A profile shows this estimate, and a patch is kept by the same."""
+    if basis == "compiled":
+        return _estimate_with_libtpu(function, arrays, chip, dtype)
+    return _estimate_from_jaxpr(function, arrays, chip, dtype)
 
 
-def _compiled_by_libtpu(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
+def _estimate_with_libtpu(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> TimedProgram:
     announce("compiling")
-    lowered = with_libtpu.ready_to_compile(function, arrays, chip)
+    lowered = libtpu_estimate.ready_to_compile(function, arrays, chip)
     compiled = lowered.compile()
-    module = compiled.as_text() or ""
+    hlo = compiled.as_text() or ""
     announce("timing")
-    seconds, blind_spots = with_libtpu.seconds_by_instruction(module, chip, dtype)
-    return Breakdown(lowered, operations.operations_in(module), seconds, _peak_bytes(compiled), _notes(blind_spots))
+    seconds, blind_spots = libtpu_estimate.seconds_by_instruction(hlo, chip, dtype)
+    return TimedProgram(lowered, TimeBreakdown(operations_in(hlo), seconds, _peak_bytes(compiled), _notes(blind_spots)))
 
 
-def _from_jaxpr(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> Breakdown:
+def _estimate_from_jaxpr(function: Callable[..., Any], arrays: list[Any], chip: TpuChip, dtype: str) -> TimedProgram:
     announce("lowering")
-    traced, lowered = without_libtpu.lower(function, arrays, chip)
-    timeline = without_libtpu.timeline_with_kernels(traced, chip, dtype)
-    found, seconds = [], {}
+    traced, lowered = jaxpr_estimate.lower(function, arrays, chip)
+    timeline = jaxpr_estimate.timeline_with_kernels(traced, chip, dtype)
+    operations, seconds = [], {}
     for number, fusion in enumerate(timeline.operations):
         name = f"{fusion.name}.{number}"
-        found.append(Operation(name, fusion.flops, fusion.nbytes, operations.calls_around(fusion.scopes)))
+        operations.append(ProfiledOperation(name, fusion.flops, fusion.nbytes, probe_calls_around(fusion.scopes)))
         seconds[name] = fusion.seconds
-    held = sum(map(jaxprs.byte_count, (*traced.jaxpr.constvars, *traced.jaxpr.invars, *traced.jaxpr.outvars)))
-    return Breakdown(lowered, found, seconds, int(held + timeline.peak_bytes), _notes(timeline.blind_spots))
+    jaxpr = traced.jaxpr
+    inputs_and_outputs = sum(map(byte_count, (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars)))
+    peak_bytes = int(inputs_and_outputs + timeline.peak_bytes)
+    return TimedProgram(lowered, TimeBreakdown(operations, seconds, peak_bytes, _notes(timeline.blind_spots)))
 
 
 def _peak_bytes(compiled: Any) -> int:

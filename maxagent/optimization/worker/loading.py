@@ -1,4 +1,4 @@
-"""A subject as a function of arrays."""
+"""Building a subject, and making a function of plain arrays of it."""
 
 import ast
 import itertools
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -17,116 +17,137 @@ from flax import nnx
 
 from maxagent.errors import InputError
 from maxagent.judge.protocol.task import SeededWorkload
-from maxagent.judge.worker.inputs.workload_file import WorkloadFile
-from maxagent.judge.worker.jaxpr.jaxprs import over_arrays
-from maxagent.kernels.workload import Workload
-from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SUPPORT_MODULE, imported_support_modules
-from maxagent.migration.worker.shared.importer import ProjectImporter, Transform
+from maxagent.judge.worker.public import WorkloadFile, over_arrays
+from maxagent.migration import EXAMPLES_FILE, SUPPORT_MODULE
+from maxagent.migration.worker.public import ProjectImporter, Transform, imported_support_modules
+from maxagent.optimization.protocol.requests import ModelSubject, WorkloadSubject
 from maxagent.sandbox.child import announce
 
-WORKLOAD_FILE = "workload.py"
-
+_WORKLOAD_FILE = "workload.py"
 _MUST_YIELD = "must yield (module, args, kwargs), as in `yield model, (x,), {}`"
 
 
 @dataclass
-class Loaded:
-    """`names` has each module's path by its id, once `function` has been traced."""
+class LoadedSubject:
+    """A subject's forward pass as a `function` of its `arrays`, of which the first `weight_count` are its state.
+
+    `module_names` has each module's path in the model by the module's id, once `function` is being traced.
+    """
 
     function: Callable[..., list[Any]]
     arrays: list[Any]
-    weights: int = 0  # How many of the first arrays are the model's state.
-    names: dict[int, str] = field(default_factory=dict)
+    weight_count: int = 0
+    module_names: dict[int, str] = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:
-        """That of its largest floating-point array."""
+        """The dtype of its largest floating-point array."""
         floats = [array for array in self.arrays if jnp.issubdtype(array.dtype, jnp.floating)]
         return str(max(floats, key=lambda array: array.size).dtype) if floats else "float32"
 
 
-def unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
+class _Example(NamedTuple):
+    """What an examples file yields."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def load_workload(subject: WorkloadSubject, transform: Transform) -> LoadedSubject:
+    """Import a workload, and then define its functions again from the transformed source."""
+    source = subject.workload.source
+    file = WorkloadFile(SeededWorkload(workload=subject.workload, default_dtype=subject.default_dtype, secret=0))
+    transformed = transform(_WORKLOAD_FILE, source, ast.parse(source))
+    _run_definitions(transformed.body, str(file.module.__file__), vars(file.module))
+    signature = file.arguments()
+    arrays = file.draw(range(len(signature.inputs)))
+    return LoadedSubject(over_arrays(file.module.workload, signature.static_inputs), list(map(jnp.asarray, arrays)))
+
+
+def load_model(subject: ModelSubject, root: Path, transform: Transform | None = None) -> LoadedSubject:
+    """Build the subject's example in eval mode, from the code in `root`. Its weights and inputs are always the same."""
+    warnings.simplefilter("ignore")
+    announce("building the example")
+    importer = ProjectImporter(root, subject.package, transform or _unchanged, lambda path, error: True)
+    seeds = itertools.count()
+    with mock.patch("secrets.randbits", lambda bits: next(seeds)):  # The support library seeds itself with this.
+        _extend_support(subject.support)
+        example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
+    example.model.eval()
+    return _as_function_of_arrays(example)
+
+
+def forget_project(root: Path) -> None:
+    """Undo the import of the project in `root`, so that another copy of it can be imported."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, ProjectImporter)]
+    sys.path.remove(str(root))
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, types.ModuleType) and _lies_in(module, root):
+            del sys.modules[name]
+
+
+def _lies_in(module: types.ModuleType, root: Path) -> bool:
+    places = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
+    return any(Path(place).is_relative_to(root) for place in places if isinstance(place, str))
+
+
+def _unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
     return tree
 
 
-def load_workload(workload: dict[str, Any], dtype: str, transform: Transform) -> Loaded:
-    """Its functions are defined again from the transformed source."""
-    file = WorkloadFile(SeededWorkload(workload=Workload(**workload), default_dtype=dtype, secret=0))
-    tree = transform(WORKLOAD_FILE, workload["source"], ast.parse(workload["source"]))
-    tree.body = [one for one in tree.body if isinstance(one, ast.FunctionDef | ast.ClassDef)]
-    exec(compile(tree, str(file.module.__file__), "exec"), vars(file.module))
-    signature = file.arguments()
-    arrays = file.draw(range(len(signature.inputs)))
-    return Loaded(over_arrays(file.module.workload, signature.static_inputs), list(map(jnp.asarray, arrays)))
-
-
-def load_model(subject: dict[str, Any], root: Path, transform: Transform = unchanged) -> Loaded:
-    """In eval mode. The same example gives the same weights and inputs each time, from whichever `root`."""
-    warnings.simplefilter("ignore")
-    announce("building the example")
-    seeds, importer = itertools.count(), ProjectImporter(root, subject["package"], transform, lambda path, error: True)
-    with mock.patch("secrets.randbits", lambda bits: next(seeds)):
-        _extend_support(subject["support"])
-        model, *arguments = _example(importer.run_file(EXAMPLES_FILE, subject["examples"]), subject)
-    model.eval()
-    graph, state = nnx.split(model)
-    leaves, structure = jax.tree.flatten((state, arguments))
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+def _as_function_of_arrays(example: _Example) -> LoadedSubject:
+    graph, state = nnx.split(example.model)
+    leaves, structure = jax.tree.flatten((state, (example.args, example.kwargs)))
+    array_places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
 
     def forward(*arrays: Any) -> list[Any]:
-        given = dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))
-        state, (args, kwargs) = jax.tree.unflatten(structure, list(given.values()))
-        copy = nnx.merge(graph, state, copy=True)
-        loaded.names = {id(module): name or type(module).__name__ for name, module in copy.named_modules()}
-        return [leaf for leaf in jax.tree.leaves(copy(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+        new_leaves = list(leaves)
+        for place, array in zip(array_places, arrays, strict=True):
+            new_leaves[place] = array
+        new_state, (args, kwargs) = jax.tree.unflatten(structure, new_leaves)
+        model = nnx.merge(graph, new_state, copy=True)
+        loaded.module_names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
+        return [leaf for leaf in jax.tree.leaves(model(*args, **kwargs)) if isinstance(leaf, jax.Array)]
 
-    loaded = Loaded(forward, [leaves[place] for place in places], len(jax.tree.leaves(state)))
+    loaded = LoadedSubject(forward, [leaves[place] for place in array_places], len(jax.tree.leaves(state)))
     return loaded
 
 
-def _example(file: types.ModuleType, subject: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    name, number, found = subject["examples_name"], subject["example"], 0
-    if not callable(examples := getattr(file, "examples", None)):
+def _pick_example(file: types.ModuleType, subject: ModelSubject) -> _Example:
+    name, wanted = subject.examples_name, subject.number
+    examples = getattr(file, "examples", None)
+    if not callable(examples):
         raise InputError(f"There is no function examples() in {name}. It {_MUST_YIELD}.")
-    for found, example in enumerate(examples() or (), 1):
-        if found < number:
-            continue
-        match example:
-            case (nnx.Module() as model, tuple() | list() as args, dict() as kwargs):
-                return model, tuple(args), kwargs
-        raise InputError(f"Cannot use example {number} of {name}. examples() {_MUST_YIELD}.")
-    fix = f"Give --example {found} or less" if found else f"examples() {_MUST_YIELD}"
-    raise InputError(f"There is no example {number} in {name}. {fix}.")
+    count = 0
+    for count, example in enumerate(examples() or (), 1):
+        if count == wanted:
+            match example:
+                case (nnx.Module() as model, tuple() | list() as args, dict() as kwargs):
+                    return _Example(model, tuple(args), kwargs)
+            raise InputError(f"Cannot use example {wanted} of {name}. examples() {_MUST_YIELD}.")
+    fix = f"Give --example {count} or less" if count else f"examples() {_MUST_YIELD}"
+    raise InputError(f"There is no example {wanted} in {name}. {fix}.")
 
 
 def _extend_support(source: str) -> None:
-    """New examples may use parts of the library that the model did not."""
-    exec(source, vars(extra := types.ModuleType(SUPPORT_MODULE)))
-    own = vars(__import__(SUPPORT_MODULE))
+    """Add to the project's support library what it lacks of `source`. New examples may use more than the model did."""
+    extra = types.ModuleType(SUPPORT_MODULE)
+    exec(source, vars(extra))
+    namespace = vars(__import__(SUPPORT_MODULE))
     for module in imported_support_modules():  # The new parts must share the private ones that the package has.
-        own.update({name: value for name, value in vars(module).items() if name not in own})
-    missing = [node for node in ast.parse(source).body if getattr(node, "name", "") not in own]
-    own.update({name: one for name, one in vars(extra).items() if name not in own})
-    exec(
-        compile(
-            ast.Module([one for one in missing if isinstance(one, ast.FunctionDef | ast.ClassDef)], []),
-            SUPPORT_MODULE,
-            "exec",
-        ),
-        own,
-    )
+        _add_missing(namespace, vars(module))
+    lacking = [node for node in ast.parse(source).body if getattr(node, "name", "") not in namespace]
+    _add_missing(namespace, vars(extra))
+    # They are defined once more, so that they refer to the project's own classes and not to copies of those.
+    _run_definitions(lacking, SUPPORT_MODULE, namespace)
 
 
-def forget(root: Path) -> None:
-    """So that another copy of the project can be imported."""
-    sys.meta_path[:] = [one for one in sys.meta_path if not isinstance(one, ProjectImporter)]
-    sys.path.remove(str(root))
-    for name, module in list(sys.modules.items()):
-        places = (
-            [vars(module).get("__file__"), *vars(module).get("__path__", ())]
-            if isinstance(module, types.ModuleType)
-            else []
-        )
-        if any(Path(place).is_relative_to(root) for place in places if isinstance(place, str)):
-            del sys.modules[name]
+def _add_missing(namespace: dict[str, Any], additions: dict[str, Any]) -> None:
+    namespace.update({name: value for name, value in additions.items() if name not in namespace})
+
+
+def _run_definitions(statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> None:
+    """Define the functions and classes among some statements, and pass over the others."""
+    definitions: list[ast.stmt] = [node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    exec(compile(ast.Module(definitions, []), filename, "exec"), namespace)

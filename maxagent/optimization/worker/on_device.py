@@ -1,52 +1,49 @@
 """The children that drive a real device. They are not confined, so they get traced programs and import no model."""
 
-import dataclasses
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from maxagent.judge.protocol.task import Platform
-from maxagent.judge.worker.entries.on_device import measure_ceilings, start_device
-from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.optimization.profiling import STABLEHLO_FILE
-from maxagent.optimization.subject import RUNNING_THE_ORIGINAL
+from maxagent.judge.worker.public import as_chip, measure_ceilings, start_device
+from maxagent.optimization.protocol.names import RUNNING_THE_ORIGINAL, STABLEHLO_FILE
+from maxagent.optimization.protocol.replies import DeviceTimes, PatchPassed, PatchRejected
+from maxagent.optimization.protocol.requests import DevicePatchCheckRequest, DeviceProfileRequest
 from maxagent.optimization.worker import breakdown, programs
-from maxagent.optimization.worker.comparison import Original, Patched, held_against
+from maxagent.optimization.worker.comparison import OriginalExecutables, PatchedFunctions, compare, tolerance_for
 from maxagent.sandbox.child import announce
 
 
-def profile(platform: dict[str, Any], traced: str, dtype: str, writes_stablehlo: bool) -> dict[str, Any]:
-    """The `measurement` that `profiler.attribute` takes."""
+def time_operations(request: DeviceProfileRequest) -> DeviceTimes:
+    """Time a traced subject, operation by operation."""
     start_device()
     announce("loading the traced model")
-    target = Platform(**platform)
-    with jaxprs.as_chip(target):
-        program = programs.read(traced, "forward", target)
-        found = breakdown.measured(jaxpr_as_fun(program), programs.read_inputs(traced, program))
-    if writes_stablehlo:
-        Path(STABLEHLO_FILE).write_text(found.lowered.as_text())
-    return {
-        "breakdown": dataclasses.asdict(dataclasses.replace(found, lowered=None)),
-        "ceilings": None if target.chip else vars(measure_ceilings(dtype)),
-    }
+    platform, folder = request.platform, request.traced_folder
+    with as_chip(platform):
+        program = programs.read(folder, "forward", platform)
+        timed = breakdown.measure(jaxpr_as_fun(program), programs.read_inputs(folder, program))
+    if request.writes_stablehlo:
+        Path(STABLEHLO_FILE).write_text(timed.lowered.as_text())
+    return DeviceTimes(timed.breakdown, ceilings=None if platform.chip else measure_ceilings(request.dtype))
 
 
-def compare(platform: dict[str, Any], original: str, patched: str) -> dict[str, Any]:
-    """Both run on the original's weights and inputs, which come from a process that imported no kernel."""
+def check_patch(request: DevicePatchCheckRequest) -> PatchPassed | PatchRejected:
+    """Run both models on the original's weights and inputs, which come from a process that imported no kernel."""
     start_device()
-    target = Platform(**platform)
-    with jaxprs.as_chip(target):
+    platform = request.platform
+    with as_chip(platform):
         announce(RUNNING_THE_ORIGINAL)
-        arrays = programs.read_inputs(original, programs.read(original, "forward", target))
-        forward, gradient = _read(original, ("forward", "gradient"), target)
-        before = Original.compiled(forward, gradient, arrays)
-        jax.block_until_ready(before.forward(*arrays))
+        forward = programs.read(request.original_folder, "forward", platform)
+        gradient = programs.read(request.original_folder, "gradient", platform)
+        arrays = programs.read_inputs(request.original_folder, forward)
+        original = OriginalExecutables.compile(jaxpr_as_fun(forward), jaxpr_as_fun(gradient), arrays)
+        jax.block_until_ready(original.forward(*arrays))
+
         announce("running the patched model")
-        after = Patched(*_read(patched, ("forward", "gradient", "audited"), target))
-        return held_against(before, after, arrays, target, is_present=True)
-
-
-def _read(folder: str, names: tuple[str, ...], target: Platform) -> list[programs.Function]:
-    return [jaxpr_as_fun(programs.read(folder, name, target)) for name in names]
+        patched = PatchedFunctions(
+            forward=jaxpr_as_fun(programs.read(request.patched_folder, "forward", platform)),
+            gradient=jaxpr_as_fun(programs.read(request.patched_folder, "gradient", platform)),
+            audited=jaxpr_as_fun(programs.read(request.patched_folder, "audited", platform)),
+        )
+        tolerance = tolerance_for(arrays, runs_on_a_chip=platform.chip is not None)
+        return compare(original, patched, arrays, tolerance, is_timed=True)

@@ -1,12 +1,12 @@
-"""Imported once by the process that these children are forked from. It must not start a JAX back end."""
+"""What the process that the confined children are forked from does first. It must not start a JAX back end."""
 
 import gc
 
-from maxagent.judge.worker.jaxpr.jax_internals import warm_up
-from maxagent.optimization.worker import (
-    comparison,  # noqa: F401
-    profiler,  # noqa: F401
-)
+from maxagent.judge.worker.public import warm_up
+from maxagent.optimization.worker import patch_check, profiler  # noqa: F401
 
-warm_up()
-gc.freeze()
+
+def prepare_for_forking() -> None:
+    """Make the imports that JAX puts off until first use."""
+    warm_up()
+    gc.freeze()  # Or each child's collector walks, and so copies, all that was imported.

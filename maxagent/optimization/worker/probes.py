@@ -1,43 +1,146 @@
-"""Instrumenting a model, so that its trace says which statement and module each operation is from."""
+"""Instrumenting a model, so that its trace says which statement and module each operation is from.
+
+`y = f(x)` becomes `y = probes.value(7, lambda: f(x))`, and a `__call__` gets the decorator `probes.method(8)`. The
+number stands for the site. Each such call opens a named scope, which XLA keeps in its operations' metadata.
+"""
 
 import ast
 import builtins
 import contextlib
 import functools
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import jax
 
-from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.support_library import SUPPORT_MODULE, is_support_file
+from maxagent.migration import EXAMPLES_FILE, SUPPORT_MODULE
+from maxagent.migration.worker.public import is_support_file
 from maxagent.optimization.emitted.dispatch import Shapes, fingerprint, shapes_in
-from maxagent.optimization.patching import PACKAGE
-from maxagent.optimization.records import Site
+from maxagent.optimization.protocol.names import KERNELS_PACKAGE
+from maxagent.optimization.protocol.profiles import SourceSite
 
-SCOPE = "maxagent_call"
-_HANDLE = "_maxagent_probes"
-_CANNOT_MOVE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Starred)
+_SCOPE_PREFIX = "maxagent_call"
+_BUILTIN_NAME = "_maxagent_probes"  # By this name the instrumented code finds the `Probes`.
+_ILLEGAL_IN_A_LAMBDA = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Starred)
+_READ_THEIR_FRAME = ("super", "locals")
 
 
 @dataclass(eq=False)
-class Region:
-    """A site's calls that trace alike. `traced` is None if it cannot be traced by itself."""
+class ProbedRegion:
+    """Those calls of one site that trace alike. `traced` is their jaxpr, or None if they cannot be traced alone.
 
-    site: Site
+    `modules` are the paths of the modules in which they were made, and `inner` the regions that ran inside them.
+    """
+
+    site: SourceSite
     traced: Any
     fingerprint: str
     calls: int = 0
     shapes: set[Shapes] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)
-    inner: set["Region"] = field(default_factory=set)
+    inner: set["ProbedRegion"] = field(default_factory=set)
+
+    @property
+    def jaxpr_of_its_inputs(self) -> Any:
+        """Its jaxpr, with the arrays that it closes over as the arguments."""
+        jaxpr = self.traced.jaxpr
+        return jaxpr.replace(constvars=[], invars=list(jaxpr.constvars))
+
+
+class ProbeCall(NamedTuple):
+    """One run of a region, and the path of the module in which it was."""
+
+    region: ProbedRegion
+    module: str | None
+
+
+def probe_calls_around(origins: Iterable[str]) -> list[int]:
+    """The numbers of the probes' calls that an operation lies in, outermost first.
+
+    `origins` has the metadata of each part of a fusion, which may span lines. The first part with any scope decides.
+    """
+    for origin in origins:
+        if numbers := re.findall(rf"{_SCOPE_PREFIX}(\d+)", origin):
+            return list(dict.fromkeys(map(int, numbers)))
+    return []
+
+
+class Probes:
+    """Instruments a model's files, and records what they report. A scope's number is an index into `calls`."""
+
+    def __init__(self) -> None:
+        self.calls: list[ProbeCall] = []
+        self._sites: list[SourceSite] = []
+        self._regions: dict[tuple[int, str], ProbedRegion] = {}  # By site and fingerprint.
+        self._open_calls: list[ProbeCall] = []
+        self._name_of: Callable[[Any], str | None] = lambda module: None
+        self._is_recording = False
+        setattr(builtins, _BUILTIN_NAME, self)
+
+    def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+        """Put probes into a file of the user's, as a `ProjectImporter` loads it."""
+        is_ours = path == EXAMPLES_FILE or is_support_file(path) or path.startswith(f"{KERNELS_PACKAGE}/")
+        return tree if is_ours else ast.fix_missing_locations(_ProbeInserter(path, self._sites).visit(tree))
+
+    def start(self, name_of: Callable[[Any], str | None]) -> None:
+        """Begin to record. Until now the model was being built. `name_of` gives a module's path in the model."""
+        self._name_of = name_of
+        self._is_recording = True
+
+    def method(self, site: int) -> Callable[..., Any]:
+        """The decorator that instrumented code has on a `__call__`."""
+
+        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+                return self.value(site, lambda: function(module, *args, **kwargs), self._name_of(module))
+
+            return call
+
+        return decorate
+
+    def value(self, site: int, compute: Callable[[], Any], module: str | None = None) -> Any:
+        """What instrumented code calls for a statement's value. It records the call, and computes it in a scope."""
+        if not self._is_recording:
+            return compute()
+        if not module and self._open_calls:
+            module = self._open_calls[-1].module
+        region = self._region_of(site, compute)
+        region.calls += 1
+        region.shapes.add(shapes_in(compute))
+        if module and module not in region.modules:
+            region.modules.append(module)
+        for outer in self._open_calls:
+            outer.region.inner.add(region)
+
+        number, call = len(self.calls), ProbeCall(region, module)
+        self.calls.append(call)
+        self._open_calls.append(call)
+        try:
+            with jax.named_scope(f"{_SCOPE_PREFIX}{number}"):
+                return compute()
+        finally:
+            self._open_calls.pop()
+
+    def _region_of(self, site: int, compute: Callable[[], Any]) -> ProbedRegion:
+        """Trace the code once by itself, with the probes inside it switched off, to see what it computes."""
+        self._is_recording = False
+        try:
+            with _raising_on_side_effects():
+                traced = jax.make_jaxpr(compute)()
+                key = fingerprint(traced)
+        except Exception:
+            traced, key = None, ""
+        self._is_recording = True
+        return self._regions.setdefault((site, key), ProbedRegion(self._sites[site], traced, key))
 
 
 @contextlib.contextmanager
-def _without_side_effects() -> Iterator[None]:
+def _raising_on_side_effects() -> Iterator[None]:
     """Code that fills a cache or records outputs can be neither traced twice nor replaced, so here it raises."""
     with contextlib.ExitStack() as patches:
         for name, method in (("Cache", "_layer"), ("OutputRecorder", "part_of")):
@@ -46,93 +149,64 @@ def _without_side_effects() -> Iterator[None]:
         yield
 
 
-class Probes(ast.NodeTransformer):
-    """`calls` has a region and a module for the number in each scope's name."""
+class _ProbeInserter(ast.NodeTransformer):
+    """Puts the calls of the probes into one file, and appends their places to `sites`."""
 
-    def __init__(self) -> None:
-        self.regions: dict[tuple[int, str], Region] = {}
-        self.calls: list[tuple[Region, str | None]] = []
-        self.name_of: Callable[[Any], str | None] = lambda module: None
-        self._sites: list[Site] = []
-        self._open: list[tuple[Region, str | None]] = []
-        self._is_started = self._is_peeking = False
-        self._path, self._owners = "", list[Any]()
-        setattr(builtins, _HANDLE, self)
-
-    def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
+    def __init__(self, path: str, sites: list[SourceSite]) -> None:
         self._path = path
-        is_ours = path == EXAMPLES_FILE or is_support_file(path) or path.startswith(f"{PACKAGE}/")
-        return tree if is_ours else ast.fix_missing_locations(self.visit(tree))
+        self._sites = sites
+        self._enclosing: list[ast.FunctionDef | ast.ClassDef] = []
 
-    def visit(self, node: ast.AST) -> Any:
-        is_owner = isinstance(node, ast.FunctionDef | ast.ClassDef)
-        self._owners += [node] * is_owner
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        self._enclosing.append(node)
         self.generic_visit(node)
-        if isinstance(node, ast.FunctionDef) and node.name == "__call__":
-            # Around a patch's wrapper, so that its kernel is charged to this method.
-            own = [
-                decorator for decorator in node.decorator_list if not ast.unparse(decorator).startswith(f"{PACKAGE}.")
-            ]
-            node.decorator_list.insert(len(own), self._call("method", node))
-        elif isinstance(node, ast.Assign | ast.Return) and node.value and self._may_probe(node.value):
-            node.value = self._call(
-                "value", node.value, ast.Lambda(ast.arguments([], [], None, [], [], None, []), node.value)
-            )
-        del self._owners[len(self._owners) - is_owner :]
+        self._enclosing.pop()
         return node
 
-    def _may_probe(self, value: ast.expr) -> bool:
-        parts, owner = list(ast.walk(value)), next(reversed(self._owners), None)
-        moves = not isinstance(value, ast.Tuple) and not any(
-            isinstance(one, _CANNOT_MOVE) or getattr(one, "id", "") in ("super", "locals") for one in parts
-        )
-        return (
-            isinstance(owner, ast.FunctionDef)
-            and owner.name != "__init__"
-            and moves
-            and any(isinstance(one, ast.Call | ast.BinOp) for one in parts)
-        )
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        self._enclosing.append(node)
+        self.generic_visit(node)
+        if node.name == "__call__":
+            # The probe goes around a patch's wrapper, so that its kernel is charged to this method.
+            names = map(ast.unparse, node.decorator_list)
+            users_decorators = sum(not name.startswith(f"{KERNELS_PACKAGE}.") for name in names)
+            node.decorator_list.insert(users_decorators, self._probe("method", node))
+        self._enclosing.pop()
+        return node
 
-    def _call(self, method: str, node: Any, *arguments: ast.expr) -> ast.Call:
-        span = node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
-        self._sites.append(Site(file=self._path, span=span, is_method=method == "method", owner=self._owners[0].name))
-        function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
-        return ast.copy_location(ast.Call(function, [ast.Constant(len(self._sites) - 1), *arguments], []), node)
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        node.value = self._probed(node.value)
+        return node
 
-    def start(self, name_of: Callable[[Any], str | None]) -> None:
-        """Until now the model was being built, and probes did nothing."""
-        self.name_of, self._is_started = name_of, True
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        if node.value:
+            node.value = self._probed(node.value)
+        return node
 
-    # What follows is called by the instrumented code.
+    def _probed(self, value: ast.expr) -> ast.expr:
+        owner = self._enclosing[-1] if self._enclosing else None
+        may_run_in_a_forward_pass = isinstance(owner, ast.FunctionDef) and owner.name != "__init__"
+        computes = any(isinstance(node, ast.Call | ast.BinOp) for node in ast.walk(value))
+        if not (may_run_in_a_forward_pass and computes and _can_move_into_a_lambda(value)):
+            return value
+        no_parameters = ast.arguments([], [], None, [], [], None, [])
+        return self._probe("value", value, ast.Lambda(no_parameters, value))
 
-    def method(self, site: int) -> Callable[..., Any]:
-        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(function)
-            def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-                return self.value(site, lambda: function(module, *args, **kwargs), self.name_of(module))
+    def _probe(self, kind: Literal["method", "value"], node: ast.stmt | ast.expr, *arguments: ast.expr) -> ast.Call:
+        """Note `node` as a new site, and return the call of that method of `Probes` for it."""
+        number = len(self._sites)
+        span = node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
+        owner = self._enclosing[0].name
+        self._sites.append(SourceSite(file=self._path, span=span, is_method=kind == "method", owner=owner))
+        function = ast.Attribute(ast.Name(_BUILTIN_NAME, ast.Load()), kind, ast.Load())
+        return ast.copy_location(ast.Call(function, [ast.Constant(number), *arguments], []), node)
 
-            return call
 
-        return decorate
-
-    def value(self, site: int, compute: Callable[[], Any], module: str | None = None) -> Any:
-        if self._is_peeking or not self._is_started:
-            return compute()
-        traced, key, self._is_peeking = None, "", True
-        with contextlib.suppress(Exception), _without_side_effects():
-            key = fingerprint(traced := jax.make_jaxpr(compute)())
-        self._is_peeking = False
-        region = self.regions.setdefault((site, key), Region(self._sites[site], traced if key else None, key))
-        module = module or (self._open[-1][1] if self._open else None)
-        region.calls += 1
-        region.shapes.add(shapes_in(compute))
-        region.modules += [module] if module and module not in region.modules else []
-        for outer, _ in self._open:
-            outer.inner.add(region)
-        self.calls.append((region, module))
-        self._open.append(self.calls[-1])
-        try:
-            with jax.named_scope(f"{SCOPE}{len(self.calls) - 1}"):
-                return compute()
-        finally:
-            self._open.pop()
+def _can_move_into_a_lambda(value: ast.expr) -> bool:
+    """Whether `lambda: VALUE`, as a patch would write it, means the same. A tuple may lack its brackets."""
+    if isinstance(value, ast.Tuple):
+        return False
+    for node in ast.walk(value):
+        if isinstance(node, _ILLEGAL_IN_A_LAMBDA) or (isinstance(node, ast.Name) and node.id in _READ_THEIR_FRAME):
+            return False
+    return True

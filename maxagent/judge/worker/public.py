@@ -1,0 +1,32 @@
+"""All that another part's worker may use of the judge's. Like everything here, it is only for a child to import."""
+
+from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instruction, convolution_flops, parse_module
+from maxagent.judge.worker.analysis.summary import summarise
+from maxagent.judge.worker.entries.on_device import measure_ceilings, start_device
+from maxagent.judge.worker.inputs.workload_file import WorkloadFile
+from maxagent.judge.worker.jaxpr.jax_internals import warm_up
+from maxagent.judge.worker.jaxpr.jaxprs import all_equations, as_chip, byte_count, over_arrays
+from maxagent.judge.worker.jaxpr.serialisation import read_program, write_program
+from maxagent.judge.worker.libtpu import whole_model as libtpu_estimate
+from maxagent.judge.worker.tpu import whole_model as jaxpr_estimate
+
+__all__ = [
+    "FREE_OPCODES",
+    "Computation",
+    "Instruction",
+    "WorkloadFile",
+    "all_equations",
+    "as_chip",
+    "byte_count",
+    "convolution_flops",
+    "jaxpr_estimate",
+    "libtpu_estimate",
+    "measure_ceilings",
+    "over_arrays",
+    "parse_module",
+    "read_program",
+    "start_device",
+    "summarise",
+    "warm_up",
+    "write_program",
+]

@@ -1,0 +1,61 @@
+"""Holding a model with kernels in it against the original, in a copy of its folder."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from maxagent import sandbox
+from maxagent.atomic_files import write_files
+from maxagent.errors import InputError
+from maxagent.judge import Accelerator, Target
+from maxagent.optimization import entries
+from maxagent.optimization.children import run_confined, run_on_device
+from maxagent.optimization.patching import PatchKernel, patched_files
+from maxagent.optimization.protocol.replies import PatchPassed, PatchRejected
+from maxagent.optimization.protocol.requests import (
+    DevicePatchCheckRequest,
+    ModelSubject,
+    PatchCheckRequest,
+    PatchRequest,
+)
+
+
+def check_patch(kernels: Sequence[PatchKernel], model: ModelSubject, target: Target) -> PatchPassed | PatchRejected:
+    """Compare outputs and gradients with and without the kernels, and find the time with them.
+
+    A patched model that does not run is rejected. Only a fault of the machine raises, as `Outage`.
+    """
+    with sandbox.scratch_folder() as scratch:
+        patched_root = scratch / "patched"
+        _copy_model(model.root, patched_root)
+        write_files(patched_root, patched_files(model.root, kernels, target.platform))
+        try:
+            if isinstance(target, Accelerator):
+                return _check_on_accelerator(PatchRequest(model, target.platform, patched_root), target, scratch)
+            request = PatchCheckRequest(model, target.platform, patched_root, target.has_device, target.basis)
+            return run_confined(entries.check_patch, request, target, scratch)
+        except sandbox.Outage:
+            raise
+        except InputError as error:
+            return PatchRejected(str(error))
+
+
+def _copy_model(root: Path, copy_root: Path) -> None:
+    """Copy the code, and link the other files. The model may read those, and they may be large checkpoints."""
+    for file in filter(Path.is_file, root.rglob("*")):
+        copy = copy_root / file.relative_to(root)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".py":
+            shutil.copyfile(file, copy)
+        else:
+            copy.symlink_to(file)
+
+
+def _check_on_accelerator(request: PatchRequest, device: Accelerator, scratch: Path) -> PatchPassed | PatchRejected:
+    """Trace each model in a child of its own, and give the device only the traces."""
+    original_folder, patched_folder = scratch / "before", scratch / "after"
+    run_confined(entries.trace_original, request, device, original_folder)
+    if rejected := run_confined(entries.trace_patched, request, device, patched_folder, (request.patched_root,)):
+        return rejected
+    on_device = DevicePatchCheckRequest(device.platform, original_folder, patched_folder)
+    return run_on_device(entries.check_patch_on_device, on_device, request.subject, device, scratch / "device")

@@ -1,0 +1,1 @@
+"""The plain types and names that the optimizer and its workers share."""

@@ -1,0 +1,80 @@
+"""What a profile holds."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from maxagent.evidence import Basis, Evidence
+
+
+class SourceSite(BaseModel):
+    """A place in a model's source that a kernel could stand in for: a statement's value, or a whole `__call__`.
+
+    `span` has the first line and column and the last line and column. Columns count bytes, as Python's parser does.
+    """
+
+    file: str
+    span: tuple[int, int, int, int]
+    is_method: bool
+    owner: str  # The top-level class or function around it.
+
+    @property
+    def line(self) -> int:
+        return self.span[0]
+
+
+class Cost(BaseModel):
+    """The work and the time of a part of a model. `share` is its part of the whole time."""
+
+    flops: float
+    bytes: float
+    bound: Literal["compute", "memory"]
+    time_ms: float
+    share: float
+    file: str | None
+    line: int | None
+
+
+class FusionCost(Cost):
+    """One operation of the program, as XLA fuses it, with all its runs."""
+
+    name: str
+    module: str | None
+
+
+class HotSpot(Cost):
+    """A site with all its calls at one shape. Its FLOPs and bytes are the least that those calls need.
+
+    `speedup_at_most` is the whole model's, if they ran at the roofline. `source` is the site as a workload, and
+    `workload` is the file that this was written to. `fingerprint` and `shapes` let a patch's `Kernel` know the calls.
+    """
+
+    name: str
+    kind: str
+    modules: list[str]
+    calls: int
+    speedup_at_most: float
+    workload: str | None = None
+    site: SourceSite
+    fingerprint: str
+    shapes: list[tuple[tuple[int, ...], ...]] = []
+    source: str
+
+
+class Profile(BaseModel):
+    """Where the forward pass of a model or a workload spends its time on a target."""
+
+    subject: str
+    target: str
+    evidence: Evidence
+    basis: Basis
+    time_ms: float
+    peak_memory_bytes: int
+    device_memory_bytes: int | None
+    hot_spots: list[HotSpot]
+    fusions: list[FusionCost]
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        only_for_patching = {"site", "fingerprint", "shapes", "source"}
+        return self.model_dump(mode="json", exclude={"hot_spots": {"__all__": only_for_patching}})
