@@ -38,13 +38,13 @@ def _operations_of(name: str, repeats: int, computations: Mapping[str, Computati
         elif instruction.opcode not in FREE_OPCODES:
             parts = list(_parts_with_flops(instruction, computation, computations))
             # A fusion is charged to the line of its heaviest part. Among equals, that is the last.
-            heaviest_first = [part for part, _ in sorted(parts[::-1], key=lambda pair: -pair[1])]
+            lightest_first = [part for part, _ in sorted(parts, key=lambda pair: pair[1])]
             read_bytes = sum(computation[operand].memory_bytes() for operand in instruction.operands)
             yield ProfiledOperation(
                 instruction.name,
                 flops=repeats * sum(flops for _, flops in parts),
                 nbytes=repeats * (instruction.memory_bytes() + read_bytes),
-                probe_calls=probe_calls_around(part.attributes for part in (*heaviest_first, instruction)),
+                probe_calls=probe_calls_around(part.attributes for part in (*reversed(lightest_first), instruction)),
             )
 
 

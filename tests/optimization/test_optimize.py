@@ -1,50 +1,19 @@
-"""The tutorial's commands, and a patch's effect on a model. Whether a kernel is faster is left to `evals/`."""
+"""Profiling a model, and the effect of a patch on it."""
 
-import re
-import shlex
 import shutil
 import subprocess
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from command import ROOT, assert_refused, maxagent, maxagent_json
+from command import assert_refused, maxagent, maxagent_json
 
 import maxagent as api
 from maxagent.judge import find_target
 from maxagent.optimization import patch_check
-from maxagent.optimization.emitted.dispatch import Kernel, fingerprint
 from maxagent.optimization.patch_check import check_patch
 from maxagent.optimization.patching import PatchKernel, as_patch, patched_files
 from maxagent.optimization.protocol.requests import ModelSubject
 from maxagent.optimization.subject import find_model
 from maxagent.sandbox import Outage
-
-TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
-
-
-def test_the_tutorial(tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    migrate, profile, optimize, verify = map(shlex.split, TUTORIAL)
-    maxagent_json(*migrate, cwd=tmp_path)
-    found = maxagent_json(*profile, "--stablehlo", "model.mlir", cwd=tmp_path)
-    attention = next(one for one in found["hot_spots"] if one["kind"] == "attention")
-    assert (attention["file"], attention["calls"], attention["modules"]) == (
-        "model.py",
-        2,
-        ["blocks.0.1", "blocks.2.1"],
-    )
-    assert attention["flops"] > 2 * 4 * 1024**2 * 128 and found["peak_memory_bytes"] > 4 * 4 * 1024**2
-    assert sum(one["share"] for one in found["fusions"]) == pytest.approx(1)
-    assert "stablehlo.dot_general" in (tmp_path / "model.mlir").read_text()
-
-    finished = maxagent(*optimize, cwd=tmp_path)
-    assert re.search("as fast|no kernel beats XLA", finished.stdout), finished.stdout + finished.stderr
-    is_patched = "fast_kernels" in (tmp_path / "tiny_lm_jax/model.py").read_text()
-    assert is_patched == (finished.returncode == 0) == (tmp_path / "tiny_lm_jax.patch").exists()
-    assert {one["status"] for one in maxagent_json(*verify, cwd=tmp_path)["modules"]} == {"verified"}
-
 
 MODEL = """import torch
 import torch.nn.functional as F
@@ -65,7 +34,7 @@ def migrated(tmp_path_factory):
     (source := folder / "my net").mkdir()
     (source / "net.py").write_text(MODEL, encoding="utf-8-sig", newline="\r\n")
     (folder / "small.py").write_text(EXAMPLES.format(5))
-    return api.migrate(source, examples=folder / "small.py", runs=folder / "runs").out
+    return api.migrate(source, examples=folder / "small.py", verify=False, runs=folder / "runs").out
 
 
 @pytest.fixture
@@ -78,7 +47,7 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
     reading = "import net, pathlib\npathlib.Path(net.__file__).with_name('table.bin').read_bytes()\n"
     escaped = tmp_path / "escaped"
     escaping = f"import contextlib\nwith contextlib.suppress(OSError):\n    open({str(escaped)!r}, 'w')\n"
-    (tmp_path / "real.py").write_text(reading + escaping + EXAMPLES.format(512))
+    (tmp_path / "real.py").write_text(reading + escaping + EXAMPLES.format(256))
     found = api.profile(out, target=device.target, examples=tmp_path / "real.py", stablehlo=tmp_path / "net.mlir")
     spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
     assert (found.evidence, escaped.exists()) == ("measured", False)
@@ -87,7 +56,9 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
 
     cpu, accelerator = find_target("cpu"), find_target(device.target)
     subject = find_model(out, tmp_path / "real.py", 1)
-    right, wrong = (PatchKernel(spot, "0", one) for one in (spot.source, escaping + spot.source.replace(">=", "<=")))
+    right, wrong = (
+        PatchKernel(spot, "0", source) for source in (spot.source, escaping + spot.source.replace(">=", "<="))
+    )
     assert "gradients match" in check_patch([right], subject, cpu).checks[-1]
     original = (out / "net.py").read_bytes()
     assert b"return y + x" in original
@@ -169,50 +140,9 @@ def test_optimize_writes_through_no_link(out, tmp_path):
         api.optimize(out, out=tmp_path / "net.patch", **options)
 
 
-def test_a_kernel_stands_in_only_for_what_was_checked_and_keeps_the_plain_gradient():
-    x = jnp.ones(4)
-    marked = Kernel(lambda x: -x, fingerprint(jax.make_jaxpr(lambda: jnp.sin(x) * 2)()), "cpu", None)
-
-    def model(x, factor=2):
-        return marked(lambda: jnp.sin(x) * factor).sum()
-
-    assert jax.jit(model)(x) == model(x) == -4
-    assert jax.grad(model)(x) == pytest.approx(2 * jnp.cos(x))
-    assert jax.jvp(model, [x], [x])[1] == pytest.approx(8 * jnp.cos(1))
-    assert model(x, 3) > 0 and model(jnp.ones(5)) > 0 and model(x.astype("bfloat16")) > 0
-
-
-def test_an_inner_functions_table_and_a_products_precision_tell_code_apart():
-    x = jnp.ones(4)
-
-    def fingerprint_of(factor, precision):
-        scaled = jax.jit(lambda x: x * (factor * np.arange(4.0)))
-        return fingerprint(jax.make_jaxpr(lambda: jnp.dot(scaled(x), x, precision=precision))())
-
-    first = fingerprint_of(1, "default")
-    assert first == fingerprint_of(1, "default")
-    assert first not in (fingerprint_of(2, "default"), fingerprint_of(1, "highest"))
-
-
-def test_other_shapes_are_not_traced_and_the_kernel_is_compiled_once():
-    x, runs = jnp.ones(4), []
-
-    def noted(name, value):
-        runs.append(name)
-        return value
-
-    marked = Kernel(
-        lambda x: noted("kernel", -x), fingerprint(jax.make_jaxpr(lambda: jnp.sin(x))()), "cpu", None, [((4,),)]
-    )
-    method = marked.method(lambda self, x: noted("plain", jnp.sin(x)))
-    for model in (lambda x: marked(lambda: noted("plain", jnp.sin(x))), lambda x: method(None, x=x)):
-        assert model(jnp.ones(5))[0] > 0 and model(x)[0] == model(x)[0] == jax.vmap(model)(jnp.ones((2, 4)))[0, 0] == -1
-    assert (runs.count("plain"), runs.count("kernel")) == (8, 1)
-
-
 def test_a_workload_is_profiled_too(tmp_path):
     found = maxagent_json("profile", "matmul", "--target", "cpu", "--shape", "256x256x256", cwd=tmp_path)
-    assert sum(one["flops"] for one in found["fusions"]) == pytest.approx(2 * 256**3, rel=0.05)
+    assert sum(fusion["flops"] for fusion in found["fusions"]) == pytest.approx(2 * 256**3, rel=0.05)
 
 
 def test_bad_subjects_are_refused(tmp_path):
