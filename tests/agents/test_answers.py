@@ -1,4 +1,4 @@
-"""Reading a model's replies, and splicing its functions."""
+"""Reading a model's replies."""
 
 import ast
 
@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from maxagent.agents.answers import kernel_in
 from maxagent.agents.prompting import fenced
-from maxagent.migration.repair.splicing import CREDIT, SpliceError, splice
 from maxagent.replies import BadAnswer, code_in, edited
 
 SOURCE = "def workload(x):\n    if x:\n        a = f(x, 1)\n\n        b = g(a)\n    c = 2\n    return c\n"
@@ -63,65 +62,8 @@ def test_an_edit_that_does_not_apply_says_why(reply, phrase):
         kernel_in(reply, SOURCE)
 
 
-MIGRATED = '''"""Doc."""
-import jax
-
-
-class Block:
-\t# Mine.
-\t# TODO(migration): no rule.
-\tdef __call__(self, x):
-\t\treturn None
-
-\tdef other(self):  # Stays.
-\t\treturn 1
-'''
-
-
-@given(st.sampled_from(["  ", "    ", "\t"]), st.booleans())
-def test_a_splice_changes_its_function_alone_and_brings_what_it_needs(unit, under_class):
-    method = ["def __call__(self, x):", f"{unit}return helper(x)"]
-    lines = ["class Block:", *(unit + line for line in method)] if under_class else method
-    answer = "\n".join(
-        ["from jax import lax", "def unused(): pass", "def helper(x):", f"{unit}return lax.neg(jnp.abs(x))", *lines, ""]
-    )
-    spliced = splice(MIGRATED, answer, "Block.__call__", "m")
-    credit = CREDIT.format(model="m")
-    helper = (
-        f"import jax.numpy as jnp\nfrom jax import lax\n\n\n# {credit}\ndef helper(x):\n\treturn lax.neg(jnp.abs(x))\n"
-    )
-    expected = MIGRATED.replace("import jax\n", f"import jax\n{helper}").replace("None", "helper(x)")
-    assert (spliced.function, spliced.source) == (
-        "Block.__call__",
-        expected.replace("TODO(migration): no rule.", credit),
-    )
-
-
-@pytest.mark.parametrize(
-    ("answer", "phrase"),
-    [
-        ("def __call__(self, x):\n    import torch", "imports torch"),
-        ("def __call__(self, x):\n    return open('answers')", "may not use open"),
-        ("def __call__(self, y):\n    return y", "keep its parameters"),
-        ("def __call__(self, x):\n    return x\ndef other(self):\n    return 2", "changes 2"),
-        ("def __call__(self, x):\n    return x\ndef state_dict(self):\n    return {}", "cannot be added"),
-        ("def __call__(self, x):\n    return x\ndef jax():\n    pass", "cannot be added"),
-        ("jax.numpy.abs = None\ndef __call__(self, x):\n    return x", "top level"),
-    ],
-)
-def test_a_splice_that_reaches_further_is_refused(answer, phrase):
-    with pytest.raises(SpliceError, match=phrase):
-        splice(MIGRATED, answer, "Block.__call__", "m")
-
-
 @pytest.mark.parametrize("opening", ["<<<< SEARCH", "<<<<<<<  SEARCH", "2. <<<<<<< SEARCH", ""])
 def test_an_edit_with_a_garbled_opening_is_not_dropped(opening):
     reply = edit("c = 2", "c = 3") + "\n" + edit("b = g(a)", "b = a").replace("<<<<<<< SEARCH", opening)
     with pytest.raises(BadAnswer, match="lacks"):
         kernel_in(reply, SOURCE)
-
-
-@pytest.mark.parametrize("parameters", ["x, scale=1.0", "x, scale", "x, *, scale=2.0"])
-def test_a_splice_keeps_defaults_that_no_example_may_use(parameters):
-    with pytest.raises(SpliceError, match="must keep its parameters"):
-        splice("def f(x, scale=2.0):\n    return x\n", f"def f({parameters}):\n    return -x\n", "f", "m")

@@ -23,7 +23,9 @@ def with_its_needs(check, source):
     return pytest.param(check, source, marks=marks, id=check[:20])
 
 
-@pytest.mark.parametrize(("check", "source"), [with_its_needs(*one) for one in EXAMPLES if one[0] != "module"])
+@pytest.mark.parametrize(
+    ("check", "source"), [with_its_needs(*example) for example in EXAMPLES if example[0] != "module"]
+)
 def test_a_kernel_is_correct(check, source):
     with task(*check.split("; ")) as judge:
         assert_verdict(judge.evaluate(source, with_baseline=False), "correct")
@@ -38,7 +40,7 @@ def test_the_module_runs_under_jit(tmp_path):
 
 def test_sections_follow_the_error_and_the_bottleneck():
     def titles(verdict, **facts):
-        return [one.title for one in sections_for("pallas_tpu", {"verdict": verdict, "diagnosis": facts})]
+        return [section.title for section in sections_for("pallas_tpu", {"verdict": verdict, "diagnosis": facts})]
 
     assert titles("invalid", rule="vmem") == ["The model", "VMEM"]
     assert titles("correct", bound="memory") == ["The model", "Bound by memory or latency"]

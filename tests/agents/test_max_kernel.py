@@ -49,8 +49,8 @@ def killed_at_the_hang(script, folder, *arguments):
 
 
 def verdicts(folder):
-    candidates = sorted(api.leaderboard(runs=folder / "runs").candidates, key=lambda one: one.number)
-    return [(one.operator.split()[0], one.result["verdict"]) for one in candidates]
+    candidates = sorted(api.leaderboard(runs=folder / "runs").candidates, key=lambda candidate: candidate.number)
+    return [(candidate.operator.split()[0], candidate.result["verdict"]) for candidate in candidates]
 
 
 def test_a_kernel_is_planned_written_fixed_and_tuned_even_across_a_kill(script, folder):

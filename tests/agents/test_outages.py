@@ -27,4 +27,4 @@ def test_plain_jax_from_the_model_is_no_kernel(script, tmp_path):
     (file := tmp_path / "relu.py").write_text(WORKLOAD)
     result = api.write_kernel(file, target="cpu", attempts=1, evaluations=1, runs=tmp_path / "runs")
     assert "rules took over" in result.notes[0]
-    assert any("pallas_call" in one.source for one in api.leaderboard(runs=tmp_path / "runs").candidates)
+    assert any("pallas_call" in candidate.source for candidate in api.leaderboard(runs=tmp_path / "runs").candidates)

@@ -74,7 +74,7 @@ def test_a_repair_is_kept_once_it_verifies_and_breaks_nothing_even_across_a_kill
     assert "torch.special.i0e(x)" in script.prompts[0] and "was not translated" in script.prompts[0]
     assert "float32[2, 3, 4]" in script.prompts[0]
     assert "differs by" in script.prompts[1] and "it breaks Plain" in script.prompts[4]
-    assert [one["status"] for one in result["modules"]] == ["verified"] * 2 and result["untranslated"] == []
+    assert [module["status"] for module in result["modules"]] == ["verified"] * 2 and result["untranslated"] == []
     assert result["repairs"] == [{"file": "model.py", "function": "shaped", "model": "gemini-3.8-flash"}]
     written = (project / "src_jax/model.py").read_bytes()
     assert written.count(b"# Written by gemini-3.8-flash") == 1 and written.count(b"\n") == written.count(b"\r\n")
@@ -90,7 +90,7 @@ def test_without_a_good_answer_the_rules_result_stands(script, project, monkeypa
     )
     result = migrated(project, timeout=1, max_tokens=5500)
     assert "cut off" in script.prompts[2] and len(script.prompts) == 4 and "The cap of" in result.notes[-1]
-    assert ([one.status for one in result.modules], result.repairs) == (["verified", "unsupported"], [])
+    assert ([module.status for module in result.modules], result.repairs) == (["verified", "unsupported"], [])
     assert "imports torch" in api.calls(runs=project / "runs")[-1].outcome
 
 
@@ -132,7 +132,7 @@ def test_a_gap_that_no_example_reaches_stays_in_the_report_and_an_outage_loses_n
     file.write_text(json.dumps({key: manifest[key] for key in first_keys}))
     for result in (first, without_a_model(project)):
         assert [(repair.function, repair.model) for repair in result.repairs] == [("shaped", "gemini-3.8-flash")]
-        assert [one.status for one in result.modules] == ["verified"] * 2
+        assert [module.status for module in result.modules] == ["verified"] * 2
         assert [(gap.line, "no example runs" in gap.reason) for gap in result.untranslated] == [(7, True)]
 
 

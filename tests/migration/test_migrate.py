@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from command import ROOT, assert_refused, installed, maxagent, maxagent_json
+from command import ROOT, assert_refused, maxagent, maxagent_json
 
 import maxagent as package
 from maxagent.atomic_files import write_files
@@ -46,13 +46,11 @@ def test_the_example_migrates_and_runs_without_torch(tmp_path):
     model = source / "model.py"
     model.write_bytes(model.read_text().replace("    ", "\t").replace("\n", "\r\n").encode("utf-8-sig"))
     before = contents(source)
-    result = maxagent_json(
-        "migrate", ".", "--examples", ROOT / "examples/tiny_lm_examples.py", cwd=source, run=installed
-    )
+    result = maxagent_json("migrate", ".", "--examples", ROOT / "examples/tiny_lm_examples.py", cwd=source)
     assert contents(source) == before
     out = tmp_path / "my model_jax"
     assert (result["out"], result["support"]) == (str(out), "nnx_support")
-    assert [(one["file"], one["status"]) for one in result["modules"]] == [("model.py", "verified")] * 3
+    assert [(module["file"], module["status"]) for module in result["modules"]] == [("model.py", "verified")] * 3
     assert b"\t\t# A token may not look ahead.\r\n" in (out / "model.py").read_bytes()
 
     subprocess.run([sys.executable, "-c", WITH_TORCH], cwd=source, check=True)
@@ -61,7 +59,7 @@ def test_the_example_migrates_and_runs_without_torch(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "actual.npy"), expected, atol=1e-4 * abs(expected).max())
 
 
-def module(name, constructor, forward):
+def module_source(name, constructor, forward):
     return (
         f"class {name}(nn.Module):\n    def __init__(self):\n        super().__init__()\n        {constructor}\n"
         f"    def forward(self, x):\n        {forward}\n"
@@ -71,7 +69,9 @@ def module(name, constructor, forward):
 def project(folder, modules, examples):
     (folder / "src").mkdir()
     text = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
-    (folder / "src/net.py").write_text(text + "".join(module(name, *parts[:2]) for name, parts in modules.items()))
+    (folder / "src/net.py").write_text(
+        text + "".join(module_source(name, *parts[:2]) for name, parts in modules.items())
+    )
     lines = "".join(f"    yield {name}(), (torch.rand(5, 12),), {{}}\n" for name in examples)
     (folder / "examples.py").write_text(f"import torch\nfrom net import *\ndef examples():\n{lines}")
 
@@ -111,9 +111,9 @@ def test_planted_faults_are_caught(tmp_path):
     write_files(tmp_path / "out", {**translation.files, "net.py": code.encode()})
     case_results = Verifier(tree, tmp_path / "out", examples, translation.jax_examples, tmp_path).verify(recording)
     assert len(case_results) == len(FAULTS)
-    for one in case_results:
-        assert one.parity.status == "mismatch", one.case.name
-        assert FAULTS[one.case.name][-1] in one.parity.reason
+    for result in case_results:
+        assert result.parity.status == "mismatch", result.case.name
+        assert FAULTS[result.case.name][-1] in result.parity.reason
 
 
 def test_each_module_gets_its_own_status(tmp_path):
@@ -133,8 +133,8 @@ def test_each_module_gets_its_own_status(tmp_path):
     }
     project(tmp_path, modules, ["Unbuildable", "Outer", "Aliased", "Masked", "Closure", "Packed"])
     result = maxagent_json("migrate", "src/net.py", "-o", "out", "--examples", "examples.py", cwd=tmp_path, status=1)
-    found = {one["name"]: one for one in result["modules"]}
-    assert [one["status"] for one in found.values()] == [
+    found = {module["name"]: module for module in result["modules"]}
+    assert [module["status"] for module in found.values()] == [
         *("verified", "unsupported", "unsupported", "unsupported", "verified", "verified", "unverified", "verified"),
         "verified",
     ]
@@ -205,7 +205,7 @@ def test_neither_an_unimportable_file_nor_an_idle_class_is_verified(tmp_path):
     examples = (tmp_path / "examples.py").read_text()
     (tmp_path / "examples.py").write_text(f"# coding: latin-1\n{examples}assert len('é') == 1\n", "latin-1")
     result = maxagent_json("migrate", "src", "--examples", "examples.py", cwd=tmp_path, status=1)
-    found = {one["name"]: one["status"] for one in result["modules"]}
+    found = {module["name"]: module["status"] for module in result["modules"]}
     assert found == {"Net": "verified", "Idle": "unverified", "Inheriting": "verified", "Trained": "unsupported"}
     unrun = {path: lines for path, lines in result["unrun_lines"].items() if path != "net.py"}
     assert unrun == {"script.py": [7, 8], "half.py": [3, 5, 6], "helper.py": [1, 2, 3]}

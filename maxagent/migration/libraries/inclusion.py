@@ -23,34 +23,15 @@ from maxagent.migration.protocol.stages import FatalStages
 from maxagent.source_files import parse_source
 
 _SECONDS = 1800
+_MAY_BE_A_PATH = re.compile(r".{1,250}")
 
 
 def with_libraries(tree: SourceTree, packages: Sequence[str]) -> SourceTree:
-    """Nothing of them is imported in this process."""
+    """Note in a tree which packages it includes, and refuse those that it cannot. None is imported in this process."""
     for name in packages:
-        if not name.isidentifier():
-            raise InputError(f"--include {name!r} is no package's name. Give the name that is imported, as in timm.")
-        if name == "torch":
-            raise InputError("PyTorch itself is translated by rules. Leave out --include torch.")
-        if any(path.split("/")[0].removesuffix(".py") in (name, plumbing.migrated_name(name)) for path in tree.sources):
-            raise InputError(
-                f"{tree.root} has a {name} or {name}_jax of its own. Leave out --include {name}, or rename it."
-            )
-        if importlib.util.find_spec(name) is None:
-            raise InputError(f"--include {name}: it is not installed. Install it where maxagent is, with pip.")
+        _require_includable(name, tree)
     checkpoints = _checkpoints_named(tree.sources.values(), tree.root) if packages else {}
     return dataclasses.replace(tree, included=Included(tuple(dict.fromkeys(packages)), checkpoints))
-
-
-def _checkpoints_named(sources: Iterable[str], root: Path) -> dict[str, Path]:
-    found = {}
-    for node in (node for source in sources for node in ast.walk(parse_source(source))):
-        if isinstance(node, ast.Constant) and isinstance(text := node.value, str) and re.fullmatch(r".{1,250}", text):
-            for folder in (root / text, Path(text)):
-                with contextlib.suppress(OSError, ValueError):
-                    if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
-                        found[text] = folder.resolve()
-    return found
 
 
 def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) -> SourceTree:
@@ -60,8 +41,9 @@ def with_excerpts(tree: SourceTree, examples: Examples | None, scratch: Path) ->
         sources[EXAMPLES_FILE] = examples.source
     included = dataclasses.replace(tree.included, checkpoints=_checkpoints_named(sources.values(), tree.root))
     excerpts = _cut_excerpts(dataclasses.replace(tree, included=included), sources, examples, scratch)
-    homes = tuple(map(plumbing.migrated_name, included.packages))
-    if not all(path.startswith(homes) and ".." not in path for path in excerpts.sources):
+    # The child ran the user's code, so the paths that it gives are checked before anything is written to them.
+    excerpt_folders = tuple(map(plumbing.migrated_name, included.packages))
+    if not all(path.startswith(excerpt_folders) and ".." not in path for path in excerpts.sources):
         raise InputError("The examples changed where the libraries lie. Use examples that only build models.")
     used = [name for name in included.packages if any(path.startswith(f"{name}_jax") for path in excerpts.sources)]
     included = dataclasses.replace(
@@ -89,3 +71,30 @@ def _cut_excerpts(tree: SourceTree, sources: dict[str, str], examples: Examples 
     if problem:
         raise InputError(f"Cannot follow the examples into {', '.join(packages)}: {problem}. Fix that first.")
     return outcome.reply
+
+
+def _require_includable(name: str, tree: SourceTree) -> None:
+    if not name.isidentifier():
+        raise InputError(f"--include {name!r} is no package's name. Give the name that is imported, as in timm.")
+    if name == "torch":
+        raise InputError("PyTorch itself is translated by rules. Leave out --include torch.")
+    top_level_names = {path.split("/")[0].removesuffix(".py") for path in tree.sources}
+    if top_level_names & {name, plumbing.migrated_name(name)}:
+        raise InputError(
+            f"{tree.root} has a {name} or {name}_jax of its own. Leave out --include {name}, or rename it."
+        )
+    if importlib.util.find_spec(name) is None:
+        raise InputError(f"--include {name}: it is not installed. Install it where maxagent is, with pip.")
+
+
+def _checkpoints_named(sources: Iterable[str], root: Path) -> dict[str, Path]:
+    """The folders of saved models that strings in the sources name, as in `from_pretrained("../bert")`."""
+    nodes = (node for source in sources for node in ast.walk(parse_source(source)))
+    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    checkpoints = {}
+    for text in filter(_MAY_BE_A_PATH.fullmatch, strings):
+        for folder in (root / text, Path(text)):
+            with contextlib.suppress(OSError, ValueError):  # Not every string is a legal path.
+                if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
+                    checkpoints[text] = folder.resolve()
+    return checkpoints

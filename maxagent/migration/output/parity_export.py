@@ -29,36 +29,46 @@ _MOST_BYTES_PER_CASE = 16 * 2**20
 def parity_files(
     case_results: Sequence[CaseResult], recorded: Path, jax_examples: str, package: str | None
 ) -> dict[str, bytes]:
-    """Examples that draw random numbers in eval mode, or whose files do not import cleanly, cannot be repeated."""
-    files, cases = {}, []
-    for one in case_results:
-        case = one.case
-        is_clean = not any(file in one.skipped for lineage in case.classes.values() for file, _ in lineage)
-        if not one.parity.matches_as_given or case.path or case.draws_in_eval or not is_clean:
-            continue
-        plan, arrays = _stored(one, recorded)
+    """The files of the parity tests by their paths in `OUT`, or none if no example can be repeated.
+
+    `recorded` is the folder with PyTorch's arrays.
+    """
+    files, plans = {}, []
+    for result in filter(_can_be_repeated, case_results):
+        plan, arrays = _plan_and_arrays(result, recorded)
         if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
             content = io.BytesIO()
             np.savez_compressed(content, allow_pickle=False, **arrays)
             files[plan["file"]] = content.getvalue()
-            cases.append(plan)
-    if not cases:
+            plans.append(plan)
+    if not plans:
         return {}
-    for file in _KIT.glob("[!_]*.py"):
+
+    for file in _KIT.glob("[!_]*.py"):  # In `OUT`, the kit's modules import each other by their bare names.
         files[file.name] = file.read_bytes().replace(b"maxagent.migration.emitted.parity_kit.", b"")
     files["conftest.py"] = _CONFTEST.encode()
     files["migrated_examples.py"] = encode_source(jax_examples)
     fatal = {statement: problem for result in case_results for statement, problem in result.fatal_statements.items()}
-    files["cases.json"] = json.dumps({"package": package, "cases": cases, "fatal_statements": fatal}).encode()
+    files["cases.json"] = json.dumps({"package": package, "cases": plans, "fatal_statements": fatal}).encode()
     return {f"{PARITY_TESTS_FOLDER}/{name}": content for name, content in files.items()}
 
 
-def _stored(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _can_be_repeated(result: CaseResult) -> bool:
+    """Whether it is a whole example that matched, draws no random numbers in eval mode, and imports cleanly."""
+    case = result.case
+    is_whole_example = not case.path
+    imports_cleanly = not any(file in result.skipped for lineage in case.classes.values() for file, _ in lineage)
+    return is_whole_example and result.parity.matches_as_given and not case.draws_in_eval and imports_cleanly
+
+
+def _plan_and_arrays(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A case's entry in `cases.json`, as `parity_kit/parity_test.py` reads it, and the arrays that it names."""
     case, trial = result.case, result.case.trials[0]
     arrays: dict[str, np.ndarray] = {}
 
     def store(array: np.ndarray) -> str:
-        arrays[name := f"array_{len(arrays)}"] = array
+        name = f"array_{len(arrays)}"
+        arrays[name] = array
         return name
 
     weights, inputs = load_arrays(recorded, case.weights_file), load_arrays(recorded, case.inputs_file(trial))

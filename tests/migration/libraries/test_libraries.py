@@ -118,22 +118,29 @@ with pytest.raises(NotImplementedError, match="zoo.hub.download, which no exampl
 """
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def site_packages(tmp_path_factory):
+    """The tests share it, since each new PYTHONPATH would import PyTorch and JAX once more for the children."""
+    folder = tmp_path_factory.mktemp("library") / "site packages"
     for path, text in LIBRARY.items():
-        (file := tmp_path / "site packages/zoo" / path).parent.mkdir(parents=True, exist_ok=True)
+        (file := folder / "zoo" / path).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig" if path == "models.py" else "utf-8"))
+    return folder
+
+
+@pytest.fixture
+def project(site_packages, tmp_path, monkeypatch):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/model.py").write_bytes(MODEL.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "examples.py").write_text(EXAMPLES)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site packages"), prepend=":")
-    monkeypatch.syspath_prepend(tmp_path / "site packages")
+    monkeypatch.setenv("PYTHONPATH", str(site_packages), prepend=":")
+    monkeypatch.syspath_prepend(site_packages)
     return tmp_path
 
 
 def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(project):
     result = maxagent_json("migrate", "src", "--examples", "examples.py", "--include", "zoo", cwd=project)
-    assert {(one["file"], one["name"], one["status"]) for one in result["modules"]} == {
+    assert {(module["file"], module["name"], module["status"]) for module in result["modules"]} == {
         ("model.py", "Net", "verified"),
         ("zoo_jax/models.py", "Tower", "verified"),
         ("zoo_jax/layers/blocks.py", "Gate", "verified"),
@@ -149,7 +156,9 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
 
     blocks = out / "zoo_jax/layers/blocks.py"
     blocks.write_text(blocks.read_text().replace("* SCALE", "* SCALE * 2"))
-    statuses = {one["name"]: one["status"] for one in maxagent_json("verify", out, cwd=project, status=1)["modules"]}
+    statuses = {
+        module["name"]: module["status"] for module in maxagent_json("verify", out, cwd=project, status=1)["modules"]
+    }
     assert statuses["Gate"] == "mismatch"
     with Store(project / "runs") as store:
         assert "* SCALE * 2" in store.migrated_files(store.migration_runs()[0])["zoo_jax/layers/blocks.py"][1]
@@ -158,7 +167,11 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
 def test_an_observed_command_may_take_its_whole_model_from_the_library(project):
     (project / "src/model.py").write_text("import torch, zoo\nzoo.create('tower', noisy=True)(torch.randn(2, 6))\n")
     arguments = "migrate", "src", "--observe", "python model.py", "--include", "zoo", "--no-verify"
-    assert {one["name"] for one in maxagent_json(*arguments, cwd=project)["modules"]} == {"Tower", "Gate", "Noise"}
+    assert {module["name"] for module in maxagent_json(*arguments, cwd=project)["modules"]} == {
+        "Tower",
+        "Gate",
+        "Noise",
+    }
     assert "zoo.create('tower', noisy=True)" in (project / "src_jax/maxagent_examples.py").read_text()
 
 
@@ -182,7 +195,7 @@ def test_without_the_flag_the_report_names_it(tmp_path, line, flags):
     (tmp_path / "model.py").write_text(f"{line}\n")
     result = package.migrate(tmp_path / "model.py", tmp_path / "out", runs=tmp_path / "runs")
     assert [note.rpartition("--include ")[2] for note in result.notes if "--include" in note] == [
-        f"{one}." for one in flags
+        f"{flag}." for flag in flags
     ]
 
 

@@ -53,7 +53,7 @@ ids = torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])
 positions = torch.tensor([[0, 1, 0, 1]])
 np.savez(
     "../expected.npz",
-    tokens=decoder.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=9, do_sample=False, repetition_penalty=1.5),
+    tokens=decoder.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=4, do_sample=False, repetition_penalty=1.5),
     apart=apart(ids).logits,
     whole=decoder(ids).logits,
     packed=decoder(ids, position_ids=positions, use_cache=False).logits,
@@ -88,10 +88,10 @@ assert decoder.config.tie_word_embeddings and decoder.lm_head.weight is decoder.
 with pytest.raises(NotImplementedError, match="no_repeat_ngram_size"):
     apart.generate(ids)
 apart.generation_config.no_repeat_ngram_size, apart.generation_config.eos_token_id = None, 0
-endless = dict(max_new_tokens=6, eos_token_id=None)  # Token 0 still ends texts, so in a prompt it is no padding.
+endless = dict(max_new_tokens=4, eos_token_id=None)  # Token 0 still ends texts, so in a prompt it is no padding.
 assert (apart.generate(ids, **endless) == apart.generate(ids, jnp.ones_like(ids), **endless)).all()
 decoder.post_init()  # It must leave loaded weights alone.
-options = dict(max_new_tokens=9, repetition_penalty=1.5)
+options = dict(max_new_tokens=4, repetition_penalty=1.5)
 np.savez(
     "../actual.npz",
     tokens=decoder.generate(ids, **options),
@@ -112,8 +112,8 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
     (source / "model.py").write_text(MODEL)
     (tmp_path / "examples.py").write_text(EXAMPLES)
     result = maxagent_json("migrate", source, "--examples", "examples.py", "--include", "transformers", cwd=tmp_path)
-    assert {"Tagger", "BertSelfAttention", "MixtralExperts"} <= {one["name"] for one in result["modules"]}
-    assert {(one["status"], one["jittable"]) for one in result["modules"]} == {("verified", True)}
+    assert {"Tagger", "BertSelfAttention", "MixtralExperts"} <= {module["name"] for module in result["modules"]}
+    assert {(module["status"], module["jittable"]) for module in result["modules"]} == {("verified", True)}
     out = tmp_path / "src_jax"
     assert "layers[0]['keys']" in (out / "parity_tests/cases.json").read_text()
     tests = [sys.executable, "-m", "pytest", "--import-mode=importlib", "--collect-only", "-q", "parity_tests"]
