@@ -23,7 +23,7 @@ from maxagent.migration.project.tree import SourceTree, scan
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
 from maxagent.migration.repair.revision import Revision
-from maxagent.migration.translation import Translation, translate
+from maxagent.migration.translation import TranslatedProject, translate
 from maxagent.migration.verify import training
 from maxagent.migration.verify.training import TrainingRun, TrainingStatus
 from maxagent.migration.verify.verification import CaseResult, Verifier
@@ -50,8 +50,8 @@ class MigratedCode:
     `translation` or set aside.
     """
 
-    translation: Translation
-    by_rules: Translation
+    translation: TranslatedProject
+    by_rules: TranslatedProject
     folder: Path
     carried_repairs: list[SavedRepair] = field(default_factory=list)
     case_results: list[CaseResult] = field(default_factory=list)
@@ -227,7 +227,7 @@ class Pipeline:
             migrated, translation=revision.translation, folder=folder, case_results=revision.case_results
         )
 
-    def _stage(self, translation: Translation) -> Path:
+    def _stage(self, translation: TranslatedProject) -> Path:
         """Write a translation into a scratch folder of `out`'s name, where children can import it."""
         folder = self._new_folder(self.out.name)
         write_files(folder, translation.files)

@@ -27,7 +27,7 @@ _OPTIONAL_REQUIREMENTS = {
 
 
 @dataclass(frozen=True)
-class Translation:
+class TranslatedProject:
     """What the rules made of a project, and the content of each of its `files` by its path in `OUT`."""
 
     rewritten: Rewritten
@@ -43,7 +43,7 @@ class Translation:
         """The names of the support library that its code uses."""
         return set().union(*self.rewritten.support_names.values())
 
-    def with_sources(self, changed: Mapping[str, str]) -> "Translation":
+    def with_sources(self, changed: Mapping[str, str]) -> "TranslatedProject":
         """Replace the source of some files. The support library grows by whatever the new sources use."""
         if not changed:
             return self
@@ -53,15 +53,15 @@ class Translation:
             support_names[path] = {*support_names.get(path, ()), *newly_used}
             files[path] = encode_like(files[path], source)
         rewritten = replace(self.rewritten, sources=self.rewritten.sources | dict(changed), support_names=support_names)
-        return Translation(rewritten, files).with_support()
+        return TranslatedProject(rewritten, files).with_support()
 
-    def with_support(self, more_names: Iterable[str] = ()) -> "Translation":
+    def with_support(self, more_names: Iterable[str] = ()) -> "TranslatedProject":
         """Cut the support library afresh, for this code and for other code in `OUT` that uses `more_names`."""
         support = support_library.support_files({*self.support_names, *more_names})
         return replace(self, files=self.files | {path: source.encode() for path, source in support.items()})
 
 
-def translate(tree: SourceTree, examples: Examples | None, recording: Recording) -> Translation:
+def translate(tree: SourceTree, examples: Examples | None, recording: Recording) -> TranslatedProject:
     """Rewrite a project by rules. Its examples are rewritten with it, to build the same models on the JAX side."""
     sources = dict(tree.sources)
     if examples:
@@ -72,7 +72,7 @@ def translate(tree: SourceTree, examples: Examples | None, recording: Recording)
 
     additions = _additions(rewritten, examples)
     require_free_names(tree, additions)
-    return Translation(rewritten, additions | _library_files(tree, rewritten) | _project_files(tree, rewritten))
+    return TranslatedProject(rewritten, additions | _library_files(tree, rewritten) | _project_files(tree, rewritten))
 
 
 def _project_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:

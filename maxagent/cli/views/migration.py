@@ -9,9 +9,8 @@ from rich.table import Table
 
 from maxagent.cli import output
 from maxagent.leaderboard.terminal import plain, verdict_text
+from maxagent.migration import MigrationResult, precision_summary
 from maxagent.migration.output.report_contents import tally
-from maxagent.migration.output.report_text import precision_summary
-from maxagent.migration.output.result import MigrationResult
 
 
 def report_and_exit(result: MigrationResult, as_json: bool, closing: str) -> NoReturn:

@@ -17,7 +17,7 @@ from maxagent.migration.protocol.cuts import cut_lines
 from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.syntax import name_in_pytorch
-from maxagent.migration.translation import Translation
+from maxagent.migration.translation import TranslatedProject
 from maxagent.migration.verify.unrun_lines import unrun_lines
 from maxagent.migration.verify.verification import CaseResult
 
@@ -29,7 +29,7 @@ def conclude(
     out: Path,
     tree: SourceTree,
     recording: Recording,
-    translation: Translation,
+    translation: TranslatedProject,
     checked_folder: Path,
     case_results: Sequence[CaseResult],
     *,
@@ -54,7 +54,7 @@ def conclude(
     )
 
 
-def _reported_classes(tree: SourceTree, translation: Translation, recording: Recording) -> list[ModuleClass]:
+def _reported_classes(tree: SourceTree, translation: TranslatedProject, recording: Recording) -> list[ModuleClass]:
     """The project's modules, and those of a library that an example built. A library's tables name many more."""
     built = {cls for case in recording.cases for lineage in case.classes.values() for cls in lineage}
     return [
@@ -75,7 +75,7 @@ def _unrun_lines(tree: SourceTree, recording: Recording) -> dict[str, list[int]]
 
 def _remaining_gaps(
     tree: SourceTree,
-    translation: Translation,
+    translation: TranslatedProject,
     checked_folder: Path,
     repairs: Sequence[Repair],
     unrun: Mapping[str, list[int]],
@@ -110,7 +110,7 @@ def _with_credits(module: ModuleStatus, repairs: Sequence[Repair]) -> ModuleStat
     return replace(module, reason="; ".join(remarks))
 
 
-def _notes(tree: SourceTree, translation: Translation, recording: Recording) -> list[str]:
+def _notes(tree: SourceTree, translation: TranslatedProject, recording: Recording) -> list[str]:
     notes = [f"Nothing was verified, because {recording.problem}."] if recording.problem else []
     notes += recording.notes
     notes += notes_on_libraries(tree, recording.libraries)

@@ -17,7 +17,7 @@ from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.repair import splicing
 from maxagent.migration.repair.revision import Revision
 from maxagent.migration.syntax import functions_in, name_in_pytorch, variables_in
-from maxagent.migration.translation import Translation
+from maxagent.migration.translation import TranslatedProject
 from maxagent.runs import Store
 from maxagent.source_files import parse_source, read_source
 
@@ -81,8 +81,8 @@ def _stored_original(store: Store, out: Path, file: str) -> str | None:
 
 
 def applied(
-    translation: Translation, tree: SourceTree, repairs: Sequence[SavedRepair]
-) -> tuple[Translation, list[SavedRepair]]:
+    translation: TranslatedProject, tree: SourceTree, repairs: Sequence[SavedRepair]
+) -> tuple[TranslatedProject, list[SavedRepair]]:
     """Splice in each repair whose original is as it was. All the repairs are returned, the others as set aside."""
     rules_sources = translation.rewritten.sources
     changed: dict[str, str] = {}
@@ -105,7 +105,7 @@ def applied(
 
 
 def reverified(
-    revision: Revision, by_rules: Translation, repairs: Sequence[SavedRepair]
+    revision: Revision, by_rules: TranslatedProject, repairs: Sequence[SavedRepair]
 ) -> tuple[Revision, list[SavedRepair]]:
     """Where an example that reaches a repair's file fails, keep the repair only if a verified module needs it."""
     outcomes = list(repairs)
@@ -122,7 +122,7 @@ def reverified(
     return revision, outcomes
 
 
-def to_keep(translation: Translation, tree: SourceTree, carried: Sequence[SavedRepair]) -> list[SavedRepair]:
+def to_keep(translation: TranslatedProject, tree: SourceTree, carried: Sequence[SavedRepair]) -> list[SavedRepair]:
     """The repairs in a translation, and those set aside that no new one replaces, for a later migration to try."""
     in_use = []
     for file, original in tree.sources.items():

@@ -11,7 +11,7 @@ from maxagent.atomic_files import write_files
 from maxagent.migration.examples.recording import Recording
 from maxagent.migration.output.statuses import ClassKey, module_statuses
 from maxagent.migration.syntax import functions_in
-from maxagent.migration.translation import Translation
+from maxagent.migration.translation import TranslatedProject
 from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.source_files import parse_source
 
@@ -40,7 +40,7 @@ class Revision:
 
     verifier: Verifier
     recording: Recording
-    translation: Translation
+    translation: TranslatedProject
     case_results: list[CaseResult]
 
     @property
@@ -97,7 +97,7 @@ class Revision:
         case_results.sort(key=lambda result: result.case.example)
         return dataclasses.replace(self, translation=translation, case_results=case_results)
 
-    def _verify(self, translation: Translation, examples: Collection[int]) -> list[CaseResult]:
+    def _verify(self, translation: TranslatedProject, examples: Collection[int]) -> list[CaseResult]:
         folder = Path(tempfile.mkdtemp(dir=self.verifier.folder))
         out = folder / self.verifier.out.name
         write_files(out, translation.files)
