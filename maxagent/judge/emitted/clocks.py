@@ -1,6 +1,6 @@
-"""Clocks for device work. Each takes calls to make in turn, and gives the mean seconds of one.
+"""Clocks for device work. Each makes some calls, one after another, and returns the mean seconds of one.
 
-Exports hold a copy of this file, so it needs only JAX.
+This file needs only JAX, since it is shipped with every exported kernel.
 """
 
 import itertools
@@ -18,17 +18,20 @@ Call = Callable[[], Any]
 Clock = Callable[[Sequence[Call]], float]
 
 # The lines of a profile on which a TPU's and a GPU's operations appear.
-_OPERATIONS = re.compile(r"XLA Ops$|Stream #")
-_ROTATED_BYTES, _MOST_COPIES = 2**27, 16
+_OPERATION_LINES = re.compile(r"XLA Ops$|Stream #")
+_ROTATED_BYTES = 2**27  # More than any cache holds.
+_MAX_COPIES = 16
 
 
 def rotating(inputs: Sequence[Any]) -> Iterator[list[jax.Array]]:
-    """Copies of the inputs, in turn and without end, so that a kernel does not find them in a cache."""
-    count = min(max(_ROTATED_BYTES // max(sum(array.nbytes for array in inputs), 1), 1), _MOST_COPIES)
+    """Cycle through copies of the inputs without end, so that a kernel does not find them in a cache."""
+    input_bytes = max(sum(array.nbytes for array in inputs), 1)
+    count = min(max(_ROTATED_BYTES // input_bytes, 1), _MAX_COPIES)
     return itertools.cycle([[jnp.array(array) for array in inputs] for _ in range(count)])
 
 
 def on_host(calls: Sequence[Call]) -> float:
+    """Time the calls by the host's clock, which includes their dispatch."""
     start = time.perf_counter()
     for call in calls:
         jax.block_until_ready(call())
@@ -36,7 +39,7 @@ def on_host(calls: Sequence[Call]) -> float:
 
 
 def on_device(calls: Sequence[Call]) -> float:
-    """By the device's own timestamps, which leave out dispatch."""
+    """Time the calls by the device's own timestamps, which leave out dispatch."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             on_host(calls)
@@ -45,19 +48,19 @@ def on_device(calls: Sequence[Call]) -> float:
 
 
 def busy_seconds(profile: Any) -> float:
-    """For how long any operation ran on a device. Operations nest and overlap, and such time counts once."""
+    """Return for how long any operation ran on a device. Operations nest and overlap, and such time counts once."""
     planes = (plane for plane in profile.planes if plane.name.startswith("/device:"))
-    lines = (line for plane in planes for line in plane.lines if _OPERATIONS.match(line.name))
+    lines = (line for plane in planes for line in plane.lines if _OPERATION_LINES.match(line.name))
     spans = sorted((event.start_ns, event.start_ns + event.duration_ns) for line in lines for event in line.events)
-    busy, reached = 0.0, 0.0
+    busy_ns = counted_until = 0.0
     for start, end in spans:
-        busy += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return busy / 1e9
+        busy_ns += max(0.0, end - max(start, counted_until))
+        counted_until = max(counted_until, end)
+    return busy_ns / 1e9
 
 
 def best_clock(call: Call) -> tuple[Clock, str | None]:
-    """The device's clock if it sees `call`, and else the host's, with a note that says so."""
+    """Return the device's clock if it sees `call`, and else the host's, with a note that says so."""
     if jax.default_backend() == "cpu":
         return on_host, None
     if on_device([call]) > 0:

@@ -1,115 +1,138 @@
-"""The scalars that a kernel's loop carries, at each of its turns. With them, all turns can be walked at once."""
+"""The scalars that a kernel's loop carries, at each iteration. With them, all iterations can be walked at once."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from maxagent.judge.worker.analysis.scalars import BranchingFrame, Deferred, Value, constant, is_whole_scalar
+from maxagent.judge.worker.analysis.scalars import (
+    BranchingFrame,
+    Deferred,
+    GridQuery,
+    Value,
+    any_unknown,
+    constant,
+    is_integral_scalar,
+)
 from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, live_equations
 
 
 class PartlyKnown(Exception):
-    """A carried value is known at some turns only, which lanes cannot express."""
+    """A carried value is known at some iterations only, which one array over all iterations cannot express."""
 
 
 class Carry:
-    """Only what is asked for is computed: a pipeline carries many counters, and few of them steer it."""
+    """The carry of one loop. A "slot" is a position in it.
 
-    def __init__(
-        self, body: Jaxpr, fixed: list[Deferred], initial: list[Deferred], on_grid: Callable[[JaxprEqn], Value]
-    ) -> None:
-        self.body, self._fixed, self._initial, self._on_grid = body, fixed, initial, on_grid
-        self._variables = body.invars[len(fixed) : len(fixed) + len(initial)]
+    Only the slots that are asked for are computed: a pipeline carries many counters, and few of them decide anything.
+    """
+
+    def __init__(self, body: Jaxpr, consts: list[Deferred], initial: list[Deferred], query_grid: GridQuery) -> None:
+        self.body = body
+        self._consts = consts
+        self._initial = initial
+        self._query_grid = query_grid
+        self._slots = range(len(initial))
+        self._variables = body.invars[len(consts) : len(consts) + len(initial)]
         self._histories: dict[int, list[Value]] = {}
 
     def is_plain(self) -> bool:
-        """Whether a frame alone can compute it, which it cannot if an inner loop or scope does."""
-        results = [variable for variable in self.body.outvars[: len(self._initial)] if is_whole_scalar(variable)]
-        return not results or all(map(_is_plain, live_equations(self.body, results)))
+        """Whether a frame alone can compute the carried scalars, which it cannot if an inner loop or scope does."""
+        scalars = list(filter(is_integral_scalar, self.body.outvars[: len(self._initial)]))
+        return not scalars or all(map(_holds_only_calls_and_branches, live_equations(self.body, scalars)))
 
-    def trip_counts(self, test: Jaxpr, tested: list[Deferred], is_reached: np.ndarray, most: int) -> np.ndarray | None:
-        """How many turns a `while` takes at each grid step. None if that is unknown, or more than `most`."""
-        lengths, is_active = np.zeros(len(is_reached), int), is_reached
-        wanted = _places_read(test, test.outvars[0], test.invars[len(tested) :])
-        for state in itertools.islice(self._states(wanted), most + 1):
-            goes_on = BranchingFrame(test, tested + state, self._on_grid).value(test.outvars[0])
-            if goes_on is None:
+    def trip_counts(
+        self, cond: Jaxpr, cond_consts: list[Deferred], is_reached: np.ndarray, limit: int
+    ) -> np.ndarray | None:
+        """Return how many iterations a `while` makes at each grid step, or None if that is unknown or over `limit`."""
+        counts = np.zeros(len(is_reached), int)
+        is_active = is_reached
+        tested_slots = _dependencies_among(cond, cond.outvars[0], cond.invars[len(cond_consts) :])
+        for state in itertools.islice(self._states(tested_slots), limit + 1):
+            continues = BranchingFrame(cond, cond_consts + state, self._query_grid).value(cond.outvars[0])
+            if continues is None:
                 return None
-            if not (is_active := is_active & goes_on).any():
-                return lengths
-            lengths += is_active
+            is_active = is_active & continues
+            if not is_active.any():
+                return counts
+            counts += is_active
         return None
 
-    def arguments(self, steps: int, turns: int) -> list[Deferred]:
-        """The body's, with a lane for each turn of each grid step. A step's turns are side by side."""
-        fixed = [functools.partial(_for_each_turn, operand, turns) for operand in self._fixed]
-        carried = [functools.partial(self._before_turns, place, steps, turns) for place in range(len(self._initial))]
-        return [functools.cache(argument) for argument in (*fixed, *carried)]
+    def arguments(self, steps: int, iterations: int) -> list[Deferred]:
+        """Return the body's arguments, with an entry for each iteration of each grid step, iterations fastest."""
+        consts = [functools.partial(_repeated, const, iterations) for const in self._consts]
+        carried = [functools.partial(self._before_each_iteration, slot, steps, iterations) for slot in self._slots]
+        return [functools.cache(argument) for argument in (*consts, *carried)]
 
-    def results(self, lengths: np.ndarray) -> list[Deferred]:
-        """What the loop returns, after that many turns at each grid step."""
+    def results(self, trip_counts: np.ndarray) -> list[Deferred]:
+        """Return the loop's results, given how many iterations it makes at each grid step."""
 
-        def result(place: int) -> Value:
-            history = self._history(place, int(lengths.max()))
-            values = [history[length] for length in np.unique(lengths)]
-            if any(value is None for value in values):
+        def result(slot: int) -> Value:
+            history = self._history(slot, int(trip_counts.max()))
+            distinct_counts = np.unique(trip_counts)
+            values = [history[count] for count in distinct_counts]
+            if any_unknown(values):
                 return None
-            return np.select([lengths == length for length in np.unique(lengths)], values, values[0])
+            return np.select([trip_counts == count for count in distinct_counts], values, values[0])
 
-        return [functools.partial(result, place) for place in range(len(self._initial))]
+        return [functools.partial(result, slot) for slot in self._slots]
 
-    def _before_turns(self, place: int, steps: int, turns: int) -> Value:
-        values = self._history(place, turns)[:turns]
+    def _before_each_iteration(self, slot: int, steps: int, iterations: int) -> Value:
+        values = self._history(slot, iterations)[:iterations]
         if all(value is None for value in values):
             return None
-        if any(value is None for value in values):
+        if any_unknown(values):
             raise PartlyKnown
         return np.stack([np.broadcast_to(value, steps) for value in values], axis=1).ravel()
 
-    def _history(self, place: int, turns: int) -> list[Value]:
-        """One place's value before each turn, and after the last."""
-        if place not in self._histories:
-            states = list(itertools.islice(self._states([place]), turns + 1))
-            for found in self._dependencies([place]):
-                self._histories[found] = [state[found]() for state in states]
-        return self._histories[place]
+    def _history(self, slot: int, iterations: int) -> list[Value]:
+        """Return a slot's value before each iteration, and after the last."""
+        if slot not in self._histories:
+            states = list(itertools.islice(self._states([slot]), iterations + 1))
+            for computed_slot in self._needed_slots([slot]):
+                self._histories[computed_slot] = [state[computed_slot]() for state in states]
+        return self._histories[slot]
 
-    def _states(self, wanted: Sequence[int]) -> Iterator[list[Deferred]]:
-        """Before each turn, without end. Places that `wanted` does not depend on are unknown."""
-        needed = self._dependencies(wanted)
-        values = [start() if place in needed else None for place, start in enumerate(self._initial)]
+    def _states(self, wanted_slots: Sequence[int]) -> Iterator[list[Deferred]]:
+        """Yield the carry before each iteration, without end. Slots that `wanted_slots` do not need are unknown."""
+        needed = self._needed_slots(wanted_slots)
+        values = [self._initial[slot]() if slot in needed else None for slot in self._slots]
         while True:
-            yield (state := [constant(value) for value in values])
-            frame = BranchingFrame(self.body, self._fixed + state, self._on_grid)
-            values = [frame.value(self.body.outvars[place]) if place in needed else None for place in range(len(state))]
+            state = [constant(value) for value in values]
+            yield state
+            frame = BranchingFrame(self.body, self._consts + state, self._query_grid)
+            values = [frame.value(self.body.outvars[slot]) if slot in needed else None for slot in self._slots]
 
-    def _dependencies(self, wanted: Sequence[int]) -> set[int]:
-        needed, pending = set(), list(wanted)
+    def _needed_slots(self, wanted_slots: Sequence[int]) -> set[int]:
+        """Return the wanted slots, and all that they depend on over any number of iterations."""
+        needed: set[int] = set()
+        pending = list(wanted_slots)
         while pending:
-            if (place := pending.pop()) not in needed:
-                needed.add(place)
-                pending += _places_read(self.body, self.body.outvars[place], self._variables)
+            slot = pending.pop()
+            if slot not in needed:
+                needed.add(slot)
+                pending += _dependencies_among(self.body, self.body.outvars[slot], self._variables)
         return needed
 
 
-def _places_read(jaxpr: Jaxpr, result: Any, variables: Sequence[Any]) -> list[int]:
-    """Which of `variables` the jaxpr's `result` depends on."""
-    operands = [result, *(operand for equation in live_equations(jaxpr, [result]) for operand in equation.invars)]
-    identities = set(map(id, operands))
-    return [place for place, variable in enumerate(variables) if id(variable) in identities]
+def _dependencies_among(jaxpr: Jaxpr, result: Any, variables: Sequence[Any]) -> list[int]:
+    """Return the positions of those `variables` that the jaxpr's `result` depends on."""
+    operands = [operand for equation in live_equations(jaxpr, [result]) for operand in equation.invars]
+    used_ids = set(map(id, [result, *operands]))  # Literals cannot be hashed.
+    return [position for position, variable in enumerate(variables) if id(variable) in used_ids]
 
 
-def _is_plain(equation: Any) -> bool:
-    inner = inner_jaxprs(equation)
-    if inner and equation.primitive.name not in (*CALLS, "cond"):
+def _holds_only_calls_and_branches(equation: JaxprEqn) -> bool:
+    bodies = inner_jaxprs(equation)
+    if bodies and equation.primitive.name not in (*CALLS, "cond"):
         return False
-    return all(_is_plain(part) for jaxpr in inner for part in jaxpr.eqns)
+    return all(_holds_only_calls_and_branches(inner) for body in bodies for inner in body.eqns)
 
 
-def _for_each_turn(operand: Deferred, turns: int) -> Value:
-    value = operand()
-    return np.repeat(value, turns) if isinstance(value, np.ndarray) and value.ndim else value
+def _repeated(const: Deferred, iterations: int) -> Value:
+    value = const()
+    is_per_step = isinstance(value, np.ndarray) and value.ndim > 0
+    return np.repeat(value, iterations) if is_per_step else value

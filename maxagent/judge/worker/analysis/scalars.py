@@ -1,4 +1,4 @@
-"""A kernel's scalar arithmetic in NumPy, for many grid steps at once. Only what is asked for is computed."""
+"""A lazy NumPy interpreter for a kernel's integer scalars, which computes them for many grid steps at once."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from maxagent.judge.worker.analysis.grid import GRID_QUERIES
 from maxagent.judge.worker.jaxpr.jaxprs import CALLS, inner_jaxprs, is_integral
 
-# A value per grid step, one value for all of them, a `Memory`, or None where it depends on data that we lack.
+# An array with a value per grid step, one value for all of them, an `IntegerBuffer`, or None if the value is unknown.
 Value = Any
+# A value that is computed only if it is asked for.
 Deferred = Callable[[], Value]
+# It answers `program_id` and the other `GRID_QUERIES`.
+GridQuery = Callable[[JaxprEqn], Value]
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -37,7 +41,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shift_left": np.left_shift,
     "shift_right_arithmetic": np.right_shift,
-    "shift_right_logical": lambda value, places: value.astype(np.uint32) >> places.astype(np.uint32),
+    "shift_right_logical": lambda value, bits: value.astype(np.uint32) >> bits.astype(np.uint32),
     "clamp": lambda low, value, high: np.clip(value, low, high),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     **dict.fromkeys(("convert_element_type", "multiple_of", "copy", "stop_gradient"), np.asarray),
@@ -45,22 +49,27 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(eq=False)
-class Memory:
-    """A reference to integers, such as prefetched scalars. `name` is the same each time that a kernel is walked."""
+class IntegerBuffer:
+    """What a reference to integers holds, such as a kernel's prefetched scalars."""
 
-    name: str
+    name: str  # It is the same each time that a kernel is walked.
     values: np.ndarray | None
-    is_volatile: bool  # The kernel writes to it, so reads must be made in their turn.
+    is_volatile: bool  # The kernel writes to it, so its reads and writes must be followed in order.
     was_read: bool = False
-    is_set: np.ndarray | None = None  # Which of the values are known, if only some are.
+    is_known: np.ndarray | None = None  # Which of the values are known, if only some are.
 
 
-def is_whole_scalar(variable: Any) -> bool:
+def is_integral_scalar(variable: Any) -> bool:
     return getattr(variable.aval, "shape", None) == () and is_integral(variable)
 
 
+def any_unknown(values: Sequence[Value]) -> bool:
+    """Whether any value is None. `None in values` would compare arrays element by element."""
+    return any(value is None for value in values)
+
+
 def clamped(index: Any, length: int) -> Any:
-    """`np.clip` takes several times as long, and a walk may do this a million times."""
+    """Move an index into `range(length)`. `np.clip` is several times slower, and a walk may call this very often."""
     return np.minimum(np.maximum(index, 0), length - 1)
 
 
@@ -68,90 +77,105 @@ def constant(value: Value) -> Deferred:
     return lambda: value
 
 
+UNKNOWN = constant(None)
+
+
 @functools.lru_cache(maxsize=4096)
-def _definitions(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
+def _defining_equations(jaxpr: Jaxpr) -> dict[Any, JaxprEqn]:
     return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
 
 
 class Frame:
-    """One run of a jaxpr. `on_grid` answers `program_id` and its kin."""
+    """The variables of one run of a jaxpr. Each is computed when it is first asked for.
 
-    def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Deferred], on_grid: Callable[[JaxprEqn], Value]) -> None:
-        self.jaxpr, self._on_grid = jaxpr, on_grid
-        parameters = [*jaxpr.constvars, *jaxpr.invars]
-        self._deferred = dict(zip(parameters, arguments, strict=False))
+    Arguments that are left out are unknown. So are the results of loops and branches, until `define` supplies them.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Deferred], query_grid: GridQuery) -> None:
+        self.jaxpr = jaxpr
+        self._query_grid = query_grid
+        self._deferred = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=False))
         self._values: dict[Any, Value] = {}
 
     def deferred(self, variables: Sequence[Any]) -> list[Deferred]:
         return [functools.partial(self.value, variable) for variable in variables]
 
     def define(self, variables: Sequence[Any], results: Sequence[Deferred]) -> None:
+        """Supply the results of an equation that the caller has followed itself."""
         self._deferred.update(zip(variables, results, strict=False))
 
     def value(self, variable: Any) -> Value:
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype) if is_whole_scalar(variable) else None  # type: ignore[attr-defined]
+            aval: Any = variable.aval
+            return np.asarray(variable.val, aval.dtype) if is_integral_scalar(variable) else None
         if variable not in self._values:
-            given = self._deferred.get(variable)
-            self._values[variable] = given() if given else self._compute(variable)
+            supplied = self._deferred.get(variable)
+            self._values[variable] = supplied() if supplied else self._compute(variable)
         return self._values[variable]
 
     def _compute(self, variable: Any) -> Value:
-        equation = _definitions(self.jaxpr).get(variable)
-        if equation is None or not is_whole_scalar(variable):
+        equation = _defining_equations(self.jaxpr).get(variable)
+        if equation is None or not is_integral_scalar(variable):
             return None
         name = equation.primitive.name
         if name in CALLS:
-            inner = type(self)(inner_jaxprs(equation)[0], self.deferred(equation.invars), self._on_grid)
+            inner = type(self)(inner_jaxprs(equation)[0], self.deferred(equation.invars), self._query_grid)
             return inner.value(inner.jaxpr.outvars[equation.outvars.index(variable)])
         if name == "cond":
-            return self._chosen(equation, equation.outvars.index(variable))
-        if name in ("program_id", "num_programs", "axis_index"):
-            return self._on_grid(equation)
+            return self._branch_result(equation, equation.outvars.index(variable))
+        if name in GRID_QUERIES:
+            return self._query_grid(equation)
         if name == "get":
             return self.read(equation)
-        operands = [self.value(operand) for operand in equation.invars] if name in OPERATIONS else [None]
-        if any(operand is None for operand in operands):
+        if name not in OPERATIONS:
+            return None
+        operands = [self.value(operand) for operand in equation.invars]
+        if any_unknown(operands):
             return None
         return np.asarray(OPERATIONS[name](*operands)).astype(variable.aval.dtype, copy=False)
 
-    def _chosen(self, cond: JaxprEqn, output: int) -> Value:
-        """The grid walk defines a branch's results as it takes it. Anywhere else they are unknown."""
+    def _branch_result(self, cond: JaxprEqn, output: int) -> Value:
+        """Give up on a `cond`. The grid walk takes branches itself, and defines their results as it goes."""
         return None
 
-    def read(self, equation: JaxprEqn) -> Value:
-        """What a `get` or a `swap` finds."""
-        memory = self.value(equation.invars[0])
-        if not isinstance(memory, Memory):
+    def read(self, load: JaxprEqn) -> Value:
+        """Return what a `get` finds in its buffer."""
+        buffer = self.value(load.invars[0])
+        if not isinstance(buffer, IntegerBuffer):
             return None
-        memory.was_read = True
-        if memory.values is None or (index := self.index(equation, memory.values.shape)) is None:
+        buffer.was_read = True
+        if buffer.values is None:
             return None
-        return np.array(memory.values[index]) if memory.is_set is None or memory.is_set[index].all() else None
+        index = self.element_index(load, buffer.values.shape)
+        if index is None:
+            return None
+        is_known = buffer.is_known is None or buffer.is_known[index].all()
+        return np.array(buffer.values[index]) if is_known else None
 
-    def index(self, equation: JaxprEqn, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
-        """The one element that a `get`, `swap` or `addupdate` names, if it names one."""
-        leaves = equation.invars[1 if equation.primitive.name == "get" else 2 :]
-        values = [self.value(leaf) for leaf in leaves]
-        transforms = equation.params["tree"].unflatten(values)
-        parts = getattr(transforms[0], "indices", ()) if len(transforms) == 1 else ()
-        if len(parts) != len(shape) or not all(isinstance(part, int | np.ndarray) for part in parts):
+    def element_index(self, access: JaxprEqn, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
+        """Return the index that a `get`, `swap` or `addupdate` uses, if it is known and names a single element."""
+        first_leaf = 1 if access.primitive.name == "get" else 2  # A write's second operand is the new value.
+        transforms = access.params["tree"].unflatten([self.value(leaf) for leaf in access.invars[first_leaf:]])
+        indices = getattr(transforms[0], "indices", ()) if len(transforms) == 1 else ()
+        if len(indices) != len(shape) or not all(isinstance(index, int | np.ndarray) for index in indices):
             return None
         # Steps that do not take this branch may hold any index.
-        return tuple(clamped(part, length) for part, length in zip(parts, shape, strict=True))
+        return tuple(clamped(index, length) for index, length in zip(indices, shape, strict=True))
 
 
 class BranchingFrame(Frame):
-    """It takes branches itself, for code that the grid walk does not go through in order."""
+    """A frame that takes branches itself, for code that the grid walk does not go through in order."""
 
-    def _chosen(self, cond: JaxprEqn, output: int) -> Value:
-        which, branches = self.value(cond.invars[0]), inner_jaxprs(cond)
-        if which is None:
+    def _branch_result(self, cond: JaxprEqn, output: int) -> Value:
+        selector = self.value(cond.invars[0])
+        if selector is None:
             return None
-        which = clamped(which, len(branches))
-        taken, operands = np.unique(which), self.deferred(cond.invars[1:])
-        frames = [BranchingFrame(branches[number], operands, self._on_grid) for number in taken]
+        branches = inner_jaxprs(cond)
+        selector = clamped(selector, len(branches))
+        taken = np.unique(selector)
+        operands = self.deferred(cond.invars[1:])
+        frames = [BranchingFrame(branches[number], operands, self._query_grid) for number in taken]
         values = [frame.value(frame.jaxpr.outvars[output]) for frame in frames]
-        if any(value is None for value in values):
+        if any_unknown(values):
             return None
-        return np.select([which == number for number in taken], values, values[0])
+        return np.select([selector == number for number in taken], values, values[0])

@@ -1,8 +1,8 @@
-"""Reads and writes out of bounds. Where Pallas runs through XLA, such a slice would be moved back inside."""
+"""Reads and writes out of bounds. Where Pallas runs through XLA, such a slice would silently be moved back inside."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,72 +13,124 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from maxagent.judge.protocol.advice import advice_on
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.analysis.admission import line_of
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
+from maxagent.judge.worker.hazards import accesses
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites, slices
-from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
+from maxagent.judge.worker.jaxpr.errors import line_suffix
 
-# For each access: the parameter that holds its indices' tree, and the operand at which the tree's leaves start.
-_ACCESSES = {
-    "get": ("tree", 1),
-    "swap": ("tree", 2),
-    "addupdate": ("tree", 2),
-    "masked_load": ("args_tree", 0),
-    "masked_swap": ("args_tree", 0),
-    "dma_start": ("tree", 0),
-}
-_VERBS = {"get": "reads", "masked_load": "reads", "dma_start": "copies"}
+Arrays = Sequence[np.ndarray]
+
+
+class _Span(NamedTuple):
+    """The first and the last element that an access touches along one axis. A field is a number or an array."""
+
+    axis: Any
+    first: Any
+    last: Any
+    length: Any
+
+    def is_outside(self) -> Any:
+        is_not_empty = self.first <= self.last
+        return is_not_empty & ((self.first < 0) | (self.last >= self.length))
+
+
+# Constant indices
 
 
 def require_constant_slices_fit(program: ProgramSummary) -> None:
-    """JAX checks neither a single index nor a slice that starts at zero or before it."""
+    """Reject a constant index out of bounds. JAX checks neither a single index nor a slice from zero or before it."""
     for access in jaxprs.all_equations(program.traced.jaxpr):
-        if access.primitive.name not in _ACCESSES or "args_tree" in access.params:
-            continue
-        for indexer in _indexers(_unflattened(access, access.invars)):
-            for axis, (part, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
-                if (ends := _constant_ends(part, length)) and _are_outside(span := np.array([[axis, *ends, length]])):
-                    raise _fault(access, span)
+        if accesses.is_access(access) and not accesses.can_be_masked(access):
+            for span in _constant_spans(access):
+                if span.is_outside():
+                    raise _out_of_bounds(access, span)
 
 
-def _constant_ends(part: Any, length: int) -> tuple[int, int] | None:
-    """The first and the last element that it takes. A negative index counts from the end."""
-    if isinstance(part, pl.Slice) and isinstance(part.start, int) and isinstance(part.size, int):
-        return part.start, part.start + (part.size - 1) * part.stride
-    if isinstance(part, Literal) and np.ndim(part.val) == 0:
-        index = int(part.val) + length if part.val < 0 else int(part.val)
-        return index, index
-    return None
+def _constant_spans(access: JaxprEqn) -> Iterator[_Span]:
+    for indexer in accesses.indexers(access):
+        for axis, (index, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
+            if isinstance(index, pl.Slice) and isinstance(index.start, int) and isinstance(index.size, int):
+                yield _span_of_slice(axis, index, length)
+            elif accesses.is_constant_scalar(index):
+                position = int(index.val) + length if index.val < 0 else int(index.val)
+                yield _Span(axis, position, position, length)
 
 
-def require_in_bounds(program: ProgramSummary, inputs: Sequence[Sequence[np.ndarray]]) -> None:
-    """Runs a copy of the program that tests each computed index, on each set of `inputs`. The copy is never timed."""
-    if any(getattr(call.equation.params.get("grid_mapping"), "num_index_operands", 0) for call in program.kernels):
-        for arrays in inputs[1:]:  # The block maps were followed for the first.
-            _require_blocks_in_range(program.traced, arrays, inputs[0])
-    has_indices = any(map(_has_computed_index, jaxprs.all_equations(program.traced.jaxpr)))
-    overhangs = any(_overhangs(call.equation) for call in program.kernels)
-    if not has_indices and not overhangs:
+def _span_of_slice(axis: int, index: Any, length: int) -> _Span:
+    return _Span(axis, index.start, index.start + (index.size - 1) * index.stride, length)
+
+
+def with_constants_from_the_start(traced: ClosedJaxpr) -> ClosedJaxpr:
+    """Rewrite `ref[-1]` to count from the start, so that any negative index that an interpreter meets is a fault."""
+
+    def expand(access: JaxprEqn) -> list[JaxprEqn]:
+        if not accesses.is_access(access):
+            return [access]
+        replacements = {}  # By id, since literals cannot be hashed.
+        for indexer in accesses.indexers(access):
+            for index, length in zip(indexer.indices, indexer.shape, strict=True):
+                if accesses.is_constant_scalar(index) and index.val < 0:
+                    replacements[id(index)] = Literal(np.int32(index.val + length), index.aval)
+        return [access.replace(invars=[replacements.get(id(operand), operand) for operand in access.invars])]
+
+    return rewrites.expanded(traced, expand)
+
+
+# Computed indices
+
+
+def require_in_bounds(program: ProgramSummary, inputs: Sequence[Arrays]) -> None:
+    """Run a copy of the program that tests each computed index, on each set of `inputs`. The copy is never timed."""
+    first_inputs, *other_inputs = inputs
+    if any(map(_has_prefetched_scalars, program.kernels)):
+        for arrays in other_inputs:  # The block maps were already followed for the first set.
+            if _integers_differ(arrays, first_inputs):
+                _require_blocks_in_range(program.traced, arrays)
+
+    has_computed_indices = any(map(accesses.has_computed_index, jaxprs.all_equations(program.traced.jaxpr)))
+    has_ragged_blocks = any(map(_has_ragged_blocks, program.kernels))
+    if not has_computed_indices and not has_ragged_blocks:
         return
-    faults: list[Rejected] = []
-    guarded = rewrites.expanded(rewrites.as_on_chip(program.traced, None), lambda access: _guarded(access, faults))
-    function = rewrites.with_kernels(guarded, lambda kernel: rewrites.with_params(kernel, interpret=True))
-    memory = jax_internals.CpuMemory()
-    with memory.with_garbage() if overhangs else contextlib.nullcontext():
-        compiled = jax.jit(function, compiler_options=slices.QUICK_COMPILE).lower(*inputs[0]).compile()
+    guarded = _GuardedProgram(program.traced, first_inputs, with_garbage=has_ragged_blocks)
+    if has_computed_indices:
+        for arrays in other_inputs:
+            guarded.run(arrays)
+    outputs = guarded.run(first_inputs)
+    if has_ragged_blocks:
+        # The NaN that the timed program finds past the end loses every comparison, and so may go unseen.
+        guarded.memory.sign = -1
+        _require_same_outputs(outputs, guarded.run(first_inputs))
 
-    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = list(map(np.asarray, compiled(*arrays)))
-        jax.effects_barrier()
-        if faults:
-            raise faults[0]
-        return outputs
 
-    for arrays in inputs[1:] if has_indices else ():
-        run(arrays)
-    first = run(inputs[0])
-    # The NaN that the timed program finds past the end loses every comparison, and so may go unseen.
-    memory.sign = -1
-    if overhangs and any(one.tobytes() != other.tobytes() for one, other in zip(first, run(inputs[0]), strict=True)):
+def _has_prefetched_scalars(call: KernelCall) -> bool:
+    return getattr(call.equation.params.get("grid_mapping"), "num_index_operands", 0) > 0
+
+
+def _has_ragged_blocks(call: KernelCall) -> bool:
+    """Whether some block does not divide its array, so that the last one reaches past the end."""
+    return any(
+        length % getattr(block, "block_size", 1)
+        for mapping in jaxprs.block_mappings(call.equation)
+        for length, block in zip(mapping.array_aval.shape, mapping.block_shape, strict=False)
+    )
+
+
+def _integers_differ(arrays: Arrays, others: Arrays) -> bool:
+    pairs = zip(arrays, others, strict=True)
+    return any(array.dtype.kind in "biu" and not np.array_equal(array, other) for array, other in pairs)
+
+
+def _require_blocks_in_range(traced: ClosedJaxpr, arrays: Arrays) -> None:
+    integers = [array if array.dtype.kind in "biu" else None for array in arrays]
+    for call in summarise(traced, integers).kernels:
+        for use in (*call.inputs, *call.outputs):
+            if use.fault:
+                raise Rejected("wrong", f"on varied inputs, {use.fault}", rule="bounds", line=line_of(call.equation))
+
+
+def _require_same_outputs(outputs: Arrays, with_other_garbage: Arrays) -> None:
+    if any(output.tobytes() != other.tobytes() for output, other in zip(outputs, with_other_garbage, strict=True)):
         raise Rejected(
             "wrong",
             "its result depends on memory that was never written, such as the part of a block past its array's end",
@@ -87,128 +139,87 @@ def require_in_bounds(program: ProgramSummary, inputs: Sequence[Sequence[np.ndar
         )
 
 
-def _overhangs(kernel: JaxprEqn) -> bool:
-    """Whether some block does not divide its array."""
-    return any(
-        length % getattr(block, "block_size", 1)
-        for mapping in getattr(kernel.params.get("grid_mapping"), "block_mappings", ())
-        for length, block in zip(mapping.array_aval.shape, mapping.block_shape, strict=False)
-    )
+class _GuardedProgram:
+    """A program, compiled for the CPU with a test before each access that has a computed index."""
 
+    def __init__(self, traced: ClosedJaxpr, example_inputs: Arrays, *, with_garbage: bool) -> None:
+        self.memory = jax_internals.CpuMemory()
+        self._first_fault: Rejected | None = None
+        guarded = rewrites.expanded(rewrites.as_on_chip(traced, None), self._with_guard)
+        function = rewrites.with_kernels(guarded, lambda kernel: rewrites.with_params(kernel, interpret=True))
+        with self.memory.with_garbage() if with_garbage else contextlib.nullcontext():
+            self._compiled = jax.jit(function, compiler_options=slices.QUICK_COMPILE).lower(*example_inputs).compile()
 
-def with_constants_from_the_start(traced: ClosedJaxpr) -> ClosedJaxpr:
-    """`ref[-1]` means the last element, so that any negative index that an interpreter then meets is a fault."""
+    def run(self, inputs: Arrays) -> list[np.ndarray]:
+        """Return the outputs, or raise `Rejected` for the first access out of bounds."""
+        outputs = list(map(np.asarray, self._compiled(*inputs)))
+        jax.effects_barrier()
+        if self._first_fault:
+            raise self._first_fault
+        return outputs
 
-    def expand(access: JaxprEqn) -> list[JaxprEqn]:
-        if access.primitive.name not in _ACCESSES:
+    def _with_guard(self, access: JaxprEqn) -> list[JaxprEqn]:
+        if not accesses.has_computed_index(access):
             return [access]
-        indexers = _indexers(_unflattened(access, access.invars))
-        wrapped = {
-            id(part): Literal(np.int32(part.val + length), part.aval)
-            for indexer in indexers
-            for part, length in zip(indexer.indices, indexer.shape, strict=True)
-            if isinstance(part, Literal) and np.ndim(part.val) == 0 and part.val < 0
-        }
-        return [access.replace(invars=[wrapped.get(id(operand), operand) for operand in access.invars])]
+        variables = dict.fromkeys(operand for operand in access.invars if isinstance(operand, Var))
+        computed = [variable for variable in variables if not jaxprs.is_reference(variable)]
 
-    return rewrites.expanded(traced, expand)
+        def report(table: np.ndarray) -> None:
+            spans = (_Span(*row) for row in np.asarray(table))
+            if self._first_fault is None:
+                self._first_fault = _out_of_bounds(access, next(span for span in spans if span.is_outside()))
 
+        def guard(*values: Any) -> None:
+            # A reference is not passed to the guard. Its type stands in for it, since only its shape is needed.
+            known = dict(zip(computed, values, strict=True))
+            operands = [
+                operand.val if isinstance(operand, Literal) else known.get(operand, operand.aval)
+                for operand in access.invars
+            ]
+            mask = accesses.mask_of(access, operands)
+            spans = [span for indexer in accesses.indexers(access, operands) for span in _traced_spans(indexer, mask)]
+            table = jnp.array([tuple(span) for span in spans], jnp.int32).reshape(-1, len(_Span._fields))
+            is_any_outside = _Span(*table.T).is_outside().any()
+            jax.lax.cond(is_any_outside, lambda: jax.debug.callback(report, table), lambda: None)
 
-def _require_blocks_in_range(traced: ClosedJaxpr, arrays: Sequence[np.ndarray], first: Sequence[np.ndarray]) -> None:
-    integers = [array if array.dtype.kind in "biu" else None for array in arrays]
-    if all(array is None or np.array_equal(array, other) for array, other in zip(integers, first, strict=True)):
-        return
-    for call in summarise(traced, integers).kernels:
-        for use in (*call.inputs, *call.outputs):
-            if use.fault:
-                raise Rejected("wrong", f"on varied inputs, {use.fault}", rule="bounds", line=line_of(call.equation))
-
-
-def _unflattened(access: JaxprEqn, operands: Sequence[Any]) -> Any:
-    tree, first = _ACCESSES[access.primitive.name]
-    return access.params[tree].unflatten(operands[first:])
+        body = jax.make_jaxpr(guard)(*(variable.aval for variable in computed))
+        return [rewrites.as_call(access.replace(outvars=[], effects=body.effects), body, computed), access]
 
 
-def _indexers(node: Any) -> Iterator[Any]:
-    if hasattr(node, "indices"):
-        yield node
-    for child in node if isinstance(node, tuple | list) else getattr(node, "transforms", ()):
-        yield from _indexers(child)
-
-
-def _has_computed_index(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in _ACCESSES:
-        return False
-    parts = [part for indexer in _indexers(_unflattened(equation, equation.invars)) for part in indexer.indices]
-    leaves = [leaf for part in parts for leaf in ((part.start, part.size) if isinstance(part, pl.Slice) else (part,))]
-    return any(isinstance(leaf, Var) for leaf in leaves)
-
-
-def _guarded(access: JaxprEqn, faults: list[Rejected]) -> list[JaxprEqn]:
-    if not _has_computed_index(access):
-        return [access]
-    operands: list[Any] = list(access.invars)
-    computed = [one for one in dict.fromkeys(filter(_is_variable, operands)) if not jaxprs.is_reference(one)]
-
-    def record(spans: np.ndarray) -> None:
-        if not faults:
-            faults.append(_fault(access, np.asarray(spans)))
-
-    def test(*values: Any) -> None:
-        given = dict(zip(computed, values, strict=True))
-        tree = _unflattened(access, [given.get(one, one.aval) if _is_variable(one) else one.val for one in operands])
-        mask = tree[2 if access.primitive.name == "masked_load" else 3] if "args_tree" in access.params else None
-        spans = [span for indexer in _indexers(tree) for span in _spans(indexer, mask)]
-        table = jnp.array(spans, jnp.int32).reshape(-1, 4)
-        jax.lax.cond(_are_outside(table).any(), lambda: jax.debug.callback(record, table), lambda: None)
-
-    body = jax.make_jaxpr(test)(*(one.aval for one in computed))
-    return [rewrites.as_call(access.replace(outvars=[], effects=body.effects), body, computed), access]
-
-
-def _is_variable(operand: Any) -> bool:
-    return isinstance(operand, Var)
-
-
-def _are_outside(spans: Any) -> Any:
-    _, first, last, length = spans.T
-    return (first <= last) & ((first < 0) | (last >= length))
-
-
-def _spans(indexer: Any, mask: Any) -> Iterator[tuple[Any, ...]]:
-    """For each axis: its number, the first and the last element that is touched, and its length."""
-    sliced = [axis for axis, part in enumerate(indexer.indices) if isinstance(part, pl.Slice)]
-    has_arrays = any(np.ndim(part) for part in indexer.indices if not isinstance(part, pl.Slice))
-    for axis, (part, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
-        if axis not in sliced and not isinstance(part, jax.Array) and not np.ndim(part):
+def _traced_spans(indexer: Any, mask: Any) -> Iterator[_Span]:
+    """Yield the span along each axis, as JAX values. What the mask hides is not touched."""
+    for axis, (index, length) in enumerate(zip(indexer.indices, indexer.shape, strict=True)):
+        is_slice = isinstance(index, pl.Slice)
+        if not is_slice and not isinstance(index, jax.Array) and np.ndim(index) == 0:
             continue  # A constant is checked before anything runs.
         if mask is None:
-            is_slice = axis in sliced
-            ends = (
-                (part.start, part.start + (part.size - 1) * part.stride) if is_slice else (jnp.min(part), jnp.max(part))
+            yield (
+                _span_of_slice(axis, index, length) if is_slice else _Span(axis, jnp.min(index), jnp.max(index), length)
             )
-            yield axis, *ends, length
-        elif (positions := _positions(part, axis, sliced, has_arrays)) is not None:
-            yield axis, jnp.where(mask, positions, length).min(), jnp.where(mask, positions, -1).max(), length
+        elif (positions := _positions_under_mask(indexer, axis)) is not None:
+            yield _Span(axis, jnp.where(mask, positions, length).min(), jnp.where(mask, positions, -1).max(), length)
 
 
-def _positions(part: Any, axis: int, sliced: list[int], has_arrays: bool) -> Any:
-    """Laid out as the mask is, or None if slices and index arrays together make that unclear."""
-    if has_arrays and sliced:
+def _positions_under_mask(indexer: Any, axis: int) -> Any:
+    """Return the positions along an axis, laid out as the mask is, or None if that layout is unclear."""
+    sliced_axes = [number for number, index in enumerate(indexer.indices) if isinstance(index, pl.Slice)]
+    has_index_arrays = any(np.ndim(index) for index in indexer.indices if not isinstance(index, pl.Slice))
+    if has_index_arrays and sliced_axes:
         return None
-    if axis not in sliced:
-        return part
-    positions = part.start + part.stride * jnp.arange(part.size)
-    return positions.reshape(-1, *[1] * (len(sliced) - 1 - sliced.index(axis)))
+    index = indexer.indices[axis]
+    if axis not in sliced_axes:
+        return index
+    later_axes = len(sliced_axes) - 1 - sliced_axes.index(axis)
+    positions = index.start + index.stride * jnp.arange(index.size)
+    return positions.reshape((-1,) + (1,) * later_axes)
 
 
-def _fault(access: JaxprEqn, spans: np.ndarray) -> Rejected:
-    axis, first, last, length = spans[_are_outside(spans)][0]
-    line, verb = line_of(access), _VERBS.get(access.primitive.name, "writes")
-    place = f" ({KERNEL_FILE}, line {line})" if line else ""
+def _out_of_bounds(access: JaxprEqn, span: _Span) -> Rejected:
+    line = line_of(access)
     return Rejected(
         "wrong",
-        f"it {verb} out of bounds: elements {first} to {last} of axis {axis}, which has {length}{place}",
+        f"it {accesses.verb_for(access)} out of bounds: "
+        f"elements {span.first} to {span.last} of axis {span.axis}, which has {span.length}{line_suffix(line)}",
         rule="bounds",
         line=line or None,
         advice=advice_on("bounds"),

@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 
 Index = tuple[slice | int, ...]  # As the interpreters give it. Axes that it leaves out are taken whole.
-Region = tuple[range, ...]
+Region = tuple[range, ...]  # The elements that an index touches along each axis.
 
 _WHOLE_AXIS = range(2**31)
-_MOST_AXES = 8  # Further axes are compared one region at a time.
+_MAX_AXES = 8  # Further axes are compared one region at a time.
 
 
 @dataclass(frozen=True)
 class Access:
-    clock: np.ndarray  # A vector clock: one count for each core, and for each of some lanes that copies run in.
+    """One read or write of a buffer, with the time at which it happened."""
+
+    clock: np.ndarray  # A vector clock, with one entry for each core and some more that copies share.
     is_write: bool
     source_info: Any
 
@@ -33,12 +35,15 @@ class Access:
         return (self.is_write or other.is_write) and not is_ordered
 
     def supersedes(self, earlier: "Access") -> bool:
-        """In one region, whatever would race with `earlier` from now on would race with this access too."""
+        """Whether, in one region, whatever would race with `earlier` from now on would race with this access too."""
         return (self.is_write or not earlier.is_write) and earlier.happened_before(self)
 
 
 class RaceDetector:
-    """It has the two methods that the interpreters call. `race` is the first pair of accesses that race."""
+    """Stands in for JAX's detector: the interpreters call `check_read` and `check_write` for every access.
+
+    Afterwards, `race` is the first pair of accesses that race, or None.
+    """
 
     def __init__(self) -> None:
         self.race: tuple[Access, Access] | None = None
@@ -46,7 +51,7 @@ class RaceDetector:
         self._lock = threading.Lock()
 
     def start_kernel(self) -> "RaceDetector":
-        """Each kernel's clocks and buffer numbers start afresh."""
+        """Forget all accesses, since each kernel's clocks and buffer numbers start afresh."""
         self._buffers.clear()
         return self
 
@@ -62,12 +67,15 @@ class RaceDetector:
 
     def _check(self, buffer: Hashable, region: Region, access: Access) -> None:
         with self._lock:
-            if self.race or not all(region):
+            is_empty = any(len(positions) == 0 for positions in region)
+            if self.race or is_empty:
                 return
             history = self._buffers[buffer]
             if access.is_write or history.was_written:
-                rivals = (earlier for earlier in history.overlapping(region) if earlier.races_with(access))
-                self.race = next(((earlier, access) for earlier in rivals), None)
+                for earlier in history.overlapping(region):
+                    if earlier.races_with(access):
+                        self.race = earlier, access
+                        break
             history.add(region, access)
 
 
@@ -78,25 +86,31 @@ class _History:
         self.was_written = False
         self._accesses: dict[Region, list[Access]] = {}
         self._regions: list[Region] = []
-        self._bounds = np.zeros((2, _MOST_AXES, 16), np.int64)  # Starts and stops, by axis and region.
+        self._bounds = np.zeros((2, _MAX_AXES, 16), np.int64)  # Starts and stops, by axis and region.
 
     def add(self, region: Region, access: Access) -> None:
         if region not in self._accesses:
-            if len(self._regions) == self._bounds.shape[-1]:
-                self._bounds = np.concatenate([self._bounds, np.zeros_like(self._bounds)], axis=-1)
-            self._bounds[1, :, len(self._regions)] = _WHOLE_AXIS.stop
-            for axis, places in enumerate(region[:_MOST_AXES]):
-                self._bounds[:, axis, len(self._regions)] = places.start, places.stop
-            self._regions.append(region)
+            self._add_region(region)
         kept = [earlier for earlier in self._accesses.get(region, []) if not access.supersedes(earlier)]
         self._accesses[region] = [*kept, access]
         self.was_written |= access.is_write
 
+    def _add_region(self, region: Region) -> None:
+        number = len(self._regions)
+        if number == self._bounds.shape[-1]:
+            self._bounds = np.concatenate([self._bounds, np.zeros_like(self._bounds)], axis=-1)
+        starts, stops = self._bounds[..., number]
+        stops[:] = _WHOLE_AXIS.stop
+        for axis, positions in enumerate(region[:_MAX_AXES]):
+            starts[axis], stops[axis] = positions.start, positions.stop
+        self._regions.append(region)
+
     def overlapping(self, region: Region) -> Iterator[Access]:
+        """Yield the accesses that share an element with `region`. Bounding boxes are compared first, all at once."""
         starts, stops = self._bounds[..., : len(self._regions)]
         is_near = np.ones(len(self._regions), bool)
-        for axis, places in enumerate(region[:_MOST_AXES]):
-            is_near &= (starts[axis] < places.stop) & (places.start < stops[axis])
+        for axis, positions in enumerate(region[:_MAX_AXES]):
+            is_near &= (starts[axis] < positions.stop) & (positions.start < stops[axis])
         for number in np.flatnonzero(is_near):
             other = self._regions[number]
             if all(map(_intersect, region, other)):
@@ -111,4 +125,4 @@ def _intersect(first: range, second: range) -> bool:
     if first.step == second.step == 1:
         return max(first.start, second.start) < min(first.stop, second.stop)
     shorter, longer = sorted((first, second), key=len)
-    return any(place in longer for place in shorter)
+    return any(position in longer for position in shorter)

@@ -11,13 +11,20 @@ from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.dataflow import Dataflow
 
 _ORDERINGS = ("lt", "le", "gt", "ge")
+_EQUALITIES = ("eq", "ne")
 _READS = ("gather", "dynamic_slice")
-_MOVES = frozenset("broadcast_in_dim reshape squeeze transpose slice rev copy convert_element_type split".split())
-_MOVES |= {"concatenate", "pad", "stack", "unstack", "select_n", "stop_gradient"}
+_OVERWRITES = ("scatter", "dynamic_update_slice")
+# The operations that rearrange elements, and change none.
+_MOVES = frozenset(
+    "broadcast_in_dim reshape squeeze transpose slice rev copy convert_element_type split "
+    "concatenate pad stack unstack select_n stop_gradient".split()
+)
 
 
 @dataclass
 class IntegerUse:
+    """All that the reference does with one integer input. In the comments, "it" is that input."""
+
     is_bound: bool = False  # Positions are compared with it, as with a length.
     is_last: bool = False  # The element just before it is taken, as with a length too.
     is_partition: bool = False  # It gives the sizes of consecutive groups.
@@ -37,51 +44,60 @@ class IntegerUse:
     sentinels: set[int] = field(default_factory=set)  # Values that the reference looks for, such as a label to ignore.
 
     @property
+    def is_size(self) -> bool:
+        """Whether it says how much there is, as lengths, offsets and the sizes of groups do."""
+        return self.is_bound or self.is_partition or self.is_difference
+
+    @property
     def is_index(self) -> bool:
+        """Whether an array is read or written at it."""
         return self.is_gathered or self.is_accumulated or self.is_window_start or self.must_be_unique
 
 
 @dataclass(frozen=True)
-class _Integers:
-    """What is known of a value. `top` is the largest element of one that depends on no input."""
+class _Fact:
+    """What is known about one value inside the reference."""
 
-    sources: frozenset[int] = frozenset()
-    is_unchanged: bool = False  # Its elements are the input's own.
-    is_summed: bool = False
-    is_one_less: bool = False  # Than the input's own elements, as the last position of a sequence is.
-    top: int | None = None
+    sources: frozenset[int] = frozenset()  # The integer inputs that it is computed from.
+    is_unchanged: bool = False  # Its elements are an input's own.
+    is_summed: bool = False  # An input's elements were added up on the way to it.
+    is_one_less: bool = False  # It is an input minus one, as the last position of a sequence is.
+    maximum: int | None = None  # Its largest element, if it depends on no input.
     is_literal: bool = False
 
 
-class _Access(NamedTuple):
-    """An index, how many values it may take at least, and whether more than one element is taken from there on."""
+class _IndexOperand(NamedTuple):
+    """The index of a gather, a scatter or a dynamic slice."""
 
-    start: _Integers
-    room: int
-    is_window: bool
+    fact: _Fact
+    extent: int  # How many values it may take, at least.
+    is_window: bool  # Whether more than one element is taken from there on.
 
 
 def integer_uses(jaxpr: Jaxpr) -> dict[int, IntegerUse]:
-    """By the position of each input that holds integers or booleans."""
-    flow = _IntegerFlow({index: IntegerUse() for index, one in enumerate(jaxpr.invars) if jaxprs.is_integral(one)})
-    own = {index: _Integers(frozenset({index}), is_unchanged=True) for index in flow.uses}
-    flow.run(jaxpr, [own.get(index, _Integers()) for index in range(len(jaxpr.invars))])
-    return flow.uses
+    """Return the use of each input that holds integers or booleans, by its position."""
+    uses = {index: IntegerUse() for index, variable in enumerate(jaxpr.invars) if jaxprs.is_integral(variable)}
+    arguments = [
+        _Fact(frozenset({index}), is_unchanged=True) if index in uses else _Fact() for index in range(len(jaxpr.invars))
+    ]
+    _IntegerFlow(uses).run(jaxpr, arguments)
+    return uses
 
 
-class _IntegerFlow(Dataflow[_Integers]):
+class _IntegerFlow(Dataflow[_Fact]):
+    """Follows the integer inputs through the reference, and notes in `uses` what is done with them."""
+
     def __init__(self, uses: dict[int, IntegerUse]) -> None:
-        self.uses = uses
+        self._uses = uses
 
-    def of_constant(self, variable: Any) -> _Integers:
+    def of_constant(self, variable: Any) -> _Fact:
         if isinstance(variable, Literal) and jaxprs.is_integral(variable) and np.ndim(variable.val) == 0:
-            return _Integers(top=int(variable.val), is_literal=True)
-        return _Integers()
+            return _Fact(maximum=int(variable.val), is_literal=True)
+        return _Fact()
 
-    def merged(self, facts: Sequence[_Integers]) -> _Integers:
-        sources = frozenset().union(*(fact.sources for fact in facts))
-        return _Integers(
-            sources,
+    def merged(self, facts: Sequence[_Fact]) -> _Fact:
+        return _Fact(
+            sources=frozenset().union(*(fact.sources for fact in facts)),
             is_unchanged=any(fact.is_unchanged for fact in facts),
             is_summed=any(fact.is_summed for fact in facts),
             is_one_less=any(fact.is_one_less for fact in facts),
@@ -90,133 +106,168 @@ class _IntegerFlow(Dataflow[_Integers]):
     def enters(self, equation: JaxprEqn) -> bool:
         return super().enters(equation) and not _is_search(equation)
 
-    def of_result(self, equation: JaxprEqn, operands: list[_Integers]) -> _Integers:
+    def of_result(self, equation: JaxprEqn, operands: list[_Fact]) -> _Fact:
         name = equation.primitive.name
         if name == "iota":
-            return _Integers(top=equation.params["shape"][equation.params["dimension"]] - 1)
-        if name in ("gather", "dynamic_slice", "dynamic_update_slice") or name.startswith("scatter"):
-            return self._index(equation, operands)
-        whole = self.merged(operands[1:] if name == "select_n" else operands)
-        if not whole.sources:
-            return _constant_result(name, operands)
-        for index in whole.sources:
-            self.uses[index].partners |= whole.sources - {index}
-        if name in (*_ORDERINGS, "eq", "ne") or _is_search(equation):
-            self._compare(equation, operands[0], operands[1], is_first=True)
-            self._compare(equation, operands[1], operands[0], is_first=False)
-            return _Integers()
-        if name == "sort" and not operands[-1].sources:  # An argsort is a permutation, whatever the keys are.
-            for use in self._uses_of(whole):
+            return _Fact(maximum=equation.params["shape"][equation.params["dimension"]] - 1)
+        if name in (*_READS, *_OVERWRITES) or name.startswith("scatter"):
+            self._note_indexing(equation, operands)
+            return self.merged(_data_operands(name, operands))
+
+        combined = self.merged(operands[1:] if name == "select_n" else operands)
+        if not combined.sources:
+            return _result_of_constants(name, operands)
+        for index in combined.sources:
+            self._uses[index].partners |= combined.sources - {index}
+
+        if name in (*_ORDERINGS, *_EQUALITIES) or _is_search(equation):
+            self._note_comparison(equation, operands[0], operands[1], is_left=True)
+            self._note_comparison(equation, operands[1], operands[0], is_left=False)
+            return _Fact()
+        is_argsort = name == "sort" and not operands[-1].sources
+        if is_argsort:  # It gives a permutation, whatever the keys are.
+            for use in self._uses_of(combined):
                 use.is_matched = True
-            return _Integers()
-        for use in self._uses_of(whole):
-            use.is_opaque |= bool(jaxprs.inner_jaxprs(equation))
-            use.is_tested |= equation.params.get("new_dtype") == np.bool_
-            use.is_totalled |= whole.is_unchanged and (name == "ragged_dot_general" or _sums(equation, operands))
-            if name == "ragged_dot_general" and operands[2].sources:
-                use.is_partition |= whole.is_unchanged
-                use.is_difference |= not whole.is_unchanged
-        if name in _MOVES:  # Lengths may be compared as floats.
-            return whole
-        if not equation.outvars or not jaxprs.is_integral(equation.outvars[0]):
-            return _Integers()
-        subtracts_one = name == "sub" and operands[0].is_unchanged and operands[1].is_literal and operands[1].top == 1
-        is_summed = whole.is_summed or _sums(equation, operands)
-        return _Integers(whole.sources, is_summed=is_summed, is_one_less=subtracts_one)
+            return _Fact()
 
-    def _uses_of(self, fact: _Integers) -> list[IntegerUse]:
-        return [self.uses[index] for index in fact.sources]
+        self._note_computation(equation, operands, combined)
+        return _result_of_computation(equation, operands, combined)
 
-    def _compare(self, equation: JaxprEqn, own: _Integers, other: _Integers, *, is_first: bool) -> None:
+    def _uses_of(self, fact: _Fact) -> list[IntegerUse]:
+        return [self._uses[index] for index in fact.sources]
+
+    def _note_computation(self, equation: JaxprEqn, operands: list[_Fact], combined: _Fact) -> None:
+        is_ragged_dot = equation.primitive.name == "ragged_dot_general"
+        gives_group_sizes = is_ragged_dot and bool(operands[2].sources)
+        for use in self._uses_of(combined):
+            if jaxprs.inner_jaxprs(equation):
+                use.is_opaque = True
+            if equation.params.get("new_dtype") == np.bool_:
+                use.is_tested = True
+            if combined.is_unchanged and (is_ragged_dot or _adds_up(equation, operands)):
+                use.is_totalled = True
+            if gives_group_sizes and combined.is_unchanged:
+                use.is_partition = True
+            elif gives_group_sizes:
+                use.is_difference = True
+
+    def _note_comparison(self, equation: JaxprEqn, own: _Fact, other: _Fact, *, is_left: bool) -> None:
+        """Note, for the inputs behind `own`, that it is compared with `other`."""
         name = equation.primitive.name
+        if other.is_literal:
+            if own.is_unchanged and is_left:
+                for use in self._uses_of(own):
+                    _note_test_against_literal(use, name, other.maximum)
+            return
+
+        compares_own_elements = own.sources == other.sources and len(jaxprs.shape_of(equation.outvars[0])) > 1
         for use in self._uses_of(own):
-            if other.is_literal:
-                if own.is_unchanged and is_first:
-                    _note_test(use, name, other.top)
-                continue
             if own.is_summed:
                 use.is_partition = True
-            elif name in ("eq", "ne"):
+            elif name in _EQUALITIES:
                 use.is_matched = True
-            elif own.sources == other.sources and len(_shape(equation.outvars[0])) > 1:
-                use.is_opaque = True  # Such as positions, whose order a kernel may rely on.
+            elif compares_own_elements:  # They may be positions, whose order a kernel may rely on.
+                use.is_opaque = True
             else:
                 use.is_bound = True
-            if own.is_unchanged and other.top is not None:
-                use.extents.add(other.top + 1)
-            if not own.is_summed and other.top is not None and name in _ORDERINGS:
-                use.capacities.add(other.top + 1)
+            if other.maximum is not None and own.is_unchanged:
+                use.extents.add(other.maximum + 1)
+            if other.maximum is not None and not own.is_summed and name in _ORDERINGS:
+                use.capacities.add(other.maximum + 1)
 
-    def _index(self, equation: JaxprEqn, operands: list[_Integers]) -> _Integers:
-        name = equation.primitive.name
-        overwrites = name in ("scatter", "dynamic_update_slice")
-        for index, room, is_window in _accesses(equation, operands):
-            for use in self._uses_of(index):
-                use.is_partition |= index.is_summed
-                use.is_last |= index.is_one_less
-                use.is_window_start |= is_window
-                use.is_gathered |= name in _READS
-                use.is_accumulated |= name not in _READS and not overwrites
-                use.must_be_unique |= overwrites or bool(equation.params.get("unique_indices"))
-                use.is_computed_index |= not index.is_unchanged
-                if index.is_unchanged:
-                    use.extents.add(room)
-                elif name in _READS and not is_window:
-                    use.capacities.add(room)
-        if name in _READS:
-            return self.merged(operands[:1])
-        return self.merged([operands[0], operands[1 if name == "dynamic_update_slice" else 2]])
+    def _note_indexing(self, equation: JaxprEqn, operands: list[_Fact]) -> None:
+        reads, overwrites = equation.primitive.name in _READS, equation.primitive.name in _OVERWRITES
+        promises_unique = bool(equation.params.get("unique_indices"))
+        for index in _index_operands(equation, operands):
+            for use in self._uses_of(index.fact):
+                use.is_partition |= index.fact.is_summed
+                use.is_last |= index.fact.is_one_less
+                use.is_window_start |= index.is_window
+                use.is_gathered |= reads
+                use.is_accumulated |= not reads and not overwrites
+                use.must_be_unique |= overwrites or promises_unique
+                use.is_computed_index |= not index.fact.is_unchanged
+                if index.fact.is_unchanged:
+                    use.extents.add(index.extent)
+                elif reads and not index.is_window:
+                    use.capacities.add(index.extent)
 
 
-def _shape(variable: Any) -> tuple[int, ...]:
-    return tuple(variable.aval.shape)
-
-
-def _sums(equation: JaxprEqn, operands: list[_Integers]) -> bool:
-    """In one operation, or as a running total to which a loop adds one element after another."""
-    if equation.primitive.name != "add":
-        return equation.primitive.name in ("cumsum", "reduce_sum")
-    left, right = operands
-    return (
-        left.sources == right.sources and (left.is_unchanged or right.is_unchanged) and not _shape(equation.outvars[0])
-    )
-
-
-def _is_search(equation: JaxprEqn) -> bool:
-    return "searchsorted" in (equation.primitive.name, equation.params.get("name"))
-
-
-def _note_test(use: IntegerUse, name: str, literal: int | None) -> None:
-    """JAX itself tests every index with `< 0`, so that says nothing."""
-    use.is_tested |= name in ("eq", "ne", "gt") and literal in (0, 1)
-    if name in ("eq", "ne") and literal is not None:
+def _note_test_against_literal(use: IntegerUse, comparison: str, literal: int | None) -> None:
+    """Note a test such as `label != -100`. JAX itself tests every index with `< 0`, so that one says nothing."""
+    if comparison in (*_EQUALITIES, "gt") and literal in (0, 1):
+        use.is_tested = True
+    if comparison in _EQUALITIES and literal is not None:
         use.sentinels.add(literal)
-        use.is_matched |= len(use.sentinels) > 1  # A loop in Python looks for each value in turn.
-    elif name == "ge" and literal == 0:
+        if len(use.sentinels) > 1:  # A loop in Python looks for each value in turn.
+            use.is_matched = True
+    elif comparison == "ge" and literal == 0:
         use.sentinels.add(-1)
 
 
-def _constant_result(name: str, operands: list[_Integers]) -> _Integers:
+def _is_search(equation: JaxprEqn) -> bool:
+    """Whether the equation is a `searchsorted`, which counts as one comparison of its two operands."""
+    return "searchsorted" in (equation.primitive.name, equation.params.get("name"))
+
+
+def _adds_up(equation: JaxprEqn, operands: list[_Fact]) -> bool:
+    """Whether it sums an input's elements: at once, or as a running total to which a loop adds one after another."""
+    if equation.primitive.name != "add":
+        return equation.primitive.name in ("cumsum", "reduce_sum")
+    left, right = operands
+    is_scalar = not jaxprs.shape_of(equation.outvars[0])
+    return is_scalar and left.sources == right.sources and (left.is_unchanged or right.is_unchanged)
+
+
+def _result_of_computation(equation: JaxprEqn, operands: list[_Fact], combined: _Fact) -> _Fact:
+    name = equation.primitive.name
+    if name in _MOVES:  # This includes a conversion to floats, since lengths may be compared as floats.
+        return combined
+    if not equation.outvars or not jaxprs.is_integral(equation.outvars[0]):
+        return _Fact()
+    is_one_less = False
+    if name == "sub":
+        minuend, subtrahend = operands
+        is_one_less = minuend.is_unchanged and subtrahend.is_literal and subtrahend.maximum == 1
+    is_summed = combined.is_summed or _adds_up(equation, operands)
+    return _Fact(combined.sources, is_summed=is_summed, is_one_less=is_one_less)
+
+
+def _result_of_constants(name: str, operands: list[_Fact]) -> _Fact:
+    """Track the maximum of a value that depends on no input, such as `block * 128 + arange(128)`."""
     if name in _MOVES and len(operands) == 1:
         return operands[0]
-    tops = [fact.top for fact in operands if fact.top is not None and fact.top >= 0]
-    if name in ("add", "mul") and len(tops) == 2:
-        top = tops[0] + tops[1] if name == "add" else tops[0] * tops[1]
-        return _Integers(top=top, is_literal=all(fact.is_literal for fact in operands))
-    return _Integers()
+    maxima = [fact.maximum for fact in operands if fact.maximum is not None and fact.maximum >= 0]
+    if name in ("add", "mul") and len(maxima) == 2:
+        maximum = maxima[0] + maxima[1] if name == "add" else maxima[0] * maxima[1]
+        return _Fact(maximum=maximum, is_literal=all(fact.is_literal for fact in operands))
+    return _Fact()
 
 
-def _accesses(equation: JaxprEqn, operands: list[_Integers]) -> list[_Access]:
-    name, params, shape = equation.primitive.name, equation.params, _shape(equation.invars[0])
-    if name.startswith("dynamic_"):
-        sizes = params["slice_sizes"] if name in _READS else _shape(equation.invars[1])
+def _data_operands(name: str, operands: list[_Fact]) -> list[_Fact]:
+    """Return the operands of an indexing operation whose elements end up in its result."""
+    if name in _READS:
+        return operands[:1]
+    updates = operands[1] if name == "dynamic_update_slice" else operands[2]
+    return [operands[0], updates]
+
+
+def _index_operands(equation: JaxprEqn, operands: list[_Fact]) -> list[_IndexOperand]:
+    name, params = equation.primitive.name, equation.params
+    shape = jaxprs.shape_of(equation.invars[0])
+    if name.startswith("dynamic_"):  # Its last operands are a start for each axis.
+        window = params["slice_sizes"] if name in _READS else jaxprs.shape_of(equation.invars[1])
         starts = operands[len(operands) - len(shape) :]
-        return [_Access(start, shape[axis] - sizes[axis] + 1, sizes[axis] > 1) for axis, start in enumerate(starts)]
+        return [
+            _IndexOperand(start, extent=shape[axis] - window[axis] + 1, is_window=window[axis] > 1)
+            for axis, start in enumerate(starts)
+        ]
+
     numbers = params["dimension_numbers"]
     if name == "gather":
-        axes, sizes = numbers.start_index_map, params["slice_sizes"]
-    else:  # A window of updates is taken to be as long as its axis.
+        axes, window = numbers.start_index_map, params["slice_sizes"]
+    else:  # A scatter's window of updates is taken to be as long as its axis.
         axes = numbers.scatter_dims_to_operand_dims
-        sizes = [1 if axis in numbers.inserted_window_dims else length for axis, length in enumerate(shape)]
-    room = min((shape[axis] - sizes[axis] + 1 for axis in axes), default=1)
-    return [_Access(operands[1], room, any(sizes[axis] > 1 for axis in axes))]
+        window = [1 if axis in numbers.inserted_window_dims else length for axis, length in enumerate(shape)]
+    extent = min((shape[axis] - window[axis] + 1 for axis in axes), default=1)
+    return [_IndexOperand(operands[1], extent, is_window=any(window[axis] > 1 for axis in axes))]

@@ -1,4 +1,4 @@
-"""A workload's inputs: drawn from a secret seed."""
+"""Importing a workload file, and drawing its inputs from a secret seed."""
 
 import contextlib
 import inspect
@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.named_sizes import named_sizes, resized
@@ -17,6 +18,9 @@ from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.slices import QUICK_COMPILE
 from maxagent.kernels.gradients import workload_with_gradients
 from maxagent.sandbox.child import load_module
+
+# What tracing raises when `create_inputs` looks at the values that it draws. It is then run without tracing.
+_NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, IndexError, TypeError
 
 
 class WorkloadFile:
@@ -35,58 +39,66 @@ class WorkloadFile:
             raise TypeError("--dtype needs a create_inputs() that takes `dtype`")
         self._options = {"dtype": getattr(jnp, spec.dtype or seeded.default_dtype)} if takes_dtype else {}
         self._secret = seeded.secret
-        self._full = named_sizes(self.module)
+        self._full_sizes = named_sizes(self.module)
 
     def at(self, sizes: Sizes) -> contextlib.AbstractContextManager[None]:
-        return resized(self.module, sizes, self._full)
+        """Return a context in which the file's named sizes have these values."""
+        return resized(self.module, sizes, self._full_sizes)
 
     def arguments(self) -> Signature:
-        """Without the outputs."""
-        statics: dict[int, Any] = {}
-        arrays = _traced_or_eager(lambda: self._create(0, statics), jax.eval_shape)
-        return Signature(inputs=[ArraySpec.of(array) for array in arrays], static_inputs=statics, outputs=[])
+        """Return the signature of the inputs, without drawing them if that can be avoided. It has no outputs."""
+        static_inputs: dict[int, Any] = {}
+
+        def create_arrays() -> list[jax.Array]:
+            arrays, scalars = self._create_inputs(0)
+            static_inputs.update(scalars)  # `eval_shape` could not return them as they are.
+            return arrays
+
+        try:
+            arrays = jax.eval_shape(create_arrays)
+        except _NEEDS_VALUES:
+            arrays = create_arrays()
+        return Signature(inputs=[ArraySpec.of(array) for array in arrays], static_inputs=static_inputs, outputs=[])
 
     def draw(self, wanted: Sequence[int], number: int = 0) -> list[np.ndarray]:
-        """The arrays at the positions `wanted`. Each `number` gives another draw."""
-
+        """Return the arrays at the positions `wanted`. Each `number` gives another draw."""
+        if not wanted:
+            return []
         # NumPy's generators often fix a routing, so that times can be compared. That is safe if floats vary anyway.
-        reseeds_numpy = bool(wanted) and not any(spec.is_float for spec in self.arguments().inputs)
+        reseeds_numpy = not any(spec.is_float for spec in self.arguments().inputs)
 
-        def pick() -> list[jax.Array]:
+        def create_wanted() -> list[jax.Array]:
             with _seeded_numpy(self._secret + number) if reseeds_numpy else contextlib.nullcontext():
-                arrays = self._create(number, {})
+                arrays, _ = self._create_inputs(number)
             return [arrays[index] for index in wanted]
 
-        return (
-            [
-                np.asarray(one)
-                for one in _traced_or_eager(pick, lambda draw: jax.jit(draw, compiler_options=QUICK_COMPILE)())
-            ]
-            if wanted
-            else []
-        )
+        try:
+            arrays = jax.jit(create_wanted, compiler_options=QUICK_COMPILE)()  # XLA drops what is not wanted.
+        except _NEEDS_VALUES:
+            arrays = create_wanted()
+        return [np.asarray(array) for array in arrays]
 
-    def trace(self, signature: Signature) -> Any:
+    def trace(self, signature: Signature) -> ClosedJaxpr:
+        """Trace the reference."""
         return jaxprs.trace(self.module.workload, signature)
 
-    def _create(self, number: int, statics: dict[int, Any]) -> list[jax.Array]:
+    def _create_inputs(self, number: int) -> tuple[list[jax.Array], dict[int, Any]]:
+        """Call the file's `create_inputs`. Return its arrays, and its Python scalars by their position."""
         with _seeded(self._secret + number):
             drawn = self.module.create_inputs(**self._options)
         arguments = list(drawn) if isinstance(drawn, tuple | list) else [drawn]
-        arguments = [one.item() if isinstance(one, np.integer) else one for one in arguments]
-        statics.update((index, value) for index, value in enumerate(arguments) if not hasattr(value, "shape"))
-        if len(statics) == len(arguments) or not all(isinstance(x, int | float | str | None) for x in statics.values()):
+        arguments = [value.item() if isinstance(value, np.integer) else value for value in arguments]
+        arrays = [value for value in arguments if hasattr(value, "shape")]
+        scalars = {position: value for position, value in enumerate(arguments) if not hasattr(value, "shape")}
+        if not arrays or not all(isinstance(value, int | float | str | None) for value in scalars.values()):
             raise TypeError("create_inputs() must return a flat tuple of arrays and Python scalars")
-        if any(jax.dtypes.issubdtype(one.dtype, jax.dtypes.prng_key) for one in arguments if hasattr(one, "dtype")):
+        if any(map(_is_random_key, arrays)):
             raise TypeError("create_inputs() returns a random key; return its jax.random.key_data, or what it draws")
-        return [jnp.asarray(value) for index, value in enumerate(arguments) if index not in statics]
+        return [jnp.asarray(array) for array in arrays], scalars
 
 
-def _traced_or_eager(create: Callable[[], Any], traced: Callable[[Callable[[], Any]], Any]) -> Any:
-    try:
-        return traced(create)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, IndexError, TypeError):  # It looks at what it draws.
-        return create()
+def _is_random_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @contextlib.contextmanager
@@ -102,5 +114,6 @@ def _seeded(secret: int) -> Iterator[None]:
 
 
 def _seeded_numpy(secret: int) -> contextlib.AbstractContextManager[Any]:
+    """Make NumPy ignore the seeds that a workload gives it."""
     generator, seed = np.random.default_rng(secret), np.random.seed
     return mock.patch.multiple(np.random, default_rng=lambda *_, **__: generator, seed=lambda *_, **__: seed(secret))

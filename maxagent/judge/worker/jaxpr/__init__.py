@@ -1,1 +1,1 @@
-"""Tracing a program, and serialising and rewriting its jaxpr."""
+"""Tracing a program, and serialising and rewriting its jaxpr. This is the lowest layer of the judge's workers."""

@@ -15,12 +15,17 @@ from maxagent.judge.worker.jaxpr.jax_internals import line_in
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
+# What stands before `kernel.py` in a message: the scratch folder, or the place that `rewrites.with_places` wrote.
 _PLACE_AND_FOLDER = re.compile(r'[^\s"(]*[@/](?=kernel\.py)')
+_MAX_MESSAGE_LENGTH = 600
 
 
 @contextlib.contextmanager
 def stage(name: str, on_error: Verdict, line: int = 0) -> Iterator[None]:
-    """`line` is blamed if the error names none."""
+    """Announce a stage to the parent, and turn an error in it into a `Rejected` with the verdict `on_error`.
+
+    `line` is blamed if the error names none. Running out of memory is left for the sandbox to report.
+    """
     announce(name)
     try:
         yield
@@ -32,26 +37,45 @@ def stage(name: str, on_error: Verdict, line: int = 0) -> Iterator[None]:
         raise rejection_for(error, name, on_error, line) from error
 
 
-def _lines_of_open_equations(error: BaseException | None) -> list[int]:
-    """Outermost first. JAX's loops over a jaxpr all call their variable `eqn`."""
-    if error is None:
-        return []
-    equations = (frame.f_locals.get("eqn") for frame, _ in traceback.walk_tb(error.__traceback__))
-    lines = [line_in(KERNEL_FILE, one.source_info) for one in equations if isinstance(one, JaxprEqn)]
-    lines += lines_in("".join(traceback.format_tb(error.__traceback__)))
-    return [*filter(None, lines), *_lines_of_open_equations(error.__cause__)]
-
-
 def rejection_for(error: Exception, stage_name: str, verdict: Verdict, line: int = 0) -> Rejected:
-    # The innermost frame is exact. Failing that, Mosaic's message has a location, or JAX was at work on an equation.
-    own = lines_in("".join(traceback.format_tb(error.__traceback__)))
-    found = own[-1:] or lines_in(str(error))[:1] or _lines_of_open_equations(error)[-1:] or [line]
-    text = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=600))
-    facts: KernelDiagnosis = {
-        "stage": stage_name,
-        "line": found[0] or None,
-        **rule_behind(f"{type(error).__name__}: {error}"),
-    }
-    if facts.get("rule") == "bounds":  # JAX finds a constant index that is out of bounds while it traces.
+    """Describe an error of the candidate's, JAX's or the compiler's. `line` is blamed if the error names none."""
+    line = _line_at_fault(error) or line
+    rule = rule_behind(f"{type(error).__name__}: {error}")
+    if rule.get("rule") == "bounds":  # JAX finds a constant index that is out of bounds while it traces.
         verdict = "wrong"
-    return Rejected(verdict, f"{stage_name} failed: {text}{f' (kernel.py, line {found[0]})' * bool(found[0])}", **facts)
+    message = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=_MAX_MESSAGE_LENGTH))
+    diagnosis: KernelDiagnosis = {"stage": stage_name, "line": line or None, **rule}
+    return Rejected(verdict, f"{stage_name} failed: {message}{line_suffix(line)}", **diagnosis)
+
+
+def line_suffix(line: int) -> str:
+    """Return the end of a reason that points at a line of the kernel. Line 0 stands for none."""
+    return f" ({KERNEL_FILE}, line {line})" if line else ""
+
+
+def _line_at_fault(error: BaseException) -> int:
+    """Return the line of the kernel that is behind an error, from the best evidence that there is, or else 0."""
+    if lines := _lines_in_traceback(error):
+        return lines[-1]  # The innermost frame is exact.
+    if lines := lines_in(str(error)):
+        return lines[0]  # Mosaic's message has a location.
+    if lines := _lines_of_equations_at_work(error):
+        return lines[-1]
+    return 0
+
+
+def _lines_in_traceback(error: BaseException) -> list[int]:
+    return lines_in("".join(traceback.format_tb(error.__traceback__)))
+
+
+def _lines_of_equations_at_work(error: BaseException | None) -> list[int]:
+    """Return the lines of the equations that JAX was working on at an error and its causes, outermost first."""
+    lines = []
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            equation = frame.f_locals.get("eqn")  # JAX's loops over a jaxpr all use this name.
+            if isinstance(equation, JaxprEqn):
+                lines.append(line_in(KERNEL_FILE, equation.source_info))
+        lines += _lines_in_traceback(error)
+        error = error.__cause__
+    return [line for line in lines if line]

@@ -19,7 +19,10 @@ __all__ = ["DebugInfo", "new_jaxpr_eqn"]
 
 
 def is_for_tracing(tree: Any) -> bool:
-    """Whether a `PyTreeDef` is of the registry that knows Pallas's transformed references. The two do not mix."""
+    """Whether a `PyTreeDef` belongs to the registry that knows Pallas's transformed references.
+
+    JAX has two registries, and refuses to mix their trees. That refusal is the only way to tell them apart.
+    """
     try:
         tree_util.treedef_tuple([tree])
     except ValueError:
@@ -28,27 +31,33 @@ def is_for_tracing(tree: Any) -> bool:
 
 
 def tree_node(node_data: Any, children: list[Any], for_tracing: bool) -> Any:
+    """Build a `PyTreeDef` in the registry that `is_for_tracing` reported."""
     registry = tree_util.tracing_registry if for_tracing else tree_util.default_registry
     return tree_util.PyTreeDef.from_node_data_and_children(registry, node_data, children)
 
 
 def line_in(file_name: str, source_info: Any) -> int:
-    """The innermost line of that file which led to an equation, or 0."""
+    """Return the innermost line of that file which led to an equation, or 0 if none did."""
     frames = source_info_util.user_frames(source_info.traceback)
     return next((frame.start_line for frame in frames if frame.file_name.endswith(file_name)), 0)
 
 
-_TRACEBACK = xla_client.Traceback.get_traceback
+_CURRENT_TRACEBACK = xla_client.Traceback.get_traceback
 
 
 @functools.cache
 def origin(file_name: str, line: int) -> Any:
-    """Source information that points at a line. JAX only makes it for running code, so some is given that address."""
-    one_line = (lambda: _TRACEBACK()).__code__.replace(co_filename=file_name, co_firstlineno=line, co_name="kernel")
-    return source_info_util.new_source_info().replace(traceback=types.FunctionType(one_line, globals())())
+    """Return source information that points at a line of a file.
+
+    JAX makes it only for running code, so this runs a function whose code object claims to be at that line.
+    """
+    code = (lambda: _CURRENT_TRACEBACK()).__code__.replace(co_filename=file_name, co_firstlineno=line, co_name="kernel")
+    traceback = types.FunctionType(code, globals())()
+    return source_info_util.new_source_info().replace(traceback=traceback)
 
 
 def gpu_interpreter(detect_races: bool) -> Any:
+    """Return the value of a `pallas_call`'s `interpret` that selects the Mosaic GPU interpreter."""
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams(detect_races=detect_races)
@@ -56,74 +65,84 @@ def gpu_interpreter(detect_races: bool) -> Any:
 
 @contextlib.contextmanager
 def detecting_races(start_kernel: Callable[[], Any]) -> Iterator[None]:
-    """Both interpreters tell each kernel's accesses to what `start_kernel` returns, in place of their own detector."""
+    """Make both interpreters report each kernel's accesses to what `start_kernel` returns, not to JAX's detector."""
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call, shared_memory
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    copies = itertools.count()
+    copy_numbers = itertools.count()
 
-    def next_lane(memory: Any) -> int:
-        # Two copies in one lane of the clock can hide a race. JAX draws lanes at random; in turn, neighbours differ.
-        return int(memory.num_cores + next(copies) % (memory.vector_clock_size - memory.num_cores))
+    def next_clock_entry(memory: Any) -> int:
+        # Two copies that share an entry of the vector clock can hide a race. JAX draws entries at random. Taking them
+        # in rotation ensures that neighbouring copies differ.
+        entries_for_copies = memory.vector_clock_size - memory.num_cores
+        return int(memory.num_cores + next(copy_numbers) % entries_for_copies)
 
     with (
         mock.patch.object(interpret_pallas_call, "RaceDetectionState", lambda num_cores: start_kernel()),
         mock.patch.object(gpu_callbacks, "RaceDetectionState", lambda num_cores: start_kernel()),
-        mock.patch.object(shared_memory.SharedMemory, "get_random_virtual_device_id", next_lane),
+        mock.patch.object(shared_memory.SharedMemory, "get_random_virtual_device_id", next_clock_entry),
     ):
         yield
 
 
 class TpuMemory:
-    """What the TPU interpreter's unwritten memory holds. NaN alone would lose every comparison, and so go unseen.
+    """Controls what unwritten memory holds in the TPU interpreter. NaN alone would lose every comparison, unseen.
 
-    `garbage` may change between runs of one compiled program: 0 is NaN, 1 is huge, and 2 is hugely negative. Integers
-    are huge, then the least there is, then zero.
+    `garbage` may change between runs of one compiled program. With 0, floats are NaN and integers are huge. With 1,
+    floats are the largest there is and integers the least. With 2, floats are the least and integers are zero.
     """
 
     garbage = 0
 
     @contextlib.contextmanager
     def interpreting(self) -> Iterator[None]:
+        """Patch the interpreter to use this memory, and to treat accesses out of bounds as a chip does."""
         from jax._src.pallas.mosaic.interpret import utils
 
-        def call(*operands: Any, callback: Any, **_: Any) -> Any:
-            # It calls back for every load and store. Wrapping each index in a JAX array would double its time.
+        jax_uninitialized_value, jax_to_range = utils.get_uninitialized_value, utils.to_range
+
+        def call_back(*operands: Any, callback: Any, **_: Any) -> Any:
+            # The interpreter calls back for every load and store. JAX's own wrapping of each index doubles its time.
             arrays = list(map(np.array, operands))
             if self.garbage and _is_allocation(callback):
                 arrays[-1] = self._refilled(arrays[-1])
             return tree_util.tree_map(np.asarray, callback(*arrays))
 
-        def unwritten(dtype: Any, kind: str, usual: Any = utils.get_uninitialized_value) -> Any:
-            return _odd_integer(dtype) if kind == "nan" and np.dtype(dtype).kind in "iu" else usual(dtype, kind)
+        def uninitialized_value(dtype: Any, mode: Any) -> Any:
+            if mode == "nan" and np.dtype(dtype).kind in "iu":
+                return _unwritten_integer(dtype)
+            return jax_uninitialized_value(dtype, mode)
 
-        def to_range(transforms: Any, usual: Any = utils.to_range) -> Any:
-            # NumPy would count from the end, and a chip does not.
-            place = usual(transforms)
-            if any((getattr(part, "start", part) or 0) < 0 for part in place):
-                raise IndexError(f"Out-of-bounds access before the start of a buffer: {place}")
-            return place
+        def to_range(transforms: Any) -> Any:
+            # NumPy would count a negative index from the end, and a chip does not.
+            index = jax_to_range(transforms)
+            starts: list[Any] = [getattr(part, "start", part) or 0 for part in index]
+            if any(start < 0 for start in starts):
+                raise IndexError(f"Out-of-bounds access before the start of a buffer: {index}")
+            return index
 
         with (
             mock.patch.object(utils, "to_range", to_range),
-            mock.patch.object(callback, "io_callback_impl", call),
-            mock.patch.object(utils, "get_uninitialized_value", unwritten),
-            _masked_stores_in_bounds(),
+            mock.patch.object(callback, "io_callback_impl", call_back),
+            mock.patch.object(utils, "get_uninitialized_value", uninitialized_value),
+            _with_sound_store_checks(),
         ):
             yield
 
     def _refilled(self, array: np.ndarray) -> np.ndarray:
-        if array.dtype.kind in "iu" and (array == _odd_integer(array.dtype)).all():
+        """Replace the first kind of garbage in a new buffer by the kind that is now chosen."""
+        if array.dtype.kind in "iu" and (array == _unwritten_integer(array.dtype)).all():
             return np.full_like(array, np.iinfo(array.dtype).min if self.garbage == 1 else 0)
         # An input that is padded to whole blocks ends in NaN too.
         if jnp.issubdtype(array.dtype, jnp.floating) and array.size and np.isnan(array.flat[-1]):
-            huge = np.array(float(jnp.finfo(array.dtype).max) * (1 if self.garbage == 1 else -1), array.dtype)
-            return np.where(np.isnan(array), huge, array)
+            largest = float(jnp.finfo(array.dtype).max)
+            fill = np.array(largest if self.garbage == 1 else -largest, array.dtype)
+            return np.where(np.isnan(array), fill, array)
         return array
 
 
 class CpuMemory:
-    """What unwritten memory, and the part of a block that overhangs its array, hold where Pallas runs through XLA.
+    """Controls what unwritten memory, and a block's part beyond its array, hold where Pallas runs through XLA.
 
     A program that is compiled `with_garbage` finds huge numbers there, with the `sign` that is set when it runs.
     """
@@ -133,49 +152,61 @@ class CpuMemory:
     def with_garbage(self) -> contextlib.AbstractContextManager[Any]:
         from jax._src.pallas import primitives
 
-        def unwritten(shape: Any, dtype: Any, usual: Any = primitives.uninitialized_value) -> Any:
+        jax_uninitialized_value = primitives.uninitialized_value
+
+        def uninitialized_value(shape: Any, dtype: Any) -> Any:
             is_float = jnp.issubdtype(dtype, jnp.floating)
             if not is_float and dtype not in (np.int8, np.uint8, np.int32, np.uint32):  # Semaphores are int16.
-                return usual(shape, dtype)
-            limits = (jnp.finfo if is_float else jnp.iinfo)(dtype)
-            huge, least = np.array(limits.max, dtype), np.array(limits.min, dtype)
-            return jnp.full(shape, callback.pure_callback(lambda: huge if self.sign > 0 else least, huge), dtype)
+                return jax_uninitialized_value(shape, dtype)
+            limits: Any = jnp.finfo(dtype) if is_float else jnp.iinfo(dtype)
+            largest, least = np.array(limits.max, dtype), np.array(limits.min, dtype)
+            return jnp.full(shape, callback.pure_callback(lambda: largest if self.sign > 0 else least, largest), dtype)
 
-        return mock.patch.object(primitives, "uninitialized_value", unwritten)
+        return mock.patch.object(primitives, "uninitialized_value", uninitialized_value)
 
 
-def _masked_stores_in_bounds() -> contextlib.AbstractContextManager[Any]:
-    """JAX 0.10 holds every axis's length against the first axis, and so calls a tall masked store out of bounds."""
+def _with_sound_store_checks() -> contextlib.AbstractContextManager[Any]:
+    """Work around two faults in how JAX 0.10's TPU interpreter checks the bounds of a store.
+
+    It holds every axis's length against the first axis, and so calls a tall masked store out of bounds. And it fails
+    an assertion on a plain store that starts inside a buffer and ends outside it.
+    """
     from jax._src.pallas.mosaic.interpret.shared_memory import SharedMemory
 
-    usual: Any = SharedMemory.swap_buffer_content
+    jax_swap: Any = SharedMemory.swap_buffer_content
 
-    def swap(memory: Any, key: Any, place: Any, value: Any, mask: Any, core: int, **options: Any) -> Any:
-        old = None if mask is None else memory.get_buffer_content(key, place, core, increment_clock=False)[0]
-        if old is not None and old.shape == value.shape:
-            value, mask = np.where(mask, value, old), None
-        elif mask is None and any(
-            _passes(part, length) for part, length in zip(place, memory.mem[key].shape, strict=False)
-        ):
-            raise IndexError(f"Out-of-bounds write: {place} of a buffer of shape {memory.mem[key].shape}")
-        return usual(memory, key, place, value, mask, core, **options)
+    def swap(memory: Any, key: Any, index: Any, value: Any, mask: Any, core: int, **options: Any) -> Any:
+        if mask is None:
+            shape = memory.mem[key].shape
+            if any(_ends_outside(part, length) for part, length in zip(index, shape, strict=False)):
+                raise IndexError(f"Out-of-bounds write: {index} of a buffer of shape {shape}")
+        else:
+            old = memory.get_buffer_content(key, index, core, increment_clock=False)[0]
+            if old is not None and old.shape == value.shape:  # It is in bounds, so it can become a plain store.
+                value, mask = np.where(mask, value, old), None
+        return jax_swap(memory, key, index, value, mask, core, **options)
 
     return mock.patch.object(SharedMemory, "swap_buffer_content", swap)
 
 
-def _passes(part: slice | int, length: int) -> bool:
-    """Whether a slice starts inside an axis and ends outside it, on which JAX's interpreter fails an assertion."""
-    return isinstance(part, slice) and max(range(part.start, part.stop, part.step or 1)[-1:], default=0) >= length
+def _ends_outside(part: slice | int, length: int) -> bool:
+    if not isinstance(part, slice):
+        return False
+    positions = range(part.start, part.stop, part.step or 1)
+    last = positions[-1] if positions else 0
+    return last >= length
 
 
-def _odd_integer(dtype: Any) -> int:
-    """Unlike the largest, it is no value that a kernel would fill an array with itself."""
+def _unwritten_integer(dtype: Any) -> int:
+    """Return a huge integer that, unlike the largest, no kernel would fill an array with itself."""
     return int(np.iinfo(dtype).max) - 12
 
 
 def _is_allocation(function: Any) -> bool:
-    inner = getattr(function, "callback_func", function)
-    return getattr(getattr(inner, "func", inner), "__name__", "") == "_allocate_buffer"
+    """Whether a callback of the interpreter's is the one that allocates a buffer."""
+    maybe_partial = getattr(function, "callback_func", function)
+    plain = getattr(maybe_partial, "func", maybe_partial)
+    return getattr(plain, "__name__", "") == "_allocate_buffer"
 
 
 def warm_up() -> None:

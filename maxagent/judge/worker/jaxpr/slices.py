@@ -1,4 +1,4 @@
-"""Programs for a slice of several TPU devices. Simulated CPU devices stand in for them wherever one must run."""
+"""Programs for a TPU slice, which is several devices. Simulated CPU devices stand in for them wherever one must run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +7,17 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-AXIS = "devices"
-# For programs that run on the CPU a few times and are never timed. It about halves the time to compile them.
+AXIS = "devices"  # The name of the one axis of a slice's mesh.
+
+# XLA options for programs that run on the CPU a few times and are never timed. They about halve the time to compile.
 QUICK_COMPILE: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 
-# Simulated devices deadlock if each waits in another of two independent collectives.
-_IN_ONE_ORDER: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Simulated devices deadlock if each waits in another of two independent collectives, so all must keep to one order.
+_SAME_ORDER_ON_ALL_DEVICES: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def simulate(devices: int) -> None:
-    """Before JAX has run anything."""
+    """Make the CPU appear as that many devices. Call this before JAX has run anything."""
     if devices > 1:
         jax.config.update("jax_num_cpu_devices", devices)
 
@@ -24,33 +25,42 @@ def simulate(devices: int) -> None:
 def jit_on_devices(
     function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any] | None, devices: Sequence[Any]
 ) -> Any:
-    """`function` jitted with each array split along its first axis, or copied if that does not divide.
+    """Jit a function with each array sharded along its first axis, or replicated if that axis does not divide.
 
-    The judge fixes this, so no kernel can save a transfer by asking for its inputs elsewhere.
+    The judge fixes the sharding, so no kernel can save a transfer by asking for its inputs elsewhere. If `outputs` is
+    None, all outputs are replicated.
     """
     is_simulated = devices[0].platform == "cpu"
     if len(devices) == 1:
-        alone = jax.sharding.SingleDeviceSharding(devices[0])
-        return jax.jit(
-            function, in_shardings=alone, out_shardings=alone, compiler_options=QUICK_COMPILE if is_simulated else None
-        )
+        single = jax.sharding.SingleDeviceSharding(devices[0])
+        options = QUICK_COMPILE if is_simulated else None
+        return jax.jit(function, in_shardings=single, out_shardings=single, compiler_options=options)
+
     mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+    replicated = jax.NamedSharding(mesh, jax.P())
 
-    def placed(array: Any) -> jax.NamedSharding:
-        is_split = bool(array.shape) and array.shape[0] % len(devices) == 0
-        return jax.NamedSharding(mesh, jax.P(AXIS) if is_split else jax.P())
+    def sharding_of(array: Any) -> jax.NamedSharding:
+        divides = bool(array.shape) and array.shape[0] % len(devices) == 0
+        return jax.NamedSharding(mesh, jax.P(AXIS)) if divides else replicated
 
-    results = jax.NamedSharding(mesh, jax.P()) if outputs is None else list(map(placed, outputs))
-    options = _IN_ONE_ORDER | QUICK_COMPILE if is_simulated else None
-    return jax.jit(function, in_shardings=tuple(map(placed, inputs)), out_shardings=results, compiler_options=options)
+    return jax.jit(
+        function,
+        in_shardings=tuple(map(sharding_of, inputs)),
+        out_shardings=replicated if outputs is None else list(map(sharding_of, outputs)),
+        compiler_options=_SAME_ORDER_ON_ALL_DEVICES | QUICK_COMPILE if is_simulated else None,
+    )
 
 
 def is_per_device(equation: JaxprEqn) -> bool:
+    """Whether the equation is a `shard_map` over several devices."""
     return equation.primitive.name == "shard_map" and equation.params["mesh"].size > 1
 
 
 def per_device(equation: JaxprEqn, function: Callable[..., Any], *, stacks: bool = False) -> Callable[..., Any]:
-    """A `shard_map` with another body. If that `stacks`, its results are joined along their first axis."""
+    """Return the `shard_map` of `equation` with `function` as its body.
+
+    With `stacks`, the devices' results are joined along their first axis, whatever the equation says.
+    """
     params = equation.params
     return jax.shard_map(
         lambda *shards: tuple(function(*shards)),

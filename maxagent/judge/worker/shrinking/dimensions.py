@@ -1,198 +1,232 @@
-"""Finding the ways in which a workload can be made smaller and still be the same task."""
+"""Finding the ways in which a workload can be made smaller and still be the same task.
+
+A dimension is a size that the workload's file names, such as `CONFIG["seq"]`, or else all the axes of one length. The
+reference is traced at many smaller sizes of each, and those at which it still works are recorded.
+"""
 
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.named_sizes import named_sizes
 from maxagent.judge.protocol.task import ShrinkableDimension, Signature
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.shrinking import axis_uses
 
-_LONG_AXIS = 256
-_SECONDS_PER_DIAL = 1.0
+_LONG_AXIS = 256  # An axis that is longer must be able to shrink.
+_SECONDS_PER_DIMENSION = 1.0  # After this long, only the most useful sizes are still tried.
 _LANES = 128
+
+Dimensions = dict[str, ShrinkableDimension]
 
 
 def find_shrinkable_dimensions(
     file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]
-) -> dict[str, ShrinkableDimension]:
-    return _Finder(file, full, traced, integers).find()
+) -> Dimensions:
+    """Return the workload's dimensions by name. `integers` are its inputs that are not floats, by position."""
+    finder = _DimensionFinder(file, full, traced, integers)
+    chosen = finder.named_dimensions()
+    # Cutting an axis alone would leave the integers that count along it as they were. No mask or sign counts.
+    has_counts = any(np.abs(array).max(initial=0) > 1 for array in integers.values())
+    names_suffice = bool(chosen) and _covers_long_axes(full, chosen)
+    if not has_counts and not names_suffice:
+        by_length = finder.dimensions_by_length()
+        if _log_shrinkage(by_length) > _log_shrinkage(chosen):
+            chosen = by_length
+    return {
+        name: dimension.model_copy(update={"exceeds": _must_stay_multiple_of(dimension, chosen, full)})
+        for name, dimension in chosen.items()
+    }
 
 
-class _Finder:
+class _DimensionFinder:
+    """Traces one workload's reference at smaller sizes, and compares it with the reference at the full shape."""
+
     def __init__(self, file: WorkloadFile, full: Signature, traced: ClosedJaxpr, integers: dict[int, np.ndarray]):
-        """`integers` are the inputs that are not floats, by position."""
-        self._file, self._full, self._integers = file, full, integers
-        self._counted_lengths = _counted_lengths(traced)
-        self._steering: set[str] = set()
+        self._file = file
+        self._full = full
+        self._integers = integers
         self._cpu_seconds = summarise(traced).cpu_seconds
-        self._mixed_lengths, self._constants = _mixed_lengths(traced), _integer_constants(traced)
+        self._indexable_lengths = axis_uses.indexable_lengths(traced)
+        self._non_batch_lengths = axis_uses.non_batch_lengths(traced)
+        self._constants = axis_uses.integer_constants(traced)
 
-    def find(self) -> dict[str, ShrinkableDimension]:
-        """Named sizes where they reach every long axis. Otherwise axes, unless a cut would strand integer inputs."""
+    def named_dimensions(self) -> Dimensions:
         sizes = named_sizes(self._file.module)
-        named = {name: dial for name, size in sizes.items() if size > 2 and (dial := self._named(name, size))}
-        lengths = [length for spec in self._full.inputs for length in spec.shape]
-        turned = {place for dial in named.values() for place in self._places(dial)}
-        reaches_all = all(place in turned for place, length in enumerate(lengths) if length > _LONG_AXIS)
-        can_count = any(np.abs(array).max(initial=0) > 1 for array in self._integers.values())  # No mask or sign can.
-        if can_count or (named and reaches_all):
-            return {name: self._with_relations(dial, named) for name, dial in named.items()}
-        axes = {f"axes of {length}": dial for length in sorted(set(lengths)) if (dial := self._axes(length))}
-        found = axes if sum(map(self._reach, axes.values())) > sum(map(self._reach, named.values())) else named
-        return {name: self._with_relations(dial, found) for name, dial in found.items()}
+        found = {name: self._named_dimension(name, size) for name, size in sizes.items() if size > 2}
+        return {name: dimension for name, dimension in found.items() if dimension}
 
-    def _places(self, dial: ShrinkableDimension) -> list[int]:
-        pairs = zip(self._full.extents(), next(iter(dial.extents.values())), strict=True)
-        return [place for place, (large, small) in enumerate(pairs) if large != small]
+    def dimensions_by_length(self) -> Dimensions:
+        found = {length: self._dimension_of_length(length) for length in sorted(set(_input_lengths(self._full)))}
+        return {f"axes of {length}": dimension for length, dimension in found.items() if dimension}
 
-    def _reach(self, dial: ShrinkableDimension) -> float:
-        return math.log(dial.full / min(dial.extents))
+    def _dimension_of_length(self, length: int) -> ShrinkableDimension | None:
+        """Shrink all input axes of one length together, so that whatever relied on their being equal still holds."""
+        input_lengths = _input_lengths(self._full)
+        other_extents = self._full.extents()[len(input_lengths) :]
 
-    def _axes(self, length: int) -> ShrinkableDimension | None:
-        """Axes of equal length shrink together, so whatever relied on their being equal still holds."""
-        extents, axes = self._full.extents(), sum(len(spec.shape) for spec in self._full.inputs)
+        def arguments_at(size: int) -> Signature:
+            resized = [size if old == length else old for old in input_lengths]
+            return self._full.with_extents(resized + other_extents)
 
-        def arguments(size: int) -> Signature:
-            return self._full.with_extents([size if one == length else one for one in extents[:axes]] + extents[axes:])
+        return self._try_sizes(None, length, arguments_at)
 
-        return self._dial(None, length, arguments)
-
-    def _named(self, name: str, full: int) -> ShrinkableDimension | None:
-        probe = next(size for size in _settings(full) if 2 * size <= full or size == 2)
+    def _named_dimension(self, name: str, full_size: int) -> ShrinkableDimension | None:
+        """Learn from one smaller size, the probe, whether and how the inputs follow a name. Then try all sizes."""
+        probe_size = next(size for size in _sizes_to_try(full_size) if 2 * size <= full_size or size == 2)
         try:
-            with self._file.at({name: probe}):
-                small = self._file.arguments().model_copy(update={"outputs": self._full.outputs})
-                if small.inputs == self._full.inputs or small != self._full.with_extents(small.extents()):
+            with self._file.at({name: probe_size}):
+                probe = self._current_arguments()
+                if probe.inputs == self._full.inputs or not self._differs_only_in_extents(probe):
                     return None
-                if not self._integers_fit(small, name, probe):
+                integers = dict(zip(self._integers, self._file.draw(list(self._integers)), strict=True))
+                if integers and not self._integers_fit(integers, probe, probe_size):
                     return None
-        except Exception:
+        except Exception:  # The workload's own code may refuse the size in any way.
             return None
-        pairs = list(zip(self._full.extents(), small.extents(), strict=True))
 
-        def arguments(size: int) -> Signature:
-            """Tracing `create_inputs` is slow, so other settings are taken to lie on the line through these two."""
-            if small.static_inputs != self._full.static_inputs:  # Often a quotient, which lies on no line.
-                return self._file.arguments().model_copy(update={"outputs": self._full.outputs})
-            extents = [large + Fraction(large - less, full - probe) * (size - full) for large, less in pairs]
-            if any(extent != int(extent) or extent < min(1, large) for extent, (large, _) in zip(extents, pairs)):  # noqa: B905
-                raise ValueError("the sizes do not divide")
-            return self._full.with_extents([int(extent) for extent in extents])
+        def arguments_at(size: int) -> Signature:
+            if probe.static_inputs != self._full.static_inputs:  # A scalar is often a quotient, which is not linear.
+                return self._current_arguments()
+            # Tracing `create_inputs` is slow, so the extents are taken to be linear in the size.
+            return _interpolated(self._full, probe, Fraction(full_size - size, full_size - probe_size))
 
-        return self._dial(name, full, arguments)
+        steers = bool(self._changed_inputs(integers))
+        return self._try_sizes(name, full_size, arguments_at, steers=steers)
 
-    def _integers_fit(self, small: Signature, name: str, setting: int) -> bool:
-        """Whether lengths and indices shrank along with what they count. One that is written out elsewhere does not."""
-        if not self._integers:
-            return True
-        lengths = zip(self._counted_lengths, _counted_lengths(self._file.trace(small)), strict=False)
-        pairs = [pair for pair in lengths if pair[0] != pair[1]]
-        drawn = dict(zip(self._integers, self._file.draw(list(self._integers)), strict=True))
-        kept = [index for index, array in drawn.items() if np.array_equal(array, self._integers[index])]
-        self._steering |= {name} if len(kept) < len(drawn) else set()
-        for index, array in drawn.items():
-            was, now = int(self._integers[index].max(initial=0)), int(array.max(initial=0))
-            if any(less < now and was <= large < 2 * was for large, less in pairs):
-                return False
-            if index in kept and len(kept) < len(drawn) and now > setting:
+    def _current_arguments(self) -> Signature:
+        """Return the arguments at the sizes that the file now has. The outputs are still those of the full shape."""
+        return self._file.arguments().model_copy(update={"outputs": self._full.outputs})
+
+    def _differs_only_in_extents(self, signature: Signature) -> bool:
+        return signature == self._full.with_extents(signature.extents())
+
+    def _changed_inputs(self, integers: dict[int, np.ndarray]) -> set[int]:
+        return {index for index, array in integers.items() if not np.array_equal(array, self._integers[index])}
+
+    def _integers_fit(self, integers: dict[int, np.ndarray], probe: Signature, probe_size: int) -> bool:
+        """Whether lengths and indices shrank along with what they count. One that is written as a number does not."""
+        lengths = zip(self._indexable_lengths, axis_uses.indexable_lengths(self._file.trace(probe)), strict=False)
+        shrunk_axes = [(large, small) for large, small in lengths if large != small]
+        changed = self._changed_inputs(integers)
+        for index, array in integers.items():
+            old_maximum, new_maximum = int(self._integers[index].max(initial=0)), int(array.max(initial=0))
+            for large, small in shrunk_axes:
+                counted_along_axis = old_maximum <= large < 2 * old_maximum
+                if counted_along_axis and new_maximum > small:
+                    return False
+            was_left_behind = bool(changed) and index not in changed
+            if was_left_behind and new_maximum > probe_size:
                 return False
         return True
 
-    def _dial(self, name: str | None, full: int, arguments: Callable[[int], Signature]) -> ShrinkableDimension | None:
-        extents, costs, is_batch, deadline = {}, {}, True, time.monotonic() + _SECONDS_PER_DIAL
-        halvings = {full >> shift for shift in range(1, 4)}
-        for size in _settings(full):
-            if time.monotonic() > deadline and size not in halvings and (full % size or size & size - 1):
+    def _try_sizes(
+        self, name: str | None, full_size: int, arguments_at: Callable[[int], Signature], *, steers: bool = False
+    ) -> ShrinkableDimension | None:
+        """Trace the reference at ever smaller sizes of one dimension. Return None if it works at none of them."""
+        extents: dict[int, list[int]] = {}
+        costs: dict[int, float] = {}
+        is_batch = True
+        deadline = time.monotonic() + _SECONDS_PER_DIMENSION
+        for size in _sizes_to_try(full_size):
+            if time.monotonic() > deadline and not _is_essential(size, full_size):
                 continue
             with contextlib.suppress(Exception), self._file.at({name: size} if name else {}):
-                signature = arguments(size)
-                traced = self._file.trace(signature)
-                mixes = _mixed_lengths(traced) != self._mixed_lengths
-                # A window or a segment length has no effect on an axis that is not well longer than it.
-                fixed = _integer_constants(traced) & self._constants if mixes else set()
-                if any(size < 2 * constant and constant < full for constant in fixed):
+                arguments = arguments_at(size)
+                traced = self._file.trace(arguments)
+                only_batches_shrank = axis_uses.non_batch_lengths(traced) == self._non_batch_lengths
+                if not only_batches_shrank and self._is_too_short_for_a_constant(traced, size, full_size):
                     break
-                signature = signature.model_copy(update={"outputs": jaxprs.output_specs(traced)})
-                if signature == self._full.with_extents(signature.extents()):
-                    extents[size], is_batch = signature.extents(), is_batch and not mixes
+                signature = arguments.model_copy(update={"outputs": jaxprs.output_specs(traced)})
+                if self._differs_only_in_extents(signature):
+                    extents[size] = signature.extents()
+                    is_batch = is_batch and only_batches_shrank
                     costs[size] = summarise(traced).cpu_seconds / self._cpu_seconds
-        steers = name in self._steering
-        return (
-            ShrinkableDimension(full=full, extents=extents, costs=costs, is_batch=is_batch, steers=steers)
-            if extents
-            else None
-        )
+        if not extents:
+            return None
+        return ShrinkableDimension(full=full_size, extents=extents, costs=costs, is_batch=is_batch, steers=steers)
 
-    def _with_relations(
-        self, dial: ShrinkableDimension, dimensions: dict[str, ShrinkableDimension]
-    ) -> ShrinkableDimension:
-        """Were there as many query heads as key heads, a kernel that pairs them wrongly would pass."""
-        axes = [(len(spec.shape), axis) for spec in self._full.inputs for axis in range(len(spec.shape))]
-
-        def positions(one: ShrinkableDimension) -> set[tuple[int, int]]:
-            return {axes[place] for place in self._places(one) if place < len(axes) and axes[place][0] > 2}
-
-        smaller = (pair for pair in dimensions.items() if pair[1].full < dial.full <= _LONG_AXIS)
-        exceeds = [name for name, one in smaller if dial.full % one.full == 0 and positions(one) & positions(dial)]
-        return dial.model_copy(update={"exceeds": exceeds})
+    def _is_too_short_for_a_constant(self, traced: ClosedJaxpr, size: int, full_size: int) -> bool:
+        """Whether a fixed window or segment length would lose its effect, as the axis is no longer twice as long."""
+        fixed_constants = axis_uses.integer_constants(traced) & self._constants
+        return any(size < 2 * constant and constant < full_size for constant in fixed_constants)
 
 
-def _settings(full: int) -> list[int]:
-    """Largest first: divisors, sizes that hold two to four blocks, and those again with the same ragged end."""
-    factors = [factor for factor in range(2, math.isqrt(full) + 1) if full % factor == 0]
-    whole = {count << shift for count in (2, 3) for shift in range(full.bit_length())}
-    ragged = {size + full % _LANES for size in whole if size > _LANES} | {size + 1 for size in whole if full % 2}
-    sizes = {*factors, *(full // factor for factor in factors), *whole, *ragged}
-    return sorted((size for size in sizes if size < full), reverse=True)
+def _sizes_to_try(full_size: int) -> list[int]:
+    """Return, largest first: divisors, sizes that hold two to four blocks, and those again with the same ragged end."""
+    factors = [factor for factor in range(2, math.isqrt(full_size) + 1) if full_size % factor == 0]
+    divisors = {*factors, *(full_size // factor for factor in factors)}
+    whole_blocks = {count << shift for count in (2, 3) for shift in range(full_size.bit_length())}
+    ragged = {size + full_size % _LANES for size in whole_blocks if size > _LANES}
+    if full_size % 2:
+        ragged |= {size + 1 for size in whole_blocks}
+    return sorted((size for size in divisors | whole_blocks | ragged if size < full_size), reverse=True)
 
 
-def _integer_constants(traced: ClosedJaxpr) -> set[int]:
-    """But for the lengths that JAX adds to an index in case it is negative."""
-    pairs = itertools.pairwise([None, *jaxprs.all_equations(traced.jaxpr)])
-    kept = (one for before, one in pairs if one and not (before and _wraps_index(before, one)))
-    operands = (operand for equation in kept for operand in equation.invars)
-    values = (np.asarray(operand.val) for operand in operands if isinstance(operand, Literal))
-    return {abs(int(value)) for value in values if value.ndim == 0 and value.dtype.kind in "iu"}
+def _is_essential(size: int, full_size: int) -> bool:
+    """Whether a size is worth trying even when time is short."""
+    is_early_halving = size in (full_size // 2, full_size // 4, full_size // 8)
+    is_power_of_two = size.bit_count() == 1
+    return is_early_halving or (is_power_of_two and full_size % size == 0)
 
 
-def _wraps_index(test: JaxprEqn, shift: JaxprEqn) -> bool:
-    if (test.primitive.name, shift.primitive.name) != ("lt", "add"):
-        return False
-    return isinstance(bound := test.invars[1], Literal) and not np.any(bound.val)
+def _interpolated(full: Signature, probe: Signature, share: Fraction) -> Signature:
+    """Return the signature whose extents lie `share` of the way from the full ones to the probe's."""
+    extents = []
+    for large, small in zip(full.extents(), probe.extents(), strict=True):
+        extent = large + share * (small - large)
+        if extent.denominator != 1 or extent < min(1, large):
+            raise ValueError("the sizes do not divide")
+        extents.append(int(extent))
+    return full.with_extents(extents)
 
 
-def _mixed_lengths(traced: ClosedJaxpr) -> list[int]:
-    """Those of the axes along which the reference sums, counts or scans. The other axes are batches."""
-    lengths: list[int] = []
-    for equation in jaxprs.all_equations(traced.jaxpr):
-        params = equation.params
-        shape = params["shape"] if equation.primitive.name == "iota" else ()
-        shape = shape or next((getattr(operand.aval, "shape", ()) for operand in equation.invars), ())
-        axes = [*params.get("axes", ()), *(params[name] for name in ("axis", "dimension") if name in params)]
-        if equation.primitive.name == "dot_general":
-            axes += params["dimension_numbers"][0][0]
-        lengths += [shape[axis] for axis in axes if isinstance(axis, int) and axis < len(shape)]
-    return lengths
+def _input_lengths(signature: Signature) -> list[int]:
+    """Return the lengths of all axes of all inputs, which are the first of the signature's extents."""
+    return [length for spec in signature.inputs for length in spec.shape]
 
 
-def _counted_lengths(traced: ClosedJaxpr) -> list[int]:
-    """Those of the axes in which an integer input may be a position. Some exist only inside the reference."""
-    lengths = _mixed_lengths(traced)
-    for equation in jaxprs.all_equations(traced.jaxpr):
-        name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
-        shape = next((getattr(operand.aval, "shape", ()) for operand in equation.invars), ())
-        indexed = getattr(numbers, "start_index_map", None) or getattr(numbers, "scatter_dims_to_operand_dims", ())
-        is_opaque = name.startswith("dynamic_") or jaxprs.is_kernel(equation)
-        lengths += (
-            shape if is_opaque else shape[:1] if name == "ragged_dot_general" else [shape[axis] for axis in indexed]
-        )
-    return lengths
+def _changed_extents(dimension: ShrinkableDimension, full: Signature) -> list[int]:
+    """Return the positions of those of the signature's extents that follow a dimension."""
+    pairs = zip(full.extents(), next(iter(dimension.extents.values())), strict=True)
+    return [position for position, (large, small) in enumerate(pairs) if large != small]
+
+
+def _covers_long_axes(full: Signature, dimensions: Dimensions) -> bool:
+    covered = {position for dimension in dimensions.values() for position in _changed_extents(dimension, full)}
+    return all(position in covered for position, length in enumerate(_input_lengths(full)) if length > _LONG_AXIS)
+
+
+def _log_shrinkage(dimensions: Dimensions) -> float:
+    """Return the logarithm of the factor by which all the dimensions together can shrink."""
+    return sum(math.log(dimension.full / min(dimension.extents)) for dimension in dimensions.values())
+
+
+def _must_stay_multiple_of(dimension: ShrinkableDimension, dimensions: Dimensions, full: Signature) -> list[str]:
+    """Name the smaller dimensions that divide this one and lie on the same axis of another input, as heads do.
+
+    If there were as many query heads as key heads, a kernel that pairs them wrongly would pass.
+    """
+    if dimension.full > _LONG_AXIS:
+        return []
+    own_axes = _ranks_and_axes(dimension, full)
+    names = []
+    for name, other in dimensions.items():
+        is_proper_divisor = other.full < dimension.full and dimension.full % other.full == 0
+        if is_proper_divisor and own_axes & _ranks_and_axes(other, full):
+            names.append(name)
+    return names
+
+
+def _ranks_and_axes(dimension: ShrinkableDimension, full: Signature) -> set[tuple[int, int]]:
+    """Return where a dimension lies in inputs of more than two axes, as pairs of the input's rank and the axis."""
+    input_axes = [(len(spec.shape), axis) for spec in full.inputs for axis in range(len(spec.shape))]
+    changed = _changed_extents(dimension, full)
+    return {(rank, axis) for position, (rank, axis) in enumerate(input_axes) if position in changed and rank > 2}

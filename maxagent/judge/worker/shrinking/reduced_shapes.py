@@ -1,36 +1,55 @@
-"""Choosing shapes that are small enough to interpret, and at which the kernel is still the same kernel."""
+"""Choosing shapes that are small enough to interpret, and at which the kernel is still the same kernel.
+
+The search is greedy. It shrinks the largest dimension that it may, traces the kernel again, and keeps the result if
+the kernel is equivalent. It does so in several passes, each of which gives up more than the one before.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Signature, Sizes, Task
 from maxagent.judge.worker.analysis.summary import ProgramSummary
-from maxagent.judge.worker.inputs.rounding import has_narrow_accumulator
+from maxagent.judge.worker.shrinking.accumulators import has_narrow_accumulator
 from maxagent.judge.worker.shrinking.equivalence import has_enough_steps, is_same_kernel
 
-# The interpreter's rough pace on two cores.
-_SECONDS_PER_STEP, _SECONDS_PER_COPY, _BYTES_PER_SECOND = 0.01, 0.004, 2e8
+# The interpreter's rough speed on two cores.
+_SECONDS_PER_STEP = 0.01
+_SECONDS_PER_COPY = 0.004
+_BYTES_PER_SECOND = 2e8
 
 
-class _Pass(NamedTuple):
-    least_steps: int  # On every grid axis. Three are a first, a middle and a last. Large blocks make do with two.
+@dataclass(frozen=True)
+class ShrinkPass:
+    """One round of shrinking. It ends when a check would take `goal_seconds`, or when nothing more can shrink."""
+
+    min_steps: int  # On every grid axis. Three are a first, a middle and a last. Large blocks make do with two.
     goal_seconds: float
-    only_batches: bool
+    only_batches: bool = False  # It leaves alone the dimensions along which the reference sums or counts.
+    # It changes integer inputs even if the kernel branches on data, when it cannot be seen whether the new values
+    # still take the kernel down every path.
+    risks_paths: bool = False
 
 
-_PASSES = _Pass(3, 0.2, True), _Pass(3, 0.3, False), _Pass(2, 0.8, True), _Pass(2, 0.8, False)
-_LAST_RESORT = _Pass(2, 3.0, False)
-# A sum in a narrow type goes wrong only when it is long, so such a kernel keeps the length of its sums.
-_BATCH_PASSES = tuple(shrink for shrink in _PASSES if shrink.only_batches)
-_MOST_SECONDS_FOR_WHOLE_SUMS = 6.0
-_TRIES_PER_TURN = 8
-_SHAPES_KEPT, _GROWTH = 4, 2.5
+_PASSES = (
+    ShrinkPass(min_steps=3, goal_seconds=0.2, only_batches=True),
+    ShrinkPass(min_steps=3, goal_seconds=0.3),
+    ShrinkPass(min_steps=2, goal_seconds=0.8, only_batches=True),
+    ShrinkPass(min_steps=2, goal_seconds=0.8),
+)
+_BATCH_PASSES = tuple(shrink_pass for shrink_pass in _PASSES if shrink_pass.only_batches)
+_LAST_RESORT = ShrinkPass(min_steps=2, goal_seconds=3.0, risks_paths=True)
+
+_MAX_SECONDS_WITH_FULL_SUMS = 6.0
+_MAX_TRIES = 8  # Of sizes that halve a dimension, and again of those that shrink it less.
+_MAX_SHAPES = 4
+_MIN_GROWTH = 2.5  # Each shape that is kept costs this many times as much as the one before.
 
 
 @dataclass(frozen=True)
 class ShapeTrace:
+    """A candidate, traced at one shape."""
+
     sizes: dict[str, int]
     signature: Signature
     program: ProgramSummary
@@ -38,66 +57,97 @@ class ShapeTrace:
 
     @property
     def seconds(self) -> float:
+        """The rough cost of a check at this shape: that of the interpreter or of the reference, whichever is more."""
         return max(interpretation_seconds(self.program, self.signature), self.reference_seconds)
 
 
+Tracer = Callable[[Sizes], ShapeTrace]
+
+
 def interpretation_seconds(program: ProgramSummary, signature: Signature) -> float:
-    """For one set of inputs."""
-    turns = program.grid_steps * _SECONDS_PER_STEP + program.total("copies") * _SECONDS_PER_COPY
-    return turns + program.cpu_seconds + signature.nbytes / _BYTES_PER_SECOND
+    """Return roughly how long the interpreter takes for one set of inputs."""
+    overhead = program.grid_steps * _SECONDS_PER_STEP + program.copies * _SECONDS_PER_COPY
+    return overhead + program.cpu_seconds + signature.nbytes / _BYTES_PER_SECOND
 
 
-def choose_reduced_shapes(trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace) -> list[ShapeTrace]:
-    """Smallest first. The larger ones are for a task that turns out to be degenerate at the smallest."""
-    ladder = _ladder(trace, task, full, _BATCH_PASSES) if has_narrow_accumulator(full.program.traced.jaxpr) else []
-    if not ladder or ladder[-1].seconds > _MOST_SECONDS_FOR_WHOLE_SUMS:
-        ladder = _ladder(trace, task, full, _PASSES)
+def choose_reduced_shapes(trace: Tracer, task: Task, full: ShapeTrace) -> list[ShapeTrace]:
+    """Return traces at a few reduced shapes, smallest first. The others are for a task that is degenerate there."""
     kept: list[ShapeTrace] = []
-    for rung in reversed(ladder[1:]):
-        if not kept or rung.seconds > _GROWTH * kept[-1].seconds:
-            kept.append(rung)
-    return kept[:_SHAPES_KEPT]
+    for reduced in reversed(_shrink_all(_Shrinker(trace, task, full))):
+        if not kept or reduced.seconds > _MIN_GROWTH * kept[-1].seconds:
+            kept.append(reduced)
+    return kept[:_MAX_SHAPES]
 
 
-def _ladder(
-    trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace, passes: Sequence[_Pass]
-) -> list[ShapeTrace]:
-    """Ever smaller shapes, from the full one down."""
-    ladder = [full]
-    # No inputs are known here, so it cannot be seen whether other integers would still take a kernel down every path.
-    is_blind = bool(full.program.blind_spots)
-    last_resort = [_LAST_RESORT] if is_blind and passes is _PASSES else []
-    for shrink in (*passes, *last_resort):
-        may_steer = not is_blind or shrink is _LAST_RESORT
-        dimensions = {
-            name: dimension for name, dimension in task.dimensions.items() if may_steer or not dimension.steers
+@dataclass(frozen=True)
+class _Shrinker:
+    """Shrinks the shapes of one candidate, whose trace at the full shape is `full`."""
+
+    trace: Tracer
+    task: Task
+    full: ShapeTrace
+
+    @property
+    def branches_on_data(self) -> bool:
+        """Whether the kernel's paths depend on its inputs, none of which are known here."""
+        return bool(self.full.program.blind_spots)
+
+    def run(self, passes: Sequence[ShrinkPass]) -> list[ShapeTrace]:
+        """Return ever smaller traces, beginning with the full one."""
+        traces = [self.full]
+        for shrink_pass in passes:
+            traces += self._run_pass(shrink_pass, traces[-1])
+        return traces
+
+    def _run_pass(self, shrink_pass: ShrinkPass, current: ShapeTrace) -> list[ShapeTrace]:
+        may_change_integers = shrink_pass.risks_paths or not self.branches_on_data
+        allowed = {
+            name: dimension
+            for name, dimension in self.task.dimensions.items()
+            if may_change_integers or not dimension.steers
         }
-        turning = {name for name, dimension in dimensions.items() if dimension.is_batch or not shrink.only_batches}
-        while turning and ladder[-1].seconds > shrink.goal_seconds:
-            name = max(turning, key=lambda name: (ladder[-1].sizes.get(name, task.dimensions[name].full), name))
-            if smaller := _turn_down(trace, task, full, ladder[-1], name, shrink.least_steps):
-                ladder.append(smaller)
-                turning |= {other for other, dimension in dimensions.items() if name in dimension.exceeds}
-            else:
-                turning.remove(name)
-    return ladder
-
-
-def _turn_down(
-    trace: Callable[[Sizes], ShapeTrace], task: Task, full: ShapeTrace, current: ShapeTrace, name: str, least_steps: int
-) -> ShapeTrace | None:
-    """To half or less if that works, and else to anything smaller."""
-    setting = current.sizes.get(name, task.dimensions[name].full)
-    settings = sorted(task.dimensions[name].extents, reverse=True)
-    halved = [size for size in settings if 2 * size <= setting]
-    for options in (halved, [size for size in settings if setting / 2 < size <= 0.8 * setting]):
-        for size in options[:_TRIES_PER_TURN]:
-            try:
-                trial = trace({**current.sizes, name: size})
-            except (Rejected, ValueError, ZeroDivisionError):  # An axis may have shrunk to nothing.
+        pending = {name for name, dimension in allowed.items() if dimension.is_batch or not shrink_pass.only_batches}
+        traces = []
+        while pending and current.seconds > shrink_pass.goal_seconds:
+            _, largest = max((self._size_of(name, current), name) for name in pending)
+            smaller = self._shrink_dimension(largest, current, shrink_pass.min_steps)
+            if smaller is None:
+                pending.remove(largest)
                 continue
-            if not has_enough_steps(full.program, trial.program, least_steps):
-                break
-            if is_same_kernel(full.program, trial.program):
-                return trial
-    return None
+            current = smaller
+            traces.append(current)
+            # Whatever had to stay a multiple of it may now shrink further.
+            pending |= {name for name, dimension in allowed.items() if largest in dimension.exceeds}
+        return traces
+
+    def _size_of(self, name: str, current: ShapeTrace) -> int:
+        return current.sizes.get(name, self.task.dimensions[name].full)
+
+    def _shrink_dimension(self, name: str, current: ShapeTrace, min_steps: int) -> ShapeTrace | None:
+        """Shrink one dimension to half or less if that works, and else by at least a fifth."""
+        current_size = self._size_of(name, current)
+        sizes = sorted(self.task.dimensions[name].extents, reverse=True)
+        halved = [size for size in sizes if 2 * size <= current_size]
+        trimmed = [size for size in sizes if current_size / 2 < size <= 0.8 * current_size]
+        for options in (halved, trimmed):
+            for size in options[:_MAX_TRIES]:
+                try:
+                    trial = self.trace({**current.sizes, name: size})
+                except (Rejected, ValueError, ZeroDivisionError):  # An axis may have shrunk to nothing.
+                    continue
+                if not has_enough_steps(self.full.program, trial.program, min_steps):
+                    break  # The remaining options are smaller still.
+                if is_same_kernel(self.full.program, trial.program):
+                    return trial
+        return None
+
+
+def _shrink_all(shrinker: _Shrinker) -> list[ShapeTrace]:
+    """Choose the passes, and return the traces at reduced shapes that they give, largest first."""
+    # A sum in a narrow type goes wrong only when it is long, so such a kernel keeps its sums if that is affordable.
+    if has_narrow_accumulator(shrinker.full.program.traced.jaxpr):
+        traces = shrinker.run(_BATCH_PASSES)
+        if traces[-1].seconds <= _MAX_SECONDS_WITH_FULL_SUMS:
+            return traces[1:]
+    passes = (*_PASSES, _LAST_RESORT) if shrinker.branches_on_data else _PASSES
+    return shrinker.run(passes)[1:]

@@ -11,7 +11,8 @@ from maxagent.judge.cost_model.tpu.fusions import TimedOperation, Timeline, long
 from maxagent.judge.cost_model.tpu.pipeline import kernel_seconds
 from maxagent.judge.cost_model.tpu.rates import TpuRates
 from maxagent.judge.protocol.task import Platform
-from maxagent.judge.worker.analysis.summary import KernelCall, summarise
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
+from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites
 from maxagent.judge.worker.tpu.kernel_time.summary import summarise_from_jaxpr
 from maxagent.judge.worker.tpu.xla_time.timeline import timeline_of

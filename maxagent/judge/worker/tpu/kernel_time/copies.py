@@ -11,7 +11,7 @@ from maxagent.judge.cost_model.tpu.pipeline import BlockTraffic
 from maxagent.judge.cost_model.tpu.rates import DMA_LATENCY_SECONDS, TpuRates
 from maxagent.judge.cost_model.tpu.tiling import copy_cost_bytes
 from maxagent.judge.worker.analysis.blocks import block_sizes, memory_space
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
 from maxagent.judge.worker.tpu.arrays import bits_of
 

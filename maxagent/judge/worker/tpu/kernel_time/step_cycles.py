@@ -6,7 +6,7 @@ from jax.extend.core import Jaxpr
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.cost_model.tpu.pipeline import StepCycles
 from maxagent.judge.cost_model.tpu.units import UnitUsage, Work
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.jaxpr.jaxprs import inner_jaxprs
 from maxagent.judge.worker.tpu.kernel_time.basic_block import read_basic_block
 from maxagent.kernels.hardware import TpuChip

@@ -5,7 +5,7 @@ from dataclasses import replace
 from maxagent.judge.cost_model.tpu.fitted import FittedConstants
 from maxagent.judge.cost_model.tpu.pipeline import BlockTraffic, KernelSummary, StepCycles
 from maxagent.judge.cost_model.tpu.rates import TpuRates
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.tpu.kernel_time import copies
 from maxagent.judge.worker.tpu.kernel_time.step_cycles import step_cycles
 from maxagent.kernels.hardware import TpuChip

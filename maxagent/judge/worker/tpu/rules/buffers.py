@@ -7,7 +7,7 @@ from jax.extend.core import Var
 
 from maxagent.judge.cost_model.tpu import tiling
 from maxagent.judge.worker.analysis.blocks import block_sizes, packed_bytes
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.arrays import Shape, bits_of, is_numeric
 from maxagent.judge.worker.tpu.rules.kernel_body import Body, Value

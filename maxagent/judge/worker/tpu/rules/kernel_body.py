@@ -8,8 +8,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.blocks import memory_space
-from maxagent.judge.worker.analysis.grid_walk import Grid
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.grid import Grid
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.arrays import Shape, shape_of
 from maxagent.judge.worker.tpu.inlining import Inliner, Site

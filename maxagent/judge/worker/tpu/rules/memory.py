@@ -7,7 +7,8 @@ from jax.extend.core import Literal
 
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.blocks import packed_bytes
-from maxagent.judge.worker.analysis.summary import KernelCall, ProgramSummary
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
+from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.tpu.arrays import is_numeric
 from maxagent.judge.worker.tpu.rules import chip

@@ -3,7 +3,7 @@
 from maxagent.judge.cost_model.tpu.tiling import LANES, SUBLANES
 from maxagent.judge.worker.analysis import admission
 from maxagent.judge.worker.analysis.admission import MIB
-from maxagent.judge.worker.analysis.summary import KernelCall
+from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.tpu.arrays import described
 from maxagent.judge.worker.tpu.rules.buffers import Buffer, buffers_in
 from maxagent.judge.worker.tpu.rules.intermediates import Peak, peak_of
