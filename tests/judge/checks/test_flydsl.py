@@ -105,6 +105,7 @@ def test_idle_workgroups_and_one_tidy_wave_gain_nothing():
 
 @pytest.fixture(scope="module")
 def large_matmul():
+    """It is large enough to be checked at a reduced shape, and has more than 512 rows."""
     with built_in("matmul", "mi300x", "1024x1024x384") as judge:
         yield judge
 
@@ -142,14 +143,15 @@ def test_one_workgroup_that_stores_nothing_at_the_full_shape_is_found():
     assert_verdict(result, "wrong", "from [3000, 0] on")
 
 
-def test_larger_tiles_and_fewer_bank_conflicts_are_faster(large_matmul):
+def test_larger_tiles_and_fewer_bank_conflicts_are_faster():
     def estimate(**knobs):
-        return large_matmul.evaluate(write_knobs(large_matmul.workload.seed_source, knobs), skip_correctness=True)
+        return judge.evaluate(write_knobs(judge.workload.seed_source, knobs), skip_correctness=True)
 
-    plain, swizzled = estimate(BLOCK_K=64), estimate(BLOCK_K=64, LDS_LAYOUT="swizzled")
+    with built_in("matmul", "mi300x", "1024x1024x1024") as judge:
+        plain, swizzled = estimate(BLOCK_K=64), estimate(BLOCK_K=64, LDS_LAYOUT="swizzled")
+        small, large = estimate(BLOCK_M=32, BLOCK_N=32), estimate()
     in_lds = [result.time_ms * result.diagnosis["limit_shares"]["LDS"] for result in (plain, swizzled)]
     assert in_lds[0] > 2 * in_lds[1] and plain.time_ms > swizzled.time_ms
-    small, large = estimate(BLOCK_M=32, BLOCK_N=32), estimate()
     in_cache = [result.time_ms * result.diagnosis["limit_shares"]["cache"] for result in (small, large)]
     assert in_cache[0] > 1.8 * in_cache[1] and small.time_ms > large.time_ms  # Half the tile loads twice the bytes.
     assert plain.diagnosis["mfmas_per_wave"] == 32 * 32 * 1024 // 16**3
@@ -162,9 +164,9 @@ TUNED = {"BLOCK_M": 128, "LDS_LAYOUT": "swizzled", "PIPELINE": "double"}
     ("name", "target", "shape", "dtype", "knobs"),
     [
         ("matmul", "mi300x", "100x132x68", "float16", {"LDS_LAYOUT": "padded", "PIPELINE": "prefetch", "WAVES_N": 1}),
-        ("matmul", "mi355x", "200x328x136", None, {**TUNED, "BLOCK_K": 64}),
+        ("matmul", "mi355x", "136x200x72", None, {**TUNED, "BLOCK_K": 64}),
         ("grouped-matmul", "mi300x", "300x5x96x72", None, {}),
-        ("mxfp4-matmul", "mi355x", "130x640x70", None, {**TUNED, "BLOCK_K": 256}),
+        ("mxfp4-matmul", "mi355x", "130x640x68", None, {**TUNED, "BLOCK_K": 256}),
         ("rmsnorm", "mi300x", "7x1000", "float32", {"ROWS": 2, "KEEP_ROW": True, "LOAD_WORDS": 4}),
     ],
 )
