@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from maxagent.migration.migrated_model import MigratedModel, read_migrated_model
     from maxagent.migration.output.report_text import precision_summary
     from maxagent.migration.output.result import MigrationResult, ModuleStatus
-    from maxagent.migration.protocol.cases import EXAMPLES_FILE
-    from maxagent.migration.repair.revision import ClassKey, ModuleFailure, Revision
+    from maxagent.migration.protocol.cases import EXAMPLES_FILE, ClassKey
+    from maxagent.migration.repair.revision import ModuleFailure, Revision
     from maxagent.migration.repair.splicing import ALLOWED_PACKAGES, SpliceError, splice
     from maxagent.migration.support_library import SUPPORT_MODULE, public_signatures
     from maxagent.migration.syntax import support_alias
@@ -44,8 +44,8 @@ _HOMES = {
     "migrated_model": ("MigratedModel", "read_migrated_model"),
     "output.report_text": ("precision_summary",),
     "output.result": ("MigrationResult", "ModuleStatus"),
-    "protocol.cases": ("EXAMPLES_FILE",),
-    "repair.revision": ("ClassKey", "ModuleFailure", "Revision"),
+    "protocol.cases": ("EXAMPLES_FILE", "ClassKey"),
+    "repair.revision": ("ModuleFailure", "Revision"),
     "repair.splicing": ("ALLOWED_PACKAGES", "SpliceError", "splice"),
     "support_library": ("SUPPORT_MODULE", "public_signatures"),
     "syntax": ("support_alias",),

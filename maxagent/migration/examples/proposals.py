@@ -13,6 +13,8 @@ from maxagent.migration.examples.finder import with_examples
 from maxagent.migration.examples.recording import Examples, Recording, record
 from maxagent.migration.project.manifest import Manifest
 from maxagent.migration.project.tree import SourceTree, neighbours
+from maxagent.migration.protocol.cases import ClassKey
+from maxagent.migration.protocol.found_examples import module_name
 from maxagent.migration.rewrite import ModuleClass
 from maxagent.source_files import parse_source
 
@@ -31,9 +33,9 @@ class ProposedExamples:
 
 @dataclass(frozen=True)
 class ExampleOutcome:
-    """What an example did under PyTorch. `classes` are those in its model, each as its file and name, if it worked."""
+    """What an example did under PyTorch. `classes` are those in its model, if it worked."""
 
-    classes: set[tuple[str, str]]
+    classes: set[ClassKey]
     error: str | None
 
 
@@ -50,8 +52,7 @@ class MissingExamples:
 
     def module_name_of(self, path: str) -> str:
         """The name under which an example loads the file."""
-        package = [self.tree.package] if self.tree.package else []
-        return ".".join([*package, *Path(path).with_suffix("").parts]).removesuffix(".__init__")
+        return module_name(path, self.tree.package)
 
     def files_imported_by(self, path: str) -> list[str]:
         """The project's other files that it imports, from its own folder or from the root."""
@@ -105,6 +106,6 @@ def _try_example(example: str, tree: SourceTree, scratch: Path) -> ExampleOutcom
     return ExampleOutcome(_classes_in_working_cases(recording), str(error) if error else None)
 
 
-def _classes_in_working_cases(recording: Recording) -> set[tuple[str, str]]:
+def _classes_in_working_cases(recording: Recording) -> set[ClassKey]:
     working = (case for case in recording.cases if not case.error)
     return {cls for case in working for lineage in case.classes.values() for cls in lineage}

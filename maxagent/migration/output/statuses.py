@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from maxagent.migration.output.result import ModuleStatus
+from maxagent.migration.protocol.cases import ClassKey
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.verify.comparison import Parity
 from maxagent.migration.verify.precision import worst_of
 from maxagent.migration.verify.verification import CaseResult
-
-ClassKey = tuple[str, str]  # A class's file and its name.
 
 _WORST_FIRST = ("mismatch", "unsupported", "verified", "unverified")
 _NEVER_CALLED = Parity("unverified", "it was built, but never called")

@@ -15,6 +15,7 @@ EXAMPLES_FILE = "maxagent_examples.py"
 GIVEN_FOLDER = "given"
 RESULTS_FOLDER = "results"
 
+ClassKey = tuple[str, str]  # A class's file and its name.
 # The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
 PrecisionRun = Literal["bfloat16", "drift"]
 
@@ -96,8 +97,8 @@ class Case(FloatSafeModel):
     example: int  # Its place among those that `examples()` yields.
     path: str  # That of the submodule within the example's model, or "" for the whole.
     name: str  # That of its class.
-    # By the path of each part, the file and the name of its class and its bases, as far as they are the project's.
-    classes: dict[str, list[tuple[str, str]]]
+    # By the path of each part, its class and then its bases, as far as they are the project's.
+    classes: dict[str, list[ClassKey]]
     error: str | None = None  # Why PyTorch could not run it.
     is_lost: bool = False  # The `error` is no exception: it crashed, hung or ran out of memory.
     construction: Construction | None = None  # For a part of a model that JAX could not build.

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from maxagent.atomic_files import write_files
 from maxagent.migration.examples.recording import Recording
-from maxagent.migration.output.statuses import ClassKey, module_statuses
+from maxagent.migration.output.statuses import module_statuses
+from maxagent.migration.protocol.cases import ClassKey
 from maxagent.migration.syntax import functions_in
 from maxagent.migration.translation import TranslatedProject
 from maxagent.migration.verify.verification import CaseResult, Verifier

@@ -13,7 +13,7 @@ import torch
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.example_guard import PassedOver
 from maxagent.migration.protocol.calls import RecordReply, RecordRequest
-from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, WeightStatistics
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, ClassKey, WeightStatistics
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.stages import OUT_OF_MEMORY, StageLost, exhausts_memory
@@ -125,8 +125,8 @@ class _ExampleRecorder:
             Case(number=number, example=index, path="", name="", classes={}, error=problem, is_lost=True)
         )
 
-    def _project_classes(self, model: torch.nn.Module) -> dict[str, list[tuple[str, str]]]:
-        """The value of `Case.classes`."""
+    def _project_classes(self, model: torch.nn.Module) -> dict[str, list[ClassKey]]:
+        """By the path of each part, those of its class and its bases that the project defines."""
         classes = {}
         for path, module in model.named_modules():
             lineage = [(file, cls.__name__) for cls in type(module).__mro__ if (file := self._importer.path_of(cls))]
