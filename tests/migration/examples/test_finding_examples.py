@@ -4,11 +4,13 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 from command import assert_refused, maxagent, maxagent_json
 
 from maxagent import html_report
 from maxagent.migration.repair.splicing import CREDIT
+from maxagent.migration.worker.discovery import guesses
 from maxagent.runs import Store
 
 NET = """
@@ -128,3 +130,8 @@ def test_examples_are_recorded_from_an_endless_script(tmp_path):
     assert_refused(
         maxagent("migrate", "src", "--observe", "python train.py --wrong", cwd=tmp_path), "unrecognized arguments"
     )
+
+
+def test_a_layer_whose_kernel_size_is_one_number_does_not_end_the_search():
+    layer = types.SimpleNamespace(in_channels=5, kernel_size=3)
+    assert next(guesses.first_inputs([layer])) == "torch.randn(2, 5, 32, 32)"
