@@ -143,7 +143,8 @@ class Revision:
                     quoted = source.split("\n")[raised.line - 1].strip()
                     return ModuleFailure(module, f"{reason}, which is `{quoted}`", raised.file, name, inputs)
 
-        method = "__init__" if result.parity.phase in ("building", "initialising") else "__call__"
+        is_in_constructor = result.parity.phase in ("building", "initialising", "loading weights")
+        method = "__init__" if is_in_constructor else "__call__"
         file, owner = self._class_that_defines(method, self._lineage_at_the_divergence(result))
         return ModuleFailure(module, reason, file, f"{owner}.{method}", inputs)
 
