@@ -7,13 +7,11 @@ from maxagent.sandbox.job import Job, Limits, Outcome
 from maxagent.sandbox.pool import Node, Pool, TaskLost, usable_cpus
 from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
 from maxagent.sandbox.supervisor import require_confinement, run
-from maxagent.sandbox.untyped import NamedJob, run_named
 
 __all__ = [
     "Entry",
     "Job",
     "Limits",
-    "NamedJob",
     "Node",
     "Outage",
     "Outcome",
@@ -24,7 +22,6 @@ __all__ = [
     "remove_abandoned_scratch",
     "require_confinement",
     "run",
-    "run_named",
     "scratch_folder",
     "usable_cpus",
 ]
