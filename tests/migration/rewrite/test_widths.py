@@ -222,6 +222,8 @@ def test_ids_past_32_bits_are_taken_whole_and_the_code_says_how_to_pass_them():
         "return torch.maximum(t, others[0]) + torch.where(t > 1, t, others[0]) + t.mul(others[0])",
         "return t + (1.0 - (t > 1).long()) * -8.0",
         "t = t.clone(); t += torch.ones(5); t.mul_(torch.ones(5)); t /= np.sqrt(4.0); return t",
+        "t = t.clone(); t.fill_(2).mul_(torch.ones(5)); t += 1; return t",
+        "t = t.clone(); t.copy_(t * 2).add_(torch.ones(5)); t += 1; return t",
         "return t / 2**32",
     ],
 )

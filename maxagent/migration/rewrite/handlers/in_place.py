@@ -49,7 +49,7 @@ def value_after(context: Context, node: cst.BaseExpression) -> str:
     if is_wide:
         before = f"{context.support}.wide({before})"
     translation = translate(context, node, operator_name(context, node) or "", before)
-    if is_wide or translation.code.startswith((f"{context.support}.assign(", "jnp.full_like(")):
+    if is_wide or (translation.row and translation.row.keeps_dtype):
         return translation.code
     # In place, the tensor keeps its dtype, which another array among the operands could otherwise change.
     operands = [argument.value for argument in node.args if argument.value is not subject]
