@@ -190,6 +190,13 @@ def test_keys_in_code_that_never_ran_keep_their_64_bits(body):
     )
 
 
+@pytest.mark.parametrize("operator", ["sum", "nansum"])
+def test_a_sum_that_asks_for_int64_gets_it(operator):
+    namespace = {}
+    exec(rewrite(HEADER + f"def f(t: torch.Tensor):\n    return t.{operator}(dtype=torch.long)\n"), namespace)
+    assert namespace["f"](jnp.full(4, 2**30)).item() == 2**32
+
+
 def test_a_confusion_matrix_counts_wide_keys():
     original, migrated, code = migrated_after(
         "n = int('6'); return torch.bincount((n * t + t)[0], minlength=49)", SMALL

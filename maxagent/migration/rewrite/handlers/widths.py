@@ -11,6 +11,7 @@ import libcst as cst
 import libcst.matchers as m
 
 from maxagent.migration.protocol import observation as tag
+from maxagent.migration.rewrite.analysis.integers.operations import ACCUMULATING_CALLS
 from maxagent.migration.rewrite.analysis.scopes import Scope
 from maxagent.migration.rewrite.analysis.syntax import called_name
 from maxagent.migration.rewrite.engine.context import Context
@@ -19,7 +20,6 @@ from maxagent.migration.rewrite.handlers.promotion import dtypes_of
 DOUBLE_DTYPES = frozenset({"float64", "complex128"})
 _LONG = ("torch.long", "torch.int64")
 _DOUBLE = m.Attribute(attr=m.Name("double") | m.Name("float64") | m.Name("DoubleTensor"))
-_ACCUMULATES = m.Name("sum") | m.Name("cumsum") | m.Name("prod") | m.Name("cumprod")
 _NARROW = {"uint8", "int8", "int16", "int32"}
 _MAKE_FLOATS = frozenset(
     "div divide true_divide sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf".split()
@@ -37,7 +37,8 @@ def long_dtype(context: Context, node: cst.CSTNode) -> str | None:
     call = next((ancestor for ancestor in ancestors if isinstance(ancestor, cst.Call)), None)
     is_needed = context.int64.is_in_wide_region(node)
     if call and not is_needed:
-        is_needed = has_large_integers(context, call) or m.matches(call.func, m.Attribute(attr=_ACCUMULATES))
+        accumulates = isinstance(call.func, cst.Attribute) and called_name(call) in ACCUMULATING_CALLS
+        is_needed = accumulates or has_large_integers(context, call)
     return f"{context.support}.int64" if is_needed else None
 
 
