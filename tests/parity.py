@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import sys
 import tempfile
 import textwrap
@@ -52,6 +53,8 @@ def rewrite(source, observations=None):
 
 
 class Snippet:
+    """Source that runs under PyTorch, observed, in the namespace `torch`."""
+
     def __init__(self, source):
         self.source = HEADER + textwrap.dedent(source)
         self._observer = Observer()
@@ -62,7 +65,7 @@ class Snippet:
         )
 
     def migrated(self):
-        """Call it after the PyTorch side has run."""
+        """Rewrite the source with what has been observed so far, run it, and return its namespace."""
         tags = self._observer.observations()["snippet.py"].tags
         self.code = rewrite(self.source, FileObservations(tags))
         namespace = {"__name__": "snippet"}
@@ -109,9 +112,25 @@ def standard_inputs():
     }
 
 
-def check_function(body, **extra_inputs):
-    """`body` is an expression, or statements that return, over the standard inputs. Returns the migrated code."""
-    inputs = standard_inputs() | extra_inputs
+def _results_under_jit(function, inputs):
+    """Compile the function once, which is quicker than compiling each operation. One that needs values runs as it is."""
+
+    def named_results(inputs):
+        return dict(trees.leaves(function(**inputs), lambda leaf: isinstance(leaf, jax.Array), ""))
+
+    try:
+        return {name: to_numpy(result) for name, result in jax.jit(named_results)(inputs).items()}
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return as_arrays(function(**inputs))
+
+
+def check_function(body, *, jit=False, **extra_inputs):
+    """Compare `body` on both sides, and return the migrated code.
+
+    `body` is an expression, or statements that return, over the standard inputs.
+    """
+    words = set(re.findall(r"\w+", body))
+    inputs = {name: value for name, value in standard_inputs().items() if name in words} | extra_inputs
     body = textwrap.dedent(body) if "return" in body else f"return {body}"
     snippet = Snippet(f"def f({', '.join(inputs)}):\n{textwrap.indent(body, '    ')}\n")
     given = to_jax(inputs)
@@ -120,7 +139,8 @@ def check_function(body, **extra_inputs):
         expected = as_arrays(snippet.torch["f"](**inputs))
     function = snippet.migrated()["f"]
     assert "Untranslated" not in snippet.code, snippet.code
-    assert_same(as_arrays(function(**given)), expected, snippet.code)
+    actual = _results_under_jit(function, given) if jit else as_arrays(function(**given))
+    assert_same(actual, expected, snippet.code)
     return snippet.code
 
 
@@ -134,7 +154,9 @@ def check_model(source, *inputs, modes=(False, True), jit=True):
         perturb(original, constants=True)
         weights, expected = as_arrays(list(original.state_dict().values())), []
         for training in modes:
-            output = original.train(training)(*jax.tree.map(lambda one: one.clone() if is_tensor(one) else one, inputs))
+            output = original.train(training)(
+                *jax.tree.map(lambda leaf: leaf.clone() if is_tensor(leaf) else leaf, inputs)
+            )
             expected.append(as_arrays([output, dict(original.state_dict())]))
     model = snippet.migrated()["build"]()
     support.load_state_dict(model, dict(zip(original.state_dict(), weights.values(), strict=True)))

@@ -115,6 +115,7 @@ def _analyse(project: Project) -> ProjectAnalysis:
 
 
 def _described(cls: Scope) -> ModuleClass:
+    """Return what the report needs to know of a module class."""
     if "use_experts_implementation" in cls.decorators:  # Both sides run the library's code in place of its methods.
         return ModuleClass(cls.file.path, cls.name, {})
     first_lines = {}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from parity import HEADER, Snippet, as_arrays, assert_same, check_model, rewrite, support, to_jax
 
@@ -369,7 +369,6 @@ STATEMENTS = st.builds(
 )
 
 
-@settings(max_examples=40)
 @given(st.lists(STATEMENTS, min_size=2, max_size=6))
 def test_any_program_of_views_and_writes_agrees_or_is_marked(statements):
     body = "; ".join(["y = x[:]", "z = x * 3", *statements, "return x, y, z"])

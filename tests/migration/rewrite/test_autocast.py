@@ -1,3 +1,5 @@
+"""Autocast and `GradScaler` give PyTorch's dtypes and values, and cost nothing in a project without them."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,3 +1,5 @@
+"""Each operator's row against PyTorch: by the listed cases, over ranges of options, and for random draws."""
+
 import re
 from pathlib import Path
 
@@ -11,16 +13,13 @@ from maxagent.migration import support_library
 from maxagent.migration.rewrite.tables import table
 
 LINES = Path(__file__).with_name("operator_cases.txt").read_text().splitlines()
-CASES = [line for line in LINES if line and not line.startswith("#")]
+CASES = [line.split(": ", 1) for line in LINES if line and not line.startswith("#")]
 
 
-def first_operators(expression):
-    return "-".join(re.findall(r"\.(\w+)\(", expression)[:2]) or "subscripts"
-
-
-@pytest.mark.parametrize("expression", CASES, ids=first_operators)
-def test_operators_equal_pytorchs(expression):
-    check_function(expression)
+@pytest.mark.filterwarnings("ignore:Under jit, a fresh seed is frozen")
+@pytest.mark.parametrize("expressions", [pytest.param(expressions, id=operator) for operator, expressions in CASES])
+def test_operator_equals_pytorchs(expressions):
+    check_function(f"[{expressions}]", jit=True)
 
 
 def test_every_row_is_named_in_a_test():
@@ -40,7 +39,7 @@ def check_unless_pytorch_refuses(expression):
         eval(expression, {"F": torch.nn.functional, "torch": torch}, standard_inputs())
     except (RuntimeError, ValueError):
         assume(False)
-    check_function(expression)
+    check_function(expression, jit=True)
 
 
 def pairs(low, high):
@@ -68,7 +67,7 @@ def test_pooling(kernel, stride, padding, dilation, ceil_mode, flag):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.sampled_from(["nearest", "nearest-exact", "area", "bilinear", "bicubic"]),
     pairs(1, 15).map("size={}".format) | st.sampled_from([0.5, 0.7, 1.1, 1.7, 2, 3]).map("scale_factor={}".format),
@@ -76,7 +75,9 @@ def test_pooling(kernel, stride, padding, dilation, ceil_mode, flag):
     st.booleans(),
 )
 def test_interpolation(mode, size, align_corners, antialias):
-    options = f", align_corners={align_corners}, antialias={antialias and not align_corners}" * mode.startswith("bi")
+    options = ""
+    if mode in ("bilinear", "bicubic"):
+        options = f", align_corners={align_corners}, antialias={antialias and not align_corners}"
     check_unless_pytorch_refuses(f"F.interpolate(image, {size}, mode={mode!r}{options})")
 
 

@@ -367,7 +367,7 @@ def test_initialising_a_computed_weight_has_pytorchs_effect(norm):
     reset = "def reset(m):\n    if 'Linear' in type(m).__name__:\n        m.weight.data.uniform_(5, 6)\n"
     snippet = Snippet(model_source(constructor, "return self.layer(x)", reset))
     models = snippet.torch["build"](), snippet.migrated()["build"]()
-    original, migrated = ({key for key, value in one.state_dict().items() if value.min() >= 5} for one in models)
+    original, migrated = ({key for key, value in model.state_dict().items() if value.min() >= 5} for model in models)
     assert migrated == original == ({"layer.weight_orig"} if norm == "spectral_norm" else set())
 
 

@@ -99,6 +99,7 @@ class ControlFlow:
         return self.points[-1]
 
     def _statement(self, statement: Any, following: Point, exits: _Exits) -> Point:
+        """Add one statement, with any blocks inside it."""
         match statement:
             case cst.SimpleStatementLine() | cst.Else():
                 return self._block(statement, following, exits)
@@ -129,6 +130,7 @@ class ControlFlow:
         return self._point(statement, [following], exits)
 
     def _loop(self, statement: cst.For | cst.While, following: Point, exits: _Exits) -> Point:
+        """Add a loop. Each turn begins at a fork, which leads into the body or out of the loop."""
         fork = Point(None, successors=[self._block(statement.orelse, following, exits)])
         turn = fork if isinstance(statement, cst.For) else Point(statement, successors=[fork])
         body = self._block(statement, turn, replace(exits, after_loop=(following,), next_turn=(turn,)))

@@ -119,6 +119,7 @@ class Origins:
         return Origin(Link(place), {place.holder: Overlap.SAME})
 
     def _subscript(self, node: cst.Subscript, state: AliasState) -> Origin:
+        """Return the origin of `x[i]`: a piece of a split, a container's element, a view, or a copy."""
         base = self.of(node.value, state)
         if base.is_split:
             return base.then(view_step("element", node, *node.slice))
@@ -149,6 +150,7 @@ class Origins:
         return isinstance(tensor, cst.Subscript) or any(binding.path[:1] == ("each",) for binding in bindings)
 
     def _call(self, call: cst.Call, state: AliasState) -> Origin:
+        """Return the origin of a call's result. One that the analysis cannot see into may come from anywhere."""
         if subject := self._in_place.subject(call):
             return self.of(subject, state)
         if self._in_place.is_operator(call) or called_name(call) == "rearrange":

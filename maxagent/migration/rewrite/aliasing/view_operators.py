@@ -116,6 +116,7 @@ class ViewOperators:
     def _view_or_copy(
         self, call: cst.Call, subject: cst.BaseExpression, origin: Origin, state: AliasState
     ) -> Origin | None:
+        """Do the work of `view_or_copy`, given the call's subject and that subject's origin."""
         name, arguments = called_name(call), _other_arguments(call, subject)
         if origin.link is None or mentions_of(*arguments) is None:
             return None

@@ -133,6 +133,7 @@ class Inference:
         return found | {tag.LIST} if isinstance(node, cst.List) else found
 
     def _subscript(self, file: SourceFile, node: cst.Subscript) -> Kind:
+        """Return the kind of a slice or an element, from the kind of what is indexed."""
         base = self.kind(file, node.value)
         if entries := kinds.entries_of(base):
             return entries
@@ -146,6 +147,7 @@ class Inference:
         return kinds.element_of(base)
 
     def _attribute(self, file: SourceFile, node: cst.Attribute) -> Kind:
+        """Return the kind of an attribute: by its name alone where that tells, or else by what has it."""
         name = node.attr.value
         if torch_name := self._project.torch_name(file, node):
             return frozenset({self._result_tag_of(torch_name) or tag.OTHER}) & {tag.DTYPE}
@@ -231,6 +233,7 @@ class Inference:
         return self._cache.get(function, compute) if isinstance(function.node, cst.FunctionDef) else UNKNOWN
 
     def _call(self, file: SourceFile, node: cst.Call) -> Kind:
+        """Return the kind of a call's result, trying in turn PyTorch, the project, built-ins, methods and modules."""
         function = node.func
         if name := self._project.torch_name(file, function):
             if name in ("nn.ModuleList", "nn.Sequential") and node.args:  # What a loop over it gives.

@@ -79,6 +79,7 @@ class NameKinds:
         return self._cache.get((home, name, binding), lambda: self._infer_held(home, name, binding))
 
     def _infer_held(self, home: Scope, name: str, binding: Binding) -> Kind:
+        """Work out `_held`: from what its reads were seen to hold, or else its value, or else its uses."""
         file, definitions, reads = (
             home.file,
             self._project.reaching_definitions(home),

@@ -42,6 +42,7 @@ class RecursiveCache:
         return self._answer(question, compute) if len(self._open) < _MAX_DEPTH else UNKNOWN
 
     def _answer(self, question: Hashable, compute: Callable[[], Kind]) -> Kind:
+        """Work out a new answer, and store it as provisional if it relied on a question further out."""
         depth, relied_on_outside, provisional_before = len(self._open), self._relied_on, len(self._provisional)
         self._open[question], self._relied_on = depth, _MAX_DEPTH
         try:

@@ -323,6 +323,7 @@ class _Indexer(cst.CSTVisitor):
                 self._bind_unpacked(parts, binding, scope)
 
     def _bind_unpacked(self, parts: Sequence[cst.BaseElement], binding: Binding, scope: Scope) -> None:
+        """Record that each of a tuple's `parts` is assigned its own part of the value."""
         values = binding.node.elements if isinstance(binding.node, cst.Tuple) and binding.how == "value" else ()
         has_star = any(isinstance(part, cst.StarredElement) for part in (*parts, *values))
         if len(values) == len(parts) and not has_star:  # As in `a, b = b, a`.

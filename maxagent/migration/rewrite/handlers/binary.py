@@ -38,6 +38,7 @@ def operand_for(
 
 
 def rewrite_binary(context: Context, node: cst.BinaryOperation) -> cst.CSTNode | str:
+    """Rewrite `a + b` and the like. It stays an operator unless JAX's would give another dtype or value."""
     function = _IN_SUPPORT.get(type(node.operator))
     if function and (promotion.depends_on_ranks(context, node) or widths.divides_unseen_int64(context, node)):
         return _as_support_call(context, function, _with_operands(context, node, promotes=False))
@@ -81,6 +82,7 @@ def rewrite_unary(context: Context, node: cst.UnaryOperation) -> cst.CSTNode:
 
 
 def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | None:
+    """Rewrite a comparison of tensors or of dtypes, or a test for one of PyTorch's names."""
     match node:  # `"silu" in dir(F)` is answered here.
         case cst.Comparison(
             left=cst.SimpleString() as member,

@@ -83,6 +83,7 @@ def _comment_lines(comments: Sequence[str]) -> list[cst.EmptyLine]:
 
 
 def _rewrite_in_order(context: Context, statements: Sequence[cst.BaseStatement]) -> RewrittenBlock:
+    """Rewrite statements where they stand, keeping their comments and marking their gaps."""
     result: list[cst.BaseStatement] = []
     carried: list[cst.EmptyLine] = []  # Blank lines and comments that wait for a statement which is kept.
     for statement in statements:

@@ -41,6 +41,7 @@ def rewrite_class(context: Context, node: cst.ClassDef) -> cst.ClassDef:
 
 
 def rewrite_function(context: Context, node: cst.FunctionDef) -> cst.FunctionDef:
+    """Rewrite a function, with the lines that its writes need, its new name, and its random stream."""
     scope, randomness = context.file.scopes[node], context.randomness
     rewritten = node.with_changes(
         decorators=rewrite_decorators(context, node),

@@ -22,6 +22,7 @@ class RewrittenFile:
 
 
 def rewrite_file(context: Context) -> RewrittenFile:
+    """Rewrite the context's file. The new imports are added last, once it is known what the new code uses."""
     original = context.file.tree
     place = imports.place_for_imports(context, original.body)
     head = blocks.rewrite_statements(context, original.body[:place]).statements

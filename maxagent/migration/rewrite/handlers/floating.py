@@ -35,6 +35,7 @@ class _FloatSearch:
         return self._known[node]
 
     def _decide(self, node: cst.CSTNode) -> bool:
+        """Return whether the node holds floats, by its tags or else by its parts."""
         tags = self._context.values.of(node)
         if tags & {tag.INTEGRAL, tag.BOOLEAN}:
             return False
@@ -58,6 +59,7 @@ class _FloatSearch:
         return False
 
     def _is_floating_call(self, call: cst.Call) -> bool:
+        """Return whether the call always gives floats, or gave them and has an operand that always does."""
         values = self._context.values
         name = self._context.torch_name(call.func) or ""
         operands = [argument.value for argument in call.args]

@@ -66,6 +66,7 @@ def _caches_tensors(context: Context, function: cst.CSTNode, decorator: cst.Base
 
 
 def rewrite_decorators(context: Context, node: cst.FunctionDef | cst.ClassDef) -> list[cst.Decorator]:
+    """Return the new decorators: without those that JAX does not need, and with stand-ins for unknown ones."""
     decorators = []
     for decorator in node.decorators:
         if is_no_grad(context, decorator.decorator):

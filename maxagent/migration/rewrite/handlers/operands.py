@@ -179,6 +179,7 @@ class _OperandSearch:
         )
 
     def _goes_into(self, read: cst.Name, operators: frozenset[str]) -> bool:
+        """Return whether this read is an operand of a layer, a product or one of `operators`."""
         match parent := self._context.parent(read):
             case cst.BinaryOperation(operator=cst.MatrixMultiply()):
                 return True

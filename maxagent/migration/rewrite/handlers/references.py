@@ -46,6 +46,7 @@ def _is_tested(context: Context, node: cst.Name) -> bool:
 
 
 def rewrite_attribute(context: Context, node: cst.Attribute) -> cst.CSTNode | str | None:
+    """Rewrite a path into PyTorch, a module's `forward`, or an attribute of a tensor, a device or a dtype."""
     attribute, base = node.attr.value, context.values.of(node.value)
     if name := context.torch_name(node):
         holder = context.torch_name(node.value) or ""

@@ -23,6 +23,7 @@ class _Part(enum.Enum):
 
 
 def _part(context: Context, element: cst.SubscriptElement) -> _Part:
+    """Classify one part of an index."""
     if not isinstance(element.slice, cst.Index):
         return _Part.IN_RANGE
     written, tags = code_of(element.slice.value), context.values.of(element.slice.value)
@@ -116,7 +117,7 @@ def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | st
 
 
 def _keeps_one_end(node: cst.Subscript) -> bool:
-    """Whether the index is slices around one `[0]` or `[-1]`, as in `x[:, [-1], :]`, which JAX reads alike."""
+    """Return whether the index is slices around one `[0]` or `[-1]`, as in `x[:, [-1], :]`, which JAX reads alike."""
     indices = [code_of(element.slice.value) for element in node.slice if isinstance(element.slice, cst.Index)]
     return len(node.slice) > 1 and indices in (["[0]"], ["[-1]"])
 
@@ -212,7 +213,7 @@ def _is_masked_by_itself(context: Context, target: cst.Subscript) -> bool:
 
 
 def _is_compared_in_its_index(target: cst.Subscript) -> bool:
-    """Whether the index compares the array itself, as in `x[x < limits]`, and so is a mask over all its axes."""
+    """Return whether the index compares the array itself, as in `x[x < limits]`, and so is a mask of all its axes."""
     match target.slice:
         case [cst.SubscriptElement(slice=cst.Index(value=cst.Comparison(left=left, comparisons=[other])))]:
             is_elementwise = not isinstance(other.operator, cst.In | cst.NotIn | cst.Is | cst.IsNot)
