@@ -22,7 +22,7 @@ _READING_METHODS = frozenset({"get", "values", "items", "children"})
 _MAX_HOPS = 3  # How many assignments a layer's class is followed back through.
 
 
-class Construction(NamedTuple):
+class LayerCall(NamedTuple):
     """A call that may build a layer."""
 
     file: SourceFile
@@ -49,7 +49,7 @@ class LayerFinder:
     def __init__(self, project: Project, calls: CallSites) -> None:
         self._project, self._calls = project, calls
 
-    def constructions(self, file: SourceFile, callee: cst.CSTNode) -> list[Construction]:
+    def constructions(self, file: SourceFile, callee: cst.CSTNode) -> list[LayerCall]:
         """Return the calls that may have built the layer which first gets the input of `callee`."""
         return list(_FirstLayerSearch(self._project, self._calls).constructions(file, callee))
 
@@ -129,7 +129,7 @@ class _FirstLayerSearch:
         self._project, self._calls = project, calls
         self._visited: set[tuple[cst.CSTNode, bool]] = set()
 
-    def constructions(self, file: SourceFile, node: Any, any_member: bool = False) -> Iterator[Construction]:
+    def constructions(self, file: SourceFile, node: Any, any_member: bool = False) -> Iterator[LayerCall]:
         """Yield the calls that may build the first layer of `node`.
 
         With `any_member`, `node` is a collection, of which any member may be the one that is called.
@@ -159,7 +159,7 @@ class _FirstLayerSearch:
             case cst.ListComp(elt=inner) | cst.GeneratorExp(elt=inner) | cst.Lambda(body=inner):
                 yield from self.constructions(file, inner, any_member)
 
-    def _in_turn(self, file: SourceFile, parts: Any, any_member: bool) -> Iterator[Construction]:
+    def _in_turn(self, file: SourceFile, parts: Any, any_member: bool) -> Iterator[LayerCall]:
         """Search the layers of a sequence, up to the first that surely takes the input."""
         for part in parts:
             found = list(self.constructions(file, part.value, any_member))
@@ -167,12 +167,12 @@ class _FirstLayerSearch:
             if not any_member and self._takes_the_input(part.value, found):
                 return
 
-    def _takes_the_input(self, node: cst.CSTNode, found: list[Construction]) -> bool:
+    def _takes_the_input(self, node: cst.CSTNode, found: list[LayerCall]) -> bool:
         """Return whether the layers after this one get another tensor."""
         may_pass_on = any(called_name(call).startswith(("Identity", "Dropout")) for _, call in found)
         return bool(found) and not may_pass_on and not isinstance(node, cst.IfExp)
 
-    def _made_by(self, file: SourceFile, call: cst.Call, any_member: bool) -> Iterator[Construction]:
+    def _made_by(self, file: SourceFile, call: cst.Call, any_member: bool) -> Iterator[LayerCall]:
         """Search the result of a call: a collection, a factory's result, or a new layer."""
         name = called_name(call)
         if name in _COLLECTIONS:
@@ -188,7 +188,7 @@ class _FirstLayerSearch:
                     yield from self._in_turn(constructor.file, inner.args, any_member)
             yield from self._added(constructor, cst.Name(constructor.self_name or "self"), any_member)
         else:
-            yield Construction(file, call)
+            yield LayerCall(file, call)
             yield from self.constructions(file, call.func, any_member)  # It may be a `partial` or a lambda.
 
     def _sequential_constructor(self, file: SourceFile, call: cst.Call) -> Scope | None:
@@ -205,7 +205,7 @@ class _FirstLayerSearch:
             found = self._project.member_of(scope.owner, called_name(call))
         return found if isinstance(found, Scope) and found.is_function else None
 
-    def _stored(self, file: SourceFile, node: cst.Name | cst.Attribute, any_member: bool) -> Iterator[Construction]:
+    def _stored(self, file: SourceFile, node: cst.Name | cst.Attribute, any_member: bool) -> Iterator[LayerCall]:
         """Search whatever is assigned or added to a name or an attribute."""
         scope = file.scope_of[node]
         if isinstance(node, cst.Name) and (home := scope.find(node.value)):
@@ -222,7 +222,7 @@ class _FirstLayerSearch:
                     if is_own and (constructor := cls.method("__init__")):
                         yield from self._added(constructor, node, any_member)
 
-    def _bound(self, home: Scope, binding: Binding, any_member: bool) -> Iterator[Construction]:
+    def _bound(self, home: Scope, binding: Binding, any_member: bool) -> Iterator[LayerCall]:
         """Search one binding's value, or for a parameter its default and its callers' arguments."""
         if binding.how in ("value", "element"):
             yield from self.constructions(home.file, binding.node, any_member or binding.how == "element")
@@ -232,7 +232,7 @@ class _FirstLayerSearch:
                 if argument := site.argument(home, binding.node):
                     yield from self.constructions(site.file, argument.value, any_member)
 
-    def _added(self, scope: Scope, collection: cst.Name | cst.Attribute, any_member: bool) -> Iterator[Construction]:
+    def _added(self, scope: Scope, collection: cst.Name | cst.Attribute, any_member: bool) -> Iterator[LayerCall]:
         """Search what `scope` adds to a collection, up to the first layer that it adds whatever its settings."""
         file = scope.file
         for mention in _mentions(scope, collection):

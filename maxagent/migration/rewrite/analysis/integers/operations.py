@@ -38,25 +38,25 @@ _CONSTANT_OPERATORS: dict[type, Callable[[int, int], int]] = {
 _MAX_EXPONENT = 128
 
 
-class Operation(NamedTuple):
+class Arithmetic(NamedTuple):
     """An operator, an augmented assignment or a call, with its `growth` if it is one that makes numbers grow."""
 
     growth: Growth | None
     operands: list[cst.BaseExpression]
 
 
-def operation_of(node: cst.CSTNode) -> Operation:
+def operation_of(node: cst.CSTNode) -> Arithmetic:
     """Return the node as an operation. It has no operands if it is none, or is a division, which gives floats."""
     match node:
         case cst.BinaryOperation(left=left, right=right) | cst.AugAssign(target=left, value=right):
             if not isinstance(node.operator, cst.Divide):
-                return Operation(_GROWING.get(type(node.operator)), [left, right])
+                return Arithmetic(_GROWING.get(type(node.operator)), [left, right])
         case cst.Call(func=cst.Attribute(value=receiver), args=arguments):
             operands = [argument.value for argument in arguments]
             growth = _GROWING_CALLS.get(called_name(node).removesuffix("_"))
             is_function = growth and len(operands) == 2  # As in `torch.mul(a, b)`, whose receiver is no operand.
-            return Operation(growth, operands if is_function else [receiver, *operands])
-    return Operation(None, [])
+            return Arithmetic(growth, operands if is_function else [receiver, *operands])
+    return Arithmetic(None, [])
 
 
 def sums_products(node: cst.CSTNode) -> bool:
