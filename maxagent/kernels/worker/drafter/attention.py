@@ -13,43 +13,50 @@ _DEEPEST_HEAD = 1024
 
 @dataclass(frozen=True)
 class Attention:
-    """`visible` is a mask that follows from positions alone, and `scores` and `fill` are what it chooses between."""
+    """The tiles of an attention. The last three are set only if there is a mask that follows from positions alone."""
 
-    product: Tile
-    weighted: Tile
-    scores: Tile
+    product: Tile  # Queries times keys.
+    weighted: Tile  # Weights times values.
+    scores: Tile  # What the softmax takes, before any such mask.
     visible: Tile | None = None
-    is_inverted: bool = False
-    fill: Tile | None = None
+    is_inverted: bool = False  # `visible` is true for what is hidden.
+    fill: Tile | None = None  # The score of what is hidden.
 
 
 def find_attention(region: Region) -> Attention | None:
+    """Return the region's attention, if it is one and nothing else in it needs a whole row of scores."""
     tiles = region.tiles()
-    products, seconds = ([one for one in tiles if one.op == op] for op in ("product", "second product"))
-    if len(products) != 1 or len(seconds) != 1 or region.sizes[DEPTH].full > _DEEPEST_HEAD:
+    first_products = [tile for tile in tiles if tile.op == "product"]
+    second_products = [tile for tile in tiles if tile.op == "second product"]
+    if len(first_products) != 1 or len(second_products) != 1 or region.sizes[DEPTH].full > _DEEPEST_HEAD:
         return None
-    scores = _softmax_operand(seconds[0].inputs[0])
-    if scores is None or any(one.op in REDUCTIONS for one in ancestors([scores])):
+    product, weighted = first_products[0], second_products[0]
+
+    scores = _softmax_operand(weighted.inputs[0])
+    if scores is None or any(tile.op in REDUCTIONS for tile in ancestors([scores])):
         return None
-    roots = [region.fused[node].tile for node in region.outputs]
-    after = ancestors(roots, lambda tile: () if tile is seconds[0] else tile.inputs)
-    if any(COLUMNS in one.axes for one in after):
+    epilogue = ancestors(region.output_tiles(), lambda tile: () if tile is weighted else tile.inputs)
+    if any(COLUMNS in tile.axes for tile in epilogue):
         return None
+
     if scores.op == "select_n" and scores.inputs[0].is_of_indices:
-        mask, otherwise, chosen = scores.inputs
-        if otherwise.is_fill or chosen.is_fill:
-            kept, fill = (chosen, otherwise) if otherwise.is_fill else (otherwise, chosen)
-            return Attention(products[0], seconds[0], kept, mask, not otherwise.is_fill, fill)
-    return Attention(products[0], seconds[0], scores)
+        mask, if_false, if_true = scores.inputs
+        if if_false.is_fill:
+            return Attention(product, weighted, if_true, mask, is_inverted=False, fill=if_false)
+        if if_true.is_fill:
+            return Attention(product, weighted, if_false, mask, is_inverted=True, fill=if_true)
+    return Attention(product, weighted, scores)
 
 
 def _softmax_operand(weights: Tile) -> Tile | None:
+    """Return `x` if `weights` is `exp(x - max(x)) / sum(exp(x - max(x)))`."""
     if weights.op != "div":
         return None
     exponential, total = weights.inputs
     if exponential.op != "exp" or total.op != "reduce_sum" or total.inputs[0] is not exponential:
         return None
-    if (shifted := exponential.inputs[0]).op != "sub":
+    shifted = exponential.inputs[0]
+    if shifted.op != "sub":
         return None
     scores, peak = shifted.inputs
     return scores if peak.op == "reduce_max" and peak.inputs[0] is scores else None

@@ -11,13 +11,20 @@ from typing import Any
 from maxagent.kernels.worker.drafter import helpers
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
-from maxagent.kernels.worker.drafter.kernel import Kernel, template
+from maxagent.kernels.worker.drafter.kernel import Kernel
+from maxagent.kernels.worker.drafter.kernel_writer import template, write_kernel
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.planning import fuse
+from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 
-_HELPERS = {name: one for name, one in vars(helpers).items() if getattr(one, "__module__", "") == helpers.__name__}
+_HELPERS = {
+    name: function
+    for name, function in vars(helpers).items()
+    if getattr(function, "__module__", "") == helpers.__name__
+}
+# A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
     "Callable[": "from collections.abc import Callable",
@@ -34,125 +41,156 @@ _IMPORTS = {
 
 @dataclass(frozen=True)
 class TracedReference:
-    """`traces` are of one function at several shapes, the full one first.
-
-    `arguments` names all its parameters. Those at the positions in `statics` are Python scalars, and are no inputs of
-    the traces. `sizes` are names for sizes, each with its value in every trace. `backward`, if given, has a trace for
-    each shape too: from the inputs and the outputs' cotangents to the gradients of the float inputs.
-    """
+    """What the drafter starts from: traces of one function at several shapes, the full shape first."""
 
     traces: Sequence[Any]
-    arguments: Sequence[str]
-    statics: Mapping[int, Any] = field(default_factory=dict)
-    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    arguments: Sequence[str]  # The names of all its parameters.
+    statics: Mapping[int, Any] = field(default_factory=dict)  # Python scalars by position. The traces do not take them.
+    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Named sizes, with their value in each trace.
+    # If given, a trace for each shape, from the inputs and the outputs' cotangents to the float inputs' gradients.
     backward: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
 class KernelDraft:
+    """A kernel file, and a few words on its kernels, such as `2 × matmul`."""
+
     source: str
     summary: str
 
 
 def draft(reference: TracedReference, vmem_mib: int, for_cpu: bool = False) -> list[KernelDraft]:
-    """One for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
-    drafts = [_for_most_shapes(reference, vmem_mib, for_cpu, whole_rows) for whole_rows in (True, False)]
-    return list({one.source: one for one in drafts}.values())
+    """Return a draft for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
+    drafts = [_draft_for_most_shapes(reference, vmem_mib, for_cpu, whole_rows) for whole_rows in (True, False)]
+    by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
+    return list(by_source.values())
 
 
-def _for_most_shapes(reference: TracedReference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> KernelDraft:
-    kept = list(range(len(reference.traces)))
+def _draft_for_most_shapes(reference: TracedReference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> KernelDraft:
+    """Leave out traces until the differences between the others can all be explained."""
+    kept_traces = list(range(len(reference.traces)))
     while True:
         try:
-            return _File(reference, kept, whole_rows).draft(vmem_mib, for_cpu)
+            return _FileWriter(reference, kept_traces, whole_rows).write(vmem_mib, for_cpu)
         except Unexplained as unexplained:
-            kept = [number for place, number in enumerate(kept) if place not in unexplained.traces]
+            kept_traces = [number for index, number in enumerate(kept_traces) if index not in unexplained.traces]
 
 
-class _File:
-    def __init__(self, reference: TracedReference, kept: list[int], whole_rows: bool) -> None:
-        self._statics, self._names = reference.statics, Names([*_HELPERS, "forward", "backward", "gradients", "shapes"])
+class _FileWriter:
+    """Fuses the reference, from the traces numbered `kept_traces`, and writes the result as one file."""
+
+    def __init__(self, reference: TracedReference, kept_traces: list[int], whole_rows: bool) -> None:
+        def kept(items: Sequence[Any]) -> list[Any]:
+            return [items[number] for number in kept_traces]
+
+        self._names = Names([*_HELPERS, "forward", "backward", "gradients", "shapes"])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
-        self._arrays = [name for place, name in enumerate(self._arguments) if place not in self._statics]
-        self._size_hints = {
-            Size.of(values[number] for number in kept): name for name, values in reference.sizes.items()
-        }
-        self._graphs = [
-            Graph.of([traces[number] for number in kept]) for traces in (reference.traces, reference.backward) if traces
-        ]
-        self._kernels: list[Kernel] = []
-        for graph in self._graphs:
-            self._kernels += fuse(graph, dict(zip(graph.inputs, self._arrays, strict=False)), whole_rows=whole_rows)
-        if not self._kernels:
-            raise CannotDraft(_why_not(self._graphs[0]))
+        self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
+        self._size_hints = {Size.of(kept(values)): name for name, values in reference.sizes.items()}
+        self._forward = read_graph(kept(reference.traces))
+        self._backward = read_graph(kept(reference.backward)) if reference.backward else None
 
-    def draft(self, vmem_mib: int, for_cpu: bool) -> KernelDraft:
+        self._kernels: list[Kernel] = []
+        for graph in filter(None, (self._forward, self._backward)):
+            input_names = dict(zip(graph.inputs, self._arrays, strict=False))
+            self._kernels += fuse(graph, input_names, whole_rows=whole_rows)
+        if not self._kernels:
+            raise CannotDraft(_why_no_kernel(self._forward))
+
+    def write(self, vmem_mib: int, for_cpu: bool) -> KernelDraft:
         knobs: dict[str, Choices] = {}
-        kernels = []
+        definitions = []
         for kernel in self._kernels:
             name = self._names.fresh(kernel.kind)
-            prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
-            knobs |= {prefix + knob: choices for knob, choices in kernel.knobs().items()}
-            kernels.append(kernel.write(name, prefix, for_cpu))
-        definitions = [*kernels, *self._functions()]
-        text = "\n".join(definitions)
-        definitions += [
-            inspect.getsource(one).rstrip() for name, one in _HELPERS.items() if re.search(rf"\b{name}\b", text)
-        ]
-        text = "\n".join(definitions)
-        kinds = collections.Counter(
-            f"{kernel.kind}{' over whole rows' * (kernel.has_whole_rows and kernel.kind == 'matmul')}"
-            for kernel in self._kernels
-        )
-        summary = ", ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in kinds.items())
+            kernel.set_name(name)
+            knob_prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
+            knobs |= {knob_prefix + knob: choices for knob, choices in kernel.knobs().items()}
+            definitions.append(write_kernel(kernel, name, knob_prefix, for_cpu))
+        definitions += self._workload_functions()
+        definitions += _helpers_used_in("\n".join(definitions))
+
+        code = "\n".join(definitions)
+        summary = _summarise(self._kernels)
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
-            imports=[line for sign, line in _IMPORTS.items() if sign in text],
-            knobs={name: choices for name, choices in knobs.items() if re.search(rf"\b{name}\b", text)},
-            vmem_mib=vmem_mib if "VMEM_LIMIT_BYTES" in text else None,
+            imports=[line for marker, line in _IMPORTS.items() if marker in code],
+            knobs={name: choices for name, choices in knobs.items() if _mentions(code, name)},
+            vmem_mib=vmem_mib if "VMEM_LIMIT_BYTES" in code else None,
             definitions=definitions,
         )
+        # With no import from the standard library, the blank line before JAX's is one too many.
         return KernelDraft(source.replace('"""\n\n\nimport', '"""\n\nimport'), summary)
 
-    def _functions(self) -> list[str]:
-        forward, arguments = self._graphs[0], ", ".join(self._arguments)
-        if len(self._graphs) == 1:
-            return [self._function("workload", forward, self._arguments, self._arrays)]
-        cotangents = [self._names.fresh("cotangent") for _ in self._graphs[1].inputs[len(self._arrays) :]]
-        both = [*self._arrays, *cotangents]
+    def _workload_functions(self) -> list[str]:
+        """Write `workload`, and if there is a backward pass, the two halves of its custom gradient."""
+        if self._backward is None:
+            return [self._function("workload", self._forward, self._arguments, self._arrays)]
+        cotangents = [self._names.fresh("cotangent") for _ in self._backward.inputs[len(self._arrays) :]]
+        backward_arrays = [*self._arrays, *cotangents]
         return [
-            "@jax.custom_vjp\n" + self._function("forward", forward, self._arrays, self._arrays),
-            self._function("backward", self._graphs[1], both, both),
-            template("gradient").render(arguments=arguments, arrays=", ".join(self._arrays)),
+            "@jax.custom_vjp\n" + self._function("forward", self._forward, self._arrays, self._arrays),
+            self._function("backward", self._backward, backward_arrays, backward_arrays),
+            template("gradient").render(arguments=", ".join(self._arguments), arrays=", ".join(self._arrays)),
         ]
 
-    def _function(self, name: str, graph: Graph, arguments: list[str], arrays: list[str]) -> str:
-        names, sizes, lines = Names(self._names.taken), dict[Size, str](), []
+    def _function(self, name: str, graph: Graph, parameters: list[str], arrays: list[str]) -> str:
+        """Write a graph as a function. `arrays` are those of its parameters that are the graph's inputs."""
+        names = Names(self._names.taken)
+        sizes: dict[Size, str] = {}
+        lines = []
         for array, node in zip(arrays, graph.inputs, strict=True):
             for axis, size in enumerate(node.shape):
                 if not size.is_fixed and size not in sizes:
-                    place = {len(node.shape) - 1: "width", 0: "length"}.get(axis, f"axis_{axis}")
-                    sizes[size] = names.fresh(self._size_hints.get(size, f"{array}_{place}"))
+                    default_hint = f"{array}_{_word_for_axis(axis, len(node.shape))}"
+                    sizes[size] = names.fresh(self._size_hints.get(size, default_hint))
                     lines.append(f"{sizes[size]} = {array}.shape[{axis}]")
-        expected = [as_tuple(formula(size, sizes) for size in node.shape) for node in graph.inputs]
-        if name != "backward":
-            lines.append("shapes = [")
-            lines += [f"    ({array}.shape, {shape})," for array, shape in zip(arrays, expected, strict=True)]
-            lines += [
-                "]",
-                "if any(given != drafted for given, drafted in shapes):",
-                '    raise ValueError(f"this kernel was drafted for other shapes; given and expected: {shapes}")',
-            ]
+        is_backward = graph is self._backward
+        if not is_backward:
+            lines += _shape_guard(graph, arrays, sizes)
         body = PlainWriter(graph, arrays, sizes, names)
-        is_bare = len(body.results) == 1 and name != "backward"
-        lines += [*body.lines, f"return {body.results[0] if is_bare else as_tuple(body.results)}"]
-        return f"def {name}({', '.join(arguments)}):\n" + textwrap.indent("\n".join(lines), "    ")
+        returns_bare_array = len(body.results) == 1 and not is_backward
+        lines += [*body.lines, f"return {body.results[0] if returns_bare_array else as_tuple(body.results)}"]
+        return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
 
 
-def _why_not(graph: Graph) -> str:
+def _word_for_axis(axis: int, rank: int) -> str:
+    if axis == 0:
+        return "length"
+    return "width" if axis == rank - 1 else f"axis_{axis}"
+
+
+def _shape_guard(graph: Graph, arrays: list[str], sizes: dict[Size, str]) -> list[str]:
+    """Write statements that refuse the shapes for which the draft's formulas are not known to hold."""
+    lines = ["shapes = ["]
+    for array, node in zip(arrays, graph.inputs, strict=True):
+        expected = as_tuple(formula(size, sizes) for size in node.shape)
+        lines.append(f"    ({array}.shape, {expected}),")
+    return [
+        *lines,
+        "]",
+        "if any(given != drafted for given, drafted in shapes):",
+        '    raise ValueError(f"this kernel was drafted for other shapes; given and expected: {shapes}")',
+    ]
+
+
+def _mentions(code: str, name: str) -> bool:
+    return re.search(rf"\b{name}\b", code) is not None
+
+
+def _helpers_used_in(code: str) -> list[str]:
+    return [inspect.getsource(function).rstrip() for name, function in _HELPERS.items() if _mentions(code, name)]
+
+
+def _summarise(kernels: list[Kernel]) -> str:
+    def describe(kernel: Kernel) -> str:
+        return "matmul over whole rows" if kernel.kind == "matmul" and kernel.has_whole_rows else kernel.kind
+
+    counts = collections.Counter(map(describe, kernels))
+    return ", ".join(f"{count} × {words}" if count > 1 else words for words, count in counts.items())
+
+
+def _why_no_kernel(graph: Graph) -> str:
     trivial = ("input", "literal", "constant", "result", "reshape", "broadcast_in_dim", "squeeze")
     operations = sorted({node.op for node in graph.nodes()}.difference(trivial))
-    return (
-        "it has no float matmul, row reduction or elementwise chain outside a loop"
-        f"{' (it uses ' + ', '.join(operations[:8]) + ')' if operations else ''}"
-    )
+    reason = "it has no float matmul, row reduction or elementwise chain outside a loop"
+    return f"{reason} (it uses {', '.join(operations[:8])})" if operations else reason

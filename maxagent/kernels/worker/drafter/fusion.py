@@ -1,5 +1,10 @@
-"""Growing one kernel's region of the graph from an anchor: back through what feeds it, and on through what uses it."""
+"""Growing one kernel's region of the graph from an anchor: back through what feeds it, and on through what uses it.
 
+The anchor's axes are labelled as the kernel's rows, columns and batches. A node can join the region as long as each of
+its axes is one of the kernel's.
+"""
+
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -7,302 +12,357 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors
+from maxagent.kernels.worker.drafter import views
+from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of, free_axes
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, REDUCTIONS
-from maxagent.kernels.worker.drafter.sizes import ONE, Size
-from maxagent.kernels.worker.drafter.tiles import Operand, Product, Tile, Tiles
-from maxagent.kernels.worker.drafter.views import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    VIEWS,
-    WIDTH,
-    Axis,
-    Labels,
-    fitted,
-    labels_after,
-    labels_before,
-)
+from maxagent.kernels.worker.drafter.sizes import ONE
+from maxagent.kernels.worker.drafter.tiles import Operand, Product, Tile, TileFactory, ValueKind
+from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, VIEWS, WIDTH, Axis, Labels
 
-_KINDS = {"float32": "f", "bfloat16": "f", "float16": "f", "int32": "i", "bool": "b"}
-_MOST_PRODUCTS = 3  # Each has its own accumulator.
+_KINDS = {
+    **dict.fromkeys(("float32", "bfloat16", "float16"), ValueKind.FLOAT),
+    "int32": ValueKind.INT,
+    "bool": ValueKind.BOOL,
+}
+_MAX_PRODUCTS = 3  # Each has its own accumulator.
 _WIDEST_SECOND_PRODUCT = 1024
 
 
 class DoesNotFit(Exception):
-    """The operation stays outside the region."""
+    """An operation cannot join the region, or an anchor cannot start one."""
 
 
 @dataclass(frozen=True)
 class Fused:
+    """A node of the region: its value inside the kernel, and which of the kernel's axes its own are."""
+
     tile: Tile
     labels: Labels
 
 
-def kind_of(node: Node) -> str | None:
+def kind_of(node: Node) -> ValueKind | None:
+    """Return what the node holds, or None if a kernel cannot take its dtype."""
     return _KINDS.get(getattr(node.dtype, "name", ""))
 
 
 def is_elementwise(node: Node) -> bool:
+    """Whether the node is an elementwise operation that a kernel can hold."""
     if node.op == "select_n" and (len(node.inputs) != 3 or node.inputs[0].dtype != bool):
         return False
-    return (node.op in ELEMENTWISE or node.op == "convert_element_type") and all(map(kind_of, [node, *node.inputs]))
+    is_known = node.op in ELEMENTWISE or node.op == "convert_element_type"
+    return is_known and all(map(kind_of, [node, *node.inputs]))
 
 
 def is_product(node: Node) -> bool:
-    has_depth = node.op == "dot_general" and len(node.params["dimension_numbers"][0][0]) == 1
-    return has_depth and all(kind_of(one) == "f" for one in (node, *node.inputs))
-
-
-def _free_axes(product: Node, side: int) -> list[int]:
-    contracted, batches = product.params["dimension_numbers"]
-    return [axis for axis in range(len(product.inputs[side].shape)) if axis not in (*contracted[side], *batches[side])]
-
-
-def _operand_labels(product: Node, labels: Labels, depth: Axis) -> list[Labels]:
-    """From those of the result, whose axes are the batches, the left's free ones and the right's."""
-    contracted, batches = product.params["dimension_numbers"]
-    free, found = iter(labels[len(batches[0]) :]), []
-    for side, operand in enumerate(product.inputs):
-        known = {contracted[side][0]: depth, **dict(zip(batches[side], labels, strict=False))}
-        known |= {axis: next(free) for axis in _free_axes(product, side)}
-        found.append(fitted(tuple(known[axis] for axis in range(len(operand.shape))), operand))
-    return found
+    """Whether the node is a product of floats that contracts one axis."""
+    if node.op != "dot_general":
+        return False
+    (left_contracted, _), _ = node.params["dimension_numbers"]
+    return len(left_contracted) == 1 and all(kind_of(array) is ValueKind.FLOAT for array in (node, *node.inputs))
 
 
 class Region:
-    """With `whole_rows`, a kernel sees all its columns at once, and so may reduce along them or multiply again."""
+    """The nodes that one kernel computes. Raises `DoesNotFit` if the anchor can start no region.
+
+    With `whole_rows`, the kernel sees all its columns at once, and so may reduce along them or multiply again.
+    """
 
     def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool) -> None:
-        self._graph, self._consumers, self._whole_rows = graph, graph.consumers(), whole_rows
-        self._tiles, self._pulled = Tiles(), dict[tuple[Node, Labels, bool], Tile]()
-        self._is_right = False
+        self._graph = graph
+        self._consumers = graph.consumers()
+        self._whole_rows = whole_rows
+        self._tiles = TileFactory()
+        self._tile_cache: dict[tuple[Node, Labels, bool], Tile] = {}
+        self._is_right = False  # Whether the tiles that are being made feed the right of the first product.
         self.fused: dict[Node, Fused] = {}
+
         labels = self._label_product(anchor) if is_product(anchor) else _label_array(anchor)
-        self.sizes = {ROWS: ONE, **{label: size for label, size in zip(labels, anchor.shape, strict=True) if label}}
-        self.batches = [label for label in labels if label and label.is_batch]
-        anchors = [anchor, *self._siblings(anchor)][:_MOST_PRODUCTS] if is_product(anchor) else [anchor]
-        self._descendants = self._reached_from(anchors)
-        for one in anchors:
-            self.fused[one] = Fused(
-                self._first_product(one, labels) if is_product(one) else self._pull(one, labels), labels
-            )
-        self._grow()
-        self.outputs = self._choose_outputs(anchors if is_product(anchor) else [])
+        self.sizes = {ROWS: ONE} | {label: size for label, size in zip(labels, anchor.shape, strict=True) if label}
+        self.batches = views.batch_axes(labels)
+
+        products = [anchor, *self._sibling_products(anchor)][:_MAX_PRODUCTS] if is_product(anchor) else []
+        self._descendants = self._reached_from(products or [anchor])  # No operand of the kernel can be one of them.
+        for product in products:
+            self.fused[product] = Fused(self._first_product(product, labels), labels)
+        if not products:
+            self.fused[anchor] = Fused(self._tile_for(anchor, labels), labels)
+        self._fuse_consumers()
+        self.outputs = self._choose_outputs(products)
+
+    def output_tiles(self) -> list[Tile]:
+        return [self.fused[node].tile for node in self.outputs]
+
+    def tiles(self) -> list[Tile]:
+        """Return all the tiles that the outputs need, each after its inputs."""
+        return ancestors(self.output_tiles())
+
+    # The anchor
 
     def _label_product(self, product: Node) -> Labels:
-        """The columns are the free axis that ends up last, and the rows are the other side's longest."""
-        first = len(product.params["dimension_numbers"][1][0])
-        middle, users = first + len(_free_axes(product, 0)), self._consumers[product]
-        order = (
-            users[0].params["permutation"] if [one.op for one in users] == ["transpose"] else range(len(product.shape))
-        )
-        sides = [range(first, middle), range(middle, len(product.shape))]
-        columns = next((axis for axis in reversed(order) if axis >= first and product.shape[axis] != ONE), None)
-        if columns is None or Size.product([product.shape[columns]]).full < 2:
+        """Label a product's axes. The columns are the free one that ends up last, the rows the other side's longest."""
+        _, (left_batches, _) = product.params["dimension_numbers"]
+        left_start = len(left_batches)
+        right_start = left_start + len(free_axes(product, 0))
+        left_axes, right_axes = range(left_start, right_start), range(right_start, len(product.shape))
+
+        users = self._consumers[product]
+        is_only_transposed = [user.op for user in users] == ["transpose"]
+        final_order = users[0].params["permutation"] if is_only_transposed else range(len(product.shape))
+        long_free_axes = [axis for axis in final_order if axis >= left_start and product.shape[axis] != ONE]
+        if not long_free_axes or product.shape[long_free_axes[-1]].full < 2:
             raise DoesNotFit
-        others = [axis for axis in sides[columns in sides[0]] if product.shape[axis] != ONE]
-        rows = max(reversed(others), key=lambda axis: product.shape[axis].full, default=None)
-        return _labels(product, rows, columns)
+        columns = long_free_axes[-1]
 
-    def _siblings(self, product: Node) -> list[Node]:
-        """Products like this one that meet it in an elementwise operation, as a gate meets what it gates."""
+        other_side = right_axes if columns in left_axes else left_axes
+        candidates = [axis for axis in reversed(other_side) if product.shape[axis] != ONE]
+        rows = max(candidates, key=lambda axis: product.shape[axis].full, default=None)
+        return _label_axes(product, rows, columns)
 
-        def downstream(node: Node) -> set[Node]:
-            users = lambda one: [user for user in self._consumers[one] if is_elementwise(user) or user.op in VIEWS]  # noqa: E731
-            return set(ancestors([node], users))
+    def _sibling_products(self, product: Node) -> list[Node]:
+        """Return the products like this one that meet it elementwise, as a gate meets what it gates."""
+
+        def elementwise_users(node: Node) -> list[Node]:
+            return [user for user in self._consumers[node] if is_elementwise(user) or user.op in VIEWS]
+
+        def epilogue(node: Node) -> set[Node]:
+            return set(ancestors([node], elementwise_users))
 
         def form(node: Node) -> object:
-            return [one.shape for one in node.inputs], node.params["dimension_numbers"]
+            return [operand.shape for operand in node.inputs], node.params["dimension_numbers"]
 
-        reach, after, before = downstream(product), self._reached_from([product]), set(ancestors([product]))
-        others = (one for one in self._graph.nodes() if is_product(one) and one not in after | before)
-        alike = [one for one in others if form(one) == form(product) and downstream(one) & reach]
-        return [one for one in alike if not any(other in ancestors(one.inputs) for other in alike)]
+        own_epilogue = epilogue(product)
+        related = self._reached_from([product]) | set(ancestors([product]))
+        independent = [node for node in self._graph.nodes() if is_product(node) and node not in related]
+        alike = [node for node in independent if form(node) == form(product) and epilogue(node) & own_epilogue]
+        return [node for node in alike if set(alike).isdisjoint(ancestors(node.inputs))]
 
     def _reached_from(self, nodes: list[Node]) -> set[Node]:
+        """Return the nodes, and all that depend on them."""
         return set(ancestors(nodes, lambda node: self._consumers[node]))
 
     def _first_product(self, product: Node, labels: Labels) -> Tile:
-        depth = product.inputs[0].shape[product.params["dimension_numbers"][0][0][0]]
-        self.sizes[DEPTH] = depth
-        pairs = list(zip(product.inputs, _operand_labels(product, labels, DEPTH), strict=True))
-        pairs.sort(key=lambda pair: COLUMNS in pair[1])
-        if depth == ONE:
+        self.sizes[DEPTH] = depth_of(product)
+        if self.sizes[DEPTH] == ONE:
             raise DoesNotFit
-        left, self._is_right = self._factor(*pairs[0]), True
-        right, self._is_right = self._factor(*pairs[1]), False
-        if is_transposed := right.op == "load" and _is_before(COLUMNS, DEPTH, right.detail.labels):
-            right = self._tiles.make("load", (), "f", dataclasses.replace(right.detail, is_transposed=True), right.axes)
-        detail = _product_detail(product, left, right, is_transposed)
-        return self._tiles.make("product", (left, right), "f", detail, {ROWS, COLUMNS})
+        # In the kernel, the operand that has the columns is on the right.
+        operands = zip(product.inputs, _operand_labels(product, labels, DEPTH), strict=True)
+        (left_node, left_labels), (right_node, right_labels) = sorted(operands, key=lambda pair: COLUMNS in pair[1])
+        left = self._factor(left_node, left_labels)
+        self._is_right = True
+        right = self._factor(right_node, right_labels)
+        self._is_right = False
+
+        # An array that lies in memory as [columns, depth] is read so, since the product can transpose it for free.
+        is_transposed = right.op == "load" and right.detail.labels.index(COLUMNS) < right.detail.labels.index(DEPTH)
+        if is_transposed:
+            operand = dataclasses.replace(right.detail, is_transposed=True)
+            right = self._tiles.make("load", (), ValueKind.FLOAT, operand, right.axes)
+        detail = _describe_product(product, left, right, right_is_transposed=is_transposed)
+        return self._tiles.make("product", (left, right), ValueKind.FLOAT, detail, {ROWS, COLUMNS})
+
+    # Backwards, through what feeds a node
 
     def _factor(self, node: Node, labels: Labels) -> Tile:
-        """A factor must span its whole block, which a broadcast does not."""
-        tile, spanned = self._pull(node, labels), {label for label in labels if label and not label.is_batch}
-        return tile if tile.axes >= spanned else self._load(node, labels)
+        """Return the tile for an operand of a product. It must span its whole block, which a broadcast does not."""
+        tile = self._tile_for(node, labels)
+        return tile if tile.axes >= views.block_axes(labels) else self._load(node, labels)
 
     def _load(self, node: Node, labels: Labels) -> Tile:
-        if not (kind := kind_of(node)) or node in self._descendants:
+        kind = kind_of(node)
+        if kind is None or node in self._descendants:
             raise DoesNotFit
-        axes = {label for label in labels if label and not label.is_batch}
-        return self._tiles.make("load", (), kind, Operand(node, labels, self._is_right), axes)
+        return self._tiles.make("load", (), kind, Operand(node, labels, self._is_right), views.block_axes(labels))
 
-    def _pull(self, node: Node, labels: Labels) -> Tile:
-        """The tile for a node whose axes have these labels."""
-        if (key := (node, labels, self._is_right)) not in self._pulled:
-            self._pulled[key] = self._pull_afresh(node, labels)
-        return self._pulled[key]
+    def _tile_for(self, node: Node, labels: Labels) -> Tile:
+        """Return the tile for a node whose axes have these labels. It is computed in the kernel, or else loaded."""
+        key = node, labels, self._is_right
+        if key not in self._tile_cache:
+            self._tile_cache[key] = self._computed_tile(node, labels) or self._load(node, labels)
+        return self._tile_cache[key]
 
-    def _pull_afresh(self, node: Node, labels: Labels) -> Tile:
-        kind, axes = kind_of(node), [label for label in labels if label and not label.is_batch]
+    def _computed_tile(self, node: Node, labels: Labels) -> Tile | None:
+        """Return a tile that computes the node inside the kernel, or None if it had better be loaded."""
         if node in self.fused:
             if self.fused[node].labels != labels:
                 raise DoesNotFit
             return self.fused[node].tile
+        kind, axes = kind_of(node), views.block_axes(labels)
         if node.op == "literal" and kind:
             return self._tiles.make("number", (), kind, node.params["value"])
-        if node.op in VIEWS and (before := labels_before(node, labels)) is not None:
-            return self._pull(node.inputs[0], before)
-        if node.op == "iota" and kind and not self._is_right and (axis := labels[node.params["dimension"]]) in axes:
-            index = self._tiles.make("index", (), "i", axis, {axis})
-            return index if kind == "i" else self._tiles.make("convert", [index], kind)
-        # Vectors are cheap, and are left to XLA unless they need no memory at all.
-        is_whole_tile = len(axes) > 1 or (self.sizes[ROWS] == ONE and axes)
-        if is_elementwise(node) and (self.fused == {} or node not in self._descendants):
+        if node.op in VIEWS and (source_labels := views.labels_before(node, labels)) is not None:
+            return self._tile_for(node.inputs[0], source_labels)
+        if node.op == "iota" and kind and not self._is_right:
+            axis = labels[node.params["dimension"]]
+            if axis is not None and axis in axes:
+                index = self._tiles.make("index", (), ValueKind.INT, axis, {axis})
+                return index if kind is ValueKind.INT else self._tiles.make("convert", [index], kind)
+
+        # Of the anchor and its descendants, only the anchor itself is made here, while nothing is fused yet.
+        if is_elementwise(node) and (not self.fused or node not in self._descendants):
             tile = self._elementwise(node, labels)
-            if is_whole_tile or tile.is_of_indices or tile.op == "load":
+            # Vectors are cheap, and are left to XLA unless they need no memory or no arithmetic at all.
+            spans_whole_block = len(axes) > 1 or (len(axes) == 1 and self.sizes[ROWS] == ONE)
+            if spans_whole_block or tile.is_of_indices or tile.op == "load":
                 return tile
-        return self._load(node, labels)
+        return None
 
     def _elementwise(self, node: Node, labels: Labels) -> Tile:
-        operands, kind = [self._pull(one, fitted(labels, one)) for one in node.inputs], kind_of(node) or ""
+        operands = [self._tile_for(source, views.fitted(labels, source)) for source in node.inputs]
+        kind = _KINDS[node.dtype.name]
         if node.op != "convert_element_type":
             return self._tiles.make(node.op, operands, kind, node.params.get("y"))
-        return operands[0] if operands[0].kind == kind else self._tiles.make("convert", operands, kind)
+        return operands[0] if operands[0].kind is kind else self._tiles.make("convert", operands, kind)
+
+    # Forwards, through what uses the region
+
+    def _fuse_consumers(self) -> None:
+        for node in self._graph.nodes():
+            input_labels = [self._known_labels(source) for source in node.inputs]
+            uses_region = any(labels is not None for labels in input_labels)
+            if uses_region and node not in self.fused and node.op not in VIEWS:
+                with contextlib.suppress(DoesNotFit):
+                    self.fused[node] = self._fuse(node, input_labels)
+
+    def _fuse(self, node: Node, input_labels: list[Labels | None]) -> Fused:
+        """Fuse a node. `input_labels` has None for each of its inputs that comes from outside the region."""
+        if is_elementwise(node):
+            labels = self._complete_labels(node, input_labels)
+            return Fused(self._elementwise(node, labels), labels)
+        if node.op in REDUCTIONS and kind_of(node) is ValueKind.FLOAT:
+            return self._reduction(node, self._complete_labels(node.inputs[0], input_labels[:1]))
+        if is_product(node) and self._whole_rows and WIDTH not in self.sizes:
+            return self._second_product(node, input_labels)
+        raise DoesNotFit
 
     def _known_labels(self, node: Node) -> Labels | None:
-        """If it is fused, or is a view of what is."""
+        """Return a node's labels, if it is fused or is a view of what is."""
         if node in self.fused:
             return self.fused[node].labels
-        before = self._known_labels(node.inputs[0]) if node.op in VIEWS else None
-        return None if before is None else labels_after(node, before)
+        source_labels = self._known_labels(node.inputs[0]) if node.op in VIEWS else None
+        return None if source_labels is None else views.labels_after(node, source_labels)
 
-    def _completed(self, node: Node, partial: list[Labels]) -> Labels:
-        """An axis that no fused operand has can only be the columns, along which a row's sum is spread."""
-        merged = [next(filter(None, options), None) for options in zip(*filter(None, partial), strict=True)]
-        merged = merged or [None] * len(node.shape)
-        for axis, size in enumerate(node.shape):
-            if merged[axis] is None and size != ONE:
-                if size != self.sizes[COLUMNS] or COLUMNS in merged or WIDTH in merged:
+    def _complete_labels(self, node: Node, partial: list[Labels | None]) -> Labels:
+        """Merge what several operands say about a node's axes.
+
+        An axis that none of them has can only be the columns, along which something like a row's sum is spread.
+        """
+        merged: list[Axis | None] = [None] * len(node.shape)
+        for labels in filter(None, partial):
+            merged = [known or label for known, label in zip(merged, labels, strict=True)]
+        for axis in node.long_axes:
+            if merged[axis] is None:
+                if node.shape[axis] != self.sizes[COLUMNS] or COLUMNS in merged or WIDTH in merged:
                     raise DoesNotFit
                 merged[axis] = COLUMNS
         named = [label for label in merged if label]
-        if len(set(named)) < len(named) or {COLUMNS, WIDTH} <= set(named):
+        has_repeats = len(set(named)) < len(named)
+        if has_repeats or (COLUMNS in named and WIDTH in named):
             raise DoesNotFit
         return tuple(merged)
 
-    def _grow(self) -> None:
-        for node in self._graph.nodes():
-            known = [self._known_labels(one) for one in node.inputs]
-            if node in self.fused or node.op in VIEWS or all(labels is None for labels in known):
-                continue
-            try:
-                if is_elementwise(node):
-                    labels = self._completed(node, [one for one in known if one is not None])
-                    self.fused[node] = Fused(self._elementwise(node, labels), labels)
-                elif node.op in REDUCTIONS and kind_of(node) == "f":
-                    self.fused[node] = self._reduction(node, self._completed(node.inputs[0], [known[0] or ()]))
-                elif is_product(node) and self._whole_rows and WIDTH not in self.sizes:
-                    self.fused[node] = self._second_product(node, known)
-            except DoesNotFit:
-                continue
-
-    def _reduction(self, node: Node, labels: Labels) -> Fused:
-        tile, axes = self._pull(node.inputs[0], labels), node.params["axes"]
-        reduced = {labels[axis] for axis in axes} - {None}
-        if reduced:
-            if not self._whole_rows or not reduced <= tile.axes & {COLUMNS, WIDTH}:
+    def _reduction(self, node: Node, operand_labels: Labels) -> Fused:
+        tile = self._tile_for(node.inputs[0], operand_labels)
+        axes = node.params["axes"]
+        reduced = {label for axis, label in enumerate(operand_labels) if label and axis in axes}
+        if reduced:  # Otherwise it only drops axes of length 1.
+            is_along_rows = reduced <= (tile.axes & {COLUMNS, WIDTH})
+            if not self._whole_rows or not is_along_rows:
                 raise DoesNotFit
-            tile = self._tiles.make(node.op, [tile], "f", axes=tile.axes - reduced)
-        return Fused(tile, tuple(label for axis, label in enumerate(labels) if axis not in axes))
+            tile = self._tiles.make(node.op, [tile], ValueKind.FLOAT, axes=tile.axes - reduced)
+        return Fused(tile, tuple(label for axis, label in enumerate(operand_labels) if axis not in axes))
 
-    def _second_product(self, node: Node, known: list[Labels | None]) -> Fused:
-        """The rows, times an array that stays in VMEM whole."""
-        side = int(known[0] is None)
-        own, (contracted, batches) = (
-            self._completed(node.inputs[side], [known[side] or ()]),
-            node.params["dimension_numbers"],
-        )
-        other, free = node.inputs[1 - side], _free_axes(node, 1 - side)
-        shared = tuple(own[axis] for axis in batches[side])
-        if own[contracted[side][0]] != COLUMNS or ROWS in shared or len(free) != 1:
+    def _second_product(self, node: Node, input_labels: list[Labels | None]) -> Fused:
+        """Fuse a product of the region's rows with a matrix that stays in VMEM whole, such as attention's values."""
+        rows_side = 0 if input_labels[0] is not None else 1
+        matrix_side = 1 - rows_side
+        rows, matrix = node.inputs[rows_side], node.inputs[matrix_side]
+        row_labels = self._complete_labels(rows, [input_labels[rows_side]])
+        contracted, batches = node.params["dimension_numbers"]
+        batch_labels = tuple(row_labels[axis] for axis in batches[rows_side])
+        matrix_axes = free_axes(node, matrix_side)
+        contracts_columns = row_labels[contracted[rows_side][0]] == COLUMNS
+        if not contracts_columns or ROWS in batch_labels or len(matrix_axes) != 1:
             raise DoesNotFit
-        if not 1 < (width := other.shape[free[0]]).full <= _WIDEST_SECOND_PRODUCT:
+        width = matrix.shape[matrix_axes[0]]
+        if not 1 < width.full <= _WIDEST_SECOND_PRODUCT:
             raise DoesNotFit
-        kept = tuple(own[axis] for axis in _free_axes(node, side))
-        labels = (*shared, WIDTH, *kept) if side else (*shared, *kept, WIDTH)
-        left, right = (
-            self._pull(node.inputs[side], own),
-            self._factor(other, _operand_labels(node, labels, COLUMNS)[1 - side]),
-        )
+
+        free_labels = tuple(row_labels[axis] for axis in free_axes(node, rows_side))
+        labels = (*batch_labels, *free_labels, WIDTH) if rows_side == 0 else (*batch_labels, WIDTH, *free_labels)
+        left = self._tile_for(rows, row_labels)
+        right = self._factor(matrix, _operand_labels(node, labels, COLUMNS)[matrix_side])
         if COLUMNS not in left.axes or right.op != "load":
             raise DoesNotFit
         self.sizes[WIDTH] = width
-        detail = _product_detail(node, left, right, False)
-        return Fused(self._tiles.make("second product", (left, right), "f", detail, {ROWS, WIDTH}), labels)
+        detail = _describe_product(node, left, right, right_is_transposed=False)
+        return Fused(self._tiles.make("second product", (left, right), ValueKind.FLOAT, detail, {ROWS, WIDTH}), labels)
 
-    def _choose_outputs(self, kept: list[Node]) -> list[Node]:
-        """The fused nodes that the rest of the graph reads, but for those that XLA derives more cheaply itself."""
+    # The outputs
+
+    def _choose_outputs(self, products: list[Node]) -> list[Node]:
+        """Return the fused nodes that the rest of the graph reads, once those that XLA does better are left to it."""
         inside = set(self.fused)
-
-        def reached(roots: list[Node]) -> list[Node]:
-            return [
-                one for one in ancestors(roots, lambda node: () if node in inside else node.inputs) if one in inside
-            ]
-
         while True:
-            outputs = reached(self._graph.outputs)
-            for node in reversed(outputs):
-                is_widening = node.op == "convert_element_type" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-                is_derived = is_elementwise(node) and set(reached(node.inputs)) <= set(outputs) and len(outputs) > 1
-                is_thin = self.fused[node].tile.axes < {
-                    one for one in self.fused[node].labels if one and not one.is_batch
-                }
-                if node not in kept and (node.dtype == bool or is_widening or is_derived or is_thin):
-                    inside.remove(node)
-                    break
-            else:
+            outputs = _first_inside(self._graph.outputs, inside)
+            optional = [node for node in reversed(outputs) if node not in products]
+            worse = next((node for node in optional if self._is_better_outside(node, outputs, inside)), None)
+            if worse is None:
                 return outputs
+            inside.remove(worse)
 
-    def tiles(self) -> list[Tile]:
-        return ancestors([self.fused[node].tile for node in self.outputs])
-
-
-def _is_before(first: Axis, second: Axis, labels: Labels) -> bool:
-    return labels.index(first) < labels.index(second)
-
-
-def _product_detail(node: Node, left: Tile, right: Tile, right_is_transposed: bool) -> Product:
-    """An array that the reference widens only for the product is multiplied as it is, which gives the same."""
-    tiles = zip((left, right), [one.dtype for one in node.inputs], strict=True)
-    dtypes = [
-        min(tile.detail.node.dtype, own, key=lambda one: one.itemsize) if tile.op == "load" else own
-        for tile, own in tiles
-    ]
-    dtype = np.dtype(jnp.promote_types(*dtypes))
-    is_default = node.params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
-    return Product(dtype, dtype == np.float32 and not is_default, right_is_transposed)
+    def _is_better_outside(self, node: Node, outputs: list[Node], inside: set[Node]) -> bool:
+        if node.dtype == bool:  # Mosaic writes no booleans.
+            return True
+        is_widening = node.op == "convert_element_type" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+        needs_only_outputs = set(_first_inside(node.inputs, inside)) <= set(outputs)
+        follows_from_other_outputs = is_elementwise(node) and len(outputs) > 1 and needs_only_outputs
+        is_broadcast = self.fused[node].tile.axes < views.block_axes(self.fused[node].labels)
+        return is_widening or follows_from_other_outputs or is_broadcast
 
 
-def _labels(node: Node, rows: int | None, columns: int) -> Labels:
-    batches = (Axis(f"b{count if count > 1 else ''}") for count in range(1, len(node.shape) + 1))
-    named = {rows: ROWS, columns: COLUMNS}
-    return tuple(None if size == ONE else named.get(axis) or next(batches) for axis, size in enumerate(node.shape))
+def _first_inside(roots: list[Node], inside: set[Node]) -> list[Node]:
+    """Return the nodes of `inside` that one meets first on going back from `roots`."""
+    visited = ancestors(roots, lambda node: () if node in inside else node.inputs)
+    return [node for node in visited if node in inside]
 
 
 def _label_array(node: Node) -> Labels:
-    long = [axis for axis, size in enumerate(node.shape) if size != ONE]
-    if not long:
+    """Label an anchor that is no product. Its last two long axes are the rows and the columns."""
+    if not node.long_axes:
         raise DoesNotFit
-    return _labels(node, long[-2] if len(long) > 1 else None, long[-1])
+    *others, columns = node.long_axes
+    return _label_axes(node, others[-1] if others else None, columns)
+
+
+def _label_axes(node: Node, rows: int | None, columns: int) -> Labels:
+    """Label the given axes, and make every other long axis a batch."""
+    labels = {rows: ROWS, columns: COLUMNS}
+    batches = [axis for axis in node.long_axes if axis not in labels]
+    for number, axis in enumerate(batches, 1):
+        labels[axis] = Axis("b" if number == 1 else f"b{number}")
+    return tuple(labels.get(axis) for axis in range(len(node.shape)))
+
+
+def _operand_labels(product: Node, labels: Labels, contracted_label: Axis) -> list[Labels]:
+    """Label both operands from the result, whose axes are the batches, the left's free ones and the right's."""
+    contracted, batches = product.params["dimension_numbers"]
+    free_labels = iter(labels[len(batches[0]) :])
+    both = []
+    for side, operand in enumerate(product.inputs):
+        by_axis = dict(zip(batches[side], labels, strict=False))
+        by_axis[contracted[side][0]] = contracted_label
+        by_axis |= {axis: next(free_labels) for axis in free_axes(product, side)}
+        both.append(views.fitted(tuple(by_axis[axis] for axis in range(len(operand.shape))), operand))
+    return both
+
+
+def _describe_product(node: Node, left: Tile, right: Tile, *, right_is_transposed: bool) -> Product:
+    dtypes = []
+    for tile, operand in zip((left, right), node.inputs, strict=True):
+        # An array that the reference widens only for the product is multiplied as it is, which gives the same.
+        stored = tile.detail.node.dtype if tile.op == "load" else operand.dtype
+        dtypes.append(stored if stored.itemsize <= operand.dtype.itemsize else operand.dtype)
+    dtype = np.dtype(jnp.promote_types(*dtypes))
+    is_default_precision = node.params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
+    is_exact = dtype == np.float32 and not is_default_precision
+    return Product(dtype, is_exact, right_is_transposed)

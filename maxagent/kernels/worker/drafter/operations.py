@@ -1,7 +1,9 @@
 """The elementwise operations that a kernel can hold, as Python. Each row compiles with Mosaic for float32."""
 
+# The functions of `jax.nn` that read better by name than as the operations inside them.
 LIBRARY_FUNCTIONS = ("relu", "silu", "softplus")
 
+# For each primitive, its text. `{0}` is its first operand.
 ELEMENTWISE = {
     "add": "{0} + {1}",
     "add_any": "{0} + {1}",
@@ -36,10 +38,11 @@ ELEMENTWISE = {
     },
     **{name: f"jax.nn.{name}({{0}})" for name in LIBRARY_FUNCTIONS},
 }
+# For each primitive, the method of an array.
 REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
 
 
 def elementwise(op: str, operands: list[str], *, is_float: bool, y: int | None = None) -> str:
-    """`y` is the exponent of `integer_pow`."""
+    """Write an operation on the given expressions. `y` is the exponent of `integer_pow`."""
     form = "lax.div({0}, {1})" if op == "div" and not is_float else ELEMENTWISE[op]
     return form.format(*(f"({operand})" for operand in operands), y=f"({y})")

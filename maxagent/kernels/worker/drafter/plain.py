@@ -11,191 +11,243 @@ from jax.extend.core import primitives
 
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph, Node
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, REDUCTIONS, elementwise
-from maxagent.kernels.worker.drafter.sizes import ONE, Size, Unexplained, formula, literal
+from maxagent.kernels.worker.drafter.reading import read_graph
+from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula, literal
+from maxagent.kernels.worker.drafter.views import is_plain_reshape
 from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple
 
-_MOST_CONSTANT_ELEMENTS = 4096
+_MAX_CONSTANT_ELEMENTS = 4096
 
 
 def dtype_name(dtype: Any) -> str:
     return f"jnp.{np.dtype(dtype).name}"
 
 
+def write_function_body(jaxpr: Any, arguments: list[str], names: Names) -> list[str]:
+    """Write a jaxpr as the lines of a plain JAX function, whose parameters are `arguments`. Raises `CannotDraft`."""
+    body = _InputShapesWriter(read_graph([jaxpr]), arguments, names)
+    returned = body.results[0] if len(body.results) == 1 else as_tuple(body.results)
+    return [*body.lines, f"return {returned}"]
+
+
 class PlainWriter:
-    """`arguments` name the graph's inputs, and `sizes` the sizes that are in scope."""
+    """Writes a graph as it is constructed. Afterwards, `lines` are the statements and `results` the outputs' texts.
+
+    `arguments` name the graph's inputs, and `sizes` the sizes that are in scope.
+    """
 
     def __init__(self, graph: Graph, arguments: list[str], sizes: dict[Size, str], names: Names) -> None:
-        self._body, self._sizes = Statements(names), sizes
+        self._body = Statements(names)
+        self._sizes = sizes
         self._texts = dict(zip(graph.inputs, arguments, strict=True))
-        self._results: dict[Node, list[str]] = {}
+        self._result_names: dict[Node, list[str]] = {}  # For the operations with several results.
         nodes = graph.nodes()
         uses = collections.Counter([*graph.outputs, *(source for node in nodes for source in node.inputs)])
         for node in nodes:
             if node.op == "result":
-                self._texts[node] = self._results[node.inputs[0]][node.params["index"]]
+                self._texts[node] = self._result_names[node.inputs[0]][node.params["index"]]
             elif node.dtype is None:
                 self._write_call(node)
             elif node.op not in ("input", "literal"):
                 self._texts[node] = self._body.keep(self._expression(node), node.op, uses[node])
-        self.lines, self.results = self._body.lines, [self._typed(output) for output in graph.outputs]
+        self.lines = self._body.lines
+        self.results = [self._typed(output) for output in graph.outputs]
 
     def _write_call(self, node: Node) -> None:
+        """Write an operation with several results, and unpack them."""
         expression = self._expression(node)
-        targets = [self._body.names.fresh(node.params.get("noun", node.op)) for _ in range(node.params["results"])]
-        is_bare = node.op == "kernel" and len(targets) == 1
-        self._body.lines.append(f"{targets[0] if is_bare else as_tuple(targets)} = {expression}")
-        self._results[node] = targets
+        hint = node.params.get("noun", node.op)
+        targets = [self._body.names.fresh(hint) for _ in range(node.params["results"])]
+        returns_bare_array = node.op == "kernel" and len(targets) == 1
+        self._body.lines.append(f"{targets[0] if returns_bare_array else as_tuple(targets)} = {expression}")
+        self._result_names[node] = targets
 
     def _size(self, size: Size) -> str:
+        """Write a size in terms of the named ones, or failing that, of the shapes of the arrays that have names."""
         try:
             return formula(size, self._sizes)
         except Unexplained:
-            named = ((node, text) for node, text in self._texts.items() if text.isidentifier())
-            axes = {one: f"{text}.shape[{axis}]" for node, text in named for axis, one in enumerate(node.shape)}
-            return formula(size, {**axes, **self._sizes})
+            lengths = {
+                length: f"{text}.shape[{axis}]"
+                for node, text in self._texts.items()
+                if text.isidentifier()
+                for axis, length in enumerate(node.shape)
+            }
+            return formula(size, {**lengths, **self._sizes})
 
     def _shape(self, node: Node) -> str:
         return as_tuple(map(self._size, node.shape))
 
     def _typed(self, node: Node) -> str:
+        """Write a node that is already computed. A literal gets its dtype."""
         if node.op != "literal":
             return self._texts[node]
         return f"{dtype_name(node.dtype)}({self._size(node.params['value'])})"
 
-    def _operand(self, node: Node, beside: list[Node]) -> str:
-        """A Python number takes its type from an array beside it."""
-        if node.op == "literal" and any(one.op != "literal" and one.dtype == node.dtype for one in beside):
-            return self._size(node.params["value"])
-        return self._typed(node)
-
     def _expression(self, node: Node) -> str:
-        op, params, operands = node.op, node.params, [self._typed(one) for one in node.inputs]
-        if op in ELEMENTWISE and op != "erfc" and (op != "select_n" or node.inputs[0].dtype == bool):
-            beside = node.inputs[op == "select_n" :]
-            operands = [self._operand(one, beside) for one in node.inputs]
-            return elementwise(op, operands, is_float=node.dtype.kind not in "iu", y=params.get("y"))
+        op, params = node.op, node.params
+        operands = [self._typed(source) for source in node.inputs]
+        if _is_written_from_the_table(node):
+            return self._elementwise(node)
         if op in REDUCTIONS and node.is_float:
             axes = params["axes"]
             return f"({operands[0]}).{REDUCTIONS[op]}(axis={axes[0] if len(axes) == 1 else axes})"
+        if is_plain_reshape(node):
+            lengths = self._shape(node)[1:-1].rstrip(",")
+            return f"({operands[0]}).reshape({lengths or '()'})"
         match op:
             case "kernel":
                 return f"{params['name']}({', '.join(operands)})"
             case "constant":
-                return self._constant(params["value"])
+                return _write_constant(params["value"])
             case "convert_element_type":
                 return f"({operands[0]}).astype({dtype_name(node.dtype)})"
-            case "reshape" | "squeeze" if params.get("dimensions") is None or op == "squeeze":
-                return f"({operands[0]}).reshape({self._shape(node)[1:-1].rstrip(',') or '()'})"
+            case "transpose" if len(params["permutation"]) == 2:
+                return f"({operands[0]}).T"
             case "transpose":
-                permutation = params["permutation"]
-                return f"({operands[0]}).{'T' if len(permutation) == 2 else f'transpose{permutation}'}"
+                return f"({operands[0]}).transpose{params['permutation']}"
             case "broadcast_in_dim":
                 return self._broadcast(node, operands[0])
             case "iota":
                 return f"lax.broadcasted_iota({dtype_name(node.dtype)}, {self._shape(node)}, {params['dimension']})"
             case "concatenate":
                 return f"jnp.concatenate([{', '.join(operands)}], axis={params['dimension']})"
-            case "scan" | "while" | "cond":
-                return self._control_flow(node, operands)
-        return self._by_primitive(node, operands)
+            case "cond":
+                branches = ", ".join(self._define_function(branch, "branch") for branch in params["branches"])
+                return f"lax.switch({operands[0]}, [{branches}], {', '.join(operands[1:])})"
+            case "while":
+                return self._while(node, operands)
+            case "scan":
+                return self._scan(node, operands)
+        return self._any_primitive(node, operands)
 
-    def _constant(self, array: np.ndarray) -> str:
-        if array.size > _MOST_CONSTANT_ELEMENTS:
-            raise CannotDraft(f"it holds a constant of {array.size} elements; pass that as an input")
-        items = ", ".join(literal(one.item()) for one in array.reshape(-1))
-        return f"jnp.array([{items}], {dtype_name(array.dtype)}).reshape({array.shape})"
+    def _elementwise(self, node: Node) -> str:
+        values = node.inputs[1:] if node.op == "select_n" else node.inputs
+        array_dtypes = [value.dtype for value in values if value.op != "literal"]
+
+        def operand(source: Node) -> str:
+            # A Python number takes its type from an array beside it.
+            can_be_bare = source.op == "literal" and source.dtype in array_dtypes
+            return self._size(source.params["value"]) if can_be_bare else self._typed(source)
+
+        operands = [operand(source) for source in node.inputs]
+        return elementwise(node.op, operands, is_float=node.dtype.kind not in "iu", y=node.params.get("y"))
 
     def _broadcast(self, node: Node, operand: str) -> str:
-        source, kept = node.inputs[0], node.params["broadcast_dimensions"]
+        source, kept_axes = node.inputs[0], node.params["broadcast_dimensions"]
         if source.op == "literal":
             return f"jnp.full({self._shape(node)}, {self._size(source.params['value'])}, {dtype_name(node.dtype)})"
-        index = ", ".join(":" if axis in kept else "None" for axis in range(len(node.shape)))
-        expanded = f"({operand})[{index}]" if len(kept) < len(node.shape) else operand
-        grows = [one for one in source.shape if one != ONE] != [one for one in node.shape if one != ONE]
-        return f"jnp.broadcast_to({expanded}, {self._shape(node)})" if grows else expanded
+        if len(kept_axes) < len(node.shape):
+            index = ", ".join(":" if axis in kept_axes else "None" for axis in range(len(node.shape)))
+            operand = f"({operand})[{index}]"
+        only_adds_axes = source.long_sizes == node.long_sizes
+        return operand if only_adds_axes else f"jnp.broadcast_to({operand}, {self._shape(node)})"
 
-    def _by_primitive(self, node: Node, operands: list[str]) -> str:
+    def _any_primitive(self, node: Node, operands: list[str]) -> str:
+        """Call the function of `lax` that has the primitive's name and parameters, or else bind the primitive."""
         name = node.op.replace("-", "_")
         params = {key: value for key, value in node.params.items() if key != "results"}
-        try:
-            signature = inspect.signature(getattr(lax, name))
-            signature.bind(*operands, **params)
-        except (AttributeError, TypeError):
-            if not hasattr(primitives, f"{name}_p") and not hasattr(lax, f"{name}_p"):
-                raise CannotDraft(f"it uses `{node.op}`, which the drafter cannot write") from None
-            function = f"{'lax' if hasattr(lax, f'{name}_p') else 'primitives'}.{name}_p.bind"
-        else:
-            defaults = {key: parameter.default for key, parameter in signature.parameters.items()}
+        defaults = _defaults_of_lax_function(name, operands, params)
+        if defaults is not None:
             function = f"lax.{name}"
             params = {key: value for key, value in params.items() if repr(value) != repr(defaults.get(key, ...))}
-            if node.op == "sort" or node.op == "optimization_barrier":
+            if node.op in ("sort", "optimization_barrier"):
                 operands = [as_tuple(operands)]
-        keywords = [f"{key}={self._value(value, node.op)}" for key, value in params.items()]
+        elif hasattr(lax, f"{name}_p"):
+            function = f"lax.{name}_p.bind"
+        elif hasattr(primitives, f"{name}_p"):
+            function = f"primitives.{name}_p.bind"
+        else:
+            raise CannotDraft(f"it uses `{node.op}`, which the drafter cannot write")
+        keywords = [f"{key}={self._parameter(value, node.op)}" for key, value in params.items()]
         return f"{function}({', '.join([*operands, *keywords])})"
 
-    def _value(self, value: Any, op: str) -> str:
-        kind = type(value).__name__
+    def _parameter(self, value: Any, op: str) -> str:
+        """Write the value of a parameter of the primitive `op`."""
+        class_name = type(value).__name__
         if isinstance(value, Size):
             return self._size(value)
-        if isinstance(value, enum.Enum) and hasattr(lax, kind):
-            return f"lax.{kind}.{value.name}"
+        if isinstance(value, enum.Enum) and hasattr(lax, class_name):
+            return f"lax.{class_name}.{value.name}"
         if isinstance(value, np.dtype):
             return f"jnp.dtype({value.name!r})"
         if isinstance(value, tuple):
-            items = as_tuple(self._value(one, op) for one in value)
-            return f"lax.{kind}{items}" if hasattr(lax, kind) else items
+            items = as_tuple(self._parameter(item, op) for item in value)
+            return f"lax.{class_name}{items}" if hasattr(lax, class_name) else items
         if isinstance(value, int | float | str | np.generic | None):
             return literal(value.item() if isinstance(value, np.generic) else value)
-        raise CannotDraft(f"it uses `{op}` with a {kind}, which the drafter cannot write")
+        raise CannotDraft(f"it uses `{op}` with a {class_name}, which the drafter cannot write")
 
-    def _function(self, graph: Graph, hint: str) -> str:
-        """Define it, and give its name. It returns a tuple."""
+    def _define_function(self, graph: Graph, hint: str) -> str:
+        """Write a graph as a local function that returns a tuple, and return its name."""
         names = self._body.names
-        name, arguments = names.fresh(hint), [names.fresh("operand") for _ in graph.inputs]
+        name = names.fresh(hint)
+        arguments = [names.fresh("operand") for _ in graph.inputs]
         inner = PlainWriter(graph, arguments, self._sizes, names)
         body = [*inner.lines, f"return {as_tuple(inner.results)}"]
-        self._body.lines += ["", f"def {name}({', '.join(arguments)}):", *(line and f"    {line}" for line in body), ""]
+        indented = [f"    {line}" if line else "" for line in body]
+        self._body.lines += ["", f"def {name}({', '.join(arguments)}):", *indented, ""]
         return name
 
-    def _control_flow(self, node: Node, operands: list[str]) -> str:
+    def _while(self, node: Node, operands: list[str]) -> str:
+        cond_end = node.params["cond_nconsts"]
+        body_end = cond_end + node.params["body_nconsts"]
+        cond = self._define_function(node.params["cond_jaxpr"], "goes_on")
+        body = self._define_function(node.params["body_jaxpr"], "turn")
+        cond_call = f"{cond}({', '.join([*operands[:cond_end], '*state'])})[0]"
+        body_call = f"{body}({', '.join([*operands[cond_end:body_end], '*state'])})"
+        return f"lax.while_loop(lambda state: {cond_call}, lambda state: {body_call}, {as_tuple(operands[body_end:])})"
+
+    def _scan(self, node: Node, operands: list[str]) -> str:
         params = node.params
-        if node.op == "cond":
-            branches = ", ".join(self._function(branch, "branch") for branch in params["branches"])
-            return f"lax.switch({operands[0]}, [{branches}], {', '.join(operands[1:])})"
-        if node.op == "while":
-            tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            test, body = self._function(params["cond_jaxpr"], "goes_on"), self._function(params["body_jaxpr"], "turn")
-            return (
-                f"lax.while_loop(lambda state: {test}({', '.join([*operands[:tested], '*state'])})[0], "
-                f"lambda state: {body}({', '.join([*operands[tested:fixed], '*state'])}), {as_tuple(operands[fixed:])})"
-            )
-        fixed, carried = params["num_consts"], params["num_carry"]
-        body, step = self._function(params["jaxpr"], "turn"), self._body.names.fresh("step")
+        const_count, carry_count = params["num_consts"], params["num_carry"]
+        carry_end = const_count + carry_count
+        body = self._define_function(params["jaxpr"], "turn")
+        step = self._body.names.fresh("step")
         self._body.lines += [
             f"def {step}(carry, items):",
-            f"    results = {body}({', '.join([*operands[:fixed], '*carry', '*items'])})",
-            f"    return results[:{carried}], results[{carried}:]",
+            f"    results = {body}({', '.join([*operands[:const_count], '*carry', '*items'])})",
+            f"    return results[:{carry_count}], results[{carry_count}:]",
             "",
         ]
-        carry, items = as_tuple(operands[fixed : fixed + carried]), as_tuple(operands[fixed + carried :])
-        options = f"length={self._value(params['length'], 'scan')}, reverse={params['reverse']}"
+        carry, items = as_tuple(operands[const_count:carry_end]), as_tuple(operands[carry_end:])
+        options = f"length={self._parameter(params['length'], 'scan')}, reverse={params['reverse']}"
         return f"jax.tree.leaves(lax.scan({step}, {carry}, {items}, {options}))"
 
 
-class _Writer(PlainWriter):
-    """Lengths that an input has are read from it, so that the judge can make the workload smaller."""
+class _InputShapesWriter(PlainWriter):
+    """A writer for a single trace. It reads each length that an input has from that input, so the code can shrink."""
 
     def __init__(self, graph: Graph, arguments: list[str], names: Names) -> None:
-        inputs = zip(graph.inputs, arguments, strict=True)
-        axes = [(size, f"{name}.shape[{axis}]") for node, name in inputs for axis, size in enumerate(node.shape)]
-        self._axes = {size: text for size, text in reversed(axes) if size.full > 1}
+        self._input_lengths: dict[Size, str] = {}
+        for node, name in zip(graph.inputs, arguments, strict=True):
+            for axis, size in enumerate(node.shape):
+                if size.full > 1:
+                    self._input_lengths.setdefault(size, f"{name}.shape[{axis}]")
         super().__init__(graph, arguments, {}, names)
 
     def _shape(self, node: Node) -> str:
-        return as_tuple(self._axes.get(size) or self._size(size) for size in node.shape)
+        return as_tuple(self._input_lengths.get(size) or self._size(size) for size in node.shape)
 
 
-def write_function_body(jaxpr: Any, arguments: list[str], names: Names) -> list[str]:
-    """Write a jaxpr as the lines of a plain JAX function, whose parameters are `arguments`. Raises `CannotDraft`."""
-    body = _Writer(Graph.of([jaxpr]), arguments, names)
-    return [*body.lines, f"return {body.results[0] if len(body.results) == 1 else as_tuple(body.results)}"]
+def _is_written_from_the_table(node: Node) -> bool:
+    if node.op == "select_n":
+        return bool(node.inputs[0].dtype == bool)
+    return node.op in ELEMENTWISE and node.op != "erfc"  # The table's `1 - erf` is less precise than XLA's own.
+
+
+def _write_constant(array: np.ndarray) -> str:
+    if array.size > _MAX_CONSTANT_ELEMENTS:
+        raise CannotDraft(f"it holds a constant of {array.size} elements; pass that as an input")
+    items = ", ".join(literal(element.item()) for element in array.reshape(-1))
+    return f"jnp.array([{items}], {dtype_name(array.dtype)}).reshape({array.shape})"
+
+
+def _defaults_of_lax_function(name: str, operands: list[str], params: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the default arguments of a function of `lax`, or None if there is none that takes these arguments."""
+    try:
+        signature = inspect.signature(getattr(lax, name))
+        signature.bind(*operands, **params)
+    except (AttributeError, TypeError):
+        return None
+    return {key: parameter.default for key, parameter in signature.parameters.items()}

@@ -1,72 +1,81 @@
 """Choosing which parts of a graph become kernels."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region, is_elementwise, is_product, kind_of
-from maxagent.kernels.worker.drafter.graph import Graph, Node
+from maxagent.kernels.worker.drafter.graph import Graph, Node, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.sizes import ONE
+from maxagent.kernels.worker.drafter.tiles import ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
 
-# In elements: what leaves room in VMEM for a block of such rows, and for the array that multiplies them.
-_LONGEST_ROW, _LARGEST_RESIDENT = 2**15, 2**22
-_LEAST_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
-_MOST_KERNELS = 12
+# In elements, what leaves room in VMEM for a block of whole rows, and for the matrix that multiplies them.
+_LONGEST_ROW = 2**15
+_LARGEST_RESIDENT_MATRIX = 2**22
+_MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
+_MAX_KERNELS = 12
 
 
-def fuse(graph: Graph, hints: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
-    """Put kernels into `graph`: around its products, or if it has none, around its passes over memory."""
-    return _around(graph, hints, _products, whole_rows) or _around(graph, hints, _passes, True)
+def fuse(graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
+    """Put kernels into `graph`: around its products, or if it has none, around its passes over memory.
+
+    `whole_rows` allows a product's kernel to gather whole rows, so that it can take in what reduces them.
+    """
+    kernels = _fuse_around(graph, _product_anchors(graph), input_names, whole_rows=whole_rows)
+    return kernels or _fuse_around(graph, _rowwise_anchors(graph), input_names, whole_rows=True)
 
 
-def _around(
-    graph: Graph, hints: Mapping[Node, str], anchors: Callable[[Graph], list[Node]], whole_rows: bool
+def _fuse_around(
+    graph: Graph, anchors: list[Node], input_names: Mapping[Node, str], *, whole_rows: bool
 ) -> list[Kernel]:
     kernels: list[Kernel] = []
-    pending = anchors(graph)
-    while pending and len(kernels) < _MOST_KERNELS:
+    while anchors and len(kernels) < _MAX_KERNELS:
         with contextlib.suppress(DoesNotFit):
-            kernel = _kernel_at(graph, pending[0], hints, whole_rows)
+            kernel = _kernel_at(graph, anchors[0], input_names, whole_rows)
             graph.replace(kernel.replacements())
             kernels.append(kernel)
-        remaining = set(graph.nodes())
-        pending = [node for node in pending[1:] if node in remaining]
+        remaining = set(graph.nodes())  # The kernel may have taken in later anchors.
+        anchors = [node for node in anchors[1:] if node in remaining]
     return kernels
 
 
-def _kernel_at(graph: Graph, anchor: Node, hints: Mapping[Node, str], whole_rows: bool) -> Kernel:
-    region = Region(graph, anchor, whole_rows=True)
-    kernel, columns = Kernel(region, hints), region.sizes[COLUMNS].full
-    fits = columns <= _LONGEST_ROW and columns * region.sizes.get(WIDTH, ONE).full <= _LARGEST_RESIDENT
-    if kernel.has_whole_rows and kernel.kind != "attention" and not (whole_rows and fits):
-        region = Region(graph, anchor, whole_rows=False)
-        kernel = Kernel(region, hints)
-    if not region.outputs or all(tile.op == "load" for tile in region.tiles()) or not kernel.call.inputs:
+def _kernel_at(graph: Graph, anchor: Node, input_names: Mapping[Node, str], whole_rows: bool) -> Kernel:
+    kernel = Kernel(Region(graph, anchor, whole_rows=True), input_names)
+    holds_whole_rows = kernel.has_whole_rows and kernel.kind != "attention"  # Attention keeps a running softmax.
+    if holds_whole_rows and not (whole_rows and _whole_rows_fit(kernel.region)):
+        kernel = Kernel(Region(graph, anchor, whole_rows=False), input_names)
+    computes_something = any(tile.op != "load" for tile in kernel.region.tiles())
+    if not computes_something or not kernel.loads:
         raise DoesNotFit
     return kernel
 
 
-def _worthwhile(weights: dict[Node, int]) -> list[Node]:
-    return [node for node, weight in weights.items() if weight >= _LEAST_SHARE * max(weights.values())]
+def _whole_rows_fit(region: Region) -> bool:
+    columns, width = region.sizes[COLUMNS].full, region.sizes.get(WIDTH, ONE).full
+    return bool(columns <= _LONGEST_ROW and columns * width <= _LARGEST_RESIDENT_MATRIX)
 
 
-def _products(graph: Graph) -> list[Node]:
-    def flops(product: Node) -> int:
-        return product.elements * int(product.inputs[0].shape[product.params["dimension_numbers"][0][0][0]].full)
-
-    return _worthwhile({node: flops(node) for node in graph.nodes() if is_product(node)})
+def _product_anchors(graph: Graph) -> list[Node]:
+    products = filter(is_product, graph.nodes())
+    return _worthwhile({product: product.elements * int(depth_of(product).full) for product in products})
 
 
-def _passes(graph: Graph) -> list[Node]:
-    """What is reduced along its last axis, and then the ends of elementwise chains."""
+def _rowwise_anchors(graph: Graph) -> list[Node]:
+    """Return the arrays that are reduced along their last axis, and then the ends of elementwise chains."""
     nodes, consumers = graph.nodes(), graph.consumers()
     reduced = [node.inputs[0] for node in nodes if node.op in REDUCTIONS and _is_along_rows(node)]
-    ends = [node for node in nodes if is_elementwise(node) and not any(map(is_elementwise, consumers[node]))]
-    return _worthwhile({node: node.elements for node in (*reduced, *ends) if kind_of(node) == "f"})
+    chain_ends = [node for node in nodes if is_elementwise(node) and not any(map(is_elementwise, consumers[node]))]
+    return _worthwhile({node: node.elements for node in (*reduced, *chain_ends) if kind_of(node) is ValueKind.FLOAT})
+
+
+def _worthwhile(costs: dict[Node, int]) -> list[Node]:
+    return [node for node, cost in costs.items() if cost >= _MIN_SHARE * max(costs.values())]
 
 
 def _is_along_rows(reduction: Node) -> bool:
-    long = [axis for axis, size in enumerate(reduction.inputs[0].shape) if size != ONE]
-    return bool(long) and set(reduction.params["axes"]) & set(long) == {long[-1]}
+    """Whether the last long axis is reduced, and no other."""
+    long_axes = reduction.inputs[0].long_axes
+    reduced = [axis for axis in long_axes if axis in reduction.params["axes"]]
+    return bool(long_axes) and reduced == long_axes[-1:]

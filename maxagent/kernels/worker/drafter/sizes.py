@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _ROUNDING = 2**-7  # A scale such as `width**-0.5` may have been rounded to bfloat16.
+_POWERS = 1, -1, -0.5, 0.5  # Those of a size that a float may be proportional to.
+_MAX_NAMES_IN_TRIPLES = 12
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Size:
     @classmethod
     def of(cls, values: Iterable[Any]) -> "Size":
         listed = tuple(values)
-        return cls(listed[:1] if len(set(map(repr, listed))) == 1 else listed)
+        is_fixed = len(set(map(repr, listed))) == 1  # By `repr`, since NaN does not equal itself.
+        return cls(listed[:1] if is_fixed else listed)
 
     @classmethod
     def product(cls, sizes: Iterable["Size"]) -> "Size":
@@ -30,6 +33,7 @@ class Size:
 
     @property
     def full(self) -> Any:
+        """Its value at the full shape."""
         return self.values[0]
 
     @property
@@ -41,7 +45,10 @@ ONE = Size((1,))
 
 
 class Unexplained(Exception):
-    """No formula covers the traces numbered `traces`. A draft must do without them, and so refuses their shapes."""
+    """Something differs between the traces, and no formula says how. `values` has its value in each.
+
+    `traces` numbers those that differ from the first. A draft must do without them, and so refuses their shapes.
+    """
 
     def __init__(self, values: Iterable[Any]) -> None:
         first, *others = values
@@ -49,65 +56,89 @@ class Unexplained(Exception):
 
 
 def literal(value: Any) -> str:
+    """Write a Python value as source."""
     if isinstance(value, float) and not math.isfinite(value):
         return {"inf": "jnp.inf", "-inf": "-jnp.inf", "nan": "jnp.nan"}[repr(value)]
     return repr(value)
 
 
+class _Term(NamedTuple):
+    """An expression in the named sizes, with its value in each trace."""
+
+    text: str
+    values: np.ndarray
+
+
 def formula(size: Size, names: Mapping[Size, str]) -> str:
-    """Python for `size`, in terms of the sizes that have `names`."""
+    """Write an expression for `size` in terms of the sizes that have `names`, or raise `Unexplained`."""
     if size.is_fixed:
         return literal(size.full)
-    wanted, terms = np.array(size.values, float), list(_terms(names))
+    wanted = np.array(size.values, float)
+    terms = list(_terms(names))
+    fits = []
     if (wanted == wanted.round()).all():
-        for fit in (_same, _multiple, _shifted):
-            for text, values in terms:
-                if found := fit(wanted, text, values):
-                    return found
-    for (text, values), power in itertools.product(terms if isinstance(size.full, float) else (), (1, -1, -0.5, 0.5)):
-        factors = wanted / values**power
-        if np.allclose(factors, factors[0], rtol=_ROUNDING, atol=0):
-            factor = "" if abs(factors[0] - 1) < _ROUNDING else f"{factors[0]:.7g} * "
-            return f"{factor}({text})" + f" ** {power}" * (power != 1)
+        fits += [_fit_equal, _fit_multiple, _fit_shifted]
+    if isinstance(size.full, float):
+        fits.append(_fit_power)
+    for fit in fits:
+        for term in terms:
+            if text := fit(wanted, term):
+                return text
     raise Unexplained(size.values)
 
 
-def _terms(names: Mapping[Size, str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Simplest first."""
-    known = [(name, np.array(size.values, float)) for size, name in names.items() if not size.is_fixed]
-    yield from known
-    for (left, first), (right, second) in itertools.permutations(known, 2):
-        if not (first % second).any():
-            yield f"{left} // {right}", first / second
-        if left < right:
-            yield f"{left} * {right}", first * second
-            yield f"({left} + {right})", first + second
-        if (first > second).all():
-            yield f"({left} - {right})", first - second
-    yield from ((f"{name} * {name}", values * values) for name, values in known)
-    for group in itertools.combinations(known[:12], 3):
-        yield " * ".join(name for name, _ in group), group[0][1] * group[1][1] * group[2][1]
+def _terms(names: Mapping[Size, str]) -> Iterator[_Term]:
+    """Yield the expressions that a formula may be built on, the simplest first."""
+    named = [_Term(name, np.array(size.values, float)) for size, name in names.items() if not size.is_fixed]
+    yield from named
+    for left, right in itertools.permutations(named, 2):
+        if not (left.values % right.values).any():
+            yield _Term(f"{left.text} // {right.text}", left.values / right.values)
+        if left.text < right.text:  # These commute, so one order is enough.
+            yield _Term(f"{left.text} * {right.text}", left.values * right.values)
+            yield _Term(f"({left.text} + {right.text})", left.values + right.values)
+        if (left.values > right.values).all():
+            yield _Term(f"({left.text} - {right.text})", left.values - right.values)
+    for term in named:
+        yield _Term(f"{term.text} * {term.text}", term.values * term.values)
+    for first, second, third in itertools.combinations(named[:_MAX_NAMES_IN_TRIPLES], 3):
+        yield _Term(f"{first.text} * {second.text} * {third.text}", first.values * second.values * third.values)
 
 
-def _same(wanted: np.ndarray, text: str, values: np.ndarray) -> str | None:
-    return text if (wanted == values).all() else None
+def _fit_equal(wanted: np.ndarray, term: _Term) -> str | None:
+    return term.text if (wanted == term.values).all() else None
 
 
-def _multiple(wanted: np.ndarray, text: str, values: np.ndarray) -> str | None:
-    ratio = Fraction(int(wanted[0]), int(values[0]))
-    if (wanted * ratio.denominator != values * ratio.numerator).any():
+def _fit_multiple(wanted: np.ndarray, term: _Term) -> str | None:
+    """Fit a rational multiple of the term, such as `n * 3 // 4`."""
+    ratio = Fraction(int(wanted[0]), int(term.values[0]))
+    if (wanted * ratio.denominator != term.values * ratio.numerator).any():
         return None
-    return (
-        text + f" * {ratio.numerator}" * (ratio.numerator != 1) + f" // {ratio.denominator}" * (ratio.denominator != 1)
-    )
+    text = term.text
+    if ratio.numerator != 1:
+        text += f" * {ratio.numerator}"
+    if ratio.denominator != 1:
+        text += f" // {ratio.denominator}"
+    return text
 
 
-def _shifted(wanted: np.ndarray, text: str, values: np.ndarray) -> str | None:
-    """Such as the length of a convolution's output."""
-    options = [(text, values), *((f"{text} * {n}", values * n) for n in (2, 3, 4))]
-    options += [(f"{text} // {n}", values // n) for n in (2, 3, 4)]
-    for scaled_text, scaled in options:
-        if len(shifts := set(wanted - scaled)) == 1:
+def _fit_shifted(wanted: np.ndarray, term: _Term) -> str | None:
+    """Fit a small multiple or quotient plus a constant, such as `n // 2 - 1` for the output of a convolution."""
+    multiples = [_Term(f"{term.text} * {factor}", term.values * factor) for factor in (2, 3, 4)]
+    quotients = [_Term(f"{term.text} // {divisor}", term.values // divisor) for divisor in (2, 3, 4)]
+    for scaled in (term, *multiples, *quotients):
+        shifts = set(wanted - scaled.values)
+        if len(shifts) == 1:
             shift = int(shifts.pop())
-            return f"{scaled_text} {'-' if shift < 0 else '+'} {abs(shift)}"
+            return f"{scaled.text} - {-shift}" if shift < 0 else f"{scaled.text} + {shift}"
+    return None
+
+
+def _fit_power(wanted: np.ndarray, term: _Term) -> str | None:
+    """Fit a float that is proportional to a power of the term, such as a mean's or a scale's factor."""
+    for power in _POWERS:
+        factors = wanted / term.values**power
+        if np.allclose(factors, factors[0], rtol=_ROUNDING, atol=0):
+            text = f"({term.text})" if power == 1 else f"({term.text}) ** {power}"
+            return text if abs(factors[0] - 1) < _ROUNDING else f"{factors[0]:.7g} * {text}"
     return None

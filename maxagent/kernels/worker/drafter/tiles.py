@@ -1,9 +1,10 @@
-"""What a kernel computes on its blocks. Views are gone, and floats are all float32."""
+"""What a kernel computes on its blocks. Unlike in the graph, views are gone, and floats are all float32."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import enum
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from maxagent.kernels.worker.drafter.graph import Node, ancestors
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS, elementwise
@@ -12,6 +13,14 @@ from maxagent.kernels.worker.drafter.views import Axis, Labels
 from maxagent.kernels.worker.drafter.writing import Statements
 
 _FILLS_BELOW = -1e8  # No real score is so low that it would share a softmax with this.
+
+
+class ValueKind(enum.Enum):
+    """What a tile holds. The value is the Python type of such a number."""
+
+    FLOAT = float
+    INT = int
+    BOOL = bool
 
 
 @dataclass(frozen=True)
@@ -29,94 +38,143 @@ class Product:
     """How two tiles are multiplied."""
 
     dtype: Any
-    is_exact: bool
+    is_exact: bool  # It asks for the highest precision.
     right_is_transposed: bool
 
 
 @dataclass(eq=False)
 class Tile:
-    """`kind` is f, i or b. `detail` is a load's `Operand`, a number's `Size`, an index's `Axis` or a `Product`."""
+    """A value inside a kernel, which spans a block along each of its `axes`. What `detail` is depends on `op`:
+
+    - `load`: the `Operand` that is read.
+    - `number`: its `Size`.
+    - `index`: the `Axis` along which it counts.
+    - `product` and `second product`: a `Product`.
+    - `convert`, a reduction or an elementwise operation: None, or the exponent of an `integer_pow`.
+    """
 
     op: str
     inputs: tuple["Tile", ...]
-    kind: str
+    kind: ValueKind
     axes: frozenset[Axis]
     detail: Any = None
 
+    @property
     def number(self) -> Any:
+        """Its value, if it is a number that is the same at all shapes, and else None."""
         return self.detail.full if self.op == "number" and self.detail.is_fixed else None
 
     @property
     def is_fill(self) -> bool:
-        return self.number() is not None and self.number() <= _FILLS_BELOW
+        """Whether it is a number with which a mask hides scores."""
+        return self.number is not None and self.number <= _FILLS_BELOW
 
     @property
     def is_of_indices(self) -> bool:
-        return all(one.op in ("number", "index") for one in ancestors([self]) if not one.inputs)
+        """Whether it follows from positions and numbers alone, and so needs no memory."""
+        return all(tile.op in ("number", "index") for tile in ancestors([self]) if not tile.inputs)
 
 
-class Tiles:
+class TileFactory:
     """Makes each tile once, so that equal tiles are identical, and undoes the detours by which masks are built."""
 
     def __init__(self) -> None:
         self._made: dict[Any, Tile] = {}
 
-    def make(self, op: str, inputs: Sequence[Tile], kind: str, detail: Any = None, axes: Any = None) -> Tile:
+    def make(
+        self, op: str, inputs: Sequence[Tile], kind: ValueKind, detail: Any = None, axes: Iterable[Axis] | None = None
+    ) -> Tile:
+        """Return the tile for an operation. By default, it spans all the axes of its inputs."""
         if simpler := self._simplified(op, inputs, kind):
             return simpler
-        spanned = frozenset(axis for one in inputs for axis in one.axes) if axes is None else frozenset(axes)
-        return self._made.setdefault((op, *inputs, kind, detail), Tile(op, tuple(inputs), kind, spanned, detail))
+        if axes is None:
+            axes = [axis for source in inputs for axis in source.axes]
+        tile = Tile(op, tuple(inputs), kind, frozenset(axes), detail)
+        return self._made.setdefault((op, *inputs, kind, detail), tile)
 
-    def _simplified(self, op: str, inputs: Sequence[Tile], kind: str) -> Tile | None:
-        numbers = [one.number() for one in inputs]
-        if op == "sub" and numbers[1] == 0:
-            return inputs[0]
-        if op == "convert" and numbers[0] is not None:
-            return self.make("number", (), kind, Size(({"f": float, "i": int, "b": bool}[kind](numbers[0]),)))
-        if op == "select_n" and numbers[1:] == [0, 1]:
-            return inputs[0] if kind == "b" else self.make("convert", inputs[:1], kind)
-        is_truth_test = (op == "ne" and numbers[1] == 0) or (op == "convert" and kind == "b")
-        if is_truth_test and inputs[0].op == "convert" and inputs[0].inputs[0].kind == "b":
-            return inputs[0].inputs[0]
-        for this, other in (inputs, inputs[::-1]) if op in ("add", "max") else ():
-            if other.number() == (0 if op == "add" else float("-inf")):
-                return this
-            if op == "add" and other.op == "select_n":  # A mask that is added.
-                condition, *cases = other.inputs
-                if any(one.is_fill for one in cases) and any(one.number() == 0 for one in cases):
-                    return self.make("select_n", [condition, *(one if one.is_fill else this for one in cases)], kind)
+    def _simplified(self, op: str, inputs: Sequence[Tile], kind: ValueKind) -> Tile | None:
+        numbers = [source.number for source in inputs]
+        match op:
+            case "sub" if numbers[1] == 0:
+                return inputs[0]
+            case "convert" if numbers[0] is not None:
+                return self.make("number", (), kind, Size((kind.value(numbers[0]),)))
+            case "convert" if kind is ValueKind.BOOL:
+                return _converted_boolean(inputs[0])
+            case "ne" if numbers[1] == 0:
+                return _converted_boolean(inputs[0])
+            case "select_n" if numbers[1:] == [0, 1]:
+                return inputs[0] if kind is ValueKind.BOOL else self.make("convert", inputs[:1], kind)
+            case "max" if numbers[1] == float("-inf"):
+                return inputs[0]
+            case "max" if numbers[0] == float("-inf"):
+                return inputs[1]
+            case "add":
+                left, right = inputs
+                return self._simplified_sum(left, right, kind) or self._simplified_sum(right, left, kind)
         return None
+
+    def _simplified_sum(self, value: Tile, addend: Tile, kind: ValueKind) -> Tile | None:
+        """Drop an added zero, and turn `value + where(mask, 0, fill)` into `where(mask, value, fill)`."""
+        if addend.number == 0:
+            return value
+        if addend.op == "select_n":
+            mask, *cases = addend.inputs
+            if any(case.is_fill for case in cases) and any(case.number == 0 for case in cases):
+                return self.make("select_n", [mask, *(case if case.is_fill else value for case in cases)], kind)
+        return None
+
+
+def _converted_boolean(tile: Tile) -> Tile | None:
+    """Return the boolean tile from which this one was converted, if it was."""
+    is_from_boolean = tile.op == "convert" and tile.inputs[0].kind is ValueKind.BOOL
+    return tile.inputs[0] if is_from_boolean else None
+
+
+class LeafWriter(Protocol):
+    """Writes a `load` or an `index`. A float is widened to float32, unless `keep_dtype` is set."""
+
+    def __call__(self, tile: Tile, *, keep_dtype: bool) -> str: ...
 
 
 def write_tiles(
     roots: Sequence[Tile],
     body: Statements,
     given: Mapping[Tile, str],
-    leaf: Callable[[Tile, bool], str],
+    write_leaf: LeafWriter,
     sizes: Mapping[Size, str],
 ) -> list[str]:
-    """An expression for each root. `leaf` writes a load or an index; its flag asks for the array's own dtype."""
+    """Add statements to `body`, and return an expression for each root. The `given` tiles already have names."""
 
     def sources(tile: Tile) -> Sequence[Tile]:
-        is_product = tile.op == "second product"
-        return () if tile in given else [one for one in tile.inputs if not (is_product and one.op == "load")]
+        if tile in given:
+            return ()
+        if tile.op == "second product":  # It reads a load itself, in the load's own dtype.
+            return [source for source in tile.inputs if source.op != "load"]
+        return tile.inputs
 
-    order, texts = ancestors(roots, sources), dict(given)
+    order = ancestors(roots, sources)
     uses = collections.Counter([*roots, *(source for tile in order for source in sources(tile))])
+    texts = dict(given)
     for tile in order:
         if tile in given:
             continue
         if tile.op == "number":
             texts[tile] = formula(tile.detail, sizes)
         elif tile.op in ("load", "index"):
-            texts[tile] = body.keep(leaf(tile, False), "block" if tile.op == "load" else "index", uses[tile])
+            hint = "block" if tile.op == "load" else "index"
+            texts[tile] = body.keep(write_leaf(tile, keep_dtype=False), hint, uses[tile])
         elif tile.op == "second product":
-            factors = [
-                factor(one, tile.detail, leaf(one, True) if one.op == "load" else texts[one]) for one in tile.inputs
-            ]
-            texts[tile] = body.keep(product_call(tile.detail, *factors), "dot_general", 2)
+            factors = []
+            for source in tile.inputs:
+                text = write_leaf(source, keep_dtype=True) if source.op == "load" else texts[source]
+                factors.append(as_factor(source, tile.detail, text))
+            texts[tile] = body.keep(
+                product_call(tile.detail, *factors), "dot_general", uses=2
+            )  # It always gets a name.
         else:
-            texts[tile] = body.keep(_expression(tile, [texts[one] for one in tile.inputs]), tile.op, uses[tile])
+            expression = _expression(tile, [texts[source] for source in tile.inputs])
+            texts[tile] = body.keep(expression, tile.op, uses[tile])
     return [texts[root] for root in roots]
 
 
@@ -124,20 +182,22 @@ def _expression(tile: Tile, operands: list[str]) -> str:
     if tile.op in REDUCTIONS:
         return f"({operands[0]}).{REDUCTIONS[tile.op]}(axis=1, keepdims=True)"
     if tile.op == "convert":
-        return (
-            f"({operands[0]}) != 0"
-            if tile.kind == "b"
-            else f"jnp.{'float' if tile.kind == 'f' else 'int'}32({operands[0]})"
-        )
-    return elementwise(tile.op, operands, is_float=tile.kind == "f", y=tile.detail)
+        forms = {ValueKind.FLOAT: "jnp.float32({})", ValueKind.INT: "jnp.int32({})", ValueKind.BOOL: "({}) != 0"}
+        return forms[tile.kind].format(operands[0])
+    return elementwise(tile.op, operands, is_float=tile.kind is ValueKind.FLOAT, y=tile.detail)
 
 
-def factor(tile: Tile, product: Product, text: str) -> str:
-    """In the product's dtype. `text` is a load in its own dtype, or anything else in float32."""
-    own = tile.detail.node.dtype if tile.op == "load" else "float32"
-    return text if own == product.dtype else f"({text}).astype(jnp.{product.dtype.name})"
+def as_factor(tile: Tile, product: Product, text: str) -> str:
+    """Cast a tile's `text` to the product's dtype. A load's text has its own dtype, and any other is float32."""
+    own_dtype = tile.detail.node.dtype if tile.op == "load" else "float32"
+    return text if own_dtype == product.dtype else f"({text}).astype(jnp.{product.dtype.name})"
 
 
 def product_call(product: Product, left: str, right: str) -> str:
-    precision = ", precision=lax.Precision.HIGHEST" * product.is_exact
-    return f"dot({left}, {right}{', transposed=True' * product.right_is_transposed}{precision})"
+    """Write a call of `helpers.dot`."""
+    arguments = [left, right]
+    if product.right_is_transposed:
+        arguments.append("transposed=True")
+    if product.is_exact:
+        arguments.append("precision=lax.Precision.HIGHEST")
+    return f"dot({', '.join(arguments)})"

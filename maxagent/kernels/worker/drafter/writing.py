@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 
 _LONGEST_INLINE = 44
-_IMPORTED = "jax jnp lax np pl pltpu functools primitives abs min max len range zip workload".split()
+_RESERVED = "jax jnp lax np pl pltpu functools primitives abs min max len range zip workload".split()
+# What to call the result of an operation.
 _NOUNS = {
     "add": "shifted",
     "sub": "shifted",
@@ -32,34 +33,41 @@ _NOUNS = {
 
 
 def tidy(expression: str) -> str:
-    """Without needless parentheses."""
+    """Remove needless parentheses."""
     return ast.unparse(ast.parse(expression, mode="eval"))
 
 
 def as_tuple(items: Iterable[str]) -> str:
+    """Write expressions as a tuple."""
     listed = list(items)
-    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
 class Names:
+    """The identifiers that are in use in some scope of the generated code."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = {*taken, *_IMPORTED, *keyword.kwlist}
+        self.taken = {*taken, *_RESERVED, *keyword.kwlist}
 
     def fresh(self, hint: str) -> str:
+        """Take a new identifier that resembles `hint`."""
         stem = re.sub(r"\W+", "_", hint).strip("_").lower()
         stem = stem if stem.isidentifier() else "value"
         options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        self.taken.add(name := next(option for option in options if option not in self.taken))
+        name = next(option for option in options if option not in self.taken)
+        self.taken.add(name)
         return name
 
 
 class Statements:
+    """The lines of a function's body, as they are being written."""
+
     def __init__(self, names: Names) -> None:
         self.names = names
         self.lines: list[str] = []
 
     def keep(self, expression: str, op: str, uses: int) -> str:
-        """What to write where the value is used."""
+        """Return what to write where a value is used: the expression itself, or a name that it is assigned to."""
         text = tidy(expression)
         if text.isidentifier() or (uses < 2 and len(text) <= _LONGEST_INLINE):
             return text

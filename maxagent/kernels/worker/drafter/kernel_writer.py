@@ -1,0 +1,314 @@
+"""Writing a kernel's text. A template has its loops, and this module supplies its block specs and its arithmetic."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from maxagent.kernels.worker.drafter.attention import Attention
+from maxagent.kernels.worker.drafter.kernel import Kernel, KernelKind, last_two_axes, operand_axes
+from maxagent.kernels.worker.drafter.plain import dtype_name
+from maxagent.kernels.worker.drafter.sizes import Size, formula
+from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind, as_factor, product_call, write_tiles
+from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
+from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple, tidy
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+# What to call an operand with these axes, when the reference has no name for it.
+_ROLES: dict[KernelKind, dict[str, set[Axis]]] = {
+    "attention": {"query": {ROWS, DEPTH}, "key": {COLUMNS, DEPTH}, "value": {COLUMNS, WIDTH}, "bias": {ROWS, COLUMNS}},
+    "matmul": {"left": {ROWS, DEPTH}, "right": {COLUMNS, DEPTH}, "per_column": {COLUMNS}, "per_row": {ROWS}},
+    "rowwise": {"array": {ROWS, COLUMNS}, "per_column": {COLUMNS}, "per_row": {ROWS}},
+}
+# The parameters of an index map, after the batch indices.
+_GRID_INDICES: dict[KernelKind, list[str]] = {
+    "attention": ["i", "*_"],
+    "matmul": ["i", "j", "step"],
+    "rowwise": ["i", "j"],
+}
+
+
+class _Span(NamedTuple):
+    """The part of an axis that some lines of a kernel work on, as two expressions."""
+
+    subscript: str  # It selects that part of a block.
+    positions: str  # It gives the part's positions in the whole array.
+
+
+_Spans = Mapping[Axis, _Span]
+_WHOLE_WIDTH = _Span(":", "column_indices(0, width)")
+
+
+class _Cut(NamedTuple):
+    """How a `BlockSpec` cuts one axis, as two expressions."""
+
+    block_size: str
+    block_index: str
+
+
+@functools.cache
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.get_template(f"{name}.py.jinja")
+
+
+@functools.cache
+def _template_words() -> frozenset[str]:
+    """Return the words in the templates' code, none of which may become the name of an operand."""
+    text = "".join(file.read_text(encoding="utf-8") for file in _TEMPLATES.iterdir())
+    code = [line.partition("#")[0] for line in text.splitlines() if '"""' not in line and "{%" not in line]
+    return frozenset(re.findall(r"\w+", " ".join(code)))
+
+
+def write_kernel(kernel: Kernel, name: str, knob_prefix: str, for_cpu: bool) -> str:
+    """Write the function that calls a kernel, with the kernel inside it."""
+    return _KernelWriter(kernel).write(name, knob_prefix, for_cpu)
+
+
+class _KernelWriter:
+    """Names the operands and sizes of one kernel, and fills in its template."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        region = kernel.region
+        self._kernel = kernel
+        self._region = region
+        self._names = Names([*_template_words(), *(axis.name for axis in region.batches)])
+        self._operand_names = {load: self._names.fresh(self._name_hint(load)) for load in kernel.loads}
+        self._output_names = [self._names.fresh("out") for _ in region.outputs]
+
+        # Where two axes are equally long, a batch's name is preferred, and then that of the earlier axis.
+        self._size_names = {size: axis.name for axis, size in reversed(region.sizes.items()) if not axis.is_batch}
+        self._size_names |= {region.sizes[axis]: _length_name(axis) for axis in region.batches}
+
+        self._group_names: dict[Size, str] = {}  # For sizes such as the number of query heads to a key head.
+        for load in kernel.loads:
+            for axis in batch_axes(load.detail.labels):
+                for _, size in axis.steps:
+                    if size not in self._group_names:
+                        self._group_names[size] = self._names.fresh("group")
+
+        self._operand_lengths = {
+            size: f"{name}.shape[{axis}]"
+            for name, node in zip(self._operand_names.values(), kernel.call.inputs, strict=True)
+            for axis, size in enumerate(node.shape)
+        }
+
+    def _name_hint(self, load: Tile) -> str:
+        if name := self._kernel.input_names.get(load.detail.node):
+            return f"{name}_in" if name in self._names.taken else name
+        return next((role for role, axes in _ROLES[self._kernel.kind].items() if axes == load.axes), "extra")
+
+    def write(self, name: str, knob_prefix: str, for_cpu: bool) -> str:
+        kernel = self._kernel
+        arithmetic = self._attention_code(kernel.attention, for_cpu) if kernel.attention else self._blockwise_code()
+        input_axes = [operand_axes(load) for load in kernel.loads]
+        output_axes = [kernel.output_axes(output) for output in self._region.outputs]
+        refs = [f"{array}_ref" for array in (*self._operand_names.values(), *self._output_names)]
+        return template("cpu_attention" if for_cpu and kernel.attention else kernel.kind).render(
+            name=name,
+            prefix=knob_prefix,
+            operands=list(self._operand_names.values()),
+            refs=refs,
+            sizes=self._size_assignments(),
+            batches=[axis.name for axis in self._region.batches],
+            batch_indices=[
+                (ref, ", ".join(self._batch_indices(axes)))
+                for ref, axes in zip(refs, input_axes + output_axes, strict=True)
+            ],
+            in_specs=[self._block_spec(operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads],
+            out_specs=[self._block_spec(axes, is_right=False) for axes in output_axes],
+            out_shapes=[
+                f"{as_tuple(map(_length_name, axes))}, {dtype_name(output.dtype)}"
+                for axes, output in zip(output_axes, self._region.outputs, strict=True)
+            ],
+            padded=[  # Each operand that has the columns, and their axis, counted from the end.
+                (operand, axes.index(COLUMNS) - len(axes))
+                for operand, axes in zip(self._operand_names.values(), input_axes, strict=True)
+                if COLUMNS in axes
+            ],
+            whole_rows=kernel.has_whole_rows,
+            multiplies_again=kernel.multiplies_again,
+            **arithmetic,
+        )
+
+    # Sizes and blocks
+
+    def _size_assignments(self) -> list[tuple[str, str]]:
+        """Return both sides of the assignments that name the kernel's sizes."""
+        block_axes = [axis for axis in (ROWS, COLUMNS, DEPTH, WIDTH) if axis in self._region.sizes]
+        assignments = []
+        for axes in (self._region.batches, block_axes):
+            if axes:
+                assignments.append((", ".join(map(_length_name, axes)), ", ".join(map(self._read_length, axes))))
+        for size, name in self._group_names.items():
+            assignments.append((name, formula(size, self._operand_lengths | self._size_names)))
+        return assignments
+
+    def _read_length(self, axis: Axis) -> str:
+        """Read an axis's length from an operand that has it, so that the kernel serves other shapes too."""
+        for load, name in self._operand_names.items():
+            axes = operand_axes(load)
+            if axis in axes:
+                return f"{name}.shape[{axes.index(axis)}]"
+        return formula(self._region.sizes[axis], self._operand_lengths)
+
+    def _batch_indices(self, axes: Labels) -> list[str]:
+        """Write the index along each batch axis, such as `b` or `b // group`."""
+        indices = []
+        for axis in batch_axes(axes):
+            steps = [f"{operator} {self._group_names[size]}" for operator, size in axis.steps]
+            indices.append(" ".join([axis.name, *steps]))
+        return indices
+
+    def _block_spec(self, axes: Labels, *, is_right: bool) -> str:
+        """Write the arguments of the `BlockSpec` of an array with these axes."""
+        cuts = [_Cut("None", index) for index in self._batch_indices(axes)]
+        cuts += [self._cut(axis, is_right) for axis in axes[-2:]]
+        parameters = [*(axis.name for axis in self._region.batches), *_GRID_INDICES[self._kernel.kind]]
+        block_shape = as_tuple(cut.block_size for cut in cuts)
+        block_index = as_tuple(tidy(cut.block_index) for cut in cuts)
+        return f"{block_shape}, lambda {', '.join(parameters)}: {block_index}"
+
+    def _cut(self, axis: Axis | None, is_right: bool) -> _Cut:
+        kind = self._kernel.kind
+        if axis == ROWS:
+            return _Cut("block_m", "i")
+        if axis == DEPTH:
+            return _Cut("k", "0") if kind == "attention" else _Cut("block_k", "step")
+        if axis == COLUMNS:
+            if kind == "attention":
+                return _Cut("padded_n", "0")
+            # Even if whole rows are gathered, the product that fills them goes block by block.
+            is_whole = self._kernel.has_whole_rows and not is_right
+            return _Cut("n", "0") if is_whole else _Cut("block_n", "j")
+        return _Cut(_length_name(axis), "0")
+
+    # Arithmetic
+
+    def _blockwise_code(self) -> dict[str, Any]:
+        """Return the variables of the templates for a matmul and for a rowwise kernel."""
+        columns = "column_indices(0, n)" if self._kernel.has_whole_rows else "column_indices(j * block_n, block_n)"
+        spans = {
+            ROWS: _Span("rows", "row_indices(i * block_m + rows.start, rows.size)"),
+            COLUMNS: _Span(":", columns),
+            WIDTH: _WHOLE_WIDTH,
+        }
+        left_spans = spans | {DEPTH: _Span(":", "column_indices(step * block_k, block_k)")}
+        products = self._kernel.products
+        totals = ["product" if number == 1 else f"product_{number}" for number in range(1, len(products) + 1)]
+        self._names.taken.update(totals)
+        prologue: list[str] = []
+
+        def write_factor(product: Tile, side: int, spans: _Spans, depth_axis: int) -> str:
+            tile = product.inputs[side]
+            lines, (text,) = self._compute([tile], spans, keep_dtype=True)
+            self._reserve_names(lines)
+            prologue.extend(lines)
+            return f"within_depth({tidy(as_factor(tile, product.detail, text))}, {depth_axis})"
+
+        calls = []
+        for product in products:
+            left = write_factor(product, 0, left_spans, depth_axis=1)
+            right = write_factor(product, 1, {}, depth_axis=1 if product.detail.right_is_transposed else 0)
+            calls.append(product_call(product.detail, left, right))
+        stores = self._stores(spans, given=dict(zip(products, totals, strict=True)))
+        return {"prologue": prologue, "products": calls, "totals": totals, "stores": stores}
+
+    def _attention_code(self, attention: Attention, for_cpu: bool) -> dict[str, Any]:
+        """Return the variables of the templates for attention."""
+        spans = {WIDTH: _WHOLE_WIDTH, DEPTH: _Span(":", "column_indices(0, k)")}
+        if for_cpu:
+            spans[ROWS] = _Span("rows", "row_indices(rows.start, rows.size)")
+            spans[COLUMNS] = _Span("columns", "column_indices(columns.start, columns.size)")
+        else:
+            spans[ROWS] = _Span(":", "row_indices(i * block_m, block_m)")
+            spans[COLUMNS] = _Span("columns", "column_indices(columns.start, block_n)")
+
+        scoring = self._scoring(attention, spans)
+        (weights, values), how = attention.weighted.inputs, attention.weighted.detail
+        _, (values_text,) = self._compute([values], spans, keep_dtype=True)
+        weighted = product_call(how, as_factor(weights, how, "weights"), as_factor(values, how, values_text))
+        return {
+            "scoring": scoring,
+            "weighted": tidy(weighted),
+            "mask": self._mask_function_body(attention),
+            "fill": formula(attention.fill.detail, {}) if attention.fill else None,
+            "stores": self._stores(spans, given={attention.weighted: "attended"}),
+        }
+
+    def _scoring(self, attention: Attention, spans: _Spans) -> list[str]:
+        """Write the statements that leave a block's scores in the variable `scores`."""
+        product = attention.product
+        prologue, texts = self._compute(product.inputs, spans, keep_dtype=True)
+        self._reserve_names(prologue)
+        factors = [
+            tidy(as_factor(tile, product.detail, text)) for tile, text in zip(product.inputs, texts, strict=True)
+        ]
+        epilogue, (scores,) = self._compute([attention.scores], spans, given={product: "scores"})
+        if scores != "scores":
+            epilogue.append(f"scores = {scores}")
+        return [*prologue, f"scores = {product_call(product.detail, *factors)}", *epilogue]
+
+    def _mask_function_body(self, attention: Attention) -> list[str] | None:
+        """Write the body of `is_visible(rows, columns)`, if there is a mask that follows from positions alone."""
+        if attention.visible is None:
+            return None
+        spans = {ROWS: _Span("", "rows"), COLUMNS: _Span("", "columns")}
+        lines, (visible,) = self._compute([attention.visible], spans)
+        return [*lines, f"return {tidy(f'~({visible})') if attention.is_inverted else visible}"]
+
+    def _stores(self, spans: _Spans, given: Mapping[Tile, str]) -> list[str]:
+        """Write the statements that compute the outputs from the `given` tiles, and store them."""
+        lines, results = self._compute(self._region.output_tiles(), spans, given=given)
+        rows = spans[ROWS].subscript
+        subscript = "..." if rows == ":" else f"{rows}, :"
+        for output, text in zip(self._output_names, results, strict=True):
+            value = tidy(f"({text}).astype({output}_ref.dtype)")
+            lines.append(f"{output}_ref[{subscript}] = {value}")
+        return lines
+
+    def _compute(
+        self, roots: Sequence[Tile], spans: _Spans, *, given: Mapping[Tile, str] | None = None, keep_dtype: bool = False
+    ) -> tuple[list[str], list[str]]:
+        """Return statements, and an expression for each root. With `keep_dtype`, a loaded root is not widened."""
+        write_leaf = functools.partial(self._leaf, spans=spans)
+        texts = {root: write_leaf(root, keep_dtype=True) for root in roots if keep_dtype and root.op == "load"}
+        others = [root for root in roots if root not in texts]
+        body = Statements(Names(self._names.taken))
+        texts.update(zip(others, write_tiles(others, body, given or {}, write_leaf, self._size_names), strict=True))
+        return body.lines, [texts[root] for root in roots]
+
+    def _reserve_names(self, assignments: list[str]) -> None:
+        """Keep later statements from reusing the names that these assign to."""
+        self._names.taken.update(line.partition(" ")[0] for line in assignments)
+
+    def _leaf(self, tile: Tile, *, spans: _Spans, keep_dtype: bool) -> str:
+        if tile.op == "index":
+            return spans[tile.detail].positions
+        if tile.axes:
+            parts = [spans[axis].subscript if axis and axis in spans else ":" for axis in last_two_axes(tile)]
+            subscript = "..." if parts == [":", ":"] else ", ".join(parts)
+        else:
+            subscript = "0, 0"
+        text = f"{self._operand_names[tile]}_ref[{subscript}]"
+        if tile.kind is ValueKind.BOOL:
+            return f"{text} != 0"
+        is_narrow = tile.kind is ValueKind.FLOAT and bool(tile.axes) and tile.detail.node.dtype != np.float32
+        return f"{text}.astype(jnp.float32)" if is_narrow and not keep_dtype else text
+
+
+def _length_name(axis: Axis | None) -> str:
+    """Return the name of an axis's length in the generated code."""
+    if axis is None:
+        return "1"
+    return f"{axis.name}_count" if axis.is_batch else axis.name
