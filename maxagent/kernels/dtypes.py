@@ -10,7 +10,7 @@ _OTHER_SPELLINGS = {
 
 
 def usual_dtype(spelling: str | None) -> str | None:
-    """JAX's name for a dtype such as `bf16`, `FP32` or `torch.half`."""
+    """Return JAX's name for a dtype such as `bf16`, `FP32` or `torch.half`."""
     if spelling is None:
         return None
     word = spelling.strip().lower().rpartition(".")[2]

@@ -3,63 +3,26 @@
 Text is appended to both files, so that their line numbers stay and the judge needs to know nothing of it.
 """
 
-_WITH_GRADIENTS = """
+from pathlib import Path
 
-def _with_gradients(forward):
-    import jax
-
-    def is_float(value):
-        return hasattr(value, "dtype") and jax.numpy.issubdtype(value.dtype, jax.numpy.inexact)
-
-    def both(*arguments):
-        count = int(arguments[-1])
-        inputs, cotangents = arguments[: -count - 1], arguments[-count - 1 : -1]
-
-        def of_floats(*floats):
-            remaining = iter(floats)
-            outputs = jax.tree.leaves(forward(*(next(remaining) if is_float(one) else one for one in inputs)))
-            return list(filter(is_float, outputs)), [one for one in outputs if not is_float(one)]
-
-        outputs, pull_back, others = jax.vjp(of_floats, *filter(is_float, inputs), has_aux=True)
-        return outputs, others, pull_back(list(cotangents))
-
-    return both
-
-
-_forward, workload = workload, _with_gradients(workload)
-"""
-_WITH_COTANGENTS = """
-
-def _with_cotangents(create):
-    import functools
-
-    import jax
-
-    @functools.wraps(create)
-    def create_all(**options):
-        drawn = create(**options)
-        inputs = tuple(drawn) if isinstance(drawn, (tuple, list)) else (drawn,)
-        outputs = jax.tree.leaves(jax.eval_shape(lambda: _forward(*inputs)))
-        floats = [one for one in outputs if jax.numpy.issubdtype(one.dtype, jax.numpy.inexact)]
-        if not floats:
-            raise TypeError("--grad needs a workload that returns floats")
-        keys = jax.random.split(jax.random.key(271828), len(floats))
-        cotangents = [jax.random.normal(key, one.shape, one.dtype) for key, one in zip(keys, floats)]
-        return *inputs, *cotangents, str(len(floats))
-
-    return create_all
-
-
-create_inputs = _with_cotangents(create_inputs)
-if "get_flops" in globals():  # Each product forward is two more backward.
-    _forward_flops, get_flops = get_flops, lambda: 3 * _forward_flops()
-"""
+_REPLACE_WORKLOAD = "_forward, workload = workload, _with_gradients(workload)\n"
+_REPLACE_INPUTS = "create_inputs = _with_cotangents(create_inputs, _forward)\n"
+# Each product in the forward pass is two more in the backward one.
+_REPLACE_FLOPS = (
+    'if "get_flops" in globals():\n    _forward_flops, get_flops = get_flops, lambda: 3 * _forward_flops()\n'
+)
 
 
 def kernel_with_gradients(source: str) -> str:
-    return source + _WITH_GRADIENTS
+    """Return a file whose `workload` also returns gradients. The old function is then called `_forward`."""
+    return source + _emitted_function("with_gradients.py") + _REPLACE_WORKLOAD
 
 
 def workload_with_gradients(source: str) -> str:
-    """Its inputs end with a cotangent for each float output, and then their count as text."""
-    return source + _WITH_GRADIENTS + _WITH_COTANGENTS
+    """Do the same to a workload. Its inputs then end with a cotangent for each float output, and their count."""
+    return kernel_with_gradients(source) + _emitted_function("with_cotangents.py") + _REPLACE_INPUTS + _REPLACE_FLOPS
+
+
+def _emitted_function(file_name: str) -> str:
+    text = (Path(__file__).with_name("emitted") / file_name).read_text(encoding="utf-8")
+    return "\n\n" + text[text.index("\ndef ") :] + "\n\n"

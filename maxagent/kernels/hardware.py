@@ -35,13 +35,16 @@ class Ceilings:
     bytes_per_second: float
 
     def seconds(self, flops: float, moved_bytes: float) -> float:
+        """Return the least time in which that much work can be done."""
         return max(flops / self.flops_per_second, moved_bytes / self.bytes_per_second)
 
     def is_compute_bound(self, flops: float, moved_bytes: float) -> bool:
         return flops / self.flops_per_second >= moved_bytes / self.bytes_per_second
 
 
-class _Row(BaseModel):
+class _ChipRow(BaseModel):
+    """The fields that every row of the table has."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device_kind: str
@@ -61,8 +64,8 @@ class _Row(BaseModel):
         return tflops
 
     def ceilings(self, dtype: str) -> Ceilings:
-        """Of all its devices. A type with no figure of its own gets that of bfloat16, as float32 does on a TPU."""
-        family = dtype.removeprefix("u").split("_")[0]
+        """Return the peaks of all its devices. A dtype with no figure gets bfloat16's, as float32 does on a TPU."""
+        family = dtype.removeprefix("u").split("_")[0]  # `uint8` counts as `int8`, and `float8_e4m3fn` as `float8`.
         peaks = {str(name): figure for name, figure in self.tflops.items()}
         peak = peaks.get(family, peaks["bfloat16"])
         return Ceilings(self.devices * peak * 1e12, self.devices * self.memory_gb_per_s * 1e9)
@@ -83,7 +86,9 @@ class TpuUnits(BaseModel):
     computes_in_bfloat16: bool = False  # Or its vector units widen every operand to 32 bits.
 
 
-class TpuChip(_Row):
+class TpuChip(_ChipRow):
+    """A TPU, or with several `devices` a slice of them."""
+
     backend: Literal["tpu"]
     pci_device: _Names = ()
     topology: str
@@ -95,12 +100,16 @@ class TpuChip(_Row):
     link_gb_per_s: _Figure | None = None  # What one device of a slice can send to the others.
 
 
-class GpuChip(_Row):
+class GpuChip(_ChipRow):
+    """An NVIDIA GPU."""
+
     backend: Literal["gpu"]
     devices: Literal[1] = 1
 
 
-class AmdChip(_Row):
+class AmdChip(_ChipRow):
+    """An AMD GPU."""
+
     backend: Literal["amd"]
     devices: Literal[1] = 1
     pci_device: _Names = ()
@@ -113,37 +122,46 @@ class AmdChip(_Row):
 Chip = Annotated[TpuChip | GpuChip | AmdChip, Field(discriminator="backend")]
 
 
-class _BadLikeness(Exception):
-    pass
+class _BadInheritance(Exception):
+    """A row's `like` names no row, or leads back to the row itself."""
 
 
 def _merged(old: Any, new: Any) -> Any:
+    """Return `old` with the fields that `new` gives. Nested tables are merged too."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    return old | {key: _merged(old.get(key), fact) for key, fact in new.items()}
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def _resolved(name: str, rows: dict[str, Any], passed: tuple[str, ...] = ()) -> Any:
-    if not isinstance(row := rows[name], dict) or "like" not in row:
+def _resolved(name: str, rows: dict[str, Any], heirs: tuple[str, ...] = ()) -> Any:
+    """Return a row with the fields of the one that it is `like`. `heirs` are the rows that led to this one."""
+    row = rows[name]
+    if not isinstance(row, dict) or "like" not in row:
         return row
-    if (other := str(row["like"])) not in rows or other in (name, *passed):
-        raise _BadLikeness(f"{name}.like: {other!r} is {'in a circle' if other in rows else 'no row'}")
-    merged = _merged(_resolved(other, rows, (name, *passed)), row)
-    return {key: fact for key, fact in merged.items() if key != "like" and (key not in _NOT_INHERITED or key in row)}
+    parent = str(row["like"])
+    if parent not in rows:
+        raise _BadInheritance(f"{name}.like: {parent!r} is no row")
+    if parent in (name, *heirs):
+        raise _BadInheritance(f"{name}.like: {parent!r} is in a circle")
+    merged = _merged(_resolved(parent, rows, (name, *heirs)), row)
+    dropped = {"like", *(key for key in _NOT_INHERITED if key not in row)}
+    return {key: value for key, value in merged.items() if key not in dropped}
 
 
 def chips() -> dict[str, Chip]:
-    """A user's row with a built-in's name changes only the fields that it gives. So does a row `like` another."""
+    """Return all chips by name. A user's row with a built-in's name changes only the fields that it gives."""
     rows = tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
     path = os.environ.get(HARDWARE_VARIABLE)
     try:
-        for name, row in tomllib.loads(read_source(Path(path), "hardware") if path else "").items():
+        users_rows = tomllib.loads(read_source(Path(path), "hardware")) if path else {}
+        for name, row in users_rows.items():
             rows[name] = _merged(rows.get(name), row)
         return TypeAdapter(dict[str, Chip]).validate_python({name: _resolved(name, rows) for name in rows})
-    except (tomllib.TOMLDecodeError, _BadLikeness) as error:
+    except (tomllib.TOMLDecodeError, _BadInheritance) as error:
         problem = str(error)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(str(part) for index, part in enumerate(first["loc"]) if index != 1)
-        problem = f"{place}: {first['msg']}"
+        # The second part of the location is the back end, by which pydantic chose the row's class.
+        location = (*first["loc"][:1], *first["loc"][2:])
+        problem = f"{'.'.join(map(str, location))}: {first['msg']}"
     raise InputError(f"Cannot use the hardware file {path} ({problem}). Fix it, or unset {HARDWARE_VARIABLE}.")

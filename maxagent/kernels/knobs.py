@@ -16,7 +16,10 @@ class KnobError(ValueError):
 
 @dataclass(frozen=True)
 class Knob:
-    """`choices` keeps the author's order, and holds `value` even where the author left it out."""
+    """A module constant of a kernel that a search may change.
+
+    `choices` keeps the author's order, and holds `value` even where the author left it out.
+    """
 
     name: str
     value: Any
@@ -24,16 +27,17 @@ class Knob:
 
     @property
     def is_numeric(self) -> bool:
-        """The others are switches, which choose between structures."""
+        """Whether all its choices are numbers. The other knobs are switches, which choose between structures."""
         return all(type(choice) in (int, float) for choice in self.choices)
 
     @property
     def position(self) -> int:
+        """The index of its value among its choices."""
         return self.choices.index(self.value)
 
 
 def read_knobs(source: str) -> list[Knob]:
-    """The knobs, without running the file. Raises `SyntaxError` or `KnobError`."""
+    """Return a kernel's knobs, without running the file. Raises `SyntaxError` or `KnobError`."""
     constants = _constants(source)
     if "KNOBS" not in constants:
         return []
@@ -55,10 +59,11 @@ def read_knobs(source: str) -> list[Knob]:
 
 
 def write_knobs(source: str, values: Mapping[str, Any]) -> str:
-    """`source` with new values for some knobs, and every other byte as it was."""
+    """Return `source` with new values for some knobs, and every other byte as it was."""
     constants = _constants(source)
     lines = source.encode().splitlines(keepends=True)  # Python's columns count UTF-8 bytes.
-    for name in sorted(values, key=lambda name: (constants[name].lineno, constants[name].col_offset), reverse=True):
+    in_file_order = sorted(values, key=lambda name: (constants[name].lineno, constants[name].col_offset))
+    for name in reversed(in_file_order):  # An edit then moves none that is still to come.
         node = constants[name]
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
         edited = lines[first][: node.col_offset] + repr(values[name]).encode() + lines[last][node.end_col_offset :]
@@ -67,7 +72,7 @@ def write_knobs(source: str, values: Mapping[str, Any]) -> str:
 
 
 def _constants(source: str) -> dict[str, ast.expr]:
-    """The last value that the module's top level gives each name."""
+    """Return the last value that the module's top level gives each name."""
     constants: dict[str, ast.expr] = {}
     for statement in parse_source(source).body:
         match statement:

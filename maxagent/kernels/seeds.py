@@ -6,45 +6,82 @@ from pathlib import Path
 
 from maxagent.source_files import read_source
 
-_BORROWING = re.compile(r"from maxagent\.kernels\.([\w.]+) import (.+)\n")
+_SHARED_IMPORT = re.compile(r"from maxagent\.kernels\.(?P<module>[\w.]+) import (?P<names>.+)\n")
+_FIRST_DEFINITION = re.compile(r"^(def |class |@)", re.MULTILINE)
 
 
 def seed_in(folder: Path, backend: str) -> str | None:
-    """`seed.py` is in Pallas for a TPU, which a CPU runs too."""
-    names = [f"seed_{backend}.py", *["seed.py"] * (backend in ("tpu", "cpu"))]
-    return next((_standalone(folder / name) for name in names if (folder / name).exists()), None)
+    """Return a workload's seed for a back end as one file that stands alone, or None if it has no such seed."""
+    files = [folder / f"seed_{backend}.py"]
+    if backend in ("tpu", "cpu"):  # `seed.py` is in Pallas for a TPU, which a CPU runs too.
+        files.append(folder / "seed.py")
+    return next((_standalone(file) for file in files if file.exists()), None)
 
 
 def _standalone(file: Path) -> str:
-    """What is borrowed goes before the file's first definition, and the imports that it needs join the others."""
+    """Read a file, and replace each of its imports from `maxagent.kernels` by the code that it imports."""
     source = read_source(file)
-    while borrowing := _BORROWING.search(source):
-        other = _standalone(Path(__file__).parent / f"{borrowing[1].replace('.', '/')}.py")
-        wanted = [name.split(" as ") for name in borrowing[2].split(", ")]
-        code = "".join(_definitions(other, {names[0] for names in wanted}))
-        for names in wanted:
-            code = code.replace(f"def {names[0]}(", f"def {names[-1]}(")
-        lines = (line for line in other.splitlines(keepends=True) if line.startswith(("import ", "from ")))
-        imports = "".join(line for line in lines if line not in source and re.search(rf"\b{line.split()[-1]}\b", code))
-        source = source[: borrowing.start()].rstrip() + "\n" + imports + source[borrowing.end() :]
-        start = re.search(r"(?m)^(def |class |@)", source)
-        place = start.start() if start else len(source)
-        source = f"{source[:place].rstrip()}\n{code}\n\n{source[place:]}"
+    while statement := _SHARED_IMPORT.search(source):
+        shared = _standalone(Path(__file__).parent / f"{statement['module'].replace('.', '/')}.py")
+        code = _imported_code(shared, statement["names"])
+        imports = _missing_imports(shared, code, source)
+        source = source[: statement.start()].rstrip() + "\n" + imports + source[statement.end() :]
+        first_definition = _FIRST_DEFINITION.search(source)
+        position = first_definition.start() if first_definition else len(source)
+        source = f"{source[:position].rstrip()}\n{code}\n\n{source[position:]}"
     return source
 
 
-def _definitions(source: str, names: set[str]) -> list[str]:
-    """The top-level statements that define `names` and what those use, each with the lines above it."""
-    lines, statements, kept = source.splitlines(keepends=True), ast.parse(source).body, set()
-    while found := [one for one in statements if one not in kept and _defined(one) & names]:
-        kept.update(found)
-        names |= {node.id for one in found for node in ast.walk(one) if isinstance(node, ast.Name)}
-    ends = [0, *(one.end_lineno for one in statements)]
-    return ["".join(lines[ends[place] : ends[place + 1]]) for place, one in enumerate(statements) if one in kept]
+def _imported_code(shared: str, import_list: str) -> str:
+    """Return the code of `shared` that a list such as `first, second as other` imports, under its new names."""
+    new_names = {}
+    for item in import_list.split(", "):
+        name, _, alias = item.partition(" as ")
+        new_names[name] = alias or name
+    code = _definitions(shared, set(new_names))
+    for name, new_name in new_names.items():
+        code = code.replace(f"def {name}(", f"def {new_name}(")
+    return code
 
 
-def _defined(statement: ast.stmt) -> set[str]:
+def _missing_imports(shared: str, code: str, source: str) -> str:
+    """Return those import lines of `shared` that `code` needs and that `source` lacks."""
+    missing = []
+    for line in shared.splitlines(keepends=True):
+        if line.startswith(("import ", "from ")) and line not in source:
+            imported_name = line.split()[-1]
+            if re.search(rf"\b{imported_name}\b", code):
+                missing.append(line)
+    return "".join(missing)
+
+
+def _definitions(source: str, names: set[str]) -> str:
+    """Return the top-level statements that define `names` and what those use, each with the lines above it."""
+    statements = ast.parse(source).body
+    needed_names = set(names)
+    kept: set[ast.stmt] = set()
+    while found := {statement for statement in statements if _defined_names(statement) & needed_names} - kept:
+        kept |= found
+        for statement in found:
+            needed_names |= _names_in(statement)
+
+    lines = source.splitlines(keepends=True)
+    kept_lines = []
+    previous_end: int | None = 0
+    for statement in statements:
+        if statement in kept:
+            kept_lines += lines[previous_end : statement.end_lineno]
+        previous_end = statement.end_lineno
+    return "".join(kept_lines)
+
+
+def _defined_names(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+    if isinstance(statement, ast.Assign):
+        return {name for target in statement.targets for name in _names_in(target)}
+    return set()
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from maxagent.errors import InputError
 from maxagent.kernels.dtypes import usual_dtype
@@ -31,10 +31,21 @@ class Workload:
     grad: bool = False
 
 
-def built_in_workloads() -> dict[str, dict[str, Any]]:
-    """Each built-in's `workload.toml`: its `description`, its default `shapes` per back end, and `named` shapes."""
-    files = sorted(_BUILT_IN.glob("*/workload.toml"))
-    return {file.parent.name.replace("_", "-"): tomllib.loads(file.read_text(encoding="utf-8")) for file in files}
+class BuiltInWorkload(TypedDict):
+    """What a built-in's `workload.toml` holds."""
+
+    description: str
+    shapes: dict[str, dict[str, int]]  # The default sizes for each back end.
+    named: dict[str, dict[str, int]]  # The sizes in real models, by the model's name.
+
+
+def built_in_workloads() -> dict[str, BuiltInWorkload]:
+    """Return the built-in workloads by name."""
+    workloads = {}
+    for file in sorted(_BUILT_IN.glob("*/workload.toml")):
+        name = file.parent.name.replace("_", "-")
+        workloads[name] = cast(BuiltInWorkload, tomllib.loads(file.read_text(encoding="utf-8")))
+    return workloads
 
 
 def load_workload(
@@ -45,6 +56,7 @@ def load_workload(
     *,
     grad: bool = False,
 ) -> Workload:
+    """Load a built-in workload by its name, or a user's by its path. Raises `InputError` for what cannot be used."""
     dtype = usual_dtype(dtype)
     built_ins = built_in_workloads()
     if isinstance(name, str) and name in built_ins:
@@ -68,8 +80,9 @@ def load_workload(
 def _with_overrides(
     defaults: dict[str, int], shape: str | Mapping[str, int] | None, models: dict[str, dict[str, int]]
 ) -> dict[str, int]:
-    """`shape` is one of the `models`, or gives every size in order (`8x2048x64`), or some by name (`seq=4096`)."""
-    shape = models.get(shape, shape) if isinstance(shape, str) else shape
+    """Apply `shape`, which names one of the `models`, or gives all sizes (`8x2048x64`), or some (`seq=4096`)."""
+    if isinstance(shape, str) and shape in models:
+        shape = models[shape]
     given = _parse_shape(shape, list(defaults)) if isinstance(shape, str) else dict(shape or {})
     if given is None or not given.keys() <= defaults.keys() or any(size < 1 for size in given.values()):
         named = ",".join(f"{name}={size}" for name, size in defaults.items())
@@ -82,6 +95,7 @@ def _with_overrides(
 
 
 def _parse_shape(text: str, names: list[str]) -> dict[str, int] | None:
+    """Read sizes that are given in the order of `names`, or by name. Return None if the text is neither."""
     text = "".join(text.lower().split())
     if re.fullmatch(r"[0-9]{1,12}([x×,][0-9]{1,12})*", text):
         sizes = [int(size) for size in re.split("[x×,]", text)]

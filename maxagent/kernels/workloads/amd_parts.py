@@ -84,25 +84,25 @@ def pipelined(copies: list, steps: int, pipeline: str, accumulate: Callable, sum
     "prefetch" fetches the next tiles into registers meanwhile, and "double" also gives them a second stage in LDS.
     """
     stages = 2 if pipeline == "double" else 1
-    stash_all(copies, 0, [one.fetch(fx.Int32(0)) for one in copies])
+    stash_all(copies, 0, [copy.fetch(fx.Int32(0)) for copy in copies])
     for step in range(steps - 1):
         sums = advance(copies, step, stages, pipeline, accumulate, sums)
     return accumulate((steps - 1) % stages, sums)
 
 
 def advance(copies: list, step: Any, stages: int, pipeline: str, accumulate: Callable, sums: list) -> list:
-    early = None if pipeline == "none" else [one.fetch(step + 1) for one in copies]
+    early = None if pipeline == "none" else [copy.fetch(step + 1) for copy in copies]
     fx.rocdl.sched_barrier(0)  # Or the compiler moves the loads down to their first use.
     sums = accumulate(step % stages, sums)
     if stages == 1:
         fx.gpu.barrier()
-    stash_all(copies, (step + 1) % stages, early or [one.fetch(step + 1) for one in copies])
+    stash_all(copies, (step + 1) % stages, early or [copy.fetch(step + 1) for copy in copies])
     return sums
 
 
 def stash_all(copies: list, stage: Any, fetched: list) -> None:
-    for one, values in zip(copies, fetched, strict=True):
-        one.stash(stage, values)
+    for copy, values in zip(copies, fetched, strict=True):
+        copy.stash(stage, values)
     fx.gpu.barrier()
 
 

@@ -56,7 +56,7 @@ def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: An
         return [pltpu.make_async_copy(rows.at[there], resident.at[here], semaphores.at[0, 0])]
 
     def fetch_gate_up(number: Any, block: Any) -> list[Any]:
-        sources = (one.at[passes[0, number], :, columns(block, block_width)] for one in (gate, up))
+        sources = (weights.at[passes[0, number], :, columns(block, block_width)] for weights in (gate, up))
         return [
             pltpu.make_async_copy(source, gate_up.at[block % 2, which], semaphores.at[1 + which, block % 2])
             for which, source in enumerate(sources)
@@ -147,7 +147,7 @@ def workload(rows: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, s
         min(most, size + -size % 128) for most, size in ((BLOCK_WIDTH, gate.shape[2]), (BLOCK_HIDDEN, hidden))
     )
     rows, down = padded(rows, ALIGNMENT, 128), padded(down, 1, block_width, block_hidden)
-    gate, up = (padded(one, 1, 128, block_width) for one in (gate, up))
+    gate, up = (padded(weights, 1, 128, block_width) for weights in (gate, up))
     steps, passes = plan_passes(sizes, count)
     in_memory = pl.BlockSpec(memory_space=pl.ANY)
     out = pl.pallas_call(

@@ -33,7 +33,7 @@ def create_inputs(dtype: DTypeLike = jnp.bfloat16) -> tuple[jax.Array, ...]:
     generators = (
         jnp.stack([hamiltonians[:, 1], -hamiltonians[:, 0]], axis=1) - product(adjoint(jumps), jumps).sum(0) / 2
     )
-    return tuple(one.astype(dtype) for one in (product(roots, adjoint(roots)) / levels, generators, jumps))
+    return tuple(array.astype(dtype) for array in (product(roots, adjoint(roots)) / levels, generators, jumps))
 
 
 def workload(states: jax.Array, generators: jax.Array, jumps: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ def product(left: Complex, right: Complex, adjoint: bool = False) -> Complex:
     if JOIN_PARTS:  # Each part of `right` then enters the matrix unit once.
         (ac, bc), (ad, bd) = (jnp.split(dot(jnp.concatenate(left), part), 2) for part in right)
     else:
-        (ac, bc), (ad, bd) = ([dot(one, part) for one in left] for part in right)
+        (ac, bc), (ad, bd) = ([dot(factor, part) for factor in left] for part in right)
     return (ac + bd, bc - ad) if adjoint else (ac - bd, bc + ad)
 
 

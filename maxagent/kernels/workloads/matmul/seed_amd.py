@@ -47,12 +47,12 @@ class ColumnCopy:
                 self.start + row * self.n + across * 2 * self.width,
                 row < self.k if self.k % BLOCK_K else None,
             )
-            fetched.append([self.buffer.load(2 * (first + one * self.n), self.width, wanted) for one in range(4)])
+            fetched.append([self.buffer.load(2 * (first + down * self.n), self.width, wanted) for down in range(4)])
         return fetched
 
     def stash(self, stage: Any, fetched: list[list[fx.Vector]]) -> None:
         for (across, down), words in zip(self.places, fetched, strict=True):
-            rows = [one.bitcast(fx.Int16) for one in words]
+            rows = [word.bitcast(fx.Int16) for word in words]
             for place in range(2 * self.width):
                 column = fx.Vector.from_elements([row[place] for row in rows]).bitcast(fx.Int32)
                 self.shared.write(stage, across * 2 * self.width + place, 2 * down, column)
@@ -66,7 +66,7 @@ def multiply_add(first: fx.Vector, second: fx.Vector, sums: fx.Vector, dtype: An
         return fx.Vector(mfma(sums.type, [first.bitcast(dtype), second.bitcast(dtype), sums]))
     mfma = fx.rocdl.mfma_f32_16x16x16f16 if is_half else fx.rocdl.mfma_f32_16x16x16bf16_1k
     for half in ([0, 1], [2, 3]):
-        operands = [one.shuffle(one, half).bitcast(dtype if is_half else fx.Int16) for one in (first, second)]
+        operands = [side.shuffle(side, half).bitcast(dtype if is_half else fx.Int16) for side in (first, second)]
         sums = fx.Vector(mfma(sums.type, [*operands, sums]))
     return sums
 
@@ -86,7 +86,7 @@ def multiply_tile(left: fx.Tensor, right: fx.Tensor, out: fx.Tensor, matrix: Any
             rows = [lefts.read(stage, row, start + 4 * tiles.group, 4) for row in tiles.rows]
             columns = [rights.read(stage, column, start + 4 * tiles.group, 4) for column in tiles.columns]
             pairs = zip(tiles.pairs, sums, strict=True)
-            sums = [multiply_add(columns[across], rows[down], one, dtype) for (down, across), one in pairs]
+            sums = [multiply_add(columns[across], rows[down], total, dtype) for (down, across), total in pairs]
         return sums
 
     copies = [

@@ -67,7 +67,7 @@ def multiply_tile(left: tuple[fx.Tensor, fx.Tensor], right: tuple[fx.Tensor, fx.
             rows = [lefts.read(stage, row, part, tiles.group) for row in tiles.rows]
             columns = [rights.read(stage, column, part, tiles.group) for column in tiles.columns]
             pairs = zip(tiles.pairs, sums, strict=True)
-            sums = [multiply_add(columns[across], rows[down], one) for (down, across), one in pairs]
+            sums = [multiply_add(columns[across], rows[down], total) for (down, across), total in pairs]
         return sums
 
     sums = pipelined(lefts.copies + rights.copies, math.ceil(k / BLOCK_K), PIPELINE, accumulate, tiles.zeros())

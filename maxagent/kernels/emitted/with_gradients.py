@@ -1,0 +1,28 @@
+"""Making a `workload` return its gradients too.
+
+All that follows this docstring is appended to a user's file. So it imports only inside its function, and defines no
+name but that function's.
+"""
+# mypy: allow-untyped-defs
+
+
+def _with_gradients(forward):
+    """Wrap `forward`. The new arguments are its own, a cotangent for each float output, and the count of those."""
+    import jax
+
+    def is_float(value):
+        return hasattr(value, "dtype") and jax.numpy.issubdtype(value.dtype, jax.numpy.inexact)
+
+    def both(*arguments):
+        count = int(arguments[-1])
+        inputs, cotangents = arguments[: -count - 1], arguments[-count - 1 : -1]
+
+        def of_floats(*floats):
+            remaining = iter(floats)
+            outputs = jax.tree.leaves(forward(*(next(remaining) if is_float(value) else value for value in inputs)))
+            return list(filter(is_float, outputs)), [output for output in outputs if not is_float(output)]
+
+        outputs, pull_back, others = jax.vjp(of_floats, *filter(is_float, inputs), has_aux=True)
+        return outputs, others, pull_back(list(cotangents))
+
+    return both
