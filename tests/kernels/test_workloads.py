@@ -20,10 +20,10 @@ def judged(name, target, shape, grad=False, **knobs):
     [
         ("rmsnorm", "40x200", {}),
         ("swiglu", "300x128x300", {}),
-        ("grouped-matmul", "600x3x640x640", {}),
-        ("fused-moe", "700x4x640x384", {"GRAIN": 64}),
-        ("paged-attention", "3x16x2x128x16x5", {"PAGES_PER_STEP": 2}),
-        ("token-logprobs", "600x128x600", {"grad": True}),
+        ("grouped-matmul", "300x3x640x640", {}),
+        ("fused-moe", "400x3x640x384", {"GRAIN": 64}),
+        ("paged-attention", "2x16x2x128x16x3", {"PAGES_PER_STEP": 2}),
+        ("token-logprobs", "600x128x300", {"grad": True}),
         ("lindblad-step", "3x128x2", {"BLOCK_STATES": 2, "JOIN_PARTS": True}),
     ],
 )

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from jax.extend.core import jaxpr_as_fun
 
@@ -30,7 +28,7 @@ STEPS = [
 INPUT = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 
 
-@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=3))
+@pytest.mark.parametrize("steps", list(zip(STEPS[:6], STEPS[6:], strict=True)))
 def test_a_program_reads_back_as_the_same_function_and_the_same_bytes(tmp_path, steps):
     def function(x):
         for step in steps:

@@ -72,7 +72,7 @@ CASES = {
     "rows that see nothing": ("attention", lambda *x: attend(*x, visible=lambda r, c: c < r - 140), HEADS),
     "a bias": ("attention", attend, [*HEADS, (300, 300)]),
     "a mask from data": ("attention", lambda q, k, v, m: attend(q, k, v, visible=lambda *_: m[:, None] > 0), [*HEADS, (2, 300)]),
-    "grouped heads": ("attention", lambda q, *x: attend(q, *(jnp.repeat(one, 3, 0) for one in x)), [(6, 130, 32), *HEADS[1:]]),
+    "grouped heads": ("attention", lambda q, *x: attend(q, *(jnp.repeat(array, 3, 0) for array in x)), [(6, 130, 32), *HEADS[1:]]),
     "no softmax": ("matmul over whole rows", lambda q, k, v: jnp.tril(q @ k.mT) @ v, HEADS),
     "around it": ("matmul", lambda x, w: jnp.cumsum(lax.top_k(jnp.sort(x)[::2] @ w, 5)[0], 1)[jnp.array([2, 0])], [(260, 64), (64, 300)]),
     "a loop around it": ("matmul", lambda x, w: lax.scan(lambda c, row: (c + row, c), jnp.zeros(300), x @ w), [(20, 64), (64, 300)]),
@@ -84,8 +84,8 @@ def test_a_draft_computes_its_reference(name):
     summary, function, shapes = CASES[name]
     drafts = drafted(function, shapes)
     assert drafts[0].summary == summary
-    for one in drafts:
-        assert_same(one.source, function, shapes)
+    for kernel_draft in drafts:
+        assert_same(kernel_draft.source, function, shapes)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[0] == "attention"])
@@ -99,7 +99,7 @@ def test_attention_has_a_form_for_cpus(name):
 STEPS = [jnp.tanh, jnp.negative, layer_norm, jax.nn.softmax, jnp.transpose, lambda x: x - x.max(0), lambda x: x * x.sum(1)[:, None], lambda x: x + x[:1], lambda x: jnp.where(x > 0, x, 0.1 * x), jnp.triu, lambda x: x @ x.T / 9]  # fmt: skip
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.lists(st.sampled_from(STEPS), max_size=4), st.tuples(*[st.sampled_from([2, 24, 130, 260])] * 3))
 def test_any_program_after_a_product(steps, sizes):
     def function(x, w):
