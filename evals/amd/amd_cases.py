@@ -109,7 +109,7 @@ def layernorm():
         build_layernorm_module(8192, "bf16"),
         F.layer_norm(x.float(), [8192], scale.float(), bias.float(), EPS),
     )
-    workload = writing(lambda *tensors: launch(*(pointer(one, fx.BFloat16) for one in tensors), ROWS), like(x))
+    workload = writing(lambda *tensors: launch(*(pointer(tensor, fx.BFloat16) for tensor in tensors), ROWS), like(x))
     return [x, scale, bias], workload, [expected]
 
 
@@ -123,11 +123,11 @@ def layernorm_backward():
 
     def workload(*inputs):
         outputs = torch.empty(ROWS, 1000), torch.zeros(1000), torch.zeros(1000)  # The last two are summed by atomics.
-        launch(*(pointer(one, fx.Float32) for one in (*inputs, *outputs)), ROWS)
+        launch(*(pointer(tensor, fx.Float32) for tensor in (*inputs, *outputs)), ROWS)
         return outputs
 
     inputs = x, scale, given, x.mean(-1), (x.var(-1, unbiased=False) + EPS).rsqrt()
-    return [one.detach() for one in inputs], workload, expected
+    return [tensor.detach() for tensor in inputs], workload, expected
 
 
 @case("gfx942")
@@ -156,7 +156,7 @@ def rotary_cache():
         return torch.cat([first * c - second * s, second * c + first * s], -1)
 
     cache = (1, tokens, 2, 64), torch.bfloat16
-    workload = writing(lambda one, *tensors: launch(*tensors, tokens, one, one), cache, cache, like(q), like(k))
+    workload = writing(lambda scale, *tensors: launch(*tensors, tokens, scale, scale), cache, cache, like(q), like(k))
     expected = [rotated(k)[None, slots.argsort()], v[None, slots.argsort()], rotated(q), rotated(k)]
     return [torch.ones(1), q, k, v, positions, cos, sin, slots], workload, expected
 
@@ -196,7 +196,7 @@ def _row_scaled_gemm(launch, m, n, k):
     expected = a.float() @ b.float().T * row_scales[:, None] * column_scales
 
     def run(a, b, row_scales, column_scales, out):
-        a, b = (one.view(torch.int8).view(-1) for one in (a, b))
+        a, b = (matrix.view(torch.int8).view(-1) for matrix in (a, b))
         launch(a, b, out.view(-1), row_scales, column_scales, m, n, None)
 
     return [a, b, row_scales, column_scales], writing(run, like(expected, torch.bfloat16)), [expected]
@@ -275,6 +275,6 @@ def flash_attention():
 
     q, k, v = (normal(1, 256, 2, 128) for _ in range(3))
     launch = build_flash_attn_func_module_primary(2, 128, dtype_str="bf16")
-    expected = F.scaled_dot_product_attention(*(one.float().transpose(1, 2) for one in (q, k, v)), is_causal=True)
-    workload = writing(lambda *tensors: launch(*(one.view(-1) for one in tensors), 1, 256), like(q))
+    expected = F.scaled_dot_product_attention(*(tensor.float().transpose(1, 2) for tensor in (q, k, v)), is_causal=True)
+    workload = writing(lambda *tensors: launch(*(tensor.view(-1) for tensor in tensors), 1, 256), like(q))
     return [q, k, v], workload, [expected.transpose(1, 2)]

@@ -46,7 +46,7 @@ def shifted(op, position, amount):
 def faults(module):
     """Up to a few of each kind, spread through the kernel."""
     found = {"dropped barrier": [], "shifted index": [], "swapped MFMA operands": []}
-    for op in (one for kernel in module.kernels.values() for one in kernel.walk()):
+    for op in (operation for kernel in module.kernels.values() for operation in kernel.walk()):
         if name_of(op) in BARRIERS:
             found["dropped barrier"].append((op, []))
         elif op.name == "rocdl.raw.ptr.buffer.load":
@@ -67,7 +67,7 @@ def examine(name, caught, planted):
     inputs, workload, expected = build()
     program, specs = recording.record(workload, inputs)
     (module,) = (internals.Compilation(call).lowered for call in program.calls)
-    raw = [one.contiguous().view(-1).view(torch.uint8).numpy() for one in inputs]
+    raw = [tensor.contiguous().view(-1).view(torch.uint8).numpy() for tensor in inputs]
 
     def run(module):
         outcome, errors, matches = execute(program, [module], raw, architecture, RunOptions()), [], True
@@ -81,7 +81,10 @@ def examine(name, caught, planted):
     start = time.process_time()
     matches, error, findings = run(module)
     print(f"{name} ({architecture}): {'matches' if matches else 'DIFFERS'}, error {error:.1e}, ", end="")
-    print(f"{time.process_time() - start:.2f} s", *(f"\n    {one.severity}: {one}" for one in findings.values()))
+    print(
+        f"{time.process_time() - start:.2f} s",
+        *(f"\n    {finding.severity}: {finding}" for finding in findings.values()),
+    )
     for kind, place, faulty in faults(module) if matches and not findings.of("error") else ():
         still_matches, _, new_findings = run(faulty)
         is_caught = not still_matches or bool(new_findings.of("error"))

@@ -19,7 +19,7 @@ JOBS = ("matmul", "mi300x"), ("mxfp4-matmul", "mi355x")
 def cpu_seconds():
     """Of all the cores that we may use, since the sandbox's processes are not our children for long."""
     cores = psutil.cpu_times(percpu=True)
-    return sum(cores[one].user + cores[one].nice + cores[one].system for one in psutil.Process().cpu_affinity())
+    return sum(cores[core].user + cores[core].nice + cores[core].system for core in psutil.Process().cpu_affinity())
 
 
 def costs(name, target, sources):
@@ -37,11 +37,11 @@ def main(runs):
         seed, best = result.seed.result, result.best.result
         with Store(runs) as store:
             candidates = store.candidates(store.search_run(result.run))
-        seconds = list(costs(name, target, [one.source for one in candidates]))
+        seconds = list(costs(name, target, [candidate.source for candidate in candidates]))
         print(
             f"{name} on {target}: {seed['time_ms']:.3g} to {best['time_ms']:.3g} ms estimated "
             f"({seed['time_ms'] / best['time_ms']:.2f}x, {best['roofline_fraction']:.0%} of the roofline); "
-            f"{sum(one.is_correct for one in candidates)} of {len(candidates)} correct; "
+            f"{sum(candidate.is_correct for candidate in candidates)} of {len(candidates)} correct; "
             f"{statistics.median(seconds):.1f} CPU-seconds each at the median, and {max(seconds):.1f} at most",
             *best["notes"],
             sep="\n    ",

@@ -34,7 +34,7 @@ def main(nanogpt, target="cpu", evaluations="6"):
         for spot in result.profile.hot_spots:
             line = (out / spot.file).read_text().splitlines()[spot.line - 1].strip()
             print(f"{spot.name}: {spot.share:.0%} of the time, at {spot.file}:{spot.line}: {line[:60]}")
-        print(*(f"{one.hot_spot}: {one.reason}" for one in result.attempts), sep="\n")
+        print(*(f"{attempt.hot_spot}: {attempt.reason}" for attempt in result.attempts), sep="\n")
         print(f"{result.speedup:.2f}x as fast; {'; '.join(result.checks)}" if result.patch else "No patch.")
 
 

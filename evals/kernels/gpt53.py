@@ -40,7 +40,9 @@ def sources(checkout: Path, record: dict) -> tuple[str, str]:
     interface = f"\n{(WORKLOADS / 'model_class.py').read_text()}\nFILLED += {filled!r}\n"
     # As in the published run, the reference's file says how both models are built.
     statements = ast.parse(reference).body
-    sizes = [one for one in statements if isinstance(one, ast.Assign) or getattr(one, "name", "") == "get_init_inputs"]
+    sizes = [
+        node for node in statements if isinstance(node, ast.Assign) or getattr(node, "name", "") == "get_init_inputs"
+    ]
     return reference + interface, "\n".join([kernel, *map(ast.unparse, sizes), interface])
 
 

@@ -69,12 +69,12 @@ def kills(count: int = 20) -> None:
             time.sleep(generator.uniform(0, 5))
             descendants = psutil.Process(job.pid).children(recursive=True)
             job.kill()
-            survivors += sum(one.status() != "zombie" for one in psutil.wait_procs(descendants, 20)[1])
+            survivors += sum(process.status() != "zombie" for process in psutil.wait_procs(descendants, 20)[1])
             announced.update(line.split()[1] for line in commits(job))
     candidates = stored()
     lost, repeated = (
-        announced - {one.id for one in candidates},
-        len(candidates) - len({one.source for one in candidates}),
+        announced - {row.id for row in candidates},
+        len(candidates) - len({row.source for row in candidates}),
     )
     print(f"{count} kills, {len(candidates)} stored: {len(lost)} lost, {repeated} repeated, {survivors} processes left")
 
@@ -97,7 +97,7 @@ def cluster(count: int = 6) -> None:
     finally:
         nodes.shutdown()
     candidates = stored()
-    different, correct = len({one.source for one in candidates}), sum(one.is_correct for one in candidates)
+    different, correct = len({row.source for row in candidates}), sum(row.is_correct for row in candidates)
     print(f"exit {job.returncode}: {len(candidates)} evaluations, {different} of them different and {correct} correct")
 
 

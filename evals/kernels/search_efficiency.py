@@ -33,7 +33,7 @@ def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
     knobs = read_knobs(workload.seed_source)
     settings = itertools.product(*([(knob.name, choice) for choice in knob.choices] for knob in knobs))
     sources = list(
-        dict.fromkeys([workload.seed_source, *(write_knobs(workload.seed_source, dict(one)) for one in settings)])
+        dict.fromkeys([workload.seed_source, *(write_knobs(workload.seed_source, dict(knobs)) for knobs in settings)])
     )
     with (
         open_judge(workload, find_target("tpu-v6e"), cache=cache) as judge,

@@ -122,7 +122,11 @@ def run(group: str, folder: Path) -> None:
     verified = 0
     for name in models:
         top = next(module for module in result.modules if module.name == name)
-        failures = [one for one in result.modules if one.file == top.file and one.status in ("mismatch", "unsupported")]
+        failures = [
+            module
+            for module in result.modules
+            if module.file == top.file and module.status in ("mismatch", "unsupported")
+        ]
         verified += top.status == "verified" and not failures
         print(f"{name}: {top.status}, {top.reason}; {top.precision}")
     print(f"{group}: {verified} of {len(models)} verify, in {time.monotonic() - start:.0f} s\n", flush=True)

@@ -50,7 +50,7 @@ def _torch_side(index: int, case: dict[str, Any]) -> None:
     weights = {key: tensor.numpy().copy() for key, tensor in model.state_dict().items()}
     given = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.numpy().copy(), inputs)
     first, second = (_arrays(model(*torch.utils._pytree.tree_map_only(np.ndarray, torch.tensor, given))) for _ in "12")
-    if all(np.array_equal(one, other) for one, other in zip(first, second, strict=True)):
+    if all(np.array_equal(result, other) for result, other in zip(first, second, strict=True)):
         Path(f"{index}.pickle").write_bytes(pickle.dumps((weights, given, first)))
 
 

@@ -45,13 +45,13 @@ def capped(source: str, cap: int, batch: int) -> str:
         if isinstance(statement, ast.Assign):
             limit = batch if ast.unparse(statement.targets[0]).lower() == "batch_size" else cap
             if isinstance(statement.value, ast.BinOp) and not any(
-                isinstance(one, ast.Name) for one in ast.walk(statement.value)
+                isinstance(node, ast.Name) for node in ast.walk(statement.value)
             ):
                 statement.value = ast.Constant(eval(ast.unparse(statement.value)))
             for node in ast.walk(statement.value):
                 if isinstance(node, ast.Constant) and type(node.value) is int:
                     node.value = min(node.value, limit)
-            on_its_line = [one for one in tree.body if one.lineno == statement.lineno]
+            on_its_line = [other for other in tree.body if other.lineno == statement.lineno]
             lines[statement.lineno - 1 : statement.end_lineno] = ["; ".join(map(ast.unparse, on_its_line))]
     return "\n".join(lines) + "\n"
 

@@ -60,7 +60,7 @@ open("../working.json", "w").write(json.dumps(working))
 
 
 def names_in(node: ast.AST) -> set[str]:
-    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name)}
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 def definitions(statements: list[ast.stmt]) -> dict[str, list[ast.stmt]]:
@@ -98,7 +98,7 @@ def cut_out(file: Path, index: int) -> tuple[str, dict[str, str]]:
         for statement in available.pop(name, ()):
             needed[id(statement)] = statement
             pending |= names_in(statement)
-    source = "\n\n".join(ast.unparse(one) for one in sorted(needed.values(), key=lambda one: one.lineno)) + "\n"
+    source = "\n\n".join(ast.unparse(node) for node in sorted(needed.values(), key=lambda node: node.lineno)) + "\n"
     args, kwargs = map(ast.unparse, constructor.body.elts)
     inputs = ", ".join(map(ast.unparse, call.body.elts[0].elts))
     source += f"\n\ndef build_case():\n    return {cls.id}(*{args}, **{kwargs})\n"

@@ -94,7 +94,7 @@ def main(folder: Path) -> None:
     (folder / "examples.py").write_text(EXAMPLES)
     paths = {"examples": folder / "examples.py", "runs": folder / "runs"}
     result = maxagent.migrate(folder / "models.py", folder / "out", include=["timm", "transformers"], **paths)
-    print(sum(one.status == "verified" for one in result.modules), "of", len(result.modules), "modules verify")
+    print(sum(module.status == "verified" for module in result.modules), "of", len(result.modules), "modules verify")
     given, expected = in_pytorch()
     np.savez(folder / "given.npz", **given)
     subprocess.run([sys.executable, "-c", IN_JAX], cwd=folder / "out", check=True)

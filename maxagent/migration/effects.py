@@ -65,12 +65,12 @@ def _effects(node: ast.AST) -> Effects:
         case ast.While() | ast.Try() | ast.Match():
             return effects_of(*ast.iter_child_nodes(node)).or_else(Effects())
         case ast.Lambda(args=parameters, body=result):
-            own_names = {one.arg for one in ast.walk(parameters) if isinstance(one, ast.arg)}
+            own_names = {part.arg for part in ast.walk(parameters) if isinstance(part, ast.arg)}
             return Effects(tuple(name for name in effects_of(parameters, result).reads if name not in own_names))
     if isinstance(node, _COMPREHENSIONS):
-        loops = [part for one in node.generators for part in (one.iter, one.target, *one.ifs)]
+        loops = [part for loop in node.generators for part in (loop.iter, loop.target, *loop.ifs)]
         return Effects(
-            effects_of(*loops, *(one for one in ast.iter_child_nodes(node) if isinstance(one, ast.expr))).reads
+            effects_of(*loops, *(child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))).reads
         )
     return effects_of(*ast.iter_child_nodes(node))
 
@@ -82,4 +82,4 @@ def _changes(node: ast.expr) -> Effects:
 
 
 def _all_reads(node: ast.AST) -> Iterator[str]:
-    return (one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Load))
+    return (part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))

@@ -41,7 +41,7 @@ def workload(tokens: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array)
     block_tokens, block_width = min(BLOCK_TOKENS, count), min(BLOCK_WIDTH, width)
     if spare := -width % block_width:
         gate, up, down = (
-            *(jnp.pad(one, ((0, 0), (0, spare))) for one in (gate, up)),
+            *(jnp.pad(weights, ((0, 0), (0, spare))) for weights in (gate, up)),
             jnp.pad(down, ((0, spare), (0, 0))),
         )
     rows = pl.BlockSpec((block_tokens, hidden), lambda row, step: (row, 0))

@@ -88,8 +88,8 @@ class Blocking:
     ) -> Any:
         """Padded tokens have a cotangent of zero, and padded words a logit of minus infinity."""
         spare_tokens, spare_words = -len(states) % self.block[0], -self.vocabulary % self.block[1]
-        by_token = [states, *(one[:, None] for one in per_token)]
-        states, *columns = (jnp.pad(one, ((0, spare_tokens), (0, 0))) if spare_tokens else one for one in by_token)
+        by_token = [states, *(vector[:, None] for vector in per_token)]
+        states, *columns = (jnp.pad(rows, ((0, spare_tokens), (0, 0))) if spare_tokens else rows for rows in by_token)
         return pl.pallas_call(
             functools.partial(kernel, vocabulary=self.vocabulary),
             grid=tuple(self.grid[self.order]),
@@ -104,7 +104,7 @@ def forward(states: jax.Array, weights: jax.Array, labels: jax.Array) -> tuple[j
     outputs = blocking.call(
         forward_kernel, states, weights, labels, out_shape=[column] * 3, out_specs=[blocking.per_token] * 3
     )
-    chosen, peak, total = (one[:, 0] for one in outputs)
+    chosen, peak, total = (column[:, 0] for column in outputs)
     return chosen - peak - jnp.log(total), (states, weights, labels, peak + jnp.log(total))
 
 
