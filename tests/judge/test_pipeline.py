@@ -141,10 +141,10 @@ def test_operands_that_xla_prefetches_still_cost_their_traffic():
 
 
 def test_the_full_shape_is_checked_on_request():
-    source = "lambda x: by_rows(lambda b: 2 * b, x, 256)"
-    result = verdict_on("tpu-v6e", "draw(0, 4096, 128)", "lambda x: 2 * x", source, full_shape=True)
+    source = "lambda x: by_rows(lambda b: 2 * b, x)"
+    result = verdict_on("tpu-v6e", "draw(0, 8192, 128)", "lambda x: 2 * x", source, full_shape=True)
     reduced, full = result.checked_shapes
-    assert result.full_shape_checked and reduced != full == [[4096, 128]]
+    assert result.full_shape_checked and reduced != full == [[8192, 128]]
 
 
 @pytest.mark.parametrize(
