@@ -13,8 +13,7 @@ if TYPE_CHECKING:  # Workers import this module, and have no use for the store.
 
 Verdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
 
-Shape = list[int]
-InputShapes = list[Shape]  # The shape of each of a workload's array inputs, in one check.
+InputShapes = list[list[int]]  # The shape of each of a workload's array inputs, in one check.
 
 
 class Roofline(TypedDict):
