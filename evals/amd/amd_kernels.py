@@ -26,12 +26,12 @@ SPARE = 10**9  # Numbers for the values that a fault adds.
 
 def replaced(block, target, replacement):
     operations = []
-    for one in block.operations:
-        if one is target:
+    for operation in block.operations:
+        if operation is target:
             operations += replacement
         else:
-            regions = tuple(replaced(region, target, replacement) for region in one.regions)
-            operations.append(dataclasses.replace(one, regions=regions) if regions else one)
+            regions = tuple(replaced(region, target, replacement) for region in operation.regions)
+            operations.append(dataclasses.replace(operation, regions=regions) if regions else operation)
     return dataclasses.replace(block, operations=tuple(operations))
 
 
