@@ -57,17 +57,14 @@ def load_module(name: str, source: str) -> types.ModuleType:
     return module
 
 
-def describe_exception(error: BaseException, within: Path, limit: int = 500, library: str = "") -> str:
-    """One line: the exception, and the innermost line of a file under `within` that led to it.
-
-    A file named `library` is passed over, since the line that called into it says more.
-    """
+def describe_exception(error: BaseException, within: Path, limit: int = 500) -> str:
+    """One line: the exception, and the innermost line of a file under `within` that led to it."""
     message = " ".join(str(error).split())
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if len(text) > limit:
         text = text[:limit] + "…"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if Path(frame.filename).is_relative_to(within) and Path(frame.filename).name != library:
+        if Path(frame.filename).is_relative_to(within):
             return f"{text} ({Path(frame.filename).relative_to(within)}, line {frame.lineno})"
     return text
 
