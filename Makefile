@@ -5,7 +5,15 @@ INSTALLED := .venv/.installed
 HAS_FLYDSL := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 EXTRAS := dev$(if $(HAS_FLYDSL),$(shell echo ,rocm))
 
-.PHONY: install demo test lint pytest
+# Some of every part, with real verdicts and verifications, but no Ray, browser or whole search.
+QUICK_TESTS := tests/cli/test_command_line.py tests/runs tests/agents/test_answers.py \
+	$(addprefix tests/leaderboard/,test_access.py test_files.py test_ranking.py) \
+	$(addprefix tests/evolve/,test_budget.py test_mutations.py test_plans.py test_search.py) \
+	$(addprefix tests/judge/,checks/test_bounds.py cost_model emitted protocol worker) \
+	$(addprefix tests/migration/,protocol repair rewrite/test_patterns.py verify/test_verifier.py worker) \
+	tests/optimization/test_dispatch.py
+
+.PHONY: install demo quick test lint pytest
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -28,6 +36,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint pytest
+
+quick: $(INSTALLED)
+	$(BIN)/python -m compileall -q maxagent
+	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK_TESTS)
 
 # The tests start hundreds of children, which write no bytecode and would each compile the package again.
 # They also wait for Ray, browsers and time limits, so there is one worker more than two cores.

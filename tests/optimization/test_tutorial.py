@@ -8,14 +8,12 @@ import pytest
 from command import ROOT, maxagent, maxagent_json
 
 TUTORIAL = re.findall(r"(?m)^maxagent (.*)", (ROOT / "docs/optimize.md").read_text())
-TOKENS = 512  # Fewer than in the tutorial, and enough for attention to be a hot spot.
+TOKENS = 1024  # As in the tutorial. With fewer, a busy machine can hide that attention is a hot spot.
 
 
 def test_the_tutorial(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     migrate, profile, optimize, verify = map(shlex.split, TUTORIAL)
-    long_examples = tmp_path / "examples/tiny_lm_long.py"
-    long_examples.write_text(long_examples.read_text().replace("1024", str(TOKENS)))
     maxagent_json(*migrate, "--no-verify", cwd=tmp_path)  # The last command verifies it.
     found = maxagent_json(*profile, "--stablehlo", "model.mlir", cwd=tmp_path)
     attention = next(spot for spot in found["hot_spots"] if spot["kind"] == "attention")
