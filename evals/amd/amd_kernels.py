@@ -39,7 +39,7 @@ def shifted(op, position, amount):
     kind = op.operand_types[position]
     step = Operation("arith.constant", (), (), (SPARE,), (kind,), {"value": f"{amount} : {kind}"}, (), 0)
     moved = Operation("arith.addi", (op.operands[position], SPARE), (kind, kind), (SPARE + 1,), (kind,), {}, (), 0)
-    operands = tuple(SPARE + 1 if place == position else one for place, one in enumerate(op.operands))
+    operands = tuple(SPARE + 1 if place == position else operand for place, operand in enumerate(op.operands))
     return [step, moved, dataclasses.replace(op, operands=operands)]
 
 
@@ -56,7 +56,7 @@ def faults(module):
             found["swapped MFMA operands"].append((op, [swapped]))
     for kind, places in found.items():
         for number, (op, replacement) in list(enumerate(places, 1))[:: -(-len(places) // FAULTS_OF_A_KIND) or 1]:
-            kernels = {name: replaced(one, op, replacement) for name, one in module.kernels.items()}
+            kernels = {name: replaced(kernel, op, replacement) for name, kernel in module.kernels.items()}
             yield kind, f"{number} of {len(places)}", dataclasses.replace(module, kernels=kernels)
 
 
@@ -71,10 +71,10 @@ def examine(name, caught, planted):
 
     def run(module):
         outcome, errors, matches = execute(program, [module], raw, architecture, RunOptions()), [], True
-        for address, spec, truth in zip(program.outputs, specs, expected, strict=True):
+        for address, spec, wanted in zip(program.outputs, specs, expected, strict=True):
             actual = outcome.read(address, spec.nbytes)[0].view(spec.numpy_dtype).astype(np.float64)
-            truth = truth.double().numpy().reshape(-1)
-            errors.append(np.max(np.abs(actual - truth) / (np.abs(truth) + np.sqrt(np.mean(truth**2)))))
+            wanted = wanted.double().numpy().reshape(-1)
+            errors.append(np.max(np.abs(actual - wanted) / (np.abs(wanted) + np.sqrt(np.mean(wanted**2)))))
             matches &= errors[-1] <= TOLERANCES[spec.dtype]
         return matches, np.max(errors), outcome.findings
 

@@ -41,8 +41,8 @@ def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
     ):
         results = threads.map(lambda source: judge.evaluate(source, skip_correctness=True), sources)
         return {
-            source: replace(one, verdict="correct") if one.time_ms else one
-            for source, one in zip(sources, results, strict=True)
+            source: replace(result, verdict="correct") if result.time_ms else result
+            for source, result in zip(sources, results, strict=True)
         }
 
 

@@ -102,7 +102,10 @@ def examples():
 def models_of(group: str) -> dict[str, tuple[str, str]]:
     """By class: the code that builds it, and that of its arguments."""
     if group == "timm":
-        return {name: (f"timm.create_model({one})", "(torch.randn(2, 3, 64, 64),), {}") for name, one in TIMM.items()}
+        return {
+            name: (f"timm.create_model({arguments})", "(torch.randn(2, 3, 64, 64),), {}")
+            for name, arguments in TIMM.items()
+        }
     return {
         name: (f"transformers.{name}(transformers.{name}.config_class({settings}))", arguments)
         for name, (settings, arguments) in TRANSFORMERS[group].items()

@@ -26,6 +26,7 @@ from maxagent.judge import find_target, tool_versions
 from maxagent.progress import Update
 from maxagent.replies import BadAnswer, code_in, summary_of
 from maxagent.runs import Candidate
+from maxagent.runs.records import model_operator
 from maxagent.runs.results import describe_verdict
 
 PLAN_FILE, REFERENCE_FILE = "plan.md", "reference.py"
@@ -195,7 +196,7 @@ def _ask_for_a_kernel(
         job.client.record_outcome(call, str(error))
         job.on_progress(Update(f"The answer cannot be used: {error}", notable=True))
         return {"attempts": attempt, "complaint": str(error)}
-    answer = UncheckedKernel(source=source, operator=f"{action} by {model}", note=summary_of(reply))
+    answer = UncheckedKernel(source=source, operator=model_operator(action, model), note=summary_of(reply))
     return {"attempts": attempt, "complaint": None, "answer": answer}
 
 

@@ -14,23 +14,23 @@ from maxagent.evolve import Mutation, Offspring
 from maxagent.judge import Judge
 from maxagent.replies import BadAnswer, summary_of
 from maxagent.runs import Call, Candidate, Store
+from maxagent.runs.records import ModelAction, model_operator
 
 _TRIES = 2
 _MOST_LESSONS = 6  # Of failures, and again of ideas.
-_REASON_KEY_LENGTH = 30  # Failures whose reasons begin alike make one lesson.
 
 
 @dataclass(frozen=True)
 class _MutationKind:
     """One thing to ask a model for. `prompts/mutate.md` has the words for each `name`."""
 
-    name: str
+    name: ModelAction
     weight: float  # How much the search favours it at first.
     rivals_shown: int
     needs_a_rival: bool = False
 
     def operator_name(self, model: str) -> str:
-        return f"{self.name} by {model}"
+        return model_operator(self.name, model)
 
 
 _KINDS = (
@@ -56,7 +56,7 @@ class LlmSearchSession:
         return [LlmOperator(kind, model, client, judge, store_folder) for model in client.models for kind in _KINDS]
 
     def earlier_children(self) -> list[Offspring]:
-        kinds = {kind.name: kind for kind in _KINDS}
+        kinds: dict[str, _MutationKind] = {kind.name: kind for kind in _KINDS}
         children = []
         for call in self._store.calls.of(self._client.run):
             kind_name, *details = call.purpose.split()  # As `LlmOperator.mutate` writes it.
@@ -127,7 +127,8 @@ def _failures(candidates: Sequence[Candidate]) -> list[str]:
     for candidate in candidates:
         if not candidate.is_correct:
             result = candidate.result
-            kind = result.get("diagnosis", {}).get("rule") or result["reason"][:_REASON_KEY_LENGTH]
+            diagnosis = result.get("diagnosis", {})
+            kind = diagnosis.get("rule") or f"{result['verdict']} {diagnosis.get('stage')}"
             key = candidate.id if candidate.model else kind
             lines[key] = f"{candidate.note or candidate.operator}: {short_verdict(result, ', ')}"
     return list(lines.values())

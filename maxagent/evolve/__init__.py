@@ -1,4 +1,4 @@
-"""max_evol: breeding kernels against the judge.
+"""Breeding kernels against the judge.
 
 Start reading at `job.evolve`. It stores a run, and `runner` takes that run to its end: `search` loops between
 `breeding`, which chooses the next candidate, and `evaluation`, which has it judged, and `confirmation` then checks the

@@ -1,7 +1,7 @@
 """One kernel in, one verdict out: lint, trace, compile, check, score.
 
 Start reading at `api.check`, which opens a `Judge` and has it evaluate one kernel. Other parts of maxagent use the
-names below and the types in `protocol`. Their workers may also use this part's `worker`.
+names below and the types in `protocol`. Their workers may also use `worker/public.py`.
 """
 
 from maxagent.judge.api import check

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from maxagent.runs.ranking import Rank, rank_of
 from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult
@@ -11,6 +11,14 @@ from maxagent.runs.settings import CheckSettings, MigrationSettings, SearchSetti
 
 Decision = Literal["approved", "rejected"]
 RunKind = Literal["evolve", "check", "migrate"]
+
+ModelAction = Literal["write", "fix", "edit", "rewrite", "crossover"]  # What a language model may do to make a kernel.
+_BY = " by "
+
+
+def model_operator(action: ModelAction, model: str) -> str:
+    """The `operator` under which a model's kernel is stored, and from which `Candidate.model` reads its name."""
+    return f"{action}{_BY}{model}"
 
 
 @dataclass(frozen=True)
@@ -85,8 +93,9 @@ class Candidate:
 
     @property
     def model(self) -> str | None:
-        """The language model that wrote it, if one did. Such an operator has a name like "fix by MODEL"."""
-        return self.operator.partition(" by ")[2] or None
+        """The language model that wrote it, if one did."""
+        action, _, model = self.operator.partition(_BY)
+        return model if model and action in get_args(ModelAction) else None
 
     @property
     def rank_key(self) -> Rank:

@@ -10,6 +10,7 @@ import sqlite3
 import tempfile
 
 import pytest
+import stores
 from command import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
@@ -202,3 +203,11 @@ def test_settings_of_an_earlier_format_are_read_and_written_back_as_they_are(tmp
         assert "stagnation" not in run.settings and not Workload(**run.settings["workload"]).grad
         store.reopen(run, run.settings)
     assert stored_settings() == before
+
+
+def test_only_a_models_kernel_names_a_model(tmp_path):
+    with Store(tmp_path) as store:
+        run = stores.start_run(store)
+        names = ("edit by gemini", "unroll by 2", "crossover")
+        candidates = [stores.add(store, run, f"A = {name!r}", stores.timed(1.0), operator=name) for name in names]
+    assert [candidate.model for candidate in candidates] == ["gemini", None, None]

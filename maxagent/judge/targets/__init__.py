@@ -13,7 +13,7 @@
           PresentAmd             amd.py
           PjrtPlugin             pjrt.py
 
-To add a back end, write a module with its classes, like `nvidia.py`, and choose between them in `registry.py`. What
-it needs a child for is an entry in `judge/entries.py`. Another chip of a known back end is only a table in
-`kernels/hardware.toml`.
+To add a back end, write a module with its classes, like `nvidia.py`, and add a class for its chips to `Chip` in
+`kernels/hardware.py`. mypy then asks for a case in `registry.py` and in `detection.py`. What it needs a child for is an
+entry in `judge/entries.py`. Another chip of a known back end is only a table in `kernels/hardware.toml`.
 """

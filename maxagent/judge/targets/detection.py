@@ -7,9 +7,10 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import assert_never
 
 from maxagent.judge.targets import libtpu
-from maxagent.kernels.hardware import AmdChip, Chip, TpuChip
+from maxagent.kernels.hardware import AmdChip, Chip, GpuChip, TpuChip
 
 _GOOGLE, _AMD = "0x1ae0", "0x1002"  # Their PCI vendor ids.
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -17,11 +18,14 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 def is_present(chip: Chip) -> bool:
     """Whether the chip is here, along with the JAX plugin that drives it."""
-    if isinstance(chip, TpuChip):
-        return bool(_devices_of(_GOOGLE).intersection(chip.pci_device)) and libtpu.is_installed()
-    if isinstance(chip, AmdChip):
-        return bool(_devices_of(_AMD).intersection(chip.pci_device)) and _has_plugin("rocm")
-    return _has_plugin("cuda") and _first_nvidia_gpu(os.environ.get("CUDA_VISIBLE_DEVICES")) == chip.device_kind
+    match chip:
+        case TpuChip():
+            return bool(_devices_of(_GOOGLE).intersection(chip.pci_device)) and libtpu.is_installed()
+        case AmdChip():
+            return bool(_devices_of(_AMD).intersection(chip.pci_device)) and _has_plugin("rocm")
+        case GpuChip():
+            return _has_plugin("cuda") and _first_nvidia_gpu(os.environ.get("CUDA_VISIBLE_DEVICES")) == chip.device_kind
+    assert_never(chip)
 
 
 def _has_plugin(platform: str) -> bool:

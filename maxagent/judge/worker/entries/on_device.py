@@ -1,6 +1,5 @@
 """The children that run traced programs on the device that is present, which for the `cpu` target is the CPU."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,7 +78,11 @@ def run_and_time(
         rotation = clocks.rotating(read_arrays(request.inputs_folder, request.variants[0], task.full.inputs))
         timing, note = _time_in_turns(candidate, baseline, rotation)
         write_arrays(Path(), TIMED_OUTPUTS, outputs_of(candidate(*next(rotation))))
-    return untimed.model_copy(update={**dataclasses.asdict(timing), "notes": [note] if note else []})
+    timed = untimed.model_copy()
+    timed.seconds, timed.seconds_interval = timing.seconds, timing.seconds_interval
+    timed.baseline_seconds, timed.speedup_interval = timing.baseline_seconds, timing.speedup_interval
+    timed.notes = [note] if note else []
+    return timed
 
 
 def time_pair(request: TimePairRequest) -> PairedTiming:
