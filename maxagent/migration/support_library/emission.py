@@ -23,11 +23,14 @@ maxagent wrote this package with the parts that the code beside it uses. It is y
 
 def support_files(used: Iterable[str]) -> dict[str, str]:
     """The package that provides the names in `used`, as the source of each file by its path in `OUT`."""
-    definitions = needed_definitions(used)
+    names = set(used)
+    definitions = needed_definitions(names)
     modules: dict[str, list[Definition]] = defaultdict(list)
     for definition in definitions:
         modules[definition.module].append(definition)
-    public = [_relative_import(definition) for definition in definitions if not definition.name.startswith("_")]
+    # A project may name a private class, as one that derives from PyTorch's `_Loss` does.
+    exported = [member for member in definitions if member.name in names or not member.name.startswith("_")]
+    public = [_relative_import(member) for member in exported]
     sources = {"__init__": f"{_PACKAGE_HEADER}\n{_import_block(public)}"}
     for module, members in modules.items():
         sources[module] = _module_source(read_library().docstrings[module], members)

@@ -124,3 +124,8 @@ def test_a_source_that_takes_the_packages_name_is_refused(tmp_path, migrate, pat
     write_files(tmp_path / "src", {path: b"MINE = 1\n"})
     with pytest.raises(maxagent.InputError, match=f"has a file {path}, whose name"):
         migrate(force=True)
+
+
+def test_a_private_class_is_exported_only_to_a_project_that_names_it():
+    assert "_Loss" in support_files(["_Loss"])["nnx_support/__init__.py"]
+    assert "_Loss" not in support_files(["MSELoss"])["nnx_support/__init__.py"]
