@@ -90,4 +90,6 @@ def _import_section(imports: Sequence[Import]) -> str:
 
 def _isort_order(name: str) -> tuple[bool, bool, str]:
     """Constants come first, then classes, then the rest."""
-    return not name.isupper(), not name[0].isupper(), name.lower()
+    is_constant = name.isupper()
+    is_class = name[0].isupper() and not is_constant
+    return not is_constant, not is_class, name.lower()
