@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxagent.migration.emitted.support.weights.abstract import _ModuleType, _recipe_for
+from maxagent.migration.emitted.support.weights.abstract import _ModuleType
 from maxagent.migration.emitted.support.weights.loading import UnmatchedKeys, load_state_dict
 
 
@@ -77,15 +77,10 @@ class Module(nnx.Module, metaclass=_ModuleType):
     _members: tuple[str, ...] = ()  # In order of assignment, which NNX's transforms do not keep.
     _buffer_types: tuple[tuple[str, type[Buffer]], ...] = ()
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        module = object.__new__(cls)
-        if recipe := _recipe_for(args, kwargs):
-            vars(module)["_recipe"] = recipe
-        return module
-
     def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
         pass
 
+    # Only with: stored_closures
     def __getattr__(self, name: str) -> Any:
         if closure := vars(self).get(f"_closure_{name}"):
             return closure.bound_to(self)
@@ -93,6 +88,7 @@ class Module(nnx.Module, metaclass=_ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Register modules and variables as members, and keep a buffer a buffer when it gets a new array."""
+        # Only with: stored_closures
         if isinstance(value, FunctionType | MethodType) and (closure := _Closure(value, self)).paths:
             vars(self).pop(name, None)
             name, value = f"_closure_{name}", closure

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import inspect
 import json
-import posixpath
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,8 +20,7 @@ def _pretrained_folder(source: str | PathLike[str], options: dict[str, Any]) -> 
     """The folder with the model's configuration. The options that say where to look leave `options`."""
     subfolder = options.pop("subfolder", None) or ""
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    patterns = [posixpath.join(subfolder, name) for name in ("config.json", "generation_config.json")]
-    return _located(source, patterns, **hub_options) / subfolder
+    return _located(source, "config.json", "generation_config.json", subfolder=subfolder, **hub_options)
 
 
 def _read_json(path: Path, name: str) -> dict[str, Any] | None:

@@ -14,12 +14,8 @@ from flax.nnx.module import ModuleMeta
 class _Recipe:
     """A constructor's arguments. Any two are equal, so that they do not make equal models differ under jit."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        self._traced: Any = None
-        self._as_built: dict[tuple[Any, ...], Any] = {}
-
-    def note_built(self, module: Any) -> None:
         self._traced, self._as_built = module, _arrays_by_path(module)
 
     def changed_since(self) -> set[tuple[Any, ...]]:
@@ -39,21 +35,15 @@ class _Recipe:
 
 
 class _ModuleType(ModuleMeta):
-    """The metaclass of `Module`, which notes the arrays of a traced module when its constructor returns."""
+    """The metaclass of `Module`, which gives a traced module its recipe, if the arguments outlive the trace."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        options = {name: value for name, value in kwargs.items() if name != "rngs"}
+        has_recipe = isinstance(jnp.zeros(()), jax.core.Tracer) and _can_be_used_again((args, options))
         module = super().__call__(*args, **kwargs)
-        if recipe := vars(module).get("_recipe"):
-            recipe.note_built(module)
+        if has_recipe:
+            vars(module)["_recipe"] = _Recipe(module, args, options)
         return module
-
-
-def _recipe_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Recipe | None:
-    """A recipe of these arguments, or None unless JAX is tracing and they outlive the trace."""
-    if not isinstance(jnp.zeros(()), jax.core.Tracer):
-        return None
-    kwargs = {name: value for name, value in kwargs.items() if name != "rngs"}
-    return _Recipe(args, kwargs) if _can_be_used_again((args, kwargs)) else None
 
 
 def _can_be_used_again(value: Any) -> bool:

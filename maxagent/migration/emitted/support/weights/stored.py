@@ -43,37 +43,33 @@ def _in_memory(array: Any) -> _Stored:
     return array if isinstance(array, _Stored) else _Stored(tuple(np.shape(array)), lambda: array)
 
 
-def _located(source: str | PathLike[str], patterns: list[str], **hub_options: Any) -> Path:
-    """The path `source`, or else the folder with the matching files of the Hub's model of that name."""
+def _located(source: str | PathLike[str], *files: str, subfolder: str = "", **hub_options: Any) -> Path:
+    """The path `source`, or else the folder with these files of the Hub's model of that name."""
     name = fspath(source)
     if Path(name).exists():
-        return Path(name)
+        return Path(name, subfolder)
     is_file_name = name.endswith((".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt"))
     if not isinstance(source, str) or is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise FileNotFoundError(f"{name} does not exist. Give a safetensors file, its folder or a Hugging Face name.")
+    patterns = [glob.escape(posixpath.join(subfolder, file)) for file in files]
     try:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options))
+        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options), subfolder)
     except Exception as error:
         cause = "pip install huggingface_hub" if isinstance(error, ImportError) else str(error).partition("\n")[0]
         raise FileNotFoundError(f"{name} is no folder here, and could not be had from Hugging Face: {cause}") from None
 
 
 def _checkpoint_files(
-    source: str | PathLike[str], names: Sequence[str], is_exact: bool = False, subfolder: str = "", **hub_options: Any
+    source: str | PathLike[str], names: Sequence[str], is_exact: bool = False, **where: Any
 ) -> tuple[list[Path], dict[str, Path]]:
     """The files to read, and the file that an index gives for each key.
 
     In a folder, the first of `names` wins. Lacking all, a lone safetensors checkpoint does, unless `is_exact`.
     """
-
-    def fetched(*files: str) -> Path:
-        patterns = [glob.escape(posixpath.join(subfolder, file)) for file in files]
-        return _located(source, patterns, **hub_options) / subfolder
-
     for name in names:
-        if (place := fetched(name)).is_file() or (place / name).is_file():
+        if (place := _located(source, name, **where)).is_file() or (place / name).is_file():
             found = [place if place.is_file() else place / name]
             break
     else:
@@ -92,7 +88,7 @@ def _checkpoint_files(
         homes = {key: index.parent / shard for key, shard in weight_map.items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{index} is no index of shards. Give one with a weight_map.") from None
-    fetched(*set(weight_map.values()))
+    _located(source, *set(weight_map.values()), **where)
     shards = sorted(set(homes.values()))
     if absent := [shard.name for shard in shards if not shard.is_file()]:
         raise FileNotFoundError(f"{index} names shards that are not beside it: {', '.join(absent)}. Download them.")
