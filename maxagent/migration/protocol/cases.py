@@ -78,7 +78,8 @@ class Trial(FloatSafeModel):
     shapes: list[list[int]] = []  # Those of the inputs.
     epsilon: float = 0.0  # That of the narrowest float dtype in the call.
     attributes: list[str] = []  # The paths of those that the call changes.
-    cotangents: dict[str, float] = {}  # The weight of each output and attribute in the loss, by its name.
+    # The weight of each output and attribute in the loss, by its name. None marks a container's other entries.
+    cotangents: dict[str, float | None] = {}
     expected: list[ExpectedResult] = []
 
 

@@ -1,6 +1,6 @@
 """The labels by which an array that PyTorch computed is paired with the one that JAX computed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -46,3 +46,19 @@ class ResultLabel:
 def by_name(values: Mapping[ResultLabel, Value]) -> dict[str, Value]:
     """The same mapping with text for keys, as files need."""
     return {label.name: value for label, value in values.items()}
+
+
+def names_in_pytorch(labels: Collection[ResultLabel], recorded: Collection[str]) -> dict[ResultLabel, str]:
+    """For each of JAX's `labels`, the name under which PyTorch's side `recorded` that result, if it did.
+
+    A cache's keys may hold a device or a dtype, which the frameworks write differently. The entries that are left over
+    in a container are therefore paired in the order of their names.
+    """
+    names = {label: label.name for label in labels if label.name in recorded}
+    left_over = [ResultLabel(name, "attribute") for name in sorted(recorded) if name not in names.values()]
+    for label in sorted(labels):
+        is_unpaired_attribute = label.kind == "attribute" and label not in names
+        if is_unpaired_attribute and (twin := next(filter(label.is_entry_beside, left_over), None)):
+            left_over.remove(twin)
+            names[label] = twin.name
+    return names

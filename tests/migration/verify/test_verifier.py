@@ -91,6 +91,11 @@ RIGHT = {
         example="torch.tensor([[90.0, -90.0]])",
     ),
     "Statistics": Twins(*["self.seen['n'] += 1; return x"] * 2, "not under jit", ROWS, "self.seen = {'n': 0}"),
+    "CachedByDevice": Twins(
+        "self.seen[x.device] = x.detach() * 3, x * x; return x",
+        "self.seen[jax.devices()[0]] = x * 3, x * x; return x",
+        constructor="self.seen = {}",
+    ),
     "Overwriting": Twins("return x.mul_(2)", "return x * 2", "changes an argument in place"),
 }
 

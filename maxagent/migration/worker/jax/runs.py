@@ -12,7 +12,7 @@ from flax import nnx
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.cases import Case
-from maxagent.migration.protocol.labels import ResultLabel
+from maxagent.migration.protocol.labels import ResultLabel, names_in_pytorch
 from maxagent.migration.worker.jax.arrays import is_float
 from maxagent.migration.worker.shared import results
 from maxagent.migration.worker.shared.draws import Distribution, fixed_draw, seed_python
@@ -58,10 +58,12 @@ class JaxRunner:
             for path, parameter in copy.named_parameters():
                 parameter.set_value(sources.get(ResultLabel.of_parameter_gradient(path), parameter[...]))
             given = [sources.get(ResultLabel.of_input_gradient(index), array) for index, array in enumerate(inputs)]
+            arrays = self.outputs(copy, given, self.changed_attributes)
+            weights = {label: cotangents[name] for label, name in names_in_pytorch(arrays, cotangents).items()}
             terms = (
-                jnp.sum(array * fixed_draw("normal", array.shape)) * cotangents[label.name]
-                for label, array in self.outputs(copy, given, self.changed_attributes).items()
-                if label.name in cotangents and is_float(array)
+                jnp.sum(array * fixed_draw("normal", array.shape)) * weights[label]
+                for label, array in arrays.items()
+                if weights.get(label) is not None and is_float(array)
             )
             return sum(terms, jnp.zeros(()))
 

@@ -118,7 +118,7 @@ class TrialReplayer:
     def _run(self, trial: Trial, run_pass: Callable[..., LabelledArrays]) -> LabelledArrays:
         inputs = load_inputs(self._recorded, self._case.inputs_file(trial), trial.dtypes)
         if trial.gradients:
-            cotangents = {name: np.float32(weight) for name, weight in trial.cotangents.items()}
+            cotangents = jax.tree.map(np.float32, trial.cotangents)
             gradients = run_pass(self._model, inputs, cotangents)
             self._state.restore()
             return gradients

@@ -36,7 +36,7 @@ class CallResults:
     dtypes: dict[ResultLabel, str] = field(default_factory=dict)  # Of those that were tensors.
     attributes: list[str] = field(default_factory=list)  # The paths of those that the call changed.
     differentiable: dict[ResultLabel, int] = field(default_factory=dict)  # Outputs and attributes, with their sizes.
-    cotangents: dict[ResultLabel, float] = field(default_factory=dict)  # Their weights in a backward pass's loss.
+    cotangents: dict[ResultLabel, float | None] = field(default_factory=dict)  # As in `Trial`.
 
     def add(self, leaves: LabelledArrays, sample_size: int | None = None) -> None:
         """Keep a copy of each tensor or number, or of a sample of its elements."""
@@ -100,14 +100,19 @@ class TorchRunner:
         leaves = self._call(inputs, attributes, results)
         # An output that takes no gradient is in JAX's loss too, since there it might take one by mistake.
         float_outputs = [label for label, leaf in leaves.items() if label.kind == "output" and _is_float(leaf)]
-        for label in (*float_outputs, *results.differentiable):
-            results.cotangents[label] = 1.0 if only is None or label in only else 0.0
+        loss_weights = {
+            label: float(only is None or label in only) for label in (*float_outputs, *results.differentiable)
+        }
+        # JAX's side pairs a cache's entries by their order, so it must know of those that are not in the loss too.
+        cached = [label for label in loss_weights if label.kind == "attribute"]
+        neighbours = [label for label in leaves if any(map(label.is_entry_beside, cached))]
+        results.cotangents = {**dict.fromkeys(neighbours), **loss_weights}
 
         sources = {ResultLabel.of_input_gradient(index): tensor for index, tensor in enumerate(inputs)}
         sources |= {ResultLabel.of_parameter_gradient(path): weight for path, weight in self.model.named_parameters()}
         sources = {label: tensor for label, tensor in sources.items() if tensor.requires_grad and _is_float(tensor)}
         with SharedDraws():
-            loss: Any = sum(_projection(leaves[label]) * results.cotangents[label] for label in results.differentiable)
+            loss: Any = sum(_projection(leaves[label]) * loss_weights[label] for label in results.differentiable)
             gradients = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
         results.add(dict(zip(sources, gradients, strict=True)), GRADIENT_SAMPLE)
         return results
