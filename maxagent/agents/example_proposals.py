@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maxagent.agents.answers import usable_text
-from maxagent.agents.models import LlmClient, ModelUnavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable, Purpose
 from maxagent.agents.prompting import render
 from maxagent.migration import MissingExamples, ProposedExamples
 from maxagent.progress import Listener, Update
@@ -48,7 +48,7 @@ def _proposals_for_file(
     for turn in range(_TRIES):
         model = client.model_for_turn(turn)
         on_progress(Update(f"Asking {model} for examples of {', '.join(names)}"))
-        purpose = f"examples {path} {digest} {','.join(names)} {turn + 1} {model}"
+        purpose = Purpose("examples", f"{path} {digest} {','.join(names)} {turn + 1} {model}")
         call = client.ask(purpose, _prompt(missing, path, names, complaint), model)
         try:
             review = _try_out(_examples_in(usable_text(call)), missing, path, names)

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxagent import sandbox
 from maxagent.agents.llm import Llm
-from maxagent.agents.models import LlmClient, ModelUnavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable, Purpose
 from maxagent.agents.prompting import kernel_prompt
 from maxagent.agents.reference_cards import card_of, sections_for
 from maxagent.judge import DEFAULT_TIMEOUT, check, find_target, open_judge
@@ -92,10 +92,12 @@ def _commentary(candidate: Candidate, store: Store, llm: Llm, on_progress: Liste
         prompt = kernel_prompt("explain", judge, candidate.result, source=candidate.source)
 
     # A good reply is reused. The purpose counts the flawed ones, so that the question is put again after each.
-    topic, model = f"explain {candidate.id}", llm.models[0]
-    flawed = sum(1 for call in store.calls.of(run) if call.purpose.startswith(topic) and call.flaw)
+    flawed = [Purpose.of(call) for call in store.calls.of(run) if call.flaw]
+    retries = sum(1 for earlier in flawed if earlier.topic == "explain" and earlier.candidate == candidate.id)
+    model = llm.models[0]
+    purpose = Purpose("explain", f"{model} {retries}", candidate.id)
     try:
-        call = LlmClient(llm, store.folder, run, on_progress).ask(f"{topic} {model} {flawed}", prompt, model)
+        call = LlmClient(llm, store.folder, run, on_progress).ask(purpose, prompt, model)
     except ModelUnavailable:
         return None
     return f"The reply of {model} could not be used: {call.flaw}." if call.flaw else call.reply.strip()

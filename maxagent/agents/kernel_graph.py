@@ -18,7 +18,7 @@ from langgraph.types import interrupt
 from maxagent import sandbox
 from maxagent.agents.answers import kernel_in, usable_text
 from maxagent.agents.kernel_job import KernelJobContext
-from maxagent.agents.models import ModelUnavailable
+from maxagent.agents.models import ModelUnavailable, Purpose
 from maxagent.agents.prompting import render, short_verdict
 from maxagent.errors import InputError
 from maxagent.evolve import Runner
@@ -186,7 +186,7 @@ def _ask_for_a_kernel(
     attempt, model = state["attempts"] + 1, job.client.model_for_turn(state["attempts"])
     job.on_progress(Update(f"Asking {model} to {action} the kernel", attempt, job.settings["attempts"]))
     try:
-        call = job.client.ask(f"{action} {attempt}", prompt, model)
+        call = job.client.ask(Purpose(action, str(attempt)), prompt, model)
     except ModelUnavailable as error:
         return {"trouble": str(error)}
     try:

@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from maxagent.agents.answers import usable_text
 from maxagent.agents.llm import Llm
-from maxagent.agents.models import LlmClient
+from maxagent.agents.models import LlmClient, Purpose
 from maxagent.agents.prompting import kernel_prompt
 from maxagent.judge import Judge, find_target, open_judge
 from maxagent.kernels.workload import Workload
@@ -55,20 +55,22 @@ class KernelJobContext:
         draft = self._first_draft if result is None else None
         return kernel_prompt(name, self.judge, result, original=self.settings["original"], draft=draft, **values)
 
-    def ask_until_usable(self, topic: str, prompt_for: Callable[[str | None], str], read: Callable[[str], str]) -> str:
-        """Ask for a "reference" or a "plan" until `read` takes a reply, or raise `BadAnswer` after a few tries.
+    def ask_until_usable(
+        self, topic: Literal["reference", "plan"], prompt_for: Callable[[str | None], str], read: Callable[[str], str]
+    ) -> str:
+        """Ask until `read` takes a reply, or raise `BadAnswer` after a few tries.
 
         `prompt_for` gets the complaint about the last reply, which `read` makes by raising `BadAnswer`.
         """
         calls = self.store.calls.of(self.run)
-        refused = sum(1 for call in calls if call.purpose.partition(" ")[0] == topic and call.outcome)
+        refused = sum(1 for call in calls if Purpose.of(call).topic == topic and call.outcome)
         # A job that was killed goes over the same tries again. One that gave up gets new ones when it is resumed.
         first_turn = refused - refused % _TRIES
         complaint = None
         for turn in range(first_turn, first_turn + _TRIES):
             model = self.client.model_for_turn(turn)
             self.on_progress(Update(f"Asking {model} for a {topic}"))
-            call = self.client.ask(f"{topic} {turn + 1}", prompt_for(complaint), model)
+            call = self.client.ask(Purpose(topic, str(turn + 1)), prompt_for(complaint), model)
             try:
                 return read(usable_text(call))
             except BadAnswer as error:

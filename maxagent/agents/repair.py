@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from maxagent.agents.answers import usable_text
-from maxagent.agents.models import LlmClient, ModelUnavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable, Purpose
 from maxagent.agents.prompting import render
 from maxagent.agents.reference_cards import sections_for
 from maxagent.migration import (
@@ -126,11 +126,11 @@ def _verify_everywhere(base: Revision, patches: list[_Patch]) -> Revision:
     return revision
 
 
-def _purpose(revision: Revision, failure: ModuleFailure, turn: int) -> str:
+def _purpose(revision: Revision, failure: ModuleFailure, turn: int) -> Purpose:
     """What identifies the question. Unlike the prompt, it holds no figures that could differ between two runs."""
     texts = revision.original_sources[failure.file], revision.sources[failure.file]
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
-    return f"repair {failure.module_name} {failure.function} {digest} {turn + 1}"
+    return Purpose("repair", f"{failure.module_name} {failure.function} {digest} {turn + 1}")
 
 
 def _prompt(revision: Revision, failure: ModuleFailure, history: list[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maxagent.agents.answers import kernel_in, usable_text
-from maxagent.agents.models import LlmClient, ModelUnavailable
+from maxagent.agents.models import LlmClient, ModelUnavailable, Purpose
 from maxagent.agents.prompting import kernel_prompt, short_verdict
 from maxagent.evolve import Mutation, Offspring
 from maxagent.judge import Judge
@@ -49,7 +49,7 @@ class LlmSearchSession:
         # A wrong key or name should show now, and not hours into the night.
         for model in client.models:
             with contextlib.suppress(ModelUnavailable):
-                client.ask(f"probe {model}", "Reply with OK.", model)
+                client.ask(Purpose("probe", model), "Reply with OK.", model)
 
     def operators(self, judge: Judge) -> list["LlmOperator"]:
         client, store_folder = self._client, self._store.folder
@@ -59,9 +59,9 @@ class LlmSearchSession:
         kinds: dict[str, _MutationKind] = {kind.name: kind for kind in _KINDS}
         children = []
         for call in self._store.calls.of(self._client.run):
-            kind_name, *details = call.purpose.split()  # As `LlmOperator.mutate` writes it.
-            if kind := kinds.get(kind_name):
-                parent = self._store.candidate(details[0])
+            purpose = Purpose.of(call)
+            if kind := kinds.get(purpose.topic):
+                parent = self._store.candidate(purpose.candidate)
                 with contextlib.suppress(BadAnswer):
                     children.append(Offspring(parent, kind.operator_name(call.model), _mutation_in(call, parent)))
         return children
@@ -103,7 +103,7 @@ class LlmOperator:
                 complaint=complaint,
             )
             # The random part makes it a new question each time, which no stored answer meets.
-            purpose = f"{self._kind.name} {parent.id} {secrets.token_hex(4)}"
+            purpose = Purpose(self._kind.name, secrets.token_hex(4), parent.id)
             try:
                 call = self._client.ask(purpose, prompt, self._model)
             except ModelUnavailable:

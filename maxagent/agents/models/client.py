@@ -9,6 +9,7 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.agents.models.allowance import Allowance, CapReached, guess_tokens
 from maxagent.agents.models.provider import CallFailed, Completion, Provider, classify_refusal
+from maxagent.agents.models.purpose import Purpose
 from maxagent.agents.models.settings import ModelSettings
 from maxagent.progress import Listener, Update
 from maxagent.runs import Call, Run, Store
@@ -58,14 +59,14 @@ class LlmClient:
         """The models take turns, so that a question which one of them fails goes to the next."""
         return self.models[turn % len(self.models)]
 
-    def ask(self, purpose: str, prompt: str, model: str) -> Call:
+    def ask(self, purpose: Purpose, prompt: str, model: str) -> Call:
         """Put a prompt to a model. Check the call's `flaw` before using its reply.
 
         `purpose` identifies the question. One that was answered before is not put again, which lets a killed job go on.
         Raises `ModelUnavailable`, or `sandbox.Outage` for a key or a model that is refused from the start.
         """
         with Store(self._store_folder) as store:
-            if answered := store.calls.finished(self.run, purpose):
+            if answered := store.calls.finished(self.run, str(purpose)):
                 return answered
         if not self.is_available:
             raise ModelUnavailable(self.trouble)
@@ -92,7 +93,7 @@ class LlmClient:
             return self._provider
 
     def _ask_with_retries(
-        self, provider: Provider, purpose: str, prompt: str, model: str, most_tokens: int | None
+        self, provider: Provider, purpose: Purpose, prompt: str, model: str, most_tokens: int | None
     ) -> Call:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
@@ -117,7 +118,7 @@ class LlmClient:
         self._next_pause = min(2 * pause, _LONGEST_PAUSE)
         raise self._pause(f"{model} is not answering ({problem})", pause)
 
-    def _accept(self, purpose: str, prompt: str, model: str, completion: Completion) -> Call:
+    def _accept(self, purpose: Purpose, prompt: str, model: str, completion: Completion) -> Call:
         self._models_that_answered.add(model)
         self._next_pause = _FIRST_PAUSE
         if not completion.was_prompt_cut:
@@ -149,7 +150,9 @@ class LlmClient:
         self._paused_until = max(self._paused_until, time.monotonic() + seconds)
         return ModelUnavailable(trouble)
 
-    def _store_call(self, purpose: str, prompt: str, model: str, completion: Completion, *, is_finished: bool) -> Call:
+    def _store_call(
+        self, purpose: Purpose, prompt: str, model: str, completion: Completion, *, is_finished: bool
+    ) -> Call:
         read = guess_tokens(prompt) if completion.input_tokens is None else completion.input_tokens
         written = guess_tokens(completion.text) if completion.output_tokens is None else completion.output_tokens
         flaw = completion.flaw
@@ -158,7 +161,7 @@ class LlmClient:
         with Store(self._store_folder) as store:
             return store.calls.add(
                 self.run,
-                purpose=purpose,
+                purpose=str(purpose),
                 model=model,
                 prompt=self._without_key(prompt),
                 reply=self._without_key(completion.text),
