@@ -26,7 +26,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from maxagent.migration.assistant import MigrationAssistant, MigrationSession, SessionAccount
-    from maxagent.migration.examples.proposals import MissingExamples, ProposedExamples
+    from maxagent.migration.examples.proposals import MissingExamples
+    from maxagent.migration.examples.recording import ProposedExamples
     from maxagent.migration.in_memory import migrate_in_memory
     from maxagent.migration.migrated_model import MigratedModel, read_migrated_model
     from maxagent.migration.output.report_text import precision_summary
@@ -39,7 +40,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "assistant": ("MigrationSession", "MigrationAssistant", "SessionAccount"),
-    "examples.proposals": ("MissingExamples", "ProposedExamples"),
+    "examples.proposals": ("MissingExamples",),
+    "examples.recording": ("ProposedExamples",),
     "in_memory": ("migrate_in_memory",),
     "migrated_model": ("MigratedModel", "read_migrated_model"),
     "output.report_text": ("precision_summary",),

@@ -64,7 +64,7 @@ def migrate(
             found: Examples | None = read_examples(examples_file)
         else:
             found = pipeline.find_examples(tree, observe)
-            found = proposals.carry_over(found, destination.manifest, tree, scratch)
+            found = proposals.with_proposals(found, proposals.carry_over(destination.manifest, tree, scratch))
         original = pipeline.run_original(tree, found, observe)
         migrated = pipeline.rewrite(original, saved_repairs)
         destination.check(migrated.translation.files)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from maxagent.migration.examples.proposals import MissingExamples, ProposedExamples
+from maxagent.migration.examples.proposals import MissingExamples
+from maxagent.migration.examples.recording import ProposedExamples
 from maxagent.migration.output.result import MigrationResult
 from maxagent.migration.repair.revision import Revision
 from maxagent.progress import Listener

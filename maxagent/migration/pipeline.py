@@ -18,7 +18,7 @@ from maxagent.migration.output.conclusion import conclude
 from maxagent.migration.output.result import MigrationResult
 from maxagent.migration.project.destination import Destination
 from maxagent.migration.project.layout import report_path
-from maxagent.migration.project.manifest import ManifestExamples, Recipe
+from maxagent.migration.project.manifest import ManifestExamples, ManifestProposal, Recipe
 from maxagent.migration.project.tree import SourceTree, scan
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
@@ -202,6 +202,9 @@ class Pipeline:
             recipe["examples"] = ManifestExamples(
                 source=examples.source, origin=examples.origin, is_users=examples.is_users
             )
+            recipe["proposals"] = [
+                ManifestProposal(model=proposal.model, examples=proposal.examples) for proposal in examples.proposals
+            ]
         destination.write(additions | translation.files, recipe)
 
     def _compare_training(self, original: OriginalRun, migrated: MigratedCode) -> TrainingStatus | None:

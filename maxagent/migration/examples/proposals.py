@@ -6,11 +6,11 @@ An example here is the text that follows `yield` in an examples file.
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maxagent.migration.examples.finder import with_examples
-from maxagent.migration.examples.recording import Examples, Recording, record
+from maxagent.migration.examples.recording import Examples, ProposedExamples, Recording, record
 from maxagent.migration.project.manifest import Manifest
 from maxagent.migration.project.tree import SourceTree, neighbours
 from maxagent.migration.protocol.cases import ClassKey
@@ -18,17 +18,8 @@ from maxagent.migration.protocol.found_examples import module_name
 from maxagent.migration.rewrite import ModuleClass
 from maxagent.source_files import parse_source
 
-# In an examples file, proposals stand under a comment that credits their model.
-_CREDIT = "Proposed by {model}."
-_CREDITED_BLOCK = re.compile(r"(?m)^    # (Proposed by .+)\n((?:    yield .+\n)+)")
-
-
-@dataclass(frozen=True)
-class ProposedExamples:
-    """Examples from one answer of a model."""
-
-    model: str
-    examples: list[str]
+# A manifest without `proposals` is of an earlier release, which recorded them only under this comment.
+_CREDITED_BLOCK = re.compile(r"(?m)^    # Proposed by (.+)\.\n((?:    yield .+\n)+)")
 
 
 @dataclass(frozen=True)
@@ -84,20 +75,32 @@ def find_missing(
 def with_proposals(examples: Examples | None, proposals: Sequence[ProposedExamples]) -> Examples | None:
     """Add proposals to the examples that were found."""
     for proposal in proposals:
-        examples = with_examples(examples, proposal.examples, _CREDIT.format(model=proposal.model))
+        earlier = examples.proposals if examples else ()
+        extended = with_examples(examples, proposal.examples, f"Proposed by {proposal.model}.")
+        examples = replace(extended, proposals=(*earlier, proposal))
     return examples
 
 
-def carry_over(examples: Examples | None, manifest: Manifest, tree: SourceTree, scratch: Path) -> Examples | None:
-    """Add the proposals of the last migration that still run. The repairs that they led to need them to verify."""
+def carry_over(manifest: Manifest, tree: SourceTree, scratch: Path) -> list[ProposedExamples]:
+    """The proposals of the last migration that still run. The repairs that they led to need them to verify."""
+    kept = []
+    for proposal in recorded_in(manifest):
+        if working := [example for example in proposal.examples if _try_example(example, tree, scratch).classes]:
+            kept.append(ProposedExamples(proposal.model, working))
+    return kept
+
+
+def recorded_in(manifest: Manifest) -> list[ProposedExamples]:
+    """The proposals that a migration used."""
+    if "proposals" in manifest:
+        return [ProposedExamples(**proposal) for proposal in manifest["proposals"]]
     earlier = manifest.get("examples")
     if not earlier or earlier["is_users"]:
-        return examples
-    for credit, lines in _CREDITED_BLOCK.findall(earlier["source"]):
-        proposed = [line.removeprefix("    yield ") for line in lines.splitlines()]
-        if working := [example for example in proposed if _try_example(example, tree, scratch).classes]:
-            examples = with_examples(examples, working, credit)
-    return examples
+        return []
+    return [
+        ProposedExamples(model, [line.removeprefix("    yield ") for line in lines.splitlines()])
+        for model, lines in _CREDITED_BLOCK.findall(earlier["source"])
+    ]
 
 
 def _try_example(example: str, tree: SourceTree, scratch: Path) -> ExampleOutcome:

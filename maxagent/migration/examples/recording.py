@@ -20,12 +20,21 @@ _SCRATCH_BYTES = 32 * 2**30
 
 
 @dataclass(frozen=True)
+class ProposedExamples:
+    """Examples from one answer of a model."""
+
+    model: str
+    examples: list[str]
+
+
+@dataclass(frozen=True)
 class Examples:
     """An examples file: Python whose `examples()` yields `(module, args, kwargs)`."""
 
     source: str
     origin: str  # How a message refers to the file.
     is_users: bool = True  # A user's own examples must all run. Those that maxagent found need not.
+    proposals: tuple[ProposedExamples, ...] = ()  # Those in `source` that a model wrote.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,13 @@ class ManifestExamples(TypedDict):
     is_users: bool
 
 
+class ManifestProposal(TypedDict):
+    """The fields of `ProposedExamples`."""
+
+    model: str
+    examples: list[str]
+
+
 class ManifestRepair(TypedDict):
     """The fields of `SavedRepair`."""
 
@@ -35,6 +42,7 @@ class Recipe(TypedDict, total=False):
     """What `verify` needs in order to check a migration again, and the next migration in order to build on it."""
 
     examples: ManifestExamples | None
+    proposals: list[ManifestProposal]  # Those of the examples that a model wrote.
     command: str | None
     include: list[str]
     repairs: list[ManifestRepair]
