@@ -16,7 +16,7 @@ class StoredDiagnosis(TypedDict, total=False):
 
     advice: str
     bound: Literal["compute", "memory", "latency", "links", "xla"]
-    rule: str
+    rule: str  # Only shown and grouped by, so it may be a name that the judge no longer uses.
     stage: str
     vmem_bytes: int | None
     vmem_limit_bytes: int | float | None

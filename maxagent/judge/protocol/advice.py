@@ -6,7 +6,7 @@ Those libraries say what is wrong only in words, and this is the one place where
 import re
 from typing import NamedTuple
 
-from maxagent.judge.protocol.diagnosis import KernelDiagnosis
+from maxagent.judge.protocol.diagnosis import KernelDiagnosis, RuleName
 
 _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 
@@ -14,7 +14,7 @@ _LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
 class _Rule(NamedTuple):
     """A rule's name, a pattern that matches the errors for breaking it, and what to change."""
 
-    name: str
+    name: RuleName
     pattern: str
     advice: str
 
@@ -103,6 +103,6 @@ def rule_behind(message: str) -> KernelDiagnosis:
     return {}
 
 
-def advice_on(rule_name: str) -> str:
+def advice_on(rule_name: RuleName) -> str:
     """What to change in a kernel that breaks the rule of this name."""
     return next(rule.advice for rule in _RULES if rule.name == rule_name)

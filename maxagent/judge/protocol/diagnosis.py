@@ -9,6 +9,34 @@ from maxagent.evidence import Basis
 
 RooflineBound = Literal["compute", "memory"]
 Bound = Literal["compute", "memory", "latency", "links", "xla"]  # What sets the pace. "xla" is all outside kernels.
+RuleName = Literal[
+    # Those that `advice.py` has advice on.
+    "bounds",
+    "block-alignment",
+    "slice-alignment",
+    "strided-slice",
+    "vmem",
+    "smem",
+    "hbm",
+    "python-control-flow",
+    "dynamic-slice",
+    "unsupported-operation",
+    "store",
+    "scalar-store",
+    "captured-array",
+    "block-spec",
+    "dtype",
+    "layout",
+    # What an interpreter finds, or does not know.
+    "race",
+    "out-of-range",
+    "uninitialised",
+    "writes-input",
+    "unknown",
+    # What FlyDSL's compiled code shows.
+    "lds",
+    "miscompile",
+]
 
 
 class KernelDiagnosis(TypedDict, total=False):
@@ -61,7 +89,7 @@ class KernelDiagnosis(TypedDict, total=False):
     # Of an error.
     stage: str
     line: int | None
-    rule: str
+    rule: RuleName
 
 
 def _keep_order(facts: Any, validate: ValidatorFunctionWrapHandler) -> Any:
