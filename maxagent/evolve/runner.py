@@ -16,7 +16,7 @@ from maxagent.evolve.cluster import ClusterEvaluator, JudgeSpec
 from maxagent.evolve.cluster_devices import ClusterDevices
 from maxagent.evolve.confirmation import confirm_winner
 from maxagent.evolve.evaluation import DirectEvaluator, Evaluator, LocalEvaluator
-from maxagent.evolve.mutations import Operator
+from maxagent.evolve.mutations import Operator, rewrites_for
 from maxagent.evolve.search import Proposal, Search
 from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
 from maxagent.kernels.workload import Workload
@@ -127,7 +127,8 @@ class Runner:
             judge.test_itself()
             evaluator = self._evaluator(judge, run)
             slow_operators = session.operators(judge) if session else ()
-            search = Search(self._store, run, evaluator, self._on_progress, self._operators, slow_operators)
+            operators = [*rewrites_for(target), *self._operators]
+            search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators)
             reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
             confirm_seconds = settings.get("confirm_seconds", FULL_SHAPE_SECONDS)
             best = confirm_winner(self._store, run, evaluator, confirm_seconds, self._on_progress)

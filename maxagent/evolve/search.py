@@ -10,7 +10,7 @@ from maxagent.evolve.background import BackgroundMutations
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import Evaluator, PendingResult, describe_outcome
-from maxagent.evolve.mutations import Operator, built_in_operators
+from maxagent.evolve.mutations import KNOB_OPERATORS, Operator
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
 from maxagent.runs import SearchRun, Store
@@ -51,7 +51,7 @@ class Search:
         self._on_progress = on_progress
         self._versions = tool_versions()
         self._barred = store.standings.barred(run.id)
-        all_operators = [*built_in_operators(run.target), *operators]
+        all_operators = [*KNOB_OPERATORS, *operators]
         self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, store.candidate)
         self._breeder.start_over(store.each_candidate(run))
         self._background = BackgroundMutations(slow_operators, self._breeder, run.settings["seed"])

@@ -2,7 +2,11 @@
 
 import random
 
+import pytest
+
+from maxagent.evolve.mutations import rewrites_for
 from maxagent.evolve.mutations.rewrites import Buffering, GridOrder, MoreVmem
+from maxagent.judge import find_target
 from maxagent.kernels.workload import load_workload
 from maxagent.runs import Candidate
 
@@ -31,3 +35,8 @@ def test_structural_rewrites_keep_the_result():
     traced = jax.make_jaxpr(names["workload"])(left, right)
     (product,) = rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))(left, right)
     np.testing.assert_allclose(product, left @ right, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["tpu-v6e", "pjrt:tpu", "cpu", "pjrt:cpu", "pjrt:cuda", "mi300x"])
+def test_only_a_tpu_gets_the_rewrites_about_vmem(name):
+    assert bool(rewrites_for(find_target(name))) == ("tpu" in name)

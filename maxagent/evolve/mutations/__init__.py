@@ -8,12 +8,11 @@ from maxagent.evolve.mutations.base import Mutation, Operator
 from maxagent.evolve.mutations.knobs import KNOB_OPERATORS
 from maxagent.evolve.mutations.rewrites import REWRITES
 from maxagent.evolve.mutations.tune import Tune
+from maxagent.judge import Target
 
-__all__ = ["KNOB_OPERATORS", "Mutation", "Operator", "Tune", "built_in_operators"]
+__all__ = ["KNOB_OPERATORS", "Mutation", "Operator", "Tune", "rewrites_for"]
 
 
-def built_in_operators(target: str) -> list[Operator]:
-    """The operators of a search for `target`, apart from `Tune`, which each `Breeder` makes for its own population."""
-    if target == "cpu":  # The rewrites are about VMEM and its pipeline, which a CPU lacks.
-        return [*KNOB_OPERATORS]
-    return [*KNOB_OPERATORS, *REWRITES]
+def rewrites_for(target: Target) -> tuple[Operator, ...]:
+    """The rewrites that can pay on a target. They are all about VMEM and its pipeline."""
+    return REWRITES if target.has_vmem else ()

@@ -115,6 +115,11 @@ class Target(ABC):
 
     # What a search needs.
 
+    @property
+    def has_vmem(self) -> bool:
+        """Whether its kernels' blocks are pipelined through VMEM, as a TPU's are."""
+        return self.platform.name == "tpu"
+
     def kernel_of_zeros(self, workload: Workload) -> str | None:
         """The source of a kernel that returns zeros, with which a judge tests itself, if one can be written."""
         return workload.source + _RETURN_ZEROS
