@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import shutil
 import time
@@ -10,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypeVar
 
-from pydantic import TypeAdapter
-
 from maxagent.errors import Outage
+from maxagent.typed_json import JsonCodec
 
 _POLL_SECONDS = 0.02
 
@@ -21,16 +19,16 @@ _Result = TypeVar("_Result")
 
 def compute_once(folder: Path, result_type: type[_Result], compute: Callable[[Path], _Result]) -> _Result:
     """Have the first of a job's workers call `compute` with `folder`, empty. The others read what it returned."""
-    adapter = TypeAdapter(result_type)
+    codec = JsonCodec(result_type)
     record = folder.with_suffix(".json")
     with locked(folder.with_suffix(".lock")):
         if not record.exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             unfinished = folder / record.name
-            unfinished.write_text(json.dumps(adapter.dump_python(compute(folder))))
+            unfinished.write_text(codec.encode(compute(folder)))
             unfinished.rename(record)
-        return adapter.validate_python(json.loads(record.read_text()))
+        return codec.decode(record.read_text())
 
 
 @contextlib.contextmanager

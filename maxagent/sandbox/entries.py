@@ -14,14 +14,12 @@ Requests and replies are dataclasses or pydantic models. They travel as JSON, an
 
 import functools
 import importlib
-import json
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
+from maxagent.typed_json import JsonCodec
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -36,24 +34,24 @@ class Entry(Generic[Request, Reply]):
     preload: Preload | None = None
 
     def encode_request(self, request: Request) -> str:
-        return _encode(self._request_type, request)
+        return self._request_codec.encode(request)
 
     def answer(self, encoded_request: str) -> str:
         """Call the function. Only a child does this."""
-        request = self._request_type.validate_python(json.loads(encoded_request))
-        return _encode(self._reply_type, self.function(request))
+        request = self._request_codec.decode(encoded_request)
+        return self._reply_codec.encode(self.function(request))
 
     def decode_reply(self, encoded_reply: str) -> Reply:
         """Raises `ValueError` for what is not of the reply's type, which a child that ran foreign code may send."""
-        return self._reply_type.validate_python(json.loads(encoded_reply))
+        return self._reply_codec.decode(encoded_reply)
 
     @functools.cached_property
-    def _request_type(self) -> TypeAdapter[Request]:
-        return TypeAdapter(typing.get_type_hints(self.function)["request"])
+    def _request_codec(self) -> JsonCodec[Request]:
+        return JsonCodec(typing.get_type_hints(self.function)["request"])
 
     @functools.cached_property
-    def _reply_type(self) -> TypeAdapter[Reply]:
-        return TypeAdapter(typing.get_type_hints(self.function)["return"])
+    def _reply_codec(self) -> JsonCodec[Reply]:
+        return JsonCodec(typing.get_type_hints(self.function)["return"])
 
 
 def entry(*, preload: Preload | None = None) -> Callable[[Callable[[Request], Reply]], Entry[Request, Reply]]:
@@ -69,8 +67,3 @@ def address_of(function: Callable[..., Any]) -> str:
 def find(address: str) -> Any:
     module, name = address.split(":")
     return getattr(importlib.import_module(module), name)
-
-
-def _encode(adapter: TypeAdapter[Any], value: Any) -> str:
-    # pydantic's own JSON would turn infinities into null, and refuse the surrogates that stand for undecodable bytes.
-    return json.dumps(adapter.dump_python(value), default=to_jsonable_python)
