@@ -6,7 +6,7 @@ from pathlib import Path
 
 from maxagent.judge.checks.flydsl_shapes import reduced_shapes
 from maxagent.judge.checks.options import FULL_SHAPE_SECONDS, CheckOptions
-from maxagent.judge.checks.oracle import RUNS_PER_VARIANT, Oracle
+from maxagent.judge.checks.oracle import RUNS_PER_VARIANT, USUAL_VARIANTS, Oracle
 from maxagent.judge.checks.reference_outputs import Coverage, ReferenceOutputs
 from maxagent.judge.flydsl_submission import FlydslSubmission
 from maxagent.judge.protocol.flydsl_survey import SurveySummary
@@ -14,7 +14,8 @@ from maxagent.judge.protocol.requests import FlydslInterpretRequest, WorkgroupSa
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Sizes
 
-_VARIANTS = 4  # How many a check is taken to run, when its time is estimated.
+# `USUAL_VARIANTS` is an upper bound. An estimate that is too high leaves a kernel unverified without a try.
+_VARIANTS_IN_AN_ESTIMATE = USUAL_VARIANTS - 1
 _SMALL_PROGRAM_SECONDS = 0.3  # A program that is interpreted faster than this is not worth reducing.
 _MARGIN = 2  # The interpreter may take this many times its estimate.
 _LEAST_WORK_RATIO = 0.6  # The full shape's figures come from a sample, so only a gross difference counts.
@@ -42,7 +43,7 @@ class FlydslCheck:
             self._try_full_shape(self._options.seconds_for_wanted_full_shape)
         return self._coverage
 
-    def _estimate_seconds(self, sizes: Sizes, variants: int = _VARIANTS) -> float:
+    def _estimate_seconds(self, sizes: Sizes, variants: int = _VARIANTS_IN_AN_ESTIMATE) -> float:
         """How long the interpreter and the reference take for a check at a shape."""
         share = math.prod(size / self._task.dimensions[name].full for name, size in sizes.items())
         return variants * (share * self._full.seconds + RUNS_PER_VARIANT * self._task.reference_seconds(sizes))
