@@ -119,6 +119,11 @@ def _is_bare_constant(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+def variables_in(tree: ast.AST) -> set[str]:
+    """The plain names that some code reads or assigns."""
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
 def bound_name(alias: ast.alias) -> str:
     """The name that an import gives to what it imports."""
     return alias.asname or alias.name.partition(".")[0]

@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from maxagent.source_files import read_source
+from maxagent.source_files import read_source, variables_in
 
 _SHARED_IMPORT = re.compile(r"from maxagent\.kernels\.(?P<module>[\w.]+) import (?P<names>.+)\n")
 _FIRST_DEFINITION = re.compile(r"^(def |class |@)", re.MULTILINE)
@@ -63,7 +63,7 @@ def _definitions(source: str, names: set[str]) -> str:
     while found := {statement for statement in statements if _defined_names(statement) & needed_names} - kept:
         kept |= found
         for statement in found:
-            needed_names |= _names_in(statement)
+            needed_names |= variables_in(statement)
 
     lines = source.splitlines(keepends=True)
     kept_lines = []
@@ -79,9 +79,5 @@ def _defined_names(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
     if isinstance(statement, ast.Assign):
-        return {name for target in statement.targets for name in _names_in(target)}
+        return {name for target in statement.targets for name in variables_in(target)}
     return set()
-
-
-def _names_in(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

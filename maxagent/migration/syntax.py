@@ -4,7 +4,7 @@ import ast
 import re
 
 from maxagent.migration.support_library import SUPPORT_MODULE
-from maxagent.source_files import bound_name, parse_source
+from maxagent.source_files import bound_name, parse_source, variables_in
 
 
 def functions_in(tree: ast.Module) -> dict[str, ast.FunctionDef]:
@@ -22,11 +22,6 @@ def functions_in(tree: ast.Module) -> dict[str, ast.FunctionDef]:
 def name_in_pytorch(function: str) -> str:
     """The name that a migrated function has in the original."""
     return function.replace(".__call__", ".forward")
-
-
-def variables_in(tree: ast.AST) -> set[str]:
-    """The plain names that some code reads or assigns."""
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def names_in(tree: ast.Module) -> set[str]:

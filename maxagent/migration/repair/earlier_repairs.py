@@ -16,10 +16,10 @@ from maxagent.migration.project.manifest import Manifest, ManifestRepair
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.repair import splicing
 from maxagent.migration.repair.revision import Revision
-from maxagent.migration.syntax import functions_in, name_in_pytorch, variables_in
+from maxagent.migration.syntax import functions_in, name_in_pytorch
 from maxagent.migration.translation import TranslatedProject
 from maxagent.runs import Store
-from maxagent.source_files import parse_source, read_source
+from maxagent.source_files import parse_source, read_source, variables_in
 
 SET_ASIDE_FILE = f"{STATE_FOLDER}/repairs_set_aside.txt"
 

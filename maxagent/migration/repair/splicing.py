@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import libcst as cst
 
 from maxagent.migration.support_library import SUPPORT_MODULE
-from maxagent.migration.syntax import functions_in, names_in, support_alias, variables_in
-from maxagent.source_files import bound_name, describe_syntax_error, parse_source
+from maxagent.migration.syntax import functions_in, names_in, support_alias
+from maxagent.source_files import bound_name, describe_syntax_error, parse_source, variables_in
 
 ALLOWED_PACKAGES = ("jax", "flax", "numpy", "math", "functools", "itertools", "operator", "typing")
 # The comment above a function that a model wrote. Later migrations know repairs by it.

@@ -30,12 +30,8 @@ _IGNORED_PARAMETERS = (
 
 def read_graph(traces: Sequence[Any]) -> Graph:
     """Merge open or closed jaxprs into one graph. Calls are inlined, and equal operations become one node."""
-    inputs = [_new_node("input", [], variables) for variables in _in_step(_opened(trace).invars for trace in traces)]
+    inputs = [_new_node("input", [], variables) for variables in _in_step(trace.invars for trace in traces)]
     return Graph(inputs, _Reader().read(traces, inputs))
-
-
-def _opened(jaxpr: Any) -> Jaxpr:
-    return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
 
 
 def _in_step(sequences: Iterable[Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -58,10 +54,9 @@ class _Reader:
 
     def read(self, traces: Sequence[Any], arguments: list[Node]) -> list[Node]:
         """Return the nodes of the traces' outputs, given those of their arguments."""
-        jaxprs = [_opened(trace) for trace in traces]
-        nodes = dict(zip(jaxprs[0].invars, arguments, strict=True))  # By the first trace's variable.
+        nodes = dict(zip(traces[0].invars, arguments, strict=True))  # By the first trace's variable.
         constants = _in_step(getattr(trace, "consts", ()) for trace in traces)
-        for values, variables in zip(constants, _in_step(jaxpr.constvars for jaxpr in jaxprs), strict=True):
+        for values, variables in zip(constants, _in_step(trace.constvars for trace in traces), strict=True):
             nodes[variables[0]] = _constant(values, variables)
 
         def node_of(variables: Sequence[Any]) -> Node:
@@ -69,11 +64,11 @@ class _Reader:
                 return _constant([variable.val for variable in variables], variables)
             return nodes[variables[0]]
 
-        for equations in _in_step(jaxpr.eqns for jaxpr in jaxprs):
+        for equations in _in_step(trace.eqns for trace in traces):
             _require_equal([equation.primitive.name for equation in equations])
             operands = [node_of(variables) for variables in _in_step(equation.invars for equation in equations)]
             nodes.update(zip(equations[0].outvars, self._apply(equations, operands), strict=True))
-        return [node_of(variables) for variables in _in_step(jaxpr.outvars for jaxpr in jaxprs)]
+        return [node_of(variables) for variables in _in_step(trace.outvars for trace in traces)]
 
     def _apply(self, equations: Sequence[JaxprEqn], operands: list[Node]) -> list[Node]:
         op = equations[0].primitive.name

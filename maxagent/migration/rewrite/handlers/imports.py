@@ -12,6 +12,7 @@ from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers.references import torch_value
 from maxagent.migration.rewrite.handlers.subscripts import needs_range_check
 from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.source_files import variables_in
 
 _IMPORTS = {
     "contextlib": "import contextlib",
@@ -87,7 +88,7 @@ def _within_package(context: Context, node: cst.Import | cst.ImportFrom) -> cst.
 
 def import_lines(context: Context, code: ast.Module) -> list[cst.SimpleStatementLine]:
     """Return the imports of the names that the rewritten `code` reads and the original did not bind."""
-    read = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+    read = variables_in(code)
     settings = [_RANGE_CHECK] if needs_range_check(context) else []
     if settings:
         read.add("jax")
