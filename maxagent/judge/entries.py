@@ -63,7 +63,7 @@ def _may_reject(function: Callable[[_Request], _Reply]) -> Callable[[_Request], 
         try:
             return function(request)
         except Rejected as rejected:
-            return Rejection.model_validate(vars(rejected))
+            return Rejection.of(rejected)
 
     return answer
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, field_validator
 
 from maxagent.judge.protocol.diagnosis import DiagnosisField
 from maxagent.judge.protocol.flydsl_survey import SurveySummary
+from maxagent.judge.protocol.result import Rejected
 
 MAX_REASON_LENGTH = 2000
 _MAX_DIAGNOSIS_LENGTH = 4000
@@ -24,6 +25,12 @@ class Rejection(BaseModel):
     verdict: ChildVerdict
     reason: str
     diagnosis: DiagnosisField = {}
+
+    @classmethod
+    def of(cls, rejected: Rejected) -> "Rejection":
+        """The reply that stands for an exception. A verdict that no child may give becomes `crashed`."""
+        fields = {"verdict": rejected.verdict, "reason": rejected.reason, "diagnosis": rejected.diagnosis}
+        return cls.model_validate(fields)
 
     @field_validator("verdict", mode="before")
     @classmethod
