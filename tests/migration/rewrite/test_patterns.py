@@ -244,6 +244,16 @@ def test_gradients_follow_custom_functions_and_stop_where_pytorchs_do():
 
 
 @pytest.mark.parametrize(
+    ("switch", "value"),
+    [("torch.no_grad()", "x.detach() + x * x"), ("torch.set_grad_enabled(mode=False)", "x + x * x")],
+)
+def test_all_of_a_value_is_stopped_where_gradients_are_off(switch, value):
+    snippet = Snippet(f"def loss(x):\n    with {switch}:\n        weight = {value}\n    return (weight * x).sum()\n")
+    snippet.torch["loss"](X)
+    assert jax.grad(snippet.migrated()["loss"])(jnp.array([1.0, 2.0])).tolist() == [2, 6], snippet.code
+
+
+@pytest.mark.parametrize(
     ("imports", "call"),
     [
         ("import torch as th", "th.nn.functional.relu(x)"),

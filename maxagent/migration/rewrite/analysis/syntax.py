@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import libcst as cst
+import libcst.matchers as m
 
 Expression = TypeVar("Expression", bound=cst.BaseExpression)
 
@@ -28,6 +29,16 @@ def called_name(call: cst.Call) -> str:
     """Return the last name of what is called, such as `relu` for `F.relu(x)`, or "" if it has none."""
     name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
     return name.value if isinstance(name, cst.Name) else ""
+
+
+def is_call_of(node: cst.CSTNode, function: str) -> bool:
+    """Return whether the whole node is a call of the function with this dotted name."""
+    return isinstance(node, cst.Call) and code_of(node.func) == function
+
+
+def count_name(node: cst.CSTNode, name: str) -> int:
+    """Return how often a name occurs as a variable, attribute or keyword. Comments and strings do not count."""
+    return len(m.findall(node, m.Name(name)))
 
 
 def keyword_of(argument: cst.Arg) -> str | None:

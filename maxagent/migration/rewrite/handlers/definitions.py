@@ -1,12 +1,12 @@
 """Classes and functions: `forward` becomes `__call__`, and random streams are threaded through."""
 
-import re
 from collections.abc import Sequence
 
 import libcst as cst
+import libcst.matchers as m
 
 from maxagent.migration.rewrite.analysis.scopes import Scope
-from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.analysis.syntax import count_name
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.whitespace import realigned, with_rngs_parameter
 from maxagent.migration.rewrite.handlers import widths, writing_scopes
@@ -84,8 +84,9 @@ def _with_stream_parameter(context: Context, scope: Scope, function: cst.Functio
 
 def _is_base_call_without_stream(statement: cst.BaseStatement) -> bool:
     """Return whether it is a `super().__init__()` that needs no stream, and so stays the first statement."""
-    code = code_of(statement)
-    return isinstance(statement, cst.SimpleStatementLine) and "__init__(" in code and "rngs" not in code
+    if not isinstance(statement, cst.SimpleStatementLine) or count_name(statement, "rngs"):
+        return False
+    return bool(m.findall(statement, m.Call(m.Attribute(attr=m.Name("__init__")))))
 
 
 def _needs_own_stream(context: Context, scope: Scope, rewritten: cst.FunctionDef) -> bool:
@@ -95,9 +96,10 @@ def _needs_own_stream(context: Context, scope: Scope, rewritten: cst.FunctionDef
     """
     if not context.randomness.is_used_in(scope):
         return False
-    body = code_of(rewritten.body)
-    only_hands_on = "rngs=rngs" in body and len(re.findall(r"\brngs\b", body)) == 2
-    has_loop = bool(re.search(r"\b(for|while)\b", body))
+    body = rewritten.body
+    hands_on = bool(m.findall(body, m.Arg(keyword=m.Name("rngs"), value=m.Name("rngs"))))
+    only_hands_on = hands_on and count_name(body, "rngs") == 2  # The keyword and its value.
+    has_loop = bool(m.findall(body, m.For() | m.While() | m.CompFor()))
     return has_loop or not only_hands_on
 
 

@@ -7,7 +7,7 @@ import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.rewrite.analysis import members
-from maxagent.migration.rewrite.analysis.syntax import called_name, code_of, keyword_of
+from maxagent.migration.rewrite.analysis.syntax import called_name, code_of, is_call_of, keyword_of
 from maxagent.migration.rewrite.analysis.uses import may_call_own
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.precedence import Precedence, bracketed
@@ -42,7 +42,7 @@ def by_receiver(context: Context, call: cst.Call) -> str | None:
         return None
     subject, method = call.func.value, call.func.attr.value
     tags = context.values.of_receiver(subject)
-    if (tags and tag.TENSOR not in tags) or code_of(subject).startswith("super("):
+    if (tags and tag.TENSOR not in tags) or is_call_of(subject, "super"):
         return None
     if not tags and not context.values.may_handle_tensors(call):
         return None

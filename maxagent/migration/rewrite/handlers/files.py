@@ -7,7 +7,7 @@ import libcst as cst
 import libcst.matchers as m
 
 from maxagent.migration import support_library
-from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.analysis.syntax import code_of, count_name, is_call_of
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import blocks, imports
 from maxagent.source_files import parse_source
@@ -66,9 +66,16 @@ def _remaining_lines(statement: cst.BaseStatement, taken: int) -> list[cst.Empty
 def _with_stream(context: Context, statements: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
     """Return a script's top-level statements, with a random stream made just before the first that needs one."""
     for index, statement in enumerate(statements):
-        if not isinstance(statement, cst.FunctionDef | cst.ClassDef) and "rngs" in (code := code_of(statement)):
-            if "rngs = nnx.Rngs(" in code and isinstance(statement, cst.SimpleStatementLine):
+        if not isinstance(statement, cst.FunctionDef | cst.ClassDef) and count_name(statement, "rngs"):
+            if isinstance(statement, cst.SimpleStatementLine) and any(map(_makes_stream, statement.body)):
                 return statements
             made = cst.parse_statement(f"\nrngs = {context.support}.make_rngs()")
             return [*statements[:index], made, *statements[index:]]
     return statements
+
+
+def _makes_stream(statement: cst.BaseSmallStatement) -> bool:
+    match statement:
+        case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value="rngs"))], value=value):
+            return is_call_of(value, "nnx.Rngs")
+    return False

@@ -4,7 +4,6 @@ import libcst as cst
 import libcst.matchers as m
 
 from maxagent.migration.protocol import observation as tag
-from maxagent.migration.rewrite.analysis.syntax import code_of
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import autocast
 from maxagent.migration.rewrite.tables import libraries
@@ -29,7 +28,9 @@ def _switch_name(context: Context, node: cst.BaseExpression) -> str | None:
 def is_no_grad(context: Context, node: cst.BaseExpression) -> bool:
     """Return whether this item of a `with`, or this decorator, switches gradients off."""
     name = _switch_name(context, node)
-    return name in _NO_GRAD or (name == "torch.set_grad_enabled" and code_of(node).endswith("(False)"))
+    if name == "torch.set_grad_enabled":
+        return m.matches(node, m.Call(args=[m.Arg(m.Name("False"))]))
+    return name in _NO_GRAD
 
 
 def is_dropped(context: Context, node: cst.BaseExpression) -> bool:

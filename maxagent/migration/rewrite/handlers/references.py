@@ -8,7 +8,7 @@ from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.torch_names import NAMESPACES
 from maxagent.migration.rewrite.analysis.members import TENSOR_ATTRIBUTES, is_tensor_method_name
 from maxagent.migration.rewrite.analysis.scopes import Scope
-from maxagent.migration.rewrite.analysis.syntax import code_of
+from maxagent.migration.rewrite.analysis.syntax import code_of, is_call_of
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.precedence import bracketed
 from maxagent.migration.rewrite.engine.templates import Argument, BoundArguments, fill
@@ -116,7 +116,7 @@ def _was_renamed(context: Context, node: cst.Attribute) -> bool:
     if owner is not None and (owner.method("__call__") or owner not in context.project.module_family):
         return False
     tags = context.values.of(node.value)
-    return tag.MODULE in tags or not tags or code_of(node.value).startswith("super(")
+    return tag.MODULE in tags or not tags or is_call_of(node.value, "super")
 
 
 def _is_bound_method(context: Context, node: cst.Attribute) -> bool:

@@ -6,7 +6,7 @@ from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.torch_names import NAMESPACES
 from maxagent.migration.rewrite.aliasing.scope_plan import PlannedWrite
 from maxagent.migration.rewrite.aliasing.writes import Writer
-from maxagent.migration.rewrite.analysis.syntax import code_of, unpacked
+from maxagent.migration.rewrite.analysis.syntax import code_of, is_call_of, unpacked
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import binary, imports, in_place, training, writing_scopes
 from maxagent.migration.rewrite.handlers.gradients import stops_gradient
@@ -191,7 +191,7 @@ def _stopped(context: Context, original: cst.BaseExpression, rewritten: cst.Base
     tags, code = context.values.of(original), code_of(rewritten)
     may_carry_gradient = tags & {tag.PLAIN, tag.TENSORS} and not tags & {tag.INTEGRAL, tag.BOOLEAN}
     is_computed = not isinstance(original, cst.Name | cst.Attribute)  # Only naming a tensor leaves it attached.
-    is_stopped = code.startswith("jax.lax.stop_gradient(")
+    is_stopped = is_call_of(rewritten, "jax.lax.stop_gradient")
     if is_stopped or not (may_carry_gradient and is_computed and stops_gradient(context, original)):
         return rewritten
     if isinstance(rewritten, cst.Tuple) and not rewritten.lpar:
