@@ -1,7 +1,7 @@
 """The rewritten project, as the files that go into `OUT`."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from maxagent.migration import support_library
@@ -55,10 +55,9 @@ class TranslatedProject:
         rewritten = replace(self.rewritten, sources=self.rewritten.sources | dict(changed), support_names=support_names)
         return TranslatedProject(rewritten, files).with_support()
 
-    def with_support(self, more_names: Collection[str] = ()) -> "TranslatedProject":
+    def with_support(self, more_names: Iterable[str] = ()) -> "TranslatedProject":
         """Cut the support library afresh, for this code and for other code in `OUT` that uses `more_names`."""
-        sources = None if more_names else self.rewritten.sources.values()  # That other code may use any feature.
-        support = support_library.support_files({*self.support_names, *more_names}, sources)
+        support = support_library.support_files({*self.support_names, *more_names})
         return replace(self, files=self.files | {path: source.encode() for path, source in support.items()})
 
 
@@ -102,8 +101,7 @@ def _library_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:
 
 def _additions(rewritten: Rewritten, examples: Examples | None) -> dict[str, bytes]:
     """The files that have no original: the support library, the requirements, and the examples that were found."""
-    used = (name for names in rewritten.support_names.values() for name in names)
-    support = support_library.support_files(used, rewritten.sources.values())
+    support = support_library.support_files(name for names in rewritten.support_names.values() for name in names)
     additions = {
         **support,
         REQUIREMENTS_FILE: _requirements([*support.values(), *rewritten.sources.values()]),

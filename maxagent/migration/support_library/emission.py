@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from maxagent.migration.support_library.definitions import Definition, Import, read_library
 from maxagent.migration.support_library.layout import SUPPORT_MODULE
@@ -21,23 +21,20 @@ maxagent wrote this package with the parts that the code beside it uses. It is y
 '''
 
 
-def support_files(used: Iterable[str], sources: Collection[str] | None = None) -> dict[str, str]:
-    """The package that provides the names in `used`, as the source of each file by its path in `OUT`.
-
-    Given the `sources` of all the code that will call it, it lacks the features that they cannot use.
-    """
+def support_files(used: Iterable[str]) -> dict[str, str]:
+    """The package that provides the names in `used`, as the source of each file by its path in `OUT`."""
     names = set(used)
-    definitions = needed_definitions(names, sources)
+    definitions = needed_definitions(names)
     modules: dict[str, list[Definition]] = defaultdict(list)
     for definition in definitions:
         modules[definition.module].append(definition)
     # A project may name a private class, as one that derives from PyTorch's `_Loss` does.
     exported = [member for member in definitions if member.name in names or not member.name.startswith("_")]
     public = [_relative_import(member) for member in exported]
-    texts = {"__init__": f"{_PACKAGE_HEADER}\n{_import_block(public)}"}
+    sources = {"__init__": f"{_PACKAGE_HEADER}\n{_import_block(public)}"}
     for module, members in modules.items():
-        texts[module] = _module_source(read_library().docstrings[module], members)
-    return {f"{SUPPORT_MODULE}/{module}.py": source for module, source in texts.items()}
+        sources[module] = _module_source(read_library().docstrings[module], members)
+    return {f"{SUPPORT_MODULE}/{module}.py": source for module, source in sources.items()}
 
 
 def support_source(used: Iterable[str]) -> str:

@@ -14,17 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from parity import support
+from parity import support, write_support
 
 import maxagent
 from maxagent.atomic_files import write_files
 from maxagent.migration.protocol.errors import RaisedError
-from maxagent.migration.rewrite import rewrite_project
 from maxagent.migration.support_library import support_files, support_source
 from maxagent.migration.support_library.definitions import read_library
-from maxagent.migration.support_library.emission import _module_source
-from maxagent.migration.support_library.features import Feature, features_used
-from maxagent.migration.support_library.selection import needed_definitions
 
 EVERYTHING = read_library().definitions
 PYPROJECT = Path(maxagent.__file__).parents[1] / "pyproject.toml"
@@ -48,80 +44,15 @@ def test_layers_cast_their_arguments_only_in_a_project_that_uses_autocast():
     assert "@_autocasts(autocast_low)\ndef linear(" in support_files([*layers, "autocast"])["nnx_support/nn.py"]
 
 
-def test_a_plain_model_gets_none_of_the_rare_features():
-    tiny_lm = (PYPROJECT.parent / "examples/tiny_lm/model.py").read_text()
-    rewritten = rewrite_project({"model.py": tiny_lm}, {})
-    names = {*rewritten.support_names["model.py"], "AdamW"}
-    plain = "".join(support_files(names, rewritten.sources.values()).values())
-    whole = "".join(support_files(names).values())
-    for name in ("_Closure", "_under_the_models_names", "_refill", "__delitem__", "_from_pytorch", "state_names"):
-        assert name in whole and name not in plain
-    assert not re.search("_with_grads|Only with", plain + whole)
-
-
-@pytest.mark.parametrize("name", ["load", "PreTrainedModel"])
-def test_modules_that_come_from_files_or_configurations_get_every_feature(name):
-    assert support_files([name, "AdamW"], [""]) == support_files([name, "AdamW"])
-
-
-@pytest.mark.parametrize(
-    ("line", "feature"),
-    [
-        ("self.f = lambda x: self.layer(x)", Feature.STORED_CLOSURES),
-        ("self.f = [lambda x: layer(x) for layer in self.layers][0]", Feature.STORED_CLOSURES),
-        ("self.f = self.helper", Feature.STORED_CLOSURES),
-        ("self.f = self.alias", Feature.STORED_CLOSURES),
-        ("self.part = Part(self.layer.__call__)", Feature.STORED_CLOSURES),
-        ("self.f = getattr(self, name)", Feature.STORED_CLOSURES),
-        ("self.f = support.no_grad(self.layer)", Feature.STORED_CLOSURES),
-        ("self.f = jax.vmap(self.layer)", Feature.STORED_CLOSURES),
-        ("del self.layers[0]", Feature.LIST_EDITING),
-        ("self.layers.insert(0, layer)", Feature.LIST_EDITING),
-        ("optimizer.load_state_dict(state)", Feature.PYTORCH_OPTIMISER_STATE),
-        ("setattr(self, 'before_loading', hook)", Feature.CHECKPOINT_HOOKS),
-        ("self.apply(self.helper, rngs=rngs)", None),
-        ("self.f = lambda x: 2 * x", None),
-        ("self.sizes = [self.helper(size) for size in sizes]", None),
-        ("assert 'size' in signature.parameters", None),
-    ],
-)
-def test_a_feature_is_chosen_by_code_that_may_use_it(line, feature):
-    base = "class Base:\n    @support.no_grad\n    def helper(self): pass\n    alias = helper"
-    net = f"class Net(Base):\n    def __init__(self):\n        super().__init__()\n        {line}"
-    assert features_used([base, net]) == ({feature} if feature else set())
-
-
-def test_code_that_does_not_parse_gets_every_feature():
-    assert features_used(["print 'old'"]) == set(Feature)
-
-
-def test_without_its_features_the_library_still_loads_weights_and_trains():
-    plain = type(sys)("nnx_support")
-    definitions = needed_definitions(["AdamW", "Linear", "Sequential"], [""])
-    exec(_module_source("", definitions), vars(plain))
-    model = plain.Sequential(plain.Linear(1, 1, bias=False, rngs=nnx.Rngs(0)))
-    plain.load_state_dict(model, {"0.weight": np.ones((1, 1))})
-    optimizer = plain.AdamW(model.parameters(), lr=0.25, weight_decay=0)
-    plain.set_grad(model[0].weight, jnp.ones((1, 1)))
-    for _ in range(2):
-        optimizer.step()
-        optimizer.load_state_dict(optimizer.state_dict())
-    optimizer.zero_grad()
-    optimizer.step()
-    np.testing.assert_allclose(model(jnp.ones(1)), 0.5, rtol=1e-4)
-
-
 def test_each_definition_is_emitted_with_all_that_it_needs(tmp_path):
-    sources = {support_files([name], [""])[f"nnx_support/{own.module}.py"] for name, own in EVERYTHING.items()}
+    sources = {support_files([name])[f"nnx_support/{own.module}.py"] for name, own in EVERYTHING.items()}
     write_files(tmp_path, {f"module_{index}.py": source.encode() for index, source in enumerate(sources)})
     assert_ruff_passes("check", "--isolated", "--select=F", tmp_path)
 
 
-@pytest.mark.parametrize(
-    "names", [EVERYTHING, ["Linear", "AdamW", "load"], ["AdamW", "SGD", "Sequential"]], ids=["all", "some", "plain"]
-)
+@pytest.mark.parametrize("names", [EVERYTHING, ["Linear", "AdamW", "load"]], ids=["all", "some"])
 def test_the_package_is_linted_and_formatted(tmp_path, names):
-    write_files(tmp_path, {path: source.encode() for path, source in support_files(names, [""]).items()})
+    write_support(tmp_path, names)
     assert_ruff_passes("check", "--config", PYPROJECT, tmp_path)
     assert_ruff_passes("format", "--diff", "--config", PYPROJECT, tmp_path)
 

@@ -4,8 +4,6 @@
 folder or file here becomes one module there, and its docstring becomes that module's. So:
 
 - Top-level names are unique across the library, and are imported by name.
-- `# Only with: FEATURE` marks a statement or method that only some projects get. `support_library/features.py` says
-  which.
 - Nothing here imports the rest of maxagent.
 - A name with a leading underscore is private to the library, whose modules may share it.
 - A module imports only those before it in this order: `untranslated`, `dtypes`, `weights`, `module`, `ops`, `nn`,

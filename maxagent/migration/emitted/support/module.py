@@ -80,7 +80,6 @@ class Module(nnx.Module, metaclass=_ModuleType):
     def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
         pass
 
-    # Only with: stored_closures
     def __getattr__(self, name: str) -> Any:
         if closure := vars(self).get(f"_closure_{name}"):
             return closure.bound_to(self)
@@ -88,7 +87,6 @@ class Module(nnx.Module, metaclass=_ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Register modules and variables as members, and keep a buffer a buffer when it gets a new array."""
-        # Only with: stored_closures
         if isinstance(value, FunctionType | MethodType) and (closure := _Closure(value, self)).paths:
             vars(self).pop(name, None)
             name, value = f"_closure_{name}", closure

@@ -22,7 +22,6 @@ class _Sequence(Module):
             self._members = (*self._members, name)  # Even a None keeps its place.
         setattr(self, name, member)
 
-    # Only with: list_editing
     def _refill(self, members: list[Any]) -> None:
         for name in self._members:
             delattr(self, name)
@@ -40,13 +39,11 @@ class _Sequence(Module):
 
     __iadd__ = extend
 
-    # Only with: list_editing
     def insert(self, index: int, member: Any) -> None:
         members = list(self)
         members.insert(index, member)
         self._refill(members)
 
-    # Only with: list_editing
     def pop(self, index: int) -> Any:
         member = self[index]
         del self[index]
@@ -67,7 +64,6 @@ class _Sequence(Module):
     def __setitem__(self, index: int, member: Any) -> None:
         setattr(self, self._members[index], member)
 
-    # Only with: list_editing
     def __delitem__(self, index: int | slice) -> None:
         members = list(self)
         del members[index]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from maxagent.migration.emitted.support.optim.backward import grad_of, set_grad
+from maxagent.migration.emitted.support.optim.backward import grad_of, zero_grad
 
 _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
@@ -49,7 +49,6 @@ class Optimizer:
     def direction(group: dict[str, Any]) -> optax.GradientTransformation:
         raise NotImplementedError
 
-    # Only with: pytorch_optimiser_state
     @staticmethod
     def state_names(group: dict[str, Any]) -> list[str]:
         """PyTorch's names for the arrays in the state of `direction`, in their order."""
@@ -70,9 +69,7 @@ class Optimizer:
         self.param_groups.append({**self.defaults, **param_group, "params": params})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._all_parameters():
-            if (grad := grad_of(parameter)) is not None:
-                set_grad(parameter, None if set_to_none else jnp.zeros_like(grad))
+        zero_grad(self._all_parameters(), set_to_none)
 
     def step(self) -> None:
         """Update each parameter that has a gradient waiting. A new learning rate needs no new compilation."""
@@ -98,7 +95,7 @@ class Optimizer:
         return {"state": {places[key]: state for key, state in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore each group's settings and each parameter's state from a `state_dict`."""
+        """Restore a `state_dict`, or that of PyTorch's optimiser of the same name."""
         saved = state_dict["param_groups"]
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("This state is of an optimiser with other groups of parameters.")
@@ -107,13 +104,11 @@ class Optimizer:
             group.update(settings, params=group["params"])
             for parameter, place in zip(group["params"], settings["params"], strict=True):
                 state = state_dict["state"].get(place)
-                # Only with: pytorch_optimiser_state
-                if isinstance(state, dict):  # It is from PyTorch's optimiser of the same name.
+                if isinstance(state, dict):
                     state = self._from_pytorch(state, group)
                 if state:
                     self.state[id(parameter)] = list(state)
 
-    # Only with: pytorch_optimiser_state
     def _from_pytorch(self, state: dict[str, Any], group: dict[str, Any]) -> list[jax.Array]:
         if all(value is None for value in state.values()):
             return []
@@ -165,7 +160,6 @@ class SGD(Optimizer):
         dampen = optax.scale_by_schedule(lambda count: jnp.where(count == 0, 1.0, 1 - group["dampening"]))
         return optax.chain(dampen, _momentum(group))
 
-    # Only with: pytorch_optimiser_state
     @staticmethod
     def state_names(group: dict[str, Any]) -> list[str]:
         return ["step", "momentum_buffer"] if _is_on(group["momentum"]) else []
@@ -205,7 +199,6 @@ class Adam(Optimizer):
         amsgrad = optax.GradientTransformation(lambda params: (adam.init(params), 0 * params), with_peak)
         return amsgrad if group["amsgrad"] else adam
 
-    # Only with: pytorch_optimiser_state
     @staticmethod
     def state_names(group: dict[str, Any]) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
@@ -249,7 +242,6 @@ class RMSprop(Optimizer):
         scale = optax.scale_by_stddev if group["centered"] else optax.scale_by_rms
         return optax.chain(scale(group["alpha"], group["eps"], eps_in_sqrt=False), _momentum(group))
 
-    # Only with: pytorch_optimiser_state
     @staticmethod
     def state_names(group: dict[str, Any]) -> list[str]:
         names = ["grad_avg", "square_avg"] if group["centered"] else ["square_avg"]
@@ -275,7 +267,6 @@ class Adadelta(Optimizer):
     def direction(group: dict[str, Any]) -> optax.GradientTransformation:
         return optax.scale_by_adadelta(group["rho"], group["eps"])
 
-    # Only with: pytorch_optimiser_state
     @staticmethod
     def state_names(group: dict[str, Any]) -> list[str]:
         return ["square_avg", "acc_delta"]

@@ -37,9 +37,7 @@ def load_state_dict(
     `shardings` is one for all tensors, a mapping from keys, or a function of a key and a shape.
     If any key is missing, unexpected or misshapen, this raises `ValueError` and leaves the model as it was.
     """
-    stored = _stored_tensors(state)
-    # Only with: checkpoint_hooks
-    stored = _under_the_models_names(model, stored, strict)
+    stored = _under_the_models_names(model, _stored_tensors(state), strict)
     variables = model.state_dict()
     matched = {key: variable for key, variable in variables.items() if key in stored}
     filled = {id(variable) for variable in matched.values()}
