@@ -1,6 +1,5 @@
 """Every call that a migration makes into a confined child. The requests and replies are in `protocol/calls.py`."""
 
-import gc
 import os
 
 from maxagent import sandbox
@@ -12,14 +11,10 @@ def _preload_torch() -> None:
     os.environ.update(TORCH_ENVIRONMENT)
     from maxagent.migration.worker.torch import record  # noqa: F401
 
-    gc.freeze()  # Or each child's collector walks, and so copies, all that was imported.
-
 
 def _preload_jax() -> None:
     """This must neither start a back end, which would not survive the fork, nor import torch."""
     from maxagent.migration.worker.jax import replay  # noqa: F401
-
-    gc.freeze()
 
 
 @sandbox.entry(preload=_preload_torch)

@@ -1,6 +1,7 @@
 """Starting a keeper: in a new interpreter, or forked from a server that has the job's slow imports behind it."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -92,7 +93,10 @@ def _forked(preload: str, control: Path, far_end: socket.socket, log: IO[bytes])
 
 def serve(preload: str) -> None:
     """Fork keepers until the owner is gone. It sees no request, so no child can find another's in its memory."""
+    gc.disable()  # Imports make little garbage, and looking for it is a fifth of their time.
     entries.find(preload)()
+    gc.freeze()  # Or each child's collector walks, and so copies, all that was imported.
+    gc.enable()
     signal.signal(signal.SIGCHLD, _reap)
     channel = socket.socket(fileno=os.dup(0))
     while (request := socket.recv_fds(channel, 4096, 2))[0]:

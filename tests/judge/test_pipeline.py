@@ -164,13 +164,21 @@ def test_mistakes_in_a_tpu_kernel(tpu, old, new, verdict, phrase, facts):
     assert result.diagnosis.items() >= facts.items()
 
 
-@pytest.mark.parametrize("target", ["cpu", "tpu-v5e", "tpu-v5p", "tpu-7x"])
-def test_the_attention_seeds_on_every_other_target(target):
+@pytest.mark.parametrize("target", ["cpu", "tpu-7x"])
+def test_the_attention_seeds_are_correct(target):
     with built_in("attention", target, "2x200x128") as judge:
         result = judge.evaluate(judge.workload.seed_source)
     assert_verdict(result, "correct")
     assert result.time_ms > result.roofline_ms
     assert result.notes == []
+
+
+@pytest.mark.parametrize("target", ["tpu-v5e", "tpu-v5p"])
+def test_the_attention_seed_is_admitted_and_timed_on_older_tpus(target):
+    """The interpreter is the same for every TPU, so it need not run again."""
+    with built_in("attention", target, "2x200x128") as judge:
+        result = judge.evaluate(judge.workload.seed_source, skip_correctness=True)
+    assert result.time_ms > result.roofline_ms, result.reason
 
 
 def test_verdicts_are_cached_by_program_workload_and_target(tmp_path):

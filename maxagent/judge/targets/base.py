@@ -16,6 +16,7 @@ from maxagent.judge.checks.reference_outputs import Coverage
 from maxagent.judge.children import ChildRunner, run_reference
 from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.languages import Language
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE_ENVIRONMENT
 from maxagent.judge.protocol.replies import Assessment, Drafts
 from maxagent.judge.protocol.requests import DraftRequest
 from maxagent.judge.protocol.result import CheckResult
@@ -163,4 +164,4 @@ class Target(ABC):
 
     def confined_environment(self) -> Mapping[str, str]:
         """The environment variables that a confined child needs to compile or time a program for this target."""
-        return {}
+        return QUICK_COMPILE_ENVIRONMENT  # Only the `cpu` target times anything in such a child.

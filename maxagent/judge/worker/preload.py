@@ -1,7 +1,5 @@
 """What the process that the judge's JAX children are forked from does first. It must not start a JAX back end."""
 
-import gc
-
 from maxagent.judge.worker.entries import (  # noqa: F401
     candidate,
     interpretation,
@@ -17,4 +15,3 @@ from maxagent.judge.worker.jaxpr.jax_internals import warm_up
 def prepare_for_forking() -> None:
     """Make the imports that JAX puts off until first use."""
     warm_up()
-    gc.freeze()  # Or each child's collector walks, and so copies, all that was imported.

@@ -114,9 +114,9 @@ class Verifier:
 def _jax_environment() -> dict[str, str]:
     # Each program runs once or twice, so compiling it quickly matters more than running it quickly.
     flags = ["--xla_backend_optimization_level=0"]
-    # This halves the compile time again. An XLA that does not know a flag aborts, so it is kept to where it was tried.
+    # These halve the compile time again. An XLA that does not know a flag aborts, so they stay where they were tried.
     if importlib.metadata.version("jaxlib").startswith("0.10."):
-        flags.append("--xla_cpu_use_fusion_emitters=false")
+        flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
     # Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
     return {"XLA_FLAGS": " ".join(flags), "FAST_KERNELS": "0"}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from maxagent.judge.emitted import clocks
 from maxagent.judge.emitted.paired_timing import time_in_pairs
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.timing_limit import timing_seconds
 from maxagent.optimization.protocol.replies import ModelSpeedup, PatchPassed, PatchRejected
 from maxagent.optimization.worker.programs import Function
@@ -29,7 +30,7 @@ class OriginalExecutables:
 
     @classmethod
     def compile(cls, forward: Function, gradient: Function, arrays: list[Any]) -> Self:
-        return cls(_compile(forward, arrays), _compile(gradient, arrays))
+        return cls(_compile(forward, arrays), _compile_untimed(gradient, arrays))
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def compare(
 ) -> PatchPassed | PatchRejected:
     """Check the outputs and the gradients, and then time both models against each other if they are to be timed."""
     expected = original.forward(*arrays)
-    error = _relative_error(_compile(patched.audited, arrays)(*arrays), expected)
+    error = _relative_error(_compile_untimed(patched.audited, arrays)(*arrays), expected)
     original_has_nan = np.isnan(_relative_error(expected, expected))
     if np.isnan(error) and not original_has_nan:  # That is how the audit reports a kernel.
         return PatchRejected(f"on the model's own values, a kernel's output moves by over {tolerance:.0e} of its size")
@@ -73,7 +74,7 @@ def compare(
         return PatchRejected(f"the model's output moves by {error:.1e} of its size")
     checks = [f"outputs match {_how_closely(error)}"]
 
-    gradient = _compile(patched.gradient, arrays)
+    gradient = _compile_untimed(patched.gradient, arrays)
     if original.gradient.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
         checks.append("its gradient compiles, and is too large to compare here")
     else:
@@ -96,6 +97,11 @@ def _measure_speedup(patched: Function, original: Function, arrays: list[Any]) -
 
 def _compile(function: Function, arrays: list[Any]) -> Any:
     return jax.jit(function).lower(*arrays).compile()
+
+
+def _compile_untimed(function: Function, arrays: list[Any]) -> Any:
+    options = QUICK_COMPILE if jax.default_backend() == "cpu" else None
+    return jax.jit(function, compiler_options=options).lower(*arrays).compile()
 
 
 def _is_float(array: Any) -> bool:

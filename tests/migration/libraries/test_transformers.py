@@ -122,7 +122,7 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
     assert "from transformers import AutoTokenizer" in (out / "model.py").read_text()
     assert "ForQuestionAnswering" not in (out / "transformers_jax/models/bert/modeling_bert.py").read_text()
 
-    assert maxagent_json("profile", out, "--target", "cpu", cwd=tmp_path)["hot_spots"]
+    assert maxagent_json("profile", out, "--target", "tpu-v6e", cwd=tmp_path)["hot_spots"]
 
     subprocess.run([sys.executable, "-c", IN_PYTORCH], cwd=source, check=True)
     subprocess.run([sys.executable, "-c", IN_JAX], cwd=out, check=True)

@@ -1,5 +1,6 @@
 """A seeded slice of PyTorch's operator suite, and the edges that no entry of it reaches."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import torch
 sys.path.append(str(Path(__file__).parents[3] / "evals" / "migration" / "torch_suite"))
 
 from compare import NO_OBSERVATIONS, Kind, Program, check, difference, run_jax
-from operators import run_operator
 from tally import FAULTS
 
 from maxagent.migration.rewrite.tables import table
@@ -32,8 +32,14 @@ SLICE = {
 }
 
 
+@pytest.fixture
+def run_operator():
+    """Importing PyTorch's suite takes seconds, which only the worker that runs these tests should pay."""
+    return importlib.import_module("operators").run_operator
+
+
 @pytest.mark.parametrize("name", SLICE)
-def test_no_sample_differs_or_raises(name):
+def test_no_sample_differs_or_raises(run_operator, name):
     records = run_operator(name, cap=1, seed=0, dtypes=SLICE[name])
     assert [record for record in records if record.kind in FAULTS] == []
     assert any(record.kind == Kind.AGREES for record in records)
@@ -48,7 +54,7 @@ def test_no_sample_differs_or_raises(name):
         ("take", "input, index", "jnp.take(input, index, mode='clip')", torch.float32, "a plausible value"),
     ],
 )
-def test_the_suite_catches_a_wrong_rule(monkeypatch, name, signature, template, dtype, complaint):
+def test_the_suite_catches_a_wrong_rule(run_operator, monkeypatch, name, signature, template, dtype, complaint):
     for owner in ("torch", "Tensor"):
         monkeypatch.setitem(table.ROWS, f"{owner}.{name}", [Rule(name, signature, template)])
     records = run_operator(name, cap=1, seed=0, dtypes=(dtype,))

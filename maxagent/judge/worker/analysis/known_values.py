@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.jaxpr import jaxprs, slices
 
@@ -37,7 +38,7 @@ def values_in(body: Any, arguments: Sequence[KnownArray]) -> KnownValues:
             parameters = [*jaxpr.constvars, *jaxpr.invars]
             compute = _with_zeros_for_unknowns(_function_for(jaxpr, wanted), parameters)
             given = [known.get(parameter) for parameter in parameters]
-            results = jax.jit(compute, compiler_options=slices.QUICK_COMPILE)(given)
+            results = jax.jit(compute, compiler_options=QUICK_COMPILE)(given)
             known.update(zip(wanted, results, strict=True))
     return {variable: np.asarray(value) for variable, value in known.items()}
 

@@ -11,12 +11,13 @@ from jax.experimental import pallas as pl
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from maxagent.judge.protocol.advice import advice_on
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.analysis.admission import line_of
 from maxagent.judge.worker.analysis.kernel_call import KernelCall
 from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.hazards import accesses
-from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites, slices
+from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites
 from maxagent.judge.worker.jaxpr.errors import line_suffix
 
 Arrays = Sequence[np.ndarray]
@@ -148,7 +149,7 @@ class _GuardedProgram:
         guarded = rewrites.expanded(rewrites.as_on_chip(traced, None), self._with_guard)
         function = rewrites.with_kernels(guarded, lambda kernel: rewrites.with_params(kernel, interpret=True))
         with self.memory.with_garbage() if with_garbage else contextlib.nullcontext():
-            self._compiled = jax.jit(function, compiler_options=slices.QUICK_COMPILE).lower(*example_inputs).compile()
+            self._compiled = jax.jit(function, compiler_options=QUICK_COMPILE).lower(*example_inputs).compile()
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """Return the outputs, or raise `Rejected` for the first access out of bounds."""

@@ -13,9 +13,9 @@ from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.named_sizes import named_sizes, resized
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.task import SeededWorkload, Signature, Sizes
 from maxagent.judge.worker.jaxpr import jaxprs
-from maxagent.judge.worker.jaxpr.slices import QUICK_COMPILE
 from maxagent.kernels.gradients import workload_with_gradients
 from maxagent.sandbox.child import load_module
 

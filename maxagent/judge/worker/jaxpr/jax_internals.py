@@ -211,7 +211,4 @@ def _is_allocation(function: Any) -> bool:
 
 def warm_up() -> None:
     """Import what Pallas otherwise imports on first use, for the sake of processes forked from this one."""
-    import jax._src.pallas.mosaic.interpret.interpret_pallas_call
-    import jax._src.pallas.mosaic.pallas_call_registration
-    import jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call
-    import jax._src.pallas.mosaic_gpu.pallas_call_registration  # noqa: F401
+    import jaxlib.mlir.dialects.mhlo  # noqa: F401

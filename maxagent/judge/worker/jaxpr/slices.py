@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-AXIS = "devices"  # The name of the one axis of a slice's mesh.
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 
-# XLA options for programs that run on the CPU a few times and are never timed. They about halve the time to compile.
-QUICK_COMPILE: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+AXIS = "devices"  # The name of the one axis of a slice's mesh.
 
 # Simulated devices deadlock if each waits in another of two independent collectives, so all must keep to one order.
 _SAME_ORDER_ON_ALL_DEVICES: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

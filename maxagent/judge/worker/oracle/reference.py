@@ -10,17 +10,18 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.arrays import ArraySpec
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.task import Platform, Signature
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs import mask_fills, rounding
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
-from maxagent.judge.worker.jaxpr import jaxprs, rewrites, slices
+from maxagent.judge.worker.jaxpr import jaxprs, rewrites
 
 Arrays = list[np.ndarray]
 
 # By default XLA runs independent operations side by side, and an unrolled loop then holds all its temporaries at once.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_jit = functools.partial(jax.jit, compiler_options=_IN_ORDER | slices.QUICK_COMPILE)
+_jit = functools.partial(jax.jit, compiler_options=_IN_ORDER | QUICK_COMPILE)
 
 
 class Reference:
