@@ -11,7 +11,7 @@ from judging import assert_verdict, task
 
 from maxagent.judge.worker.jaxpr import rewrites
 from maxagent.kernels.knobs import read_knobs, write_knobs
-from maxagent.kernels.worker.drafter import CannotDraft, TracedReference, draft
+from maxagent.kernels.worker.drafter import CannotDraft, Cpu, Tpu, TracedReference, draft
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 
@@ -21,9 +21,9 @@ def drawn(shapes):
     return [jnp.asarray(generator.normal(size=shape) / 2, jnp.float32) for shape in shapes]
 
 
-def drafted(function, *shape_lists, for_cpu=False):
+def drafted(function, *shape_lists, backend=None):
     traces = [jax.make_jaxpr(function)(*drawn(shapes)) for shapes in shape_lists]
-    return draft(TracedReference(traces, list("abcdefg"[: len(shape_lists[0])])), 64, for_cpu)
+    return draft(TracedReference(traces, list("abcdefg"[: len(shape_lists[0])])), backend or Tpu(64))
 
 
 def run(source, inputs):
@@ -91,7 +91,7 @@ def test_a_draft_computes_its_reference(name):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[0] == "attention"])
 def test_attention_has_a_form_for_cpus(name):
     _, function, shapes = CASES[name]
-    source = drafted(function, shapes, for_cpu=True)[0].source
+    source = drafted(function, shapes, backend=Cpu(64))[0].source
     assert "BlockSpec" not in source
     assert_same(source, function, shapes)
 

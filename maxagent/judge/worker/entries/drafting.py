@@ -11,30 +11,35 @@ import jax.numpy as jnp
 
 from maxagent.judge.protocol.replies import DraftedKernel, Drafts
 from maxagent.judge.protocol.requests import DraftRequest
-from maxagent.judge.protocol.task import Signature, Sizes, Task
+from maxagent.judge.protocol.task import Platform, Signature, Sizes, Task
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 from maxagent.kernels.hardware import TpuChip
-from maxagent.kernels.worker.drafter import CannotDraft, TracedReference, draft
+from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, Tpu, TracedReference, draft
 
 _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
 _SMALLEST_VMEM_MIB = 64
 
 
 def write_drafts(request: DraftRequest) -> Drafts:
-    """Have the drafter write kernels that fit the chip's VMEM."""
+    """Have the drafter write kernels for the platform."""
     file, platform = WorkloadFile(request.seeded), request.platform
     with jaxprs.as_chip(platform):
         task = _with_dimensions(request.task, file)
         reference = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
-    vmem_mib = platform.chip.vmem_mib if isinstance(platform.chip, TpuChip) else _SMALLEST_VMEM_MIB
     try:
-        kernels = list(draft(reference, int(_VMEM_SHARE * vmem_mib), platform.name == "cpu"))
+        kernels = list(draft(reference, _backend_for(platform)))
     except CannotDraft as reason:
         return Drafts(reason=str(reason))
     distinct = {kernel.source: kernel.summary for kernel in kernels}
     return Drafts(kernels=[DraftedKernel(source=source, summary=summary) for source, summary in distinct.items()])
+
+
+def _backend_for(platform: Platform) -> Backend:
+    vmem_mib = platform.chip.vmem_mib if isinstance(platform.chip, TpuChip) else _SMALLEST_VMEM_MIB
+    usable_mib = int(_VMEM_SHARE * vmem_mib)
+    return Cpu(usable_mib) if platform.name == "cpu" else Tpu(usable_mib)
 
 
 def _with_dimensions(task: Task, file: WorkloadFile) -> Task:

@@ -1,14 +1,27 @@
-"""The drafter: from a reference's jaxpr to Pallas kernels for a TPU, by rule.
+"""The drafter: from a reference's jaxpr to Pallas kernels, by rule.
 
 1. `reading` merges traces at several shapes into one `Graph`, whose numbers are `Size`s that follow the inputs.
 2. `planning` picks anchors, such as matrix products, and `fusion` grows a `Region` of `Tile`s around each.
 3. `kernel` puts a call in the place of each region, and `kernel_writer` writes its text from a template.
 4. `plain` writes the rest of the graph as plain JAX, and `file` puts the pieces together.
+
+A `Backend` decides steps 2 and 3 for its kind of machine.
 """
 
+from maxagent.kernels.worker.drafter.backends import Backend, Cpu, Tpu
 from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference, draft
 from maxagent.kernels.worker.drafter.graph import CannotDraft
 from maxagent.kernels.worker.drafter.plain import write_function_body
 from maxagent.kernels.worker.drafter.writing import Names
 
-__all__ = ["CannotDraft", "KernelDraft", "Names", "TracedReference", "draft", "write_function_body"]
+__all__ = [
+    "Backend",
+    "CannotDraft",
+    "Cpu",
+    "KernelDraft",
+    "Names",
+    "Tpu",
+    "TracedReference",
+    "draft",
+    "write_function_body",
+]

@@ -8,22 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from maxagent.kernels.worker.drafter import helpers
+from maxagent.kernels.worker.drafter.backends import Backend
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
 from maxagent.kernels.worker.drafter.kernel import Kernel
-from maxagent.kernels.worker.drafter.kernel_writer import template, write_kernel
+from maxagent.kernels.worker.drafter.kernel_writer import template
 from maxagent.kernels.worker.drafter.plain import PlainWriter
-from maxagent.kernels.worker.drafter.planning import fuse
 from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 
-_HELPERS = {
-    name: function
-    for name, function in vars(helpers).items()
-    if getattr(function, "__module__", "") == helpers.__name__
-}
 # A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
@@ -59,19 +53,19 @@ class KernelDraft:
     summary: str
 
 
-def draft(reference: TracedReference, vmem_mib: int, for_cpu: bool = False) -> list[KernelDraft]:
+def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
     """Return a draft for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
-    drafts = [_draft_for_most_shapes(reference, vmem_mib, for_cpu, whole_rows) for whole_rows in (True, False)]
+    drafts = [_draft_for_most_shapes(reference, backend, whole_rows) for whole_rows in (True, False)]
     by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
     return list(by_source.values())
 
 
-def _draft_for_most_shapes(reference: TracedReference, vmem_mib: int, for_cpu: bool, whole_rows: bool) -> KernelDraft:
+def _draft_for_most_shapes(reference: TracedReference, backend: Backend, whole_rows: bool) -> KernelDraft:
     """Leave out traces until the differences between the others can all be explained."""
     kept_traces = list(range(len(reference.traces)))
     while True:
         try:
-            return _FileWriter(reference, kept_traces, whole_rows).write(vmem_mib, for_cpu)
+            return _FileWriter(reference, backend, kept_traces, whole_rows).write()
         except Unexplained as unexplained:
             kept_traces = [number for index, number in enumerate(kept_traces) if index not in unexplained.traces]
 
@@ -79,11 +73,13 @@ def _draft_for_most_shapes(reference: TracedReference, vmem_mib: int, for_cpu: b
 class _FileWriter:
     """Fuses the reference, from the traces numbered `kept_traces`, and writes the result as one file."""
 
-    def __init__(self, reference: TracedReference, kept_traces: list[int], whole_rows: bool) -> None:
+    def __init__(self, reference: TracedReference, backend: Backend, kept_traces: list[int], whole_rows: bool) -> None:
         def kept(items: Sequence[Any]) -> list[Any]:
             return [items[number] for number in kept_traces]
 
-        self._names = Names([*_HELPERS, "forward", "backward", "gradients", "shapes"])
+        self._backend = backend
+        self._helpers = _helpers_of(backend)
+        self._names = Names([*self._helpers, "forward", "backward", "gradients", "shapes"])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
         self._size_hints = {Size.of(kept(values)): name for name, values in reference.sizes.items()}
@@ -93,21 +89,21 @@ class _FileWriter:
         self._kernels: list[Kernel] = []
         for graph in filter(None, (self._forward, self._backward)):
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
-            self._kernels += fuse(graph, input_names, whole_rows=whole_rows)
+            self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
         if not self._kernels:
             raise CannotDraft(_why_no_kernel(self._forward))
 
-    def write(self, vmem_mib: int, for_cpu: bool) -> KernelDraft:
+    def write(self) -> KernelDraft:
         knobs: dict[str, Choices] = {}
         definitions = []
         for kernel in self._kernels:
             name = self._names.fresh(kernel.kind)
             kernel.set_name(name)
             knob_prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
-            knobs |= {knob_prefix + knob: choices for knob, choices in kernel.knobs().items()}
-            definitions.append(write_kernel(kernel, name, knob_prefix, for_cpu))
+            knobs |= {knob_prefix + knob: choices for knob, choices in self._backend.knobs(kernel).items()}
+            definitions.append(self._backend.write(kernel, name, knob_prefix))
         definitions += self._workload_functions()
-        definitions += _helpers_used_in("\n".join(definitions))
+        definitions += _helpers_used_in("\n".join(definitions), self._helpers)
 
         code = "\n".join(definitions)
         summary = _summarise(self._kernels)
@@ -115,7 +111,7 @@ class _FileWriter:
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
             knobs={name: choices for name, choices in knobs.items() if _mentions(code, name)},
-            vmem_mib=vmem_mib if "VMEM_LIMIT_BYTES" in code else None,
+            vmem_mib=self._backend.vmem_mib if "VMEM_LIMIT_BYTES" in code else None,
             definitions=definitions,
         )
         # With no import from the standard library, the blank line before JAX's is one too many.
@@ -177,8 +173,17 @@ def _mentions(code: str, name: str) -> bool:
     return re.search(rf"\b{name}\b", code) is not None
 
 
-def _helpers_used_in(code: str) -> list[str]:
-    return [inspect.getsource(function).rstrip() for name, function in _HELPERS.items() if _mentions(code, name)]
+def _helpers_of(backend: Backend) -> dict[str, Any]:
+    return {
+        name: function
+        for module in backend.helper_modules
+        for name, function in vars(module).items()
+        if getattr(function, "__module__", "") == module.__name__
+    }
+
+
+def _helpers_used_in(code: str, helpers: Mapping[str, Any]) -> list[str]:
+    return [inspect.getsource(function).rstrip() for name, function in helpers.items() if _mentions(code, name)]
 
 
 def _summarise(kernels: list[Kernel]) -> str:

@@ -1,0 +1,54 @@
+"""What differs between the machines that drafts are written for: what a kernel takes in, its knobs and its text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import ModuleType
+
+from maxagent.kernels.worker.drafter import helpers
+from maxagent.kernels.worker.drafter.blocks import Choices
+from maxagent.kernels.worker.drafter.graph import Graph, Node
+from maxagent.kernels.worker.drafter.kernel import Kernel
+from maxagent.kernels.worker.drafter.kernel_writer import write_kernel
+from maxagent.kernels.worker.drafter.planning import fuse
+
+
+class Backend(ABC):
+    """One way to write a graph's kernels. The plain JAX around them is the same for all."""
+
+    helper_modules: tuple[ModuleType, ...] = (helpers,)  # A draft gets a copy of each of their functions that it calls.
+    vmem_mib: int | None = None  # The limit that its kernels ask for.
+
+    @abstractmethod
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
+        """Put kernels into `graph`. `whole_rows` asks for the bolder of two ways, if there are two."""
+
+    @abstractmethod
+    def knobs(self, kernel: Kernel) -> dict[str, Choices]:
+        """Return a kernel's knobs. Those that its text does not mention are dropped."""
+
+    @abstractmethod
+    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+        """Write the function that calls a kernel, with the kernel inside it."""
+
+
+class Tpu(Backend):
+    """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
+
+    def __init__(self, vmem_mib: int) -> None:
+        self.vmem_mib = vmem_mib
+
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
+        return fuse(graph, input_names, whole_rows=whole_rows)
+
+    def knobs(self, kernel: Kernel) -> dict[str, Choices]:
+        return kernel.knobs()
+
+    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+        return write_kernel(kernel, name, knob_prefix, for_cpu=False)
+
+
+class Cpu(Tpu):
+    """A TPU's kernels, which Pallas interprets on a CPU. Only attention has a form of its own."""
+
+    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+        return write_kernel(kernel, name, knob_prefix, for_cpu=True)
