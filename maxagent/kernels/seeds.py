@@ -38,7 +38,7 @@ def _imported_code(shared: str, import_list: str) -> str:
     for item in import_list.split(", "):
         name, _, alias = item.partition(" as ")
         new_names[name] = alias or name
-    code = _definitions(shared, set(new_names))
+    code = definitions(shared, set(new_names))
     for name, new_name in new_names.items():
         code = code.replace(f"def {name}(", f"def {new_name}(")
     return code
@@ -55,7 +55,7 @@ def _missing_imports(shared: str, code: str, source: str) -> str:
     return "".join(missing)
 
 
-def _definitions(source: str, names: set[str]) -> str:
+def definitions(source: str, names: set[str]) -> str:
     """Return the top-level statements that define `names` and what those use, each with the lines above it."""
     statements = ast.parse(source).body
     needed_names = set(names)

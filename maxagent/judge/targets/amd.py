@@ -15,13 +15,13 @@ from maxagent.judge.children import ChildRunner
 from maxagent.judge.emitted.paired_timing import PairedTiming
 from maxagent.judge.flydsl_submission import FlydslSubmission, device_libraries, trace_flydsl_kernel
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
-from maxagent.judge.protocol.replies import Assessment, Drafts
+from maxagent.judge.protocol.replies import Assessment
 from maxagent.judge.protocol.result import CheckResult, Rejected
 from maxagent.judge.protocol.task import Task
 from maxagent.judge.scoring import Baseline
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.absent import AbsentChip
-from maxagent.judge.targets.base import NO_GPU_DRAFTS, Examination, Target
+from maxagent.judge.targets.base import Examination, Target
 from maxagent.judge.targets.device import Accelerator
 from maxagent.kernels.hardware import AmdChip
 from maxagent.kernels.workload import Workload
@@ -50,9 +50,6 @@ class _Amd(Target):
 
     def kernel_of_zeros(self, workload: Workload) -> None:
         return None
-
-    def draft_kernels(self, oracle: Oracle) -> Drafts:
-        return Drafts(reason=NO_GPU_DRAFTS)
 
     def without_device(self, at_most: Basis = "compiled") -> Target:
         return AbsentAmd(self.name, self._chip)

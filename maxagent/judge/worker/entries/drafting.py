@@ -15,8 +15,9 @@ from maxagent.judge.protocol.task import Platform, Signature, Sizes, Task
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
-from maxagent.kernels.hardware import TpuChip
+from maxagent.kernels.hardware import AmdChip, TpuChip
 from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter.amd import draft_flydsl
 
 _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
 _SMALLEST_VMEM_MIB = 64
@@ -29,7 +30,8 @@ def write_drafts(request: DraftRequest) -> Drafts:
         task = _with_dimensions(request.task, file)
         reference = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
     try:
-        kernels = list(draft(reference, _backend_for(platform)))
+        is_amd = isinstance(platform.chip, AmdChip)
+        kernels = draft_flydsl(reference) if is_amd else draft(reference, _backend_for(platform))
     except CannotDraft as reason:
         return Drafts(reason=str(reason))
     distinct = {kernel.source: kernel.summary for kernel in kernels}
