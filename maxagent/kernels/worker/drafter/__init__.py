@@ -5,7 +5,7 @@
 3. `kernel` puts a call in the place of each region, and `kernel_writer` writes its text from a template.
 4. `plain` writes the rest of the graph as plain JAX, and `file` puts the pieces together.
 
-A `Backend` decides steps 2 and 3 for its kind of machine.
+A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain JAX, so `amd` has steps of its own.
 """
 
 from maxagent.kernels.worker.drafter.backends import Backend, Cpu, Tpu

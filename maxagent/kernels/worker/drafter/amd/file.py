@@ -40,7 +40,7 @@ _IMPORTS = {
     "ir": "from flydsl._mlir import ir",
     "get_rocm_arch": "from flydsl.runtime.device import get_rocm_arch",
 }
-_OWN_NAMES = "launch stream sizes shapes indices float int bool any map".split()
+_OWN_NAMES = "launch launch_kernels stream sizes shapes indices float int bool any map".split()
 
 
 def draft_flydsl(reference: TracedReference) -> list[KernelDraft]:
@@ -84,6 +84,11 @@ class _FileWriter:
             for tensor in (layouts.view_of(stored).tensor for stored in kernel.stored):
                 if tensor not in self._allocated:
                     self._allocated[tensor], self._tensors[tensor] = tensor, names.fresh(f"{name}_out")
+
+        # An export calls a `launch` with JAX's arrays as they are, and has no scratch tensors to give it.
+        arrays_as_they_are = all(node.shape and node.dtype != bool for node in (*self._inputs, *self._graph.outputs))
+        has_scratch = len(self._allocated) > len(self._graph.outputs)
+        self._launcher_name = "launch" if arrays_as_they_are and not has_scratch else "launch_kernels"
 
         hints = {Size.of(values[number] for number in kept_traces): name for name, values in reference.sizes.items()}
         self._sizes: dict[Size, str] = {}
@@ -133,7 +138,9 @@ class _FileWriter:
             arguments += [*map(self._value, writer.numbers), f"{{{sizes}}}", "stream"]
             lines += [f"{name}(", *(f"    {argument}," for argument in arguments), ")"]
         parameters = ", ".join(f"{name}: fx.Tensor" for name in self._tensors.values())
-        return f"@flyc.jit\ndef launch({parameters}, stream: fx.Stream):\n" + textwrap.indent("\n".join(lines), "    ")
+        return f"@flyc.jit\ndef {self._launcher_name}({parameters}, stream: fx.Stream):\n" + textwrap.indent(
+            "\n".join(lines), "    "
+        )
 
     def _workload(self) -> str:
         lines = [f"{name} = {array}.shape[{axis}]" for name, array, axis in self._size_sources]
@@ -148,8 +155,9 @@ class _FileWriter:
             allocation = f'torch.empty({self._value(node.shape)}, dtype=torch.{node.dtype.name}, device="cuda")'
             lines.append(f"{self._tensors[tensor]} = {allocation}")
         returned = [self._tensors[layouts.view_of(output).tensor] for output in self._graph.outputs]
+        tensors = as_tuple(self._tensors.values())
         lines += [
-            f"launch(*map(as_argument, {as_tuple(self._tensors.values())}), torch.cuda.current_stream())",
+            f"{self._launcher_name}(*map(as_argument, {tensors}), torch.cuda.current_stream())",
             f"return {', '.join(returned)}",
         ]
         return f"def workload({', '.join(self._arguments)}):\n" + textwrap.indent("\n".join(lines), "    ")
