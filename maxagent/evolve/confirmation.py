@@ -31,8 +31,8 @@ def _needs_second_check(leader: Candidate, full_shape_seconds: float) -> bool:
     was_measured_since = leader.run_result is not None
     if leader.result.get("confirmed") or was_measured_since:
         return False
-    # With no time for the full shape, an estimate's first check would only be repeated.
-    return bool(full_shape_seconds) or leader.result["evidence"] != "estimated"
+    # With no time for the full shape, an interpreter's first check would only be repeated.
+    return bool(full_shape_seconds) or leader.result["evidence"] == "measured"
 
 
 def _describe_check(source: TimeSource, timeout: float, full_shape_seconds: float, has_seed: bool) -> str:

@@ -13,11 +13,12 @@ from maxagent.evolve.assistance import Assistant
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.mutations import Operator
 from maxagent.evolve.plan import Plan, plans_for
-from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk, timed_target
+from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk
 from maxagent.judge import (
     DEFAULT_TIMEOUT,
     FULL_SHAPE_SECONDS,
     Target,
+    find_target,
     lint,
     read_kernel,
     require_jax_reference,
@@ -146,7 +147,7 @@ def add_runs(
     job = secrets.token_hex(4)
     checked: list[tuple[Target, SearchSettings]] = []
     for plan in plans:
-        target = timed_target(plan.target, ray_address)
+        target = find_target(plan.target)
         workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
         require_jax_reference(workload)
         settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}

@@ -59,14 +59,6 @@ class EvolveResult:
         }
 
 
-def timed_target(name: str | None, ray_address: str | None) -> Target:
-    """The target of this name, which must give times here, unless a cluster is to give them."""
-    target = find_target(name)
-    if not target.gives_times and not ray_address:
-        raise InputError(f"A search needs times, and {name} gives none without the device. Run it where there is one.")
-    return target
-
-
 class Runner:
     """Takes runs to their ends. Ray starts when the first one needs it, and stops with `close`."""
 
@@ -119,7 +111,10 @@ class Runner:
         session = self._assistant.join(self._store, run, self._on_progress) if self._assistant else None
         if self._address:  # A wrong one should not take minutes to show.
             self._started_pool()
-        target = timed_target(run.target, self._address)
+        target = find_target(run.target)
+        has_times = self._has_times(target)
+        if not has_times and any(standing.is_timed for standing in self._store.standings.of(run.id)):
+            raise InputError(f"This run has times, and {target.name} gives none here. Resume it beside the device.")
         with open_judge(workload, target, settings["timeout"], self._store.folder) as judge:
             seeds = _seeds(judge, settings["seed_source"])
             if session:
@@ -129,10 +124,15 @@ class Runner:
             slow_operators = session.operators(judge) if session else ()
             operators = [*rewrites_for(target), *self._operators]
             search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators)
-            reason = search.go(seeds, Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation")))
+            budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
+            reason = search.go(seeds, budget) if has_times else search.judge_only(seeds, budget)
             confirm_seconds = settings.get("confirm_seconds", FULL_SHAPE_SECONDS)
             best = confirm_winner(self._store, run, evaluator, confirm_seconds, self._on_progress)
         return SearchOutcome(stopped_because=reason, best=best.id if best else None)
+
+    def _has_times(self, target: Target) -> bool:
+        """Whether candidates can be ranked: the target gives times here, or a cluster's devices are to give them."""
+        return target.gives_times or bool(self._address)
 
     def _started_pool(self) -> sandbox.Pool:
         if self._pool is None:
@@ -144,7 +144,8 @@ class Runner:
         if self._address:
             return self._cluster_evaluator(judge, self._started_pool())
         evaluations_left = (run.settings["evaluations"] or math.inf) - self._store.count(run)
-        if evaluations_left <= 1:  # There is nothing to schedule, and Ray takes seconds to start.
+        # There is nothing to schedule, and Ray takes seconds to start.
+        if evaluations_left <= 1 or not self._has_times(judge.target):
             return DirectEvaluator(judge)
         return LocalEvaluator(judge, self._started_pool())
 

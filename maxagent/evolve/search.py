@@ -85,6 +85,19 @@ class Search:
                 reason, outage = self._why_nothing_is_left(), self._background.outage()
                 return f"{reason}. {outage}" if outage else reason
 
+    def judge_only(self, seeds: Sequence[Proposal], budget: Budget) -> str:
+        """Judge the seeds and breed nothing, as befits a target that gives no times. Say why it stopped."""
+        judged = {candidate.source for candidate in self._store.each_candidate(self._run)}
+        for seed in seeds:
+            if seed.source not in judged:
+                if reason_to_stop := budget.reason_to_stop(self._started, since_improvement=0):
+                    return reason_to_stop
+                self._commit(seed, self._evaluator.start(seed.source)(), budget)
+        return (
+            f"{self._run.target} gives no times without the device, so nothing can rank more candidates. On a machine "
+            "with one, `maxagent measure` times this run, and `maxagent evolve --resume` tunes it"
+        )
+
     @property
     def _started(self) -> int:
         """How many of the run's evaluations are done, under way, or held for a slow operator."""

@@ -10,7 +10,7 @@ import jinja2
 from maxagent.evidence import BASIS_WORDS, describe_evidence
 from maxagent.export.parity_case import parity_case
 from maxagent.export.provenance import provenance
-from maxagent.judge import TIMING_FILES, all_targets, find_target, timing_sources
+from maxagent.judge import GPU_INTERPRETER_FILE, TIMING_FILES, all_targets, emitted_sources, find_target
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, KernelRun, SearchRun, Store, StoredResult
 from maxagent.runs.ranking import Tier, beats_baseline
@@ -19,12 +19,13 @@ from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
-FILES = *_RENDERED, *TIMING_FILES, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
+_COPIED = *TIMING_FILES, GPU_INTERPRETER_FILE
+FILES = *_RENDERED, *_COPIED, "evolved.py", "reference.py", "provenance.json", REQUIREMENTS_FILE
 
 
 @dataclass(frozen=True)
 class Contents:
-    """The text of each of `FILES`, and the caveats that the kernel's user should know."""
+    """The text of each of `FILES` that its target needs, and the caveats that the kernel's user should know."""
 
     files: dict[str, str]
     notes: list[str]
@@ -62,7 +63,7 @@ def contents_of(store: Store, candidate: Candidate) -> Contents:
         "evolved.py": candidate.source,
         "reference.py": workload.source + shape_override,
         "provenance.json": provenance(store, run, workload, candidate),
-        **timing_sources(),
+        **emitted_sources(*(_COPIED if target.backend == "gpu" else TIMING_FILES)),
         REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *flydsl_packages]),
     }
     return Contents(files, notes)

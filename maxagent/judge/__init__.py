@@ -8,7 +8,7 @@ from maxagent.judge.api import check
 from maxagent.judge.checks.options import FULL_SHAPE_SECONDS
 from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.correctness.lint import lint
-from maxagent.judge.emitted import TIMING_FILES, timing_sources
+from maxagent.judge.emitted import GPU_INTERPRETER_FILE, TIMING_FILES, emitted_sources
 from maxagent.judge.flydsl_submission import device_libraries
 from maxagent.judge.measuring import MeasureResult, measure
 from maxagent.judge.pipeline import DEFAULT_TIMEOUT, Judge, open_judge, require_timeout
@@ -26,6 +26,7 @@ __all__ = [
     "DEVICE_BUSY_SECONDS",
     "DEVICE_START_SECONDS",
     "FULL_SHAPE_SECONDS",
+    "GPU_INTERPRETER_FILE",
     "TIMING_FILES",
     "Accelerator",
     "CheckResult",
@@ -37,6 +38,7 @@ __all__ = [
     "check_command",
     "check_command_in_export",
     "device_libraries",
+    "emitted_sources",
     "find_target",
     "is_present",
     "lint",
@@ -46,6 +48,5 @@ __all__ = [
     "require_jax_reference",
     "require_started",
     "require_timeout",
-    "timing_sources",
     "tool_versions",
 ]

@@ -4,12 +4,15 @@ import subprocess
 from types import SimpleNamespace
 
 import psutil
+import pytest
 from command import COMMAND, maxagent, maxagent_json
 from judging import TPU_BASIS
-from stores import timed
+from stores import add, timed
 
-from maxagent import JobResult
+from maxagent import InputError, JobResult, resume
 from maxagent.cli.views.search import show_job_summary
+from maxagent.evolve.job import add_runs
+from maxagent.evolve.plan import Plan
 from maxagent.kernels.knobs import read_knobs
 from maxagent.runs import Store
 
@@ -98,3 +101,20 @@ def test_termination_stops_a_search_quietly(tmp_path):
         assert (search.wait(60), search.stderr.read()) == (130, "")
     assert [process for process in psutil.wait_procs(descendants, 20)[1] if process.status() != "zombie"] == []
     assert len(maxagent_json("leaderboard", cwd=tmp_path)["candidates"]) >= 1
+
+
+def test_without_times_a_draft_is_checked_and_nothing_is_bred(tmp_path):
+    (tmp_path / "task.py").write_text(WORKLOAD.replace("64", "2"))
+    result = maxagent_json("evolve", "task.py", "--target", "h100", "--confirm-time", "0", cwd=tmp_path)
+    best = result["best"]
+    assert (result["evaluations"], best["operator"], best["verdict"]) == (1, "draft", "correct")
+    assert (best["time_ms"], best["kernel_share"], result["beats_baseline"]) == (None, 1, None)
+    assert "maxagent measure" in result["stopped_because"]
+
+
+def test_a_run_with_times_is_not_resumed_where_there_are_none(tmp_path):
+    with Store(tmp_path) as store:
+        (run,) = add_runs(store, [Plan(name="matmul", target="h100")], None, False, None)
+        add(store, run, MOODY_KERNEL, timed(1.0, "measured"))
+    with pytest.raises(InputError, match="h100 gives none here"):
+        resume(runs=tmp_path)

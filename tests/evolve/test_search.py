@@ -234,3 +234,17 @@ def test_a_second_check_is_announced_with_its_limit_before_it_starts(
     winner = confirm_winner(*store_and_run, SimpleNamespace(time_source=time_source, start=start), 600, updates.append)
     (message,) = shown_at_the_start
     assert message.startswith(f"Confirming {winner.id}") and action in message and limit in message
+
+
+def test_a_run_without_times_is_judged_once_and_then_tuned_where_there_are_times(tmp_path):
+    correct = CheckResult("correct", "", "h100", None, basis="lowered")
+    untimed = SimpleNamespace(time_source="lowered", start=lambda source: lambda: correct)
+    seeds = [Proposal(BOWL, "draft")]
+    with Store(tmp_path) as store:
+        run = store.add_search_run("made up", "h100", {"seed": 0})
+        for _ in range(2):
+            assert "no times" in Search(store, run, untimed, ignore).judge_only(seeds, Budget(9, None))
+            assert store.count(run) == 1
+        Search(store, run, Timed(bowl), ignore).go(seeds, Budget(9, None))
+        assert [candidate.operator for candidate in store.candidates(run)[:2]] == ["draft", "rejudge"]
+        assert store.best_candidate(run).result["time_ms"] < bowl(BOWL)

@@ -72,7 +72,7 @@ def test_a_checked_kernel_ships_with_a_gradient_a_guard_and_a_benchmark(tmp_path
     [
         ("grouped-matmul", "tpu-v6e", "2048x3x256x256", False, {"CONFIG[rows]": 512}, "3 passed"),
         ("token-logprobs", "tpu-v6e", "256x128x512", True, {}, "3 passed"),
-        ("rmsnorm", "h100", "8x256", False, {}, "3 passed"),
+        ("attention", "h100", "1x128x64", False, {}, "3 passed"),
         pytest.param("matmul", "mi300x", "64x64x64", False, {}, "1 passed, 2 skipped", marks=needs_flydsl),
     ],
 )

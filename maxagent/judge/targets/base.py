@@ -26,7 +26,7 @@ from maxagent.judge.submission import Submission
 from maxagent.kernels.hardware import Ceilings
 from maxagent.kernels.workload import Workload
 
-NO_GPU_DRAFTS = "the drafter writes kernels for TPUs only"
+NO_GPU_DRAFTS = "the drafter writes no kernels for this kind of GPU"
 
 # Put after a reference, this makes a kernel of it.
 _RETURN_ZEROS = """

@@ -4,10 +4,9 @@ from maxagent.evidence import Basis
 from maxagent.judge import entries
 from maxagent.judge.checks.options import CheckOptions
 from maxagent.judge.checks.oracle import Oracle
-from maxagent.judge.protocol.replies import Drafts
 from maxagent.judge.submission import Submission
 from maxagent.judge.targets.absent import AbsentChip
-from maxagent.judge.targets.base import NO_GPU_DRAFTS, Examination, Target
+from maxagent.judge.targets.base import Examination, Target
 from maxagent.judge.targets.device import Accelerator
 from maxagent.kernels.hardware import GpuChip
 
@@ -16,9 +15,6 @@ class _Nvidia(Target):
     """What holds for an NVIDIA GPU whether it is present or not."""
 
     _chip: GpuChip
-
-    def draft_kernels(self, oracle: Oracle) -> Drafts:
-        return Drafts(reason=NO_GPU_DRAFTS)
 
     def without_device(self, at_most: Basis = "compiled") -> Target:
         return LoweredNvidia(self.name, self._chip)

@@ -37,7 +37,7 @@ def analyse_kernel(equation: JaxprEqn, operands: list[KnownArray], repeats: int,
     """Analyse a kernel. `is_returned` says, for each output, whether the whole program returns it as it is."""
     mapping = equation.params.get("grid_mapping")
     if mapping is None:
-        return _analyse_mesh_kernel(equation, repeats)
+        return _analyse_mesh_kernel(equation, operands, repeats)
 
     grid_bounds, operands = operands[: mapping.num_dynamic_grid_bounds], operands[mapping.num_dynamic_grid_bounds :]
     grid = _grid_of(mapping, grid_bounds)
@@ -72,11 +72,13 @@ def analyse_kernel(equation: JaxprEqn, operands: list[KnownArray], repeats: int,
     )
 
 
-def _analyse_mesh_kernel(equation: JaxprEqn, repeats: int) -> KernelCall:
+def _analyse_mesh_kernel(equation: JaxprEqn, operands: list[KnownArray], repeats: int) -> KernelCall:
     """Analyse a kernel over a mesh of cores or thread blocks. It has no block specs, and makes its own copies."""
     mesh = equation.params.get("mesh") or equation.params["meshes"][0]
     bodies = jaxprs.inner_jaxprs(equation)
-    walk = _walk(bodies[0], Grid(sizes=tuple(mesh.shape.values()), names=tuple(mesh.shape)), ())
+    # A `core_map` gets references that it closes over, and not arrays.
+    contents = _whole_contents(bodies[0], operands) if equation.primitive.name == "mpmd_map" else []
+    walk = _walk(bodies[0], Grid(sizes=tuple(mesh.shape.values()), names=tuple(mesh.shape)), contents)
     if len(bodies) > 1 or "Subcore" in type(mesh).__name__:
         walk.blind_spots.add("work on the sparse cores is not modelled")
     return KernelCall(

@@ -116,7 +116,7 @@ def _add_jaxpr(summary: ProgramSummary, body: Any, known: KnownValues, repeats: 
         elif slices.is_per_device(equation):
             _add_shard_map(summary, equation, operands, repeats, is_returned)
         elif name in jaxprs.CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            inner = next(equation.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in equation.params)
             inner_known = known_values.values_in(inner, operands)
             _add_jaxpr(summary, inner, inner_known, repeats, _returned_outputs(inner, is_returned))
         elif name == "scan":

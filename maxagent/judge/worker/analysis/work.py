@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from maxagent.judge.worker.jaxpr.jax_internals import wgmma_shapes
 from maxagent.judge.worker.jaxpr.jaxprs import (
     CALLS,
     byte_count,
@@ -21,6 +22,7 @@ SELECTIONS = frozenset({"gather", "dynamic_slice", "slice"})  # They read only a
 _DATA_MOVEMENT = (VIEWS | SELECTIONS) | {
     *("concatenate", "convert_element_type", "dynamic_update_slice", "iota", "pad", "rev", "split", "transpose"),
     *("get", "swap", "masked_load", "masked_swap", "dma_start", "dma_wait", "copy_gmem_to_smem", "copy_smem_to_gmem"),
+    *("load", "layout_cast"),
 }
 
 
@@ -39,6 +41,9 @@ def matrix_flops(equation: JaxprEqn) -> int:
         (contracted, _), _ = params["dimension_numbers"]
         depth = math.prod(shape_of(equation.invars[0])[axis] for axis in contracted)
         return 2 * element_count(equation.outvars[0]) * depth
+    if name == "wgmma_ref":
+        total, (_, depth), _ = wgmma_shapes(equation)
+        return 2 * math.prod(total) * depth
     if name == "ragged_dot_general":
         return 2 * element_count(equation.invars[0]) * shape_of(equation.outvars[0])[-1]
     if name == "conv_general_dilated":

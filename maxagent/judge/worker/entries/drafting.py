@@ -16,7 +16,7 @@ from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 from maxagent.kernels.hardware import AmdChip, TpuChip
-from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, MosaicGpu, Tpu, TracedReference, draft
 from maxagent.kernels.worker.drafter.amd import draft_flydsl
 
 _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
@@ -39,6 +39,8 @@ def write_drafts(request: DraftRequest) -> Drafts:
 
 
 def _backend_for(platform: Platform) -> Backend:
+    if platform.name == "cuda":
+        return MosaicGpu()
     vmem_mib = platform.chip.vmem_mib if isinstance(platform.chip, TpuChip) else _SMALLEST_VMEM_MIB
     usable_mib = int(_VMEM_SHARE * vmem_mib)
     return Cpu(usable_mib) if platform.name == "cpu" else Tpu(usable_mib)

@@ -1,4 +1,4 @@
-"""Everything that the judge takes from JAX's private modules, so that a new JAX release breaks one file."""
+"""What the judge takes from JAX's private modules, but for `emitted/gpu_interpreter.py`, which exports hold too."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src import callback, source_info_util, tree_util
+from jax._src import callback, source_info_util, state, tree_util
 from jax._src.core import new_jaxpr_eqn
 from jax._src.lib import xla_client
 from jax._src.linear_util import DebugInfo
@@ -60,7 +60,22 @@ def gpu_interpreter(detect_races: bool) -> Any:
     """Return the value of a `pallas_call`'s `interpret` that selects the Mosaic GPU interpreter."""
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
+    from maxagent.judge.emitted.gpu_interpreter import extend
+
+    extend()
     return InterpretGPUParams(detect_races=detect_races)
+
+
+def wgmma_shapes(wgmma: Any) -> list[tuple[int, ...]]:
+    """Return the shapes of the parts of its accumulator and its two factors that a `plgpu.wgmma` works on."""
+    avals = [operand.aval for operand in wgmma.invars]
+    leaves, shapes = iter(avals[3:]), []
+    for aval, name in zip(avals, ("acc", "a", "b"), strict=False):
+        tree = wgmma.params[f"{name}_transforms_tree"]
+        transforms = tree.unflatten(list(itertools.islice(leaves, tree.num_leaves))) if tree else ()
+        part: Any = state.transform_type(transforms, aval)
+        shapes.append(part.shape)
+    return shapes
 
 
 @contextlib.contextmanager

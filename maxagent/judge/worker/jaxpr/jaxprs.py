@@ -14,7 +14,9 @@ from maxagent.judge.worker.jaxpr import slices
 from maxagent.kernels.hardware import TpuChip
 
 # Primitives that only call the jaxpr inside them, once.
-CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"})
+CALLS = frozenset(
+    {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+)
 _KERNELS = frozenset({"pallas_call", "mpmd_map", "core_map"})
 
 Operand = TypeVar("Operand")

@@ -11,6 +11,7 @@ A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain J
 from maxagent.kernels.worker.drafter.backends import Backend, Cpu, Tpu
 from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference, draft
 from maxagent.kernels.worker.drafter.graph import CannotDraft
+from maxagent.kernels.worker.drafter.mosaic_gpu.backend import MosaicGpu
 from maxagent.kernels.worker.drafter.plain import write_function_body
 from maxagent.kernels.worker.drafter.writing import Names
 
@@ -19,6 +20,7 @@ __all__ = [
     "CannotDraft",
     "Cpu",
     "KernelDraft",
+    "MosaicGpu",
     "Names",
     "Tpu",
     "TracedReference",

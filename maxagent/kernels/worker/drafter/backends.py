@@ -17,6 +17,7 @@ class Backend(ABC):
 
     helper_modules: tuple[ModuleType, ...] = (helpers,)  # A draft gets a copy of each of their functions that it calls.
     vmem_mib: int | None = None  # The limit that its kernels ask for.
+    limits = ""  # What else may be the reason, if no kernel can be drafted.
 
     @abstractmethod
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:

@@ -28,6 +28,7 @@ _IMPORTS = {
     " np.": "import numpy as np",
     "lax.": "from jax import lax",
     " pl.": "from jax.experimental import pallas as pl",
+    "plgpu.": "from jax.experimental.pallas import mosaic_gpu as plgpu",
     "pltpu.": "from jax.experimental.pallas import tpu as pltpu",
     "primitives.": "from jax.extend.core import primitives",
 }
@@ -91,7 +92,7 @@ class _FileWriter:
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
             self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
         if not self._kernels:
-            raise CannotDraft(_why_no_kernel(self._forward))
+            raise CannotDraft(", or ".join(filter(None, [_why_no_kernel(self._forward), backend.limits])))
 
     def write(self) -> KernelDraft:
         knobs: dict[str, Choices] = {}

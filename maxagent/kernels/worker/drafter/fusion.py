@@ -6,6 +6,7 @@ its axes is one of the kernel's.
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -61,13 +62,25 @@ def is_product(node: Node) -> bool:
     return len(left_contracted) == 1 and all(kind_of(array) is ValueKind.FLOAT for array in (node, *node.inputs))
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """What a back end's kernels can compute themselves. The rest is left to XLA."""
+
+    holds: Callable[[Node], bool] = is_elementwise  # Says so of an elementwise operation.
+    computes_factors: bool = True  # If not, a product's operands must come straight from memory.
+
+
+_ALL_ABILITIES = Abilities()
+
+
 class Region:
     """The nodes that one kernel computes. Raises `DoesNotFit` if the anchor can start no region.
 
     With `whole_rows`, the kernel sees all its columns at once, and so may reduce along them or multiply again.
     """
 
-    def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool) -> None:
+    def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool, abilities: Abilities = _ALL_ABILITIES) -> None:
+        self._abilities = abilities
         self._graph = graph
         self._consumers = graph.consumers()
         self._whole_rows = whole_rows
@@ -165,7 +178,8 @@ class Region:
     def _factor(self, node: Node, labels: Labels) -> Tile:
         """Return the tile for an operand of a product. It must span its whole block, which a broadcast does not."""
         tile = self._tile_for(node, labels)
-        return tile if tile.axes >= views.block_axes(labels) else self._load(node, labels)
+        is_allowed = tile.op == "load" or self._abilities.computes_factors
+        return tile if is_allowed and tile.axes >= views.block_axes(labels) else self._load(node, labels)
 
     def _load(self, node: Node, labels: Labels) -> Tile:
         kind = kind_of(node)
@@ -198,7 +212,7 @@ class Region:
                 return index if kind is ValueKind.INT else self._tiles.make("convert", [index], kind)
 
         # Of the anchor and its descendants, only the anchor itself is made here, while nothing is fused yet.
-        if is_elementwise(node) and (not self.fused or node not in self._descendants):
+        if self._abilities.holds(node) and (not self.fused or node not in self._descendants):
             tile = self._elementwise(node, labels)
             # Vectors are cheap, and are left to XLA unless they need no memory or no arithmetic at all.
             spans_whole_block = len(axes) > 1 or (len(axes) == 1 and self.sizes[ROWS] == ONE)
@@ -225,7 +239,7 @@ class Region:
 
     def _fuse(self, node: Node, input_labels: list[Labels | None]) -> Fused:
         """Fuse a node. `input_labels` has None for each of its inputs that comes from outside the region."""
-        if is_elementwise(node):
+        if self._abilities.holds(node):
             labels = self._complete_labels(node, input_labels)
             return Fused(self._elementwise(node, labels), labels)
         if node.op in REDUCTIONS and kind_of(node) is ValueKind.FLOAT:

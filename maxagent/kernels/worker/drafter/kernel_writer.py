@@ -33,15 +33,15 @@ _GRID_INDICES: dict[KernelKind, list[str]] = {
 }
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """The part of an axis that some lines of a kernel work on, as two expressions."""
 
     subscript: str  # It selects that part of a block.
     positions: str  # It gives the part's positions in the whole array.
 
 
-_Spans = Mapping[Axis, _Span]
-_WHOLE_WIDTH = _Span(":", "column_indices(0, width)")
+Spans = Mapping[Axis, Span]
+_WHOLE_WIDTH = Span(":", "column_indices(0, width)")
 
 
 class _Cut(NamedTuple):
@@ -72,11 +72,13 @@ def _template_words() -> frozenset[str]:
 
 def write_kernel(kernel: Kernel, name: str, knob_prefix: str, for_cpu: bool) -> str:
     """Write the function that calls a kernel, with the kernel inside it."""
-    return _KernelWriter(kernel).write(name, knob_prefix, for_cpu)
+    return KernelWriter(kernel).write(name, knob_prefix, for_cpu)
 
 
-class _KernelWriter:
+class KernelWriter:
     """Names the operands and sizes of one kernel, and fills in its template."""
+
+    forms: Mapping[str, str] = {}  # The operations that a subclass writes in its own way.
 
     def __init__(self, kernel: Kernel) -> None:
         region = kernel.region
@@ -88,7 +90,7 @@ class _KernelWriter:
 
         # Where two axes are equally long, a batch's name is preferred, and then that of the earlier axis.
         self._size_names = {size: axis.name for axis, size in reversed(region.sizes.items()) if not axis.is_batch}
-        self._size_names |= {region.sizes[axis]: _length_name(axis) for axis in region.batches}
+        self._size_names |= {region.sizes[axis]: length_name(axis) for axis in region.batches}
 
         self._group_names: dict[Size, str] = {}  # For sizes such as the number of query heads to a key head.
         for load in kernel.loads:
@@ -128,7 +130,7 @@ class _KernelWriter:
             in_specs=[self._block_spec(operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads],
             out_specs=[self._block_spec(axes, is_right=False) for axes in output_axes],
             out_shapes=[
-                f"{as_tuple(map(_length_name, axes))}, {dtype_name(output.dtype)}"
+                f"{as_tuple(map(length_name, axes))}, {dtype_name(output.dtype)}"
                 for axes, output in zip(output_axes, self._region.outputs, strict=True)
             ],
             padded=[  # Each operand that has the columns, and their axis, counted from the end.
@@ -149,7 +151,7 @@ class _KernelWriter:
         assignments = []
         for axes in (self._region.batches, block_axes):
             if axes:
-                assignments.append((", ".join(map(_length_name, axes)), ", ".join(map(self._read_length, axes))))
+                assignments.append((", ".join(map(length_name, axes)), ", ".join(map(self._read_length, axes))))
         for size, name in self._group_names.items():
             assignments.append((name, formula(size, self._operand_lengths | self._size_names)))
         return assignments
@@ -191,7 +193,7 @@ class _KernelWriter:
             # Even if whole rows are gathered, the product that fills them goes block by block.
             is_whole = self._kernel.has_whole_rows and not is_right
             return _Cut("n", "0") if is_whole else _Cut("block_n", "j")
-        return _Cut(_length_name(axis), "0")
+        return _Cut(length_name(axis), "0")
 
     # Arithmetic
 
@@ -199,17 +201,17 @@ class _KernelWriter:
         """Return the variables of the templates for a matmul and for a rowwise kernel."""
         columns = "column_indices(0, n)" if self._kernel.has_whole_rows else "column_indices(j * block_n, block_n)"
         spans = {
-            ROWS: _Span("rows", "row_indices(i * block_m + rows.start, rows.size)"),
-            COLUMNS: _Span(":", columns),
+            ROWS: Span("rows", "row_indices(i * block_m + rows.start, rows.size)"),
+            COLUMNS: Span(":", columns),
             WIDTH: _WHOLE_WIDTH,
         }
-        left_spans = spans | {DEPTH: _Span(":", "column_indices(step * block_k, block_k)")}
+        left_spans = spans | {DEPTH: Span(":", "column_indices(step * block_k, block_k)")}
         products = self._kernel.products
         totals = ["product" if number == 1 else f"product_{number}" for number in range(1, len(products) + 1)]
         self._names.taken.update(totals)
         prologue: list[str] = []
 
-        def write_factor(product: Tile, side: int, spans: _Spans, depth_axis: int) -> str:
+        def write_factor(product: Tile, side: int, spans: Spans, depth_axis: int) -> str:
             tile = product.inputs[side]
             lines, (text,) = self._compute([tile], spans, keep_dtype=True)
             self._reserve_names(lines)
@@ -226,13 +228,13 @@ class _KernelWriter:
 
     def _attention_code(self, attention: Attention, for_cpu: bool) -> dict[str, Any]:
         """Return the variables of the templates for attention."""
-        spans = {WIDTH: _WHOLE_WIDTH, DEPTH: _Span(":", "column_indices(0, k)")}
+        spans = {WIDTH: _WHOLE_WIDTH, DEPTH: Span(":", "column_indices(0, k)")}
         if for_cpu:
-            spans[ROWS] = _Span("rows", "row_indices(rows.start, rows.size)")
-            spans[COLUMNS] = _Span("columns", "column_indices(columns.start, columns.size)")
+            spans[ROWS] = Span("rows", "row_indices(rows.start, rows.size)")
+            spans[COLUMNS] = Span("columns", "column_indices(columns.start, columns.size)")
         else:
-            spans[ROWS] = _Span(":", "row_indices(i * block_m, block_m)")
-            spans[COLUMNS] = _Span("columns", "column_indices(columns.start, block_n)")
+            spans[ROWS] = Span(":", "row_indices(i * block_m, block_m)")
+            spans[COLUMNS] = Span("columns", "column_indices(columns.start, block_n)")
 
         scoring = self._scoring(attention, spans)
         (weights, values), how = attention.weighted.inputs, attention.weighted.detail
@@ -246,7 +248,7 @@ class _KernelWriter:
             "stores": self._stores(spans, given={attention.weighted: "attended"}),
         }
 
-    def _scoring(self, attention: Attention, spans: _Spans) -> list[str]:
+    def _scoring(self, attention: Attention, spans: Spans) -> list[str]:
         """Write the statements that leave a block's scores in the variable `scores`."""
         product = attention.product
         prologue, texts = self._compute(product.inputs, spans, keep_dtype=True)
@@ -263,11 +265,11 @@ class _KernelWriter:
         """Write the body of `is_visible(rows, columns)`, if there is a mask that follows from positions alone."""
         if attention.visible is None:
             return None
-        spans = {ROWS: _Span("", "rows"), COLUMNS: _Span("", "columns")}
+        spans = {ROWS: Span("", "rows"), COLUMNS: Span("", "columns")}
         lines, (visible,) = self._compute([attention.visible], spans)
         return [*lines, f"return {tidy(f'~({visible})') if attention.is_inverted else visible}"]
 
-    def _stores(self, spans: _Spans, given: Mapping[Tile, str]) -> list[str]:
+    def _stores(self, spans: Spans, given: Mapping[Tile, str]) -> list[str]:
         """Write the statements that compute the outputs from the `given` tiles, and store them."""
         lines, results = self._compute(self._region.output_tiles(), spans, given=given)
         rows = spans[ROWS].subscript
@@ -278,21 +280,22 @@ class _KernelWriter:
         return lines
 
     def _compute(
-        self, roots: Sequence[Tile], spans: _Spans, *, given: Mapping[Tile, str] | None = None, keep_dtype: bool = False
+        self, roots: Sequence[Tile], spans: Spans, *, given: Mapping[Tile, str] | None = None, keep_dtype: bool = False
     ) -> tuple[list[str], list[str]]:
         """Return statements, and an expression for each root. With `keep_dtype`, a loaded root is not widened."""
         write_leaf = functools.partial(self._leaf, spans=spans)
         texts = {root: write_leaf(root, keep_dtype=True) for root in roots if keep_dtype and root.op == "load"}
         others = [root for root in roots if root not in texts]
         body = Statements(Names(self._names.taken))
-        texts.update(zip(others, write_tiles(others, body, given or {}, write_leaf, self._size_names), strict=True))
+        written = write_tiles(others, body, given or {}, write_leaf, self._size_names, self.forms)
+        texts.update(zip(others, written, strict=True))
         return body.lines, [texts[root] for root in roots]
 
     def _reserve_names(self, assignments: list[str]) -> None:
         """Keep later statements from reusing the names that these assign to."""
         self._names.taken.update(line.partition(" ")[0] for line in assignments)
 
-    def _leaf(self, tile: Tile, *, spans: _Spans, keep_dtype: bool) -> str:
+    def _leaf(self, tile: Tile, *, spans: Spans, keep_dtype: bool) -> str:
         if tile.op == "index":
             return spans[tile.detail].positions
         if tile.axes:
@@ -307,7 +310,7 @@ class _KernelWriter:
         return f"{text}.astype(jnp.float32)" if is_narrow and not keep_dtype else text
 
 
-def _length_name(axis: Axis | None) -> str:
+def length_name(axis: Axis | None) -> str:
     """Return the name of an axis's length in the generated code."""
     if axis is None:
         return "1"

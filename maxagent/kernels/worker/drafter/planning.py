@@ -1,7 +1,7 @@
 """Choosing which parts of a graph become kernels."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region, is_elementwise, is_product, kind_of
 from maxagent.kernels.worker.drafter.graph import Graph, Node, depth_of
@@ -23,17 +23,18 @@ def fuse(graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> 
 
     `whole_rows` allows a product's kernel to gather whole rows, so that it can take in what reduces them.
     """
-    kernels = _fuse_around(graph, _product_anchors(graph), input_names, whole_rows=whole_rows)
-    return kernels or _fuse_around(graph, _rowwise_anchors(graph), input_names, whole_rows=True)
+    kernels = fuse_around(graph, product_anchors(graph), lambda node: _kernel_at(graph, node, input_names, whole_rows))
+    return kernels or fuse_around(
+        graph, rowwise_anchors(graph), lambda node: _kernel_at(graph, node, input_names, True)
+    )
 
 
-def _fuse_around(
-    graph: Graph, anchors: list[Node], input_names: Mapping[Node, str], *, whole_rows: bool
-) -> list[Kernel]:
+def fuse_around(graph: Graph, anchors: list[Node], kernel_at: Callable[[Node], Kernel]) -> list[Kernel]:
+    """Put a kernel into `graph` at each anchor for which `kernel_at` does not raise `DoesNotFit`."""
     kernels: list[Kernel] = []
     while anchors and len(kernels) < _MAX_KERNELS:
         with contextlib.suppress(DoesNotFit):
-            kernel = _kernel_at(graph, anchors[0], input_names, whole_rows)
+            kernel = kernel_at(anchors[0])
             graph.replace(kernel.replacements())
             kernels.append(kernel)
         remaining = set(graph.nodes())  # The kernel may have taken in later anchors.
@@ -57,12 +58,12 @@ def _whole_rows_fit(region: Region) -> bool:
     return bool(columns <= _LONGEST_ROW and columns * width <= _LARGEST_RESIDENT_MATRIX)
 
 
-def _product_anchors(graph: Graph) -> list[Node]:
+def product_anchors(graph: Graph) -> list[Node]:
     products = filter(is_product, graph.nodes())
     return _worthwhile({product: product.elements * int(depth_of(product).full) for product in products})
 
 
-def _rowwise_anchors(graph: Graph) -> list[Node]:
+def rowwise_anchors(graph: Graph) -> list[Node]:
     """Return the arrays that are reduced along their last axis, and then the ends of elementwise chains."""
     nodes, consumers = graph.nodes(), graph.consumers()
     reduced = [node.inputs[0] for node in nodes if node.op in REDUCTIONS and _is_along_rows(node)]

@@ -143,8 +143,12 @@ def write_tiles(
     given: Mapping[Tile, str],
     write_leaf: LeafWriter,
     sizes: Mapping[Size, str],
+    forms: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """Add statements to `body`, and return an expression for each root. The `given` tiles already have names."""
+    """Add statements to `body`, and return an expression for each root. The `given` tiles already have names.
+
+    `forms` has the text of those operations that are not to be written as in `ELEMENTWISE`.
+    """
 
     def sources(tile: Tile) -> Sequence[Tile]:
         if tile in given:
@@ -173,7 +177,8 @@ def write_tiles(
                 product_call(tile.detail, *factors), "dot_general", uses=2
             )  # It always gets a name.
         else:
-            expression = _expression(tile, [texts[source] for source in tile.inputs])
+            operands = [texts[source] for source in tile.inputs]
+            expression = forms[tile.op].format(*operands) if forms and tile.op in forms else _expression(tile, operands)
             texts[tile] = body.keep(expression, tile.op, uses[tile])
     return [texts[root] for root in roots]
 

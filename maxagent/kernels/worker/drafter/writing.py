@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 _LONGEST_INLINE = 44
-_RESERVED = "jax jnp lax np pl pltpu functools primitives abs min max len range zip workload".split()
+_RESERVED = "jax jnp lax np pl plgpu pltpu functools primitives abs min max len range zip workload".split()
 # What to call the result of an operation.
 _NOUNS = {
     "add": "shifted",

@@ -58,7 +58,7 @@ def attention_kernel(query: Any, key: Any, value: Any, out: Any, *scratch: Any) 
         return new_peak, decay * denominator + exponentials.sum(axis=1), numerator
 
     plgpu.copy_gmem_to_smem(query.at[head, pl.ds(first, BLOCK_Q)], queries, has_queries)
-    for block in range(STAGES):
+    for block in range(min(STAGES, key.shape[2] // BLOCK_K)):
         fetch(block)
     plgpu.barrier_wait(has_queries)
     zeros = plgpu.layout_cast(jnp.zeros((BLOCK_Q, head_dim), jnp.float32), plgpu.Layout.WGMMA)
