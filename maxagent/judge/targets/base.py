@@ -26,8 +26,6 @@ from maxagent.judge.submission import Submission
 from maxagent.kernels.hardware import Ceilings
 from maxagent.kernels.workload import Workload
 
-NO_GPU_DRAFTS = "the drafter writes no kernels for this kind of GPU"
-
 # Put after a reference, this makes a kernel of it.
 _RETURN_ZEROS = """
 import jax as _jax

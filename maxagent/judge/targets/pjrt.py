@@ -2,7 +2,6 @@
 
 from maxagent.judge.checks.oracle import Oracle
 from maxagent.judge.protocol.replies import Drafts
-from maxagent.judge.targets.base import NO_GPU_DRAFTS
 from maxagent.judge.targets.device import Accelerator
 
 _GPU_PLATFORMS = "cuda", "rocm"
@@ -16,5 +15,5 @@ class PjrtPlugin(Accelerator):
 
     def draft_kernels(self, oracle: Oracle) -> Drafts:
         if self.platform.name in _GPU_PLATFORMS:
-            return Drafts(reason=NO_GPU_DRAFTS)
+            return Drafts(reason="the drafter writes kernels only for the GPUs in the hardware table")
         return super().draft_kernels(oracle)
