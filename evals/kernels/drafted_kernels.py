@@ -1,43 +1,112 @@
 """Evolve a kernel for each of JAXBench's workloads, unedited, for a TPU v6e. All times are estimates.
 
-    python evals/kernels/drafted_kernels.py CHECKOUT RUNS [--evaluations N] [--confirm-seconds S]
+    python evals/kernels/drafted_kernels.py CHECKOUT RUNS [--evaluations N] [--confirm-seconds S] [--only NAME ...]
+    python evals/kernels/drafted_kernels.py CHECKOUT --survey [--only NAME ...]
 
-CHECKOUT is AI-Hypercomputer/accelerator-agents. If the folder RUNS holds a job, that is resumed.
+CHECKOUT is AI-Hypercomputer/accelerator-agents. If the folder RUNS holds a job, that is resumed. `--survey` only
+estimates the drafts, with no search and no check of their outputs. A NAME is the start of a workload's, such as `21k`.
 """
 
 import argparse
 import statistics
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import maxagent
+from maxagent.errors import InputError
+from maxagent.judge import find_target, open_judge
+from maxagent.kernels.workload import load_workload
+
+TARGET = "tpu-v6e"
+LEAST_KERNEL_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a workload came to. Without a kernel that counts, it has no `speedup`, and `remark` says why."""
+
+    name: str
+    remark: str
+    has_kernel: bool = False
+    speedup: float | None = None
+
+
+def searched(files: list[Path], runs: Path, evaluations: int, confirm_seconds: float) -> Iterator[Row]:
+    place = {"runs": runs, "on_progress": lambda update: print(update.message, file=sys.stderr, flush=True)}
+    if runs.exists():
+        job = maxagent.resume_all(**place)
+    else:
+        job = maxagent.evolve_all(
+            files, target=TARGET, evaluations=evaluations, confirm_seconds=confirm_seconds, **place
+        )
+    for run in job.runs:
+        name, result = Path(run.workload).parent.name, (run.best or run.seed).result
+        if not run.best:
+            yield Row(name, result["reason"])
+        elif result["kernel_share"] < LEAST_KERNEL_SHARE:
+            yield Row(name, "most of the work stays in XLA")
+        else:
+            remark = f"{result['roofline_fraction']:.0%} of the roofline"
+            yield Row(name, remark, has_kernel=True, speedup=result["speedup"])
+    for workload, failure in job.failures.items():
+        yield Row(Path(workload).parent.name, str(failure))
+
+
+def surveyed(file: Path) -> Row:
+    """Estimate each draft of a workload, and report the fastest that does most of its work in kernels."""
+    name = file.parent.name
+    try:
+        with open_judge(load_workload(file, "tpu", None), find_target(TARGET)) as judge:
+            drafts = judge.drafts()
+            results = [(draft.summary, judge.evaluate(draft.source, skip_correctness=True)) for draft in drafts.kernels]
+    except InputError as error:
+        return Row(name, str(error))
+    if not results:
+        return Row(name, f"no draft: {drafts.reason}")
+    timed = [(summary, result) for summary, result in results if result.time_ms]
+    if not timed:
+        return Row(name, results[0][1].reason)
+    counted = [(summary, result) for summary, result in timed if result.kernel_share >= LEAST_KERNEL_SHARE]
+    if not counted:
+        return Row(name, "most of the work stays in XLA")
+    summary, best = min(counted, key=lambda pair: pair[1].time_ms)
+    remark = f"{best.time_ms:.3g} ms, {best.roofline_fraction:.0%} of the roofline: {summary}"
+    return Row(name, remark, has_kernel=True, speedup=best.speedup)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("runs", type=Path)
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("runs", type=Path, nargs="?")
+    mode.add_argument("--survey", action="store_true")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="NAME")
     parser.add_argument("--evaluations", type=int, default=12)
     parser.add_argument("--confirm-seconds", type=float, default=600)
     options = parser.parse_args()
-    place = {"runs": options.runs, "on_progress": lambda update: print(update.message, file=sys.stderr, flush=True)}
-    if options.runs.exists():
-        job = maxagent.resume_all(**place)
+    every_file = sorted(options.checkout.glob("JAXBench/benchmark/*/baseline.py"))
+    files = [file for file in every_file if file.parent.name.startswith(tuple(options.only))]
+    if not files:
+        parser.error(f"{options.checkout} holds no such workload")
+
+    if options.survey:
+        print("A survey: drafts as they are written, with no search and NO CHECK OF CORRECTNESS")
+        coming = map(surveyed, files)
     else:
-        limits = {"evaluations": options.evaluations, "confirm_seconds": options.confirm_seconds}
-        job = maxagent.evolve_all([options.checkout / "JAXBench/benchmark"], target="tpu-v6e", **limits, **place)
-    speedups, kernels = [], 0
-    for run in job.runs:
-        name, result = Path(run.workload).parent.name, (run.best or run.seed).result
-        if not run.best or result["kernel_share"] < 0.5:
-            print(f"| {name} | {'most of the work stays in XLA' if run.best else result['reason']} | |")
-            continue
-        kernels += 1
-        speedups += filter(None, [result["speedup"]])
-        print(f"| {name} | {result['speedup'] or float('nan'):.2f}× | {result['roofline_fraction']:.0%} |")
-    print(*job.failures.values(), sep="\n")
-    print(f"{kernels} of {len(job.runs) + len(job.failures)} have a correct kernel")
-    print(f"The geometric mean of {len(speedups)} speed-ups is {statistics.geometric_mean(speedups):.2f}×, estimated")
+        coming = searched(files, options.runs, options.evaluations, options.confirm_seconds)
+    rows = []
+    for row in coming:
+        rows.append(row)
+        print(f"| {row.name} | {f'{row.speedup:.2f}×' if row.speedup else ''} | {row.remark} |", flush=True)
+
+    kernels = sum(row.has_kernel for row in rows)
+    mean = statistics.geometric_mean(row.speedup or 1 for row in rows)
+    print(f"{kernels} of {len(rows)} have {'an unchecked draft' if options.survey else 'a correct kernel'}")
+    print(
+        f"The geometric mean of the speed-ups over all {len(rows)}, counting the rest as 1, is {mean:.2f}×, estimated"
+    )
 
 
 if __name__ == "__main__":
