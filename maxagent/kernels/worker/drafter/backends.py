@@ -1,15 +1,19 @@
 """What differs between the machines that drafts are written for: what a kernel takes in, its knobs and its text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
+from typing import Any
 
 from maxagent.kernels.worker.drafter import helpers
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import Graph, Node
+from maxagent.kernels.worker.drafter.grouped import GroupedKernel, fuse_grouped
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import write_kernel
 from maxagent.kernels.worker.drafter.planning import fuse
+
+AnyKernel = Kernel | GroupedKernel
 
 
 class Backend(ABC):
@@ -20,36 +24,45 @@ class Backend(ABC):
     limits = ""  # What else may be the reason, if no kernel can be drafted.
 
     @abstractmethod
-    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[AnyKernel]:
         """Put kernels into `graph`. `whole_rows` asks for the bolder of two ways, if there are two."""
 
     @abstractmethod
-    def knobs(self, kernel: Kernel) -> dict[str, Choices]:
-        """Return a kernel's knobs. Those that its text does not mention are dropped."""
+    def knobs(self, kernel: Any) -> dict[str, Choices]:
+        """Return the knobs of a kernel that `fuse` made. Those that its text does not mention are dropped."""
 
     @abstractmethod
-    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+    def write(self, kernel: Any, name: str, knob_prefix: str) -> str:
         """Write the function that calls a kernel, with the kernel inside it."""
 
 
 class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
+    vmem_mib: int
+
     def __init__(self, vmem_mib: int) -> None:
         self.vmem_mib = vmem_mib
 
-    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
-        return fuse(graph, input_names, whole_rows=whole_rows)
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[AnyKernel]:
+        return [*fuse_grouped(graph), *fuse(graph, input_names, whole_rows=whole_rows)]
 
-    def knobs(self, kernel: Kernel) -> dict[str, Choices]:
-        return kernel.knobs()
+    def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
+        return kernel.knobs(self.vmem_mib)
 
-    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+    def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
+        if isinstance(kernel, GroupedKernel):
+            return kernel.write(name, knob_prefix)
         return write_kernel(kernel, name, knob_prefix, for_cpu=False)
 
 
 class Cpu(Tpu):
     """A TPU's kernels, which Pallas interprets on a CPU. Only attention has a form of its own."""
 
-    def write(self, kernel: Kernel, name: str, knob_prefix: str) -> str:
+    def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
+        return kernel.knobs(vmem_mib=0)  # It has none in which an operand could stay.
+
+    def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
+        if isinstance(kernel, GroupedKernel):
+            return kernel.write(name, knob_prefix)
         return write_kernel(kernel, name, knob_prefix, for_cpu=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _LANES = 128
+_VMEM_SHARE_OF_BLOCKS = 0.75  # The rest is left for intermediates.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,33 @@ def for_matmul(sizes: Mapping[str, int], products: int, *, whole_rows: bool) -> 
         "BLOCK_K": _block_choices(sizes["k"], wanted=2048, least=256, most=8192),
         "TILE_M": _block_choices(sizes["m"], wanted=512 // products, least=256, most=2048),
     }
+
+
+def for_groups(sizes: Mapping[str, int], groups: int, itemsize: int, vmem_mib: int) -> dict[str, Choices]:
+    """Return the knobs of a grouped product. A block that two groups share is multiplied twice, so blocks are short."""
+    rows = _block_choices(sizes["m"], wanted=max(256, min(512, sizes["m"] // (4 * groups))), least=128, most=1024)
+    columns = _block_choices(sizes["n"], wanted=2048, least=256, most=4096)
+    knobs = {
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
+        "BLOCK_K": _block_choices(sizes["k"], wanted=1024, least=256, most=8192),
+    }
+    if sizes["m"] <= groups * rows.first:  # No matrix would serve a second block of rows.
+        return knobs
+    operands = 2 * itemsize * sizes["k"] * (rows.first + columns.first)
+    return with_whole_depth(knobs, sizes["k"], operands + 2 * 4 * rows.first * columns.first, vmem_mib)
+
+
+def with_whole_depth(knobs: dict[str, Choices], depth: int, needed_bytes: int, vmem_mib: int) -> dict[str, Choices]:
+    """Start with the whole depth in one block, if the `needed_bytes` for that fit.
+
+    One operand's block then stays in VMEM over many steps, and an epilogue overlaps with the next product.
+    """
+    options = knobs["BLOCK_K"].options
+    whole = [size for size in options if size >= depth]
+    if not whole or needed_bytes > _VMEM_SHARE_OF_BLOCKS * vmem_mib * 2**20:
+        return knobs
+    return knobs | {"BLOCK_K": Choices(whole[0], options)}
 
 
 def for_attention(sizes: Mapping[str, int], *, can_skip: bool) -> dict[str, Choices]:

@@ -1,23 +1,30 @@
 """A whole kernel file: the kernels, the plain JAX around them, and their knobs."""
 
 import collections
+import contextlib
 import inspect
+import itertools
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from maxagent.kernels.worker.drafter.backends import Backend
+from maxagent.kernels.worker.drafter.algebra import reassociate
+from maxagent.kernels.worker.drafter.backends import AnyKernel, Backend
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import template
+from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.reading import read_graph
+from maxagent.kernels.worker.drafter.scales import move_scales
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 
+# Each pass that changes a graph gives further drafts, whose summaries end with these words.
+_REWRITES = {"reassociated": reassociate, "with scales moved": move_scales, "with gathers as sums": picks_as_sums}
 # A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
@@ -55,18 +62,26 @@ class KernelDraft:
 
 
 def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
-    """Return a draft for each way to fuse the reference, the boldest first. Raises `CannotDraft` if there is none."""
+    """Return a draft for each way to fuse the reference, the boldest first, and then for each way to rewrite it.
+
+    Raises `CannotDraft` if there is none.
+    """
     drafts = [_draft_for_most_shapes(reference, backend, whole_rows) for whole_rows in (True, False)]
+    for rewrite, whole_rows in itertools.product(_REWRITES, (True, False)):
+        with contextlib.suppress(CannotDraft):
+            drafts.append(_draft_for_most_shapes(reference, backend, whole_rows, rewrite))
     by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
     return list(by_source.values())
 
 
-def _draft_for_most_shapes(reference: TracedReference, backend: Backend, whole_rows: bool) -> KernelDraft:
+def _draft_for_most_shapes(
+    reference: TracedReference, backend: Backend, whole_rows: bool, rewrite: str | None = None
+) -> KernelDraft:
     """Leave out traces until the differences between the others can all be explained."""
     kept_traces = list(range(len(reference.traces)))
     while True:
         try:
-            return _FileWriter(reference, backend, kept_traces, whole_rows).write()
+            return _FileWriter(reference, backend, kept_traces, whole_rows, rewrite).write()
         except Unexplained as unexplained:
             kept_traces = [number for index, number in enumerate(kept_traces) if index not in unexplained.traces]
 
@@ -74,7 +89,14 @@ def _draft_for_most_shapes(reference: TracedReference, backend: Backend, whole_r
 class _FileWriter:
     """Fuses the reference, from the traces numbered `kept_traces`, and writes the result as one file."""
 
-    def __init__(self, reference: TracedReference, backend: Backend, kept_traces: list[int], whole_rows: bool) -> None:
+    def __init__(
+        self,
+        reference: TracedReference,
+        backend: Backend,
+        kept_traces: list[int],
+        whole_rows: bool,
+        rewrite: str | None,
+    ) -> None:
         def kept(items: Sequence[Any]) -> list[Any]:
             return [items[number] for number in kept_traces]
 
@@ -86,8 +108,11 @@ class _FileWriter:
         self._size_hints = {Size.of(kept(values)): name for name, values in reference.sizes.items()}
         self._forward = read_graph(kept(reference.traces))
         self._backward = read_graph(kept(reference.backward)) if reference.backward else None
+        self._rewrite = rewrite
+        if rewrite and not sum(map(_REWRITES[rewrite], filter(None, (self._forward, self._backward)))):
+            raise CannotDraft("the rewrite changes nothing")
 
-        self._kernels: list[Kernel] = []
+        self._kernels: list[AnyKernel] = []
         for graph in filter(None, (self._forward, self._backward)):
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
             self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
@@ -107,7 +132,7 @@ class _FileWriter:
         definitions += _helpers_used_in("\n".join(definitions), self._helpers)
 
         code = "\n".join(definitions)
-        summary = _summarise(self._kernels)
+        summary = _summarise(self._kernels) + (f", {self._rewrite}" if self._rewrite else "")
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
@@ -187,8 +212,12 @@ def _helpers_used_in(code: str, helpers: Mapping[str, Any]) -> list[str]:
     return [inspect.getsource(function).rstrip() for name, function in helpers.items() if _mentions(code, name)]
 
 
-def _summarise(kernels: list[Kernel]) -> str:
-    def describe(kernel: Kernel) -> str:
+def _summarise(kernels: list[AnyKernel]) -> str:
+    def describe(kernel: AnyKernel) -> str:
+        if not isinstance(kernel, Kernel):
+            return kernel.kind
+        if kernel.running:
+            return "matmul with running reductions"
         return "matmul over whole rows" if kernel.kind == "matmul" and kernel.has_whole_rows else kernel.kind
 
     counts = collections.Counter(map(describe, kernels))

@@ -62,6 +62,11 @@ def is_product(node: Node) -> bool:
     return len(left_contracted) == 1 and all(kind_of(array) is ValueKind.FLOAT for array in (node, *node.inputs))
 
 
+def local_sources(node: Node) -> list[Node]:
+    """Return the inputs of an elementwise operation or a view. Any other node has none."""
+    return node.inputs if is_elementwise(node) or node.op in VIEWS else []
+
+
 @dataclass(frozen=True)
 class Abilities:
     """What a back end's kernels can compute themselves. The rest is left to XLA."""
@@ -158,7 +163,7 @@ class Region:
         if self.sizes[DEPTH] == ONE:
             raise DoesNotFit
         # In the kernel, the operand that has the columns is on the right.
-        operands = zip(product.inputs, _operand_labels(product, labels, DEPTH), strict=True)
+        operands = zip(product.inputs, operand_labels(product, labels, DEPTH), strict=True)
         (left_node, left_labels), (right_node, right_labels) = sorted(operands, key=lambda pair: COLUMNS in pair[1])
         left = self._factor(left_node, left_labels)
         self._is_right = True
@@ -274,16 +279,16 @@ class Region:
             raise DoesNotFit
         return tuple(merged)
 
-    def _reduction(self, node: Node, operand_labels: Labels) -> Fused:
-        tile = self._tile_for(node.inputs[0], operand_labels)
+    def _reduction(self, node: Node, labels: Labels) -> Fused:
+        tile = self._tile_for(node.inputs[0], labels)
         axes = node.params["axes"]
-        reduced = {label for axis, label in enumerate(operand_labels) if label and axis in axes}
+        reduced = {label for axis, label in enumerate(labels) if label and axis in axes}
         if reduced:  # Otherwise it only drops axes of length 1.
             is_along_rows = reduced <= (tile.axes & {COLUMNS, WIDTH})
             if not self._whole_rows or not is_along_rows:
                 raise DoesNotFit
             tile = self._tiles.make(node.op, [tile], ValueKind.FLOAT, axes=tile.axes - reduced)
-        return Fused(tile, tuple(label for axis, label in enumerate(operand_labels) if axis not in axes))
+        return Fused(tile, tuple(label for axis, label in enumerate(labels) if axis not in axes))
 
     def _second_product(self, node: Node, input_labels: list[Labels | None]) -> Fused:
         """Fuse a product of the region's rows with a matrix that stays in VMEM whole, such as attention's values."""
@@ -304,7 +309,7 @@ class Region:
         free_labels = tuple(row_labels[axis] for axis in free_axes(node, rows_side))
         labels = (*batch_labels, *free_labels, WIDTH) if rows_side == 0 else (*batch_labels, WIDTH, *free_labels)
         left = self._tile_for(rows, row_labels)
-        right = self._factor(matrix, _operand_labels(node, labels, COLUMNS)[matrix_side])
+        right = self._factor(matrix, operand_labels(node, labels, COLUMNS)[matrix_side])
         if COLUMNS not in left.axes or right.op != "load":
             raise DoesNotFit
         self.sizes[WIDTH] = width
@@ -357,7 +362,7 @@ def _label_axes(node: Node, rows: int | None, columns: int) -> Labels:
     return tuple(labels.get(axis) for axis in range(len(node.shape)))
 
 
-def _operand_labels(product: Node, labels: Labels, contracted_label: Axis) -> list[Labels]:
+def operand_labels(product: Node, labels: Labels, contracted_label: Axis) -> list[Labels]:
     """Label both operands from the result, whose axes are the batches, the left's free ones and the right's."""
     contracted, batches = product.params["dimension_numbers"]
     free_labels = iter(labels[len(batches[0]) :])

@@ -19,8 +19,8 @@ class CannotDraft(Exception):
 class Node:
     """An array, with the operation that makes it.
 
-    `op` is the name of a JAX primitive or of a library function, or else `input`, `literal`, `constant`, `kernel` or
-    `result`. An operation with several results has no `dtype`, and a `result` node stands for each.
+    `op` is the name of a JAX primitive or of a library function, or else `input`, `literal`, `constant`, `kernel`,
+    `vmap` or `result`. An operation with several results has no `dtype`, and a `result` node stands for each.
     """
 
     op: str

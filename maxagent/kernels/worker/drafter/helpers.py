@@ -47,6 +47,11 @@ def first_along(block: jax.Array, axis: int, count: Any) -> jax.Array:
     return jnp.where(is_inside, block.astype(jnp.float32), 0).astype(block.dtype)
 
 
+def first_columns(block: jax.Array, count: Any, fill: float) -> jax.Array:
+    """The last block may reach past its array, and what lies there must not enter a reduction."""
+    return block if count is None else jnp.where(lax.broadcasted_iota(jnp.int32, block.shape, 1) < count, block, fill)
+
+
 def padded_to(length: int, array: jax.Array, axis: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, length - array.shape[axis])
@@ -70,3 +75,27 @@ def spans_to_visit(
         start, stop = (clear[0], clear[-1] + 1) if len(clear) and np.ptp(clear) < len(clear) else (needed[0],) * 2
         spans.append((needed[0], start, stop, needed[-1] + 1))
     return np.array(spans, np.int32).T
+
+
+def plan_visits(sizes: jax.Array, m: int, block_m: int) -> tuple[jax.Array, list[jax.Array]]:
+    """How many visits there are, and for each its group, its block of rows, and where the group starts and ends."""
+    ends = jnp.minimum(jnp.cumsum(sizes), m)
+    # The rows after the last group are visited like one more, which ends where it starts.
+    starts, stops, ends = jnp.pad(ends, (1, 0)), jnp.append(ends, m), jnp.append(ends, ends[-1])
+    groups = jnp.minimum(jnp.arange(len(starts)), len(sizes) - 1)
+    counts = jnp.where(stops > starts, pl.cdiv(stops, block_m) - starts // block_m, 0)
+    numbers = jnp.arange(len(starts) + pl.cdiv(m, block_m))[:, None] - (jnp.cumsum(counts) - counts)
+    is_its_own = (numbers >= 0) & (numbers < counts)
+    fields = groups, starts // block_m + numbers, starts, ends
+    return counts.sum(), [jnp.where(is_its_own, field, 0).sum(axis=1) for field in fields]
+
+
+def windows_as_groups(
+    reads: jax.Array, writes: jax.Array, counts: jax.Array, matrices: jax.Array, window: jax.Array, m: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """1 if a loop's windows hold consecutive groups, each with its own matrix, and else 0; and the groups' sizes."""
+    sizes = jnp.clip(counts, 0, window)
+    starts = jnp.cumsum(sizes) - sizes
+    is_in_place = (reads == starts) & (writes == starts) & (starts + window <= m)
+    is_regular = (is_in_place & (matrices == jnp.arange(len(sizes)))) | (sizes == 0)
+    return is_regular.all().astype(jnp.int32), sizes

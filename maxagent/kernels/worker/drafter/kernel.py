@@ -1,6 +1,7 @@
 """A region as a call of a kernel: the layout of its operands, its knobs, and the nodes that stand for it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from maxagent.kernels.worker.drafter.attention import find_attention
 from maxagent.kernels.worker.drafter.fusion import Region
 from maxagent.kernels.worker.drafter.graph import Node
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
+from maxagent.kernels.worker.drafter.running import Running
 from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
@@ -20,10 +22,11 @@ KernelKind = Literal["attention", "matmul", "rowwise"]  # Each is the name of a 
 class Kernel:
     """The interface of one region's kernel. `input_names` names the arrays that have names in the reference.
 
-    Every array goes in and out with its batch axes first, and then exactly two more.
+    Every array goes in and out with its batch axes first, and then exactly two more. With `running`, the region's
+    reductions go block by block.
     """
 
-    def __init__(self, region: Region, input_names: Mapping[Node, str]) -> None:
+    def __init__(self, region: Region, input_names: Mapping[Node, str], running: Running | None = None) -> None:
         tiles = region.tiles()
         self.region = region
         self.input_names = input_names
@@ -31,7 +34,8 @@ class Kernel:
         self.products = [tile for tile in tiles if tile.op == "product"]
         self.attention = find_attention(region) if self.products else None
         self.multiplies_again = any(tile.op == "second product" for tile in tiles)
-        self.has_whole_rows = self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles)
+        self.running = running
+        self.has_whole_rows = not running and (self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles))
         self.call = Node("kernel", list(map(_as_passed, self.loads)), params={"results": len(region.outputs)})
 
     @property
@@ -65,13 +69,29 @@ class Kernel:
             result = result.transposed([written_order.index(axis) for axis in wanted_order])
         return result.reshaped(output.shape)
 
-    def knobs(self) -> dict[str, blocks.Choices]:
+    def knobs(self, vmem_mib: int) -> dict[str, blocks.Choices]:
         sizes = {axis.name: size.full for axis, size in self.region.sizes.items()}
         if self.attention:
             return blocks.for_attention(sizes, can_skip=self.attention.visible is not None)
         if self.products:
-            return blocks.for_matmul(sizes, len(self.products), whole_rows=self.has_whole_rows)
+            knobs = blocks.for_matmul(sizes, len(self.products), whole_rows=self.has_whole_rows)
+            if self.has_whole_rows:
+                return knobs
+            block = sizes | {axis: min(sizes[axis], knobs[f"BLOCK_{axis.upper()}"].first) for axis in "mn"}
+            return blocks.with_whole_depth(knobs, sizes["k"], self._vmem_bytes(block), vmem_mib)
         return blocks.for_rows(sizes, len(self.loads), whole_rows=self.has_whole_rows)
+
+    def _vmem_bytes(self, block: Mapping[str, int]) -> int:
+        """Estimate what blocks of these lengths take: two of each operand and output, and any computed factor."""
+
+        def elements(axes: Iterable[Axis]) -> int:
+            return math.prod(block[axis.name] for axis in axes)
+
+        arrays = [(load.axes, node) for load, node in zip(self.loads, self.call.inputs, strict=True)]
+        arrays += [(self.region.fused[output].tile.axes, output) for output in self.region.outputs]
+        computed = [factor for product in self.products for factor in product.inputs if factor.op != "load"]
+        buffers = sum(2 * node.dtype.itemsize * elements(axes) for axes, node in arrays)
+        return int(buffers + sum(4 * elements(factor.axes) for factor in computed))
 
 
 def last_two_axes(load: Tile) -> tuple[Axis | None, Axis | None]:

@@ -12,7 +12,8 @@ import numpy as np
 from maxagent.kernels.worker.drafter.attention import Attention
 from maxagent.kernels.worker.drafter.kernel import Kernel, KernelKind, last_two_axes, operand_axes
 from maxagent.kernels.worker.drafter.plain import dtype_name
-from maxagent.kernels.worker.drafter.sizes import Size, formula
+from maxagent.kernels.worker.drafter.running import Running
+from maxagent.kernels.worker.drafter.sizes import Size, formula, literal
 from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind, as_factor, product_call, write_tiles
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
 from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple, tidy
@@ -223,8 +224,27 @@ class KernelWriter:
             left = write_factor(product, 0, left_spans, depth_axis=1)
             right = write_factor(product, 1, {}, depth_axis=1 if product.detail.right_is_transposed else 0)
             calls.append(product_call(product.detail, left, right))
-        stores = self._stores(spans, given=dict(zip(products, totals, strict=True)))
-        return {"prologue": prologue, "products": calls, "totals": totals, "stores": stores}
+        given = dict(zip(products, totals, strict=True))
+        running = self._kernel.running
+        states = [self._names.fresh(state.noun) for state in running.states] if running else []
+        stores = self._running_stores(running, states, spans, given) if running else self._stores(spans, given)
+        return {"prologue": prologue, "products": calls, "totals": totals, "states": states, "stores": stores}
+
+    def _running_stores(self, running: Running, names: list[str], spans: Spans, given: dict[Tile, str]) -> list[str]:
+        """Write the statements that take a block into the states. The last block's outputs are the ones that stay."""
+        states = dict(zip(names, running.states, strict=True))
+        reads = [
+            f"{name} = jnp.where(j == 0, {literal(state.initial)}, {name}_ref[rows, :])"
+            for name, state in states.items()
+        ]
+        roots = [*(state.updated for state in running.states), *running.outputs]
+        lines, texts = self._compute(
+            roots, spans, given=given | {state.previous: name for name, state in states.items()}
+        )
+        for name, text in zip([*names, *self._output_names], texts, strict=True):
+            value = text if name in states else tidy(f"({text}).astype({name}_ref.dtype)")
+            lines.append(f"{name}_ref[rows, :] = {value}")
+        return reads + lines
 
     def _attention_code(self, attention: Attention, for_cpu: bool) -> dict[str, Any]:
         """Return the variables of the templates for attention."""

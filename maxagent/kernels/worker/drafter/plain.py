@@ -117,6 +117,9 @@ class PlainWriter:
                 return f"lax.switch({operands[0]}, [{branches}], {', '.join(operands[1:])})"
             case "while":
                 return self._while(node, operands)
+            case "vmap":
+                body = self._define_function(params["jaxpr"], "each")
+                return f"jax.vmap({body}, {params['in_axes']})({', '.join(operands)})"
             case "scan":
                 return self._scan(node, operands)
         return self._any_primitive(node, operands)
@@ -147,7 +150,8 @@ class PlainWriter:
         """Call the function of `lax` that has the primitive's name and parameters, or else bind the primitive."""
         name = node.op.replace("-", "_")
         params = {key: value for key, value in node.params.items() if key != "results"}
-        defaults = _defaults_of_lax_function(name, operands, params)
+        takes_index_list = name in ("dynamic_slice", "dynamic_update_slice")  # Their primitives take each index alone.
+        defaults = None if takes_index_list else _defaults_of_lax_function(name, operands, params)
         if defaults is not None:
             function = f"lax.{name}"
             params = {key: value for key, value in params.items() if repr(value) != repr(defaults.get(key, ...))}

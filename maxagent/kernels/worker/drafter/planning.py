@@ -7,6 +7,7 @@ from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region, is_elemen
 from maxagent.kernels.worker.drafter.graph import Graph, Node, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
+from maxagent.kernels.worker.drafter.running import find_running
 from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.tiles import ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
@@ -14,6 +15,7 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
 # In elements, what leaves room in VMEM for a block of whole rows, and for the matrix that multiplies them.
 _LONGEST_ROW = 2**15
 _LARGEST_RESIDENT_MATRIX = 2**22
+_LONGEST_ROW_IN_ONE_BLOCK = 2048  # Longer ones are reduced block by block where they can be.
 _MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
 _MAX_KERNELS = 12
 
@@ -44,6 +46,8 @@ def fuse_around(graph: Graph, anchors: list[Node], kernel_at: Callable[[Node], K
 
 def _kernel_at(graph: Graph, anchor: Node, input_names: Mapping[Node, str], whole_rows: bool) -> Kernel:
     kernel = Kernel(Region(graph, anchor, whole_rows=True), input_names)
+    if whole_rows and kernel.region.sizes[COLUMNS].full > _LONGEST_ROW_IN_ONE_BLOCK:
+        kernel = Kernel(kernel.region, input_names, find_running(kernel.region))
     holds_whole_rows = kernel.has_whole_rows and kernel.kind != "attention"  # Attention keeps a running softmax.
     if holds_whole_rows and not (whole_rows and _whole_rows_fit(kernel.region)):
         kernel = Kernel(Region(graph, anchor, whole_rows=False), input_names)

@@ -50,6 +50,7 @@ class Tile:
     - `number`: its `Size`.
     - `index`: the `Axis` along which it counts.
     - `product` and `second product`: a `Product`.
+    - `state`, which a running reduction carries, and `within columns`, which fills a block's overhang: None.
     - `convert`, a reduction or an elementwise operation: None, or the exponent of an `integer_pow`.
     """
 
@@ -186,6 +187,8 @@ def write_tiles(
 def _expression(tile: Tile, operands: list[str]) -> str:
     if tile.op in REDUCTIONS:
         return f"({operands[0]}).{REDUCTIONS[tile.op]}(axis=1, keepdims=True)"
+    if tile.op == "within columns":
+        return f"first_columns({operands[0]}, columns_left, {operands[1]})"
     if tile.op == "convert":
         forms = {ValueKind.FLOAT: "jnp.float32({})", ValueKind.INT: "jnp.int32({})", ValueKind.BOOL: "({}) != 0"}
         return forms[tile.kind].format(operands[0])
