@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -60,13 +60,26 @@ def _probe_shapes(task: Task) -> list[Sizes]:
     """The full shape, and each dimension alone at two sizes, which tell a multiple from a sum."""
     probes: list[Sizes] = [{}]
     for name, dimension in task.dimensions.items():
-        possible = []
-        for size in sorted(dimension.extents, reverse=True):
-            with contextlib.suppress(ValueError):
-                task.at({name: size})
-                possible.append({name: size})
-        probes += possible[:2]
+        alone = [{name: size} for size in sorted(dimension.extents, reverse=True)]
+        # One that must stay a multiple of another may be able to shrink only together with it.
+        together = [
+            sizes | {other: size}
+            for sizes in alone
+            for other in dimension.exceeds
+            for size in sorted(task.dimensions[other].extents, reverse=True)
+            if size * dimension.full == sizes[name] * task.dimensions[other].full
+        ]
+        probes += (_possible(task, alone) or _possible(task, together))[:2]
     return probes
+
+
+def _possible(task: Task, shapes: Sequence[Sizes]) -> list[Sizes]:
+    possible = []
+    for sizes in shapes:
+        with contextlib.suppress(ValueError):
+            task.at(sizes)
+            possible.append(sizes)
+    return possible
 
 
 def _trace_reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> TracedReference:

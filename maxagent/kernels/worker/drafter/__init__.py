@@ -6,6 +6,8 @@
 3. `kernel` puts a call in the place of each region, and `kernel_writer` writes its text from a template.
 4. `plain` writes the rest of the graph as plain JAX, and `file` puts the pieces together.
 
+Convolutions have regions and kernels of their own, in `convolution`.
+
 A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain JAX, so `amd` has steps of its own.
 """
 

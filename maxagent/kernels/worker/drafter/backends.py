@@ -7,13 +7,18 @@ from typing import Any
 
 from maxagent.kernels.worker.drafter import helpers
 from maxagent.kernels.worker.drafter.blocks import Choices
+from maxagent.kernels.worker.drafter.convolution import runtime
+from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
+from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutions
+from maxagent.kernels.worker.drafter.convolution.writer import write_sample_kernel
+from maxagent.kernels.worker.drafter.fusion import is_product
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import GroupedKernel, fuse_grouped
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import write_kernel
 from maxagent.kernels.worker.drafter.planning import fuse
 
-AnyKernel = Kernel | GroupedKernel
+AnyKernel = Kernel | GroupedKernel | SampleKernel
 
 
 class Backend(ABC):
@@ -39,13 +44,22 @@ class Backend(ABC):
 class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
+    helper_modules = (helpers, runtime)
     vmem_mib: int
 
     def __init__(self, vmem_mib: int) -> None:
         self.vmem_mib = vmem_mib
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[AnyKernel]:
-        return [*fuse_grouped(graph), *fuse(graph, input_names, whole_rows=whole_rows)]
+        grouped = fuse_grouped(graph)
+        has_products = any(map(is_product, graph.nodes()))
+        # Where there are products too, the less bold draft leaves the convolutions to XLA.
+        convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
+        others = fuse(graph, input_names, whole_rows=whole_rows) if has_products or not convolutions else []
+        return [*grouped, *convolutions, *others]
+
+    def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
+        return fuse_convolutions(graph, input_names, self.vmem_mib)
 
     def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
         return kernel.knobs(self.vmem_mib)
@@ -53,11 +67,16 @@ class Tpu(Backend):
     def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
         if isinstance(kernel, GroupedKernel):
             return kernel.write(name, knob_prefix)
+        if isinstance(kernel, SampleKernel):
+            return write_sample_kernel(kernel, name, knob_prefix)
         return write_kernel(kernel, name, knob_prefix, for_cpu=False)
 
 
 class Cpu(Tpu):
     """A TPU's kernels, which Pallas interprets on a CPU. Only attention has a form of its own."""
+
+    def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
+        return []  # XLA convolves much faster than the interpreter.
 
     def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
         return kernel.knobs(vmem_mib=0)  # It has none in which an operand could stay.
@@ -65,4 +84,5 @@ class Cpu(Tpu):
     def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
         if isinstance(kernel, GroupedKernel):
             return kernel.write(name, knob_prefix)
+        assert isinstance(kernel, Kernel)
         return write_kernel(kernel, name, knob_prefix, for_cpu=True)

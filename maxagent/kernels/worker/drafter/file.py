@@ -30,6 +30,7 @@ _IMPORTS = {
     "functools.": "import functools",
     "Callable[": "from collections.abc import Callable",
     "Any": "from typing import Any",
+    "NamedTuple": "from typing import NamedTuple",
     "def ": "\nimport jax",
     "jnp.": "import jax.numpy as jnp",
     " np.": "import numpy as np",
@@ -209,7 +210,12 @@ def _helpers_of(backend: Backend) -> dict[str, Any]:
 
 
 def _helpers_used_in(code: str, helpers: Mapping[str, Any]) -> list[str]:
-    return [inspect.getsource(function).rstrip() for name, function in helpers.items() if _mentions(code, name)]
+    """Return the sources of the helpers that the code needs. A helper may use those that are defined before it."""
+    sources: list[str] = []
+    for name, helper in reversed(list(helpers.items())):
+        if any(_mentions(text, name) for text in (code, *sources)):
+            sources.insert(0, inspect.getsource(helper).rstrip())
+    return sources
 
 
 def _summarise(kernels: list[AnyKernel]) -> str:

@@ -322,7 +322,7 @@ class Region:
         """Return the fused nodes that the rest of the graph reads, once those that XLA does better are left to it."""
         inside = set(self.fused)
         while True:
-            outputs = _first_inside(self._graph.outputs, inside)
+            outputs = first_inside(self._graph.outputs, inside)
             optional = [node for node in reversed(outputs) if node not in products]
             worse = next((node for node in optional if self._is_better_outside(node, outputs, inside)), None)
             if worse is None:
@@ -333,13 +333,13 @@ class Region:
         if node.dtype == bool:  # Mosaic writes no booleans.
             return True
         is_widening = node.op == "convert_element_type" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-        needs_only_outputs = set(_first_inside(node.inputs, inside)) <= set(outputs)
+        needs_only_outputs = set(first_inside(node.inputs, inside)) <= set(outputs)
         follows_from_other_outputs = is_elementwise(node) and len(outputs) > 1 and needs_only_outputs
         is_broadcast = self.fused[node].tile.axes < views.block_axes(self.fused[node].labels)
         return is_widening or follows_from_other_outputs or is_broadcast
 
 
-def _first_inside(roots: list[Node], inside: set[Node]) -> list[Node]:
+def first_inside(roots: list[Node], inside: set[Node]) -> list[Node]:
     """Return the nodes of `inside` that one meets first on going back from `roots`."""
     visited = ancestors(roots, lambda node: () if node in inside else node.inputs)
     return [node for node in visited if node in inside]

@@ -101,7 +101,7 @@ def _terms(names: Mapping[Size, str]) -> Iterator[_Term]:
             yield _Term(f"({left.text} - {right.text})", left.values - right.values)
     for term in named:
         yield _Term(f"{term.text} * {term.text}", term.values * term.values)
-    for first, second, third in itertools.combinations(named[:_MAX_NAMES_IN_TRIPLES], 3):
+    for first, second, third in itertools.combinations_with_replacement(named[:_MAX_NAMES_IN_TRIPLES], 3):
         yield _Term(f"{first.text} * {second.text} * {third.text}", first.values * second.values * third.values)
 
 
