@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from maxagent.evidence import TimeSource
 from maxagent.evolve.bandit import Bandit
+from maxagent.evolve.lessons import Lesson, apply_lessons
 from maxagent.evolve.mutations import Mutation, Operator, Tune
 from maxagent.evolve.population import MEANINGFUL_GAIN, Member, Population, best_of, fitness_of, is_comparable
 from maxagent.runs import Candidate
@@ -38,16 +39,22 @@ class Breeder:
 
     It compares only times from `time_source`. A run has others if it moved to another machine, or if libtpu was
     installed or removed. Those candidates are set aside, and may be judged again. A rejected candidate is never a
-    parent or a relative. `load` gives a stored candidate by its id.
+    parent or a relative. `load` gives a stored candidate by its id. `lessons` are tried on each young family first.
     """
 
     def __init__(
-        self, operators: Sequence[Operator], seed: int, time_source: TimeSource, load: Callable[[str], Candidate]
+        self,
+        operators: Sequence[Operator],
+        seed: int,
+        time_source: TimeSource,
+        load: Callable[[str], Candidate],
+        lessons: Sequence[Lesson] = (),
     ) -> None:
         self._given_operators = operators
         self._seed = seed
         self._time_source = time_source
         self._load = load
+        self._lessons = lessons
         self._seen: set[bytes] = set()
         self.start_over([])
 
@@ -102,7 +109,7 @@ class Breeder:
         """Claim and return a new child, or None if none is left. `pending` counts those that are being judged."""
         number = self.population.size + pending
         rng = random.Random(f"{self._seed}:{number}")
-        for child in itertools.chain(self._mutants(number, rng), self._last_resorts(rng)):
+        for child in itertools.chain(self._recalled(), self._mutants(number, rng), self._last_resorts(rng)):
             if self.claim(child.mutation.source):
                 return child
         return None
@@ -146,14 +153,25 @@ class Breeder:
             return self.population.best
         return rng.choices(elites, [_RANK_DECAY**rank for rank in range(len(elites))])[0]
 
+    def _young_leaders(self) -> list[Member]:
+        """The best member of each family that has had little tuning, if it has a time."""
+        young_families = [family for family in self.population.families.values() if len(family) < _YOUNG_FAMILY_SIZE]
+        return [leader for leader in map(best_of, young_families) if leader.cost]
+
+    def _recalled(self) -> Iterator[Offspring]:
+        """Children with the knobs of earlier searches' winners."""
+        for leader in self._young_leaders() if self._lessons else ():
+            parent = self._load(leader.id)
+            for mutation in apply_lessons(self._lessons, parent):
+                yield Offspring(parent, "recall", mutation)
+
     def _mutants(self, number: int, rng: random.Random) -> Iterator[Offspring]:
         """Children of good parents, by the operators that the bandit favours. Some may have been seen before."""
         if self.population.best is None:
             return
         elites = self.population.elites(number)
         relatives = [self._load(member.id) for member in elites[:_RELATIVES]]
-        young_families = [family for family in self.population.families.values() if len(family) < _YOUNG_FAMILY_SIZE]
-        young_leaders = [leader for leader in map(best_of, young_families) if leader.cost]
+        young_leaders = self._young_leaders()
         for _ in range(_PARENTS_PER_CHILD):
             operators = self._bandit.ranked(self._operators, rng)
             if young_leaders and rng.random() < _SHARE_OF_THE_YOUNG:

@@ -10,6 +10,7 @@ from maxagent.evolve.background import BackgroundMutations
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import Evaluator, PendingResult, describe_outcome
+from maxagent.evolve.lessons import lessons_for
 from maxagent.evolve.mutations import KNOB_OPERATORS, Operator
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
@@ -52,7 +53,8 @@ class Search:
         self._versions = tool_versions()
         self._barred = store.standings.barred(run.id)
         all_operators = [*KNOB_OPERATORS, *operators]
-        self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, store.candidate)
+        lessons = lessons_for(store, run)
+        self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, store.candidate, lessons)
         self._breeder.start_over(store.each_candidate(run))
         self._background = BackgroundMutations(slow_operators, self._breeder, run.settings["seed"])
         self._queued: list[Proposal] = []

@@ -37,10 +37,10 @@ class Timed:
         return lambda: CheckResult("correct" if time else "wrong", "", "cpu", "estimated", time, **facts)
 
 
-def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
+def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=(), target="cpu"):
     """Each budget is one sitting. Gives the candidates, the reason for stopping and the confirmed winner."""
     with Store(folder) as store:
-        run = store.add_search_run("made up", "cpu", {"seed": seed, "timeout": 120})
+        run = store.add_search_run("made up", target, {"seed": seed, "timeout": 120})
         for budget in budgets:
             sitting = Search(store, run, Timed(time_of), ignore, operators)
             reason = sitting.go([Proposal(source, "seed") for source in seeds], budget)
@@ -49,11 +49,26 @@ def search(folder, time_of, *budgets, seeds=(BOWL,), seed=0, operators=()):
 
 
 def test_it_is_repeatable_repeats_nothing_and_climbs(tmp_path):
-    searches = [search(tmp_path, bowl, Budget(40, None), seed=seed) for seed in (0, 0, 1, 2, 3)]
+    searches = [search(tmp_path / str(seed), bowl, Budget(40, None), seed=seed) for seed in (0, 0, 1, 2, 3)]
     sources = [[candidate.source for candidate in candidates] for candidates, _, _ in searches]
     assert sources[0] == sources[1] != sources[2]
     assert all(len(set(each)) == 40 for each in sources)
     assert [winner.result["time_ms"] for _, _, winner in searches] == [1] * 5  # By chance, one time in thirteen.
+
+
+def test_a_search_starts_from_what_won_before_on_its_chip(tmp_path):
+    def first_child(seed, source=BOWL, target="cpu"):
+        child = search(tmp_path, bowl, Budget(2, None), seeds=[source], seed=seed, target=target)[0][1]
+        return child.operator, [knob.value for knob in read_knobs(child.source)]
+
+    best = BOWL.replace("A = 0\nB = 0\nC = 0", "A = 6\nB = 2\nC = 5")
+    search(tmp_path, bowl, Budget(1, None), seeds=[best])
+    assert first_child(1) == ("recall", [6, 2, 5])
+    other_sizes = "A = 1\nB = 1\nC = 1\nKNOBS = " + repr(dict.fromkeys("ABC", (1, 2, 4, 8)))
+    assert first_child(2, other_sizes) == ("recall", [8, 2, 4])
+    assert first_child(1) == ("recall", [6, 2, 5])  # The same command again, although there is a newer lesson.
+    assert first_child(3, target="tpu-v6e")[0] != "recall"
+    assert first_child(4, BOWL.replace("C", "D"))[0] != "recall"
 
 
 def test_a_resumed_search_repeats_nothing_and_ends_when_all_was_tried(tmp_path):
