@@ -2,8 +2,9 @@
 
     python evals/kernels/search_efficiency.py RUNS
 
-Every setting of three seeds' knobs is first estimated for a TPU v6e, which the store in RUNS caches. Both searches then
-read their times from that table, start from the seed, and never repeat a setting.
+Every setting of a seed's knobs is first estimated, which the store in RUNS caches. Both searches then read their times
+from that table, start from the seed, and never repeat a setting. The surrogate's priors were chosen on the fitted
+tables alone.
 """
 
 import itertools
@@ -24,19 +25,23 @@ from maxagent.kernels.workload import load_workload
 from maxagent.runs import Store
 from maxagent.sandbox import usable_cpus
 
-WORKLOADS, SEEDS, RANDOM_SEARCHES = ("matmul", "attention", "grouped-matmul"), range(5), 1000
+TABLES = {  # Each is a workload, a target and a shape.
+    "Fitted": [("matmul", "tpu-v6e", None), ("attention", "tpu-v6e", None), ("grouped-matmul", "tpu-v6e", None)],
+    "Held out": [("matmul", "tpu-v5e", "4096x4096x16384"), ("swiglu", "tpu-v6e", None), ("fused-moe", "tpu-7x", None)],
+}
+SEEDS, RANDOM_SEARCHES = range(5), 1000
 
 
-def tabulate(name: str, cache: Path) -> dict[str, CheckResult]:
+def tabulate(name: str, target: str, shape: str | None, cache: Path) -> dict[str, CheckResult]:
     """By source, with the seed first."""
-    workload = load_workload(name, "tpu")
+    workload = load_workload(name, "tpu", shape)
     knobs = read_knobs(workload.seed_source)
     settings = itertools.product(*([(knob.name, choice) for choice in knob.choices] for knob in knobs))
     sources = list(
         dict.fromkeys([workload.seed_source, *(write_knobs(workload.seed_source, dict(knobs)) for knobs in settings)])
     )
     with (
-        open_judge(workload, find_target("tpu-v6e"), cache=cache) as judge,
+        open_judge(workload, find_target(target), cache=cache) as judge,
         ThreadPoolExecutor(usable_cpus()) as threads,
     ):
         results = threads.map(lambda source: judge.evaluate(source, skip_correctness=True), sources)
@@ -65,16 +70,18 @@ def by_chance(table: dict[str, CheckResult], good: set[str], seed: int) -> int:
 
 
 def main(cache: Path) -> None:
-    totals = [0.0, 0.0]
-    for name in WORKLOADS:
-        table = tabulate(name, cache)
-        best = min(result.time_ms or math.inf for result in table.values())
-        good = {source for source, result in table.items() if (result.time_ms or math.inf) <= 1.05 * best}
-        ours = [by_search(table, good, seed) for seed in SEEDS]
-        chance = statistics.mean(by_chance(table, good, seed) for seed in range(RANDOM_SEARCHES))
-        totals = [totals[0] + statistics.mean(ours), totals[1] + chance]
-        print(f"{name}: {len(good)} of {len(table)} settings are good; ours {ours}, random {chance:.1f}", flush=True)
-    print(f"In all, the search needs {totals[0] / totals[1]:.0%} of the evaluations that random search needs")
+    for group, tables in TABLES.items():
+        our_total = random_total = 0.0
+        for name, target, shape in tables:
+            table = tabulate(name, target, shape, cache)
+            best = min(result.time_ms or math.inf for result in table.values())
+            good = {source for source, result in table.items() if (result.time_ms or math.inf) <= 1.05 * best}
+            ours = [by_search(table, good, seed) for seed in SEEDS]
+            chance = statistics.mean(by_chance(table, good, seed) for seed in range(RANDOM_SEARCHES))
+            our_total += statistics.mean(ours)
+            random_total += chance
+            print(f"{name} on {target}: {len(good)} of {len(table)} are good; ours {ours}, random {chance:.1f}")
+        print(f"{group}: the search needs {our_total / random_total:.0%} of the evaluations of random search")
 
 
 if __name__ == "__main__":

@@ -178,6 +178,8 @@ class Breeder:
                 parent, operators = rng.choice(young_leaders), [self._tune]
             else:
                 parent = self._choose_parent(elites, rng)
+            if parent in young_leaders:  # Its first tries should be the surrogate's, which gain the most.
+                operators = sorted(operators, key=lambda operator: operator is not self._tune)
             yield from _children(self._load(parent.id), operators, relatives, rng)
 
     def _last_resorts(self, rng: random.Random) -> Iterator[Offspring]:

@@ -73,6 +73,7 @@ class Member:
     cost: float | None  # A failure has none.
     rank_key: ranking.Rank
     niche: Niche
+    vmem_share: float | None  # Of its limit. It is above 1 for a kernel that was refused for that.
 
     @classmethod
     def of(cls, candidate: Candidate) -> "Member":
@@ -86,11 +87,20 @@ class Member:
         )
         values = tuple(knob.value for knob in knobs)
         cost = fitness_of(result).cost if candidate.is_correct else None
-        return cls(candidate.id, candidate.number, niche.family, values, cost, candidate.rank_key, niche)
+        share = _vmem_share(result)
+        if cost and share:  # The compiler has accepted it, whatever we counted.
+            share = min(share, 1.0)
+        return cls(candidate.id, candidate.number, niche.family, values, cost, candidate.rank_key, niche, share)
 
     def outranks(self, other: "Member | None") -> bool:
         """Whether it has a time, and ranks above `other` if there is one."""
         return self.cost is not None and (other is None or self.rank_key < other.rank_key)
+
+
+def _vmem_share(result: StoredResult) -> float | None:
+    diagnosis = result.get("diagnosis", {})
+    used, limit = diagnosis.get("vmem_bytes"), diagnosis.get("vmem_limit_bytes")
+    return used / limit if used and limit else None
 
 
 def best_of(members: Iterable[Member]) -> Member:

@@ -1,17 +1,19 @@
 """Choosing knob values by Bayesian optimisation, with a Gaussian process over the logarithm of the time.
 
+Kernels that report their VMEM get the priors of `power_laws.py`, and all others a process that assumes nothing.
 Optuna's samplers keep a study of their own. This one is a function of the stored candidates, so it resumes exactly.
 """
 
 import itertools
 import math
 import random
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from maxagent.evolve.mutations import power_laws
+from maxagent.evolve.mutations.gaussian_process import Prediction, matern, posterior
 from maxagent.evolve.population import Member, best_first
 from maxagent.kernels.knobs import Knob
 
@@ -34,12 +36,33 @@ def promising_settings(knobs: Sequence[Knob], tried: Sequence[Member], rng: rand
     observed = _observations(tried, rng)
     if not untried or not any(member.cost for member in observed):
         return rng.sample(untried, len(untried))
-    scores = _scores(observed)
-    seen = _points(knobs, [member.values for member in observed])
-    mean, deviation = _predict(seen, scores, _points(knobs, untried))
-    improvement = _expected_improvement(scores.min() - mean, deviation)
+    improvement = _expected_improvements(knobs, observed, untried)
     # Rounding leaves the order of equals to `rng`, and not to the last bits of the arithmetic.
     return [untried[index] for index in np.argsort(-improvement.round(12), kind="stable")]
+
+
+def _expected_improvements(knobs: Sequence[Knob], observed: Sequence[Member], untried: Sequence[Setting]) -> np.ndarray:
+    tried = [member.values for member in observed]
+    seen, unseen = _points(knobs, tried), _points(knobs, untried)
+    log_costs = _log_costs(observed)
+    sizes = [place for place in range(len(knobs)) if all(_is_size(setting[place]) for setting in (*tried, *untried))]
+    if not sizes or not any(member.cost and member.vmem_share for member in observed):
+        scores = _scores(log_costs)
+        return _predict(seen, scores, unseen).expected_improvement(scores.min())
+
+    def log_sizes(settings: Sequence[Setting]) -> np.ndarray:
+        return np.log([[float(setting[place]) for place in sizes] for setting in settings])
+
+    vmem_shares = np.array([member.vmem_share or np.nan for member in observed])
+    seen_points, unseen_points = (
+        power_laws.Points(seen, log_sizes(tried)),
+        power_laws.Points(unseen, log_sizes(untried)),
+    )
+    return power_laws.promise(seen_points, log_costs, vmem_shares, unseen_points)
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value > 0
 
 
 def _settings(knobs: Sequence[Knob], rng: random.Random) -> list[Setting]:
@@ -63,13 +86,16 @@ def _observations(tried: Sequence[Member], rng: random.Random) -> list[Member]:
     return best + rng.sample(others, _MOST_OBSERVATIONS - _BEST_OBSERVATIONS)
 
 
-def _scores(observed: Sequence[Member]) -> np.ndarray:
-    """What the process models for each member. Lower is better, the mean is 0, and the deviation is 1."""
+def _log_costs(observed: Sequence[Member]) -> np.ndarray:
     successes = [math.log(member.cost) for member in observed if member.cost]
     failure = float(np.median(successes)) + _FAILURE_PENALTY
-    log_costs = np.array([math.log(member.cost) if member.cost else failure for member in observed])
+    return np.array([math.log(member.cost) if member.cost else failure for member in observed])
+
+
+def _scores(log_costs: np.ndarray) -> np.ndarray:
+    """What the process models for each member. Lower is better, the mean is 0, and the deviation is 1."""
     # Times far from the best are squeezed together, so that they do not drown the differences that matter.
-    squeezed = np.sqrt(log_costs - min(successes) + 0.02)
+    squeezed = np.sqrt(log_costs - log_costs.min() + 0.02)
     return (squeezed - squeezed.mean()) / (squeezed.std() or 1)
 
 
@@ -85,32 +111,15 @@ def _points(knobs: Sequence[Knob], settings: Sequence[Setting]) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
-def _covariance(left: np.ndarray, right: np.ndarray, scale: float) -> np.ndarray:
-    """The Matérn 5/2 covariance between each row of `left` and each row of `right`."""
-    squares = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - 2 * left @ right.T
-    distance = np.sqrt(5 * np.maximum(squares, 0)) / scale
-    return (1 + distance + distance**2 / 3) * np.exp(-distance)
-
-
-def _predict(seen: np.ndarray, scores: np.ndarray, unseen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The posterior mean and standard deviation of the score at each of the `unseen` points."""
+def _predict(seen: np.ndarray, scores: np.ndarray, unseen: np.ndarray) -> Prediction:
+    """The score at each of the `unseen` points."""
 
     def among_seen(scale: float) -> np.ndarray:
-        return _covariance(seen, seen, scale) + _NOISE * np.eye(len(seen))
+        return matern(seen, seen, scale) + _NOISE * np.eye(len(seen))
 
     def negative_log_likelihood(scale: float) -> float:
         matrix = among_seen(scale)
         return float(scores @ np.linalg.solve(matrix, scores) + np.linalg.slogdet(matrix)[1])
 
     scale = min(_LENGTH_SCALES, key=negative_log_likelihood) if len(seen) > 3 else _LENGTH_SCALES[1]
-    across = _covariance(seen, unseen, scale)
-    weights = np.linalg.solve(among_seen(scale), across)
-    variance = 1 - (weights * across).sum(axis=0)
-    return scores @ weights, np.sqrt(np.maximum(variance, 1e-9))
-
-
-def _expected_improvement(gain: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """The expectation of the positive part of a normal variable whose mean is `gain`."""
-    standardised = gain / deviation
-    chance = np.vectorize(statistics.NormalDist().cdf)(standardised)
-    return gain * chance + deviation * np.exp(-(standardised**2) / 2) / math.sqrt(2 * math.pi)
+    return posterior(scores, among_seen(scale), matern(seen, unseen, scale), prior_variance=1.0)
