@@ -5,7 +5,6 @@ then down. Every product spans its whole depth, so nothing is accumulated, and a
 A group is cut into passes of nearly equal length, since the matrix units idle on a short one.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +19,10 @@ BLOCK_HIDDEN = 512
 GRAIN = 128
 
 KNOBS = {
-    "CAPACITY": [256, 384, 512, 640],
+    "CAPACITY": [256, 384, 512, 640, 768],
     "BLOCK_WIDTH": [256, 512],
-    "BLOCK_HIDDEN": [512, 1024, 2048],
-    "GRAIN": [64, 128],
+    "BLOCK_HIDDEN": [512, 1024, 1536, 2048],
+    "GRAIN": [32, 64, 128],  # Each size of a pass is compiled separately, so a finer grain would bloat the code.
 }
 
 ALIGNMENT = 16  # A copy starts and ends on a multiple of this many rows.
@@ -32,9 +31,15 @@ VMEM_LIMIT_BYTES = 60 * 2**20
 
 def on_enough_rows(count: jax.Array, body: Callable[[Any], None]) -> None:
     """A product's size is fixed when it is compiled, so there is a branch for each size that a pass may need."""
-    sizes = [size for size in range(GRAIN, CAPACITY + 1, GRAIN) if 2 * size > CAPACITY]
-    for smaller, size in zip([0, *sizes], sizes, strict=False):
-        pl.when((smaller < count) & (count <= size))(functools.partial(body, pl.ds(0, size)))
+
+    def bisect(sizes: list[int]) -> None:
+        if len(sizes) == 1:
+            body(pl.ds(0, sizes[0]))
+            return
+        smaller, larger = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        jax.lax.cond(count <= smaller[-1], lambda: bisect(smaller), lambda: bisect(larger))
+
+    bisect([size for size in range(GRAIN, CAPACITY + 1, GRAIN) if 2 * size > CAPACITY])
 
 
 def expert_kernel(passes: Any, rows: Any, gate: Any, up: Any, down: Any, out: Any, *scratch: Any) -> None:
