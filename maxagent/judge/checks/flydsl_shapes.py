@@ -16,16 +16,19 @@ def reduced_shapes(task: Task, full: SurveySummary) -> Iterator[Sizes]:
     wanted, along_output = _wanted_sizes(task, full)
     # A size that is unrolled into the code cannot be shrunk, so later tries leave more dimensions as they are.
     choices = [list(wanted), along_output, *([name] for name in along_output)]
+    tries = [(names, factor) for names in choices for factor in _GROWTH_FACTORS]
+    if len(wanted) > 2:  # Leaving one dimension whole is far cheaper than the largest growth of them all.
+        position = len(_GROWTH_FACTORS) - 1
+        tries[position:position] = [([name for name in wanted if name != whole], 1) for whole in reversed(along_output)]
     seen: list[Sizes] = [{}]
-    for names in choices:
-        for factor in _GROWTH_FACTORS:
-            sizes = {}
-            for name in names:
-                if size := _smallest_size(task.dimensions[name], factor * max(wanted[name], _SHORT_AXIS)):
-                    sizes[name] = size
-            if sizes not in seen and _go_together(task, sizes):
-                seen.append(sizes)
-                yield sizes
+    for names, factor in tries:
+        sizes = {}
+        for name in names:
+            if size := _smallest_size(task.dimensions[name], factor * max(wanted[name], _SHORT_AXIS)):
+                sizes[name] = size
+        if sizes not in seen and _go_together(task, sizes):
+            seen.append(sizes)
+            yield sizes
 
 
 def _wanted_sizes(task: Task, full: SurveySummary) -> tuple[dict[str, float], list[str]]:

@@ -25,7 +25,8 @@ _LOCAL_NAMES = (
 class KernelWriter:
     """Afterwards, `definition` is the function. It takes the operands, then the `numbers`, the sizes and a stream.
 
-    `hints` are what to call the loaded operands, and `taken` the file's own names.
+    Knobs have a prefix only if there are other kernels. `hints` are what to call the loaded operands,
+    and `taken` the file's own names.
     """
 
     def __init__(self, kernel: FlydslKernel, name: str, knob_prefix: str, hints: list[str], taken: Iterable[str]):
@@ -59,7 +60,9 @@ class KernelWriter:
     def _rowwise(self) -> list[str]:
         rounds = _rounds_of_reductions(self._region.tiles())
         itemsizes = [load.detail.node.dtype.itemsize for load in self._kernel.loads if COLUMNS in load.axes]
-        settings = knobs.for_rows(self._sizes, max(itemsizes, default=4), reduces=bool(rounds))
+        settings = knobs.for_rows(
+            self._sizes, max(itemsizes, default=4), reduces=bool(rounds), is_alone=not self._prefix
+        )
         threads, count, last_knob = self._add_knobs(settings)
 
         given: dict[Tile, str] = {}

@@ -14,12 +14,16 @@ class Setting(NamedTuple):
     choices: list[Any]
 
 
-def for_rows(sizes: dict[str, int], itemsize: int, *, reduces: bool) -> dict[str, Setting]:
-    """`itemsize` is that of the widest array that has the columns."""
+def for_rows(sizes: dict[str, int], itemsize: int, *, reduces: bool, is_alone: bool) -> dict[str, Setting]:
+    """`itemsize` is that of the widest array with the columns. `is_alone` says that the draft has no other kernel."""
     count = min(16 // max(itemsize, 2), _next_power_of_2(sizes["n"]))
     runs = _next_power_of_2(math.ceil(sizes["n"] / count))
-    # A single wave needs no barrier, so it takes a row of up to four runs for each lane.
-    threads = min(runs, max(64, runs // 4), 1024) if reduces else min(runs, 256)
+    if not reduces:
+        threads = min(runs, 256)
+    elif is_alone:  # A single wave needs no barrier, so each of its lanes takes up to four runs.
+        threads = min(runs, max(64, runs // 4), 1024)
+    else:  # With one run each, the code is the same for shorter rows, so that the whole draft can be checked small.
+        threads = min(runs, 1024)
     knobs = {
         "THREADS_PER_ROW": Setting(threads, [2**bit for bit in range(11) if threads / 4 <= 2**bit <= threads * 4]),
         "ELEMENTS": Setting(count, sorted({count, 2, 4, 8})),
