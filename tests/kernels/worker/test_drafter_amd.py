@@ -113,6 +113,16 @@ def test_a_draft_takes_its_sizes_from_its_inputs(tmp_path):
         run(source, [inputs(5, 40)[0], inputs(5, 48)[1]], tmp_path)
 
 
+def test_cross_entropy_is_one_kernel(tmp_path):
+    def function(logits, labels):
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1)[:, 0]
+
+    inputs = [*drawn([(4, 30)]), np.array([0, 29, -2, 7], np.int32)]
+    kernel = drafted(function, inputs)
+    assert kernel.summary == "rowwise"
+    assert_same(kernel.source, function, inputs, tmp_path)
+
+
 def test_functions_are_accurate_and_need_no_device_libraries(tmp_path):
     names = "tanh erf erfc logistic log1p sin cos floor ceil sign exp".split()
     functions = [*(getattr(lax, name) for name in names), jax.nn.softplus, lambda x: x**3.0, lambda x: 1.5**x]

@@ -13,13 +13,14 @@ def picks_as_sums(graph: Graph) -> bool:
     """Rewrite each `take_along_axis` of one column from a product's rows. Return whether there was any."""
     has_changed = False
     for node in graph.nodes():
-        if _is_pick(node) and any(map(is_product, ancestors(node.inputs[:1], local_sources))):
-            graph.replace({node: _as_sum(node)})
+        if is_pick(node) and any(map(is_product, ancestors(node.inputs[:1], local_sources))):
+            graph.replace({node: pick_as_sum(node)})
             has_changed = True
     return has_changed
 
 
-def _is_pick(node: Node) -> bool:
+def is_pick(node: Node) -> bool:
+    """Whether the node is a gather that takes one element from each row."""
     if node.op != "gather" or not node.is_float or node.inputs[1].dtype != np.int32:
         return False
     rows, indices = node.inputs
@@ -33,7 +34,7 @@ def _is_pick(node: Node) -> bool:
     )
 
 
-def _as_sum(gather: Node) -> Node:
+def pick_as_sum(gather: Node) -> Node:
     rows = Term.of(gather.inputs[0])
     *row_shape, length = rows.node.shape
     *row_labels, column_label = rows.labels

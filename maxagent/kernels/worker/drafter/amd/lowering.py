@@ -4,6 +4,7 @@ import numpy as np
 
 from maxagent.kernels.worker.drafter.fusion import kind_of
 from maxagent.kernels.worker.drafter.graph import Graph, Node, free_axes
+from maxagent.kernels.worker.drafter.picks import is_pick, pick_as_sum
 from maxagent.kernels.worker.drafter.sizes import ONE, Size
 from maxagent.kernels.worker.drafter.tiles import ValueKind
 
@@ -14,6 +15,8 @@ def lower(graph: Graph) -> None:
             graph.replace({node: _as_concatenation(node)})
         elif node.op == "result" and node.inputs[0].op == "unstack":
             graph.replace({node: _as_slice(node)})
+        elif is_pick(node):
+            graph.replace({node: pick_as_sum(node)})
         elif node.op == "dot_general" and kind_of(node) is ValueKind.FLOAT and not _is_matrix_product(node):
             graph.replace({node: _as_sum(node)})
 

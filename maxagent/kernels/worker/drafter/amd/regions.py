@@ -71,10 +71,10 @@ class StandaloneRegion(Region):
         tile = self._tile_for(operand, views.fitted(operand_labels, operand))
         return self._tiles.make(node.op, [tile], ValueKind.FLOAT, axes=tile.axes - {COLUMNS})
 
-    def _reduction(self, node: Node, operand_labels: Labels) -> Fused:
-        if WIDTH in operand_labels:
+    def _reduction(self, node: Node, labels: Labels) -> Fused:
+        if WIDTH in labels:
             raise DoesNotFit
-        return super()._reduction(node, operand_labels)
+        return super()._reduction(node, labels)
 
     def _is_better_outside(self, node: Node, outputs: list[Node], inside: set[Node]) -> bool:
         return node not in self._required and super()._is_better_outside(node, outputs, inside)
