@@ -44,7 +44,7 @@ def plans_for(name: str | Path, **options: Any) -> list[Plan]:
     `options` are fields of `Plan`, and outrank those of a job file.
     """
     path = Path(name)
-    if name in built_in_workloads() or not (path.is_dir() or path.suffix == ".toml"):
+    if name in built_in_workloads() or not (path.is_dir() or path.suffix.lower() == ".toml"):
         return [Plan(name=name, **options)]
     if not path.is_dir():
         return _plans_of_job(path, options)
@@ -63,7 +63,7 @@ def _plans_of_job(path: Path, options: dict[str, Any]) -> list[Plan]:
     """The plans that a job file stands for. Its paths count from its own folder."""
     plans = []
     for entry in _read_job(path):
-        if Path(entry.workload).suffix == ".toml":
+        if Path(entry.workload).suffix.lower() == ".toml":
             raise InputError(f"The job file {path} names another, {entry.workload}. Name its workloads instead.")
         workload = entry.workload if entry.workload in built_in_workloads() else path.parent / entry.workload
         fields = entry.model_dump(exclude={"workload"})
