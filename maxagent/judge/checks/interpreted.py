@@ -69,7 +69,12 @@ class InterpretedCheck:
                 break
             reference = self._oracle.at(program.sizes)
             try:
-                passed = self._interpret(program.file, reference, self._runner.seconds_left) or passed
+                reply = self._interpret(program.file, reference, self._runner.seconds_left)
+                if reply is None and passed and reference.variants:
+                    # It is right so far, and the other way to a verdict is the full shape, which costs more.
+                    self._runner.extend((_MARGIN - 1) * self._runner.seconds_left)
+                    reply = self._interpret(program.file, reference, self._runner.seconds_left)
+                passed = reply or passed
             except Rejected as rejected:
                 if rejected.verdict != "unverified":
                     raise

@@ -2,9 +2,14 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from judging import assert_verdict, kernel, task, verdict_on, workload_source
+
+from maxagent.judge.checks.interpreted import InterpretedCheck
+from maxagent.judge.children import ChildRunner
+from maxagent.judge.protocol.replies import Interpretation
 
 COPYING = """
 def body(x_hbm, out, buffer, semaphore):
@@ -99,6 +104,25 @@ def test_a_slow_check_still_varies_the_inputs_and_looks_for_races():
     assert_verdict(right, "correct")
     assert_verdict(unguarded, "wrong", "structured")
     assert_verdict(raced, "wrong", "a race: one buffer is written while it is read or written elsewhere (kernel.py")
+
+
+@pytest.mark.parametrize(("seconds", "objection"), [(200, None), (2000, "other paths")])
+def test_a_larger_reduced_shape_gets_more_time_once_a_smaller_one_has_passed(tmp_path, seconds, objection):
+    """The children are made up, since a real shape of that size takes minutes."""
+    needs = {"small": (10, "other paths"), "large": (seconds, None)}
+
+    def interpret(program, reference, budget):
+        estimate, objection = needs[program]
+        return Interpretation(flops=1, objection=objection) if estimate <= budget else None
+
+    submission = SimpleNamespace(
+        task=SimpleNamespace(reference_seconds=lambda sizes: 0),
+        runner=ChildRunner(tmp_path, 120),
+        reduced_programs=[SimpleNamespace(file=name, sizes={}) for name in needs],
+    )
+    check = InterpretedCheck(submission, SimpleNamespace(at=lambda _: SimpleNamespace(variants=["drawn"])), None, None)
+    check._interpret = interpret
+    assert check._check_reduced_shapes().objection == objection
 
 
 def test_a_loop_is_timed_by_the_prefetched_scalars_and_is_a_lower_bound_without_them():
