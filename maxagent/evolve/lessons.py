@@ -27,7 +27,8 @@ def lessons_for(store: Store, run: SearchRun) -> list[Lesson]:
     """The lessons of earlier searches for the run's target: those of the same workload first, and then the newest."""
     searches = [search for search in store.search_runs() if search.target == run.target]
     # A command that is given again must repeat its search, so it learns only what it learnt the first time.
-    first_time = max(place for place, search in enumerate(searches) if _command_of(search) == _command_of(run))
+    command = _command_of(store.search_run(run.id))  # As stored, since JSON turns tuples into lists.
+    first_time = max(place for place, search in enumerate(searches) if _command_of(search) == command)
     earlier = sorted(searches[first_time + 1 :], key=lambda search: search.subject != run.subject)
     winners = filter(None, map(store.best_candidate, earlier[:_MOST_RUNS]))
     return [Lesson(winner.id, {knob.name: knob.value for knob in knobs_of(winner)}) for winner in winners]
