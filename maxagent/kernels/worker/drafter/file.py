@@ -6,7 +6,7 @@ import inspect
 import itertools
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,22 +67,26 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
 
     Raises `CannotDraft` if there is none.
     """
-    drafts = [_draft_for_most_shapes(reference, backend, whole_rows) for whole_rows in (True, False)]
+
+    def drafted(whole_rows: bool, rewrite: str | None = None) -> KernelDraft:
+        return for_most_shapes(
+            reference, lambda kept: _FileWriter(reference, backend, kept, whole_rows, rewrite).write()
+        )
+
+    drafts = [drafted(whole_rows) for whole_rows in (True, False)]
     for rewrite, whole_rows in itertools.product(_REWRITES, (True, False)):
         with contextlib.suppress(CannotDraft):
-            drafts.append(_draft_for_most_shapes(reference, backend, whole_rows, rewrite))
+            drafts.append(drafted(whole_rows, rewrite))
     by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
     return list(by_source.values())
 
 
-def _draft_for_most_shapes(
-    reference: TracedReference, backend: Backend, whole_rows: bool, rewrite: str | None = None
-) -> KernelDraft:
-    """Leave out traces until the differences between the others can all be explained."""
+def for_most_shapes(reference: TracedReference, write: Callable[[list[int]], KernelDraft]) -> KernelDraft:
+    """Leave out traces until the others' differences can all be explained. `write` gets the numbers of those kept."""
     kept_traces = list(range(len(reference.traces)))
     while True:
         try:
-            return _FileWriter(reference, backend, kept_traces, whole_rows, rewrite).write()
+            return write(kept_traces)
         except Unexplained as unexplained:
             kept_traces = [number for index, number in enumerate(kept_traces) if index not in unexplained.traces]
 
@@ -226,7 +230,12 @@ def _summarise(kernels: list[AnyKernel]) -> str:
             return "matmul with running reductions"
         return "matmul over whole rows" if kernel.kind == "matmul" and kernel.has_whole_rows else kernel.kind
 
-    counts = collections.Counter(map(describe, kernels))
+    return counted(map(describe, kernels))
+
+
+def counted(kinds: Iterable[str]) -> str:
+    """List the kinds of some kernels, as in `2 × matmul, rowwise`."""
+    counts = collections.Counter(kinds)
     return ", ".join(f"{count} × {words}" if count > 1 else words for words, count in counts.items())
 
 

@@ -16,8 +16,8 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
 _LONGEST_ROW = 2**15
 _LARGEST_RESIDENT_MATRIX = 2**22
 _LONGEST_ROW_IN_ONE_BLOCK = 2048  # Longer ones are reduced block by block where they can be.
-_MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
-_MAX_KERNELS = 12
+MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
+MAX_KERNELS = 12
 
 
 def fuse(graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
@@ -34,7 +34,7 @@ def fuse(graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> 
 def fuse_around(graph: Graph, anchors: list[Node], kernel_at: Callable[[Node], Kernel]) -> list[Kernel]:
     """Put a kernel into `graph` at each anchor for which `kernel_at` does not raise `DoesNotFit`."""
     kernels: list[Kernel] = []
-    while anchors and len(kernels) < _MAX_KERNELS:
+    while anchors and len(kernels) < MAX_KERNELS:
         with contextlib.suppress(DoesNotFit):
             kernel = kernel_at(anchors[0])
             graph.replace(kernel.replacements())
@@ -76,7 +76,7 @@ def rowwise_anchors(graph: Graph) -> list[Node]:
 
 
 def _worthwhile(costs: dict[Node, int]) -> list[Node]:
-    return [node for node, cost in costs.items() if cost >= _MIN_SHARE * max(costs.values())]
+    return [node for node, cost in costs.items() if cost >= MIN_SHARE * max(costs.values())]
 
 
 def _is_along_rows(reduction: Node) -> bool:

@@ -1,7 +1,6 @@
 """A whole FlyDSL kernel file: its knobs, the parts that it uses, its kernels, their launcher and `workload`."""
 
 import ast
-import collections
 import functools
 import re
 import textwrap
@@ -12,10 +11,10 @@ from maxagent.kernels import seeds
 from maxagent.kernels.worker.drafter.amd import layouts
 from maxagent.kernels.worker.drafter.amd.kernel_writer import KernelWriter
 from maxagent.kernels.worker.drafter.amd.planning import cover
-from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference
+from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference, counted, for_most_shapes
 from maxagent.kernels.worker.drafter.graph import Node
 from maxagent.kernels.worker.drafter.reading import read_graph
-from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
+from maxagent.kernels.worker.drafter.sizes import Size, formula
 from maxagent.kernels.worker.drafter.views import Axis, Labels
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 from maxagent.source_files import read_source, variables_in
@@ -45,12 +44,7 @@ _OWN_NAMES = "launch launch_kernels stream sizes shapes indices float int bool a
 
 def draft_flydsl(reference: TracedReference) -> list[KernelDraft]:
     """Return a draft whose kernels cover the whole reference. Raises `CannotDraft` with what is in the way."""
-    kept_traces = list(range(len(reference.traces)))
-    while True:
-        try:
-            return [_FileWriter(reference, kept_traces).write()]
-        except Unexplained as unexplained:  # The draft then refuses the shapes of those traces.
-            kept_traces = [number for index, number in enumerate(kept_traces) if index not in unexplained.traces]
+    return [for_most_shapes(reference, lambda kept: _FileWriter(reference, kept).write())]
 
 
 @functools.cache
@@ -111,8 +105,7 @@ class _FileWriter:
         parts = seeds.definitions(_parts_source(), variables_in(ast.parse(own_code))).strip()
         code = f"{parts}\n\n\n{own_code}\n"
 
-        counts = collections.Counter(kernel.kind for kernel in self._kernels)
-        summary = ", ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in counts.items())
+        summary = counted(kernel.kind for kernel in self._kernels)
         used_names = variables_in(ast.parse(code))
         knobs = {name: setting for writer in writers for name, setting in writer.knobs.items()}
         header = [

@@ -8,11 +8,10 @@ from maxagent.kernels.worker.drafter.convolution.reading import ConvolutionForm,
 from maxagent.kernels.worker.drafter.convolution.region import AXES, Labelled, Labels, SampleRegion, is_banded
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit, is_product
 from maxagent.kernels.worker.drafter.graph import Graph, Node, depth_of
+from maxagent.kernels.worker.drafter.planning import MAX_KERNELS, MIN_SHARE
 from maxagent.kernels.worker.drafter.sizes import ONE, Size
 from maxagent.kernels.worker.drafter.views import Axis
 
-_MIN_SHARE = 0.02  # Of the largest product or convolution. Anything smaller is not worth a kernel's knobs.
-_MAX_KERNELS = 12
 _BUFFER_SHARE = 0.85  # Of VMEM. The rest is for the values of a band.
 
 
@@ -25,7 +24,7 @@ def fuse_convolutions(graph: Graph, input_names: Mapping[Node, str], vmem_mib: i
         [*costs.values(), *(node.elements * depth_of(node).full for node in nodes if is_product(node))] or [0]
     )
     for node, cost in costs.items():
-        if cost >= _MIN_SHARE * largest:
+        if cost >= MIN_SHARE * largest:
             with contextlib.suppress(DoesNotFit):
                 planner.add_convolution(node)
     return planner.kernels
@@ -56,7 +55,7 @@ class _Planner:
     def _add(self, anchor: Labelled, sizes: dict[Axis, Size], form: ConvolutionForm | None) -> SampleKernel:
         for many_passes in (True, False):
             region = SampleRegion(self._graph, anchor, sizes, many_passes=many_passes)
-            if not region.outputs or len(self.kernels) == _MAX_KERNELS:
+            if not region.outputs or len(self.kernels) == MAX_KERNELS:
                 break
             kernel = SampleKernel(region, form, self._input_names)
             if kernel.vmem_bytes() <= self._room_bytes:
