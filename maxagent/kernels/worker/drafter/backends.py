@@ -6,19 +6,15 @@ from types import ModuleType
 from typing import Any
 
 from maxagent.kernels.worker.drafter import helpers
+from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.convolution import runtime
 from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
 from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutions
-from maxagent.kernels.worker.drafter.convolution.writer import write_sample_kernel
 from maxagent.kernels.worker.drafter.fusion import is_product
 from maxagent.kernels.worker.drafter.graph import Graph, Node
-from maxagent.kernels.worker.drafter.grouped import GroupedKernel, fuse_grouped
-from maxagent.kernels.worker.drafter.kernel import Kernel
-from maxagent.kernels.worker.drafter.kernel_writer import write_kernel
+from maxagent.kernels.worker.drafter.grouped import fuse_grouped
 from maxagent.kernels.worker.drafter.planning import fuse
-
-AnyKernel = Kernel | GroupedKernel | SampleKernel
 
 
 class Backend(ABC):
@@ -29,7 +25,7 @@ class Backend(ABC):
     limits = ""  # What else may be the reason, if no kernel can be drafted.
 
     @abstractmethod
-    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[AnyKernel]:
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         """Put kernels into `graph`. `whole_rows` asks for the bolder of two ways, if there are two."""
 
     @abstractmethod
@@ -50,7 +46,7 @@ class Tpu(Backend):
     def __init__(self, vmem_mib: int) -> None:
         self.vmem_mib = vmem_mib
 
-    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[AnyKernel]:
+    def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         grouped = fuse_grouped(graph)
         has_products = any(map(is_product, graph.nodes()))
         # Where there are products too, the less bold draft leaves the convolutions to XLA.
@@ -61,15 +57,11 @@ class Tpu(Backend):
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return fuse_convolutions(graph, input_names, self.vmem_mib)
 
-    def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
+    def knobs(self, kernel: BaseKernel) -> dict[str, Choices]:
         return kernel.knobs(self.vmem_mib)
 
-    def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
-        if isinstance(kernel, GroupedKernel):
-            return kernel.write(name, knob_prefix)
-        if isinstance(kernel, SampleKernel):
-            return write_sample_kernel(kernel, name, knob_prefix)
-        return write_kernel(kernel, name, knob_prefix, for_cpu=False)
+    def write(self, kernel: BaseKernel, name: str, knob_prefix: str) -> str:
+        return kernel.write(name, knob_prefix)
 
 
 class Cpu(Tpu):
@@ -78,11 +70,8 @@ class Cpu(Tpu):
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return []  # XLA convolves much faster than the interpreter.
 
-    def knobs(self, kernel: AnyKernel) -> dict[str, Choices]:
+    def knobs(self, kernel: BaseKernel) -> dict[str, Choices]:
         return kernel.knobs(vmem_mib=0)  # It has none in which an operand could stay.
 
-    def write(self, kernel: AnyKernel, name: str, knob_prefix: str) -> str:
-        if isinstance(kernel, GroupedKernel):
-            return kernel.write(name, knob_prefix)
-        assert isinstance(kernel, Kernel)
-        return write_kernel(kernel, name, knob_prefix, for_cpu=True)
+    def write(self, kernel: BaseKernel, name: str, knob_prefix: str) -> str:
+        return kernel.write_for_cpu(name, knob_prefix)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maxagent.kernels.worker.drafter.algebra import reassociate
-from maxagent.kernels.worker.drafter.backends import AnyKernel, Backend
+from maxagent.kernels.worker.drafter.backends import Backend
+from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
-from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import template
 from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
@@ -117,7 +117,7 @@ class _FileWriter:
         if rewrite and not sum(map(_REWRITES[rewrite], filter(None, (self._forward, self._backward)))):
             raise CannotDraft("the rewrite changes nothing")
 
-        self._kernels: list[AnyKernel] = []
+        self._kernels: list[BaseKernel] = []
         for graph in filter(None, (self._forward, self._backward)):
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
             self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
@@ -137,7 +137,7 @@ class _FileWriter:
         definitions += _helpers_used_in("\n".join(definitions), self._helpers)
 
         code = "\n".join(definitions)
-        summary = _summarise(self._kernels) + (f", {self._rewrite}" if self._rewrite else "")
+        summary = counted(kernel.summary for kernel in self._kernels) + (f", {self._rewrite}" if self._rewrite else "")
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
@@ -220,17 +220,6 @@ def _helpers_used_in(code: str, helpers: Mapping[str, Any]) -> list[str]:
         if any(_mentions(text, name) for text in (code, *sources)):
             sources.insert(0, inspect.getsource(helper).rstrip())
     return sources
-
-
-def _summarise(kernels: list[AnyKernel]) -> str:
-    def describe(kernel: AnyKernel) -> str:
-        if not isinstance(kernel, Kernel):
-            return kernel.kind
-        if kernel.running:
-            return "matmul with running reductions"
-        return "matmul over whole rows" if kernel.kind == "matmul" and kernel.has_whole_rows else kernel.kind
-
-    return counted(map(describe, kernels))
 
 
 def counted(kinds: Iterable[str]) -> str:

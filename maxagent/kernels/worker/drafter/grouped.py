@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from maxagent.kernels.worker.drafter import blocks
+from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.fusion import kind_of
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.group_loops import GroupLoop, find_group_loops
@@ -16,22 +17,18 @@ from maxagent.kernels.worker.drafter.tiles import ValueKind
 _ROWS_BY_MATRICES = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
 
 
-class GroupedKernel:
+class GroupedKernel(BaseKernel):
     """A call that multiplies `left[m, k]` by `right[groups, k, n]`. Rows that are in no group give zeros."""
 
     kind = "grouped_matmul"
 
     def __init__(self, left: Node, right: Node, sizes: Node, dtype: Any, precision: Any) -> None:
-        self._call = Node("kernel", [left, right, sizes.converted(np.int32)], params={"results": 1})
+        self.call = Node("kernel", [left, right, sizes.converted(np.int32)], params={"results": 1})
         self._is_exact = left.dtype == np.float32 and precision not in (None, (lax.Precision.DEFAULT,) * 2)
-        self.result = Node("result", [self._call], (left.shape[0], right.shape[2]), dtype, {"index": 0})
-
-    def set_name(self, name: str) -> None:
-        """Tell the graph what the kernel's function is called."""
-        self._call.params |= {"name": name, "noun": f"{name}_out"}
+        self.result = Node("result", [self.call], (left.shape[0], right.shape[2]), dtype, {"index": 0})
 
     def knobs(self, vmem_mib: int) -> dict[str, blocks.Choices]:
-        left, right, _ = self._call.inputs
+        left, right, _ = self.call.inputs
         groups, depth, columns = (size.full for size in right.shape)
         sizes = {"m": left.shape[0].full, "k": depth, "n": columns}
         return blocks.for_groups(sizes, groups, left.dtype.itemsize, vmem_mib)

@@ -8,18 +8,20 @@ import numpy as np
 
 from maxagent.kernels.worker.drafter import blocks
 from maxagent.kernels.worker.drafter.attention import find_attention
+from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.fusion import Region
 from maxagent.kernels.worker.drafter.graph import Node
+from maxagent.kernels.worker.drafter.kernel_writer import KernelWriter
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.running import Running
 from maxagent.kernels.worker.drafter.sizes import ONE
-from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind
-from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
+from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind, operand_axes
+from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS, WIDTH, Axis, Labels
 
 KernelKind = Literal["attention", "matmul", "rowwise"]  # Each is the name of a template.
 
 
-class Kernel:
+class Kernel(BaseKernel):
     """The interface of one region's kernel. `input_names` names the arrays that have names in the reference.
 
     Every array goes in and out with its batch axes first, and then exactly two more. With `running`, the region's
@@ -44,9 +46,17 @@ class Kernel:
             return "attention"
         return "matmul" if self.products else "rowwise"
 
-    def set_name(self, name: str) -> None:
-        """Tell the graph what the kernel's function is called."""
-        self.call.params |= {"name": name, "noun": f"{name}_out"}
+    @property
+    def summary(self) -> str:
+        if self.running:
+            return "matmul with running reductions"
+        return "matmul over whole rows" if self.kind == "matmul" and self.has_whole_rows else self.kind
+
+    def write(self, name: str, knob_prefix: str) -> str:
+        return KernelWriter(self).write(name, knob_prefix, for_cpu=False)
+
+    def write_for_cpu(self, name: str, knob_prefix: str) -> str:
+        return KernelWriter(self).write(name, knob_prefix, for_cpu=True)
 
     def output_axes(self, output: Node) -> Labels:
         """Return the axes of an output as the kernel writes it."""
@@ -92,26 +102,6 @@ class Kernel:
         computed = [factor for product in self.products for factor in product.inputs if factor.op != "load"]
         buffers = sum(2 * node.dtype.itemsize * elements(axes) for axes, node in arrays)
         return int(buffers + sum(4 * elements(factor.axes) for factor in computed))
-
-
-def last_two_axes(load: Tile) -> tuple[Axis | None, Axis | None]:
-    """Return the last two axes of an operand as the kernel gets it. None is an axis of length 1."""
-
-    def first_present(*options: Axis) -> Axis | None:
-        return next((axis for axis in options if axis in load.axes), None)
-
-    if COLUMNS in load.axes and WIDTH in load.axes:
-        return COLUMNS, WIDTH
-    if load.detail.is_transposed:
-        return COLUMNS, DEPTH
-    if load.detail.is_right:
-        return first_present(DEPTH), first_present(COLUMNS)
-    return first_present(ROWS), first_present(COLUMNS, DEPTH, WIDTH)
-
-
-def operand_axes(load: Tile) -> Labels:
-    """Return all axes of an operand as the kernel gets it."""
-    return (*batch_axes(load.detail.labels), *last_two_axes(load))
 
 
 def _as_passed(load: Tile) -> Node:

@@ -4,30 +4,40 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from maxagent.kernels.worker.drafter.attention import Attention
-from maxagent.kernels.worker.drafter.kernel import Kernel, KernelKind, last_two_axes, operand_axes
 from maxagent.kernels.worker.drafter.plain import dtype_name
 from maxagent.kernels.worker.drafter.running import Running
 from maxagent.kernels.worker.drafter.sizes import Size, formula, literal
-from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind, as_factor, product_call, write_tiles
+from maxagent.kernels.worker.drafter.tiles import (
+    Tile,
+    ValueKind,
+    as_factor,
+    last_two_axes,
+    operand_axes,
+    product_call,
+    write_tiles,
+)
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
 from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple, tidy
+
+if TYPE_CHECKING:
+    from maxagent.kernels.worker.drafter.kernel import Kernel, KernelKind
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
 # What to call an operand with these axes, when the reference has no name for it.
-_ROLES: dict[KernelKind, dict[str, set[Axis]]] = {
+_ROLES: dict["KernelKind", dict[str, set[Axis]]] = {
     "attention": {"query": {ROWS, DEPTH}, "key": {COLUMNS, DEPTH}, "value": {COLUMNS, WIDTH}, "bias": {ROWS, COLUMNS}},
     "matmul": {"left": {ROWS, DEPTH}, "right": {COLUMNS, DEPTH}, "per_column": {COLUMNS}, "per_row": {ROWS}},
     "rowwise": {"array": {ROWS, COLUMNS}, "per_column": {COLUMNS}, "per_row": {ROWS}},
 }
 # The parameters of an index map, after the batch indices.
-_GRID_INDICES: dict[KernelKind, list[str]] = {
+_GRID_INDICES: dict["KernelKind", list[str]] = {
     "attention": ["i", "*_"],
     "matmul": ["i", "j", "step"],
     "rowwise": ["i", "j"],
@@ -71,17 +81,12 @@ def _template_words() -> frozenset[str]:
     return frozenset(re.findall(r"\w+", " ".join(code)))
 
 
-def write_kernel(kernel: Kernel, name: str, knob_prefix: str, for_cpu: bool) -> str:
-    """Write the function that calls a kernel, with the kernel inside it."""
-    return KernelWriter(kernel).write(name, knob_prefix, for_cpu)
-
-
 class KernelWriter:
     """Names the operands and sizes of one kernel, and fills in its template."""
 
     forms: Mapping[str, str] = {}  # The operations that a subclass writes in its own way.
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: "Kernel") -> None:
         region = kernel.region
         self._kernel = kernel
         self._region = region

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from maxagent.kernels.worker.drafter.graph import Node, ancestors
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS, elementwise
 from maxagent.kernels.worker.drafter.sizes import Size, formula
-from maxagent.kernels.worker.drafter.views import Axis, Labels
+from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
 from maxagent.kernels.worker.drafter.writing import Statements
 
 _FILLS_BELOW = -1e8  # No real score is so low that it would share a softmax with this.
@@ -74,6 +74,26 @@ class Tile:
     def is_of_indices(self) -> bool:
         """Whether it follows from positions and numbers alone, and so needs no memory."""
         return all(tile.op in ("number", "index") for tile in ancestors([self]) if not tile.inputs)
+
+
+def last_two_axes(load: Tile) -> tuple[Axis | None, Axis | None]:
+    """Return the last two axes of an operand as the kernel gets it. None is an axis of length 1."""
+
+    def first_present(*options: Axis) -> Axis | None:
+        return next((axis for axis in options if axis in load.axes), None)
+
+    if COLUMNS in load.axes and WIDTH in load.axes:
+        return COLUMNS, WIDTH
+    if load.detail.is_transposed:
+        return COLUMNS, DEPTH
+    if load.detail.is_right:
+        return first_present(DEPTH), first_present(COLUMNS)
+    return first_present(ROWS), first_present(COLUMNS, DEPTH, WIDTH)
+
+
+def operand_axes(load: Tile) -> Labels:
+    """Return all axes of an operand as the kernel gets it."""
+    return (*batch_axes(load.detail.labels), *last_two_axes(load))
 
 
 class TileFactory:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import jax
 import numpy as np
 
+from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.convolution import runtime
 from maxagent.kernels.worker.drafter.convolution.reading import ConvolutionForm
@@ -18,11 +19,14 @@ from maxagent.kernels.worker.drafter.convolution.region import (
     PLANE,
     ROW,
     SAMPLE,
+    Layout,
     SampleRegion,
     held_axes,
     is_banded,
     is_total,
+    kept_layout,
 )
+from maxagent.kernels.worker.drafter.convolution.writer import SampleWriter
 from maxagent.kernels.worker.drafter.graph import Node, ancestors
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.sizes import ONE, Size
@@ -33,16 +37,13 @@ _HEIGHTS = 16, 32, 64  # A band starts on a whole tile of bfloat16.
 _MOST_UNROLLED_BYTES = 2**24  # Of a plane in float32. The compiler's time grows with the code.
 _WIDEST_FLAT_ROW, _LARGEST_FLAT_PLANE = 64, 2048
 
-Layout = tuple[Axis | None, ...]  # The five axes of an array as a kernel takes it. None has a length of 1.
 
-
-class SampleKernel:
+class SampleKernel(BaseKernel):
     """The interface of one region's kernel. Without a `form`, it only passes over what an earlier kernel wrote."""
 
     def __init__(self, region: SampleRegion, form: ConvolutionForm | None, input_names: Mapping[Node, str]) -> None:
         tiles = region.tiles()
         self.region, self.form, self.input_names = region, form, input_names
-        self.kind = "convolution" if form else "sweep"
         self.loads = [tile for tile in tiles if tile.op == "load"]
         self.totals = list(filter(is_total, tiles))
         # Several nodes may be views of one output.
@@ -89,9 +90,12 @@ class SampleKernel:
             and all((ROW in tile.detail) == (COLUMN in tile.detail) for tile in reductions)
         )
 
-    def set_name(self, name: str) -> None:
-        """Tell the graph what the kernel's function is called."""
-        self.call.params |= {"name": name, "noun": f"{name}_out"}
+    @property
+    def kind(self) -> str:
+        return "convolution" if self.form else "sweep"
+
+    def write(self, name: str, knob_prefix: str) -> str:
+        return SampleWriter(self).write(name, knob_prefix)
 
     def knobs(self, vmem_mib: int) -> dict[str, Choices]:
         sizes = {axis: size.full for axis, size in self.region.sizes.items()}
@@ -158,11 +162,6 @@ class SampleKernel:
             scratch.append((lines.shape, lines.dtype))
         samples = [((min(shape[0], 2), *shape[1:]), dtype) for shape, dtype in buffers]
         return sum(_tiled_bytes(shape, dtype) for shape, dtype in (*samples, *planes, *scratch))
-
-
-def kept_layout(tile: Tile) -> Layout:
-    """Return the axes of the scratch that holds all bands of a tile."""
-    return tuple(axis if axis in tile.axes else None for axis in (PLANE, ROW, CHANNEL, COLUMN))
 
 
 def _layout(axes: Collection[Axis], *, banded: bool) -> Layout:

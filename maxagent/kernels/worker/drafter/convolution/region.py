@@ -25,6 +25,7 @@ GROUP, MEMBER = Axis("groups"), Axis("members")
 AXES = SAMPLE, CHANNEL, PLANE, ROW, COLUMN
 SWEPT = frozenset({PLANE, ROW})  # A kernel loops over these, and holds the others whole.
 
+Layout = tuple[Axis | None, ...]  # The five axes of an array as a kernel takes it. None has a length of 1.
 Label = tuple[Axis, ...]
 Labels = tuple[Label | None, ...]  # None is a long axis along which the array only repeats.
 
@@ -51,6 +52,11 @@ def held_axes(labels: Iterable[Label | None]) -> list[Axis]:
 def is_banded(tile: Tile) -> bool:
     """Whether the tile has a value for each band of rows. Any other is a summary, with one for the whole sample."""
     return ROW in tile.axes
+
+
+def kept_layout(tile: Tile) -> Layout:
+    """Return the axes of the scratch that holds all bands of a tile."""
+    return tuple(axis if axis in tile.axes else None for axis in (PLANE, ROW, CHANNEL, COLUMN))
 
 
 def is_total(tile: Tile) -> bool:

@@ -3,9 +3,9 @@
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from maxagent.kernels.worker.drafter.convolution import runtime
-from maxagent.kernels.worker.drafter.convolution.kernel import Layout, SampleKernel, kept_layout
 from maxagent.kernels.worker.drafter.convolution.reading import ConvolutionForm, WindowSizes
 from maxagent.kernels.worker.drafter.convolution.region import (
     AXES,
@@ -15,8 +15,10 @@ from maxagent.kernels.worker.drafter.convolution.region import (
     MEMBER,
     PLANE,
     ROW,
+    Layout,
     is_banded,
     is_total,
+    kept_layout,
 )
 from maxagent.kernels.worker.drafter.graph import ancestors
 from maxagent.kernels.worker.drafter.kernel_writer import template
@@ -27,21 +29,19 @@ from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind
 from maxagent.kernels.worker.drafter.views import Axis
 from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple, tidy
 
+if TYPE_CHECKING:
+    from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
+
 _OWN_WORDS = "image filters layer windows sweep kernel band matrices lines outputs scratch operands narrow".split()
 _FLAT_LENGTHS = {PLANE: "1", ROW: "planes", COLUMN: "layer.columns"}
 # For each reduction, the value with which a total starts, and the operation that adds to it.
 _TOTALS = {"reduce_sum": ("0", "add"), "reduce_max": ("-jnp.inf", "max"), "reduce_min": ("jnp.inf", "min")}
 
 
-def write_sample_kernel(kernel: SampleKernel, name: str, knob_prefix: str) -> str:
-    """Write the function that calls a kernel, with the kernel inside it."""
-    return _Writer(kernel).write(name, knob_prefix)
-
-
-class _Writer:
+class SampleWriter:
     """Names the arrays of one kernel, and writes its passes."""
 
-    def __init__(self, kernel: SampleKernel) -> None:
+    def __init__(self, kernel: "SampleKernel") -> None:
         self._kernel = kernel
         sizes = kernel.region.sizes
         self._names = names = Names([*_OWN_WORDS, *vars(runtime), *(axis.name for axis in sizes)])

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from maxagent.kernels.worker.drafter.graph import ancestors
-from maxagent.kernels.worker.drafter.kernel import Kernel, last_two_axes, operand_axes
+from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import KernelWriter, Span, Spans, length_name, template
 from maxagent.kernels.worker.drafter.mosaic_gpu.blocks import CHUNK_LENGTHS, HEAD_MULTIPLE, SWIZZLE_BYTES
 from maxagent.kernels.worker.drafter.mosaic_gpu.operations import FORMS
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.plain import dtype_name
 from maxagent.kernels.worker.drafter.sizes import formula
-from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind
+from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind, last_two_axes, operand_axes
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
 from maxagent.kernels.worker.drafter.writing import as_tuple, tidy
 
