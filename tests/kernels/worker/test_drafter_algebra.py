@@ -4,49 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interpreted_drafts import assert_same, compiled, drafts, drawn, graph_of, with_sizes
 from jax import lax
 
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
-from maxagent.judge.worker.jaxpr import rewrites
-from maxagent.kernels.knobs import read_knobs, write_knobs
-from maxagent.kernels.worker.drafter import CannotDraft, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter import CannotDraft
 from maxagent.kernels.worker.drafter.algebra import reassociate
 from maxagent.kernels.worker.drafter.graph import depth_of
-from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.scales import move_scales
-
-
-def drawn(*shapes, dtype=np.float32):
-    generator = np.random.default_rng(0)
-    return [(generator.normal(size=shape) / 2).astype(dtype) for shape in shapes]
-
-
-def drafts(function, inputs, vmem_mib=64):
-    reference = TracedReference([jax.make_jaxpr(function)(*inputs)], list("abcdefg"[: len(inputs)]))
-    return draft(reference, Tpu(vmem_mib))
-
-
-def compiled(source, inputs):
-    """With its smallest blocks, so that every grid axis has several steps."""
-    source = write_knobs(source, {knob.name: min(knob.choices) for knob in read_knobs(source)})
-    exec(source, names := {})
-    traced = jax.make_jaxpr(names["workload"])(*inputs)
-    interpreted = rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))
-    return jax.jit(interpreted, compiler_options=QUICK_COMPILE)
-
-
-def assert_same(source, function, *input_lists, tolerance=1e-4):
-    kernel, reference = compiled(source, input_lists[0]), jax.jit(function, compiler_options=QUICK_COMPILE)
-    for inputs in input_lists:
-        for got, wanted in zip(kernel(*inputs), jax.tree.leaves(reference(*inputs)), strict=True):
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            got, wanted = np.asarray(got, np.float32), np.asarray(wanted, np.float32)
-            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * largest)
-
-
-def graph_of(function, shapes, dtype=np.float32):
-    return read_graph([jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))])
 
 
 def pool(x):
@@ -158,10 +122,6 @@ def test_the_whole_depth_is_resident_only_if_it_fits():
     assert "\nBLOCK_K = 2048" in drafts(jnp.matmul, inputs, vmem_mib=54)[0].source
 
 
-def with_sizes(arrays, *size_lists):
-    return [[*arrays, np.array(sizes, np.int32)] for sizes in size_lists]
-
-
 def test_ragged_dot_takes_empty_groups_and_rows_in_no_group():
     cases = with_sizes(drawn((300, 270), (3, 270, 260)), [100, 30, 170], [0, 300, 0], [128, 0, 5], [0, 0, 0])
     (kernel_draft,) = drafts(lax.ragged_dot, cases[0])
@@ -196,7 +156,7 @@ def test_a_loop_over_groups_keeps_its_meaning_where_groups_overflow_their_window
     assert_same(kernel_draft.source, function, *cases)
 
     # The regular case is the kernel's work, and not the loop's.
-    broken = kernel_draft.source.replace("merged.astype(out_ref.dtype)", "jnp.zeros_like(merged)")
+    broken = kernel_draft.source.replace("out_ref, rows, product)", "out_ref, rows, 0 * product)")
     assert not np.any(compiled(broken, cases[0])(*cases[0])[0])
 
 

@@ -43,15 +43,15 @@ def reassociate(graph: Graph) -> bool:
 
 
 def _first_saving(graph: Graph) -> dict[Node, Node] | None:
-    affordable = (1 - _LEAST_SAVING) * _multiplications(graph, {})
+    affordable = (1 - _LEAST_SAVING) * multiplications(graph, {})
     for node in graph.nodes():
         for rewritten in _rewrites(node):
-            if _multiplications(graph, {node: rewritten}) < affordable:
+            if multiplications(graph, {node: rewritten}) < affordable:
                 return {node: rewritten}
     return None
 
 
-def _multiplications(graph: Graph, replacements: dict[Node, Node]) -> int:
+def multiplications(graph: Graph, replacements: dict[Node, Node]) -> int:
     """Count those of the graph's products, as it would be with the replacements."""
 
     def replaced(nodes: list[Node]) -> list[Node]:
@@ -213,8 +213,7 @@ def _across_reshape(reshaped: Term, linear: _LinearMap, steps_left: int) -> Term
     if reshaped.sizes.keys() & linear.matrix.sizes.keys() != {linear.depth}:
         return None
     source = Term.of(reshaped.node.inputs[0])
-    place = _place_of(linear.depth, reshaped)
-    same_axis = next((label for label in source.sizes if _place_of(label, source) == place), None)
+    same_axis = source.axis_at(reshaped.place_of(linear.depth))
     if same_axis is None:
         return None
     source = Term(source.node, tuple(linear.depth if label == same_axis else label for label in source.labels))
@@ -228,12 +227,6 @@ def _across_reshape(reshaped: Term, linear: _LinearMap, steps_left: int) -> Term
     # With the map's axis gone, the other axes still hold the same elements in the same order.
     sizes = mapped_sizes(reshaped)
     return Term(moved.spread(mapped_sizes(source)).node.reshaped(list(sizes.values())), tuple(sizes))
-
-
-def _place_of(label: Axis, term: Term) -> tuple[Size, Size]:
-    """Return an axis's length and its stride."""
-    axis = term.labels.index(label)
-    return term.node.shape[axis], Size.product(term.node.shape[axis + 1 :])
 
 
 def _applied(term: Term, linear: _LinearMap) -> Term:

@@ -11,10 +11,9 @@ from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.convolution import runtime
 from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
 from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutions
-from maxagent.kernels.worker.drafter.fusion import is_product
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import fuse_grouped
-from maxagent.kernels.worker.drafter.planning import fuse
+from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
 
 
 class Backend(ABC):
@@ -22,6 +21,7 @@ class Backend(ABC):
 
     helper_modules: tuple[ModuleType, ...] = (helpers,)  # A draft gets a copy of each of their functions that it calls.
     vmem_mib: int | None = None  # The limit that its kernels ask for.
+    has_grouped_products = False
     limits = ""  # What else may be the reason, if no kernel can be drafted.
 
     @abstractmethod
@@ -41,17 +41,20 @@ class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
     helper_modules = (helpers, runtime)
+    has_grouped_products = True
     vmem_mib: int
 
     def __init__(self, vmem_mib: int) -> None:
         self.vmem_mib = vmem_mib
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
-        grouped = fuse_grouped(graph)
-        has_products = any(map(is_product, graph.nodes()))
+        grouped = fuse_grouped(graph, input_names)
+        has_products = bool(product_anchors(graph))
         # Where there are products too, the less bold draft leaves the convolutions to XLA.
         convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
-        others = fuse(graph, input_names, whole_rows=whole_rows) if has_products or not convolutions else []
+        others = (
+            fuse(graph, input_names, whole_rows=whole_rows) if has_products or not (grouped or convolutions) else []
+        )
         return [*grouped, *convolutions, *others]
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:

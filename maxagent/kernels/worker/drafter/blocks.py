@@ -30,18 +30,21 @@ def for_matmul(sizes: Mapping[str, int], products: int, *, whole_rows: bool) -> 
     }
 
 
-def for_groups(sizes: Mapping[str, int], groups: int, itemsize: int, vmem_mib: int) -> dict[str, Choices]:
-    """Return the knobs of a grouped product. A block that two groups share is multiplied twice, so blocks are short."""
+def for_groups(
+    sizes: Mapping[str, int], groups: int, products: int, itemsize: int, vmem_mib: int
+) -> dict[str, Choices]:
+    """Return the knobs of grouped products. A block that two groups share is visited twice, so blocks are short."""
     rows = _block_choices(sizes["m"], wanted=max(256, min(512, sizes["m"] // (4 * groups))), least=128, most=1024)
-    columns = _block_choices(sizes["n"], wanted=2048, least=256, most=4096)
+    columns = _block_choices(sizes["n"], wanted=2048 // products, least=256, most=4096)
     knobs = {
         "BLOCK_M": rows,
         "BLOCK_N": columns,
         "BLOCK_K": _block_choices(sizes["k"], wanted=1024, least=256, most=8192),
+        "TILE_M": _block_choices(min(sizes["m"], 512), wanted=256, least=128, most=512),
     }
     if sizes["m"] <= groups * rows.first:  # No matrix would serve a second block of rows.
         return knobs
-    operands = 2 * itemsize * sizes["k"] * (rows.first + columns.first)
+    operands = 2 * itemsize * sizes["k"] * (rows.first + products * columns.first)
     return with_whole_depth(knobs, sizes["k"], operands + 2 * 4 * rows.first * columns.first, vmem_mib)
 
 

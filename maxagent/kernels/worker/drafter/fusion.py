@@ -124,7 +124,8 @@ class Region:
         left_axes, right_axes = range(left_start, right_start), range(right_start, len(product.shape))
 
         users = self._consumers[product]
-        is_only_transposed = [user.op for user in users] == ["transpose"]
+        can_swap_sides = "groups" not in product.params  # The groups must stay along the rows.
+        is_only_transposed = can_swap_sides and [user.op for user in users] == ["transpose"]
         final_order = users[0].params["permutation"] if is_only_transposed else range(len(product.shape))
         long_free_axes = [axis for axis in final_order if axis >= left_start and product.shape[axis] != ONE]
         if not long_free_axes or product.shape[long_free_axes[-1]].full < 2:
@@ -146,7 +147,8 @@ class Region:
             return set(ancestors([node], elementwise_users))
 
         def form(node: Node) -> object:
-            return [operand.shape for operand in node.inputs], node.params["dimension_numbers"]
+            shapes = [operand.shape for operand in node.inputs]
+            return shapes, node.params["dimension_numbers"], node.params.get("groups")
 
         own_epilogue = epilogue(product)
         related = self._reached_from([product]) | set(ancestors([product]))

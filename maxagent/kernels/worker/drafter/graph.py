@@ -65,6 +65,8 @@ class Graph:
 
     inputs: list[Node]
     outputs: list[Node]
+    # Choices that a rounding could change, such as a routing. What they depend on is left as the reference has it.
+    exact: list[Node] = field(default_factory=list)
 
     def nodes(self) -> list[Node]:
         """Return all nodes, each after its inputs."""

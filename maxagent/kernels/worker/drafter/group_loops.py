@@ -78,7 +78,7 @@ def _read_loop(scan: Node, graph: Graph) -> GroupLoop:
     const_count, index = scan.params["num_consts"], output.params["index"]
     _require(not other_outputs and index < scan.params["num_carry"] and not scan.params["reverse"])
     carry, zeros, update = body.inputs[const_count + index], scan.inputs[const_count + index], body.outputs[index]
-    _require(_is_zero(zeros) and len(carry.shape) == 2)
+    _require(Term.of(zeros).is_zero and len(carry.shape) == 2)
     _require(update.op == "dynamic_update_slice" and update.inputs[0] is carry)
     _, written, write_start, _ = update.inputs
 
@@ -110,7 +110,7 @@ def _read_update(written: Node) -> tuple[Node, Node, Node]:
     if written.op == "add":
         current, masked = sorted(written.inputs, key=lambda node: node.op != "dynamic_slice")
         masked = _before_rounding(masked, written.dtype)
-        _require(masked.op == "select_n" and _is_zero(masked.inputs[1]))
+        _require(masked.op == "select_n" and Term.of(masked.inputs[1]).is_zero)
     else:
         _require(written.op == "select_n")
         current, masked = written.inputs[1], written
@@ -149,11 +149,6 @@ def _window_of(node: Node) -> tuple[Node, Node]:
 
 def _before_rounding(node: Node, dtype: Any) -> Node:
     return node.inputs[0] if node.op == "convert_element_type" and node.dtype == dtype else node
-
-
-def _is_zero(node: Node) -> bool:
-    source = Term.of(node).without_views().node
-    return source.op == "literal" and source.params["value"] == Size((0,))
 
 
 def _length(scan: Node) -> Size:

@@ -78,16 +78,35 @@ def spans_to_visit(
 
 
 def plan_visits(sizes: jax.Array, m: int, block_m: int) -> tuple[jax.Array, list[jax.Array]]:
-    """How many visits there are, and for each its group, its block of rows, and where the group starts and ends."""
-    ends = jnp.minimum(jnp.cumsum(sizes), m)
-    # The rows after the last group are visited like one more, which ends where it starts.
-    starts, stops, ends = jnp.pad(ends, (1, 0)), jnp.append(ends, m), jnp.append(ends, ends[-1])
-    groups = jnp.minimum(jnp.arange(len(starts)), len(sizes) - 1)
+    """How many visits there are, and for each its group, its block of rows, and where the group starts and stops."""
+    ends, blocks = jnp.minimum(jnp.cumsum(sizes), m), pl.cdiv(m, block_m)
+    # The rows after the last group are visited like one more. Any spare visits repeat its last, which is harmless.
+    starts, stops, groups = jnp.pad(ends, (1, 0)), jnp.append(ends, m), jnp.arange(len(sizes) + 1)
     counts = jnp.where(stops > starts, pl.cdiv(stops, block_m) - starts // block_m, 0)
-    numbers = jnp.arange(len(starts) + pl.cdiv(m, block_m))[:, None] - (jnp.cumsum(counts) - counts)
-    is_its_own = (numbers >= 0) & (numbers < counts)
-    fields = groups, starts // block_m + numbers, starts, ends
+    numbers = jnp.arange(len(sizes) + blocks)[:, None] - (jnp.cumsum(counts) - counts)
+    is_its_own = (numbers >= 0) & ((numbers < counts) | (groups == len(sizes)))
+    fields = groups, jnp.minimum(starts // block_m + numbers, blocks - 1), starts, stops
     return counts.sum(), [jnp.where(is_its_own, field, 0).sum(axis=1) for field in fields]
+
+
+def store_unless(is_kept: jax.Array, ref: Any, rows: Any, value: jax.Array) -> None:
+    ref[rows, :] = jnp.where(is_kept, ref[rows, :].astype(value.dtype), value).astype(ref.dtype)
+
+
+def half_a_group(m: int, groups: int) -> int:
+    """The longest block of rows with which those that two groups share add at most half to the visits."""
+    return max(128, pl.next_power_of_2(m // groups + 1) // 4)
+
+
+def sort_pairs(choices: jax.Array, experts: jax.Array) -> tuple[jax.Array, ...]:
+    """Sort `choices[slot, token]` by expert: each pair's token and expert, each choice's place, and the counts."""
+    flat = choices.reshape(-1)
+    sorted_experts, order = lax.sort_key_val(flat, jnp.arange(len(flat)))
+    return order % choices.shape[1], sorted_experts, jnp.argsort(order), (flat == experts[:, None]).sum(axis=1)
+
+
+def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take(table, indices, axis=0, mode="clip")
 
 
 def windows_as_groups(

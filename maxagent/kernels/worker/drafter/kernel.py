@@ -18,7 +18,7 @@ from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind, operand_axes
 from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS, WIDTH, Axis, Labels
 
-KernelKind = Literal["attention", "matmul", "rowwise"]  # Each is the name of a template.
+KernelKind = Literal["attention", "grouped_matmul", "matmul", "rowwise"]  # Each is the name of a template.
 
 
 class Kernel(BaseKernel):

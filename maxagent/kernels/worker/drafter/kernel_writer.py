@@ -34,6 +34,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _ROLES: dict["KernelKind", dict[str, set[Axis]]] = {
     "attention": {"query": {ROWS, DEPTH}, "key": {COLUMNS, DEPTH}, "value": {COLUMNS, WIDTH}, "bias": {ROWS, COLUMNS}},
     "matmul": {"left": {ROWS, DEPTH}, "right": {COLUMNS, DEPTH}, "per_column": {COLUMNS}, "per_row": {ROWS}},
+    "grouped_matmul": {"left": {ROWS, DEPTH}, "right": {COLUMNS, DEPTH}},
     "rowwise": {"array": {ROWS, COLUMNS}, "per_column": {COLUMNS}, "per_row": {ROWS}},
 }
 # The parameters of an index map, after the batch indices.
@@ -107,7 +108,7 @@ class KernelWriter:
 
         self._operand_lengths = {
             size: f"{name}.shape[{axis}]"
-            for name, node in zip(self._operand_names.values(), kernel.call.inputs, strict=True)
+            for name, node in zip(self._operand_names.values(), kernel.call.inputs, strict=False)
             for axis, size in enumerate(node.shape)
         }
 
@@ -119,7 +120,7 @@ class KernelWriter:
     def write(self, name: str, knob_prefix: str, for_cpu: bool) -> str:
         kernel = self._kernel
         arithmetic = self._attention_code(kernel.attention, for_cpu) if kernel.attention else self._blockwise_code()
-        input_axes = [operand_axes(load) for load in kernel.loads]
+        input_axes = [self._operand_axes(load) for load in kernel.loads]
         output_axes = [kernel.output_axes(output) for output in self._region.outputs]
         refs = [f"{array}_ref" for array in (*self._operand_names.values(), *self._output_names)]
         return template("cpu_attention" if for_cpu and kernel.attention else kernel.kind).render(
@@ -133,7 +134,9 @@ class KernelWriter:
                 (ref, ", ".join(self._batch_indices(axes)))
                 for ref, axes in zip(refs, input_axes + output_axes, strict=True)
             ],
-            in_specs=[self._block_spec(operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads],
+            in_specs=[
+                self._block_spec(self._operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads
+            ],
             out_specs=[self._block_spec(axes, is_right=False) for axes in output_axes],
             out_shapes=[
                 f"{as_tuple(map(length_name, axes))}, {dtype_name(output.dtype)}"
@@ -151,6 +154,9 @@ class KernelWriter:
 
     # Sizes and blocks
 
+    def _operand_axes(self, load: Tile) -> Labels:
+        return operand_axes(load)
+
     def _size_assignments(self) -> list[tuple[str, str]]:
         """Return both sides of the assignments that name the kernel's sizes."""
         block_axes = [axis for axis in (ROWS, COLUMNS, DEPTH, WIDTH) if axis in self._region.sizes]
@@ -165,7 +171,7 @@ class KernelWriter:
     def _read_length(self, axis: Axis) -> str:
         """Read an axis's length from an operand that has it, so that the kernel serves other shapes too."""
         for load, name in self._operand_names.items():
-            axes = operand_axes(load)
+            axes = self._operand_axes(load)
             if axis in axes:
                 return f"{name}.shape[{axes.index(axis)}]"
         return formula(self._region.sizes[axis], self._operand_lengths)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region, is_elementwise, is_product, kind_of
-from maxagent.kernels.worker.drafter.graph import Graph, Node, depth_of
+from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.running import find_running
@@ -63,7 +63,8 @@ def _whole_rows_fit(region: Region) -> bool:
 
 
 def product_anchors(graph: Graph) -> list[Node]:
-    products = filter(is_product, graph.nodes())
+    exact = set(ancestors(graph.exact))
+    products = [node for node in graph.nodes() if is_product(node) and node not in exact]
     return _worthwhile({product: product.elements * int(depth_of(product).full) for product in products})
 
 

@@ -47,6 +47,19 @@ class Term:
         """The length of each labelled axis, in the node's order."""
         return {label: size for label, size in zip(self.labels, self.node.shape, strict=True) if label}
 
+    @property
+    def is_zero(self) -> bool:
+        source = self.without_views().node
+        return source.op == "literal" and source.params["value"] == Size((0,))
+
+    def place_of(self, label: Axis) -> tuple[Size, Size]:
+        """Return an axis's length and its stride, which a reshape that does not regroup it keeps."""
+        axis = self.labels.index(label)
+        return self.node.shape[axis], Size.product(self.node.shape[axis + 1 :])
+
+    def axis_at(self, place: tuple[Size, Size]) -> Axis | None:
+        return next((label for label in self.sizes if self.place_of(label) == place), None)
+
     def converted(self, dtype: Any) -> "Term":
         if self.node.op == "literal":
             return Term.number(self.node.params["value"], dtype)
