@@ -37,7 +37,7 @@ def for_groups(
     rows = _block_choices(sizes["m"], wanted=max(256, min(512, sizes["m"] // (4 * groups))), least=128, most=1024)
     columns = _block_choices(sizes["n"], wanted=2048 // products, least=256, most=4096)
     knobs = {
-        "BLOCK_M": rows,
+        "BLOCK_M": Choices(rows.first, sorted({*rows.options, *(size for size in [768] if size < sizes["m"])})),
         "BLOCK_N": columns,
         "BLOCK_K": _block_choices(sizes["k"], wanted=1024, least=256, most=8192),
         "TILE_M": _block_choices(min(sizes["m"], 512), wanted=256, least=128, most=512),

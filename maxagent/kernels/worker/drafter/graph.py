@@ -65,7 +65,7 @@ class Graph:
 
     inputs: list[Node]
     outputs: list[Node]
-    # Choices that a rounding could change, such as a routing. What they depend on is left as the reference has it.
+    # Choices that a rounding could change, such as a routing. No matmul or rowwise kernel starts before one.
     exact: list[Node] = field(default_factory=list)
 
     def nodes(self) -> list[Node]:

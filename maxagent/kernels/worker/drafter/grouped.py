@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from maxagent.kernels.worker.drafter import blocks
-from maxagent.kernels.worker.drafter.fusion import Region, kind_of
+from maxagent.kernels.worker.drafter.fusion import Region, is_product, kind_of
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors
 from maxagent.kernels.worker.drafter.group_loops import GroupLoop, find_group_loops
 from maxagent.kernels.worker.drafter.grouped_writer import GroupedWriter
@@ -96,7 +96,7 @@ def fuse_grouped(graph: Graph, input_names: Mapping[Node, str]) -> list[GroupedK
         left, stack, sizes = node.inputs
         graph.replace({node: grouped_product(left, stack, sizes, node.dtype, node.params["precision"])})
     kernels = []
-    while anchor := next((node for node in graph.nodes() if "groups" in node.params), None):
+    while anchor := next((node for node in graph.nodes() if is_product(node) and "groups" in node.params), None):
         kernels.append(GroupedKernel(Region(graph, anchor, whole_rows=False), input_names))
         graph.replace(kernels[-1].replacements())
     for loop in find_group_loops(graph):

@@ -63,9 +63,8 @@ def _whole_rows_fit(region: Region) -> bool:
 
 
 def product_anchors(graph: Graph) -> list[Node]:
-    exact = set(ancestors(graph.exact))
-    products = [node for node in graph.nodes() if is_product(node) and node not in exact]
-    return _worthwhile({product: product.elements * int(depth_of(product).full) for product in products})
+    products = filter(is_product, graph.nodes())
+    return _worthwhile(graph, {product: product.elements * int(depth_of(product).full) for product in products})
 
 
 def rowwise_anchors(graph: Graph) -> list[Node]:
@@ -73,10 +72,14 @@ def rowwise_anchors(graph: Graph) -> list[Node]:
     nodes, consumers = graph.nodes(), graph.consumers()
     reduced = [node.inputs[0] for node in nodes if node.op in REDUCTIONS and _is_along_rows(node)]
     chain_ends = [node for node in nodes if is_elementwise(node) and not any(map(is_elementwise, consumers[node]))]
-    return _worthwhile({node: node.elements for node in (*reduced, *chain_ends) if kind_of(node) is ValueKind.FLOAT})
+    return _worthwhile(
+        graph, {node: node.elements for node in (*reduced, *chain_ends) if kind_of(node) is ValueKind.FLOAT}
+    )
 
 
-def _worthwhile(costs: dict[Node, int]) -> list[Node]:
+def _worthwhile(graph: Graph, costs: dict[Node, int]) -> list[Node]:
+    exact = set(ancestors(graph.exact))
+    costs = {node: cost for node, cost in costs.items() if node not in exact}
     return [node for node, cost in costs.items() if cost >= MIN_SHARE * max(costs.values())]
 
 

@@ -62,12 +62,13 @@ def _rewrites(node: Node) -> Iterator[tuple["_Pairs", Node]]:
 
 def _as_sums(result: Term) -> Iterator[tuple[Term, Axis]]:
     """Yield the ways to read an array as a sum: its terms, and the axis that is summed."""
-    node, summed = result.node, new_label()
-    if node.op == "reduce_sum" and len(node.params["axes"]) == 1:
-        (axis,) = node.params["axes"]
-        if node.inputs[0].shape[axis] != ONE:
-            yield Term(node.inputs[0], (*result.labels[:axis], summed, *result.labels[axis:])), summed
+    node = result.node
+    if node.op == "reduce_sum":
+        terms = result.before_reduction()
+        if len(reduced := terms.sizes.keys() - result.sizes.keys()) == 1:
+            yield terms, reduced.pop()
     elif is_product(node):
+        summed = new_label()
         factors = result.factors(summed)
         if not all(summed in factor.sizes for factor in factors):
             return
@@ -288,10 +289,7 @@ class _Pairs:
 
     def _reduction(self, result: Term) -> Term | None:
         """Rebuild a reduction within each expert, as in a norm."""
-        node, kept = result.node, iter(result.labels)
-        source = node.inputs[0]
-        labels = tuple(new_label() if axis in node.params["axes"] else next(kept) for axis in range(len(source.shape)))
-        whole = Term(source, views.fitted(labels, source))
+        node, whole = result.node, result.before_reduction()
         operand = self._from_products(whole)
         if operand is None:
             return None

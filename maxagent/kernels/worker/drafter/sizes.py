@@ -31,6 +31,10 @@ class Size:
         arrays = (np.array(size.values) for size in sizes)
         return cls.of(np.atleast_1d(math.prod(arrays)).tolist())
 
+    @classmethod
+    def sum(cls, sizes: Iterable["Size"]) -> "Size":
+        return cls.of(np.atleast_1d(sum(np.array(size.values) for size in sizes)).tolist())
+
     @property
     def full(self) -> Any:
         """Its value at the full shape."""

@@ -4,7 +4,6 @@ The proof holds for any indices, ties and repeats included. A mask such as `scor
 can let every element through.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -30,21 +29,16 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda value: value,
 }
 _EXACT_NUMBERS = 0, 1, -math.inf  # Arithmetic on others would have to round as the array's dtype does.
+_LONGEST_PATH = 24  # Of operations between the array and its cause.
 _SUMS = "reduce_sum", "reduce_max", "reduce_or"  # Each is zero if all its terms are.
 
 
 @dataclass(frozen=True)
 class _Sparse:
-    """Each line holds `usual`, apart from a few elements. `causes` has the nodes that make those, and how many each."""
+    """Each line holds `usual`, apart from at most `count` elements."""
 
     usual: Any
-    causes: frozenset[tuple[Node, Size]] = frozenset()
-
-    @property
-    def count(self) -> Size:
-        counts = [count for _, count in self.causes]
-        traces = range(max((len(count.values) for count in counts), default=1))
-        return Size.of(sum(count.full if count.is_fixed else count.values[at] for count in counts) for at in traces)
+    count: Size
 
 
 def most_nonzeros(term: Term, axis: Axis) -> Size | None:
@@ -53,22 +47,26 @@ def most_nonzeros(term: Term, axis: Axis) -> Size | None:
     return sparse.count if sparse and sparse.usual == 0 else None
 
 
-def _caused(node: Node, count: Size, usual: Any = 0) -> _Sparse:
-    return _Sparse(usual, frozenset({(node, count)}))
-
-
 class _Prover:
     """Follows an axis back through the graph, and visits no node twice."""
 
     def __init__(self) -> None:
-        self._of = functools.cache(self._of_node)
+        self._found: dict[tuple[Node, int], _Sparse | None] = {}
+        self._depth = 0
 
     def along(self, term: Term, axis: Axis) -> _Sparse | None:
         term = term.without_views()
         if term.node.op == "literal":
             value = term.node.params["value"]
-            return _Sparse(value.full) if value.is_fixed and value.full in _EXACT_NUMBERS else None
-        return self._of(term.node, term.labels.index(axis)) if axis in term.labels else None
+            return _Sparse(value.full, Size((0,))) if value.is_fixed and value.full in _EXACT_NUMBERS else None
+        if axis not in term.labels or self._depth == _LONGEST_PATH:
+            return None
+        key = term.node, term.labels.index(axis)
+        if key not in self._found:
+            self._depth += 1
+            self._found[key] = self._of_node(*key)
+            self._depth -= 1
+        return self._found[key]
 
     def _of_node(self, node: Node, position: int) -> _Sparse | None:
         term = Term.of(node)
@@ -79,15 +77,12 @@ class _Prover:
             same_axis = source.axis_at(term.place_of(axis))
             return self.along(source, same_axis) if same_axis else None
         if node.op in _SUMS:
-            source = Term.of(node.inputs[0])
-            summed = node.params["axes"]
-            kept = [label for index, label in enumerate(source.labels) if index not in summed]
-            terms = Size.product([source.node.shape[index] for index in summed])
-            return self._summed(node, [source], kept[position] or axis, terms)
+            terms = Size.product(node.inputs[0].shape[summed] for summed in node.params["axes"])
+            return self._summed([term.before_reduction()], axis, terms)
         if node.op == "dot_general":
             contracted, _ = node.params["dimension_numbers"]
             if len(contracted[0]) == 1:
-                return self._summed(node, term.factors(new_label()), axis, depth_of(node))
+                return self._summed(term.factors(new_label()), axis, depth_of(node))
         if node.op in ("scatter", "scatter-add", "scatter-max"):
             return self._scattered(term, axis)
         if node.op == "select_n" and node.inputs[0].dtype == bool:
@@ -100,9 +95,9 @@ class _Prover:
         zeros = [sparse for term in terms if (sparse := self.along(term, axis)) and sparse.usual == 0]
         return min(zeros, key=lambda sparse: sparse.count.full, default=None)
 
-    def _summed(self, node: Node, factors: list[Term], axis: Axis, terms: Size) -> _Sparse | None:
+    def _summed(self, factors: list[Term], axis: Axis, terms: Size) -> _Sparse | None:
         sparse = self._sparsest_zero(factors, axis)
-        return _caused(node, Size.product([sparse.count, terms])) if sparse else None
+        return _Sparse(0, Size.product([sparse.count, terms])) if sparse else None
 
     def _scattered(self, scatter: Term, axis: Axis) -> _Sparse | None:
         node = scatter.node
@@ -110,15 +105,15 @@ class _Prover:
         indexing = read_indexing(node)
         if not target or not indexing or indexing.chosen_axis != scatter.labels.index(axis):
             return None
-        return _Sparse(target.usual, target.causes | {(node, indexing.choices_per_line)})
+        return _Sparse(target.usual, Size.sum([target.count, indexing.choices_per_line]))
 
     def _selected(self, term: Term, axis: Axis) -> _Sparse | None:
         mask, *cases = (self.along(operand, axis) for operand in term.operands())
         if mask and (case := cases[int(mask.usual)]):
-            return _Sparse(case.usual, mask.causes | case.causes)
+            return _Sparse(case.usual, Size.sum([mask.count, case.count]))
         if_false, if_true = cases
         if if_false and if_true and if_false.usual == if_true.usual:
-            return _Sparse(if_true.usual, if_false.causes | if_true.causes)
+            return _Sparse(if_true.usual, Size.sum([if_false.count, if_true.count]))
         return None
 
     def _elementwise(self, term: Term, axis: Axis) -> _Sparse | None:
@@ -128,14 +123,15 @@ class _Prover:
         if node.op == "div":
             return self._sparsest_zero(operands[:1], axis) if node.is_float else None
         known = [sparse for operand in operands if (sparse := self.along(operand, axis))]
-        if node.op in ("add", "sub") and (first := self.along(operands[0], axis)) and first.usual == -math.inf:
-            return first  # As in a softmax of masked scores.
+        for addend in {"add": operands, "sub": operands[:1]}.get(node.op, []):
+            if (masked := self.along(addend, axis)) and masked.usual == -math.inf:
+                return masked  # As in a softmax of masked scores.
         if len(known) < len(operands) or (node.op == "not" and node.dtype != bool):
             return None
         usual = _ON_NUMBERS[node.op](*(sparse.usual for sparse in known))
         if usual not in _EXACT_NUMBERS or (usual == -math.inf and not node.is_float):
             return None
-        return _Sparse(usual, frozenset().union(*(sparse.causes for sparse in known)))
+        return _Sparse(usual, Size.sum(sparse.count for sparse in known))
 
 
 def _comparison(term: Term, axis: Axis) -> _Sparse | None:
@@ -147,9 +143,9 @@ def _comparison(term: Term, axis: Axis) -> _Sparse | None:
     if node.op in ("eq", "ne"):
         for distinct, other in ((left, right), (right, left)):
             if _is_permutation(distinct, axis) and axis not in other.labels:
-                return _caused(node, ONE, usual=node.op == "ne")
+                return _Sparse(node.op == "ne", ONE)
     elif _is_permutation(left, axis) and right.node.op == "literal" and right.node.params["value"].full > 0:
-        return _caused(node, right.node.params["value"], usual=node.op == "ge")
+        return _Sparse(node.op == "ge", right.node.params["value"])
     return None
 
 
@@ -157,7 +153,6 @@ def _is_permutation(term: Term, axis: Axis) -> bool:
     """Whether each line along `axis` holds each of its positions once, as `arange` and `argsort` give them."""
     node = term.node
     if node.op == "result" and (sort := node.inputs[0]).op == "sort":
-        return _is_permutation(Term(sort.inputs[node.params["index"]], term.labels).without_views(), axis) and (
-            term.labels[sort.params["dimension"]] == axis
-        )
+        unsorted = Term(sort.inputs[node.params["index"]], term.labels).without_views()
+        return term.labels[sort.params["dimension"]] == axis and _is_permutation(unsorted, axis)
     return node.op == "iota" and node.dtype == "int32" and term.labels[node.params["dimension"]] == axis

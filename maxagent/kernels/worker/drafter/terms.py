@@ -80,6 +80,12 @@ class Term:
         """Return the operands of a product, with `depth` as the label of the axis that it contracts."""
         return list(map(Term, self.node.inputs, operand_labels(self.node, self.labels, depth)))
 
+    def before_reduction(self) -> "Term":
+        """Return the operand of a reduction, with new labels on the axes that are reduced."""
+        source, kept = self.node.inputs[0], iter(self.labels)
+        labels = (new_label() if axis in self.node.params["axes"] else next(kept) for axis in range(len(source.shape)))
+        return Term(source, views.fitted(tuple(labels), source))
+
     def arranged(self, labels: Labels, shape: Sequence[Size]) -> Node:
         """Return it as an array of that shape, whose axes have those labels."""
         if labels == self.labels and tuple(shape) == self.node.shape:
