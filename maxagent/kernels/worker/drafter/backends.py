@@ -1,7 +1,7 @@
 """What differs between the machines that drafts are written for: what a kernel takes in, its knobs and its text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutio
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import fuse_grouped
 from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
+from maxagent.kernels.worker.drafter.routing import route
 
 
 class Backend(ABC):
@@ -21,8 +22,11 @@ class Backend(ABC):
 
     helper_modules: tuple[ModuleType, ...] = (helpers,)  # A draft gets a copy of each of their functions that it calls.
     vmem_mib: int | None = None  # The limit that its kernels ask for.
-    has_grouped_products = False
     limits = ""  # What else may be the reason, if no kernel can be drafted.
+
+    def rewrites(self) -> dict[str, Callable[[Graph], bool]]:
+        """Return the rewrites that only this kind of machine gains from, by the words that end their summaries."""
+        return {}
 
     @abstractmethod
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
@@ -41,20 +45,21 @@ class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
     helper_modules = (helpers, runtime)
-    has_grouped_products = True
     vmem_mib: int
 
     def __init__(self, vmem_mib: int) -> None:
         self.vmem_mib = vmem_mib
+
+    def rewrites(self) -> dict[str, Callable[[Graph], bool]]:
+        return {"routed": route}
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         grouped = fuse_grouped(graph, input_names)
         has_products = bool(product_anchors(graph))
         # Where there are products too, the less bold draft leaves the convolutions to XLA.
         convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
-        others = (
-            fuse(graph, input_names, whole_rows=whole_rows) if has_products or not (grouped or convolutions) else []
-        )
+        needs_others = has_products or not (grouped or convolutions)
+        others = fuse(graph, input_names, whole_rows=whole_rows) if needs_others else []
         return [*grouped, *convolutions, *others]
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:

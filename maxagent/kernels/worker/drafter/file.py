@@ -19,18 +19,12 @@ from maxagent.kernels.worker.drafter.kernel_writer import template
 from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.reading import read_graph
-from maxagent.kernels.worker.drafter.routing import route
 from maxagent.kernels.worker.drafter.scales import move_scales
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 
 # Each pass that changes a graph gives further drafts, whose summaries end with these words.
-_REWRITES = {
-    "reassociated": reassociate,
-    "with scales moved": move_scales,
-    "with gathers as sums": picks_as_sums,
-    "routed": route,
-}
+_REWRITES = {"reassociated": reassociate, "with scales moved": move_scales, "with gathers as sums": picks_as_sums}
 # A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
@@ -80,8 +74,7 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
         )
 
     drafts = [drafted(whole_rows) for whole_rows in (True, False)]
-    rewrites = [rewrite for rewrite in _REWRITES if rewrite != "routed" or backend.has_grouped_products]
-    for rewrite, whole_rows in itertools.product(rewrites, (True, False)):
+    for rewrite, whole_rows in itertools.product([*_REWRITES, *backend.rewrites()], (True, False)):
         with contextlib.suppress(CannotDraft):
             drafts.append(drafted(whole_rows, rewrite))
     by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
@@ -121,7 +114,9 @@ class _FileWriter:
         self._forward = read_graph(kept(reference.traces))
         self._backward = read_graph(kept(reference.backward)) if reference.backward else None
         self._rewrite = rewrite
-        if rewrite and not sum(map(_REWRITES[rewrite], filter(None, (self._forward, self._backward)))):
+        if rewrite and not sum(
+            map((_REWRITES | backend.rewrites())[rewrite], filter(None, (self._forward, self._backward)))
+        ):
             raise CannotDraft("the rewrite changes nothing")
 
         self._kernels: list[BaseKernel] = []
