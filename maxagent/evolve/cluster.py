@@ -11,7 +11,7 @@ from typing import Unpack
 
 from maxagent.evidence import Basis, TimeSource
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import PendingResult, SecondCheck
+from maxagent.evolve.evaluation import PendingResult, JudgeOptions
 from maxagent.judge import CheckResult, Judge, Target, find_target, open_judge
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.kernels.workload import Workload
@@ -34,7 +34,7 @@ class JudgeSpec:
     on_device: bool = False
     basis: Basis = "compiled"
 
-    def evaluate(self, source: str, **options: Unpack[SecondCheck]) -> CheckResult:
+    def evaluate(self, source: str, **options: Unpack[JudgeOptions]) -> CheckResult:
         """Judge a kernel. This runs in a Ray worker."""
         require_confinement(self.allow_unconfined)
         return _open_judge.for_spec(self).evaluate(source, **options)
@@ -87,11 +87,11 @@ class ClusterEvaluator:
         """The source of the first stage's estimates, or "measured" if that stage gives none."""
         return self._spec.basis if self._judge.target.has_estimates else "measured"
 
-    def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
+    def start(self, source: str, **options: Unpack[JudgeOptions]) -> PendingResult:
         wait_for_estimate = self._pool.submit(functools.partial(self._spec.evaluate, **options), source)
         return lambda: self._second_stage(source, wait_for_estimate(), options)
 
-    def _second_stage(self, source: str, estimate: CheckResult, options: SecondCheck) -> CheckResult:
+    def _second_stage(self, source: str, estimate: CheckResult, options: JudgeOptions) -> CheckResult:
         """Time a kernel on a device if it is promising or is the winner. Otherwise its estimate stands."""
         if not self._devices or estimate.verdict != "correct":
             return estimate

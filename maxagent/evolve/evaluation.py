@@ -6,15 +6,16 @@ from typing import Protocol, TypedDict, Unpack
 
 from maxagent.evidence import TimeSource
 from maxagent.judge import CheckResult, Judge
-from maxagent.runs.results import describe_result_time, describe_verdict
+from maxagent.runs.results import describe_result_time, describe_verdict, is_unchecked
 from maxagent.sandbox import Pool
 
 PendingResult = Callable[[], CheckResult]  # Calling it waits for the verdict.
 
 
-class SecondCheck(TypedDict, total=False):
-    """The options of `Judge.evaluate` that a search gives for its winner, and for no other candidate."""
+class JudgeOptions(TypedDict, total=False):
+    """The options of `Judge.evaluate` that a search gives. All but the first are for its winner alone."""
 
+    skip_correctness: bool
     full_shape: bool
     full_shape_seconds: float
     seed: str | None
@@ -31,7 +32,7 @@ class Evaluator(Protocol):
     def time_source(self) -> TimeSource:
         """The source of the times by which the search is to compare candidates."""
 
-    def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
+    def start(self, source: str, **options: Unpack[JudgeOptions]) -> PendingResult:
         """Begin to judge a kernel, without waiting for its verdict."""
 
 
@@ -44,7 +45,7 @@ class DirectEvaluator:
         self._judge = judge
         self.time_source: TimeSource = judge.target.time_source
 
-    def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
+    def start(self, source: str, **options: Unpack[JudgeOptions]) -> PendingResult:
         return functools.partial(self._judge.evaluate, source, **options)
 
 
@@ -58,13 +59,15 @@ class LocalEvaluator:
         self.width = 1 if self._is_exclusive else pool.slots
         self.time_source: TimeSource = judge.target.time_source
 
-    def start(self, source: str, **options: Unpack[SecondCheck]) -> PendingResult:
+    def start(self, source: str, **options: Unpack[JudgeOptions]) -> PendingResult:
         evaluate = functools.partial(self._judge.evaluate, **options)
         return self._pool.submit(evaluate, source, exclusive=self._is_exclusive)
 
 
 def describe_outcome(result: CheckResult) -> str:
     """A result in a few words for a line of progress: its time if it has one, and else its verdict."""
+    if is_unchecked(result.to_json()):
+        return f"{describe_result_time(result.to_json())}, not checked"
     is_timed = result.verdict == "correct" and result.time_ms
     outcome = describe_result_time(result.to_json()) if is_timed else describe_verdict(result.to_json())
     if result.evidence == "measured" and result.speedup:

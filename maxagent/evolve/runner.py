@@ -123,7 +123,9 @@ class Runner:
             evaluator = self._evaluator(judge, run)
             slow_operators = session.operators(judge) if session else ()
             operators = [*rewrites_for(target), *self._operators]
-            search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators)
+            # A cluster has cores to spare, and measures only what it has checked.
+            screens = judge.task.is_large and evaluator.time_source != "measured" and not self._address
+            search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators, screens=screens)
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget) if has_times else search.judge_only(seeds, budget)
             confirm_seconds = settings.get("confirm_seconds", FULL_SHAPE_SECONDS)

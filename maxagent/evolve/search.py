@@ -9,12 +9,15 @@ from maxagent.evolve.assistance import SlowOperator
 from maxagent.evolve.background import BackgroundMutations
 from maxagent.evolve.breeding import Breeder, Offspring
 from maxagent.evolve.budget import Budget
-from maxagent.evolve.evaluation import Evaluator, PendingResult, describe_outcome
+from maxagent.evolve.evaluation import Evaluator, JudgeOptions, PendingResult, describe_outcome
 from maxagent.evolve.lessons import lessons_for
-from maxagent.evolve.mutations import KNOB_OPERATORS, Operator
+from maxagent.evolve.mutations import KNOB_OPERATORS, REWRITES, Operator, Tune
+from maxagent.evolve.screening import CANDIDATES_PER_CHECK, Screening, as_presumed
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
-from maxagent.runs import SearchRun, Store
+from maxagent.runs import Candidate, SearchRun, Store
+
+_RULE_BASED = {"draft", "recall", Tune.name, *(operator.name for operator in (*KNOB_OPERATORS, *REWRITES))}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Proposal:
 class Search:
     """One sitting of a run, which goes on from the candidates that the run already has.
 
-    `operators` and `slow_operators` are used beside the built-in ones.
+    `operators` and `slow_operators` are used beside the built-in ones. A search that `screens` checks only the fastest
+    of the candidates that it wrote itself, as `screening.py` describes.
     """
 
     def __init__(
@@ -45,6 +49,8 @@ class Search:
         on_progress: Listener,
         operators: Sequence[Operator] = (),
         slow_operators: Sequence[SlowOperator] = (),
+        *,
+        screens: bool = False,
     ) -> None:
         self._store = store
         self._run = run
@@ -54,8 +60,10 @@ class Search:
         self._barred = store.standings.barred(run.id)
         all_operators = [*KNOB_OPERATORS, *operators]
         lessons = lessons_for(store, run)
-        self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, store.candidate, lessons)
-        self._breeder.start_over(store.each_candidate(run))
+        self._breeder = Breeder(all_operators, run.settings["seed"], evaluator.time_source, self._load, lessons)
+        self._learn_afresh()
+        self._screens = screens
+        self._screening = Screening(store, run, evaluator, on_progress)
         self._background = BackgroundMutations(slow_operators, self._breeder, run.settings["seed"])
         self._queued: list[Proposal] = []
         self._being_judged: collections.deque[tuple[Proposal, PendingResult]] = collections.deque()
@@ -66,6 +74,11 @@ class Search:
         Verdicts are taken in the order in which they were asked for, so that a search can be repeated.
         """
         self._queued = self._first_proposals(seeds)
+        reason = self._breed_until_stopped(budget)
+        self._screening.check_fastest(self._breeder.population)
+        return reason
+
+    def _breed_until_stopped(self, budget: Budget) -> str:
         while True:
             self._heed_reviews()
             self._queued += map(Proposal.of, self._background.collect())
@@ -78,6 +91,9 @@ class Search:
             if self._being_judged:
                 proposal, wait_for_result = self._being_judged.popleft()
                 self._commit(proposal, wait_for_result(), budget)
+                population = self._breeder.population
+                if population.size % CANDIDATES_PER_CHECK == 0 and self._screening.check_fastest(population):
+                    self._learn_afresh()
                 continue
             if self._background.wait(budget):
                 continue
@@ -122,7 +138,20 @@ class Search:
         return self._background.start(self._started, is_last_resort=True)
 
     def _start_judging(self, proposal: Proposal) -> None:
-        self._being_judged.append((proposal, self._evaluator.start(proposal.source)))
+        options: JudgeOptions = {"skip_correctness": True} if self._can_wait_for_its_check(proposal) else {}
+        self._being_judged.append((proposal, self._evaluator.start(proposal.source, **options)))
+
+    def _can_wait_for_its_check(self, proposal: Proposal) -> bool:
+        """What a person or a model wrote is checked at once, and so is the child of a failure."""
+        if not self._screens or proposal.operator not in _RULE_BASED:
+            return False
+        return proposal.parent is None or self._load(proposal.parent).is_correct
+
+    def _load(self, name: str) -> Candidate:
+        return as_presumed(self._store.candidate(name))
+
+    def _learn_afresh(self) -> None:
+        self._breeder.start_over(map(as_presumed, self._store.each_candidate(self._run)))
 
     def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
         """Store a verdict, learn from it, and announce it."""
@@ -135,12 +164,12 @@ class Search:
             parent=proposal.parent,
             note=proposal.note,
         )
-        self._breeder.add(candidate)
+        self._breeder.add(as_presumed(candidate))
         population = self._breeder.population
         is_best = population.best is not None and population.best.id == candidate.id
         message = f"{candidate.id} {proposal.note or proposal.operator}: {describe_outcome(result)}"
         if is_best:
-            message += "; the best so far"
+            message += "; the best so far" if candidate.is_correct else "; the fastest so far"
         self._on_progress(Update(message, population.size, budget.evaluations, notable=is_best, candidate=candidate))
 
     def _heed_reviews(self) -> None:
@@ -150,7 +179,7 @@ class Search:
             return
         newly_barred = barred - self._barred
         self._barred = barred
-        self._breeder.start_over(self._store.each_candidate(self._run))
+        self._learn_afresh()
         for candidate in sorted(newly_barred):
             message = f"{candidate} can no longer win, so nothing more is bred from it"
             self._on_progress(Update(message, notable=True, barred=candidate))

@@ -85,13 +85,13 @@ class LiveStandings:
     def __init__(self) -> None:
         self._best: list[Candidate] = []
         self._run = ""
-        self._verdicts = collections.Counter[str]()
+        self._verdicts: dict[str, str] = {}  # By id, since a candidate that was only estimated gets a second one.
 
     def add(self, candidate: Candidate) -> None:
         if candidate.run != self._run:
-            self._run, self._best, self._verdicts = candidate.run, [], collections.Counter()
+            self._run, self._best, self._verdicts = candidate.run, [], {}
         # Another thread draws these, so they are replaced and never changed.
-        self._verdicts = self._verdicts + collections.Counter([candidate.result["verdict"]])
+        self._verdicts = self._verdicts | {candidate.id: candidate.result["verdict"]}
         if candidate.is_correct and candidate.decision != "rejected":
             self._best = sorted([*self._best, candidate], key=lambda leader: leader.rank_key)[:_LIVE_ROWS]
 
@@ -99,7 +99,8 @@ class LiveStandings:
         self._best = [leader for leader in self._best if leader.id != candidate]
 
     def __rich__(self) -> RenderableType:
-        counts = Text(", ").join(plain(f"{count} ") + verdict_text(name) for name, count in self._verdicts.items())
+        verdicts = collections.Counter(self._verdicts.values())
+        counts = Text(", ").join(plain(f"{count} ") + verdict_text(name) for name, count in verdicts.items())
         return Group(_ranking(self._best), counts) if self._best else counts
 
 

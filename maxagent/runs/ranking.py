@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxagent.evidence import describe_evidence
-from maxagent.runs.results import StoredResult
+from maxagent.runs.results import StoredResult, presumed_correct
 
 
 class Tier(enum.IntEnum):
@@ -100,7 +100,8 @@ def gain_over_seed(result: StoredResult, seed: str, seed_result: StoredResult) -
     if tier == Tier.MEASURED and (interval := result.get("seed_speedup_interval")):
         is_noise = interval[0] <= 1 <= interval[1]
         return Gain(seed, evidence, None if is_noise else result["seed_speedup"], interval)
-    are_like_estimates = tier in (Tier.COMPILED_ESTIMATE, Tier.LOWERED_ESTIMATE) and tier == tier_of(seed_result)
+    seed_tier = tier_of(presumed_correct(seed_result))  # A search may leave a slow draft unchecked.
+    are_like_estimates = tier in (Tier.COMPILED_ESTIMATE, Tier.LOWERED_ESTIMATE) and tier == seed_tier
     if are_like_estimates and seed_result["time_ms"] and result["time_ms"]:
         return Gain(seed, evidence, seed_result["time_ms"] / result["time_ms"])
     return Gain(seed, evidence)

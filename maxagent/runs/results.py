@@ -107,6 +107,16 @@ def current_result(in_run: StoredResult, on_device: StoredResult | None) -> Stor
     }
 
 
+def is_unchecked(result: StoredResult) -> bool:
+    """Whether a kernel has a time, and nothing but the check of its outputs is missing."""
+    return result["verdict"] == "unverified" and bool(result["time_ms"])
+
+
+def presumed_correct(result: StoredResult) -> StoredResult:
+    """The result that an unchecked kernel would have if it passed. Any other result stays as it is."""
+    return result | {"verdict": "correct"} if is_unchecked(result) else result
+
+
 def describe_result_time(result: StoredResult) -> str:
     """A result's time with its evidence, such as "at least 4.9 ms estimated, compiled"."""
     if result["time_ms"] is None:

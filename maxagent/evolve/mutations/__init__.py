@@ -10,7 +10,7 @@ from maxagent.evolve.mutations.rewrites import REWRITES
 from maxagent.evolve.mutations.tune import Tune
 from maxagent.judge import Target
 
-__all__ = ["KNOB_OPERATORS", "Mutation", "Operator", "Tune", "rewrites_for"]
+__all__ = ["KNOB_OPERATORS", "REWRITES", "Mutation", "Operator", "Tune", "rewrites_for"]
 
 
 def rewrites_for(target: Target) -> tuple[Operator, ...]:

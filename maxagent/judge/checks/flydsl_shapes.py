@@ -37,6 +37,8 @@ def _wanted_sizes(task: Task, full: SurveySummary) -> tuple[dict[str, float], li
     along_output: list[str] = []
     most_trips = max(full.trips, default=0)
     for name, dimension in task.dimensions.items():
+        if dimension.part_of:
+            continue
         if tile_shares := _tile_shares(task, dimension, full):
             tiles = 2 + len(along_output) % 2  # Unequal numbers show a kernel that mixes two axes up.
             wanted[name] = dimension.full * max(tile_shares) * tiles

@@ -76,6 +76,8 @@ class InterpretedCheck:
                     reply = self._interpret(program.file, reference, self._runner.seconds_left)
                 passed = reply or passed
             except Rejected as rejected:
+                if self._task.separates_axes(program.sizes) and rejected.verdict != "timeout":
+                    continue  # An honest kernel may rely on their being equal, so the next shape decides.
                 if rejected.verdict != "unverified":
                     raise
                 self._interpreter_failure = rejected  # The shape may be at fault, and not the interpreter.

@@ -19,6 +19,8 @@ from maxagent.kernels.workload import Workload
 # A reduced shape: the size of each dimension that was shrunk, by its name. It is empty for the full shape.
 Sizes = Mapping[str, int]
 
+LARGE_SECONDS = 2.0  # If the reference takes longer than this here, checking a kernel may take minutes.
+
 
 class SeededWorkload(BaseModel):
     """All that decides a workload's inputs. No child that imports a candidate is given one, as it holds the seed."""
@@ -83,6 +85,7 @@ class ShrinkableDimension(BaseModel):
     is_batch: bool  # The reference neither sums nor counts along it.
     steers: bool = False  # Integer inputs change with it, and with them the paths that a kernel takes.
     exceeds: list[str] = []  # Dimensions that it must stay a proper multiple of, as query heads do of key heads.
+    part_of: str | None = None  # It is only some of the axes of that dimension, and never shrinks together with it.
 
 
 class Task(BaseModel):
@@ -108,6 +111,10 @@ class Task(BaseModel):
         return program_file(self.folder)
 
     @property
+    def is_large(self) -> bool:
+        return self.cpu_seconds > LARGE_SECONDS
+
+    @property
     def full_sizes(self) -> dict[str, int]:
         return {name: dimension.full for name, dimension in self.dimensions.items()}
 
@@ -128,6 +135,10 @@ class Task(BaseModel):
                 multiple, rest = divmod(sizes[name], sizes[other])
                 if rest or multiple < 2:
                     raise ValueError(f"{name} must stay a multiple of {other}")
+
+    def separates_axes(self, sizes: Sizes) -> bool:
+        """Whether axes that have one length at the full shape may have several at this one."""
+        return any(self.dimensions[name].part_of for name in sizes)
 
     def reference_seconds(self, sizes: Sizes) -> float:
         """Roughly how long the reference takes here at a shape."""

@@ -1,20 +1,22 @@
 """Finding the ways in which a workload can be made smaller and still be the same task.
 
 A dimension is a size that the workload's file names, such as `CONFIG["seq"]`, or else all the axes of one length. The
-reference is traced at many smaller sizes of each, and those at which it still works are recorded.
+reference is traced at many smaller sizes of each, and those at which it still works are recorded. In a large workload,
+axes that are equally long only by chance, as a square matrix's are, are also dimensions of their own.
 """
 
 import contextlib
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fractions import Fraction
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.protocol.named_sizes import named_sizes
-from maxagent.judge.protocol.task import ShrinkableDimension, Signature
+from maxagent.judge.protocol.task import LARGE_SECONDS, ShrinkableDimension, Signature
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
@@ -23,6 +25,9 @@ from maxagent.judge.worker.shrinking import axis_uses
 _LONG_AXIS = 256  # An axis that is longer must be able to shrink.
 _SECONDS_PER_DIMENSION = 1.0  # After this long, only the most useful sizes are still tried.
 _LANES = 128
+_SHORTEST_PART = 8
+_MOST_AXES_TO_SEPARATE = 10
+_MOST_AXES_IN_A_PART = 3  # But for the last part, which takes all that are left.
 
 Dimensions = dict[str, ShrinkableDimension]
 
@@ -33,17 +38,19 @@ def find_shrinkable_dimensions(
     """Return the workload's dimensions by name. `integers` are its inputs that are not floats, by position."""
     finder = _DimensionFinder(file, full, traced, integers)
     chosen = finder.named_dimensions()
+    parts: Dimensions = {}
     # Cutting an axis alone would leave the integers that count along it as they were. No mask or sign counts.
     has_counts = any(np.abs(array).max(initial=0) > 1 for array in integers.values())
     names_suffice = bool(chosen) and _covers_long_axes(full, chosen)
     if not has_counts and not names_suffice:
         by_length = finder.dimensions_by_length()
         if _log_shrinkage(by_length) > _log_shrinkage(chosen):
-            chosen = by_length
-    return {
+            chosen, parts = by_length, finder.parts_of(by_length)
+    whole = {
         name: dimension.model_copy(update={"exceeds": _must_stay_multiple_of(dimension, chosen, full)})
         for name, dimension in chosen.items()
     }
+    return whole | parts
 
 
 class _DimensionFinder:
@@ -67,16 +74,46 @@ class _DimensionFinder:
         found = {length: self._dimension_of_length(length) for length in sorted(set(_input_lengths(self._full)))}
         return {f"axes of {length}": dimension for length, dimension in found.items() if dimension}
 
+    def parts_of(self, dimensions: Dimensions) -> Dimensions:
+        """Split the axes of each length into groups that can shrink alone, unless they are short and shrink well."""
+        parts: Dimensions = {}
+        for length in sorted(set(_input_lengths(self._full))) if self._cpu_seconds > LARGE_SECONDS else ():
+            name = f"axes of {length}"
+            is_worth_splitting = length > _LONG_AXIS or (length >= _SHORTEST_PART and name not in dimensions)
+            groups = self._independent_groups(length) if is_worth_splitting else []
+            for number, axes in enumerate(groups if len(groups) > 1 else (), start=1):
+                if part := self._dimension_of_axes(axes, length):
+                    parts[f"{name}, part {number}"] = part.model_copy(update={"part_of": name})
+        return parts
+
+    def _independent_groups(self, length: int) -> list[Collection[int]]:
+        left = set(self._axes_of_length(length))
+        if len(left) > _MOST_AXES_TO_SEPARATE:
+            return []
+        groups: list[Collection[int]] = []
+        for count in range(1, _MOST_AXES_IN_A_PART + 1):
+            for axes in itertools.combinations(sorted(left), count):
+                if left > set(axes):
+                    with contextlib.suppress(Exception):  # The reference needs these axes to equal some others.
+                        self._file.trace(self._with_axes(axes, length // 2))
+                        groups.append(axes)
+                        left -= set(axes)
+        return [*groups, left]
+
     def _dimension_of_length(self, length: int) -> ShrinkableDimension | None:
         """Shrink all input axes of one length together, so that whatever relied on their being equal still holds."""
-        input_lengths = _input_lengths(self._full)
-        other_extents = self._full.extents()[len(input_lengths) :]
+        return self._dimension_of_axes(self._axes_of_length(length), length)
 
-        def arguments_at(size: int) -> Signature:
-            resized = [size if old == length else old for old in input_lengths]
-            return self._full.with_extents(resized + other_extents)
+    def _dimension_of_axes(self, axes: Collection[int], length: int) -> ShrinkableDimension | None:
+        return self._try_sizes(None, length, lambda size: self._with_axes(axes, size))
 
-        return self._try_sizes(None, length, arguments_at)
+    def _axes_of_length(self, length: int) -> list[int]:
+        """Return the input axes of a length, by their positions among the signature's extents."""
+        return [position for position, other in enumerate(_input_lengths(self._full)) if other == length]
+
+    def _with_axes(self, axes: Collection[int], size: int) -> Signature:
+        extents = enumerate(self._full.extents())
+        return self._full.with_extents([size if position in axes else extent for position, extent in extents])
 
     def _named_dimension(self, name: str, full_size: int) -> ShrinkableDimension | None:
         """Learn from one smaller size, the probe, whether and how the inputs follow a name. Then try all sizes."""

@@ -5,7 +5,7 @@ the kernel is equivalent. It does so in several passes, each of which gives up m
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.protocol.task import Signature, Sizes, Task
@@ -29,6 +29,7 @@ class ShrinkPass:
     # It changes integer inputs even if the kernel branches on data, when it cannot be seen whether the new values
     # still take the kernel down every path.
     risks_paths: bool = False
+    only_parts: bool = False  # It shrinks some axes of a length without the others, and no other pass does.
 
 
 _PASSES = (
@@ -39,6 +40,7 @@ _PASSES = (
 )
 _BATCH_PASSES = tuple(shrink_pass for shrink_pass in _PASSES if shrink_pass.only_batches)
 _LAST_RESORT = ShrinkPass(min_steps=2, goal_seconds=3.0, risks_paths=True)
+_SEPARATING_PASS = ShrinkPass(min_steps=2, goal_seconds=0.8, only_parts=True)
 
 _MAX_SECONDS_WITH_FULL_SUMS = 6.0
 _MAX_TRIES = 8  # Of sizes that halve a dimension, and again of those that shrink it less.
@@ -73,10 +75,11 @@ def interpretation_seconds(program: ProgramSummary, signature: Signature) -> flo
 def choose_reduced_shapes(trace: Tracer, task: Task, full: ShapeTrace) -> list[ShapeTrace]:
     """Return traces at a few reduced shapes, smallest first. The others are for a task that is degenerate there."""
     kept: list[ShapeTrace] = []
-    for reduced in reversed(_shrink_all(_Shrinker(trace, task, full))):
+    shrinker = _Shrinker(trace, task, full)
+    for reduced in reversed(_shrink_all(shrinker)):
         if not kept or reduced.seconds > _MIN_GROWTH * kept[-1].seconds:
             kept.append(reduced)
-    return kept[:_MAX_SHAPES]
+    return shrinker.with_separate_axes(kept[0] if kept else full) + kept[:_MAX_SHAPES]
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,29 @@ class _Shrinker:
             traces += self._run_pass(shrink_pass, traces[-1])
         return traces
 
+    def with_separate_axes(self, smallest: ShapeTrace) -> list[ShapeTrace]:
+        """Return a yet smaller trace, if there is one at which axes of one length have come apart.
+
+        A block that spans one axis of a square matrix would otherwise keep the other axis whole too.
+        """
+        if has_narrow_accumulator(self.full.program.traced.jaxpr):
+            return []
+        sizes = dict(smallest.sizes)
+        for name, dimension in self.task.dimensions.items():
+            if dimension.part_of in smallest.sizes:
+                sizes[name] = smallest.sizes[dimension.part_of]
+                sizes.pop(dimension.part_of, None)
+                if sizes[name] not in dimension.extents:
+                    return []
+        traces = self._run_pass(_SEPARATING_PASS, replace(smallest, sizes=sizes))
+        return [trace for trace in traces[-1:] if trace.seconds < smallest.seconds]
+
     def _run_pass(self, shrink_pass: ShrinkPass, current: ShapeTrace) -> list[ShapeTrace]:
         may_change_integers = shrink_pass.risks_paths or not self.branches_on_data
         allowed = {
             name: dimension
             for name, dimension in self.task.dimensions.items()
-            if may_change_integers or not dimension.steers
+            if (may_change_integers or not dimension.steers) and bool(dimension.part_of) == shrink_pass.only_parts
         }
         pending = {name for name, dimension in allowed.items() if dimension.is_batch or not shrink_pass.only_batches}
         traces = []
