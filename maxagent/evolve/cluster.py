@@ -11,7 +11,7 @@ from typing import Unpack
 
 from maxagent.evidence import Basis, TimeSource
 from maxagent.evolve.cluster_devices import ClusterDevices
-from maxagent.evolve.evaluation import PendingResult, JudgeOptions
+from maxagent.evolve.evaluation import JudgeOptions, PendingResult
 from maxagent.judge import CheckResult, Judge, Target, find_target, open_judge
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.kernels.workload import Workload

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxagent.runs import KernelRun, Run, StoredResult
-from maxagent.runs.results import describe_result_time, describe_verdict
+from maxagent.runs.results import describe_result_time, describe_verdict, is_unchecked
 
 
 def describe_workload(run: Run) -> str:
@@ -24,7 +24,8 @@ def describe_figures(result: StoredResult) -> str:
     if result["time_ms"] is None:
         return describe_verdict(result)
     speedup = f"{result['speedup']:.3g}× the baseline's speed, " if result["speedup"] else ""
-    return f"{describe_result_time(result)}; {speedup}{result['roofline_fraction']:.0%} of the roofline"
+    caveat = "; not checked" if is_unchecked(result) else ""
+    return f"{describe_result_time(result)}; {speedup}{result['roofline_fraction']:.0%} of the roofline{caveat}"
 
 
 def diagnosis_rows(diagnosis: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -19,7 +19,7 @@ from maxagent.runs.database import StoreError, insert, now, read_object, read_re
 from maxagent.runs.derivation import derive_standing
 from maxagent.runs.ranking import Gain, gain_over_seed
 from maxagent.runs.records import Candidate, CheckRun, KernelRun, MigrationRun, Run, RunKind, SearchRun
-from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult, current_result
+from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult, current_result, is_unchecked
 from maxagent.runs.settings import CheckSettings, MigrationSettings, SearchSettings
 from maxagent.runs.standings import Standings
 from maxagent.source_files import encode_source, unified_diff
@@ -233,9 +233,9 @@ class Store:
         return self.candidate(winner.id) if winner else None
 
     def seed_of(self, candidate: Candidate) -> Candidate | None:
-        """A candidate's earliest ancestor, if it has one that is correct and so can be compared with it."""
-        seed = self.standings.seed_of(candidate.id)
-        return self.candidate(seed.id) if candidate.parent and seed.verdict == "correct" else None
+        """A candidate's earliest ancestor, if it has one that has not failed and so can be compared with it."""
+        seed = self.candidate(self.standings.seed_of(candidate.id).id)
+        return seed if candidate.parent and (seed.is_correct or is_unchecked(seed.result)) else None
 
     def gain_over_seed(self, candidate: Candidate) -> Gain | None:
         seed = self.seed_of(candidate)

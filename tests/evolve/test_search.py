@@ -263,3 +263,59 @@ def test_a_run_without_times_is_judged_once_and_then_tuned_where_there_are_times
         Search(store, run, Timed(bowl), ignore).go(seeds, Budget(9, None))
         assert [candidate.operator for candidate in store.candidates(run)[:2]] == ["draft", "rejudge"]
         assert store.best_candidate(run).result["time_ms"] < bowl(BOWL)
+
+
+class Screened(Timed):
+    """Gives times without a check when it is asked to. `is_right` decides a check, and `checked` lists them."""
+
+    def __init__(self, is_right):
+        super().__init__(bowl)
+        self._is_right, self.checked = is_right, []
+
+    def start(self, source, skip_correctness=False):
+        if skip_correctness:
+            return lambda: CheckResult("unverified", "", "cpu", "estimated", bowl(source), basis="compiled")
+        self.checked.append(source)
+        return Timed(lambda source: self._is_right(source) and bowl(source)).start(source)
+
+
+def screened_search(folder, is_right, evaluations, operator="draft", operators=()):
+    evaluator = Screened(is_right)
+    with Store(folder) as store:
+        run = store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
+        sitting = Search(store, run, evaluator, ignore, operators, screens=True)
+        sitting.go([Proposal(BOWL, operator)], Budget(evaluations, None))
+        best = store.best_candidate(run)
+        return store.candidates(run), evaluator.checked, best, best and store.gain_over_seed(best)
+
+
+def test_screening_breeds_the_same_candidates_and_checks_only_the_fastest(tmp_path):
+    candidates, checked, best, gain = screened_search(tmp_path / "screened", lambda _: True, 20)
+    all_checked, _, winner = search(tmp_path / "plain", bowl, Budget(20, None))
+    assert [candidate.source for candidate in candidates] == [candidate.source for candidate in all_checked]
+    assert checked == [best.source] == [winner.source]
+    assert [candidate for candidate in candidates if candidate.is_correct] == [best]
+    assert gain.speedup == pytest.approx(bowl(BOWL) / bowl(best.source))
+
+
+def test_screening_goes_down_the_ranking_past_fast_candidates_that_are_wrong(tmp_path):
+    candidates, checked, best, _ = screened_search(tmp_path, lambda source: bowl(source) > 2.2, 40)
+    assert best.source in checked and len(checked) < 20
+    faster = [candidate for candidate in candidates if bowl(candidate.source) < bowl(best.source)]
+    assert faster and {candidate.result["verdict"] for candidate in faster} == {"wrong"}
+
+
+def test_screening_gives_up_a_structure_whose_draft_is_wrong_too(tmp_path):
+    candidates, checked, best, _ = screened_search(tmp_path, lambda _: False, 20)
+    assert best is None and len(checked) == 3 and checked[-1] == BOWL
+    assert not any(candidate.result["time_ms"] for candidate in candidates)
+
+
+def test_screening_checks_at_once_what_a_person_or_a_model_wrote(tmp_path):
+    def mutate(parent, population, rng):
+        return Mutation(f"{parent.source}\nD = {rng.random()}", "")
+
+    own = SimpleNamespace(name="own", weight=5, mutate=mutate)
+    candidates, checked, _, _ = screened_search(tmp_path, lambda _: True, 20, "seed", [own])
+    written = [candidate.source for candidate in candidates if candidate.operator in ("seed", "own")]
+    assert len(written) > 1 and checked[: len(written)] == written

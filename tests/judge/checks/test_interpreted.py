@@ -1,5 +1,6 @@
 """Kernels that make their own copies or are steered by data: their hazards, and their estimated times."""
 
+import contextlib
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from judging import assert_verdict, kernel, task, verdict_on, workload_source
 from maxagent.judge.checks.interpreted import InterpretedCheck
 from maxagent.judge.children import ChildRunner
 from maxagent.judge.protocol.replies import Interpretation
+from maxagent.judge.protocol.result import Rejected
 
 COPYING = """
 def body(x_hbm, out, buffer, semaphore):
@@ -185,3 +187,30 @@ def test_a_chips_two_cores_are_interpreted_on_one_cpu(tmp_path):
     )
     finished = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert finished.stdout.strip() == "correct", finished.stderr
+
+
+def test_a_block_that_spans_one_axis_of_a_square_matrix_lets_the_other_shrink(tmp_path):
+    with task("tpu-v6e", "draw(0, 4096, 8192), draw(1, 8192, 8192)", "lambda x, w: x @ w") as judge:
+        submission = judge.target.submit(
+            judge.drafts().kernels[0].source, ChildRunner(tmp_path, 120), judge.task, will_check=True
+        )
+    shapes = [[spec.shape for spec in judge.task.at(program.sizes).inputs] for program in submission.reduced_programs]
+    assert shapes[:2] == [[(2048, 8192), (8192, 2048)], [(2048, 8192), (8192, 8192)]]
+
+
+@pytest.mark.parametrize("wrong_at", [{"apart"}, {"apart", "square"}])
+def test_a_kernel_that_needs_a_square_matrix_is_judged_on_one(tmp_path, wrong_at):
+    def interpret(program, reference, budget):
+        if program in wrong_at:
+            raise Rejected("wrong", program)
+        return Interpretation(flops=1)
+
+    submission = SimpleNamespace(
+        task=SimpleNamespace(reference_seconds=lambda sizes: 0, separates_axes=lambda sizes: "apart" in sizes),
+        runner=ChildRunner(tmp_path, 120),
+        reduced_programs=[SimpleNamespace(file=name, sizes={name: 1}) for name in ("apart", "square")],
+    )
+    check = InterpretedCheck(submission, SimpleNamespace(at=lambda _: SimpleNamespace(variants=["drawn"])), None, None)
+    check._interpret = interpret
+    with pytest.raises(Rejected, match="square") if "square" in wrong_at else contextlib.nullcontext():
+        assert check._check_reduced_shapes() == Interpretation(flops=1)

@@ -170,3 +170,22 @@ def test_every_operation_of_the_table_is_admitted():
         result = judge.evaluate(source, skip_correctness=True, with_baseline=False)
     assert result.kernel_share == 1, result.reason
     assert all(ELEMENTWISE[name].partition("{")[0] in source for name in unary)
+
+
+@pytest.mark.parametrize("config_keys", [["HEADS"], []])
+def test_a_size_that_no_shape_gives_away_is_a_constant_that_the_judge_can_set(config_keys):
+    def by_heads(heads):
+        return lambda x, w: jnp.cumsum((x @ w).reshape(len(x), heads, -1), axis=-1)
+
+    def shapes(heads, width):
+        return [(16, 32), (32, heads * width)]
+
+    sizes = (8, 16), (4, 16), (2, 16), (8, 8), (8, 4)
+    traces = [jax.make_jaxpr(by_heads(heads))(*drawn(shapes(heads, width))) for heads, width in sizes]
+    reference = TracedReference(
+        traces, ["x", "w"], sizes={"HEADS": [heads for heads, _ in sizes]}, config_keys=config_keys
+    )
+    source = draft(reference, Tpu(64))[0].source
+    assert_same(source, by_heads(8), shapes(8, 12))
+    setting = 'CONFIG["HEADS"] = 3' if config_keys else "HEADS = 3"
+    assert_same(f"{source}\n{setting}", by_heads(3), shapes(3, 12))

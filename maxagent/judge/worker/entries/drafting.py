@@ -95,7 +95,9 @@ def _trace_reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> 
             if has_gradients:
                 backward_traces.append(jax.make_jaxpr(_backward(function, signature))(*jaxprs.abstract(whole.inputs)))
     names = _argument_names(function, len(signature.inputs) + len(signature.static_inputs))
-    return TracedReference(forward_traces, names, signature.static_inputs, _named_sizes(task, probes), backward_traces)
+    sizes_by_name = _named_sizes(task, probes)
+    config_keys = [name for name in sizes_by_name if f"CONFIG[{name}]" in task.dimensions]
+    return TracedReference(forward_traces, names, signature.static_inputs, sizes_by_name, backward_traces, config_keys)
 
 
 def _named_sizes(task: Task, probes: list[Sizes]) -> dict[str, list[int]]:

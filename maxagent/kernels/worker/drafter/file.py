@@ -4,9 +4,10 @@ import collections
 import contextlib
 import inspect
 import itertools
+import json
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,7 @@ class TracedReference:
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Named sizes, with their value in each trace.
     # If given, a trace for each shape, from the inputs and the outputs' cotangents to the float inputs' gradients.
     backward: Sequence[Any] = ()
+    config_keys: Collection[str] = ()  # Those of `sizes` that are keys of the workload's `CONFIG`, and not globals.
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ class _FileWriter:
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
         self._size_hints = {Size.of(kept(values)): name for name, values in reference.sizes.items()}
+        self._knobs: dict[str, Choices] = {}
+        self._config_keys = reference.config_keys
+        self._constants: dict[str, int] = {}  # The workload's sizes that the draft keeps a copy of.
         self._forward = read_graph(kept(reference.traces))
         self._backward = read_graph(kept(reference.backward)) if reference.backward else None
         self._rewrite = rewrite
@@ -127,13 +132,12 @@ class _FileWriter:
             raise CannotDraft(", or ".join(filter(None, [_why_no_kernel(self._forward), backend.limits])))
 
     def write(self) -> KernelDraft:
-        knobs: dict[str, Choices] = {}
         definitions = []
         for kernel in self._kernels:
             name = self._names.fresh(kernel.kind)
             kernel.set_name(name)
             knob_prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
-            knobs |= {knob_prefix + knob: choices for knob, choices in self._backend.knobs(kernel).items()}
+            self._knobs |= {knob_prefix + knob: choices for knob, choices in self._backend.knobs(kernel).items()}
             definitions.append(self._backend.write(kernel, name, knob_prefix))
         definitions += self._workload_functions()
         definitions += _helpers_used_in("\n".join(definitions), self._helpers)
@@ -143,7 +147,8 @@ class _FileWriter:
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
-            knobs={name: choices for name, choices in knobs.items() if _mentions(code, name)},
+            knobs={name: choices for name, choices in self._knobs.items() if _mentions(code, name)},
+            constants=self._constant_lines(code),
             vmem_mib=self._backend.vmem_mib if "VMEM_LIMIT_BYTES" in code else None,
             definitions=definitions,
         )
@@ -176,10 +181,34 @@ class _FileWriter:
         is_backward = graph is self._backward
         if not is_backward:
             lines += _shape_guard(graph, arrays, sizes)
+        self._add_constants(sizes)
         body = PlainWriter(graph, arrays, sizes, names)
         returns_bare_array = len(body.results) == 1 and not is_backward
         lines += [*body.lines, f"return {body.results[0] if returns_bare_array else as_tuple(body.results)}"]
         return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
+
+    def _add_constants(self, sizes: dict[Size, str]) -> None:
+        """Name the workload's sizes that no shape gives away, such as a number of heads that a reshape splits off.
+
+        The judge sets a kernel's copy of such a constant together with the workload's, and so can shrink it.
+        """
+        for size, name in self._size_hints.items():
+            is_in_config = name in self._config_keys
+            # In capitals it hides none of the draft's variables.
+            is_free = name.isupper() and name not in (*self._knobs, "KNOBS", "VMEM_LIMIT_BYTES", *self._arguments)
+            if not name.isidentifier() or not (is_in_config or is_free):
+                continue
+            try:
+                formula(size, sizes)
+            except Unexplained:
+                sizes[size] = f'CONFIG["{name}"]' if is_in_config else name
+                self._constants[name] = size.full
+
+    def _constant_lines(self, code: str) -> list[str]:
+        used = {name: value for name, value in self._constants.items() if _mentions(code, name)}
+        config = {name: value for name, value in used.items() if name in self._config_keys}
+        lines = [f"{name} = {value}" for name, value in used.items() if name not in config]
+        return [f"CONFIG = {json.dumps(config)}", *lines] if config else lines
 
 
 def _word_for_axis(axis: int, rank: int) -> str:
