@@ -1,11 +1,20 @@
 """The block sizes that a drafted kernel offers as knobs, and those that it starts with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 _LANES = 128
 _VMEM_SHARE_OF_BLOCKS = 0.75  # The rest is left for intermediates.
+
+
+# The rows, columns and depth of the blocks that a matmul may start with, the best first. None is the whole depth: one
+# operand's block then stays in VMEM over many steps, and an epilogue overlaps with the next product. With less depth,
+# both operands are fetched at every step, which only wide blocks hide.
+Start = tuple[int, int, int | None]
+MATMUL_STARTS: list[Start] = [(1024, 1024, None), (1024, 512, None), (1024, 2048, 2048)]
+WHOLE_ROW_STARTS: list[Start] = [(1024, 1024, None), (1024, 2048, 1024)]
+CHAIN_STARTS: list[Start] = [*MATMUL_STARTS[:2], (1024, 256, None), (512, 256, None), (256, 256, 2048)]
 
 
 @dataclass(frozen=True)
@@ -30,14 +39,41 @@ def for_matmul(sizes: Mapping[str, int], products: int, *, whole_rows: bool) -> 
     }
 
 
+def with_first_that_fits(
+    knobs: dict[str, Choices],
+    sizes: Mapping[str, int],
+    starts: Sequence[Start],
+    vmem_bytes: Callable[[Mapping[str, int]], int],
+    vmem_mib: int,
+) -> dict[str, Choices]:
+    """Give a matmul the first of the `starts` that fits, if any does. `vmem_bytes` gets each axis's block length."""
+    # A thin product has little work in each row, and a step must be long enough to hide the start of its copies.
+    least_rows = min(4096, 2**20 // (sizes["n"] + sizes["k"] + sizes.get("width", 0)))
+    for rows, columns, depth in starts:
+        depths = knobs["BLOCK_K"].options
+        firsts = {
+            "m": _first_choice(sizes["m"], knobs["BLOCK_M"].options, max(rows, least_rows)),
+            "n": _first_choice(sizes["n"], knobs["BLOCK_N"].options, columns),
+            "k": _first_choice(sizes["k"], depths, depth) if depth else _covering(sizes["k"], depths),
+        }
+        block = {**sizes, **{axis: min(sizes[axis], first) for axis, first in firsts.items()}}
+        has_wanted_depth = depth is not None or block["k"] == sizes["k"]
+        if has_wanted_depth and _fits(vmem_bytes(block), vmem_mib):
+            names = {f"BLOCK_{axis.upper()}": first for axis, first in firsts.items()}
+            return knobs | {name: Choices(first, knobs[name].options) for name, first in names.items()}
+    return knobs
+
+
 def for_groups(
     sizes: Mapping[str, int], groups: int, products: int, itemsize: int, vmem_mib: int
 ) -> dict[str, Choices]:
     """Return the knobs of grouped products. A block that two groups share is visited twice, so blocks are short."""
     rows = _block_choices(sizes["m"], wanted=max(256, min(512, sizes["m"] // (4 * groups))), least=128, most=1024)
+    if sizes["m"] > 768:  # On a v6e, the shortest that hides the fetch of a matrix lies between 512 and 1024.
+        rows = Choices(rows.first, sorted({*rows.options, 768}))
     columns = _block_choices(sizes["n"], wanted=2048 // products, least=256, most=4096)
     knobs = {
-        "BLOCK_M": Choices(rows.first, sorted({*rows.options, *(size for size in [768] if size < sizes["m"])})),
+        "BLOCK_M": rows,
         "BLOCK_N": columns,
         "BLOCK_K": _block_choices(sizes["k"], wanted=1024, least=256, most=8192),
         "TILE_M": _block_choices(min(sizes["m"], 512), wanted=256, least=128, most=512),
@@ -45,19 +81,10 @@ def for_groups(
     if sizes["m"] <= groups * rows.first:  # No matrix would serve a second block of rows.
         return knobs
     operands = 2 * itemsize * sizes["k"] * (rows.first + products * columns.first)
-    return with_whole_depth(knobs, sizes["k"], operands + 2 * 4 * rows.first * columns.first, vmem_mib)
-
-
-def with_whole_depth(knobs: dict[str, Choices], depth: int, needed_bytes: int, vmem_mib: int) -> dict[str, Choices]:
-    """Start with the whole depth in one block, if the `needed_bytes` for that fit.
-
-    One operand's block then stays in VMEM over many steps, and an epilogue overlaps with the next product.
-    """
-    options = knobs["BLOCK_K"].options
-    whole = [size for size in options if size >= depth]
-    if not whole or needed_bytes > _VMEM_SHARE_OF_BLOCKS * vmem_mib * 2**20:
-        return knobs
-    return knobs | {"BLOCK_K": Choices(whole[0], options)}
+    depths = knobs["BLOCK_K"].options
+    if depths[-1] >= sizes["k"] and _fits(operands + 2 * 4 * rows.first * columns.first, vmem_mib):
+        knobs["BLOCK_K"] = Choices(_covering(sizes["k"], depths), depths)
+    return knobs
 
 
 def for_attention(sizes: Mapping[str, int], *, can_skip: bool) -> dict[str, Choices]:
@@ -88,7 +115,19 @@ def _block_choices(length: int, *, wanted: int, least: int, most: int) -> Choice
     options = {size for size in powers if size < 2 * length} or {least}
     divisors = [size for size in range(4 * _LANES, most + 1, 2 * _LANES) if length % size == 0]
     options |= set(divisors[-3:])
+    return Choices(_first_choice(length, sorted(options), wanted), sorted(options))
 
+
+def _first_choice(length: int, options: Sequence[int], wanted: int) -> int:
     small_enough = [size for size in options if size <= wanted] or [min(options)]
     with_little_padding = [size for size in small_enough if -length % size <= length // 16]
-    return Choices(max(with_little_padding or small_enough), sorted(options))
+    return max(with_little_padding or small_enough)
+
+
+def _covering(length: int, options: Sequence[int]) -> int:
+    """Return the least of the options that covers the axis, or else the largest."""
+    return next((size for size in options if size >= length), options[-1])
+
+
+def _fits(needed_bytes: int, vmem_mib: int) -> bool:
+    return needed_bytes <= _VMEM_SHARE_OF_BLOCKS * vmem_mib * 2**20

@@ -16,7 +16,7 @@ from jax import lax
 from maxagent.kernels.worker.drafter import views
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of, free_axes
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, REDUCTIONS
-from maxagent.kernels.worker.drafter.sizes import ONE
+from maxagent.kernels.worker.drafter.sizes import ONE, Size
 from maxagent.kernels.worker.drafter.tiles import Operand, Product, Tile, TileFactory, ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, VIEWS, WIDTH, Axis, Labels
 
@@ -26,7 +26,6 @@ _KINDS = {
     "bool": ValueKind.BOOL,
 }
 _MAX_PRODUCTS = 3  # Each has its own accumulator.
-_WIDEST_SECOND_PRODUCT = 1024
 
 
 class DoesNotFit(Exception):
@@ -73,9 +72,10 @@ class Abilities:
 
     holds: Callable[[Node], bool] = is_elementwise  # Says so of an elementwise operation.
     computes_factors: bool = True  # If not, a product's operands must come straight from memory.
+    widest_second_product: int = 1024
 
 
-_ALL_ABILITIES = Abilities()
+ALL_ABILITIES = Abilities()
 
 
 class Region:
@@ -84,7 +84,7 @@ class Region:
     With `whole_rows`, the kernel sees all its columns at once, and so may reduce along them or multiply again.
     """
 
-    def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool, abilities: Abilities = _ALL_ABILITIES) -> None:
+    def __init__(self, graph: Graph, anchor: Node, *, whole_rows: bool, abilities: Abilities = ALL_ABILITIES) -> None:
         self._abilities = abilities
         self._graph = graph
         self._consumers = graph.consumers()
@@ -97,6 +97,7 @@ class Region:
         labels = self._label_product(anchor) if is_product(anchor) else _label_array(anchor)
         self.sizes = {ROWS: ONE} | {label: size for label, size in zip(labels, anchor.shape, strict=True) if label}
         self.batches = views.batch_axes(labels)
+        self.folded: dict[Axis, Size] = {}  # The axes that make up the rows, if batches have been folded into them.
 
         products = [anchor, *self._sibling_products(anchor)][:_MAX_PRODUCTS] if is_product(anchor) else []
         self._descendants = self._reached_from(products or [anchor])  # No operand of the kernel can be one of them.
@@ -305,7 +306,7 @@ class Region:
         if not contracts_columns or ROWS in batch_labels or len(matrix_axes) != 1:
             raise DoesNotFit
         width = matrix.shape[matrix_axes[0]]
-        if not 1 < width.full <= _WIDEST_SECOND_PRODUCT:
+        if not 1 < width.full <= self._abilities.widest_second_product:
             raise DoesNotFit
 
         free_labels = tuple(row_labels[axis] for axis in free_axes(node, rows_side))

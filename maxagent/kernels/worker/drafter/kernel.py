@@ -1,7 +1,7 @@
 """A region as a call of a kernel: the layout of its operands, its knobs, and the nodes that stand for it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.running import Running
 from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind, operand_axes
-from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS, WIDTH, Axis, Labels
+from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels
 
 KernelKind = Literal["attention", "grouped_matmul", "matmul", "rowwise"]  # Each is the name of a template.
 
@@ -25,10 +25,12 @@ class Kernel(BaseKernel):
     """The interface of one region's kernel. `input_names` names the arrays that have names in the reference.
 
     Every array goes in and out with its batch axes first, and then exactly two more. With `running`, the region's
-    reductions go block by block.
+    reductions go block by block, and with `chain`, that second product does.
     """
 
-    def __init__(self, region: Region, input_names: Mapping[Node, str], running: Running | None = None) -> None:
+    def __init__(
+        self, region: Region, input_names: Mapping[Node, str], running: Running | None = None, chain: Tile | None = None
+    ) -> None:
         tiles = region.tiles()
         self.region = region
         self.input_names = input_names
@@ -37,7 +39,9 @@ class Kernel(BaseKernel):
         self.attention = find_attention(region) if self.products else None
         self.multiplies_again = any(tile.op == "second product" for tile in tiles)
         self.running = running
-        self.has_whole_rows = not running and (self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles))
+        self.chain = chain
+        spans_rows = self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles)
+        self.has_whole_rows = spans_rows and not running and not chain
         self.call = Node("kernel", list(map(_as_passed, self.loads)), params={"results": len(region.outputs)})
 
     @property
@@ -48,6 +52,8 @@ class Kernel(BaseKernel):
 
     @property
     def summary(self) -> str:
+        if self.chain:
+            return "chained matmuls"
         if self.running:
             return "matmul with running reductions"
         return "matmul over whole rows" if self.kind == "matmul" and self.has_whole_rows else self.kind
@@ -72,6 +78,8 @@ class Kernel(BaseKernel):
         sizes, axes = self.region.sizes, self.output_axes(output)
         shape = tuple(sizes[axis] if axis else ONE for axis in axes)
         result = Node("result", [self.call], shape, output.dtype, {"index": index})
+        if folded := self.region.folded:
+            sizes, axes = sizes | folded, (*folded, axes[-1])
         wanted_order = [label for label in self.region.fused[output].labels if label]
         written_order = [axis for axis in axes if axis and axis in wanted_order]
         if written_order != wanted_order:
@@ -86,22 +94,29 @@ class Kernel(BaseKernel):
         if self.products:
             knobs = blocks.for_matmul(sizes, len(self.products), whole_rows=self.has_whole_rows)
             if self.has_whole_rows:
-                return knobs
-            block = sizes | {axis: min(sizes[axis], knobs[f"BLOCK_{axis.upper()}"].first) for axis in "mn"}
-            return blocks.with_whole_depth(knobs, sizes["k"], self._vmem_bytes(block), vmem_mib)
+                starts = blocks.WHOLE_ROW_STARTS
+            else:
+                starts = blocks.CHAIN_STARTS if self.chain else blocks.MATMUL_STARTS
+            return blocks.with_first_that_fits(knobs, sizes, starts, self._vmem_bytes, vmem_mib)
         return blocks.for_rows(sizes, len(self.loads), whole_rows=self.has_whole_rows)
 
     def _vmem_bytes(self, block: Mapping[str, int]) -> int:
-        """Estimate what blocks of these lengths take: two of each operand and output, and any computed factor."""
+        """Estimate what blocks of these lengths take: two of each operand and output, any computed factor, and sums."""
+        sizes = {axis.name: size.full for axis, size in self.region.sizes.items()}
+        gathered = {**block, COLUMNS.name: sizes[COLUMNS.name]} if self.has_whole_rows else block
 
-        def elements(axes: Iterable[Axis]) -> int:
-            return math.prod(block[axis.name] for axis in axes)
+        def elements(axes: frozenset[Axis]) -> int:
+            return math.prod((block if DEPTH in axes else gathered)[axis.name] for axis in axes)
 
         arrays = [(load.axes, node) for load, node in zip(self.loads, self.call.inputs, strict=True)]
         arrays += [(self.region.fused[output].tile.axes, output) for output in self.region.outputs]
-        computed = [factor for product in self.products for factor in product.inputs if factor.op != "load"]
+        held = [factor for product in self.products for factor in product.inputs if factor.op != "load"]
+        if self.has_whole_rows or block[DEPTH.name] < sizes[DEPTH.name]:
+            held += self.products
+        if self.chain:
+            held.append(self.chain)
         buffers = sum(2 * node.dtype.itemsize * elements(axes) for axes, node in arrays)
-        return int(buffers + sum(4 * elements(factor.axes) for factor in computed))
+        return int(buffers + sum(4 * elements(tile.axes) for tile in held))
 
 
 def _as_passed(load: Tile) -> Node:

@@ -148,6 +148,7 @@ class KernelWriter:
                 if COLUMNS in axes
             ],
             whole_rows=kernel.has_whole_rows,
+            is_chain=kernel.chain is not None,
             multiplies_again=kernel.multiplies_again,
             **arithmetic,
         )
@@ -237,9 +238,25 @@ class KernelWriter:
             calls.append(product_call(product.detail, left, right))
         given = dict(zip(products, totals, strict=True))
         running = self._kernel.running
-        states = [self._names.fresh(state.noun) for state in running.states] if running else []
-        stores = self._running_stores(running, states, spans, given) if running else self._stores(spans, given)
+        if chain := self._kernel.chain:
+            states = [self._names.fresh("chained")]
+            stores = self._chain_stores(chain, f"{states[0]}_ref[rows, :]", spans, given)
+        else:
+            states = [self._names.fresh(state.noun) for state in running.states] if running else []
+            stores = self._running_stores(running, states, spans, given) if running else self._stores(spans, given)
         return {"prologue": prologue, "products": calls, "totals": totals, "states": states, "stores": stores}
+
+    def _chain_stores(self, second: Tile, total: str, spans: Spans, given: dict[Tile, str]) -> list[str]:
+        """Write the statements that add a block's second product to `total`, and after the last compute the outputs."""
+        lines, texts = self._compute(second.inputs, spans, given=given, keep_dtype=True)
+        self._reserve_names(lines)
+        factors = [
+            f"first_along({tidy(as_factor(tile, second.detail, text))}, {axis}, columns_left)"
+            for tile, text, axis in zip(second.inputs, texts, (1, 0), strict=True)
+        ]
+        lines.append(f"{total} = {product_call(second.detail, *factors)} + jnp.where(j == 0, 0.0, {total})")
+        stores = [f"    {line}" for line in self._stores(spans, given={second: total})]
+        return [*lines, "@pl.when(j == column_blocks - 1)", "def _finish_rows():", *stores]
 
     def _running_stores(self, running: Running, names: list[str], spans: Spans, given: dict[Tile, str]) -> list[str]:
         """Write the statements that take a block into the states. The last block's outputs are the ones that stay."""

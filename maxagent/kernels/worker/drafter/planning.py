@@ -3,7 +3,17 @@
 import contextlib
 from collections.abc import Callable, Mapping
 
-from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region, is_elementwise, is_product, kind_of
+from maxagent.kernels.worker.drafter.chains import WIDEST_CHAIN, find_chain
+from maxagent.kernels.worker.drafter.folding import fold_batches
+from maxagent.kernels.worker.drafter.fusion import (
+    ALL_ABILITIES,
+    Abilities,
+    DoesNotFit,
+    Region,
+    is_elementwise,
+    is_product,
+    kind_of,
+)
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
@@ -15,7 +25,7 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
 # In elements, what leaves room in VMEM for a block of whole rows, and for the matrix that multiplies them.
 _LONGEST_ROW = 2**15
 _LARGEST_RESIDENT_MATRIX = 2**22
-_LONGEST_ROW_IN_ONE_BLOCK = 2048  # Longer ones are reduced block by block where they can be.
+_LONGEST_ROW_IN_ONE_BLOCK = 2048  # Longer ones are reduced or multiplied block by block where they can be.
 MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
 MAX_KERNELS = 12
 
@@ -45,12 +55,20 @@ def fuse_around(graph: Graph, anchors: list[Node], kernel_at: Callable[[Node], K
 
 
 def _kernel_at(graph: Graph, anchor: Node, input_names: Mapping[Node, str], whole_rows: bool) -> Kernel:
-    kernel = Kernel(Region(graph, anchor, whole_rows=True), input_names)
+    def region(*, whole_rows: bool, abilities: Abilities = ALL_ABILITIES) -> Region:
+        grown = Region(graph, anchor, whole_rows=whole_rows, abilities=abilities)
+        fold_batches(grown)
+        return grown
+
+    kernel = Kernel(region(whole_rows=True), input_names)
     if whole_rows and kernel.region.sizes[COLUMNS].full > _LONGEST_ROW_IN_ONE_BLOCK:
+        wide = region(whole_rows=True, abilities=Abilities(widest_second_product=WIDEST_CHAIN))
+        if chain := find_chain(wide):
+            return Kernel(wide, input_names, chain=chain)
         kernel = Kernel(kernel.region, input_names, find_running(kernel.region))
     holds_whole_rows = kernel.has_whole_rows and kernel.kind != "attention"  # Attention keeps a running softmax.
     if holds_whole_rows and not (whole_rows and _whole_rows_fit(kernel.region)):
-        kernel = Kernel(Region(graph, anchor, whole_rows=False), input_names)
+        kernel = Kernel(region(whole_rows=False), input_names)
     computes_something = any(tile.op != "load" for tile in kernel.region.tiles())
     if not computes_something or not kernel.loads:
         raise DoesNotFit

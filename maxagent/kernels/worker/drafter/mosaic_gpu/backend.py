@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from maxagent.kernels.worker.drafter import helpers as shared_helpers
 from maxagent.kernels.worker.drafter import planning
@@ -14,6 +14,7 @@ from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.mosaic_gpu import helpers
 from maxagent.kernels.worker.drafter.mosaic_gpu.blocks import knobs_of
 from maxagent.kernels.worker.drafter.mosaic_gpu.operations import is_lowered
+from maxagent.kernels.worker.drafter.mosaic_gpu.splitting import split_contractions
 from maxagent.kernels.worker.drafter.mosaic_gpu.writer import write_gpu_kernel
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.views import ROWS
@@ -29,6 +30,9 @@ class MosaicGpu(Backend):
 
     helper_modules = shared_helpers, helpers
     limits = "only such as drafts for GPUs leave to XLA, as they do a float32 product at the highest precision"
+
+    def rewrites(self) -> dict[str, Callable[[Graph], bool]]:
+        return {"with split contractions": split_contractions}
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
         def kernel_at(anchor: Node) -> Kernel:
