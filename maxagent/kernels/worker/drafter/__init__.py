@@ -1,7 +1,7 @@
 """The drafter: from a reference's jaxpr to Pallas kernels, by rule.
 
 1. `reading` merges traces at several shapes into one `Graph`, whose numbers are `Size`s that follow the inputs.
-   For further drafts, `algebra`, `scales` or `picks` rewrites the graph.
+   For further drafts, `algebra`, `scales`, `picks` or `routing` rewrites the graph.
 2. `planning` picks anchors, such as matrix products, and `fusion` grows a `Region` of `Tile`s around each.
 3. `kernel` puts a call in the place of each region, and `kernel_writer` writes its text from a template.
 4. `plain` writes the rest of the graph as plain JAX, and `file` puts the pieces together.
