@@ -201,6 +201,8 @@ def _sizes_to_try(full_size: int) -> list[int]:
     factors = [factor for factor in range(2, math.isqrt(full_size) + 1) if full_size % factor == 0]
     divisors = {*factors, *(full_size // factor for factor in factors)}
     whole_blocks = {count << shift for count in (2, 3) for shift in range(full_size.bit_length())}
+    if full_size % (4 * _LANES) == 0:  # It may be four blocks, of a size that is no power of two.
+        whole_blocks.add(full_size // 4 * 3)
     ragged = {size + full_size % _LANES for size in whole_blocks if size > _LANES}
     if full_size % 2:
         ragged |= {size + 1 for size in whole_blocks}

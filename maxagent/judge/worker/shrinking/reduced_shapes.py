@@ -77,7 +77,9 @@ def choose_reduced_shapes(trace: Tracer, task: Task, full: ShapeTrace) -> list[S
     kept: list[ShapeTrace] = []
     shrinker = _Shrinker(trace, task, full)
     for reduced in reversed(_shrink_all(shrinker)):
-        if not kept or reduced.seconds > _MIN_GROWTH * kept[-1].seconds:
+        # If other integers turn out to miss a path, the smallest shape that has the same ones must be at hand.
+        is_first_with_same_paths = bool(kept) and shrinker.risks_paths(kept[-1]) and not shrinker.risks_paths(reduced)
+        if not kept or is_first_with_same_paths or reduced.seconds > _MIN_GROWTH * kept[-1].seconds:
             kept.append(reduced)
     return shrinker.with_separate_axes(kept[0] if kept else full) + kept[:_MAX_SHAPES]
 
@@ -94,6 +96,9 @@ class _Shrinker:
     def branches_on_data(self) -> bool:
         """Whether the kernel's paths depend on its inputs, none of which are known here."""
         return bool(self.full.program.blind_spots)
+
+    def risks_paths(self, reduced: ShapeTrace) -> bool:
+        return self.branches_on_data and any(self.task.dimensions[name].steers for name in reduced.sizes)
 
     def run(self, passes: Sequence[ShrinkPass]) -> list[ShapeTrace]:
         """Return ever smaller traces, beginning with the full one."""
