@@ -73,7 +73,7 @@ CASES = {
     "a bias": ("attention", attend, [*HEADS, (300, 300)]),
     "a mask from data": ("attention", lambda q, k, v, m: attend(q, k, v, visible=lambda *_: m[:, None] > 0), [*HEADS, (2, 300)]),
     "grouped heads": ("attention", lambda q, *x: attend(q, *(jnp.repeat(array, 3, 0) for array in x)), [(6, 130, 32), *HEADS[1:]]),
-    "no softmax": ("matmul over whole rows", lambda q, k, v: jnp.tril(q @ k.mT) @ v, HEADS),
+    "no softmax": ("matmul over whole rows", lambda q, k, v: jnp.tanh(q @ k.mT) @ v, HEADS),
     "around it": ("matmul", lambda x, w: jnp.cumsum(lax.top_k(jnp.sort(x)[::2] @ w, 5)[0], 1)[jnp.array([2, 0])], [(260, 64), (64, 300)]),
     "a loop around it": ("matmul", lambda x, w: lax.scan(lambda c, row: (c + row, c), jnp.zeros(300), x @ w), [(20, 64), (64, 300)]),
 }  # fmt: skip

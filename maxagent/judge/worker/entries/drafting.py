@@ -16,8 +16,9 @@ from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 from maxagent.kernels.hardware import AmdChip, TpuChip
-from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, MosaicGpu, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, KernelDraft, MosaicGpu, Tpu, TracedReference, draft
 from maxagent.kernels.worker.drafter.amd import draft_flydsl
+from maxagent.kernels.worker.drafter.recurrence.associative import associative_scans_as_loops, interleaves
 
 _VMEM_SHARE = 0.85  # The compiler keeps some for itself.
 _SMALLEST_VMEM_MIB = 64
@@ -29,13 +30,29 @@ def write_drafts(request: DraftRequest) -> Drafts:
     with jaxprs.as_chip(platform):
         task = _with_dimensions(request.task, file)
         reference = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
+        kernels = _drafts_of_associative_scans(request, file, task, reference)
     try:
         is_amd = isinstance(platform.chip, AmdChip)
-        kernels = draft_flydsl(reference) if is_amd else draft(reference, _backend_for(platform))
+        kernels += draft_flydsl(reference) if is_amd else draft(reference, _backend_for(platform))
     except CannotDraft as reason:
-        return Drafts(reason=str(reason))
+        if not kernels:
+            return Drafts(reason=str(reason))
     distinct = {kernel.source: kernel.summary for kernel in kernels}
     return Drafts(kernels=[DraftedKernel(source=source, summary=summary) for source, summary in distinct.items()])
+
+
+def _drafts_of_associative_scans(
+    request: DraftRequest, file: WorkloadFile, task: Task, reference: TracedReference
+) -> list[KernelDraft]:
+    """Trace the reference again with its associative scans as loops, and keep the drafts that have those in kernels."""
+    if request.platform.name != "tpu" or not any(map(interleaves, jaxprs.all_equations(reference.traces[0].jaxpr))):
+        return []
+    with associative_scans_as_loops():
+        as_loops = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
+    try:
+        return [kernel for kernel in draft(as_loops, _backend_for(request.platform)) if "lax.scan(" not in kernel.source]
+    except CannotDraft:
+        return []
 
 
 def _backend_for(platform: Platform) -> Backend:

@@ -7,6 +7,7 @@
 4. `plain` writes the rest of the graph as plain JAX, and `file` puts the pieces together.
 
 Convolutions have regions and kernels of their own, in `convolution`.
+So do loops over time, in `recurrence`, and `linear_attention` has kernels for attention without a softmax.
 
 A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain JAX, so `amd` has steps of its own.
 """

@@ -13,7 +13,9 @@ from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
 from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutions
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import fuse_grouped
+from maxagent.kernels.worker.drafter.linear_attention.planning import fuse_linear_attention
 from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
+from maxagent.kernels.worker.drafter.recurrence.planning import fuse_recurrences
 from maxagent.kernels.worker.drafter.routing import route
 
 
@@ -55,12 +57,17 @@ class Tpu(Backend):
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         grouped = fuse_grouped(graph, input_names)
+        scans = self._fuse_scans(graph, input_names, whole_rows)
         has_products = bool(product_anchors(graph))
         # Where there are products too, the less bold draft leaves the convolutions to XLA.
         convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
-        needs_others = has_products or not (grouped or convolutions)
+        needs_others = has_products or not (grouped or scans or convolutions)
         others = fuse(graph, input_names, whole_rows=whole_rows) if needs_others else []
-        return [*grouped, *convolutions, *others]
+        return [*grouped, *scans, *convolutions, *others]
+
+    def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
+        recurrences = fuse_recurrences(graph, input_names, self.vmem_mib) if bold else []
+        return [*recurrences, *fuse_linear_attention(graph, input_names, self.vmem_mib, bold=bold)]
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return fuse_convolutions(graph, input_names, self.vmem_mib)
@@ -74,6 +81,9 @@ class Tpu(Backend):
 
 class Cpu(Tpu):
     """A TPU's kernels, which Pallas interprets on a CPU. Only attention has a form of its own."""
+
+    def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
+        return []  # Their forms suit a TPU's registers, and not the interpreter.
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return []  # XLA convolves much faster than the interpreter.

@@ -109,6 +109,26 @@ def for_rows(sizes: Mapping[str, int], operands: int, *, whole_rows: bool) -> di
     return {"BLOCK_M": rows} if whole_rows else {"BLOCK_M": rows, "BLOCK_N": columns}
 
 
+def for_chunks(sizes: Mapping[str, int]) -> dict[str, Choices]:
+    """Return the knobs of a linear attention that carries a state. A block's chunks are unrolled, so as to overlap."""
+    rows = 2**18 // max(sizes["k"], sizes["width"], _LANES)
+    return {
+        "BLOCK_M": _block_choices(sizes["m"], wanted=rows, least=128, most=4096),
+        "CHUNK": Choices(256, [128, 256, 512]),
+    }
+
+
+def for_recurrence(sizes: Mapping[str, int], bytes_per_step: Callable[[int], int], vmem_mib: int) -> dict[str, Choices]:
+    """Return the knobs of a loop over `t` steps. A block of its state starts at a quarter of the registers."""
+    columns = _block_choices(sizes["n"], wanted=2**14 // max(sizes["m"], 8), least=_LANES, most=4096)
+    steps = vmem_mib * 2**20 // 8 // bytes_per_step(columns.first)
+    return {
+        "BLOCK_T": _block_choices(sizes["t"], wanted=min(steps, 256), least=16, most=2048),
+        "BLOCK_N": columns,
+        "UNROLL": Choices(16, [16, 32]),  # Whole tiles of bfloat16.
+    }
+
+
 def _block_choices(length: int, *, wanted: int, least: int, most: int) -> Choices:
     """Offer powers of two, and a few large sizes that divide the axis. Start at or below `wanted`."""
     powers = [1 << shift for shift in range(least.bit_length() - 1, most.bit_length())]

@@ -75,7 +75,9 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
             reference, lambda kept: _FileWriter(reference, backend, kept, whole_rows, rewrite).write()
         )
 
-    drafts = [drafted(whole_rows) for whole_rows in (True, False)]
+    drafts = [drafted(whole_rows=True)]
+    with contextlib.suppress(CannotDraft):  # The less bold way leaves loops to XLA, and there may be nothing else.
+        drafts.append(drafted(whole_rows=False))
     for rewrite, whole_rows in itertools.product([*_REWRITES, *backend.rewrites()], (True, False)):
         with contextlib.suppress(CannotDraft):
             drafts.append(drafted(whole_rows, rewrite))

@@ -372,7 +372,7 @@ def operand_labels(product: Node, labels: Labels, contracted_label: Axis) -> lis
     both = []
     for side, operand in enumerate(product.inputs):
         by_axis = dict(zip(batches[side], labels, strict=False))
-        by_axis[contracted[side][0]] = contracted_label
+        by_axis |= dict.fromkeys(contracted[side], contracted_label)  # An outer product contracts none.
         by_axis |= {axis: next(free_labels) for axis in free_axes(product, side)}
         both.append(views.fitted(tuple(by_axis[axis] for axis in range(len(operand.shape))), operand))
     return both

@@ -52,6 +52,12 @@ def first_columns(block: jax.Array, count: Any, fill: float) -> jax.Array:
     return block if count is None else jnp.where(lax.broadcasted_iota(jnp.int32, block.shape, 1) < count, block, fill)
 
 
+def advanced(state: jax.Array, updated: Any, is_inside: Any) -> jax.Array:
+    """The last block may reach past its array, and the steps there must leave a loop's state as it is."""
+    updated = jnp.broadcast_to(jnp.float32(updated), state.shape)
+    return updated if is_inside is None else jnp.where(is_inside, updated, state)
+
+
 def padded_to(length: int, array: jax.Array, axis: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, length - array.shape[axis])

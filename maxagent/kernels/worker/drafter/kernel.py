@@ -18,7 +18,8 @@ from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind, operand_axes
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels
 
-KernelKind = Literal["attention", "grouped_matmul", "matmul", "rowwise"]  # Each is the name of a template.
+# Each is the name of a template.
+KernelKind = Literal["attention", "chunked_attention", "grouped_matmul", "linear_attention", "matmul", "rowwise"]
 
 
 class Kernel(BaseKernel):
@@ -42,7 +43,7 @@ class Kernel(BaseKernel):
         self.chain = chain
         spans_rows = self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles)
         self.has_whole_rows = spans_rows and not running and not chain
-        self.call = Node("kernel", list(map(_as_passed, self.loads)), params={"results": len(region.outputs)})
+        self.call = Node("kernel", list(map(as_passed, self.loads)), params={"results": len(region.outputs)})
 
     @property
     def kind(self) -> KernelKind:
@@ -119,7 +120,7 @@ class Kernel(BaseKernel):
         return int(buffers + sum(4 * elements(tile.axes) for tile in held))
 
 
-def _as_passed(load: Tile) -> Node:
+def as_passed(load: Tile) -> Node:
     """Return an operand in the layout and the dtype in which the kernel takes it."""
     operand: Operand = load.detail
     node = operand.node

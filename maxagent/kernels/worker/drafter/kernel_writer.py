@@ -37,11 +37,14 @@ _ROLES: dict["KernelKind", dict[str, set[Axis]]] = {
     "grouped_matmul": {"left": {ROWS, DEPTH}, "right": {COLUMNS, DEPTH}},
     "rowwise": {"array": {ROWS, COLUMNS}, "per_column": {COLUMNS}, "per_row": {ROWS}},
 }
+_ROLES["linear_attention"] = _ROLES["chunked_attention"] = _ROLES["attention"]
 # The parameters of an index map, after the batch indices.
 _GRID_INDICES: dict["KernelKind", list[str]] = {
     "attention": ["i", "*_"],
     "matmul": ["i", "j", "step"],
     "rowwise": ["i", "j"],
+    "linear_attention": ["i", "*_"],
+    "chunked_attention": ["i"],
 }
 
 
@@ -56,7 +59,7 @@ Spans = Mapping[Axis, Span]
 _WHOLE_WIDTH = Span(":", "column_indices(0, width)")
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """How a `BlockSpec` cuts one axis, as two expressions."""
 
     block_size: str
@@ -75,7 +78,7 @@ def template(name: str) -> jinja2.Template:
 
 
 @functools.cache
-def _template_words() -> frozenset[str]:
+def template_words() -> frozenset[str]:
     """Return the words in the templates' code, none of which may become the name of an operand."""
     text = "".join(file.read_text(encoding="utf-8") for file in _TEMPLATES.iterdir())
     code = [line.partition("#")[0] for line in text.splitlines() if '"""' not in line and "{%" not in line]
@@ -91,7 +94,7 @@ class KernelWriter:
         region = kernel.region
         self._kernel = kernel
         self._region = region
-        self._names = Names([*_template_words(), *(axis.name for axis in region.batches)])
+        self._names = Names([*template_words(), *(axis.name for axis in region.batches)])
         self._operand_names = {load: self._names.fresh(self._name_hint(load)) for load in kernel.loads}
         self._output_names = [self._names.fresh("out") for _ in region.outputs]
 
@@ -187,26 +190,26 @@ class KernelWriter:
 
     def _block_spec(self, axes: Labels, *, is_right: bool) -> str:
         """Write the arguments of the `BlockSpec` of an array with these axes."""
-        cuts = [_Cut("None", index) for index in self._batch_indices(axes)]
+        cuts = [Cut("None", index) for index in self._batch_indices(axes)]
         cuts += [self._cut(axis, is_right) for axis in axes[-2:]]
         parameters = [*(axis.name for axis in self._region.batches), *_GRID_INDICES[self._kernel.kind]]
         block_shape = as_tuple(cut.block_size for cut in cuts)
         block_index = as_tuple(tidy(cut.block_index) for cut in cuts)
         return f"{block_shape}, lambda {', '.join(parameters)}: {block_index}"
 
-    def _cut(self, axis: Axis | None, is_right: bool) -> _Cut:
+    def _cut(self, axis: Axis | None, is_right: bool) -> Cut:
         kind = self._kernel.kind
         if axis == ROWS:
-            return _Cut("block_m", "i")
+            return Cut("block_m", "i")
         if axis == DEPTH:
-            return _Cut("k", "0") if kind == "attention" else _Cut("block_k", "step")
+            return Cut("k", "0") if kind == "attention" else Cut("block_k", "step")
         if axis == COLUMNS:
             if kind == "attention":
-                return _Cut("padded_n", "0")
+                return Cut("padded_n", "0")
             # Even if whole rows are gathered, the product that fills them goes block by block.
             is_whole = self._kernel.has_whole_rows and not is_right
-            return _Cut("n", "0") if is_whole else _Cut("block_n", "j")
-        return _Cut(length_name(axis), "0")
+            return Cut("n", "0") if is_whole else Cut("block_n", "j")
+        return Cut(length_name(axis), "0")
 
     # Arithmetic
 
