@@ -7,7 +7,9 @@ CONFIG = {"batch": 2, "heads": 8, "seq": 1024, "head_dim": 64}
 
 
 def create_inputs(dtype=jnp.float32):
-    return tuple(jax.random.normal(key, tuple(CONFIG.values()), dtype) for key in jax.random.split(jax.random.key(0), 3))
+    return tuple(
+        jax.random.normal(key, tuple(CONFIG.values()), dtype) for key in jax.random.split(jax.random.key(0), 3)
+    )
 
 
 def workload(q, k, v):

@@ -7,7 +7,9 @@ CONFIG = {"seq": 1024, "batch": 2, "heads": 8, "head_dim": 128}
 
 
 def create_inputs(dtype=jnp.float32):
-    return tuple(jax.random.normal(key, tuple(CONFIG.values()), dtype) for key in jax.random.split(jax.random.key(0), 3))
+    return tuple(
+        jax.random.normal(key, tuple(CONFIG.values()), dtype) for key in jax.random.split(jax.random.key(0), 3)
+    )
 
 
 def workload(q, k, v):

@@ -16,7 +16,16 @@ from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.shrinking.dimensions import find_shrinkable_dimensions
 from maxagent.kernels.hardware import AmdChip, TpuChip
-from maxagent.kernels.worker.drafter import Backend, CannotDraft, Cpu, KernelDraft, MosaicGpu, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter import (
+    Backend,
+    CannotDraft,
+    Cpu,
+    KernelDraft,
+    MosaicGpu,
+    Tpu,
+    TracedReference,
+    draft,
+)
 from maxagent.kernels.worker.drafter.amd import draft_flydsl
 from maxagent.kernels.worker.drafter.recurrence.associative import associative_scans_as_loops, interleaves
 
@@ -50,7 +59,9 @@ def _drafts_of_associative_scans(
     with associative_scans_as_loops():
         as_loops = _trace_reference(file, task, has_gradients=request.seeded.workload.grad)
     try:
-        return [kernel for kernel in draft(as_loops, _backend_for(request.platform)) if "lax.scan(" not in kernel.source]
+        return [
+            kernel for kernel in draft(as_loops, _backend_for(request.platform)) if "lax.scan(" not in kernel.source
+        ]
     except CannotDraft:
         return []
 

@@ -15,13 +15,11 @@ import numpy as np
 from maxagent.kernels.worker.drafter.fusion import Region
 from maxagent.kernels.worker.drafter.graph import ancestors
 from maxagent.kernels.worker.drafter.linear_attention.masks import Mask, is_pairwise
-from maxagent.kernels.worker.drafter.linear_attention.reading import LinearAttention
+from maxagent.kernels.worker.drafter.linear_attention.reading import Factor, LinearAttention
 from maxagent.kernels.worker.drafter.tiles import Tile, ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
-
-Factor = tuple[str, Tile]  # `mul` or `div`, and its operand.
 
 
 @dataclass(frozen=True)

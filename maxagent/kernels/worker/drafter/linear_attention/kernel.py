@@ -11,6 +11,7 @@ from maxagent.kernels.worker.drafter.linear_attention.chunks import Chunks
 from maxagent.kernels.worker.drafter.linear_attention.reading import LinearAttention
 from maxagent.kernels.worker.drafter.linear_attention.writer import ChunkedWriter, StreamedWriter
 from maxagent.kernels.worker.drafter.tiles import Tile
+from maxagent.kernels.worker.drafter.views import ROWS
 
 _LANES, _SUBLANES = 128, 8
 
@@ -38,7 +39,7 @@ class StreamedKernel(Kernel):
         """Return what two copies of each operand take, with the shortest block of queries."""
         total = 0
         for node, load in zip(self.call.inputs, self.loads, strict=True):
-            lengths = sorted(_LANES if axis.name == "m" else self.region.sizes[axis].full for axis in load.axes)
+            lengths = sorted(_LANES if axis == ROWS else self.region.sizes[axis].full for axis in load.axes)
             padded = max(math.prod(lengths), max(lengths, default=1) * (_LANES if len(lengths) > 1 else _SUBLANES))
             total += 2 * padded * node.dtype.itemsize
         return total

@@ -1,15 +1,17 @@
 """Choosing which pairs of products become kernels for linear attention."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from maxagent.kernels.worker.drafter.fusion import Abilities, DoesNotFit, Region
-from maxagent.kernels.worker.drafter.graph import Graph, Node
+from maxagent.kernels.worker.drafter.fusion import Abilities, DoesNotFit, Region, is_elementwise, is_product
+from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.linear_attention.chunks import find_chunks
 from maxagent.kernels.worker.drafter.linear_attention.kernel import ChunkedKernel, StreamedKernel
 from maxagent.kernels.worker.drafter.linear_attention.reading import LinearAttention, read_linear_attention
 from maxagent.kernels.worker.drafter.planning import fuse_around, product_anchors
+from maxagent.kernels.worker.drafter.sizes import ONE
+from maxagent.kernels.worker.drafter.terms import Term, multiply, new_label
 
 _OPERAND_SHARE = 0.5  # Of VMEM. The rest is for larger blocks of queries, and for their scores.
 
@@ -30,7 +32,40 @@ def fuse_linear_attention(graph: Graph, input_names: Mapping[Node, str], vmem_mi
             raise DoesNotFit
         return kernel
 
-    return fuse_around(graph, product_anchors(graph), kernel_at)
+    def kernel_for_each_head(anchor: Node) -> Kernel:
+        with _repeated_for_each_head(graph, anchor) as product:
+            return kernel_at(product)
+
+    # A first product that all heads share is small beside the second, and may be no anchor by itself.
+    exact = set(ancestors(graph.exact))
+    anchors = [node for node in ancestors(product_anchors(graph)) if is_product(node) and node not in exact]
+    return fuse_around(graph, anchors, kernel_for_each_head)
+
+
+@contextlib.contextmanager
+def _repeated_for_each_head(graph: Graph, product: Node) -> Iterator[Node]:
+    """Give a product the axes along which its user repeats it, as Mamba-2's heads share their queries and keys.
+
+    The graph is restored if the block raises `DoesNotFit`.
+    """
+    users = [Term.of(node) for node in graph.nodes() if is_elementwise(node) and node.elements > product.elements]
+    uses = [(user, side, term) for user in users for side, term in enumerate(user.operands()) if term.node is product]
+    if len(uses) != 1 or depth_of(product) == ONE:
+        yield product
+        return
+    user, side, shared = uses[0]
+    depth = new_label()
+    left, right = shared.factors(depth)
+    batches = {label: size for label, size in user.sizes.items() if (label in left.sizes) == (label in right.sizes)}
+    left, right = (factor.spread(batches | factor.sizes) for factor in (left, right))
+    repeated = multiply(left, right, depth, product.params["precision"])
+    original = user.node.inputs[side]
+    user.node.inputs[side] = repeated.converted(product.dtype).arranged(user.labels, user.node.shape)
+    try:
+        yield repeated.node
+    except DoesNotFit:
+        user.node.inputs[side] = original
+        raise
 
 
 def _read(graph: Graph, anchor: Node) -> tuple[Region, LinearAttention]:

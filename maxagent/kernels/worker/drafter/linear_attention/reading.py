@@ -11,7 +11,7 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH
 
 _DEEPEST_HEAD = 1024
 
-RowScale = tuple[str, Tile]  # `mul` or `div`, and a number for each row.
+Factor = tuple[str, Tile]  # `mul` or `div`, and its second operand.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class LinearAttention:
     weights: Tile  # Without the masks and the normalisers.
     masks: list[Mask]
     sums: dict[Tile, Tile]  # For each sum along the keys, its term without the masks.
-    normalisers: list[RowScale]  # They need those sums, and so are applied after the second product.
+    normalisers: list[Factor]  # They need those sums, and so are applied after the second product.
 
 
 def read_linear_attention(region: Region) -> LinearAttention:
@@ -56,7 +56,7 @@ def _needs_whole_row(tile: Tile) -> bool:
     return any(source.op in (*REDUCTIONS, "second product") for source in ancestors([tile]))
 
 
-def _without_normalisers(weights: Tile, factory: TileFactory) -> tuple[Tile, list[RowScale]]:
+def _without_normalisers(weights: Tile, factory: TileFactory) -> tuple[Tile, list[Factor]]:
     """Split off the factors and divisors that need a whole row."""
     if not _needs_whole_row(weights):
         return weights, []

@@ -1,13 +1,12 @@
 """Writing the arithmetic of the two kernels for linear attention."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import Cut, KernelWriter, Span, Spans, length_name
-from maxagent.kernels.worker.drafter.linear_attention.chunks import Chunks, Factor
-from maxagent.kernels.worker.drafter.linear_attention.reading import LinearAttention
+from maxagent.kernels.worker.drafter.linear_attention.chunks import Chunks
+from maxagent.kernels.worker.drafter.linear_attention.reading import Factor, LinearAttention
 from maxagent.kernels.worker.drafter.operations import elementwise
 from maxagent.kernels.worker.drafter.tiles import Tile, as_factor, product_call
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis
@@ -56,7 +55,7 @@ class _Writer(KernelWriter):
         """Write a product at the precision of the reference's second one. `values` already has that dtype."""
         how = self._form.weighted.detail
         left, right = (text if text == "values" else f"({text}).astype(jnp.{how.dtype.name})" for text in (left, right))
-        return tidy(product_call(replace(how, right_is_transposed=False), left, right))
+        return tidy(product_call(how, left, right))
 
     def _mask(self) -> list[str]:
         """Write the body of `is_visible(rows, columns)`."""
@@ -127,7 +126,9 @@ class ChunkedWriter(_Writer):
             "mask": self._mask(),
             "decay": self._decay(),
             "levels": [self._leaf(load, spans=spans, keep_dtype=False) for load in chunks.levels.values()],
-            "first_levels": [self._leaf(load, spans=first_position, keep_dtype=False) for load in chunks.levels.values()],
+            "first_levels": [
+                self._leaf(load, spans=first_position, keep_dtype=False) for load in chunks.levels.values()
+            ],
             "key_scale": key_scale if chunks.per_key else None,
             "query_scale": query_scale if chunks.per_query else None,
             "keys_are_rows": form.product.detail.right_is_transposed,
@@ -140,7 +141,7 @@ class ChunkedWriter(_Writer):
         """Write the body of `decay(later, earlier)`. Each argument has some positions, and then the levels there."""
         if not self._chunks.decays:
             return []
-        given = {}
+        given: dict[Tile, str] = {}
         for number, (at_query, at_key) in enumerate(self._chunks.levels.items(), 1):
             given |= {at_query: f"later[{number}]", at_key: f"earlier[{number}]"}
         spans = {ROWS: Span("", "later[0]"), COLUMNS: Span("", "earlier[0]")}

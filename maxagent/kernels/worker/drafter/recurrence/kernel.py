@@ -64,14 +64,20 @@ class RecurrenceKernel(BaseKernel):
         return replacements
 
     def knobs(self, vmem_mib: int) -> dict[str, blocks.Choices]:
-        sizes = {"t": self.region.sizes[TIME].full, "m": self._block_rows, "n": self.region.sizes[self.layout.columns].full}
+        sizes = {
+            "t": self.region.sizes[TIME].full,
+            "m": self._block_rows,
+            "n": self.region.sizes[self.layout.columns].full,
+        }
         return blocks.for_recurrence(sizes, self.bytes_per_step, vmem_mib)
 
     def bytes_per_step(self, most_columns: int) -> int:
         """Return the VMEM that each step of a block takes, in two buffers of every array that has time."""
         lengths = {self.layout.rows: self._block_rows, self.layout.columns: self._block_columns(most_columns)}
         total = 0
-        for array, axes in zip([*self.call.inputs, *self.region.outputs], self.input_axes + self.output_axes, strict=True):
+        for array, axes in zip(
+            [*self.call.inputs, *self.region.outputs], self.input_axes + self.output_axes, strict=True
+        ):
             if TIME in axes:
                 *others, lanes = (lengths.get(axis, 1) if axis else 1 for axis in axes)
                 total += 2 * array.dtype.itemsize * math.prod(others) * (lanes + -lanes % LANES)

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Mapping
 
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit
-from maxagent.kernels.worker.drafter.graph import Graph, Node
+from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors
 from maxagent.kernels.worker.drafter.planning import MAX_KERNELS, MIN_SHARE
 from maxagent.kernels.worker.drafter.recurrence.axes import TIME
 from maxagent.kernels.worker.drafter.recurrence.kernel import RecurrenceKernel
 from maxagent.kernels.worker.drafter.recurrence.layout import LANES
 from maxagent.kernels.worker.drafter.recurrence.region import LoopRegion
-from maxagent.kernels.worker.drafter.sizes import Size
 from maxagent.kernels.worker.drafter.terms import Term
 
 _FEWEST_STEPS = 32
@@ -31,8 +30,9 @@ def fuse_recurrences(graph: Graph, input_names: Mapping[Node, str], vmem_mib: in
         graph.replace(kernel.replacements())
         kernels.append(kernel)
 
-    nodes = graph.nodes()
-    largest = max(node.elements for node in nodes)
+    exact = set(ancestors(graph.exact))
+    nodes = [node for node in graph.nodes() if node not in exact]
+    largest = max((node.elements for node in nodes), default=0)
     for node in nodes:
         if node.op == "scan":
             with contextlib.suppress(DoesNotFit):
@@ -59,7 +59,7 @@ def _as_scan(cumsum: Node) -> tuple[Node, Node]:
     axis, rank = cumsum.params["axis"], len(cumsum.shape)
     order = [axis, *(other for other in range(rank) if other != axis)]
     slices = cumsum.inputs[0].transposed(order)
-    shape: tuple[Size, ...] = slices.shape[1:]
+    shape = slices.shape[1:]
     total, item = (Node("input", [], shape, cumsum.dtype) for _ in range(2))
     added = Node("add", [total, item], shape, cumsum.dtype)
     zeros = Term.number(0.0, cumsum.dtype).arranged(Term.of(total).labels, shape)
