@@ -7,7 +7,7 @@ from maxagent.kernels.worker.drafter.graph import ancestors
 from maxagent.kernels.worker.drafter.linear_attention.masks import Mask, is_pairwise, take_out_masks
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.tiles import Tile, TileFactory
-from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH
+from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, batch_axes
 
 _DEEPEST_HEAD = 1024
 
@@ -46,8 +46,10 @@ def read_linear_attention(region: Region) -> LinearAttention:
         raise DoesNotFit
 
     masks, (weights, *terms) = take_out_masks([weights, *(total.inputs[0] for total in sums)], factory)
-    is_plain_chain = not masks and not sums  # Such as an MLP, for which a matmul's kernel has better blocks.
-    if is_plain_chain or not all(map(is_pairwise, (weights, *terms))):
+    # For an MLP, even one with a norm inside, a matmul's kernel has better blocks.
+    has_own_values = bool(batch_axes(weighted.inputs[1].detail.labels)) or region.sizes[ROWS] == region.sizes[COLUMNS]
+    is_attention = masks or (sums and has_own_values)
+    if not is_attention or not all(map(is_pairwise, (weights, *terms))):
         raise DoesNotFit
     return LinearAttention(product, weighted, weights, masks, dict(zip(sums, terms, strict=True)), normalisers)
 
