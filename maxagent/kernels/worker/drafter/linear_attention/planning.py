@@ -36,9 +36,10 @@ def fuse_linear_attention(graph: Graph, input_names: Mapping[Node, str], vmem_mi
         with _repeated_for_each_head(graph, anchor) as product:
             return kernel_at(product)
 
-    # A first product that all heads share is small beside the second, and may be no anchor by itself.
+    # The second product must be worth a kernel. The first may be far smaller, if all heads share it.
+    factors = [factor for product in product_anchors(graph) for factor in product.inputs]
     exact = set(ancestors(graph.exact))
-    anchors = [node for node in ancestors(product_anchors(graph)) if is_product(node) and node not in exact]
+    anchors = [node for node in ancestors(factors) if is_product(node) and node not in exact]
     return fuse_around(graph, anchors, kernel_for_each_head)
 
 
