@@ -12,6 +12,7 @@ from maxagent.kernels.worker.drafter.linear_attention.reading import LinearAtten
 from maxagent.kernels.worker.drafter.planning import fuse_around, product_anchors
 from maxagent.kernels.worker.drafter.sizes import ONE
 from maxagent.kernels.worker.drafter.terms import Term, multiply, new_label
+from maxagent.kernels.worker.drafter.views import WIDTH
 
 _OPERAND_SHARE = 0.5  # Of VMEM. The rest is for larger blocks of queries, and for their scores.
 
@@ -70,9 +71,7 @@ def _repeated_for_each_head(graph: Graph, product: Node) -> Iterator[Node]:
 
 
 def _read(graph: Graph, anchor: Node) -> tuple[Region, LinearAttention]:
-    # A region takes in no second product whose values it would have to compute.
-    for abilities in (Abilities(), Abilities(computes_factors=False)):
-        with contextlib.suppress(DoesNotFit):
-            region = Region(graph, anchor, whole_rows=True, abilities=abilities)
-            return region, read_linear_attention(region)
-    raise DoesNotFit
+    region = Region(graph, anchor, whole_rows=True)
+    if WIDTH not in region.sizes:  # It takes in no second product whose values it would have to compute.
+        region = Region(graph, anchor, whole_rows=True, abilities=Abilities(computes_factors=False))
+    return region, read_linear_attention(region)
