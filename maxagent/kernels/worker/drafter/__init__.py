@@ -8,6 +8,7 @@
 
 Convolutions have regions and kernels of their own, in `convolution`.
 So do loops over time, in `recurrence`, and `linear_attention` has kernels for attention without a softmax.
+Attention over the pages of a cache is in `paged`.
 
 A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain JAX, so `amd` has steps of its own.
 """

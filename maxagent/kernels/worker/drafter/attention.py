@@ -23,6 +23,16 @@ class Attention:
     fill: Tile | None = None  # The score of what is hidden.
 
 
+@dataclass(frozen=True)
+class Mask:
+    """`where(condition, scores, fill)`, or if it `is_inverted`, `where(condition, fill, scores)`."""
+
+    scores: Tile
+    condition: Tile
+    is_inverted: bool
+    fill: Tile
+
+
 def find_attention(region: Region) -> Attention | None:
     """Return the region's attention, if it is one and nothing else in it needs a whole row of scores."""
     tiles = region.tiles()
@@ -32,23 +42,30 @@ def find_attention(region: Region) -> Attention | None:
         return None
     product, weighted = first_products[0], second_products[0]
 
-    scores = _softmax_operand(weighted.inputs[0])
+    scores = softmax_operand(weighted.inputs[0])
     if scores is None or any(tile.op in REDUCTIONS for tile in ancestors([scores])):
         return None
     epilogue = ancestors(region.output_tiles(), lambda tile: () if tile is weighted else tile.inputs)
     if any(COLUMNS in tile.axes for tile in epilogue):
         return None
 
-    if scores.op == "select_n" and scores.inputs[0].is_of_indices:
-        mask, if_false, if_true = scores.inputs
-        if if_false.is_fill:
-            return Attention(product, weighted, if_true, mask, is_inverted=False, fill=if_false)
-        if if_true.is_fill:
-            return Attention(product, weighted, if_false, mask, is_inverted=True, fill=if_true)
+    if (mask := split_mask(scores)) and mask.condition.is_of_indices:
+        return Attention(product, weighted, mask.scores, mask.condition, mask.is_inverted, mask.fill)
     return Attention(product, weighted, scores)
 
 
-def _softmax_operand(weights: Tile) -> Tile | None:
+def split_mask(tile: Tile) -> Mask | None:
+    """Return the parts of a tile that chooses between scores and a fill."""
+    if tile.op == "select_n":
+        condition, if_false, if_true = tile.inputs
+        if if_false.is_fill:
+            return Mask(if_true, condition, is_inverted=False, fill=if_false)
+        if if_true.is_fill:
+            return Mask(if_false, condition, is_inverted=True, fill=if_true)
+    return None
+
+
+def softmax_operand(weights: Tile) -> Tile | None:
     """Return `x` if `weights` is `exp(x - max(x)) / sum(exp(x - max(x)))`."""
     if weights.op != "div":
         return None

@@ -14,6 +14,8 @@ from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutio
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import fuse_grouped
 from maxagent.kernels.worker.drafter.linear_attention.planning import fuse_linear_attention
+from maxagent.kernels.worker.drafter.paged import runtime as paged_runtime
+from maxagent.kernels.worker.drafter.paged.kernel import PagedKernel, fuse_paged
 from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
 from maxagent.kernels.worker.drafter.recurrence.planning import fuse_recurrences
 from maxagent.kernels.worker.drafter.routing import route
@@ -46,7 +48,7 @@ class Backend(ABC):
 class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
-    helper_modules = (helpers, runtime)
+    helper_modules = (helpers, runtime, paged_runtime)
     vmem_mib: int
 
     def __init__(self, vmem_mib: int) -> None:
@@ -57,17 +59,21 @@ class Tpu(Backend):
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         grouped = fuse_grouped(graph, input_names)
+        paged = self._fuse_paged(graph)
         scans = self._fuse_scans(graph, input_names, whole_rows)
         has_products = bool(product_anchors(graph))
         # Where there are products too, the less bold draft leaves the convolutions to XLA.
         convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
-        needs_others = has_products or not (grouped or scans or convolutions)
+        needs_others = has_products or not (grouped or paged or scans or convolutions)
         others = fuse(graph, input_names, whole_rows=whole_rows) if needs_others else []
-        return [*grouped, *scans, *convolutions, *others]
+        return [*grouped, *paged, *scans, *convolutions, *others]
 
     def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
         recurrences = fuse_recurrences(graph, input_names, self.vmem_mib) if bold else []
         return [*recurrences, *fuse_linear_attention(graph, input_names, self.vmem_mib, bold=bold)]
+
+    def _fuse_paged(self, graph: Graph) -> list[PagedKernel]:
+        return fuse_paged(graph)
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return fuse_convolutions(graph, input_names, self.vmem_mib)
@@ -87,6 +93,9 @@ class Cpu(Tpu):
 
     def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
         return []  # XLA convolves much faster than the interpreter.
+
+    def _fuse_paged(self, graph: Graph) -> list[PagedKernel]:
+        return []  # XLA gathers much faster than the interpreter copies.
 
     def knobs(self, kernel: BaseKernel) -> dict[str, Choices]:
         return kernel.knobs(vmem_mib=0)  # It has none in which an operand could stay.

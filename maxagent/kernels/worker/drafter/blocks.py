@@ -98,6 +98,17 @@ def for_attention(sizes: Mapping[str, int], *, can_skip: bool) -> dict[str, Choi
     return knobs
 
 
+def for_paged_attention(sizes: Mapping[str, int], bytes_per_position: int, vmem_mib: int) -> dict[str, Choices]:
+    """Return the knobs of a kernel that holds all heads at once. Its keys and its queries each get a part of VMEM."""
+    quarter = vmem_mib * 2**20 // 4
+    bytes_per_row = 4 * sizes["heads"] * (2 * _LANES + 3 * max(sizes["width"], _LANES))
+    return {
+        "BLOCK_M": _block_choices(sizes["m"], wanted=min(1024, quarter // bytes_per_row), least=16, most=2048),
+        "BLOCK_N": _block_choices(sizes["n"], wanted=min(1024, quarter // (4 * bytes_per_position)), least=128, most=2048),
+        "BUFFERS": Choices(2, [2, 3, 4]),
+    }
+
+
 def for_rows(sizes: Mapping[str, int], operands: int, *, whole_rows: bool) -> dict[str, Choices]:
     """Return the knobs of a kernel without products. The blocks of its operands start at 2 ** 21 elements in all."""
     if sizes["m"] > 1:

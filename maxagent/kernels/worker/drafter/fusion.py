@@ -32,6 +32,11 @@ class DoesNotFit(Exception):
     """An operation cannot join the region, or an anchor cannot start one."""
 
 
+def require(condition: object) -> None:
+    if not condition:
+        raise DoesNotFit
+
+
 @dataclass(frozen=True)
 class Fused:
     """A node of the region: its value inside the kernel, and which of the kernel's axes its own are."""
@@ -178,7 +183,7 @@ class Region:
         if is_transposed:
             operand = dataclasses.replace(right.detail, is_transposed=True)
             right = self._tiles.make("load", (), ValueKind.FLOAT, operand, right.axes)
-        detail = _describe_product(product, left, right, right_is_transposed=is_transposed)
+        detail = describe_product(product, left, right, right_is_transposed=is_transposed)
         return self._tiles.make("product", (left, right), ValueKind.FLOAT, detail, {ROWS, COLUMNS})
 
     # Backwards, through what feeds a node
@@ -316,7 +321,7 @@ class Region:
         if COLUMNS not in left.axes or right.op != "load":
             raise DoesNotFit
         self.sizes[WIDTH] = width
-        detail = _describe_product(node, left, right, right_is_transposed=False)
+        detail = describe_product(node, left, right, right_is_transposed=False)
         return Fused(self._tiles.make("second product", (left, right), ValueKind.FLOAT, detail, {ROWS, WIDTH}), labels)
 
     # The outputs
@@ -378,7 +383,7 @@ def operand_labels(product: Node, labels: Labels, contracted_label: Axis) -> lis
     return both
 
 
-def _describe_product(node: Node, left: Tile, right: Tile, *, right_is_transposed: bool) -> Product:
+def describe_product(node: Node, left: Tile, right: Tile, *, right_is_transposed: bool) -> Product:
     dtypes = []
     for tile, operand in zip((left, right), node.inputs, strict=True):
         # An array that the reference widens only for the product is multiplied as it is, which gives the same.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from maxagent.kernels.worker.drafter import views
-from maxagent.kernels.worker.drafter.fusion import DoesNotFit, is_product
+from maxagent.kernels.worker.drafter.fusion import DoesNotFit, is_product, require
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors
 from maxagent.kernels.worker.drafter.sizes import ONE, Size
 from maxagent.kernels.worker.drafter.terms import Term
@@ -66,39 +66,34 @@ def find_group_loops(graph: Graph) -> Iterator[GroupLoop]:
         yield loop
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise DoesNotFit
-
-
 def _read_loop(scan: Node, graph: Graph) -> GroupLoop:
     consumers = graph.consumers()
     output, *other_outputs = consumers[scan]
     body: Graph = scan.params["jaxpr"]
     const_count, index = scan.params["num_consts"], output.params["index"]
-    _require(not other_outputs and index < scan.params["num_carry"] and not scan.params["reverse"])
+    require(not other_outputs and index < scan.params["num_carry"] and not scan.params["reverse"])
     carry, zeros, update = body.inputs[const_count + index], scan.inputs[const_count + index], body.outputs[index]
-    _require(Term.of(zeros).is_zero and len(carry.shape) == 2)
-    _require(update.op == "dynamic_update_slice" and update.inputs[0] is carry)
+    require(Term.of(zeros).is_zero and len(carry.shape) == 2)
+    require(update.op == "dynamic_update_slice" and update.inputs[0] is carry)
     _, written, write_start, _ = update.inputs
 
     current, product, count = _read_update(written)
-    _require(_window_of(current) == (carry, write_start))
-    _require(is_product(product) and product.params["dimension_numbers"] == (((1,), (0,)), ((), ())))
+    require(_window_of(current) == (carry, write_start))
+    require(is_product(product) and product.params["dimension_numbers"] == (((1,), (0,)), ((), ())))
     rows, matrix = product.inputs
-    _require(len(rows.shape) == len(matrix.shape) == 2 and rows.dtype == matrix.dtype)
+    require(len(rows.shape) == len(matrix.shape) == 2 and rows.dtype == matrix.dtype)
     constants = dict(zip(body.inputs[:const_count], scan.inputs, strict=False))
     left, read_start = _window_of(rows)
-    _require(left in constants)
+    require(left in constants)
     right, matrix_index = _read_matrix(matrix, scan)
-    _require(right.shape[0] == _length(scan))
+    require(right.shape[0] == _length(scan))
 
     result = output
     if output.shape[0] != left.shape[0]:  # It has room for the last window, which is cut off.
         result, *other_users = consumers[output] or [output]
-        _require(result.op == "slice" and not other_users and output not in graph.outputs)
-        _require(result.params["start_indices"] == (0, 0) and result.params["strides"] in (None, (1, 1)))
-        _require(result.shape == (left.shape[0], output.shape[1]))
+        require(result.op == "slice" and not other_users and output not in graph.outputs)
+        require(result.params["start_indices"] == (0, 0) and result.params["strides"] in (None, (1, 1)))
+        require(result.shape == (left.shape[0], output.shape[1]))
     plan = _each_turn(scan, [read_start, write_start, count, *filter(None, [matrix_index])])
     if matrix_index is None:
         plan.append(Node("iota", [], (_length(scan),), _INT32, {"dimension": 0}))
@@ -110,21 +105,21 @@ def _read_update(written: Node) -> tuple[Node, Node, Node]:
     if written.op == "add":
         current, masked = sorted(written.inputs, key=lambda node: node.op != "dynamic_slice")
         masked = _before_rounding(masked, written.dtype)
-        _require(masked.op == "select_n" and Term.of(masked.inputs[1]).is_zero)
+        require(masked.op == "select_n" and Term.of(masked.inputs[1]).is_zero)
     else:
-        _require(written.op == "select_n")
+        require(written.op == "select_n")
         current, masked = written.inputs[1], written
-    _require(len(masked.inputs) == 3)
+    require(len(masked.inputs) == 3)
     mask, _, product = masked.inputs
     product = _before_rounding(product, written.dtype)
-    _require(product.shape == written.shape == current.shape)
+    require(product.shape == written.shape == current.shape)
 
     is_counted = Term.of(mask)
     comparison = is_counted.without_views()
-    _require(comparison.node.op == "lt")
+    require(comparison.node.op == "lt")
     positions, count = comparison.operands()
-    _require(positions.node.op == "iota" and not count.sizes)
-    _require(positions.labels[positions.node.params["dimension"]] == is_counted.labels[0])
+    require(positions.node.op == "iota" and not count.sizes)
+    require(positions.labels[positions.node.params["dimension"]] == is_counted.labels[0])
     return current, product, count.node.reshaped(())
 
 
@@ -135,15 +130,15 @@ def _read_matrix(matrix: Node, scan: Node) -> tuple[Node, Node | None]:
     constants, scanned = dict(outer[:const_count]), dict(outer[const_count + scan.params["num_carry"] :])
     if matrix in scanned:
         return scanned[matrix], None
-    _require(views.is_plain_reshape(matrix) and matrix.inputs[0].shape == (ONE, *matrix.shape))
+    require(views.is_plain_reshape(matrix) and matrix.inputs[0].shape == (ONE, *matrix.shape))
     stack, index = _window_of(matrix.inputs[0])
-    _require(stack in constants)
+    require(stack in constants)
     return constants[stack], index
 
 
 def _window_of(node: Node) -> tuple[Node, Node]:
     """Return the array and the start of a slice along the first axis alone."""
-    _require(node.op == "dynamic_slice" and node.shape[1:] == node.inputs[0].shape[1:])
+    require(node.op == "dynamic_slice" and node.shape[1:] == node.inputs[0].shape[1:])
     return node.inputs[0], node.inputs[1]
 
 
@@ -163,7 +158,7 @@ def _each_turn(scan: Node, integers: list[Node]) -> list[Node]:
     carries = body.inputs[const_count : const_count + scan.params["num_carry"]]
     counters = {carry: output for carry, output in zip(carries, body.outputs, strict=False) if not carry.is_float}
     needed = {*counters, *ancestors([*counters.values(), *integers])}
-    _require(all(node.dtype == _INT32 for node in integers) and not any(node.is_float for node in needed))
+    require(all(node.dtype == _INT32 for node in integers) and not any(node.is_float for node in needed))
 
     kept = {inner: outer for inner, outer in zip(body.inputs, scan.inputs, strict=True) if inner in needed}
     constants = [inner for inner in body.inputs[:const_count] if inner in needed]
