@@ -5,6 +5,7 @@ import numpy as np
 
 from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.worker.jaxpr import rewrites
+from maxagent.judge.worker.jaxpr.ref_views import with_plain_loads
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.worker.drafter import Tpu, TracedReference, draft
 from maxagent.kernels.worker.drafter.reading import read_graph
@@ -20,17 +21,21 @@ def drafts(function, inputs, vmem_mib=64):
     return draft(reference, Tpu(vmem_mib))
 
 
-def compiled(source, inputs):
-    """With its smallest blocks, so that every grid axis has several steps."""
-    source = write_knobs(source, {knob.name: min(knob.choices) for knob in read_knobs(source)})
+def traced(source, inputs, **knobs):
+    """With these knobs, and otherwise its smallest blocks, so that every grid axis has several steps."""
+    source = write_knobs(source, {knob.name: min(knob.choices) for knob in read_knobs(source)} | knobs)
     exec(source, names := {})
-    traced = jax.make_jaxpr(names["workload"])(*inputs)
-    interpreted = rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))
+    return jax.make_jaxpr(names["workload"])(*inputs)
+
+
+def compiled(source, inputs, **knobs):
+    program = with_plain_loads(traced(source, inputs, **knobs))
+    interpreted = rewrites.with_kernels(program, lambda kernel: rewrites.with_params(kernel, interpret=True))
     return jax.jit(interpreted, compiler_options=QUICK_COMPILE)
 
 
-def assert_same(source, function, *input_lists, tolerance=1e-4):
-    kernel, reference = compiled(source, input_lists[0]), jax.jit(function, compiler_options=QUICK_COMPILE)
+def assert_same(source, function, *input_lists, tolerance=1e-4, **knobs):
+    kernel, reference = compiled(source, input_lists[0], **knobs), jax.jit(function, compiler_options=QUICK_COMPILE)
     for inputs in input_lists:
         for got, wanted in zip(kernel(*inputs), jax.tree.leaves(reference(*inputs)), strict=True):
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)

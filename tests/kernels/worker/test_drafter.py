@@ -1,5 +1,6 @@
 """Drafts, run through XLA against their references. Those that the judge sees are lowered for a TPU too."""
 
+import interpreted_drafts
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from judging import assert_verdict, task
 
 from maxagent.judge.worker.jaxpr import rewrites
 from maxagent.kernels.knobs import read_knobs, write_knobs
-from maxagent.kernels.worker.drafter import CannotDraft, Cpu, Tpu, TracedReference, draft
+from maxagent.kernels.worker.drafter import CannotDraft, Cpu, Tpu, TracedReference, draft, helpers
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 
@@ -94,6 +95,22 @@ def test_attention_has_a_form_for_cpus(name):
     source = drafted(function, shapes, backend=Cpu(64))[0].source
     assert "BlockSpec" not in source
     assert_same(source, function, shapes)
+
+
+def test_a_band_of_rows_leaves_out_the_columns_that_it_never_sees():
+    def visible(row, column):
+        return (column <= row) & (column > row - 200)
+
+    spans = helpers.spans_to_visit(1100, 1100, 512, 512, visible)
+    before, diagonal = (helpers.edge_tiles(1100, 1100, 512, 512, visible, spans[span : span + 2]) for span in (0, 2))
+    assert (before, diagonal) == ([(0, 256, 256, 512), (256, 512, 0, 0)], [(0, 256, 0, 256), (256, 512, 0, 512)])
+
+    def function(*inputs):
+        return attend(*inputs, visible=visible)
+
+    shapes = [(1100, 8)] * 3 + [(1100, 1100)]
+    source = drafted(function, shapes)[0].source
+    interpreted_drafts.assert_same(source, function, drawn(shapes), BLOCK_M=512, BLOCK_N=512, SKIP_MASKED=True)
 
 
 STEPS = [jnp.tanh, jnp.negative, layer_norm, jax.nn.softmax, jnp.transpose, lambda x: x - x.max(0), lambda x: x * x.sum(1)[:, None], lambda x: x + x[:1], lambda x: jnp.where(x > 0, x, 0.1 * x), jnp.triu, lambda x: x @ x.T / 9]  # fmt: skip

@@ -4,50 +4,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interpreted_drafts import assert_same, drafts, drawn, traced
 
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.worker.analysis.summary import summarise
-from maxagent.judge.worker.jaxpr import rewrites
-from maxagent.judge.worker.jaxpr.ref_views import with_plain_loads
-from maxagent.kernels.knobs import read_knobs, write_knobs
-from maxagent.kernels.worker.drafter import Tpu, TracedReference, draft
 from maxagent.kernels.workloads.paged_attention.reference import workload as built_in
 
 PAGES, PAGE_SIZE, SLOTS, WIDTH = 9, 8, 5, 16
 ROOM = SLOTS * PAGE_SIZE
+BLOCKS = {"BLOCK_N": 2 * PAGE_SIZE}  # They do not divide a row of the table.
 # It repeats pages, counts from the end, and points past the cache.
 TABLE = np.array([[3, 1, 8, 0, 2], [7, 7, -1, 4, 50], [5, 6, 2, -40, 1]], np.int32)
 
 
-def drawn(*shapes, dtype="float32"):
-    generator = np.random.default_rng(0)
-    return [generator.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes]
-
-
 def drafted(function, inputs):
-    names = list("abcdefg"[: len(inputs)])
-    return draft(TracedReference([jax.make_jaxpr(function)(*inputs)], names), Tpu(64))[0]
+    return drafts(function, inputs)[0]
 
 
-def traced(source, inputs, **settings):
-    """With blocks of two pages, which do not divide a table's row."""
-    settings = {"BLOCK_M": 16, "BLOCK_N": 2 * PAGE_SIZE} | settings
-    values = {knob.name: settings[name] for knob in read_knobs(source) for name in settings if knob.name.endswith(name)}
-    exec(write_knobs(source, values), names := {})
-    return jax.make_jaxpr(names["workload"])(*inputs)
-
-
-def run(function, inputs):
-    (result,) = jax.tree.leaves(jax.jit(function).lower(*inputs).compile(QUICK_COMPILE)(*inputs))
-    return np.asarray(result, np.float32)
-
-
-def assert_same(function, inputs, summary, tolerance=1e-5, **settings):
+def assert_one_kernel(function, inputs, tolerance=1e-5, **knobs):
     kernel_draft = drafted(function, inputs)
-    assert kernel_draft.summary == summary
-    program = with_plain_loads(traced(kernel_draft.source, inputs, **settings))
-    interpreted = rewrites.with_kernels(program, lambda kernel: rewrites.with_params(kernel, interpret=True))
-    np.testing.assert_allclose(run(interpreted, inputs), run(function, inputs), rtol=tolerance, atol=tolerance)
+    assert kernel_draft.summary == "paged_attention"
+    assert_same(kernel_draft.source, function, inputs, tolerance=tolerance, **BLOCKS, **knobs)
 
 
 def attend(queries, keys, values, visible, bias=0):
@@ -65,18 +41,18 @@ def decode(queries, keys, values, lengths, table):
     return jax.vmap(one_sequence)(queries, lengths, table)
 
 
-def decode_inputs(key_heads, lengths, dtype="float32"):
+def decode_inputs(key_heads, lengths, dtype=np.float32):
     cache = PAGES, PAGE_SIZE, key_heads, WIDTH
     return [*drawn((3, 2 * key_heads, WIDTH), cache, cache, dtype=dtype), np.int32(lengths), TABLE]
 
 
 def test_decoding_with_an_odd_number_of_packed_heads_and_an_empty_sequence():
-    assert_same(decode, decode_inputs(3, [0, 99, 19], "bfloat16"), "paged_attention", tolerance=0.03, BUFFERS=3)
+    assert_one_kernel(decode, decode_inputs(3, [0, 99, 19], jnp.bfloat16), tolerance=0.03, BUFFERS=3)
 
 
 def test_the_built_in_reference_whose_softmax_has_two_axes():
     cache = PAGES, 2, PAGE_SIZE, WIDTH
-    assert_same(built_in, [*drawn((3, 4, WIDTH), cache, cache), np.int32([1, 0, 33]), TABLE], "paged_attention")
+    assert_one_kernel(built_in, [*drawn((3, 4, WIDTH), cache, cache), np.int32([1, 0, 33]), TABLE])
 
 
 def test_an_unrolled_loop_becomes_one_call():
@@ -90,7 +66,7 @@ def test_an_unrolled_loop_becomes_one_call():
         return jnp.concatenate(results)
 
     inputs = [*drawn((2, 12, 4, WIDTH), (PAGES, PAGE_SIZE, 4, WIDTH)), np.int32([38, 9]), TABLE]
-    assert_same(prefill, inputs, "paged_attention")
+    assert_one_kernel(prefill, inputs)
 
 
 def test_an_attention_does_not_share_a_call_with_one_that_it_needs():
@@ -102,7 +78,7 @@ def test_an_attention_does_not_share_a_call_with_one_that_it_needs():
 
 def test_blocks_past_a_length_are_not_fetched():
     inputs = decode_inputs(2, [1, 17, 16])
-    program = summarise(traced(drafted(decode, inputs).source, inputs), [None, None, None, *inputs[3:]])
+    program = summarise(traced(drafted(decode, inputs).source, inputs, **BLOCKS), [None, None, None, *inputs[3:]])
     blocks, pages_per_block, caches = 1 + 2 + 1, 2, 2
     assert (program.copies, program.blind_spots) == (blocks * pages_per_block * caches, set())
 

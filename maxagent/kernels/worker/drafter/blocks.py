@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+LARGE_BLOCK = 1024
 _LANES = 128
 _VMEM_SHARE_OF_BLOCKS = 0.75  # The rest is left for intermediates.
 
@@ -87,15 +88,24 @@ def for_groups(
     return knobs
 
 
-def for_attention(sizes: Mapping[str, int], *, can_skip: bool) -> dict[str, Choices]:
+def for_attention(sizes: Mapping[str, int], *, can_skip: bool, block: int = 512) -> dict[str, Choices]:
     """Return the knobs of an attention kernel. It `can_skip` blocks if its mask follows from positions alone."""
     knobs = {
-        "BLOCK_M": _block_choices(sizes["m"], wanted=512, least=128, most=2048),
-        "BLOCK_N": _block_choices(sizes["n"], wanted=512, least=128, most=2048),
+        "BLOCK_M": _block_choices(sizes["m"], wanted=block, least=128, most=2048),
+        "BLOCK_N": _block_choices(sizes["n"], wanted=block, least=128, most=2048),
     }
     if can_skip:
         knobs["SKIP_MASKED"] = Choices(True, [False, True])
     return knobs
+
+
+def attention_block(operand_bytes: int, vmem_mib: int) -> int:
+    """Return the side of the first blocks of scores. The operands take `operand_bytes` if it is `LARGE_BLOCK`.
+
+    A block waits for two products and a reduction in turn, which costs a large one less of its time.
+    """
+    score_bytes = 4 * 4 * LARGE_BLOCK**2  # A few float32 copies.
+    return LARGE_BLOCK if operand_bytes + score_bytes <= _VMEM_SHARE_OF_BLOCKS * vmem_mib * 2**20 else LARGE_BLOCK // 2
 
 
 def for_paged_attention(sizes: Mapping[str, int], bytes_per_position: int, vmem_mib: int) -> dict[str, Choices]:
@@ -104,7 +114,9 @@ def for_paged_attention(sizes: Mapping[str, int], bytes_per_position: int, vmem_
     bytes_per_row = 4 * sizes["heads"] * (2 * _LANES + 3 * max(sizes["width"], _LANES))
     return {
         "BLOCK_M": _block_choices(sizes["m"], wanted=min(1024, quarter // bytes_per_row), least=16, most=2048),
-        "BLOCK_N": _block_choices(sizes["n"], wanted=min(1024, quarter // (4 * bytes_per_position)), least=128, most=2048),
+        "BLOCK_N": _block_choices(
+            sizes["n"], wanted=min(1024, quarter // (4 * bytes_per_position)), least=128, most=2048
+        ),
         "BUFFERS": Choices(2, [2, 3, 4]),
     }
 

@@ -64,23 +64,50 @@ def padded_to(length: int, array: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(array, widths) if length > array.shape[axis] else array
 
 
+def visible_to_rows(first: int, stop: int, n: int, block_n: int, is_visible: Any) -> np.ndarray:
+    """For each of the rows from `first` to `stop`, which columns it sees. Those are padded to whole blocks."""
+    rows, columns = np.arange(first, stop)[:, None], np.arange(n + -n % block_n)[None, :]
+    with jax.ensure_compile_time_eval():
+        return np.asarray(is_visible(rows, columns) if is_visible else True) & (columns < n) & (rows >= 0)
+
+
 def spans_to_visit(
     m: int, n: int, block_m: int, block_n: int, is_visible: Any = None, skips: bool = True
 ) -> np.ndarray:
     """Four bounds for each block of rows. They enclose blocks of columns that need a mask, need none, and need one."""
-    columns, spans = np.arange(n + -n % block_n)[None, :], []
+    spans = []
     for first in range(0, m, block_m):
-        rows = np.arange(first, min(first + block_m, m))[:, None]
-        with jax.ensure_compile_time_eval():
-            visible = np.asarray(is_visible(rows, columns) if is_visible else True) & (columns < n) & (rows >= 0)
-        by_block = visible.reshape(len(rows), -1, block_n)
+        visible = visible_to_rows(first, min(first + block_m, m), n, block_n, is_visible)
+        by_block = visible.reshape(len(visible), -1, block_n)
         # A row that sees nothing averages over every column.
         can_skip = skips and visible.any(axis=1).all()
         needed = np.flatnonzero(by_block.any(axis=(0, 2)) | (not can_skip))
         clear = np.flatnonzero(by_block.all(axis=(0, 2)) & skips)
-        start, stop = (clear[0], clear[-1] + 1) if len(clear) and np.ptp(clear) < len(clear) else (needed[0],) * 2
+        start, stop = (clear[0], clear[-1] + 1) if len(clear) and np.ptp(clear) < len(clear) else (needed[-1],) * 2
         spans.append((needed[0], start, stop, needed[-1] + 1))
     return np.array(spans, np.int32).T
+
+
+def edge_tiles(
+    m: int, n: int, block_m: int, block_n: int, is_visible: Any, bounds: np.ndarray
+) -> list[tuple[int, int, int, int]]:
+    """Cut the blocks between two rows of `bounds` into bands, and leave out the columns that a band never sees.
+
+    Each tile is its first row, the row after its last, and the same for its columns. It may have none.
+    """
+    is_seen = np.zeros((block_m, block_n), bool)
+    for first, (start, stop) in zip(range(0, m, block_m), bounds.T, strict=True):
+        visible = visible_to_rows(first, min(first + block_m, m), n, block_n, is_visible)
+        needed = visible | ~visible.any(axis=1, keepdims=True)  # A row that sees nothing averages over every column.
+        is_seen[: len(needed)] |= needed.reshape(len(needed), -1, block_n)[:, start:stop].any(axis=1)
+    tiles: list[tuple[int, int, int, int]] = []
+    for top in range(0, block_m, 256):  # Fewer rows would not keep the matrix units busy.
+        bottom = min(top + 256, block_m)
+        lanes = np.flatnonzero(is_seen[top:bottom].reshape(bottom - top, -1, 128).any(axis=(0, 2))).tolist()
+        columns = (128 * lanes[0], 128 * lanes[-1] + 128) if lanes else (0, 0)
+        joins_last = bool(tiles) and tiles[-1][2:] == columns
+        tiles.append((tiles.pop()[0] if joins_last else top, bottom, *columns))
+    return tiles
 
 
 def plan_visits(sizes: jax.Array, m: int, block_m: int) -> tuple[jax.Array, list[jax.Array]]:

@@ -91,7 +91,8 @@ class Kernel(BaseKernel):
     def knobs(self, vmem_mib: int) -> dict[str, blocks.Choices]:
         sizes = {axis.name: size.full for axis, size in self.region.sizes.items()}
         if self.attention:
-            return blocks.for_attention(sizes, can_skip=self.attention.visible is not None)
+            side = blocks.attention_block(self._vmem_bytes(sizes | {"m": blocks.LARGE_BLOCK}), vmem_mib)
+            return blocks.for_attention(sizes, can_skip=self.attention.visible is not None, block=side)
         if self.products:
             knobs = blocks.for_matmul(sizes, len(self.products), whole_rows=self.has_whole_rows)
             if self.has_whole_rows:

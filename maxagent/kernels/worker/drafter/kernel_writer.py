@@ -279,14 +279,13 @@ class KernelWriter:
 
     def _attention_code(self, attention: Attention, for_cpu: bool) -> dict[str, Any]:
         """Return the variables of the templates for attention."""
-        spans = {WIDTH: _WHOLE_WIDTH, DEPTH: Span(":", "column_indices(0, k)")}
-        if for_cpu:
-            spans[ROWS] = Span("rows", "row_indices(rows.start, rows.size)")
-            spans[COLUMNS] = Span("columns", "column_indices(columns.start, columns.size)")
-        else:
-            spans[ROWS] = Span(":", "row_indices(i * block_m, block_m)")
-            spans[COLUMNS] = Span("columns", "column_indices(columns.start, block_n)")
-
+        first_row = "rows.start" if for_cpu else "i * block_m + rows.start"
+        spans = {
+            ROWS: Span("rows", f"row_indices({first_row}, rows.size)"),
+            COLUMNS: Span("columns", "column_indices(columns.start, columns.size)"),
+            DEPTH: Span(":", "column_indices(0, k)"),
+            WIDTH: _WHOLE_WIDTH,
+        }
         scoring = self._scoring(attention, spans)
         (weights, values), how = attention.weighted.inputs, attention.weighted.detail
         _, (values_text,) = self._compute([values], spans, keep_dtype=True)
