@@ -3,7 +3,8 @@
     python evals/kernels/against_tuned.py CHECKOUT RUNS
 
 CHECKOUT is AI-Hypercomputer/accelerator-agents, and RUNS is the folder that `drafted_kernels.py` has filled. The tuned
-kernels are only estimated here, and `tuned_kernels.py` checks them.
+kernels are only estimated here, and `tuned_kernels.py` checks them. Their times include the adapters in
+`jaxbench.py`, of which the one for paged attention transposes both caches.
 """
 
 import sys
