@@ -82,7 +82,8 @@ class InterpretedCheck:
                     raise
                 self._interpreter_failure = rejected  # The shape may be at fault, and not the interpreter.
                 break
-            if passed and not passed.objection:
+            # A kernel that is linear in a length, where the reference is quadratic, needs a shape that keeps it whole.
+            if passed and not passed.objection and not self._find_skipped_work(passed.flops):
                 break
         return passed
 

@@ -123,7 +123,7 @@ def test_a_larger_reduced_shape_gets_more_time_once_a_smaller_one_has_passed(tmp
         reduced_programs=[SimpleNamespace(file=name, sizes={}) for name in needs],
     )
     check = InterpretedCheck(submission, SimpleNamespace(at=lambda _: SimpleNamespace(variants=["drawn"])), None, None)
-    check._interpret = interpret
+    check._interpret, check._find_skipped_work = interpret, lambda flops: None
     assert check._check_reduced_shapes().objection == objection
 
 
@@ -211,6 +211,26 @@ def test_a_kernel_that_needs_a_square_matrix_is_judged_on_one(tmp_path, wrong_at
         reduced_programs=[SimpleNamespace(file=name, sizes={name: 1}) for name in ("apart", "square")],
     )
     check = InterpretedCheck(submission, SimpleNamespace(at=lambda _: SimpleNamespace(variants=["drawn"])), None, None)
-    check._interpret = interpret
+    check._interpret, check._find_skipped_work = interpret, lambda flops: None
     with pytest.raises(Rejected, match="square") if "square" in wrong_at else contextlib.nullcontext():
         assert check._check_reduced_shapes() == Interpretation(flops=1)
+
+
+def test_a_kernel_that_saves_more_on_longer_rows_is_checked_on_the_longest(tmp_path):
+    traced_flops = {"short rows": 40, "whole rows": 100, "more rows": 500}
+    interpreted = []
+
+    def interpret(program, reference, budget):
+        interpreted.append(program)
+        check._coverage.matched.append(SimpleNamespace(expectation=SimpleNamespace(traced_flops=traced_flops[program])))
+        return Interpretation(flops=10)
+
+    submission = SimpleNamespace(
+        task=SimpleNamespace(reference_seconds=lambda sizes: 0, traced_flops=1000),
+        runner=ChildRunner(tmp_path, 120),
+        reduced_programs=[SimpleNamespace(file=name, sizes={}) for name in traced_flops],
+    )
+    check = InterpretedCheck(submission, SimpleNamespace(at=lambda _: None), None, SimpleNamespace(flops=100))
+    check._interpret = interpret
+    check._check_reduced_shapes()
+    assert interpreted == ["short rows", "whole rows"]
