@@ -3,13 +3,14 @@
     python evals/kernels/drafted_kernels.py CHECKOUT RUNS [--evaluations N] [--confirm-seconds S] [--only NAME ...]
     python evals/kernels/drafted_kernels.py CHECKOUT --survey [--only NAME ...]
 
-CHECKOUT is AI-Hypercomputer/accelerator-agents. If the folder RUNS holds a job, that is resumed. `--survey` only
-estimates the drafts, with no search and no check of their outputs. A NAME is the start of a workload's, such as `21k`.
+CHECKOUT is AI-Hypercomputer/accelerator-agents. A search that has ended in the folder RUNS is not repeated. `--survey`
+only estimates the drafts, with no search and no check of their outputs. A NAME is the start of a workload's, as `21k` is.
 """
 
 import argparse
 import statistics
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,12 @@ import maxagent
 from maxagent.errors import InputError
 from maxagent.judge import find_target, open_judge
 from maxagent.kernels.workload import load_workload
+from maxagent.progress import Update
+from maxagent.runs import SearchRun, Store
 
 TARGET = "tpu-v6e"
 LEAST_KERNEL_SHARE = 0.5
+TIMEOUT = 600  # Some of these workloads are large even at their smallest reduced shapes.
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,33 @@ class Row:
     speedup: float | None = None
 
 
-def searched(files: list[Path], runs: Path, evaluations: int, confirm_seconds: float) -> Iterator[Row]:
-    place = {"runs": runs, "on_progress": lambda update: print(update.message, file=sys.stderr, flush=True)}
-    if runs.exists():
-        job = maxagent.resume_all(**place)
-    else:
-        job = maxagent.evolve_all(
-            files, target=TARGET, evaluations=evaluations, confirm_seconds=confirm_seconds, **place
-        )
-    for run in job.runs:
-        name, result = Path(run.workload).parent.name, (run.best or run.seed).result
-        if not run.best:
-            yield Row(name, result["reason"])
-        elif result["kernel_share"] < LEAST_KERNEL_SHARE:
-            yield Row(name, "most of the work stays in XLA")
-        else:
-            remark = f"{result['roofline_fraction']:.0%} of the roofline"
-            yield Row(name, remark, has_kernel=True, speedup=result["speedup"])
-    for workload, failure in job.failures.items():
-        yield Row(Path(workload).parent.name, str(failure))
+def latest_runs(runs: Path) -> dict[str, SearchRun]:
+    """The last search for each workload, by the name of its folder."""
+    with Store(runs) as store:
+        return {Path(run.subject).parent.name: run for run in reversed(store.search_runs())}
+
+
+def searched(files: list[Path], runs: Path, **limits: float) -> Iterator[Row]:
+    def show(update: Update) -> None:
+        print(time.strftime("%X"), update.message, file=sys.stderr, flush=True)
+
+    ended = {name for name, run in latest_runs(runs).items() if run.result}
+    failures = {}
+    if missing := [file for file in files if file.parent.name not in ended]:
+        failures = maxagent.evolve_all(missing, target=TARGET, runs=runs, on_progress=show, **limits).failures
+    latest = latest_runs(runs)
+    with Store(runs) as store:
+        for file in files:
+            name = file.parent.name
+            if str(file) in failures:
+                yield Row(name, failures[str(file)])
+            elif not (best := store.best_candidate(latest[name])):
+                yield Row(name, next(store.each_candidate(latest[name])).result["reason"])
+            elif best.result["kernel_share"] < LEAST_KERNEL_SHARE:
+                yield Row(name, "most of the work stays in XLA")
+            else:
+                remark = f"{best.result['time_ms']:.3g} ms, {best.result['roofline_fraction']:.0%} of the roofline"
+                yield Row(name, remark, has_kernel=True, speedup=best.result["speedup"])
 
 
 def surveyed(file: Path) -> Row:
@@ -83,8 +95,8 @@ def main() -> None:
     mode.add_argument("runs", type=Path, nargs="?")
     mode.add_argument("--survey", action="store_true")
     parser.add_argument("--only", nargs="+", default=[""], metavar="NAME")
-    parser.add_argument("--evaluations", type=int, default=12)
-    parser.add_argument("--confirm-seconds", type=float, default=600)
+    parser.add_argument("--evaluations", type=int, default=24)
+    parser.add_argument("--confirm-seconds", type=float, default=0)
     options = parser.parse_args()
     every_file = sorted(options.checkout.glob("JAXBench/benchmark/*/baseline.py"))
     files = [file for file in every_file if file.parent.name.startswith(tuple(options.only))]
@@ -95,7 +107,8 @@ def main() -> None:
         print("A survey: drafts as they are written, with no search and NO CHECK OF CORRECTNESS")
         coming = map(surveyed, files)
     else:
-        coming = searched(files, options.runs, options.evaluations, options.confirm_seconds)
+        limits = {"evaluations": options.evaluations, "confirm_seconds": options.confirm_seconds, "timeout": TIMEOUT}
+        coming = searched(files, options.runs, **limits)
     rows = []
     for row in coming:
         rows.append(row)
