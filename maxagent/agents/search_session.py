@@ -88,7 +88,7 @@ class LlmOperator:
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         with Store(self._store_folder) as store:
-            candidates = store.candidates(self._client.run)
+            candidates = [candidate.as_presumed() for candidate in store.each_candidate(self._client.run)]
         lessons = [*_failures(candidates)[-_MOST_LESSONS:], *_ideas(candidates)[-_MOST_LESSONS:]]
         complaint = None
         for _ in range(_TRIES):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 from maxagent.evidence import TIME_SOURCES, TimeSource, describe_evidence, time_source
 from maxagent.evolve.evaluation import Evaluator, describe_outcome
@@ -11,9 +12,17 @@ from maxagent.runs import Candidate, SearchRun, Store
 
 
 def confirm_winner(
-    store: Store, run: SearchRun, evaluator: Evaluator, full_shape_seconds: float, on_progress: Listener
+    store: Store,
+    run: SearchRun,
+    evaluator: Evaluator,
+    full_shape_seconds: float,
+    on_progress: Listener,
+    after_failure: Callable[[], None] = lambda: None,
 ) -> Candidate | None:
-    """Check the run's leader again, and each one that takes its place, until one holds. Return that winner."""
+    """Check the run's leader again, and each one that takes its place, until one holds. Return that winner.
+
+    `after_failure` is called before a failed leader is replaced, since the next fastest may yet be unchecked.
+    """
     while (leader := store.best_candidate(run)) and _needs_second_check(leader, full_shape_seconds):
         seed = store.seed_of(leader)
         plan = _describe_check(evaluator.time_source, run.settings["timeout"], full_shape_seconds, seed is not None)
@@ -24,6 +33,8 @@ def confirm_winner(
         result = _result_that_stands(CheckResult.from_json(leader.result), wait_for_result())
         store.update_candidate(leader, dataclasses.replace(result, confirmed=True).to_json())
         on_progress(Update(f"{leader.id} checked again: {describe_outcome(result)}", notable=True))
+        if result.verdict != "correct":
+            after_failure()
     return leader
 
 

@@ -129,7 +129,9 @@ class Runner:
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget) if has_times else search.judge_only(seeds, budget)
             confirm_seconds = settings.get("confirm_seconds", FULL_SHAPE_SECONDS)
-            best = confirm_winner(self._store, run, evaluator, confirm_seconds, self._on_progress)
+            best = confirm_winner(
+                self._store, run, evaluator, confirm_seconds, self._on_progress, search.check_next_fastest
+            )
         return SearchOutcome(stopped_because=reason, best=best.id if best else None)
 
     def _has_times(self, target: Target) -> bool:

@@ -6,24 +6,18 @@ from unchecked candidates as if they were correct, and now and then has the fast
 """
 
 import collections
-import dataclasses
 
 from maxagent.evolve.evaluation import Evaluator, describe_outcome
 from maxagent.evolve.population import Member, Population, best_first
 from maxagent.judge import CheckResult
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store
-from maxagent.runs.results import is_unchecked, presumed_correct
+from maxagent.runs.results import is_unchecked
 
 CANDIDATES_PER_CHECK = 32
 
 _FAILURES_BEFORE_DOUBT = 2  # After these, a structure of which nothing has passed must show that it can.
 _MOST_FAILURES = 6  # In one round, if the run has a correct candidate to fall back on.
-
-
-def as_presumed(candidate: Candidate) -> Candidate:
-    """The candidate as a search sees it, which takes an unchecked one to be correct."""
-    return dataclasses.replace(candidate, result=presumed_correct(candidate.result))
 
 
 class Screening:
@@ -41,7 +35,7 @@ class Screening:
         failures: collections.Counter[bytes] = collections.Counter()
         for member in best_first(timed):
             candidate = self._store.candidate(member.id)
-            if is_unchecked(candidate.result):
+            if is_unchecked(candidate.result) and candidate.decision != "rejected":
                 if failures.total() >= _MOST_FAILURES and self._store.best_candidate(self._run):
                     break
                 candidate = self._check(candidate)
@@ -49,7 +43,7 @@ class Screening:
                     failures[member.family] += 1
                     if failures[member.family] == _FAILURES_BEFORE_DOUBT:
                         self._test_structure(population.families[member.family])
-            if candidate.is_correct:
+            if candidate.is_correct and candidate.decision != "rejected":  # A review may come during a check.
                 break
         return bool(failures)
 

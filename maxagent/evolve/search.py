@@ -12,7 +12,7 @@ from maxagent.evolve.budget import Budget
 from maxagent.evolve.evaluation import Evaluator, JudgeOptions, PendingResult, describe_outcome
 from maxagent.evolve.lessons import lessons_for
 from maxagent.evolve.mutations import KNOB_OPERATORS, REWRITES, Operator, Tune
-from maxagent.evolve.screening import CANDIDATES_PER_CHECK, Screening, as_presumed
+from maxagent.evolve.screening import CANDIDATES_PER_CHECK, Screening
 from maxagent.judge import CheckResult, tool_versions
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store
@@ -75,8 +75,18 @@ class Search:
         """
         self._queued = self._first_proposals(seeds)
         reason = self._breed_until_stopped(budget)
-        self._screening.check_fastest(self._breeder.population)
+        while self._screening.check_fastest(self._breeder.population):
+            self._learn_afresh()
+            # It may have seemed to stagnate only because nothing could beat a kernel that was wrong.
+            if budget.reason_to_stop(self._started, self._breeder.population.since_improvement):
+                break
+            reason = self._breed_until_stopped(budget)
         return reason
+
+    def check_next_fastest(self) -> None:
+        """Find a successor for a winner that has failed since the search ended."""
+        self._learn_afresh()
+        self._screening.check_fastest(self._breeder.population)
 
     def _breed_until_stopped(self, budget: Budget) -> str:
         while True:
@@ -148,10 +158,10 @@ class Search:
         return proposal.parent is None or self._load(proposal.parent).is_correct
 
     def _load(self, name: str) -> Candidate:
-        return as_presumed(self._store.candidate(name))
+        return self._store.candidate(name).as_presumed()
 
     def _learn_afresh(self) -> None:
-        self._breeder.start_over(map(as_presumed, self._store.each_candidate(self._run)))
+        self._breeder.start_over(map(Candidate.as_presumed, self._store.each_candidate(self._run)))
 
     def _commit(self, proposal: Proposal, result: CheckResult, budget: Budget) -> None:
         """Store a verdict, learn from it, and announce it."""
@@ -164,7 +174,7 @@ class Search:
             parent=proposal.parent,
             note=proposal.note,
         )
-        self._breeder.add(as_presumed(candidate))
+        self._breeder.add(candidate.as_presumed())
         population = self._breeder.population
         is_best = population.best is not None and population.best.id == candidate.id
         message = f"{candidate.id} {proposal.note or proposal.operator}: {describe_outcome(result)}"

@@ -27,6 +27,8 @@ def parity_case(workload: Workload, target: Target, candidate: Candidate) -> Par
     sizes = checked_sizes[0] if checked_sizes else {}
     with open_judge(dataclasses.replace(workload, grad=False), target) as judge:
         task = judge.task
+        # A workload may be large, and so have axes that shrink apart, only with its backward pass.
+        sizes = {name: size for name, size in sizes.items() if name in task.dimensions}
         try:
             small = task.at(sizes)
         except (KeyError, ValueError):  # Another version of the judge chose these sizes.

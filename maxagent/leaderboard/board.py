@@ -13,7 +13,7 @@ from maxagent.source_files import unified_diff
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """A run's `candidates`: the best first, then the rejected ones, then the failures. `gain` is the winner's."""
+    """A run's `candidates`: the best first, then the rejected, unchecked and failed ones. `gain` is the winner's."""
 
     run: str
     workload: str

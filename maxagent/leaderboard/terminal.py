@@ -15,7 +15,7 @@ from maxagent.leaderboard.descriptions import describe_figures, diagnosis_rows
 from maxagent.leaderboard.escaping import without_controls
 from maxagent.leaderboard.reviews import Reviews
 from maxagent.runs import Candidate, StoredResult
-from maxagent.runs.results import describe_result_time
+from maxagent.runs.results import describe_result_time, is_unchecked
 from maxagent.runs.standings import Standing
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def render_result(result: StoredResult) -> RenderableType:
 
 
 def render_leaderboard(board: Leaderboard, limit: int | None = None) -> RenderableType:
-    """A run's first `limit` candidates, with the correct ones and the failures in a table each."""
+    """A run's first `limit` candidates, with the correct ones, the unchecked and the failures in a table each."""
     title = plain(f"{board.workload} for {board.target}, run {board.run}", "bold")
     shown = board.candidates[:limit]
     parts: list[RenderableType] = [title]
@@ -74,7 +74,12 @@ def render_leaderboard(board: Leaderboard, limit: int | None = None) -> Renderab
         parts.append(_ranking(correct, board.standings, board.winner))
     if board.gain:
         parts.append(plain(f"The winner against its seed {board.gain.seed}: {board.gain}."))
-    if failed := [candidate for candidate in shown if not candidate.is_correct]:
+    if unchecked := [candidate for candidate in shown if is_unchecked(candidate.result)]:
+        parts += [
+            plain("Not checked, so these may be wrong and cannot win:", "yellow"),
+            _ranking(unchecked, board.standings),
+        ]
+    if failed := [candidate for candidate in shown if not candidate.as_presumed().is_correct]:
         parts.append(_failures(failed))
     return Group(*parts) if shown else Group(title, "No candidate has been judged yet.")
 
@@ -122,7 +127,7 @@ def _ranking(
         result = candidate.result
         standing = standings.get(candidate.id) if standings else None
         table.add_row(
-            "–" if candidate.decision == "rejected" else str(place),
+            str(place) if candidate.is_correct and candidate.decision != "rejected" else "–",
             candidate.id,
             describe_result_time(result) + (" on the device" if candidate.run_result else ""),
             describe_speedup(result["speedup"]) if result["speedup"] else "",

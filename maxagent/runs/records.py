@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 
 from maxagent.runs.ranking import Rank, rank_of
-from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult
+from maxagent.runs.results import SearchOutcome, StoredMigration, StoredResult, presumed_correct
 from maxagent.runs.settings import CheckSettings, MigrationSettings, SearchSettings
 
 Decision = Literal["approved", "rejected"]
@@ -104,6 +104,10 @@ class Candidate:
     def as_in_its_run(self) -> Self:
         """The candidate as its run judged it, without any later measurement."""
         return dataclasses.replace(self, result=self.run_result or self.result, run_result=None)
+
+    def as_presumed(self) -> Self:
+        """The candidate as a search sees it, which takes an unchecked one to be correct."""
+        return dataclasses.replace(self, result=presumed_correct(self.result))
 
     def to_json(self) -> dict[str, Any]:
         lineage = {"parent": self.parent, "operator": self.operator, "note": self.note}

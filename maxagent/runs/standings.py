@@ -57,6 +57,11 @@ class Standing(NamedTuple):
         return self.kind == Tier.FAILED
 
     @property
+    def is_unchecked(self) -> bool:
+        """Whether it shares the failures' tier only because its outputs were never compared."""
+        return self.verdict == "unverified" and bool(self.time_ms)
+
+    @property
     def is_timed(self) -> bool:
         return self.kind < Tier.UNTIMED
 
@@ -70,13 +75,15 @@ class Standing(NamedTuple):
 
     @property
     def group(self) -> int:
-        """Its section of a table: each tier, then each tier's rejected candidates, then the failures."""
+        """Its section of a table: each tier, then each tier's rejected candidates, the unchecked, and the failures."""
         if self.has_failed:
-            return 2 * Tier.FAILED
+            return 2 * Tier.FAILED if self.is_unchecked else 2 * Tier.FAILED + 1
         return self.kind + Tier.FAILED if self.decision == "rejected" else self.kind
 
     @property
     def table_key(self) -> tuple[int, Rank]:
+        if self.is_unchecked:
+            return self.group, self.rank_key._replace(cost=self.time_ms or 0)
         return self.group, self.rank_key
 
     @property

@@ -319,3 +319,41 @@ def test_screening_checks_at_once_what_a_person_or_a_model_wrote(tmp_path):
     candidates, checked, _, _ = screened_search(tmp_path, lambda _: True, 20, "seed", [own])
     written = [candidate.source for candidate in candidates if candidate.operator in ("seed", "own")]
     assert len(written) > 1 and checked[: len(written)] == written
+
+
+def test_the_next_fastest_is_checked_if_a_screened_winner_fails_at_the_full_shape(tmp_path):
+    evaluator = Screened(lambda _: True)
+    with Store(tmp_path) as store:
+        run = store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
+        sitting = Search(store, run, evaluator, ignore, screens=True)
+        sitting.go([Proposal(BOWL, "draft")], Budget(8, None))
+        fastest, second, *_ = sorted((candidate.source for candidate in store.candidates(run)), key=bowl)
+        at_full_shape = Timed(lambda source, **_: source != fastest and bowl(source))
+        assert confirm_winner(store, run, at_full_shape, 1, ignore, sitting.check_next_fastest).source == second
+
+
+def test_a_fast_draft_that_is_wrong_does_not_make_a_screened_search_stagnate(tmp_path):
+    class WithCheat(Screened):
+        def start(self, source, skip_correctness=False):
+            if source == "CHEAT = 1" and skip_correctness:
+                return lambda: CheckResult("unverified", "", "cpu", "estimated", 0.1, basis="compiled")
+            return super().start(source, skip_correctness)
+
+    with Store(tmp_path) as store:
+        run = store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
+        sitting = Search(store, run, WithCheat(lambda source: source != "CHEAT = 1"), ignore, screens=True)
+        sitting.go([Proposal("CHEAT = 1", "draft"), Proposal(BOWL, "draft")], Budget(None, None, stagnation=5))
+        assert store.count(run) - store.best_candidate(run).number > 5
+
+
+def test_a_candidate_that_is_rejected_during_its_check_gets_a_successor(tmp_path):
+    evaluator = Screened(lambda _: True)
+    with Store(tmp_path) as store:
+
+        def reject_the_first(update):
+            if update.message.startswith("Checking") and not evaluator.checked:
+                store.standings.add_review(update.message.split()[1], "rejected", "")
+
+        run = store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
+        Search(store, run, evaluator, reject_the_first, screens=True).go([Proposal(BOWL, "draft")], Budget(8, None))
+        assert store.best_candidate(run).source == evaluator.checked[1]

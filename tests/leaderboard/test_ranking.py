@@ -5,9 +5,12 @@ import io
 
 import pytest
 from command import assert_refused, maxagent, maxagent_json
+from rich.console import Console
 from stores import add, failed, start_run, timed
 
 import maxagent as api
+from maxagent.leaderboard.terminal import render_leaderboard
+from maxagent.leaderboard.web.failures import failures_by_cause
 from maxagent.runs import Store
 from maxagent.source_files import fingerprint
 
@@ -116,3 +119,18 @@ def test_the_same_review_twice_in_a_row_is_stored_once(store):
     for decision in ("rejected", "rejected", "approved", "rejected", None, None):
         reviews = api.review(candidate.id, decision, "Hm.", runs=store.folder).reviews
     assert [review.decision for review in reviews] == ["rejected", "approved", "rejected", None]
+
+
+def test_unchecked_candidates_are_listed_by_their_estimates_and_are_no_failures(store):
+    run = start_run(store)
+    wrong, winner = add(store, run, "A = 0", failed("it is off")), add(store, run, "A = 1", timed(5.0))
+    skipped = {"verdict": "unverified", "reason": "correctness was not checked"}
+    slow, fast = (add(store, run, f"A = {ms}", timed(ms) | skipped) for ms in (9.25, 6.25))
+    board = api.leaderboard(runs=store.folder)
+    assert (board.winner, board.candidates) == (winner.id, [winner, fast, slow, wrong])
+    assert failures_by_cause(store.standings.of(run.id), {}) == [[board.standings[wrong.id]]]
+
+    console = Console(file=io.StringIO(), width=120)
+    console.print(render_leaderboard(board))
+    correct, others = console.file.getvalue().split("Not checked")
+    assert fast.id not in correct and others.count(fast.id) == 1 and "6.25 ms" in others

@@ -12,7 +12,7 @@ def failures_by_cause(standings: Sequence[Standing], sites: Mapping[str, Failure
     """The largest groups of failures that have one cause, the largest first. `sites` are by the candidates' ids."""
     groups: dict[Hashable, list[Standing]] = defaultdict(list)
     for standing in standings:
-        if standing.has_failed:
+        if standing.has_failed and not standing.is_unchecked:
             groups[standing.verdict, _cause(standing, sites.get(standing.id))].append(standing)
     return sorted(groups.values(), key=len, reverse=True)[:_MOST_CAUSES]
 

@@ -23,7 +23,8 @@ ORDERS: dict[str, Callable[[Standing], Any]] = {
 FILTERS: dict[str, Callable[[Standing], bool]] = {
     "all": lambda standing: True,
     "correct": lambda standing: not standing.has_failed,
-    "failed": lambda standing: standing.has_failed,
+    "unchecked": lambda standing: standing.is_unchecked,
+    "failed": lambda standing: standing.has_failed and not standing.is_unchecked,
     "approved": lambda standing: standing.decision == "approved",
     "rejected": lambda standing: standing.decision == "rejected",
 }
