@@ -63,6 +63,15 @@ def test_a_moved_mean_does_not_overflow_float16():
     assert_same(drafts(function, inputs)[-1].source, function, inputs, tolerance=2e-3)
 
 
+def test_a_scale_that_moves_to_a_matrix_does_not_overflow_float16():
+    def function(x, w, scale, v):
+        return (x @ w / scale) @ v
+
+    shapes = (40, 20), (20, 60), (60,), (60, 2)
+    inputs = [np.full(shape, value, np.float16) for shape, value in zip(shapes, (0.01, 0.01, 1e-4, 10), strict=True)]
+    assert_same(drafts(function, inputs)[-1].source, function, inputs, tolerance=2e-3)
+
+
 @pytest.mark.parametrize(
     ("scaled_elements", "function", "shapes"),
     [

@@ -202,6 +202,8 @@ def _across_scale(scaled: Term, linear: _LinearMap, steps_left: int) -> Term | N
                 return combine(op, moved, scale.converted(np.float32))
         elif scale.sizes.keys() <= linear.matrix.sizes.keys():
             common = jnp.promote_types(dtype, linear.matrix.node.dtype)
+            if common == np.float16:  # The matrix may overflow or vanish under a scale that suited the product.
+                common = np.dtype(np.float32)
             matrix = combine(op, linear.matrix.converted(common), scale.converted(common))
             if moved := _moved(value, replace(linear, matrix=matrix), steps_left):
                 return moved
