@@ -113,6 +113,17 @@ def test_a_draft_takes_its_sizes_from_its_inputs(tmp_path):
         run(source, [inputs(5, 40)[0], inputs(5, 48)[1]], tmp_path)
 
 
+def test_a_size_that_no_shape_gives_away_is_a_constant_that_the_judge_can_set(tmp_path):
+    def by_heads(heads):
+        return lambda x: jax.nn.softmax(x.reshape(len(x), heads, -1)).reshape(x.shape)
+
+    sizes = (8, 16), (4, 16), (2, 16), (8, 8), (8, 4)
+    traces = [jax.make_jaxpr(by_heads(heads))(*drawn([(2, heads * width)])) for heads, width in sizes]
+    reference = TracedReference(traces, ["x"], sizes={"heads": [heads for heads, _ in sizes]}, config_keys=["heads"])
+    (kernel,) = draft_flydsl(reference)
+    assert_same(f'{kernel.source}\nCONFIG["heads"] = 3', by_heads(3), drawn([(2, 3 * 12)]), tmp_path)
+
+
 def test_cross_entropy_is_one_kernel(tmp_path):
     def function(logits, labels):
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1)[:, 0]

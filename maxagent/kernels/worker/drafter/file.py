@@ -4,8 +4,6 @@ import collections
 import contextlib
 import inspect
 import itertools
-import json
-import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,8 +19,9 @@ from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.scales import move_scales
-from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
-from maxagent.kernels.worker.drafter.writing import Names, as_tuple
+from maxagent.kernels.worker.drafter.size_names import SizeNames, shape_guard
+from maxagent.kernels.worker.drafter.sizes import Size, Unexplained
+from maxagent.kernels.worker.drafter.writing import Names, as_tuple, mentions
 
 # Each pass that changes a graph gives further drafts, whose summaries end with these words.
 _REWRITES = {"reassociated": reassociate, "with scales moved": move_scales, "with gathers as sums": picks_as_sums}
@@ -54,6 +53,11 @@ class TracedReference:
     # If given, a trace for each shape, from the inputs and the outputs' cotangents to the float inputs' gradients.
     backward: Sequence[Any] = ()
     config_keys: Collection[str] = ()  # Those of `sizes` that are keys of the workload's `CONFIG`, and not globals.
+
+    def size_names(self, kept_traces: list[int]) -> SizeNames:
+        """Return what names the sizes of a draft from the traces with these numbers."""
+        hints = {Size.of(values[number] for number in kept_traces): name for name, values in self.sizes.items()}
+        return SizeNames(hints, self.config_keys)
 
 
 @dataclass(frozen=True)
@@ -114,10 +118,8 @@ class _FileWriter:
         self._names = Names([*self._helpers, "forward", "backward", "gradients", "shapes"])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
-        self._size_hints = {Size.of(kept(values)): name for name, values in reference.sizes.items()}
+        self._size_names = reference.size_names(kept_traces)
         self._knobs: dict[str, Choices] = {}
-        self._config_keys = reference.config_keys
-        self._constants: dict[str, int] = {}  # The workload's sizes that the draft keeps a copy of.
         self._forward = read_graph(kept(reference.traces))
         self._backward = read_graph(kept(reference.backward)) if reference.backward else None
         self._rewrite = rewrite
@@ -149,8 +151,8 @@ class _FileWriter:
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
-            knobs={name: choices for name, choices in self._knobs.items() if _mentions(code, name)},
-            constants=self._constant_lines(code),
+            knobs={name: choices for name, choices in self._knobs.items() if mentions(code, name)},
+            constants=self._size_names.constant_lines(code),
             vmem_mib=self._backend.vmem_mib if "VMEM_LIMIT_BYTES" in code else None,
             definitions=definitions,
         )
@@ -172,69 +174,18 @@ class _FileWriter:
     def _function(self, name: str, graph: Graph, parameters: list[str], arrays: list[str]) -> str:
         """Write a graph as a function. `arrays` are those of its parameters that are the graph's inputs."""
         names = Names(self._names.taken)
-        sizes: dict[Size, str] = {}
-        lines = []
-        for array, node in zip(arrays, graph.inputs, strict=True):
-            for axis, size in enumerate(node.shape):
-                if not size.is_fixed and size not in sizes:
-                    default_hint = f"{array}_{_word_for_axis(axis, len(node.shape))}"
-                    sizes[size] = names.fresh(self._size_hints.get(size, default_hint))
-                    lines.append(f"{sizes[size]} = {array}.shape[{axis}]")
+        inputs = dict(zip(graph.inputs, arrays, strict=True))
+        variables = self._size_names.variables(inputs, names)
+        sizes = {size: variable.name for size, variable in variables.items()}
+        lines = list(map(str, variables.values()))
         is_backward = graph is self._backward
         if not is_backward:
-            lines += _shape_guard(graph, arrays, sizes)
-        self._add_constants(sizes)
+            lines += shape_guard(inputs, sizes)
+        self._size_names.add_constants(sizes, taken=[*self._knobs, "VMEM_LIMIT_BYTES", *self._arguments])
         body = PlainWriter(graph, arrays, sizes, names)
         returns_bare_array = len(body.results) == 1 and not is_backward
         lines += [*body.lines, f"return {body.results[0] if returns_bare_array else as_tuple(body.results)}"]
         return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
-
-    def _add_constants(self, sizes: dict[Size, str]) -> None:
-        """Name the workload's sizes that no shape gives away, such as a number of heads that a reshape splits off.
-
-        The judge sets a kernel's copy of such a constant together with the workload's, and so can shrink it.
-        """
-        for size, name in self._size_hints.items():
-            is_in_config = name in self._config_keys
-            # In capitals it hides none of the draft's variables.
-            is_free = name.isupper() and name not in (*self._knobs, "KNOBS", "VMEM_LIMIT_BYTES", *self._arguments)
-            if not name.isidentifier() or not (is_in_config or is_free):
-                continue
-            try:
-                formula(size, sizes)
-            except Unexplained:
-                sizes[size] = f'CONFIG["{name}"]' if is_in_config else name
-                self._constants[name] = size.full
-
-    def _constant_lines(self, code: str) -> list[str]:
-        used = {name: value for name, value in self._constants.items() if _mentions(code, name)}
-        config = {name: value for name, value in used.items() if name in self._config_keys}
-        lines = [f"{name} = {value}" for name, value in used.items() if name not in config]
-        return [f"CONFIG = {json.dumps(config)}", *lines] if config else lines
-
-
-def _word_for_axis(axis: int, rank: int) -> str:
-    if axis == 0:
-        return "length"
-    return "width" if axis == rank - 1 else f"axis_{axis}"
-
-
-def _shape_guard(graph: Graph, arrays: list[str], sizes: dict[Size, str]) -> list[str]:
-    """Write statements that refuse the shapes for which the draft's formulas are not known to hold."""
-    lines = ["shapes = ["]
-    for array, node in zip(arrays, graph.inputs, strict=True):
-        expected = as_tuple(formula(size, sizes) for size in node.shape)
-        lines.append(f"    ({array}.shape, {expected}),")
-    return [
-        *lines,
-        "]",
-        "if any(given != drafted for given, drafted in shapes):",
-        '    raise ValueError(f"this kernel was drafted for other shapes; given and expected: {shapes}")',
-    ]
-
-
-def _mentions(code: str, name: str) -> bool:
-    return re.search(rf"\b{name}\b", code) is not None
 
 
 def _helpers_of(backend: Backend) -> dict[str, Any]:
@@ -250,7 +201,7 @@ def _helpers_used_in(code: str, helpers: Mapping[str, Any]) -> list[str]:
     """Return the sources of the helpers that the code needs. A helper may use those that are defined before it."""
     sources: list[str] = []
     for name, helper in reversed(list(helpers.items())):
-        if any(_mentions(text, name) for text in (code, *sources)):
+        if any(mentions(text, name) for text in (code, *sources)):
             sources.insert(0, inspect.getsource(helper).rstrip())
     return sources
 

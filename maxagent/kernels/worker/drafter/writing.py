@@ -37,6 +37,10 @@ def tidy(expression: str) -> str:
     return ast.unparse(ast.parse(expression, mode="eval"))
 
 
+def mentions(code: str, name: str) -> bool:
+    return re.search(rf"\b{name}\b", code) is not None
+
+
 def as_tuple(items: Iterable[str]) -> str:
     """Write expressions as a tuple."""
     listed = list(items)

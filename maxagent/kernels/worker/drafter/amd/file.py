@@ -14,6 +14,7 @@ from maxagent.kernels.worker.drafter.amd.planning import cover
 from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference, counted, for_most_shapes
 from maxagent.kernels.worker.drafter.graph import Node
 from maxagent.kernels.worker.drafter.reading import read_graph
+from maxagent.kernels.worker.drafter.size_names import shape_guard
 from maxagent.kernels.worker.drafter.sizes import Size, formula
 from maxagent.kernels.worker.drafter.views import Axis, Labels
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple
@@ -84,14 +85,9 @@ class _FileWriter:
         has_scratch = len(self._allocated) > len(self._graph.outputs)
         self._launcher_name = "launch" if arrays_as_they_are and not has_scratch else "launch_kernels"
 
-        hints = {Size.of(values[number] for number in kept_traces): name for name, values in reference.sizes.items()}
-        self._sizes: dict[Size, str] = {}
-        self._size_sources: list[tuple[str, str, int]] = []  # Each size's name, and an array and axis that have it.
-        for node, array in self._inputs.items():
-            for axis, size in enumerate(node.shape):
-                if not size.is_fixed and size not in self._sizes:
-                    self._sizes[size] = names.fresh(hints.get(size, f"{array}_axis_{axis}"))
-                    self._size_sources.append((self._sizes[size], array, axis))
+        self._size_names = reference.size_names(kept_traces)
+        self._variables = self._size_names.variables(self._inputs, names)
+        self._sizes = {size: variable.name for size, variable in self._variables.items()}
 
     def write(self) -> KernelDraft:
         writers = []
@@ -99,6 +95,8 @@ class _FileWriter:
             prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
             hints = [self._tensors[layouts.view_of(operand).tensor] for operand in kernel.call.inputs]
             writers.append(KernelWriter(kernel, name, prefix, hints, self._global_names.taken))
+        knobs = {name: setting for writer in writers for name, setting in writer.knobs.items()}
+        self._size_names.add_constants(self._sizes, taken=[*knobs, *self._global_names.taken, *self._arguments])
         own_code = "\n\n\n".join(
             [*(writer.definition for writer in writers), self._launcher(writers), self._workload()]
         )
@@ -107,7 +105,6 @@ class _FileWriter:
 
         summary = counted(kernel.kind for kernel in self._kernels)
         used_names = variables_in(ast.parse(code))
-        knobs = {name: setting for writer in writers for name, setting in writer.knobs.items()}
         header = [
             f'"""Drafted by maxagent from the reference\'s jaxpr: {summary}."""\n',
             *(line for name, line in _IMPORTS.items() if name in used_names),
@@ -116,11 +113,12 @@ class _FileWriter:
             "KNOBS = {",
             *(f"    {name!r}: {setting.choices}," for name, setting in knobs.items()),
             "}",
+            *self._size_names.constant_lines(own_code),
         ]
         return KernelDraft("\n".join(header) + f"\n\n{code}", summary)
 
     def _launcher(self, writers: list[KernelWriter]) -> str:
-        lines = [f"{name} = shape_of({array})[{axis}]" for name, array, axis in self._size_sources]
+        lines = [f"{name} = shape_of({array})[{axis}]" for name, array, axis in self._variables.values()]
         for kernel, name, writer in zip(self._kernels, self._kernel_names, writers, strict=True):
             loaded = zip(kernel.call.inputs, (load.detail.labels for load in kernel.loads), strict=True)
             stored = zip(
@@ -136,14 +134,7 @@ class _FileWriter:
         )
 
     def _workload(self) -> str:
-        lines = [f"{name} = {array}.shape[{axis}]" for name, array, axis in self._size_sources]
-        lines += [
-            "shapes = [",
-            *(f"    (tuple({array}.shape), {self._value(node.shape)})," for node, array in self._inputs.items()),
-            "]",
-            "if any(given != drafted for given, drafted in shapes):",
-            '    raise ValueError(f"this kernel was drafted for other shapes; given and expected: {shapes}")',
-        ]
+        lines = [*map(str, self._variables.values()), *shape_guard(self._inputs, self._sizes)]
         for tensor, node in self._allocated.items():
             allocation = f'torch.empty({self._value(node.shape)}, dtype=torch.{node.dtype.name}, device="cuda")'
             lines.append(f"{self._tensors[tensor]} = {allocation}")

@@ -35,6 +35,9 @@ class MosaicGpu(Backend):
         return {"with split contractions": split_contractions}
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> list[Kernel]:
+        if not whole_rows:
+            return []  # There is one way, in which each kernel is as bold as it can be.
+
         def kernel_at(anchor: Node) -> Kernel:
             with contextlib.suppress(DoesNotFit):
                 return _kernel_at(graph, anchor, input_names, whole_rows=True)
