@@ -4,7 +4,7 @@
     python evals/kernels/drafted_kernels.py CHECKOUT --survey [--only NAME ...]
 
 CHECKOUT is AI-Hypercomputer/accelerator-agents. A search that has ended in the folder RUNS is not repeated. `--survey`
-only estimates the drafts, with no search and no check of their outputs. A NAME is the start of a workload's, as `21k` is.
+only estimates the drafts, with no search and no check of their outputs. A NAME, such as `21k`, starts a workload's.
 """
 
 import argparse
