@@ -20,6 +20,7 @@ from maxagent.kernels.workload import Workload
 Sizes = Mapping[str, int]
 
 LARGE_SECONDS = 2.0  # If the reference takes longer than this here, checking a kernel may take minutes.
+_LARGE_BYTES = 2**29
 
 
 class SeededWorkload(BaseModel):
@@ -112,7 +113,7 @@ class Task(BaseModel):
 
     @property
     def is_large(self) -> bool:
-        return self.cpu_seconds > LARGE_SECONDS
+        return self.cpu_seconds > LARGE_SECONDS or self.full.nbytes > _LARGE_BYTES
 
     @property
     def full_sizes(self) -> dict[str, int]:

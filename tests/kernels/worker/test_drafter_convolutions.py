@@ -140,3 +140,16 @@ def test_a_size_that_cannot_shrink_alone_is_traced_with_the_one_that_it_exceeds(
     dimensions = {"side": dimension(128, [96, 64], ["channels"]), "channels": dimension(64, [48, 32])}
     task = Task.model_construct(full=Signature(inputs=[], static_inputs={}, outputs=[]), dimensions=dimensions)
     assert _probe_shapes(task) == [{}, {"side": 96, "channels": 48}, {"side": 64, "channels": 32}, {"channels": 32}]
+
+
+def test_a_draft_refuses_a_size_at_which_the_same_padding_would_be_another():
+    def shapes(side):
+        return [(1, 2, side, side), (4, 2, 3, 3)]
+
+    traces = [
+        jax.make_jaxpr(lambda x, w: convolve(x, w, "SAME", (2, 2)))(*abstract(shapes(side))) for side in (16, 12, 8)
+    ]
+    workload = workload_of(draft(TracedReference(traces, ["x", "w"]), Tpu(64))[0].source)
+    assert jax.tree.leaves(jax.eval_shape(workload, *abstract(shapes(10))))[0].shape == (1, 4, 5, 5)
+    with pytest.raises(ValueError, match="other shapes"):
+        jax.eval_shape(workload, *abstract(shapes(9)))

@@ -39,7 +39,7 @@ class KernelSummary:
     copied_bytes: np.ndarray
     unoverlapped_flops: np.ndarray  # The work that is done while none of those copies is under way.
     stalls: np.ndarray  # The waits after which none of those copies is under way.
-    has_parallel_axis: bool
+    parallel_steps: int
     runs_per_device: float
 
     @property
@@ -52,7 +52,7 @@ def kernel_seconds(kernel: KernelSummary, rates: TpuRates, chip_cores: int) -> d
 
     Each grid step takes the longer of its computation and the copies that overlap with it.
     """
-    cores = min(chip_cores, kernel.grid_steps) if kernel.has_parallel_axis else 1
+    cores = min(chip_cores, kernel.parallel_steps) or 1
     at_peak = kernel.matrix_flops * chip_cores / rates.peak_flops_per_second
     computing = np.maximum(kernel.compute.cycles * rates.seconds_per_bundle, at_peak) / cores
 

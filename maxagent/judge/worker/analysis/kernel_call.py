@@ -1,5 +1,6 @@
 """What one call of a Pallas kernel does: the walk over its grid, and the blocks of its operands."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ class KernelCall:
     outputs: list[BlockUse]
     buffer_bytes: int  # The VMEM that its blocks and its scratch take.
     vmem_limit_bytes: int | None  # The limit that it asks for, if it does.
-    has_parallel_axis: bool
+    parallel_steps: int  # Into how many parts its parallel axes split the grid. It is 0 if it has none.
     fault: str | None  # It describes a block that is out of range, or an output that is not wholly written.
     devices: int = 1
 
@@ -67,7 +68,7 @@ def analyse_kernel(equation: JaxprEqn, operands: list[KnownArray], repeats: int,
         outputs=outputs,
         buffer_bytes=sum(use.buffer_bytes for use in blocks) + scratch_bytes,
         vmem_limit_bytes=_compiler_option(equation, "vmem_limit_bytes"),
-        has_parallel_axis="parallel" in str(_compiler_option(equation, "dimension_semantics")).lower(),
+        parallel_steps=_parallel_steps(equation, grid),
         fault=next(filter(None, faults), None),
     )
 
@@ -89,9 +90,18 @@ def _analyse_mesh_kernel(equation: JaxprEqn, operands: list[KnownArray], repeats
         outputs=[],
         buffer_bytes=0,
         vmem_limit_bytes=_compiler_option(equation, "vmem_limit_bytes"),
-        has_parallel_axis=True,
+        parallel_steps=walk.grid.steps,
         fault=None,
     )
+
+
+def _parallel_steps(kernel: JaxprEqn, grid: Grid) -> int:
+    semantics = [str(kind).lower() for kind in _compiler_option(kernel, "dimension_semantics") or ()]
+    if not any("parallel" in kind for kind in semantics):
+        return 0
+    for axis in sorted(grid.hidden_axes):
+        semantics.insert(axis, "parallel")
+    return math.prod(size for size, kind in zip(grid.sizes, semantics, strict=False) if "parallel" in kind)
 
 
 def _compiler_option(kernel: JaxprEqn, name: str) -> Any:

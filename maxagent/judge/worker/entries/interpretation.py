@@ -135,7 +135,7 @@ def _interpreter_mode(program: ProgramSummary, platform: Platform) -> Any:
     """The value for `interpret` that runs this program's kernels as the chip would."""
     if not isinstance(platform.chip, TpuChip):
         return jax_internals.gpu_interpreter(detect_races=True)
-    cores = platform.chip.cores if any(call.has_parallel_axis for call in program.kernels) else 1
+    cores = platform.chip.cores if any(call.parallel_steps for call in program.kernels) else 1
     can_race = cores > 1 or "dma_start" in program.operations()
     return pltpu.InterpretParams(
         detect_races=can_race,

@@ -19,7 +19,7 @@ from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.scales import move_scales
-from maxagent.kernels.worker.drafter.size_names import SizeNames, shape_guard
+from maxagent.kernels.worker.drafter.size_names import SizeNames, shape_guard, strided_lengths
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple, mentions
 
@@ -122,14 +122,15 @@ class _FileWriter:
         self._knobs: dict[str, Choices] = {}
         self._forward = read_graph(kept(reference.traces))
         self._backward = read_graph(kept(reference.backward)) if reference.backward else None
+        self._strided = strided_lengths(self._forward)  # Before kernels take the place of its convolutions.
         self._rewrite = rewrite
-        if rewrite and not sum(
-            map((_REWRITES | backend.rewrites())[rewrite], filter(None, (self._forward, self._backward)))
-        ):
+        graphs = [graph for graph in (self._forward, self._backward) if graph]
+        rewrites = _REWRITES | backend.rewrites()
+        if rewrite and not sum(map(rewrites[rewrite], graphs)):
             raise CannotDraft("the rewrite changes nothing")
 
         self._kernels: list[BaseKernel] = []
-        for graph in filter(None, (self._forward, self._backward)):
+        for graph in graphs:
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
             self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
         if not self._kernels:
@@ -180,7 +181,7 @@ class _FileWriter:
         lines = list(map(str, variables.values()))
         is_backward = graph is self._backward
         if not is_backward:
-            lines += shape_guard(inputs, sizes)
+            lines += shape_guard(inputs, sizes, self._strided)
         self._size_names.add_constants(sizes, taken=[*self._knobs, "VMEM_LIMIT_BYTES", *self._arguments])
         body = PlainWriter(graph, arrays, sizes, names)
         returns_bare_array = len(body.results) == 1 and not is_backward

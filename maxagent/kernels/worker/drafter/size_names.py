@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from maxagent.kernels.worker.drafter.graph import Node
+from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names, as_tuple, mentions
 
@@ -68,12 +68,33 @@ def _word_for_axis(axis: int, rank: int) -> str:
     return "width" if axis == rank - 1 else f"axis_{axis}"
 
 
-def shape_guard(inputs: Mapping[Node, str], sizes: Mapping[Size, str]) -> list[str]:
+def strided_lengths(graph: Graph) -> list[tuple[Size, int]]:
+    """Return the lengths that windows stride over, with their strides, where every trace leaves the same remainder.
+
+    `"SAME"` padding depends on that remainder, and the traces then show nothing of how.
+    """
+    found = []
+    for node in graph.nodes():
+        if strides := node.params.get("window_strides"):
+            numbers, shape = node.params.get("dimension_numbers"), node.inputs[0].shape
+            lengths = [shape[axis] for axis in numbers.lhs_spec[2:]] if numbers else shape
+            for length, stride in zip(lengths, strides, strict=True):
+                is_strided = isinstance(stride, int) and stride > 1 and not length.is_fixed
+                if is_strided and len({value % stride for value in length.values}) == 1:
+                    found.append((length, stride))
+    return list(dict.fromkeys(found))
+
+
+def shape_guard(
+    inputs: Mapping[Node, str], sizes: Mapping[Size, str], strided: Collection[tuple[Size, int]] = ()
+) -> list[str]:
     """Write statements that refuse the shapes for which the draft's formulas are not known to hold."""
     lines = ["shapes = ["]
     for node, array in inputs.items():
         expected = as_tuple(formula(size, sizes) for size in node.shape)
         lines.append(f"    ({array}.shape, {expected}),")
+    for length, stride in strided:
+        lines.append(f"    (({formula(length, sizes)}) % {stride}, {length.full % stride}),")
     return [
         *lines,
         "]",

@@ -239,6 +239,16 @@ def test_two_cores_share_only_a_parallel_grid():
     assert seconds("arbitrary") == pytest.approx(2 * seconds("parallel"), rel=0.05)
 
 
+def test_two_cores_cannot_share_a_parallel_axis_of_one_step():
+    def seconds(*semantics):
+        rows, x = pl.BlockSpec((512, 1024), lambda _, row: (row, 0)), array(8192, 1024, dtype=jnp.float32)
+        options = {"in_specs": [rows], "out_specs": rows, "compiler_params": pltpu.CompilerParams(semantics)}
+        call = pl.pallas_call(lambda x, out: out.__setitem__(..., jnp.sin(x[...])), x, grid=(1, 16), **options)
+        return estimate(call, x, chip="tpu-v5p").seconds
+
+    assert seconds("parallel", "arbitrary") == seconds("arbitrary", "arbitrary")
+
+
 @given(st.integers(33, 60), st.integers(1, 4), st.booleans(), st.booleans())
 def test_a_loops_turns_count_the_same_all_at_once_as_one_by_one(turns, period, grows, starts_from_data):
     def body(x, out, buffer, done):

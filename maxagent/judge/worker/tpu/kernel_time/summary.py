@@ -23,7 +23,7 @@ def summarise_with_cycles(call: KernelCall, cycles: StepCycles) -> KernelSummary
         copied_bytes=walk.copied_bytes,
         unoverlapped_flops=walk.unoverlapped_flops,
         stalls=walk.stalls,
-        has_parallel_axis=call.has_parallel_axis,
+        parallel_steps=call.parallel_steps,
         runs_per_device=call.repeats / call.devices,
     )
 
