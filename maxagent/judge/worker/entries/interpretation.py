@@ -46,16 +46,15 @@ def interpret(request: InterpretRequest) -> Interpretation | None:
     """Write the outputs for each variant. Return None instead if that would take longer than the request allows."""
     task, platform = request.task, request.platform
     signature = task.at(request.sizes)
-    inputs = {variant: read_arrays(request.inputs_folder, variant, signature.inputs) for variant in request.variants}
     # Only the inputs that are known at the full shape may steer the walk here, so that the two can be compared.
-    first_inputs = inputs[request.variants[0]]
+    first_inputs = read_arrays(request.inputs_folder, request.variants[0], signature.inputs)
     steering = [array if index in task.drawn_inputs else None for index, array in enumerate(first_inputs)]
     # Simulated cores wait for each other, so with one thread XLA would hang. It reads this when it first runs.
     os.environ["PJRT_NPROC"] = str(max(usable_cpus(), 2))
     slices.simulate(platform.devices)
     with jaxprs.as_chip(platform):
         program = load(request.program, task, signature, platform, steering)
-        if len(inputs) * interpretation_seconds(program, signature) > request.seconds:
+        if len(request.variants) * interpretation_seconds(program, signature) > request.seconds:
             return None
         reply = Interpretation(flops=program.flops)
         if request.sizes:
@@ -63,7 +62,7 @@ def interpret(request: InterpretRequest) -> Interpretation | None:
             reply.objection = _objection(full, program)
             if not reply.objection:
                 reply.doubt = _changed_constant(full, program, integers=True)
-        _write_outputs(program, platform, inputs)
+        _write_outputs(program, request)
     return reply
 
 
@@ -81,13 +80,15 @@ def _changed_constant(full: ProgramSummary, reduced: ProgramSummary, *, integers
     return None
 
 
-def _write_outputs(program: ProgramSummary, platform: Platform, inputs: dict[str, Arrays]) -> None:
+def _write_outputs(program: ProgramSummary, request: InterpretRequest) -> None:
+    platform, specs = request.platform, request.task.at(request.sizes).inputs
     mode = _interpreter_mode(program, platform)
     announce("interpretation")
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     try:
         interpreter = _Interpreter(traced, platform, mode)
-        for number, (variant, arrays) in enumerate(inputs.items()):
+        for number, variant in enumerate(request.variants):
+            arrays = read_arrays(request.inputs_folder, variant, specs)  # One at a time, or all would stay in memory.
             outputs = interpreter.run(arrays, garbage=number % _KINDS_OF_GARBAGE)
             write_arrays(Path(), variant, outputs)
         # Integers have no second variant on which other garbage could show.
