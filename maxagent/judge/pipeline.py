@@ -27,6 +27,8 @@ from maxagent.kernels.workload import Workload
 
 DEFAULT_TIMEOUT = 120.0
 
+_SELF_TEST_SECONDS = 20.0
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -89,7 +91,8 @@ class Judge:
         """Raise `InputError` if a kernel that returns zeros passes, since a search would then waste the night."""
         if (zeros := self.target.kernel_of_zeros(self.workload)) is None:
             return  # The oracle refuses outputs that zeros would match, so this is only a second guard.
-        uncached = dataclasses.replace(self, cache=None)
+        # With more time, a task that is degenerate at the smallest shapes would be run at the full one for this.
+        uncached = dataclasses.replace(self, cache=None, timeout=min(self.timeout, _SELF_TEST_SECONDS))
         if uncached.evaluate(zeros, with_baseline=False).verdict == "correct":
             raise InputError(
                 f"A kernel that returns zeros passes for {self.workload.name}. Give it inputs that affect its output."
