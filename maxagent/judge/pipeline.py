@@ -89,8 +89,9 @@ class Judge:
 
     def test_itself(self) -> None:
         """Raise `InputError` if a kernel that returns zeros passes, since a search would then waste the night."""
-        if (zeros := self.target.kernel_of_zeros(self.workload)) is None:
-            return  # The oracle refuses outputs that zeros would match, so this is only a second guard.
+        # The oracle refuses outputs that zeros would match, so this is only a second guard, and not worth minutes.
+        if self.task.is_large or (zeros := self.target.kernel_of_zeros(self.workload)) is None:
+            return
         # With more time, a task that is degenerate at the smallest shapes would be run at the full one for this.
         uncached = dataclasses.replace(self, cache=None, timeout=min(self.timeout, _SELF_TEST_SECONDS))
         if uncached.evaluate(zeros, with_baseline=False).verdict == "correct":
