@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import itertools
 import os
@@ -38,6 +39,7 @@ _FAILED_CALLBACK = "calling callback"
 _LEFTOVER_SEMAPHORE = "non-zero count"
 
 _KINDS_OF_GARBAGE = 3  # Memory that was never written holds another kind on each run.
+_MANY_BYTES = 2**27
 
 Arrays = list[np.ndarray]
 
@@ -81,14 +83,16 @@ def _changed_constant(full: ProgramSummary, reduced: ProgramSummary, *, integers
 
 
 def _write_outputs(program: ProgramSummary, request: InterpretRequest) -> None:
-    platform, specs = request.platform, request.task.at(request.sizes).inputs
+    platform, signature = request.platform, request.task.at(request.sizes)
     mode = _interpreter_mode(program, platform)
     announce("interpretation")
     traced = rewrites.as_on_chip(program.traced, platform.matmul_mantissa_bits)
     try:
         interpreter = _Interpreter(traced, platform, mode)
         for number, variant in enumerate(request.variants):
-            arrays = read_arrays(request.inputs_folder, variant, specs)  # One at a time, or all would stay in memory.
+            arrays = read_arrays(request.inputs_folder, variant, signature.inputs)  # One at a time, to save memory.
+            if signature.nbytes > _MANY_BYTES:
+                gc.collect()  # The interpreter's last copies of the arrays lie in a cycle.
             outputs = interpreter.run(arrays, garbage=number % _KINDS_OF_GARBAGE)
             write_arrays(Path(), variant, outputs)
         # Integers have no second variant on which other garbage could show.
