@@ -5,6 +5,7 @@ far the outputs move.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -15,6 +16,7 @@ from maxagent.judge.worker.jaxpr import jaxprs
 _GOLDEN_RATIO = 0x9E3779B1  # As a share of 2 ** 32. Multiplying by it scatters a number's bits.
 _NEAR_ZERO = 1e-15
 _WIDEST_NUDGE = 1e-2
+_CHUNK = 2**15
 
 
 def longest_sum(traced: ClosedJaxpr) -> int:
@@ -67,16 +69,33 @@ def leaves_ties_open(traced: ClosedJaxpr) -> bool:
 
 def nudged(array: np.ndarray, width: float, generator: np.random.Generator, *, moves_zeros: bool) -> np.ndarray:
     """Move each element by a random share of itself, within a range `width` wide."""
-    noise = (generator.random(array.shape, np.float32) - np.float32(0.5)).astype(array.dtype)
-    moved = array * (1 + noise * width)
-    return np.asarray(moved + noise * _NEAR_ZERO if moves_zeros else moved)
+
+    def move(chunk: np.ndarray) -> np.ndarray:
+        noise = (generator.random(chunk.shape, np.float32) - np.float32(0.5)).astype(chunk.dtype)
+        moved = chunk * (1 + noise * width)
+        return np.asarray(moved + noise * _NEAR_ZERO if moves_zeros else moved)
+
+    return _by_chunks(move, array)
 
 
 def nudged_keeping_ties(array: np.ndarray, width: float, seed: int) -> np.ndarray:
     """Move each element by a share that is a hash of its value, so that equal elements stay equal."""
-    bits = np.ascontiguousarray(array.real, np.float32).view(np.uint32)
-    hashed = bits * np.uint32(_GOLDEN_RATIO)
-    hashed ^= hashed >> np.uint32(15)
-    hashed *= np.uint32(_GOLDEN_RATIO * (2 * seed + 1) % 2**32)
-    noise = hashed.view(np.int32).astype(array.dtype).reshape(array.shape)
-    return np.asarray(array * (1 + noise * (width / 2**32)))
+
+    def move(chunk: np.ndarray) -> np.ndarray:
+        bits = np.ascontiguousarray(chunk.real, np.float32).view(np.uint32)
+        hashed = bits * np.uint32(_GOLDEN_RATIO)
+        hashed ^= hashed >> np.uint32(15)
+        hashed *= np.uint32(_GOLDEN_RATIO * (2 * seed + 1) % 2**32)
+        noise = hashed.view(np.int32).astype(chunk.dtype)
+        return np.asarray(chunk * (1 + noise * (width / 2**32)))
+
+    return _by_chunks(move, array)
+
+
+def _by_chunks(change: Callable[[np.ndarray], np.ndarray], array: np.ndarray) -> np.ndarray:
+    """Change each element, with temporaries that stay in cache. An input may take gigabytes."""
+    flat = array.reshape(-1)
+    changed = np.empty_like(flat)
+    for start in range(0, flat.size, _CHUNK):
+        changed[start : start + _CHUNK] = change(flat[start : start + _CHUNK])
+    return changed.reshape(array.shape)
