@@ -183,7 +183,7 @@ def _seeds(judge: Judge, given: str | None) -> list[Proposal]:
         # A built-in's seed that has no gradient is of no use under `--grad`.
         lacks_gradient = workload.grad and given == workload.seed_source and "custom_vjp" not in given
         if not lacks_gradient:
-            return [Proposal(given, "seed")]
+            return [Proposal(given, "seed", is_built_in=given == workload.seed_source)]
     drafts = judge.drafts()
     if not drafts.kernels:
         raise InputError(

@@ -28,6 +28,7 @@ class Proposal:
     operator: str
     note: str = ""
     parent: str | None = None
+    is_built_in: bool = False  # It is a built-in workload's own seed.
 
     @classmethod
     def of(cls, child: Offspring) -> "Proposal":
@@ -152,8 +153,8 @@ class Search:
         self._being_judged.append((proposal, self._evaluator.start(proposal.source, **options)))
 
     def _can_wait_for_its_check(self, proposal: Proposal) -> bool:
-        """What a person or a model wrote is checked at once, and so is the child of a failure."""
-        if not self._screens or proposal.operator not in _RULE_BASED:
+        """What the user or a model wrote is checked at once, and so is the child of a failure."""
+        if not self._screens or not (proposal.is_built_in or proposal.operator in _RULE_BASED):
             return False
         return proposal.parent is None or self._load(proposal.parent).is_correct
 

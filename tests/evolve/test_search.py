@@ -279,12 +279,12 @@ class Screened(Timed):
         return Timed(lambda source: self._is_right(source) and bowl(source)).start(source)
 
 
-def screened_search(folder, is_right, evaluations, operator="draft", operators=()):
+def screened_search(folder, is_right, evaluations, operator="draft", operators=(), **origin):
     evaluator = Screened(is_right)
     with Store(folder) as store:
         run = store.add_search_run("made up", "cpu", {"seed": 0, "timeout": 120})
         sitting = Search(store, run, evaluator, ignore, operators, screens=True)
-        sitting.go([Proposal(BOWL, operator)], Budget(evaluations, None))
+        sitting.go([Proposal(BOWL, operator, **origin)], Budget(evaluations, None))
         best = store.best_candidate(run)
         return store.candidates(run), evaluator.checked, best, best and store.gain_over_seed(best)
 
@@ -309,6 +309,11 @@ def test_screening_gives_up_a_structure_whose_draft_is_wrong_too(tmp_path):
     candidates, checked, best, _ = screened_search(tmp_path, lambda _: False, 20)
     assert best is None and len(checked) == 3 and checked[-1] == BOWL
     assert not any(candidate.result["time_ms"] for candidate in candidates)
+
+
+def test_screening_only_estimates_a_built_in_seed(tmp_path):
+    _, checked, best, _ = screened_search(tmp_path, lambda _: True, 6, "seed", is_built_in=True)
+    assert checked == [best.source] != [BOWL]
 
 
 def test_screening_checks_at_once_what_a_person_or_a_model_wrote(tmp_path):
