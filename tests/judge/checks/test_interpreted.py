@@ -234,3 +234,19 @@ def test_a_kernel_that_saves_more_on_longer_rows_is_checked_on_the_longest(tmp_p
     check._interpret = interpret
     check._check_reduced_shapes()
     assert interpreted == ["short rows", "whole rows"]
+
+
+def test_a_kernel_may_round_a_product_where_the_reference_is_written_to():
+    after = """
+def after(y):
+    y = y.reshape(len(y), -1, 16)
+    return ((y - y.mean(2, keepdims=True)) * jax.lax.rsqrt(y.var(2, keepdims=True) + 1e-5)).reshape(len(y), -1).min(1)
+"""
+    source = """
+def body(x, w, out):
+    out[...] = jnp.einsum("mk,nk->mn", x[...], w[...], preferred_element_type=jnp.float32).astype(out.dtype)
+workload = lambda x, w: after(pl.pallas_call(body, jax.ShapeDtypeStruct((len(x), len(w)), x.dtype))(x, w))
+"""
+    inputs = "abs(draw(0, 64, 512)), draw(1, 2048, 512)"
+    reference = after + "workload = lambda x, w: after(x @ w.T)"
+    assert_verdict(verdict_on("tpu-v6e", inputs, reference, after + source, with_baseline=False), "correct")

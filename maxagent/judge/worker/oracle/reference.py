@@ -21,7 +21,9 @@ Arrays = list[np.ndarray]
 
 # By default XLA runs independent operations side by side, and an unrolled loop then holds all its temporaries at once.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_jit = functools.partial(jax.jit, compiler_options=_IN_ORDER | QUICK_COMPILE)
+_NO_EXCESS_PRECISION = {"xla_allow_excess_precision": False}
+_OPTIONS = _IN_ORDER | QUICK_COMPILE
+_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class Reference:
@@ -34,11 +36,13 @@ class Reference:
         self.flops = summarise(traced).flops
         self.longest_sum = rounding.longest_sum(traced)
         self.quantises = any(map(_is_quantising, jaxprs.all_equations(traced.jaxpr)))
+        self.has_narrow_products = any(map(_is_narrow_product, jaxprs.all_equations(traced.jaxpr)))
         self._file = file
         self._needs_64_bits = _needs_64_bits(traced, signature, platform)
 
         on_chip = rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)
         self._as_on_chip = self._with_infinite_fills = _jit(_on_cpu(on_chip))
+        self._with_every_rounding = _jit(_on_cpu(on_chip), compiler_options=_OPTIONS | _NO_EXCESS_PRECISION)
         if mask_fills.fills_in(traced):
             self._with_infinite_fills = _jit(_on_cpu(mask_fills.with_infinite_fills(on_chip)))
         # This one is traced afresh for the dtypes that it is given.
@@ -57,6 +61,10 @@ class Reference:
     def run_as_on_chip(self, inputs: Arrays) -> Arrays:
         """The outputs in the workload's own dtypes, with products rounded as the chip rounds them."""
         return [np.asarray(output) for output in self._as_on_chip(*inputs)]
+
+    def run_with_every_rounding(self, inputs: Arrays) -> Arrays:
+        """The outputs if every value is rounded to its dtype. XLA otherwise keeps float32 between operations."""
+        return [np.asarray(output) for output in self._with_every_rounding(*inputs)]
 
     def run_with_infinite_fills(self, inputs: Arrays) -> Arrays:
         """The outputs if every mask's fill were infinite, so that a row that is masked throughout shows as NaN."""
@@ -111,6 +119,13 @@ def _on_cpu(traced: ClosedJaxpr) -> Callable[..., Any]:
     """A function that runs the program here, even if the reference is itself a Pallas kernel."""
     traced = rewrites.with_sparse_groups(traced)
     return rewrites.with_kernels(traced, lambda kernel: rewrites.with_params(kernel, interpret=True))
+
+
+def _is_narrow_product(equation: jaxprs.JaxprEqn) -> bool:
+    if not rewrites.is_rounding_product(equation):
+        return False
+    result = ArraySpec.of(equation.outvars[0].aval)
+    return result.is_float and result.numpy_dtype.itemsize < 4
 
 
 def _is_quantising(equation: jaxprs.JaxprEqn) -> bool:

@@ -48,6 +48,9 @@ class ToleranceFinder:
         seeds = range(1, (_NUDGES_FOR_FEW_ELEMENTS if is_tiny else 1) + 1)
         # An honest kernel may round its inputs once more, as when it scales the queries and not the scores.
         nudged_runs = [self._run_nudged(inputs, seed, has_ties=kind in _KINDS_WITH_TIES) for seed in seeds]
+        if kind == "shifted" and self._reference.has_narrow_products:
+            # A kernel may store a product in its dtype, which loses much beside a large mean. Nudges cancel in its sum.
+            nudged_runs.append(self._reference.run_with_every_rounding(inputs))
         return [
             self._tolerance(kind, index, output, on_chip[index], [run[index] for run in nudged_runs])
             for index, output in enumerate(expected)
