@@ -1,7 +1,6 @@
 """Expert layers on a TPU 7x. All times are estimates.
 
     python evals/kernels/moe.py search RUNS [EVALUATIONS]    evolve `fused-moe`
-    python evals/kernels/moe.py replay RUNS                  the same search over a table of estimates, with no checks
     python evals/kernels/moe.py exchanges                    all-to-all against all-reduce, over token counts
 
 `exchanges` only estimates. `tests/judge/targets/test_tpu_slices.py` checks that both exchanges are correct.
@@ -10,16 +9,12 @@
 import dataclasses
 import itertools
 import sys
-from pathlib import Path
-
-from search_efficiency import SEEDS, by_search, tabulate
 
 import maxagent
 from maxagent.judge import Judge, find_target, open_judge
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.workload import load_workload
 
-GOAL = 0.8  # Of the roofline.
 SLICE = "tpu7x:2x2x1"
 TOKEN_COUNTS = 64, 256, 1024, 4096, 16384, 65536
 EXPERTS_PER_TOKEN = 2, 8
@@ -34,16 +29,6 @@ def search(runs: str, evaluations: str = "60") -> None:
     best, knobs = result.best.result, {knob.name: knob.value for knob in read_knobs(result.best.source)}
     print(f"Evaluation {result.best.number + 1} of {result.evaluations} wins with {knobs}: {best['time_ms']:.3f} ms,")
     print(f"{best['roofline_fraction']:.1%} of the roofline and {best['speedup']:.2f}× XLA, estimated")
-
-
-def replay(runs: str) -> None:
-    table = tabulate("fused-moe", "tpu-7x", None, Path(runs))
-    source, best = max(table.items(), key=lambda entry: entry[1].roofline_fraction or 0)
-    knobs = {knob.name: knob.value for knob in read_knobs(source)}
-    print(f"The best of {len(table)} settings is {knobs}: {best.time_ms:.3f} ms,", end=" ")
-    print(f"{best.roofline_fraction:.1%} of the roofline and {best.speedup:.2f}× XLA, estimated")
-    if good := {source for source, result in table.items() if (result.roofline_fraction or 0) >= GOAL}:
-        print(f"Evaluations to reach {GOAL:.0%}, by random seed: {[by_search(table, good, seed) for seed in SEEDS]}")
 
 
 def best_time(judge: Judge, exchange: str) -> float:
@@ -84,4 +69,4 @@ def compare_exchanges(chosen: int) -> None:
 
 
 if __name__ == "__main__":
-    {"search": search, "replay": replay, "exchanges": exchanges}[sys.argv[1]](*sys.argv[2:])
+    {"search": search, "exchanges": exchanges}[sys.argv[1]](*sys.argv[2:])
