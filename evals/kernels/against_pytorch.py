@@ -84,14 +84,14 @@ def speedup(theirs: np.ndarray, ours: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("runs", type=Path)
-    parser.add_argument("--evaluations", type=int, default=8)
+    parser.add_argument("--evaluations", type=int, default=6)
     parser.add_argument("--only", nargs="+", default=list(IN_PYTORCH), choices=list(IN_PYTORCH), metavar="NAME")
     options = parser.parse_args()
+    winners = {name: winner(name, options.runs / name, options.evaluations) for name in options.only}
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     print(f"Measured with {torch.get_num_threads()} threads")
     print("| Workload | Knobs | Ours, ms | XLA, ms | PyTorch, ms | Against XLA | Against PyTorch |")
-    for name in options.only:
-        source = winner(name, options.runs / name, options.evaluations)
+    for name, source in winners.items():
         functions = contestants(name, source)
         ours, *others = (np.asarray(function()) for function in functions.values())
         for other in others:
