@@ -8,7 +8,9 @@ from maxagent.judge.checks.flydsl_shapes import reduced_shapes
 
 def test_each_output_axis_is_left_whole_before_a_large_shape_is_tried():
     def dimension(output_lengths):
-        return SimpleNamespace(full=4096, part_of=None, extents={2**bit: output_lengths(2**bit) for bit in range(4, 12)})
+        return SimpleNamespace(
+            full=4096, part_of=None, extents={2**bit: output_lengths(2**bit) for bit in range(4, 12)}
+        )
 
     dimensions = {"m": dimension(lambda m: (m, 4096)), "n": dimension(lambda n: (4096, n)), "k": dimension(lambda k: (4096, 4096))}  # fmt: skip
     signature = SimpleNamespace(inputs=[], outputs=[SimpleNamespace(shape=(4096, 4096))])
