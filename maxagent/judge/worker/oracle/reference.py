@@ -41,8 +41,9 @@ class Reference:
         self._needs_64_bits = _needs_64_bits(traced, signature, platform)
 
         on_chip = rewrites.as_on_chip(traced, platform.matmul_mantissa_bits)
-        self._as_on_chip = self._with_infinite_fills = _jit(_on_cpu(on_chip))
-        self._with_every_rounding = _jit(_on_cpu(on_chip), compiler_options=_OPTIONS | _NO_EXCESS_PRECISION)
+        on_cpu = _on_cpu(on_chip)
+        self._as_on_chip = self._with_infinite_fills = _jit(on_cpu)
+        self._with_every_rounding = _jit(on_cpu, compiler_options=_OPTIONS | _NO_EXCESS_PRECISION)
         if mask_fills.fills_in(traced):
             self._with_infinite_fills = _jit(_on_cpu(mask_fills.with_infinite_fills(on_chip)))
         # This one is traced afresh for the dtypes that it is given.

@@ -76,12 +76,16 @@ class _DimensionFinder:
 
     def parts_of(self, dimensions: Dimensions) -> Dimensions:
         """Split the axes of each length into groups that can shrink alone, unless they are short and shrink well."""
+        if self._cpu_seconds <= LARGE_SECONDS:
+            return {}
         parts: Dimensions = {}
-        for length in sorted(set(_input_lengths(self._full))) if self._cpu_seconds > LARGE_SECONDS else ():
+        for length in sorted(set(_input_lengths(self._full))):
             name = f"axes of {length}"
             is_worth_splitting = length > _LONG_AXIS or (length >= _SHORTEST_PART and name not in dimensions)
             groups = self._independent_groups(length) if is_worth_splitting else []
-            for number, axes in enumerate(groups if len(groups) > 1 else (), start=1):
+            if len(groups) < 2:
+                continue
+            for number, axes in enumerate(groups, start=1):
                 if part := self._dimension_of_axes(axes, length):
                     parts[f"{name}, part {number}"] = part.model_copy(update={"part_of": name})
         return parts

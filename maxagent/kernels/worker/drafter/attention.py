@@ -33,14 +33,22 @@ class Mask:
     fill: Tile
 
 
-def find_attention(region: Region) -> Attention | None:
-    """Return the region's attention, if it is one and nothing else in it needs a whole row of scores."""
+def attention_products(region: Region) -> tuple[Tile, Tile] | None:
+    """Return the region's first and second product, if it has one of each and a head is short enough to hold."""
     tiles = region.tiles()
     first_products = [tile for tile in tiles if tile.op == "product"]
     second_products = [tile for tile in tiles if tile.op == "second product"]
     if len(first_products) != 1 or len(second_products) != 1 or region.sizes[DEPTH].full > _DEEPEST_HEAD:
         return None
-    product, weighted = first_products[0], second_products[0]
+    return first_products[0], second_products[0]
+
+
+def find_attention(region: Region) -> Attention | None:
+    """Return the region's attention, if it is one and nothing else in it needs a whole row of scores."""
+    products = attention_products(region)
+    if products is None:
+        return None
+    product, weighted = products
 
     scores = softmax_operand(weighted.inputs[0])
     if scores is None or any(tile.op in REDUCTIONS for tile in ancestors([scores])):

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
+from maxagent.kernels.worker.drafter.attention import attention_products
 from maxagent.kernels.worker.drafter.fusion import DoesNotFit, Region
 from maxagent.kernels.worker.drafter.graph import ancestors
 from maxagent.kernels.worker.drafter.linear_attention.masks import Mask, is_pairwise, take_out_masks
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.tiles import Tile, TileFactory
-from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, batch_axes
-
-_DEEPEST_HEAD = 1024
+from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS, batch_axes
 
 Factor = tuple[str, Tile]  # `mul` or `div`, and its second operand.
 
@@ -28,16 +27,14 @@ class LinearAttention:
 
 def read_linear_attention(region: Region) -> LinearAttention:
     """Return the region's form, or raise `DoesNotFit`."""
-    tiles = region.tiles()
-    first_products = [tile for tile in tiles if tile.op == "product"]
-    second_products = [tile for tile in tiles if tile.op == "second product"]
-    if len(first_products) != 1 or len(second_products) != 1 or region.sizes[DEPTH].full > _DEEPEST_HEAD:
+    products = attention_products(region)
+    if products is None:
         raise DoesNotFit
-    product, weighted = first_products[0], second_products[0]
+    product, weighted = products
 
     factory = TileFactory()
     weights, normalisers = _without_normalisers(weighted.inputs[0], factory)
-    sums = [tile for tile in tiles if tile.op in REDUCTIONS and COLUMNS in tile.inputs[0].axes]
+    sums = [tile for tile in region.tiles() if tile.op in REDUCTIONS and COLUMNS in tile.inputs[0].axes]
     if any(total.op != "reduce_sum" or _needs_whole_row(total.inputs[0]) for total in sums):
         raise DoesNotFit
     after_the_keys = [*region.output_tiles(), *(scale for _, scale in normalisers)]
