@@ -6,6 +6,8 @@ import textwrap
 import pytest
 
 from maxagent.judge import find_target, open_judge
+from maxagent.judge.protocol.arrays import ArraySpec
+from maxagent.judge.protocol.task import Signature, Task
 from maxagent.kernels.workload import Workload, load_workload
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
@@ -48,6 +50,12 @@ def create_inputs(dtype):
 def task(target, inputs, reference, **options):
     """Open a judge for the workload that `workload_source` writes."""
     return open_judge(Workload("task", workload_source(inputs, reference)), find_target(target), **options)
+
+
+def task_of(*shape):
+    """A made-up task that has only its signature: one array of this shape."""
+    array = ArraySpec(shape=shape, dtype="float32")
+    return Task.model_construct(full=Signature(inputs=[array], static_inputs={}, outputs=[array]), dimensions={})
 
 
 def verdict_on(target, inputs, reference, candidate, **options):
