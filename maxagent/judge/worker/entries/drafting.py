@@ -121,11 +121,16 @@ def _trace_reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> 
         with file.at(sizes):
             forward_traces.append(jaxprs.trace(function, signature))
             if has_gradients:
-                backward_traces.append(jax.make_jaxpr(_backward(function, signature))(*jaxprs.abstract(whole.inputs)))
+                arrays, count = jaxprs.abstract(whole.inputs), len(signature.inputs)
+                forward = jaxprs.over_arrays(function, signature.static_inputs)
+                backward_traces.append(traced_with_gradients(forward, arrays[:count], arrays[count:]))
     names = _argument_names(function, len(signature.inputs) + len(signature.static_inputs))
     sizes_by_name = _named_sizes(task, probes)
     config_keys = [name for name in sizes_by_name if f"CONFIG[{name}]" in task.dimensions]
-    return TracedReference(forward_traces, names, signature.static_inputs, sizes_by_name, backward_traces, config_keys)
+    primitives = {equation.primitive.name for equation in jaxprs.all_equations(forward_traces[0].jaxpr)}
+    return TracedReference(
+        forward_traces, names, signature.static_inputs, sizes_by_name, backward_traces, config_keys, primitives
+    )
 
 
 def _named_sizes(task: Task, probes: list[Sizes]) -> dict[str, list[int]]:
@@ -142,10 +147,9 @@ def _without_cotangents(signature: Signature) -> Signature:
     return Signature(inputs=signature.inputs[: -int(count)], static_inputs=dict(scalars), outputs=[])
 
 
-def _backward(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    """A function from the inputs, followed by the cotangents, to the gradients of the float inputs."""
-    forward = jaxprs.over_arrays(function, signature.static_inputs)
-    count = len(signature.inputs)
+def traced_with_gradients(forward: Callable[..., list[Any]], inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """Trace a function from the inputs, followed by the cotangents, to the gradients of the float inputs."""
+    count = len(inputs)
 
     def floats(arrays: Any) -> list[Any]:
         return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
@@ -154,7 +158,7 @@ def _backward(function: Callable[..., Any], signature: Signature) -> Callable[..
         _, pull_back = jax.vjp(lambda *inputs: floats(forward(*inputs)), *arrays[:count])
         return floats(pull_back(list(arrays[count:])))
 
-    return backward
+    return jax.make_jaxpr(backward)(*inputs, *cotangents)
 
 
 def _argument_names(function: Callable[..., Any], count: int) -> list[str]:

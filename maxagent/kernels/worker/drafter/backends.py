@@ -19,6 +19,8 @@ from maxagent.kernels.worker.drafter.paged.kernel import PagedKernel, fuse_paged
 from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
 from maxagent.kernels.worker.drafter.recurrence.planning import fuse_recurrences
 from maxagent.kernels.worker.drafter.routing import route
+from maxagent.kernels.worker.drafter.trainable import runtime as trainable_runtime
+from maxagent.kernels.worker.drafter.trainable.kernel import fuse_trainable
 
 
 class Backend(ABC):
@@ -36,6 +38,10 @@ class Backend(ABC):
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
         """Put kernels into `graph`. `whole_rows` asks for the bolder of two ways, if there are two."""
 
+    def fuse_trainable(self, graph: Graph, input_names: Mapping[Node, str]) -> Sequence[BaseKernel]:
+        """Put into `graph` only such kernels as have a backward pass of their own."""
+        return []
+
     @abstractmethod
     def knobs(self, kernel: Any) -> dict[str, Choices]:
         """Return the knobs of a kernel that `fuse` made. Those that its text does not mention are dropped."""
@@ -48,7 +54,7 @@ class Backend(ABC):
 class Tpu(Backend):
     """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
 
-    helper_modules = (helpers, runtime, paged_runtime)
+    helper_modules = (helpers, runtime, paged_runtime, trainable_runtime)
     vmem_mib: int
 
     def __init__(self, vmem_mib: int) -> None:
@@ -67,6 +73,9 @@ class Tpu(Backend):
         needs_others = has_products or not (grouped or paged or scans or convolutions)
         others = fuse(graph, input_names, whole_rows=whole_rows) if needs_others else []
         return [*grouped, *paged, *scans, *convolutions, *others]
+
+    def fuse_trainable(self, graph: Graph, input_names: Mapping[Node, str]) -> Sequence[BaseKernel]:
+        return fuse_trainable(graph, input_names)
 
     def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
         recurrences = fuse_recurrences(graph, input_names, self.vmem_mib) if bold else []

@@ -99,6 +99,17 @@ def for_attention(sizes: Mapping[str, int], *, can_skip: bool, block: int = 512)
     return knobs
 
 
+def for_trainable_attention(
+    sizes: Mapping[str, int], forward: Mapping[str, Choices], operand_bytes: int, vmem_mib: int
+) -> dict[str, Choices]:
+    """Add the backward kernel's knobs to the `forward` one's. Its operands come with gradients and their float32 sums."""
+    if not vmem_mib:  # A CPU's cache holds a few hundred rows of scores.
+        rows = _block_choices(sizes["m"], wanted=256, least=64, most=1024)
+        return {**forward, "BLOCK_M": rows, "BACKWARD_BLOCK_M": rows}
+    backward = for_attention(sizes, can_skip=False, block=attention_block(4 * operand_bytes, vmem_mib))
+    return {**forward, **{f"BACKWARD_{name}": choices for name, choices in backward.items()}}
+
+
 def attention_block(operand_bytes: int, vmem_mib: int) -> int:
     """Return the side of the first blocks of scores. The operands take `operand_bytes` if it is `LARGE_BLOCK`.
 

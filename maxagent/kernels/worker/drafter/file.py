@@ -53,6 +53,7 @@ class TracedReference:
     # If given, a trace for each shape, from the inputs and the outputs' cotangents to the float inputs' gradients.
     backward: Sequence[Any] = ()
     config_keys: Collection[str] = ()  # Those of `sizes` that are keys of the workload's `CONFIG`, and not globals.
+    primitives: Collection[str] = ()  # The names of all that its traces use, at any depth.
 
     def size_names(self, kept_traces: list[int]) -> SizeNames:
         """Return what names the sizes of a draft from the traces with these numbers."""
@@ -68,23 +69,41 @@ class KernelDraft:
     summary: str
 
 
+@dataclass(frozen=True)
+class _Way:
+    """One way to draft a reference."""
+
+    whole_rows: bool = True
+    rewrite: str | None = None
+    is_trainable: bool = False  # Each kernel has its own backward pass, and JAX differentiates the rest.
+
+
 def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
     """Return a draft for each way to fuse the reference, the boldest first, and then for each way to rewrite it.
 
     Raises `CannotDraft` if there is none.
     """
 
-    def drafted(whole_rows: bool, rewrite: str | None = None) -> KernelDraft:
-        return for_most_shapes(
-            reference, lambda kept: _FileWriter(reference, backend, kept, whole_rows, rewrite).write()
-        )
+    def drafted(way: _Way) -> KernelDraft:
+        return for_most_shapes(reference, lambda kept: _FileWriter(reference, backend, kept, way).write())
 
-    drafts = [drafted(whole_rows=True)]
+    drafts = []
+    # Plain code that JAX differentiates would lose the reference's own rules. The judge's random cotangents show if
+    # one for tangents, which is linear, mattered. They may not reach where one for cotangents does, such as a clip.
+    if reference.backward and "custom_vjp_call" not in reference.primitives:
+        with contextlib.suppress(CannotDraft):
+            drafts.append(drafted(_Way(is_trainable=True)))
+    # The other drafts' backward passes hold all the scores.
+    if drafts and "dot_general" not in drafts[0].source.partition("def workload")[2].partition("\n\n\n")[0]:
+        if "custom_jvp_call" not in reference.primitives:
+            return drafts
+
+    drafts.append(drafted(_Way()))
     with contextlib.suppress(CannotDraft):  # The less bold way leaves loops to XLA, and there may be nothing else.
-        drafts.append(drafted(whole_rows=False))
+        drafts.append(drafted(_Way(whole_rows=False)))
     for rewrite, whole_rows in itertools.product([*_REWRITES, *backend.rewrites()], (True, False)):
         with contextlib.suppress(CannotDraft):
-            drafts.append(drafted(whole_rows, rewrite))
+            drafts.append(drafted(_Way(whole_rows, rewrite)))
     by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
     return list(by_source.values())
 
@@ -102,14 +121,7 @@ def for_most_shapes(reference: TracedReference, write: Callable[[list[int]], Ker
 class _FileWriter:
     """Fuses the reference, from the traces numbered `kept_traces`, and writes the result as one file."""
 
-    def __init__(
-        self,
-        reference: TracedReference,
-        backend: Backend,
-        kept_traces: list[int],
-        whole_rows: bool,
-        rewrite: str | None,
-    ) -> None:
+    def __init__(self, reference: TracedReference, backend: Backend, kept_traces: list[int], way: _Way) -> None:
         def kept(items: Sequence[Any]) -> list[Any]:
             return [items[number] for number in kept_traces]
 
@@ -120,10 +132,10 @@ class _FileWriter:
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
         self._size_names = reference.size_names(kept_traces)
         self._knobs: dict[str, Choices] = {}
-        self._forward = read_graph(kept(reference.traces))
-        self._backward = read_graph(kept(reference.backward)) if reference.backward else None
+        self._forward = read_graph(kept(reference.traces), keeps_stop_gradient=way.is_trainable)
+        self._backward = read_graph(kept(reference.backward)) if reference.backward and not way.is_trainable else None
         self._strided = strided_lengths(self._forward)  # Before kernels take the place of its convolutions.
-        self._rewrite = rewrite
+        self._rewrite = rewrite = way.rewrite
         graphs = [graph for graph in (self._forward, self._backward) if graph]
         rewrites = _REWRITES | backend.rewrites()
         if rewrite and not sum(map(rewrites[rewrite], graphs)):
@@ -132,7 +144,10 @@ class _FileWriter:
         self._kernels: list[BaseKernel] = []
         for graph in graphs:
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
-            self._kernels += backend.fuse(graph, input_names, whole_rows=whole_rows)
+            if way.is_trainable:
+                self._kernels += backend.fuse_trainable(graph, input_names)
+            else:
+                self._kernels += backend.fuse(graph, input_names, whole_rows=way.whole_rows)
         if not self._kernels:
             raise CannotDraft(", or ".join(filter(None, [_why_no_kernel(self._forward), backend.limits])))
 

@@ -78,6 +78,7 @@ class Abilities:
     holds: Callable[[Node], bool] = is_elementwise  # Says so of an elementwise operation.
     computes_factors: bool = True  # If not, a product's operands must come straight from memory.
     widest_second_product: int = 1024
+    selects_for_added_masks: bool = True  # Whether `x + where(mask, 0, fill)` may become `where(mask, x, fill)`.
 
 
 ALL_ABILITIES = Abilities()
@@ -94,7 +95,7 @@ class Region:
         self._graph = graph
         self._consumers = graph.consumers()
         self._whole_rows = whole_rows
-        self._tiles = TileFactory()
+        self._tiles = TileFactory(abilities.selects_for_added_masks)
         self._tile_cache: dict[tuple[Node, Labels, bool], Tile] = {}
         self._is_right = False  # Whether the tiles that are being made feed the right of the first product.
         self.fused: dict[Node, Fused] = {}

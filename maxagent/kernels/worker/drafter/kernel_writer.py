@@ -66,6 +66,14 @@ class Cut(NamedTuple):
     block_index: str
 
 
+class Output(NamedTuple):
+    """An array that a kernel writes."""
+
+    name: str
+    axes: Labels
+    dtype: Any
+
+
 @functools.cache
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
@@ -89,6 +97,7 @@ class KernelWriter:
     """Names the operands and sizes of one kernel, and fills in its template."""
 
     forms: Mapping[str, str] = {}  # The operations that a subclass writes in its own way.
+    saves_statistics = False  # Whether an attention also writes each row's largest score and sum.
 
     def __init__(self, kernel: "Kernel") -> None:
         region = kernel.region
@@ -124,8 +133,9 @@ class KernelWriter:
         kernel = self._kernel
         arithmetic = self._attention_code(kernel.attention, for_cpu) if kernel.attention else self._blockwise_code()
         input_axes = [self._operand_axes(load) for load in kernel.loads]
-        output_axes = [kernel.output_axes(output) for output in self._region.outputs]
-        refs = [f"{array}_ref" for array in (*self._operand_names.values(), *self._output_names)]
+        outputs = self._outputs()
+        output_axes = [output.axes for output in outputs]
+        refs = [f"{array}_ref" for array in (*self._operand_names.values(), *(output.name for output in outputs))]
         return template("cpu_attention" if for_cpu and kernel.attention else kernel.kind).render(
             name=name,
             prefix=knob_prefix,
@@ -141,10 +151,7 @@ class KernelWriter:
                 self._block_spec(self._operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads
             ],
             out_specs=[self._block_spec(axes, is_right=False) for axes in output_axes],
-            out_shapes=[
-                f"{as_tuple(map(length_name, axes))}, {dtype_name(output.dtype)}"
-                for axes, output in zip(output_axes, self._region.outputs, strict=True)
-            ],
+            out_shapes=[f"{as_tuple(map(length_name, axes))}, {dtype_name(dtype)}" for _, axes, dtype in outputs],
             padded=[  # Each operand that has the columns, and their axis, counted from the end.
                 (operand, axes.index(COLUMNS) - len(axes))
                 for operand, axes in zip(self._operand_names.values(), input_axes, strict=True)
@@ -155,6 +162,10 @@ class KernelWriter:
             multiplies_again=kernel.multiplies_again,
             **arithmetic,
         )
+
+    def _outputs(self) -> list[Output]:
+        named = zip(self._output_names, self._region.outputs, strict=True)
+        return [Output(name, self._kernel.output_axes(node), node.dtype) for name, node in named]
 
     # Sizes and blocks
 
@@ -295,6 +306,8 @@ class KernelWriter:
             "weighted": tidy(weighted),
             "mask": self._mask_function_body(attention),
             "fill": formula(attention.fill.detail, {}) if attention.fill else None,
+            "zeroes_empty_rows": attention.zeroes_empty_rows,
+            "saves_statistics": self.saves_statistics,
             "stores": self._stores(spans, given={attention.weighted: "attended"}),
         }
 

@@ -30,6 +30,7 @@ ELEMENTWISE = {
     "select_n": "jnp.where({0}, {2}, {1})",
     "is_finite": "abs({0}) < jnp.inf",
     "logistic": "jax.nn.sigmoid({0})",
+    "stop_gradient": "lax.stop_gradient({0})",
     "rsqrt": "lax.rsqrt({0})",
     "erf": "lax.erf({0})",
     "erfc": "1 - lax.erf({0})",

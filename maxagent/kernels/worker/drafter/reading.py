@@ -16,7 +16,7 @@ from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, LIBRARY_FUNC
 from maxagent.kernels.worker.drafter.sizes import ONE, Size, Unexplained
 
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
-_IDENTITIES = ("copy", "copy_p", "stop_gradient", "name", "sharding_constraint", "optimization_barrier")
+_IDENTITIES = ("copy", "copy_p", "name", "sharding_constraint", "optimization_barrier")
 _IGNORED_PARAMETERS = (
     "sharding",
     "out_sharding",
@@ -28,10 +28,10 @@ _IGNORED_PARAMETERS = (
 )
 
 
-def read_graph(traces: Sequence[Any]) -> Graph:
+def read_graph(traces: Sequence[Any], *, keeps_stop_gradient: bool = False) -> Graph:
     """Merge open or closed jaxprs into one graph. Calls are inlined, and equal operations become one node."""
     inputs = [_new_node("input", [], variables) for variables in _in_step(trace.invars for trace in traces)]
-    return Graph(inputs, _Reader().read(traces, inputs))
+    return Graph(inputs, _Reader(keeps_stop_gradient).read(traces, inputs))
 
 
 def _in_step(sequences: Iterable[Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -49,7 +49,8 @@ def _require_equal(values: list[Any]) -> None:
 class _Reader:
     """Makes the nodes of one graph, and remembers them so as to make none twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_stop_gradient: bool) -> None:
+        self._keeps_stop_gradient = keeps_stop_gradient
         self._made: dict[Any, list[Node]] = {}
 
     def read(self, traces: Sequence[Any], arguments: list[Node]) -> list[Node]:
@@ -73,7 +74,7 @@ class _Reader:
     def _apply(self, equations: Sequence[JaxprEqn], operands: list[Node]) -> list[Node]:
         op = equations[0].primitive.name
         results = _in_step(equation.outvars for equation in equations)
-        if op in _IDENTITIES:
+        if op in _IDENTITIES or (op == "stop_gradient" and not self._keeps_stop_gradient):
             return operands
         if op in _CALLS:
             if name := _library_function(equations[0], operands):
@@ -87,7 +88,7 @@ class _Reader:
             return [_folded(equations, operands, results[0])]
 
         params = {
-            name: _merged_parameter([equation.params[name] for equation in equations])
+            name: _merged_parameter([equation.params[name] for equation in equations], self._keeps_stop_gradient)
             for name in equations[0].params
             if name not in _IGNORED_PARAMETERS
         }
@@ -141,13 +142,13 @@ def _shortest_number(value: Any, dtype: Any) -> Any:
     return exact
 
 
-def _merged_parameter(values: Sequence[Any]) -> Any:
+def _merged_parameter(values: Sequence[Any], keeps_stop_gradient: bool) -> Any:
     """Merge one parameter of an operation. A jaxpr becomes a `Graph`, and an integer that changes a `Size`."""
     first = values[0]
     if isinstance(first, Jaxpr | ClosedJaxpr):
-        return read_graph(values)
+        return read_graph(values, keeps_stop_gradient=keeps_stop_gradient)
     if isinstance(first, tuple):
-        return tuple.__new__(type(first), map(_merged_parameter, _in_step(values)))
+        return tuple.__new__(type(first), (_merged_parameter(items, keeps_stop_gradient) for items in _in_step(values)))
     if isinstance(first, int | np.integer) and not isinstance(first, bool):
         size = Size.of(map(int, values))
         return size.full if size.is_fixed else size

@@ -99,8 +99,9 @@ def operand_axes(load: Tile) -> Labels:
 class TileFactory:
     """Makes each tile once, so that equal tiles are identical, and undoes the detours by which masks are built."""
 
-    def __init__(self) -> None:
+    def __init__(self, selects_for_added_masks: bool = True) -> None:
         self._made: dict[Any, Tile] = {}
+        self._selects_for_added_masks = selects_for_added_masks
 
     def make(
         self, op: str, inputs: Sequence[Tile], kind: ValueKind, detail: Any = None, axes: Iterable[Axis] | None = None
@@ -139,7 +140,7 @@ class TileFactory:
         """Drop an added zero, and turn `value + where(mask, 0, fill)` into `where(mask, value, fill)`."""
         if addend.number == 0:
             return value
-        if addend.op == "select_n":
+        if addend.op == "select_n" and self._selects_for_added_masks:
             mask, *cases = addend.inputs
             if any(case.is_fill for case in cases) and any(case.number == 0 for case in cases):
                 return self.make("select_n", [mask, *(case if case.is_fill else value for case in cases)], kind)

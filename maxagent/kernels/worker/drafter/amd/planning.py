@@ -143,7 +143,8 @@ def _product_region(graph: Graph, product: Node) -> tuple[Region, Attention | No
     with contextlib.suppress(DoesNotFit):
         region = StandaloneRegion(graph, product, product, whole_rows=True)
         attention = find_attention(region)
-        if attention and max(region.sizes[DEPTH].full, region.sizes[WIDTH].full) <= _DEEPEST_HEAD:
+        is_plain = attention and not attention.zeroes_empty_rows
+        if is_plain and max(region.sizes[DEPTH].full, region.sizes[WIDTH].full) <= _DEEPEST_HEAD:
             return region, attention
     return StandaloneRegion(graph, product, product, whole_rows=False), None
 

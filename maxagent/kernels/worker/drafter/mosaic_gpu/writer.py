@@ -200,6 +200,7 @@ class _AttentionWriter(_TensorCoreWriter):
             "scoring": scoring if scores == "scores" else [*scoring, f"scores = {scores}"],
             "mask": self._mask_function_body(attention),
             "fill": formula(attention.fill.detail, {}) if attention.fill else None,
+            "zeroes_empty_rows": attention.zeroes_empty_rows,
             "stores": self._epilogue(spans, {attention.weighted: "attended"}),
         }
 
