@@ -59,7 +59,12 @@ def with_backward(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
 def axis_letters(operands: list[jax.Array]) -> list[str]:
     """Name each operand's last two axes: `m` runs along the queries, `n` along the keys, and `-` along neither."""
     further = [operand.shape[-2:] for operand in operands[3:]]
-    return ["m-", "n-", "n-", *(("m" if rows > 1 else "-") + ("n" if columns > 1 else "-") for rows, columns in further)]
+    return [
+        "m-",
+        "n-",
+        "n-",
+        *(("m" if rows > 1 else "-") + ("n" if columns > 1 else "-") for rows, columns in further),
+    ]
 
 
 def along(letters: str, for_queries: Any, for_keys: Any, otherwise: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -94,7 +99,9 @@ def tile_gradients(
     scores, pull_back = jax.vjp(score, products, varied)
     weights = without_padding(jnp.exp(scores - peak) * reciprocal)
     to_weights = dot(cotangent, value, transposed=True, precision=value_precision)
-    to_products, to_varied = jax.tree.map(without_padding, pull_back(weights * (to_weights - mean)))
+    # Where one score takes all the weight, the difference is nothing but rounding.
+    to_scores = jnp.where(weights > 1 - 2.0**-22, 0, weights * (to_weights - mean))
+    to_products, to_varied = jax.tree.map(without_padding, pull_back(to_scores))
 
     gradients = {}
     if 0 in wanted:
@@ -236,7 +243,10 @@ def gradients_on_tpu(
             scratch_shapes=[{number: pltpu.VMEM(shape, jnp.float32) for number, shape in total_shapes.items()}],
         ),
         out_shape=[
-            {number: jax.ShapeDtypeStruct(batches + padded[number].shape[-2:], padded[number].dtype) for number in wanted}
+            {
+                number: jax.ShapeDtypeStruct(batches + padded[number].shape[-2:], padded[number].dtype)
+                for number in wanted
+            }
         ],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=(*["parallel"] * len(batches), "arbitrary"), vmem_limit_bytes=vmem_limit_bytes
