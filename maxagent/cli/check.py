@@ -1,6 +1,5 @@
 """The command `maxagent check`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +9,8 @@ from maxagent.cli import options
 
 
 def check(
-    workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A built-in's name, or a Python file.")],
-    kernel: Annotated[Path, typer.Argument(metavar="KERNEL.py", help="A file that defines workload(*inputs).")],
+    workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A built-in, a file, or 'module:function(bf16[8,128])'.")],
+    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A file that defines workload(*inputs), or module:function.")],
     target: options.Target = None,
     shape: options.Shape = None,
     dtype: options.Dtype = None,

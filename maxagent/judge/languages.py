@@ -25,4 +25,6 @@ def language_of(source: str) -> Language | None:
 def imported_packages(node: ast.Import | ast.ImportFrom) -> set[str]:
     """The top-level packages that one import statement names."""
     modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    if isinstance(node, ast.ImportFrom) and node.level:
+        return set()
     return {module.partition(".")[0] for module in modules}

@@ -28,6 +28,15 @@ from maxagent.kernels.workload import Workload
 DEFAULT_TIMEOUT = 120.0
 
 _SELF_TEST_SECONDS = 20.0
+# Put after a draft, whose arguments are the leaves of the inputs.
+_TAKE_PYTREES = """
+
+_of_leaves = workload
+
+
+def workload(*inputs):
+    return _of_leaves(*jax.tree.leaves(inputs, is_leaf=lambda value: value is None))
+"""
 
 
 @dataclass(frozen=True)
@@ -101,7 +110,11 @@ class Judge:
 
     def drafts(self) -> Drafts:
         """The kernels that rules can write from the reference."""
-        return self.target.draft_kernels(self.oracle)
+        drafts = self.target.draft_kernels(self.oracle)
+        if self.task.input_tree is None or self.target.language != "JAX":
+            return drafts
+        kernels = [kernel.model_copy(update={"source": kernel.source + _TAKE_PYTREES}) for kernel in drafts.kernels]
+        return drafts.model_copy(update={"kernels": kernels})
 
     def estimated_baseline(self) -> scoring.Baseline | None:
         """The reference's estimated time, or None if the target makes no estimates."""
@@ -193,5 +206,6 @@ def open_judge(
         task_folder = folder / "task"
         task_folder.mkdir()
         task = target.trace_reference(seeded, task_folder)
+        seeded = seeded.model_copy(update={"has_flat_inputs": task.input_tree is None})
         oracle = Oracle(seeded, task, target.platform, folder, busy_seconds=5 * timeout)
         yield Judge(workload, target, oracle, timeout, cache)

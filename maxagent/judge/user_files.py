@@ -1,20 +1,25 @@
-"""Refusing a user's kernel or workload up front if it is in the wrong language, with the command that would help."""
+"""Reading a user's kernel. A file in the wrong language is refused up front, with the command that would help."""
 
 from pathlib import Path
 
 from maxagent.errors import InputError
 from maxagent.judge.languages import language_of
 from maxagent.judge.targets.base import Target
+from maxagent.kernels.functions.calls import names_function, parse_call
+from maxagent.kernels.functions.sources import Invocation, kernel_source
+from maxagent.kernels.imports.search import with_imports
 from maxagent.kernels.workload import Workload
 from maxagent.source_files import read_source
 
 
 def read_kernel(path: Path, target: Target) -> str:
-    """The source of a kernel file, unless it is in a language that `target` cannot run."""
+    """The source of a kernel file with the record of its imports, unless it is in a language that `target` cannot run."""
+    if names_function(path):
+        raise InputError(f"{path} is a function, and a file is needed here. To tune it, use `maxagent tune`.")
     source = read_source(path, "kernel")
     language = language_of(source)
     if language in (None, target.language):
-        return source
+        return with_imports(source, path)
     port = f"`maxagent kernel port {path} --target {target.name}`"
     if language == "JAX":
         fix = f"Give --target cpu, a TPU or an NVIDIA GPU, or have a model rewrite it with {port}"
@@ -23,6 +28,16 @@ def read_kernel(path: Path, target: Target) -> str:
     else:
         fix = f"Have a model rewrite it with {port}"
     raise InputError(f"{path} is written in {language}, and {target.name} takes {target.language} kernels. {fix}.")
+
+
+def function_kernel(kernel: str | Path, workload_name: str | Path, workload: Workload, target: Target) -> str:
+    """The source of a kernel that calls a function as the workload calls its reference."""
+    if target.language != "JAX":
+        raise InputError(f"A kernel for {target.name} is a {target.language} file. Give one that defines `workload`.")
+    is_call = names_function(workload_name)
+    invocation = Invocation.of_example(parse_call(workload_name)) if is_call else Invocation.of_file(workload.source)
+    call = parse_call(kernel)
+    return kernel_source(call, invocation.adapted_to(call))
 
 
 def require_jax_reference(workload: Workload) -> None:

@@ -1,5 +1,6 @@
-"""Finding a workload: a folder under `workloads/`, or a user's file in JAXBench's convention."""
+"""Finding a workload: a folder under `workloads/`, a user's file in JAXBench's convention, or a function."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,9 @@ from typing import TypedDict, cast
 
 from maxagent.errors import InputError
 from maxagent.kernels.dtypes import usual_dtype
+from maxagent.kernels.functions.calls import EXAMPLE, FunctionCall, names_function, parse_call
+from maxagent.kernels.functions.sources import Invocation, workload_source
+from maxagent.kernels.imports.search import with_imports
 from maxagent.kernels.seeds import seed_in
 from maxagent.kernels.shapes import config_sizes, with_overrides
 from maxagent.source_files import describe_syntax_error, read_source
@@ -56,7 +60,7 @@ def load_workload(
     *,
     grad: bool = False,
 ) -> Workload:
-    """Load a built-in workload by its name, or a user's by its path. Raises `InputError` for what cannot be used."""
+    """Load a built-in workload by its name, a file by its path, or a function by a call of it. Raises `InputError`."""
     dtype = usual_dtype(dtype)
     built_ins = built_in_workloads()
     if isinstance(name, str) and name in built_ins:
@@ -64,9 +68,15 @@ def load_workload(
         sizes = with_overrides(shapes.get(backend) or shapes["tpu"], shape, named)
         folder = _BUILT_IN / name.replace("-", "_")
         return Workload(name, read_source(folder / "reference.py"), sizes, dtype, seed_in(folder, backend), grad)
+    if names_function(name):
+        call = parse_call(name)
+        return function_workload(call, call, Invocation.of_example(call), shape, dtype, grad=grad)
     path = Path(name)
-    if path.suffix != ".py" and not path.exists():
-        raise InputError(f"There is no workload {str(name)!r}. Give a Python file, or one of {', '.join(built_ins)}.")
+    if path.suffix != ".py" and not os.path.lexists(path):
+        raise InputError(
+            f"There is no workload {str(name)!r}. Give a Python file, a function as in {EXAMPLE}, "
+            f"or one of {', '.join(built_ins)}."
+        )
     source = read_source(path, "workload")
     try:
         config = config_sizes(source)
@@ -74,4 +84,23 @@ def load_workload(
         raise InputError(f"The workload {path} has a {describe_syntax_error(error)}. Fix that line.") from None
     if shape and not config:
         raise InputError(f'--shape sets the sizes in a `CONFIG`, and {path} has none. Add CONFIG = {{"seq": 2048}}.')
-    return Workload(str(path), source, with_overrides(config, shape, {}) if shape else {}, dtype, None, grad)
+    sizes = with_overrides(config, shape, {}) if shape else {}
+    return Workload(str(path), with_imports(source, path), sizes, dtype, None, grad)
+
+
+def function_workload(
+    example: FunctionCall,
+    reference: FunctionCall,
+    invocation: Invocation,
+    shape: str | Mapping[str, int] | None,
+    dtype: str | None,
+    *,
+    grad: bool,
+) -> Workload:
+    """The workload that has the inputs in `example`, and passes them to `reference`."""
+    if dtype:
+        raise InputError(f"The example inputs of {example.name} have their own dtypes. Leave out --dtype.")
+    if shape and not example.sizes:
+        raise InputError(f"--shape sets the sizes that the inputs name, and these name none. Write them as in {EXAMPLE}.")
+    sizes = with_overrides(example.sizes, shape, {}) if shape else {}
+    return Workload(example.name, workload_source(example, reference, invocation), sizes, None, None, grad)

@@ -3,6 +3,7 @@
 from maxagent.errors import Outage
 from maxagent.sandbox.confinement import missing_protections
 from maxagent.sandbox.entries import Entry, entry
+from maxagent.sandbox.environment import import_roots
 from maxagent.sandbox.job import Job, Limits, Outcome
 from maxagent.sandbox.pool import Node, Pool, TaskLost, usable_cpus
 from maxagent.sandbox.scratch import remove_abandoned_scratch, scratch_folder
@@ -18,6 +19,7 @@ __all__ = [
     "Pool",
     "TaskLost",
     "entry",
+    "import_roots",
     "missing_protections",
     "remove_abandoned_scratch",
     "require_confinement",

@@ -47,12 +47,12 @@ def announce(stage: str) -> None:
         (_scratch / STAGE_FILE).write_text(stage)
 
 
-def load_module(name: str, source: str) -> types.ModuleType:
+def load_module(name: str, source: str, file_name: str, package: str) -> types.ModuleType:
     """Import `source` from a file in the scratch folder, so that tracebacks and `inspect` can find its lines."""
-    path = Path(f"{name}.py").resolve()
+    path = Path(file_name).resolve()
     path.write_bytes(encode_source(source))
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    module.__file__, module.__package__ = str(path), package
     exec(compile(source, str(path), "exec"), vars(module))
     return module
 

@@ -29,7 +29,7 @@ def clean_environment(home: Path) -> dict[str, str]:
         **{name: os.environ[name] for name in _INHERITED if name in os.environ},
         "HOME": str(home),
         "TMPDIR": str(home),
-        "PYTHONPATH": os.pathsep.join(map(str, _import_roots())),
+        "PYTHONPATH": os.pathsep.join(map(str, import_roots())),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONHASHSEED": "0",  # Children that are compared must loop over a set of strings in the same order.
         "PYTHONUNBUFFERED": "1",
@@ -39,7 +39,7 @@ def clean_environment(home: Path) -> dict[str, str]:
     }
 
 
-def _import_roots() -> list[Path]:
+def import_roots() -> list[Path]:
     """Installed libraries, editable ones and PYTHONPATH, but not the folder where we happened to start."""
     entries = [Path(entry).resolve() for entry in sys.path if entry]
     installed = itertools.dropwhile(lambda entry: entry.name not in _LIBRARY_FOLDERS, entries)
@@ -52,6 +52,6 @@ def default_readable() -> list[Path]:
     libraries = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry]
     # Not the prefixes themselves: a virtual environment may be made right in a project's folder.
     python = [Path(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "lib", "pyvenv.cfg")]
-    paths = [*map(Path, _SYSTEM_PATHS.split()), *python, *libraries, *_import_roots(), PACKAGE]
+    paths = [*map(Path, _SYSTEM_PATHS.split()), *python, *libraries, *import_roots(), PACKAGE]
     home = Path.home().resolve()
     return [path for path in paths if not home.is_relative_to(path.resolve())]

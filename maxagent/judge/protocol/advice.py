@@ -7,8 +7,9 @@ import re
 from typing import NamedTuple
 
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis, RuleName
+from maxagent.judge.protocol.files import is_kernel_file
 
-_LINE = re.compile(r'kernel\.py"?(?:, line |:)([1-9]\d*)')
+_LINE = re.compile(r'([^\s"(]*kernel\.py)"?(?:, line |:)([1-9]\d*)')
 
 
 class _Rule(NamedTuple):
@@ -92,7 +93,7 @@ _RULES = (
 
 def lines_in(text: str) -> list[int]:
     """The numbers of the kernel file's lines that a traceback or a message names, in its order."""
-    return [int(line) for line in _LINE.findall(text)]
+    return [int(line) for path, line in _LINE.findall(text) if is_kernel_file(path)]
 
 
 def rule_behind(message: str) -> KernelDiagnosis:

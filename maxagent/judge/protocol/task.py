@@ -29,6 +29,7 @@ class SeededWorkload(BaseModel):
     workload: Workload
     default_dtype: str  # The dtype of the inputs, unless the user has asked for another.
     secret: int  # The seed from which the inputs are drawn.
+    has_flat_inputs: bool = False  # They are known to hold no pytree, so they need not be traced to find out.
 
 
 class Signature(BaseModel):
@@ -89,6 +90,13 @@ class ShrinkableDimension(BaseModel):
     part_of: str | None = None  # It is only some of the axes of that dimension, and never shrinks together with it.
 
 
+class InputTree(BaseModel):
+    """How the inputs are put together from the leaves that a `Signature` lists. Only confined children unpickle it."""
+
+    pickled: str
+    source: str  # The workload's, which defines or imports the classes.
+
+
 class Task(BaseModel):
     """A traced workload: its signature, the ways to shrink it, and the work that its roofline counts."""
 
@@ -106,6 +114,7 @@ class Task(BaseModel):
     used_inputs: list[int]  # The positions of the inputs that the reference reads.
     folder: Path  # It holds the reference's program, and the inputs at the positions `drawn_inputs`.
     drawn_inputs: list[int]
+    input_tree: InputTree | None = None
 
     @property
     def reference_program(self) -> Path:

@@ -1,1 +1,1 @@
-"""Code that `gradients.py` appends to users' files. It is read as text, and never imported."""
+"""Code that is written into workloads and kernels. It is read as text, and never imported."""

@@ -16,13 +16,15 @@ def _with_gradients(forward):
     def both(*arguments):
         count = int(arguments[-1])
         inputs, cotangents = arguments[: -count - 1], arguments[-count - 1 : -1]
+        leaves, structure = jax.tree.flatten(inputs)
 
         def of_floats(*floats):
             remaining = iter(floats)
-            outputs = jax.tree.leaves(forward(*(next(remaining) if is_float(value) else value for value in inputs)))
+            given = jax.tree.unflatten(structure, [next(remaining) if is_float(leaf) else leaf for leaf in leaves])
+            outputs = jax.tree.leaves(forward(*given))
             return list(filter(is_float, outputs)), [output for output in outputs if not is_float(output)]
 
-        outputs, pull_back, others = jax.vjp(of_floats, *filter(is_float, inputs), has_aux=True)
+        outputs, pull_back, others = jax.vjp(of_floats, *filter(is_float, leaves), has_aux=True)
         return outputs, others, pull_back(list(cotangents))
 
     return both

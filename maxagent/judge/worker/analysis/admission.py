@@ -82,7 +82,7 @@ def _require_buffers_fit(program: ProgramSummary, chip: TpuChip) -> None:
 
 def line_of(equation: JaxprEqn) -> int:
     """Return the line of the candidate that made an equation, or 0 if that is not known."""
-    return jax_internals.line_in(KERNEL_FILE, equation.source_info)
+    return jax_internals.kernel_line(equation.source_info)
 
 
 def first_kernel_line(program: ProgramSummary) -> int:

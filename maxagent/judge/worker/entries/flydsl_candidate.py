@@ -13,7 +13,7 @@ from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.entries.flydsl_loading import amd_chip_of
 from maxagent.judge.worker.flydsl import internals, recording
 from maxagent.judge.worker.flydsl.errors import stage
-from maxagent.sandbox.child import load_module
+from maxagent.judge.worker.user_modules import import_source
 
 
 def trace(request: FlydslTraceRequest) -> None:
@@ -21,7 +21,7 @@ def trace(request: FlydslTraceRequest) -> None:
     chip = amd_chip_of(request.platform)
     internals.choose_architecture(chip.architecture)
     with stage("import", "invalid", chip):
-        module = load_module("kernel", request.source)
+        module = import_source("kernel", request.source)
     if not callable(function := getattr(module, "workload", None)):
         raise Rejected("invalid", "the file must define a function `workload(*inputs)`")
     signature = request.task.at(request.sizes)

@@ -181,7 +181,7 @@ def _refuse_race(detector: RaceDetector) -> None:
     if not detector.race:
         return
     sources = [access.source_info for access in detector.race if access.source_info]
-    lines = sorted({jax_internals.line_in(KERNEL_FILE, source) for source in sources} - {0})
+    lines = sorted({jax_internals.kernel_line(source) for source in sources} - {0})
     noun = "lines" if len(lines) > 1 else "line"
     where = f" (kernel.py, {noun} {' and '.join(map(str, lines))})" if lines else ""
     raise Rejected(

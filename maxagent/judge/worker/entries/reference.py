@@ -14,6 +14,7 @@ from maxagent.judge.protocol.task import Signature, Task
 from maxagent.judge.worker.analysis import work
 from maxagent.judge.worker.analysis.known_values import MAX_KNOWN_BYTES
 from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
+from maxagent.judge.worker.inputs.pytrees import describe_structure
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr import jaxprs
 from maxagent.judge.worker.jaxpr.serialisation import write_program
@@ -57,6 +58,7 @@ def describe(request: DescribeRequest) -> Task:
         used_inputs=[index for index, size in enumerate(bytes_read) if size],
         folder=Path.cwd(),
         drawn_inputs=list(drawn),
+        input_tree=file.structure and describe_structure(file.structure, request.seeded.workload.source),
     )
 
 

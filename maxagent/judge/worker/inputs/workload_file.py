@@ -10,25 +10,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.named_sizes import named_sizes, resized
 from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.task import SeededWorkload, Signature, Sizes
+from maxagent.judge.worker.inputs import pytrees
 from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.user_modules import import_source
 from maxagent.kernels.gradients import workload_with_gradients
-from maxagent.sandbox.child import load_module
 
 # What tracing raises when `create_inputs` looks at the values that it draws. It is then run without tracing.
 _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, IndexError, TypeError
 
 
 class WorkloadFile:
-    """An imported workload. Its inputs are traced before they are drawn, since most of a large one is never needed."""
+    """An imported workload. Its inputs are traced before they are drawn, since most of a large one is never needed.
+
+    If the inputs are pytrees, the module's `workload` also takes their leaves, and all methods here deal in those.
+    """
 
     def __init__(self, seeded: SeededWorkload) -> None:
         spec = seeded.workload
-        self.module = load_module("workload", workload_with_gradients(spec.source) if spec.grad else spec.source)
+        self.module = import_source("workload", workload_with_gradients(spec.source) if spec.grad else spec.source)
         for name in ("create_inputs", "workload"):
             if not callable(getattr(self.module, name, None)):
                 raise TypeError(f"it must define create_inputs() and workload(*inputs), and has no {name}")
@@ -40,6 +45,16 @@ class WorkloadFile:
         self._options = {"dtype": getattr(jnp, spec.dtype or seeded.default_dtype)} if takes_dtype else {}
         self._secret = seeded.secret
         self._full_sizes = named_sizes(self.module)
+        self._structures: list[PyTreeDef | None] = [None] if seeded.has_flat_inputs else []
+        if not self._structures:
+            self.arguments()
+        for name in ("workload", "_forward") if spec.grad else ("workload",):
+            setattr(self.module, name, pytrees.over_leaves(getattr(self.module, name), self.structure))
+
+    @property
+    def structure(self) -> PyTreeDef | None:
+        """The structure of the inputs at the full shape, or None if they are flat."""
+        return self._structures[0]
 
     def at(self, sizes: Sizes) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the file's named sizes have these values."""
@@ -86,12 +101,21 @@ class WorkloadFile:
         """Call the file's `create_inputs`. Return its arrays, and its Python scalars by their position."""
         with _seeded(self._secret + number):
             drawn = self.module.create_inputs(**self._options)
-        arguments = list(drawn) if isinstance(drawn, tuple | list) else [drawn]
+        arguments, structure = pytrees.flatten(drawn if isinstance(drawn, tuple | list) else [drawn])
+        self._structures = self._structures or [structure]
+        if structure != self.structure:  # As when a dataclass has a size among its static fields.
+            raise ValueError("create_inputs() must return inputs of the same structure every time")
         arguments = [value.item() if isinstance(value, np.integer) else value for value in arguments]
         arrays = [value for value in arguments if hasattr(value, "shape")]
         scalars = {position: value for position, value in enumerate(arguments) if not hasattr(value, "shape")}
-        if not arrays or not all(isinstance(value, int | float | str | None) for value in scalars.values()):
-            raise TypeError("create_inputs() must return a flat tuple of arrays and Python scalars")
+        for value in scalars.values():
+            if not isinstance(value, int | float | str | None):
+                raise TypeError(
+                    f"create_inputs() returns a {type(value).__name__}, which is no array, Python scalar or pytree; "
+                    "register a dataclass with jax.tree_util.register_dataclass"
+                )
+        if not arrays:
+            raise TypeError("create_inputs() must return at least one array")
         if any(map(_is_random_key, arrays)):
             raise TypeError("create_inputs() returns a random key; return its jax.random.key_data, or what it draws")
         return [jnp.asarray(array) for array in arrays], scalars

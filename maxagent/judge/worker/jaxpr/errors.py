@@ -11,8 +11,9 @@ from jax.extend.core import JaxprEqn
 from maxagent.judge.protocol.advice import lines_in, rule_behind
 from maxagent.judge.protocol.diagnosis import KernelDiagnosis
 from maxagent.judge.protocol.result import Rejected, Verdict
-from maxagent.judge.worker.jaxpr.jax_internals import line_in
+from maxagent.judge.worker.jaxpr.jax_internals import kernel_line
 from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE
+from maxagent.kernels.imports.record import IMPORTED_FOLDER
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
 # What stands before `kernel.py` in a message: the scratch folder, or the place that `rewrites.with_places` wrote.
@@ -43,7 +44,8 @@ def rejection_for(error: Exception, stage_name: str, verdict: Verdict, line: int
     rule = rule_behind(f"{type(error).__name__}: {error}")
     if rule.get("rule") == "bounds":  # JAX finds a constant index that is out of bounds while it traces.
         verdict = "wrong"
-    message = _PLACE_AND_FOLDER.sub("", describe_exception(error, Path("/nowhere"), limit=_MAX_MESSAGE_LENGTH))
+    description = describe_exception(error, Path(IMPORTED_FOLDER).resolve(), limit=_MAX_MESSAGE_LENGTH)
+    message = _PLACE_AND_FOLDER.sub("", description)
     diagnosis: KernelDiagnosis = {"stage": stage_name, "line": line or None, **rule}
     return Rejected(verdict, f"{stage_name} failed: {message}{line_suffix(line)}", **diagnosis)
 
@@ -75,7 +77,7 @@ def _lines_of_equations_at_work(error: BaseException | None) -> list[int]:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             equation = frame.f_locals.get("eqn")  # JAX's loops over a jaxpr all use this name.
             if isinstance(equation, JaxprEqn):
-                lines.append(line_in(KERNEL_FILE, equation.source_info))
+                lines.append(kernel_line(equation.source_info))
         lines += _lines_in_traceback(error)
         error = error.__cause__
     return [line for line in lines if line]

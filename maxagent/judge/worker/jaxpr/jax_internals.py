@@ -15,6 +15,8 @@ from jax._src.core import new_jaxpr_eqn
 from jax._src.lib import xla_client
 from jax._src.linear_util import DebugInfo
 
+from maxagent.judge.protocol.files import is_kernel_file
+
 __all__ = ["DebugInfo", "new_jaxpr_eqn"]
 
 
@@ -36,10 +38,10 @@ def tree_node(node_data: Any, children: list[Any], for_tracing: bool) -> Any:
     return tree_util.PyTreeDef.from_node_data_and_children(registry, node_data, children)
 
 
-def line_in(file_name: str, source_info: Any) -> int:
-    """Return the innermost line of that file which led to an equation, or 0 if none did."""
+def kernel_line(source_info: Any) -> int:
+    """Return the innermost line of the candidate's file which led to an equation, or 0 if none did."""
     frames = source_info_util.user_frames(source_info.traceback)
-    return next((frame.start_line for frame in frames if frame.file_name.endswith(file_name)), 0)
+    return next((frame.start_line for frame in frames if is_kernel_file(frame.file_name)), 0)
 
 
 _CURRENT_TRACEBACK = xla_client.Traceback.get_traceback

@@ -175,7 +175,7 @@ def with_places(jaxpr: Any, file_name: str, place: str = "") -> Any:
         marked = _with_places_inside(equation, file_name, f"{place}/{index}")
         holds_jaxprs = marked is not equation
         own_place = f"{place}/{index}" if holds_jaxprs else place
-        line = jax_internals.line_in(file_name, equation.source_info)
+        line = jax_internals.kernel_line(equation.source_info)
         equations.append(marked.replace(source_info=jax_internals.origin(f"@{own_place}@{file_name}", line)))
     return with_equations(jaxpr, equations)
 

@@ -155,7 +155,7 @@ class _Writer:
 
     def _equation_pieces(self, equation: JaxprEqn) -> _Pieces:
         line_index = len(self.lines)
-        self.lines.append(jax_internals.line_in(KERNEL_FILE, equation.source_info))
+        self.lines.append(jax_internals.kernel_line(equation.source_info))
         scope = str(equation.source_info.name_stack) if self._keeps_scopes else ""
         mesh = equation.ctx.cur_abstract_mesh
         plain = rewrites.without_derivative_rules(equation)
