@@ -2,6 +2,7 @@
 
 from maxagent.judge import lint
 from maxagent.judge.protocol.result import Rejected
+from maxagent.kernels.imports.record import imports_of, with_record, without_record
 from maxagent.replies import BadAnswer, source_in
 from maxagent.runs import Call
 
@@ -15,9 +16,11 @@ def usable_text(call: Call) -> str:
 
 def kernel_in(reply: str, parent: str | None = None) -> str:
     """The reply's kernel. Raises `BadAnswer` unless that differs from `parent` and is worth judging."""
-    source = source_in(reply, parent)
-    if parent is not None and source.strip() == parent.strip():
+    shown = parent and without_record(parent)
+    source = source_in(reply, shown)
+    if shown is not None and source.strip() == shown.strip():
         raise BadAnswer("it changes nothing")
+    source = with_record(source, imports_of(parent or ""))  # It may import what its parent does.
     try:
         lint(source)
     except Rejected as rejection:

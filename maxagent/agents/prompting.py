@@ -12,6 +12,7 @@ import jinja2
 from maxagent.agents.reference_cards import card_of, sections_for
 from maxagent.judge import Judge, tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
+from maxagent.kernels.imports.record import imported_files, without_record
 from maxagent.runs import StoredResult
 from maxagent.runs.results import describe_result_time
 
@@ -20,6 +21,7 @@ HIDDEN_START, HIDDEN_END = "# The layers begin here.\n", "# The layers end here.
 
 _FIELDS_SHOWN = ("time_ms", "baseline_ms", "roofline_ms", "evidence", "basis", "kernel_share", "notes")
 _SHORT_REASON_LENGTH = 240
+_MOST_IMPORTED_CHARACTERS = 30_000
 
 
 def render(name: str, **values: Any) -> str:
@@ -36,6 +38,8 @@ def kernel_prompt(name: str, judge: Judge, result: StoredResult | None = None, *
     return render(
         name,
         reference=workload.source.partition(HIDDEN_START)[0] + workload.source.partition(HIDDEN_END)[2],
+        imported=_first_files(imported_files(workload.source)),
+        has_pytrees=task.input_tree is not None and judge.target.language == "JAX",
         has_gradients=workload.grad,
         arguments=arguments,
         outputs=[f"{spec.dtype}{list(spec.shape)}" for spec in task.full.outputs],
@@ -49,8 +53,18 @@ def kernel_prompt(name: str, judge: Judge, result: StoredResult | None = None, *
     )
 
 
+def _first_files(files: Mapping[str, str]) -> dict[str, str]:
+    """As many of the files as a prompt has room for."""
+    shown: dict[str, str] = {}
+    for path, text in files.items():
+        if text.strip() and sum(map(len, shown.values())) + len(text) <= _MOST_IMPORTED_CHARACTERS:
+            shown[path] = text
+    return shown
+
+
 def fenced(text: str, language: str = "python") -> str:
     """Put text in a Markdown code block, whose fence is longer than any run of backticks in it."""
+    text = without_record(text)
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"

@@ -9,8 +9,12 @@ from maxagent.cli import options
 
 
 def check(
-    workload: Annotated[str, typer.Argument(metavar="WORKLOAD", help="A built-in, a file, or 'module:function(bf16[8,128])'.")],
-    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A file that defines workload(*inputs), or module:function.")],
+    workload: Annotated[
+        str, typer.Argument(metavar="WORKLOAD", help="A built-in, a file, or 'module:function(bf16[8,128])'.")
+    ],
+    kernel: Annotated[
+        str, typer.Argument(metavar="KERNEL", help="A file that defines workload(*inputs), or module:function.")
+    ],
     target: options.Target = None,
     shape: options.Shape = None,
     dtype: options.Dtype = None,

@@ -13,7 +13,7 @@ from maxagent.source_files import read_source
 
 
 def read_kernel(path: Path, target: Target) -> str:
-    """The source of a kernel file with the record of its imports, unless it is in a language that `target` cannot run."""
+    """The source of a kernel file with the record of its imports, unless `target` cannot run its language."""
     if names_function(path):
         raise InputError(f"{path} is a function, and a file is needed here. To tune it, use `maxagent tune`.")
     source = read_source(path, "kernel")

@@ -101,6 +101,8 @@ def function_workload(
     if dtype:
         raise InputError(f"The example inputs of {example.name} have their own dtypes. Leave out --dtype.")
     if shape and not example.sizes:
-        raise InputError(f"--shape sets the sizes that the inputs name, and these name none. Write them as in {EXAMPLE}.")
+        raise InputError(
+            f"--shape sets the sizes that the inputs name, and these name none. Write them as in {EXAMPLE}."
+        )
     sizes = with_overrides(example.sizes, shape, {}) if shape else {}
     return Workload(example.name, workload_source(example, reference, invocation), sizes, None, None, grad)

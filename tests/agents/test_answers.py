@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from maxagent.agents.answers import kernel_in
 from maxagent.agents.prompting import fenced
+from maxagent.kernels.imports.record import Imports, imports_of, packed, with_record
 from maxagent.replies import BadAnswer, code_in, edited
 
 SOURCE = "def workload(x):\n    if x:\n        a = f(x, 1)\n\n        b = g(a)\n    c = 2\n    return c\n"
@@ -67,3 +68,10 @@ def test_an_edit_with_a_garbled_opening_is_not_dropped(opening):
     reply = edit("c = 2", "c = 3") + "\n" + edit("b = g(a)", "b = a").replace("<<<<<<< SEARCH", opening)
     with pytest.raises(BadAnswer, match="lacks"):
         kernel_in(reply, SOURCE)
+
+
+def test_a_model_never_sees_what_a_kernel_imports_as_a_record_and_its_answer_keeps_that():
+    imports = Imports(files={"helper.py": packed("SIZE = 8")})
+    parent = with_record("import helper\nworkload = abs\n", imports)
+    assert "__imports__" not in fenced(parent)
+    assert imports_of(kernel_in("```python\nimport helper\ndef workload(x): return -x\n```", parent)) == imports

@@ -71,7 +71,9 @@ def test_a_kernel_is_judged_with_the_neighbours_that_it_was_read_with(layers, tm
         assert_verdict(judge.evaluate(changed, with_baseline=False), "wrong")
         assert_verdict(judge.evaluate(broken), "invalid", "(layers/kernel.py, line 4) (kernel.py, line 4)")
         assert_verdict(judge.evaluate(prying), "invalid", "Permission denied")
-        assert_verdict(judge.evaluate(judge.drafts().kernels[0].source, skip_correctness=True), "unverified", "not checked")
+        assert_verdict(
+            judge.evaluate(judge.drafts().kernels[0].source, skip_correctness=True), "unverified", "not checked"
+        )
 
 
 def test_gradients_are_taken_for_every_leaf(layers):

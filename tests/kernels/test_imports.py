@@ -43,7 +43,10 @@ def test_a_changed_neighbour_makes_another_source_and_a_stored_one_stays(tmp_pat
 
 
 def test_an_installed_package_is_known_by_its_version_and_one_on_the_path_by_its_files(tmp_path, monkeypatch):
-    metadata = {"lib/shop-1.dist-info/RECORD": "shop/__init__.py,,", "lib/shop-1.dist-info/METADATA": "Name: shop\nVersion: 1"}
+    metadata = {
+        "lib/shop-1.dist-info/RECORD": "shop/__init__.py,,",
+        "lib/shop-1.dist-info/METADATA": "Name: shop\nVersion: 1",
+    }
     write_files(tmp_path, {"k.py": "import shop, own", "lib/shop/__init__.py": "", "lib/own.py": "", **metadata})
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
     monkeypatch.syspath_prepend(tmp_path / "lib")

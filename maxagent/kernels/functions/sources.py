@@ -62,7 +62,7 @@ class Invocation:
         return cls(parameters, [Passed(None, parameter) for parameter in parameters])
 
     def adapted_to(self, call: FunctionCall) -> "Invocation":
-        """How a second function is called: with the same arguments and its own keywords, unless it passes the inputs."""
+        """A second function gets the same arguments and its own keywords, unless it passes the inputs itself."""
         own = _checked(call.arguments or [])
         if any(has_array(argument.value) for argument in own):
             raise InputError(f"{call.name} gets the workload's inputs. Leave out its arrays, or name them: {self}.")

@@ -25,7 +25,9 @@ class DamagedRecord(ValueError):
     """A source's record cannot be read."""
 
     def __init__(self) -> None:
-        super().__init__("its `__imports__` line is damaged. Remove that line, and put the files that it names beside it")
+        super().__init__(
+            "its `__imports__` line is damaged. Remove that line, and put the files that it names beside it"
+        )
 
 
 class Place(NamedTuple):
@@ -57,7 +59,7 @@ class Imports(BaseModel):
     def changed_installation(self) -> str | None:
         """What is amiss, if a distribution has another version here. One that is absent may not be needed."""
         for name, version in self.installed.items():
-            present = next(importlib.metadata.distributions(name=name), None)
+            present = next(iter(importlib.metadata.distributions(name=name)), None)
             if present and present.version != version:
                 return (
                     f"it was read beside {name} {version}, and {present.version} is installed. "

@@ -119,7 +119,7 @@ class ImportSearch:
         return place and place.joinpath(*rest)
 
     def _find(self, top: str) -> Path | None:
-        """Where a top-level name leads, if it is the user's. As in Python, a folder without `__init__.py` comes last."""
+        """Where a top-level name leads, if it is the user's. As in Python, a plain folder comes last."""
         places = [root / top for root in self._roots(top)]
         place = next(filter(_is_module, places), None) or next(filter(os.path.isdir, places), None)
         if place and place.parent in sandbox.import_roots():

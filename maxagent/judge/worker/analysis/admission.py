@@ -14,7 +14,7 @@ from maxagent.judge.worker.analysis.known_values import KnownArray
 from maxagent.judge.worker.analysis.summary import ProgramSummary, summarise
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs
 from maxagent.judge.worker.jaxpr.errors import line_suffix, stage
-from maxagent.judge.worker.jaxpr.serialisation import KERNEL_FILE, read_program
+from maxagent.judge.worker.jaxpr.serialisation import read_program
 from maxagent.kernels.hardware import TpuChip
 
 MIB = 2**20

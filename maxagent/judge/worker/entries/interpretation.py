@@ -25,7 +25,7 @@ from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.hazards import bounds
 from maxagent.judge.worker.hazards.races import RaceDetector
 from maxagent.judge.worker.jaxpr import jax_internals, jaxprs, rewrites, slices
-from maxagent.judge.worker.jaxpr.errors import KERNEL_FILE, rejection_for
+from maxagent.judge.worker.jaxpr.errors import rejection_for
 from maxagent.judge.worker.jaxpr.ref_views import with_plain_loads
 from maxagent.judge.worker.shrinking import equivalence
 from maxagent.judge.worker.shrinking.reduced_shapes import interpretation_seconds

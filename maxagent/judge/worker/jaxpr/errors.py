@@ -17,7 +17,7 @@ from maxagent.kernels.imports.record import IMPORTED_FOLDER
 from maxagent.sandbox.child import announce, describe_exception, is_out_of_memory
 
 # What stands before `kernel.py` in a message: the scratch folder, or the place that `rewrites.with_places` wrote.
-_PLACE_AND_FOLDER = re.compile(r'[^\s"(]*[@/](?=kernel\.py)')
+_PLACE_AND_FOLDER = re.compile(r'(?<![^\s"(])([@/][^\s"(]*)?[@/](?=kernel\.py)')
 _MAX_MESSAGE_LENGTH = 600
 
 
