@@ -102,7 +102,7 @@ def for_attention(sizes: Mapping[str, int], *, can_skip: bool, block: int = 512)
 def for_trainable_attention(
     sizes: Mapping[str, int], forward: Mapping[str, Choices], operand_bytes: int, vmem_mib: int
 ) -> dict[str, Choices]:
-    """Add the backward kernel's knobs to the `forward` one's. Its operands come with gradients and their float32 sums."""
+    """Add the backward kernel's knobs to the `forward` one's. Its operands come with gradients and their sums."""
     if not vmem_mib:  # A CPU's cache holds a few hundred rows of scores.
         rows = _block_choices(sizes["m"], wanted=256, least=64, most=1024)
         return {**forward, "BLOCK_M": rows, "BACKWARD_BLOCK_M": rows}

@@ -17,6 +17,7 @@ from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
 from maxagent.kernels.worker.drafter.kernel_writer import template
 from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
+from maxagent.kernels.worker.drafter.planning import product_anchors
 from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.scales import move_scales
 from maxagent.kernels.worker.drafter.size_names import SizeNames, shape_guard, strided_lengths
@@ -67,6 +68,7 @@ class KernelDraft:
 
     source: str
     summary: str
+    holds_every_product: bool = False  # None of the forward pass is left to XLA.
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,8 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
         with contextlib.suppress(CannotDraft):
             drafts.append(drafted(_Way(is_trainable=True)))
     # The other drafts' backward passes hold all the scores.
-    if drafts and "dot_general" not in drafts[0].source.partition("def workload")[2].partition("\n\n\n")[0]:
-        if "custom_jvp_call" not in reference.primitives:
-            return drafts
+    if drafts and drafts[0].holds_every_product and "custom_jvp_call" not in reference.primitives:
+        return drafts
 
     drafts.append(drafted(_Way()))
     with contextlib.suppress(CannotDraft):  # The less bold way leaves loops to XLA, and there may be nothing else.
@@ -173,7 +174,8 @@ class _FileWriter:
             definitions=definitions,
         )
         # With no import from the standard library, the blank line before JAX's is one too many.
-        return KernelDraft(source.replace('"""\n\n\nimport', '"""\n\nimport'), summary)
+        source = source.replace('"""\n\n\nimport', '"""\n\nimport')
+        return KernelDraft(source, summary, holds_every_product=not product_anchors(self._forward))
 
     def _workload_functions(self) -> list[str]:
         """Write `workload`, and if there is a backward pass, the two halves of its custom gradient."""

@@ -90,7 +90,8 @@ def template_words() -> frozenset[str]:
     """Return the words in the templates' code, none of which may become the name of an operand."""
     text = "".join(file.read_text(encoding="utf-8") for file in _TEMPLATES.iterdir())
     code = [line.partition("#")[0] for line in text.splitlines() if '"""' not in line and "{%" not in line]
-    return frozenset(re.findall(r"\w+", " ".join(code)))
+    words = re.findall(r"\w+", " ".join(code))
+    return frozenset([*words, "statistics", "unrounded"])  # Their references are spelt out.
 
 
 class KernelWriter:
@@ -304,12 +305,17 @@ class KernelWriter:
         return {
             "scoring": scoring,
             "weighted": tidy(weighted),
+            "row_sums": self._row_sums(attention, for_cpu),
             "mask": self._mask_function_body(attention),
             "fill": formula(attention.fill.detail, {}) if attention.fill else None,
             "zeroes_empty_rows": attention.zeroes_empty_rows,
             "saves_statistics": self.saves_statistics,
             "stores": self._stores(spans, given={attention.weighted: "attended"}),
         }
+
+    def _row_sums(self, attention: Attention, for_cpu: bool) -> str:
+        """Write the sums of the rows of `weights`."""
+        return "weights.sum(axis=1, keepdims=True)"
 
     def _scoring(self, attention: Attention, spans: Spans) -> list[str]:
         """Write the statements that leave a block's scores in the variable `scores`."""

@@ -19,6 +19,7 @@ from maxagent.kernels.worker.drafter.helpers import (
     column_indices,
     dot,
     edge_tiles,
+    first_along,
     padded_to,
     row_indices,
     rows_per_block,
@@ -41,9 +42,14 @@ def with_backward(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
 
     def saving(*arguments: Any) -> tuple[jax.Array, Any]:
         operands = [argument.value for argument in arguments]
-        out, statistics = forward(*operands)
+        out, statistics, *unrounded = forward(*operands)
         wanted = dict.fromkeys(number for number, argument in enumerate(arguments) if argument.perturbed)
-        return out, (operands, wanted, out, statistics)  # The keys of a dict stay Python's numbers.
+        return out, (
+            operands,
+            wanted,
+            unrounded[0] if unrounded else out,
+            statistics,
+        )  # The keys of a dict stay Python's numbers.
 
     def pull_back(saved: Any, cotangent: Any) -> tuple[Any, ...]:
         operands, wanted, out, statistics = saved
@@ -54,6 +60,11 @@ def with_backward(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
     function = jax.custom_vjp(lambda *operands: forward(*operands)[0])
     function.defvjp(saving, pull_back, symbolic_zeros=True)
     return function
+
+
+def minus_peak(peak: jax.Array, scores: jax.Array) -> jax.Array:
+    """`scores - peak`, alike in both passes: a compiler could otherwise fuse it with a scale, and not round between."""
+    return jnp.minimum(scores, peak) - peak
 
 
 def axis_letters(operands: list[jax.Array]) -> list[str]:
@@ -74,8 +85,11 @@ def along(letters: str, for_queries: Any, for_keys: Any, otherwise: tuple[Any, .
 
 
 def row_terms(out: jax.Array, statistics: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
-    """For each row: its largest score, the reciprocal of its sum, its cotangent, and its weights' mean cotangent."""
-    mean = (out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=1, keepdims=True)
+    """For each row: its largest score, the reciprocal of its sum, its cotangent, and its weights' mean cotangent.
+
+    That mean nearly cancels if one weight is large, so `out` is in float32 and `cotangent` is as products round it.
+    """
+    mean = (out * cotangent.astype(jnp.float32)).sum(axis=1, keepdims=True)
     return [statistics[:, :1], 1 / statistics[:, 1:], cotangent, mean]
 
 
@@ -85,8 +99,7 @@ def tile_gradients(
     """What a tile of scores adds to each wanted gradient. Those of the key and the value are transposed."""
     (key_dtype, value_dtype), (key_precision, value_precision) = form.dtypes, form.precisions
     peak, reciprocal, cotangent, mean = terms
-    query, key = tiles[0].astype(key_dtype), tiles[1].astype(key_dtype)
-    value, cotangent = tiles[2].astype(value_dtype), cotangent.astype(value_dtype)
+    query, key, value = tiles[0].astype(key_dtype), tiles[1].astype(key_dtype), tiles[2].astype(value_dtype)
 
     def score(products: jax.Array, varied: dict[int, jax.Array]) -> jax.Array:
         return form.score(products, *where, *(varied.get(number, tiles[number]) for number in range(3, len(tiles))))
@@ -97,10 +110,10 @@ def tile_gradients(
     products = dot(query, key, transposed=True, precision=key_precision)
     varied = {number: jnp.broadcast_to(jnp.float32(tiles[number]), products.shape) for number in wanted if number > 2}
     scores, pull_back = jax.vjp(score, products, varied)
-    weights = without_padding(jnp.exp(scores - peak) * reciprocal)
+    weights = without_padding(jnp.exp(minus_peak(peak, scores)) * reciprocal)
     to_weights = dot(cotangent, value, transposed=True, precision=value_precision)
     # Where one score takes all the weight, the difference is nothing but rounding.
-    to_scores = jnp.where(weights > 1 - 2.0**-22, 0, weights * (to_weights - mean))
+    to_scores = jnp.where(weights == 1, 0, weights * (to_weights - mean))
     to_products, to_varied = jax.tree.map(without_padding, pull_back(to_scores))
 
     gradients = {}
@@ -130,7 +143,7 @@ def gradients_on_cpu(
         batch = jnp.unravel_index(head, batches)
         indices = [*form.locate(*batch), batch, batch, batch]
         *inputs, out, statistics, cotangent = (array[index] for array, index in zip(arrays, indices, strict=True))
-        all_terms = row_terms(out, statistics, cotangent)
+        all_terms = row_terms(out, statistics, cotangent.astype(form.dtypes[1]))
         parts: dict[int, list[jax.Array]] = {number: [] for number in wanted}
         for i, (start, *_, stop) in enumerate((block_m * spans.T).tolist()):
             rows, columns = slice(i * block_m, min(i * block_m + block_m, m)), slice(start, min(stop, n))
@@ -172,23 +185,29 @@ def gradients_on_tpu(
     """A block of queries walks the keys. A head's keys, values and their gradients stay in VMEM meanwhile."""
     batches, m, n = saved[0].shape[:-2], operands[0].shape[-2], operands[1].shape[-2]
     block_m, block_n = rows_per_block(block[0], m), min(block[1], n + -n % 128)
-    padded_m, padded_n = m + -m % block_m, n + -n % block_n
+    row_blocks, padded_n = pl.cdiv(m, block_m), n + -n % block_n
     spans = spans_to_visit(m, n, block_m, block_n, form.is_visible, skips)
     arrays, letters = [*operands, *saved], [*axis_letters(operands), "m-", "m-", "m-"]
     whole = slice(None), slice(None)
 
     def kernel(spans_ref: Any, input_refs: list[Any], gradient_refs: dict[int, Any], totals: dict[int, Any]) -> None:
         i = pl.program_id(len(batches))
-        all_terms = row_terms(*(ref[...] for ref in input_refs[len(operands) :]))
+        out, statistics, cotangent = (ref[...] for ref in input_refs[len(operands) :])
+        rows_left = m - i * block_m if m % block_m else None
+        query, cotangent = (first_along(array, 0, rows_left) for array in (input_refs[0][...], cotangent))
+        cotangent = cotangent.astype(form.dtypes[1])
+        if cotangent.dtype == jnp.float32:  # A product rounds it, by as much as the precision in force allows.
+            identity = row_indices(0, out.shape[1]) == column_indices(0, out.shape[1])
+            cotangent = dot(cotangent, jnp.float32(identity), precision=form.precisions[1])
+        all_terms = row_terms(out, statistics, cotangent)
 
         def attend(top: int, bottom: int, columns: Any, is_masked: bool) -> None:
             rows = pl.ds(top, bottom - top)
-            tiles = [
-                ref[0, 0] if ref.shape == (1, 1) else ref[along(axes, rows, columns, whole)]
-                for ref, axes in zip(input_refs[: len(operands)], letters, strict=False)
-            ]
+            tiles = [query[top:bottom]]
+            for ref, axes in zip(input_refs[1 : len(operands)], letters[1:], strict=False):
+                tiles.append(ref[0, 0] if ref.shape == (1, 1) else ref[along(axes, rows, columns, whole)])
             where = row_indices(i * block_m + top, rows.size), column_indices(columns.start, columns.size), is_masked
-            has_padding = padded_m > m or (is_masked and padded_n > n)
+            has_padding = m % block_m or (is_masked and padded_n > n)
             is_inside = (where[0] < m) & (where[1] < n) if has_padding else None
             terms = [term[top:bottom] for term in all_terms]
             for number, part in tile_gradients(form, tiles, wanted, terms, where, is_inside).items():
@@ -215,7 +234,7 @@ def gradients_on_tpu(
                     tiles = edge_tiles(m, n, block_m, block_n, form.is_visible, spans[span : span + 2])
                 pl.loop(spans_ref[span, i], spans_ref[span + 1, i])(functools.partial(visit, tiles, is_masked))
         for number in wanted:
-            pl.when("m" in letters[number] or i == padded_m // block_m - 1)(functools.partial(store, number))
+            pl.when("m" in letters[number] or i == row_blocks - 1)(functools.partial(store, number))
 
     def block_shape(number: int) -> tuple[int, ...]:
         return along(letters[number], block_m, padded_n, arrays[number].shape)
@@ -228,16 +247,16 @@ def gradients_on_tpu(
         batch_rank = arrays[number].ndim - 2 if is_operand else len(batches)
         return pl.BlockSpec((None,) * batch_rank + block_shape(number), index)
 
-    padded = []
-    for array, axes in zip(arrays, letters, strict=True):
-        height, width = along(axes, padded_m, padded_n, array.shape)
-        padded.append(padded_to(height, padded_to(width, array, axis=-1), axis=-2))
+    padded = [
+        padded_to(padded_n, array, axes.index("n") - 2) if "n" in axes else array
+        for array, axes in zip(arrays, letters, strict=True)
+    ]
     total_shapes = {number: block_shape(number)[:: -1 if number in (1, 2) else 1] for number in wanted}
     (gradients,) = pl.pallas_call(
         kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(*batches, padded_m // block_m),
+            grid=(*batches, row_blocks),
             in_specs=[[spec(number, is_operand=number < len(operands)) for number in range(len(arrays))]],
             out_specs=[{number: spec(number, is_operand=False) for number in wanted}],
             scratch_shapes=[{number: pltpu.VMEM(shape, jnp.float32) for number, shape in total_shapes.items()}],

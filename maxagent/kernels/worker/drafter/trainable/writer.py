@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from maxagent.kernels.worker.drafter.attention import Attention
 from maxagent.kernels.worker.drafter.kernel_writer import KernelWriter, Output, Span, length_name, template
 from maxagent.kernels.worker.drafter.plain import dtype_name
 from maxagent.kernels.worker.drafter.sizes import formula
@@ -25,8 +26,19 @@ class TrainableWriter(KernelWriter):
     saves_statistics = True
 
     def _outputs(self) -> list[Output]:
-        statistics = Output("statistics", (*self._region.batches, ROWS, _STATISTICS), np.dtype(np.float32))
-        return [*super()._outputs(), statistics]
+        (out,) = super()._outputs()
+        statistics = Output("statistics", (*self._region.batches, ROWS, _STATISTICS), np.float32)
+        unrounded = [] if out.dtype == np.float32 else [Output("unrounded", out.axes, np.float32)]
+        return [out, statistics, *unrounded]
+
+    def _row_sums(self, attention: Attention, for_cpu: bool) -> str:
+        """Sum the weights as their product rounds them. Gradients would otherwise magnify the values' common mean."""
+        product = attention.weighted.detail
+        if product.dtype != np.float32:
+            return f"jnp.float32(weights.astype({dtype_name(product.dtype)})).sum(axis=1, keepdims=True)"
+        if for_cpu or product.is_exact:
+            return super()._row_sums(attention, for_cpu)
+        return "dot(weights, jnp.ones((columns.size, 128), jnp.float32))[:, :1]"
 
     def write(self, name: str, knob_prefix: str, for_cpu: bool) -> str:
         attention, loads = self._kernel.attention, self._kernel.loads
