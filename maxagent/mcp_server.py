@@ -73,7 +73,7 @@ class McpTools:
         limits: dict[str, Any] = {"evaluations": evaluations, "seconds": time and parse_duration(time)}
         plan = Plan.model_validate({"name": workload, "target": target, "from": start_from, "shape": shape, **limits})
         with Store(self._runs) as store:
-            (run,) = add_runs(store, [plan], None, self._allow_unconfined, None)
+            run = add_runs(store, [plan], None, self._allow_unconfined, None)[0]  # A range has two.
         self._searches[run.id] = self._start_search(run.id)
         return {"run": run.id}
 

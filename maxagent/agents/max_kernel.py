@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -97,7 +97,7 @@ def write_kernel(
     if workload is None:  # The graph fills in the source, once the model has written it and the user has approved it.
         loaded, origin = Workload(str(original), source="", dtype=dtype, grad=grad), "model-written"
     else:
-        loaded, origin = _load_reference(plan, chosen_target.backend, on_progress)
+        loaded, origin = _load_reference(plan, shape, chosen_target.backend, on_progress)
     job_settings = KernelJobSettings(
         original=original_text, reference=origin, interactive=interactive, attempts=attempts, evaluations=evaluations
     )
@@ -139,15 +139,17 @@ def resume_kernel(
         return _advance(KernelJobContext(store, job_run, allow_unconfined, on_progress), approve)
 
 
-def _load_reference(plan: Plan, backend: str, on_progress: Listener) -> tuple[Workload, ReferenceOrigin]:
+def _load_reference(
+    plan: Plan, shape: str | Mapping[str, int] | None, backend: str, on_progress: Listener
+) -> tuple[Workload, ReferenceOrigin]:
     """Load the workload that the user named. A PyTorch module is migrated first."""
     path = Path(plan.workload)
     if path.suffix == ".py" and torch_workload.is_torch_module(source := read_source(path, "workload")):
-        if plan.shape:
+        if shape:
             raise InputError("--shape is for built-in workloads. Change the sizes in the file.")
         migrated = torch_workload.workload_source(path, source, on_progress)
         return Workload(str(path), migrated, dtype=plan.dtype, grad=plan.grad), "migrated"
-    return load_workload(plan.workload, backend, plan.shape, plan.dtype, grad=plan.grad), "given"
+    return load_workload(plan.workload, backend, shape, plan.dtype, grad=plan.grad), "given"
 
 
 def _advance(job: KernelJobContext, approve: bool) -> KernelResult:

@@ -23,7 +23,7 @@ def evolve(
     ] = None,
     target: options.Target = None,
     start_from: Annotated[Path | None, typer.Option("--from", metavar="KERNEL.py", help="The seed kernel.")] = None,
-    shape: options.Shape = None,
+    shape: options.Shapes = None,
     dtype: options.Dtype = None,
     grad: options.Grad = False,
     time: Annotated[
@@ -52,13 +52,15 @@ def evolve(
 ) -> None:
     """Breed variants of a kernel, and keep the fastest correct one."""
     from maxagent.cli import output
-    from maxagent.cli.views.search import show_job_summary, show_search
+    from maxagent.cli.views.search import show_dispatch, show_job_summary, show_search
     from maxagent.evolve import parse_duration
 
     names = names or []
     seconds, confirm_seconds = (None if text is None else parse_duration(text) for text in (time, confirm_time))
     limits = _given(evaluations=evaluations, seconds=seconds, stagnation=stagnation)
-    settings = _given(target=target, start_from=start_from, shape=shape, dtype=dtype, grad=grad or None, seed=seed)
+    settings = _given(
+        target=target, start_from=start_from, shape=shape or None, dtype=dtype, grad=grad or None, seed=seed
+    )
     settings |= _given(timeout=timeout, confirm_seconds=confirm_seconds)
     if resume and (len(names) > 1 or settings):
         raise InputError("A resumed run keeps its settings. Give only its id, --evaluations, --time and --stagnation.")
@@ -79,6 +81,7 @@ def evolve(
     else:
         for result in job.runs:
             show_search(result, maxagent.leaderboard(result.run, runs=runs))
+            show_dispatch(result)
         if not is_single:
             show_job_summary(job)
     all_have_winners = not job.failures and all(result.best for result in job.runs)

@@ -17,8 +17,15 @@ Target = Annotated[
 ]
 Shape = Annotated[
     str | None,
+    typer.Option("--shape", metavar="SIZES", help="A workload's sizes: 512x512x1024, n=1024,k=512, or a model's name."),
+]
+Shapes = Annotated[
+    list[str] | None,
     typer.Option(
-        "--shape", metavar="SIZES", help="Sizes for a built-in: 512x512x1024, n=1024,k=512, or a model's name."
+        "--shape",
+        metavar="SIZES",
+        help="A workload's sizes: 512x512x1024, n=1024,k=512, a model's name, or a range such as seq=512..8192. "
+        "Repeat it for several.",
     ),
 ]
 Dtype = Annotated[

@@ -14,6 +14,8 @@ from maxagent.evolve.budget import Budget
 from maxagent.evolve.mutations import Operator
 from maxagent.evolve.plan import Plan, plans_for
 from maxagent.evolve.runner import EvolveResult, Runner, stopping_at_a_full_disk
+from maxagent.evolve.shapes.records import stored_ranges
+from maxagent.evolve.shapes.searches import ranges_of, shapes_to_search, share_of
 from maxagent.judge import (
     DEFAULT_TIMEOUT,
     FULL_SHAPE_SECONDS,
@@ -28,7 +30,7 @@ from maxagent.judge.protocol.result import Rejected
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, SearchRun, Store
-from maxagent.runs.settings import SearchSettings, stored_workload
+from maxagent.runs.settings import SearchSettings, StoredShapes, stored_workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ def evolve(
     *,
     target: str | None = None,
     start_from: str | Path | None = None,
-    shape: str | Mapping[str, int] | None = None,
+    shape: str | Mapping[str, int | str] | Sequence[str | Mapping[str, int | str]] | None = None,
     dtype: str | None = None,
     grad: bool = False,
     evaluations: int | None = None,
@@ -67,13 +69,14 @@ def evolve(
 
     `timeout` limits each candidate, and `confirm_seconds` the winner's check at the full shape. With no other limit, it
     makes 40 evaluations. `operators` are used beside the built-in ones. No model is called without an `llm`.
+    `shape` may be a range, as in "seq=512..8192", or a list of shapes and ranges. The result then has a `dispatch`.
     """
     arguments = locals()  # Each field of a plan is the argument of the same name.
     plan = Plan(**{name: arguments[name] for name in Plan.model_fields})
     with stopping_at_a_full_disk(), Store(runs) as store:
-        (run,) = add_runs(store, [plan], ray_address, allow_unconfined, llm)
+        added = add_runs(store, [plan], ray_address, allow_unconfined, llm)
         with contextlib.closing(Runner(store, ray_address, allow_unconfined, on_progress, operators, llm)) as runner:
-            return runner.finish(run)
+            return runner.finish_workload(added)
 
 
 def evolve_all(
@@ -96,7 +99,7 @@ def evolve_all(
     with stopping_at_a_full_disk(), Store(runs) as store:
         added = add_runs(store, plans, ray_address, allow_unconfined, llm)
         runner = Runner(store, ray_address, allow_unconfined, on_progress, operators, llm)
-        return _finish_all(added, runner, on_progress)
+        return _finish_all(_by_workload(store, added), runner, on_progress)
 
 
 def resume(run: str | None = None, *, runs: str | Path = DEFAULT_FOLDER, **options: Any) -> EvolveResult:
@@ -122,38 +125,49 @@ def resume_all(
     """Go on with a run, or without one, with all those of the latest job. Without new limits, they keep theirs."""
     with stopping_at_a_full_disk(), Store(runs, create=False) as store:
         found = store.search_run(run)
-        chosen = [found] if run else store.runs_of_job(found)
+        workloads = _by_workload(store, [found] if run else store.runs_of_job(found))
         if any(limit is not None for limit in (evaluations, seconds, stagnation)):
             budget = Budget(evaluations, seconds, stagnation)
-            chosen = [store.reopen(search, _with_limits(search.settings, budget)) for search in chosen]
-        elif len(chosen) == 1:  # In a job of several runs, those that have ended stay so.
-            chosen = [store.reopen(found, found.settings)]
+            for searches in workloads:
+                for position, search in enumerate(searches):
+                    store.reopen(search, _with_limits(search.settings, share_of(budget, position, len(searches))))
+        elif len(workloads) == 1:  # In a job of several workloads, those that have ended stay so.
+            for search in workloads[0]:
+                store.reopen(search, search.settings)
+        chosen = [store.search_run(search.id) for searches in workloads for search in searches]
         if llm:
             chosen = [store.update_settings(search, search.settings | {"llm": llm.to_json()}) for search in chosen]
         if any(_runs_foreign_code(search.settings) for search in chosen):
             sandbox.require_confinement(allow_unconfined)
         address = ray_address or found.settings.get("ray_address")
         runner = Runner(store, address, allow_unconfined, on_progress, operators, llm)
-        return _finish_all(chosen, runner, on_progress)
+        return _finish_all(_by_workload(store, chosen), runner, on_progress)
 
 
 def add_runs(
     store: Store, plans: list[Plan], ray_address: str | None, allow_unconfined: bool, llm: Assistant | None
 ) -> list[SearchRun]:
-    """Store a run for each plan, as one job.
+    """Store a run for each plan, or several if it has several shapes, as one job.
 
     All are checked before any is stored, so that a typing mistake in the last one does not surface hours from now.
     """
     job = secrets.token_hex(4)
     checked: list[tuple[Target, SearchSettings]] = []
-    for plan in plans:
+    for number, plan in enumerate(plans):
         target = find_target(plan.target)
-        workload = load_workload(plan.workload, target.backend, plan.shape, plan.dtype, grad=plan.grad)
-        require_jax_reference(workload)
-        settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}
-        if plan.start_from:
-            settings["seed_source"] = _read_seed(Path(plan.start_from), target, allow_unconfined)
-        checked.append((target, settings))
+        all_ranges = ranges_of(plan, target.backend)
+        shapes = shapes_to_search(all_ranges) or [{}]
+        for position, shape in enumerate(shapes):
+            workload = load_workload(plan.workload, target.backend, shape or None, plan.dtype, grad=plan.grad)
+            require_jax_reference(workload)
+            settings = settings_of(plan, workload, llm) | {"job": job, "ray_address": ray_address}
+            if plan.start_from:
+                settings["seed_source"] = _read_seed(Path(plan.start_from), target, allow_unconfined)
+            if len(shapes) > 1:
+                budget = Budget(plan.evaluations, plan.seconds, plan.stagnation)
+                settings = _with_limits(settings, share_of(budget, position, len(shapes)))
+                settings["shapes"] = StoredShapes(workload_number=number, ranges=list(map(stored_ranges, all_ranges)))
+            checked.append((target, settings))
     return [store.add_search_run(settings["workload"]["name"], target.name, settings) for target, settings in checked]
 
 
@@ -195,16 +209,22 @@ def _read_seed(path: Path, target: Target, allow_unconfined: bool) -> str:
     return source
 
 
-def _finish_all(runs: list[SearchRun], runner: Runner, on_progress: Listener) -> JobResult:
-    """Take each run to its end. One workload that cannot be searched does not stop the others."""
+def _by_workload(store: Store, runs: list[SearchRun]) -> list[list[SearchRun]]:
+    """The searches of each workload that has one among `runs`."""
+    groups = map(store.searches_of_workload, runs)
+    return list({searches[0].id: searches for searches in groups}.values())
+
+
+def _finish_all(workloads: list[list[SearchRun]], runner: Runner, on_progress: Listener) -> JobResult:
+    """Take each workload's searches to their ends. One workload that cannot be searched does not stop the others."""
     result = JobResult([], {})
     with contextlib.closing(runner):
-        for run in runs:
+        for searches in workloads:
             try:
-                result.runs.append(runner.finish(run))
+                result.runs.append(runner.finish_workload(searches))
             except InputError as error:
-                if len(runs) == 1 or isinstance(error, sandbox.Outage):
+                if len(workloads) == 1 or isinstance(error, sandbox.Outage):
                     raise
-                result.failures[run.subject] = str(error)
+                result.failures[searches[0].subject] = str(error)
                 on_progress(Update(str(error), notable=True))
     return result

@@ -22,7 +22,7 @@ class Plan(BaseModel):
     workload: str | Path = Field(alias="name")
     target: str | None = None
     start_from: str | Path | None = Field(None, alias="from")
-    shape: str | dict[str, int] | None = None
+    shape: str | dict[str, int | str] | list[str | dict[str, int | str]] | None = None
     dtype: str | None = None
     grad: bool = False
     evaluations: int | None = None

@@ -18,10 +18,20 @@ _MIGRATION_INTERVAL = 8 * _ISLANDS  # In candidates.
 
 def knobs_of(candidate: Candidate) -> list[Knob]:
     """A candidate's knobs. One whose `KNOBS` cannot be read has none."""
+    return knobs_in(candidate.source)
+
+
+def knobs_in(source: str) -> list[Knob]:
     try:
-        return read_knobs(candidate.source)
+        return read_knobs(source)
     except (SyntaxError, KnobError):
         return []
+
+
+def structure_of(source: str) -> bytes:
+    """A digest that is the same for kernels that differ only in the values of their knobs."""
+    knobs = knobs_in(source)
+    return fingerprint(write_knobs(source, {knob.name: None for knob in knobs}) if knobs else source)
 
 
 class Fitness(NamedTuple):
@@ -78,9 +88,8 @@ class Member:
     @classmethod
     def of(cls, candidate: Candidate) -> "Member":
         knobs, result = knobs_of(candidate), candidate.result
-        structure = write_knobs(candidate.source, {knob.name: None for knob in knobs}) if knobs else candidate.source
         niche = Niche(
-            family=fingerprint(structure),
+            family=structure_of(candidate.source),
             switches=tuple(repr(knob.value) for knob in knobs if not knob.is_numeric),
             bound=result.get("diagnosis", {}).get("bound"),
             vmem_magnitude=int(math.log(result.get("vmem_bytes") or 1, 4)),

@@ -1,6 +1,7 @@
 """Taking stored runs to their ends, one after another, on one pool of workers."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +19,16 @@ from maxagent.evolve.confirmation import confirm_winner
 from maxagent.evolve.evaluation import DirectEvaluator, Evaluator, LocalEvaluator
 from maxagent.evolve.mutations import Operator, rewrites_for
 from maxagent.evolve.search import Proposal, Search
+from maxagent.evolve.shapes.dispatch import Dispatcher, require_one_function
+from maxagent.evolve.shapes.judges import Judges
+from maxagent.evolve.shapes.records import read_ranges
 from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
+from maxagent.kernels.shapes import describe_shape
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
 from maxagent.runs import Candidate, SearchRun, Store, StoreError, Usage, ranking
 from maxagent.runs.database import DISK_FULL_ERRORS
+from maxagent.runs.dispatch import StoredDispatch
 from maxagent.runs.results import SearchOutcome
 
 _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to interpret.
@@ -32,7 +38,8 @@ _MEMORY_PER_SLOT = 3 * 2**30  # What a large kernel takes to compile or to inter
 class EvolveResult:
     """How one search ended.
 
-    `best` is None if no candidate was correct, or all were rejected. `gain` compares it with its own seed.
+    `best` is None if no candidate was correct, or all were rejected. `gain` compares it with its own seed. With several
+    shapes, this is the search for the largest, and `dispatch` says which kernel serves which.
     """
 
     run: str
@@ -43,6 +50,9 @@ class EvolveResult:
     workload: str = ""
     usage: Usage = field(default_factory=Usage)
     gain: ranking.Gain | None = None
+    shape: dict[str, int] = field(default_factory=dict)
+    other_searches: list["EvolveResult"] = field(default_factory=list)
+    dispatch: StoredDispatch | None = None
 
     @property
     def beats_baseline(self) -> bool | None:
@@ -55,6 +65,7 @@ class EvolveResult:
             "best": self.best and self.best.to_json(),
             "usage": vars(self.usage),
             "gain": self.gain and vars(self.gain),
+            "other_searches": [search.to_json() for search in self.other_searches],
             "beats_baseline": self.beats_baseline,
         }
 
@@ -102,12 +113,53 @@ class Runner:
                 workload=run.subject,
                 usage=self._store.calls.usage([run]),
                 gain=self._store.gain_over_seed(best) if best else None,
+                shape=run.settings["workload"]["shape"],
             )
+
+    def finish_workload(self, searches: Sequence[SearchRun]) -> EvolveResult:
+        """Finish all of one workload's searches. If there are several, then decide which kernel serves which shape."""
+        first, *later = searches
+        if not later:
+            return self.finish(first)
+        with self._store.claimed(first, "shapes"):
+            dispatch = (first.result and first.result.get("dispatch")) or self._dispatch(first, later)
+            result, *others = (self.finish(run) for run in self._store.searches_of_workload(first) if run.result)
+        usage = self._store.calls.usage(list(searches))
+        return dataclasses.replace(result, usage=usage, other_searches=others, dispatch=dispatch)
+
+    def _dispatch(self, first: SearchRun, later: Sequence[SearchRun]) -> StoredDispatch:
+        settings = first.settings
+        all_ranges = list(map(read_ranges, settings["shapes"]["ranges"]))
+        workload, target = Workload(**settings["workload"]), find_target(first.target)
+        with Judges(workload, target, settings["timeout"], self._store.folder) as judges:
+            self._on_progress(Update(f"Tracing {workload.name} at its shapes"))
+            require_one_function(judges, all_ranges)
+            ended = self.finish(first)
+            failures = [failure for run in later if (failure := self._finish_or_explain(run))]
+            dispatch = Dispatcher(self._store, [first, *later], judges, self._on_progress).dispatch(all_ranges)
+        dispatch["notes"] += failures
+        best = ended.best.id if ended.best else None
+        self._store.set_result(
+            first, SearchOutcome(stopped_because=ended.stopped_because, best=best, dispatch=dispatch)
+        )
+        return dispatch
+
+    def _finish_or_explain(self, run: SearchRun) -> str | None:
+        """Nothing may be drafted for a tiny shape, and the other shapes can be served all the same."""
+        try:
+            self.finish(run)
+        except sandbox.Outage:
+            raise
+        except InputError as error:
+            return f"There was no search at {describe_shape(run.settings['workload']['shape'])}. {error}"
+        return None
 
     def _search(self, run: SearchRun) -> SearchOutcome:
         settings = run.settings
         workload = Workload(**settings["workload"])
-        self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}", notable=True))
+        has_many_shapes = "shapes" in settings
+        where = f" at {describe_shape(workload.shape)}" if has_many_shapes else ""
+        self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}{where}", notable=True))
         session = self._assistant.join(self._store, run, self._on_progress) if self._assistant else None
         if self._address:  # A wrong one should not take minutes to show.
             self._started_pool()
@@ -116,7 +168,7 @@ class Runner:
         if not has_times and any(standing.is_timed for standing in self._store.standings.of(run.id)):
             raise InputError(f"This run has times, and {target.name} gives none here. Resume it beside the device.")
         with open_judge(workload, target, settings["timeout"], self._store.folder) as judge:
-            seeds = _seeds(judge, settings["seed_source"])
+            seeds = _seeds(judge, settings["seed_source"]) + self._earlier_winners(run)
             if session:
                 seeds += map(Proposal.of, session.earlier_children())
             judge.test_itself()
@@ -124,7 +176,9 @@ class Runner:
             slow_operators = session.operators(judge) if session else ()
             operators = [*rewrites_for(target), *self._operators]
             # A cluster has cores to spare, and measures only what it has checked.
-            screens = judge.task.is_large and evaluator.time_source != "measured" and not self._address
+            screens = (
+                (judge.task.is_large or has_many_shapes) and evaluator.time_source != "measured" and not self._address
+            )
             search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators, screens=screens)
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget) if has_times else search.judge_only(seeds, budget)
@@ -133,6 +187,13 @@ class Runner:
                 self._store, run, evaluator, confirm_seconds, self._on_progress, search.check_next_fastest
             )
         return SearchOutcome(stopped_because=reason, best=best.id if best else None)
+
+    def _earlier_winners(self, run: SearchRun) -> list[Proposal]:
+        """The winners at the workload's last two shapes. They bring their structures, and not only their knobs."""
+        ids = [search.id for search in self._store.searches_of_workload(run)]
+        earlier = map(self._store.search_run, ids[: ids.index(run.id)][-2:])
+        winners = filter(None, map(self._store.best_candidate, earlier))
+        return [Proposal(winner.source, "recall", f"{winner.id}, the winner at another shape") for winner in winners]
 
     def _has_times(self, target: Target) -> bool:
         """Whether candidates can be ranked: the target gives times here, or a cluster's devices are to give them."""

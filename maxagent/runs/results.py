@@ -6,6 +6,7 @@ Like the types in `settings.py`, these describe JSON, and rows of earlier format
 from typing import Literal, NotRequired, TypedDict
 
 from maxagent.evidence import BASIS_WORDS, Basis, Evidence, describe_time
+from maxagent.runs.dispatch import StoredDispatch
 
 StoredVerdict = Literal["correct", "wrong", "invalid", "timeout", "crashed", "unverified"]
 MigrationStatus = Literal["verified", "unverified", "mismatch", "unsupported"]
@@ -61,6 +62,7 @@ class SearchOutcome(TypedDict):
 
     stopped_because: str
     best: str | None
+    dispatch: NotRequired[StoredDispatch]  # The first of the searches for several shapes has it, once all have ended.
 
 
 class StoredModule(TypedDict):

@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
+from maxagent.runs.dispatch import StoredRanges
+
 # Where the reference of a `maxagent kernel` job comes from. A `migrated` one was a PyTorch module.
 ReferenceOrigin = Literal["given", "migrated", "model-written"]
 
@@ -50,6 +52,13 @@ class KernelJobSettings(TypedDict):
     evaluations: int
 
 
+class StoredShapes(TypedDict):
+    """All the shapes and ranges for which a workload is searched. Each of those searches has a copy."""
+
+    workload_number: int  # Within the job, which may have other workloads.
+    ranges: list[StoredRanges]
+
+
 class CheckSettings(TypedDict):
     """The settings of `maxagent check`, which every run that judges kernels has."""
 
@@ -68,6 +77,7 @@ class SearchSettings(CheckSettings):
     confirm_seconds: NotRequired[float]
     llm: NotRequired[StoredLlm | None]
     job: NotRequired[str]  # The runs that one command started have the same.
+    shapes: NotRequired[StoredShapes]
     ray_address: NotRequired[str | None]
     kernel: NotRequired[KernelJobSettings]  # Only a run of `maxagent kernel` has this.
 

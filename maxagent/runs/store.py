@@ -146,6 +146,12 @@ class Store:
         newest_first = self._select_runs("json_extract(settings, '$.job') = ?", job)
         return cast(list[AnyRun], newest_first[::-1]) or [run]
 
+    def searches_of_workload(self, run: SearchRun) -> list[SearchRun]:
+        """The searches that serve one workload's shapes together, of which `run` is one, oldest first."""
+        if "shapes" not in run.settings:
+            return [run]
+        return [other for other in self.runs_of_job(run) if other.settings.get("shapes") == run.settings["shapes"]]
+
     @contextlib.contextmanager
     def claimed(self, run: Run, lock_name: str = "") -> Iterator[None]:
         """Keep other processes from working on a run, and restore any of its source files that are missing."""

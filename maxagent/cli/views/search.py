@@ -6,6 +6,8 @@ import statistics
 from maxagent.cli import output
 from maxagent.evidence import describe_evidence
 from maxagent.evolve import EvolveResult, JobResult
+from maxagent.evolve.shapes.records import describe_piece, describe_speed
+from maxagent.kernels.shapes import describe_shape
 from maxagent.leaderboard import Leaderboard
 from maxagent.leaderboard.descriptions import describe_figures
 from maxagent.leaderboard.terminal import render_leaderboard
@@ -40,6 +42,22 @@ def show_search(result: EvolveResult, board: Leaderboard) -> None:
         subject = "The winner does not" if rival else "No kernel"
         margin = " by more than the noise" if (best.result["speedup"] or 0) > 1 else ""
         output.say(f"{subject} beat plain JAX under jit{margin}.", "yellow")
+
+
+def show_dispatch(result: EvolveResult) -> None:
+    """For several shapes: the other searches' winners, and which kernel serves which sizes."""
+    if result.dispatch is None:
+        return
+    for search in result.other_searches:
+        outcome = describe_figures(search.best.result) if search.best else "none was correct"
+        output.say(f"At {describe_shape(search.shape)}, after {search.evaluations} evaluations: {outcome}")
+    output.say(f"\n`maxagent export {result.run}` writes one function that runs:", "bold")
+    for region in result.dispatch["regions"]:
+        for piece in region["pieces"]:
+            kernel = f"{piece['candidate']}, {describe_speed(piece)}" if piece["candidate"] else "the reference"
+            output.say(f"  {describe_piece(region, piece)}: {kernel}")
+    for note in result.dispatch["notes"]:
+        output.say(note, "yellow")
 
 
 def show_job_summary(job: JobResult) -> None:

@@ -23,7 +23,7 @@ class Step:
         if not knobs:
             return None
         knob = rng.choice(knobs)
-        return retuned(parent, {knob.name: _moved(knob, rng.choice((-1, 1)))})
+        return retuned(parent, {knob.name: moved(knob, rng.choice((-1, 1)))})
 
 
 class Stride:
@@ -34,7 +34,7 @@ class Stride:
 
     def mutate(self, parent: Candidate, population: Sequence[Candidate], rng: random.Random) -> Mutation | None:
         distance = rng.choice((-1, 1, 1, 2))
-        return retuned(parent, {knob.name: _moved(knob, distance) for knob in knobs_of(parent)})
+        return retuned(parent, {knob.name: moved(knob, distance) for knob in knobs_of(parent)})
 
 
 class Trade:
@@ -48,7 +48,7 @@ class Trade:
         if len(knobs) < 2:
             return None
         raised, lowered = rng.sample(knobs, 2)
-        return retuned(parent, {raised.name: _moved(raised, 1), lowered.name: _moved(lowered, -1)})
+        return retuned(parent, {raised.name: moved(raised, 1), lowered.name: moved(lowered, -1)})
 
 
 class Crossover:
@@ -86,6 +86,6 @@ def retuned(parent: Candidate, values: Mapping[str, Any]) -> Mutation | None:
     return Mutation(source, ", ".join(f"{knob.name} {knob.value!r} → {values[knob.name]!r}" for knob in changed))
 
 
-def _moved(knob: Knob, distance: int) -> Any:
+def moved(knob: Knob, distance: int) -> Any:
     """The choice that lies `distance` places from the knob's value, or the last one in that direction."""
     return knob.choices[min(max(knob.position + distance, 0), len(knob.choices) - 1)]

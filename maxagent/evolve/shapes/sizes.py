@@ -1,10 +1,9 @@
 """The sizes in a range at which a blocked kernel is most likely to change its speed, or to go wrong."""
 
-import contextlib
 import math
 from typing import NamedTuple
 
-from maxagent.kernels.knobs import KnobError, read_knobs
+from maxagent.evolve.population import knobs_in
 from maxagent.kernels.shapes import SizeRange
 
 LANES = 128
@@ -26,10 +25,8 @@ def roundest(low: int, high: int) -> int:
 
 def block_sizes(source: str) -> list[int]:
     """The values of those of a kernel's knobs that may be the sizes of blocks, largest first."""
-    with contextlib.suppress(SyntaxError, KnobError):
-        values = {knob.value for knob in read_knobs(source) if type(knob.value) is int}
-        return sorted((value for value in values if value >= _SUBLANES), reverse=True)
-    return []
+    values = {knob.value for knob in knobs_in(source) if type(knob.value) is int}
+    return sorted((value for value in values if value >= _SUBLANES), reverse=True)
 
 
 def uneven_sizes(sizes: SizeRange, blocks: list[int]) -> UnevenSizes:

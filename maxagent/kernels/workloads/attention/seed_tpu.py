@@ -23,7 +23,7 @@ MASKED = -1e30  # Finite, so that a row with nothing to see in a block gives no 
 RunningSoftmax = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def attention_kernel(query_ref: Any, key_ref: Any, value_ref: Any, out_ref: Any, *, block_k: int) -> None:
+def attention_kernel(query_ref: Any, key_ref: Any, value_ref: Any, out_ref: Any, *, block_k: int, seq: int) -> None:
     block_q, head_dim = query_ref.shape
     first_row = pl.program_id(1) * block_q
     query = query_ref[...]
@@ -38,6 +38,9 @@ def attention_kernel(query_ref: Any, key_ref: Any, value_ref: Any, out_ref: Any,
             rows = first_row + lax.broadcasted_iota(jnp.int32, scores.shape, 0)
             columns = first_column + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
             scores = jnp.where(columns <= rows, scores, MASKED)
+            if seq < key_ref.shape[0]:  # What lies past the array's end may be NaN, which a weight of zero would keep.
+                positions = first_column + lax.broadcasted_iota(jnp.int32, value.shape, 0)
+                value = jnp.where(positions < seq, value.astype(jnp.float32), 0).astype(value.dtype)
         new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         weighted = jnp.dot(weights.astype(value.dtype), value, preferred_element_type=jnp.float32)
@@ -58,18 +61,15 @@ def workload(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     heads, seq, head_dim = query.shape
     longest = pl.next_power_of_2(max(seq, 128))
     block_q, block_k = min(BLOCK_Q, longest), min(BLOCK_K, longest)
-    # Padding comes after every real query, so the causal mask hides it.
+    # The last blocks overhang the arrays, which spares XLA padded copies. The causal mask hides the keys there.
     padded = seq + -seq % math.lcm(block_q, block_k)
-    if padded > seq:
-        query, key, value = (jnp.pad(array, ((0, 0), (0, padded - seq), (0, 0))) for array in (query, key, value))
     rows = pl.BlockSpec((None, block_q, head_dim), lambda head, block: (head, block, 0))
     whole_head = pl.BlockSpec((None, padded, head_dim), lambda head, block: (head, 0, 0))
-    out = pl.pallas_call(
-        functools.partial(attention_kernel, block_k=block_k),
+    return pl.pallas_call(
+        functools.partial(attention_kernel, block_k=block_k, seq=seq),
         out_shape=jax.ShapeDtypeStruct(query.shape, query.dtype),
-        grid=(heads, padded // block_q),
+        grid=(heads, pl.cdiv(seq, block_q)),
         in_specs=[rows, whole_head, whole_head],
         out_specs=rows,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
     )(query, key, value)
-    return out[:, :seq]
