@@ -52,10 +52,11 @@ def task(target, inputs, reference, **options):
     return open_judge(Workload("task", workload_source(inputs, reference)), find_target(target), **options)
 
 
-def task_of(*shape):
-    """A made-up task that has only its signature: one array of this shape."""
+def task_of(*shape, grad=False):
+    """A made-up task that has only its signature: one array of this shape, and with `grad` its cotangent."""
     array = ArraySpec(shape=shape, dtype="float32")
-    return Task.model_construct(full=Signature(inputs=[array], static_inputs={}, outputs=[array]), dimensions={})
+    inputs, scalars = ([array, array], {2: "1"}) if grad else ([array], {})
+    return Task.model_construct(full=Signature(inputs=inputs, static_inputs=scalars, outputs=[array]), dimensions={})
 
 
 def verdict_on(target, inputs, reference, candidate, **options):

@@ -1,6 +1,7 @@
 """Deciding which kernel serves which of a job's shapes, once its searches have ended."""
 
 import collections
+import functools
 import math
 from collections.abc import Sequence
 
@@ -98,7 +99,7 @@ class Dispatcher:
         self._starts += [self._store.candidate(leader.id).source for leader in leaders[:_STRUCTURES_PER_SEARCH]]
 
     def _is_usable(self, source: str) -> bool:
-        return self._unusable.isdisjoint((fingerprint(source), structure_of(source)))
+        return self._unusable.isdisjoint(_digests(source))
 
     def _serve(self, all_ranges: list[ShapeRange]) -> list[tuple[ShapeRange, list[ServedRange]]]:
         """Cut the ranges and check their kernels. After a failure they are cut afresh, from the times at hand."""
@@ -115,7 +116,7 @@ class Dispatcher:
         """Name one shape that is left to the reference because no kernel works there, and not for speed."""
         for shape in (shape for piece in pieces if piece.kernel is None for shape in piece.samples):
             if failure := tuner.failure(shape):
-                self._notes.append(f"No kernel works at {describe_shape(shape)}: {failure.reason}. {_STEP_HINT}")
+                self._notes.append(f"No kernel works at {describe_shape(shape)}: {failure}. {_STEP_HINT}")
                 return
 
     def _passes(self, source: str, all_pieces: list[ServedRange]) -> bool:
@@ -197,6 +198,11 @@ class Dispatcher:
         task, grad = self._judges.task(check.shape), self._judges.workload.grad
         stored = stored_check(check.shape, task, check.result.to_json(), grad=grad)
         self._checks[candidate.id][key_of(check.shape)] = stored
+
+
+@functools.lru_cache(maxsize=256)
+def _digests(source: str) -> tuple[bytes, bytes]:
+    return fingerprint(source), structure_of(source)
 
 
 def _kernels_of(pieces: list[ServedRange]) -> list[str]:

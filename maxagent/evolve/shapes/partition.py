@@ -15,6 +15,7 @@ from maxagent.evolve.shapes.tuning import Tuner
 from maxagent.kernels.shapes import Shape, ShapeRange, SizeRange, highest, varying
 
 _NARROWEST_SHARE = 1 / 32  # Of its size. A narrower piece is not cut.
+_SMALLEST_BLOCK = 32  # Of those whose padding is worth a timing of its own.
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,23 @@ def partition(ranges: ShapeRange, tuner: Tuner, most_shapes: int) -> list[Served
 
 
 def samples_of(ranges: ShapeRange) -> list[Shape]:
-    """The corners, and the roundest size between. The one after that is added unless the piece starts with its like."""
+    """The corners, the roundest size between, and the sizes at which padding is worst."""
     top = highest(ranges)
     corners = itertools.product(*((sizes.high, sizes.low) for sizes in ranges.values()))
     samples = [dict(zip(ranges, corner, strict=True)) for corner in corners]
     for name in varying(ranges):
-        low, _, step = ranges[name]
-        cut = _cut_point(ranges[name])
-        samples.append(top | {name: cut})
-        starts_after_rounder_size = (low // step - 1) % (cut // step & -(cut // step)) == 0
-        if not starts_after_rounder_size:
-            samples.append(top | {name: cut + step})
+        samples += [top | {name: size} for size in (_cut_point(ranges[name]), *_most_padded(ranges[name]))]
     return list({key_of(shape): shape for shape in samples}.values())
+
+
+def _most_padded(sizes: SizeRange) -> list[int]:
+    """The sizes just after the powers of two, and just after the roundest size unless the range starts at its like."""
+    low, high, step = sizes
+    powers = [step << shift for shift in range(high.bit_length())]
+    padded = [power + step for power in powers if max(low, _SMALLEST_BLOCK) <= power < high]
+    cut = _cut_point(sizes)
+    starts_after_rounder_size = (low - step) % math.gcd(cut, powers[-1]) == 0
+    return padded if starts_after_rounder_size else [*padded, cut + step]
 
 
 def _cut_point(sizes: SizeRange) -> int:

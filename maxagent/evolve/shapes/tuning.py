@@ -4,6 +4,7 @@ A kernel is its source here, and None stands for the reference.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,17 +19,46 @@ from maxagent.progress import Listener, Update
 from maxagent.runs import ranking
 
 _NEIGHBOURS = 2
+_SHAPES_WITH_ALL_STARTS = 4  # Later shapes start from their neighbours' kernels alone, if one of those beats XLA.
 _MOST_TRIES = 14  # At one shape.
 _PATIENCE = 4  # A move of one knob is given up once it has gained nothing this often in a row.
 _FAR_SLOWER = 1e3  # Stands for the slowdown where two times do not compare.
-_ALL_KNOBS = ""
 
 
 class Move(NamedTuple):
-    """One place up or down among the choices of a knob, or of all that are numbers."""
+    """One place up or down among the choices of a knob, or without a `knob`, of all that are numbers."""
 
-    knob: str
+    knob: str | None
     direction: int
+
+
+class Timing(NamedTuple):
+    """How a kernel did at one shape, on the presumption that its outputs are right."""
+
+    rank: ranking.Rank
+    may_serve: bool  # It runs, and is not known to be as slow as XLA.
+    speedup: float | None
+    reason: str
+
+    @classmethod
+    def of(cls, result: CheckResult) -> "Timing":
+        runs = result.roofline_ms is not None  # A kernel that failed has no figures.
+        stored = result.to_json()
+        rank = ranking.rank_of(stored | {"verdict": "correct"} if runs else stored, number=0)
+        return cls(rank, runs and ranking.beats_baseline(stored) is not False, result.speedup, result.reason)
+
+    @property
+    def runs(self) -> bool:
+        return self.rank.tier != ranking.Tier.FAILED
+
+    def over(self, other: "Timing") -> float:
+        """This time as a multiple of the other. Kernels that have no times are all alike."""
+        if self.rank.tier != other.rank.tier:
+            return _FAR_SLOWER if self.rank.tier > other.rank.tier else 1 / _FAR_SLOWER
+        return self.rank.cost / other.rank.cost if other.rank.cost else 1.0
+
+
+Timings = dict[str, Timing]  # By source.
 
 
 class Tuner:
@@ -41,105 +71,94 @@ class Tuner:
         self._starts = [source for source in starts if is_usable(source)]
         self._is_usable = is_usable
         self._on_progress = on_progress
-        self._results: dict[ShapeKey, dict[str, CheckResult]] = {}
+        self._timings: dict[ShapeKey, Timings] = {}
         self._misses: collections.Counter[Move] = collections.Counter()
         # A smaller difference is not worth another kernel, or is noise.
         self.tolerance = 0.1 if judges.target.has_device else 0.04
 
     @property
     def shapes_tuned(self) -> int:
-        return len(self._results)
+        return len(self._timings)
 
     def tried_at(self, shape: Shape) -> list[str]:
         return list(self._tuned(shape))
 
-    def result(self, source: str, shape: Shape) -> CheckResult:
-        results = self._tuned(shape)
-        if source not in results:
-            results[source] = self._judges.time(source, shape)
-        return results[source]
-
     def fastest(self, shape: Shape) -> str | None:
-        return _fastest({source: result for source, result in self._tuned(shape).items() if _may_serve(result)})
+        return _fastest({source: timing for source, timing in self._tuned(shape).items() if timing.may_serve})
 
-    def failure(self, shape: Shape) -> CheckResult | None:
+    def failure(self, shape: Shape) -> str | None:
         """Why no kernel works at a shape, if none does."""
-        results = self._tuned(shape)
-        return None if _fastest(results) else next(iter(results.values()), None)
+        timings = self._tuned(shape)
+        return None if _fastest(timings) else next((timing.reason for timing in timings.values()), None)
 
     def slowdown(self, source: str | None, shape: Shape) -> float:
         """A kernel's time as a multiple of the fastest's. It is infinite if the kernel fails, or does not beat XLA."""
-        if source and not _may_serve(self.result(source, shape)):
+        timings = self._tuned(shape)
+        if source and not self._time(source, shape).may_serve:
             return math.inf
         fastest = self.fastest(shape)
         if fastest is None:
             return 1.0
-        best = self.result(fastest, shape)
-        return _ratio(self.result(source, shape), best) if source else best.speedup or _FAR_SLOWER
+        return timings[source].over(timings[fastest]) if source else timings[fastest].speedup or _FAR_SLOWER
 
-    def _tuned(self, shape: Shape) -> dict[str, CheckResult]:
-        if key_of(shape) not in self._results:
+    def _time(self, source: str, shape: Shape) -> Timing:
+        timings = self._timings[key_of(shape)]
+        if source not in timings:
+            timings[source] = Timing.of(self._judges.time(source, shape))
+        return timings[source]
+
+    def _tuned(self, shape: Shape) -> Timings:
+        if key_of(shape) not in self._timings:
             self._on_progress(Update(f"Tuning for {describe_shape(shape)}"))
-            inherited = list(filter(None, map(_fastest, self._nearest_results(shape))))
-            results = self._results[key_of(shape)] = {source: self._judges.time(source, shape) for source in inherited}
-            if len(self._results) <= _PATIENCE or not any(map(_may_serve, results.values())):
-                results |= {source: self._judges.time(source, shape) for source in self._starts}
+            sources = self._fastest_nearby(shape)
+            self._timings[key_of(shape)] = {}
+            inherited = [self._time(source, shape) for source in sources]
+            if self.shapes_tuned <= _SHAPES_WITH_ALL_STARTS or not any(timing.may_serve for timing in inherited):
+                for source in self._starts:
+                    self._time(source, shape)
             if self._judges.target.gives_times:
-                self._climb(shape, results)
-        return self._results[key_of(shape)]
+                self._climb(shape)
+        return self._timings[key_of(shape)]
 
-    def _nearest_results(self, shape: Shape) -> list[dict[str, CheckResult]]:
+    def _fastest_nearby(self, shape: Shape) -> list[str]:
         def distance(key: ShapeKey) -> float:
             return sum(abs(math.log(size / shape[name])) for name, size in key)
 
-        return [self._results[key] for key in sorted(self._results, key=distance)[:_NEIGHBOURS]]
+        nearest = sorted(self._timings, key=distance)[:_NEIGHBOURS]
+        return [source for key in nearest if (source := _fastest(self._timings[key]))]
 
-    def _climb(self, shape: Shape, results: dict[str, CheckResult]) -> None:
+    def _climb(self, shape: Shape) -> None:
         """Take any move that gains, until none does. If no kernel works at the shape, one with smaller blocks may."""
-        current = _fastest(results) or next(iter(results), None)
+        timings = self._timings[key_of(shape)]
+        current = _fastest(timings) or next(iter(timings), None)
         while current:
             parent, current = current, None
             for move, child in self._children(parent):
-                if child in results or len(results) >= _MOST_TRIES:
+                if child in timings or len(timings) >= _MOST_TRIES:
                     continue
-                result = results[child] = self._judges.time(child, shape)
-                if _runs(result) and _ratio(results[parent], result) > 1 + self.tolerance / 2:
+                if timings[parent].over(self._time(child, shape)) > 1 + self.tolerance / 2:
                     self._misses[move], current = 0, child
                     break
                 self._misses[move] += 1
 
     def _children(self, source: str) -> Iterator[tuple[Move, str]]:
-        knobs = knobs_in(source)
-        for name in [_ALL_KNOBS, *(knob.name for knob in knobs)]:
-            chosen = [knob for knob in knobs if knob.name == name or (name == _ALL_KNOBS and knob.is_numeric)]
+        for name in [None, *(knob.name for knob in knobs_in(source))]:
             for move in (Move(name, -1), Move(name, 1)):
-                changed = [knob for knob in chosen if moved(knob, move.direction) != knob.value]
-                child = write_knobs(source, {knob.name: moved(knob, move.direction) for knob in changed})
-                if (name == _ALL_KNOBS or self._misses[move] < _PATIENCE) and self._is_usable(child):
+                if name and self._misses[move] >= _PATIENCE:
+                    continue
+                # The next setting may have been rejected, which must not hide those beyond it.
+                children = (_with_moved(source, name, places * move.direction) for places in (1, 2))
+                if child := next(filter(self._is_usable, children), None):
                     yield move, child
 
 
-def _runs(result: CheckResult) -> bool:
-    return result.roofline_ms is not None  # A kernel that failed has no figures.
+@functools.lru_cache(maxsize=256)
+def _with_moved(source: str, name: str | None, places: int) -> str:
+    chosen = [knob for knob in knobs_in(source) if (knob.name == name if name else knob.is_numeric)]
+    values = {knob.name: moved(knob, places) for knob in chosen if moved(knob, places) != knob.value}
+    return write_knobs(source, values) if values else source
 
 
-def _may_serve(result: CheckResult) -> bool:
-    return _runs(result) and ranking.beats_baseline(result.to_json()) is not False
-
-
-def _rank(result: CheckResult) -> ranking.Rank:
-    stored = result.to_json()
-    return ranking.rank_of(stored | {"verdict": "correct"} if _runs(result) else stored, number=0)
-
-
-def _fastest(results: dict[str, CheckResult]) -> str | None:
-    running = [source for source, result in results.items() if _runs(result)]
-    return min(running, key=lambda source: _rank(results[source]), default=None)
-
-
-def _ratio(result: CheckResult, other: CheckResult) -> float:
-    """One time as a multiple of another. Kernels that have no times are all alike."""
-    rank, other_rank = _rank(result), _rank(other)
-    if rank.tier != other_rank.tier:
-        return _FAR_SLOWER if rank.tier > other_rank.tier else 1 / _FAR_SLOWER
-    return rank.cost / other_rank.cost if other_rank.cost else 1.0
+def _fastest(timings: Timings) -> str | None:
+    running = [source for source, timing in timings.items() if timing.runs]
+    return min(running, key=lambda source: timings[source].rank, default=None)
