@@ -41,7 +41,7 @@ class CheckedRange:
 
 
 class RangeChecker:
-    """Checks one kernel. With `timed`, the checks at the ends of a range have speed-ups too."""
+    """Checks one kernel. With `timed`, the checks have speed-ups too."""
 
     def __init__(self, judges: Judges, source: str, on_progress: Listener, *, timed: bool = False) -> None:
         self._judges = judges
@@ -59,7 +59,9 @@ class RangeChecker:
         return next((check for check in self._checks_over(ranges) if not check.has_passed), None)
 
     def at(self, shape: Shape) -> SizeCheck:
-        """The judge's usual check."""
+        """The judge's usual check, unless the shape has had the stricter one."""
+        if stricter := self._checks.get((key_of(shape), True)):
+            return stricter
         if (key_of(shape), False) not in self._checks:
             self._announce(shape)
             result = self._judges.check(self._source, shape, timed=self._timed)
@@ -76,24 +78,24 @@ class RangeChecker:
     def _checks_over(self, ranges: ShapeRange) -> Iterator[SizeCheck]:
         """All sizes that vary move together, so that their number adds no checks."""
         low, high = lowest(ranges), highest(ranges)
-        yield self.at(low)
-        yield self.at(high)
         blocks = block_sizes(self._source)
         between = {name: uneven_sizes(ranges[name], blocks).sizes for name in varying(ranges)}
-        for sizes in itertools.zip_longest(*between.values()):
-            shape = low | {name: size for name, size in zip(between, sizes, strict=True) if size}
-            if shape not in (low, high) or not self.at(shape).result.full_shape_checked:
-                yield self.at_uneven(shape, ranges)
+        uneven = [
+            low | {name: size for name, size in zip(between, sizes, strict=True) if size}
+            for sizes in itertools.zip_longest(*between.values())
+        ]
+        for shape in (low, high, *uneven):
+            yield self.at_uneven(shape, ranges) if shape in uneven else self.at(shape)
 
     def _keeping_remainders(self, shape: Shape, ranges: ShapeRange) -> CheckResult:
         at_low, at_high = (self._judges.task(end).full.extents() for end in (lowest(ranges), highest(ranges)))
         held = [position for position, pair in enumerate(zip(at_low, at_high, strict=False)) if pair[0] != pair[1]]
         blocks = block_sizes(self._source)
         modulus = math.lcm(LANES, *(uneven_sizes(ranges[name], blocks).block for name in varying(ranges)))
-        result = self._judges.check(self._source, shape, held=held, modulus=modulus)
+        result = self._judges.check(self._source, shape, timed=self._timed, held=held, modulus=modulus)
         is_too_large = result.verdict in ("unverified", "timeout")
         if is_too_large and modulus > LANES:
-            return self._judges.check(self._source, shape, held=held, modulus=LANES)
+            return self._judges.check(self._source, shape, timed=self._timed, held=held, modulus=LANES)
         return result
 
     def _announce(self, shape: Shape) -> None:

@@ -20,7 +20,7 @@ from maxagent.runs import ranking
 
 _NEIGHBOURS = 2
 _SHAPES_WITH_ALL_STARTS = 4  # Later shapes start from their neighbours' kernels alone, if one of those beats XLA.
-_MOST_TRIES = 14  # At one shape.
+_MOST_ESTIMATES, _MOST_MEASUREMENTS = 14, 6  # At one shape.
 _PATIENCE = 4  # A move of one knob is given up once it has gained nothing this often in a row.
 _FAR_SLOWER = 1e3  # Stands for the slowdown where two times do not compare.
 
@@ -73,6 +73,7 @@ class Tuner:
         self._on_progress = on_progress
         self._timings: dict[ShapeKey, Timings] = {}
         self._misses: collections.Counter[Move] = collections.Counter()
+        self._most_tries = _MOST_MEASUREMENTS if judges.target.has_device else _MOST_ESTIMATES
         # A smaller difference is not worth another kernel, or is noise.
         self.tolerance = 0.1 if judges.target.has_device else 0.04
 
@@ -134,7 +135,7 @@ class Tuner:
         while current:
             parent, current = current, None
             for move, child in self._children(parent):
-                if child in timings or len(timings) >= _MOST_TRIES:
+                if child in timings or len(timings) >= self._most_tries:
                     continue
                 if timings[parent].over(self._time(child, shape)) > 1 + self.tolerance / 2:
                     self._misses[move], current = 0, child
