@@ -176,9 +176,8 @@ class Runner:
             slow_operators = session.operators(judge) if session else ()
             operators = [*rewrites_for(target), *self._operators]
             # A cluster has cores to spare, and measures only what it has checked.
-            screens = (
-                (judge.task.is_large or has_many_shapes) and evaluator.time_source != "measured" and not self._address
-            )
+            may_screen = evaluator.time_source != "measured" and not self._address
+            screens = may_screen and (judge.task.is_large or has_many_shapes)
             search = Search(self._store, run, evaluator, self._on_progress, operators, slow_operators, screens=screens)
             budget = Budget(settings["evaluations"], settings["seconds"], settings.get("stagnation"))
             reason = search.go(seeds, budget) if has_times else search.judge_only(seeds, budget)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from maxagent.errors import InputError
@@ -55,8 +55,10 @@ def describe_shape(shape: Mapping[str, int | SizeRange]) -> str:
     return ",".join(f"{name}={size}" for name, size in shape.items())
 
 
-def split_range(shape: str | Mapping[str, int | str]) -> tuple[str, str, str]:
+def split_range(shape: str | Mapping[str, int | str]) -> Sequence[str | Shape]:
     """Write a range such as `heads=8,seq=512..8192:64` as three plain shapes: its two ends, and its steps."""
+    if not isinstance(shape, str) and all(isinstance(size, int) for size in shape.values()):
+        return [{name: int(size) for name, size in shape.items()}] * 3
     text = shape if isinstance(shape, str) else ",".join(f"{name}={size}" for name, size in shape.items())
     for found in _RANGE.finditer(text):
         low, high, step = int(found["low"]), int(found["high"]), int(found["step"] or 1)
@@ -65,7 +67,7 @@ def split_range(shape: str | Mapping[str, int | str]) -> tuple[str, str, str]:
         if not step or low % step or high % step:
             raise InputError(f"Cannot read the range {found[0]}. Give ends that are multiples of the step, {step}.")
     low_end, high_end = _RANGE.sub(r"\g<low>", text), _RANGE.sub(r"\g<high>", text)
-    return low_end, high_end, _RANGE.sub(lambda found: found["step"] or "1", text)
+    return [low_end, high_end, _RANGE.sub(lambda found: found["step"] or "1", text)]
 
 
 def config_sizes(source: str) -> dict[str, int]:

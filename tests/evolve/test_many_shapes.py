@@ -33,7 +33,7 @@ def blocks_by_rows(job, result, all_rows, columns=128):
 
 def test_the_ways_to_write_shapes_and_ranges(tmp_path):
     assert described("attention", shape="1..8 x 512 .. 8192:64 x 64") == ["heads=1..8,seq=512..8192:64,head_dim=64"]
-    assert described("attention", shape=["llama3-70b", "HEADS=64", {"seq": "7..9"}]) == [
+    assert described("attention", shape=["llama3-70b", "HEADS=64", {"heads": 64}, {"seq": "7..9"}]) == [
         "heads=64,seq=4096,head_dim=128",
         "heads=32,seq=7..9,head_dim=128",
     ]

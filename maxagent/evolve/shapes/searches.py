@@ -15,7 +15,7 @@ _STAGNATION_OF_A_LATER_SEARCH = 8  # It starts from the earlier winners, so it h
 def ranges_of(plan: Plan, backend: str) -> list[ShapeRange]:
     """Each shape or range that a plan names, once, with all of the workload's sizes."""
 
-    def sizes(shape: str) -> Shape:
+    def sizes(shape: str | Shape) -> Shape:
         return load_workload(plan.workload, backend, shape).shape
 
     given: Sequence[str | Mapping[str, int | str] | None] = plan.shape if isinstance(plan.shape, list) else [plan.shape]
