@@ -21,6 +21,7 @@ def judged(name, target, shape, grad=False, **knobs):
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [
+        ("attention", "1x300x64", {"BLOCK_K": 256}),
         ("rmsnorm", "40x200", {}),
         ("swiglu", "300x128x300", {}),
         ("grouped-matmul", "300x3x640x640", {}),
