@@ -1,149 +1,89 @@
 """Evolved kernels, each standing in for some plain JAX.
 
-A kernel is used only where that code traces to exactly the operations, shapes and constants for which it was checked,
-and only on its own kind of device. Anywhere else the plain code runs. So it does under differentiation.
-Set FAST_KERNELS=0 to switch them all off.
+A kernel is used only where that code traces to exactly the operations and constants for which it was checked, at sizes
+within the checked range, and only on its own kind of device. Anywhere else the plain code runs. So it does under
+differentiation, unless the kernel has a backward pass. Set FAST_KERNELS=0 to switch them all off.
 """
 
 import contextlib
-import enum
 import functools
-import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental.pallas import tpu as pltpu
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-Shapes = tuple[tuple[int, ...], ...]
-
-
-def shapes_in(plain: Callable[[], Any]) -> Shapes:
-    """The shapes of the arrays in the local variables that a function closes over. Finding them takes no tracing."""
-
-    def shapes(value: Any, depth: int = 2) -> Iterator[tuple[int, ...]]:
-        if isinstance(value, jax.Array | np.ndarray):
-            yield value.shape
-        elif depth and isinstance(value, tuple | list | dict):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from shapes(item, depth - 1)
-
-    found: list[tuple[int, ...]] = []
-    for cell in plain.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable is not set.
-            found += shapes(cell.cell_contents)
-    return tuple(sorted(found, key=str))  # Symbolic sizes have no order.
+from . import batches
+from .batches import BatchAxes, Function
+from .matching import describe
 
 
-def fingerprint(traced: Any) -> str:
-    """A digest of what a jaxpr computes. It leaves out names, places and all else that differs between two traces."""
-    # The outermost constants are the kernel's inputs. Those of an inner function are written into it.
-    return hashlib.sha256(repr(_describe_jaxpr(traced.jaxpr)).encode()).hexdigest()[:16]
+class Size(NamedTuple):
+    """An axis of one of a kernel's inputs, and the lengths between which the kernel was checked."""
+
+    input: int
+    axis: int
+    smallest: int
+    largest: int
+
+    def allows(self, length: int) -> bool:
+        return self.smallest <= length <= self.largest
 
 
-def _describe_jaxpr(jaxpr: Jaxpr) -> tuple[Any, ...]:
-    """Its variables' types, its equations and its outputs, with each variable known by its number."""
-    results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
-    variables = [*jaxpr.constvars, *jaxpr.invars, *results]
-    numbers = {id(variable): number for number, variable in enumerate(variables)}
+class Checked(NamedTuple):
+    """What a kernel may stand in for.
 
-    def describe_operands(atoms: Any) -> list[Any]:
-        return [repr(float(atom.val)) if isinstance(atom, Literal) else numbers[id(atom)] for atom in atoms]
+    `traces` has each structure that the plain code may trace to, with a function from the `sizes` to its numbers. The
+    kernel computes those of the code's results that `outputs` lists. With `batch_axes`, the first size is the batch.
+    """
 
-    avals = [variable.aval for variable in variables]
-    types = [(getattr(aval, "shape", None), str(getattr(aval, "dtype", None))) for aval in avals]
-    equations = [
-        (equation.primitive.name, describe_operands(equation.invars), _describe(sorted(equation.params.items())))
-        for equation in jaxpr.eqns
-    ]
-    return types, equations, describe_operands(jaxpr.outvars)
+    traces: Mapping[str, Callable[..., Sequence[float]]]
+    sizes: Sequence[Size]
+    outputs: Sequence[int]
+    batch_axes: BatchAxes | None = None
+    has_backward: bool = False
 
 
-def _describe(parameter: Any) -> Any:
-    """A parameter of an equation. Of an object that may print differently each time, only the type counts."""
-    if isinstance(parameter, ClosedJaxpr):
-        constants = [hashlib.sha256(_contents(constant)).hexdigest() for constant in parameter.consts]
-        return _describe_jaxpr(parameter.jaxpr), constants
-    if isinstance(parameter, tuple | list):
-        return list(map(_describe, parameter))
-    if isinstance(parameter, Jaxpr):
-        return _describe_jaxpr(parameter)
-    is_from_numpy = type(parameter).__module__.startswith("numpy")
-    if is_from_numpy or isinstance(parameter, int | float | str | enum.Enum | None):
-        return str(parameter)
-    return type(parameter).__name__
+class _Plan(NamedTuple):
+    """The mesh's axes over which a batch is divided, or None without a mesh, and the pieces of each device's part."""
 
-
-def _contents(array: Any) -> bytes:
-    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
-
-
-def _evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
-    return list(jaxpr_as_fun(ClosedJaxpr(jaxpr, arrays))())
+    batch_over: tuple[str, ...] | None
+    pieces: int
 
 
 class Kernel:
     """A kernel that stands in for plain code. Call it with that code in a lambda, or decorate with its `method`.
 
-    `checked_for` is the plain code's fingerprint, and `shapes` has what `shapes_in` may say of it.
-    With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts its calls.
+    With `interprets`, it runs on a CPU whatever its device, as a test needs. `uses` counts the calls that it took.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        checked_for: str,
-        platform: str,
-        device_kind: str | None,
-        shapes: Collection[Shapes] | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], checked: Checked, platform: str, device_kind: str | None) -> None:
         self.interprets = platform == "cpu"
         self.uses = 0
         self._function = function
-        self._checked_for = checked_for
+        self._checked = checked
         self._platform = platform
         self._kind = device_kind
-        self._shapes = shapes
-        self._compiled: dict[bool, Callable[..., Any]] = {}  # By `interprets`.
+        self._compiled: dict[Any, Function] = {}
 
     def __call__(self, plain: Callable[[], Any]) -> Any:
-        if not self._may_match(plain):
+        is_other_chip = self._kind and jax.default_backend() != "cpu" and jax.devices()[0].device_kind != self._kind
+        if is_other_chip or os.environ.get("FAST_KERNELS") == "0":
             return plain()
         try:
             traced, outputs = jax.make_jaxpr(plain, return_shape=True)()
-            is_checked = fingerprint(traced) == self._checked_for
+            plan = self._plan(traced) if self._is_known(traced) else None
         except Exception:  # It changes state, say. If it is at fault, it raises again below.
-            is_checked = False
-        if not is_checked:
+            plan = None
+        if plan is None:
             return plain()
         self.uses += 1
-        exact = functools.partial(_evaluate, traced.jaxpr)
-        if self.interprets not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
-            self._compiled[self.interprets] = jax.jit(functools.partial(self._forward, exact))
-        compiled = self._compiled[self.interprets]
-        differentiable = jax.custom_jvp(lambda *arrays: compiled(*arrays))
-        differentiable.defjvp(functools.partial(jax.jvp, exact))
-        return jax.tree.unflatten(jax.tree.structure(outputs), differentiable(*traced.consts))
-
-    def _may_match(self, plain: Callable[[], Any]) -> bool:
-        """Make the tests that need no trace."""
-        has_shapes = self._shapes is None or shapes_in(plain) in self._shapes
-        is_other_chip = self._kind and jax.default_backend() != "cpu" and jax.devices()[0].device_kind != self._kind
-        return has_shapes and not is_other_chip and os.environ.get("FAST_KERNELS") != "0"
-
-    def _forward(self, exact: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
-        """Run the kernel if the program is compiled for its platform, and else the `exact` plain code."""
-
-        def fast(*arrays: Any) -> list[Any]:
-            with pltpu.force_tpu_interpret_mode(True) if self.interprets else contextlib.nullcontext():  # type: ignore[arg-type]
-                return jax.tree.leaves(self._function(*arrays))
-
-        platform = "cpu" if self.interprets else self._platform
-        return jax.lax.platform_dependent(*arrays, default=exact, **{platform: fast})
+        key = self.interprets, describe(traced), *map(jax.typeof, traced.consts)
+        if key not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
+            self._compiled[key] = jax.jit(self._stand_in(traced.jaxpr, plan))
+        return jax.tree.unflatten(jax.tree.structure(outputs), self._compiled[key](*traced.consts))
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A decorator by which the kernel stands in for a whole method."""
@@ -153,3 +93,75 @@ class Kernel:
             return self(lambda: function(*args, **kwargs))
 
         return call
+
+    def _lengths(self, traced: ClosedJaxpr) -> list[int]:
+        return [traced.consts[size.input].shape[size.axis] for size in self._checked.sizes]
+
+    def _is_known(self, traced: ClosedJaxpr) -> bool:
+        trace = describe(traced)
+        numbers_at = self._checked.traces.get(trace.structure)
+        return numbers_at is not None and trace.has_numbers(numbers_at(*self._lengths(traced)))
+
+    def _plan(self, traced: ClosedJaxpr) -> _Plan | None:
+        """How to divide the batch so that the kernel gets only sizes within its range. None if there is no way."""
+        sizes, lengths, mesh = self._checked.sizes, self._lengths(traced), batches.mesh_of(traced.consts)
+        mesh_axes = batches.compilers_axes(mesh)
+        is_on_several_devices = any(mesh.shape[name] > 1 for name in mesh_axes)
+        if self._checked.batch_axes is None:
+            is_in_range = all(map(Size.allows, sizes, lengths))
+            return _Plan(None, 1) if is_in_range and not is_on_several_devices else None
+        if not all(map(Size.allows, sizes[1:], lengths[1:])):
+            return None
+        batch, batch_over = lengths[0], []
+        for name in mesh_axes:
+            if batch % mesh.shape[name] == 0 and batch // mesh.shape[name] >= sizes[0].smallest:
+                batch_over.append(name)
+                batch //= mesh.shape[name]
+        for piece in range(min(batch, sizes[0].largest), sizes[0].smallest - 1, -1):
+            if batch % piece == 0:
+                return _Plan(tuple(batch_over) if is_on_several_devices else None, batch // piece)
+        return None
+
+    def _stand_in(self, jaxpr: Jaxpr, plan: _Plan) -> Function:
+        """A function from the plain code's inputs to all its results."""
+        places = self._checked.outputs
+        kernels_part = jaxpr.replace(outvars=[jaxpr.outvars[place] for place in places])
+        exact = functools.partial(_evaluate, kernels_part)
+        fast = self._dividing(plan, [variable.aval for variable in kernels_part.outvars])
+
+        def kernels_results(*arrays: Any) -> list[Any]:
+            return self._forward(exact, fast, *arrays)
+
+        if not self._checked.has_backward:
+            kernels_results = jax.custom_jvp(kernels_results)
+            kernels_results.defjvp(functools.partial(jax.jvp, exact))
+
+        def all_results(*arrays: Any) -> list[Any]:
+            results = dict(zip(places, kernels_results(*arrays), strict=True))
+            if len(results) == len(jaxpr.outvars):
+                return list(results.values())
+            # The others, such as attention's weights, cost nothing if the model does not use them.
+            return [results.get(place, result) for place, result in enumerate(_evaluate(jaxpr, *arrays))]
+
+        return all_results
+
+    def _dividing(self, plan: _Plan, results: list[Any]) -> Function:
+        """The kernel, as a function of the whole batch."""
+        kernel = batches.in_both_passes(lambda *arrays: jax.tree.leaves(self._function(*arrays)), self._running_here)
+        if (axes := self._checked.batch_axes) is None:
+            return kernel
+        kernel = batches.in_pieces(kernel, axes, plan.pieces)
+        return kernel if plan.batch_over is None else batches.on_each_device(kernel, axes, plan.batch_over, results)
+
+    def _running_here(self) -> Any:
+        return pltpu.force_tpu_interpret_mode(True) if self.interprets else contextlib.nullcontext()  # type: ignore[arg-type]
+
+    def _forward(self, exact: Function, fast: Function, *arrays: Any) -> list[Any]:
+        """Run the kernel if the program is compiled for its platform, and else the `exact` plain code."""
+        platform = "cpu" if self.interprets else self._platform
+        # Both branches would keep what either needs for its backward pass, so the plain one must need nothing.
+        return jax.lax.platform_dependent(*arrays, default=jax.checkpoint(exact), **{platform: fast})
+
+
+def _evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
+    return list(jaxpr_as_fun(ClosedJaxpr(jaxpr, arrays))())

@@ -1,0 +1,130 @@
+"""Running a kernel on a batch that is larger than those it was checked for, or that lies on several devices."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
+
+Function = Callable[..., list[Any]]
+
+
+class BatchAxes(NamedTuple):
+    """The axis of each array along which samples lie that do not affect each other. Weights have None."""
+
+    inputs: Sequence[int | None]
+    outputs: Sequence[int]
+
+
+def in_pieces(function: Function, axes: BatchAxes, count: int) -> Function:
+    """Make `function` take `count` times the batch, one piece after another."""
+
+    def run(*arrays: Any) -> list[Any]:
+        def on_piece(pieces: list[Any]) -> list[Any]:
+            return function(*(array if piece is None else piece for array, piece in zip(arrays, pieces, strict=True)))
+
+        stacks = [_stack_of_pieces(array, axis, count) for array, axis in zip(arrays, axes.inputs, strict=True)]
+        outputs = zip(jax.lax.map(on_piece, stacks), axes.outputs, strict=True)
+        return [jax.lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2) for stack, axis in outputs]
+
+    return run if count > 1 else function
+
+
+def _stack_of_pieces(array: Any, axis: int | None, count: int) -> Any:
+    if axis is None:
+        return None
+    return jnp.moveaxis(array.reshape(*array.shape[:axis], count, -1, *array.shape[axis + 1 :]), axis, 0)
+
+
+def mesh_of(arrays: Sequence[Any]) -> jax.sharding.AbstractMesh:
+    """The mesh that is set, or else that on which the arrays lie. It is empty if there is none."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def compilers_axes(mesh: jax.sharding.AbstractMesh) -> list[str]:
+    """The mesh's axes over which the compiler divides the work. It cannot divide a kernel."""
+    return [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind != AxisType.Manual]
+
+
+def on_each_device(function: Function, axes: BatchAxes, batch_over: tuple[str, ...], results: list[Any]) -> Function:
+    """Make each device run `function` on its part of the batch. `results` are the types that the outputs must have."""
+
+    def spec(axis: int | None) -> PartitionSpec:
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, batch_over or None)
+
+    def run(*arrays: Any) -> list[Any]:
+        mesh = mesh_of(arrays)
+        mapped = jax.shard_map(
+            function,
+            mesh=mesh,
+            axis_names=set(compilers_axes(mesh)),
+            in_specs=tuple(map(spec, axes.inputs)),
+            out_specs=list(map(spec, axes.outputs)),
+            check_vma=False,
+        )
+        placed = [_placed(array, spec(axis), mesh) for array, axis in zip(arrays, axes.inputs, strict=True)]
+        outputs = zip(mapped(*placed), results, strict=True)
+        return [_placed(output, result.sharding.spec, mesh) for output, result in outputs]
+
+    return run
+
+
+def _placed(array: Any, spec: PartitionSpec, mesh: jax.sharding.AbstractMesh) -> Any:
+    """Along explicit axes an array moves only if it is told to. Along the others the compiler moves it."""
+    if not mesh.explicit_axes:
+        return array
+    names = [names if isinstance(names, tuple) else (names,) for names in spec]
+    explicit = [tuple(name for name in along_axis if name in mesh.explicit_axes) or None for along_axis in names]
+    return jax.reshard(array, jax.NamedSharding(mesh, PartitionSpec(*explicit)))
+
+
+def in_both_passes(function: Function, context: Callable[[], Any]) -> Function:
+    """Make a function run in a context. So does its backward pass, which JAX traces later."""
+
+    def run(*arrays: Any) -> list[Any]:
+        axes = frozenset[str]().union(*map(_varying_axes, arrays))
+
+        def call(step: Callable[..., Any], *arguments: Any) -> Any:
+            with context():
+                return _unaware_of_devices(axes, step, arguments) if axes else step(*arguments)
+
+        differentiable = jax.custom_vjp(lambda *arrays: call(function, *arrays))
+        differentiable.defvjp(
+            lambda *arrays: call(functools.partial(jax.vjp, function), *arrays),
+            lambda pull_back, cotangents: call(operator.call, pull_back, cotangents),
+        )
+        return list(differentiable(*_varying_along(axes, arrays)))
+
+    return run
+
+
+def _unaware_of_devices(axes: frozenset[str], step: Callable[..., Any], arguments: Any) -> Any:
+    """Inside `shard_map`, each array's type says along which `axes` it varies. A kernel keeps no such account."""
+
+    def unchecked(arguments: Any) -> Any:
+        # With the check off, any operation gives a type that does not vary.
+        return step(*_map_values(lambda array: jax.lax.select_n(False, array, array), arguments))
+
+    whole = PartitionSpec()
+    return _varying_along(axes, jax.shard_map(unchecked, in_specs=whole, out_specs=whole, check_vma=False)(arguments))
+
+
+def _varying_axes(array: Any) -> frozenset[str]:
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def _varying_along(axes: frozenset[str], arrays: Any) -> Any:
+    def cast(array: Any) -> Any:
+        missing = tuple(sorted(axes - _varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return _map_values(cast, arrays)
+
+
+def _map_values(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """Pass over the gradients of integers, which hold no values."""
+    return jax.tree.map(lambda array: array if jax.typeof(array).dtype == jax.dtypes.float0 else function(array), arrays)

@@ -1,0 +1,93 @@
+"""Telling whether some code computes what a kernel was checked against, by its trace."""
+
+import enum
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+_PLACEMENTS = "pvary", "reshard", "sharding_constraint"  # They say where an array lies, and change no value.
+
+
+class Trace(NamedTuple):
+    """What a jaxpr computes, without names, places and all else that differs between two traces of the same code.
+
+    At other sizes the same code usually has the same `structure`, and only its `numbers` change.
+    """
+
+    structure: str
+    numbers: tuple[float, ...]
+
+    def has_numbers(self, expected: Sequence[float]) -> bool:
+        """A float that follows a size, such as a mean's factor, may have been rounded."""
+        return all(
+            math.isclose(number, other, rel_tol=1e-6) if isinstance(number, float) else number == other
+            for number, other in zip(self.numbers, expected, strict=True)
+        )
+
+
+def describe(traced: ClosedJaxpr) -> Trace:
+    """The outermost constants are the kernel's inputs, so their values do not count. Those of inner functions do."""
+    numbers: list[float] = []
+    structure = _describe_jaxpr(traced.jaxpr, numbers)
+    return Trace(hashlib.sha256(repr(structure).encode()).hexdigest()[:16], tuple(numbers))
+
+
+def _describe_jaxpr(jaxpr: Jaxpr, numbers: list[float]) -> list[Any]:
+    """Its inputs, equations and outputs, with each variable known by its place. Numbers are appended to `numbers`."""
+    known: dict[Any, Any] = {}  # Each variable's place, or the literal that it is a copy of.
+
+    def operand(atom: Any) -> Any:
+        source = atom if isinstance(atom, Literal) else known[atom]
+        if isinstance(source, Literal):
+            return _describe(np.asarray(source.val).item(), numbers), str(source.aval.dtype)
+        return source
+
+    def define(variables: Sequence[Any]) -> list[Any]:
+        types = []
+        for variable in variables:
+            known[variable] = len(parts), len(types)
+            shape, dtype = getattr(variable.aval, "shape", None), getattr(variable.aval, "dtype", None)
+            types.append((_describe(shape, numbers), str(dtype)))
+        return types
+
+    parts: list[Any] = []
+    parts.append(define([*jaxpr.constvars, *jaxpr.invars]))
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _PLACEMENTS:
+            for source, copy in zip(equation.invars, equation.outvars, strict=True):
+                known[copy] = source if isinstance(source, Literal) else known[source]
+            continue
+        parameters = [item for item in sorted(equation.params.items()) if "sharding" not in item[0]]
+        operands = list(map(operand, equation.invars))
+        parts.append((equation.primitive.name, operands, _describe(parameters, numbers), define(equation.outvars)))
+    return [*parts, list(map(operand, jaxpr.outvars))]
+
+
+def _describe(parameter: Any, numbers: list[float]) -> Any:
+    """A parameter of an equation. Of an object that may print differently each time, only the type counts."""
+    if isinstance(parameter, ClosedJaxpr):
+        constants = [hashlib.sha256(_contents(constant)).hexdigest() for constant in parameter.consts]
+        return _describe_jaxpr(parameter.jaxpr, numbers), constants
+    if isinstance(parameter, Jaxpr):
+        return _describe_jaxpr(parameter, numbers)
+    if isinstance(parameter, tuple | list):
+        return [_describe(item, numbers) for item in parameter]
+    if isinstance(parameter, np.number):
+        parameter = parameter.item()
+    if type(parameter) in (int, float) and math.isfinite(parameter):
+        numbers.append(parameter)
+        return "number"
+    is_from_numpy = type(parameter).__module__.startswith("numpy") or isinstance(parameter, np.dtype)
+    if is_from_numpy or isinstance(parameter, int | float | complex | str | enum.Enum | None):
+        return str(parameter)
+    return type(parameter).__name__
+
+
+def _contents(array: Any) -> bytes:
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
