@@ -15,10 +15,11 @@ from maxagent.evidence import describe_evidence
 @with_llm_options
 def optimize(
     llm_options: LlmOptions,
-    model: Annotated[Path, typer.Argument(metavar="OUT", help="A folder that `migrate` wrote.")],
+    model: Annotated[Path, typer.Argument(metavar="OUT", help="A folder with a model in JAX, migrated or not.")],
     target: options.Target = None,
     examples: options.Examples = None,
     example: options.Example = 1,
+    train: Annotated[bool, typer.Option("--train", help="Speed up the training step, with backward kernels.")] = False,
     top: Annotated[int, typer.Option("--top", metavar="N", help="How many hot spots to work on.")] = 2,
     evaluations: Annotated[int, typer.Option("--evaluations", metavar="N", help="For each hot spot.")] = 12,
     out: Annotated[
@@ -39,6 +40,7 @@ def optimize(
             target=target,
             examples=examples,
             example=example,
+            train=train,
             top=top,
             evaluations=evaluations,
             out=out,
@@ -59,12 +61,14 @@ def _show(result: "maxagent.OptimizeResult", model: Path) -> None:
     from maxagent.cli import output
 
     for attempt in result.attempts:
-        output.say(f"{attempt.hot_spot}: {'kept' if attempt.is_kept else 'left out'}; {attempt.reason}")
+        fate = f"kept, for {attempt.sizes}" if attempt.is_kept else "left out"
+        output.say(f"{attempt.hot_spot}: {fate}; {attempt.reason}")
     if not result.patch:
         output.say("No kernel speeds this model up, so there is no patch.")
         return
     evidence = describe_evidence(result.evidence, result.basis)
-    output.say(f"The forward pass is {result.speedup:.2f}× as fast ({evidence}); {'; '.join(result.checks)}.")
+    timed = "training step" if result.profile.train else "forward pass"
+    output.say(f"The {timed} is {result.speedup:.2f}× as fast ({evidence}); {'; '.join(result.checks)}.")
     if result.is_applied:
         output.say(f"Wrote {result.patch}, and applied it.")
     else:

@@ -12,10 +12,11 @@ _DEFAULT_OUT = Path("hot_spots")
 
 
 def profile(
-    subject: Annotated[str, typer.Argument(metavar="SUBJECT", help="A folder that `migrate` wrote, or a workload.")],
+    subject: Annotated[str, typer.Argument(metavar="SUBJECT", help="A folder with a model in JAX, or a workload.")],
     target: options.Target = None,
     examples: options.Examples = None,
     example: options.Example = 1,
+    train: Annotated[bool, typer.Option("--train", help="Profile a training step, and not a forward pass.")] = False,
     shape: options.Shape = None,
     dtype: options.Dtype = None,
     out: Annotated[
@@ -24,7 +25,7 @@ def profile(
     stablehlo: Annotated[Path | None, typer.Option("--stablehlo", metavar="FILE", help="Write the StableHLO.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show where a forward pass spends its time, and what kernels could gain."""
+    """Show where a forward pass or a training step spends its time, and what kernels could gain."""
     from maxagent.cli import output
     from maxagent.cli.views.profile import render_profile
 
@@ -34,6 +35,7 @@ def profile(
             target=target,
             examples=examples,
             example=example,
+            train=train,
             shape=shape,
             dtype=dtype,
             out=out,

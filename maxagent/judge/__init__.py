@@ -10,6 +10,7 @@ from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.correctness.lint import lint
 from maxagent.judge.emitted import GPU_INTERPRETER_FILE, TIMING_FILES, emitted_sources
 from maxagent.judge.flydsl_submission import device_libraries
+from maxagent.judge.languages import language_of
 from maxagent.judge.measuring import MeasureResult, measure
 from maxagent.judge.pipeline import DEFAULT_TIMEOUT, Judge, open_judge, require_timeout
 from maxagent.judge.protocol.result import CheckResult
@@ -41,6 +42,7 @@ __all__ = [
     "emitted_sources",
     "find_target",
     "is_present",
+    "language_of",
     "lint",
     "measure",
     "open_judge",

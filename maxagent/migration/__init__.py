@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from maxagent.migration.assistant import MigrationAssistant, MigrationSession, SessionAccount
     from maxagent.migration.examples.proposals import MissingExamples
+    from maxagent.migration.examples.reading import read_examples
     from maxagent.migration.examples.recording import ProposedExamples
     from maxagent.migration.in_memory import migrate_in_memory
     from maxagent.migration.migrated_model import MigratedModel, read_migrated_model
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "assistant": ("MigrationSession", "MigrationAssistant", "SessionAccount"),
     "examples.proposals": ("MissingExamples",),
+    "examples.reading": ("read_examples",),
     "examples.recording": ("ProposedExamples",),
     "in_memory": ("migrate_in_memory",),
     "migrated_model": ("MigratedModel", "read_migrated_model"),
@@ -72,6 +74,7 @@ __all__ = [
     "migrate_in_memory",
     "precision_summary",
     "public_signatures",
+    "read_examples",
     "read_migrated_model",
     "splice",
     "support_alias",

@@ -11,13 +11,15 @@ from maxagent import sandbox
 from maxagent.atomic_files import NewFile, replacing, require_writable, update_folder
 from maxagent.errors import InputError
 from maxagent.evidence import Basis, Evidence, describe_evidence
-from maxagent.evolve import Assistant, EvolveResult, evolve
+from maxagent.evolve import Assistant, EvolveResult, check_range, evolve
 from maxagent.judge import Target, find_target
+from maxagent.kernels.shapes import SizeRange
+from maxagent.kernels.workload import load_workload
 from maxagent.optimization.patch_check import check_patch
 from maxagent.optimization.patching import PatchKernel, as_patch, patched_files
 from maxagent.optimization.profiling import profile_subject
 from maxagent.optimization.protocol.names import KERNELS_PACKAGE
-from maxagent.optimization.protocol.profiles import HotSpot, Profile
+from maxagent.optimization.protocol.profiles import Coverage, HotSpot, Profile
 from maxagent.optimization.protocol.replies import ModelSpeedup, PatchPassed, PatchRejected
 from maxagent.optimization.protocol.requests import ModelSubject
 from maxagent.optimization.subject import find_model, find_subject, require_one_xla_device
@@ -29,20 +31,24 @@ _LEAST_GAIN = 1.02  # Each kernel must make the whole model at least this much f
 
 @dataclass(frozen=True)
 class HotSpotOutcome:
-    """What came of one hot spot: whether its kernel is in the patch and why, and the search that bred it."""
+    """What came of one hot spot: whether its kernel is in the patch and why, and the search that bred it.
+
+    `sizes` says where a kernel that was kept is in effect.
+    """
 
     hot_spot: str
     is_kept: bool
     reason: str
     run: str | None = None
     candidate: str | None = None
+    sizes: str | None = None
 
 
 @dataclass(frozen=True)
 class OptimizeResult:
     """The outcome of `optimize`. `patch` is None if no kernel sped the model up.
 
-    `speedup` is that of the whole forward pass, and `checks` are those that the patched model passed.
+    `speedup` is that of the whole forward pass or training step, and `checks` are those that the patched model passed.
     """
 
     profile: Profile
@@ -73,20 +79,21 @@ def profile(
     target: str | None = None,
     examples: str | Path | None = None,
     example: int = 1,
+    train: bool = False,
     shape: str | None = None,
     dtype: str | None = None,
     out: str | Path | None = None,
     stablehlo: str | Path | None = None,
     on_progress: Listener = ignore,
 ) -> Profile:
-    """Find where the forward pass of a migrated folder's `example`, or of a workload, spends its time.
+    """Find where a model's `example`, or a workload, spends its time: in a forward pass, or with `train` a whole step.
 
     Each hot spot is written into the folder `out` as a workload, if that is given.
     """
     chosen_target = find_target(target)
     require_one_xla_device(chosen_target)
     return profile_subject(
-        find_subject(subject, chosen_target, examples, example, shape, dtype),
+        find_subject(subject, chosen_target, examples, example, shape, dtype, train),
         chosen_target,
         workloads_folder=Path(out) if out else None,
         stablehlo=Path(stablehlo) if stablehlo else None,
@@ -100,6 +107,7 @@ def optimize(
     target: str | None = None,
     examples: str | Path | None = None,
     example: int = 1,
+    train: bool = False,
     top: int = 2,
     evaluations: int = 12,
     out: str | Path | None = None,
@@ -109,16 +117,17 @@ def optimize(
     runs: str | Path = DEFAULT_FOLDER,
     on_progress: Listener = ignore,
 ) -> OptimizeResult:
-    """Evolve kernels for the `top` hot spots of a migrated folder, and write a patch with those that speed it up."""
+    """Evolve kernels for the `top` hot spots of a model, and write a patch with those that speed it up.
+
+    With `train`, they have backward passes, and must speed up its training step.
+    """
     chosen_target = find_target(target)
     if not Path(model).is_dir():
-        raise InputError(
-            f"{model} is no folder. Give the one that `maxagent migrate` wrote; a workload needs `evolve`."
-        )
+        raise InputError(f"{model} is no folder. Give the one that holds the model's code; a workload needs `evolve`.")
     if top < 1 or evaluations < 1:
         raise InputError("Give --top and --evaluations of 1 or more.")
     require_one_xla_device(chosen_target)
-    subject = find_model(model, examples, example)
+    subject = find_model(model, examples, example, train)
     root, patch_file = subject.root, Path(out or f"{subject.root.name}.patch")
     _require_room_for_a_patch(subject, patch_file, apply)
 
@@ -127,13 +136,14 @@ def optimize(
     if apply:
         require_writable(root, [spot.site.file for spot in hot_spots])
 
-    patch = _GrowingPatch(subject, chosen_target, original, on_progress)
+    patch = _GrowingPatch(subject, chosen_target, original, Path(runs), on_progress)
     outcomes = []
     for spot in hot_spots:
         try:
             search = evolve(
                 str(spot.workload),
                 target=chosen_target.name,
+                grad=train,
                 evaluations=evaluations,
                 llm=llm,
                 allow_unconfined=allow_unconfined,
@@ -160,6 +170,7 @@ class _GrowingPatch:
     model: ModelSubject
     target: Target
     original: Profile
+    runs: Path
     on_progress: Listener
     kernels: list[PatchKernel] = field(default_factory=list)
     speedup: float = 1.0
@@ -169,8 +180,8 @@ class _GrowingPatch:
         """Add a search's winner to the patch, if the whole model stays right with it and gets faster."""
         best = search.best
 
-        def outcome(reason: str, *, is_kept: bool = False) -> HotSpotOutcome:
-            return HotSpotOutcome(spot.name, is_kept, reason, search.run, best.id if best else None)
+        def outcome(reason: str, sizes: str | None = None) -> HotSpotOutcome:
+            return HotSpotOutcome(spot.name, bool(sizes), reason, search.run, best.id if best else None, sizes)
 
         if best is None or _is_no_faster(best.result["speedup"]):
             return outcome("no kernel beats XLA")
@@ -178,17 +189,42 @@ class _GrowingPatch:
             return outcome("its kernel's time is only a lower bound, which shows no gain")
 
         self.on_progress(Update(f"Checking the model with {best.id} in it"))
-        kernels = [*self.kernels, PatchKernel(spot, best.id, best.source)]
-        check = check_patch(kernels, self.model, self.target)
+        kernel = PatchKernel(spot, best.id, best.source, spot.coverage, has_backward=self.model.train)
+        check = check_patch([*self.kernels, kernel], self.model, self.target)
         if isinstance(check, PatchRejected):
             return outcome(check.reason)
 
         speedup = self._speedup_in(check)
-        is_kept = speedup.value >= _LEAST_GAIN * self.speedup and speedup.at_least > self.speedup
-        if is_kept:
-            self.kernels, self.speedup, self.checks = kernels, speedup.value, check.checks
         evidence = describe_evidence(self.target.evidence, self.target.basis)
-        return outcome(f"with it the model is {speedup.value:.2f}× as fast ({evidence})", is_kept=is_kept)
+        reason = f"with it the model is {speedup.value:.2f}× as fast ({evidence})"
+        if speedup.value < _LEAST_GAIN * self.speedup or speedup.at_least <= self.speedup:
+            return outcome(reason)
+        coverage = self._checked_coverage(kernel)
+        if coverage is None:
+            return outcome("its kernel failed when it was checked again")
+        self.kernels.append(dataclasses.replace(kernel, coverage=coverage))
+        self.speedup, self.checks = speedup.value, check.checks
+        return outcome(reason, coverage.describe())
+
+    def _checked_coverage(self, kernel: PatchKernel) -> Coverage | None:
+        """Narrow a hot spot's sizes to those at which the judge finds its kernel correct."""
+        coverage = kernel.coverage
+        ranges = {size.name: SizeRange(size.smallest, size.largest) for size in coverage.sizes}
+        wanted = {name: span for name, span in ranges.items() if span.low < span.high}
+        if not wanted:
+            return coverage
+        workload = load_workload(str(kernel.spot.workload), self.target.backend, grad=self.model.train)
+        checked = check_range(
+            workload, kernel.source, self.target, wanted, cache=self.runs, on_progress=self.on_progress
+        )
+        if checked.ranges is None:
+            return None
+        ranges |= checked.ranges
+        sizes = [
+            size.model_copy(update={"smallest": ranges[size.name].low, "largest": ranges[size.name].high})
+            for size in coverage.sizes
+        ]
+        return coverage.model_copy(update={"sizes": sizes})
 
     def _speedup_in(self, check: PatchPassed) -> ModelSpeedup:
         if check.speedup:

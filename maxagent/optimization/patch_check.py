@@ -42,13 +42,20 @@ def check_patch(kernels: Sequence[PatchKernel], model: ModelSubject, target: Tar
 
 def _copy_model(root: Path, copy_root: Path) -> None:
     """Copy the code, and link the other files. The model may read those, and they may be large checkpoints."""
-    for file in filter(Path.is_file, root.rglob("*")):
-        copy = copy_root / file.relative_to(root)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if file.suffix == ".py":
-            shutil.copyfile(file, copy)
+    copy_root.mkdir()
+    for entry in root.iterdir():
+        copy = copy_root / entry.name
+        if entry.suffix == ".py" and entry.is_file():
+            shutil.copyfile(entry, copy)
+        elif _may_hold_the_models_code(entry):
+            _copy_model(entry, copy)
         else:
-            copy.symlink_to(file)
+            copy.symlink_to(entry)
+
+
+def _may_hold_the_models_code(entry: Path) -> bool:
+    is_environment = (entry / "pyvenv.cfg").exists()
+    return entry.is_dir() and not entry.is_symlink() and not entry.name.startswith(".") and not is_environment
 
 
 def _check_on_accelerator(request: PatchRequest, device: Accelerator, scratch: Path) -> PatchPassed | PatchRejected:
@@ -57,5 +64,5 @@ def _check_on_accelerator(request: PatchRequest, device: Accelerator, scratch: P
     run_confined(entries.trace_original, request, device, original_folder)
     if rejected := run_confined(entries.trace_patched, request, device, patched_folder, (request.patched_root,)):
         return rejected
-    on_device = DevicePatchCheckRequest(device.platform, original_folder, patched_folder)
+    on_device = DevicePatchCheckRequest(device.platform, original_folder, patched_folder, request.subject.train)
     return run_on_device(entries.check_patch_on_device, on_device, request.subject, device, scratch / "device")

@@ -1,32 +1,40 @@
-"""A migrated model's source with kernels called from it."""
+"""A model's source with kernels called from it."""
 
 import ast
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from maxagent.judge.protocol.task import Platform
-from maxagent.optimization.protocol.names import KERNELS_PACKAGE
-from maxagent.optimization.protocol.profiles import HotSpot
+from maxagent.optimization.protocol.names import EMITTED_MODULES, KERNELS_PACKAGE
+from maxagent.optimization.protocol.profiles import Coverage, HotSpot
 from maxagent.source_files import encode_like, encode_source, parse_source, read_source, unified_diff
 
-_DISPATCH = Path(__file__).parent / "emitted" / "dispatch.py"
+_EMITTED = Path(__file__).with_name("emitted")
 _KEEPING_BYTES = "surrogateescape"
 
 
 @dataclass(frozen=True)
 class PatchKernel:
-    """The kernel that is to stand in for a hot spot: the id of its candidate, and its source."""
+    """The kernel that is to stand in for a hot spot: the id of its candidate, its source, and where it is right."""
 
     spot: HotSpot
     candidate: str
     source: str
+    coverage: Coverage
+    has_backward: bool = False
 
     @property
     def module(self) -> str:
         """Its name within the patch's package."""
         return f"{self.spot.name}_kernel"
+
+    @property
+    def traces(self) -> str:
+        """The name of the module that says what code it stands in for."""
+        return f"{self.spot.name}_traces"
 
 
 class _Insertion(NamedTuple):
@@ -41,7 +49,8 @@ def patched_files(root: Path, kernels: Sequence[PatchKernel], platform: Platform
     """The content of each file that the patch adds to the model in `root`, or changes in it."""
     files = {
         f"{KERNELS_PACKAGE}/__init__.py": _package_source(kernels, platform).encode(),
-        f"{KERNELS_PACKAGE}/dispatch.py": _DISPATCH.read_bytes(),
+        **{f"{KERNELS_PACKAGE}/{name}.py": (_EMITTED / f"{name}.py").read_bytes() for name in EMITTED_MODULES},
+        **{f"{KERNELS_PACKAGE}/{kernel.traces}.py": _traces_source(kernel.coverage).encode() for kernel in kernels},
         **{f"{KERNELS_PACKAGE}/{kernel.module}.py": encode_source(kernel.source) for kernel in kernels},
     }
     for path in {kernel.spot.site.file for kernel in kernels}:
@@ -68,18 +77,41 @@ def _package_source(kernels: Sequence[PatchKernel], platform: Platform) -> str:
     """The `__init__.py` of the patch's package, which has a `dispatch.Kernel` for each hot spot."""
     device_kind = platform.chip.device_kind if platform.chip else None
     lines = ['"""Kernels for this model."""', ""]
-    lines += [f"from {KERNELS_PACKAGE} import {kernel.module}" for kernel in kernels]
-    lines.append(f"from {KERNELS_PACKAGE}.dispatch import Kernel")
+    lines += [f"from . import {kernel.module}, {kernel.traces}" for kernel in kernels]
+    lines.append("from .dispatch import BatchAxes, Checked, Kernel, Size")
     for kernel in kernels:
+        coverage = kernel.coverage
+        sizes = [f"Size({size.input}, {size.axis}, {size.smallest}, {size.largest})" for size in coverage.sizes]
         lines += [
             "",
-            f"# Candidate {kernel.candidate}.",
+            f"# Candidate {kernel.candidate}, for {coverage.describe()}.",
             f"{kernel.spot.name} = Kernel(",
-            f"    {kernel.module}.workload, {kernel.spot.fingerprint!r}, {platform.name!r}, {device_kind!r},",
-            f"    shapes={kernel.spot.shapes or None},",
+            f"    {kernel.module}.workload,",
+            "    Checked(",
+            f"        {kernel.traces}.TRACES,",
+            f"        sizes=[{', '.join(sizes)}],",
+            f"        outputs={coverage.outputs},",
+            f"        batch_axes={f'BatchAxes{coverage.batch_axes}' if coverage.batch_axes else None},",
+            f"        has_backward={kernel.has_backward},",
+            "    ),",
+            f"    platform={platform.name!r},",
+            f"    device_kind={device_kind!r},",
             ")",
         ]
     return "\n".join(lines) + "\n"
+
+
+def _traces_source(coverage: Coverage) -> str:
+    """The module that holds a kernel's `Checked.traces`."""
+    lines = ['"""The code that the kernel was checked against: each structure of its trace, with all its numbers."""']
+    lines += ["", "# fmt: off", "TRACES = {"]
+    for structure, numbers in coverage.traces.items():
+        lines.append(f'    "{structure}": lambda {", ".join(size.name for size in coverage.sizes)}: [')
+        lines += textwrap.wrap(
+            ", ".join(numbers), 120, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False
+        )
+        lines.append("    ],")
+    return "\n".join([*lines, "}", ""])
 
 
 def _with_calls(source: str, spots: Sequence[HotSpot]) -> str:

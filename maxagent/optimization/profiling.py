@@ -16,6 +16,7 @@ from maxagent.optimization.protocol.replies import ProfileReply
 from maxagent.optimization.protocol.requests import (
     AttributionRequest,
     DeviceProfileRequest,
+    ModelSubject,
     ProfileRequest,
     Subject,
     SubjectRequest,
@@ -47,6 +48,7 @@ def profile_subject(
     assert target.evidence is not None  # `require_xla` has refused a target without times.
     return Profile(
         subject=subject.name,
+        train=isinstance(subject, ModelSubject) and subject.train,
         target=target.name,
         evidence=target.evidence,
         basis=target.basis,

@@ -1,11 +1,11 @@
-"""Finding what is to be profiled: a migrated model with one of its examples, or a workload."""
+"""Finding what is to be profiled: a model with one of its examples, or a workload."""
 
 from pathlib import Path
 
 from maxagent.errors import InputError
-from maxagent.judge import Target, require_jax_reference
+from maxagent.judge import Target, language_of, require_jax_reference
 from maxagent.kernels.workload import load_workload
-from maxagent.migration import read_migrated_model
+from maxagent.migration import read_examples, read_migrated_model
 from maxagent.optimization.protocol.requests import ModelSubject, Subject, WorkloadSubject
 
 
@@ -17,29 +17,44 @@ def require_one_xla_device(target: Target) -> None:
 
 
 def find_subject(
-    name: str | Path, target: Target, examples: str | Path | None, example: int, shape: str | None, dtype: str | None
+    name: str | Path,
+    target: Target,
+    examples: str | Path | None,
+    example: int,
+    shape: str | None,
+    dtype: str | None,
+    train: bool,
 ) -> Subject:
-    """A folder is a migrated model, and anything else a workload. Each has options that the other refuses."""
+    """A folder is a model, and anything else a workload. Each has options that the other refuses."""
     if Path(name).is_dir():
         if shape or dtype:
             raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")
-        return find_model(name, examples, example)
+        return find_model(name, examples, example, train)
     if examples and not Path(name).exists():
-        raise InputError(f"There is no folder {name}. Give the one that `maxagent migrate` wrote.")
-    if examples:
-        raise InputError("--examples is for a migrated model. Give its folder, or leave the option out.")
+        raise InputError(f"There is no folder {name}. Give the one that holds the model's code.")
+    if examples or train:
+        option = "--examples" if examples else "--train"
+        raise InputError(f"{option} is for a model. Give its folder, or leave the option out.")
     workload = load_workload(name, target.backend, shape, dtype)
     require_jax_reference(workload)
     return WorkloadSubject(workload.name, workload, target.default_dtype)
 
 
-def find_model(folder: str | Path, examples: str | Path | None, example: int) -> ModelSubject:
-    """The model that one example builds. Without a file of `examples`, it is one of the migration's own."""
+def find_model(folder: str | Path, examples: str | Path | None, example: int, train: bool = False) -> ModelSubject:
+    """The model that one example builds. A migration has examples in PyTorch, and any other folder in JAX."""
     if example < 1:
         raise InputError(f"--example is {example}. They count from 1.")
-    model = read_migrated_model(folder, examples)
-    if model is None:
-        raise InputError(f"{folder} holds no migration. Give the folder that `maxagent migrate` wrote, or a workload.")
-    return ModelSubject(
-        str(folder), model.root, model.package, model.examples, model.support, model.examples_name, number=example
-    )
+    if model := read_migrated_model(folder, examples):
+        root, package, name = model.root, model.package, model.examples_name
+        return ModelSubject(str(folder), root, package, model.examples, model.support, name, example, train)
+    if not examples:
+        raise InputError(
+            f"{folder} holds no migration. If its code is in JAX, give --examples FILE.py, whose examples() yields "
+            "(model, args, kwargs)."
+        )
+    root, source = Path(folder).resolve(), read_examples(Path(examples)).source
+    if language_of(source) == "PyTorch":
+        raise InputError(f"{examples} is in PyTorch, and {folder} holds no migration. Run `maxagent migrate` first.")
+    if (root / "__init__.py").exists():
+        raise InputError(f"{folder} is a package. Give the folder that holds it, where a patch can add its own.")
+    return ModelSubject(str(folder), root, None, source, None, str(examples), example, train)

@@ -94,7 +94,9 @@ def test_both_passes_of_a_kernel_run_under_a_transform(transform):
 
 def assert_both_passes_ran(layer, x):
     values = np.asarray(x)
-    loss, (for_x, for_weight) = jax.jit(jax.value_and_grad(lambda *inputs: layer(*inputs).sum(), (0, 1)))(x, jnp.ones(6))
+    loss, (for_x, for_weight) = jax.jit(jax.value_and_grad(lambda *inputs: layer(*inputs).sum(), (0, 1)))(
+        x, jnp.ones(6)
+    )
     assert loss == -values.sum() and (np.asarray(for_x) == -3).all() and (for_weight == values.sum(0)).all()
 
 

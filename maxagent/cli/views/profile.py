@@ -17,7 +17,8 @@ def render_profile(profile: Profile) -> list[RenderableType]:
     capacity = f" of {profile.device_memory_bytes / 2**30:.3g}" if profile.device_memory_bytes else ""
     memory = f"{profile.peak_memory_bytes / 2**30:.3g}{capacity} GiB at its peak"
     time = describe_time(profile.time_ms, profile.evidence, profile.basis)
-    heading = plain(f"{profile.subject} on {profile.target}: {time}, and {memory}", "bold")
+    subject = f"A training step of {profile.subject}" if profile.train else profile.subject
+    heading = plain(f"{subject} on {profile.target}: {time}, and {memory}", "bold")
     return [heading, _fusions(profile), _hot_spots(profile), *map(plain, profile.notes)]
 
 

@@ -127,4 +127,6 @@ def _varying_along(axes: frozenset[str], arrays: Any) -> Any:
 
 def _map_values(function: Callable[[Any], Any], arrays: Any) -> Any:
     """Pass over the gradients of integers, which hold no values."""
-    return jax.tree.map(lambda array: array if jax.typeof(array).dtype == jax.dtypes.float0 else function(array), arrays)
+    return jax.tree.map(
+        lambda array: array if jax.typeof(array).dtype == jax.dtypes.float0 else function(array), arrays
+    )

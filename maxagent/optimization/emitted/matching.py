@@ -44,15 +44,14 @@ def _describe_jaxpr(jaxpr: Jaxpr, numbers: list[float]) -> list[Any]:
     def operand(atom: Any) -> Any:
         source = atom if isinstance(atom, Literal) else known[atom]
         if isinstance(source, Literal):
-            return _describe(np.asarray(source.val).item(), numbers), str(source.aval.dtype)
+            return _describe(np.asarray(source.val).item(), numbers), _dtype_of(source)
         return source
 
     def define(variables: Sequence[Any]) -> list[Any]:
-        types = []
+        types: list[Any] = []
         for variable in variables:
             known[variable] = len(parts), len(types)
-            shape, dtype = getattr(variable.aval, "shape", None), getattr(variable.aval, "dtype", None)
-            types.append((_describe(shape, numbers), str(dtype)))
+            types.append((_describe(getattr(variable.aval, "shape", None), numbers), _dtype_of(variable)))
         return types
 
     parts: list[Any] = []
@@ -66,6 +65,10 @@ def _describe_jaxpr(jaxpr: Jaxpr, numbers: list[float]) -> list[Any]:
         operands = list(map(operand, equation.invars))
         parts.append((equation.primitive.name, operands, _describe(parameters, numbers), define(equation.outvars)))
     return [*parts, list(map(operand, jaxpr.outvars))]
+
+
+def _dtype_of(atom: Any) -> str:
+    return str(getattr(atom.aval, "dtype", None))
 
 
 def _describe(parameter: Any, numbers: list[float]) -> Any:

@@ -1,5 +1,6 @@
 """What a profile holds."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -42,11 +43,40 @@ class FusionCost(Cost):
     module: str | None
 
 
+class SizeCoverage(BaseModel):
+    """An axis of a hot spot's input that follows the model's batch or length, and the lengths that it may have."""
+
+    name: str
+    input: int
+    axis: int
+    smallest: int
+    largest: int
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.smallest}..{self.largest}"
+
+
+class Coverage(BaseModel):
+    """What a kernel for a hot spot may stand in for, as `dispatch.Checked` describes. Numbers are expressions."""
+
+    traces: dict[str, list[str]]
+    sizes: list[SizeCoverage]
+    outputs: list[int]
+    batch_axes: tuple[Sequence[int | None], Sequence[int]] | None
+
+    def describe(self) -> str:
+        """Its sizes in words, such as `batch 1..4 or a multiple, length 256..2048`."""
+        ranges = list(map(str, self.sizes))
+        if self.batch_axes:
+            ranges[0] = f"any {self.sizes[0].name}" if self.sizes[0].smallest == 1 else f"{ranges[0]} or a multiple"
+        return ", ".join(ranges) or "the example's shapes only"
+
+
 class HotSpot(Cost):
     """A site with all its calls at one shape. Its FLOPs and bytes are the least that those calls need.
 
     `speedup_at_most` is the whole model's, if they ran at the roofline. `source` is the site as a workload, and
-    `workload` is the file that this was written to. `fingerprint` and `shapes` let a patch's `Kernel` know the calls.
+    `workload` is the file that this was written to. `coverage` lets a patch's `Kernel` know the calls.
     """
 
     name: str
@@ -56,15 +86,15 @@ class HotSpot(Cost):
     speedup_at_most: float
     workload: str | None = None
     site: SourceSite
-    fingerprint: str
-    shapes: list[tuple[tuple[int, ...], ...]] = []
+    coverage: Coverage
     source: str
 
 
 class Profile(BaseModel):
-    """Where the forward pass of a model or a workload spends its time on a target."""
+    """Where a model or a workload spends its time on a target: in a forward pass, or if `train` in a step."""
 
     subject: str
+    train: bool
     target: str
     evidence: Evidence
     basis: Basis
@@ -76,5 +106,5 @@ class Profile(BaseModel):
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        only_for_patching = {"site", "fingerprint", "shapes", "source"}
+        only_for_patching = {"site", "coverage", "source"}
         return self.model_dump(mode="json", exclude={"hot_spots": {"__all__": only_for_patching}})

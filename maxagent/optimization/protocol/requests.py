@@ -11,15 +11,19 @@ from maxagent.optimization.protocol.replies import DeviceTimes
 
 @dataclass(frozen=True)
 class ModelSubject:
-    """A migrated model, as example `number` of `examples` builds it. `MigratedModel` describes the other fields."""
+    """A model, as example `number` of `examples` builds it. With `train`, its training step is what counts.
+
+    `MigratedModel` describes the other fields. A model that was written in JAX has no `support`.
+    """
 
     name: str
     root: Path
     package: str | None
     examples: str
-    support: str
+    support: str | None
     examples_name: str
     number: int
+    train: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,3 +95,4 @@ class DevicePatchCheckRequest:
     platform: Platform
     original_folder: Path
     patched_folder: Path
+    train: bool

@@ -11,7 +11,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+from maxagent.optimization.worker.comparison import GRADIENT_SLACK
 from maxagent.optimization.worker.programs import Function, kernels_of_the_patch
+
+_LEAST_SCALE = 1e-3  # Of a call's largest gradient.
 
 
 def audited(model: Function, tolerance: float) -> Function:
@@ -33,14 +36,38 @@ def audited(model: Function, tolerance: float) -> Function:
     return function
 
 
-def _checked_call(forward: Function, tolerance: float, plain: Function, *arrays: Any) -> list[Any]:
-    """What takes the place of `Kernel._forward`. It runs both the kernel and the plain code."""
-    pairs = zip(forward(plain, *arrays), plain(*arrays), strict=True)
-    return [jnp.where(_agrees(actual, expected, tolerance), actual, jnp.nan) for actual, expected in pairs]
+def _checked_call(forward: Function, tolerance: float, plain: Function, fast: Function, *arrays: Any) -> list[Any]:
+    """What takes the place of `Kernel._forward`. It runs both the kernel and the plain code, in each pass."""
+    kernel = functools.partial(forward, plain, fast)
+
+    def checked(*arrays: Any) -> list[Any]:
+        pairs = zip(kernel(*arrays), plain(*arrays), strict=True)
+        return [_nan_unless_close(actual, expected, tolerance * _largest(expected)) for actual, expected in pairs]
+
+    def checked_backward(arrays: tuple[Any, ...], cotangents: list[Any]) -> tuple[Any, ...]:
+        actual, expected = (jax.vjp(function, *arrays)[1](cotangents) for function in (kernel, plain))
+        places = [place for place, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.floating)]
+        # A gradient that is zero but for rounding, as that of a key's bias is, has no scale of its own.
+        floor = _LEAST_SCALE * jnp.stack([_largest(expected[place]) for place in places]).max()
+        gradients: list[Any] = [None] * len(arrays)
+        for place in places:
+            limit = GRADIENT_SLACK * tolerance * jnp.maximum(_largest(expected[place]), floor)
+            gradients[place] = _nan_unless_close(actual[place], expected[place], limit)
+        return tuple(gradients)
+
+    both_passes = jax.custom_vjp(checked)
+    both_passes.defvjp(lambda *arrays: (checked(*arrays), arrays), checked_backward)
+    return both_passes(*arrays)
 
 
-def _agrees(actual: jax.Array, expected: jax.Array, tolerance: float) -> jax.Array:
-    if expected.dtype.itemsize < 4:
-        actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    scale = jnp.abs(expected).max(initial=0, where=jnp.isfinite(expected))
-    return jnp.isclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True).all()
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def _largest(array: jax.Array) -> jax.Array:
+    return jnp.abs(_widened(array)).max(initial=0, where=jnp.isfinite(array))
+
+
+def _nan_unless_close(actual: jax.Array, expected: jax.Array, limit: jax.Array) -> jax.Array:
+    agrees = jnp.isclose(_widened(actual), _widened(expected), rtol=0, atol=limit, equal_nan=True).all()
+    return jnp.where(agrees, actual, jnp.nan)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +14,43 @@ from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.timing_limit import timing_seconds
 from maxagent.optimization.protocol.replies import ModelSpeedup, PatchPassed, PatchRejected
 from maxagent.optimization.worker.programs import Function
+from maxagent.optimization.worker.training import loss_and_gradients
 from maxagent.sandbox.child import announce
 
 _FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 3e-2  # Of an array's largest magnitude.
-_GRADIENT_SLACK = 10  # Gradients may differ by this many tolerances.
+GRADIENT_SLACK = 10  # Gradients may differ by this many tolerances.
 _MOST_GRADIENT_BYTES = 3 * 2**30
 
 
 @dataclass(frozen=True)
 class OriginalExecutables:
-    """The compiled forward pass and gradient of the model without kernels."""
+    """The compiled programs of the model without kernels.
 
-    forward: Any
-    gradient: Any
+    `timed` is its training step or its forward pass. A step has no `gradient` beside it, as it computes one itself.
+    """
+
+    timed: Any
+    gradient: Any | None
 
     @classmethod
-    def compile(cls, forward: Function, gradient: Function, arrays: list[Any]) -> Self:
-        return cls(_compile(forward, arrays), _compile_untimed(gradient, arrays))
+    def compile(cls, timed: Function, gradient: Function | None, arrays: list[Any]) -> Self:
+        return cls(_compile(timed, arrays), gradient and _compile_untimed(gradient, arrays))
 
 
 @dataclass(frozen=True)
 class PatchedFunctions:
-    """The functions of the model with kernels. `audited` is the forward pass in which each call of one is checked."""
+    """The same functions of the model with kernels. `audited` is `timed`, with each call of a kernel checked."""
 
-    forward: Function
-    gradient: Function
+    timed: Function
+    gradient: Function | None
     audited: Function
+
+
+class _Results(NamedTuple):
+    """What is compared of a timed program's results. A forward pass has no gradients."""
+
+    outputs: list[Any]
+    gradients: list[Any]
 
 
 def tolerance_for(arrays: list[Any], *, runs_on_a_chip: bool) -> float:
@@ -62,28 +73,48 @@ def compare(
     original: OriginalExecutables, patched: PatchedFunctions, arrays: list[Any], tolerance: float, *, is_timed: bool
 ) -> PatchPassed | PatchRejected:
     """Check the outputs and the gradients, and then time both models against each other if they are to be timed."""
-    expected = original.forward(*arrays)
-    error = _relative_error(_compile_untimed(patched.audited, arrays)(*arrays), expected)
-    original_has_nan = np.isnan(_relative_error(expected, expected))
-    if np.isnan(error) and not original_has_nan:  # That is how the audit reports a kernel.
-        return PatchRejected(f"on the model's own values, a kernel's output moves by over {tolerance:.0e} of its size")
-    forward = _compile(patched.forward, arrays) if is_timed else None
-    if forward:  # What is timed is checked too.
-        error = float(np.maximum(error, _relative_error(forward(*arrays), expected)))
+    trains = original.gradient is None
+    expected = _results(original.timed(*arrays), trains)
+    errors = _errors(_results(_compile_untimed(patched.audited, arrays)(*arrays), trains), expected)
+    if (
+        np.isnan(errors).any() and not np.isnan(_errors(expected, expected)).any()
+    ):  # That is how the audit reports a kernel.
+        moved = "output or gradient" if trains else "output"
+        return PatchRejected(f"on the model's own values, a kernel's {moved} moves by over {tolerance:.0e} of its size")
+    timed = _compile(patched.timed, arrays) if is_timed else None
+    if timed:  # What is timed is checked too.
+        errors = np.maximum(errors, _errors(_results(timed(*arrays), trains), expected))
+    error, gradient_error = errors
     if not error <= tolerance:
-        return PatchRejected(f"the model's output moves by {error:.1e} of its size")
-    checks = [f"outputs match {_how_closely(error)}"]
+        return PatchRejected(f"the model's {'loss' if trains else 'output'} moves by {error:.1e} of its size")
+    checks = [f"{'losses' if trains else 'outputs'} match {_how_closely(error)}"]
 
-    gradient = _compile_untimed(patched.gradient, arrays)
-    if original.gradient.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
+    if original.gradient and patched.gradient:
+        gradient_error = _gradient_error(original.gradient, _compile_untimed(patched.gradient, arrays), arrays)
+    if gradient_error is None:
         checks.append("its gradient compiles, and is too large to compare here")
+    elif gradient_error <= GRADIENT_SLACK * tolerance:
+        checks.append(f"gradients match {_how_closely(gradient_error)}")
     else:
-        error = _relative_error([_joined(gradient(*arrays))], [_joined(original.gradient(*arrays))])
-        if not error <= _GRADIENT_SLACK * tolerance:
-            return PatchRejected(f"the model's gradient moves by {error:.1e} of its size")
-        checks.append(f"gradients match {_how_closely(error)}")
+        return PatchRejected(f"the model's gradient moves by {gradient_error:.1e} of its size")
+    return PatchPassed(checks, _measure_speedup(timed, original.timed, arrays) if timed else None)
 
-    return PatchPassed(checks, _measure_speedup(forward, original.forward, arrays) if forward else None)
+
+def _gradient_error(original: Any, patched: Any, arrays: list[Any]) -> float | None:
+    if original.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
+        return None
+    return relative_error([_joined(patched(*arrays))], [_joined(original(*arrays))])
+
+
+def _errors(actual: _Results, expected: _Results) -> np.ndarray:
+    return np.array(list(map(relative_error, actual, expected)))
+
+
+def _results(outputs: list[Any], trains: bool) -> _Results:
+    if not trains:
+        return _Results(outputs, [])
+    loss, gradients = loss_and_gradients(outputs)
+    return _Results([loss], [_joined(gradients)])
 
 
 def _measure_speedup(patched: Function, original: Function, arrays: list[Any]) -> ModelSpeedup:
@@ -117,7 +148,7 @@ def _how_closely(error: float) -> str:
     return f"to {error:.0e}" if error else "exactly"
 
 
-def _relative_error(actual_arrays: list[Any], expected_arrays: list[Any]) -> float:
+def relative_error(actual_arrays: list[Any], expected_arrays: list[Any]) -> float:
     """The largest difference as a share of its array's scale. It is NaN if either has one. Equal infinities agree."""
     errors = [0.0]
     for actual_array, expected_array in zip(actual_arrays, expected_arrays, strict=True):

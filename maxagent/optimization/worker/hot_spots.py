@@ -9,15 +9,18 @@ from jax.extend.core import ClosedJaxpr
 
 from maxagent.judge.worker.public import byte_count, summarise
 from maxagent.kernels.hardware import Ceilings
-from maxagent.kernels.worker.drafter import CannotDraft, Names
-from maxagent.optimization.protocol.profiles import Cost, FusionCost, HotSpot
+from maxagent.kernels.worker.drafter import CannotDraft, Names, write_function_body
+from maxagent.optimization.protocol.names import EMITTED_MODULES
+from maxagent.optimization.protocol.profiles import Cost, Coverage, FusionCost, HotSpot
 from maxagent.optimization.protocol.replies import TimeBreakdown
+from maxagent.optimization.worker.coverage import as_function, results_worth_a_kernel
 from maxagent.optimization.worker.probes import ProbeCall, ProbedRegion
-from maxagent.optimization.worker.workloads import kind_of, workload_source
+from maxagent.optimization.worker.workloads import kind_of
 
 _LEAST_SHARE = 0.01  # Of the whole time, that a kernel must be able to save.
 _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's gain, the statement is the hot spot.
 _MOST_HOT_SPOTS = 10
+_PASSES_IN_TRAINING = 3  # The backward pass does about twice the work of the forward one.
 
 
 class _LeastWork(NamedTuple):
@@ -30,7 +33,9 @@ class _LeastWork(NamedTuple):
 class TimeAttribution:
     """A program's times beside the probes' calls that its operations lie in."""
 
-    def __init__(self, breakdown: TimeBreakdown, probe_calls: Sequence[ProbeCall], ceilings: Ceilings) -> None:
+    def __init__(
+        self, breakdown: TimeBreakdown, probe_calls: Sequence[ProbeCall], ceilings: Ceilings, *, train: bool
+    ) -> None:
         self._breakdown = breakdown
         self._probe_calls = probe_calls
         self._ceilings = ceilings
@@ -39,6 +44,12 @@ class TimeAttribution:
         for operation in breakdown.operations:
             for region in dict.fromkeys(probe_calls[number].region for number in operation.probe_calls):
                 self._seconds_in[region] += breakdown.seconds.get(operation.name, 0)
+        passes = _PASSES_IN_TRAINING if train else 1
+        self._work = {region: _least_work(region, passes) for region in self._seconds_in if _can_be_replaced(region)}
+        self._gains = {
+            region: self._seconds_in[region] - ceilings.seconds(*work) for region, work in self._work.items()
+        }
+        self._names = Names(EMITTED_MODULES)
 
     def fusions(self) -> list[FusionCost]:
         """Every operation with its innermost line, the slowest first."""
@@ -50,41 +61,28 @@ class TimeAttribution:
             fusions.append(FusionCost(**dict(cost), name=operation.name, module=module))
         return sorted(fusions, key=lambda fusion: -fusion.time_ms)
 
-    def hot_spots(self, weights: Mapping[int, Any]) -> list[HotSpot]:
-        """The regions on which a kernel could save the most. None overlaps another, or holds a user's module.
-
-        `weights` has each of the model's weights by the id of the tracer that stood for it.
-        """
-        work = {region: _least_work(region) for region in self._seconds_in if _can_be_replaced(region)}
-        gains = {region: self._seconds_in[region] - self._ceilings.seconds(*work[region]) for region in work}
+    def worthwhile(self) -> list[ProbedRegion]:
+        """The regions on which a kernel could save the most. None overlaps another, or holds a user's module."""
         chosen: list[ProbedRegion] = []
-        spots = []
-        names = Names(["dispatch"])  # A patch's package has a module of that name.
-        for region in sorted(gains, key=lambda region: -gains[region]):
-            is_worth_it = gains[region] >= _LEAST_SHARE * self._total_seconds
-            if not is_worth_it or _gains_mostly_inside(region, gains) or _overlaps_any(region, chosen):
-                continue
-            try:
-                source = workload_source(region, [weights.get(id(array)) for array in region.traced.consts])
-            except CannotDraft:
-                continue
-            chosen.append(region)
-            kind = kind_of(region.traced)
-            spots.append(
-                HotSpot(
-                    **dict(self._cost(*work[region], self._seconds_in[region], region)),
-                    name=names.fresh(kind),
-                    kind=kind,
-                    modules=region.modules,
-                    calls=region.calls,
-                    speedup_at_most=self._total_seconds / max(self._total_seconds - gains[region], 1e-12),
-                    site=region.site,
-                    fingerprint=region.fingerprint,
-                    shapes=sorted(region.shapes),
-                    source=source,
-                )
-            )
-        return spots[:_MOST_HOT_SPOTS]
+        for region in sorted(self._gains, key=lambda region: -self._gains[region]):
+            is_worth_it = self._gains[region] >= _LEAST_SHARE * self._total_seconds
+            if is_worth_it and not _gains_mostly_inside(region, self._gains) and not _overlaps_any(region, chosen):
+                chosen += [region] if _can_be_written(region) else []
+        return chosen[:_MOST_HOT_SPOTS]
+
+    def hot_spot(self, region: ProbedRegion, source: str, coverage: Coverage) -> HotSpot:
+        kind = kind_of(region.traced)
+        return HotSpot(
+            **dict(self._cost(*self._work[region], self._seconds_in[region], region)),
+            name=self._names.fresh(kind),
+            kind=kind,
+            modules=region.modules,
+            calls=region.calls,
+            speedup_at_most=self._total_seconds / max(self._total_seconds - self._gains[region], 1e-12),
+            site=region.site,
+            coverage=coverage,
+            source=source,
+        )
 
     def _cost(self, flops: float, nbytes: float, seconds: float, region: ProbedRegion | None) -> Cost:
         return Cost(
@@ -99,19 +97,41 @@ class TimeAttribution:
 
 
 def _can_be_replaced(region: ProbedRegion) -> bool:
-    """Whether it can be a workload. Integer inputs may be indices, for which no valid values can be drawn."""
+    """Whether it can be a workload. No kernel speeds up a mere lookup, as an embedding's is."""
     holds_a_module = any(inner.site.is_method for inner in region.inner)
-    if region.traced is None or holds_a_module or not region.traced.consts:
+    if region.traced is None or holds_a_module or not region.traced.jaxpr.outvars:
         return False
-    arrays = [*region.traced.jaxpr.constvars, *region.traced.jaxpr.outvars]
-    return all(jnp.issubdtype(array.aval.dtype, jnp.floating) for array in arrays)
+    inputs = [variable.aval.dtype for variable in region.traced.jaxpr.constvars]
+    results = [variable.aval.dtype for variable in region.traced.jaxpr.outvars]
+    if not any(map(_is_float, inputs)) or not all(map(_is_float, results)):
+        return False
+    others = [dtype for dtype in inputs if not _is_float(dtype)]
+    are_integers = all(jnp.issubdtype(dtype, bool) or jnp.issubdtype(dtype, jnp.integer) for dtype in others)
+    return not others or (are_integers and kind_of(region.traced) != "elementwise")
 
 
-def _least_work(region: ProbedRegion) -> _LeastWork:
-    jaxpr = region.traced.jaxpr
-    flops = summarise(ClosedJaxpr(region.jaxpr_of_its_inputs, [])).flops
-    nbytes = sum(map(byte_count, (*jaxpr.constvars, *jaxpr.outvars)))
-    return _LeastWork(region.calls * flops, region.calls * nbytes)
+def _is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def _kernels_part(region: ProbedRegion) -> Any:
+    return as_function(region.traced, results_worth_a_kernel(region.traced))
+
+
+def _can_be_written(region: ProbedRegion) -> bool:
+    jaxpr = _kernels_part(region)
+    try:
+        write_function_body([jaxpr], ["x"] * len(jaxpr.invars), {}, Names())
+    except CannotDraft:
+        return False
+    return True
+
+
+def _least_work(region: ProbedRegion, passes: int) -> _LeastWork:
+    jaxpr = _kernels_part(region)
+    flops = summarise(ClosedJaxpr(jaxpr, [])).flops
+    nbytes = sum(map(byte_count, (*jaxpr.invars, *jaxpr.outvars)))
+    return _LeastWork(passes * region.calls * flops, passes * region.calls * nbytes)
 
 
 def _gains_mostly_inside(region: ProbedRegion, gains: Mapping[ProbedRegion, float]) -> bool:

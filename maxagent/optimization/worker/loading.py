@@ -13,14 +13,17 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from maxagent.errors import InputError
 from maxagent.judge.protocol.task import SeededWorkload
 from maxagent.judge.worker.public import WorkloadFile, over_arrays
 from maxagent.migration import EXAMPLES_FILE, SUPPORT_MODULE
-from maxagent.migration.worker.public import ProjectImporter, Transform, imported_support_modules
+from maxagent.migration.worker.public import ProjectImporter, Transform, imported_support_modules, project_path
 from maxagent.optimization.protocol.requests import ModelSubject, WorkloadSubject
+from maxagent.optimization.worker.programs import Function
+from maxagent.optimization.worker.training import moments_of, training_step
 from maxagent.sandbox.child import announce
 
 _WORKLOAD_FILE = "workload.py"
@@ -29,15 +32,28 @@ _MUST_YIELD = "must yield (module, args, kwargs), as in `yield model, (x,), {}`"
 
 @dataclass
 class LoadedSubject:
-    """A subject's forward pass as a `function` of its `arrays`, of which the first `weight_count` are its state.
+    """A subject's `forward` pass as a function of its `arrays`, of which the first `weight_count` are its state.
 
-    `module_names` has each module's path in the model by the module's id, once `function` is being traced.
+    `parameters` are the places of those that are trained, if it is to be. `module_names` has each module's path in the
+    model by the module's id, once `forward` is being traced.
     """
 
-    function: Callable[..., list[Any]]
+    forward: Function
     arrays: list[Any]
     weight_count: int = 0
+    parameters: list[int] = field(default_factory=list)
     module_names: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.parameters)
+
+    def program(self, forward: Function | None = None) -> tuple[Function, list[Any]]:
+        """What is timed, with its arrays: the training step or the forward pass. `forward` replaces its own."""
+        forward = forward or self.forward
+        if not self.trains:
+            return forward, self.arrays
+        return training_step(forward, self.parameters), [*self.arrays, *moments_of(self.arrays, self.parameters)]
 
     @property
     def dtype(self) -> str:
@@ -47,9 +63,9 @@ class LoadedSubject:
 
 
 class _Example(NamedTuple):
-    """What an examples file yields."""
+    """What an examples file yields: a module, or a function whose first argument is the module or the weights."""
 
-    model: Any
+    model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -66,16 +82,16 @@ def load_workload(subject: WorkloadSubject, transform: Transform) -> LoadedSubje
 
 
 def load_model(subject: ModelSubject, root: Path, transform: Transform | None = None) -> LoadedSubject:
-    """Build the subject's example in eval mode, from the code in `root`. Its weights and inputs are always the same."""
+    """Build the subject's example from the code in `root`. A migrated one always has the same weights and inputs."""
     warnings.simplefilter("ignore")
     announce("building the example")
     importer = ProjectImporter(root, subject.package, transform or _unchanged, lambda path, error: True)
     seeds = itertools.count()
     with mock.patch("secrets.randbits", lambda bits: next(seeds)):  # The support library seeds itself with this.
-        _extend_support(subject.support)
+        if subject.support is not None:
+            _extend_support(subject.support)
         example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
-    example.model.eval()
-    return _as_function_of_arrays(example)
+    return _as_function_of_arrays(example, subject.train)
 
 
 def forget_project(root: Path) -> None:
@@ -89,29 +105,55 @@ def forget_project(root: Path) -> None:
 
 def _lies_in(module: types.ModuleType, root: Path) -> bool:
     places = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
-    return any(Path(place).is_relative_to(root) for place in places if isinstance(place, str))
+    return any(project_path(Path(place), root) for place in places if isinstance(place, str))
 
 
 def _unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
     return tree
 
 
-def _as_function_of_arrays(example: _Example) -> LoadedSubject:
-    graph, state = nnx.split(example.model)
-    leaves, structure = jax.tree.flatten((state, (example.args, example.kwargs)))
-    array_places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+def _as_function_of_arrays(example: _Example, train: bool) -> LoadedSubject:
+    # A module that is a pytree holds its own weights. Otherwise they are the first argument, as in `apply(params, x)`.
+    holds_weights = isinstance(example.model, nnx.Module) or any(map(_is_array, jax.tree.leaves(example.model)))
+    if not holds_weights and not example.args:
+        raise InputError("The example's function has no argument. Give it the weights first, and then its inputs.")
+    owner, args = (example.model, example.args) if holds_weights else (example.args[0], example.args[1:])
+    graph: Any = None
+    others: Any = None
+    parameters = owner
+    if isinstance(owner, nnx.Module):
+        (owner.train if train else owner.eval)()
+        graph, parameters, others = nnx.split(owner, nnx.Param, ...)  # type: ignore[misc]
+    leaves, structure = jax.tree.flatten((parameters, others, args, example.kwargs))
+    array_places = [place for place, leaf in enumerate(leaves) if _is_array(leaf)]
 
     def forward(*arrays: Any) -> list[Any]:
-        new_leaves = list(leaves)
-        for place, array in zip(array_places, arrays, strict=True):
-            new_leaves[place] = array
-        new_state, (args, kwargs) = jax.tree.unflatten(structure, new_leaves)
-        model = nnx.merge(graph, new_state, copy=True)
-        loaded.module_names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
-        return [leaf for leaf in jax.tree.leaves(model(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+        new_leaves = dict(enumerate(leaves)) | dict(zip(array_places, arrays, strict=True))
+        owner, others, args, kwargs = jax.tree.unflatten(structure, new_leaves.values())
+        if graph is not None:
+            owner = nnx.merge(graph, owner, others, copy=True)
+            loaded.module_names = {
+                id(module): ".".join(map(str, path)) or type(module).__name__
+                for path, module in nnx.iter_modules(owner)
+            }
+        outputs = owner(*args, **kwargs) if holds_weights else example.model(owner, *args, **kwargs)
+        return [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)]
 
-    loaded = LoadedSubject(forward, [leaves[place] for place in array_places], len(jax.tree.leaves(state)))
+    arrays = [jnp.asarray(leaves[place]) for place in array_places]
+    trainable = arrays[: _count_arrays(parameters)] if train else []
+    trained = [place for place, array in enumerate(trainable) if jnp.issubdtype(array.dtype, jnp.floating)]
+    if train and not trained:
+        raise InputError("--train needs parameters, and the example has none. Give them as its first argument.")
+    loaded = LoadedSubject(forward, arrays, _count_arrays((parameters, others)), trained)
     return loaded
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _count_arrays(tree: Any) -> int:
+    return sum(map(_is_array, jax.tree.leaves(tree)))
 
 
 def _pick_example(file: types.ModuleType, subject: ModelSubject) -> _Example:
@@ -123,7 +165,7 @@ def _pick_example(file: types.ModuleType, subject: ModelSubject) -> _Example:
     for count, example in enumerate(examples() or (), 1):
         if count == wanted:
             match example:
-                case (nnx.Module() as model, tuple() | list() as args, dict() as kwargs):
+                case (model, tuple() | list() as args, dict() as kwargs) if callable(model):
                     return _Example(model, tuple(args), kwargs)
             raise InputError(f"Cannot use example {wanted} of {name}. examples() {_MUST_YIELD}.")
     fix = f"Give --example {count} or less" if count else f"examples() {_MUST_YIELD}"

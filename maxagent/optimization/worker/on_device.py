@@ -20,7 +20,7 @@ def time_operations(request: DeviceProfileRequest) -> DeviceTimes:
     announce("loading the traced model")
     platform, folder = request.platform, request.traced_folder
     with as_chip(platform):
-        program = programs.read(folder, "forward", platform)
+        program = programs.read(folder, "timed", platform)
         timed = breakdown.measure(jaxpr_as_fun(program), programs.read_inputs(folder, program))
     if request.writes_stablehlo:
         Path(STABLEHLO_FILE).write_text(timed.lowered.as_text())
@@ -31,18 +31,21 @@ def check_patch(request: DevicePatchCheckRequest) -> PatchPassed | PatchRejected
     """Run both models on the original's weights and inputs, which come from a process that imported no kernel."""
     start_device()
     platform = request.platform
+
+    def gradient_in(folder: Path) -> programs.Function | None:
+        return None if request.train else jaxpr_as_fun(programs.read(folder, "gradient", platform))
+
     with as_chip(platform):
         announce(RUNNING_THE_ORIGINAL)
-        forward = programs.read(request.original_folder, "forward", platform)
-        gradient = programs.read(request.original_folder, "gradient", platform)
-        arrays = programs.read_inputs(request.original_folder, forward)
-        original = OriginalExecutables.compile(jaxpr_as_fun(forward), jaxpr_as_fun(gradient), arrays)
-        jax.block_until_ready(original.forward(*arrays))
+        timed = programs.read(request.original_folder, "timed", platform)
+        arrays = programs.read_inputs(request.original_folder, timed)
+        original = OriginalExecutables.compile(jaxpr_as_fun(timed), gradient_in(request.original_folder), arrays)
+        jax.block_until_ready(original.timed(*arrays))
 
         announce("running the patched model")
         patched = PatchedFunctions(
-            forward=jaxpr_as_fun(programs.read(request.patched_folder, "forward", platform)),
-            gradient=jaxpr_as_fun(programs.read(request.patched_folder, "gradient", platform)),
+            timed=jaxpr_as_fun(programs.read(request.patched_folder, "timed", platform)),
+            gradient=gradient_in(request.patched_folder),
             audited=jaxpr_as_fun(programs.read(request.patched_folder, "audited", platform)),
         )
         tolerance = tolerance_for(arrays, runs_on_a_chip=platform.chip is not None)

@@ -29,15 +29,15 @@ def check_on_cpu(request: PatchCheckRequest) -> PatchPassed | PatchRejected:
     """Check a patch for the CPU, or for an absent TPU, whose kernels are interpreted and whose time is estimated."""
     model, chip = request.subject, request.platform.chip
     original = loading.load_model(model, model.root)
-    arrays = original.arrays
+    timed, arrays = original.program()
     # The original is compiled before any kernel's code is imported.
-    executables = OriginalExecutables.compile(original.function, gradient_of(original.function, arrays), arrays)
+    executables = OriginalExecutables.compile(timed, _gradient_of(original), arrays)
     loading.forget_project(model.root)
     patched = loading.load_model(model, request.patched_root)
 
     estimate = None
     if isinstance(chip, TpuChip) and not request.has_device:
-        lowered, estimate = breakdown.estimate(patched.function, patched.arrays, chip, request.basis, patched.dtype)
+        lowered, estimate = breakdown.estimate(*patched.program(), chip, request.basis, patched.dtype)
         if "tpu_custom_call" not in lowered.as_text():
             return PatchRejected(f"the program that was {request.basis} for the chip holds no kernel")
         _interpret_kernels_from_now_on()
@@ -57,10 +57,11 @@ def trace_original(request: PatchRequest) -> None:
     """Write the original's programs and inputs, which `on_device.check_patch` reads."""
     original = loading.load_model(request.subject, request.subject.root)
     announce("tracing")
-    arrays, platform = original.arrays, request.platform
+    timed, arrays = original.program()
     programs.write_inputs(arrays)
-    programs.write("forward", programs.trace(original.function, arrays, platform))
-    programs.write("gradient", programs.trace(gradient_of(original.function, arrays), arrays, platform))
+    programs.write("timed", programs.trace(timed, arrays, request.platform))
+    if gradient := _gradient_of(original):
+        programs.write("gradient", programs.trace(gradient, arrays, request.platform))
 
 
 @explains_failure
@@ -68,17 +69,22 @@ def trace_patched(request: PatchRequest) -> PatchRejected | None:
     """Write the patched model's programs, which `on_device.check_patch` reads."""
     patched = loading.load_model(request.subject, request.patched_root)
     announce("tracing")
-    arrays, platform = patched.arrays, request.platform
+    (_, arrays), platform = patched.program(), request.platform
     functions = _functions_of(patched, tolerance_for(arrays, runs_on_a_chip=platform.chip is not None))
-    programs.write("forward", programs.trace(functions.forward, arrays, platform))
-    programs.write("gradient", programs.trace(functions.gradient, arrays, platform))
+    programs.write("timed", programs.trace(functions.timed, arrays, platform))
+    if functions.gradient:
+        programs.write("gradient", programs.trace(functions.gradient, arrays, platform))
     programs.write("audited", programs.trace(functions.audited, arrays, platform))
     return None if _were_all_kernels_used() else _KERNEL_UNUSED
 
 
 def _functions_of(patched: LoadedSubject, tolerance: float) -> PatchedFunctions:
-    forward = patched.function
-    return PatchedFunctions(forward, gradient_of(forward, patched.arrays), audited(forward, tolerance))
+    timed, _ = patched.program()
+    return PatchedFunctions(timed, _gradient_of(patched), audited(timed, tolerance))
+
+
+def _gradient_of(model: LoadedSubject) -> programs.Function | None:
+    return None if model.trains else gradient_of(model.forward, model.arrays)
 
 
 def _interpret_kernels_from_now_on() -> None:

@@ -6,22 +6,24 @@ number stands for the site. Each such call opens a named scope, which XLA keeps 
 
 import ast
 import builtins
+import collections
 import contextlib
 import functools
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
-from maxagent.migration import EXAMPLES_FILE, SUPPORT_MODULE
+from maxagent.migration import EXAMPLES_FILE
 from maxagent.migration.worker.public import is_support_file
-from maxagent.optimization.emitted.dispatch import Shapes, fingerprint, shapes_in
+from maxagent.optimization.emitted.matching import Trace, describe
 from maxagent.optimization.protocol.names import KERNELS_PACKAGE
 from maxagent.optimization.protocol.profiles import SourceSite
+from maxagent.optimization.worker.side_effects import forbidding_side_effects
 
 _SCOPE_PREFIX = "maxagent_call"
 _BUILTIN_NAME = "_maxagent_probes"  # By this name the instrumented code finds the `Probes`.
@@ -34,21 +36,15 @@ class ProbedRegion:
     """Those calls of one site that trace alike. `traced` is their jaxpr, or None if they cannot be traced alone.
 
     `modules` are the paths of the modules in which they were made, and `inner` the regions that ran inside them.
+    `first_call` has the site's number, and how many calls of that site came before the first of these.
     """
 
     site: SourceSite
     traced: Any
-    fingerprint: str
+    first_call: tuple[int, int]
     calls: int = 0
-    shapes: set[Shapes] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)
     inner: set["ProbedRegion"] = field(default_factory=set)
-
-    @property
-    def jaxpr_of_its_inputs(self) -> Any:
-        """Its jaxpr, with the arrays that it closes over as the arguments."""
-        jaxpr = self.traced.jaxpr
-        return jaxpr.replace(constvars=[], invars=list(jaxpr.constvars))
 
 
 class ProbeCall(NamedTuple):
@@ -69,16 +65,21 @@ def probe_calls_around(origins: Iterable[str]) -> list[int]:
     return []
 
 
+class _FoundAll(BaseException):
+    """Ends a trace of the model early. The model's own `except Exception` lets it through."""
+
+
 class Probes:
     """Instruments a model's files, and records what they report. A scope's number is an index into `calls`."""
 
     def __init__(self) -> None:
         self.calls: list[ProbeCall] = []
         self._sites: list[SourceSite] = []
-        self._regions: dict[tuple[int, str], ProbedRegion] = {}  # By site and fingerprint.
+        self._regions: dict[tuple[int, Trace | None], ProbedRegion] = {}  # By site and trace.
         self._open_calls: list[ProbeCall] = []
         self._name_of: Callable[[Any], str | None] = lambda module: None
-        self._is_recording = False
+        self._call_counts: collections.Counter[int] = collections.Counter()  # By site.
+        self._on_call: Callable[[tuple[int, int], Callable[[], Any], str | None], Any] | None = None
         setattr(builtins, _BUILTIN_NAME, self)
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
@@ -86,10 +87,44 @@ class Probes:
         is_ours = path == EXAMPLES_FILE or is_support_file(path) or path.startswith(f"{KERNELS_PACKAGE}/")
         return tree if is_ours else ast.fix_missing_locations(_ProbeInserter(path, self._sites).visit(tree))
 
-    def start(self, name_of: Callable[[Any], str | None]) -> None:
-        """Begin to record. Until now the model was being built. `name_of` gives a module's path in the model."""
+    def recording(self, name_of: Callable[[Any], str | None]) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model's calls are recorded. `name_of` gives a module's path in the model."""
         self._name_of = name_of
-        self._is_recording = True
+        return self._calling(self._record)
+
+    def retrace(
+        self, forward: Callable[..., Any], arrays: Sequence[Any], regions: Collection[ProbedRegion]
+    ) -> dict[ProbedRegion, Any]:
+        """The jaxprs of the regions' first calls when the model gets other `arrays`."""
+        found = {}
+
+        def keep(region: ProbedRegion, traced: Any) -> None:
+            found[region] = traced
+            if len(found) == len(regions):
+                raise _FoundAll
+
+        with contextlib.suppress(_FoundAll), self._visiting(regions, keep):
+            jax.eval_shape(lambda *arrays: forward(*arrays), *arrays)
+        return {region: traced for region, traced in found.items() if traced is not None}
+
+    def integers_and_masks(
+        self, forward: Callable[..., Any], arrays: Sequence[Any], regions: Collection[ProbedRegion]
+    ) -> dict[tuple[ProbedRegion, int], Any]:
+        """Run the model as far as needed, and return the regions' inputs that are not floats, each by its place."""
+        found: dict[tuple[ProbedRegion, int], Any] = {}
+
+        def keep(region: ProbedRegion, traced: Any) -> None:
+            for place, array in enumerate(traced.consts):
+                if not jnp.issubdtype(array.dtype, jnp.floating):
+                    jax.debug.callback(functools.partial(found.setdefault, (region, place)), array)
+
+        def run(*arrays: Any) -> None:
+            forward(*arrays)
+
+        with self._visiting(regions, keep):
+            jax.jit(run)(*arrays)
+        jax.effects_barrier()
+        return found
 
     def method(self, site: int) -> Callable[..., Any]:
         """The decorator that instrumented code has on a `__call__`."""
@@ -104,14 +139,40 @@ class Probes:
         return decorate
 
     def value(self, site: int, compute: Callable[[], Any], module: str | None = None) -> Any:
-        """What instrumented code calls for a statement's value. It records the call, and computes it in a scope."""
-        if not self._is_recording:
+        """What instrumented code calls for a statement's value."""
+        if self._on_call is None:
             return compute()
+        self._call_counts[site] += 1
+        return self._on_call((site, self._call_counts[site] - 1), compute, module)
+
+    @contextlib.contextmanager
+    def _calling(self, on_call: Any) -> Iterator[None]:
+        jax.clear_caches()  # Or a jitted function inside the model would not run its probes again.
+        self._call_counts.clear()
+        with mock.patch.object(self, "_on_call", on_call):
+            yield
+
+    def _visiting(
+        self, regions: Collection[ProbedRegion], visit: Callable[[ProbedRegion, Any], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context in which `visit` gets each region with the jaxpr of its first call."""
+        by_call = {region.first_call: region for region in regions}
+
+        def on_call(call: tuple[int, int], compute: Callable[[], Any], module: str | None) -> Any:
+            if call in by_call:
+                visit(by_call[call], self._trace_alone(compute))
+            return compute()
+
+        return self._calling(on_call)
+
+    def _record(self, site_call: tuple[int, int], compute: Callable[[], Any], module: str | None) -> Any:
+        """Record a call, and compute it in a scope."""
         if not module and self._open_calls:
             module = self._open_calls[-1].module
-        region = self._region_of(site, compute)
+        site, traced = site_call[0], self._trace_alone(compute)
+        key = site, describe(traced) if traced else None
+        region = self._regions.setdefault(key, ProbedRegion(self._sites[site], traced, site_call))
         region.calls += 1
-        region.shapes.add(shapes_in(compute))
         if module and module not in region.modules:
             region.modules.append(module)
         for outer in self._open_calls:
@@ -126,27 +187,13 @@ class Probes:
         finally:
             self._open_calls.pop()
 
-    def _region_of(self, site: int, compute: Callable[[], Any]) -> ProbedRegion:
-        """Trace the code once by itself, with the probes inside it switched off, to see what it computes."""
-        self._is_recording = False
-        try:
-            with _raising_on_side_effects():
+    def _trace_alone(self, compute: Callable[[], Any]) -> Any:
+        """Trace the code by itself, with the probes inside it switched off. None if that cannot be done."""
+        with contextlib.suppress(Exception), mock.patch.object(self, "_on_call", None):
+            with forbidding_side_effects(compute):
                 traced = jax.make_jaxpr(compute)()
-                key = fingerprint(traced)
-        except Exception:
-            traced, key = None, ""
-        self._is_recording = True
-        return self._regions.setdefault((site, key), ProbedRegion(self._sites[site], traced, key))
-
-
-@contextlib.contextmanager
-def _raising_on_side_effects() -> Iterator[None]:
-    """Code that fills a cache or records outputs can be neither traced twice nor replaced, so here it raises."""
-    with contextlib.ExitStack() as patches:
-        for name, method in (("Cache", "_layer"), ("OutputRecorder", "part_of")):
-            if cls := getattr(sys.modules.get(SUPPORT_MODULE), name, None):
-                patches.enter_context(mock.patch.object(cls, method, side_effect=RuntimeError, create=True))
-        yield
+            return traced
+        return None
 
 
 class _ProbeInserter(ast.NodeTransformer):

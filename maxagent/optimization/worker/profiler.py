@@ -6,6 +6,7 @@ from typing import Any
 from maxagent.judge.worker.public import measure_ceilings
 from maxagent.kernels.hardware import Ceilings, TpuChip
 from maxagent.optimization.protocol.names import STABLEHLO_FILE
+from maxagent.optimization.protocol.profiles import HotSpot
 from maxagent.optimization.protocol.replies import ProfileReply, TimeBreakdown, TracedSubject
 from maxagent.optimization.protocol.requests import (
     AttributionRequest,
@@ -15,9 +16,12 @@ from maxagent.optimization.protocol.requests import (
     SubjectRequest,
 )
 from maxagent.optimization.worker import breakdown, loading, programs
+from maxagent.optimization.worker.coverage import cover
 from maxagent.optimization.worker.failures import explains_failure
 from maxagent.optimization.worker.hot_spots import TimeAttribution
 from maxagent.optimization.worker.probes import Probes
+from maxagent.optimization.worker.resizing import traces_at_other_sizes
+from maxagent.optimization.worker.workloads import RegionInput
 from maxagent.sandbox.child import announce
 
 
@@ -40,7 +44,7 @@ def trace_for_a_device(request: SubjectRequest) -> TracedSubject:
     """Write the program and the inputs that `on_device.time_operations` reads."""
     probed = _ProbedSubject(request.subject)
     announce("tracing")
-    programs.write("forward", programs.trace(probed.function, probed.arrays, request.platform))
+    programs.write("timed", programs.trace(probed.function, probed.arrays, request.platform))
     programs.write_inputs(probed.arrays)
     return TracedSubject(probed.dtype)
 
@@ -66,21 +70,42 @@ class _ProbedSubject:
             self._loaded = loading.load_model(subject, subject.root, self._probes.instrument)
         else:
             self._loaded = loading.load_workload(subject, self._probes.instrument)
-        self.arrays = self._loaded.arrays
+        self.function, self.arrays = self._loaded.program(self._recorded_forward)
         self.dtype = self._loaded.dtype
 
-    def function(self, *tracers: Any) -> list[Any]:
-        for tracer, weight in zip(tracers[: self._loaded.weight_count], self.arrays, strict=False):
+    def _recorded_forward(self, *tracers: Any) -> list[Any]:
+        loaded = self._loaded
+        for tracer, weight in zip(tracers[: loaded.weight_count], loaded.arrays, strict=False):
             self._weights[id(tracer)] = weight
-        self._probes.start(lambda module: self._loaded.module_names.get(id(module)))
-        return self._loaded.function(*tracers)
+        with self._probes.recording(lambda module: loaded.module_names.get(id(module))):
+            return loaded.forward(*tracers)
 
     def report(self, times: TimeBreakdown, ceilings: Ceilings) -> ProfileReply:
-        attribution = TimeAttribution(times, self._probes.calls, ceilings)
+        attribution = TimeAttribution(times, self._probes.calls, ceilings, train=self._loaded.trains)
         return ProfileReply(
             time_ms=1e3 * times.total_seconds,
             peak_memory_bytes=times.peak_bytes,
-            hot_spots=attribution.hot_spots(self._weights),
+            hot_spots=self._hot_spots(attribution),
             fusions=attribution.fusions(),
             notes=times.notes,
         )
+
+    def _hot_spots(self, attribution: TimeAttribution) -> list[HotSpot]:
+        loaded, regions = self._loaded, attribution.worthwhile()
+        if not regions:
+            return []
+        announce("tracing the hot spots at other sizes")
+        traces = traces_at_other_sizes(self._probes, loaded.forward, loaded.arrays, loaded.weight_count, regions)
+        with_integers = [
+            region for region in regions if any(array.dtype.kind in "biu" for array in region.traced.consts)
+        ]
+        seen = self._probes.integers_and_masks(loaded.forward, loaded.arrays, with_integers) if with_integers else {}
+        spots = []
+        for region in regions:
+            weights = [self._weights.get(id(array)) for array in region.traced.consts]
+            inputs = [
+                RegionInput(seen.get((region, place), weight), is_weight=weight is not None)
+                for place, weight in enumerate(weights)
+            ]
+            spots.append(attribution.hot_spot(region, *cover(region.site, inputs, traces[region])))
+        return spots

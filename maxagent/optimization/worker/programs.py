@@ -18,7 +18,7 @@ from maxagent.judge.worker.public import all_equations, as_chip, read_program, w
 from maxagent.optimization.protocol.names import KERNELS_PACKAGE
 
 Function = Callable[..., Any]
-ProgramName = Literal["forward", "gradient", "audited"]
+ProgramName = Literal["timed", "gradient", "audited"]
 
 _INPUTS = "input"
 _DEFAULT_BACKEND_BY_PLATFORM = {"cuda": "gpu", "rocm": "gpu"}

@@ -15,9 +15,10 @@ A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain J
 
 from maxagent.kernels.worker.drafter.backends import Backend, Cpu, Tpu
 from maxagent.kernels.worker.drafter.file import KernelDraft, TracedReference, draft
+from maxagent.kernels.worker.drafter.function_body import write_function_body
 from maxagent.kernels.worker.drafter.graph import CannotDraft
 from maxagent.kernels.worker.drafter.mosaic_gpu.backend import MosaicGpu
-from maxagent.kernels.worker.drafter.plain import write_function_body
+from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
 from maxagent.kernels.worker.drafter.writing import Names
 
 __all__ = [
@@ -27,8 +28,11 @@ __all__ = [
     "KernelDraft",
     "MosaicGpu",
     "Names",
+    "Size",
     "Tpu",
     "TracedReference",
+    "Unexplained",
     "draft",
+    "formula",
     "write_function_body",
 ]

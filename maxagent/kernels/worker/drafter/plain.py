@@ -11,7 +11,6 @@ from jax.extend.core import primitives
 
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph, Node
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, REDUCTIONS, elementwise
-from maxagent.kernels.worker.drafter.reading import read_graph
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula, literal
 from maxagent.kernels.worker.drafter.views import is_plain_reshape
 from maxagent.kernels.worker.drafter.writing import Names, Statements, as_tuple
@@ -21,13 +20,6 @@ _MAX_CONSTANT_ELEMENTS = 4096
 
 def dtype_name(dtype: Any) -> str:
     return f"jnp.{np.dtype(dtype).name}"
-
-
-def write_function_body(jaxpr: Any, arguments: list[str], names: Names) -> list[str]:
-    """Write a jaxpr as the lines of a plain JAX function, whose parameters are `arguments`. Raises `CannotDraft`."""
-    body = _InputShapesWriter(read_graph([jaxpr]), arguments, names)
-    returned = body.results[0] if len(body.results) == 1 else as_tuple(body.results)
-    return [*body.lines, f"return {returned}"]
 
 
 class PlainWriter:
@@ -217,21 +209,6 @@ class PlainWriter:
         carry, items = as_tuple(operands[const_count:carry_end]), as_tuple(operands[carry_end:])
         options = f"length={self._parameter(params['length'], 'scan')}, reverse={params['reverse']}"
         return f"jax.tree.leaves(lax.scan({step}, {carry}, {items}, {options}))"
-
-
-class _InputShapesWriter(PlainWriter):
-    """A writer for a single trace. It reads each length that an input has from that input, so the code can shrink."""
-
-    def __init__(self, graph: Graph, arguments: list[str], names: Names) -> None:
-        self._input_lengths: dict[Size, str] = {}
-        for node, name in zip(graph.inputs, arguments, strict=True):
-            for axis, size in enumerate(node.shape):
-                if size.full > 1:
-                    self._input_lengths.setdefault(size, f"{name}.shape[{axis}]")
-        super().__init__(graph, arguments, {}, names)
-
-    def _shape(self, node: Node) -> str:
-        return as_tuple(self._input_lengths.get(size) or self._size(size) for size in node.shape)
 
 
 def _is_written_from_the_table(node: Node) -> bool:

@@ -35,6 +35,13 @@ def any_failure(path: str, error: BaseException) -> bool:
     return True
 
 
+def project_path(file: Path, root: Path) -> str | None:
+    """A file's path within a project, or None if it is not the project's. A virtual environment may lie in its root."""
+    if not file.is_relative_to(root) or "site-packages" in file.relative_to(root).parts:
+        return None
+    return file.relative_to(root).as_posix()
+
+
 class _FailedImport:
     """Takes the place of what an import should have given, and raises its error when it is called or subclassed."""
 
@@ -147,4 +154,4 @@ class ProjectImporter:
     def _project_path(self, file: Path) -> str | None:
         if str(file) in self._library_files:
             return self._library_files[str(file)]
-        return file.relative_to(self.root).as_posix() if file.is_relative_to(self.root) else None
+        return project_path(file, self.root)
