@@ -57,7 +57,8 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
     cpu, accelerator = find_target("cpu"), find_target(device.target)
     subject = find_model(out, tmp_path / "real.py", 1)
     right, wrong = (
-        PatchKernel(spot, "0", source) for source in (spot.source, escaping + spot.source.replace(">=", "<="))
+        PatchKernel(spot, "0", source, spot.coverage)
+        for source in (spot.source, escaping + spot.source.replace(">=", "<="))
     )
     assert "gradients match" in check_patch([right], subject, cpu).checks[-1]
     original = (out / "net.py").read_bytes()
@@ -146,6 +147,6 @@ def test_a_workload_is_profiled_too(tmp_path):
 
 
 def test_bad_subjects_are_refused(tmp_path):
-    assert_refused(maxagent("profile", ".", "--target", "cpu", cwd=tmp_path), "holds no migration")
+    assert_refused(maxagent("profile", ".", "--target", "cpu", cwd=tmp_path), "holds no migration. If its code is in JAX")
     assert_refused(maxagent("optimize", "matmul", "--target", "cpu", cwd=tmp_path), "is no folder")
     assert_refused(maxagent("profile", "matmul", "--target", "h100", cwd=tmp_path), "cannot compile")

@@ -44,7 +44,8 @@ def cover(site: SourceSite, inputs: Sequence[RegionInput], traces: Sequence[Regi
     for anchor in singles if points[0].batch == 2 else []:
         with contextlib.suppress(Unexplained):
             source, coverage = _cover(site, inputs, points, anchor, outputs)
-            if coverage.batch_axes and points[0].trace.structure in coverage.traces:
+            is_for_samples = coverage.batch_axes and coverage.sizes[0].largest == 1
+            if is_for_samples and points[0].trace.structure in coverage.traces:
                 return source, coverage
     try:
         return _cover(site, inputs, points, points[0], outputs)

@@ -62,7 +62,7 @@ class TimeAttribution:
         return sorted(fusions, key=lambda fusion: -fusion.time_ms)
 
     def worthwhile(self) -> list[ProbedRegion]:
-        """The regions on which a kernel could save the most. None overlaps another, or holds a user's module."""
+        """The regions on which a kernel could save the most. None overlaps another, or holds a user's layer."""
         chosen: list[ProbedRegion] = []
         for region in sorted(self._gains, key=lambda region: -self._gains[region]):
             is_worth_it = self._gains[region] >= _LEAST_SHARE * self._total_seconds
@@ -98,7 +98,7 @@ class TimeAttribution:
 
 def _can_be_replaced(region: ProbedRegion) -> bool:
     """Whether it can be a workload. No kernel speeds up a mere lookup, as an embedding's is."""
-    holds_a_module = any(inner.site.is_method for inner in region.inner)
+    holds_a_module = any(inner.site.is_method and _has_weights(inner) for inner in region.inner)
     if region.traced is None or holds_a_module or not region.traced.jaxpr.outvars:
         return False
     inputs = [variable.aval.dtype for variable in region.traced.jaxpr.constvars]
@@ -108,6 +108,10 @@ def _can_be_replaced(region: ProbedRegion) -> bool:
     others = [dtype for dtype in inputs if not _is_float(dtype)]
     are_integers = all(jnp.issubdtype(dtype, bool) or jnp.issubdtype(dtype, jnp.integer) for dtype in others)
     return not others or (are_integers and kind_of(region.traced) != "elementwise")
+
+
+def _has_weights(region: ProbedRegion) -> bool:
+    return any(weight is not None for weight in region.weights)
 
 
 def _is_float(dtype: Any) -> bool:
@@ -135,8 +139,14 @@ def _least_work(region: ProbedRegion, passes: int) -> _LeastWork:
 
 
 def _gains_mostly_inside(region: ProbedRegion, gains: Mapping[ProbedRegion, float]) -> bool:
-    """Whether one smaller region within it has most of its gain, and so makes the simpler kernel."""
-    return any(gains.get(inner, 0) >= _MOST_OF_THE_GAIN * gains[region] for inner in region.inner - {region})
+    """Whether one smaller region within it has most of its gain, and so makes the simpler kernel.
+
+    No part of an attention counts, because only a kernel for the whole can keep its scores out of memory.
+    """
+    parts = [inner for inner in region.inner - {region} if inner in gains]
+    if kind_of(region.traced) == "attention":
+        parts = [part for part in parts if kind_of(part.traced) == "attention"]
+    return any(gains[part] >= _MOST_OF_THE_GAIN * gains[region] for part in parts)
 
 
 def _overlaps_any(region: ProbedRegion, others: Sequence[ProbedRegion]) -> bool:

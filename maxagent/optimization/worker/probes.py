@@ -1,7 +1,6 @@
-"""Instrumenting a model, so that its trace says which statement and module each operation is from.
+"""Recording which statement and module each operation of a model's trace is from.
 
-`y = f(x)` becomes `y = probes.value(7, lambda: f(x))`, and a `__call__` gets the decorator `probes.method(8)`. The
-number stands for the site. Each such call opens a named scope, which XLA keeps in its operations' metadata.
+Each call of a probe opens a named scope, which XLA keeps in its operations' metadata.
 """
 
 import ast
@@ -10,25 +9,24 @@ import collections
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from maxagent.migration import EXAMPLES_FILE
 from maxagent.migration.worker.public import is_support_file
 from maxagent.optimization.emitted.matching import Trace, describe
 from maxagent.optimization.protocol.names import KERNELS_PACKAGE
 from maxagent.optimization.protocol.profiles import SourceSite
+from maxagent.optimization.worker.instrumentation import BUILTIN_NAME, ProbeInserter
 from maxagent.optimization.worker.side_effects import forbidding_side_effects
 
 _SCOPE_PREFIX = "maxagent_call"
-_BUILTIN_NAME = "_maxagent_probes"  # By this name the instrumented code finds the `Probes`.
-_ILLEGAL_IN_A_LAMBDA = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Starred)
-_READ_THEIR_FRAME = ("super", "locals")
 
 
 @dataclass(eq=False)
@@ -36,15 +34,22 @@ class ProbedRegion:
     """Those calls of one site that trace alike. `traced` is their jaxpr, or None if they cannot be traced alone.
 
     `modules` are the paths of the modules in which they were made, and `inner` the regions that ran inside them.
-    `first_call` has the site's number, and how many calls of that site came before the first of these.
+    `first_call` has the site's number, and how many calls of that site were traced before the first that runs.
+    `weights` has, for each input, the model's array if that input is a weight, and else None.
     """
 
     site: SourceSite
     traced: Any
     first_call: tuple[int, int]
+    weights: list[Any]
     calls: int = 0
     modules: list[str] = field(default_factory=list)
     inner: set["ProbedRegion"] = field(default_factory=set)
+
+    @property
+    def places_of_integers(self) -> list[int]:
+        """Those of its inputs that are not floats."""
+        return [place for place, array in enumerate(self.traced.consts) if not jnp.issubdtype(array.dtype, jnp.floating)]
 
 
 class ProbeCall(NamedTuple):
@@ -65,6 +70,18 @@ def probe_calls_around(origins: Iterable[str]) -> list[int]:
     return []
 
 
+def _runs_of_scopes(jaxpr: Any) -> collections.Counter[int]:
+    runs: collections.Counter[int] = collections.Counter()
+    for equation in jaxpr.eqns:
+        turns = equation.params["length"] if equation.primitive.name == "scan" else 1
+        for inner in jaxprs_in_params(equation.params):
+            runs.update({number: turns * count for number, count in _runs_of_scopes(inner).items()})
+    for equation in jaxpr.eqns:
+        for number in probe_calls_around([str(equation.source_info.name_stack)]):
+            runs[number] = 1
+    return runs
+
+
 class _FoundAll(BaseException):
     """Ends a trace of the model early. The model's own `except Exception` lets it through."""
 
@@ -76,21 +93,44 @@ class Probes:
         self.calls: list[ProbeCall] = []
         self._sites: list[SourceSite] = []
         self._regions: dict[tuple[int, Trace | None], ProbedRegion] = {}  # By site and trace.
+        self._region_by_call: dict[tuple[int, int], ProbedRegion] = {}
         self._open_calls: list[ProbeCall] = []
         self._name_of: Callable[[Any], str | None] = lambda module: None
+        self._weights: Mapping[int, Any] = {}
         self._call_counts: collections.Counter[int] = collections.Counter()  # By site.
         self._on_call: Callable[[tuple[int, int], Callable[[], Any], str | None], Any] | None = None
-        setattr(builtins, _BUILTIN_NAME, self)
+        setattr(builtins, BUILTIN_NAME, self)
 
     def instrument(self, path: str, source: str, tree: ast.Module) -> ast.Module:
         """Put probes into a file of the user's, as a `ProjectImporter` loads it."""
         is_ours = path == EXAMPLES_FILE or is_support_file(path) or path.startswith(f"{KERNELS_PACKAGE}/")
-        return tree if is_ours else ast.fix_missing_locations(_ProbeInserter(path, self._sites).visit(tree))
+        return tree if is_ours else ast.fix_missing_locations(ProbeInserter(path, self._sites).visit(tree))
 
-    def recording(self, name_of: Callable[[Any], str | None]) -> contextlib.AbstractContextManager[None]:
-        """A context in which the model's calls are recorded. `name_of` gives a module's path in the model."""
-        self._name_of = name_of
+    def recording(
+        self, name_of: Callable[[Any], str | None], weights: Mapping[int, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model's calls are recorded.
+
+        `name_of` gives a module's path in the model, and `weights` has each weight by the id of its tracer.
+        """
+        self._name_of, self._weights = name_of, weights
         return self._calling(self._record)
+
+    def count_calls(self, forward: Callable[..., Any], arrays: Sequence[Any]) -> None:
+        """Set each region's `calls`. Code in a loop or a jitted function runs more often than it is traced, or less."""
+        calls: list[tuple[int, int]] = []
+
+        def in_a_scope(call: tuple[int, int], compute: Callable[[], Any], module: str | None) -> Any:
+            calls.append(call)
+            with jax.named_scope(f"{_SCOPE_PREFIX}{len(calls) - 1}"):
+                return compute()
+
+        with self._calling(in_a_scope):
+            traced = jax.make_jaxpr(forward)(*arrays)
+        for number, runs in sorted(_runs_of_scopes(traced.jaxpr).items(), reverse=True):
+            if region := self._region_by_call.get(calls[number]):
+                region.calls += runs
+                region.first_call = calls[number]
 
     def retrace(
         self, forward: Callable[..., Any], arrays: Sequence[Any], regions: Collection[ProbedRegion]
@@ -114,15 +154,15 @@ class Probes:
         found: dict[tuple[ProbedRegion, int], Any] = {}
 
         def keep(region: ProbedRegion, traced: Any) -> None:
-            for place, array in enumerate(traced.consts):
-                if not jnp.issubdtype(array.dtype, jnp.floating):
-                    jax.debug.callback(functools.partial(found.setdefault, (region, place)), array)
+            for place in region.places_of_integers:
+                jax.debug.callback(functools.partial(found.setdefault, (region, place)), traced.consts[place])
 
         def run(*arrays: Any) -> None:
             forward(*arrays)
 
-        with self._visiting(regions, keep):
-            jax.jit(run)(*arrays)
+        if with_integers := [region for region in regions if region.places_of_integers]:
+            with self._visiting(with_integers, keep):
+                jax.jit(run)(*arrays)
         jax.effects_barrier()
         return found
 
@@ -171,8 +211,9 @@ class Probes:
             module = self._open_calls[-1].module
         site, traced = site_call[0], self._trace_alone(compute)
         key = site, describe(traced) if traced else None
-        region = self._regions.setdefault(key, ProbedRegion(self._sites[site], traced, site_call))
-        region.calls += 1
+        weights = [self._weights.get(id(array)) for array in traced.consts] if traced else []
+        region = self._regions.setdefault(key, ProbedRegion(self._sites[site], traced, site_call, weights))
+        self._region_by_call[site_call] = region
         if module and module not in region.modules:
             region.modules.append(module)
         for outer in self._open_calls:
@@ -194,66 +235,3 @@ class Probes:
                 traced = jax.make_jaxpr(compute)()
             return traced
         return None
-
-
-class _ProbeInserter(ast.NodeTransformer):
-    """Puts the calls of the probes into one file, and appends their places to `sites`."""
-
-    def __init__(self, path: str, sites: list[SourceSite]) -> None:
-        self._path = path
-        self._sites = sites
-        self._enclosing: list[ast.FunctionDef | ast.ClassDef] = []
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        self._enclosing.append(node)
-        self.generic_visit(node)
-        self._enclosing.pop()
-        return node
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        self._enclosing.append(node)
-        self.generic_visit(node)
-        if node.name == "__call__":
-            # The probe goes around a patch's wrapper, so that its kernel is charged to this method.
-            names = map(ast.unparse, node.decorator_list)
-            users_decorators = sum(not name.startswith(f"{KERNELS_PACKAGE}.") for name in names)
-            node.decorator_list.insert(users_decorators, self._probe("method", node))
-        self._enclosing.pop()
-        return node
-
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        node.value = self._probed(node.value)
-        return node
-
-    def visit_Return(self, node: ast.Return) -> ast.AST:
-        if node.value:
-            node.value = self._probed(node.value)
-        return node
-
-    def _probed(self, value: ast.expr) -> ast.expr:
-        owner = self._enclosing[-1] if self._enclosing else None
-        may_run_in_a_forward_pass = isinstance(owner, ast.FunctionDef) and owner.name != "__init__"
-        computes = any(isinstance(node, ast.Call | ast.BinOp) for node in ast.walk(value))
-        if not (may_run_in_a_forward_pass and computes and _can_move_into_a_lambda(value)):
-            return value
-        no_parameters = ast.arguments([], [], None, [], [], None, [])
-        return self._probe("value", value, ast.Lambda(no_parameters, value))
-
-    def _probe(self, kind: Literal["method", "value"], node: ast.stmt | ast.expr, *arguments: ast.expr) -> ast.Call:
-        """Note `node` as a new site, and return the call of that method of `Probes` for it."""
-        number = len(self._sites)
-        span = node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
-        owner = self._enclosing[0].name
-        self._sites.append(SourceSite(file=self._path, span=span, is_method=kind == "method", owner=owner))
-        function = ast.Attribute(ast.Name(_BUILTIN_NAME, ast.Load()), kind, ast.Load())
-        return ast.copy_location(ast.Call(function, [ast.Constant(number), *arguments], []), node)
-
-
-def _can_move_into_a_lambda(value: ast.expr) -> bool:
-    """Whether `lambda: VALUE`, as a patch would write it, means the same. A tuple may lack its brackets."""
-    if isinstance(value, ast.Tuple):
-        return False
-    for node in ast.walk(value):
-        if isinstance(node, _ILLEGAL_IN_A_LAMBDA) or (isinstance(node, ast.Name) and node.id in _READ_THEIR_FRAME):
-            return False
-    return True

@@ -65,7 +65,6 @@ class _ProbedSubject:
 
     def __init__(self, subject: Subject) -> None:
         self._probes = Probes()
-        self._weights: dict[int, Any] = {}  # By the id of the tracer that stands for each.
         if isinstance(subject, ModelSubject):
             self._loaded = loading.load_model(subject, subject.root, self._probes.instrument)
         else:
@@ -75,12 +74,12 @@ class _ProbedSubject:
 
     def _recorded_forward(self, *tracers: Any) -> list[Any]:
         loaded = self._loaded
-        for tracer, weight in zip(tracers[: loaded.weight_count], loaded.arrays, strict=False):
-            self._weights[id(tracer)] = weight
-        with self._probes.recording(lambda module: loaded.module_names.get(id(module))):
+        weights = dict(zip(map(id, tracers), loaded.arrays[: loaded.weight_count], strict=False))
+        with self._probes.recording(lambda module: loaded.module_names.get(id(module)), weights):
             return loaded.forward(*tracers)
 
     def report(self, times: TimeBreakdown, ceilings: Ceilings) -> ProfileReply:
+        self._probes.count_calls(self._loaded.forward, self._loaded.arrays)
         attribution = TimeAttribution(times, self._probes.calls, ceilings, train=self._loaded.trains)
         return ProfileReply(
             time_ms=1e3 * times.total_seconds,
@@ -96,16 +95,14 @@ class _ProbedSubject:
             return []
         announce("tracing the hot spots at other sizes")
         traces = traces_at_other_sizes(self._probes, loaded.forward, loaded.arrays, loaded.weight_count, regions)
-        with_integers = [
-            region for region in regions if any(array.dtype.kind in "biu" for array in region.traced.consts)
-        ]
-        seen = self._probes.integers_and_masks(loaded.forward, loaded.arrays, with_integers) if with_integers else {}
+        seen = self._probes.integers_and_masks(loaded.forward, loaded.arrays, regions)
         spots = []
         for region in regions:
-            weights = [self._weights.get(id(array)) for array in region.traced.consts]
             inputs = [
                 RegionInput(seen.get((region, place), weight), is_weight=weight is not None)
-                for place, weight in enumerate(weights)
+                for place, weight in enumerate(region.weights)
             ]
-            spots.append(attribution.hot_spot(region, *cover(region.site, inputs, traces[region])))
+            # One in a branch that the example does not take shows no values for its integers.
+            if all(inputs[place].seen is not None for place in region.places_of_integers):
+                spots.append(attribution.hot_spot(region, *cover(region.site, inputs, traces[region])))
         return spots

@@ -1,6 +1,7 @@
 """A graph as plain JAX: all that stays in XLA around the kernels."""
 
 import collections
+import dataclasses
 import enum
 import inspect
 from typing import Any
@@ -167,6 +168,8 @@ class PlainWriter:
             return f"lax.{class_name}.{value.name}"
         if isinstance(value, np.dtype):
             return f"jnp.dtype({value.name!r})"
+        if isinstance(value, lax.RaggedDotDimensionNumbers):
+            return f"lax.{class_name}{dataclasses.astuple(value)}"
         if isinstance(value, tuple):
             items = as_tuple(self._parameter(item, op) for item in value)
             return f"lax.{class_name}{items}" if hasattr(lax, class_name) else items

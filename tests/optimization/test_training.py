@@ -1,0 +1,81 @@
+"""Profiling and patching the training step of a model that was written in JAX."""
+
+import pytest
+
+import maxagent as api
+from maxagent.judge import find_target
+from maxagent.optimization.patch_check import check_patch
+from maxagent.optimization.patching import PatchKernel
+from maxagent.optimization.subject import find_model
+
+MODEL = """import jax
+import jax.numpy as jnp
+
+
+def attend(q, k, mask):
+    weights = jax.nn.softmax(jnp.where(mask, q @ k.mT, -1e30))
+    return weights @ k
+
+
+def remembered(cache, x):
+    cache.append(x)
+    return sum(cache)
+
+
+def loss(weights, x):
+    mask = jnp.tri(x.shape[1], dtype=bool)
+    x = remembered([], x)
+    cache = []
+    x = remembered(cache, x)
+
+    def layer(x, weight):
+        attended = attend(x @ weight, x, mask)
+        return x + 1e-6 * attended, None
+
+    return jnp.square(jax.lax.scan(jax.checkpoint(layer), x, weights)[0]).mean()
+"""
+EXAMPLES = """import jax
+from net import loss
+def examples():
+    yield loss, (0.1 * jax.random.normal(jax.random.key(0), (3, 8, 8)), jax.random.normal(jax.random.key(1), (1, 256, 8))), {}
+    yield lambda weight, x: weight * x, (jax.numpy.ones(2), jax.numpy.ones(2)), {}
+"""
+WITH_GRADIENT = """
+plain, workload = workload, jax.custom_vjp(workload)
+workload.defvjp(lambda *inputs: (plain(*inputs), inputs), lambda inputs, change: jax.vjp(plain, *inputs)[1]({} * change))
+"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    (folder := tmp_path / "my net").mkdir()
+    (folder / "net.py").write_text(MODEL)
+    (tmp_path / "examples.py").write_text(EXAMPLES)
+    return folder
+
+
+def test_attention_in_a_loop_is_patched_only_if_its_backward_pass_is_right(model, tmp_path):
+    examples, cpu = tmp_path / "examples.py", find_target("cpu")
+    found = api.profile(model, target="tpu-v5e", examples=examples, train=True)
+    spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
+    assert (spot.calls, spot.coverage.describe()) == (3, "any batch, length 128..256")
+    assert "jnp.tri(length, length, 0, bool)" in spot.source
+
+    def checked_with(factor):
+        kernel = PatchKernel(spot, "0", spot.source + WITH_GRADIENT.format(factor), spot.coverage, has_backward=True)
+        return check_patch([kernel], find_model(model, examples, 1, train=True), cpu)
+
+    assert checked_with(1).checks[0].startswith("losses match")
+    assert "a kernel's output or gradient moves" in checked_with(1.01).reason  # The model's own gradient hardly does.
+
+
+def test_what_cannot_be_trained_or_patched_is_refused(model, tmp_path):
+    options = {"target": "tpu-v5e", "examples": tmp_path / "examples.py", "train": True}
+    with pytest.raises(api.InputError, match="needs a loss"):
+        api.profile(model, example=2, **options)
+    (model / "__init__.py").touch()
+    with pytest.raises(api.InputError, match="is a package"):
+        api.profile(model, **options)
+    options["examples"].write_text("import torch")
+    with pytest.raises(api.InputError, match="maxagent migrate"):
+        api.profile(model, **options)
