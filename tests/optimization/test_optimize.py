@@ -147,6 +147,8 @@ def test_a_workload_is_profiled_too(tmp_path):
 
 
 def test_bad_subjects_are_refused(tmp_path):
-    assert_refused(maxagent("profile", ".", "--target", "cpu", cwd=tmp_path), "holds no migration. If its code is in JAX")
+    assert_refused(
+        maxagent("profile", ".", "--target", "cpu", cwd=tmp_path), "holds no migration. If its code is in JAX"
+    )
     assert_refused(maxagent("optimize", "matmul", "--target", "cpu", cwd=tmp_path), "is no folder")
     assert_refused(maxagent("profile", "matmul", "--target", "h100", cwd=tmp_path), "cannot compile")

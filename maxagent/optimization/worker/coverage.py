@@ -92,7 +92,9 @@ def _cover(
 
     equivalence = Equivalence(source, lambda jaxpr: writer.source([jaxpr], seen_in=points[0].jaxpr))
     batch_axes = _batch_axes(points, sizes)
-    several = min((point for point in points if point.batch > 1), key=_work, default=None)
+    shortest = min(point.length for point in own)
+    batched = [point for point in points if point.batch > 1 and point.length >= shortest]
+    several = min(batched, key=_work, default=None)
     if not (batch_axes and several and equivalence.holds(several.jaxpr, batch_axes, several.batch)):
         batch_axes = None
     covered = list(own)

@@ -66,7 +66,7 @@ class TimeAttribution:
         chosen: list[ProbedRegion] = []
         for region in sorted(self._gains, key=lambda region: -self._gains[region]):
             is_worth_it = self._gains[region] >= _LEAST_SHARE * self._total_seconds
-            if is_worth_it and not _gains_mostly_inside(region, self._gains) and not _overlaps_any(region, chosen):
+            if is_worth_it and not _has_a_better_part(region, self._gains) and not _overlaps_any(region, chosen):
                 chosen += [region] if _can_be_written(region) else []
         return chosen[:_MOST_HOT_SPOTS]
 
@@ -138,14 +138,14 @@ def _least_work(region: ProbedRegion, passes: int) -> _LeastWork:
     return _LeastWork(passes * region.calls * flops, passes * region.calls * nbytes)
 
 
-def _gains_mostly_inside(region: ProbedRegion, gains: Mapping[ProbedRegion, float]) -> bool:
+def _has_a_better_part(region: ProbedRegion, gains: Mapping[ProbedRegion, float]) -> bool:
     """Whether one smaller region within it has most of its gain, and so makes the simpler kernel.
 
-    No part of an attention counts, because only a kernel for the whole can keep its scores out of memory.
+    Attention is taken whole, because only then can its scores stay out of memory, and without what surrounds it.
     """
     parts = [inner for inner in region.inner - {region} if inner in gains]
     if kind_of(region.traced) == "attention":
-        parts = [part for part in parts if kind_of(part.traced) == "attention"]
+        return any(kind_of(part.traced) == "attention" for part in parts)
     return any(gains[part] >= _MOST_OF_THE_GAIN * gains[region] for part in parts)
 
 

@@ -27,6 +27,8 @@ from maxagent.optimization.worker.instrumentation import BUILTIN_NAME, ProbeInse
 from maxagent.optimization.worker.side_effects import forbidding_side_effects
 
 _SCOPE_PREFIX = "maxagent_call"
+# It is part of the key of JAX's caches, or the model's own trace would reuse a jitted function's that has no scopes.
+_WITHOUT_PROBES = jax.make_user_context(False)
 
 
 @dataclass(eq=False)
@@ -49,7 +51,9 @@ class ProbedRegion:
     @property
     def places_of_integers(self) -> list[int]:
         """Those of its inputs that are not floats."""
-        return [place for place, array in enumerate(self.traced.consts) if not jnp.issubdtype(array.dtype, jnp.floating)]
+        return [
+            place for place, array in enumerate(self.traced.consts) if not jnp.issubdtype(array.dtype, jnp.floating)
+        ]
 
 
 class ProbeCall(NamedTuple):
@@ -231,7 +235,7 @@ class Probes:
     def _trace_alone(self, compute: Callable[[], Any]) -> Any:
         """Trace the code by itself, with the probes inside it switched off. None if that cannot be done."""
         with contextlib.suppress(Exception), mock.patch.object(self, "_on_call", None):
-            with forbidding_side_effects(compute):
+            with forbidding_side_effects(compute), _WITHOUT_PROBES(True):
                 traced = jax.make_jaxpr(compute)()
             return traced
         return None
