@@ -148,17 +148,21 @@ def _without_cotangents(signature: Signature) -> Signature:
 
 
 def traced_with_gradients(forward: Callable[..., list[Any]], inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-    """Trace a function from the inputs, followed by the cotangents, to the gradients of the float inputs."""
+    """Trace a function from the inputs, followed by the cotangents, to the outputs and the float inputs' gradients."""
     count = len(inputs)
 
     def floats(arrays: Any) -> list[Any]:
         return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
-    def backward(*arrays: Any) -> Any:
-        _, pull_back = jax.vjp(lambda *inputs: floats(forward(*inputs)), *arrays[:count])
-        return floats(pull_back(list(arrays[count:])))
+    def with_floats_apart(*arrays: Any) -> Any:
+        outputs = forward(*arrays)
+        return floats(outputs), outputs
 
-    return jax.make_jaxpr(backward)(*inputs, *cotangents)
+    def both(*arrays: Any) -> Any:
+        _, pull_back, outputs = jax.vjp(with_floats_apart, *arrays[:count], has_aux=True)
+        return outputs, floats(pull_back(list(arrays[count:])))
+
+    return jax.make_jaxpr(both)(*inputs, *cotangents)
 
 
 def _argument_names(function: Callable[..., Any], count: int) -> list[str]:

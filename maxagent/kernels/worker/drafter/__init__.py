@@ -9,6 +9,7 @@
 Convolutions have regions and kernels of their own, in `convolution`.
 So do loops over time, in `recurrence`, and `linear_attention` has kernels for attention without a softmax.
 Attention over the pages of a cache is in `paged`.
+For gradients, `residuals` splits a graph into two passes, and `trainable` has attention with its own backward kernel.
 
 A `Backend` decides steps 2 and 3 for its kind of machine. FlyDSL has no plain JAX, so `amd` has steps of its own.
 """

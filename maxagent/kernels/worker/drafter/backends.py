@@ -9,13 +9,12 @@ from maxagent.kernels.worker.drafter import helpers
 from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.convolution import runtime
-from maxagent.kernels.worker.drafter.convolution.kernel import SampleKernel
 from maxagent.kernels.worker.drafter.convolution.planning import fuse_convolutions
 from maxagent.kernels.worker.drafter.graph import Graph, Node
 from maxagent.kernels.worker.drafter.grouped import fuse_grouped
 from maxagent.kernels.worker.drafter.linear_attention.planning import fuse_linear_attention
 from maxagent.kernels.worker.drafter.paged import runtime as paged_runtime
-from maxagent.kernels.worker.drafter.paged.kernel import PagedKernel, fuse_paged
+from maxagent.kernels.worker.drafter.paged.kernel import fuse_paged
 from maxagent.kernels.worker.drafter.planning import fuse, product_anchors
 from maxagent.kernels.worker.drafter.recurrence.planning import fuse_recurrences
 from maxagent.kernels.worker.drafter.routing import route
@@ -51,8 +50,8 @@ class Backend(ABC):
         """Write the function that calls a kernel, with the kernel inside it."""
 
 
-class Tpu(Backend):
-    """Pallas for a TPU, whose kernels may use `vmem_mib` of VMEM."""
+class _Pallas(Backend):
+    """Kernels in Pallas's form for TPUs, which may use `vmem_mib` of VMEM."""
 
     helper_modules = (helpers, runtime, paged_runtime, trainable_runtime)
     vmem_mib: int
@@ -64,28 +63,29 @@ class Tpu(Backend):
         return {"routed": route}
 
     def fuse(self, graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> Sequence[BaseKernel]:
-        grouped = fuse_grouped(graph, input_names)
-        paged = self._fuse_paged(graph)
-        scans = self._fuse_scans(graph, input_names, whole_rows)
-        has_products = bool(product_anchors(graph))
-        # Where there are products too, the less bold draft leaves the convolutions to XLA.
-        convolutions = self._fuse_convolutions(graph, input_names) if whole_rows or not has_products else []
-        needs_others = has_products or not (grouped or paged or scans or convolutions)
-        others = fuse(graph, input_names, whole_rows=whole_rows) if needs_others else []
-        return [*grouped, *paged, *scans, *convolutions, *others]
+        kernels = self._fuse_special(graph, input_names, bold=whole_rows)
+        needs_others = product_anchors(graph) or not kernels
+        return [*kernels, *(fuse(graph, input_names, whole_rows=whole_rows) if needs_others else [])]
 
     def fuse_trainable(self, graph: Graph, input_names: Mapping[Node, str]) -> Sequence[BaseKernel]:
         return fuse_trainable(graph, input_names)
 
-    def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
-        recurrences = fuse_recurrences(graph, input_names, self.vmem_mib) if bold else []
-        return [*recurrences, *fuse_linear_attention(graph, input_names, self.vmem_mib, bold=bold)]
+    @abstractmethod
+    def _fuse_special(self, graph: Graph, input_names: Mapping[Node, str], *, bold: bool) -> Sequence[BaseKernel]:
+        """Put in the kernels that come before those for plain products and rows."""
 
-    def _fuse_paged(self, graph: Graph) -> list[PagedKernel]:
-        return fuse_paged(graph)
 
-    def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
-        return fuse_convolutions(graph, input_names, self.vmem_mib)
+class Tpu(_Pallas):
+    """Pallas for a TPU."""
+
+    def _fuse_special(self, graph: Graph, input_names: Mapping[Node, str], *, bold: bool) -> Sequence[BaseKernel]:
+        kernels: list[BaseKernel] = [*fuse_grouped(graph, input_names), *fuse_paged(graph)]
+        if bold:
+            kernels += fuse_recurrences(graph, input_names, self.vmem_mib)
+        kernels += fuse_linear_attention(graph, input_names, self.vmem_mib, bold=bold)
+        if bold or not product_anchors(graph):  # Beside products, the less bold draft leaves convolutions to XLA.
+            kernels += fuse_convolutions(graph, input_names, self.vmem_mib)
+        return kernels
 
     def knobs(self, kernel: BaseKernel) -> dict[str, Choices]:
         return kernel.knobs(self.vmem_mib)
@@ -94,17 +94,11 @@ class Tpu(Backend):
         return kernel.write(name, knob_prefix)
 
 
-class Cpu(Tpu):
+class Cpu(_Pallas):
     """A TPU's kernels, which Pallas interprets on a CPU. Only attention has a form of its own."""
 
-    def _fuse_scans(self, graph: Graph, input_names: Mapping[Node, str], bold: bool) -> list[BaseKernel]:
-        return []  # Their forms suit a TPU's registers, and not the interpreter.
-
-    def _fuse_convolutions(self, graph: Graph, input_names: Mapping[Node, str]) -> list[SampleKernel]:
-        return []  # XLA convolves much faster than the interpreter.
-
-    def _fuse_paged(self, graph: Graph) -> list[PagedKernel]:
-        return []  # XLA gathers much faster than the interpreter copies.
+    def _fuse_special(self, graph: Graph, input_names: Mapping[Node, str], *, bold: bool) -> Sequence[BaseKernel]:
+        return fuse_grouped(graph, input_names)  # XLA loops, convolves and gathers much faster than the interpreter.
 
     def knobs(self, kernel: BaseKernel) -> dict[str, Choices]:
         return kernel.knobs(vmem_mib=0)  # It has none in which an operand could stay.

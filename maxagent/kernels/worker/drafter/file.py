@@ -1,13 +1,12 @@
 """A whole kernel file: the kernels, the plain JAX around them, and their knobs."""
 
 import collections
-import contextlib
 import inspect
 import itertools
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from maxagent.kernels.worker.drafter.algebra import reassociate
 from maxagent.kernels.worker.drafter.backends import Backend
@@ -19,6 +18,7 @@ from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
 from maxagent.kernels.worker.drafter.planning import product_anchors
 from maxagent.kernels.worker.drafter.reading import read_graph
+from maxagent.kernels.worker.drafter.residuals import split_passes
 from maxagent.kernels.worker.drafter.scales import move_scales
 from maxagent.kernels.worker.drafter.size_names import SizeNames, shape_guard, strided_lengths
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained
@@ -26,6 +26,8 @@ from maxagent.kernels.worker.drafter.writing import Names, as_tuple, mentions
 
 # Each pass that changes a graph gives further drafts, whose summaries end with these words.
 _REWRITES = {"reassociated": reassociate, "with scales moved": move_scales, "with gathers as sums": picks_as_sums}
+_GRADIENT_REMARKS = {"saved for XLA": "with XLA's backward pass", "recomputed": "recomputing"}
+_OWN_NAMES = "forward", "backward", "saving", "gradients", "differentiable", "shapes"
 # A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
@@ -51,7 +53,7 @@ class TracedReference:
     arguments: Sequence[str]  # The names of all its parameters.
     statics: Mapping[int, Any] = field(default_factory=dict)  # Python scalars by position. The traces do not take them.
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Named sizes, with their value in each trace.
-    # If given, a trace for each shape, from the inputs and the outputs' cotangents to the float inputs' gradients.
+    # If given, a trace for each shape, from the inputs and the cotangents to the outputs and the float inputs' gradients.
     backward: Sequence[Any] = ()
     config_keys: Collection[str] = ()  # Those of `sizes` that are keys of the workload's `CONFIG`, and not globals.
     primitives: Collection[str] = ()  # The names of all that its traces use, at any depth.
@@ -77,7 +79,8 @@ class _Way:
 
     whole_rows: bool = True
     rewrite: str | None = None
-    is_trainable: bool = False  # Each kernel has its own backward pass, and JAX differentiates the rest.
+    # The backward pass reads what the forward one saved, or computes it again. Or each kernel has its own.
+    gradient: Literal["saved", "saved for XLA", "recomputed", "by kernel"] = "saved"
 
 
 def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
@@ -86,27 +89,35 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
     Raises `CannotDraft` if there is none.
     """
 
-    def drafted(way: _Way) -> KernelDraft:
+    def written(way: _Way) -> KernelDraft:
         return for_most_shapes(reference, lambda kept: _FileWriter(reference, backend, kept, way).write())
 
-    drafts = []
-    # Plain code that JAX differentiates would lose the reference's own rules. The judge's random cotangents show if
-    # one for tangents, which is linear, mattered. They may not reach where one for cotangents does, such as a clip.
-    if reference.backward and "custom_vjp_call" not in reference.primitives:
-        with contextlib.suppress(CannotDraft):
-            drafts.append(drafted(_Way(is_trainable=True)))
-    # The other drafts' backward passes hold all the scores.
-    if drafts and drafts[0].holds_every_product and "custom_jvp_call" not in reference.primitives:
-        return drafts
-
-    drafts.append(drafted(_Way()))
-    with contextlib.suppress(CannotDraft):  # The less bold way leaves loops to XLA, and there may be nothing else.
-        drafts.append(drafted(_Way(whole_rows=False)))
-    for rewrite, whole_rows in itertools.product([*_REWRITES, *backend.rewrites()], (True, False)):
-        with contextlib.suppress(CannotDraft):
-            drafts.append(drafted(_Way(whole_rows, rewrite)))
-    by_source = {kernel_draft.source: kernel_draft for kernel_draft in drafts}
+    by_source: dict[str, KernelDraft] = {}
+    refusals: dict[_Way, CannotDraft] = {}
+    for way in _ways(reference, backend):
+        try:
+            drafted = written(way)
+        except CannotDraft as refusal:
+            refusals[way] = refusal
+            continue
+        # The other ways would hold all of an attention's scores. They stay if the reference has rules for tangents.
+        if way.gradient == "by kernel" and drafted.holds_every_product and "custom_jvp_call" not in reference.primitives:
+            return [drafted]
+        by_source.setdefault(drafted.source, drafted)
+    if not by_source:
+        raise refusals[_Way()]
     return list(by_source.values())
+
+
+def _ways(reference: TracedReference, backend: Backend) -> list[_Way]:
+    rewrites = [None, *_REWRITES, *backend.rewrites()]
+    ways = [_Way(whole_rows, rewrite) for rewrite, whole_rows in itertools.product(rewrites, (True, False))]
+    if not reference.backward:
+        return ways
+    ways += [_Way(gradient="saved for XLA"), *(_Way(rewrite=rewrite, gradient="recomputed") for rewrite in rewrites)]
+    # Plain code that JAX differentiates loses the reference's own rules. The judge's random cotangents show whether
+    # one for tangents, which is linear, mattered. They may not reach where one for cotangents does, such as a clip.
+    return ways if "custom_vjp_call" in reference.primitives else [_Way(gradient="by kernel"), *ways]
 
 
 def for_most_shapes(reference: TracedReference, write: Callable[[list[int]], KernelDraft]) -> KernelDraft:
@@ -124,19 +135,20 @@ class _FileWriter:
 
     def __init__(self, reference: TracedReference, backend: Backend, kept_traces: list[int], way: _Way) -> None:
         def kept(items: Sequence[Any]) -> list[Any]:
-            return [items[number] for number in kept_traces]
+            return [items[number] for number in kept_traces if items]
 
         self._backend = backend
         self._helpers = _helpers_of(backend)
-        self._names = Names([*self._helpers, "forward", "backward", "gradients", "shapes"])
+        self._names = Names([*self._helpers, *_OWN_NAMES])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
         self._size_names = reference.size_names(kept_traces)
         self._knobs: dict[str, Choices] = {}
-        self._forward = read_graph(kept(reference.traces), keeps_stop_gradient=way.is_trainable)
-        self._backward = read_graph(kept(reference.backward)) if reference.backward and not way.is_trainable else None
+        self._output_count = len(reference.traces[0].outvars)
+        self._forward, self._backward = _read_passes(kept(reference.traces), kept(reference.backward), way)
         self._strided = strided_lengths(self._forward)  # Before kernels take the place of its convolutions.
-        self._rewrite = rewrite = way.rewrite
+        self._remarks = list(filter(None, [way.rewrite, _GRADIENT_REMARKS.get(way.gradient)]))
+        rewrite = way.rewrite
         graphs = [graph for graph in (self._forward, self._backward) if graph]
         rewrites = _REWRITES | backend.rewrites()
         if rewrite and not sum(map(rewrites[rewrite], graphs)):
@@ -145,9 +157,9 @@ class _FileWriter:
         self._kernels: list[BaseKernel] = []
         for graph in graphs:
             input_names = dict(zip(graph.inputs, self._arrays, strict=False))
-            if way.is_trainable:
+            if way.gradient == "by kernel":
                 self._kernels += backend.fuse_trainable(graph, input_names)
-            else:
+            elif graph is self._forward or way.gradient != "saved for XLA":
                 self._kernels += backend.fuse(graph, input_names, whole_rows=way.whole_rows)
         if not self._kernels:
             raise CannotDraft(", or ".join(filter(None, [_why_no_kernel(self._forward), backend.limits])))
@@ -164,7 +176,7 @@ class _FileWriter:
         definitions += _helpers_used_in("\n".join(definitions), self._helpers)
 
         code = "\n".join(definitions)
-        summary = counted(kernel.summary for kernel in self._kernels) + (f", {self._rewrite}" if self._rewrite else "")
+        summary = ", ".join([counted(kernel.summary for kernel in self._kernels), *self._remarks])
         source = template("file").render(
             summary=f"Drafted by maxagent from the reference's jaxpr: {summary}.",
             imports=[line for marker, line in _IMPORTS.items() if marker in code],
@@ -181,12 +193,13 @@ class _FileWriter:
         """Write `workload`, and if there is a backward pass, the two halves of its custom gradient."""
         if self._backward is None:
             return [self._function("workload", self._forward, self._arguments, self._arrays)]
-        cotangents = [self._names.fresh("cotangent") for _ in self._backward.inputs[len(self._arrays) :]]
-        backward_arrays = [*self._arrays, *cotangents]
+        saved = [self._names.fresh("saved") for _ in self._forward.outputs[self._output_count :]]
+        cotangents = [self._names.fresh("cotangent") for _ in self._backward.inputs[len(self._arrays) + len(saved) :]]
+        backward_arrays = [*self._arrays, *saved, *cotangents]
         return [
-            "@jax.custom_vjp\n" + self._function("forward", self._forward, self._arrays, self._arrays),
+            self._function("forward", self._forward, self._arrays, self._arrays),
             self._function("backward", self._backward, backward_arrays, backward_arrays),
-            template("gradient").render(arguments=", ".join(self._arguments), arrays=", ".join(self._arrays)),
+            template("gradient").render(arguments=", ".join(self._arguments), arrays=", ".join(self._arrays), output_count=self._output_count),
         ]
 
     def _function(self, name: str, graph: Graph, parameters: list[str], arrays: list[str]) -> str:
@@ -201,9 +214,19 @@ class _FileWriter:
             lines += shape_guard(inputs, sizes, self._strided)
         self._size_names.add_constants(sizes, taken=[*self._knobs, "VMEM_LIMIT_BYTES", *self._arguments])
         body = PlainWriter(graph, arrays, sizes, names)
-        returns_bare_array = len(body.results) == 1 and not is_backward
+        returns_bare_array = len(body.results) == 1 and self._backward is None
         lines += [*body.lines, f"return {body.results[0] if returns_bare_array else as_tuple(body.results)}"]
         return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
+
+
+def _read_passes(traces: list[Any], with_gradients: list[Any], way: _Way) -> tuple[Graph, Graph | None]:
+    """Return the forward pass, and the backward pass if it is to be written as a function."""
+    if not with_gradients or way.gradient == "by kernel":
+        return read_graph(traces, keeps_stop_gradient=bool(with_gradients)), None
+    both, output_count = read_graph(with_gradients), len(traces[0].outvars)
+    if way.gradient == "recomputed":
+        return read_graph(traces), Graph(both.inputs, both.outputs[output_count:])
+    return split_passes(both, len(traces[0].invars), output_count)
 
 
 def _helpers_of(backend: Backend) -> dict[str, Any]:

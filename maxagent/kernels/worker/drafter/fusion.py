@@ -17,7 +17,7 @@ from maxagent.kernels.worker.drafter import views
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of, free_axes
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, REDUCTIONS
 from maxagent.kernels.worker.drafter.sizes import ONE, Size
-from maxagent.kernels.worker.drafter.tiles import Operand, Product, Tile, TileFactory, ValueKind
+from maxagent.kernels.worker.drafter.tiles import COLUMN_SUM, Operand, Product, Tile, TileFactory, ValueKind
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, VIEWS, WIDTH, Axis, Labels
 
 _KINDS = {
@@ -78,6 +78,7 @@ class Abilities:
     holds: Callable[[Node], bool] = is_elementwise  # Says so of an elementwise operation.
     computes_factors: bool = True  # If not, a product's operands must come straight from memory.
     widest_second_product: int = 1024
+    sums_columns: bool = False  # Over all rows and batches, as for the gradient of a norm's scale.
     selects_for_added_masks: bool = True  # Whether `x + where(mask, 0, fill)` may become `where(mask, x, fill)`.
 
 
@@ -107,6 +108,7 @@ class Region:
 
         products = [anchor, *self._sibling_products(anchor)][:_MAX_PRODUCTS] if is_product(anchor) else []
         self._descendants = self._reached_from(products or [anchor])  # No operand of the kernel can be one of them.
+        self._descendants -= set(graph.cotangents)  # An anchor that is one of these is itself loaded.
         for product in products:
             self.fused[product] = Fused(self._first_product(product, labels), labels)
         if not products:
@@ -211,7 +213,7 @@ class Region:
     def _computed_tile(self, node: Node, labels: Labels) -> Tile | None:
         """Return a tile that computes the node inside the kernel, or None if it had better be loaded."""
         if node in self.fused:
-            if self.fused[node].labels != labels:
+            if self.fused[node].labels != labels or self.fused[node].tile.op == COLUMN_SUM:
                 raise DoesNotFit
             return self.fused[node].tile
         kind, axes = kind_of(node), views.block_axes(labels)
@@ -265,7 +267,8 @@ class Region:
     def _known_labels(self, node: Node) -> Labels | None:
         """Return a node's labels, if it is fused or is a view of what is."""
         if node in self.fused:
-            return self.fused[node].labels
+            is_known = self.fused[node].tile.op != COLUMN_SUM  # That is complete only when the kernel ends.
+            return self.fused[node].labels if is_known else None
         source_labels = self._known_labels(node.inputs[0]) if node.op in VIEWS else None
         return None if source_labels is None else views.labels_after(node, source_labels)
 
@@ -292,7 +295,10 @@ class Region:
         tile = self._tile_for(node.inputs[0], labels)
         axes = node.params["axes"]
         reduced = {label for axis, label in enumerate(labels) if label and axis in axes}
-        if reduced:  # Otherwise it only drops axes of length 1.
+        is_column_sum = node.op == "reduce_sum" and reduced == {*self.batches, ROWS} and tile.axes == {ROWS, COLUMNS}
+        if is_column_sum and self._whole_rows and self._abilities.sums_columns:
+            tile = self._tiles.make(COLUMN_SUM, [tile], ValueKind.FLOAT, axes={COLUMNS})
+        elif reduced:  # Otherwise it only drops axes of length 1.
             is_along_rows = reduced <= (tile.axes & {COLUMNS, WIDTH})
             if not self._whole_rows or not is_along_rows:
                 raise DoesNotFit

@@ -67,6 +67,8 @@ class Graph:
     outputs: list[Node]
     # Choices that a rounding could change, such as a routing. No matmul or rowwise kernel starts before one.
     exact: list[Node] = field(default_factory=list)
+    left_to_xla: list[Node] = field(default_factory=list)  # No kernel starts at one of these.
+    cotangents: list[Node] = field(default_factory=list)  # Those of its inputs, if it is a backward pass.
 
     def nodes(self) -> list[Node]:
         """Return all nodes, each after its inputs."""

@@ -22,6 +22,7 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, ROWS
 
 _ROWS_BY_MATRIX = ((1,), (0,)), ((), ())
 _ROWS_BY_MATRICES = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0])
+_ROWS_BY_TRANSPOSES = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])  # As in the rows' gradient.
 _MATRIX = "matrix of group"  # Its inputs are the stack of matrices and the groups' sizes. Only a kernel can read it.
 
 
@@ -93,7 +94,7 @@ class GroupedKernel(Kernel):
 def fuse_grouped(graph: Graph, input_names: Mapping[Node, str]) -> list[GroupedKernel]:
     """Put a kernel into `graph` around each of its grouped products."""
     for node in filter(_is_ragged_dot, graph.nodes()):
-        left, stack, sizes = node.inputs
+        left, stack, sizes = _ragged_operands(node)
         graph.replace({node: grouped_product(left, stack, sizes, node.dtype, node.params["precision"])})
     kernels = []
     while anchor := next((node for node in graph.nodes() if is_product(node) and "groups" in node.params), None):
@@ -106,11 +107,20 @@ def fuse_grouped(graph: Graph, input_names: Mapping[Node, str]) -> list[GroupedK
 
 
 def _is_ragged_dot(node: Node) -> bool:
-    if node.op != "ragged_dot_general" or node.params["ragged_dot_dimension_numbers"] != _ROWS_BY_MATRICES:
+    if node.op != "ragged_dot_general":
         return False
-    left, stack, _ = node.inputs
+    if node.params["ragged_dot_dimension_numbers"] not in (_ROWS_BY_MATRICES, _ROWS_BY_TRANSPOSES):
+        return False
+    left, stack, _ = _ragged_operands(node)
     is_plain = len(node.shape) == 2 and node.params["group_offset"] is None
     return is_plain and kind_of(node) is ValueKind.FLOAT and can_be_grouped(left, stack)
+
+
+def _ragged_operands(node: Node) -> tuple[Node, Node, Node]:
+    """Return a `ragged_dot`'s rows, its matrices as `[groups, k, n]`, and its groups' sizes."""
+    left, stack, sizes = node.inputs
+    is_transposed = node.params["ragged_dot_dimension_numbers"] == _ROWS_BY_TRANSPOSES
+    return left, stack.transposed((0, 2, 1)) if is_transposed else stack, sizes
 
 
 def _fuse_loop(graph: Graph, loop: GroupLoop) -> list[GroupedKernel]:

@@ -15,7 +15,7 @@ from maxagent.kernels.worker.drafter.kernel_writer import KernelWriter
 from maxagent.kernels.worker.drafter.operations import REDUCTIONS
 from maxagent.kernels.worker.drafter.running import Running
 from maxagent.kernels.worker.drafter.sizes import ONE
-from maxagent.kernels.worker.drafter.tiles import Operand, Tile, ValueKind, operand_axes
+from maxagent.kernels.worker.drafter.tiles import COLUMN_SUM, Operand, Tile, ValueKind, operand_axes
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels
 
 # Each is the name of a template.
@@ -41,7 +41,8 @@ class Kernel(BaseKernel):
         self.multiplies_again = any(tile.op == "second product" for tile in tiles)
         self.running = running
         self.chain = chain
-        spans_rows = self.multiplies_again or any(tile.op in REDUCTIONS for tile in tiles)
+        self.column_sums = [output for output in region.outputs if region.fused[output].tile.op == COLUMN_SUM]
+        spans_rows = self.multiplies_again or any(tile.op in (*REDUCTIONS, COLUMN_SUM) for tile in tiles)
         self.has_whole_rows = spans_rows and not running and not chain
         self.call = Node("kernel", list(map(as_passed, self.loads)), params={"results": len(region.outputs)})
 
@@ -69,7 +70,7 @@ class Kernel(BaseKernel):
         """Return the axes of an output as the kernel writes it."""
         labels = self.region.fused[output].labels
         last = next((axis for axis in (COLUMNS, WIDTH) if axis in labels), None)
-        return (*self.region.batches, ROWS, last)
+        return (*self.region.batches, None if output in self.column_sums else ROWS, last)
 
     def replacements(self) -> dict[Node, Node]:
         """Return, for each of the region's outputs, the kernel's result in that output's layout."""
@@ -78,6 +79,10 @@ class Kernel(BaseKernel):
     def _result(self, index: int, output: Node) -> Node:
         sizes, axes = self.region.sizes, self.output_axes(output)
         shape = tuple(sizes[axis] if axis else ONE for axis in axes)
+        if output in self.column_sums:  # The kernel gives one for each batch, in float32.
+            sums = Node("result", [self.call], shape, np.dtype(np.float32), {"index": index})
+            total = Node("reduce_sum", [sums], shape[-1:], sums.dtype, {"axes": tuple(range(len(shape) - 1))})
+            return total.reshaped(output.shape).converted(output.dtype)
         result = Node("result", [self.call], shape, output.dtype, {"index": index})
         if folded := self.region.folded:
             sizes, axes = sizes | folded, (*folded, axes[-1])

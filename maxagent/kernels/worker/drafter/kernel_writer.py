@@ -159,6 +159,7 @@ class KernelWriter:
                 if COLUMNS in axes
             ],
             whole_rows=kernel.has_whole_rows,
+            sums_columns=bool(kernel.column_sums),
             is_chain=kernel.chain is not None,
             multiplies_again=kernel.multiplies_again,
             **arithmetic,
@@ -166,7 +167,10 @@ class KernelWriter:
 
     def _outputs(self) -> list[Output]:
         named = zip(self._output_names, self._region.outputs, strict=True)
-        return [Output(name, self._kernel.output_axes(node), node.dtype) for name, node in named]
+        return [
+            Output(name, self._kernel.output_axes(node), np.float32 if node in self._kernel.column_sums else node.dtype)
+            for name, node in named
+        ]
 
     # Sizes and blocks
 
@@ -343,7 +347,10 @@ class KernelWriter:
         lines, results = self._compute(self._region.output_tiles(), spans, given=given)
         rows = spans[ROWS].subscript
         subscript = "..." if rows == ":" else f"{rows}, :"
-        for output, text in zip(self._output_names, results, strict=True):
+        for output, node, text in zip(self._output_names, self._region.outputs, results, strict=True):
+            if node in self._kernel.column_sums:
+                lines.append(f"{output}_ref[...] = {text} + jnp.where(is_first, 0.0, {output}_ref[...])")
+                continue
             value = tidy(f"({text}).astype({output}_ref.dtype)")
             lines.append(f"{output}_ref[{subscript}] = {value}")
         return lines

@@ -10,11 +10,14 @@ from maxagent.kernels.worker.drafter.terms import Term, combine
 
 
 def picks_as_sums(graph: Graph) -> bool:
-    """Rewrite each `take_along_axis` of one column from a product's rows. Return whether there was any."""
+    """Rewrite each `take_along_axis` of one column from a product's rows, and its gradient. Say if any was."""
     has_changed = False
     for node in graph.nodes():
         if is_pick(node) and any(map(is_product, ancestors(node.inputs[:1], local_sources))):
             graph.replace({node: pick_as_sum(node)})
+            has_changed = True
+        elif _is_gradient_of_pick(node):
+            graph.replace({node: _scatter_as_selection(node)})
             has_changed = True
     return has_changed
 
@@ -23,15 +26,39 @@ def is_pick(node: Node) -> bool:
     """Whether the node is a gather that takes one element from each row."""
     if node.op != "gather" or not node.is_float or node.inputs[1].dtype != np.int32:
         return False
-    rows, indices = node.inputs
+    return _indexes_each_row_once(node)
+
+
+def _is_gradient_of_pick(node: Node) -> bool:
+    """Whether the node puts one element into each row of zeros, or none if its index is out of range."""
+    if node.op != "scatter-add" or not node.is_float or node.inputs[1].dtype != np.int32:
+        return False
+    drops = node.params["mode"] != lax.GatherScatterMode.CLIP
+    return drops and Term.of(node.inputs[0]).is_zero and _indexes_each_row_once(node)
+
+
+def _indexes_each_row_once(node: Node) -> bool:
+    rows, indices = node.inputs[:2]
     last = len(rows.shape) - 1
-    others, numbers = tuple(range(last)), node.params["dimension_numbers"]
+    # A gather's and a scatter's dimension numbers have the same meanings in the same order.
+    _, dropped, indexed, row_batches, index_batches = node.params["dimension_numbers"]
     return (
-        numbers.collapsed_slice_dims == numbers.start_index_map == (last,)
-        and numbers.operand_batching_dims == numbers.start_indices_batching_dims == others
+        dropped == indexed == (last,)
+        and row_batches == index_batches == tuple(range(last))
         and Size.product(indices.shape) == Size.product(rows.shape[:last])
         and rows.shape[last].full > 1
     )
+
+
+def _scatter_as_selection(scatter: Node) -> Node:
+    rows = Term.of(scatter)
+    *row_shape, length = scatter.shape
+    *row_labels, column_label = rows.labels
+    assert column_label is not None
+    index, update = (Term(node.reshaped(row_shape), tuple(row_labels)) for node in scatter.inputs[1:])
+    is_picked = combine("eq", index, Term.positions(column_label, length), dtype=bool).spread(rows.sizes)
+    selected = combine("select_n", is_picked, Term.number(0.0, scatter.dtype), update, dtype=scatter.dtype)
+    return selected.arranged(rows.labels, scatter.shape)
 
 
 def pick_as_sum(gather: Node) -> Node:

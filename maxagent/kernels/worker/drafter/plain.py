@@ -166,6 +166,8 @@ class PlainWriter:
             return self._size(value)
         if isinstance(value, enum.Enum) and hasattr(lax, class_name):
             return f"lax.{class_name}.{value.name}"
+        if isinstance(value, lax.RaggedDotDimensionNumbers):
+            return f"lax.{class_name}{dataclasses.astuple(value)}"
         if isinstance(value, np.dtype):
             return f"jnp.dtype({value.name!r})"
         if isinstance(value, lax.RaggedDotDimensionNumbers):

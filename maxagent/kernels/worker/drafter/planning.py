@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from maxagent.kernels.worker.drafter.chains import WIDEST_CHAIN, find_chain
 from maxagent.kernels.worker.drafter.folding import fold_batches
 from maxagent.kernels.worker.drafter.fusion import (
-    ALL_ABILITIES,
     Abilities,
     DoesNotFit,
     Region,
     is_elementwise,
     is_product,
     kind_of,
+    local_sources,
 )
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors, depth_of
 from maxagent.kernels.worker.drafter.kernel import Kernel
@@ -26,6 +26,7 @@ from maxagent.kernels.worker.drafter.views import COLUMNS, WIDTH
 _LONGEST_ROW = 2**15
 _LARGEST_RESIDENT_MATRIX = 2**22
 _LONGEST_ROW_IN_ONE_BLOCK = 2048  # Longer ones are reduced or multiplied block by block where they can be.
+_LONGEST_BACKWARD_PROLOGUE = 10  # A longer one, such as the derivative of a GELU, is better computed once by XLA.
 MIN_SHARE = 0.02  # Of the largest product or array. Anything smaller is not worth a kernel's knobs.
 MAX_KERNELS = 12
 
@@ -36,6 +37,11 @@ def fuse(graph: Graph, input_names: Mapping[Node, str], *, whole_rows: bool) -> 
     `whole_rows` allows a product's kernel to gather whole rows, so that it can take in what reduces them.
     """
     kernels = fuse_around(graph, product_anchors(graph), lambda node: _kernel_at(graph, node, input_names, whole_rows))
+    if kernels or graph.left_to_xla:
+        return kernels
+    # All that a backward pass reduces follows from its cotangents, so a kernel that starts there takes it all in.
+    cotangents = [node for node in graph.cotangents if len(node.long_axes) > 1 and kind_of(node) is ValueKind.FLOAT]
+    kernels = fuse_around(graph, cotangents, lambda node: _kernel_at(graph, node, input_names, True))
     return kernels or fuse_around(
         graph, rowwise_anchors(graph), lambda node: _kernel_at(graph, node, input_names, True)
     )
@@ -55,7 +61,10 @@ def fuse_around(graph: Graph, anchors: list[Node], kernel_at: Callable[[Node], K
 
 
 def _kernel_at(graph: Graph, anchor: Node, input_names: Mapping[Node, str], whole_rows: bool) -> Kernel:
-    def region(*, whole_rows: bool, abilities: Abilities = ALL_ABILITIES) -> Region:
+    is_costly = bool(graph.cotangents) and _prologue_length(anchor) > _LONGEST_BACKWARD_PROLOGUE
+    usual = Abilities(computes_factors=not is_costly, sums_columns=anchor in graph.cotangents)
+
+    def region(*, whole_rows: bool, abilities: Abilities = usual) -> Region:
         grown = Region(graph, anchor, whole_rows=whole_rows, abilities=abilities)
         fold_batches(grown)
         return grown
@@ -73,6 +82,16 @@ def _kernel_at(graph: Graph, anchor: Node, input_names: Mapping[Node, str], whol
     if not computes_something or not kernel.loads:
         raise DoesNotFit
     return kernel
+
+
+def _prologue_length(anchor: Node) -> int:
+    """Count the elementwise steps on a product's whole factors, which a kernel repeats for each block of the result."""
+    factors = anchor.inputs if is_product(anchor) else []
+    return sum(
+        is_elementwise(node) and node.elements == factor.elements
+        for factor in factors
+        for node in ancestors([factor], local_sources)
+    )
 
 
 def _whole_rows_fit(region: Region) -> bool:
@@ -96,8 +115,8 @@ def rowwise_anchors(graph: Graph) -> list[Node]:
 
 
 def _worthwhile(graph: Graph, costs: dict[Node, int]) -> list[Node]:
-    exact = set(ancestors(graph.exact))
-    costs = {node: cost for node, cost in costs.items() if node not in exact}
+    excluded = {*ancestors(graph.exact), *graph.left_to_xla}
+    costs = {node: cost for node, cost in costs.items() if node not in excluded}
     return [node for node, cost in costs.items() if cost >= MIN_SHARE * max(costs.values())]
 
 

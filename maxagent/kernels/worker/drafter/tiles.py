@@ -12,6 +12,7 @@ from maxagent.kernels.worker.drafter.sizes import Size, formula
 from maxagent.kernels.worker.drafter.views import COLUMNS, DEPTH, ROWS, WIDTH, Axis, Labels, batch_axes
 from maxagent.kernels.worker.drafter.writing import Statements
 
+COLUMN_SUM = "column sum"
 _FILLS_BELOW = -1e8  # No real score is so low that it would share a softmax with this.
 
 
@@ -51,6 +52,7 @@ class Tile:
     - `index`: the `Axis` along which it counts.
     - `product` and `second product`: a `Product`.
     - `state`, which a running reduction carries, and `within columns`, which fills a block's overhang: None.
+    - `column sum`, which adds up the rows of one tile: None.
     - `convert`, a reduction or an elementwise operation: None, or the exponent of an `integer_pow`.
     """
 
@@ -208,6 +210,8 @@ def write_tiles(
 def _expression(tile: Tile, operands: list[str]) -> str:
     if tile.op in REDUCTIONS:
         return f"({operands[0]}).{REDUCTIONS[tile.op]}(axis=1, keepdims=True)"
+    if tile.op == COLUMN_SUM:
+        return f"first_along({operands[0]}, 0, rows_left).sum(axis=0, keepdims=True)"
     if tile.op == "within columns":
         return f"first_columns({operands[0]}, columns_left, {operands[1]})"
     if tile.op == "convert":

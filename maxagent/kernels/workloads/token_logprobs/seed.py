@@ -99,13 +99,20 @@ class Blocking:
         )(states, jnp.pad(weights, ((0, 0), (0, spare_words))) if spare_words else weights, *columns)
 
 
+def as_indices(labels: jax.Array, vocabulary: int) -> tuple[jax.Array, jax.Array]:
+    """The labels' columns, and which exist. As in the reference, a negative label counts from the end."""
+    return jnp.where(labels < 0, labels + vocabulary, labels), (-vocabulary <= labels) & (labels < vocabulary)
+
+
 def forward(states: jax.Array, weights: jax.Array, labels: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    labels, exists = as_indices(labels, weights.shape[1])
     blocking, column = Blocking(states, weights, over_words=True), jax.ShapeDtypeStruct((len(states), 1), jnp.float32)
     outputs = blocking.call(
         forward_kernel, states, weights, labels, out_shape=[column] * 3, out_specs=[blocking.per_token] * 3
     )
     chosen, peak, total = (column[:, 0] for column in outputs)
-    return chosen - peak - jnp.log(total), (states, weights, labels, peak + jnp.log(total))
+    out = jnp.where(exists, chosen - peak - jnp.log(total), jnp.nan)
+    return out, (states, weights, labels, peak + jnp.log(total), exists)
 
 
 def backward(kept: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[Any, ...]:
@@ -114,8 +121,8 @@ def backward(kept: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[Any, ..
         spec: Any = blocking.states if of_states else blocking.weights
         return blocking.call(
             functools.partial(backward_kernel, of_states=of_states),
-            *kept,
-            cotangent,
+            *kept[:-1],
+            jnp.where(kept[-1], cotangent, 0),
             out_shape=jax.ShapeDtypeStruct(array.shape, array.dtype),
             out_specs=spec,
             scratch_shapes=[pltpu.VMEM(spec.block_shape, jnp.float32)],

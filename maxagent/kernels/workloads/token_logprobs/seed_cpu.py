@@ -68,15 +68,21 @@ def backward_kernel(*refs: Any) -> None:
     to_weights_ref[...] = to_weights
 
 
+def as_indices(labels: jax.Array, vocabulary: int) -> tuple[jax.Array, jax.Array]:
+    """The labels' columns, and which exist. As in the reference, a negative label counts from the end."""
+    return jnp.where(labels < 0, labels + vocabulary, labels), (-vocabulary <= labels) & (labels < vocabulary)
+
+
 def forward(states: jax.Array, weights: jax.Array, labels: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    labels, exists = as_indices(labels, weights.shape[1])
     out_shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (labels.shape, (2, len(labels)))]
     out, normaliser = pl.pallas_call(forward_kernel, out_shape=out_shapes)(states, weights, labels)
-    return out, (states, weights, labels, normaliser)
+    return jnp.where(exists, out, jnp.nan), (states, weights, labels, normaliser, exists)
 
 
 def backward(saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[Any, ...]:
     out_shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in saved[:2]]
-    return *pl.pallas_call(backward_kernel, out_shape=out_shapes)(*saved, cotangent), None
+    return *pl.pallas_call(backward_kernel, out_shape=out_shapes)(*saved[:-1], jnp.where(saved[-1], cotangent, 0)), None
 
 
 @jax.custom_vjp
