@@ -84,7 +84,11 @@ def test_attention_for_cpus_is_right_where_unshifted_scores_overflow_or_vanish()
 def test_a_seed_for_cpus_is_right_where_blocks_do_not_divide(name, shape, knobs):
     reference, seed, inputs = on_cpu(name, shape, **knobs)
     if name == "token-logprobs":
-        reference, seed = (jax.value_and_grad(lambda *x, f=f: (f(*x) ** 2).sum(), (0, 1)) for f in (reference, seed))
+        inputs = *inputs[:2], inputs[2].at[:4].set(np.array([-1, -20, -21, 20]))
+        reference, seed = (
+            jax.grad(lambda *x, f=f: ((out := f(*x)) @ np.arange(30.0), out), (0, 1), has_aux=True)
+            for f in (reference, seed)
+        )
     for got, wanted in zip(compiled(seed, inputs)(*inputs), jax.tree.leaves(jax.jit(reference)(*inputs)), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 

@@ -123,8 +123,15 @@ def _constant(values: Sequence[Any], variables: Sequence[Any]) -> Node:
     if np.ndim(values[0]) == 0:
         dtype = variables[0].aval.dtype
         return _new_node("literal", [], variables, value=Size.of(_shortest_number(value, dtype) for value in values))
+    if all(map(_is_range, values)):  # Such as the positions from which `jax.nn.dot_product_attention` makes a window.
+        return _new_node("iota", [], variables, dimension=0)
     _require_equal([np.asarray(value).tobytes() for value in values])
     return _new_node("constant", [], variables, value=np.asarray(values[0]))
+
+
+def _is_range(value: Any) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind == "i" and array.ndim == 1 and np.array_equal(array, np.arange(len(array)))
 
 
 def _shortest_number(value: Any, dtype: Any) -> Any:
