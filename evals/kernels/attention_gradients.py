@@ -22,7 +22,10 @@ import numpy as np
 LEAST_SPEEDUP = 2
 LEAST_KERNEL_SHARE = 0.5
 ROUNDS = 7
-WORKLOADS = {"causal": "attention", "sliding-window": Path(__file__).with_name("gradient_workloads") / "sliding_window.py"}
+WORKLOADS = {
+    "causal": "attention",
+    "sliding-window": Path(__file__).with_name("gradient_workloads") / "sliding_window.py",
+}
 
 
 def maxagent(*arguments: object) -> Any:
@@ -33,7 +36,9 @@ def maxagent(*arguments: object) -> Any:
 def export_winner(workload: str | Path, out: Path, options: argparse.Namespace) -> None:
     runs, shape = options.folder / "runs", f"heads={options.heads},seq={options.length},head_dim=64"
     limits = "--evaluations", options.evaluations, "--timeout", 600
-    search = maxagent("evolve", workload, "--grad", "--target", "cpu", "--shape", shape, *limits, "--no-llm", "--runs", runs)
+    search = maxagent(
+        "evolve", workload, "--grad", "--target", "cpu", "--shape", shape, *limits, "--no-llm", "--runs", runs
+    )
     exported = maxagent("export", search["run"], "--out", out, "--runs", runs)
     if exported["candidate"]["kernel_share"] < LEAST_KERNEL_SHARE:
         sys.exit(f"most of the work of {out} stays in XLA")
@@ -48,7 +53,7 @@ def imported(file: Path) -> Any:
 
 
 def measure(export: Path) -> tuple[float, float, float]:
-    """The median milliseconds of the reference and of the kernel, in turns, and the gradients' largest relative error."""
+    """The median milliseconds of the reference and of the kernel, in turns, and the largest relative error."""
     reference, kernel = imported(export / "reference.py"), imported(export / "kernel.py")
     inputs = reference.create_inputs(np.float32)
     steps = [
@@ -82,7 +87,9 @@ def main() -> int:
     passes = []
     for name, export in exports.items():
         xla_ms, kernel_ms, error = measure(export)
-        print(f"| {name} | {xla_ms:.0f} ms | {kernel_ms:.0f} ms | {xla_ms / kernel_ms:.2f}× | {error:.1g} |", flush=True)
+        print(
+            f"| {name} | {xla_ms:.0f} ms | {kernel_ms:.0f} ms | {xla_ms / kernel_ms:.2f}× | {error:.1g} |", flush=True
+        )
         passes.append(xla_ms >= LEAST_SPEEDUP * kernel_ms and error < 1e-4)
     return 0 if all(passes) else 1
 

@@ -39,7 +39,10 @@ def survey(part: str, target_name: str, *, checks: bool) -> str:
         if not ranked:
             return results[0][1].reason if results else f"no draft: {drafts.reason}"
         shown = [*counted[:1], *(pair for pair in ranked[:1] if pair not in counted)]
-        words = [f"{result.speedup:.2f}× {result.evidence}, share {result.kernel_share:.2f}: {draft.summary}" for draft, result in shown]
+        words = [
+            f"{result.speedup:.2f}× {result.evidence}, share {result.kernel_share:.2f}: {draft.summary}"
+            for draft, result in shown
+        ]
         if checks:
             result = judge.evaluate(shown[0][0].source, with_baseline=False)
             words.append(f"{result.verdict}: {result.reason}")

@@ -53,7 +53,7 @@ class TracedReference:
     arguments: Sequence[str]  # The names of all its parameters.
     statics: Mapping[int, Any] = field(default_factory=dict)  # Python scalars by position. The traces do not take them.
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Named sizes, with their value in each trace.
-    # If given, a trace for each shape, from the inputs and the cotangents to the outputs and the float inputs' gradients.
+    # If given, a trace for each shape, from the inputs and the cotangents to the outputs and the gradients.
     backward: Sequence[Any] = ()
     config_keys: Collection[str] = ()  # Those of `sizes` that are keys of the workload's `CONFIG`, and not globals.
     primitives: Collection[str] = ()  # The names of all that its traces use, at any depth.
@@ -101,7 +101,8 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
             refusals[way] = refusal
             continue
         # The other ways would hold all of an attention's scores. They stay if the reference has rules for tangents.
-        if way.gradient == "by kernel" and drafted.holds_every_product and "custom_jvp_call" not in reference.primitives:
+        is_enough = way.gradient == "by kernel" and drafted.holds_every_product
+        if is_enough and "custom_jvp_call" not in reference.primitives:
             return [drafted]
         by_source.setdefault(drafted.source, drafted)
     if not by_source:
@@ -199,7 +200,9 @@ class _FileWriter:
         return [
             self._function("forward", self._forward, self._arrays, self._arrays),
             self._function("backward", self._backward, backward_arrays, backward_arrays),
-            template("gradient").render(arguments=", ".join(self._arguments), arrays=", ".join(self._arrays), output_count=self._output_count),
+            template("gradient").render(
+                arguments=", ".join(self._arguments), arrays=", ".join(self._arrays), output_count=self._output_count
+            ),
         ]
 
     def _function(self, name: str, graph: Graph, parameters: list[str], arrays: list[str]) -> str:

@@ -193,9 +193,8 @@ def _merge_contracted_axes(product: Node) -> None:
     if contracted[0] == contracted[1] == tuple(range(len(contracted[0]))) and not batches[0]:
         # As in a weight's gradient, whose factors then need no transposes.
         count = len(contracted[0])
-        product.inputs = [
-            operand.reshaped([Size.product(operand.shape[:count]), *operand.shape[count:]]) for operand in product.inputs
-        ]
+        depth = Size.product(product.inputs[0].shape[:count])
+        product.inputs = [operand.reshaped([depth, *operand.shape[count:]]) for operand in product.inputs]
         product.params["dimension_numbers"] = ((0,), (0,)), batches
         return
     for side, operand in enumerate(product.inputs):

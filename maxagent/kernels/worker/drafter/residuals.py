@@ -1,6 +1,6 @@
 """Splitting a function and its gradient into two passes, the first of which saves what is costly to compute again."""
 
-from maxagent.kernels.worker.drafter.fusion import local_sources
+from maxagent.kernels.worker.drafter.fusion import first_inside, local_sources
 from maxagent.kernels.worker.drafter.graph import Graph, Node, ancestors
 
 _CHEAP = "input", "literal", "constant", "iota", "slice", "pad", "concatenate"
@@ -16,7 +16,7 @@ def split_passes(both: Graph, array_count: int, output_count: int) -> tuple[Grap
     outputs, gradients = both.outputs[:output_count], both.outputs[output_count:]
     costly = {node for node in ancestors(outputs) if node.op not in _CHEAP and not local_sources(node)}
     costly |= {node for node in both.nodes() if node.op == "result" and node.inputs[0] in costly}
-    saved = [node for node in ancestors(gradients, lambda node: () if node in costly else node.inputs) if node in costly]
+    saved = first_inside(gradients, costly)
 
     copies = {node: Node("input", [], node.shape, node.dtype) for node in (*arrays, *saved, *cotangents)}
     inputs = list(copies.values())

@@ -206,7 +206,7 @@ def gradients_on_tpu(
             tiles = [query[top:bottom]]
             for ref, axes in zip(input_refs[1 : len(operands)], letters[1:], strict=False):
                 tiles.append(ref[0, 0] if ref.shape == (1, 1) else ref[along(axes, rows, columns, whole)])
-            where = row_indices(i * block_m + top, rows.size), column_indices(columns.start, columns.size), is_masked
+            where = row_indices(i * block_m + top, bottom - top), column_indices(columns.start, columns.size), is_masked
             has_padding = m % block_m or (is_masked and padded_n > n)
             is_inside = (where[0] < m) & (where[1] < n) if has_padding else None
             terms = [term[top:bottom] for term in all_terms]
@@ -252,6 +252,8 @@ def gradients_on_tpu(
         for array, axes in zip(arrays, letters, strict=True)
     ]
     total_shapes = {number: block_shape(number)[:: -1 if number in (1, 2) else 1] for number in wanted}
+    semantics: Any = *["parallel"] * len(batches), "arbitrary"
+    scratch: Any = {number: pltpu.VMEM(shape, jnp.float32) for number, shape in total_shapes.items()}
     (gradients,) = pl.pallas_call(
         kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -259,7 +261,7 @@ def gradients_on_tpu(
             grid=(*batches, row_blocks),
             in_specs=[[spec(number, is_operand=number < len(operands)) for number in range(len(arrays))]],
             out_specs=[{number: spec(number, is_operand=False) for number in wanted}],
-            scratch_shapes=[{number: pltpu.VMEM(shape, jnp.float32) for number, shape in total_shapes.items()}],
+            scratch_shapes=[scratch],
         ),
         out_shape=[
             {
@@ -267,9 +269,7 @@ def gradients_on_tpu(
                 for number in wanted
             }
         ],
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=(*["parallel"] * len(batches), "arbitrary"), vmem_limit_bytes=vmem_limit_bytes
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=vmem_limit_bytes),
     )(spans, padded)
     return {number: gradients[number][..., : arrays[number].shape[-2], : arrays[number].shape[-1]] for number in wanted}
 
