@@ -98,8 +98,7 @@ class Judges:
 def keeping_remainders(task: Task, held: Collection[int], modulus: int) -> Task:
     """The task with only those reduced shapes at which the extents at `held` are unchanged modulo `modulus`.
 
-    The judge keeps a ragged last block ragged, but not its length. It also cannot see a ragged end in a kernel's own
-    loop, so it might check a length of 4,097 at 2,048.
+    By itself the judge keeps only the remainder after 128, and only of a long size.
     """
     full = task.full.extents()
     dimensions = {}

@@ -250,3 +250,15 @@ workload = lambda x, w: after(pl.pallas_call(body, jax.ShapeDtypeStruct((len(x),
     inputs = "abs(draw(0, 64, 512)), draw(1, 2048, 512)"
     reference = after + "workload = lambda x, w: after(x @ w.T)"
     assert_verdict(verdict_on("tpu-v6e", inputs, reference, after + source, with_baseline=False), "correct")
+
+
+def test_a_fault_in_a_long_last_block_shows_at_the_reduced_shape():
+    candidate = """
+    def body(x, out):
+        is_late = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) >= 100
+        out[...] = x[...] * (2 + is_late * (pl.program_id(0) == pl.num_programs(0) - 1)).astype(x.dtype)
+    def workload(x):
+        rows = pl.BlockSpec((128, 128), lambda i: (i, 0))
+        return pl.pallas_call(body, x, grid=(pl.cdiv(len(x), 128),), in_specs=[rows], out_specs=rows)(x)
+    """
+    assert_verdict(verdict_on("tpu-v6e", "draw(0, 8191, 128),", "lambda x: 2 * x", candidate), "wrong")

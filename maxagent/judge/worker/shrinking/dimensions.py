@@ -217,7 +217,8 @@ def _is_essential(size: int, full_size: int) -> bool:
     """Whether a size is worth trying even when time is short."""
     is_early_halving = size in (full_size // 2, full_size // 4, full_size // 8)
     is_power_of_two = size.bit_count() == 1
-    return is_early_halving or (is_power_of_two and full_size % size == 0)
+    keeps_the_remainder = size % _LANES == full_size % _LANES != 0 and (size // _LANES).bit_count() == 1
+    return is_early_halving or keeps_the_remainder or (is_power_of_two and full_size % size == 0)
 
 
 def _interpolated(full: Signature, probe: Signature, share: Fraction) -> Signature:

@@ -45,6 +45,8 @@ _SEPARATING_PASS = ShrinkPass(min_steps=2, goal_seconds=0.8, only_parts=True)
 _MAX_SECONDS_WITH_FULL_SUMS = 6.0
 _MAX_TRIES = 8  # Of sizes that halve a dimension, and again of those that shrink it less.
 _MAX_SHAPES = 4
+_LANES = 128
+_SHORTEST_WITH_A_TAIL = 4 * _LANES  # The sizes that keep a remainder start at half of this.
 _MIN_GROWTH = 2.5  # Each shape that is kept costs this many times as much as the one before.
 
 
@@ -149,9 +151,19 @@ class _Shrinker:
         return current.sizes.get(name, self.task.dimensions[name].full)
 
     def _shrink_dimension(self, name: str, current: ShapeTrace, min_steps: int) -> ShapeTrace | None:
+        """A long, uneven dimension keeps its remainder if it can, since a kernel may mishandle only that remainder."""
+        dimension = self.task.dimensions[name]
+        sizes, remainder = sorted(dimension.extents, reverse=True), dimension.full % _LANES
+        if remainder and dimension.full > _SHORTEST_WITH_A_TAIL and self._size_of(name, current) % _LANES == remainder:
+            alike = [size for size in sizes if size % _LANES == remainder]
+            smaller = self._shrink_to_one_of(alike, name, current, min_steps)
+            if smaller or name in current.sizes:
+                return smaller
+        return self._shrink_to_one_of(sizes, name, current, min_steps)
+
+    def _shrink_to_one_of(self, sizes: list[int], name: str, current: ShapeTrace, min_steps: int) -> ShapeTrace | None:
         """Shrink one dimension to half or less if that works, and else by at least a fifth."""
         current_size = self._size_of(name, current)
-        sizes = sorted(self.task.dimensions[name].extents, reverse=True)
         halved = [size for size in sizes if 2 * size <= current_size]
         trimmed = [size for size in sizes if current_size / 2 < size <= 0.8 * current_size]
         for options in (halved, trimmed):
