@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from maxagent.optimization.protocol.profiles import Profile
     from maxagent.progress import Update
     from maxagent.runs import Call, Candidate, Usage
+    from maxagent.tuning import TuneResult, tune
 
 __all__ = [
     "Call",
@@ -59,6 +60,7 @@ __all__ = [
     "OptimizeResult",
     "Profile",
     "Reviews",
+    "TuneResult",
     "Update",
     "Usage",
     "WeightsResult",
@@ -84,6 +86,7 @@ __all__ = [
     "serve_leaderboard",
     "serve_mcp",
     "targets",
+    "tune",
     "verify",
     "weights",
     "workloads",

@@ -27,6 +27,7 @@ from maxagent.cli import (
     optimize,
     profile,
     review,
+    tune,
     verify,
     weights,
 )
@@ -39,6 +40,7 @@ for command in (
     weights.weights,
     check.check,
     evolve.evolve,
+    tune.tune,
     profile.profile,
     optimize.optimize,
     leaderboard.leaderboard,

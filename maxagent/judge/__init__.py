@@ -9,6 +9,7 @@ from maxagent.judge.checks.options import FULL_SHAPE_SECONDS
 from maxagent.judge.children import DEVICE_START_SECONDS, require_started
 from maxagent.judge.correctness.lint import lint
 from maxagent.judge.emitted import GPU_INTERPRETER_FILE, TIMING_FILES, emitted_sources
+from maxagent.judge.entries import preload_jax
 from maxagent.judge.flydsl_submission import device_libraries
 from maxagent.judge.languages import language_of
 from maxagent.judge.measuring import MeasureResult, measure
@@ -46,6 +47,7 @@ __all__ = [
     "lint",
     "measure",
     "open_judge",
+    "preload_jax",
     "read_kernel",
     "require_jax_reference",
     "require_started",

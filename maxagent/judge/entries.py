@@ -43,7 +43,7 @@ _Request = TypeVar("_Request")
 _Reply = TypeVar("_Reply")
 
 
-def _preload_jax() -> None:
+def preload_jax() -> None:
     from maxagent.judge.worker import preload
 
     preload.prepare_for_forking()
@@ -71,7 +71,7 @@ def _may_reject(function: Callable[[_Request], _Reply]) -> Callable[[_Request], 
 # The children that import the reference.
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 def describe_workload(request: DescribeRequest) -> Task:
     """Trace the reference, and count its work."""
     from maxagent.judge.worker.entries import reference
@@ -79,7 +79,7 @@ def describe_workload(request: DescribeRequest) -> Task:
     return reference.describe(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 def compute_reference_outputs(request: ExpectRequest) -> Expectation:
     """Draw the variants of the inputs, run the reference on each, and derive the tolerances."""
     from maxagent.judge.worker.entries import oracle
@@ -87,7 +87,7 @@ def compute_reference_outputs(request: ExpectRequest) -> Expectation:
     return oracle.expect(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 def draft_kernels(request: DraftRequest) -> Drafts:
     """Write kernels from the reference by rule."""
     from maxagent.judge.worker.entries import drafting
@@ -98,7 +98,7 @@ def draft_kernels(request: DraftRequest) -> Drafts:
 # The children that import a candidate.
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def trace_candidate(request: TraceRequest) -> TraceReply | Rejection:
     """Trace a JAX candidate into one program for each shape."""
@@ -120,7 +120,7 @@ def trace_flydsl_candidate(request: FlydslTraceRequest) -> Rejection | None:
 # The children that judge a traced program without the device.
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def lower_for_tpu(request: AssessRequest) -> Assessment | Rejection:
     """Lower a program with JAX alone, hold it to the TPU rules, and estimate its time."""
@@ -129,7 +129,7 @@ def lower_for_tpu(request: AssessRequest) -> Assessment | Rejection:
     return on_tpu.assess_lowered(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def compile_for_tpu(request: AssessRequest) -> Assessment | UnusableTopology | Rejection:
     """Compile a program with libtpu, and estimate its time from the compiler's schedule."""
@@ -138,7 +138,7 @@ def compile_for_tpu(request: AssessRequest) -> Assessment | UnusableTopology | R
     return on_tpu.assess_compiled(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def lower_for_nvidia(request: AssessRequest) -> Assessment | Rejection:
     """Lower a program for an NVIDIA GPU, which gives no time."""
@@ -147,7 +147,7 @@ def lower_for_nvidia(request: AssessRequest) -> Assessment | Rejection:
     return on_gpu.assess(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def interpret(request: InterpretRequest) -> Interpretation | Rejection | None:
     """Run a program in Pallas's interpreter. The reply is None if that would take too long."""
@@ -177,7 +177,7 @@ def interpret_flydsl(request: FlydslInterpretRequest) -> FlydslInterpretation | 
 # The children that run on the device. For an accelerator they start afresh, and only for the CPU from the preload.
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def measure(request: MeasureRequest) -> Assessment | Rejection:
     """Run a program on every variant, then time it in turns with the reference."""
@@ -186,7 +186,7 @@ def measure(request: MeasureRequest) -> Assessment | Rejection:
     return on_device.measure(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def time_pair(request: TimePairRequest) -> PairedTiming | Rejection:
     """Time two programs in turns."""
@@ -195,7 +195,7 @@ def time_pair(request: TimePairRequest) -> PairedTiming | Rejection:
     return on_device.time_pair(request)
 
 
-@sandbox.entry(preload=_preload_jax)
+@sandbox.entry(preload=preload_jax)
 @_may_reject
 def measure_ceilings(request: CeilingsRequest) -> Ceilings | Rejection:
     """Measure the peak rates of a device that is not in the hardware table."""

@@ -105,4 +105,4 @@ def function_workload(
             f"--shape sets the sizes that the inputs name, and these name none. Write them as in {EXAMPLE}."
         )
     sizes = with_overrides(example.sizes, shape, {}) if shape else {}
-    return Workload(example.name, workload_source(example, reference, invocation), sizes, None, None, grad)
+    return Workload(reference.name, workload_source(example, reference, invocation), sizes, None, None, grad)

@@ -3,14 +3,16 @@
 from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instruction, convolution_flops, parse_module
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.entries.on_device import measure_ceilings, start_device
+from maxagent.judge.worker.inputs.pytrees import kernel_over_leaves, rebuild_structure
+from maxagent.judge.worker.user_modules import import_source, withdraw_imports
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr.jax_internals import warm_up
-from maxagent.judge.worker.jaxpr.jaxprs import all_equations, as_chip, byte_count, over_arrays
+from maxagent.judge.worker.jaxpr.jaxprs import all_equations, as_chip, byte_count, over_arrays, trace
 from maxagent.judge.worker.jaxpr.serialisation import read_program, write_program
 from maxagent.judge.worker.libtpu import whole_model as libtpu_estimate
 from maxagent.judge.worker.tpu import whole_model as jaxpr_estimate
 
-__all__ = [
+__all__ = ["import_source", "withdraw_imports", "kernel_over_leaves", "rebuild_structure", "trace",
     "FREE_OPCODES",
     "Computation",
     "Instruction",

@@ -2,12 +2,13 @@
 
 import importlib
 import importlib.machinery
+import shutil
 import sys
 import types
 from pathlib import Path
 
 from maxagent.errors import InputError
-from maxagent.kernels.imports.record import IMPORTED_FOLDER, imported_files, imports_of, top_name
+from maxagent.kernels.imports.record import IMPORTED_FOLDER, Imports, imported_files, imports_of, top_name
 from maxagent.sandbox.child import load_module
 from maxagent.source_files import encode_source, read_source
 
@@ -35,7 +36,7 @@ def provide_imports(source: str) -> None:
         if _are_on_the_path(top, own_files):
             continue
         if not (folder / top).exists() and not (folder / f"{top}.py").exists():
-            forget_modules(top)  # maxagent may have imported a library of that name.
+            _forget_modules(top)  # maxagent may have imported a library of that name.
         for path, text in own_files.items():
             if not (folder / path).exists():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,15 @@ def provide_imports(source: str) -> None:
     importlib.invalidate_caches()
 
 
-def forget_modules(top: str) -> None:
+def withdraw_imports(imports: Imports) -> None:
+    """Undo `provide_imports`, so that the same files can be imported again with other texts."""
+    shutil.rmtree(IMPORTED_FOLDER, ignore_errors=True)
+    for top in imports.top_names:
+        _forget_modules(top)
+    importlib.invalidate_caches()
+
+
+def _forget_modules(top: str) -> None:
     """Have the next import of a package, or of any of its modules, run its files again."""
     for name in [name for name in sys.modules if name.partition(".")[0] == top]:
         del sys.modules[name]

@@ -31,7 +31,7 @@ class DamagedRecord(ValueError):
 
 
 class Place(NamedTuple):
-    """Where a whole number is written in an imported file. Columns count UTF-8 bytes, as Python's do."""
+    """Where a literal is written in an imported file. Columns count UTF-8 bytes, as Python's do."""
 
     file: str
     line: int
@@ -44,7 +44,7 @@ class Imports(BaseModel):
 
     package: str = ""  # The package that the source itself lies in.
     installed: dict[str, str] = {}  # The version of each distribution.
-    places: dict[str, Place] = {}  # The numbers in the files that the source's knobs of these names stand for.
+    places: dict[str, Place] = {}  # The literals in the files that the source's knobs of these names stand for.
     files: dict[ModulePath, str] = {}  # The user's own modules, packed, since each candidate is stored with them.
 
     @property
@@ -70,6 +70,10 @@ class Imports(BaseModel):
 
 def top_name(path: str) -> str:
     return path.removesuffix(".py").partition("/")[0]
+
+
+def module_of(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def packed(text: str) -> str:
@@ -115,27 +119,19 @@ def imported_files(source: str) -> dict[str, str]:
     imports = imports_of(source)
     texts = imports.texts()
     values = {knob.name: knob.value for knob in read_knobs(source)} if imports.places else {}
-    numbers = {place: values[name] for name, place in imports.places.items() if name in values}
+    replacements = {place: repr(values[name]) for name, place in imports.places.items() if name in values}
     try:
-        return texts | with_numbers(texts, numbers)
+        return texts | with_replacements(texts, replacements)
     except (LookupError, UnicodeError):
         raise DamagedRecord from None
 
 
-def with_numbers(texts: Mapping[str, str], numbers: Mapping[Place, object]) -> dict[str, str]:
-    """The texts of the files in which places get other numbers. A number that stays keeps its spelling."""
+def with_replacements(texts: Mapping[str, str], replacements: Mapping[Place, str]) -> dict[str, str]:
+    """The new text of each file in which a place gets other code."""
     changed: dict[str, str] = {}
-    for place in sorted(numbers, reverse=True):  # An edit then moves none that is still to come.
+    for place in sorted(replacements, reverse=True):  # An edit then moves none that is still to come.
         lines = changed.get(place.file, texts[place.file]).split("\n")
         line = lines[place.line - 1].encode()
-        if not _spells(line[place.start : place.end], numbers[place]):
-            lines[place.line - 1] = f"{line[: place.start].decode()}{numbers[place]!r}{line[place.end :].decode()}"
-            changed[place.file] = "\n".join(lines)
+        lines[place.line - 1] = line[: place.start].decode() + replacements[place] + line[place.end :].decode()
+        changed[place.file] = "\n".join(lines)
     return changed
-
-
-def _spells(text: bytes, number: object) -> bool:
-    try:
-        return int(text, 0) == number
-    except ValueError:
-        return False

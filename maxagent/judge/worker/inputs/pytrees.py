@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 
 from maxagent.judge.protocol.task import InputTree
 from maxagent.judge.worker.user_modules import import_source, module_name, provide_imports
-from maxagent.kernels.imports.record import imported_files, without_record
+from maxagent.kernels.imports.record import imported_files, module_of, without_record
 
 
 def _is_none(value: Any) -> bool:
@@ -120,7 +120,7 @@ class _Unpickler(pickle.Unpickler):
         text = without_record(self._source).rstrip()
         for path, other in imported_files(self._kernel_source).items():
             if other.rstrip() == text:
-                return importlib.import_module(path.removesuffix(".py").replace("/", ".")).__name__
+                return importlib.import_module(module_of(path)).__name__
         if module_name("workload") not in sys.modules:
             import_source("workload", self._source)
         return module_name("workload")

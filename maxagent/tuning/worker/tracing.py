@@ -1,0 +1,23 @@
+"""Tracing a thin kernel file, to tell which of its variants are the same program."""
+
+import hashlib
+import re
+import types
+
+from maxagent.judge.worker.public import as_chip, import_source, kernel_over_leaves, rebuild_structure, trace
+from maxagent.kernels.gradients import kernel_with_gradients
+from maxagent.tuning.protocol import KernelRequest
+
+
+def import_kernel(request: KernelRequest, source: str) -> types.ModuleType:
+    with as_chip(request.platform):
+        return import_source("kernel", kernel_with_gradients(source) if request.grad else source)
+
+
+def program_digest(request: KernelRequest, module: types.ModuleType) -> str:
+    """Trace an imported kernel at the full shape, and hash its program."""
+    tree = request.task.input_tree
+    with as_chip(request.platform):
+        structure = rebuild_structure(tree, request.source) if tree else None
+        traced = trace(kernel_over_leaves(module.workload, structure), request.task.full)
+    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(traced)).encode()).hexdigest()
