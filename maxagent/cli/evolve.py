@@ -26,24 +26,13 @@ def evolve(
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
     grad: options.Grad = False,
-    time: Annotated[
-        str | None, typer.Option("--time", metavar="8h", help="Start no evaluation after this long, per workload.")
-    ] = None,
-    evaluations: Annotated[
-        int | None, typer.Option("--evaluations", metavar="N", help="The run's total; 40 if there is no other limit.")
-    ] = None,
-    stagnation: Annotated[
-        int | None, typer.Option("--stagnation", metavar="N", help="Stop after N evaluations that gain less than 1%.")
-    ] = None,
-    confirm_time: Annotated[
-        str | None,
-        typer.Option("--confirm-time", metavar="10m", help="What the winner's check at the full shape may take."),
-    ] = None,
-    seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds the search; 0 by default.")] = None,
+    time: options.Time = None,
+    evaluations: options.Evaluations = None,
+    stagnation: options.Stagnation = None,
+    confirm_time: options.ConfirmTime = None,
+    seed: options.Seed = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a run, or with the latest job.")] = False,
-    ray_address: Annotated[
-        str | None, typer.Option("--ray-address", metavar="HOST:PORT", help="Judge on this Ray cluster.")
-    ] = None,
+    ray_address: options.RayAddress = None,
     timeout: options.Timeout = None,
     no_llm: options.NoLlm = False,
     allow_unconfined: options.AllowUnconfined = False,

@@ -36,6 +36,23 @@ Grad = Annotated[bool, typer.Option("--grad", help="Check and time the forward a
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="SECONDS", help="The limit for one kernel; 120 by default.")
 ]
+Time = Annotated[
+    str | None, typer.Option("--time", metavar="8h", help="Start no evaluation after this long, per workload.")
+]
+Evaluations = Annotated[
+    int | None, typer.Option("--evaluations", metavar="N", help="The run's total; 40 if there is no other limit.")
+]
+Stagnation = Annotated[
+    int | None, typer.Option("--stagnation", metavar="N", help="Stop after N evaluations that gain less than 1%.")
+]
+ConfirmTime = Annotated[
+    str | None,
+    typer.Option("--confirm-time", metavar="10m", help="What the winner's check at the full shape may take."),
+]
+Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds the search; 0 by default.")]
+RayAddress = Annotated[
+    str | None, typer.Option("--ray-address", metavar="HOST:PORT", help="Judge on this Ray cluster.")
+]
 AllowUnconfined = Annotated[
     bool,
     typer.Option("--allow-unconfined", help="Run a kernel, or a model's code, even if this system cannot confine it."),

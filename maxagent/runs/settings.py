@@ -59,6 +59,19 @@ class StoredShapes(TypedDict):
     ranges: list[StoredRanges]
 
 
+class StoredTuning(TypedDict):
+    """What `maxagent tune` needs to turn a candidate of its search into a patch."""
+
+    module: str
+    function: str
+    inputs: list[str]  # The dtype and the shape of each array.
+    has_reference: bool  # Or else the kernel at its defaults is the reference.
+    root: str  # The folder in which a patch is applied.
+    is_repository: bool
+    paths: dict[str, str]  # Where each file that the seed imports was read.
+    arguments: dict[str, list[str]]  # For each knob that is passed to the function, its keyword and its label.
+
+
 class CheckSettings(TypedDict):
     """The settings of `maxagent check`, which every run that judges kernels has."""
 
@@ -80,6 +93,7 @@ class SearchSettings(CheckSettings):
     shapes: NotRequired[StoredShapes]
     ray_address: NotRequired[str | None]
     kernel: NotRequired[KernelJobSettings]  # Only a run of `maxagent kernel` has this.
+    tuning: NotRequired[StoredTuning]  # Only a run of `maxagent tune` has this.
 
 
 class MigrationSettings(TypedDict, total=False):

@@ -10,8 +10,15 @@ from typing import Any
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.evolve import EvolveResult, Plan, Runner, settings_of, stopping_at_a_full_disk
-from maxagent.judge import DEFAULT_TIMEOUT, FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
-from maxagent.judge import require_jax_reference
+from maxagent.judge import (
+    DEFAULT_TIMEOUT,
+    FULL_SHAPE_SECONDS,
+    Judge,
+    Target,
+    find_target,
+    open_judge,
+    require_jax_reference,
+)
 from maxagent.kernels.functions.calls import FunctionCall, names_function, parse_call
 from maxagent.kernels.functions.sources import Invocation
 from maxagent.kernels.imports.homes import project_of
@@ -68,8 +75,9 @@ def tune(
         raise InputError(f"Pallas kernels cannot be timed for {chosen.name} here. Give --target cpu or a TPU.")
     call, named = parse_call(kernel), parse_knobs(knobs)
     workload, invocation = _workload_for(call, reference, named, chosen, shape, dtype, grad)
-    limits = Plan(name=call.name, evaluations=evaluations, time=seconds, stagnation=stagnation, seed=seed, timeout=timeout)
-    settings = settings_of(limits.model_copy(update={"confirm_seconds": confirm_seconds}), workload, None)
+    limits = {"evaluations": evaluations, "seconds": seconds, "stagnation": stagnation, "timeout": timeout}
+    plan = Plan.model_validate({"workload": call.name, "confirm_seconds": confirm_seconds, "seed": seed, **limits})
+    settings = settings_of(plan, workload, None)
     sandbox.require_confinement(allow_unconfined)
 
     with stopping_at_a_full_disk(), Store(runs) as store:
@@ -87,7 +95,7 @@ def tune(
         with contextlib.closing(Runner(store, ray_address, allow_unconfined, on_progress, ())) as runner:
             search = runner.finish(run)
     choices = {name: knob.choices for name, knob in thin.knobs.items()}
-    return TuneResult(search, choices, search.best and change_for(run, search.best))
+    return TuneResult(search, choices, change_for(run, search.best) if search.best else None)
 
 
 def _workload_for(

@@ -48,7 +48,8 @@ def _local_names(tree: ast.Module, path: Path, module: str, function: str) -> se
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        is_related = package in imported_packages(node) or (getattr(node, "level", 0) and package in path.parts)
+        is_relative = isinstance(node, ast.ImportFrom) and node.level > 0
+        is_related = package in imported_packages(node) or (is_relative and package in path.parts)
         for alias in node.names:
             if is_related and alias.name == function:
                 names.add(alias.asname or function)

@@ -18,7 +18,7 @@ from maxagent.source_files import parse_source, read_source
 from maxagent.tuning.call_sites import call_sites, python_files
 from maxagent.tuning.patches import FileEdit, patch_for
 
-OWN_REFERENCE_NOTE = (
+_OWN_REFERENCE_NOTE = (
     "The reference was the kernel itself, at its defaults. That shows that the new blocks do not change its results, "
     "and not that those are right. To check that too, give --reference."
 )
@@ -47,9 +47,11 @@ def change_for(run: KernelRun, candidate: Candidate) -> Change | None:
     if defaults.keys() != tuned.keys() or write_knobs(seed, tuned) != candidate.source:
         return None
     values = {name: (default, tuned[name]) for name, default in defaults.items() if tuned[name] != default}
-    notes = [] if tuning["has_reference"] else [OWN_REFERENCE_NOTE]
+    notes = [] if tuning["has_reference"] else [_OWN_REFERENCE_NOTE]
     if not values:
-        return Change({}, None, tuning["root"], None, ["Nothing beat the kernel's defaults, so nothing changes.", *notes])
+        return Change(
+            {}, None, tuning["root"], None, ["This is the kernel at its defaults.", *notes]
+        )
 
     changes_arguments = any(name in tuning["arguments"] for name in values)
     edits = _edits(tuning, candidate.source, defaults, tuned if changes_arguments else None)
@@ -82,7 +84,9 @@ def _edits(
         current = read_source(Path(place.file))
         if texts.setdefault(place.file, current) == current:
             replacements[place] = repr(value)
-    return [FileEdit(Path(path), texts[path], new) for path, new in sorted(with_replacements(texts, replacements).items())]
+    return [
+        FileEdit(Path(path), texts[path], new) for path, new in sorted(with_replacements(texts, replacements).items())
+    ]
 
 
 def _at_call_sites(tuning: StoredTuning, defaults: dict[str, Any], tuned: dict[str, Any]) -> dict[Place, Any]:
@@ -105,8 +109,8 @@ def _call(source: str, values: dict[str, Any]) -> str:
     """A thin kernel's imports and function, with its knobs' values written in."""
     text = without_record(source)
     *statements, function = parse_source(text).body
-    names = [node for node in ast.walk(function) if isinstance(node, ast.Name) and node.id in values]
-    places = {Place("", node.lineno, node.col_offset, node.end_col_offset or 0): repr(values[node.id]) for node in names}
-    lines = with_replacements({"": text}, places)[""].splitlines(keepends=True)
-    imports = [ast.unparse(statement) for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
-    return "\n".join([*imports, "", "", "".join(lines[function.lineno - 1 :]).replace("def workload(", "def tuned(", 1)])
+    knobs = [node for node in ast.walk(function) if isinstance(node, ast.Name) and node.id in values]
+    lines = with_replacements({"": text}, {Place.of("", node): repr(values[node.id]) for node in knobs})[""].split("\n")
+    definition = "\n".join(lines[function.lineno - 1 :]).replace("def workload(", "def tuned(", 1)
+    imports = [ast.unparse(node) for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    return "\n".join([*imports, "", "", definition])

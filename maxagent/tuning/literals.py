@@ -67,8 +67,7 @@ class LiteralFinder:
             case ast.Constant(constant):
                 is_usual = type(constant) is int and constant > 0 and (constant % 8 == 0 or constant < 8)
                 if (is_named or (is_size and is_usual)) and value.lineno == value.end_lineno:
-                    place = Place(self.file, value.lineno, value.col_offset, value.end_col_offset or 0)
-                    yield Literal(name.lower(), constant, place)
+                    yield Literal(name.lower(), constant, Place.of(self.file, value))
             case ast.Tuple(parts) | ast.List(parts):
                 for index, part in enumerate(parts):
                     yield from self._in_value(f"{name}_{index}", part, is_size=is_size)

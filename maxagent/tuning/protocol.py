@@ -30,7 +30,7 @@ class ArgumentValue(BaseModel):
 
     code: str
     modules: dict[str, str]
-    is_given: bool  # The user wrote it in the call. Or else it is a default, or what the function makes of a None.
+    is_given: bool  # The user wrote it in the call. Or else it is a default, or what the function chose.
 
 
 class Survey(BaseModel):

@@ -4,15 +4,15 @@ from maxagent.judge.worker.analysis.hlo import FREE_OPCODES, Computation, Instru
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.entries.on_device import measure_ceilings, start_device
 from maxagent.judge.worker.inputs.pytrees import kernel_over_leaves, rebuild_structure
-from maxagent.judge.worker.user_modules import import_source, withdraw_imports
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
 from maxagent.judge.worker.jaxpr.jax_internals import warm_up
 from maxagent.judge.worker.jaxpr.jaxprs import all_equations, as_chip, byte_count, over_arrays, trace
 from maxagent.judge.worker.jaxpr.serialisation import read_program, write_program
 from maxagent.judge.worker.libtpu import whole_model as libtpu_estimate
 from maxagent.judge.worker.tpu import whole_model as jaxpr_estimate
+from maxagent.judge.worker.user_modules import import_source, withdraw_imports
 
-__all__ = ["import_source", "withdraw_imports", "kernel_over_leaves", "rebuild_structure", "trace",
+__all__ = [
     "FREE_OPCODES",
     "Computation",
     "Instruction",
@@ -21,14 +21,19 @@ __all__ = ["import_source", "withdraw_imports", "kernel_over_leaves", "rebuild_s
     "as_chip",
     "byte_count",
     "convolution_flops",
+    "import_source",
     "jaxpr_estimate",
+    "kernel_over_leaves",
     "libtpu_estimate",
     "measure_ceilings",
     "over_arrays",
     "parse_module",
     "read_program",
+    "rebuild_structure",
     "start_device",
     "summarise",
+    "trace",
     "warm_up",
+    "withdraw_imports",
     "write_program",
 ]

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from maxagent.source_files import parse_source, read_source, variables_in
 _LIBRARIES = {"jax": "import jax", "jnp": "import jax.numpy as jnp", "np": "import numpy as np", "math": "import math"}
 _OWN_NAMES = {"workload", "create_inputs", "CONFIG", "KNOBS", *_LIBRARIES}
 _ALL_INPUTS = "*inputs"
+_LONGEST_ARGUMENT = 100
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,15 @@ def _inputs_of(call: FunctionCall) -> dict[int, str]:
     return inputs
 
 
+def _wrapped(argument: Passed) -> str:
+    """An argument as code. A long configuration gets a line for each of its fields."""
+    value = ast.parse(argument.code, mode="eval").body if len(str(argument)) > _LONGEST_ARGUMENT else None
+    if not isinstance(value, ast.Call):
+        return str(argument)
+    fields = "".join(f"    {ast.unparse(part)},\n" for part in (*value.args, *value.keywords))
+    return str(replace(argument, code=f"{ast.unparse(value.func)}(\n{fields})"))
+
+
 @dataclass
 class FileWriter:
     """Collects the imports of a file while its parts are written. `defined` are the names that need none."""
@@ -113,7 +124,7 @@ class FileWriter:
         callee = f"{first}_" if first in _OWN_NAMES | self.defined else first
         self.add_import(call.module, first, callee, call)
         arguments = [replace(passed, code=self.resolved(passed.code, passed.origin)) for passed in invocation.arguments]
-        lines = "".join(f"        {argument},\n" for argument in arguments)
+        lines = textwrap.indent("".join(f"{_wrapped(argument)},\n" for argument in arguments), " " * 8)
         return f"def {name}({invocation}):\n    return {callee}{dot}{rest}(\n{lines}    )\n"
 
     def resolved(self, code: str, origin: FunctionCall | None) -> str:

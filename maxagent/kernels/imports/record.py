@@ -1,5 +1,6 @@
 """The line of a source that holds what it imports. It is JSON that is also a Python literal, and has no effect."""
 
+import ast
 import base64
 import binascii
 import importlib.metadata
@@ -37,6 +38,11 @@ class Place(NamedTuple):
     line: int
     start: int
     end: int
+
+    @classmethod
+    def of(cls, file: str, node: ast.expr) -> "Place":
+        """The place of an expression that lies on one line."""
+        return cls(file, node.lineno, node.col_offset, node.end_col_offset or 0)
 
 
 class Imports(BaseModel):

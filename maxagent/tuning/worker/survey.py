@@ -29,7 +29,7 @@ def survey(request: SurveyRequest) -> Survey:
     defaults = _keyword_defaults(function)
     own_modules = [module for module in map(module_of, imports_of(request.source).files) if module in sys.modules]
     tops = {name.partition(".")[0] for name in (request.module, *own_modules)}
-    watcher = _Watcher(tops, {name for name, value in defaults.items() if value is None})
+    watcher = _Watcher(tops, {name for name, value in defaults.items() if _is_unset(value)})
     with watcher.watching():
         usual = program_digest(request, kernel)
 
@@ -37,13 +37,18 @@ def survey(request: SurveyRequest) -> Survey:
     given = dict(call.keywords)
     arguments = {}
     for name, value in (defaults | given).items():
-        settled = watcher.settled.get(name) if value is None else None
+        settled = watcher.settled.get(name) if _is_unset(value) else None
         if name not in positional and (written := _as_code(value if settled is None else settled)):
             call.overrides = {} if settled is None else {name: settled}
             if settled is None or _gives_program(usual, request, kernel):
                 arguments[name] = written.model_copy(update={"is_given": name in given})
     modules = {*own_modules, *watcher.functions}
     return Survey(arguments=arguments, functions={name: sorted(watcher.functions.get(name, ())) for name in modules})
+
+
+def _is_unset(value: Any) -> bool:
+    """Whether a default may ask the function to choose, as None, 0 and -1 do."""
+    return value is None or (type(value) is int and value < 1)
 
 
 def _holding(value: Any, attribute: str) -> Any:
@@ -88,7 +93,7 @@ def _keyword_defaults(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class _Watcher:
-    """Records the functions of some packages that run, and what they put in the place of a default of None."""
+    """Records the functions of some packages that run, and what they put in the place of an unset default."""
 
     def __init__(self, packages: Collection[str], unset: Collection[str]) -> None:
         self._packages = packages
@@ -111,7 +116,7 @@ class _Watcher:
             return
         self.functions.setdefault(module, set()).add(frame.f_code.co_name)
         for name in self._unset:
-            if (value := frame.f_locals.get(name)) is not None:
+            if not _is_unset(value := frame.f_locals.get(name)):
                 depth = _depth(frame)
                 if depth < self._depths.get(name, sys.maxsize):  # The outermost is nearest to the parameter.
                     self._depths[name], self.settled[name] = depth, value
