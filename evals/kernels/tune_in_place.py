@@ -47,7 +47,9 @@ def beats_its_defaults(name: str, evaluations: int) -> bool:
         return False
     before, after, xla = default.result["time_ms"], best.result["time_ms"], best.result["baseline_ms"]
     where = "the full shape" if best.result["full_shape_checked"] else "a reduced shape"
-    print(f"  estimated: {before:.4g} ms at the defaults, {after:.4g} ms tuned ({before / after:.2f}x), XLA {xla:.4g} ms")
+    print(
+        f"  estimated: {before:.4g} ms at the defaults, {after:.4g} ms tuned ({before / after:.2f}x), XLA {xla:.4g} ms"
+    )
     print(f"  {result.change.values}, correct at {where}; the search took {time.monotonic() - start:.0f} s", flush=True)
     return after < before
 

@@ -12,7 +12,7 @@ import jinja2
 from maxagent.agents.reference_cards import card_of, sections_for
 from maxagent.judge import Judge, tool_versions
 from maxagent.kernels.hardware import AmdChip, TpuChip
-from maxagent.kernels.imports.record import imported_files, without_record
+from maxagent.kernels.imports.record import first_files, without_record
 from maxagent.runs import StoredResult
 from maxagent.runs.results import describe_result_time
 
@@ -38,7 +38,7 @@ def kernel_prompt(name: str, judge: Judge, result: StoredResult | None = None, *
     return render(
         name,
         reference=workload.source.partition(HIDDEN_START)[0] + workload.source.partition(HIDDEN_END)[2],
-        imported=_first_files(imported_files(workload.source)),
+        imported=first_files(workload.source, _MOST_IMPORTED_CHARACTERS),
         has_pytrees=task.input_tree is not None and judge.target.language == "JAX",
         has_gradients=workload.grad,
         arguments=arguments,
@@ -51,15 +51,6 @@ def kernel_prompt(name: str, judge: Judge, result: StoredResult | None = None, *
         result=result,
         **values,
     )
-
-
-def _first_files(files: Mapping[str, str]) -> dict[str, str]:
-    """As many of the files as a prompt has room for."""
-    shown: dict[str, str] = {}
-    for path, text in files.items():
-        if text.strip() and sum(map(len, shown.values())) + len(text) <= _MOST_IMPORTED_CHARACTERS:
-            shown[path] = text
-    return shown
 
 
 def fenced(text: str, language: str = "python") -> str:

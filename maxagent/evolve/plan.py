@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from maxagent.errors import InputError
 from maxagent.evolve.budget import parse_duration
 from maxagent.judge import DEFAULT_TIMEOUT, FULL_SHAPE_SECONDS
+from maxagent.kernels.functions.calls import function_in_folder, names_function
 from maxagent.kernels.workload import built_in_workloads
 from maxagent.source_files import read_source
 
@@ -39,12 +40,12 @@ class Plan(BaseModel):
 
 
 def plans_for(name: str | Path, **options: Any) -> list[Plan]:
-    """The plans for a built-in, a workload file, a folder in JAXBench's layout, or a job file.
+    """The plans for a built-in, a workload file, a function, a folder in JAXBench's layout, or a job file.
 
     `options` are fields of `Plan`, and outrank those of a job file.
     """
     path = Path(name)
-    if name in built_in_workloads() or not (path.is_dir() or path.suffix.lower() == ".toml"):
+    if name in built_in_workloads() or names_function(name) or not (path.is_dir() or path.suffix.lower() == ".toml"):
         return [Plan(name=name, **options)]
     if not path.is_dir():
         return _plans_of_job(path, options)
@@ -65,12 +66,18 @@ def _plans_of_job(path: Path, options: dict[str, Any]) -> list[Plan]:
     for entry in _read_job(path):
         if Path(entry.workload).suffix.lower() == ".toml":
             raise InputError(f"The job file {path} names another, {entry.workload}. Name its workloads instead.")
-        workload = entry.workload if entry.workload in built_in_workloads() else path.parent / entry.workload
+        workload = _in_folder(entry.workload, path.parent)
         fields = entry.model_dump(exclude={"workload"})
         if entry.start_from:
             fields["start_from"] = path.parent / entry.start_from
         plans += plans_for(workload, **(fields | options))
     return plans
+
+
+def _in_folder(workload: str | Path, folder: Path) -> str | Path:
+    if names_function(workload):
+        return function_in_folder(str(workload), folder)
+    return workload if workload in built_in_workloads() else folder / workload
 
 
 def _read_job(path: Path) -> list[Plan]:

@@ -23,6 +23,7 @@ from maxagent.evolve.shapes.dispatch import Dispatcher, require_one_function
 from maxagent.evolve.shapes.judges import Judges
 from maxagent.evolve.shapes.records import read_ranges
 from maxagent.judge import FULL_SHAPE_SECONDS, Judge, Target, find_target, open_judge
+from maxagent.kernels.imports.record import imports_of
 from maxagent.kernels.shapes import describe_shape
 from maxagent.kernels.workload import Workload
 from maxagent.progress import Listener, Update
@@ -159,6 +160,9 @@ class Runner:
         workload = Workload(**settings["workload"])
         has_many_shapes = "shapes" in settings
         where = f" at {describe_shape(workload.shape)}" if has_many_shapes else ""
+        for source in (workload.source, settings["seed_source"] or ""):
+            if problem := imports_of(source).changed_installation():
+                raise InputError(f"The run {run.id} would judge other code than it began with: {problem}.")
         self._on_progress(Update(f"Run {run.id}: {run.subject} for {run.target}{where}", notable=True))
         session = self._assistant.join(self._store, run, self._on_progress) if self._assistant else None
         if self._address:  # A wrong one should not take minutes to show.

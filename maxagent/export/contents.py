@@ -2,6 +2,7 @@
 
 import ast
 import math
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import jinja2
 from maxagent.evidence import BASIS_WORDS, describe_evidence
 from maxagent.evolve.emitted import REGIONS_FILE
 from maxagent.evolve.shapes.records import describe_piece, describe_speed, read_region, read_signature
+from maxagent.export.imported import unpack
 from maxagent.export.provenance import provenance
 from maxagent.export.selection import ExportedKernel, Selection
 from maxagent.judge import GPU_INTERPRETER_FILE, TIMING_FILES, emitted_sources
@@ -21,10 +23,12 @@ from maxagent.runs.ranking import Tier, beats_baseline
 from maxagent.runs.results import describe_result_time
 from maxagent.source_files import parse_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
+from maxagent.tuning import Change, change_for
 
 _RENDERED = "kernel.py", "test_kernel.py", "benchmark.py", "README.md"
 _COPIED = *TIMING_FILES, GPU_INTERPRETER_FILE
 FILES = *_RENDERED, *_COPIED, "evolved.py", "reference.py", "provenance.json", REGIONS_FILE.name, REQUIREMENTS_FILE
+PATCH_FILE, CALL_FILE = "tuned.patch", "tuned_call.py"
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,28 @@ def contents_of(store: Store, selection: Selection) -> Contents:
     if is_flydsl and not has_launcher:
         notes.append("It has no `launch` of tensors and a stream, so it cannot run under jax.jit.")
 
+    shape_override = f"\n\nCONFIG.update({workload.shape!r})\n" if workload.shape else ""
+    sources = {kernel.module: kernel.candidate.source for kernel in kernels}
+    unpacked = unpack(sources | {"reference": workload.source + shape_override})
+    installed = [f"{name}=={version}" for name, version in sorted(unpacked.installed.items())]
+    if installed:
+        notes.append(f"It imports {', '.join(installed)}, which must be installed.")
+    change = change_for(selection.run, kernels[0].candidate)
+    notes += change.notes if change else []
+
     modules = {kernel.candidate.id: kernel.module for kernel in kernels}
     files = _render(
         benchmarks=_benchmarks(selection),
         candidate=kernels[0].candidate,
         cases=[_test_case(kernel, check) for kernel in kernels for check in _smallest_first(kernel.checks)],
+        change=change,
         chip=target.platform.chip,
         describe_piece=describe_piece,
         describe_shape=describe_shape,
         describe_speed=describe_speed,
         dtype=workload.dtype or target.default_dtype,
         has_launcher=has_launcher,
+        homes=unpacked.homes,
         is_flydsl=is_flydsl,
         modules=modules,
         notes=notes,
@@ -64,17 +79,23 @@ def contents_of(store: Store, selection: Selection) -> Contents:
         selection=selection,
         target=target,
     )
-    shape_override = f"\n\nCONFIG.update({workload.shape!r})\n" if workload.shape else ""
     flydsl_packages = ["flydsl", "torch"] if is_flydsl else []
     files |= {
-        **{f"{kernel.module}.py": kernel.candidate.source for kernel in kernels},
-        "reference.py": workload.source + shape_override,
-        "provenance.json": provenance(store, selection),
+        **unpacked.files,
+        **(_files_of(change) if change else {}),
+        "provenance.json": provenance(store, selection, unpacked.files),
         REGIONS_FILE.name: REGIONS_FILE.read_text(encoding="utf-8"),
         **emitted_sources(*(_COPIED if target.backend == "gpu" else TIMING_FILES)),
-        REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *flydsl_packages]),
+        REQUIREMENTS_FILE: requirements_text(["jax", "jaxlib", "numpy", *flydsl_packages, *installed]),
     }
     return Contents(files, notes)
+
+
+def _files_of(change: Change) -> dict[str, str]:
+    """The patch of a kernel that was tuned in place, headed by its caveats, and its call."""
+    heading = "".join(f"{textwrap.fill(note, 100)}\n\n" for note in change.notes)
+    files = {PATCH_FILE: change.patch and heading + change.patch, CALL_FILE: change.call}
+    return {file: text for file, text in files.items() if text}
 
 
 def _smallest_first(checks: list[StoredCheck]) -> list[StoredCheck]:

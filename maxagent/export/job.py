@@ -9,7 +9,8 @@ from typing import Any
 
 from maxagent.atomic_files import NewFile, held_still, require_writable, update_folder
 from maxagent.errors import InputError
-from maxagent.export.contents import FILES, contents_of
+from maxagent.export.contents import CALL_FILE, FILES, PATCH_FILE, contents_of
+from maxagent.export.imported import unpacked_earlier
 from maxagent.export.selection import select
 from maxagent.runs import DEFAULT_FOLDER, Candidate, Store
 from maxagent.source_files import encode_source
@@ -46,9 +47,10 @@ def export(name: str, out: str | Path, *, force: bool = False, runs: str | Path 
         selection = select(store, name)
         contents = contents_of(store, selection)
 
-    def changes() -> dict[str, NewFile]:
+    def changes() -> dict[str, NewFile | None]:
         _require_room(out, dict.fromkeys([*FILES, *contents.files]), force)
-        return {file: NewFile(_encoded(file, text)) for file, text in contents.files.items()}
+        written = {file: NewFile(_encoded(file, text)) for file, text in contents.files.items()}
+        return dict.fromkeys(_left_over(out)) | written
 
     with _errors_explained(out):
         update_folder(out, changes)
@@ -62,8 +64,15 @@ def _require_room(out: Path, files: Collection[str], force: bool) -> None:
         raise InputError(f"{out} already has {', '.join(taken)}. Choose another folder, or pass --force.")
 
 
+def _left_over(out: Path) -> list[str]:
+    """The files that an earlier export in this folder had, and that would be taken for the new one's."""
+    if not (out / "evolved.py").exists():
+        return []
+    return [PATCH_FILE, CALL_FILE, *unpacked_earlier(out)]
+
+
 def _encoded(file: str, text: str) -> bytes:
-    return encode_source(text) if file.endswith(".py") else text.encode()
+    return encode_source(text) if file.endswith(".py") else text.encode(errors="surrogateescape")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,9 +19,9 @@ _MOST_ANCESTORS = 100
 _FACTS_OF_AN_ANCESTOR = "id", "operator", "note", "time_ms", "speedup", "evidence", "basis"
 
 
-def provenance(store: Store, selection: Selection) -> str:
+def provenance(store: Store, selection: Selection, files: Mapping[str, str]) -> str:
     """The text of the file: all that the store knows of each kernel, and the command that judges it again."""
-    first, *others = (_record_of(store, kernel, selection) for kernel in selection.kernels)
+    first, *others = (_record_of(store, kernel, selection, files) for kernel in selection.kernels)
     if selection.has_many_shapes:
         shapes = {"run": selection.run.id, "regions": selection.regions, "notes": selection.notes}
         hide_paths = PathHider([store.folder, selection.workload.name])
@@ -29,7 +29,7 @@ def provenance(store: Store, selection: Selection) -> str:
     return json.dumps(first, indent=2) + "\n"
 
 
-def _record_of(store: Store, kernel: ExportedKernel, selection: Selection) -> dict[str, Any]:
+def _record_of(store: Store, kernel: ExportedKernel, selection: Selection, files: Mapping[str, str]) -> dict[str, Any]:
     candidate = kernel.candidate
     run = store.kernel_run(candidate.run)
     workload = Workload(**run.settings["workload"])
@@ -44,7 +44,7 @@ def _record_of(store: Store, kernel: ExportedKernel, selection: Selection) -> di
         "exported": datetime.now(UTC).isoformat(),
         "workload": {name: getattr(workload, name) for name in ("name", "shape", "dtype", "grad")},
         "target": run.target,
-        "sha256": hashlib.sha256(encode_source(candidate.source)).hexdigest(),
+        "sha256": hashlib.sha256(encode_source(files[f"{kernel.module}.py"])).hexdigest(),
         "result": candidate.result,
         "run_result": candidate.run_result,
         "checks": kernel.checks,

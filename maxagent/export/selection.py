@@ -9,6 +9,7 @@ from maxagent.evolve.emitted.regions import Region
 from maxagent.evolve.shapes.formulas import forward_signature
 from maxagent.evolve.shapes.records import stored_check, stored_region, stored_time
 from maxagent.judge import Judge, Target, all_targets, find_target, open_judge
+from maxagent.judge.protocol.task import InputTree
 from maxagent.kernels.shapes import only
 from maxagent.kernels.workload import Workload
 from maxagent.runs import Candidate, KernelRun, SearchRun, Store
@@ -39,6 +40,7 @@ class Selection:
     tolerances: Tolerances
     notes: list[str]
     has_many_shapes: bool
+    input_tree: InputTree | None
 
     @property
     def workload(self) -> Workload:
@@ -69,7 +71,7 @@ def _one_kernel(store: Store, candidate: Candidate) -> Selection:
         region = Region(shape, forward_signature(judge.task.full, grad=False), [], [])
     piece = StoredPiece(ranges={}, candidate=candidate.id, times=[stored_time(shape, candidate.result)])
     kernels, regions = [ExportedKernel("evolved", candidate, [check])], [stored_region(only(shape), region, [piece])]
-    return Selection(run, kernels, regions, tolerances, [], has_many_shapes=False)
+    return Selection(run, kernels, regions, tolerances, [], has_many_shapes=False, input_tree=judge.task.input_tree)
 
 
 def _many_kernels(store: Store, searches: list[SearchRun]) -> Selection:
@@ -102,7 +104,7 @@ def _many_kernels(store: Store, searches: list[SearchRun]) -> Selection:
         with _forward_judge(run, largest["shape"]) as judge:
             bounds.append(_tolerances(judge, largest))
     loosest = [(max(pair[0] for pair in pairs), max(pair[1] for pair in pairs)) for pairs in zip(*bounds, strict=False)]
-    return Selection(run, kernels, regions, loosest, notes, has_many_shapes=True)
+    return Selection(run, kernels, regions, loosest, notes, has_many_shapes=True, input_tree=judge.task.input_tree)
 
 
 def _barred_since(store: Store, searches: list[SearchRun], dispatch: StoredDispatch) -> list[str]:

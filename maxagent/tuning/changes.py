@@ -49,9 +49,7 @@ def change_for(run: KernelRun, candidate: Candidate) -> Change | None:
     values = {name: (default, tuned[name]) for name, default in defaults.items() if tuned[name] != default}
     notes = [] if tuning["has_reference"] else [_OWN_REFERENCE_NOTE]
     if not values:
-        return Change(
-            {}, None, tuning["root"], None, ["This is the kernel at its defaults.", *notes]
-        )
+        return Change({}, None, tuning["root"], None, ["This is the kernel at its defaults.", *notes])
 
     changes_arguments = any(name in tuning["arguments"] for name in values)
     edits = _edits(tuning, candidate.source, defaults, tuned if changes_arguments else None)

@@ -9,13 +9,17 @@ import sysconfig
 import pytest
 from command import assert_refused, maxagent, maxagent_json
 from judging import kernel, needs_flydsl
+from repositories import LAYERS, write_files
 from stores import WORKLOAD, add, start_run, timed
 
 import maxagent as api
+from maxagent.judge import find_target, read_kernel
+from maxagent.kernels.imports.record import imported_files
 from maxagent.kernels.workload import Workload, load_workload
 from maxagent.runs import Store
 from maxagent.tested_versions import TESTED_VERSIONS
 
+TPU = find_target("tpu-v6e")
 FLOORED = kernel("workload = lambda x, factor: by_rows(lambda rows: jnp.tanh(rows) * factor, x, 32)")
 
 
@@ -109,6 +113,26 @@ def test_an_export_says_that_it_was_only_lowered_until_a_device_has_run_it(tmp_p
     assert "4.9, 'estimated, lowered only'" in before["benchmark.py"] and "1.5, 'measured'" in after["benchmark.py"]
     assert "may refuse it" in before["README.md"] and "lowered" not in after["README.md"]
     assert f"jax=={TESTED_VERSIONS['jax']}" in before["requirements-jax.txt"].split()
+
+
+def test_an_export_keeps_its_imports_apart_from_the_programs_and_takes_pytrees(tmp_path):
+    root, out = write_files(tmp_path / "repository", LAYERS), tmp_path / "out"
+    workload, source = load_workload(root / "layers/task.py", "tpu"), read_kernel(root / "layers/fast.py", TPU)
+    with Store(tmp_path) as store:
+        candidate = add(store, start_run(store, workload=workload, target=TPU.name), source, timed(1.0))
+    api.export(candidate.id, out, runs=tmp_path)
+    assert imported_files(read_kernel(out / "evolved.py", TPU)).items() >= imported_files(source).items()
+
+    write_files(out, {"layers/__init__.py": "", "layers/kernel.py": "FACTOR = 'the program has changed it'"})
+    script = """
+import dataclasses, kernel, layers.kernel
+data, weights = kernel.reference.create_inputs()
+assert kernel.kernel_for(data, weights) == "evolved" and "changed" in layers.kernel.FACTOR
+assert kernel.kernel_for(data, dataclasses.replace(weights, power=2)) is None
+assert abs(kernel.workload(data, weights)["out"] - 6 * data["pair"].total() * weights.scale).max() < 1e-4
+"""
+    finished = without_maxagent(out, "-c", script)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_users_text_does_not_become_code(tmp_path):

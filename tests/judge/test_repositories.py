@@ -2,57 +2,17 @@
 
 import pytest
 from judging import assert_verdict
-from repositories import write_files
+from repositories import LAYERS, write_files
 
 from maxagent.judge import find_target, open_judge, read_kernel
 from maxagent.kernels.workload import load_workload
 
 TARGET = find_target("tpu-v6e")
-REPOSITORY = {
-    "pyproject.toml": "",
-    ".env": "KEY=secret",
-    "layers/__init__.py": "",
-    "layers/state.py": """
-        import dataclasses, jax
-        @jax.tree_util.register_dataclass
-        @dataclasses.dataclass
-        class Weights:
-            scale: jax.Array
-            bias: jax.Array | None
-            power: int = dataclasses.field(metadata={"static": True})
-    """,
-    "layers/kernel.py": """
-        FACTOR = 2
-        def scaled(x, weights):
-            return FACTOR * x ** weights.power * weights.scale
-    """,
-    "layers/task.py": """
-        import typing, jax
-        from .kernel import scaled
-        from layers.state import Weights
-        class Pair(typing.NamedTuple):
-            x: jax.Array
-            shift: jax.Array
-            def total(self):
-                return self.x + self.shift
-        def create_inputs():
-            x, shift, scale = jax.random.normal(jax.random.key(0), (3, 8, 128))
-            return {"pair": Pair(x, shift), "gain": 3.0}, Weights(scale, None, 1)
-        def workload(data, weights):
-            return {"out": data["gain"] * scaled(data["pair"].total(), weights)}
-    """,
-    "layers/fast.py": """
-        from . import kernel, state
-        def workload(data, weights):
-            assert isinstance(weights, state.Weights) and weights.bias is None
-            return {"out": kernel.scaled(data["gain"] * data["pair"].total(), weights)}
-    """,
-}
 
 
 @pytest.fixture
 def layers(tmp_path):
-    return write_files(tmp_path / "my repo", REPOSITORY) / "layers"
+    return write_files(tmp_path / "my repo", LAYERS) / "layers"
 
 
 def test_a_kernel_is_judged_with_the_neighbours_that_it_was_read_with(layers, tmp_path):

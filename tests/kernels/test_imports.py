@@ -3,7 +3,7 @@ from repositories import write_files
 
 from maxagent.judge import lint
 from maxagent.judge.protocol.result import Rejected
-from maxagent.kernels.imports.record import imported_files, imports_of, without_record
+from maxagent.kernels.imports.record import for_reading, imported_files, imports_of, without_record
 from maxagent.kernels.imports.search import with_imports
 from maxagent.source_files import fingerprint, read_source
 
@@ -40,6 +40,7 @@ def test_a_changed_neighbour_makes_another_source_and_a_stored_one_stays(tmp_pat
     write_files(tmp_path, {"a.py": "X = 2", "stored.py": first})
     assert fingerprint(read(tmp_path / "k.py")) != fingerprint(first)
     assert imported_files(read(tmp_path / "stored.py")) == {"a.py": "X = 1"}
+    assert for_reading(first) == "import a\n\n# It imports a.py:\nX = 1"
 
 
 def test_an_installed_package_is_known_by_its_version_and_one_on_the_path_by_its_files(tmp_path, monkeypatch):
@@ -67,4 +68,4 @@ def test_an_installed_package_is_known_by_its_version_and_one_on_the_path_by_its
 def test_the_lint_sees_what_a_kernel_imports(tmp_path, main, reason):
     write_files(tmp_path, {"k.py": main, "a.py": "import os\nfrom maxagent import judge"})
     with pytest.raises(Rejected, match=reason):
-        lint(read(tmp_path / "k.py"))
+        lint(main if "__imports__" in main else read(tmp_path / "k.py"))

@@ -59,7 +59,9 @@ def root(tmp_path, monkeypatch):
 
 def tuned(call, values, **options):
     """The knobs that were found, a candidate with these values, and its change."""
-    result = maxagent.tune(f"my src/ops/double.py:{call}", target="tpu-v6e", evaluations=1, confirm_seconds=0, **options)
+    result = maxagent.tune(
+        f"my src/ops/double.py:{call}", target="tpu-v6e", evaluations=1, confirm_seconds=0, **options
+    )
     assert result.search.seed.is_correct and not result.change.values
     candidate = dataclasses.replace(result.search.seed, source=write_knobs(result.search.seed.source, values))
     with Store("runs") as store:
@@ -87,7 +89,10 @@ def test_what_a_function_makes_of_none_is_the_start_and_only_its_matching_calls_
     assert knobs == {"ROWS": [8, 16], "COLUMNS": [64, 128, 256]}
     assert "tiles=Tiles(rows=16, columns=128)," in change.call
     applied(["git", "apply"], change)
-    assert [line.split()[0] for line in (root / "model.py").read_text().splitlines() if "=16" in line] == ["same", "also"]
+    assert [line.split()[0] for line in (root / "model.py").read_text().splitlines() if "=16" in line] == [
+        "same",
+        "also",
+    ]
 
 
 def test_a_knob_that_is_not_there_is_refused(root):

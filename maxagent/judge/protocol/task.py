@@ -94,6 +94,7 @@ class InputTree(BaseModel):
     """How the inputs are put together from the leaves that a `Signature` lists. Only confined children unpickle it."""
 
     pickled: str
+    arguments: list[str]  # JAX's text for the structure of each argument, up to the last that is no leaf.
     source: str  # The workload's, which defines or imports the classes.
 
 

@@ -16,10 +16,12 @@ from maxagent.source_files import MAX_SOURCE_BYTES
 
 IMPORTED_FOLDER = "imported"  # Where the files are written again: in a child's scratch folder, and in an export.
 
+_MOST_CHARACTERS_TO_READ = 100_000
 _HEADING = "\n# What this file imports, as it was when maxagent read it.\n"
 _RECORD = re.compile(f"(?:{re.escape(_HEADING)})?^__imports__ = (?P<json>{{.*}})\n?", re.MULTILINE)
 
-ModulePath = Annotated[str, StringConstraints(pattern=r"^(\w+/)*\w+\.py$")]  # It cannot lead out of a folder.
+MODULE_PATH = r"^(\w+/)*\w+\.py$"  # It cannot lead out of a folder.
+ModulePath = Annotated[str, StringConstraints(pattern=MODULE_PATH)]
 
 
 class DamagedRecord(ValueError):
@@ -52,6 +54,7 @@ class Imports(BaseModel):
     installed: dict[str, str] = {}  # The version of each distribution.
     places: dict[str, Place] = {}  # The literals in the files that the source's knobs of these names stand for.
     files: dict[ModulePath, str] = {}  # The user's own modules, packed, since each candidate is stored with them.
+    folder: Annotated[str, StringConstraints(pattern=r"^\w*$")] = ""  # In an export, it has the files instead.
 
     @property
     def top_names(self) -> set[str]:
@@ -130,6 +133,26 @@ def imported_files(source: str) -> dict[str, str]:
         return texts | with_replacements(texts, replacements)
     except (LookupError, UnicodeError):
         raise DamagedRecord from None
+
+
+def first_files(source: str, most_characters: int) -> dict[str, str]:
+    """As many of the files that a source imports as there is room to show."""
+    shown: dict[str, str] = {}
+    for path, text in imported_files(source).items():
+        if text.strip() and sum(map(len, shown.values())) + len(text) <= most_characters:
+            shown[path] = text
+    return shown
+
+
+def for_reading(source: str) -> str:
+    """A source with the files that it imports in the place of its record, for a person who reviews it."""
+    try:
+        shown, paths = first_files(source, _MOST_CHARACTERS_TO_READ), imported_files(source)
+    except (SyntaxError, ValueError):
+        return source
+    hidden = "# It is too long to show. `maxagent export` writes it.\n"
+    files = [f"\n# It imports {path}:\n{shown.get(path, hidden)}" for path, text in paths.items() if text.strip()]
+    return "".join([without_record(source), *files])
 
 
 def with_replacements(texts: Mapping[str, str], replacements: Mapping[Place, str]) -> dict[str, str]:

@@ -12,7 +12,15 @@ from pathlib import Path
 from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.kernels.imports.homes import NEVER_COPIED, Home
-from maxagent.kernels.imports.record import Imports, has_record, packed, with_record
+from maxagent.kernels.imports.record import (
+    MODULE_PATH,
+    DamagedRecord,
+    Imports,
+    has_record,
+    imports_of,
+    packed,
+    with_record,
+)
 from maxagent.source_files import parse_source, read_source
 
 _NOT_RUN_ON_IMPORT = re.compile(r"(\w+\.)?TYPE_CHECKING|__name__ == '__main__'")
@@ -24,9 +32,25 @@ _Import = ast.Import | ast.ImportFrom
 def with_imports(source: str, path: Path) -> str:
     """The source of the file at `path`, with a record of what it imports. One that has a record keeps it."""
     if has_record(source):
-        return source
+        return _with_exported_files(source, path)
     home = home_of(path, source)
     return with_record(source, ImportSearch([home]).imports_of(source, home.package if home.levels else ""))
+
+
+def _with_exported_files(source: str, path: Path) -> str:
+    """The record of an exported file names the folder beside it that has what it imports."""
+    try:
+        imports = imports_of(source)
+    except DamagedRecord as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    if not imports.folder:
+        return source
+    folder = path.parent / imports.folder
+    if not folder.is_dir():
+        raise InputError(f"{path} imports the files in {folder}, which is missing. Keep the two together.")
+    texts = {file.relative_to(folder).as_posix(): read_source(file) for file in sorted(folder.rglob("*.py"))}
+    files = {name: packed(text) for name, text in texts.items() if re.fullmatch(MODULE_PATH, name)}
+    return with_record(source, imports.model_copy(update={"files": files, "folder": ""}))
 
 
 def home_of(path: Path, source: str) -> Home:

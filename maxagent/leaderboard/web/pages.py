@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 from markupsafe import Markup
 
 from maxagent.judge import check_command
+from maxagent.kernels.imports.record import for_reading
 from maxagent.leaderboard.descriptions import describe_workload
 from maxagent.leaderboard.web import charts, migrations, rendering
 from maxagent.leaderboard.web.diffs import Hunk, side_by_side
@@ -107,7 +108,10 @@ class Pages:
             is_winner=winner is not None and winner.id == candidate.id,
             against=against,
             ancestors=ancestors,
-            diffs=[(other, self._diff(other.source if other else "", candidate.source)) for other in compared],
+            diffs=[
+                (other, self._diff(for_reading(other.source) if other else "", for_reading(candidate.source)))
+                for other in compared
+            ],
             call=self.store.calls.that_wrote(candidate, parent) if candidate.model else None,
             reviews=standings.reviews(candidate.id),
             measurements=standings.measurements(candidate.id),

@@ -90,12 +90,13 @@ def _leaf_names(function: Callable[..., Any], structure: PyTreeDef) -> list[str]
 def describe_structure(structure: PyTreeDef, workload_source: str) -> InputTree:
     """What another process needs to rebuild a structure."""
     try:
-        return InputTree(pickled=base64.b64encode(pickle.dumps(structure)).decode(), source=workload_source)
+        pickled = base64.b64encode(pickle.dumps(structure)).decode()
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"the structure of its inputs cannot be passed to a kernel ({error}); define their classes, and any "
             "functions that they hold, at the top level of a module"
         ) from None
+    return InputTree(pickled=pickled, arguments=list(map(str, structure.children())), source=workload_source)
 
 
 def rebuild_structure(tree: InputTree, kernel_source: str) -> PyTreeDef:
