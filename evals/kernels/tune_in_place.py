@@ -25,7 +25,8 @@ KERNELS = {
         f"{_OPS}.flash_attention:mha_reference_no_custom_vjp",
     ),
     "grouped matmul": (
-        f"{_OPS}.megablox:gmm(bf16[rows=2048, k=1024], bf16[8, k, n=1024], i32[8](sum=rows), preferred_element_type=bf16)",
+        f"{_OPS}.megablox:gmm(bf16[rows=2048, k=1024], bf16[8, k, n=1024], i32[8](sum=rows), "
+        "preferred_element_type=bf16)",
         "jax.lax:ragged_dot",
     ),
     "ejkernel's cross-entropy": (
@@ -47,9 +48,7 @@ def beats_its_defaults(name: str, evaluations: int) -> bool:
         return False
     before, after, xla = default.result["time_ms"], best.result["time_ms"], best.result["baseline_ms"]
     where = "the full shape" if best.result["full_shape_checked"] else "a reduced shape"
-    print(
-        f"  estimated: {before:.4g} ms at the defaults, {after:.4g} ms tuned ({before / after:.2f}x), XLA {xla:.4g} ms"
-    )
+    print(f"  estimated: defaults {before:.4g} ms, tuned {after:.4g} ms ({before / after:.2f}x), XLA {xla:.4g} ms")
     print(f"  {result.change.values}, correct at {where}; the search took {time.monotonic() - start:.0f} s", flush=True)
     return after < before
 

@@ -18,7 +18,7 @@ def evolve(
         list[str] | None,
         typer.Argument(
             metavar="WORKLOAD...",
-            help="Built-ins' names, Python files, functions, JAXBench folders or TOML job files; with --resume, a run's id.",
+            help="Built-ins, Python files, functions, JAXBench folders or TOML job files; with --resume, a run's id.",
         ),
     ] = None,
     target: options.Target = None,

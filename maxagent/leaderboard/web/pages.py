@@ -109,7 +109,7 @@ class Pages:
             against=against,
             ancestors=ancestors,
             diffs=[
-                (other, self._diff(for_reading(other.source) if other else "", for_reading(candidate.source)))
+                (other, self._diff(_text_of(other), _text_of(candidate)))
                 for other in compared
             ],
             call=self.store.calls.that_wrote(candidate, parent) if candidate.model else None,
@@ -211,3 +211,7 @@ def _best_of_each_task(
         if task not in best or winner.cost < best[task][1].cost:
             best[task] = run, winner
     return [best[task] for task in sorted(best)]
+
+
+def _text_of(candidate: Candidate | None) -> str:
+    return for_reading(candidate.source) if candidate else ""
