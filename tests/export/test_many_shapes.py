@@ -1,6 +1,7 @@
 """The function that an export gives: what it runs at which shape, how often it compiles, and under JAX's transforms."""
 
 import contextlib
+import types
 import json
 import runpy
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from maxagent.export import selection
 
 def exported(monkeypatch, folder, shape="rows=16..512", **options):
     job = MadeUpJob(monkeypatch, folder)
-    monkeypatch.setattr(selection, "_forward_judge", lambda run, shape: contextlib.nullcontext())
+    judge = types.SimpleNamespace(task=types.SimpleNamespace(input_tree=None))
+    monkeypatch.setattr(selection, "_forward_judge", lambda run, shape: contextlib.nullcontext(judge))
     monkeypatch.setattr(selection, "_tolerances", lambda judge, check: [(1e-5, 1e-4)])
     result = job.evolve(shape, **options)
     maxagent.export(result.run, folder / "out", runs=job.runs)

@@ -56,6 +56,11 @@ class WorkloadFile:
         """The structure of the inputs at the full shape, or None if they are flat."""
         return self._structures[0]
 
+    @property
+    def reference(self) -> Callable[..., Any]:
+        """The module's `workload` as a function of the leaves, even if it has been defined again."""
+        return pytrees.over_leaves(self.module.workload, self.structure)
+
     def at(self, sizes: Sizes) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the file's named sizes have these values."""
         return resized(self.module, sizes, self._full_sizes)
@@ -95,7 +100,7 @@ class WorkloadFile:
 
     def trace(self, signature: Signature) -> ClosedJaxpr:
         """Trace the reference."""
-        return jaxprs.trace(self.module.workload, signature)
+        return jaxprs.trace(self.reference, signature)
 
     def _create_inputs(self, number: int) -> tuple[list[jax.Array], dict[int, Any]]:
         """Call the file's `create_inputs`. Return its arrays, and its Python scalars by their position."""

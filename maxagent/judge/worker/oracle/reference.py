@@ -47,7 +47,7 @@ class Reference:
         if mask_fills.fills_in(traced):
             self._with_infinite_fills = _jit(_on_cpu(mask_fills.with_infinite_fills(on_chip)))
         # This one is traced afresh for the dtypes that it is given.
-        function = jaxprs.over_arrays(file.module.workload, signature.static_inputs)
+        function = jaxprs.over_arrays(file.reference, signature.static_inputs)
         self._at_any_precision = _jit(lambda *inputs: _on_cpu(jax.make_jaxpr(function)(*inputs))(*inputs))
 
     def draw(self, number: int) -> Arrays:
