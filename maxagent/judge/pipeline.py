@@ -35,7 +35,9 @@ _of_leaves = workload
 
 
 def workload(*inputs):
-    return _of_leaves(*jax.tree.leaves(inputs, is_leaf=lambda value: value is None))
+    from jax import tree
+
+    return _of_leaves(*tree.leaves(inputs, is_leaf=lambda value: value is None))
 """
 
 

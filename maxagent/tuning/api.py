@@ -121,12 +121,13 @@ def _workload_for(
 
 
 def _keywords_of_knobs(invocation: Invocation, named: NamedKnobs) -> set[str | None]:
-    """The keywords that pass block sizes, which a reference does not take."""
-    return {
-        argument.keyword
-        for argument in invocation.arguments
-        if argument.keyword and LiteralFinder("", named).in_argument(argument.keyword, argument.code)
-    }
+    """The keywords that pass block sizes, which a reference does not take. It may well need one that is held."""
+    keywords: set[str | None] = set()
+    for argument in invocation.arguments:
+        literals = LiteralFinder("", named).in_argument(argument.keyword, argument.code) if argument.keyword else []
+        if any(named.get(literal.label) != [literal.value] for literal in literals):
+            keywords.add(argument.keyword)
+    return keywords
 
 
 def _record(call: FunctionCall, thin: ThinKernel, judge: Judge, *, has_reference: bool) -> StoredTuning:

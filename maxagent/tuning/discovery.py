@@ -47,8 +47,8 @@ class Discovery:
         if not tunables:
             raise InputError(
                 f"No block size of {self.call.name} was found that changes its program. Name one with --knob, as in "
-                "--knob rows=128,256. If it only calls another kernel, tune that. The constants of an installed "
-                "package cannot be tuned, but those of a checkout can."
+                "--knob rows=128,256. If it calls another kernel, tune that, or pass its blocks by keyword. The "
+                "constants of an installed package cannot be tuned, but those of a checkout can."
             )
         return write_thin_kernel(self.call, self.invocation, tunables, survey.arguments)
 
