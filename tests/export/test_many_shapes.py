@@ -1,9 +1,9 @@
 """The function that an export gives: what it runs at which shape, how often it compiles, and under JAX's transforms."""
 
 import contextlib
-import types
 import json
 import runpy
+import types
 from types import SimpleNamespace
 
 import jax

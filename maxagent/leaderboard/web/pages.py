@@ -108,10 +108,7 @@ class Pages:
             is_winner=winner is not None and winner.id == candidate.id,
             against=against,
             ancestors=ancestors,
-            diffs=[
-                (other, self._diff(_text_of(other), _text_of(candidate)))
-                for other in compared
-            ],
+            diffs=[(other, self._diff(_text_of(other), _text_of(candidate))) for other in compared],
             call=self.store.calls.that_wrote(candidate, parent) if candidate.model else None,
             reviews=standings.reviews(candidate.id),
             measurements=standings.measurements(candidate.id),
