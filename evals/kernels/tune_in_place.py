@@ -1,7 +1,7 @@
 """Check and tune three public kernels for a TPU v6e as they are installed. Each winner must beat the defaults.
 
     pip install --no-deps --target PACKAGES ejkernel==0.0.80.3 beartype chex jaxtyping toolz wadler_lindig
-    PYTHONPATH=PACKAGES python evals/kernels/tune_in_place.py [PATTERN] [--evaluations 10]
+    PYTHONPATH=PACKAGES python evals/kernels/tune_in_place.py [PATTERN] [--evaluations 8]
 
 Two are JAX's own. ejkernel's lies in several files, and is left out if that package cannot be imported.
 """
@@ -56,7 +56,7 @@ def beats_its_defaults(name: str, evaluations: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--evaluations", type=int, default=10)
+    parser.add_argument("--evaluations", type=int, default=8)
     arguments = parser.parse_args()
     names = [name for name in KERNELS if re.search(arguments.pattern, name)]
     present = [name for name in names if importlib.util.find_spec(KERNELS[name][0].partition(".")[0])]

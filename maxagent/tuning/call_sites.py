@@ -17,9 +17,9 @@ Slot = tuple[str, str]  # A keyword, and the label of a literal in its value.
 
 
 def python_files(root: Path, *, is_repository: bool) -> Iterator[Path]:
-    """The files of a repository, but for hidden folders and environments. No other folder is descended into."""
+    """The files of a repository, but for hidden folders, environments and exports. Or else only the folder's own."""
     for folder, folders, files in os.walk(root):
-        if "pyvenv.cfg" in files or any(name.endswith(".dist-info") for name in folders):
+        if {"pyvenv.cfg", "evolved.py"} & {*files} or any(name.endswith(".dist-info") for name in folders):
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if is_repository and not name.startswith("."))

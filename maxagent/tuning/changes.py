@@ -51,8 +51,7 @@ def change_for(run: KernelRun, candidate: Candidate) -> Change | None:
     if not values:
         return Change({}, None, tuning["root"], None, ["This is the kernel at its defaults.", *notes])
 
-    changes_arguments = any(name in tuning["arguments"] for name in values)
-    edits = _edits(tuning, candidate.source, defaults, tuned if changes_arguments else None)
+    edits = _edits(tuning, candidate.source, defaults, tuned)
     if edits:
         inputs = ", ".join(tuning["inputs"])
         notes.append(
@@ -63,22 +62,20 @@ def change_for(run: KernelRun, candidate: Candidate) -> Change | None:
     if stale := [edit.path.name for edit in edits if not edit.is_current]:
         notes.append(f"{', '.join(stale)} changed after it was tuned. The patch and the verdict are for the old text.")
     patch = patch_for(edits, Path(tuning["root"])) or None
-    return Change(values, patch, tuning["root"], _call(candidate.source, tuned) if changes_arguments else None, notes)
+    call = _call(candidate.source, tuned) if tuning["arguments"] else None
+    return Change(values, patch, tuning["root"], call, notes)
 
 
-def _edits(
-    tuning: StoredTuning, source: str, defaults: dict[str, Any], arguments: dict[str, Any] | None
-) -> list[FileEdit]:
-    """The edits of the literals in the files that were judged, and with `arguments` those of the call sites too."""
+def _edits(tuning: StoredTuning, source: str, defaults: dict[str, Any], tuned: dict[str, Any]) -> list[FileEdit]:
+    """The edits of the literals in the files that were judged, and of the calls that pass the defaults."""
     imports = imports_of(source)
     texts = {tuning["paths"][file]: text for file, text in imports.texts().items() if file in tuning["paths"]}
-    values = {knob.name: knob.value for knob in read_knobs(source)}
     replacements = {
-        place._replace(file=tuning["paths"][place.file]): repr(values[name])
+        place._replace(file=tuning["paths"][place.file]): repr(tuned[name])
         for name, place in imports.places.items()
-        if values[name] != defaults[name]
+        if tuned[name] != defaults[name]
     }
-    for place, value in _at_call_sites(tuning, defaults, arguments).items() if arguments else ():
+    for place, value in _at_call_sites(tuning, defaults, tuned).items() if tuning["arguments"] else ():
         current = read_source(Path(place.file))
         if texts.setdefault(place.file, current) == current:
             replacements[place] = repr(value)
