@@ -120,9 +120,7 @@ def compare_training(out: Path, model: dict[str, str]) -> None:
 
     (plain_losses, plain_seconds), (losses, seconds) = train(False), train(True)
     difference = max(abs(loss - plain) / plain for loss, plain in zip(losses, plain_losses, strict=True))
-    print(
-        f"Over {STEPS} steps the loss goes from {losses[0]:.4f} to {losses[-1]:.4f}, and moves by {difference:.0e}"
-    )
+    print(f"Over {STEPS} steps the loss goes from {losses[0]:.4f} to {losses[-1]:.4f}, and moves by {difference:.0e}")
     print(f"The median step takes {seconds:.2f} s against {plain_seconds:.2f} s: {plain_seconds / seconds:.2f}x")
 
 

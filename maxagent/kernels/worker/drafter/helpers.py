@@ -110,6 +110,23 @@ def edge_tiles(
     return tiles
 
 
+def for_each_head(
+    of_head: Callable[..., list[jax.Array]], batches: tuple[int, ...], operands: list[jax.Array], shapes: list[Any]
+) -> Any:
+    """A kernel for a CPU, which stacks the results of `of_head(operands, number)`.
+
+    It has no grid, and writes each result once, because Pallas there copies a whole array for each block or update.
+    """
+
+    def kernel(*refs: Any) -> None:
+        arrays = [ref[...] for ref in refs[: len(operands)]]
+        results = lax.map(lambda number: of_head(arrays, number), jnp.arange(np.prod(batches, dtype=int)))
+        for ref, result in zip(refs[len(operands) :], results, strict=True):
+            ref[...] = result.reshape(ref.shape).astype(ref.dtype)
+
+    return pl.pallas_call(kernel, out_shape=shapes)(*operands)
+
+
 def plan_visits(sizes: jax.Array, m: int, block_m: int) -> tuple[jax.Array, list[jax.Array]]:
     """How many visits there are, and for each its group, its block of rows, and where the group starts and stops."""
     ends, blocks = jnp.minimum(jnp.cumsum(sizes), m), pl.cdiv(m, block_m)

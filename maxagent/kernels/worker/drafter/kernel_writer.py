@@ -91,13 +91,14 @@ def template_words() -> frozenset[str]:
     text = "".join(file.read_text(encoding="utf-8") for file in _TEMPLATES.iterdir())
     code = [line.partition("#")[0] for line in text.splitlines() if '"""' not in line and "{%" not in line]
     words = re.findall(r"\w+", " ".join(code))
-    return frozenset([*words, "statistics", "unrounded"])  # Their references are spelt out.
+    return frozenset([*words, "unrounded"])  # Its reference is spelt out.
 
 
 class KernelWriter:
     """Names the operands and sizes of one kernel, and fills in its template."""
 
     forms: Mapping[str, str] = {}  # The operations that a subclass writes in its own way.
+    _operand_suffix = "_ref"  # What an operand's name ends with inside the kernel.
     saves_statistics = False  # Whether an attention also writes each row's largest score and sum.
 
     def __init__(self, kernel: "Kernel") -> None:
@@ -132,6 +133,8 @@ class KernelWriter:
 
     def write(self, name: str, knob_prefix: str, for_cpu: bool) -> str:
         kernel = self._kernel
+        if for_cpu and kernel.attention:
+            self._operand_suffix = "_head"
         arithmetic = self._attention_code(kernel.attention, for_cpu) if kernel.attention else self._blockwise_code()
         input_axes = [self._operand_axes(load) for load in kernel.loads]
         outputs = self._outputs()
@@ -144,10 +147,7 @@ class KernelWriter:
             refs=refs,
             sizes=self._size_assignments(),
             batches=[axis.name for axis in self._region.batches],
-            batch_indices=[
-                (ref, ", ".join(self._batch_indices(axes)))
-                for ref, axes in zip(refs, input_axes + output_axes, strict=True)
-            ],
+            batch_indices=[", ".join(self._batch_indices(axes)) for axes in input_axes],
             in_specs=[
                 self._block_spec(self._operand_axes(load), is_right=load.detail.is_right) for load in kernel.loads
             ],
@@ -314,8 +314,14 @@ class KernelWriter:
             "fill": formula(attention.fill.detail, {}) if attention.fill else None,
             "zeroes_empty_rows": attention.zeroes_empty_rows,
             "saves_statistics": self.saves_statistics,
-            "stores": self._stores(spans, given={attention.weighted: "attended"}),
+            "stores": (self._collected if for_cpu else self._stores)(spans, given={attention.weighted: "attended"}),
         }
+
+    def _collected(self, spans: Spans, given: Mapping[Tile, str]) -> list[str]:
+        """Write the statements that compute a block of each output, and add those to the list `blocks`."""
+        lines, results = self._compute(self._region.output_tiles(), spans, given=given)
+        saved = ["statistics", "attended"][: len(self._outputs()) - len(results)]
+        return [*lines, f"blocks.append([{', '.join([*results, *saved])}])"]
 
     def _row_sums(self, attention: Attention, for_cpu: bool) -> str:
         """Write the sums of the rows of `weights`."""
@@ -379,7 +385,7 @@ class KernelWriter:
             subscript = "..." if parts == [":", ":"] else ", ".join(parts)
         else:
             subscript = "0, 0"
-        text = f"{self._operand_names[tile]}_ref[{subscript}]"
+        text = f"{self._operand_names[tile]}{self._operand_suffix}[{subscript}]"
         if tile.kind is ValueKind.BOOL:
             return f"{text} != 0"
         is_narrow = tile.kind is ValueKind.FLOAT and bool(tile.axes) and tile.detail.node.dtype != np.float32

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -20,6 +18,7 @@ from maxagent.kernels.worker.drafter.helpers import (
     dot,
     edge_tiles,
     first_along,
+    for_each_head,
     padded_to,
     row_indices,
     rows_per_block,
@@ -78,7 +77,7 @@ def axis_letters(operands: list[jax.Array]) -> list[str]:
     ]
 
 
-def along(letters: str, for_queries: Any, for_keys: Any, otherwise: tuple[Any, ...]) -> tuple[Any, ...]:
+def per_axis(letters: str, for_queries: Any, for_keys: Any, otherwise: tuple[Any, ...]) -> tuple[Any, ...]:
     """Choose something for each of an operand's last two axes."""
     choices = {"m": for_queries, "n": for_keys}
     return tuple(choices.get(letter, other) for letter, other in zip(letters, otherwise[-2:], strict=True))
@@ -139,7 +138,7 @@ def gradients_on_cpu(
     spans = spans_to_visit(m, n, block_m, block_m, form.is_visible, skips)
     letters = axis_letters(operands)
 
-    def of_head(arrays: list[jax.Array], head: jax.Array) -> dict[int, jax.Array]:
+    def of_head(arrays: list[jax.Array], head: jax.Array) -> list[jax.Array]:
         batch = jnp.unravel_index(head, batches)
         indices = [*form.locate(*batch), batch, batch, batch]
         *inputs, out, statistics, cotangent = (array[index] for array, index in zip(arrays, indices, strict=True))
@@ -148,7 +147,7 @@ def gradients_on_cpu(
         for i, (start, *_, stop) in enumerate((block_m * spans.T).tolist()):
             rows, columns = slice(i * block_m, min(i * block_m + block_m, m)), slice(start, min(stop, n))
             tiles = [
-                array[along(axes, rows, columns, (slice(None),) * 2)]
+                array[per_axis(axes, rows, columns, (slice(None),) * 2)]
                 for array, axes in zip(inputs, letters, strict=True)
             ]
             where = row_indices(rows.start, rows.stop - rows.start), column_indices(start, columns.stop - start), True
@@ -160,17 +159,10 @@ def gradients_on_cpu(
             number: jnp.concatenate(arrays) if "m" in letters[number] else functools.reduce(jnp.add, arrays)
             for number, arrays in parts.items()
         }
-        return {number: total.T if number in (1, 2) else total for number, total in totals.items()}
-
-    # There is no grid, because on a CPU Pallas copies a blocked operand whole at every step, as `vmap` would make it.
-    def kernel(*refs: Any) -> None:
-        arrays = [ref[...] for ref in refs[: -len(wanted)]]
-        gradients = lax.map(functools.partial(of_head, arrays), jnp.arange(np.prod(batches, dtype=int)))
-        for number, ref in zip(wanted, refs[-len(wanted) :], strict=True):
-            ref[...] = gradients[number].reshape(ref.shape).astype(ref.dtype)
+        return [total.T if number in (1, 2) else total for number, total in totals.items()]
 
     shapes = [jax.ShapeDtypeStruct(batches + operands[number].shape[-2:], operands[number].dtype) for number in wanted]
-    return dict(zip(wanted, pl.pallas_call(kernel, out_shape=shapes)(*operands, *saved), strict=True))
+    return dict(zip(wanted, for_each_head(of_head, batches, [*operands, *saved], shapes), strict=True))
 
 
 def gradients_on_tpu(
@@ -205,13 +197,13 @@ def gradients_on_tpu(
             rows = pl.ds(top, bottom - top)
             tiles = [query[top:bottom]]
             for ref, axes in zip(input_refs[1 : len(operands)], letters[1:], strict=False):
-                tiles.append(ref[0, 0] if ref.shape == (1, 1) else ref[along(axes, rows, columns, whole)])
+                tiles.append(ref[0, 0] if ref.shape == (1, 1) else ref[per_axis(axes, rows, columns, whole)])
             where = row_indices(i * block_m + top, bottom - top), column_indices(columns.start, columns.size), is_masked
             has_padding = m % block_m or (is_masked and padded_n > n)
             is_inside = (where[0] < m) & (where[1] < n) if has_padding else None
             terms = [term[top:bottom] for term in all_terms]
             for number, part in tile_gradients(form, tiles, wanted, terms, where, is_inside).items():
-                totals[number][along("-n" if number in (1, 2) else letters[number], rows, columns, whole)] += part
+                totals[number][per_axis("-n" if number in (1, 2) else letters[number], rows, columns, whole)] += part
 
         def visit(tiles: list[tuple[int, int, int, int]], is_masked: bool, j: jax.Array) -> None:
             for top, bottom, start, stop in tiles:
@@ -237,7 +229,7 @@ def gradients_on_tpu(
             pl.when("m" in letters[number] or i == row_blocks - 1)(functools.partial(store, number))
 
     def block_shape(number: int) -> tuple[int, ...]:
-        return along(letters[number], block_m, padded_n, arrays[number].shape)
+        return per_axis(letters[number], block_m, padded_n, arrays[number].shape)
 
     def spec(number: int, is_operand: bool) -> pl.BlockSpec:
         def index(*step: Any) -> tuple[Any, ...]:
