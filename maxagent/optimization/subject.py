@@ -1,5 +1,6 @@
 """Finding what is to be profiled: a model with one of its examples, or a workload."""
 
+import os
 from pathlib import Path
 
 from maxagent.errors import InputError
@@ -26,11 +27,11 @@ def find_subject(
     train: bool,
 ) -> Subject:
     """A folder is a model, and anything else a workload. Each has options that the other refuses."""
-    if Path(name).is_dir():
+    if os.path.isdir(name):  # noqa: PTH112 - `Path` raises for a function's long text.
         if shape or dtype:
             raise InputError("--shape and --dtype are for workloads. Give a model its sizes with --examples.")
         return find_model(name, examples, example, train)
-    if examples and not Path(name).exists():
+    if examples and not os.path.lexists(name):
         raise InputError(f"There is no folder {name}. Give the one that holds the model's code.")
     if examples or train:
         option = "--examples" if examples else "--train"

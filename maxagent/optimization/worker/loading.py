@@ -78,7 +78,7 @@ def load_workload(subject: WorkloadSubject, transform: Transform) -> LoadedSubje
     _run_definitions(transformed.body, str(file.module.__file__), vars(file.module))
     signature = file.arguments()
     arrays = file.draw(range(len(signature.inputs)))
-    return LoadedSubject(over_arrays(file.module.workload, signature.static_inputs), list(map(jnp.asarray, arrays)))
+    return LoadedSubject(over_arrays(file.reference, signature.static_inputs), list(map(jnp.asarray, arrays)))
 
 
 def load_model(subject: ModelSubject, root: Path, transform: Transform | None = None) -> LoadedSubject:
