@@ -39,7 +39,7 @@ def with_gradients(function, inputs, wanted=None):
 
     def loss(*arrays):
         out = function(*arrays)
-        return (out * drawn(out.shape)[0]).sum(), out
+        return (out * np.cos(np.arange(out.size, dtype=np.float32)).reshape(out.shape)).sum(), out
 
     with pltpu.force_tpu_interpret_mode(True):
         return jax.tree.leaves(jax.jit(jax.grad(loss, wanted, has_aux=True), compiler_options=QUICK_COMPILE)(*inputs))
