@@ -165,3 +165,34 @@ def test_a_backward_pass_takes_one_kernel_and_repeats_none_of_the_forward_one(su
     function, inputs = PARTS[summary]
     sources = {found.summary: found.source for found in drafts(function, inputs, "tpu")}
     assert_same(loaded(sources[summary]), function, inputs)
+
+
+LENGTH = 260
+ARRAYS = drawn(*[(2, 1, LENGTH, 8)] * 3)
+IS_REAL = (
+    np.arange(LENGTH) >= np.array([0, 5])[:, None, None, None]
+)  # Padding on the left leaves rows that see nothing.
+PADDED = np.tri(LENGTH, dtype=bool) & IS_REAL
+LOOKS_AHEAD = PADDED.copy()
+LOOKS_AHEAD[1, 0, 6, -1] = True
+
+
+def test_both_passes_are_right_whether_or_not_the_mask_is_causal():
+    _, tested = drafts(scaled_dot_product_attention, [*ARRAYS, PADDED], "cpu")[:2]
+    assert tested.summary.endswith("with a path for a causal mask")
+    for mask in (PADDED, LOOKS_AHEAD):
+        assert_same(loaded(tested.source), scaled_dot_product_attention, [*ARRAYS, mask])
+
+
+def test_a_tpu_gets_that_path_only_if_hidden_scores_have_no_weight():
+    def filled_with(fill):
+        return lambda q, k, v, mask: jax.nn.softmax(jnp.where(mask, q @ k.mT, fill)) @ v
+
+    def tested(fill):
+        found = interpreted_drafts.drafts(filled_with(fill), [*ARRAYS, PADDED])
+        return [draft.source for draft in found if "causal" in draft.summary]
+
+    assert not tested(-1e9)  # A row that sees nothing takes the mean of all the values.
+    (source,) = tested(-jnp.inf)
+    inputs = [[*ARRAYS, mask | np.eye(LENGTH, dtype=bool)] for mask in (PADDED, LOOKS_AHEAD)]
+    interpreted_drafts.assert_same(source, filled_with(-jnp.inf), *inputs)

@@ -1,6 +1,8 @@
 """A whole kernel file: the kernels, the plain JAX around them, and their knobs."""
 
 import collections
+import contextlib
+import dataclasses
 import inspect
 import itertools
 import textwrap
@@ -8,11 +10,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from maxagent.kernels.worker.drafter import causal_masks
 from maxagent.kernels.worker.drafter.algebra import reassociate
 from maxagent.kernels.worker.drafter.backends import Backend
 from maxagent.kernels.worker.drafter.base_kernel import BaseKernel
 from maxagent.kernels.worker.drafter.blocks import Choices
 from maxagent.kernels.worker.drafter.graph import CannotDraft, Graph
+from maxagent.kernels.worker.drafter.kernel import Kernel
 from maxagent.kernels.worker.drafter.kernel_writer import template
 from maxagent.kernels.worker.drafter.picks import picks_as_sums
 from maxagent.kernels.worker.drafter.plain import PlainWriter
@@ -28,6 +32,7 @@ from maxagent.kernels.worker.drafter.writing import Names, as_tuple, mentions
 _REWRITES = {"reassociated": reassociate, "with scales moved": move_scales, "with gathers as sums": picks_as_sums}
 _GRADIENT_REMARKS = {"saved for XLA": "with XLA's backward pass", "recomputed": "recomputing"}
 _OWN_NAMES = "forward", "backward", "saving", "gradients", "differentiable", "shapes"
+_OWN_NAMES_FOR_MASKS = "with_any_mask", "with_causal_mask", "looks_ahead"
 # A draft gets an import if its code holds the text before it.
 _IMPORTS = {
     "functools.": "import functools",
@@ -81,6 +86,16 @@ class _Way:
     rewrite: str | None = None
     # The backward pass reads what the forward one saved, or computes it again. Or each kernel has its own.
     gradient: Literal["saved", "saved for XLA", "recomputed", "by kernel"] = "saved"
+    tests_the_mask: bool = False  # It has further kernels for a mask that turns out to be causal.
+
+
+@dataclass(frozen=True)
+class _IfCausal:
+    """The reference with its kernels, as it is if the argument named `mask` hides all above the diagonal."""
+
+    graph: Graph
+    kernels: Sequence[BaseKernel]
+    mask: str
 
 
 def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
@@ -100,11 +115,15 @@ def draft(reference: TracedReference, backend: Backend) -> list[KernelDraft]:
         except CannotDraft as refusal:
             refusals[way] = refusal
             continue
+        by_source.setdefault(drafted.source, drafted)
+        if way.gradient == "by kernel" or (way == _Way() and not reference.backward):
+            with contextlib.suppress(CannotDraft):
+                tested = written(dataclasses.replace(way, tests_the_mask=True))
+                by_source[tested.source] = tested
         # The other ways would hold all of an attention's scores. They stay if the reference has rules for tangents.
         is_enough = way.gradient == "by kernel" and drafted.holds_every_product
         if is_enough and "custom_jvp_call" not in reference.primitives:
-            return [drafted]
-        by_source.setdefault(drafted.source, drafted)
+            break
     if not by_source:
         raise refusals[_Way()]
     return list(by_source.values())
@@ -140,7 +159,7 @@ class _FileWriter:
 
         self._backend = backend
         self._helpers = _helpers_of(backend)
-        self._names = Names([*self._helpers, *_OWN_NAMES])
+        self._names = Names([*self._helpers, *_OWN_NAMES, *_OWN_NAMES_FOR_MASKS])
         self._arguments = [self._names.fresh(name) for name in reference.arguments]
         self._arrays = [name for position, name in enumerate(self._arguments) if position not in reference.statics]
         self._size_names = reference.size_names(kept_traces)
@@ -157,20 +176,37 @@ class _FileWriter:
 
         self._kernels: list[BaseKernel] = []
         for graph in graphs:
-            input_names = dict(zip(graph.inputs, self._arrays, strict=False))
-            if way.gradient == "by kernel":
-                self._kernels += backend.fuse_trainable(graph, input_names)
-            elif graph is self._forward or way.gradient != "saved for XLA":
-                self._kernels += backend.fuse(graph, input_names, whole_rows=way.whole_rows)
+            if graph is self._forward or way.gradient != "saved for XLA":
+                self._kernels += self._fuse(graph, way)
         if not self._kernels:
             raise CannotDraft(", or ".join(filter(None, [_why_no_kernel(self._forward), backend.limits])))
+        self._if_causal = self._fuse_as_causal(kept(reference.traces), way) if way.tests_the_mask else None
+
+    def _fuse(self, graph: Graph, way: _Way) -> Sequence[BaseKernel]:
+        input_names = dict(zip(graph.inputs, self._arrays, strict=False))
+        if way.gradient == "by kernel":
+            return self._backend.fuse_trainable(graph, input_names)
+        return self._backend.fuse(graph, input_names, whole_rows=way.whole_rows)
+
+    def _fuse_as_causal(self, traces: list[Any], way: _Way) -> _IfCausal:
+        graph = read_graph(traces, keeps_stop_gradient=way.gradient == "by kernel")
+        mask = self._arrays[causal_masks.make_mask_causal(graph)]
+        kernels = self._fuse(graph, way)
+        if len(kernels) != len(self._kernels) or _count_skipping(kernels) <= _count_skipping(self._kernels):
+            raise CannotDraft("a causal mask lets it skip nothing more")
+        self._remarks.append("with a path for a causal mask")
+        return _IfCausal(graph, kernels, mask)
 
     def write(self) -> KernelDraft:
         definitions = []
-        for kernel in self._kernels:
-            name = self._names.fresh(kernel.kind)
+        names = [self._names.fresh(kernel.kind) for kernel in self._kernels]
+        prefixes = [f"{name.upper()}_" if len(names) > 1 else "" for name in names]
+        kernels = list(zip(self._kernels, names, prefixes, strict=True))
+        if self._if_causal:  # Only one path is timed, so the two share their knobs.
+            causal_names = [self._names.fresh(f"causal_{name}") for name in names]
+            kernels += zip(self._if_causal.kernels, causal_names, prefixes, strict=True)
+        for kernel, name, knob_prefix in kernels:
             kernel.set_name(name)
-            knob_prefix = f"{name.upper()}_" if len(self._kernels) > 1 else ""
             self._knobs |= {knob_prefix + knob: choices for knob, choices in self._backend.knobs(kernel).items()}
             definitions.append(self._backend.write(kernel, name, knob_prefix))
         definitions += self._workload_functions()
@@ -192,6 +228,13 @@ class _FileWriter:
 
     def _workload_functions(self) -> list[str]:
         """Write `workload`, and if there is a backward pass, the two halves of its custom gradient."""
+        if causal := self._if_causal:
+            arguments, arrays = ", ".join(self._arguments), ", ".join(self._arrays)
+            return [
+                self._function("with_any_mask", self._forward, self._arrays, self._arrays),
+                self._function("with_causal_mask", causal.graph, self._arrays, self._arrays),
+                causal_masks.CHOICE.format(arguments=arguments, arrays=arrays, mask=causal.mask),
+            ]
         if self._backward is None:
             return [self._function("workload", self._forward, self._arguments, self._arrays)]
         saved = [self._names.fresh("saved") for _ in self._forward.outputs[self._output_count :]]
@@ -230,6 +273,11 @@ def _read_passes(traces: list[Any], with_gradients: list[Any], way: _Way) -> tup
     if way.gradient == "recomputed":
         return read_graph(traces), Graph(both.inputs, both.outputs[output_count:])
     return split_passes(both, len(traces[0].invars), output_count)
+
+
+def _count_skipping(kernels: Sequence[BaseKernel]) -> int:
+    """Count the attentions that skip what a positional mask hides."""
+    return sum(bool(isinstance(kernel, Kernel) and kernel.attention and kernel.attention.visible) for kernel in kernels)
 
 
 def _helpers_of(backend: Backend) -> dict[str, Any]:
