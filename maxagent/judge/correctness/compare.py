@@ -39,6 +39,8 @@ def agrees(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> bo
     actual = _with_near_ties_forgiven(actual, expected, tolerance)
     squares = 0.0
     for errors in _relative_errors(actual, expected, tolerance.least_spread):
+        if tolerance.largest_counted:
+            errors = np.where(np.isfinite(errors), np.minimum(errors, tolerance.largest_counted), errors)
         squares += _sum_of_squares(errors)
         if errors.max() > tolerance.worst or math.sqrt(squares / expected.size) > tolerance.typical:
             return False

@@ -11,13 +11,15 @@ class Tolerance(BaseModel):
     """Bounds on the root mean square (`typical`) and on the largest (`worst`) of the elements' relative errors.
 
     `off_by_one` is the share of an integer output that may have been rounded the other way. `least_spread` stands in
-    for the output's own spread where that is smaller, as on inputs that are all zeros.
+    for the output's own spread where that is smaller, as on inputs that are all zeros. No finite error counts
+    as more than `largest_counted`, if that is set.
     """
 
     typical: float
     worst: float
     off_by_one: float = 0
     least_spread: float = 0
+    largest_counted: float | None = None
 
     @property
     def is_unbounded(self) -> bool:
@@ -38,7 +40,8 @@ class Tolerance(BaseModel):
         worst = 2 * max(self.worst, usual.worst)
         return self.model_copy(update={"typical": max(typical, least), "worst": max(worst, 10 * least)})
 
-    def for_widespread_faults(self, least: float) -> "Tolerance":
+    def for_widespread_faults(self, least: float, *, bounds_each_error: bool = False) -> "Tolerance":
         """Loosen it for inputs that leave few digits, so that any one element of an honest result may be far off."""
         typical = max(2 * self.typical, least) if self.typical < 2 * LOOSEST_USEFUL else UNBOUNDED
-        return self.model_copy(update={"typical": typical, "worst": UNBOUNDED})
+        largest = 4 * typical if bounds_each_error else None  # A sixteenth of the elements may then be anything.
+        return self.model_copy(update={"typical": typical, "worst": UNBOUNDED, "largest_counted": largest})

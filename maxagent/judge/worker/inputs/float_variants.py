@@ -8,7 +8,7 @@ import numpy as np
 
 STRUCTURES = 12  # How many structures `structured` has for rows.
 
-_SCALE = 128  # Enough to overflow a softmax that skips its maximum, on values below 1 too.
+SCALE = 128  # Enough to overflow a softmax that skips its maximum, on values below 1 too.
 _SAMPLE = 4096  # How many elements are looked at to tell what kind of array it is.
 _MIN_ROWS_TO_PAD = 64
 _MAX_CLUSTERS = 32
@@ -52,7 +52,7 @@ def within_range_of(drawn: np.ndarray, changed: np.ndarray) -> np.ndarray:
 
 
 def scaled(array: np.ndarray) -> np.ndarray:
-    return (_widened(array) * _SCALE).astype(array.dtype)
+    return (_widened(array) * SCALE).astype(array.dtype)
 
 
 def negated(array: np.ndarray) -> np.ndarray:
@@ -127,12 +127,12 @@ def shifted(array: np.ndarray, axes: Sequence[int], max_shift: float, *, keeps_s
         exponent += 1
     upward = min(2.0**exponent, max_shift)
     # In 16 bits, that would not yet underflow the softmax.
-    downward = min(max(upward, _SCALE), max_shift) if array.dtype.itemsize > 1 else upward
+    downward = min(max(upward, SCALE), max_shift) if array.dtype.itemsize > 1 else upward
 
     def change(rows: np.ndarray) -> np.ndarray:
         deviation = _deviation(rows)
         # Nor would it if the values are small, and float32 has the digits to go further.
-        further = min(_SCALE / deviation, 8 * downward, max_shift) if array.dtype.itemsize > 2 else 0
+        further = min(SCALE / deviation, 8 * downward, max_shift) if array.dtype.itemsize > 2 else 0
         means = np.where(np.arange(len(rows)) % 2, upward, -max(downward, further))
         if keeps_sign and has_one_sign(rows):
             means = np.copysign(means, rows.max() + rows.min())

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from maxagent.judge.correctness.compare import spread_of, tolerance_from
+from maxagent.judge.protocol.task import Signature
 from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, Tolerance
 from maxagent.judge.worker.inputs import rounding
+from maxagent.judge.worker.inputs.float_variants import SCALE
 from maxagent.judge.worker.inputs.variants import Variants, kind_of
 from maxagent.judge.worker.oracle.flaw import Flaw
 from maxagent.judge.worker.oracle.reference import Arrays, Reference, epsilon_of
@@ -37,6 +39,7 @@ class ToleranceFinder:
     def __init__(self, reference: Reference, variants: Variants, *, has_gradients: bool) -> None:
         self._reference = reference
         self._variants = variants
+        self._gradient_count = _count_gradients(reference.signature) if has_gradients else 0
         # At a kink, such as that of a maximum among equals, any of several gradients is right.
         self._leaves_ties_open = has_gradients or rounding.leaves_ties_open(reference.traced)
         self._usual: list[_UsualOutput] | None = None
@@ -82,13 +85,18 @@ class ToleranceFinder:
         has_ties = kind in _KINDS_WITH_TIES
         has_other_structure = has_ties or kind == "uneven"
         usual = self._usual[index] if self._usual and has_other_structure else None
+        is_gradient = index >= len(signature.outputs) - self._gradient_count
+        least_spread = usual.spread if usual else 0
+        if kind == "scaled" and is_gradient and self._usual:
+            # The cotangents are scaled too. Where a softmax saturates, a gradient is far below that, and all rounding.
+            least_spread = SCALE * self._usual[index].spread
         tolerance = tolerance_from(
             [on_chip, *nudged] if is_float or has_ties else [on_chip],
             expected,
             # The floor follows the output's own type. What narrower inputs allow, their nudges show.
             epsilon_of([signature.outputs[index]]) or epsilon_of(signature.inputs),
             terms=self._reference.longest_sum,
-            least_spread=usual.spread if usual else 0,
+            least_spread=least_spread,
         )
         if self._reference.quantises and expected.dtype.kind in "iu":
             tolerance.off_by_one = 1 if has_ties else _NEAR_TIES  # Equal values all round the same way.
@@ -97,12 +105,20 @@ class ToleranceFinder:
             if kind == "scaled":
                 return tolerance.for_gross_faults()
             if kind == "shifted":
-                return tolerance.for_widespread_faults(_LEAST_SHIFTED if is_float else _LEAST_SHIFTED_INTEGERS)
+                least = _LEAST_SHIFTED if is_float else _LEAST_SHIFTED_INTEGERS
+                # Where two huge scores nearly tie, a row's gradient is huge or nothing, as the roundings fall.
+                return tolerance.for_widespread_faults(least, bounds_each_error=is_gradient)
             if usual:
                 return tolerance.for_other_inputs(usual.tolerance, _LEAST_STRUCTURED if has_ties and is_float else 0)
         if tolerance.typical > LOOSEST_USEFUL:
             raise Flaw("the reference's output is mostly rounding error")
         return tolerance
+
+
+def _count_gradients(signature: Signature) -> int:
+    """They are the last outputs. Each float input has one, but for the cotangents, which the last scalar counts."""
+    cotangent_count = int(signature.static_inputs[max(signature.static_inputs)])
+    return sum(spec.is_float for spec in signature.inputs) - cotangent_count
 
 
 def _spread_or_size(output: np.ndarray) -> float:
