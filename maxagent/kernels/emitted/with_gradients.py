@@ -27,4 +27,17 @@ def _with_gradients(forward):
         outputs, pull_back, others = jax.vjp(of_floats, *filter(is_float, leaves), has_aux=True)
         return outputs, others, pull_back(list(cotangents))
 
-    return both
+    is_running = False
+
+    def workload(*arguments, **options):
+        # A custom gradient's rules often call the file's `workload` by its name, and mean the forward pass.
+        nonlocal is_running
+        if is_running:
+            return forward(*arguments, **options)
+        is_running = True
+        try:
+            return both(*arguments)
+        finally:
+            is_running = False
+
+    return workload
