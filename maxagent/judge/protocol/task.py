@@ -48,6 +48,10 @@ class Signature(BaseModel):
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in (*self.inputs, *self.outputs))
 
+    def count_cotangents(self) -> int:
+        """Under `--grad`, the last arrays are the cotangents, and the last scalar says how many those are."""
+        return int(self.static_inputs[max(self.static_inputs)])
+
     def require_outputs(self, actual: list[ArraySpec]) -> None:
         """Raise `Rejected` unless a kernel's outputs have the reference's shapes and dtypes."""
         if actual != self.outputs:

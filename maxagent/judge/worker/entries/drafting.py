@@ -142,9 +142,8 @@ def _named_sizes(task: Task, probes: list[Sizes]) -> dict[str, list[int]]:
 
 
 def _without_cotangents(signature: Signature) -> Signature:
-    """Under `--grad`, the last arrays are the cotangents, and the last scalar says how many those are."""
-    *scalars, (_, count) = sorted(signature.static_inputs.items())
-    return Signature(inputs=signature.inputs[: -int(count)], static_inputs=dict(scalars), outputs=[])
+    scalars = dict(sorted(signature.static_inputs.items())[:-1])
+    return Signature(inputs=signature.inputs[: -signature.count_cotangents()], static_inputs=scalars, outputs=[])
 
 
 def traced_with_gradients(forward: Callable[..., list[Any]], inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:

@@ -26,7 +26,8 @@ def expect(request: ExpectRequest) -> Expectation:
     with file.at(request.sizes):
         reference = Reference(file, request.task.at(request.sizes), request.platform)
         drawn = reference.draw(0)
-        variants = Variants(reference.traced, drawn, request.seeded.secret)
+        cotangent_count = reference.signature.count_cotangents() if request.seeded.workload.grad else 0
+        variants = Variants(reference.traced, drawn, request.seeded.secret, cotangent_count)
         writer = _VariantWriter(reference, variants, drawn, has_gradients=request.seeded.workload.grad)
         for variant in variants.names(lambda: "drawn" in usable):
             if usable and request.only_one_variant:

@@ -48,9 +48,10 @@ class Variants:
     Each change comes in several strengths, the boldest first, since the reference may be undefined on a bold one.
     """
 
-    def __init__(self, traced: ClosedJaxpr, drawn: Sequence[np.ndarray], secret: int) -> None:
+    def __init__(self, traced: ClosedJaxpr, drawn: Sequence[np.ndarray], secret: int, cotangent_count: int = 0) -> None:
         self._drawn = drawn
         self._secret = secret
+        self._first_cotangent = len(drawn) - cotangent_count
 
         # What the reference does.
         self._uses = integer_uses(traced.jaxpr)
@@ -124,8 +125,10 @@ class Variants:
                 return data | {index: self._structures(index, run_number) for index in self._with_rows}
             case "shifted":
                 # Two shifted factors would make a product all rounding error, so only what is reduced is shifted.
-                reduced = [index for index in self._with_rows if index in self._axes.reduced]
-                return {index: self._shifts(index) for index in reduced or self._with_rows[:1]}
+                # So would a shifted cotangent.
+                inputs = [index for index in self._with_rows if index < self._first_cotangent]
+                reduced = [index for index in inputs if index in self._axes.reduced]
+                return {index: self._shifts(index) for index in reduced or inputs[:1]}
             case _:
                 return {}
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from maxagent.judge.correctness.compare import spread_of, tolerance_from
-from maxagent.judge.protocol.task import Signature
 from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, Tolerance
 from maxagent.judge.worker.inputs import rounding
 from maxagent.judge.worker.inputs.float_variants import SCALE
@@ -23,6 +22,7 @@ _KINDS_WITH_TIES = "structured", "shifted"  # The variants in which many element
 _LEAST_STRUCTURED = 2e-3
 _LEAST_SHIFTED = 0.1
 _LEAST_SHIFTED_INTEGERS = 0.4
+_VANISHED = 1e-3  # Of a gradient's usual spread.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class ToleranceFinder:
     def __init__(self, reference: Reference, variants: Variants, *, has_gradients: bool) -> None:
         self._reference = reference
         self._variants = variants
-        self._gradient_count = _count_gradients(reference.signature) if has_gradients else 0
+        # The gradients are the last outputs. Each float input has one, but for the cotangents.
+        float_count = sum(spec.is_float for spec in reference.signature.inputs)
+        self._gradient_count = float_count - reference.signature.count_cotangents() if has_gradients else 0
         # At a kink, such as that of a maximum among equals, any of several gradients is right.
         self._leaves_ties_open = has_gradients or rounding.leaves_ties_open(reference.traced)
         self._usual: list[_UsualOutput] | None = None
@@ -85,10 +87,10 @@ class ToleranceFinder:
         has_ties = kind in _KINDS_WITH_TIES
         has_other_structure = has_ties or kind == "uneven"
         usual = self._usual[index] if self._usual and has_other_structure else None
-        is_gradient = index >= len(signature.outputs) - self._gradient_count
+        is_saturated = self._is_saturated_gradient(index, expected)
         least_spread = usual.spread if usual else 0
-        if kind == "scaled" and is_gradient and self._usual:
-            # The cotangents are scaled too. Where a softmax saturates, a gradient is far below that, and all rounding.
+        if kind == "scaled" and is_saturated and self._usual:
+            # What is left of it is rounding, of terms that are as large as the scaled cotangents make them.
             least_spread = SCALE * self._usual[index].spread
         tolerance = tolerance_from(
             [on_chip, *nudged] if is_float or has_ties else [on_chip],
@@ -107,18 +109,20 @@ class ToleranceFinder:
             if kind == "shifted":
                 least = _LEAST_SHIFTED if is_float else _LEAST_SHIFTED_INTEGERS
                 # Where two huge scores nearly tie, a row's gradient is huge or nothing, as the roundings fall.
-                return tolerance.for_widespread_faults(least, bounds_each_error=is_gradient)
+                return tolerance.for_widespread_faults(least, bounds_each_error=is_saturated)
             if usual:
                 return tolerance.for_other_inputs(usual.tolerance, _LEAST_STRUCTURED if has_ties and is_float else 0)
         if tolerance.typical > LOOSEST_USEFUL:
             raise Flaw("the reference's output is mostly rounding error")
         return tolerance
 
-
-def _count_gradients(signature: Signature) -> int:
-    """They are the last outputs. Each float input has one, but for the cotangents, which the last scalar counts."""
-    cotangent_count = int(signature.static_inputs[max(signature.static_inputs)])
-    return sum(spec.is_float for spec in signature.inputs) - cotangent_count
+    def _is_saturated_gradient(self, index: int, expected: np.ndarray) -> bool:
+        """Whether an output is a gradient that has mostly vanished, as a softmax's does on large scores."""
+        is_gradient = index >= len(self._reference.signature.outputs) - self._gradient_count
+        if not is_gradient or not self._usual:
+            return False
+        vanished = int(np.count_nonzero(np.abs(expected) < _VANISHED * self._usual[index].spread))
+        return 2 * vanished > expected.size
 
 
 def _spread_or_size(output: np.ndarray) -> float:
