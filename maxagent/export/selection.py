@@ -8,7 +8,7 @@ from maxagent.errors import InputError
 from maxagent.evolve.emitted.regions import Region
 from maxagent.evolve.shapes.formulas import forward_signature
 from maxagent.evolve.shapes.records import stored_check, stored_region, stored_time
-from maxagent.judge import Judge, Target, all_targets, find_target, open_judge
+from maxagent.judge import Judge, Target, open_judge, stored_target
 from maxagent.judge.protocol.task import InputTree
 from maxagent.kernels.shapes import only
 from maxagent.kernels.workload import Workload
@@ -48,7 +48,7 @@ class Selection:
 
     @property
     def target(self) -> Target:
-        return _target_of(self.run)
+        return stored_target(self.run.target)
 
 
 def select(store: Store, name: str) -> Selection:
@@ -126,13 +126,9 @@ def _without(barred: list[str], region: StoredRegion) -> StoredRegion:
     return region | {"pieces": pieces}
 
 
-def _target_of(run: KernelRun) -> Target:
-    return all_targets().get(run.target) or find_target(run.target)  # Its compiler need not be installed.
-
-
 def _forward_judge(run: KernelRun, shape: dict[str, int]) -> contextlib.AbstractContextManager[Judge]:
     workload = dataclasses.replace(Workload(**run.settings["workload"]), shape=shape, grad=False)
-    return open_judge(workload, _target_of(run))
+    return open_judge(workload, stored_target(run.target))
 
 
 def _tolerances(judge: Judge, check: StoredCheck) -> Tolerances:

@@ -19,7 +19,7 @@ from maxagent.judge.reproduction import check_command, check_command_in_export
 from maxagent.judge.targets.base import Target
 from maxagent.judge.targets.detection import is_present
 from maxagent.judge.targets.device import DEVICE_BUSY_SECONDS, Accelerator
-from maxagent.judge.targets.registry import all_targets, find_target
+from maxagent.judge.targets.registry import all_targets, find_target, stored_target
 from maxagent.judge.user_files import read_kernel, require_jax_reference
 from maxagent.judge.versions import tool_versions
 
@@ -52,5 +52,6 @@ __all__ = [
     "require_jax_reference",
     "require_started",
     "require_timeout",
+    "stored_target",
     "tool_versions",
 ]

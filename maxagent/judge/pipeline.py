@@ -94,6 +94,14 @@ class Judge:
             self._verdicts.keep_verdict(digest, options, result)
         return result
 
+    def program_digest(self, source: str) -> str | None:
+        """A hash of a kernel's program at the full shape, or None if it cannot be traced."""
+        with sandbox.scratch_folder() as scratch:
+            try:
+                return self._submit(source, ChildRunner(scratch, self.timeout), will_check=False).digest()
+            except Rejected:
+                return None
+
     def result(self, verdict: Verdict, reason: str) -> CheckResult:
         """A verdict without figures, which carries the target's name, evidence and basis."""
         return CheckResult(verdict, reason, self.target.name, self.target.evidence, basis=self.target.basis)

@@ -62,14 +62,10 @@ class StoredShapes(TypedDict):
 class StoredTuning(TypedDict):
     """What `maxagent tune` needs to turn a candidate of its search into a patch."""
 
-    module: str
-    function: str
-    inputs: list[str]  # The dtype and the shape of each array.
+    plain_call: str  # A kernel file that calls the function as the user did, without its record of imports.
     has_reference: bool  # Or else the kernel at its defaults is the reference.
-    root: str  # The folder in which a patch is applied.
-    is_repository: bool
     paths: dict[str, str]  # Where each file that the seed imports was read.
-    arguments: dict[str, list[str]]  # For each knob that is passed to the function, its keyword and its label.
+    roots: dict[str, str]  # The folder in which a patch of each is applied.
 
 
 class CheckSettings(TypedDict):

@@ -2,7 +2,7 @@
 
 Start reading at `api.tune`. It finds the kernel's knobs (`discovery`), writes a thin kernel file that calls the user's
 function with them (`thin_kernel`), and gives that to an ordinary search. `changes` turns a candidate of that search
-back into a patch, or into a call.
+back into a patch or a call, which takes the new blocks only at the shapes that were checked (`guards`).
 """
 
 from maxagent.tuning.api import TuneResult, tune

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,15 @@ from maxagent.evolve import EvolveResult, Plan, Runner, settings_of, stopping_at
 from maxagent.judge import (
     DEFAULT_TIMEOUT,
     FULL_SHAPE_SECONDS,
-    Judge,
     Target,
     find_target,
     open_judge,
     require_jax_reference,
 )
 from maxagent.kernels.functions.calls import FunctionCall, names_function, parse_call
-from maxagent.kernels.functions.sources import Invocation
+from maxagent.kernels.functions.sources import Invocation, kernel_source
 from maxagent.kernels.imports.homes import project_of
+from maxagent.kernels.imports.record import without_record
 from maxagent.kernels.workload import Workload, function_workload, load_workload
 from maxagent.progress import Listener, Update, ignore
 from maxagent.runs import DEFAULT_FOLDER, Store
@@ -84,7 +83,7 @@ def tune(
         on_progress(Update(f"Looking for the knobs of {call.name}"))
         with open_judge(workload, chosen, timeout) as judge:
             thin = Discovery(call, invocation, named, judge).thin_kernel()
-            tuning = _record(call, thin, judge, has_reference=reference is not None)
+        tuning = _record(call, invocation, thin, has_reference=reference is not None)
         for name, knob in thin.knobs.items():
             place = knob.literal.place
             where = f"the argument {place.file}" if knob.is_argument else f"{place.file}, line {place.line}"
@@ -130,23 +129,12 @@ def _keywords_of_knobs(invocation: Invocation, named: NamedKnobs) -> set[str | N
     return keywords
 
 
-def _record(call: FunctionCall, thin: ThinKernel, judge: Judge, *, has_reference: bool) -> StoredTuning:
-    written = [thin.paths[knob.literal.place.file] for knob in thin.knobs.values() if not knob.is_argument]
-    files = written or [call.home.path]
-    root = Path(os.path.commonpath([_root_of(file) for file in files]))
-    inputs = judge.task.full.inputs
-    cotangent_count = int(max(judge.task.full.static_inputs.items())[1]) if judge.workload.grad else 0
+def _record(call: FunctionCall, invocation: Invocation, thin: ThinKernel, *, has_reference: bool) -> StoredTuning:
     return StoredTuning(
-        module=call.module,
-        function=call.function,
-        inputs=[str(spec) for spec in inputs[: len(inputs) - cotangent_count]],
+        plain_call=without_record(kernel_source(call, invocation)),
         has_reference=has_reference,
-        root=str(root),
-        is_repository=project_of(files[0]) is not None,
         paths={file: str(path) for file, path in thin.paths.items()},
-        arguments={
-            name: [knob.literal.place.file, knob.literal.label] for name, knob in thin.knobs.items() if knob.is_argument
-        },
+        roots={file: str(_root_of(path)) for file, path in thin.paths.items()},
     )
 
 

@@ -2,24 +2,18 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-from maxagent import sandbox
 from maxagent.errors import InputError
 from maxagent.judge import Judge
 from maxagent.kernels.functions.calls import FunctionCall
 from maxagent.kernels.functions.sources import Invocation, kernel_source
 from maxagent.kernels.imports.record import imported_files, module_of
 from maxagent.tuning import entries
+from maxagent.tuning.children import ask, request_for
 from maxagent.tuning.choices import NamedKnobs, choices_for
 from maxagent.tuning.literals import Literal, LiteralFinder
-from maxagent.tuning.protocol import KernelRequest, Survey, SurveyRequest
+from maxagent.tuning.protocol import Survey, SurveyRequest
 from maxagent.tuning.thin_kernel import ThinKernel, Tunable, write_thin_kernel
-
-_CHILD_SECONDS = 600.0
-
-_Request = TypeVar("_Request")
-_Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True)
@@ -34,8 +28,10 @@ class Discovery:
     def thin_kernel(self) -> ThinKernel:
         """Raises `InputError` if the function cannot be traced, has no knob, or lacks one that the user has named."""
         plain = kernel_source(self.call, self.invocation)
-        request = SurveyRequest(**vars(self._request(plain)), module=self.call.module, function=self.call.function)
-        survey = self._ask(entries.survey_kernel, request)
+        request = SurveyRequest(
+            **vars(request_for(self.judge, plain)), module=self.call.module, function=self.call.function
+        )
+        survey = ask(entries.survey_kernel, request, self._failure)
         written = self._written(imported_files(plain), survey)
         arguments = self._in_arguments(survey)
         # Passing a value would override what is written in the files, and only that can become a patch.
@@ -85,7 +81,7 @@ class Discovery:
         if not tunables:
             return []
         kernel = write_thin_kernel(self.call, self.invocation, tunables, survey.arguments)
-        kept = self._ask(entries.try_choices, self._request(kernel.source)).kept
+        kept = ask(entries.try_choices, request_for(self.judge, kernel.source), self._failure).kept
         effective = []
         for name, tunable in kernel.knobs.items():
             value = tunable.literal.value
@@ -111,18 +107,12 @@ class Discovery:
                     "Give other values, or --grad if it is for the backward pass."
                 )
 
-    def _request(self, source: str) -> KernelRequest:
-        return KernelRequest(self.judge.task, self.judge.target.platform, source, self.judge.workload.grad)
-
-    def _ask(self, entry: sandbox.Entry[_Request, _Reply], request: _Request) -> _Reply:
-        with sandbox.scratch_folder() as scratch:
-            outcome = sandbox.run(entry, request, sandbox.Job(scratch, limits=sandbox.Limits(seconds=_CHILD_SECONDS)))
-        if outcome.status != "ok":
-            raise InputError(
-                f"{self.call.name} cannot be traced for {self.judge.target.name}: {outcome.problem}. Give it arguments "
-                "with which it works, and by keyword a first value for each block size that has no default."
-            )
-        return outcome.reply
+    @property
+    def _failure(self) -> str:
+        return (
+            f"{self.call.name} cannot be traced for {self.judge.target.name}: {{problem}}. Give it arguments "
+            "with which it works, and by keyword a first value for each block size that has no default."
+        )
 
 
 def _holds(name: str, literal: Literal) -> bool:

@@ -2,7 +2,7 @@
 
 from maxagent import sandbox
 from maxagent.judge import preload_jax
-from maxagent.tuning.protocol import KernelRequest, Survey, SurveyRequest, Trials
+from maxagent.tuning.protocol import Calls, KernelRequest, Survey, SurveyRequest, Trials
 
 
 @sandbox.entry(preload=preload_jax)
@@ -17,3 +17,10 @@ def try_choices(request: KernelRequest) -> Trials:
     from maxagent.tuning.worker import trials
 
     return trials.try_choices(request)
+
+
+@sandbox.entry(preload=preload_jax)
+def record_calls(request: KernelRequest) -> Calls:
+    from maxagent.tuning.worker import calls
+
+    return calls.record_calls(request)

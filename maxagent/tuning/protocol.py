@@ -25,11 +25,16 @@ class SurveyRequest(KernelRequest):
     function: str
 
 
-class ArgumentValue(BaseModel):
-    """The value of a parameter as code, and the module of each name in that code."""
+class Code(BaseModel):
+    """An expression, and the module of each name that must be imported for it. That of a module is empty."""
 
     code: str
-    modules: dict[str, str]
+    modules: dict[str, str] = {}
+
+
+class ArgumentValue(Code):
+    """The value of a parameter."""
+
     is_given: bool  # The user wrote it in the call. Or else it is a default, or what the function chose.
 
 
@@ -44,3 +49,19 @@ class Trials(BaseModel):
     """For each of a file's knobs, the positions of the choices that are worth judging."""
 
     kept: dict[str, list[int]]
+
+
+class Call(BaseModel):
+    """The first call of the function that starts on a `line` of an imported `file`. That is empty for the thin one."""
+
+    file: str
+    line: int
+    tests: list[Code]  # They hold for arguments like those of this call.
+    parameters: dict[str, Code]
+    outer_values: dict[str, Code]  # What it reads from its module, by the expression that does.
+
+
+class Calls(BaseModel):
+    """The calls of the functions that were given arrays, in order."""
+
+    calls: list[Call]

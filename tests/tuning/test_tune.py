@@ -2,52 +2,56 @@
 
 import dataclasses
 import subprocess
+import types
 
+import jax
+import numpy as np
 import pytest
 from repositories import write_files
 
 import maxagent
-from maxagent.kernels.imports.record import imported_files
 from maxagent.kernels.knobs import write_knobs
 from maxagent.runs import Store
 from maxagent.source_files import read_source
 from maxagent.tuning import change_for
 
-SIZES = b"\xef\xbb\xbf# \xc3\xa9\r\nNAME = '\xc3\xa9'; BLOCK_ROWS = 8\nUNUSED_BLOCK = 0x80\r\nHALF = BLOCK_ROWS // 2"
+SIZES = "BLOCK_ROWS = 8\nUNUSED_BLOCK = 0x80\nHALF = BLOCK_ROWS // 2"
+# Each kernel leaves out the last rows, unless its blocks divide them.
+DOUBLE = """\
+import dataclasses
+import jax
+from jax.experimental import pallas as pl
+from .sizes import HALF
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+\trows: int
+\tcolumns: int
+
+def double(x, tiles=None):
+\ttiles = tiles or Tiles(len(x) // 2, x.shape[1] // 2)
+\tspec = pl.BlockSpec((tiles.rows, tiles.columns), lambda i, j: (i, j))
+\tdef body(x, out):
+\t\tout[...] = 2 * x[...]
+\tgrid = len(x) // tiles.rows, x.shape[1] // tiles.columns
+\treturn pl.pallas_call(body, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
+
+def by_rows(x):
+\t'''Twice é.'''
+\treturn "é" and double(x, Tiles(2 * HALF, x.shape[1]))
+
+def _body(x, out):
+\tout[: 2 * HALF] = 2 * x[: 2 * HALF]
+
+def in_two_places(x):
+\tspec = pl.BlockSpec((2 * HALF, x.shape[1]), lambda i: (i, 0))
+\treturn pl.pallas_call(_body, x, grid=len(x) // (2 * HALF), in_specs=[spec], out_specs=spec)(x)"""
+ON_DISK = DOUBLE.replace("\n", "\r\n").encode("utf-8-sig")
 REPOSITORY = {
     "pyproject.toml": "",
     "my src/ops/__init__.py": "",
     "my src/ops/sizes.py": SIZES,
-    "my src/ops/double.py": """
-        import dataclasses
-        from jax.experimental import pallas as pl
-        from .sizes import HALF
-
-        @dataclasses.dataclass(frozen=True)
-        class Tiles:
-            rows: int
-            columns: int
-
-        def double(x, tiles=None):
-            tiles = tiles or Tiles(len(x) // 2, x.shape[1] // 2)
-            spec = pl.BlockSpec((tiles.rows, tiles.columns), lambda i, j: (i, j))
-            def body(x, out):
-                out[...] = 2 * x[...]
-            grid = len(x) // tiles.rows, x.shape[1] // tiles.columns
-            return pl.pallas_call(body, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
-
-        def by_rows(x):
-            return double(x, Tiles(2 * HALF, x.shape[1]))
-    """,
-    "model.py": """
-        from ops import double as kernels
-        from ops.double import Tiles, double
-        from elsewhere import other
-        same = double(x, tiles=Tiles(rows=8, columns=128))
-        also = kernels.double(x, tiles=Tiles(rows=8, columns=128))
-        different = double(x, tiles=Tiles(rows=8, columns=256))
-        unrelated = other.double(x, tiles=Tiles(rows=8, columns=128))
-    """,
+    "my src/ops/double.py": ON_DISK,
 }
 
 
@@ -58,41 +62,54 @@ def root(tmp_path, monkeypatch):
 
 
 def tuned(call, values, **options):
-    """The knobs that were found, a candidate with these values, and its change."""
+    """The knobs that were found, and the change for a candidate with these values."""
     result = maxagent.tune(
         f"my src/ops/double.py:{call}", target="tpu-v6e", evaluations=1, confirm_seconds=0, **options
     )
     assert result.search.seed.is_correct and not result.change.values
     candidate = dataclasses.replace(result.search.seed, source=write_knobs(result.search.seed.source, values))
     with Store("runs") as store:
-        return result.knobs, candidate, change_for(store.search_run(result.search.run), candidate)
+        return result.knobs, change_for(store.search_run(result.search.run), candidate)
 
 
 def applied(command, change):
     subprocess.run(command, input=change.patch.encode(errors="surrogateescape"), cwd=change.root, check=True)
 
 
-def test_the_patch_of_a_constant_gives_the_very_files_that_were_judged(root):
-    knobs, candidate, change = tuned("by_rows(f32[32, 256])", {"BLOCK_ROWS": 16})
-    assert knobs == {"BLOCK_ROWS": [4, 8, 16, 32, 64]} and change.call is None
-    assert "kernel itself" in change.notes[0] and "float32[32, 256]" in change.notes[1]
-    sizes = root / "my src/ops/sizes.py"
+def grid_of(function, *shape, dtype=np.float32, **options):
+    return jax.make_jaxpr(lambda x: function(x, **options))(np.zeros(shape, dtype)).eqns[0].params["grid_mapping"].grid
+
+
+def patched(root):
+    text = read_source(root / "my src/ops/double.py").replace("from .sizes import HALF", SIZES)
+    exec(text, namespace := {"__name__": __name__})
+    return types.SimpleNamespace(**namespace)
+
+
+def test_a_constant_changes_only_at_the_shape_that_was_judged(root):
+    knobs, change = tuned("by_rows(f32[32, 256])", {"BLOCK_ROWS": 16})
+    assert knobs == {"BLOCK_ROWS": [4, 8, 16, 32, 64]} and change.call is None and "kernel itself" in change.notes[0]
     applied(["git", "apply"], change)
-    assert sizes.read_bytes() == SIZES.replace(b"ROWS = 8", b"ROWS = 16")
-    assert read_source(sizes) == imported_files(candidate.source)["ops/sizes.py"]
-    applied(["patch", "-p1", "--reverse"], change)
-    assert sizes.read_bytes() == SIZES
+    by_rows, content = patched(root).by_rows, (root / "my src/ops/double.py").read_bytes()
+    assert by_rows.__doc__ == "Twice é." and content.count(b"\n") == content.count(b"\r\n") and b"    " not in content
+    assert [grid_of(by_rows, rows, 256) for rows in (32, 24, 8)] == [(2, 1), (3, 1), (1, 1)]
+    assert grid_of(by_rows, 32, 256, dtype=np.float16) == (4, 1)
+    applied(["patch", "-p1", "--binary", "--reverse"], change)
+    assert (root / "my src/ops/double.py").read_bytes() == ON_DISK
 
 
-def test_what_a_function_makes_of_none_is_the_start_and_only_its_matching_calls_are_patched(root):
-    knobs, _, change = tuned("double(f32[16, 256])", {"ROWS": 16}, knobs=["rows=8,16"])
+def test_what_a_function_makes_of_none_is_the_start_and_a_callers_own_blocks_stay(root):
+    knobs, change = tuned("double(f32[16, 256])", {"ROWS": 16}, knobs=["rows=8,16"])
     assert knobs == {"ROWS": [8, 16], "COLUMNS": [64, 128, 256]}
-    assert "tiles=Tiles(rows=16, columns=128)," in change.call
     applied(["git", "apply"], change)
-    assert [line.split()[0] for line in (root / "model.py").read_text().splitlines() if "=16" in line] == [
-        "same",
-        "also",
-    ]
+    ops = patched(root)
+    assert grid_of(ops.double, 16, 256) == (1, 2) and grid_of(ops.double, 48, 256) == (2, 2)
+    assert grid_of(ops.double, 16, 256, tiles=ops.Tiles(8, 256)) == (2, 1)
+
+
+def test_there_is_no_patch_where_a_guard_would_give_another_program_than_was_judged(root):
+    _, change = tuned("in_two_places(f32[32, 256])", {"BLOCK_ROWS": 16}, knobs=["block_rows=16"])
+    assert change.patch is None and change.call is None and "BLOCK_ROWS in ops/sizes.py, line 1" in change.notes[-1]
 
 
 def test_a_knob_that_is_not_there_is_refused(root):

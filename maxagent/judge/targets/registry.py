@@ -62,3 +62,8 @@ def _normalise(name: str) -> str:
     """A form that is the same for `tpu-v6e`, `TPU v6e` and `v6e`, and for `h100` and `NVIDIA H100`."""
     letters = re.sub(r"[\W_]", "", name.lower())
     return re.sub(r"^(google|nvidia|amd)?(instinct|tpu)?(v(?=\d))?", "", letters)
+
+
+def stored_target(name: str) -> Target:
+    """The target of an earlier run. Its compiler need not be installed."""
+    return all_targets().get(name) or find_target(name)

@@ -1,20 +1,18 @@
 """The child that watches one call of the user's function: what its parameters hold, and which functions it runs."""
 
-import contextlib
-import dataclasses
-import enum
 import functools
 import importlib
 import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from maxagent.kernels.imports.record import imports_of, module_of
 from maxagent.tuning.protocol import ArgumentValue, Survey, SurveyRequest
-from maxagent.tuning.worker.tracing import import_kernel, program_digest
+from maxagent.tuning.worker.tracing import import_kernel, profiled, program_digest
+from maxagent.tuning.worker.values import as_code, is_unset
 
 
 def survey(request: SurveyRequest) -> Survey:
@@ -29,26 +27,21 @@ def survey(request: SurveyRequest) -> Survey:
     defaults = _keyword_defaults(function)
     own_modules = [module for module in map(module_of, imports_of(request.source).files) if module in sys.modules]
     tops = {name.partition(".")[0] for name in (request.module, *own_modules)}
-    watcher = _Watcher(tops, {name for name, value in defaults.items() if _is_unset(value)})
-    with watcher.watching():
+    watcher = _Watcher(tops, {name for name, value in defaults.items() if is_unset(value)})
+    with profiled(watcher.see):
         usual = program_digest(request, kernel)
 
     positional = list(_parameters(function))[: call.positional_count]
     given = dict(call.keywords)
     arguments = {}
     for name, value in (defaults | given).items():
-        settled = watcher.settled.get(name) if _is_unset(value) else None
-        if name not in positional and (written := _as_code(value if settled is None else settled)):
+        settled = watcher.settled.get(name) if is_unset(value) else None
+        if name not in positional and (written := as_code(value if settled is None else settled)):
             call.overrides = {} if settled is None else {name: settled}
             if settled is None or _gives_program(usual, request, kernel):
-                arguments[name] = written.model_copy(update={"is_given": name in given})
+                arguments[name] = ArgumentValue(code=written.code, modules=written.modules, is_given=name in given)
     modules = {*own_modules, *watcher.functions}
     return Survey(arguments=arguments, functions={name: sorted(watcher.functions.get(name, ())) for name in modules})
-
-
-def _is_unset(value: Any) -> bool:
-    """Whether a default may ask the function to choose, as None, 0 and -1 do."""
-    return value is None or (type(value) is int and value < 1)
 
 
 def _holding(value: Any, attribute: str) -> Any:
@@ -102,21 +95,13 @@ class _Watcher:
         self.functions: dict[str, set[str]] = {}
         self.settled: dict[str, Any] = {}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        sys.setprofile(self._see)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-
-    def _see(self, frame: types.FrameType, event: str, _: Any) -> None:
+    def see(self, frame: types.FrameType, event: str, _: Any) -> None:
         module = frame.f_globals.get("__name__") if event == "return" else None
         if not module or module.partition(".")[0] not in self._packages or module.startswith("jax._src."):
             return
         self.functions.setdefault(module, set()).add(frame.f_code.co_name)
         for name in self._unset:
-            if not _is_unset(value := frame.f_locals.get(name)):
+            if not is_unset(value := frame.f_locals.get(name)):
                 depth = _depth(frame)
                 if depth < self._depths.get(name, sys.maxsize):  # The outermost is nearest to the parameter.
                     self._depths[name], self.settled[name] = depth, value
@@ -127,56 +112,3 @@ def _depth(frame: types.FrameType) -> int:
     while frame.f_back:
         frame, depth = frame.f_back, depth + 1
     return depth
-
-
-class _CannotWrite(Exception):
-    """A value is no literal, and no plain configuration."""
-
-
-def _as_code(value: Any) -> ArgumentValue | None:
-    modules: dict[str, str] = {}
-    try:
-        return ArgumentValue(code=_code(value, modules), modules=modules, is_given=False)
-    except _CannotWrite:
-        return None
-
-
-def _code(value: Any, modules: dict[str, str]) -> str:
-    """Code that makes a value again. `modules` gets the module of each class that it names."""
-    if isinstance(value, enum.Enum):
-        return f"{_class_name(type(value), modules)}.{value.name}"
-    if value is None or type(value) in (int, bool, str) or (type(value) is float and abs(value) < float("inf")):
-        return repr(value)
-    if type(value) in (tuple, list):
-        parts = ", ".join(_code(part, modules) for part in value)
-        return f"[{parts}]" if type(value) is list else f"({parts}{',' if len(value) == 1 else ''})"
-    if type(value) is dict:
-        return "{" + ", ".join(f"{_code(key, modules)}: {_code(part, modules)}" for key, part in value.items()) + "}"
-    fields = []
-    for name, (part, default) in _fields(value).items():
-        try:
-            if part is not None or default is not None:
-                fields.append(f"{name}={_code(part, modules)}")
-        except _CannotWrite:
-            if part is not default:
-                raise
-    return f"{_class_name(type(value), modules)}({', '.join(fields)})"
-
-
-def _fields(value: Any) -> dict[str, tuple[Any, Any]]:
-    """The value and the default of each field of a dataclass or a named tuple."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [field for field in dataclasses.fields(value) if field.init]
-        return {field.name: (getattr(value, field.name), field.default) for field in fields}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        defaults = getattr(value, "_field_defaults", {})
-        return {name: (part, defaults.get(name, dataclasses.MISSING)) for name, part in value._asdict().items()}
-    raise _CannotWrite
-
-
-def _class_name(kind: type, modules: dict[str, str]) -> str:
-    outermost = kind.__qualname__.partition(".")[0]
-    is_importable = "<" not in kind.__qualname__ and hasattr(sys.modules.get(kind.__module__), outermost)
-    if not is_importable or modules.setdefault(outermost, kind.__module__) != kind.__module__:
-        raise _CannotWrite
-    return kind.__qualname__
