@@ -31,7 +31,11 @@ class Guard:
 def function_at(text: str, line: int) -> ast.FunctionDef | None:
     """The function whose definition starts on a line, with its decorators."""
     functions = (node for node in ast.walk(parse_source(text)) if isinstance(node, ast.FunctionDef))
-    return next((node for node in functions if (node.decorator_list or [node])[0].lineno == line), None)
+    return next((node for node in functions if _first_line(node) == line), None)
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
 
 
 def outer_expressions(function: ast.FunctionDef) -> set[str]:
@@ -83,7 +87,7 @@ def with_guard(file: str, text: str, function: ast.FunctionDef, guard: Guard) ->
     if guard.parameters:
         added += [f"if {flag}:", *(f"{indent}{name} = {value.code}" for name, value in guard.parameters.items())]
     added += [f"{variable} = {value}" for value, variable in variables.items()]
-    start = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
+    start = _first_line(first) - 1
     while lines[start - 1].startswith(f"{margin}#"):  # A comment stays with its statement.
         start -= 1
     return "\n".join([*lines[:start], textwrap.indent("\n".join(added), margin), *lines[start:]])

@@ -43,7 +43,13 @@ def by_rows(x):
 def _body(x, out):
 \tout[: 2 * HALF] = 2 * x[: 2 * HALF]
 
-def in_two_places(x):
+# No guard can be put in a lambda, as none can in an installed function.
+twice = lambda x, block_n: pl.pallas_call(
+\t_body, x, grid=(len(x) // (2 * HALF), x.shape[1] // block_n),
+\tin_specs=[spec := pl.BlockSpec((2 * HALF, block_n), lambda i, j: (i, j))], out_specs=spec,
+)(sharing(x))
+
+def sharing(x):
 \tspec = pl.BlockSpec((2 * HALF, x.shape[1]), lambda i: (i, 0))
 \treturn pl.pallas_call(_body, x, grid=len(x) // (2 * HALF), in_specs=[spec], out_specs=spec)(x)"""
 ON_DISK = DOUBLE.replace("\n", "\r\n").encode("utf-8-sig")
@@ -61,15 +67,16 @@ def root(tmp_path, monkeypatch):
     return tmp_path / "repository"
 
 
-def tuned(call, values, **options):
-    """The knobs that were found, and the change for a candidate with these values."""
+def tuned(call, *all_values, **options):
+    """The knobs that were found, and the change for a candidate with each of these values."""
     result = maxagent.tune(
         f"my src/ops/double.py:{call}", target="tpu-v6e", evaluations=1, confirm_seconds=0, **options
     )
     assert result.search.seed.is_correct and not result.change.values
-    candidate = dataclasses.replace(result.search.seed, source=write_knobs(result.search.seed.source, values))
+    seed = result.search.seed
+    candidates = [dataclasses.replace(seed, source=write_knobs(seed.source, values)) for values in all_values]
     with Store("runs") as store:
-        return result.knobs, change_for(store.search_run(result.search.run), candidate)
+        return result.knobs, *(change_for(store.search_run(seed.run), candidate) for candidate in candidates)
 
 
 def applied(command, change):
@@ -107,9 +114,13 @@ def test_what_a_function_makes_of_none_is_the_start_and_a_callers_own_blocks_sta
     assert grid_of(ops.double, 16, 256, tiles=ops.Tiles(8, 256)) == (2, 1)
 
 
-def test_there_is_no_patch_where_a_guard_would_give_another_program_than_was_judged(root):
-    _, change = tuned("in_two_places(f32[32, 256])", {"BLOCK_ROWS": 16}, knobs=["block_rows=16"])
-    assert change.patch is None and change.call is None and "BLOCK_ROWS in ops/sizes.py, line 1" in change.notes[-1]
+def test_where_no_guard_gives_the_judged_program_there_is_a_guarded_call_or_a_note(root):
+    knobs = ["block_rows=16", "block_n=256"]
+    _, constant, argument = tuned("twice(f32[32, 256], block_n=128)", {"BLOCK_ROWS": 16}, {"BLOCK_N": 256}, knobs=knobs)
+    assert (constant.patch, constant.call, argument.patch) == (None, None, None)
+    assert "BLOCK_ROWS in ops/sizes.py, line 1" in constant.notes[-1]
+    exec(argument.call.replace("from ops.double import twice", ""), call := {"twice": lambda x, block_n: block_n})
+    assert [call["tuned"](np.zeros((32, columns), np.float32)) for columns in (256, 384)] == [256, 128]
 
 
 def test_a_knob_that_is_not_there_is_refused(root):

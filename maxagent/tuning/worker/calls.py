@@ -56,7 +56,9 @@ def _described(seen: _SeenCall, text: str) -> Call | None:
         return None
 
     def visible(code: Code) -> Code:
-        return Code(code=code.code, modules={name: at for name, at in code.modules.items() if name not in namespace})
+        missing = {name: module for name, module in code.modules.items() if name not in namespace}
+        package = namespace.get("__package__") or ""
+        return Code(code=code.code, modules={name: _relative(module, package) for name, module in missing.items()})
 
     def as_codes(values: Mapping[str, Any]) -> dict[str, Code]:
         return {name: visible(code) for name, value in values.items() if (code := as_code(value))}
@@ -71,6 +73,13 @@ def _described(seen: _SeenCall, text: str) -> Call | None:
         parameters=as_codes(seen.arguments | settled),
         outer_values=as_codes({code: _value_of(code, namespace) for code in outer_expressions(function)}),
     )
+
+
+def _relative(module: str, package: str) -> str:
+    """A module's name as seen from a package, which the user's program may import under another name."""
+    parts, own = module.split("."), package.split(".")
+    shared = max(count for count in range(len(own) + 1) if parts[:count] == own[:count]) if package else 0
+    return "." * (len(own) - shared + 1) + ".".join(parts[shared:]) if shared else module
 
 
 def _value_of(expression: str, namespace: dict[str, Any]) -> Any:
