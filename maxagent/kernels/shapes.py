@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from maxagent.errors import InputError
@@ -85,6 +85,29 @@ def config_sizes(source: str) -> dict[str, int]:
                     if isinstance(key, ast.Constant) and isinstance(value, ast.Constant) and type(value.value) is int
                 }
     return sizes
+
+
+def first_early_read(source: str, names: Collection[str]) -> int | None:
+    """Return the first line that may read one of these sizes from `CONFIG` on import, before `--shape` has set it."""
+    pending: list[ast.AST] = [parse_source(source)]
+    lines = []
+    for node in pending:
+        match node:
+            case ast.FunctionDef() | ast.Lambda():
+                pending += [node.args, *getattr(node, "decorator_list", ())]
+            case ast.If(ast.Compare(ast.Name("__name__"))) | ast.Assign([ast.Name()], ast.Name("CONFIG")):
+                pass
+            case ast.Attribute(ast.Name("CONFIG"), "update"):  # As an export's reference ends.
+                pass
+            case ast.Subscript(ast.Name("CONFIG"), ast.Constant(key)) | ast.Call(
+                ast.Attribute(ast.Name("CONFIG"), "get"), [ast.Constant(key), *_]
+            ):
+                lines += [node.lineno] if key in names else []
+            case ast.Name("CONFIG", ast.Load()):
+                lines += [node.lineno] if names else []
+            case _:
+                pending += ast.iter_child_nodes(node)
+    return min(lines, default=None)
 
 
 def with_overrides(

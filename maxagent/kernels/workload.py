@@ -13,7 +13,7 @@ from maxagent.kernels.functions.calls import EXAMPLE, FunctionCall, names_functi
 from maxagent.kernels.functions.sources import Invocation, workload_source
 from maxagent.kernels.imports.search import with_imports
 from maxagent.kernels.seeds import seed_in
-from maxagent.kernels.shapes import config_sizes, with_overrides
+from maxagent.kernels.shapes import config_sizes, first_early_read, with_overrides
 from maxagent.source_files import describe_syntax_error, read_source
 
 _BUILT_IN = Path(__file__).with_name("workloads")
@@ -85,6 +85,11 @@ def load_workload(
     if shape and not config:
         raise InputError(f'--shape sets the sizes in a `CONFIG`, and {path} has none. Add CONFIG = {{"seq": 2048}}.')
     sizes = with_overrides(config, shape, {}) if shape else {}
+    if line := first_early_read(source, [name for name, size in sizes.items() if size != config[name]]):
+        raise InputError(
+            f"--shape would not reach line {line} of {path}, which reads CONFIG as the file is imported. "
+            "Read it inside create_inputs() and workload(), or edit CONFIG itself."
+        )
     return Workload(str(path), with_imports(source, path), sizes, dtype, None, grad)
 
 
