@@ -23,16 +23,20 @@ KERNEL = kernel("""
 BLOCK = 256
 KNOBS = {"BLOCK": [32, 64, 128, 256]}
 
-def by_blocks(body, x):
+def by_blocks(body, x, first="parallel"):
     if len(x) == 333:
         raise ValueError("not 333")
-    return by_rows(body, x, BLOCK, grid=(pl.cdiv(len(x), BLOCK),))
+    options = pltpu.CompilerParams(dimension_semantics=(first, "parallel"))
+    return by_rows(body, x, BLOCK, lambda i, j: (i, 0), grid=(pl.cdiv(len(x), BLOCK), 1), compiler_params=options)
 
 @jax.custom_vjp
 def workload(x):
     return by_blocks(lambda rows: jnp.tanh(rows) * len(x), x)
 
-workload.defvjp(lambda x: (workload(x), x), lambda x, g: (g * by_blocks(lambda rows: len(x) / jnp.cosh(rows) ** 2, x),))
+def backward(x, g):
+    return (g * by_blocks(lambda rows: len(x) / jnp.cosh(rows) ** 2, x, "arbitrary"),)
+
+workload.defvjp(lambda x: (workload(x), x), backward)
 """)
 
 

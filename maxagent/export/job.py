@@ -68,7 +68,8 @@ def _left_over(out: Path) -> list[str]:
     """The files that an earlier export in this folder had, and that would be taken for the new one's."""
     if not (out / "evolved.py").exists():
         return []
-    return [PATCH_FILE, CALL_FILE, *unpacked_earlier(out)]
+    kernels = [file.name for file in out.glob("evolved_*.py") if file.stem.removeprefix("evolved_").isdigit()]
+    return [PATCH_FILE, CALL_FILE, *kernels, *unpacked_earlier(out)]
 
 
 def _encoded(file: str, text: str) -> bytes:

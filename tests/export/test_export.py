@@ -130,6 +130,13 @@ data, weights = kernel.reference.create_inputs()
 assert kernel.kernel_for(data, weights) == "evolved" and "changed" in layers.kernel.FACTOR
 assert kernel.kernel_for(data, dataclasses.replace(weights, power=2)) is None
 assert abs(kernel.workload(data, weights)["out"] - 6 * data["pair"].total() * weights.scale).max() < 1e-4
+
+import importlib, pathlib
+copy = pathlib.Path("imported/layers/kernel.py")  # As when another export replaces this one.
+copy.write_text(copy.read_text().replace("FACTOR = 2", "FACTOR = 20"))
+importlib.reload(kernel)
+data, weights = kernel.reference.create_inputs()
+assert abs(kernel.workload(data, weights)["out"] - 60 * data["pair"].total() * weights.scale).max() < 1e-3
 """
     finished = without_maxagent(out, "-c", script)
     assert finished.returncode == 0, finished.stderr

@@ -22,7 +22,7 @@ def prepare(module: types.ModuleType, folder: Path, package: str) -> None:
     files = [file.relative_to(folder) for file in folder.rglob("*.py")]
     if all(_is_on_the_path(file, folder) for file in files):
         return
-    importer = _Importer(folder, {file.parts[0].removesuffix(".py") for file in files})
+    importer = _Importer(folder, files)
     if importer.prefix not in sys.modules:
         root = sys.modules[importer.prefix] = types.ModuleType(importer.prefix)
         root.__path__ = [str(folder)]
@@ -46,9 +46,11 @@ def _is_on_the_path(file: Path, folder: Path) -> bool:
 class _Importer(importlib.abc.MetaPathFinder):
     """Imports the modules in a folder as parts of the package `prefix`, and sends their own imports there."""
 
-    def __init__(self, folder: Path, top_names: set[str]) -> None:
-        self.prefix = f"_exported_{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]}"
-        self._top_names = top_names
+    def __init__(self, folder: Path, files: list[Path]) -> None:
+        # The texts count, since a program may load a folder again after another export has replaced it.
+        contents = [bytes(folder.resolve()), *((folder / file).read_bytes() for file in sorted(files))]
+        self.prefix = f"_exported_{hashlib.sha256(repr(contents).encode()).hexdigest()[:12]}"
+        self._top_names = {file.parts[0].removesuffix(".py") for file in files}
 
     def redirect(self, module: types.ModuleType) -> None:
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
