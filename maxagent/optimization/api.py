@@ -209,7 +209,7 @@ class _GrowingPatch:
     def _checked_coverage(self, kernel: PatchKernel) -> Coverage | None:
         """Narrow a hot spot's sizes to those at which the judge finds its kernel correct."""
         coverage = kernel.coverage
-        ranges = {size.name: SizeRange(size.smallest, size.largest) for size in coverage.sizes}
+        ranges = {size.name: SizeRange(size.smallest, size.largest, size.step) for size in coverage.sizes}
         wanted = {name: span for name, span in ranges.items() if span.low < span.high}
         if not wanted:
             return coverage

@@ -1,7 +1,7 @@
 """Holding a model with kernels in it against the original, in a copy of its folder."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from maxagent import sandbox
@@ -27,8 +27,7 @@ def check_patch(kernels: Sequence[PatchKernel], model: ModelSubject, target: Tar
     """
     with sandbox.scratch_folder() as scratch:
         patched_root = scratch / "patched"
-        _copy_model(model.root, patched_root)
-        write_files(patched_root, patched_files(model.root, kernels, target.platform))
+        _write_patched_copy(model.root, patched_root, patched_files(model.root, kernels, target.platform))
         try:
             if isinstance(target, Accelerator):
                 return _check_on_accelerator(PatchRequest(model, target.platform, patched_root), target, scratch)
@@ -40,15 +39,21 @@ def check_patch(kernels: Sequence[PatchKernel], model: ModelSubject, target: Tar
             return PatchRejected(str(error))
 
 
-def _copy_model(root: Path, copy_root: Path) -> None:
+def _write_patched_copy(root: Path, copy_root: Path, files: Mapping[str, bytes]) -> None:
+    # A folder with a patched file is copied even if it is a link, or the user's own file would be written.
+    _copy_model(root, copy_root, {root / folder for path in files for folder in Path(path).parents})
+    write_files(copy_root, files)
+
+
+def _copy_model(root: Path, copy_root: Path, patched_folders: Collection[Path]) -> None:
     """Copy the code, and link the other files. The model may read those, and they may be large checkpoints."""
     copy_root.mkdir()
     for entry in root.iterdir():
         copy = copy_root / entry.name
         if entry.suffix == ".py" and entry.is_file():
             shutil.copyfile(entry, copy)
-        elif _may_hold_the_models_code(entry):
-            _copy_model(entry, copy)
+        elif entry in patched_folders or _may_hold_the_models_code(entry):
+            _copy_model(entry, copy, patched_folders)
         else:
             copy.symlink_to(entry)
 

@@ -81,7 +81,7 @@ def _package_source(kernels: Sequence[PatchKernel], platform: Platform) -> str:
     lines.append("from .dispatch import BatchAxes, Checked, Kernel, Size")
     for kernel in kernels:
         coverage = kernel.coverage
-        sizes = [f"Size({size.input}, {size.axis}, {size.smallest}, {size.largest})" for size in coverage.sizes]
+        sizes = [f"Size{size.input, size.axis, size.smallest, size.largest, size.step}" for size in coverage.sizes]
         lines += [
             "",
             f"# Candidate {kernel.candidate}, for {coverage.describe()}.",

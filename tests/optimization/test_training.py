@@ -1,12 +1,18 @@
 """Profiling and patching the training step of a model that was written in JAX."""
 
+import functools
+import types
+
+import numpy as np
 import pytest
+from flax import nnx
 
 import maxagent as api
 from maxagent.judge import find_target
-from maxagent.optimization.patch_check import check_patch
+from maxagent.optimization.patch_check import _write_patched_copy, check_patch
 from maxagent.optimization.patching import PatchKernel
 from maxagent.optimization.subject import find_model
+from maxagent.optimization.worker import loading
 
 MODEL = """import jax
 import jax.numpy as jnp
@@ -22,11 +28,24 @@ def remembered(cache, x):
     return sum(cache)
 
 
+@jax.custom_vjp
+def clipping_gradient(x):
+    return x
+
+
+clipping_gradient.defvjp(lambda x: (x, None), lambda _, change: (change.clip(-9, 9),))
+
+
+def normalised(x):
+    return jax.nn.softmax(clipping_gradient(x) @ x.mT) @ x
+
+
 def loss(weights, x):
     mask = jnp.tri(x.shape[1], dtype=bool)
     x = remembered([], x)
     cache = []
     x = remembered(cache, x)
+    x = normalised(x)
 
     def layer(x, weight):
         attended = attend(x @ weight, x, mask)
@@ -57,7 +76,7 @@ def model(tmp_path):
 def test_attention_in_a_loop_is_patched_only_if_its_backward_pass_is_right(model, tmp_path):
     examples, cpu = tmp_path / "examples.py", find_target("cpu")
     found = api.profile(model, target="tpu-v5e", examples=examples, train=True)
-    spot = next(spot for spot in found.hot_spots if spot.kind == "attention")
+    (spot,) = (spot for spot in found.hot_spots if spot.kind == "attention")  # The other clips its gradient.
     assert (spot.calls, spot.coverage.describe()) == (3, "any batch, length 128..256")
     assert "jnp.tri(length, length, 0, bool)" in spot.source
 
@@ -67,6 +86,23 @@ def test_attention_in_a_loop_is_patched_only_if_its_backward_pass_is_right(model
 
     assert checked_with(1).checks[0].startswith("losses match")
     assert "a kernel's output or gradient moves" in checked_with(1.01).reason  # The model's own gradient hardly does.
+
+
+def test_weights_that_are_bound_to_a_function_are_trained():
+    def loss(layer, x, factor):
+        return factor * layer(x).sum()
+
+    layer, x = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), np.ones((1, 2))
+    for bound in types.MethodType(loss, layer), functools.partial(loss, layer, factor=5):
+        loaded = loading._as_function_of_arrays(loading._unbound(loading._Example(bound, (x,), {"factor": 2})), True)
+        assert loaded.parameters == [0, 1] and loaded.forward(*loaded.arrays)[0] == loss(layer, x, 2)
+
+
+def test_checking_a_patch_writes_through_no_linked_folder(model, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/linked").symlink_to(model)
+    _write_patched_copy(tmp_path / "project", tmp_path / "copy", {"linked/net.py": b"patched"})
+    assert (model / "net.py").read_text() == MODEL and (tmp_path / "copy/linked/net.py").read_text() == "patched"
 
 
 def test_what_cannot_be_trained_or_patched_is_refused(model, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src.core import get_axis_env
 from jax.sharding import AxisType, PartitionSpec
 
 Function = Callable[..., list[Any]]
@@ -50,7 +51,14 @@ def compilers_axes(mesh: jax.sharding.AbstractMesh) -> list[str]:
     return [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind != AxisType.Manual]
 
 
-def on_each_device(function: Function, axes: BatchAxes, batch_over: tuple[str, ...], results: list[Any]) -> Function:
+def axes_taken_by_vmap() -> set[Any]:
+    """The mesh's axes over which an enclosing `vmap` divides its own axis. No public function gives them."""
+    return {*get_axis_env().spmd_axis_names, *get_axis_env().explicit_mesh_axis_names}
+
+
+def on_each_device(
+    function: Function, axes: BatchAxes | None, batch_over: tuple[str, ...], results: list[Any]
+) -> Function:
     """Make each device run `function` on its part of the batch. `results` are the types that the outputs must have."""
 
     def spec(axis: int | None) -> PartitionSpec:
@@ -58,15 +66,18 @@ def on_each_device(function: Function, axes: BatchAxes, batch_over: tuple[str, .
 
     def run(*arrays: Any) -> list[Any]:
         mesh = mesh_of(arrays)
+        input_axes = axes.inputs if axes else [None] * len(arrays)
+        output_axes = axes.outputs if axes else [None] * len(results)
         mapped = jax.shard_map(
-            function,
+            # Within another `shard_map`, JAX cannot lower one that keeps values for its backward pass.
+            jax.checkpoint(function) if mesh.manual_axes else function,
             mesh=mesh,
             axis_names=set(compilers_axes(mesh)),
-            in_specs=tuple(map(spec, axes.inputs)),
-            out_specs=list(map(spec, axes.outputs)),
-            check_vma=False,
+            in_specs=tuple(map(spec, input_axes)),
+            out_specs=list(map(spec, output_axes)),
+            check_vma=_types_say_what_varies(),
         )
-        placed = [_placed(array, spec(axis), mesh) for array, axis in zip(arrays, axes.inputs, strict=True)]
+        placed = [_placed(array, spec(axis), mesh) for array, axis in zip(arrays, input_axes, strict=True)]
         outputs = zip(mapped(*placed), results, strict=True)
         return [_placed(output, result.sharding.spec, mesh) for output, result in outputs]
 
@@ -86,11 +97,11 @@ def in_both_passes(function: Function, context: Callable[[], Any]) -> Function:
     """Make a function run in a context. So does its backward pass, which JAX traces later."""
 
     def run(*arrays: Any) -> list[Any]:
-        axes = frozenset[str]().union(*map(_varying_axes, arrays))
+        axes, is_checked = frozenset[str]().union(*map(_varying_axes, arrays)), _types_say_what_varies()
 
         def call(step: Callable[..., Any], *arguments: Any) -> Any:
             with context():
-                return _unaware_of_devices(axes, step, arguments) if axes else step(*arguments)
+                return _unaware_of_devices(axes, step, arguments) if is_checked else step(*arguments)
 
         differentiable = jax.custom_vjp(lambda *arrays: call(function, *arrays))
         differentiable.defvjp(
@@ -100,6 +111,12 @@ def in_both_passes(function: Function, context: Callable[[], Any]) -> Function:
         return list(differentiable(*_varying_along(axes, arrays)))
 
     return run
+
+
+def _types_say_what_varies() -> bool:
+    """Whether this is inside a `shard_map` with `check_vma`."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(axes and _varying_axes(jax.lax.pcast(jnp.zeros(()), axes, to="varying")))
 
 
 def _unaware_of_devices(axes: frozenset[str], step: Callable[..., Any], arguments: Any) -> Any:

@@ -18,18 +18,20 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from . import batches
 from .batches import BatchAxes, Function
 from .matching import describe
+from .rollback import forbidding_changes
 
 
 class Size(NamedTuple):
-    """An axis of one of a kernel's inputs, and the lengths between which the kernel was checked."""
+    """An axis of one of a kernel's inputs, and the multiples of `step` between which the kernel was checked."""
 
     input: int
     axis: int
     smallest: int
     largest: int
+    step: int = 1
 
     def allows(self, length: int) -> bool:
-        return self.smallest <= length <= self.largest
+        return self.smallest <= length <= self.largest and length % self.step == 0
 
 
 class Checked(NamedTuple):
@@ -73,17 +75,15 @@ class Kernel:
         if is_other_chip or os.environ.get("FAST_KERNELS") == "0":
             return plain()
         try:
-            traced, outputs = jax.make_jaxpr(plain, return_shape=True)()
+            with forbidding_changes(plain):
+                traced, outputs = jax.make_jaxpr(plain, return_shape=True)()
             plan = self._plan(traced) if self._is_known(traced) else None
         except Exception:  # It changes state, say. If it is at fault, it raises again below.
             plan = None
         if plan is None:
             return plain()
         self.uses += 1
-        key = self.interprets, describe(traced), *map(jax.typeof, traced.consts)
-        if key not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
-            self._compiled[key] = jax.jit(self._stand_in(traced.jaxpr, plan))
-        return jax.tree.unflatten(jax.tree.structure(outputs), self._compiled[key](*traced.consts))
+        return jax.tree.unflatten(jax.tree.structure(outputs), self._results(traced, plan))
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A decorator by which the kernel stands in for a whole method."""
@@ -100,57 +100,55 @@ class Kernel:
     def _is_known(self, traced: ClosedJaxpr) -> bool:
         trace = describe(traced)
         numbers_at = self._checked.traces.get(trace.structure)
-        return numbers_at is not None and trace.has_numbers(numbers_at(*self._lengths(traced)))
+        return numbers_at is not None and trace.has_numbers(numbers_at, self._lengths(traced))
 
     def _plan(self, traced: ClosedJaxpr) -> _Plan | None:
         """How to divide the batch so that the kernel gets only sizes within its range. None if there is no way."""
         sizes, lengths, mesh = self._checked.sizes, self._lengths(traced), batches.mesh_of(traced.consts)
-        mesh_axes = batches.compilers_axes(mesh)
+        mesh_axes, mapped_axes = batches.compilers_axes(mesh), batches.axes_taken_by_vmap()
+        if mapped_axes & set(mesh.explicit_axes):
+            return None  # JAX lets no `shard_map` take over such an axis.
         is_on_several_devices = any(mesh.shape[name] > 1 for name in mesh_axes)
         if self._checked.batch_axes is None:
             is_in_range = all(map(Size.allows, sizes, lengths))
-            return _Plan(None, 1) if is_in_range and not is_on_several_devices else None
+            return _Plan(() if mesh_axes else None, 1) if is_in_range and not is_on_several_devices else None
         if not all(map(Size.allows, sizes[1:], lengths[1:])):
             return None
         batch, batch_over = lengths[0], []
-        for name in mesh_axes:
-            if batch % mesh.shape[name] == 0 and batch // mesh.shape[name] >= sizes[0].smallest:
+        for name in [name for name in mesh_axes if name not in mapped_axes]:
+            if batch % (mesh.shape[name] * sizes[0].step) == 0 and batch // mesh.shape[name] >= sizes[0].smallest:
                 batch_over.append(name)
                 batch //= mesh.shape[name]
         for piece in range(min(batch, sizes[0].largest), sizes[0].smallest - 1, -1):
-            if batch % piece == 0:
-                return _Plan(tuple(batch_over) if is_on_several_devices else None, batch // piece)
+            if batch % piece == 0 and sizes[0].allows(piece):
+                return _Plan(tuple(batch_over) if mesh_axes else None, batch // piece)
         return None
 
-    def _stand_in(self, jaxpr: Jaxpr, plan: _Plan) -> Function:
-        """A function from the plain code's inputs to all its results."""
-        places = self._checked.outputs
+    def _results(self, traced: ClosedJaxpr, plan: _Plan) -> list[Any]:
+        """All the plain code's results, with the kernel's among them."""
+        jaxpr, arrays, places = traced.jaxpr, traced.consts, self._checked.outputs
         kernels_part = jaxpr.replace(outvars=[jaxpr.outvars[place] for place in places])
         exact = functools.partial(_evaluate, kernels_part)
-        fast = self._dividing(plan, [variable.aval for variable in kernels_part.outvars])
-
-        def kernels_results(*arrays: Any) -> list[Any]:
-            return self._forward(exact, fast, *arrays)
-
+        key = self.interprets, plan, describe(traced), batches.mesh_of(arrays), *map(jax.typeof, arrays)
+        if key not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
+            fast = self._dividing(plan, [variable.aval for variable in kernels_part.outvars])
+            self._compiled[key] = jax.jit(functools.partial(self._forward, exact, fast))
+        kernel = self._compiled[key]
         if not self._checked.has_backward:
-            kernels_results = jax.custom_jvp(kernels_results)
-            kernels_results.defjvp(functools.partial(jax.jvp, exact))
-
-        def all_results(*arrays: Any) -> list[Any]:
-            results = dict(zip(places, kernels_results(*arrays), strict=True))
-            if len(results) == len(jaxpr.outvars):
-                return list(results.values())
-            # The others, such as attention's weights, cost nothing if the model does not use them.
-            return [results.get(place, result) for place, result in enumerate(_evaluate(jaxpr, *arrays))]
-
-        return all_results
+            # This is not kept, since two calls that trace alike may have different custom gradients.
+            kernel = jax.custom_jvp(kernel)
+            kernel.defjvp(functools.partial(jax.jvp, exact))
+        results = dict(zip(places, kernel(*arrays), strict=True))
+        if len(results) == len(jaxpr.outvars):
+            return list(results.values())
+        # Under `jit` the others, such as attention's weights, cost nothing if the model does not use them.
+        return [results.get(place, result) for place, result in enumerate(_evaluate(jaxpr, *arrays))]
 
     def _dividing(self, plan: _Plan, results: list[Any]) -> Function:
         """The kernel, as a function of the whole batch."""
         kernel = batches.in_both_passes(lambda *arrays: jax.tree.leaves(self._function(*arrays)), self._running_here)
-        if (axes := self._checked.batch_axes) is None:
-            return kernel
-        kernel = batches.in_pieces(kernel, axes, plan.pieces)
+        if axes := self._checked.batch_axes:
+            kernel = batches.in_pieces(kernel, axes, plan.pieces)
         return kernel if plan.batch_over is None else batches.on_each_device(kernel, axes, plan.batch_over, results)
 
     def _running_here(self) -> Any:

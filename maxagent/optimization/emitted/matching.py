@@ -1,9 +1,10 @@
 """Telling whether some code computes what a kernel was checked against, by its trace."""
 
+import dataclasses
 import enum
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +23,16 @@ class Trace(NamedTuple):
     structure: str
     numbers: tuple[float, ...]
 
-    def has_numbers(self, expected: Sequence[float]) -> bool:
-        """A float that follows a size, such as a mean's factor, may have been rounded."""
-        return all(
-            math.isclose(number, other, rel_tol=1e-6) if isinstance(number, float) else number == other
-            for number, other in zip(self.numbers, expected, strict=True)
-        )
+    def has_numbers(self, numbers_at: Callable[..., Sequence[float]], sizes: Sequence[int]) -> bool:
+        """Only a float that follows a size, such as a mean's factor, may have been rounded."""
+        if 0 in sizes:
+            return False
+        at_other_sizes = numbers_at(*(2 * size for size in sizes))
+        for number, expected, elsewhere in zip(self.numbers, numbers_at(*sizes), at_other_sizes, strict=True):
+            may_be_rounded = isinstance(number, float) and expected != elsewhere
+            if number != expected and not (may_be_rounded and math.isclose(number, expected, rel_tol=1e-6)):
+                return False
+        return True
 
 
 def describe(traced: ClosedJaxpr) -> Trace:
@@ -80,9 +85,11 @@ def _describe(parameter: Any, numbers: list[float]) -> Any:
         return _describe_jaxpr(parameter, numbers)
     if isinstance(parameter, tuple | list):
         return [_describe(item, numbers) for item in parameter]
+    if dataclasses.is_dataclass(parameter):  # Such as a grouped product's axes.
+        return [_describe(getattr(parameter, field.name), numbers) for field in dataclasses.fields(parameter)]
     if isinstance(parameter, np.number):
         parameter = parameter.item()
-    if type(parameter) in (int, float) and math.isfinite(parameter):
+    if type(parameter) in (int, float) and math.isfinite(parameter) and str(parameter) != "-0.0":
         numbers.append(parameter)
         return "number"
     is_from_numpy = type(parameter).__module__.startswith("numpy") or isinstance(parameter, np.dtype)

@@ -51,9 +51,11 @@ class SizeCoverage(BaseModel):
     axis: int
     smallest: int
     largest: int
+    step: int
 
     def __str__(self) -> str:
-        return f"{self.name} {self.smallest}..{self.largest}"
+        steps = f" in steps of {self.step}" if self.step > 1 and self.smallest < self.largest else ""
+        return f"{self.name} {self.smallest}..{self.largest}{steps}"
 
 
 class Coverage(BaseModel):

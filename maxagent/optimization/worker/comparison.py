@@ -76,34 +76,37 @@ def compare(
     trains = original.gradient is None
     expected = _results(original.timed(*arrays), trains)
     errors = _errors(_results(_compile_untimed(patched.audited, arrays)(*arrays), trains), expected)
-    if (
-        np.isnan(errors).any() and not np.isnan(_errors(expected, expected)).any()
-    ):  # That is how the audit reports a kernel.
+    has_failed_the_audit = np.isnan(errors).any() and not np.isnan(_errors(expected, expected)).any()
+    if has_failed_the_audit:
         moved = "output or gradient" if trains else "output"
         return PatchRejected(f"on the model's own values, a kernel's {moved} moves by over {tolerance:.0e} of its size")
     timed = _compile(patched.timed, arrays) if is_timed else None
     if timed:  # What is timed is checked too.
         errors = np.maximum(errors, _errors(_results(timed(*arrays), trains), expected))
-    error, gradient_error = errors
+    error, gradients_error = errors
     if not error <= tolerance:
         return PatchRejected(f"the model's {'loss' if trains else 'output'} moves by {error:.1e} of its size")
     checks = [f"{'losses' if trains else 'outputs'} match {_how_closely(error)}"]
 
     if original.gradient and patched.gradient:
-        gradient_error = _gradient_error(original.gradient, _compile_untimed(patched.gradient, arrays), arrays)
-    if gradient_error is None:
+        gradients_error = _error_if_it_fits(original.gradient, _compile_untimed(patched.gradient, arrays), arrays)
+    if gradients_error is None:
         checks.append("its gradient compiles, and is too large to compare here")
-    elif gradient_error <= GRADIENT_SLACK * tolerance:
-        checks.append(f"gradients match {_how_closely(gradient_error)}")
+    elif gradients_error <= GRADIENT_SLACK * tolerance:
+        checks.append(f"gradients match {_how_closely(gradients_error)}")
     else:
-        return PatchRejected(f"the model's gradient moves by {gradient_error:.1e} of its size")
+        return PatchRejected(f"the model's gradient moves by {gradients_error:.1e} of its size")
     return PatchPassed(checks, _measure_speedup(timed, original.timed, arrays) if timed else None)
 
 
-def _gradient_error(original: Any, patched: Any, arrays: list[Any]) -> float | None:
+def _error_if_it_fits(original: Any, patched: Any, arrays: list[Any]) -> float | None:
     if original.memory_analysis().temp_size_in_bytes > _MOST_GRADIENT_BYTES:
         return None
-    return relative_error([_joined(patched(*arrays))], [_joined(original(*arrays))])
+    return gradient_error(patched(*arrays), original(*arrays))
+
+
+def gradient_error(actual: Any, expected: Any) -> float:
+    return relative_error([_joined(actual)], [_joined(expected)])
 
 
 def _errors(actual: _Results, expected: _Results) -> np.ndarray:
@@ -141,7 +144,7 @@ def _is_float(array: Any) -> bool:
 
 def _joined(arrays: Any) -> np.ndarray:
     """All the gradients as one array, so that a tiny one is held to the scale of the whole."""
-    return np.concatenate([np.ravel(array) for array in arrays])
+    return np.concatenate([np.ravel(array) for array in arrays] or [np.zeros(0)])
 
 
 def _how_closely(error: float) -> str:

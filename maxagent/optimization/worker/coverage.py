@@ -30,8 +30,14 @@ class _Point(NamedTuple):
     jaxpr: Any
 
 
-def cover(site: SourceSite, inputs: Sequence[RegionInput], traces: Sequence[RegionAt]) -> tuple[str, Coverage]:
-    """The workload's source, and what a kernel for it may stand in for. Raises `CannotDraft`."""
+class OtherGradient(Exception):
+    """The workload gives a region's values, but not its gradient."""
+
+
+def cover(
+    site: SourceSite, inputs: Sequence[RegionInput], traces: Sequence[RegionAt], *, train: bool = False
+) -> tuple[str, Coverage]:
+    """The workload's source, and what a kernel for it may stand in for. Raises `OtherGradient` only with `train`."""
     example = traces[0].traced
     outputs = results_worth_a_kernel(example)
     points = [
@@ -43,14 +49,15 @@ def cover(site: SourceSite, inputs: Sequence[RegionInput], traces: Sequence[Regi
     singles = [point for point in points if (point.batch, point.length) == (1, points[0].length)]
     for anchor in singles if points[0].batch == 2 else []:
         with contextlib.suppress(Unexplained):
-            source, coverage = _cover(site, inputs, points, anchor, outputs)
+            source, coverage = _cover(site, inputs, points, anchor, outputs, train)
             is_for_samples = coverage.batch_axes and coverage.sizes[0].largest == 1
             if is_for_samples and points[0].trace.structure in coverage.traces:
                 return source, coverage
-    try:
-        return _cover(site, inputs, points, points[0], outputs)
-    except Unexplained:
-        return _cover(site, inputs, points[:1], points[0], outputs)
+    # What no formula explains often follows only the length, as a strided convolution's padding does.
+    for some in points, [point for point in points if point.length == points[0].length]:
+        with contextlib.suppress(Unexplained):
+            return _cover(site, inputs, some, points[0], outputs, train)
+    return _cover(site, inputs, points[:1], points[0], outputs, train)
 
 
 def results_worth_a_kernel(traced: ClosedJaxpr) -> list[int]:
@@ -78,7 +85,12 @@ def _types_of(traced: ClosedJaxpr) -> list[Any]:
 
 
 def _cover(
-    site: SourceSite, inputs: Sequence[RegionInput], points: list[_Point], anchor: _Point, outputs: list[int]
+    site: SourceSite,
+    inputs: Sequence[RegionInput],
+    points: list[_Point],
+    anchor: _Point,
+    outputs: list[int],
+    train: bool,
 ) -> tuple[str, Coverage]:
     """Write the workload at the sizes of `anchor`, which are the largest that its kernel is to take."""
     sizes = _sizes_of(points)
@@ -91,6 +103,8 @@ def _cover(
     traces = {anchor.trace.structure: _numbers_of(own, sizes)}
 
     equivalence = Equivalence(source, lambda jaxpr: writer.source([jaxpr], seen_in=points[0].jaxpr))
+    if train and equivalence.changes_gradient(min(own, key=_work).jaxpr):
+        raise OtherGradient
     batch_axes = _batch_axes(points, sizes)
     shortest = min(point.length for point in own)
     batched = [point for point in points if point.batch > 1 and point.length >= shortest]
@@ -110,7 +124,10 @@ def _cover(
         lengths = lengths_along([point.jaxpr for point in covered], axis).values
         is_written_for_one = lengths_along([point.jaxpr for point in own], axis).is_fixed
         smallest_length = lengths[0] if is_written_for_one else min(lengths)
-        ranges.append(SizeCoverage(name=name, **axis._asdict(), smallest=smallest_length, largest=lengths[0]))
+        step = math.gcd(*lengths)  # An axis may hold each sample's heads too, and a piece must have all of them.
+        ranges.append(
+            SizeCoverage(name=name, **axis._asdict(), smallest=smallest_length, largest=lengths[0], step=step)
+        )
     return source, Coverage(traces=traces, sizes=ranges, outputs=outputs, batch_axes=batch_axes)
 
 
@@ -165,4 +182,13 @@ def _batch_axes(points: list[_Point], sizes: dict[str, InputAxis]) -> BatchAxes 
 def _numbers_of(form: list[_Point], sizes: dict[str, InputAxis]) -> list[str]:
     """Each number of a form's traces as an expression in the sizes. Raises `Unexplained`."""
     named = {lengths_along([point.jaxpr for point in form], axis): name for name, axis in sizes.items()}
-    return [formula(Size.of(values), named) for values in zip(*(point.trace.numbers for point in form), strict=True)]
+    columns = zip(*(point.trace.numbers for point in form), strict=True)
+    numbers = [formula(Size.of(values), named) for values in columns]
+    # A formula for a float may be only near, as `1 / length` is to `1 / (length - 1)`.
+    numbers_at = eval(f"lambda {', '.join(sizes)}: [{', '.join(numbers)}]")
+    for point in form:
+        if not point.trace.has_numbers(
+            numbers_at, [lengths_along([point.jaxpr], axis).full for axis in sizes.values()]
+        ):
+            raise Unexplained(point.trace.numbers for point in form)
+    return numbers

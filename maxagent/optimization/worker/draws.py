@@ -16,6 +16,8 @@ def draw_like(dtype: Any, shape: Sequence[str], seen: Any, lengths: Mapping[int,
     """
     if jnp.issubdtype(dtype, jnp.floating):
         return f"normal({_tuple(shape)}, jnp.{dtype}, {_mean_and_deviation(seen)})"
+    if not np.size(seen):
+        return f"jnp.zeros({_tuple(shape)}, jnp.{dtype})"
     if dtype.kind == "b":
         return _mask_like(np.asarray(seen), shape)
     return f"{_integers_like(np.asarray(seen), shape, lengths)}.astype(jnp.{dtype})"
@@ -25,6 +27,9 @@ def _mean_and_deviation(weight: Any) -> str:
     if weight is None:
         return "0, 1"
     values = np.asarray(weight, np.float32)
+    values = values[np.isfinite(values)]  # A mask that is added has infinities.
+    if not values.size:
+        return "0, 1"
     return f"{values.mean():.2g}, {values.std() or _DEVIATION_OF_A_CONSTANT_WEIGHT:.2g}"
 
 

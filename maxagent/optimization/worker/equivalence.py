@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
-from maxagent.judge.worker.public import summarise
+from maxagent.judge.worker.public import all_equations, summarise
 from maxagent.optimization.emitted.batches import BatchAxes, in_pieces
-from maxagent.optimization.worker.comparison import relative_error, tolerance_for
+from maxagent.optimization.worker.comparison import gradient_error, gradient_of, relative_error, tolerance_for
 
 _MOST_FLOPS = 2e11  # A few seconds on a CPU.
+_MOST_FLOPS_WITH_GRADIENTS = 2e10  # A backward pass holds every step in memory.
+_NOT_IN_A_WORKLOAD = {"stop_gradient", "custom_jvp_call"}
 
 
 class Equivalence:
@@ -33,23 +35,43 @@ class Equivalence:
                 self._verdicts[jaxpr, pieces] = False
         return self._verdicts[jaxpr, pieces]
 
+    def changes_gradient(self, jaxpr: Any) -> bool:
+        """Whether the jaxpr's gradient is known to differ from the workload's, which has only its values."""
+        closed = ClosedJaxpr(jaxpr, [])
+        has_own_rules = any(equation.primitive.name in _NOT_IN_A_WORKLOAD for equation in all_equations(jaxpr))
+        if not has_own_rules or summarise(closed).flops > _MOST_FLOPS_WITH_GRADIENTS:
+            return False
+        drawn = self._inputs_for(jaxpr)
+        actual, expected = (_quickly(gradient_of(code, drawn)) for code in (self._results, jaxpr_as_fun(closed)))
+        try:
+            error = gradient_error(actual(*drawn), expected(*drawn))
+        except (ValueError, NotImplementedError):  # The rule stood in for an operation that has no gradient.
+            return True
+        return error > tolerance_for(drawn, runs_on_a_chip=False)
+
+    def _results(self, *arrays: Any) -> list[Any]:
+        return jax.tree.leaves(self._workload(*arrays))
+
+    def _inputs_for(self, jaxpr: Any) -> list[Any]:
+        return list(_quickly(_function_in(self._source_of(jaxpr), "create_inputs"))())
+
     def _compare(self, jaxpr: Any, axes: BatchAxes | None, pieces: int) -> bool:
         closed = ClosedJaxpr(jaxpr, [])
         if summarise(closed).flops > _MOST_FLOPS:
             return False
-
-        def whole(*arrays: Any) -> list[Any]:
-            return jax.tree.leaves(self._workload(*arrays))
-
-        workload = jax.jit(in_pieces(whole, axes, pieces) if axes else whole, compiler_options=QUICK_COMPILE)
-        region = jax.jit(jaxpr_as_fun(closed), compiler_options=QUICK_COMPILE)
-        drawn = list(jax.jit(_function_in(self._source_of(jaxpr), "create_inputs"), compiler_options=QUICK_COMPILE)())
+        workload = _quickly(in_pieces(self._results, axes, pieces) if axes else self._results)
+        region = _quickly(jaxpr_as_fun(closed))
+        drawn = self._inputs_for(jaxpr)
         cases = [drawn]
         if axes:
             # Samples that are alike would hide a statistic of the batch, and unlike ones a capacity that they share.
             cases += [list(map(change, drawn, axes.inputs)) for change in (_with_uneven_samples, _with_equal_rows)]
         tolerance = tolerance_for(drawn, runs_on_a_chip=False)
         return all(relative_error(workload(*arrays), region(*arrays)) <= tolerance for arrays in cases)
+
+
+def _quickly(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=QUICK_COMPILE)
 
 
 def _function_in(source: str, name: str) -> Callable[..., Any]:

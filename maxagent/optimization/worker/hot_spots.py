@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from maxagent.judge.worker.public import byte_count, summarise
+from maxagent.judge.worker.public import all_equations, byte_count, summarise
 from maxagent.kernels.hardware import Ceilings
 from maxagent.kernels.worker.drafter import CannotDraft, Names, write_function_body
 from maxagent.optimization.protocol.names import EMITTED_MODULES
@@ -45,7 +45,10 @@ class TimeAttribution:
             for region in dict.fromkeys(probe_calls[number].region for number in operation.probe_calls):
                 self._seconds_in[region] += breakdown.seconds.get(operation.name, 0)
         passes = _PASSES_IN_TRAINING if train else 1
-        self._work = {region: _least_work(region, passes) for region in self._seconds_in if _can_be_replaced(region)}
+        replaceable = [region for region in self._seconds_in if _can_be_replaced(region)]
+        if train:
+            replaceable = [region for region in replaceable if not _has_its_own_backward_pass(region)]
+        self._work = {region: _least_work(region, passes) for region in replaceable}
         self._gains = {
             region: self._seconds_in[region] - ceilings.seconds(*work) for region, work in self._work.items()
         }
@@ -108,6 +111,11 @@ def _can_be_replaced(region: ProbedRegion) -> bool:
     others = [dtype for dtype in inputs if not _is_float(dtype)]
     are_integers = all(jnp.issubdtype(dtype, bool) or jnp.issubdtype(dtype, jnp.integer) for dtype in others)
     return not others or (are_integers and kind_of(region.traced) != "elementwise")
+
+
+def _has_its_own_backward_pass(region: ProbedRegion) -> bool:
+    """No trace shows one, and no check would find one that only clips large gradients."""
+    return any(equation.primitive.name == "custom_vjp_call" for equation in all_equations(region.traced.jaxpr))
 
 
 def _has_weights(region: ProbedRegion) -> bool:

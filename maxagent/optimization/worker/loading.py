@@ -1,6 +1,7 @@
 """Building a subject, and making a function of plain arrays of it."""
 
 import ast
+import functools
 import itertools
 import sys
 import types
@@ -91,7 +92,7 @@ def load_model(subject: ModelSubject, root: Path, transform: Transform | None = 
         if subject.support is not None:
             _extend_support(subject.support)
         example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
-    return _as_function_of_arrays(example, subject.train)
+    return _as_function_of_arrays(_unbound(example), subject.train)
 
 
 def forget_project(root: Path) -> None:
@@ -112,9 +113,23 @@ def _unchanged(path: str, source: str, tree: ast.Module) -> ast.Module:
     return tree
 
 
+def _unbound(example: _Example) -> _Example:
+    """Take the weights out of `model.loss` or `functools.partial(apply, weights)`, and make them the first argument."""
+    model, args, kwargs = example
+    if type(model) is functools.partial:
+        return _unbound(_Example(model.func, (*model.args, *args), model.keywords | kwargs))
+    if isinstance(model, types.MethodType) and _holds_weights(model.__self__):
+        return _Example(model.__func__, (model.__self__, *args), kwargs)
+    return example
+
+
+def _holds_weights(model: Any) -> bool:
+    return isinstance(model, nnx.Module) or _count_arrays(model) > 0
+
+
 def _as_function_of_arrays(example: _Example, train: bool) -> LoadedSubject:
     # A module that is a pytree holds its own weights. Otherwise they are the first argument, as in `apply(params, x)`.
-    holds_weights = isinstance(example.model, nnx.Module) or any(map(_is_array, jax.tree.leaves(example.model)))
+    holds_weights = _holds_weights(example.model)
     if not holds_weights and not example.args:
         raise InputError("The example's function has no argument. Give it the weights first, and then its inputs.")
     owner, args = (example.model, example.args) if holds_weights else (example.args[0], example.args[1:])

@@ -1,5 +1,6 @@
 """The confined children that trace a subject and find its hot spots."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from maxagent.optimization.protocol.requests import (
     SubjectRequest,
 )
 from maxagent.optimization.worker import breakdown, loading, programs
-from maxagent.optimization.worker.coverage import cover
+from maxagent.optimization.worker.coverage import OtherGradient, cover
 from maxagent.optimization.worker.failures import explains_failure
 from maxagent.optimization.worker.hot_spots import TimeAttribution
 from maxagent.optimization.worker.probes import Probes
@@ -104,5 +105,7 @@ class _ProbedSubject:
             ]
             # One in a branch that the example does not take shows no values for its integers.
             if all(inputs[place].seen is not None for place in region.places_of_integers):
-                spots.append(attribution.hot_spot(region, *cover(region.site, inputs, traces[region])))
+                with contextlib.suppress(OtherGradient):
+                    covered = cover(region.site, inputs, traces[region], train=loaded.trains)
+                    spots.append(attribution.hot_spot(region, *covered))
         return spots

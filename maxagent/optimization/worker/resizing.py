@@ -53,7 +53,8 @@ def traces_at_other_sizes(
     # JAX writes other operations for a batch of one, so that needs a whole set of traces beside the larger ones.
     points = [(batch, other) for other in lengths]
     if batch_axes:
-        points += [(1, other) for other in (length, *lengths)] + list(zip((3, 2, 5), lengths, strict=True))
+        points += [(1, other) for other in (length, *lengths)]
+        points += zip((3, 2, 5, batch + 1), (*lengths, length), strict=True)
 
     found = {region: [RegionAt(batch, length, region.traced)] for region in regions}
     for point in dict.fromkeys(point for point in points if point != (batch, length)):
@@ -68,9 +69,9 @@ def _lengths(longest: int) -> list[int]:
 
 
 def _batch_axes(shapes: dict[int, tuple[int, ...]]) -> Iterator[_Axes]:
-    """Guesses at the axes that hold the batch. A vector may hold labels, or be as long only by chance."""
+    """Guesses at the axes that hold the batch. A vector may hold labels, or be a key or as long by chance."""
     if shapes:
-        batch = next(iter(shapes.values()))[0]
+        batch = max(shapes.values(), key=lambda shape: len(shape) > 1)[0]
         axes = frozenset((place, 0) for place, shape in shapes.items() if shape[0] == batch)
         yield axes
         if not_vectors := frozenset((place, 0) for place, _ in axes if len(shapes[place]) > 1):
