@@ -3,16 +3,18 @@
 import functools
 import types
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.core import jaxpr_as_fun
 
 import maxagent as api
 from maxagent.judge import find_target
 from maxagent.optimization.patch_check import _write_patched_copy, check_patch
 from maxagent.optimization.patching import PatchKernel
 from maxagent.optimization.subject import find_model
-from maxagent.optimization.worker import loading
+from maxagent.optimization.worker import loading, programs
 
 MODEL = """import jax
 import jax.numpy as jnp
@@ -96,6 +98,16 @@ def test_weights_that_are_bound_to_a_function_are_trained():
     for bound in types.MethodType(loss, layer), functools.partial(loss, layer, factor=5):
         loaded = loading._as_function_of_arrays(loading._unbound(loading._Example(bound, (x,), {"factor": 2})), True)
         assert loaded.parameters == [0, 1] and loaded.forward(*loaded.arrays)[0] == loss(layer, x, 2)
+
+
+def test_a_backward_pass_with_a_mask_reaches_a_device(tmp_path, monkeypatch):
+    masked = jax.custom_vjp(jax.numpy.multiply)
+    masked.defvjp(lambda *inputs: jax.vjp(jax.numpy.multiply, *inputs), lambda pull_back, change: pull_back(change))
+    arrays, platform = [np.ones(2, "f"), np.array([True, False])], find_target("cpu").platform
+    monkeypatch.chdir(tmp_path)
+    programs.write("timed", programs.trace(jax.grad(lambda *inputs: masked(*inputs).sum()), arrays, platform))
+    (gradient,) = jaxpr_as_fun(programs.read(tmp_path, "timed", platform))(*arrays)
+    assert gradient.tolist() == [1, 0]
 
 
 def test_checking_a_patch_writes_through_no_linked_folder(model, tmp_path):

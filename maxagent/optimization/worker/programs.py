@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from maxagent.errors import InputError
 from maxagent.judge.protocol.arrays import ArraySpec, read_arrays, write_arrays
@@ -42,7 +43,10 @@ def trace(function: Function, arrays: Sequence[Any], platform: Platform) -> Clos
 
     with _as_on_device(platform):
         # As one call, so that the reader lowers it as it stands, with any 64-bit arithmetic.
-        return jax.make_jaxpr(jax.jit(over_raw_arrays))(*_without_keys(arrays))
+        traced = jax.make_jaxpr(jax.jit(over_raw_arrays))(*_without_keys(arrays))
+        # A backward pass leaves unused gradients for masks and integers, whose dtype is no raw data either.
+        used, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    return ClosedJaxpr(used, traced.consts)
 
 
 def write(name: ProgramName, traced: ClosedJaxpr) -> None:
