@@ -183,7 +183,9 @@ class _GrowingPatch:
         def outcome(reason: str, sizes: str | None = None) -> HotSpotOutcome:
             return HotSpotOutcome(spot.name, bool(sizes), reason, search.run, best.id if best else None, sizes)
 
-        if best is None or _is_no_faster(best.result["speedup"]):
+        if best is None:
+            return outcome(f"no kernel is correct; `maxagent leaderboard {search.run}` says why")
+        if _is_no_faster(best.result["speedup"]):
             return outcome("no kernel beats XLA")
         if best.result.get("time_is_lower_bound"):
             return outcome("its kernel's time is only a lower bound, which shows no gain")

@@ -89,8 +89,8 @@ class ToleranceFinder:
         usual = self._usual[index] if self._usual and has_other_structure else None
         is_saturated = self._is_saturated_gradient(index, expected)
         least_spread = usual.spread if usual else 0
-        if kind == "scaled" and is_saturated and self._usual:
-            # What is left of it is rounding, of terms that are as large as the scaled cotangents make them.
+        if kind in ("scaled", "shifted") and is_saturated and self._usual:
+            # What is left of it is the rounding of terms that these inputs make far larger than usual.
             least_spread = SCALE * self._usual[index].spread
         tolerance = tolerance_from(
             [on_chip, *nudged] if is_float or has_ties else [on_chip],
