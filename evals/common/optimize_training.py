@@ -1,11 +1,15 @@
 """A model's training step at a context of 2,048, from PyTorch to a patch, and then 20 steps with and without it.
 
-python evals/common/optimize_training.py NANOGPT|llama [TARGET [EVALUATIONS [TOP]]]
+python evals/common/optimize_training.py NANOGPT|llama [--target cpu] [--size small] [--evaluations 2]
 
-NANOGPT is a checkout of karpathy/nanoGPT, built with GPT-2's width and vocabulary and 4 of its 12 layers. `llama` is
-transformers' Llama with SmolLM2-135M's width and vocabulary and 8 of its 30 layers. The steps are run only for `cpu`.
+NANOGPT is a checkout of karpathy/nanoGPT. Only the first hot spot is searched, and the steps are run only for `cpu`.
+
+| Size | nanoGPT | transformers' Llama |
+| small | Its own configuration for Shakespeare's characters | The same width and depth, over bytes |
+| wide | GPT-2's width and vocabulary, with 4 layers of 12 | SmolLM2-135M's, with 8 layers of 30 |
 """
 
+import argparse
 import json
 import os
 import shutil
@@ -21,15 +25,17 @@ STEPS, LENGTH = 20, 2048
 # In these, all but `loss` are PyTorch code that is also JAX code once the model is migrated.
 GPT = {
     "imports": "from model import GPT, GPTConfig",
-    "small": "GPT(GPTConfig(block_size=16, vocab_size=64, n_layer=2, n_head=2, n_embd=16))",
-    "real": f"GPT(GPTConfig(block_size={LENGTH}, n_layer=4))",
+    "example": "GPT(GPTConfig(block_size=16, vocab_size=64, n_layer=2, n_head=2, n_embd=16))",
+    "small": f"GPT(GPTConfig(block_size={LENGTH}, vocab_size=65, n_layer=6, n_head=6, n_embd=384))",
+    "wide": f"GPT(GPTConfig(block_size={LENGTH}, n_layer=4))",
     "inputs": "(tokens, labels), {}",
     "loss": "[1]",
 }
 LLAMA = {
     "imports": "from model import llama",
-    "small": "llama(64, 32, 48, 1, 4, 2)",
-    "real": "llama(49152, 576, 1536, 8, 9, 3)",
+    "example": "llama(64, 32, 48, 1, 4, 2)",
+    "small": "llama(256, 384, 1024, 6, 6, 2)",
+    "wide": "llama(49152, 576, 1536, 8, 9, 3)",
     "inputs": '(tokens,), {"labels": tokens, "attention_mask": tokens >= 0}',
     "loss": ".loss",
 }
@@ -69,8 +75,8 @@ def step(model, optimiser, tokens, labels):
 
 
 losses, seconds = [], []
-for start in np.random.default_rng(0).integers(0, 500, {steps}):
-    text = (start + 7 * np.arange({length} + 1, dtype=np.int32)[None]) % 500
+for start in np.random.default_rng(0).integers(0, 64, {steps}):
+    text = (start + 7 * np.arange({length} + 1, dtype=np.int32)[None]) % 64
     began = time.perf_counter()
     losses.append(float(step(model, optimiser, text[:, :-1], text[:, 1:])))
     seconds.append(time.perf_counter() - began)
@@ -78,15 +84,16 @@ print(json.dumps([losses, seconds[1:]]))
 """
 
 
-def main(name: str, target: str = "cpu", evaluations: str = "4", top: str = "1") -> None:
+def main(name: str, target: str, size: str, evaluations: int) -> None:
     model = LLAMA if name == "llama" else GPT
+    model = model | {"real": model[size]}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         out = migrated(name, model, folder)
         (folder / "real.py").write_text(EXAMPLES.format(**model, build=model["real"], length=LENGTH))
         options = {"examples": folder / "real.py", "out": folder / "model.patch", "runs": folder / "runs"}
         result = maxagent.optimize(
-            out, target=target, train=True, apply=True, evaluations=int(evaluations), top=int(top), **options
+            out, target=target, train=True, apply=True, evaluations=evaluations, top=1, **options
         )
         print(f"A step takes {result.profile.time_ms:.4g} ms, {result.evidence}, {result.basis}")
         for spot in result.profile.hot_spots:
@@ -104,7 +111,7 @@ def migrated(name: str, model: dict[str, str], folder: Path) -> Path:
         (source / "model.py").write_text(LLAMA_MODEL)
     else:
         shutil.copy(Path(name, "model.py"), source)
-    (folder / "small.py").write_text(EXAMPLES.format(**model, build=model["small"], length=16))
+    (folder / "small.py").write_text(EXAMPLES.format(**model, build=model["example"], length=16))
     include = ["transformers"] if name == "llama" else []
     return maxagent.migrate(source, examples=folder / "small.py", include=include, runs=folder / "runs").out
 
@@ -125,4 +132,9 @@ def compare_training(out: Path, model: dict[str, str]) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("name")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--size", choices=["small", "wide"], default="small")
+    parser.add_argument("--evaluations", type=int, default=2)
+    main(**vars(parser.parse_args()))

@@ -20,6 +20,7 @@ from maxagent.optimization.worker.workloads import kind_of
 _LEAST_SHARE = 0.01  # Of the whole time, that a kernel must be able to save.
 _MOST_OF_THE_GAIN = 0.6  # If one statement holds this much of a method's gain, the statement is the hot spot.
 _MOST_HOT_SPOTS = 10
+_AROUND_A_PRODUCT = frozenset("add broadcast_in_dim convert_element_type jit reshape split squeeze transpose".split())
 _PASSES_IN_TRAINING = 3  # The backward pass does about twice the work of the forward one.
 
 
@@ -71,7 +72,7 @@ class TimeAttribution:
             is_worth_it = self._gains[region] >= _LEAST_SHARE * self._total_seconds
             if is_worth_it and not _has_a_better_part(region, self._gains) and not _overlaps_any(region, chosen):
                 chosen += [region] if _can_be_written(region) else []
-        return chosen[:_MOST_HOT_SPOTS]
+        return sorted(chosen, key=_is_a_lone_product)[:_MOST_HOT_SPOTS]
 
     def hot_spot(self, region: ProbedRegion, source: str, coverage: Coverage) -> HotSpot:
         kind = kind_of(region.traced)
@@ -116,6 +117,12 @@ def _can_be_replaced(region: ProbedRegion) -> bool:
 def _has_its_own_backward_pass(region: ProbedRegion) -> bool:
     """No trace shows one, and no check would find one that only clips large gradients."""
     return any(equation.primitive.name == "custom_vjp_call" for equation in all_equations(region.traced.jaxpr))
+
+
+def _is_a_lone_product(region: ProbedRegion) -> bool:
+    """Whether it is a linear layer and no more. However far that is from the roofline, a kernel seldom beats XLA's."""
+    names = [equation.primitive.name for equation in all_equations(region.traced.jaxpr)]
+    return [name for name in names if name not in _AROUND_A_PRODUCT] == ["dot_general"]
 
 
 def _has_weights(region: ProbedRegion) -> bool:
