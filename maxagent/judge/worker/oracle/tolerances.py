@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maxagent.judge.correctness.compare import spread_of, tolerance_from
-from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, Tolerance
+from maxagent.judge.protocol.tolerance import LOOSEST_USEFUL, UNBOUNDED, Tolerance
 from maxagent.judge.worker.inputs import rounding
 from maxagent.judge.worker.inputs.float_variants import SCALE
 from maxagent.judge.worker.inputs.variants import Variants, kind_of
@@ -106,6 +106,9 @@ class ToleranceFinder:
         if not tolerance.is_unbounded:
             if kind == "scaled":
                 return tolerance.for_gross_faults()
+            if kind == "shifted" and self._is_gradient(index) and len(self._variants.changes(kind)) > 1:
+                # A gradient multiplies one input by another, so two large means leave only rounding.
+                return Tolerance(typical=UNBOUNDED, worst=UNBOUNDED)
             if kind == "shifted":
                 least = _LEAST_SHIFTED if is_float else _LEAST_SHIFTED_INTEGERS
                 # Where two huge scores nearly tie, a row's gradient is huge or nothing, as the roundings fall.
@@ -116,10 +119,12 @@ class ToleranceFinder:
             raise Flaw("the reference's output is mostly rounding error")
         return tolerance
 
+    def _is_gradient(self, index: int) -> bool:
+        return index >= len(self._reference.signature.outputs) - self._gradient_count
+
     def _is_saturated_gradient(self, index: int, expected: np.ndarray) -> bool:
         """Whether an output is a gradient that has mostly vanished, as a softmax's does on large scores."""
-        is_gradient = index >= len(self._reference.signature.outputs) - self._gradient_count
-        if not is_gradient or not self._usual:
+        if not self._is_gradient(index) or not self._usual:
             return False
         vanished = int(np.count_nonzero(np.abs(expected) < _VANISHED * self._usual[index].spread))
         return 2 * vanished > expected.size
