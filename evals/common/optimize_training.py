@@ -122,7 +122,7 @@ def compare_training(out: Path, model: dict[str, str]) -> None:
     def train(with_kernels: bool) -> tuple[list[float], float]:
         command = [sys.executable, "-c", TRAINING.format(**model, build=build, steps=STEPS, length=LENGTH)]
         environment = os.environ | {"FAST_KERNELS": str(int(with_kernels))}
-        losses, seconds = json.loads(subprocess.check_output(command, cwd=out, env=environment))
+        losses, seconds = json.loads(subprocess.check_output(command, cwd=out, env=environment).splitlines()[-1])
         return losses, statistics.median(seconds)
 
     (plain_losses, plain_seconds), (losses, seconds) = train(False), train(True)
