@@ -1,5 +1,6 @@
 """Profiling a model, and the effect of a patch on it."""
 
+import functools
 import shutil
 import subprocess
 
@@ -7,7 +8,10 @@ import pytest
 from command import assert_refused, maxagent, maxagent_json
 
 import maxagent as api
+from maxagent.evolve import CheckedRange
 from maxagent.judge import find_target
+from maxagent.kernels.shapes import SizeRange
+from maxagent.optimization import api as optimization
 from maxagent.optimization import patch_check
 from maxagent.optimization.patch_check import check_patch
 from maxagent.optimization.patching import PatchKernel, as_patch, patched_files
@@ -80,7 +84,11 @@ def test_a_busy_device_stops_the_job_and_rules_out_no_kernel(device, tmp_path, m
         check_patch([], ModelSubject("net", tmp_path, None, "", "", "", 1), find_target(device.target))
 
 
-def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path):
+def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_path, monkeypatch):
+    # Interpreting the kernel at more sizes takes minutes, and has its own tests.
+    monkeypatch.setattr(optimization, "evolve", functools.partial(optimization.evolve, confirm_seconds=0))
+    narrowed = CheckedRange({"length": SizeRange(512, 2048)}, [])
+    monkeypatch.setattr(optimization, "check_range", lambda *arguments, **options: narrowed)
     (tmp_path / "real.py").write_text(EXAMPLES.format(2048))
     options = {"target": "tpu-v5p", "examples": tmp_path / "real.py"}
     result = api.optimize(
@@ -89,6 +97,7 @@ def test_a_model_is_profiled_and_patched_for_a_tpu_that_is_not_there(out, tmp_pa
     spot, basis = result.profile.hot_spots[0], find_target("tpu-v5p").basis
     line = (out / "net.py").read_text().splitlines()[spot.line]  # The patch adds an import above it.
     assert spot.kind == "attention" and "fast_kernels.attention(lambda: support.scaled_dot_product_attention" in line
+    assert result.attempts[0].sizes == "any batch, length 512..2048"
     assert result.profile.peak_memory_bytes > 2 * 4 * 2048**2
     assert result.is_applied and result.speedup > 1.02, result.attempts
     assert (result.to_json()["evidence"], result.to_json()["basis"]) == ("estimated", basis)

@@ -172,15 +172,15 @@ ARRAYS = drawn(*[(2, 1, LENGTH, 8)] * 3)
 IS_REAL = (
     np.arange(LENGTH) >= np.array([0, 5])[:, None, None, None]
 )  # Padding on the left leaves rows that see nothing.
-PADDED = np.tri(LENGTH, dtype=bool) & IS_REAL
-LOOKS_AHEAD = PADDED.copy()
+CAUSAL_MASK = np.tri(LENGTH, dtype=bool) & IS_REAL
+LOOKS_AHEAD = CAUSAL_MASK.copy()
 LOOKS_AHEAD[1, 0, 6, -1] = True
 
 
 def test_both_passes_are_right_whether_or_not_the_mask_is_causal():
-    _, tested = drafts(scaled_dot_product_attention, [*ARRAYS, PADDED], "cpu")[:2]
+    _, tested = drafts(scaled_dot_product_attention, [*ARRAYS, CAUSAL_MASK], "cpu")[:2]
     assert tested.summary.endswith("with a path for a causal mask")
-    for mask in (PADDED, LOOKS_AHEAD):
+    for mask in (CAUSAL_MASK, LOOKS_AHEAD):
         assert_same(loaded(tested.source), scaled_dot_product_attention, [*ARRAYS, mask])
 
 
@@ -189,10 +189,10 @@ def test_a_tpu_gets_that_path_only_if_hidden_scores_have_no_weight():
         return lambda q, k, v, mask: jax.nn.softmax(jnp.where(mask, q @ k.mT, fill)) @ v
 
     def tested(fill):
-        found = interpreted_drafts.drafts(filled_with(fill), [*ARRAYS, PADDED])
+        found = interpreted_drafts.drafts(filled_with(fill), [*ARRAYS, CAUSAL_MASK])
         return [draft.source for draft in found if "causal" in draft.summary]
 
     assert not tested(-1e9)  # A row that sees nothing takes the mean of all the values.
     (source,) = tested(-jnp.inf)
-    inputs = [[*ARRAYS, mask | np.eye(LENGTH, dtype=bool)] for mask in (PADDED, LOOKS_AHEAD)]
+    inputs = [[*ARRAYS, mask | np.eye(LENGTH, dtype=bool)] for mask in (CAUSAL_MASK, LOOKS_AHEAD)]
     interpreted_drafts.assert_same(source, filled_with(-jnp.inf), *inputs)
