@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from . import batches
 from .batches import BatchAxes, Function
-from .matching import describe
+from .matching import Trace, describe
 from .rollback import forbidding_changes
 
 
@@ -77,13 +77,14 @@ class Kernel:
         try:
             with forbidding_changes(plain):
                 traced, outputs = jax.make_jaxpr(plain, return_shape=True)()
-            plan = self._plan(traced) if self._is_known(traced) else None
+            trace = describe(traced)
+            plan = self._plan(traced) if self._is_known(trace, self._lengths(traced)) else None
         except Exception:  # It changes state, say. If it is at fault, it raises again below.
             plan = None
         if plan is None:
             return plain()
         self.uses += 1
-        return jax.tree.unflatten(jax.tree.structure(outputs), self._results(traced, plan))
+        return jax.tree.unflatten(jax.tree.structure(outputs), self._results(traced, trace, plan))
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A decorator by which the kernel stands in for a whole method."""
@@ -97,10 +98,9 @@ class Kernel:
     def _lengths(self, traced: ClosedJaxpr) -> list[int]:
         return [traced.consts[size.input].shape[size.axis] for size in self._checked.sizes]
 
-    def _is_known(self, traced: ClosedJaxpr) -> bool:
-        trace = describe(traced)
+    def _is_known(self, trace: Trace, lengths: list[int]) -> bool:
         numbers_at = self._checked.traces.get(trace.structure)
-        return numbers_at is not None and trace.has_numbers(numbers_at, self._lengths(traced))
+        return numbers_at is not None and trace.has_numbers(numbers_at, lengths)
 
     def _plan(self, traced: ClosedJaxpr) -> _Plan | None:
         """How to divide the batch so that the kernel gets only sizes within its range. None if there is no way."""
@@ -124,12 +124,12 @@ class Kernel:
                 return _Plan(tuple(batch_over) if mesh_axes else None, batch // piece)
         return None
 
-    def _results(self, traced: ClosedJaxpr, plan: _Plan) -> list[Any]:
+    def _results(self, traced: ClosedJaxpr, trace: Trace, plan: _Plan) -> list[Any]:
         """All the plain code's results, with the kernel's among them."""
         jaxpr, arrays, places = traced.jaxpr, traced.consts, self._checked.outputs
         kernels_part = jaxpr.replace(outvars=[jaxpr.outvars[place] for place in places])
         exact = functools.partial(_evaluate, kernels_part)
-        key = self.interprets, plan, describe(traced), batches.mesh_of(arrays), *map(jax.typeof, arrays)
+        key = self.interprets, plan, trace, batches.mesh_of(arrays), *map(jax.typeof, arrays)
         if key not in self._compiled:  # Or each call outside `jit` would compile the kernel again.
             fast = self._dividing(plan, [variable.aval for variable in kernels_part.outvars])
             self._compiled[key] = jax.jit(functools.partial(self._forward, exact, fast))

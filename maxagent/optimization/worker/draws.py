@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from maxagent.kernels.worker.drafter import as_tuple
+
 _DEVIATION_OF_A_CONSTANT_WEIGHT = 0.02
 
 
@@ -15,9 +17,9 @@ def draw_like(dtype: Any, shape: Sequence[str], seen: Any, lengths: Mapping[int,
     `seen` is the model's own array, or None for an activation, which is drawn from the standard normal.
     """
     if jnp.issubdtype(dtype, jnp.floating):
-        return f"normal({_tuple(shape)}, jnp.{dtype}, {_mean_and_deviation(seen)})"
+        return f"normal({as_tuple(shape)}, jnp.{dtype}, {_mean_and_deviation(seen)})"
     if not np.size(seen):
-        return f"jnp.zeros({_tuple(shape)}, jnp.{dtype})"
+        return f"jnp.zeros({as_tuple(shape)}, jnp.{dtype})"
     if dtype.kind == "b":
         return _mask_like(np.asarray(seen), shape)
     return f"{_integers_like(np.asarray(seen), shape, lengths)}.astype(jnp.{dtype})"
@@ -36,10 +38,10 @@ def _mean_and_deviation(weight: Any) -> str:
 def _mask_like(mask: np.ndarray, shape: Sequence[str]) -> str:
     """A kernel may skip what a mask hides, so its time is true only on a mask with the model's pattern."""
     if mask.ndim > 1 and mask.any() and (band := _band_around(mask.reshape(-1, *mask.shape[-2:]).any(0), shape)):
-        return f"jnp.broadcast_to({band}, {_tuple(shape)})"
+        return f"jnp.broadcast_to({band}, {as_tuple(shape)})"
     if mask.ndim and (mask[..., 1:] <= mask[..., :-1]).all():
-        return f"jnp.broadcast_to(jnp.arange({shape[-1]}) < {mask.mean():.2g} * {shape[-1]}, {_tuple(shape)})"
-    return f"jax.random.bernoulli(next(keys), {mask.mean():.2g}, {_tuple(shape)})"
+        return f"jnp.broadcast_to(jnp.arange({shape[-1]}) < {mask.mean():.2g} * {shape[-1]}, {as_tuple(shape)})"
+    return f"jax.random.bernoulli(next(keys), {mask.mean():.2g}, {as_tuple(shape)})"
 
 
 def _band_around(matrix: Any, shape: Sequence[str]) -> str | None:
@@ -65,9 +67,5 @@ def _integers_like(integers: np.ndarray, shape: Sequence[str], lengths: Mapping[
         if integers.min() >= 0 and (rows := lengths.get(int(integers.sum()))) and integers.sum() > len(integers):
             return f"jnp.bincount(jax.random.randint(next(keys), ({rows},), 0, {shape[0]}), length={shape[0]})"
     if indexed := [length for length in lengths if highest < length <= 2 * (highest + 1)]:
-        return f"jax.random.randint(next(keys), {_tuple(shape)}, 0, {lengths[min(indexed)]})"
-    return f"jax.random.randint(next(keys), {_tuple(shape)}, {min(lowest, highest)}, {highest + 1})"
-
-
-def _tuple(shape: Sequence[str]) -> str:
-    return f"({', '.join(shape)}{',' if len(shape) == 1 else ''})"
+        return f"jax.random.randint(next(keys), {as_tuple(shape)}, 0, {lengths[min(indexed)]})"
+    return f"jax.random.randint(next(keys), {as_tuple(shape)}, {min(lowest, highest)}, {highest + 1})"

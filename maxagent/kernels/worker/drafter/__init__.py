@@ -20,7 +20,7 @@ from maxagent.kernels.worker.drafter.function_body import write_function_body
 from maxagent.kernels.worker.drafter.graph import CannotDraft
 from maxagent.kernels.worker.drafter.mosaic_gpu.backend import MosaicGpu
 from maxagent.kernels.worker.drafter.sizes import Size, Unexplained, formula
-from maxagent.kernels.worker.drafter.writing import Names
+from maxagent.kernels.worker.drafter.writing import Names, as_tuple
 
 __all__ = [
     "Backend",
@@ -33,6 +33,7 @@ __all__ = [
     "Tpu",
     "TracedReference",
     "Unexplained",
+    "as_tuple",
     "draft",
     "formula",
     "write_function_body",
