@@ -43,3 +43,9 @@ def test_a_one_pass_variance_is_found_in_a_backward_pass():
     with judge_of("draw(0, 64, 256),", NORM) as judge:
         one_pass = NORM_WITH_BACKWARD.replace("VARIANCE", "mean(x * x) - mean(x) ** 2")
         assert_verdict(judge.evaluate(kernel(one_pass), with_baseline=False), "wrong", "shifted")
+
+
+def test_a_softmax_that_is_saturated_in_every_row_leaves_room_for_rounding(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # With this secret, no two large scores nearly tie.
+    with judge_of("[draw(seed, 1, 32, 64) for seed in range(3)]", ATTENTION) as judge:
+        assert_verdict(judge.evaluate(kernel(FLASH), with_baseline=False), "correct")

@@ -42,6 +42,8 @@ class ToleranceFinder:
         # The gradients are the last outputs. Each float input has one, but for the cotangents.
         float_count = sum(spec.is_float for spec in reference.signature.inputs)
         self._gradient_count = float_count - reference.signature.count_cotangents() if has_gradients else 0
+        # A gradient's terms are products of the other inputs. The allowance for two also covers the rounding of three.
+        self._scaled_factors = 2 if float_count > 2 else 1
         # At a kink, such as that of a maximum among equals, any of several gradients is right.
         self._leaves_ties_open = has_gradients or rounding.leaves_ties_open(reference.traced)
         self._usual: list[_UsualOutput] | None = None
@@ -91,7 +93,8 @@ class ToleranceFinder:
         least_spread = usual.spread if usual else 0
         if kind in ("scaled", "shifted") and is_saturated and self._usual:
             # What is left of it is the rounding of terms that these inputs make far larger than usual.
-            least_spread = SCALE * self._usual[index].spread
+            growth = SCALE**self._scaled_factors if kind == "scaled" else SCALE
+            least_spread = growth * self._usual[index].spread
         tolerance = tolerance_from(
             [on_chip, *nudged] if is_float or has_ties else [on_chip],
             expected,
