@@ -10,13 +10,14 @@ from maxagent.migration.support_library.definitions import Definition, read_libr
 
 # The report tells every owner to load weights with these, whether or not the code names them.
 _ALWAYS = ("Module", "load_state_dict")
+_SHARDING = ("make_mesh", "shard", "shard_batch", "logical_axes", "partition_specs")
 # The library casts for `autocast` in two ways: with a decorator, or with a line such as `x = autocast_low(x)`.
 _AUTOCAST_LINE = re.compile(r"^(@_autocasts\(.*| +(?P<name>\w+) = _?autocast_\w+\((?P=name)\b.*)\n", re.MULTILINE)
 
 
 def needed_definitions(used: Iterable[str]) -> list[Definition]:
     """The definitions behind the names in `used`, in the library's order. Unknown names are passed over."""
-    roots = {*_ALWAYS, *used}
+    roots = {*_ALWAYS, *_SHARDING, *used}
     definitions = read_library().definitions if "autocast" in roots else _without_autocast()
     needed = _reachable(roots, definitions)
     return [definition for name, definition in definitions.items() if name in needed]

@@ -136,6 +136,9 @@ class Module(nnx.Module, metaclass=_ModuleType):
     def _members_where(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self._members if wanted(vars(self).get(name))}
 
+    def _own_parameters(self) -> dict[str, Any]:
+        return self._members_where(_is_parameter)
+
     @property
     def _modules(self) -> dict[str, Any]:
         return self._members_where(lambda member: isinstance(member, Module))

@@ -56,6 +56,13 @@ def _is_abstract(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
+def _sharding_on_mesh(array: Any) -> jax.NamedSharding | None:
+    """The array's sharding, if that names devices in a mesh."""
+    sharding = getattr(array, "sharding", None)
+    is_on_mesh = isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
+    return sharding if is_on_mesh else None
+
+
 def _arrays_by_path(module: Any) -> dict[tuple[Any, ...], Any]:
     flat = nnx.to_flat_state(nnx.state(module))
     return {path: leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf for path, leaf in flat}
@@ -72,13 +79,18 @@ def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) ->
     def build(key: jax.Array) -> list[Any]:
         stream = {"rngs": nnx.Rngs(key)} if takes_stream else {}
         arrays = _arrays_by_path(cls(*recipe.args, **recipe.kwargs, **stream))
-        return [arrays.get(path) for path in wanted]
+        return [_made_like(arrays.get(path), abstract) for path, abstract in wanted.items()]
 
-    return {
-        path: array if array.dtype == shape.dtype else array.astype(shape.dtype)
-        for (path, shape), array in zip(wanted.items(), jax.jit(build)(rngs()), strict=True)
-        if array is not None and array.shape == shape.shape
-    }
+    return {path: array for path, array in zip(wanted, jax.jit(build)(rngs()), strict=True) if array is not None}
+
+
+def _made_like(array: Any, abstract: Any) -> Any:
+    """The traced array with the dtype and sharding of `abstract`, or None if it has another shape."""
+    if array is None or array.shape != abstract.shape:
+        return None
+    array = array if array.dtype == abstract.dtype else array.astype(abstract.dtype)
+    sharding = _sharding_on_mesh(abstract)
+    return jax.lax.with_sharding_constraint(array, sharding) if sharding else array
 
 
 def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:

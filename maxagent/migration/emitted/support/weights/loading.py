@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxagent.migration.emitted.support.weights.abstract import _fill_the_rest, _is_abstract
+from maxagent.migration.emitted.support.sharding import shard
+from maxagent.migration.emitted.support.weights.abstract import _fill_the_rest, _is_abstract, _sharding_on_mesh
 from maxagent.migration.emitted.support.weights.stored import _in_memory, _Stored, _stored_tensors
 
-Shardings = jax.sharding.Sharding | Mapping[str, Any] | Callable[[str, tuple[int, ...]], Any] | None
+Shardings = jax.sharding.Mesh | jax.sharding.Sharding | Mapping[str, Any] | Callable[[str, tuple[int, ...]], Any] | None
 
 
 class UnmatchedKeys(NamedTuple):
@@ -34,7 +35,7 @@ def load_state_dict(
     """Load a safetensors file, a folder of shards, a Hugging Face name, or a mapping of `state_dict` keys to arrays.
 
     Tensors are read one at a time, so a model from `nnx.eval_shape` is in memory only once; `rngs` seeds its streams.
-    `shardings` is one for all tensors, a mapping from keys, or a function of a key and a shape.
+    `shardings` is a mesh for `shard`, one sharding for all, a mapping from keys, or a function of a key and a shape.
     If any key is missing, unexpected or misshapen, this raises `ValueError` and leaves the model as it was.
     """
     stored = _under_the_models_names(model, _stored_tensors(state), strict)
@@ -56,6 +57,9 @@ def load_state_dict(
         problems += [f"{key} is not in the model" for key in unmatched.unexpected_keys]
     if problems:
         raise ValueError(f"These weights do not fit {type(model).__name__}:\n  " + "\n  ".join(problems))
+    if isinstance(shardings, jax.sharding.Mesh):
+        shard(model, shardings)
+        shardings = None
     places = _places(variables, shardings)
     is_abstract = any(_is_abstract(leaf) for leaf in jax.tree.leaves(nnx.state(model)))
     # The largest go first, so that the copies made of them on the way do not add to the peak.
@@ -86,14 +90,13 @@ def _places(variables: Mapping[str, nnx.Variable], shardings: Shardings) -> dict
     for key, variable in variables.items():
         chosen: Any = shardings.get(key) if isinstance(shardings, Mapping) else shardings
         chosen = chosen(key, variable.shape) if callable(chosen) else chosen
-        present = getattr(variable.get_raw_value(), "sharding", None)
         if chosen is not None:
             try:
                 chosen.shard_shape(variable.shape)
             except (ValueError, IndexError, AssertionError):
                 raise ValueError(f"{key} has shape {variable.shape}, which {chosen} does not divide.") from None
             places[id(variable)] = chosen
-        elif isinstance(present, jax.NamedSharding) and isinstance(present.mesh, jax.sharding.Mesh):
+        elif present := _sharding_on_mesh(variable.get_raw_value()):
             places.setdefault(id(variable), present)
     return places
 

@@ -1,0 +1,123 @@
+"""`make_mesh` and `shard`. Layouts are checked on abstract meshes, and arrays are moved in one child with 8 devices."""
+
+import math
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+from flax import nnx
+from parity import support, write_support
+
+
+class Block(support.Module):
+    def __init__(self, vocab, rngs):
+        self.table = support.Embedding(vocab, 16, rngs=rngs)
+        self.layers = support.ModuleList([support.Linear(16, 32, rngs=rngs) for _ in range(2)])
+        self.conv = support.Conv2d(3, 4, 2, bias=False, rngs=rngs)
+
+
+class Derived(Block):
+    pass
+
+
+def abstract_mesh(**sizes):
+    return jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes))
+
+
+@pytest.fixture
+def table(monkeypatch):
+    entries = {
+        "table.weight": ("vocab", "embed"),
+        "layers.*.weight": ("mlp", "embed"),
+        "layers.1.weight": ("embed", "mlp"),
+        "conv.weight": ("out_channels", "in_channels", "window", "window"),
+    }
+    monkeypatch.setitem(support.LOGICAL_AXES, "Block", entries)
+    return entries
+
+
+def specs(vocab=64, **sizes):
+    return support.partition_specs(nnx.eval_shape(lambda: Derived(vocab, nnx.Rngs(0))), abstract_mesh(**sizes))
+
+
+def test_logical_axes_go_to_their_mesh_axes(table):
+    found = specs(data=2, fsdp=2, tensor=4)
+    assert found["table.weight"] == found["layers.0.weight"] == jax.P("tensor", "fsdp")
+    assert found["layers.1.weight"] == jax.P("fsdp", "tensor")
+    assert found["conv.weight"] == jax.P("tensor", None, None, None)
+    assert specs(dp=2, tp=4)["table.weight"] == jax.P("tp", None)
+
+
+@pytest.mark.parametrize("second", ["tensor", "expert"])
+def test_another_axis_takes_a_mesh_axis_that_does_not_divide_or_is_not_named(table, second):
+    found = specs(vocab=65, fsdp=2, **{second: 4})
+    assert found["table.weight"] == jax.P(None, ("fsdp", second))
+    assert found["layers.0.bias"] == jax.P(("fsdp", second))
+
+
+def test_without_names_the_longest_axis_is_split():
+    assert specs(fsdp=8)["layers.1.weight"] == jax.P("fsdp", None)
+
+
+def test_unknown_axes_are_refused(table):
+    with pytest.raises(ValueError, match=r"axis 'x'.*make_mesh"):
+        specs(x=2)
+    table["table.weight"] = ("vocabulary", "embed")
+    with pytest.raises(ValueError, match=r"table\.weight the axis 'vocabulary'"):
+        specs(fsdp=2)
+
+
+def test_a_mesh_must_match_the_devices():
+    assert math.prod(support.make_mesh().shape.values()) == 1
+    with pytest.raises(ValueError, match="fsdp=2, tensor=4 needs 8 devices, not 1"):
+        support.make_mesh(fsdp=2, tensor=4)
+    with pytest.raises(ValueError, match="positive integers"):
+        support.make_mesh(fsdp=-1, tensor=-1)
+
+
+ON_DEVICES = """
+import jax, jax.numpy as jnp, numpy as np, optax, qwix
+from flax import nnx
+import nnx_support as support
+
+class Net(support.Module):
+    def __init__(self, rngs):
+        self.table, self.head = support.Embedding(5, 8, rngs=rngs), support.Linear(8, 5, bias=False, rngs=rngs)
+        self.head.weight = self.table.weight
+        self.frozen = support.set_trainable(nnx.Param(jnp.ones(8)), False)
+        self.register_buffer("scale", jnp.full(8, 2.0), persistent=False)
+        self.plain, self.rngs = jnp.ones(8), rngs.fork()
+
+    def __call__(self, tokens):
+        return self.head(self.table(tokens) * self.scale * self.plain * self.frozen)
+
+def check(model, devices):
+    assert model.head.weight is model.table.weight
+    assert all(leaf.devices() == set(devices) for leaf in jax.tree.leaves(nnx.state(model)))
+    for parameter in (model.table.weight, model.frozen):
+        assert parameter[...].addressable_shards[0].data.size * len(devices) == parameter.size
+    assert model.scale[...].is_fully_replicated
+    np.testing.assert_allclose(nnx.jit(lambda model: model(tokens))(model), 2 * table[tokens] @ table.T, rtol=1e-6)
+
+table, tokens = np.arange(40, dtype="f").reshape(5, 8), np.array([[0, 4], [1, 2]])
+model = nnx.eval_shape(lambda: Net(nnx.Rngs(0)))
+mesh = jax.make_mesh((2, 4), ("fsdp", "tensor"))  # Its axes are Explicit.
+support.load_state_dict(model, {"table.weight": table}, strict=False, shardings=mesh)
+check(model, jax.devices())
+assert support.shard_batch([tokens, tokens[:1]], mesh)[0].sharding.spec == jax.P("fsdp")
+
+provider = qwix.LoraProvider(module_path="head", rank=2, alpha=2)
+model = qwix.apply_lora_to_model(model, provider, tokens, rngs=nnx.Rngs(0))
+check(support.shard(model, support.make_mesh(fsdp=4, devices=jax.devices()[4:])), jax.devices()[4:])
+moments = nnx.get_partition_spec(nnx.state(nnx.Optimizer(model, optax.adam(1), wrt=nnx.LoRAParam))).opt_state[0].mu
+assert moments["head"]["weight_lora_a"].get_value() == jax.P("fsdp", None)
+print("sharded")
+"""
+
+
+def test_a_model_is_loaded_onto_a_mesh_adapted_and_moved_to_another(tmp_path):
+    write_support(tmp_path, ["Linear", "Embedding", "set_trainable"])
+    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    assert subprocess.check_output([sys.executable, "-c", ON_DEVICES], cwd=tmp_path, env=settings) == b"sharded\n"
