@@ -47,7 +47,7 @@ def _module_source(docstring: str, members: Sequence[Definition]) -> str:
     mentioned = {name for member in members for name in member.mentions} - {member.name for member in members}
     imports = [library.imports[name] for name in mentioned if name in library.imports]
     imports += [_relative_import(library.definitions[name]) for name in mentioned if name in library.definitions]
-    source = f'"""{docstring}"""\n\n{_import_block(imports)}'
+    source = f'"""{docstring}"""\n\n{_import_block(imports)}'.rstrip() + "\n"
     follows_block = False
     for member in members:
         is_block = isinstance(member.node, ast.FunctionDef | ast.ClassDef)

@@ -102,7 +102,7 @@ def check(model, devices):
     np.testing.assert_allclose(nnx.jit(lambda model: model(tokens))(model), 2 * table[tokens] @ table.T, rtol=1e-6)
 
 table, tokens = np.arange(40, dtype="f").reshape(5, 8), np.array([[0, 4], [1, 2]])
-model = nnx.eval_shape(lambda: Net(nnx.Rngs(0)))
+model = nnx.eval_shape(lambda: Net(rngs=nnx.Rngs(0)))
 mesh = jax.make_mesh((2, 4), ("fsdp", "tensor"))  # Its axes are Explicit.
 support.load_state_dict(model, {"table.weight": table}, strict=False, shardings=mesh)
 check(model, jax.devices())

@@ -94,7 +94,8 @@ def _named_axes(model: Any) -> Iterator[tuple[str, nnx.Variable, _AxisNames]]:
     modules = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
     parameters = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
     for path, module in modules.items():
-        own = getattr(module, "_own_parameters", dict)()  # With the frozen ones, and a tied one's other names.
+        # With the frozen ones, and the other names of tied ones.
+        own: dict[str, Any] = getattr(module, "_own_parameters", dict)()
         parameters |= {(*path, name): parameter for name, parameter in own.items()}
     names: dict[int, _AxisNames] = {}
     for path, parameter in parameters.items():
