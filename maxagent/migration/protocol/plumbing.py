@@ -22,7 +22,7 @@ DECORATORS = (
     "can_return_tuple merge_with_config_defaults capture_outputs deprecate_kwarg use_experts_implementation "
     "as_validated_field"
 ).split()
-TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS"]
+TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS", "REVERSE_CONVERSIONS"]
 # They write documentation, check types, or swap in another device's kernels.
 _DROPPED_DECORATORS = re.compile(
     r"auto_docstring|add_(start|end|code_sample)_docstrings\w*|replace_return_docstrings|strict|requires|"

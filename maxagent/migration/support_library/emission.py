@@ -11,6 +11,8 @@ from maxagent.migration.support_library.layout import SUPPORT_MODULE
 from maxagent.migration.support_library.selection import needed_definitions
 
 _LINE_LENGTH = 120
+# Every package can hand its weights back. Code that is only inlined has no use for that.
+_EXPORT = ("state_dict", "save_state_dict")
 _SUMMARY = "Flax NNX layers and functions with PyTorch's layouts, parameter names and defaults."
 _PACKAGE_HEADER = f'''"""{_SUMMARY}
 
@@ -24,7 +26,7 @@ maxagent wrote this package with the parts that the code beside it uses. It is y
 def support_files(used: Iterable[str]) -> dict[str, str]:
     """The package that provides the names in `used`, as the source of each file by its path in `OUT`."""
     names = set(used)
-    definitions = needed_definitions(names)
+    definitions = needed_definitions([*names, *_EXPORT])
     modules: dict[str, list[Definition]] = defaultdict(list)
     for definition in definitions:
         modules[definition.module].append(definition)

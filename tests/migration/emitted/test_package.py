@@ -34,7 +34,16 @@ def assert_ruff_passes(*arguments):
 def test_only_what_a_project_uses_is_emitted():
     files = support_files(["Linear"])
     assert "class Linear(" in files["nnx_support/nn.py"]
-    assert {Path(path).stem for path in files} == {"__init__", "axes", "dtypes", "module", "nn", "sharding", "weights"}
+    assert {Path(path).stem for path in files} == {
+        "__init__",
+        "axes",
+        "dtypes",
+        "export",
+        "module",
+        "nn",
+        "sharding",
+        "weights",
+    }
     assert not re.search(r"Conv|einops|maxagent\.|torch\b", "".join(files.values()))
 
 

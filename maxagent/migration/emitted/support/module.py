@@ -1,5 +1,6 @@
 """`Module`, the base of every layer and model, and the kinds of state that it holds."""
 
+import functools
 import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -70,12 +71,33 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def _remember_first_call(adapted_type: Any) -> None:
+    """Keep the shapes of the inputs that qwix adapts a model with. An export traces that call to merge the adapters."""
+    method = getattr(adapted_type, adapted_type._qwix_call_method)
+
+    def shape_of(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
+
+    @functools.wraps(method)
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if "_first_call" not in vars(adapted_type):
+            adapted_type._first_call = jax.tree.map(shape_of, (args, kwargs))
+        return method(model, *args, **kwargs)
+
+    setattr(adapted_type, adapted_type._qwix_call_method, call)
+
+
 class Module(nnx.Module, metaclass=_ModuleType):
     """An NNX module with a `training` flag, whose members have the names that PyTorch's checkpoints use."""
 
     training = True
     _members: tuple[str, ...] = ()  # In order of assignment, which NNX's transforms do not keep.
     _buffer_types: tuple[tuple[str, type[Buffer]], ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_qwix_call_method" in vars(cls):  # qwix gives each model that it adapts a class of its own.
+            _remember_first_call(cls)
 
     def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
         pass

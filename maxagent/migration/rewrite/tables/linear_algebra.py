@@ -21,7 +21,9 @@ LINEAR_ALGEBRA: list[Row] = [
     Rule("matmul dot mv torch.linalg.matmul", "input, other", "input @ other"),
     Rule("mm bmm torch.spmm torch.sparse.mm", "input, mat2", "input @ mat2"),
     Rule("outer ger", "input, vec2", "jnp.outer(input, vec2)"),
-    Rule("addmm addmv baddbmm", "input, mat1, mat2", "input + mat1 @ mat2"),
+    # GPT-2's layers multiply by their weights with `addmm`, and qwix's LoRA adapts `jnp.dot` but not `@`.
+    Rule("addmm", "input, mat1, mat2", "input + jnp.dot(mat1, mat2)"),
+    Rule("addmv baddbmm", "input, mat1, mat2", "input + mat1 @ mat2"),
     *(
         Rule(names, signature, "support.add_matmul(input, mat1, mat2, beta=beta, alpha=alpha)")
         for names, signature in (

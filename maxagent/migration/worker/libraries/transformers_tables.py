@@ -39,9 +39,26 @@ def checkpoint_conversions(classes: Collection[type]) -> list[str]:
     keys = {key for cls in classes for key in (cls.__name__, getattr(cls, "model_type", None)) if key}
     lines = []
     for key in (*sorted(keys), "legacy"):
-        if rows := [row for row in map(_as_row, conversions_of(key) or ()) if row]:
-            lines += [f"CHECKPOINT_CONVERSIONS[{key!r}] = [", *(f"    {row!r}," for row in rows), "]"]
-    return [f"from {plumbing.NAMESPACE} import CHECKPOINT_CONVERSIONS", "", *lines]
+        conversions = conversions_of(key) or []
+        lines += _table_entry("CHECKPOINT_CONVERSIONS", key, [row for row in map(_as_row, conversions) if row])
+        if key != "legacy":
+            lines += _table_entry("REVERSE_CONVERSIONS", key, _reverse_rows(conversions))
+    return [f"from {plumbing.NAMESPACE} import CHECKPOINT_CONVERSIONS, REVERSE_CONVERSIONS", "", *lines]
+
+
+def _table_entry(table: str, key: str, rows: list[Any]) -> list[str]:
+    return [f"{table}[{key!r}] = [", *(f"    {row!r}," for row in rows), "]"] if rows else []
+
+
+def _reverse_rows(conversions: list[Any]) -> list[Any]:
+    """The rows that `save_pretrained` applies, in transformers' order. There are none unless all can be written."""
+    undone = [conversion for conversion in reversed(conversions) if type(conversion).__name__ != "PrefixChange"]
+    undone.sort(key=lambda conversion: not hasattr(conversion, "operations"))  # Renamings come last.
+    try:
+        rows = [_as_row(conversion.reverse_transform()) for conversion in undone]
+    except (NotImplementedError, ValueError):
+        return []
+    return rows if all(rows) else []
 
 
 def _as_row(conversion: Any) -> tuple[list[str], list[str], list[Any]] | None:
@@ -49,7 +66,10 @@ def _as_row(conversion: Any) -> tuple[list[str], list[str], list[Any]] | None:
 
     It is None if the support library lacks a step. Loading then names the keys that do not fit.
     """
-    steps = [_as_step(operation) for operation in getattr(conversion, "operations", ())]
+    operations = list(getattr(conversion, "operations", ()))
+    if operations and type(operations[-1]).__name__ == "SplitModulelist" and operations[-1].dim == 0:
+        operations.pop()  # The `*` in the new keys says as much.
+    steps = [_as_step(operation) for operation in operations]
     patterns = [_as_regular_expression(pattern) for pattern in conversion.source_patterns]
     return (patterns, list(conversion.target_patterns), steps) if all(steps) else None
 

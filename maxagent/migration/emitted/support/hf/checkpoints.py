@@ -33,13 +33,17 @@ def _tensors_in(shard: Path) -> dict[str, _Stored]:
     return {key: _in_memory(array) for key, array in state.items()}
 
 
+def _with_variant(file_name: str, variant: str | None) -> str:
+    stem, _, suffix = file_name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else file_name
+
+
 def _published_tensors(
     source: Any, variant: str | None = None, use_safetensors: bool | None = None, file: str | None = None, **where: Any
 ) -> dict[str, _Stored]:
     """The tensors of the files that transformers would choose. The configuration may name one, `file`."""
     names = [name for name in WEIGHT_FILE_NAMES if use_safetensors in (None, "safetensors" in name)]
-    if variant:
-        names = [f"{stem}.{variant}.{suffix}" for stem, _, suffix in (name.rpartition(".") for name in names)]
+    names = [_with_variant(name, variant) for name in names]
     return _stored_tensors(source, [file] if file else names, _tensors_in, is_exact=bool(file or variant), **where)
 
 
@@ -61,9 +65,11 @@ def _after_steps(library: Any, steps: Sequence[Any], count: int, index: int, gro
 def _combined(make: Callable[..., Any], groups: list[list[_Stored]]) -> _Stored:
     shapes = [[jax.ShapeDtypeStruct(tensor.shape, jnp.float32) for tensor in group] for group in groups]
     shape = jax.eval_shape(lambda arrays: make(jnp, groups=arrays), shapes).shape
-    return _Stored(
-        shape, lambda: make(np, groups=[[np.asarray(tensor.read()) for tensor in group] for group in groups])
-    )
+
+    def read() -> Any:
+        return make(np, groups=[[np.asarray(tensor.read()) for tensor in group] for group in groups])
+
+    return _Stored(shape, read, groups[0][0].dtype)
 
 
 def _converted(

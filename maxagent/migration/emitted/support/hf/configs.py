@@ -79,7 +79,8 @@ class PreTrainedConfig:
         for name, spec in self.sub_configs_defaults.items():
             spec = spec if isinstance(spec, SubConfigSpec) else SubConfigSpec(spec)
             setattr(self, name, spec.build(getattr(self, name)))
-        self.dtype = self.dtype or kwargs.pop("torch_dtype", None)
+        older_dtype = kwargs.pop("torch_dtype", None)
+        self.dtype = self.dtype or older_dtype
         self.dtype = jnp.dtype(self.dtype) if isinstance(self.dtype, str) else self.dtype
         if self.id2label is None:
             self.num_labels = kwargs.get("num_labels", 2)

@@ -63,6 +63,14 @@ class _GenerationConfig(types.SimpleNamespace):
         return _GENERATION_DEFAULTS[name] if name in _GENERATION_DEFAULTS else object.__getattribute__(self, name)
 
 
+def _stored_generation_options(config: Any) -> dict[str, Any]:
+    """What generation_config.json holds: the configuration's special tokens, and the options that were set."""
+    options = {name: getattr(config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    options |= vars(getattr(config, "_generation", _GenerationConfig()))
+    options.pop("_from_model_config", None)  # With it, transformers 4 may put the configuration's values back.
+    return {name: value for name, value in options.items() if value is not None}
+
+
 class GenerationMixin:
     """Gives a language model `generate`."""
 

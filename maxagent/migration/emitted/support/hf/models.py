@@ -5,6 +5,7 @@ import inspect
 import re
 import warnings
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
@@ -25,6 +26,7 @@ from maxagent.migration.emitted.support.hf.configs import (
     _read_json,
 )
 from maxagent.migration.emitted.support.hf.losses import _loss_for
+from maxagent.migration.emitted.support.hf.publishing import _save_pretrained
 from maxagent.migration.emitted.support.module import Module, make_rngs
 from maxagent.migration.emitted.support.nn.initialisers import init_constant, init_normal, init_xavier_uniform
 from maxagent.migration.emitted.support.weights.loading import Shardings, load_state_dict
@@ -36,7 +38,7 @@ _DRAWN_LAYERS = frozenset({"Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspos
 
 
 class PreTrainedModel(Module):
-    """The base of transformers' models: their initialisation, tied weights and `from_pretrained`."""
+    """The base of transformers' models: their initialisation, tied weights, loading and saving."""
 
     config_class: ClassVar[Any] = None
     base_model_prefix = ""
@@ -47,6 +49,7 @@ class PreTrainedModel(Module):
     _tied_weights_keys: Any = None
     _can_record_outputs: Any = None
     _keys_to_ignore_on_load_unexpected: Any = None
+    _keys_to_ignore_on_save: Any = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -107,16 +110,23 @@ class PreTrainedModel(Module):
         if isinstance(bias, nnx.Variable):
             init_constant(bias, 0)
 
-    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+    def _tied_pairs(self) -> list[tuple[str, str]]:
+        """Each key that the configuration ties, with the key whose weight it shares."""
         if not getattr(self.config, "tie_word_embeddings", False):
-            return
-        modules, variables = dict(self._walk()), self.state_dict()
+            return []
+        keys, pairs = sorted(self.state_dict()), []
         for target, source in (self._tied_weights_keys or {}).items():
-            sources = sorted(key for key in variables if re.match(source, key))
-            for index, key in enumerate(sorted(key for key in variables if re.match(target, key))):
-                path, _, name = key.rpartition(".")
-                variables[key] = variables[sources[index % len(sources)]]
-                setattr(modules[path], name, variables[key])
+            sources = [key for key in keys if re.match(source, key)]
+            targets = [key for key in keys if re.match(target, key)]
+            pairs += [(key, sources[index % len(sources)]) for index, key in enumerate(targets)]
+        return pairs
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        modules, variables = dict(self._walk()), self.state_dict()
+        for key, source in self._tied_pairs():
+            path, _, name = key.rpartition(".")
+            variables[key] = variables[source]
+            setattr(modules[path], name, variables[key])
 
     @classmethod
     def _from_config(cls, config: Any, *, rngs: nnx.Rngs | None = None, **kwargs: Any) -> Self:
@@ -165,6 +175,21 @@ class PreTrainedModel(Module):
         if hasattr(model, "generate"):
             vars(model.generation_config).update(_read_json(folder, "generation_config.json") or {})
         return model.eval()
+
+    def save_pretrained(
+        self,
+        save_directory: str | PathLike[str],
+        *,
+        max_shard_size: int | str = "50GB",
+        variant: str | None = None,
+        save_original_format: bool = True,
+        safe_serialization: bool = True,
+    ) -> None:
+        """Write a folder that transformers and serving engines load, with qwix's LoRA adapters merged.
+
+        As in transformers 5, the weights are always safetensors. With several hosts, all must call this.
+        """
+        _save_pretrained(self, Path(save_directory), max_shard_size, variant, save_original_format)
 
     def adapt_checkpoint(self, stored: dict[str, Any]) -> dict[str, Any]:
         return _adapted_checkpoint(self, stored)

@@ -2,8 +2,6 @@
 
 import copyreg
 import json
-import os
-import secrets
 import sys
 from os import PathLike
 from pathlib import Path
@@ -15,6 +13,7 @@ import numpy as np
 from flax import nnx
 from safetensors import numpy as safetensors_numpy
 
+from maxagent.migration.emitted.support.export.files import _replacing
 from maxagent.migration.emitted.support.nn.stock import _LIBRARY, _is_library_module
 
 _STRUCTURE_KEY = "nnx_support.structure"
@@ -126,14 +125,5 @@ def save(obj: Any, f: Any, *pickle_options: Any, **options: Any) -> None:
     if target.exists() and not target.is_file():  # Such as /dev/null, which must not be replaced.
         target.write_bytes(safetensors_numpy.save(flattener.tensors, metadata))
         return
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
+    with _replacing(target) as partial:
         safetensors_numpy.save_file(flattener.tensors, partial, metadata)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

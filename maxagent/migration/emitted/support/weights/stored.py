@@ -37,6 +37,7 @@ class _Stored(NamedTuple):
 
     shape: tuple[int, ...]
     read: Callable[[], Any]
+    dtype: Any = None  # Known only for one that is to be written.
 
 
 def _in_memory(array: Any) -> _Stored:
