@@ -42,7 +42,7 @@ def _exported_tensors(model: Any) -> tuple[Any, dict[str, _Stored]]:
     return plain, {key: _exported_tensor(key, value, readers.get(id(value))) for key, value in values.items()}
 
 
-def _tensors_for_pytorch(model: Any) -> dict[str, _Stored]:
+def _state_tensors(model: Any) -> dict[str, _Stored]:
     """The exported tensors, with a warning if PyTorch's model would overwrite one of them with another."""
     plain, tensors = _exported_tensors(model)
     if plain is model:
@@ -65,7 +65,7 @@ def state_dict(model: Any) -> dict[str, np.ndarray]:
 
     qwix's LoRA adapters are merged, and its quantised weights are dequantised. The model stays as it is.
     """
-    return {key: tensor.read() for key, tensor in _tensors_for_pytorch(model).items()}
+    return {key: tensor.read() for key, tensor in _state_tensors(model).items()}
 
 
 def save_state_dict(model: Any, path: str | PathLike[str]) -> None:
@@ -76,7 +76,7 @@ def save_state_dict(model: Any, path: str | PathLike[str]) -> None:
     target = Path(path)
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not a file. Give a name such as {target / 'model.safetensors'}.")
-    tensors = _tensors_for_pytorch(model)
+    tensors = _state_tensors(model)
     if jax.process_index() > 0:
         _gather_for_the_first_host(tensors)
         return

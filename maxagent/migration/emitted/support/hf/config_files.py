@@ -56,23 +56,29 @@ def _older_rope_keywords(config: Any, values: dict[str, Any]) -> dict[str, Any]:
     """
     others = {name: value for name, value in values.items() if name != "rope_parameters"}
 
-    def groups_from(keywords: dict[str, Any]) -> list[dict[str, Any]]:
-        try:
-            return list(type(config).from_dict(others | keywords)._rope_groups())
-        except (TypeError, ValueError, KeyError, AttributeError):  # The word was no such keyword.
-            return []
+    def groups_of(config: Any) -> dict[str, dict[str, Any]]:
+        """The settings by type of layer, or under "" if all layers share them."""
+        settings = config.rope_parameters
+        return {label: group for label, group in settings.items() if isinstance(group, dict)} or {"": settings}
 
-    groups, keywords = config._rope_groups(), {}
+    def groups_from(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        try:
+            return groups_of(type(config).from_dict(others | keywords))
+        except (TypeError, ValueError, KeyError, AttributeError):  # The class takes no such keyword.
+            return {}
+
+    groups, keywords = groups_of(config), {}
     constants = type(config).convert_rope_params_to_dict.__code__.co_consts
     words = {"rope_theta", "partial_rotary_factor", *(word for word in constants if isinstance(word, str))}
     for word in filter(str.isidentifier, words - {"rope_scaling", "rope_parameters"}):
-        for group, marked in zip(groups, groups_from({word: _MARKER}), strict=False):
-            if names := [name for name in group if marked.get(name) == _MARKER]:
+        marked = groups_from({word: _MARKER})
+        for label, group in groups.items():
+            if names := [name for name in group if marked.get(label, {}).get(name) == _MARKER]:
                 keywords[word] = group[names[0]]
-    for group in groups:
+    for group in groups.values():
         scaling = {name: value for name, value in group.items() if name not in ("rope_theta", "partial_rotary_factor")}
         if scaling != {"rope_type": config.default_rope_type}:
             keywords["rope_scaling"] = scaling
-    # transformers 5 reads both spellings, so the older must not change what it finds.
-    is_same = groups_from(keywords | {"rope_parameters": values["rope_parameters"]}) == groups
-    return keywords if is_same else {}
+    # Alone they must say it all, and transformers 5, which reads both spellings, must find the same.
+    both = keywords | {"rope_parameters": values["rope_parameters"]}
+    return keywords if groups_from(keywords) == groups_from(both) == groups else {}

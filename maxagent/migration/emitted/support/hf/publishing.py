@@ -93,7 +93,7 @@ def _in_shards(tensors: dict[str, _Stored], limit: float, name: str) -> dict[str
     if len(shards) == 1:
         return {name: tensors}
     stem = name.removesuffix(".safetensors")
-    return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": part for number, part in enumerate(shards, 1)}
 
 
 def _write_folder(folder: Path, shards: dict[str, dict[str, _Stored]], texts: dict[str, str], variant: Any) -> None:
@@ -147,10 +147,10 @@ def _save_pretrained(
     shards = _in_shards(tensors, limit, name)
     if len(shards) > 1:
         sizes = {"total_parameters": plain.num_parameters(), "total_size": sum(map(_byte_count, tensors.values()))}
-        homes = {key: file_name for file_name, shard in shards.items() for key in shard}
+        homes = {key: file_name for file_name, part in shards.items() for key in part}
         texts[index_name] = _json_text({"metadata": sizes, "weight_map": homes})
     if jax.process_index() == 0:
         _write_folder(folder, shards, texts, variant)
     else:
-        for shard in shards.values():
-            _gather_for_the_first_host(shard)
+        for part in shards.values():
+            _gather_for_the_first_host(part)
