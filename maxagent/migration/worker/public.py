@@ -2,5 +2,14 @@
 
 from maxagent.migration.support_library import imported_support_modules, is_support_file
 from maxagent.migration.worker.shared.importer import ProjectImporter, Transform, project_path
+from maxagent.migration.worker.shared.more_support import extend_support, run_definitions
 
-__all__ = ["ProjectImporter", "Transform", "imported_support_modules", "is_support_file", "project_path"]
+__all__ = [
+    "ProjectImporter",
+    "Transform",
+    "extend_support",
+    "imported_support_modules",
+    "is_support_file",
+    "project_path",
+    "run_definitions",
+]

@@ -20,8 +20,8 @@ from flax import nnx
 from maxagent.errors import InputError
 from maxagent.judge.protocol.task import SeededWorkload
 from maxagent.judge.worker.public import WorkloadFile, over_arrays
-from maxagent.migration import EXAMPLES_FILE, SUPPORT_MODULE
-from maxagent.migration.worker.public import ProjectImporter, Transform, imported_support_modules, project_path
+from maxagent.migration import EXAMPLES_FILE
+from maxagent.migration.worker.public import ProjectImporter, Transform, extend_support, project_path, run_definitions
 from maxagent.optimization.protocol.requests import ModelSubject, WorkloadSubject
 from maxagent.optimization.worker.programs import Function
 from maxagent.optimization.worker.training import moments_of, training_step
@@ -76,7 +76,7 @@ def load_workload(subject: WorkloadSubject, transform: Transform) -> LoadedSubje
     source = subject.workload.source
     file = WorkloadFile(SeededWorkload(workload=subject.workload, default_dtype=subject.default_dtype, secret=0))
     transformed = transform(_WORKLOAD_FILE, source, ast.parse(source))
-    _run_definitions(transformed.body, str(file.module.__file__), vars(file.module))
+    run_definitions(transformed.body, str(file.module.__file__), vars(file.module))
     signature = file.arguments()
     arrays = file.draw(range(len(signature.inputs)))
     return LoadedSubject(over_arrays(file.reference, signature.static_inputs), list(map(jnp.asarray, arrays)))
@@ -90,7 +90,7 @@ def load_model(subject: ModelSubject, root: Path, transform: Transform | None = 
     seeds = itertools.count()
     with mock.patch("secrets.randbits", lambda bits: next(seeds)):  # The support library seeds itself with this.
         if subject.support is not None:
-            _extend_support(subject.support)
+            extend_support(subject.support)
         example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
     return _as_function_of_arrays(_unbound(example), subject.train)
 
@@ -185,26 +185,3 @@ def _pick_example(file: types.ModuleType, subject: ModelSubject) -> _Example:
             raise InputError(f"Cannot use example {wanted} of {name}. examples() {_MUST_YIELD}.")
     fix = f"Give --example {count} or less" if count else f"examples() {_MUST_YIELD}"
     raise InputError(f"There is no example {wanted} in {name}. {fix}.")
-
-
-def _extend_support(source: str) -> None:
-    """Add to the project's support library what it lacks of `source`. New examples may use more than the model did."""
-    extra = types.ModuleType(SUPPORT_MODULE)
-    exec(source, vars(extra))
-    namespace = vars(__import__(SUPPORT_MODULE))
-    for module in imported_support_modules():  # The new parts must share the private ones that the package has.
-        _add_missing(namespace, vars(module))
-    lacking = [node for node in ast.parse(source).body if getattr(node, "name", "") not in namespace]
-    _add_missing(namespace, vars(extra))
-    # They are defined once more, so that they refer to the project's own classes and not to copies of those.
-    _run_definitions(lacking, SUPPORT_MODULE, namespace)
-
-
-def _add_missing(namespace: dict[str, Any], additions: dict[str, Any]) -> None:
-    namespace.update({name: value for name, value in additions.items() if name not in namespace})
-
-
-def _run_definitions(statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> None:
-    """Define the functions and classes among some statements, and pass over the others."""
-    definitions: list[ast.stmt] = [node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    exec(compile(ast.Module(definitions, []), filename, "exec"), namespace)
