@@ -1,7 +1,7 @@
 """`maxagent migrate` and `maxagent verify` as functions. They put the steps of `pipeline.py` in order."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from maxagent import sandbox
@@ -17,8 +17,10 @@ from maxagent.migration.pipeline import Pipeline
 from maxagent.migration.project import checked_code
 from maxagent.migration.project.destination import Destination, default_out
 from maxagent.migration.project.manifest import Manifest, read_manifest
+from maxagent.migration.protocol.axes import parse_mesh
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.repair import earlier_repairs
+from maxagent.migration.verify.sharded import require_simulable
 from maxagent.progress import Listener, ignore
 from maxagent.runs import DEFAULT_FOLDER
 
@@ -98,10 +100,16 @@ def verify(
     out: str | Path,
     *,
     examples: str | Path | None = None,
+    mesh: str | Mapping[str, int] | None = "fsdp=2,tensor=4",
     runs: str | Path = DEFAULT_FOLDER,
     on_progress: Listener = ignore,
 ) -> MigrationResult:
-    """Check `out` as it is now against the source that it was migrated from. Nothing in it is changed."""
+    """Check `out` as it is now against the source that it was migrated from. Nothing in it is changed.
+
+    Unless `mesh` is None, the models are also sharded over so many simulated devices, and must compute the same there.
+    """
+    mesh_sizes = None if mesh is None else parse_mesh(mesh)
+    require_simulable(mesh_sizes or {})
     out = Path(out).resolve()
     manifest = read_manifest(out)
     if manifest is None:
@@ -122,6 +130,8 @@ def verify(
         migrated = pipeline.compare(original, migrated)
 
         result = pipeline.report(original, migrated, earlier_repairs.found_in_edited(code, tree, manifest))
+        if mesh_sizes:
+            result = dataclasses.replace(result, sharding=pipeline.compare_sharded(original, migrated, mesh_sizes))
         if store:
             history.record(store, source, original.tree, code, result, only_verifies=True)
     return result

@@ -14,17 +14,20 @@ from maxagent.migration.examples.proposals import MissingExamples
 from maxagent.migration.examples.recording import Examples, Recording, record, with_observations
 from maxagent.migration.libraries.inclusion import with_excerpts, with_libraries
 from maxagent.migration.output import parity_export, report_text
+from maxagent.migration.output.axes_table import axes_table
 from maxagent.migration.output.conclusion import conclude
 from maxagent.migration.output.result import MigrationResult
 from maxagent.migration.project.destination import Destination
 from maxagent.migration.project.layout import report_path
 from maxagent.migration.project.manifest import ManifestExamples, ManifestProposal, Recipe
 from maxagent.migration.project.tree import SourceTree, scan
+from maxagent.migration.protocol.axes import MeshSizes
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
 from maxagent.migration.repair.revision import Revision
 from maxagent.migration.translation import TranslatedProject, translate
 from maxagent.migration.verify import training
+from maxagent.migration.verify.sharded import ShardingStatus, check_sharded
 from maxagent.migration.verify.training import TrainingRun, TrainingStatus
 from maxagent.migration.verify.verification import CaseResult, Verifier
 from maxagent.progress import Listener, Update
@@ -131,6 +134,12 @@ class Pipeline:
         )
         return dataclasses.replace(self._adopt(revision, migrated), carried_repairs=carried_repairs)
 
+    def compare_sharded(self, original: OriginalRun, migrated: MigratedCode, mesh: MeshSizes) -> ShardingStatus | None:
+        """Hold the models, sharded over simulated devices, to what they computed in `compare`, if that ran any."""
+        if not migrated.case_results:
+            return None
+        return check_sharded(self._verifier(original, migrated), original.recording, migrated.case_results, mesh)
+
     def repair(self, original: OriginalRun, migrated: MigratedCode, assistant: MigrationSession) -> MigratedCode:
         """Hand the modules that failed the comparison to the assistant, if any did."""
         if not migrated.case_results:
@@ -190,7 +199,8 @@ class Pipeline:
         )
         report = report_text.markdown(result, has_tests=bool(tests))
         additions = {report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(repairs)}
-        translation = translation.with_support(destination.support_in_use([*additions, *translation.files]))
+        support_in_use = destination.support_in_use([*additions, *translation.files])
+        translation = translation.with_support(support_in_use, axes_table(migrated.case_results))
 
         recipe = Recipe(
             examples=None,

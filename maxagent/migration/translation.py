@@ -8,6 +8,7 @@ from maxagent.migration import support_library
 from maxagent.migration.examples.recording import Examples, Recording
 from maxagent.migration.project.layout import require_free_names
 from maxagent.migration.project.tree import SourceTree
+from maxagent.migration.protocol.axes import AxesTable
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.cuts import without_cuts
 from maxagent.migration.rewrite import Rewritten, rewrite_project
@@ -55,9 +56,11 @@ class TranslatedProject:
         rewritten = replace(self.rewritten, sources=self.rewritten.sources | dict(changed), support_names=support_names)
         return TranslatedProject(rewritten, files).with_support()
 
-    def with_support(self, more_names: Iterable[str] = ()) -> "TranslatedProject":
+    def with_support(
+        self, more_names: Iterable[str] = (), logical_axes: AxesTable | None = None
+    ) -> "TranslatedProject":
         """Cut the support library afresh, for this code and for other code in `OUT` that uses `more_names`."""
-        support = support_library.support_files({*self.support_names, *more_names})
+        support = support_library.support_files({*self.support_names, *more_names}, logical_axes)
         return replace(self, files=self.files | {path: source.encode() for path, source in support.items()})
 
 

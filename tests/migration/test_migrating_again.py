@@ -106,7 +106,7 @@ def test_the_first_manifests_open_whole_and_code_that_wrote_pickles_is_kept(tmp_
     manifest = {"format": 1, "source": str(tmp_path / "src"), "examples": None, "command": None, "include": []}
     manifest["files"] = {path: hashlib.sha256(content).hexdigest() for path, content in files.items()}
     write_files(tmp_path / "out", files | {".maxagent/manifest.json": json.dumps(manifest).encode()})
-    assert maxagent.verify(tmp_path / "out", runs=tmp_path / "runs").succeeded
+    assert maxagent.verify(tmp_path / "out", mesh=None, runs=tmp_path / "runs").succeeded
     assert ".maxagent/pickling_output" in migrate().notes[0] and not (tmp_path / "out/stale.py").exists()
     assert migrate().notes == []
     assert {str(path): text for path, text in contents(tmp_path / "out/.maxagent/pickling_output").items()} == files

@@ -42,13 +42,15 @@ class Table:
 
 
 def tally(result: Mapping[str, Any]) -> str:
-    """A line that counts the modules of each status, and gives the status of training."""
+    """A line that counts the modules of each status, and gives the statuses of training and sharding."""
     statuses = [module["status"] for module in result["modules"]]
     counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses), reverse=True)]
     modules = f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
-    if training := result.get("training"):
-        return f"{modules} Training is {training['status']}: {training['reason']}."
-    return modules
+    checks = {"Training": result.get("training"), "Sharding": result.get("sharding")}
+    sentences = [
+        f"{name} is {check['status']}: {check['reason'].rstrip('.')}." for name, check in checks.items() if check
+    ]
+    return " ".join([modules, *sentences])
 
 
 def loading_code(support: str) -> str:

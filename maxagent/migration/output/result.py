@@ -8,6 +8,7 @@ from typing import cast
 from maxagent.migration.rewrite import Gap
 from maxagent.migration.verify.comparison import ParityStatus
 from maxagent.migration.verify.precision import Precision
+from maxagent.migration.verify.sharded import ShardingStatus
 from maxagent.migration.verify.training import TrainingStatus
 from maxagent.runs import Usage
 from maxagent.runs.results import StoredMigration
@@ -44,7 +45,7 @@ class MigrationResult:
     """The outcome of a migration, or of checking one again. `support` is the name of the support library's module.
 
     `problems` are the files that could not be migrated, and `left_alone` those that were not copied, with reasons.
-    `unrun_lines` are the statements that no example reached.
+    `unrun_lines` are the statements that no example reached. Only `verify` checks `sharding`.
     """
 
     out: Path
@@ -58,13 +59,13 @@ class MigrationResult:
     repairs: list[Repair] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     training: TrainingStatus | None = None
+    sharding: ShardingStatus | None = None
 
     @property
     def succeeded(self) -> bool:
         """Whether every file was migrated and nothing failed. What is unverified has not failed."""
         statuses = [module.status for module in self.modules]
-        if self.training:
-            statuses.append(self.training.status)
+        statuses += [check.status for check in (self.training, self.sharding) if check]
         return not self.problems and all(status in ("verified", "unverified") for status in statuses)
 
     def to_json(self) -> StoredMigration:

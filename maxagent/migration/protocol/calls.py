@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from maxagent.migration.protocol.axes import MeshSizes
 from maxagent.migration.protocol.cases import Case
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
@@ -95,6 +96,7 @@ class ReplayRequest:
     recorded: Path  # The folder with the cases' weights and inputs.
     lenient: list[str]  # The files that did not import cleanly under PyTorch, and so need not under JAX.
     fatal: FatalStages  # Statements of the examples file.
+    mesh: MeshSizes | None = None  # That of simulated devices over which to shard each model.
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,15 @@ class Case(FloatSafeModel):
         return f"case {self.number} in bfloat16"
 
     @property
+    def axes_stage(self) -> str:
+        """What the JAX child announces while it infers the logical axes."""
+        return f"case {self.number}, its axes"
+
+    @property
+    def axes_file(self) -> str:
+        return f"{self.number}-axes.json"
+
+    @property
     def weights_file(self) -> str:
         return f"{GIVEN_FOLDER}/{self.number}-weights.npz"
 
@@ -159,3 +168,4 @@ class CaseReplay(FloatSafeModel):
     fresh_statistics: dict[str, WeightStatistics] = {}
     streams_differ: bool = True  # No two of its layers start from the same random key.
     skipped: dict[str, RaisedError] = {}  # The first top-level statement that failed in each file.
+    share: float | None = None  # On a mesh: what the fullest device holds of the parameters, over an even share.

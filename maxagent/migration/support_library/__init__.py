@@ -7,6 +7,7 @@ from maxagent.migration.support_library.emission import support_files, support_s
 from maxagent.migration.support_library.layout import (
     SINGLE_FILE,
     SUPPORT_MODULE,
+    can_shard,
     imported_support_modules,
     is_support_file,
     is_support_module,
@@ -24,6 +25,7 @@ __all__ = [
     "SUPPORT_MODULE",
     "accepts",
     "attribute_names",
+    "can_shard",
     "draws_random_numbers",
     "imported_support_modules",
     "is_support_file",

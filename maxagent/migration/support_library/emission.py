@@ -1,14 +1,18 @@
 """Writing the definitions that a project needs as source: a package for `OUT`, or one self-contained module."""
 
 import ast
+import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from maxagent.migration.support_library.definitions import Definition, Import, read_library
 from maxagent.migration.support_library.layout import SUPPORT_MODULE
 from maxagent.migration.support_library.selection import needed_definitions
+
+_AxesTable = Mapping[str, Mapping[str, Sequence[str | None]]]
 
 _LINE_LENGTH = 120
 # Every package can hand its weights back. Code that is only inlined has no use for that.
@@ -23,12 +27,14 @@ maxagent wrote this package with the parts that the code beside it uses. It is y
 '''
 
 
-def support_files(used: Iterable[str]) -> dict[str, str]:
+def support_files(used: Iterable[str], logical_axes: _AxesTable | None = None) -> dict[str, str]:
     """The package that provides the names in `used`, as the source of each file by its path in `OUT`."""
     names = set(used)
     definitions = needed_definitions([*names, *_EXPORT])
     modules: dict[str, list[Definition]] = defaultdict(list)
     for definition in definitions:
+        if definition.name == "LOGICAL_AXES" and logical_axes:
+            definition = replace(definition, source=definition.source.removesuffix("{}") + _table_code(logical_axes))
         modules[definition.module].append(definition)
     # A project may name a private class, as one that derives from PyTorch's `_Loss` does.
     exported = [member for member in definitions if member.name in names or not member.name.startswith("_")]
@@ -42,6 +48,18 @@ def support_files(used: Iterable[str]) -> dict[str, str]:
 def support_source(used: Iterable[str]) -> str:
     """The same definitions as one module, for code that is inlined or run without being written to a folder."""
     return _module_source(_SUMMARY, needed_definitions(used))
+
+
+def _table_code(logical_axes: _AxesTable) -> str:
+    """The table as a literal with one parameter on each line."""
+    lines = []
+    for cls, parameters in logical_axes.items():
+        lines.append(f"    {json.dumps(cls)}: {{")
+        for path, names in parameters.items():
+            listed = ", ".join(json.dumps(name) if name else "None" for name in names)
+            lines.append(f"        {json.dumps(path)}: ({listed}{',' if len(names) == 1 else ''}),")
+        lines.append("    },")
+    return "\n".join(["{", *lines, "}"])
 
 
 def _module_source(docstring: str, members: Sequence[Definition]) -> str:

@@ -1,6 +1,7 @@
 """Where the support library lies in `OUT`: in a package, or in the single file that earlier releases wrote."""
 
 import sys
+from pathlib import Path
 from types import ModuleType
 
 SUPPORT_MODULE = "nnx_support"
@@ -15,6 +16,11 @@ def is_support_file(path: str) -> bool:
 def is_support_module(name: str) -> bool:
     """Whether this dotted name is that of the support library or of one of its modules."""
     return name.partition(".")[0] == SUPPORT_MODULE
+
+
+def can_shard(out: Path) -> bool:
+    """Whether the support library in `out` has `shard`, which that of earlier releases lacks."""
+    return (out / SUPPORT_MODULE / "sharding.py").is_file()
 
 
 def imported_support_modules() -> list[ModuleType]:

@@ -27,7 +27,6 @@ _NOISE_MARGIN = 10  # How many times further than PyTorch's own reruns JAX may s
 _UNSTABLE = 1e-2  # Of an array's scale. What moves so far with a rounding rests on a tie, a kink or a cancellation.
 # A result that vanishes in an edge case keeps the roundings of its terms, which are about the size of the usual result.
 _LEAST_SHARE_IN_AN_EDGE_CASE = 0.1
-_NOT_FINITE = "is not finite where PyTorch's is"
 
 ExpectedArrays = Mapping[str, np.ndarray]  # By name.
 
@@ -60,11 +59,13 @@ def tolerance_for(trial: Trial, result: ExpectedResult) -> float:
 class TrialComparer:
     """Compares the trials of one case, and raises `ResultsDiffer` or `OriginalTooNoisy`.
 
-    It must see the trials on ordinary inputs first, since they set the scales for the edge cases.
+    It must see the trials on ordinary inputs first, since they set the scales for the edge cases. `other_side`
+    is what messages call the source of the expected arrays.
     """
 
-    def __init__(self, case: Case) -> None:
-        self._case = case
+    def __init__(self, case: Case, other_side: str = "PyTorch") -> None:
+        self._case, self._other_side = case, other_side
+        self._not_finite = f"is not finite where {other_side}'s is"
         self._ordinary_sizes: dict[ResultLabel, float] = {}
         self.errors: list[float] = []  # Of the module's own outputs, on ordinary inputs in eval mode.
         self.repeatable_attributes: list[str] = []  # The names of those that the parity tests can check.
@@ -111,7 +112,9 @@ class TrialComparer:
                 continue
             gap = float(np.linalg.norm(finite_difference(gradient, actual[result.label].values)[is_finite]))
             if gap > tolerance * norm + noise + floor:
-                problem = f"differs by {gap / max(norm, floor):.1e} of its norm" if math.isfinite(gap) else _NOT_FINITE
+                problem = (
+                    f"differs by {gap / max(norm, floor):.1e} of its norm" if math.isfinite(gap) else self._not_finite
+                )
                 raise ResultsDiffer(trial, f"the {result.name} {problem}")
 
     def _size(self, trial: Trial, result: ExpectedResult, own_size: float) -> float:
@@ -130,9 +133,9 @@ class TrialComparer:
         if expected.shape != actual.values.shape:
             if math.isinf(result.largest_noise) and not is_main_output:  # PyTorch's own reruns changed its shape.
                 return None
-            return f"has shape {actual.values.shape}, and in PyTorch {expected.shape}"
+            return f"has shape {actual.values.shape}, and in {self._other_side} {expected.shape}"
         if result.dtype and not dtypes_agree(result.dtype, actual.dtype):
-            return f"is {actual.dtype}, and in PyTorch {result.dtype}"
+            return f"is {actual.dtype}, and in {self._other_side} {result.dtype}"
         if not expected.size:
             return None
         gap = float(weighted_difference(expected, actual.values).max())
@@ -142,7 +145,7 @@ class TrialComparer:
                 self.errors.append(gap / scale)
             return None
         if gap > allowed + _NOISE_MARGIN * result.largest_noise:
-            return f"differs by {gap / scale:.1e} of its scale" if math.isfinite(gap) else _NOT_FINITE
+            return f"differs by {gap / scale:.1e} of its scale" if math.isfinite(gap) else self._not_finite
         # The difference is within PyTorch's own noise. That excuses any result but the one that a match rests on.
         if is_main_output and trial.index == 0:
             raise OriginalTooNoisy(
@@ -173,7 +176,7 @@ class TrialComparer:
             return "is missing"
         for other in extra:
             if other.text == label.text:
-                return f"has shape {other.shape}, and in PyTorch {label.shape}"
+                return f"has shape {other.shape}, and in {self._other_side} {label.shape}"
         return None  # JAX's side may fairly not call a stock layer's parts.
 
     def _note_if_repeatable(self, trial: Trial, result: ExpectedResult, scale: float) -> None:

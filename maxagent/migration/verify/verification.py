@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from maxagent import sandbox
 from maxagent.migration import entries
 from maxagent.migration.examples.jobs import how_it_ended, project_job
 from maxagent.migration.examples.recording import Examples, Recording, record
 from maxagent.migration.project.tree import SourceTree
+from maxagent.migration.protocol.axes import MeshSizes, ParameterAxes, mesh_text
 from maxagent.migration.protocol.calls import Focus, ReplayRequest
 from maxagent.migration.protocol.cases import GIVEN_FOLDER, Case, CaseReplay
 from maxagent.migration.protocol.errors import RaisedError
@@ -35,6 +38,21 @@ class CaseResult:
         default_factory=dict
     )  # Each file's first top-level failure, on either side.
     fatal_statements: FatalStages = field(default_factory=dict)  # Those of the examples file that JAX did not survive.
+    replay: CaseReplay | None = None  # None if the child died in it.
+    folder: Path | None = None  # Where the child left its results.
+    axes: ParameterAxes = field(default_factory=dict)  # The logical axes that were inferred.
+
+
+def outermost(results: Sequence[CaseResult]) -> list[CaseResult]:
+    """The results without those whose class is a part of another class's model among them."""
+    parts = {
+        lineage[0]
+        for result in results
+        for path, lineage in result.case.classes.items()
+        if path and lineage != result.case.classes.get("")
+    }
+    kept = [result for result in results if parts.isdisjoint(result.case.classes.get("", ())[:1])]
+    return kept or list(results)  # Classes may be parts of each other.
 
 
 @dataclass(frozen=True)
@@ -47,21 +65,23 @@ class Verifier:
     jax_examples: str  # The source of the migrated examples file.
     folder: Path  # Scratch space.
     on_progress: Listener = ignore
+    mesh: MeshSizes | None = None  # That of simulated devices over which to shard the models.
 
     def verify(self, recording: Recording) -> list[CaseResult]:
         """Check every example as a whole. Where one fails, its classes are also tried alone, to clear the sound."""
-        results = self._replay(recording)
+        results = self.replay(recording, recording.cases)
         if focus := _parts_to_try_alone(results):
             parts = record(self.tree, self.examples, self.folder / "parts", focus, recording.fatal)
-            results += self._replay(parts)
+            results += self.replay(parts, parts.cases)
         lost = [case for case in recording.cases if case.is_lost]
         return results + [CaseResult(case, Parity("unverified", f"it is in {case.where_lost}")) for case in lost]
 
-    def _replay(self, recording: Recording) -> list[CaseResult]:
+    def replay(self, recording: Recording, cases: Sequence[Case]) -> list[CaseResult]:
         """Share the cases that ran under PyTorch among a few children."""
-        cases = [case for case in recording.cases if not case.error]
+        cases = [case for case in cases if not case.error]
         noun = "example" if len(cases) == 1 else "examples"
-        self.on_progress(Update(f"Comparing under JAX: {len(cases)} {noun}"))
+        where = f"on the mesh {mesh_text(self.mesh)}" if self.mesh else "under JAX"
+        self.on_progress(Update(f"Comparing {where}: {len(cases)} {noun}"))
         children = max(1, min(sandbox.usable_cpus(), _MOST_CHILDREN, len(cases)))
         shares = [cases[index::children] for index in range(children)]
         replay_share = functools.partial(self._replay_share, recording)
@@ -78,19 +98,21 @@ class Verifier:
             scratch = Path(tempfile.mkdtemp(dir=self.folder))
             outcome = self._run_child(recording, pending, fatal_statements, scratch)
             ending = how_it_ended(outcome, scratch)
-            case_stages = {stage for case in pending for stage in (case.stage, case.precision_stage)}
+            case_stages = {stage for case in pending for stage in (case.stage, case.precision_stage, case.axes_stage)}
 
-            died_in_precision_run = False
+            died_after_trials = False
             while pending and (scratch / pending[0].replay_file).exists():
                 case = pending.pop(0)
                 replay = CaseReplay.model_validate_json((scratch / case.replay_file).read_text())
                 parity = _parity_of(case, replay, recording, scratch)
-                if outcome.status != "ok" and outcome.stage == case.precision_stage:
-                    died_in_precision_run = True
+                fatal_stage = outcome.stage if outcome.status != "ok" else None
+                died_after_trials |= fatal_stage in (case.precision_stage, case.axes_stage)
+                if fatal_stage == case.precision_stage:
                     note = f"it was not compared in bfloat16, where JAX {ending}"
                     parity = replace(parity, notes=[*parity.notes, note])
-                results.append(CaseResult(case, parity, recording.skipped | replay.skipped, fatal_statements))
-            if not pending or died_in_precision_run:
+                skipped, axes = recording.skipped | replay.skipped, _read_axes(scratch / case.axes_file)
+                results.append(CaseResult(case, parity, skipped, fatal_statements, replay, scratch, axes))
+            if not pending or died_after_trials:
                 continue
 
             died_in_examples_file = bool(outcome.stage) and outcome.stage not in case_stages
@@ -104,7 +126,9 @@ class Verifier:
         self, recording: Recording, cases: list[Case], fatal: FatalStages, scratch: Path
     ) -> sandbox.Outcome[None]:
         lenient = list(recording.skipped)
-        request = ReplayRequest(self.out, self.tree.package, self.jax_examples, cases, recording.folder, lenient, fatal)
+        request = ReplayRequest(
+            self.out, self.tree.package, self.jax_examples, cases, recording.folder, lenient, fatal, self.mesh
+        )
         readable = [self.out, recording.folder / GIVEN_FOLDER]
         limits = sandbox.Limits(seconds=_SECONDS_PER_CASE * len(cases))
         job = project_job(self.tree, scratch, readable, limits, _jax_environment())
@@ -119,6 +143,14 @@ def _jax_environment() -> dict[str, str]:
         flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
     # Every submodule is compared, and a kernel from `optimize` would hide those that it replaces.
     return {"XLA_FLAGS": " ".join(flags), "FAST_KERNELS": "0"}
+
+
+def _read_axes(file: Path) -> ParameterAxes:
+    """The axes that a child inferred. A model without them is sharded by the default rule."""
+    try:
+        return TypeAdapter(ParameterAxes).validate_json(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
 
 
 def _parity_of(case: Case, replay: CaseReplay, recording: Recording, actual_folder: Path) -> Parity:

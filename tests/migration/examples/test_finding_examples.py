@@ -109,7 +109,7 @@ def test_examples_are_inferred_and_leave_tests_that_notice_an_edit(tmp_path):
     credit = f"    # {CREDIT.format(model='small')}\n    def __call__"
     edited.write_text("import helper\n" + edited.read_text().replace("    def __call__", credit))
     (out / "helper.py").write_text("SCALE = 2\n")
-    assert statuses(maxagent_json("verify", out, cwd=tmp_path, status=1))["Model"] == "mismatch"
+    assert statuses(maxagent_json("verify", out, "--mesh", "none", cwd=tmp_path, status=1))["Model"] == "mismatch"
     assert "1.01" in edited.read_text()
     with Store(tmp_path / "runs") as store:
         checked, migrated = store.migration_runs()

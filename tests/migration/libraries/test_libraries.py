@@ -157,7 +157,8 @@ def test_only_what_the_model_reaches_is_migrated_and_edits_to_it_are_checked(pro
     blocks = out / "zoo_jax/layers/blocks.py"
     blocks.write_text(blocks.read_text().replace("* SCALE", "* SCALE * 2"))
     statuses = {
-        module["name"]: module["status"] for module in maxagent_json("verify", out, cwd=project, status=1)["modules"]
+        module["name"]: module["status"]
+        for module in maxagent_json("verify", out, "--mesh", "none", cwd=project, status=1)["modules"]
     }
     assert statuses["Gate"] == "mismatch"
     with Store(project / "runs") as store:

@@ -76,7 +76,7 @@ def test_faults_that_only_bfloat16_shows_are_mismatches(tmp_path):
         assert old in code
         code = code.replace(old, new)
     (out / "net.py").write_text(code)
-    modules = {module.name: module for module in maxagent.verify(out).modules}
+    modules = {module.name: module for module in maxagent.verify(out, mesh=None).modules}
     assert [name for name, module in modules.items() if module.status != "verified"] == [
         "Upcast",
         "Promoted",

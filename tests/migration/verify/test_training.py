@@ -97,7 +97,7 @@ def test_a_script_is_verified_and_then_trains_on_four_devices(tmp_path, monkeypa
     assert finished.stdout == "True (2, 2)\n", finished.stderr
 
     script.write_text(script.read_text().replace("momentum=0.9", "momentum=0.88"))
-    status = maxagent_json("verify", "src_jax", cwd=tmp_path, status=1)["training"]
+    status = maxagent_json("verify", "src_jax", "--mesh", "none", cwd=tmp_path, status=1)["training"]
     assert status["status"] == "mismatch" and "PyTorch's is" in status["reason"]
     assert list(runs) == ["python train.py"]
 

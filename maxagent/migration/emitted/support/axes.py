@@ -14,5 +14,6 @@ MESH_AXES: dict[str, str | None] = {
 }
 
 # The logical axes of parameters, by class and by path within it, as inferred from their use in the examples.
-# `*` is any index, None is an axis without a name, and an outer class overrides an inner one.
+# `*` stands for a path's first indices, None is an axis without a name, and an outer class overrides an inner one.
+# A parameter that is not listed, as none is after `--no-verify`, is split along its longest axis that divides.
 LOGICAL_AXES: dict[str, dict[str, tuple[str | None, ...]]] = {}

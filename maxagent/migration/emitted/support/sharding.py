@@ -108,10 +108,12 @@ def _named_axes(model: Any) -> Iterator[tuple[str, nnx.Variable, _AxisNames]]:
 def _listed_axes(path: tuple[Any, ...], ndim: int, modules: Mapping[tuple[Any, ...], Any]) -> _AxisNames | None:
     """The entry of `LOGICAL_AXES` for the parameter at `path`, from the outermost module that has one."""
     for depth in range(len(path)):
-        inner = ".".join(map(str, path[depth:]))
+        keys = [".".join(map(str, path[depth:]))]
+        while (wider := re.sub(r"\b\d+\b", "*", keys[-1], count=1)) != keys[-1]:
+            keys.append(wider)
         for cls in type(modules.get(path[:depth])).__mro__:
             entries = LOGICAL_AXES.get(cls.__name__, {})
-            names = entries.get(inner) or entries.get(re.sub(r"\b\d+\b", "*", inner))
+            names = next((entries[key] for key in keys if key in entries), None)
             if names and len(names) == ndim:
                 return tuple(names)
     return None

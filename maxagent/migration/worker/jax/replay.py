@@ -3,6 +3,8 @@
 import ast
 import contextlib
 import importlib.util
+import json
+import math
 import sys
 import warnings
 from pathlib import Path
@@ -29,6 +31,7 @@ from maxagent.migration.worker.shared.time_limits import TookTooLong, hard_time_
 from maxagent.sandbox.child import announce
 
 _CASE_SECONDS = 600
+_AXES_SECONDS = 60
 _MOST_CACHED_BYTES = 2 * 2**30
 _LONGEST_ERROR = 300
 
@@ -37,6 +40,8 @@ def replay_cases(request: ReplayRequest) -> None:
     """Replay each case, and write its `CaseReplay` and its results in the working folder before the next begins."""
     warnings.simplefilter("ignore")
     jax.config.update("jax_default_matmul_precision", "highest")
+    if request.mesh:
+        jax.config.update("jax_num_cpu_devices", math.prod(request.mesh.values()))
     _hide_torch()
     _CaseReplayer(request).replay_all()
 
@@ -95,11 +100,11 @@ class _CaseReplayer:
         return has_failed_before or isinstance(error, NotImplementedError | TookTooLong)
 
     def _replay_case(self, case: Case, example: Example) -> None:
-        replay, precision_runner = CaseReplay(), None
+        replay, replayer, precision_runner = CaseReplay(), None, None
         announce(case.stage)
         try:
             with hard_time_limit(_CASE_SECONDS):
-                precision_runner = self._run_trials(case, example, replay)
+                replayer, precision_runner = self._run_trials(case, example, replay)
         except (Exception, TookTooLong) as error:
             replay.error = project_error(error, self._request.root, _LONGEST_ERROR)
         replay.skipped = self._importer.skipped
@@ -108,11 +113,16 @@ class _CaseReplayer:
         if precision_runner:
             with contextlib.suppress(Exception), stage(case.precision_stage, PRECISION_SECONDS, {}):
                 precision_runner.run()
+        if replayer and not self._request.mesh:
+            with contextlib.suppress(Exception), stage(case.axes_stage, _AXES_SECONDS, {}):
+                Path(case.axes_file).write_text(json.dumps(replayer.logical_axes()))
         if psutil.Process().memory_info().rss > _MOST_CACHED_BYTES:
             jax.clear_caches()
 
-    def _run_trials(self, case: Case, example: Example, replay: CaseReplay) -> PrecisionRunner | None:
-        """Build the case's model and fill `replay` in. Returns what makes its precision runs, if it has any."""
+    def _run_trials(
+        self, case: Case, example: Example, replay: CaseReplay
+    ) -> tuple[TrialReplayer | None, PrecisionRunner | None]:
+        """Build the case's model and fill `replay` in. Returns what ran its trials, and its precision runs."""
         if case.construction:
             model = self._built_alone(case, case.construction, example)
         else:
@@ -122,10 +132,12 @@ class _CaseReplayer:
         replayer = TrialReplayer(case, model, runner, recorded, root, replay)
         replayer.note_initialisation()
         if not replayer.load_weights():
-            return None
+            return None, None
+        if self._request.mesh:
+            replayer.shard(self._request.mesh)
         precision_runner = PrecisionRunner(case, model, runner, recorded, root) if case.precision_runs else None
         replayer.run_trials()
-        return precision_runner
+        return replayer, precision_runner
 
     def _built_alone(self, case: Case, construction: Construction, example: Example) -> Any:
         """Build a part of a model that cannot be built as a whole.

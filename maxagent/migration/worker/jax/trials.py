@@ -1,6 +1,7 @@
 """Putting one migrated module through the trials that PyTorch's went through."""
 
 import importlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,12 @@ import numpy as np
 from flax import nnx
 
 from maxagent.migration.protocol.arrays import load_arrays, save_arrays
+from maxagent.migration.protocol.axes import MeshSizes, ParameterAxes
 from maxagent.migration.protocol.cases import ActualResult, Case, CaseReplay, Trial
 from maxagent.migration.protocol.labels import ResultLabel
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.jax.arrays import dtype_name, load_inputs, to_numpy
+from maxagent.migration.worker.jax.axis_names import infer_axes
 from maxagent.migration.worker.jax.runs import JaxRunner, attribute_values, shared_draws
 from maxagent.migration.worker.jax.state import PythonState
 from maxagent.migration.worker.shared.project_errors import project_error
@@ -51,6 +54,7 @@ class TrialReplayer:
         self._forward = _Pass(nnx.jit(self._traced_forward), runner.forward)
         self._backward = _Pass(nnx.jit(runner.backward), runner.backward)
         self._state = PythonState(model)  # As it was at the start of the trial.
+        self._mesh: jax.sharding.Mesh | None = None
 
     def note_initialisation(self) -> None:
         """Describe the model's own weights and random streams, before PyTorch's weights replace them."""
@@ -69,6 +73,25 @@ class TrialReplayer:
             self._replay.weights_error = " ".join(str(error).split())[:_LONGEST_WEIGHTS_ERROR]
             return False
         return True
+
+    def shard(self, sizes: MeshSizes) -> None:
+        """Shard the model, and from now on its inputs, with the project's own support library and tables."""
+        support = importlib.import_module(SUPPORT_MODULE)
+        self._mesh = support.make_mesh(**sizes)
+        arrays = [parameter[...] for parameter in support.shard(self._model, self._mesh).parameters()]
+        if total := sum(array.nbytes for array in arrays):
+            held = sum(array.addressable_shards[0].data.nbytes for array in arrays)
+            self._replay.share = held / total * math.prod(size for name, size in sizes.items() if name != "data")
+
+    def logical_axes(self) -> ParameterAxes:
+        """Infer them from the first trial, whose trace jit still has."""
+        self._model.train(False)
+        self._state = PythonState(self._model)
+        try:
+            with shared_draws():
+                return infer_axes(self._model, self._forward.jitted, self._inputs(self._case.trials[0]))
+        finally:
+            self._state.restore()  # A later example may yield the same model.
 
     def run_trials(self) -> None:
         """Raises whatever the model raises when it runs eagerly."""
@@ -115,8 +138,12 @@ class TrialReplayer:
             self._replay.jit_error = f"{trial.description}, {jit_error}"
         return results
 
-    def _run(self, trial: Trial, run_pass: Callable[..., LabelledArrays]) -> LabelledArrays:
+    def _inputs(self, trial: Trial) -> list[jax.Array]:
         inputs = load_inputs(self._recorded, self._case.inputs_file(trial), trial.dtypes)
+        return importlib.import_module(SUPPORT_MODULE).shard_batch(inputs, self._mesh) if self._mesh else inputs
+
+    def _run(self, trial: Trial, run_pass: Callable[..., LabelledArrays]) -> LabelledArrays:
+        inputs = self._inputs(trial)
         if trial.gradients:
             cotangents = jax.tree.map(np.float32, trial.cotangents)
             gradients = run_pass(self._model, inputs, cotangents)
