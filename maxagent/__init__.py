@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from maxagent.optimization.api import OptimizeResult, optimize, profile
     from maxagent.optimization.protocol.profiles import Profile
     from maxagent.progress import Update
+    from maxagent.recipes.api import RecipeResult, recipe
     from maxagent.runs import Call, Candidate, Usage
     from maxagent.tuning import TuneResult, tune
 
@@ -59,6 +60,7 @@ __all__ = [
     "Operator",
     "OptimizeResult",
     "Profile",
+    "RecipeResult",
     "Reviews",
     "TuneResult",
     "Update",
@@ -79,6 +81,7 @@ __all__ = [
     "optimize",
     "port_kernel",
     "profile",
+    "recipe",
     "resume",
     "resume_all",
     "resume_kernel",

@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from maxagent.migration.assistant import MigrationAssistant, MigrationSession, SessionAccount
+    from maxagent.migration.examples.jobs import hub_cache_access
     from maxagent.migration.examples.proposals import MissingExamples
     from maxagent.migration.examples.reading import read_examples
     from maxagent.migration.examples.recording import ProposedExamples
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "assistant": ("MigrationSession", "MigrationAssistant", "SessionAccount"),
+    "examples.jobs": ("hub_cache_access",),
     "examples.proposals": ("MissingExamples",),
     "examples.reading": ("read_examples",),
     "examples.recording": ("ProposedExamples",),
@@ -71,6 +73,7 @@ __all__ = [
     "Revision",
     "SessionAccount",
     "SpliceError",
+    "hub_cache_access",
     "migrate_in_memory",
     "precision_summary",
     "public_signatures",

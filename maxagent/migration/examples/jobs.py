@@ -24,18 +24,23 @@ def project_job(
 ) -> sandbox.Job:
     """A job for a child that runs the project's code.
 
-    With a library included, the child may also read the pretrained models on this machine, but not the Hub's token.
+    With a library included, the child may also read the pretrained models on this machine.
     """
     if not tree.included.packages:
         return sandbox.Job(scratch, tuple(readable), environment, limits)
     _link_checkpoints(tree, scratch)
+    shared, offline = hub_cache_access()
+    models = [*shared, *tree.included.checkpoints.values()]
+    return sandbox.Job(scratch, (*readable, *models), {**environment, **offline}, limits)
+
+
+def hub_cache_access() -> tuple[list[Path], dict[str, str]]:
+    """The paths and variables with which a child loads models from the Hugging Face cache, without its token."""
     cache = _hub_cache()
     # The Hub's client loads the system's public certificates even when it is offline.
     certificates = ssl.get_default_verify_paths()
     shared = [cache, Path(certificates.openssl_cafile).resolve(), Path(certificates.openssl_capath).resolve()]
-    models = [*filter(Path.exists, shared), *tree.included.checkpoints.values()]
-    offline = {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
-    return sandbox.Job(scratch, (*readable, *models), {**environment, **offline}, limits)
+    return list(filter(Path.exists, shared)), {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 
 def _hub_cache() -> Path:

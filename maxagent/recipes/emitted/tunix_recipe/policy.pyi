@@ -1,0 +1,16 @@
+# `maxagent.recipes.files` writes this module for each model.
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .adapter import Adapter
+
+LORA_MODULES: str
+
+def load(weights: str, mesh: jax.sharding.Mesh) -> Any: ...
+def adapter(model: Any) -> Adapter: ...
+def arguments(tokens: jax.Array) -> tuple[Any, ...]: ...
+def load_tokenizer(name: str) -> Any: ...
+def export(model: Any, tokenizer: Any, folder: Path) -> Path: ...

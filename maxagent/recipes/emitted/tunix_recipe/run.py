@@ -1,0 +1,145 @@
+"""One training run: its model, the settings for Tunix, and its folder of checkpoints and metrics."""
+
+import argparse
+import hashlib
+import json
+import math
+import re
+import sys
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import nnx_support as support
+import optax
+import orbax.checkpoint as ocp
+import qwix
+from flax import nnx
+from tunix.sft import hooks
+
+from . import policy
+from .data import Texts
+from .options import BATCH_AXES, refuse
+
+# These may change when a run resumes. The data is held to its content, and not to its path.
+_FREE_OPTIONS = ("output", "data", "steps", "learning_rate", "mesh", "sampler_mesh", "checkpoint_every")
+_MAX_GRADIENT_NORM = 1.0
+
+warnings.filterwarnings("ignore", "`with mesh:`")  # Tunix reads the mesh from nowhere else.
+
+
+class Run:
+    """`model` is what trains, and `reference` is the same model as it was loaded. Both are in eval mode."""
+
+    def __init__(self, options: argparse.Namespace, mesh: jax.sharding.Mesh) -> None:
+        self._options = options
+        self._metrics, self._checkpoints = options.output / "metrics.jsonl", options.output / "checkpoints"
+        try:
+            self._tokenizer = policy.load_tokenizer(options.tokenizer or options.weights)
+        except (OSError, ValueError) as error:
+            name = options.tokenizer or options.weights
+            refuse(f"{name} has no tokenizer ({_first_line(error)}). Give --tokenizer a name or a folder.")
+        try:
+            loaded = policy.load(options.weights, mesh).eval()
+        except (OSError, KeyError, ValueError) as error:
+            refuse(f"cannot load {options.weights} ({_first_line(error)}). See `load` in {policy.__file__}.")
+        self.reference = policy.adapter(loaded)
+        self.model = policy.adapter(self._with_lora(loaded, mesh) if options.lora_rank else nnx.clone(loaded))
+        self.texts = Texts(self._tokenizer, self.model.num_embed)
+        self.optimizer = optax.chain(
+            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adamw(options.learning_rate, weight_decay=0.0)
+        )
+
+    def _with_lora(self, model: Any, mesh: jax.sharding.Mesh) -> Any:
+        options = self._options
+        alpha = 2 * options.lora_rank if options.lora_alpha is None else options.lora_alpha
+        try:
+            re.compile(options.lora_modules)
+        except re.error as error:
+            refuse(f"--lora-modules is no regular expression ({error}). Try .*_proj.")
+        provider = qwix.LoraProvider(module_path=options.lora_modules, rank=options.lora_rank, alpha=alpha)
+        arguments = policy.arguments(jnp.zeros((1, 2), jnp.int32))
+        adapted = qwix.apply_lora_to_model(model, provider, *arguments, rngs=nnx.Rngs(options.seed))
+        if not jax.tree.leaves(nnx.state(adapted, nnx.LoRAParam)):  # Tunix would then train every parameter.
+            refuse(f"--lora-modules {options.lora_modules} matches no layer that qwix can adapt. Widen it.")
+        return support.shard(adapted, mesh)
+
+    def start(self, length: int) -> dict[str, Any]:
+        """Begin a run on rows of `length` tokens. Returns the settings that every trainer of Tunix takes."""
+        options = self._options
+        self._check_length(length)
+        self._claim_output()
+        return {
+            "max_steps": options.steps,
+            "eval_every_n_steps": options.steps,
+            "data_sharding_axis": (BATCH_AXES,),
+            "checkpoint_root_directory": str(self._checkpoints.resolve()),
+            "checkpointing_options": ocp.CheckpointManagerOptions(
+                save_interval_steps=options.checkpoint_every, max_to_keep=2, cleanup_tmp_directories=True
+            ),
+        }
+
+    def _check_length(self, length: int) -> None:
+        tokens, mask = jnp.zeros((1, length), jnp.int32), jnp.tri(length, dtype=bool)[None]
+        try:
+            nnx.eval_shape(lambda model: model(tokens, tokens, None, mask), self.reference)
+        except Exception as error:  # Each model has its own way to say that its context is shorter.
+            refuse(f"the model fails on {length} tokens ({_first_line(error)}). Lower --max-length.")
+
+    def _claim_output(self) -> None:
+        options = self._options
+        settings = {name: value for name, value in vars(options).items() if name not in _FREE_OPTIONS}
+        settings["data"] = hashlib.sha256(options.data.read_bytes()).hexdigest()
+        folder, file = options.output, options.output / "settings.json"
+        if not file.exists() and (folder.is_file() or any(folder.glob("*"))):
+            refuse(f"{folder} is not empty, and holds no run. Give another --output.")
+        if not any(self._checkpoints.rglob("_CHECKPOINT_METADATA")):
+            folder.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(settings, indent=2))
+        earlier = json.loads(file.read_text())
+        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
+            names = ", ".join(name.replace("_", "-") for name in changed)
+            refuse(f"{folder} holds a run with another {names}. Restore that, or give another --output.")
+
+    def resume_at(self, step: int) -> None:
+        """Forget the metrics of any steps that a killed run took after its last checkpoint."""
+        if step:
+            print(f"Resuming after step {step}.", file=sys.stderr)
+        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
+        self._metrics.write_text(
+            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step)
+        )
+
+    def record(self, step: int, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            sys.exit(f"The {name} at step {step} is {value}. Lower --learning-rate, or --max-length to the model's.")
+        print(f"step {step}: {name} {value:.4f}", flush=True)
+        with self._metrics.open("a") as file:
+            file.write(json.dumps({"step": step, name: value}) + "\n")
+
+    def export(self) -> None:
+        """Write the trained model for PyTorch, with any adapters merged."""
+        print(f"Wrote {policy.export(self.model.model, self._tokenizer, self._options.output)}.")
+
+
+class RecordLosses(hooks.TrainingHooks):
+    """Has a trainer report each step's loss to the run."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def on_train_start(self, trainer: Any) -> None:
+        self._run.resume_at(trainer.train_steps)
+
+    def on_train_step_end(self, trainer: Any, step: int, loss: float) -> None:
+        self._run.record(step, "loss", float(loss))
+
+    def _ignore(self, *arguments: Any) -> None:
+        pass
+
+    on_train_end = on_train_step_start = on_eval_step_start = on_eval_step_end = _ignore
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
