@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from maxagent.leaderboard import Diff, Leaderboard, diff, leaderboard
     from maxagent.leaderboard.reviews import Reviews, review
     from maxagent.leaderboard.web import html_report, serve_leaderboard
+    from maxagent.maxtext.api import MaxTextResult, maxtext
     from maxagent.mcp_server import serve_mcp
     from maxagent.migration.api import migrate, verify
     from maxagent.migration.output.result import MigrationResult, ModuleStatus
@@ -53,6 +54,7 @@ __all__ = [
     "KernelResult",
     "Leaderboard",
     "Llm",
+    "MaxTextResult",
     "MeasureResult",
     "MigrationResult",
     "ModuleStatus",
@@ -76,6 +78,7 @@ __all__ = [
     "export",
     "html_report",
     "leaderboard",
+    "maxtext",
     "measure",
     "migrate",
     "optimize",

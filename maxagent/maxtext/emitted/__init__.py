@@ -1,0 +1,1 @@
+"""What is copied into the result, and runs in MaxText's environment."""
