@@ -4,6 +4,8 @@
 
 Without --python it makes MaxText's environment, for which it needs `python3.12`. With --work, the environment and the
 migration are kept for the next run. It downloads SmolLM2-135M-Instruct, and exits with 1 if anything falls short.
+The target for the logits is an absolute 1e-4. A miss is printed, and fails unless PyTorch's own float32 is further
+still from its float64.
 """
 
 import argparse
@@ -16,12 +18,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 import maxagent
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUIREMENTS = Path(maxagent.__file__).parent / "maxtext/emitted/requirements-maxtext.txt"
+TARGET = 1e-4
 SIZES = {
     "vocab_size": 256,
     "hidden_size": 64,
@@ -94,15 +97,14 @@ def save_random(name: str, folder: Path) -> Path:
     return folder
 
 
-def rounding_in_pytorch(weights: str | Path, folder: Path) -> str:
+def rounding_in_pytorch(weights: str | Path, folder: Path) -> tuple[float, float]:
     """What float32 allows: PyTorch's distance from the migrated model, and from itself in float64."""
     stored = np.load(folder / "expected_logits.npz")
     model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32, experts_implementation="eager")
     model.requires_grad_(False)
     tokens = torch.tensor(stored["tokens"])[None]
     single, double = (model.to(dtype)(tokens).logits[0].numpy() for dtype in (torch.float32, torch.float64))
-    migrated, itself = np.abs(single - stored["logits"]).max(), np.abs(single - double).max()
-    return f"PyTorch differs from the migrated model by {migrated:.1e}, and from its own float64 by {itself:.1e}"
+    return float(np.abs(single - stored["logits"]).max()), float(np.abs(single - double).max())
 
 
 def is_caught(python: Path, folder: Path, setting: str) -> bool:
@@ -130,12 +132,16 @@ def evaluate(name: str, out: Path, python: Path, work: Path) -> bool:
     if result.status != "verified":
         print(f"{name}: {result}")
         return False
+    difference, (migrated, itself) = result.logits.difference, rounding_in_pytorch(weights, folder)
     print(
-        f"{name}: verified in the {result.decoder_block} block. MaxText differs by {result.logits.difference:.1e}, "
-        f"and the largest logit is {result.logits.largest_logit:.1f}\n  {rounding_in_pytorch(weights, folder)}"
+        f"{name}, in the {result.decoder_block} block: MaxText differs by {difference:.1e}, which "
+        f"{'meets' if difference <= TARGET else 'misses'} the target. The largest logit is "
+        f"{result.logits.largest_logit:.1f}\n"
+        f"  PyTorch differs from the migrated model by {migrated:.1e}, and from its own float64 by {itself:.1e}"
     )
     caught = [is_caught(python, folder, setting) for setting in WRONG.get(name, ())]
-    return (name not in TRAINED or trains(result.train_command, TRAINED[name])) and all(caught)
+    is_trainable = name not in TRAINED or trains(result.train_command, TRAINED[name])
+    return difference <= max(TARGET, itself) and all(caught) and is_trainable
 
 
 def main() -> int:
@@ -144,6 +150,7 @@ def main() -> int:
     parser.add_argument("--work", type=Path)
     parser.add_argument("--only", nargs="+", choices=[SMOLLM2, *SMALL], default=[SMOLLM2, *SMALL])
     arguments = parser.parse_args()
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as temporary:
         work = (arguments.work or Path(temporary)).resolve()
         work.mkdir(parents=True, exist_ok=True)

@@ -101,15 +101,15 @@ def _rotated(decoder: Decoder, x: np.ndarray) -> np.ndarray:
     """`x` has the shape (tokens, heads, features)."""
     half = decoder.head_dim // 2
     frequencies = float(decoder.rope_max_timescale) ** -(np.arange(half) / half) / decoder.rope_linear_scaling_factor
-    first, second = np.s_[..., :half], np.s_[..., half:]
+    first, second = slice(0, half, 1), slice(half, 2 * half, 1)
     if decoder.rope_type == "llama3.1":
         kept = np.clip((8192 * frequencies / (2 * np.pi) - 1) / 3, 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / 8)
-        first, second = np.s_[..., 0::2], np.s_[..., 1::2]
+        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
     angles = np.arange(len(x))[:, None, None] * frequencies
     result = np.empty_like(x)
-    result[first] = x[first] * np.cos(angles) - x[second] * np.sin(angles)
-    result[second] = x[second] * np.cos(angles) + x[first] * np.sin(angles)
+    result[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
+    result[..., second] = x[..., second] * np.cos(angles) + x[..., first] * np.sin(angles)
     return result
 
 

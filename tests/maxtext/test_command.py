@@ -117,7 +117,13 @@ def interpreter(folder, check):
 
 
 def reporting(difference):
-    report = dict(maxtext_version="0.2.7", tokens=8, difference=difference, largest_logit=1.0, tolerance=1e-4)
+    report = {
+        "maxtext_version": "0.2.7",
+        "tokens": 8,
+        "difference": difference,
+        "largest_logit": 1.0,
+        "tolerance": 1e-4,
+    }
     return f"echo '{json.dumps(report)}' > \"$4\""
 
 
@@ -155,6 +161,7 @@ def in_process(monkeypatch):
     monkeypatch.setattr(sandbox, "run", run)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_confined_children_write_the_folder_and_run_the_check(project):
     weights = save_weights(project, ml_dtypes.bfloat16)
     interpreter(project, reporting(2e-6))

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from maxagent.maxtext import fit, layout, reference
 
-SIZES = dict(vocab_size=40, hidden_size=16, intermediate_size=20, num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=2, head_dim=6, max_position_embeddings=16384, initializer_range=0.3, pad_token_id=0)  # fmt: skip
-LLAMA3 = dict(rope_type="llama3", rope_theta=5e4, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=8192)  # fmt: skip
-EXPERTS = dict(num_local_experts=5, num_experts_per_tok=2)
+SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6, "max_position_embeddings": 16384, "initializer_range": 0.3, "pad_token_id": 0}  # fmt: skip
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}  # fmt: skip
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 TOKENS = np.random.default_rng(0).integers(40, size=48)
 
 
@@ -38,12 +38,12 @@ def differences(model, decoder):
 @pytest.mark.parametrize(
     ("model_type", "settings", "block"),
     [
-        ("llama", dict(rope_parameters=LLAMA3, a_key_that_nothing_reads=True), "llama2"),
-        ("llama", dict(rope_parameters=dict(rope_type="linear", rope_theta=300.0, factor=2.0), hidden_act="relu"), "llama2"),
-        ("mistral", dict(sliding_window=16384), "mistral"),
+        ("llama", {"rope_parameters": LLAMA3, "a_key_that_nothing_reads": True}, "llama2"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0}, "hidden_act": "relu"}, "llama2"),
+        ("mistral", {"sliding_window": 16384}, "mistral"),
         ("mixtral", EXPERTS, "mixtral"),
-        ("qwen2", dict(use_sliding_window=True, sliding_window=8, max_window_layers=3), "qwen2"),
-        ("qwen3", dict(rope_parameters=LLAMA3), "qwen3"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}, "qwen2"),
+        ("qwen3", {"rope_parameters": LLAMA3}, "qwen3"),
         ("qwen3_moe", dict(EXPERTS, moe_intermediate_size=12, norm_topk_prob=True), "qwen3_moe"),
         ("gemma", {}, "gemma"),
     ],
@@ -80,18 +80,18 @@ def test_the_checkpoint_has_the_paths_and_shapes_that_maxtext_builds():
 @pytest.mark.parametrize(
     ("model_type", "settings", "part"),
     [
-        ("llama", dict(attention_bias=True), "model.layers.*.self_attn.o_proj.bias"),
-        ("llama", dict(mlp_bias=True), "model.layers.*.mlp.up_proj.bias"),
-        ("llama", dict(hidden_act="gelu"), "config.hidden_act"),
-        ("llama", dict(rope_parameters=dict(LLAMA3, factor=32.0)), "config.rope_parameters.factor"),
-        ("llama", dict(rope_parameters=dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)), "config.rope_parameters.rope_type"),
-        ("llama", dict(rope_parameters=dict(rope_type="default", rope_theta=100.5)), "config.rope_parameters.rope_theta"),
-        ("llama", dict(partial_rotary_factor=0.5), "config.rope_parameters.partial_rotary_factor"),
-        ("mistral", dict(sliding_window=4096), "config.sliding_window"),
-        ("qwen2", dict(use_sliding_window=True, max_window_layers=2), "config.sliding_window"),
+        ("llama", {"attention_bias": True}, "model.layers.*.self_attn.o_proj.bias"),
+        ("llama", {"mlp_bias": True}, "model.layers.*.mlp.up_proj.bias"),
+        ("llama", {"hidden_act": "gelu"}, "config.hidden_act"),
+        ("llama", {"rope_parameters": dict(LLAMA3, factor=32.0)}, "config.rope_parameters.factor"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "config.rope_parameters.rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 100.5}}, "config.rope_parameters.rope_theta"),
+        ("llama", {"partial_rotary_factor": 0.5}, "config.rope_parameters.partial_rotary_factor"),
+        ("mistral", {"sliding_window": 4096}, "config.sliding_window"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 2}, "config.sliding_window"),
         ("qwen3_moe", dict(EXPERTS, moe_intermediate_size=12), "config.norm_topk_prob"),
         ("qwen3_moe", dict(EXPERTS, moe_intermediate_size=12, mlp_only_layers=[1]), "model.layers.*.mlp.experts.down_proj"),
-        ("gemma", dict(rms_norm_eps=1e-5), "config.rms_norm_eps"),
+        ("gemma", {"rms_norm_eps": 1e-5}, "config.rms_norm_eps"),
         ("gemma2", {}, "config.final_logit_softcapping"),
         ("olmo2", {}, "model.layers.*.self_attn.q_norm.weight"),
     ],

@@ -11,7 +11,7 @@ from maxagent.maxtext.protocol import CheckRequest, LogitCheck, Refusal
 def check_logits(request: CheckRequest) -> LogitCheck | Refusal:
     report = Path("logit_check.json").resolve()
     # -I keeps out PYTHONPATH, which leads to maxagent's libraries.
-    command = [request.python, "-I", request.folder / SCRIPT, "--report", report]
+    command: list[str | Path] = [request.python, "-I", request.folder / SCRIPT, "--report", report]
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if report.exists():
         return LogitCheck(**json.loads(report.read_text()))
