@@ -38,6 +38,7 @@ def test_only_what_a_project_uses_is_emitted():
         "__init__",
         "axes",
         "dtypes",
+        "explicit_axes",
         "export",
         "module",
         "nn",

@@ -1,5 +1,6 @@
 """Meshes, and splitting a model's parameters over one by the tables in `axes`."""
 
+import contextvars
 import functools
 import itertools
 import math
@@ -12,10 +13,14 @@ import numpy as np
 from flax import nnx
 
 from maxagent.migration.emitted.support.axes import LOGICAL_AXES, MESH_AXES
+from maxagent.migration.emitted.support.explicit_axes import _allow_explicit_axes
 
 _AxisNames = tuple[str | None, ...]
 # What other libraries call the axes of `make_mesh`.
 _MESH_SYNONYMS = {"batch": "data", "dp": "data", "model": "tensor", "tp": "tensor", "ep": "expert"}
+# Within the call of a module from `fully_shard`, the mesh axes that split its batch, whatever their names.
+_BATCH_AXES: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("batch_axes", default=())
+_MOST_GROWTH = 1.1  # Of what a device holds, for the sake of a layout with less traffic.
 
 
 def make_mesh(
@@ -42,16 +47,16 @@ def shard(model: Any, mesh: jax.sharding.Mesh) -> Any:
 
     A model from `nnx.eval_shape` stays abstract, and `load_state_dict` then loads it straight into this layout.
     """
-    mesh = _with_auto_axes(mesh)
-    specs = partition_specs(model, mesh)
+    specs = partition_specs(model, _checked(mesh))
     _lay_out(model, mesh, {id(parameter): specs[path] for path, parameter, _ in _named_axes(model)})
+    if mesh.explicit_axes:
+        _allow_explicit_axes(model)
     return model
 
 
 def shard_batch(batch: Any, mesh: jax.sharding.Mesh) -> Any:
     """Split each array's first axis over the mesh's `data` and `fsdp` axes, as far as they divide it."""
-    mesh = _with_auto_axes(mesh)
-    return _split_batch(batch, mesh, [axis for axis in mesh.axis_names if _role(axis) in ("data", "fsdp")])
+    return _split_batch(batch, mesh, [axis for axis in _checked(mesh).axis_names if _role(axis) in ("data", "fsdp")])
 
 
 def logical_axes(model: Any) -> dict[str, _AxisNames]:
@@ -69,24 +74,44 @@ def partition_specs(model: Any, mesh: Any) -> dict[str, jax.P]:
                 f"The mesh has an axis {axis!r}, which MESH_AXES does not use. Name the axes data, "
                 f"{', '.join(sorted(known))}, as make_mesh does, or edit that table."
             )
-    specs = {}
+    shapes, wishes = {}, {}
     for path, parameter, names in _named_axes(model):
         if unknown := set(names) - {None, *MESH_AXES}:
             raise ValueError(f"LOGICAL_AXES gives {path} the axis {min(map(repr, unknown))}. Add it to MESH_AXES.")
-        wishes = tuple(MESH_AXES[name] if name else "" for name in names)
-        specs[path] = _best_spec(parameter.shape, wishes, sizes)
-    return specs
+        shapes[path], wishes[path] = parameter.shape, tuple(MESH_AXES[name] if name else "" for name in names)
+    smallest = {path: _best_spec(shape, wishes[path], sizes) for path, shape in shapes.items()}
+    # A norm's scale or an adapter that is split every way makes XLA split the activations so, and gather them again.
+    lighter = smallest | {path: jax.P(None) for path, shape in shapes.items() if len(shape) == 1}
+    for path, shape in shapes.items():
+        if followed := _adapter_wishes(path, shapes, wishes):
+            lighter[path] = _best_spec(shape, followed, tuple(axis for axis in sizes if _role(axis[0]) in followed))
+
+    def held(specs: Mapping[str, jax.P]) -> float:
+        parts = (math.prod(mesh.shape[axis] for axis in jax.tree.leaves(tuple(specs[path]))) for path in shapes)
+        return sum(math.prod(shape) / count for shape, count in zip(shapes.values(), parts, strict=True))
+
+    return lighter if held(lighter) <= _MOST_GROWTH * held(smallest) else smallest
+
+
+def _adapter_wishes(
+    path: str, shapes: Mapping[str, tuple[int, ...]], wishes: Mapping[str, _AxisNames]
+) -> _AxisNames | None:
+    """For qwix's `[inputs, rank]` and `[rank, outputs]`, the wishes of their `[outputs, inputs]` weight."""
+    weight, _, factor = path.rpartition("_lora_")
+    if len(shapes.get(weight, ())) != 2 or len(shapes[path]) != 2 or not all(wishes[weight]):
+        return None
+    outputs, inputs = wishes[weight]
+    return (inputs, None) if factor == "a" else (None, outputs)
 
 
 def _role(mesh_axis: str) -> str:
     return mesh_axis if mesh_axis in MESH_AXES.values() else _MESH_SYNONYMS.get(mesh_axis, mesh_axis)
 
 
-def _with_auto_axes(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
-    """The same mesh, on which the compiler lays out the activations. Migrated code does not annotate them."""
+def _checked(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
     if not isinstance(mesh, jax.sharding.Mesh):
         raise TypeError(f"Expected a mesh, such as make_mesh(fsdp=2, tensor=4), not {type(mesh).__name__}.")
-    return jax.sharding.Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
+    return mesh
 
 
 def _named_axes(model: Any) -> Iterator[tuple[str, nnx.Variable, _AxisNames]]:
@@ -126,14 +151,16 @@ def _best_spec(shape: tuple[int, ...], wishes: _AxisNames, sizes: tuple[tuple[st
     Each axis of the array wishes for one mesh axis, for any (""), or to stay whole (None).
     """
     splittable = [axis for axis, wish in enumerate(wishes) if wish is not None]
-    best_merit, best_layout = (0, 0, 0), []
+    best_merit, best_layout = (0, 0, 0, 0), []
     for places in itertools.product([*splittable, None], repeat=len(sizes)):
         placed = [(axis, name, size) for axis, (name, size) in zip(places, sizes, strict=True) if axis is not None]
         parts = [math.prod(size for axis, _, size in placed if axis == own) for own in range(len(shape))]
         if any(length % count for length, count in zip(shape, parts, strict=True)):
             continue
         wishes_met = sum(size for axis, name, size in placed if wishes[axis] == _role(name))
-        merit = math.prod(parts), wishes_met, sum(shape[axis] for axis, _, _ in placed)
+        # Any other mesh axis on the residual stream would clash with the activations, which have it whole.
+        clashes = sum(wishes[axis] == "fsdp" != _role(name) for axis, name, _ in placed)
+        merit = math.prod(parts), wishes_met, -clashes, sum(shape[axis] for axis, _, _ in placed)
         if merit > best_merit:
             # The wished-for axis leads, so that gathering the others leaves each device one contiguous block.
             best_merit, best_layout = merit, sorted(placed, key=lambda place: wishes[place[0]] != _role(place[1]))
@@ -159,7 +186,8 @@ def _moved(array: Any, sharding: jax.NamedSharding) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(sharding=sharding)
     if isinstance(array, jax.core.Tracer):
-        return jax.lax.with_sharding_constraint(array, sharding)
+        move = jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        return move(array, sharding)
     if isinstance(array, jax.Array):
         with jax.enable_x64():  # Or a 64-bit array would be narrowed.
             return jax.device_put(array, sharding)
@@ -170,10 +198,30 @@ def _split_batch(batch: Any, mesh: jax.sharding.Mesh, axes: Sequence[str]) -> An
     def split(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array | np.ndarray):
             return leaf
-        dividing: list[str] = []
-        for axis in axes:
-            if leaf.ndim and len(leaf) % math.prod(mesh.shape[name] for name in (*dividing, axis)) == 0:
-                dividing.append(axis)
-        return _moved(leaf, jax.NamedSharding(mesh, jax.P(tuple(dividing)) if dividing else jax.P()))
+        dividing = _dividing(len(leaf), mesh, axes) if leaf.ndim else ()
+        return _moved(leaf, jax.NamedSharding(mesh, jax.P(dividing) if dividing else jax.P()))
 
     return jax.tree.map(split, batch)
+
+
+def _as_batch(activation: jax.Array) -> jax.Array:
+    """Under jit on a mesh, keep `[batch, ..., width]` split by samples.
+
+    XLA would else split its width over `fsdp`, as the weight's is, and give each device the whole batch.
+    """
+    mesh = jax.typeof(activation).sharding.mesh
+    named = _BATCH_AXES.get() or [axis for axis in mesh.axis_names if _role(axis) in ("data", "fsdp")]
+    axes = [axis for axis in named if axis in mesh.auto_axes and mesh.shape[axis] > 1]
+    if not axes or activation.ndim < 3 or not isinstance(activation, jax.core.Tracer):
+        return activation
+    spec = jax.P(_dividing(len(activation), mesh, axes) or None, *[jax.P.UNCONSTRAINED] * (activation.ndim - 1))
+    return jax.lax.with_sharding_constraint(activation, jax.NamedSharding(mesh, spec))
+
+
+def _dividing(length: int, mesh: Any, axes: Sequence[str]) -> tuple[str, ...]:
+    """As many of these mesh axes as divide `length` together."""
+    dividing: tuple[str, ...] = ()
+    for axis in axes:
+        if length % math.prod(mesh.shape[name] for name in (*dividing, axis)) == 0:
+            dividing += (axis,)
+    return dividing

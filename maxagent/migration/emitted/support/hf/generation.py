@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from maxagent.migration.emitted.support.explicit_axes import _gathered
 from maxagent.migration.emitted.support.hf.caches import StaticCache
 from maxagent.migration.emitted.support.module import make_rngs
 
@@ -100,7 +101,7 @@ class GenerationMixin:
         self, input_ids: Any, attention_mask: Any = None, *, rngs: nnx.Rngs | None = None, **given: Any
     ) -> jax.Array:
         """Continue `[batch, length]` tokens, greedily or by sampling. Pad unequal prompts on the left."""
-        options, tokens = self._generation_options(given), jnp.asarray(input_ids)
+        options, tokens = self._generation_options(given), _gathered(input_ids)
         batch, start = tokens.shape
         count = options["max_new_tokens"] or (options["max_length"] or start + 20) - start
         ends = jnp.array([] if options["eos_token_id"] is None else options["eos_token_id"], tokens.dtype).ravel()
@@ -109,7 +110,7 @@ class GenerationMixin:
             usual_ends = np.ravel(self.generation_config.eos_token_id).tolist()
             is_plain = options["pad_token_id"] not in (None, *ends.tolist(), *usual_ends)
             attention_mask = (tokens != padding) | (not is_plain)
-        mask = jnp.pad(jnp.asarray(attention_mask, tokens.dtype), ((0, 0), (0, count)), constant_values=1)
+        mask = jnp.pad(_gathered(attention_mask).astype(tokens.dtype), ((0, 0), (0, count)), constant_values=1)
         positions = jnp.maximum(mask.cumsum(-1) - 1, 0)
         stream = make_rngs(rngs) if options["do_sample"] else None
         cache, has_ended = StaticCache(max_cache_len=start + count), jnp.zeros(batch, bool)

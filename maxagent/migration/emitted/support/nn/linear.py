@@ -10,6 +10,7 @@ from maxagent.migration.emitted.support.dtypes.autocast import _autocasts, autoc
 from maxagent.migration.emitted.support.dtypes.widening import _plus_bias
 from maxagent.migration.emitted.support.module import FrozenParam, Module, make_rngs
 from maxagent.migration.emitted.support.nn.initialisers import _reset_by_fan_in, assign, init_normal, init_uniform
+from maxagent.migration.emitted.support.sharding import _as_batch
 
 
 def _is_under_qwix(layer: Module) -> bool:
@@ -103,7 +104,7 @@ def embedding(
     if max_norm is not None:
         shrunk = _shrink_rows(jax.lax.stop_gradient(table), input, max_norm, norm_type)
         table = assign(weight, shrunk)[...] + (table - jax.lax.stop_gradient(table))
-    rows = table.at[input].get(mode="fill", wrap_negative_indices=False)
+    rows = _as_batch(table.at[input].get(mode="fill", wrap_negative_indices=False))
     if scale_grad_by_freq:
         uses = jnp.bincount(input.ravel(), length=len(table))[input][..., None].astype(rows.dtype)
         rows = jax.lax.stop_gradient(rows) + (rows - jax.lax.stop_gradient(rows)) / uses

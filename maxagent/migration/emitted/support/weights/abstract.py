@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.module import ModuleMeta
 
+from maxagent.migration.emitted.support.sharding import _moved
+
 
 class _Recipe:
     """A constructor's arguments. Any two are equal, so that they do not make equal models differ under jit."""
@@ -81,7 +83,10 @@ def _rebuilt(module: Any, wanted: dict[tuple[Any, ...], Any], rngs: nnx.Rngs) ->
         arrays = _arrays_by_path(cls(*recipe.args, **recipe.kwargs, **stream))
         return [_made_like(arrays.get(path), abstract) for path, abstract in wanted.items()]
 
-    return {path: array for path, array in zip(wanted, jax.jit(build)(rngs()), strict=True) if array is not None}
+    shardings = (_sharding_on_mesh(abstract) for abstract in wanted.values())
+    explicit = next((sharding.mesh for sharding in shardings if sharding and sharding.mesh.explicit_axes), None)
+    key = rngs() if explicit is None else jax.device_put(rngs(), jax.NamedSharding(explicit, jax.P()))
+    return {path: array for path, array in zip(wanted, jax.jit(build)(key), strict=True) if array is not None}
 
 
 def _made_like(array: Any, abstract: Any) -> Any:
@@ -90,7 +95,7 @@ def _made_like(array: Any, abstract: Any) -> Any:
         return None
     array = array if array.dtype == abstract.dtype else array.astype(abstract.dtype)
     sharding = _sharding_on_mesh(abstract)
-    return jax.lax.with_sharding_constraint(array, sharding) if sharding else array
+    return _moved(array, sharding) if sharding else array
 
 
 def _fill_the_rest(model: Any, rngs: nnx.Rngs | None) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from maxagent.migration.emitted.support.explicit_axes import _allow_explicit_axes
 from maxagent.migration.emitted.support.sharding import shard
 from maxagent.migration.emitted.support.weights.abstract import _fill_the_rest, _is_abstract, _sharding_on_mesh
 from maxagent.migration.emitted.support.weights.stored import _in_memory, _Stored, _stored_tensors
@@ -70,6 +71,8 @@ def load_state_dict(
     for variable in variables.values():
         if id(variable) in places and id(variable) not in filled:
             _put(variable, variable[...], places[id(variable)])
+    if any(isinstance(place, jax.NamedSharding) and place.mesh.explicit_axes for place in places.values()):
+        _allow_explicit_axes(model)
     return unmatched
 
 
