@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from maxagent.mcp_server import serve_mcp
     from maxagent.migration.api import migrate, verify
     from maxagent.migration.output.result import MigrationResult, ModuleStatus
+    from maxagent.migration.planning.api import MemoryPlan, plan
     from maxagent.migration.weights import WeightsResult, weights
     from maxagent.optimization.api import OptimizeResult, optimize, profile
     from maxagent.optimization.protocol.profiles import Profile
@@ -56,6 +57,7 @@ __all__ = [
     "Llm",
     "MaxTextResult",
     "MeasureResult",
+    "MemoryPlan",
     "MigrationResult",
     "ModuleStatus",
     "Mutation",
@@ -82,6 +84,7 @@ __all__ = [
     "measure",
     "migrate",
     "optimize",
+    "plan",
     "port_kernel",
     "profile",
     "recipe",

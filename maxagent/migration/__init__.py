@@ -3,6 +3,7 @@
 Start reading at `api.migrate`. Each layer imports only from those below it:
 
     api.py            `migrate` and `verify`, which say in what order the steps run
+    planning/         `plan`, which works out the memory of a migrated model
     pipeline.py       the steps
     assistant.py      what a language model may do for a migration
     repair/           replacing single functions, and keeping those replacements
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from maxagent.migration.migrated_model import MigratedModel, read_migrated_model
     from maxagent.migration.output.report_text import precision_summary
     from maxagent.migration.output.result import MigrationResult, ModuleStatus
+    from maxagent.migration.planning.api import MemoryPlan
+    from maxagent.migration.protocol.axes import mesh_text
     from maxagent.migration.protocol.cases import EXAMPLES_FILE, ClassKey
     from maxagent.migration.repair.revision import ModuleFailure, Revision
     from maxagent.migration.repair.splicing import ALLOWED_PACKAGES, SpliceError, splice
@@ -50,6 +53,8 @@ _HOMES = {
     "migrated_model": ("MigratedModel", "read_migrated_model"),
     "output.report_text": ("precision_summary",),
     "output.result": ("MigrationResult", "ModuleStatus"),
+    "planning.api": ("MemoryPlan",),
+    "protocol.axes": ("mesh_text",),
     "protocol.cases": ("EXAMPLES_FILE", "ClassKey"),
     "repair.revision": ("ModuleFailure", "Revision"),
     "repair.splicing": ("ALLOWED_PACKAGES", "SpliceError", "splice"),
@@ -62,6 +67,7 @@ __all__ = [
     "EXAMPLES_FILE",
     "SUPPORT_MODULE",
     "ClassKey",
+    "MemoryPlan",
     "MigratedModel",
     "MigrationAssistant",
     "MigrationResult",
@@ -74,6 +80,7 @@ __all__ = [
     "SessionAccount",
     "SpliceError",
     "hub_cache_access",
+    "mesh_text",
     "migrate_in_memory",
     "precision_summary",
     "public_signatures",

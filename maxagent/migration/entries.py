@@ -3,7 +3,7 @@
 import os
 
 from maxagent import sandbox
-from maxagent.migration.protocol import calls
+from maxagent.migration.protocol import calls, memory
 from maxagent.migration.protocol.torch_environment import TORCH_ENVIRONMENT
 
 
@@ -55,6 +55,14 @@ def replay_cases(request: calls.ReplayRequest) -> None:
     from maxagent.migration.worker.jax import replay
 
     replay.replay_cases(request)
+
+
+@sandbox.entry(preload=_preload_jax)
+def survey_model(request: memory.SurveyRequest) -> memory.Survey | memory.SurveyRefused:
+    """Size up a migrated model on several meshes, without making its arrays."""
+    from maxagent.migration.worker.jax import memory_survey
+
+    return memory_survey.survey_model(request)
 
 
 # The training runs have no preload, since the user's command may set variables that an import reads.

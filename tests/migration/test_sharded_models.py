@@ -1,4 +1,4 @@
-"""Logical axes and the sharded check, on one migration of a small decoder."""
+"""Logical axes, the sharded check and memory plans, on one migration of a small decoder."""
 
 import runpy
 import shutil
@@ -98,3 +98,35 @@ def test_verify_finds_outputs_and_gradients_that_are_wrong_only_when_sharded(out
 @pytest.mark.parametrize("mesh", ["2x4", "fsdp=0", "model=2", "fsdp=2,fsdp=4", "fsdp=128", ""])
 def test_verify_refuses_a_mesh_that_it_cannot_simulate(out, mesh):
     assert_refused(maxagent("verify", out, "--mesh", mesh, cwd=out.parent), "--mesh")
+
+
+def test_a_plan_that_does_not_fit_is_refused_with_changes_that_do(out, tmp_path):
+    (tmp_path / "large.py").write_text(
+        "import torch\nfrom model import Decoder\ndef examples():\n"
+        "    yield Decoder(50257, 32768, 2), (torch.zeros(8, 1024, dtype=torch.long),), {}\n"
+    )
+    asked = "plan", out, "--examples", "large.py"
+    plan = maxagent_json(*asked, "--slice", "v5e-8", "--mesh", "fsdp=2,tensor=4", cwd=tmp_path, status=1)
+    count, full = 2 * 50257 * 32768 + 2 * (6 * 32768**2 + 32768), plan["memory"]["full"]
+    assert (plan["parameter_count"], plan["device_bytes"], plan["fits"]) == (count, 16 * 2**30, False)
+    assert full["parameters"] == full["gradients"] == full["optimizer"] / 2 == pytest.approx(4 * count / 8, rel=1e-4)
+    assert full["estimated_activations"] > plan["memory"]["inference"]["estimated_activations"] > 4 * 1024 * 50257
+    assert plan["alternatives"][-1].startswith("--slice tpu-v5e-")
+
+    finished = maxagent(*asked, *plan["alternatives"][-1].split(), cwd=tmp_path)
+    assert finished.returncode == 0 and "Full training fits, in an estimated" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ("--slice tpu-v9-8", "tpu-v6e-8"),
+        ("--slice v5p-8 --mesh fsdp=8", "product is 4"),
+        ("--slice v5p-7", "counts cores"),
+        ("--slice h100-8 --mode tune", "inference, lora, full"),
+        ("--slice h100-8 --batch 0", "--batch must be at least 1"),
+        ("--slice h100-8 --model absent.json", "Cannot read --model"),
+    ],
+)
+def test_plan_refuses_bad_options(out, options, phrase):
+    assert_refused(maxagent("plan", out, *options.split(), cwd=out.parent), phrase)

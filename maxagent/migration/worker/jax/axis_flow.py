@@ -4,6 +4,7 @@ Axes are joined by the operations that pair them, never by their sizes. A slice,
 factor of a reshape all count as the axis that they came from, so that a fused projection behaves as its parts would.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -57,13 +58,16 @@ class Value:
 
     shape: tuple[int, ...]
     axes: tuple[Axis, ...]
+    itemsize: int
     from_parameters: bool = False
     from_inputs: bool = False
     depth: int = 0  # The most products with weights on any path to it.
 
     @classmethod
-    def fresh(cls, shape: Sequence[int], *, from_parameters: bool = False, from_inputs: bool = False) -> "Value":
-        return cls(tuple(shape), tuple(Axis() for _ in shape), from_parameters, from_inputs)
+    def fresh(cls, array: Any, *, from_parameters: bool = False, from_inputs: bool = False, depth: int = 0) -> "Value":
+        """The value of an array or of an abstract one, with axes that are no other's yet."""
+        shape, itemsize = tuple(getattr(array, "shape", ())), array.dtype.itemsize if hasattr(array, "dtype") else 0
+        return cls(shape, tuple(Axis() for _ in shape), itemsize, from_parameters, from_inputs, depth)
 
     @property
     def is_weight(self) -> bool:
@@ -86,6 +90,7 @@ class AxisFlow:
     """Walks a program. Afterwards each `Axis` has its uses, and `projections` has the products in their order."""
 
     projections: list[Projection] = field(default_factory=list)
+    operations: list[list[Value]] = field(default_factory=list)  # The operands and results of each.
     _reshaped: dict[tuple[Axis, int], Axis] = field(default_factory=dict)  # By its outermost factor and its size.
 
     def follow(self, program: Jaxpr | ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
@@ -95,22 +100,28 @@ class AxisFlow:
 
         def read(atom: Any) -> Value:
             known = None if isinstance(atom, Constant) else values.get(atom)
-            return known or Value.fresh(_shape(atom))
+            return known or Value.fresh(atom.aval)
 
         for equation in jaxpr.eqns:
-            values.update(zip(equation.outvars, self._results(equation, list(map(read, equation.invars))), strict=True))
+            operands = list(map(read, equation.invars))
+            results = self._results(equation, operands)
+            values.update(zip(equation.outvars, results, strict=True))
+            self.operations.append([*operands, *results])
         return list(map(read, jaxpr.outvars))
+
+    def with_factors(self, roots: set[Axis]) -> set[Axis]:
+        """These axes, and the outermost factors into which they were reshaped, such as the count of heads."""
+        return roots | {factor.root for (factor, _), whole in self._reshaped.items() if whole.root in roots}
 
     def _results(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         name, parameters = equation.primitive.name, equation.params
-        blank = Value(
-            (),
-            (),
-            any(operand.from_parameters for operand in operands),
-            any(operand.from_inputs for operand in operands),
-            max((operand.depth for operand in operands), default=0),
+        fresh = functools.partial(
+            Value.fresh,
+            from_parameters=any(operand.from_parameters for operand in operands),
+            from_inputs=any(operand.from_inputs for operand in operands),
+            depth=max((operand.depth for operand in operands), default=0),
         )
-        results = [replace(blank, shape=shape, axes=Value.fresh(shape).axes) for shape in map(_shape, equation.outvars)]
+        results = [fresh(variable.aval) for variable in equation.outvars]
         match name:
             case "scan":
                 return self._scan(parameters, operands, results)
@@ -302,7 +313,3 @@ def _mark(axes: Sequence[Axis], use: Use) -> None:
 
 def _others(value: Value, places: Sequence[int]) -> list[int]:
     return [place for place in range(len(value.shape)) if place not in places]
-
-
-def _shape(atom: Any) -> tuple[int, ...]:
-    return tuple(getattr(atom.aval, "shape", ()))

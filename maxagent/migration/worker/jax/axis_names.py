@@ -35,9 +35,9 @@ def infer_axes(model: Any, call: Callable[[Any, list[jax.Array]], Any], inputs: 
     places = {path: place for place, path in enumerate(parameters)}
     program = jax.make_jaxpr(traced)([parameter[...] for parameter in parameters.values()], inputs)
 
-    weights = {id(parameter): Value.fresh(parameter.shape, from_parameters=True) for parameter in parameters.values()}
+    weights = {id(parameter): Value.fresh(parameter, from_parameters=True) for parameter in parameters.values()}
     flow = AxisFlow()
-    flow.follow(program, [*weights.values(), *(Value.fresh(array.shape, from_inputs=True) for array in inputs)])
+    flow.follow(program, [*weights.values(), *(Value.fresh(array, from_inputs=True) for array in inputs)])
     names = _names(list(weights.values()), flow.projections)
     return {
         key: tuple(names.get(axis.root) for axis in weights[id(variable)].axes)

@@ -1,0 +1,1 @@
+"""`maxagent plan`: each device's memory for a migrated model on a slice. `api.py` is the way in."""
