@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from maxagent import sandbox
 from maxagent.migration.project.tree import SourceTree
+from maxagent.migration.protocol.parallelism import ONE_RANK_VARIABLE, names_a_wrapper
 from maxagent.migration.protocol.stages import HANG_FILE, FatalStages
 from maxagent.migration.protocol.torch_environment import TORCH_ENVIRONMENT
 
@@ -26,6 +27,8 @@ def project_job(
 
     With a library included, the child may also read the pretrained models on this machine.
     """
+    if any(map(names_a_wrapper, tree.sources.values())):
+        environment = {**environment, ONE_RANK_VARIABLE: "1"}
     if not tree.included.packages:
         return sandbox.Job(scratch, tuple(readable), environment, limits)
     _link_checkpoints(tree, scratch)

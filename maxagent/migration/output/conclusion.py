@@ -130,6 +130,11 @@ def _notes(tree: SourceTree, translation: TranslatedProject, recording: Recordin
             "DistributedDataParallel now splits each batch over the devices of one process. Start it without "
             "torchrun, give it the batch of all ranks together, and expect batch statistics over all of that."
         )
+    if support_names & {"fully_shard", "fully_sharded_data_parallel", "parallelize_module"}:
+        notes.append(
+            "FSDP and tensor parallelism now shard over the devices of one process, which is rank 0 of 1. Start it "
+            "without torchrun, and give it the batch of all ranks together. Nothing is offloaded to the CPU."
+        )
 
     if recording.cases and (missing := sandbox.missing_protections()):
         notes.append(f"Your code ran without full confinement: {'; '.join(missing)}.")

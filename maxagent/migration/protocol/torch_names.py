@@ -22,6 +22,7 @@ _SHORTENINGS = (
     (r"^nn\.utils\.clip_grad\.", "nn.utils."),
     (r"^torch\.optim\.(?!lr_scheduler)[a-z]\w*\.", "torch.optim."),
     (r"^torch\.utils\.data\.[a-z]\w*\.(?=\w)", "torch.utils.data."),
+    (r"^torch\.distributed\.(fsdp|_?tensor|device_mesh|_composable)(\.[a-z_]\w*)*\.(?=\w)", "torch.distributed."),
     (r"^torch\.functional\b", "torch"),
     (r"^torch\.autograd\.(function|variable)\b", "torch.autograd"),
     (r"^torch\.cuda\.(?=[A-Z]\w+Tensor$)", "torch."),

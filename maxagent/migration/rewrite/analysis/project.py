@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import libcst as cst
 
+from maxagent.migration.protocol.parallelism import names_a_wrapper
 from maxagent.migration.protocol.torch_names import NAMESPACES, short_torch_name
 from maxagent.migration.rewrite.analysis.import_guards import ImportGuards, is_placeholder
 from maxagent.migration.rewrite.analysis.reaching import ReachingDefinitions
 from maxagent.migration.rewrite.analysis.scopes import Binding, Scope, SourceFile
+from maxagent.migration.rewrite.analysis.syntax import code_of
 from maxagent.migration.support_library import layer_names
 
 # What a name refers to: a class, function or file of the project, or the dotted name of something outside it.
@@ -64,6 +66,11 @@ class Project:
         self.uses_torch = functools.cache(self._uses_torch)
         self.may_handle_tensors = functools.cache(self._may_handle_tensors)
         self.lineage = functools.cache(self._lineage)
+
+    @functools.cached_property
+    def shards(self) -> bool:
+        """Whether any file uses PyTorch's FSDP or tensor-parallel wrappers."""
+        return any(names_a_wrapper(code_of(file.top.node)) for file in self.files)
 
     def _uses_torch(self, file: SourceFile) -> bool:
         """Return whether the file imports anything of PyTorch's, or defines a module class."""

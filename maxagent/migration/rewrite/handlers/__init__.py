@@ -15,6 +15,7 @@ Expressions:
     dispatch.py         a call on a value of unknown type
     references.py       names and attributes
     subscripts.py       indexing
+    one_rank.py         torchrun's variables and the collectives, in a project that shards
     binary.py           Python's operators
 
 In-place writes, as `aliasing/` planned them:

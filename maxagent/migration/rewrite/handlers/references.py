@@ -181,6 +181,8 @@ def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
         return name.replace("plumbing", context.support, 1)
     if name.endswith("Tensor") and name in VALUES and (in_annotation or _is_class_test(context, node)):
         return "jax.Array"
+    if name == "torch.distributed.FullyShardedDataParallel" and (in_annotation or _is_class_test(context, node)):
+        return f"{context.support}.FSDPWrapper"
     if value := widths.long_dtype(context, node):
         return value
     if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):

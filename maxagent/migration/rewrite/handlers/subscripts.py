@@ -9,6 +9,7 @@ from maxagent.migration.protocol.observation import Tags
 from maxagent.migration.rewrite.analysis.syntax import code_of, has_array_index, index_values
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.precedence import Precedence, bracketed
+from maxagent.migration.rewrite.handlers.one_rank import rank_variable
 from maxagent.migration.rewrite.handlers.references import indices_of_extreme, is_in_annotation
 
 
@@ -95,6 +96,8 @@ def _gives_tensor_at_unknown_index(context: Context, node: cst.Subscript) -> boo
 
 def rewrite_subscript(context: Context, node: cst.Subscript) -> cst.CSTNode | str | None:
     """Rewrite a read by index. It stays a subscript where JAX's means the same, and else goes through `support.at`."""
+    if variable := rank_variable(context, node):
+        return variable
     indices = indices_of_extreme(context, node.value, "".join(map(code_of, node.slice)))
     if context.torch_name(node.value) and is_in_annotation(context, node) and context.code(node.value) == "object":
         return "object"  # An annotation with no counterpart, which takes no parameters.

@@ -11,6 +11,7 @@
     functional.py       `torch.nn.functional` and `torch.nn.utils`
     modules.py          layers, and the methods of `nn.Module`
     training.py         optimisers, data loaders and distributed training
+    parallel.py         FSDP and tensor parallelism
     autocast.py         mixed precision
     runtime.py          devices, compilers and other switches that JAX does without
     libraries.py        the plumbing of included libraries

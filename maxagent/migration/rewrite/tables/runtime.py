@@ -8,7 +8,7 @@ RUNTIME: list[Row] = [
     Rule("Tensor.get_device", "input", "jax.devices()[0]", returns=tag.DEVICE),
     Rule("torch.cuda.current_device", "", "0", returns=tag.INT),
     Rule("torch.cuda.is_available", "", "jax.default_backend() == 'gpu'", returns=tag.INT),
-    Rule("torch.cuda.device_count", "", "jax.device_count()", returns=tag.INT),
+    Rule("torch.cuda.device_count torch.accelerator.device_count", "", "jax.device_count()", returns=tag.INT),
     Rule(
         "torch.jit.is_scripting torch.jit.is_tracing torch.onnx.is_in_onnx_export "
         "torch.compiler.is_compiling torch._C._get_tracing_state torch.backends.mps.is_available "
@@ -20,7 +20,7 @@ RUNTIME: list[Row] = [
     Rule(
         "torch.cuda.synchronize torch.cuda.empty_cache torch.cuda.manual_seed torch.cuda.manual_seed_all "
         "torch.cuda.set_device torch.set_num_threads torch.set_printoptions torch._C._log_api_usage_once "
-        "torchvision.utils._log_api_usage_once",
+        "torchvision.utils._log_api_usage_once torch.accelerator.set_device_index",
         "*args",
         "None",
         returns=tag.NONE,

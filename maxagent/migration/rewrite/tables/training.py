@@ -1,6 +1,7 @@
 """Optimisers, schedulers, data loaders and distributed training."""
 
 from maxagent.migration.protocol import observation as tag
+from maxagent.migration.rewrite.tables.parallel import PARALLEL_VALUES
 from maxagent.migration.rewrite.tables.rule import Rename, Row, Rule
 
 _OPTIMISERS = "SGD Adam AdamW RMSprop Adadelta".split()
@@ -28,7 +29,7 @@ TRAINING: list[Row] = [
     Rule("torch.accelerator.current_accelerator", "check_available=False", "jax.devices()[0]", returns=tag.DEVICE),
     Rule("torch.cuda.is_bf16_supported", "including_emulation=True", "True", returns=tag.INT),
     Rule("torch.set_float32_matmul_precision torch.autograd.set_detect_anomaly", "mode", "None", returns=tag.NONE),
-    # One process drives all devices, so it is the only rank. Collectives have no rule, and are reported.
+    # One process drives all devices, so it is the only rank. `handlers/one_rank.py` has the collectives.
     Rule(
         "torch.distributed.init_process_group torch.distributed.destroy_process_group torch.distributed.barrier",
         "backend=None, init_method=None, timeout=None, world_size=None, rank=None, device_id=None, device_ids=None",
@@ -45,6 +46,7 @@ TRAINING: list[Row] = [
     ),
 ]
 TRAINING_VALUES = {
+    **PARALLEL_VALUES,
     "torch.optim.Optimizer": "support.Optimizer",
     "torch.utils.data.Dataset": "object",
     "nn.NonDynamicallyQuantizableLinear": "support.Linear",

@@ -14,6 +14,7 @@ import torch
 
 from maxagent.migration.protocol.found_examples import FoundExample, write_found
 from maxagent.migration.worker.discovery.value_code import BUILT_WITH, ValueCoder, if_expressible
+from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 
 _PATIENCE = 10  # Calls in a row that bring no new model, after which the command is only repeating itself.
 
@@ -33,6 +34,7 @@ class CallRecorder:
 
     def install(self) -> None:
         """Patch PyTorch and the included libraries, for the rest of the process."""
+        run_as_one_rank()
         call_module = torch.nn.Module.__call__
 
         def recorded_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:

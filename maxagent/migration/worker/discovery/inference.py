@@ -24,6 +24,7 @@ from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.results import output_arrays
 from maxagent.migration.worker.shared.submodule_calls import watching
 from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
+from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 from maxagent.migration.worker.torch.tensors import is_tensor
 from maxagent.sandbox.child import announce
 from maxagent.source_files import parse_source, read_source
@@ -42,6 +43,7 @@ Choice = dict[str, int]  # For each of a constructor's parameters, the index of 
 def infer_examples(request: InferExamplesRequest) -> None:
     """Write the examples that are found to the working folder. Each file is a stage, named by its path."""
     warnings.simplefilter("ignore")
+    run_as_one_rank()
     ProjectImporter(request.root, request.package)  # It installs itself.
     covered: set[type] = set()
     for path in request.paths:

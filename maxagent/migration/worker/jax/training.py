@@ -6,6 +6,7 @@ Unlike the child that replays cases, it may import torch, since a migrated scrip
 import gc
 import importlib
 import itertools
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -24,15 +25,20 @@ from maxagent.migration.protocol.calls import (
     final_weights_file,
     initial_weights_file,
 )
+from maxagent.migration.protocol.parallelism import ONE_RANK_VARIABLE
 from maxagent.migration.support_library import SUPPORT_MODULE, imported_support_modules, is_support_module
 from maxagent.migration.worker.shared import training_run
 from maxagent.migration.worker.shared.draws import CountedDraws
+
+_SIMULATED_DEVICES = 8  # For a script that shards.
 
 
 def train_migrated(request: TrainMigratedRequest) -> TrainingReply:
     """Run the script up to the step after its last loss, and leave its final parameters in the working folder."""
     warnings.simplefilter("ignore")
     jax.config.update("jax_default_matmul_precision", "highest")
+    if ONE_RANK_VARIABLE in os.environ:
+        jax.config.update("jax_num_cpu_devices", _SIMULATED_DEVICES)
     scratch = Path.cwd()
     sys.path.insert(0, str(request.root))
     support: Any = importlib.import_module(SUPPORT_MODULE)
@@ -44,6 +50,7 @@ def train_migrated(request: TrainMigratedRequest) -> TrainingReply:
         training_run.seed_data_loaders()
     _switch_dropout_off(support)
     _share_draws(support)
+    support.compute_dtype = lambda *args, **options: None  # PyTorch's side ran without its wrappers' casts.
 
     error = training_run.run_script(request.root, request.arguments)
     for number, model in monitor.models.items():

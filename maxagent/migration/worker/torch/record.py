@@ -22,6 +22,7 @@ from maxagent.migration.worker.shared.weight_statistics import as_first_seen
 from maxagent.migration.worker.torch.building import StrictGuard, build, building_stage, yielded_examples
 from maxagent.migration.worker.torch.construction import ConstructionLog
 from maxagent.migration.worker.torch.observer import TrialObserver
+from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 from maxagent.migration.worker.torch.runs import CallArguments, TorchRunner
 from maxagent.migration.worker.torch.tensors import Tensors, is_tensor
 from maxagent.migration.worker.torch.trials import TrialRecorder
@@ -33,6 +34,7 @@ _TRANSLATED_BY_RULES = {"torch", "einops"}
 def record_examples(request: RecordRequest) -> RecordReply:
     """Record a case for each example, or with a focus for each of the submodules that it lists."""
     warnings.simplefilter("ignore")
+    run_as_one_rank()
     return _ExampleRecorder(request).record_all()
 
 

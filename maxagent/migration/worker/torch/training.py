@@ -19,6 +19,7 @@ from maxagent.migration.protocol.calls import (
 from maxagent.migration.worker.shared import training_run
 from maxagent.migration.worker.shared.draws import CountedDraws
 from maxagent.migration.worker.torch.observer import Observer
+from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 from maxagent.migration.worker.torch.tensors import to_numpy
 
 _STEPS = 20
@@ -31,6 +32,7 @@ Shape = tuple[int, ...]
 def train_original(request: TrainOriginalRequest) -> TrainingReply:
     """Run the script's first steps, and leave each model's initial and final weights in the working folder."""
     warnings.simplefilter("ignore")
+    run_as_one_rank()
     observer, recorder = Observer(), _TrainingRecorder(Path.cwd())
     recorder.install()
     _switch_dropout_off()
