@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from unittest import mock
 
 from maxagent.errors import Outage
 from maxagent.sandbox.environment import PACKAGE, clean_environment
@@ -30,6 +31,7 @@ _RAY_SETTINGS = {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
 _SMALLEST_OBJECT_STORE = 80 * 2**20
+_UNUSED_DAEMONS = "start_monitor", "start_log_monitor", "start_api_server"
 
 
 @contextlib.contextmanager
@@ -48,17 +50,18 @@ def private_cluster(cpus: int) -> Iterator[None]:
                 stack.callback(_reload_ray_settings)
                 stack.callback(ray.shutdown)
                 _reload_ray_settings()
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=0,
-                    resources={"TPU": 0},
-                    object_store_memory=_SMALLEST_OBJECT_STORE,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(home),
-                )
+                with _without_unused_daemons():
+                    ray.init(
+                        address="local",
+                        num_cpus=cpus,
+                        num_gpus=0,
+                        resources={"TPU": 0},
+                        object_store_memory=_SMALLEST_OBJECT_STORE,
+                        include_dashboard=False,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        _temp_dir=str(home),
+                    )
         yield
 
 
@@ -79,6 +82,19 @@ def joined_cluster(address: str) -> Iterator[int]:
                 raise Outage(f"Cannot join a Ray cluster at {address} ({error}). Check it with `ray status`.") from None
             stack.callback(ray.shutdown)
         yield max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+@contextlib.contextmanager
+def _without_unused_daemons() -> Iterator[None]:
+    """A node that starts inside has no autoscaler, log forwarder or dashboard server, which each take a second.
+
+    `ray.init` has no option for that: it starts them even if it is asked for no dashboard and no logs. In a release
+    that names these methods otherwise, they start as usual.
+    """
+    from ray._private.node import Node
+
+    with mock.patch.multiple(Node, create=True, **dict.fromkeys(_UNUSED_DAEMONS, mock.DEFAULT)):
+        yield
 
 
 def _ray_environment(home: Path) -> dict[str, str]:

@@ -230,6 +230,7 @@ def test_ray_schedules_on_loopback_alone_and_sees_no_secrets(monkeypatch, tmp_pa
         assert pool.on_each_node(os.getuid) == [os.getuid()]
         assert pool.submit(eval, "__import__('maxagent.sandbox').sandbox.__file__")() == sandbox.__file__
         daemons = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
+        assert not any(word.endswith(("monitor.py", "dashboard.py")) for daemon in daemons for word in daemon.cmdline())
         connections = [connection for daemon in daemons for connection in daemon.net_connections()]
         addresses = {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
         assert_a_task_never_runs_once_its_wait_is_over(pool, tmp_path / "log", tmp_path / "gate")
