@@ -3,6 +3,7 @@
 Commands import their work inside their bodies, so that `--help` stays quick. Their docstrings are their help.
 """
 
+import gc
 import signal
 import sys
 import traceback
@@ -86,6 +87,7 @@ def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     # SIGTERM acts like Ctrl-C, which unwinds: scratch folders are removed and Ray stops.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(50_000)  # Imports and syntax trees make many objects that live long, and few cycles.
     try:
         app(prog_name="maxagent")
     except InputError as error:

@@ -15,6 +15,9 @@ def _preload_torch() -> None:
 def _preload_jax() -> None:
     """This must neither start a back end, which would not survive the fork, nor import torch."""
     from maxagent.migration.worker.jax import replay  # noqa: F401
+    from maxagent.sandbox.worker.lowering import share_contexts
+
+    share_contexts()
 
 
 @sandbox.entry(preload=_preload_torch)

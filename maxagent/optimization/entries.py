@@ -25,9 +25,11 @@ from maxagent.optimization.protocol.requests import (
 
 
 def _preload() -> None:
-    from maxagent.optimization.worker import preload
+    """This must not start a back end, which would not survive the fork."""
+    from maxagent.optimization.worker import patch_check, profiler  # noqa: F401
+    from maxagent.sandbox.worker.lowering import share_contexts
 
-    preload.prepare_for_forking()
+    share_contexts()
 
 
 # For the CPU, or for a TPU that is absent.

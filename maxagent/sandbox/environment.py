@@ -34,6 +34,7 @@ def clean_environment(home: Path) -> dict[str, str]:
         "PYTHONHASHSEED": "0",  # Children that are compared must loop over a set of strings in the same order.
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
+        "OPENBLAS_THREAD_TIMEOUT": "16",  # In log2 of cycles. By default each idle thread spins for 0.1 s.
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
     }

@@ -2,6 +2,7 @@
 
 from maxagent.judge.worker.entries import (  # noqa: F401
     candidate,
+    drafting,
     interpretation,
     on_device,
     on_gpu,
@@ -9,9 +10,12 @@ from maxagent.judge.worker.entries import (  # noqa: F401
     oracle,
     reference,
 )
-from maxagent.judge.worker.jaxpr.jax_internals import warm_up
+from maxagent.judge.worker.jaxpr import jax_internals, serialisation
+from maxagent.sandbox.worker.lowering import share_contexts
 
 
 def prepare_for_forking() -> None:
-    """Make the imports that JAX puts off until first use."""
-    warm_up()
+    """Do once what each child would otherwise do again."""
+    jax_internals.import_interpreters()
+    serialisation.index_constants()
+    share_contexts()

@@ -5,9 +5,9 @@ from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.entries.on_device import measure_ceilings, start_device
 from maxagent.judge.worker.inputs.pytrees import kernel_over_leaves, rebuild_structure
 from maxagent.judge.worker.inputs.workload_file import WorkloadFile
-from maxagent.judge.worker.jaxpr.jax_internals import warm_up
 from maxagent.judge.worker.jaxpr.jaxprs import all_equations, as_chip, byte_count, over_arrays, trace
 from maxagent.judge.worker.jaxpr.serialisation import read_program, write_program
+from maxagent.judge.worker.jaxpr.untimed import compiling_quickly
 from maxagent.judge.worker.libtpu import whole_model as libtpu_estimate
 from maxagent.judge.worker.tpu import whole_model as jaxpr_estimate
 from maxagent.judge.worker.user_modules import import_source, withdraw_imports
@@ -20,6 +20,7 @@ __all__ = [
     "all_equations",
     "as_chip",
     "byte_count",
+    "compiling_quickly",
     "convolution_flops",
     "import_source",
     "jaxpr_estimate",
@@ -33,7 +34,6 @@ __all__ = [
     "start_device",
     "summarise",
     "trace",
-    "warm_up",
     "withdraw_imports",
     "write_program",
 ]

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
-from maxagent.judge.worker.public import all_equations, summarise
+from maxagent.judge.worker.public import all_equations, compiling_quickly, summarise
 from maxagent.optimization.emitted.batches import BatchAxes, in_pieces
 from maxagent.optimization.worker.comparison import gradient_error, gradient_of, relative_error, tolerance_for
 
@@ -30,7 +29,8 @@ class Equivalence:
         """Whether the workload gives the jaxpr's results, when it takes the batch in so many pieces."""
         if (jaxpr, pieces) not in self._verdicts:
             try:
-                self._verdicts[jaxpr, pieces] = self._compare(jaxpr, axes, pieces)
+                with compiling_quickly():
+                    self._verdicts[jaxpr, pieces] = self._compare(jaxpr, axes, pieces)
             except Exception:  # The workload may refuse these shapes in any way.
                 self._verdicts[jaxpr, pieces] = False
         return self._verdicts[jaxpr, pieces]
@@ -41,26 +41,27 @@ class Equivalence:
         has_own_rules = any(equation.primitive.name in _NOT_IN_A_WORKLOAD for equation in all_equations(jaxpr))
         if not has_own_rules or summarise(closed).flops > _MOST_FLOPS_WITH_GRADIENTS:
             return False
-        drawn = self._inputs_for(jaxpr)
-        actual, expected = (_quickly(gradient_of(code, drawn)) for code in (self._results, jaxpr_as_fun(closed)))
-        try:
-            error = gradient_error(actual(*drawn), expected(*drawn))
-        except (ValueError, NotImplementedError):  # The rule stood in for an operation that has no gradient.
-            return True
+        with compiling_quickly():
+            drawn = self._inputs_for(jaxpr)
+            actual, expected = (jax.jit(gradient_of(code, drawn)) for code in (self._results, jaxpr_as_fun(closed)))
+            try:
+                error = gradient_error(actual(*drawn), expected(*drawn))
+            except (ValueError, NotImplementedError):  # The rule stood in for an operation that has no gradient.
+                return True
         return error > tolerance_for(drawn, runs_on_a_chip=False)
 
     def _results(self, *arrays: Any) -> list[Any]:
         return jax.tree.leaves(self._workload(*arrays))
 
     def _inputs_for(self, jaxpr: Any) -> list[Any]:
-        return list(_quickly(_function_in(self._source_of(jaxpr), "create_inputs"))())
+        return list(jax.jit(_function_in(self._source_of(jaxpr), "create_inputs"))())
 
     def _compare(self, jaxpr: Any, axes: BatchAxes | None, pieces: int) -> bool:
         closed = ClosedJaxpr(jaxpr, [])
         if summarise(closed).flops > _MOST_FLOPS:
             return False
-        workload = _quickly(in_pieces(self._results, axes, pieces) if axes else self._results)
-        region = _quickly(jaxpr_as_fun(closed))
+        workload = jax.jit(in_pieces(self._results, axes, pieces) if axes else self._results)
+        region = jax.jit(jaxpr_as_fun(closed))
         drawn = self._inputs_for(jaxpr)
         cases = [drawn]
         if axes:
@@ -68,10 +69,6 @@ class Equivalence:
             cases += [list(map(change, drawn, axes.inputs)) for change in (_with_uneven_samples, _with_equal_rows)]
         tolerance = tolerance_for(drawn, runs_on_a_chip=False)
         return all(relative_error(workload(*arrays), region(*arrays)) <= tolerance for arrays in cases)
-
-
-def _quickly(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=QUICK_COMPILE)
 
 
 def _function_in(source: str, name: str) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from flax import nnx
 
 from maxagent.errors import InputError
 from maxagent.judge.protocol.task import SeededWorkload
-from maxagent.judge.worker.public import WorkloadFile, over_arrays
+from maxagent.judge.worker.public import WorkloadFile, compiling_quickly, over_arrays
 from maxagent.migration import EXAMPLES_FILE
 from maxagent.migration.worker.public import ProjectImporter, Transform, extend_support, project_path, run_definitions
 from maxagent.optimization.protocol.requests import ModelSubject, WorkloadSubject
@@ -91,7 +91,8 @@ def load_model(subject: ModelSubject, root: Path, transform: Transform | None = 
     with mock.patch("secrets.randbits", lambda bits: next(seeds)):  # The support library seeds itself with this.
         if subject.support is not None:
             extend_support(subject.support)
-        example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
+        with compiling_quickly():
+            example = _pick_example(importer.run_file(EXAMPLES_FILE, subject.examples), subject)
     return _as_function_of_arrays(_unbound(example), subject.train)
 
 

@@ -24,6 +24,7 @@ from maxagent.judge.worker.analysis.summary import ProgramSummary
 from maxagent.judge.worker.hazards import bounds
 from maxagent.judge.worker.jaxpr import jaxprs, rewrites
 from maxagent.judge.worker.jaxpr.errors import stage
+from maxagent.judge.worker.jaxpr.untimed import compiling_quickly
 from maxagent.kernels.hardware import Ceilings
 
 _PALLAS_PLATFORMS = ("tpu", "cuda", "rocm")
@@ -147,7 +148,8 @@ def measure_ceilings(dtype: str) -> Ceilings:
 
 def _measure_product(dtype: str, side: int) -> float:
     """The FLOP/s of squaring a matrix, in float32 or in `dtype`, whichever is faster."""
-    matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.float32)
+    with compiling_quickly():
+        matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.float32)
     square = jax.jit(lambda x: x @ x)
     dtypes = {"float32", dtype} if "float" in dtype else {"float32"}
     calls = [functools.partial(square, matrix.astype(name)) for name in dtypes]
@@ -184,4 +186,5 @@ def _compile(program: ProgramSummary, task: Task, platform: Platform) -> Executa
 def _poison_free_memory(task: Task) -> None:
     """The allocator is likely to hand these buffers out next, so an element that is not written shows."""
     specs = [spec for spec in task.full.outputs if spec.is_float]
-    jax.block_until_ready([jnp.full(spec.shape, jnp.nan, spec.numpy_dtype) for spec in specs])
+    with compiling_quickly():
+        jax.block_until_ready([jnp.full(spec.shape, jnp.nan, spec.numpy_dtype) for spec in specs])

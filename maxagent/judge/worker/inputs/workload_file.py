@@ -14,15 +14,16 @@ from jax.tree_util import PyTreeDef
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.named_sizes import named_sizes, resized
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.task import SeededWorkload, Signature, Sizes
 from maxagent.judge.worker.inputs import pytrees
 from maxagent.judge.worker.jaxpr import jaxprs
+from maxagent.judge.worker.jaxpr.untimed import compiling_quickly
 from maxagent.judge.worker.user_modules import import_source
 from maxagent.kernels.gradients import workload_with_gradients
 
 # What tracing raises when `create_inputs` looks at the values that it draws. It is then run without tracing.
 _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, IndexError, TypeError
+_SMALL_DRAW = 2**20  # Up to so many elements, optimising a draw takes longer than it saves.
 
 
 class WorkloadFile:
@@ -92,10 +93,11 @@ class WorkloadFile:
                 arrays, _ = self._create_inputs(number)
             return [arrays[index] for index in wanted]
 
-        try:
-            arrays = jax.jit(create_wanted, compiler_options=QUICK_COMPILE)()  # XLA drops what is not wanted.
-        except _NEEDS_VALUES:
-            arrays = create_wanted()
+        with compiling_quickly(_SMALL_DRAW):
+            try:
+                arrays = jax.jit(create_wanted)()  # XLA drops what is not wanted.
+            except _NEEDS_VALUES:
+                arrays = create_wanted()
         return [np.asarray(array) for array in arrays]
 
     def trace(self, signature: Signature) -> ClosedJaxpr:

@@ -10,7 +10,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src import callback, source_info_util, state, tree_util
+from jax._src import callback, compiler, source_info_util, state, tree_util
 from jax._src.core import new_jaxpr_eqn
 from jax._src.lib import xla_client
 from jax._src.linear_util import DebugInfo
@@ -56,6 +56,19 @@ def origin(file_name: str, line: int) -> Any:
     code = (lambda: _CURRENT_TRACEBACK()).__code__.replace(co_filename=file_name, co_firstlineno=line, co_name="kernel")
     traceback = types.FunctionType(code, globals())()
     return source_info_util.new_source_info().replace(traceback=traceback)
+
+
+def with_cpu_compiler_options(options_for: Callable[[str], dict[str, Any]]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which each program for the CPU is compiled with the options that its StableHLO is given."""
+    jax_compile = compiler.backend_compile_and_load
+
+    def compile_program(backend: Any, module: Any, devices: Any, options: Any, *others: Any) -> Any:
+        if backend.platform == "cpu":
+            chosen = options_for(module.operation.get_asm(large_elements_limit=0))
+            options.env_option_overrides = list((chosen | dict(options.env_option_overrides)).items())
+        return jax_compile(backend, module, devices, options, *others)
+
+    return mock.patch.object(compiler, "backend_compile_and_load", compile_program)
 
 
 def gpu_interpreter(detect_races: bool) -> Any:
@@ -226,6 +239,6 @@ def _is_allocation(function: Any) -> bool:
     return getattr(plain, "__name__", "") == "_allocate_buffer"
 
 
-def warm_up() -> None:
-    """Import what Pallas otherwise imports on first use, for the sake of processes forked from this one."""
-    import jaxlib.mlir.dialects.mhlo  # noqa: F401
+def import_interpreters() -> None:
+    """Import what `detecting_races` needs, for the sake of processes forked from this one."""
+    import jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call  # noqa: F401

@@ -209,16 +209,26 @@ def _plain_data_pieces(value: Any) -> _Pieces:
     return _LEFT_OUT
 
 
+def index_constants() -> None:
+    """Search the modules that are now loaded, so that a forked child has only those to search that it adds."""
+    for module in filter(_is_jax, list(sys.modules)):
+        _constants_in(module)
+
+
 @functools.cache
 def _constant_addresses() -> dict[int, tuple[str, str]]:
     """Return, by id, the module and name of each of JAX's primitives and sentinels. JAX compares those by identity."""
     addresses: dict[int, tuple[str, str]] = {}
     private_first = sorted(filter(_is_jax, sys.modules), key=lambda module: ("._src." not in module, module))
     for module in private_first:
-        for name, value in list(vars(sys.modules[module]).items()):
-            if _is_constant(value):
-                addresses.setdefault(id(value), (module, name))
+        for name, value in _constants_in(module):
+            addresses.setdefault(id(value), (module, name))
     return addresses
+
+
+@functools.cache
+def _constants_in(module: str) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in list(vars(sys.modules[module]).items()) if _is_constant(value)]
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What runs in fork servers and their children, since it imports JAX."""
