@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.worker.jaxpr import rewrites
 from maxagent.judge.worker.jaxpr.ref_views import with_plain_loads
 from maxagent.kernels.knobs import read_knobs, write_knobs
@@ -31,11 +30,11 @@ def traced(source, inputs, **knobs):
 def compiled(source, inputs, **knobs):
     program = with_plain_loads(traced(source, inputs, **knobs))
     interpreted = rewrites.with_kernels(program, lambda kernel: rewrites.with_params(kernel, interpret=True))
-    return jax.jit(interpreted, compiler_options=QUICK_COMPILE)
+    return jax.jit(interpreted)
 
 
 def assert_same(source, function, *input_lists, tolerance=1e-4, **knobs):
-    kernel, reference = compiled(source, input_lists[0], **knobs), jax.jit(function, compiler_options=QUICK_COMPILE)
+    kernel, reference = compiled(source, input_lists[0], **knobs), jax.jit(function)
     for inputs in input_lists:
         for got, wanted in zip(kernel(*inputs), jax.tree.leaves(reference(*inputs)), strict=True):
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)

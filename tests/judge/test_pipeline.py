@@ -202,3 +202,11 @@ def test_a_reference_that_draws_its_own_weights_has_one_right_answer():
 def test_a_count_of_flops_that_is_no_count_is_refused(amount):
     with pytest.raises(InputError, match=r"get_flops\(\) must return a number"):
         verdict_on("cpu", "draw(0, 8, 8)", f"workload = jnp.tanh\nget_flops = lambda: {amount}", "jnp.tanh")
+
+
+def test_each_judge_draws_its_inputs_from_a_new_secret():
+    def drawn():
+        with task("cpu", "jax.random.randint(jax.random.key(0), (8,), 0, 2**30)", "lambda n: n + 1") as judge:
+            return judge.task.known_inputs()[0].tolist()
+
+    assert drawn() != drawn()

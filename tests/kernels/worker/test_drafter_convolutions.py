@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 from maxagent.judge import find_target
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.protocol.task import ShrinkableDimension, Signature, Task
 from maxagent.judge.worker.analysis.summary import summarise
 from maxagent.judge.worker.entries.drafting import _probe_shapes
@@ -38,7 +37,7 @@ def workload_of(source, **switches):
 
 
 def run(function, inputs):
-    return jax.tree.leaves(jax.jit(function).lower(*inputs).compile(QUICK_COMPILE)(*inputs))
+    return jax.tree.leaves(jax.jit(function)(*inputs))
 
 
 def convolve(x, w, padding="VALID", strides=None, **options):

@@ -9,7 +9,6 @@ from interpreted_drafts import drawn
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from maxagent.judge.protocol.quick_compile import QUICK_COMPILE
 from maxagent.judge.worker.entries.drafting import traced_with_gradients
 from maxagent.judge.worker.jaxpr.jaxprs import all_equations
 from maxagent.kernels.knobs import read_knobs, write_knobs
@@ -42,7 +41,7 @@ def with_gradients(function, inputs, wanted=None):
         return (out * np.cos(np.arange(out.size, dtype=np.float32)).reshape(out.shape)).sum(), out
 
     with pltpu.force_tpu_interpret_mode(True):
-        return jax.tree.leaves(jax.jit(jax.grad(loss, wanted, has_aux=True), compiler_options=QUICK_COMPILE)(*inputs))
+        return jax.tree.leaves(jax.jit(jax.grad(loss, wanted, has_aux=True))(*inputs))
 
 
 def assert_same(kernel, function, inputs, wanted=None, tolerance=1e-4):
