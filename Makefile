@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALLER ?= $(BIN)/python -m pip install --quiet --no-compile
 # FlyDSL is built for this platform alone.
 HAS_FLYDSL := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 EXTRAS := dev$(if $(HAS_FLYDSL),$(shell echo ,rocm))
 # Tunix holds safetensors below the release that transformers needs, so it is installed with only what it imports.
 TUNIX_IMPORTS := google-metrax humanize jaxtyping pandas perfetto pillow sentencepiece
+SELDOM_IMPORTED := tests|mypyc?|ray/(data|llm|rllib|serve|train|tune)|transformers/models/\w+/(modeling|modular|\w*processing)_\w+
 
 # Some of every part, with real verdicts and verifications, but no Ray, browser or whole search.
 QUICK_TESTS := tests/cli/test_command_line.py tests/runs tests/agents/test_answers.py \
@@ -20,11 +22,11 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(TUNIX_IMPORTS)
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps google-tunix==0.1.7
+	$(INSTALLER) torch==2.13.0
+	$(INSTALLER) --editable ".[$(EXTRAS)]" $(TUNIX_IMPORTS)
+	$(INSTALLER) --no-deps google-tunix==0.1.7
 	@# pip would compile on one core, and also the libraries' own tests and hundreds of models.
-	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models/\w+/modeling_\w+\.py)\b' .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/($(SELDOM_IMPORTED))\b' .venv/lib
 	touch $@
 
 demo: $(INSTALLED)
