@@ -97,6 +97,7 @@ def test_a_mesh_must_match_the_devices():
 ON_DEVICES = """
 import jax, jax.numpy as jnp, numpy as np, optax, qwix
 from flax import nnx
+from safetensors.numpy import load_file
 import nnx_support as support
 
 class Net(support.Module):
@@ -123,6 +124,7 @@ model = nnx.eval_shape(lambda: Net(rngs=nnx.Rngs(0)))
 mesh = jax.make_mesh((2, 4), ("fsdp", "tensor"))  # Its axes are Explicit.
 support.load_state_dict(model, {"table.weight": table}, strict=False, shardings=mesh)
 check(model, jax.devices())
+np.testing.assert_array_equal(support.state_dict(model)["head.weight"], table)
 with jax.set_mesh(mesh):
     batch = support.shard_batch(tokens, mesh)
     assert jax.typeof(model(batch)).sharding.spec[0] == "fsdp"
@@ -136,6 +138,12 @@ model = qwix.apply_lora_to_model(model, provider, tokens, rngs=nnx.Rngs(0))
 check(support.shard(model, support.make_mesh(fsdp=4, devices=jax.devices()[4:])), jax.devices()[4:])
 moments = nnx.get_partition_spec(nnx.state(nnx.Optimizer(model, optax.adam(1), wrt=nnx.LoRAParam))).opt_state[0].mu
 assert moments["head"]["weight_lora_a"].get_value() == jax.P("fsdp", None)
+first, second = model.head.weight_lora_a, model.head.weight_lora_b
+second[...] += 1
+support.save_state_dict(model, "merged.safetensors")
+merged = load_file("merged.safetensors")
+np.testing.assert_array_equal(merged["table.weight"], table)
+np.testing.assert_allclose(merged["head.weight"], table + (np.asarray(first[...]) @ np.asarray(second[...])).T, atol=1e-5)
 
 mesh = support.make_mesh(fsdp=8)
 wide = support.shard(support.Embedding(5, 64, rngs=nnx.Rngs(0)), mesh)
@@ -156,6 +164,7 @@ assert layouts(model) == [jax.P("tp", "dp"), jax.P("tp", "dp"), jax.P(("tp", "dp
 assert nnx.eval_shape(lambda model: model(tokens), model).dtype == jnp.bfloat16 and model[0].weight.dtype == jnp.float32
 model = support.fully_sharded_data_parallel(layers(), None, "HYBRID_SHARD", device_mesh=grid)
 assert layouts(model.module)[1:3] == [jax.P("tp", None), jax.P("tp")] and "0.weight" in model.state_dict()
+assert support.state_dict(model).keys() == layers().state_dict().keys()
 assert nnx.jit(lambda model: model(jnp.zeros((8, 2), int)))(model).addressable_shards[0].data.shape[0] == 1
 assert not jax.tree.leaves(list(map(tuple, layouts(support.fully_sharded_data_parallel(layers(), None, "NO_SHARD")))))
 print("sharded")

@@ -1,11 +1,15 @@
-"""Models of the installed transformers, with checkpoints that it saved."""
+"""Models of the installed transformers, with checkpoints that it saved and checkpoints that it must load."""
 
+import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 from command import maxagent_json
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 MODEL = """import torch
 from torch import nn
@@ -15,7 +19,7 @@ SIZES = dict(vocab_size=64, hidden_size=24, intermediate_size=20, num_hidden_lay
 
 
 def mixtral():
-    options = dict(num_key_value_heads=2, num_local_experts=3, sliding_window=5, tie_word_embeddings=True, pad_token_id=0)
+    options = dict(num_key_value_heads=2, num_local_experts=3, sliding_window=5, tie_word_embeddings=True, pad_token_id=0, rope_theta=300.0)
     return AutoModelForCausalLM.from_config(MixtralConfig(**SIZES, **options))
 
 
@@ -63,7 +67,7 @@ np.savez(
 IN_JAX = """
 import sys
 sys.modules["torch"] = sys.modules["maxagent"] = None
-import jax.numpy as jnp, numpy as np, pytest
+import jax.numpy as jnp, numpy as np, pytest, qwix
 from flax import nnx
 from model import *
 from transformers_jax import StaticCache
@@ -91,9 +95,17 @@ apart.generation_config.no_repeat_ngram_size, apart.generation_config.eos_token_
 endless = dict(max_new_tokens=4, eos_token_id=None)  # Token 0 still ends texts, so in a prompt it is no padding.
 assert (apart.generate(ids, **endless) == apart.generate(ids, jnp.ones_like(ids), **endless)).all()
 decoder.post_init()  # It must leave loaded weights alone.
+decoder.save_pretrained("../saved again", max_shard_size="10KB")
+provider = qwix.LoraProvider(module_path=".*q_proj|lm_head", rank=2, alpha=6)
+adapted = nnx.jit(lambda model: qwix.apply_lora_to_model(model, provider, ids, rngs=nnx.Rngs(0)))(decoder)
+for key, variable in adapted.state_dict().items():
+    if key.endswith("lora_b"):
+        variable.set_value(jnp.asarray(np.random.default_rng(0).normal(0, 0.1, variable.shape), "float32"))
+adapted.save_pretrained("../merged")
 options = dict(max_new_tokens=4, repetition_penalty=1.5)
 np.savez(
     "../actual.npz",
+    adapted=call(adapted, ids, None).logits,
     tokens=decoder.generate(ids, **options),
     likeliest=decoder.generate(ids, **options, do_sample=True, top_p=1e-6, rngs=nnx.Rngs(0)),
     sampled=decoder.generate(ids, **options, do_sample=True, temperature=9.0, rngs=nnx.Rngs(0)),
@@ -107,7 +119,17 @@ np.savez(
 """
 
 
-def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
+def tensors_in(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def logits_in_transformers(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model(torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])).logits.detach().numpy()
+
+
+def test_models_verify_load_their_checkpoints_decode_with_a_cache_and_go_back(tmp_path):
     (source := tmp_path / "src").mkdir()
     (source / "model.py").write_text(MODEL)
     (tmp_path / "examples.py").write_text(EXAMPLES)
@@ -138,3 +160,11 @@ def test_models_verify_load_their_checkpoints_and_decode_with_a_cache(tmp_path):
         "apart": "apart",
     }.items():
         assert actual[ours] == pytest.approx(expected[theirs], abs=1e-4), ours
+
+    torch.testing.assert_close(tensors_in(tmp_path / "saved again"), tensors_in(tmp_path / "mixtral"), rtol=0, atol=0)
+    assert logits_in_transformers(tmp_path / "saved again") == pytest.approx(expected["whole"], abs=1e-6)
+    assert logits_in_transformers(tmp_path / "merged") == pytest.approx(actual["adapted"], abs=1e-4)
+    assert np.abs(actual["adapted"] - expected["whole"]).max() > 0.1
+    config = json.loads((tmp_path / "merged/config.json").read_text())
+    assert not config["tie_word_embeddings"]  # The head has an adapter, and the embeddings have none.
+    assert config["rope_theta"] == 300  # Where transformers 4 looks.

@@ -130,6 +130,18 @@ class PreTrainedConfig:
             self.id2label = {index: f"LABEL_{index}" for index in range(count)}
             self.label2id = {label: index for index, label in self.id2label.items()}
 
+    @property
+    def per_layer_config(self) -> dict[int | str, Self]:
+        """The configuration by a layer's index or type. Scaled rotary positions ask for it even if all are alike."""
+        if vars(self).get("per_layer_config"):
+            raise NotImplementedError(f"{type(self).__name__} sets per_layer_config. Only alike layers are supported.")
+        types = [*(getattr(self, "layer_types", None) or ()), *(getattr(self, "_rope_type_labels", None) or ())]
+        return dict.fromkeys([*range(getattr(self, "num_hidden_layers", 0)), *types], self)
+
+    @per_layer_config.setter
+    def per_layer_config(self, overrides: Any) -> None:
+        vars(self)["per_layer_config"] = overrides
+
     def update(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             setattr(self, name, value)
