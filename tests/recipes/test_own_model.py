@@ -1,4 +1,7 @@
-"""Recipes for a model that is not from transformers: in a package, with the length first and a limit to it."""
+"""Recipes for a model that is not from transformers.
+
+It is in a package, takes the length first and has a limit to it, holds a plain tensor, and notes things on itself.
+"""
 
 import json
 import runpy
@@ -21,15 +24,16 @@ from torch import nn
 class Mixer(nn.Module):
     def __init__(self, causal=True):
         super().__init__()
-        self.causal = causal
+        self.causal, self.last_size, self.scales = causal, None, torch.linspace(1, 2, 8)
         self.embed, self.place = nn.Embedding(64, 8), nn.Embedding(24, 8)
         self.mix, self.head, self.drop = nn.Linear(8, 8), nn.Linear(8, 64), nn.Dropout(0.5)
 
     def forward(self, tokens):
         assert len(tokens) <= 24, "the context is 24 tokens"
-        x = self.embed(tokens) + self.place(torch.arange(len(tokens)))[:, None]
+        x = self.embed(tokens) * self.scales + self.place(torch.arange(len(tokens)))[:, None]
         context = x.cumsum(0) if self.causal else x.sum((0, 1))
-        return {"state": x, "logits": self.head(self.drop(x + self.mix(context).tanh()))}
+        self.last_size = x.norm()
+        return {"state": x, "logits": self.head(self.drop(x + self.mix(context).sin()))}
 """
 EXAMPLES = """import torch
 from words.model import Mixer
@@ -52,7 +56,7 @@ BAD_OPTIONS = {
     "needs 8 devices": ["--mesh=fsdp=2,tensor=4"],
     "write it like fsdp=2,tensor=4": ["--mesh=2x4"],
     "matches no layer": ["--lora-rank=2", "--lora-modules=absent"],
-    "cannot load": ["--weights=wider.safetensors"],
+    "mix.bias has shape (9,)": ["--weights=wider.safetensors"],
     "has no tokenizer": ["--tokenizer=./words"],
     "is not empty, and holds no run": ["--output=words"],
     "holds a run with another seed": ["--output=sft run", "--seed=1"],
@@ -104,7 +108,7 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
         (folder / f"{number}.jsonl").write_text(text)
     shared = ["--weights=weights.safetensors", "--tokenizer=tokenizer", "--data=my data.jsonl", "--batch-size=4"]
     sft, grpo = ([f"my out/tunix_{method}.py", *shared, "--learning-rate=0.02"] for method in ("sft", "grpo"))
-    grpo += ["--new-tokens=3", "--generations=4"]
+    grpo += ["--new-tokens=3", "--generations=4", "--lora-rank=2"]
     good = [
         [*sft, "--steps=6", "--output=sft run"],
         [*grpo, "--steps=4", "--output=whole"],
@@ -126,9 +130,8 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
 
     expected = pytorch_losses("sft", model, logits_of, tokenizer, DATA, steps=6, batch_size=4, learning_rate=0.02)
     assert [row["loss"] for row in metrics(folder / "sft run")] == pytest.approx(expected, abs=1e-5)
-    torch.testing.assert_close(
-        load_file(folder / "sft run/model/model.safetensors"), dict(model.state_dict()), atol=1e-4, rtol=0
-    )
+    exported = load_file(folder / "sft run/model/model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), atol=1e-4, rtol=0)
 
     assert "Resuming after step 2" in endings[3][1]
     assert metrics(folder / "parts") == metrics(folder / "whole")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from tunix import DPOTrainer, DPOTrainingConfig
 from tunix_recipe import data, options
-from tunix_recipe.adapter import PAD
+from tunix_recipe.data import PAD
 from tunix_recipe.run import RecordLosses, Run
 
 Example = dict[str, list[int]]  # The tokens of the prompt, and of the chosen and the rejected completion.
@@ -43,6 +43,7 @@ def main() -> None:
     with mesh:
         trainer = DPOTrainer(run.model, run.reference, run.optimizer, config)
         trainer.with_training_hooks(RecordLosses(run))
+        run.prepare(trainer)
         trainer.train(batch_of(batch, prompt_length, completion_length) for batch in batches)
     run.export()
 

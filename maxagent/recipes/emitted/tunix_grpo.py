@@ -58,6 +58,7 @@ def main() -> None:
 
     examples = data.read(args.data, example_of, args.max_length)
     prompt_length = max(len(prompts[text]) for text, _ in examples)
+    _, first_row = examples[0]
     sampling = RolloutConfig(
         max_prompt_length=prompt_length,
         max_tokens_to_generate=args.new_tokens,
@@ -67,7 +68,7 @@ def main() -> None:
     cluster = RLCluster(
         actor=run.model,
         reference=run.reference,
-        tokenizer=SamplerTokenizer(run.texts.tokenizer, prompts),
+        tokenizer=SamplerTokenizer(run.texts.tokenizer, prompts, run.texts.end_token(first_row["prompt"])),
         cluster_config=ClusterConfig(
             role_to_mesh={Role.ACTOR: mesh, Role.REFERENCE: mesh, Role.ROLLOUT: sampler_mesh},
             rollout_engine=Rollout,
@@ -76,7 +77,6 @@ def main() -> None:
         ),
     )
     trainer = cluster.actor_trainer
-    run.resume_at(trainer.train_steps)
     cluster.sync_weights()  # The sampler was copied before a checkpoint was restored.
 
     def batches() -> Iterator[dict[str, np.ndarray]]:
@@ -93,6 +93,7 @@ def main() -> None:
     algorithm = GRPOConfig(num_generations=args.generations, beta=args.beta, kl_loss_mode="low_var_kl")
     learner = GRPOLearner(cluster, algorithm, reward_fns=rewards, metric_fns=[record])
     learner.should_sync_weights = True  # On the trainer's devices, Tunix takes the sampler's copy for the model itself.
+    run.prepare(trainer)
     learner.train(batches())
     run.export()
 

@@ -14,7 +14,7 @@ import numpy as np
 from tunix import PeftTrainer, TrainingConfig
 from tunix.sft.utils import build_positions_from_mask, make_causal_attn_mask
 from tunix_recipe import data, options
-from tunix_recipe.adapter import PAD
+from tunix_recipe.data import PAD
 from tunix_recipe.run import RecordLosses, Run
 
 Example = tuple[list[int], list[int]]  # The tokens of a prompt and of its completion.
@@ -51,6 +51,7 @@ def main() -> None:
     with mesh:
         trainer = PeftTrainer(run.model, run.optimizer, TrainingConfig(**run.start(length)))
         trainer.with_gen_model_input_fn(model_inputs).with_training_hooks(RecordLosses(run))
+        run.prepare(trainer)
         trainer.train(batch_of(batch, length) for batch in batches)
     run.export()
 

@@ -13,6 +13,7 @@ from flax import nnx
 
 from maxagent.migration import SUPPORT_MODULE
 from maxagent.migration.worker.public import ProjectImporter
+from maxagent.recipes.emitted.tunix_recipe.data import PAD
 from maxagent.recipes.protocol import CausalModel, NoCausalModel, OldSupport, ProbeRequest
 
 _NEEDED = ("make_mesh", "shard", "state_dict", "save_state_dict")
@@ -127,7 +128,7 @@ def _checked_logits(call: Any) -> np.ndarray:
 
 def _cache_agrees(model: Any, logits: np.ndarray) -> bool:
     """Whether the model gives the same logits from a padded prompt and a cache, as Tunix's sampler calls it."""
-    from maxagent.recipes.emitted.tunix_recipe.adapter import PAD, TransformersAdapter
+    from maxagent.recipes.emitted.tunix_recipe.adapter import TransformersAdapter
 
     padded = np.pad(_TOKENS, ((0, 0), (2, 0)), constant_values=PAD)
     size, is_token = padded.shape[1], padded != PAD

@@ -13,9 +13,6 @@ import jax.numpy as jnp
 import nnx_support as support
 from flax import nnx
 
-# Tunix masks every token that equals its padding. A tokenizer's own often ends a turn too, so this is no real token.
-PAD = -1
-
 
 class Adapter(nnx.Module):
     """Adapts any causal model, given the function `logits(model, tokens)`.
@@ -26,7 +23,8 @@ class Adapter(nnx.Module):
 
     def __init__(self, model: Any, logits: Callable[[Any, jax.Array], jax.Array]) -> None:
         self.model, self._logits = model, logits
-        self.num_embed = nnx.eval_shape(lambda model: logits(model, jnp.zeros((1, 2), jnp.int32)), model).shape[-1]
+        tokens = jnp.zeros((1, 2), jnp.int32)
+        self.num_embed = nnx.eval_shape(lambda model: logits(model, tokens), nnx.clone(model)).shape[-1]
 
     def init_cache(self, batch_size: int, cache_size: int, dtype: Any) -> Any:
         return {"tokens": jnp.zeros((batch_size, cache_size), jnp.int32), "length": jnp.int32(0)}
@@ -37,7 +35,8 @@ class Adapter(nnx.Module):
             tokens = jax.lax.dynamic_update_slice_in_dim(cache["tokens"], tokens, cache["length"], axis=1)
             cache = {"tokens": tokens, "length": length}
         padding_last = jnp.argsort(~_is_token(attention_mask), axis=1, stable=True)
-        logits = self._logits(self.model, jnp.take_along_axis(jnp.maximum(tokens, 0), padding_last, axis=1))
+        model = nnx.clone(self.model)  # Some note things on themselves, such as their last loss, which Tunix refuses.
+        logits = self._logits(model, jnp.take_along_axis(jnp.maximum(tokens, 0), padding_last, axis=1))
         return jnp.take_along_axis(logits, positions[..., None], axis=1), cache
 
 
@@ -61,7 +60,7 @@ class TransformersAdapter(Adapter):
         accepted = inspect.signature(self.model.__call__).parameters
         inputs = {"position_ids": positions, "cache": cache, "past_key_values": cache}
         inputs |= {"logits_to_keep": 1} if decode_only_last_token else {}
-        logits = self.model(
+        logits = nnx.clone(self.model)(
             jnp.maximum(tokens, 0),
             attention_mask=_is_token(attention_mask).astype(jnp.int32),
             use_cache=cache is not None,

@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 import jinja2
 import numpy as np
 
-from .adapter import PAD
-from .options import refuse
+from .errors import refuse
+
+# Tunix masks every token that equals its padding. A tokenizer's own often ends a turn too, so this is no real token.
+PAD = -1
 
 Row = dict[str, Any]
 Example = TypeVar("Example")
@@ -45,6 +47,16 @@ class Texts:
         if not whole.startswith(start):
             raise ValueError("the chat template writes the prompt in another way once it is answered")
         return self._tokens(whole.removeprefix(start))
+
+    def end_token(self, prompt: Any) -> int | None:
+        """What ends an answer to this prompt. In some chat templates, such as Gemma's, it does not end the text."""
+        try:
+            tokens = self.completion(prompt, "")
+        except ValueError:
+            tokens = []
+        added = self.tokenizer.added_tokens_decoder
+        special = [token for token in tokens if token in added and added[token].special]
+        return special[-1] if special else self.tokenizer.eos_token_id
 
     def _chat(self, messages: Any, **options: bool) -> str:
         _checked(messages)

@@ -2,22 +2,16 @@
 
 import argparse
 import math
-import sys
 from pathlib import Path
-from typing import NoReturn
 
 import jax
 import nnx_support as support
 
 from . import policy
+from .errors import refuse
 
 MESH_AXES = ("data", "fsdp", "tensor", "expert")
 BATCH_AXES = ("data", "fsdp")
-
-
-def refuse(message: str) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
-    sys.exit(2)
 
 
 def positive(text: str) -> int:

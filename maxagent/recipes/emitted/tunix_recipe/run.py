@@ -20,11 +20,13 @@ from tunix.sft import hooks
 
 from . import policy
 from .data import Texts
-from .options import BATCH_AXES, refuse
+from .errors import first_line, refuse
+from .options import BATCH_AXES
 
 # These may change when a run resumes. The data is held to its content, and not to its path.
 _FREE_OPTIONS = ("output", "data", "steps", "learning_rate", "mesh", "sampler_mesh", "checkpoint_every")
 _MAX_GRADIENT_NORM = 1.0
+_SHOWN_LINES = 4  # Of an error that may name every tensor.
 
 warnings.filterwarnings("ignore", "`with mesh:`")  # Tunix reads the mesh from nowhere else.
 
@@ -33,17 +35,18 @@ class Run:
     """`model` is what trains, and `reference` is the same model as it was loaded. Both are in eval mode."""
 
     def __init__(self, options: argparse.Namespace, mesh: jax.sharding.Mesh) -> None:
-        self._options = options
+        self._options, self._mesh = options, mesh
         self._metrics, self._checkpoints = options.output / "metrics.jsonl", options.output / "checkpoints"
         try:
             self._tokenizer = policy.load_tokenizer(options.tokenizer or options.weights)
         except (OSError, ValueError) as error:
             name = options.tokenizer or options.weights
-            refuse(f"{name} has no tokenizer ({_first_line(error)}). Give --tokenizer a name or a folder.")
+            refuse(f"{name} has no tokenizer ({first_line(error)}). Give --tokenizer a name or a folder.")
         try:
             loaded = policy.load(options.weights, mesh).eval()
         except (OSError, KeyError, ValueError) as error:
-            refuse(f"cannot load {options.weights} ({_first_line(error)}). See `load` in {policy.__file__}.")
+            cause = "\n".join(str(error).splitlines()[:_SHOWN_LINES])
+            refuse(f"cannot load {options.weights}: {cause}\nGive other --weights, or see `load` in {policy.__file__}.")
         self.reference = policy.adapter(loaded)
         self.model = policy.adapter(self._with_lora(loaded, mesh) if options.lora_rank else nnx.clone(loaded))
         self.texts = Texts(self._tokenizer, self.model.num_embed)
@@ -60,6 +63,7 @@ class Run:
             refuse(f"--lora-modules is no regular expression ({error}). Try .*_proj.")
         provider = qwix.LoraProvider(module_path=options.lora_modules, rank=options.lora_rank, alpha=alpha)
         arguments = policy.arguments(jnp.zeros((1, 2), jnp.int32))
+        model(*arguments)  # qwix calls its copy, and what that notes on itself must also be in the reference.
         adapted = qwix.apply_lora_to_model(model, provider, *arguments, rngs=nnx.Rngs(options.seed))
         if not jax.tree.leaves(nnx.state(adapted, nnx.LoRAParam)):  # Tunix would then train every parameter.
             refuse(f"--lora-modules {options.lora_modules} matches no layer that qwix can adapt. Widen it.")
@@ -85,7 +89,7 @@ class Run:
         try:
             nnx.eval_shape(lambda model: model(tokens, tokens, None, mask), self.reference)
         except Exception as error:  # Each model has its own way to say that its context is shorter.
-            refuse(f"the model fails on {length} tokens ({_first_line(error)}). Lower --max-length.")
+            refuse(f"the model fails on {length} tokens ({first_line(error)}). Lower --max-length.")
 
     def _claim_output(self) -> None:
         options = self._options
@@ -102,7 +106,15 @@ class Run:
             names = ", ".join(name.replace("_", "-") for name in changed)
             refuse(f"{folder} holds a run with another {names}. Restore that, or give another --output.")
 
-    def resume_at(self, step: int) -> None:
+    def prepare(self, trainer: Any) -> None:
+        """Call this last before training. The trainer has restored any checkpoint."""
+        self._resume_at(trainer.train_steps)
+        # The cache saves time in each step, but fails on an array that is no variable, such as a plain attribute.
+        only_variables = all(isinstance(leaf, nnx.Variable) for _, leaf in nnx.to_flat_state(nnx.state(self.model)))
+        with self._mesh:
+            trainer.jit_train_and_eval_step(cache_nnx_graph=only_variables)
+
+    def _resume_at(self, step: int) -> None:
         """Forget the metrics of any steps that a killed run took after its last checkpoint."""
         if step:
             print(f"Resuming after step {step}.", file=sys.stderr)
@@ -129,17 +141,10 @@ class RecordLosses(hooks.TrainingHooks):
     def __init__(self, run: Run) -> None:
         self._run = run
 
-    def on_train_start(self, trainer: Any) -> None:
-        self._run.resume_at(trainer.train_steps)
-
     def on_train_step_end(self, trainer: Any, step: int, loss: float) -> None:
         self._run.record(step, "loss", float(loss))
 
     def _ignore(self, *arguments: Any) -> None:
         pass
 
-    on_train_end = on_train_step_start = on_eval_step_start = on_eval_step_end = _ignore
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+    on_train_start = on_train_end = on_train_step_start = on_eval_step_start = on_eval_step_end = _ignore

@@ -9,7 +9,7 @@ from flax import nnx
 from tunix.rl import reshard
 from tunix.rl.rollout import base_rollout, vanilla_rollout
 
-from .adapter import PAD
+from .data import PAD
 
 
 class Rollout(vanilla_rollout.VanillaRollout):
@@ -42,8 +42,8 @@ class Rollout(vanilla_rollout.VanillaRollout):
 class SamplerTokenizer:
     """A tokenizer as Tunix's sampler wants it. `prompts` has the tokens of each text that it will be given."""
 
-    def __init__(self, tokenizer: Any, prompts: dict[str, list[int]]) -> None:
-        self._tokenizer, self._prompts = tokenizer, prompts
+    def __init__(self, tokenizer: Any, prompts: dict[str, list[int]], end_token: int | None) -> None:
+        self._tokenizer, self._prompts, self._end_token = tokenizer, prompts, end_token
 
     def encode(self, text: str) -> list[int]:
         return self._prompts[text]
@@ -55,7 +55,7 @@ class SamplerTokenizer:
         """None, or the sampler would start every prompt with it, even where the model never saw one."""
 
     def eos_id(self) -> int:
-        return PAD if self._tokenizer.eos_token_id is None else self._tokenizer.eos_token_id
+        return PAD if self._end_token is None else self._end_token
 
     def pad_id(self) -> int:
         return PAD
