@@ -25,7 +25,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "ti
 TINY_OPTIONS = {
     "sft": ["--learning-rate=3e-3"],
     "dpo": ["--learning-rate=3e-4"],
-    "grpo": ["--learning-rate=2e-2", "--data=paris.jsonl", "--new-tokens=2", "--generations=8", "--steps=50"],
+    "grpo": "--learning-rate=5e-3 --data=paris.jsonl --new-tokens=2 --generations=32 --temperature=0.5 --steps=35".split(),
 }
 
 pytorch_losses = runpy.run_path(str(EVALS / "pytorch_training.py"))["losses"]
@@ -104,7 +104,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     assert sft["largest_share"] <= 1.2
     assert (grpo["devices"], grpo["changed"], grpo["adapters"]) == (4, 0, 14)
     rewards = metrics(tmp_path / "grpo_run", "reward")
-    assert rewards[-5:].mean() > rewards[:5].mean() + 0.1
+    assert rewards[-5:].mean() > rewards[:5].mean() + 0.2
 
     before, after = (
         AutoModelForCausalLM.from_pretrained(tmp_path / name)(torch.tensor(grpo["tokens"])).logits.detach().numpy()
