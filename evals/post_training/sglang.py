@@ -44,7 +44,8 @@ COUNT = 32
 SECONDS = 600
 SERVER_OPTIONS = (
     "--device cpu --dtype float32 --attention-backend native --host 127.0.0.1 --max-total-tokens 2048 "
-    "--max-running-requests 1 --precompile-token-paddings 64 --disable-precompile --skip-server-warmup"
+    "--max-running-requests 1 --precompile-token-paddings 64 --disable-precompile --skip-server-warmup "
+    "--grammar-backend none"
 ).split()
 
 
