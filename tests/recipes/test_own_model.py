@@ -49,6 +49,7 @@ BAD_DATA = {
     "line 1: it is no JSON object": "[1]\n",
     "line 3: it has no 'completion'": ROW + '\n{"prompt": "What"}\n',
     "neither a text nor a list of messages": '{"prompt": 3, "completion": "Paris"}\n',
+    "a message has no content": '{"messages": [{"role": "user", "content": "What"}, {"role": "assistant"}]}\n',
     "no row of at most 1024 tokens": "",
     "the context is 24 tokens": json.dumps({"text": "Paris " * 40}),
 }
@@ -59,7 +60,13 @@ BAD_OPTIONS = {
     "mix.bias has shape (9,)": ["--weights=wider.safetensors"],
     "has no tokenizer": ["--tokenizer=./words"],
     "is not empty, and holds no run": ["--output=words"],
-    "holds a run with another seed": ["--output=sft run", "--seed=1"],
+    "give each axis only once": ["--mesh=fsdp=2,fsdp=1"],
+    "editor is not empty": ["--output=editor"],
+    "cannot write to": ["--output=examples.py/run"],
+    "differs in its seed": ["--output=sft run", "--seed=1"],
+    "differs in its weights": ["--output=sft run", "--weights=sft run/model/model.safetensors"],
+    "is already at step 6": ["--output=sft run", "--steps=5"],
+    "no checkpoint to resume from": ["--output=tidied"],
 }
 
 pytorch_losses = runpy.run_path(str(EVALS / "pytorch_training.py"))["losses"]
@@ -106,6 +113,11 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
     (folder / "my data.jsonl").write_text(DATA.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
     for number, text in enumerate(BAD_DATA.values()):
         (folder / f"{number}.jsonl").write_text(text)
+    (folder / "editor").mkdir()
+    (folder / "editor/settings.json").write_text('{"theme": "dark"}')
+    (folder / "tidied/model").mkdir(parents=True)
+    (folder / "tidied/settings.json").write_text('{"method": "sft", "lora_modules": ".*"}')
+    (folder / "unanswered.jsonl").write_text(ROW)
     shared = ["--weights=weights.safetensors", "--tokenizer=tokenizer", "--data=my data.jsonl", "--batch-size=4"]
     sft, grpo = ([f"my out/tunix_{method}.py", *shared, "--learning-rate=0.02"] for method in ("sft", "grpo"))
     grpo += ["--new-tokens=3", "--generations=4", "--lora-rank=2"]
@@ -117,13 +129,17 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
     ]
     bad = [[*sft, f"--data={number}.jsonl"] for number in range(len(BAD_DATA))]
     bad += [[*sft, *options] for options in BAD_OPTIONS.values()]
+    bad += [[*grpo, "--data=unanswered.jsonl"]]
+    diverging = [*grpo, "--steps=4", "--output=diverged", "--learning-rate=1e38"]
 
-    endings = run_scripts(folder, good + bad)
+    (divergence, _), *endings = run_scripts(folder, [diverging, *good, *bad])
 
     assert [status for status, _ in endings] == [0] * len(good) + [2] * len(bad), endings
-    for phrase, (_, message) in zip([*BAD_DATA, *BAD_OPTIONS], endings[len(good) :], strict=True):
+    for phrase, (_, message) in zip([*BAD_DATA, *BAD_OPTIONS, "line 1: it has no 'answer'"], endings[len(good) :], strict=True):
         assert phrase in message
     assert not (folder / "sft_run").exists()
+    assert "The weights after step 4 are not finite" in divergence
+    assert not any((folder / "diverged" / part).exists() for part in ("model", "checkpoints/actor/4"))
 
     def logits_of(model, tokens):
         return model(tokens.T)["logits"].transpose(0, 1)

@@ -15,6 +15,8 @@ from tunix_recipe import data, options
 from tunix_recipe.run import Run
 from tunix_recipe.sampler import Rollout, SamplerTokenizer
 
+REWARD_KEYS = ("answer",)  # What `reward` reads of a row. Each row is checked for these before training.
+
 
 def reward(completion: str, row: data.Row) -> float:
     """How like the answer a completion is, from 0 to 1."""
@@ -50,6 +52,8 @@ def main() -> None:
     prompts: dict[str, list[int]] = {}
 
     def example_of(row: data.Row) -> tuple[tuple[str, data.Row], int]:
+        if missing := [key for key in REWARD_KEYS if row.get(key) is None]:
+            raise ValueError(f"it has no {missing[0]!r}, which REWARD_KEYS in this script asks for")
         text = run.texts.prompt_text(row["prompt"])
         prompts[text] = run.texts.prompt(row["prompt"])
         if not prompts[text]:

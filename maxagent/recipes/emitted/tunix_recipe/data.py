@@ -64,7 +64,7 @@ class Texts:
             raise ValueError("it has messages, and the tokenizer has no chat template")
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from None
 
     def _tokens(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -78,6 +78,9 @@ def _checked(messages: Any) -> list[Row]:
     is_list = isinstance(messages, list) and messages
     if not is_list or not all(isinstance(message, dict) and "role" in message for message in messages):
         raise ValueError(f"{json.dumps(messages)[:40]} is neither a text nor a list of messages with roles")
+    # Many templates would write nothing, or the word None.
+    if any(message.get("content") is None and not message.get("tool_calls") for message in messages):
+        raise ValueError("a message has no content")
     return messages
 
 

@@ -31,14 +31,17 @@ def mesh_sizes(text: str) -> dict[str, int]:
     pairs = [part.strip().partition("=") for part in text.split(",")]
     if not all(axis in MESH_AXES and size.isdecimal() for axis, _, size in pairs):
         raise argparse.ArgumentTypeError(f"write it like fsdp=2,tensor=4, with the axes {', '.join(MESH_AXES)}")
-    return {axis: positive(size) for axis, _, size in pairs}
+    sizes = {axis: positive(size) for axis, _, size in pairs}
+    if len(sizes) < len(pairs):
+        raise argparse.ArgumentTypeError("give each axis only once")
+    return sizes
 
 
 def parser(method: str, description: str | None, learning_rate: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.set_defaults(method=method)
     add = parser.add_argument
-    add("--weights", required=True, help="a Hugging Face name, a folder or a safetensors file")
+    add("--weights", required=True, help="a Hugging Face name or a folder; for your own model, a safetensors file")
     add("--data", required=True, type=Path, help="a file with one JSON object on each line")
     add("--tokenizer", help="a Hugging Face name or a folder (default: that of --weights)")
     add("--output", type=Path, default=Path(f"{method}_run"), help="for checkpoints and the result (%(default)s)")

@@ -1,7 +1,6 @@
 """One training run: its model, the settings for Tunix, and its folder of checkpoints and metrics."""
 
 import argparse
-import hashlib
 import json
 import math
 import re
@@ -22,10 +21,10 @@ from . import policy
 from .data import Texts
 from .errors import first_line, refuse
 from .options import BATCH_AXES
+from .output import claim_output
 
-# These may change when a run resumes. The data is held to its content, and not to its path.
-_FREE_OPTIONS = ("output", "data", "steps", "learning_rate", "mesh", "sampler_mesh", "checkpoint_every")
 _MAX_GRADIENT_NORM = 1.0
+_IF_DIVERGED = "Lower --learning-rate, or --max-length to the model's. If it recurs, start afresh in another --output."
 _SHOWN_LINES = 4  # Of an error that may name every tensor.
 
 warnings.filterwarnings("ignore", "`with mesh:`")  # Tunix reads the mesh from nowhere else.
@@ -73,14 +72,17 @@ class Run:
         """Begin a run on rows of `length` tokens. Returns the settings that every trainer of Tunix takes."""
         options = self._options
         self._check_length(length)
-        self._claim_output()
+        claim_output(options, self.reference.model)
         return {
             "max_steps": options.steps,
             "eval_every_n_steps": options.steps,
             "data_sharding_axis": (BATCH_AXES,),
             "checkpoint_root_directory": str(self._checkpoints.resolve()),
             "checkpointing_options": ocp.CheckpointManagerOptions(
-                save_interval_steps=options.checkpoint_every, max_to_keep=2, cleanup_tmp_directories=True
+                # GRPO deep-copies these options, and with a bound method would copy the model too.
+                should_save_fn=lambda step, latest: self._should_save(step),
+                max_to_keep=2,
+                cleanup_tmp_directories=True,
             ),
         }
 
@@ -91,20 +93,13 @@ class Run:
         except Exception as error:  # Each model has its own way to say that its context is shorter.
             refuse(f"the model fails on {length} tokens ({first_line(error)}). Lower --max-length.")
 
-    def _claim_output(self) -> None:
-        options = self._options
-        settings = {name: value for name, value in vars(options).items() if name not in _FREE_OPTIONS}
-        settings["data"] = hashlib.sha256(options.data.read_bytes()).hexdigest()
-        folder, file = options.output, options.output / "settings.json"
-        if not file.exists() and (folder.is_file() or any(folder.glob("*"))):
-            refuse(f"{folder} is not empty, and holds no run. Give another --output.")
-        if not any(self._checkpoints.rglob("_CHECKPOINT_METADATA")):
-            folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(settings, indent=2))
-        earlier = json.loads(file.read_text())
-        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
-            names = ", ".join(name.replace("_", "-") for name in changed)
-            refuse(f"{folder} holds a run with another {names}. Restore that, or give another --output.")
+    def _should_save(self, step: int) -> bool:
+        """A run that has diverged ends here, before it replaces its good checkpoints or its result."""
+        if step % self._options.checkpoint_every and step != self._options.steps:
+            return False
+        if not _all_finite(nnx.state(self.model, nnx.Param)):
+            sys.exit(f"The weights after step {step} are not finite. {_IF_DIVERGED}")
+        return True
 
     def prepare(self, trainer: Any) -> None:
         """Call this last before training. The trainer has restored any checkpoint."""
@@ -116,6 +111,8 @@ class Run:
 
     def _resume_at(self, step: int) -> None:
         """Forget the metrics of any steps that a killed run took after its last checkpoint."""
+        if step > self._options.steps:
+            refuse(f"{self._options.output} is already at step {step}. Raise --steps, or give another --output.")
         if step:
             print(f"Resuming after step {step}.", file=sys.stderr)
         lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
@@ -125,7 +122,7 @@ class Run:
 
     def record(self, step: int, name: str, value: float) -> None:
         if not math.isfinite(value):
-            sys.exit(f"The {name} at step {step} is {value}. Lower --learning-rate, or --max-length to the model's.")
+            sys.exit(f"The {name} at step {step} is {value}. {_IF_DIVERGED}")
         print(f"step {step}: {name} {value:.4f}", flush=True)
         with self._metrics.open("a") as file:
             file.write(json.dumps({"step": step, name: value}) + "\n")
@@ -133,6 +130,11 @@ class Run:
     def export(self) -> None:
         """Write the trained model for PyTorch, with any adapters merged."""
         print(f"Wrote {policy.export(self.model.model, self._tokenizer, self._options.output)}.")
+
+
+@jax.jit
+def _all_finite(state: nnx.State) -> jax.Array:
+    return jnp.array([jnp.isfinite(array).all() for array in jax.tree.leaves(state)]).all()
 
 
 class RecordLosses(hooks.TrainingHooks):
