@@ -1,6 +1,7 @@
 """Recipes for a model that is not from transformers.
 
-It is in a package, takes the length first and has a limit to it, holds a plain tensor, and notes things on itself.
+It is in a package, takes the length first and has a limit to it, holds a plain tensor and a frozen weight, and notes
+things on itself.
 """
 
 import json
@@ -27,6 +28,7 @@ class Mixer(nn.Module):
         self.causal, self.last_size, self.scales = causal, None, torch.linspace(1, 2, 8)
         self.embed, self.place = nn.Embedding(64, 8), nn.Embedding(24, 8)
         self.mix, self.head, self.drop = nn.Linear(8, 8), nn.Linear(8, 64), nn.Dropout(0.5)
+        self.mix.weight.requires_grad_(False)
 
     def forward(self, tokens):
         assert len(tokens) <= 24, "the context is 24 tokens"
@@ -135,7 +137,9 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
     (divergence, _), *endings = run_scripts(folder, [diverging, *good, *bad])
 
     assert [status for status, _ in endings] == [0] * len(good) + [2] * len(bad), endings
-    for phrase, (_, message) in zip([*BAD_DATA, *BAD_OPTIONS, "line 1: it has no 'answer'"], endings[len(good) :], strict=True):
+    for phrase, (_, message) in zip(
+        [*BAD_DATA, *BAD_OPTIONS, "line 1: it has no 'answer'"], endings[len(good) :], strict=True
+    ):
         assert phrase in message
     assert not (folder / "sft_run").exists()
     assert "The weights after step 4 are not finite" in divergence
@@ -152,7 +156,10 @@ def test_it_trains_as_in_pytorch_resumes_and_refuses_bad_input(folder):
     assert "Resuming after step 2" in endings[3][1]
     assert metrics(folder / "parts") == metrics(folder / "whole")
     assert len(np.unique([row["reward"] for row in metrics(folder / "whole")])) == 4
-    torch.testing.assert_close(*(load_file(folder / run / "model/model.safetensors") for run in ("parts", "whole")))
+    parts, whole = (load_file(folder / run / "model/model.safetensors") for run in ("parts", "whole"))
+    torch.testing.assert_close(parts, whole)
+    loaded = load_file(folder / "weights.safetensors")
+    assert [key for key in loaded if not torch.equal(whole[key], loaded[key])] == ["mix.weight"]
 
 
 def test_a_bad_method_or_folder_is_refused(tmp_path):

@@ -46,6 +46,8 @@ class Run:
         except (OSError, KeyError, ValueError) as error:
             cause = "\n".join(str(error).splitlines()[:_SHOWN_LINES])
             refuse(f"cannot load {options.weights}: {cause}\nGive other --weights, or see `load` in {policy.__file__}.")
+        if not options.lora_rank and not jax.tree.leaves(nnx.state(loaded, nnx.Param)):
+            refuse("every parameter of the model is frozen. Thaw some, or give --lora-rank.")
         self.reference = policy.adapter(loaded)
         self.model = policy.adapter(self._with_lora(loaded, mesh) if options.lora_rank else nnx.clone(loaded))
         self.texts = Texts(self._tokenizer, self.model.num_embed)
@@ -60,6 +62,9 @@ class Run:
             re.compile(options.lora_modules)
         except re.error as error:
             refuse(f"--lora-modules is no regular expression ({error}). Try .*_proj.")
+        for parameter in model.parameters():
+            if not isinstance(parameter, nnx.Param):  # qwix passes over a frozen one. Only adapters will train.
+                parameter.__class__ = nnx.Param
         provider = qwix.LoraProvider(module_path=options.lora_modules, rank=options.lora_rank, alpha=alpha)
         arguments = policy.arguments(jnp.zeros((1, 2), jnp.int32))
         model(*arguments)  # qwix calls its copy, and what that notes on itself must also be in the reference.
