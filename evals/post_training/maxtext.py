@@ -4,8 +4,7 @@
 
 Without --python it makes MaxText's environment, for which it needs `python3.12`. With --work, the environment and the
 migration are kept for the next run. It downloads SmolLM2-135M-Instruct, and exits with 1 if anything falls short.
-The target for the logits is an absolute 1e-4. A miss is printed, and fails unless PyTorch's own float32 is further
-still from its float64.
+The target for the logits is an absolute 1e-4. PyTorch's own rounding is printed beside each difference.
 """
 
 import argparse
@@ -141,7 +140,7 @@ def evaluate(name: str, out: Path, python: Path, work: Path) -> bool:
     )
     caught = [is_caught(python, folder, setting) for setting in WRONG.get(name, ())]
     is_trainable = name not in TRAINED or trains(result.train_command, TRAINED[name])
-    return difference <= max(TARGET, itself) and all(caught) and is_trainable
+    return difference <= TARGET and all(caught) and is_trainable
 
 
 def main() -> int:

@@ -5,8 +5,8 @@
 It migrates seven small architectures with random weights, and loads SmolLM2-135M into the migrated Llama. Two rules of
 different rank and alpha adapt every layer that qwix reaches, tied heads too. The export without adapters must also have
 the keys, tensors and configuration that transformers itself saved. PYTHON is one that has transformers 4, such as
-sglang-jax's, which must read the same rotary settings. The exit status is 1 if anything differs. SmolLM2 is judged in
-float64, and its difference in float32 is only printed.
+sglang-jax's, which must read the same rotary settings. The exit status is 1 if anything differs. SmolLM2 is also tried in
+float64, which shows how much of its difference is rounding.
 """
 
 import argparse
@@ -120,9 +120,7 @@ def main(scratch: Path, older_python: str | None) -> int:
         if older_python and rotary:
             read = json.loads(subprocess.check_output([older_python, "-c", READ_CONFIG, ours]))
             checks[f"{name} in transformers 4"] = all(read.get(word) == value for word, value in rotary.items())
-    # In float32, PyTorch's own logits for SmolLM2 are further than the tolerance from its float64 ones.
-    if not logits_agree("LlamaForCausalLM", SMOLLM2, scratch / "smollm2", 0.01):
-        print("That misses the tolerance. With rounding as the cause, float64 will meet it.")
+    checks["SmolLM2"] = logits_agree("LlamaForCausalLM", SMOLLM2, scratch / "smollm2", 0.01)
     with jax.enable_x64():
         checks["SmolLM2 in float64"] = logits_agree("LlamaForCausalLM", SMOLLM2, scratch / "smollm2", 0.01, "float64")
     failed = [check for check, passed in checks.items() if not passed]
