@@ -26,7 +26,7 @@ def migrate(
         ),
     ] = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Rewrite, but do not compare with PyTorch.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite files in OUT that you wrote or edited.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite your files and edits in OUT.")] = False,
     no_llm: options.NoLlm = False,
     allow_unconfined: options.AllowUnconfined = False,
     runs: options.Runs = options.DEFAULT_RUNS,

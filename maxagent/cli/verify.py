@@ -11,6 +11,9 @@ from maxagent.cli import options
 
 def verify(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder that `maxagent migrate` wrote.")],
+    source: Annotated[
+        Path | None, typer.Option("--source", metavar="SRC", help="The original, if it has moved away from OUT.")
+    ] = None,
     examples: options.Examples = None,
     mesh: Annotated[
         str,
@@ -25,6 +28,11 @@ def verify(
 
     with output.progress() as listener:
         result = maxagent.verify(
-            out, examples=examples, mesh=None if mesh == "none" else mesh, runs=runs, on_progress=listener
+            out,
+            source=source,
+            examples=examples,
+            mesh=None if mesh == "none" else mesh,
+            runs=runs,
+            on_progress=listener,
         )
     report_and_exit(result, as_json, f"Nothing in {result.out} was changed.")

@@ -14,7 +14,7 @@ from maxagent.migration.examples.reading import read_examples
 from maxagent.migration.examples.recording import Examples
 from maxagent.migration.output.result import MigrationResult
 from maxagent.migration.pipeline import Pipeline
-from maxagent.migration.project import checked_code
+from maxagent.migration.project import checked_code, origin
 from maxagent.migration.project.destination import Destination, default_out
 from maxagent.migration.project.manifest import Manifest, read_manifest
 from maxagent.migration.protocol.axes import parse_mesh
@@ -59,6 +59,7 @@ def migrate(
         tree = pipeline.read_project(source, packages)
         destination = Destination(out, source, tree, force, examples_file)
         destination.check_additions(writes_examples=not examples_file, writes_tests=verify)
+        pipeline = dataclasses.replace(pipeline, edits=destination.edits())
         saved_repairs = earlier_repairs.recorded(destination.manifest, out, tree, store)
 
         # Run the original on examples, and rewrite it with what that showed.
@@ -80,14 +81,14 @@ def migrate(
 
         # Compare the two, and have the model repair what differs.
         if verify:
-            migrated = pipeline.compare(original, migrated)
+            migrated = pipeline.compare(original, migrated, None if force else destination.manifest.get("checks"))
         if assistant:
             migrated = pipeline.repair(original, migrated, assistant)
 
         # Report. Until this `write`, `out` has only been read.
         repairs = earlier_repairs.to_keep(migrated.translation, tree, migrated.carried_repairs)
         result = pipeline.report(original, migrated, repairs, destination.notes(), assistant)
-        pipeline.write(destination, original, migrated, result, repairs, observe, packages)
+        result = pipeline.write(destination, original, migrated, result, repairs, observe, packages)
 
         assistants_run = assistant.close(result) if assistant else None
         if store:
@@ -99,6 +100,7 @@ def migrate(
 def verify(
     out: str | Path,
     *,
+    source: str | Path | None = None,
     examples: str | Path | None = None,
     mesh: str | Mapping[str, int] | None = "fsdp=2,tensor=4",
     runs: str | Path = DEFAULT_FOLDER,
@@ -106,6 +108,7 @@ def verify(
 ) -> MigrationResult:
     """Check `out` as it is now against the source that it was migrated from. Nothing in it is changed.
 
+    `source` says where that is, if it has not kept its place beside `out`.
     Unless `mesh` is None, the models are also sharded over so many simulated devices, and must compute the same there.
     """
     mesh_sizes = None if mesh is None else parse_mesh(mesh)
@@ -114,14 +117,13 @@ def verify(
     manifest = read_manifest(out)
     if manifest is None:
         raise InputError(f"{out} holds no migration. Give the folder that `maxagent migrate` wrote.")
-    source = Path(manifest["source"])
-    if not source.exists():
-        raise InputError(f"{out} was migrated from {source}, which is gone. Put the original back there.")
+    source = Path(source) if source else origin.find_source(out, manifest)
     earlier_examples = _examples_of_the_migration(out, manifest)
 
     with sandbox.scratch_folder() as scratch, history.open_store(source, runs) as store:
         pipeline = Pipeline(out, scratch, on_progress)
         tree = pipeline.read_project(source, manifest.get("include", ()))
+        origin.require_related(tree, out, manifest)
         found = read_examples(Path(examples)) if examples else earlier_examples or pipeline.find_examples(tree)
         original = pipeline.run_original(tree, found, manifest.get("command"))
 
@@ -129,7 +131,8 @@ def verify(
         code = checked_code.read_edited(out, original.tree, manifest.get("files", {}))
         migrated = pipeline.compare(original, migrated)
 
-        result = pipeline.report(original, migrated, earlier_repairs.found_in_edited(code, tree, manifest))
+        repairs = earlier_repairs.found_in_edited(code, tree, manifest)
+        result = pipeline.report(original, migrated, repairs, origin.notes_on_changes(tree, manifest))
         if mesh_sizes:
             result = dataclasses.replace(result, sharding=pipeline.compare_sharded(original, migrated, mesh_sizes))
         if store:

@@ -17,7 +17,9 @@ from maxagent.migration.output import parity_export, report_text
 from maxagent.migration.output.axes_table import axes_table
 from maxagent.migration.output.conclusion import conclude
 from maxagent.migration.output.result import MigrationResult
+from maxagent.migration.project.commands import portable_command
 from maxagent.migration.project.destination import Destination
+from maxagent.migration.project.edits import Edits
 from maxagent.migration.project.layout import report_path
 from maxagent.migration.project.manifest import ManifestExamples, ManifestProposal, Recipe
 from maxagent.migration.project.tree import SourceTree, scan
@@ -26,7 +28,8 @@ from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
 from maxagent.migration.repair.revision import Revision
 from maxagent.migration.translation import TranslatedProject, translate
-from maxagent.migration.verify import training
+from maxagent.migration.verify import earlier_checks, training
+from maxagent.migration.verify.earlier_checks import Checks
 from maxagent.migration.verify.sharded import ShardingStatus, check_sharded
 from maxagent.migration.verify.training import TrainingRun, TrainingStatus
 from maxagent.migration.verify.verification import CaseResult, Verifier
@@ -68,6 +71,7 @@ class Pipeline:
     scratch: Path
     on_progress: Listener
     verifies: bool = True
+    edits: Edits = field(default_factory=Edits)
 
     def read_project(self, source: Path, packages: Sequence[str]) -> SourceTree:
         """Read the source, and check that the libraries to include can be."""
@@ -121,11 +125,15 @@ class Pipeline:
         classes = migrated.translation.rewritten.classes
         return proposals.find_missing(classes, original.tree, original.recording, self.scratch)
 
-    def compare(self, original: OriginalRun, migrated: MigratedCode) -> MigratedCode:
-        """Replay the recorded examples under JAX. A carried repair that no longer helps is set aside."""
+    def compare(self, original: OriginalRun, migrated: MigratedCode, earlier: Checks | None = None) -> MigratedCode:
+        """Replay the recorded examples under JAX, but for those whose `earlier` checks still hold.
+
+        A carried repair that no longer helps is set aside.
+        """
         if not migrated.translation.jax_examples:
             return migrated
-        case_results = self._verifier(original, migrated).verify(original.recording)
+        verifier, recording = self._verifier(original, migrated), original.recording
+        case_results = verifier.verify(recording, earlier_checks.still_valid(earlier or {}, verifier, recording))
         migrated = dataclasses.replace(migrated, case_results=case_results)
         if not migrated.carried_repairs:
             return migrated
@@ -190,32 +198,41 @@ class Pipeline:
         repairs: Sequence[SavedRepair],
         command: str | None,
         packages: Sequence[str],
-    ) -> None:
-        """Write the code, its parity tests, the report and the manifest into `out`, in one step."""
+    ) -> MigrationResult:
+        """Write the code, its parity tests, the report and the manifest into `out`, in one step.
+
+        Returns the result with what became of the user's edits.
+        """
         self._announce(f"Writing {self.out}")
         tree, examples, translation = original.tree, original.examples, migrated.translation
         tests = parity_export.parity_files(
             migrated.case_results, original.recording.folder, translation.jax_examples or "", tree.package
         )
-        report = report_text.markdown(result, has_tests=bool(tests))
-        additions = {report_path(tree): report.encode(), **tests, **earlier_repairs.set_aside_files(repairs)}
-        support_in_use = destination.support_in_use([*additions, *translation.files])
+        generated = tests | earlier_repairs.set_aside_files(repairs)
+        support_in_use = destination.support_in_use([*generated, *translation.files])
         translation = translation.with_support(support_in_use, axes_table(migrated.case_results))
+        merge = self.edits.merge(translation.files)
+        result = dataclasses.replace(result, conflicts=merge.conflicts, notes=[*result.notes, *merge.notes()])
+        generated[report_path(tree)] = report_text.markdown(result, bool(tests), tree.root).encode()
 
         recipe = Recipe(
             examples=None,
-            command=command or None,
+            command=portable_command(command, tree) if command else None,
             include=list(packages),
             repairs=[repair.to_json() for repair in repairs],
         )
+        if migrated.case_results:
+            verifier = self._verifier(original, migrated)
+            recipe["checks"] = earlier_checks.to_keep(migrated.case_results, verifier, original.recording)
         if examples:
             recipe["examples"] = ManifestExamples(
-                source=examples.source, origin=examples.origin, is_users=examples.is_users
+                source=examples.source, origin=Path(examples.origin).name, is_users=examples.is_users
             )
             recipe["proposals"] = [
                 ManifestProposal(model=proposal.model, examples=proposal.examples) for proposal in examples.proposals
             ]
-        destination.write(additions | translation.files, recipe)
+        destination.write(translation.files, generated, recipe)
+        return result
 
     def _compare_training(self, original: OriginalRun, migrated: MigratedCode) -> TrainingStatus | None:
         if self.verifies and original.training_run:
@@ -228,7 +245,9 @@ class Pipeline:
     def _verifier(self, original: OriginalRun, migrated: MigratedCode) -> Verifier:
         examples, jax_examples = original.examples, migrated.translation.jax_examples
         assert examples is not None and jax_examples is not None
-        return Verifier(original.tree, migrated.folder, examples, jax_examples, self.scratch, self.on_progress)
+        return Verifier(
+            original.tree, migrated.folder, examples, jax_examples, self.scratch, self.on_progress, edits=self.edits
+        )
 
     def _revision(self, original: OriginalRun, migrated: MigratedCode) -> Revision:
         verifier = self._verifier(original, migrated)
@@ -243,7 +262,7 @@ class Pipeline:
     def _stage(self, translation: TranslatedProject) -> Path:
         """Write a translation into a scratch folder of `out`'s name, where children can import it."""
         folder = self._new_folder(self.out.name)
-        write_files(folder, translation.files)
+        write_files(folder, translation.files_to_check(self.edits))
         return folder
 
     def _new_folder(self, name: str) -> Path:

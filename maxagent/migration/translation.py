@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from maxagent.migration import support_library
 from maxagent.migration.examples.recording import Examples, Recording
+from maxagent.migration.project.edits import Edits
 from maxagent.migration.project.layout import require_free_names
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.axes import AxesTable
@@ -16,6 +17,7 @@ from maxagent.migration.syntax import support_alias
 from maxagent.source_files import encode_like, encode_source
 from maxagent.tested_versions import REQUIREMENTS_FILE, requirements_text
 
+_AXES_FILE = f"{support_library.SUPPORT_MODULE}/axes.py"
 # Each package, and the sign in the code that it is needed.
 _OPTIONAL_REQUIREMENTS = {
     "einops": r"^\s*(import|from) einops\b",
@@ -62,6 +64,15 @@ class TranslatedProject:
         """Cut the support library afresh, for this code and for other code in `OUT` that uses `more_names`."""
         support = support_library.support_files({*self.support_names, *more_names}, logical_axes)
         return replace(self, files=self.files | {path: source.encode() for path, source in support.items()})
+
+    def files_to_check(self, edits: Edits) -> dict[str, bytes]:
+        """The files as they will be in `OUT`, with the user's edits."""
+        if not edits.changed:
+            return self.files
+        files = self.with_support(edits.support_names).files
+        # The table of axes is inferred from the check itself, so an edit has nothing to be merged into yet.
+        mergeable = {path: content for path, content in files.items() if path != _AXES_FILE}
+        return edits.imported | files | edits.merge(mergeable).files
 
 
 def translate(tree: SourceTree, examples: Examples | None, recording: Recording) -> TranslatedProject:

@@ -416,7 +416,7 @@ def test_a_training_migration_shows_its_losses_and_all_of_its_report(page, store
     page.get_by_text("The loss at each backward pass").click()
     expect(page.locator("#training tbody tr:visible").last.locator("td")).to_have_text(["2", "1.7", "1.9"])
     shown = page.locator("main").text_content()
-    report = report_text.markdown(result, has_tests=True).partition("\n")[2].replace("| Detail |", "|")
+    report = report_text.markdown(result, True, result.out).partition("\n")[2].replace("| Detail |", "|")
     phrases = [phrase.strip() for phrase in re.split(r"[|\n]", re.sub(r"```\w*|`|## |---|\\", "", report))]
     assert [phrase for phrase in phrases if phrase not in shown] == []
     page.get_by_role("link", name="3-5").click()

@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
+from maxagent.local_paths import PathHider
 from maxagent.migration.output import report_contents
 from maxagent.migration.output.report_contents import Table
 from maxagent.migration.output.result import MigrationResult
@@ -24,15 +26,15 @@ def precision_summary(result: MigrationResult) -> str:
     return summary
 
 
-def markdown(result: MigrationResult, has_tests: bool) -> str:
-    """The text of `MIGRATION.md`."""
+def markdown(result: MigrationResult, has_tests: bool, source: Path) -> str:
+    """The text of `MIGRATION.md`. It is committed and shared, so it holds no local path."""
+    hide = PathHider([source, result.out])
     facts = result.to_json()
-    statuses = [(module.file, module.name, module.status, module.reason) for module in result.modules]
+    statuses = [(module.file, module.name, module.status, hide(module.reason)) for module in result.modules]
     tables = [Table("Modules", ("File", "Module", "Status", "Detail"), statuses), *report_contents.details(facts)]
     paragraphs = [
         "# Migration report",
-        _escaped(report_contents.tally(facts)),
-        *map(_escaped, result.notes),
+        *(_escaped(hide(text)) for text in (report_contents.tally(facts), *result.notes)),
         report_contents.LOADING_ADVICE,
         f"```python\n{report_contents.loading_code(result.support)}\n```",
         report_contents.testing_advice(PARITY_TESTS_FOLDER) if has_tests else "",

@@ -45,7 +45,8 @@ class MigrationResult:
     """The outcome of a migration, or of checking one again. `support` is the name of the support library's module.
 
     `problems` are the files that could not be migrated, and `left_alone` those that were not copied, with reasons.
-    `unrun_lines` are the statements that no example reached. Only `verify` checks `sharding`.
+    `unrun_lines` are the statements that no example reached. Only `verify` checks `sharding`. `conflicts` are the files
+    in which the user's edits could not be merged with the new migration.
     """
 
     out: Path
@@ -60,13 +61,15 @@ class MigrationResult:
     usage: Usage = field(default_factory=Usage)
     training: TrainingStatus | None = None
     sharding: ShardingStatus | None = None
+    conflicts: list[str] = field(default_factory=list)
 
     @property
     def succeeded(self) -> bool:
         """Whether every file was migrated and nothing failed. What is unverified has not failed."""
         statuses = [module.status for module in self.modules]
         statuses += [check.status for check in (self.training, self.sharding) if check]
-        return not self.problems and all(status in ("verified", "unverified") for status in statuses)
+        has_failed = any(status not in ("verified", "unverified") for status in statuses)
+        return not (has_failed or self.problems or self.conflicts)
 
     def to_json(self) -> StoredMigration:
         untranslated = [{"file": gap.file, "line": gap.line, "reason": gap.reason} for gap in self.untranslated]

@@ -1,7 +1,7 @@
 """The code in `OUT` as it was checked, which the store keeps beside the statuses."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from maxagent.errors import InputError
@@ -30,12 +30,17 @@ def read_edited(out: Path, tree: SourceTree, digests: Mapping[str, str]) -> dict
     `digests` are the manifest's.
     """
     code = read(out, originals(tree))
-    pending = list(code)
+    return with_imported(out, code, lambda path, text: digest_of(text.encode()) != digests.get(path))
+
+
+def with_imported(out: Path, code: Mapping[str, str], is_wanted: Callable[[str, str], bool]) -> dict[str, str]:
+    """The code, with the wanted files in `out` that it imports, directly or through others of them."""
+    code, pending = dict(code), list(code)
     while pending:
         importer = pending.pop()
         imported = {path for path in _imports(out, importer, code[importer]) if path not in code}
         for path, text in read(out, imported).items():
-            if digest_of(text.encode()) != digests.get(path):
+            if is_wanted(path, text):
                 code[path] = text
                 pending.append(path)
     return code

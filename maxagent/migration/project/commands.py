@@ -1,8 +1,10 @@
 """Running a user's command in a copy of their source, where it may write, with its data left in place."""
 
+import os
 import re
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +48,14 @@ def prepare_command(tree: SourceTree, command: str, folder: Path, migrated: Path
         else:
             words[index] = str(path)
     return PreparedCommand(root, words, (*readable, *_link_sibling_data(tree, folder)))
+
+
+def portable_command(command: str, tree: SourceTree) -> str:
+    """The command without its absolute paths into the source or to this Python, so that it also runs in a clone."""
+    program, *arguments = _split(command)
+    words = ["python" if program == sys.executable else program]
+    words += [os.path.relpath(word, tree.root) if Path(word).is_relative_to(tree.root) else word for word in arguments]
+    return command if words == [program, *arguments] else shlex.join(words)
 
 
 def _split(command: str) -> list[str]:

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from maxagent.atomic_files import STATE_FOLDER, NewFile, held_still, require_writable, update_folder
 from maxagent.errors import InputError
+from maxagent.migration.project import checked_code
+from maxagent.migration.project.edits import BASES_FOLDER, Edit, Edits, is_text, support_names_in
 from maxagent.migration.project.layout import PARITY_TESTS_FOLDER, report_path, require_free_names
 from maxagent.migration.project.manifest import (
     MANIFEST_FILE,
@@ -18,13 +19,18 @@ from maxagent.migration.project.manifest import (
     digest_of,
     read_manifest,
 )
+from maxagent.migration.project.origin import (
+    project_files,
+    recorded_source,
+    some_of,
+    source_digests,
+    whole_source_digest,
+)
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.plumbing import migrated_name
 from maxagent.migration.support_library import SINGLE_FILE, SUPPORT_MODULE, support_files
 from maxagent.tested_versions import REQUIREMENTS_FILE
 
-_MOST_FILES_NAMED = 5
 _PICKLING_OUTPUT = f"{STATE_FOLDER}/pickling_output"
 _PICKLES_NOTE = (
     "Checkpoints are now safetensors. The code that was here wrote pickles. Those of state dicts still load. For "
@@ -82,16 +88,27 @@ class Destination:
             paths += [path for path in self.manifest.get("files", ()) if path.startswith(f"{PARITY_TESTS_FOLDER}/")]
         self.check(dict.fromkeys(paths))
 
-    def write(self, files: Mapping[str, bytes], recipe: Recipe) -> None:
-        """Write the files and a manifest. What only an earlier migration of this source wrote goes, unless edited."""
+    def edits(self) -> Edits:
+        """The user's edits that `write` will merge."""
+        written = self.manifest.get("files", {})
+        changed = {path: edit for path in written if (edit := self._edit_of(path))}
+        if not changed:
+            return Edits()
+        own = checked_code.read_edited(self.out, self._tree, written).keys() - written.keys()
+        return Edits(changed, {path: (self.out / path).read_bytes() for path in own if self._is_plain_file(path)})
+
+    def write(self, code: Mapping[str, bytes], generated: Mapping[str, bytes], recipe: Recipe) -> None:
+        """Write the files and a manifest. Edits to `code` are merged, and those to `generated` files refused.
+
+        What only an earlier migration of this source wrote goes, unless it was edited.
+        """
         with self._errors_explained():
-            update_folder(self.out, lambda: self._changes(files, recipe))
+            update_folder(self.out, lambda: self._changes(code, generated, recipe))
 
     def support_in_use(self, new_paths: Iterable[str]) -> set[str]:
         """The names of the support library that are used by the migrated files which stay beside the new ones."""
         staying = (self.out / path for path in self._left_behind(set(new_paths)) if path.endswith(".py"))
-        code = "\n".join(file.read_bytes().decode(errors="replace") for file in staying)
-        return set(re.findall(r"support\.(\w+)", code))
+        return support_names_in(file.read_bytes() for file in staying) | self.edits().support_names
 
     def notes(self) -> list[str]:
         """What the report should say about the files that were here before."""
@@ -124,35 +141,28 @@ class Destination:
                 f"{self.out} holds the migration of {self.manifest['source']}. Choose another folder with -o, or pass "
                 "--force to overwrite its report, its parity tests and any file of the same name."
             )
-        if edited := [path for path in paths if os.path.lexists(self.out / path) and not self._is_ours(path)]:
-            named = ", ".join(edited[:_MOST_FILES_NAMED])
-            if len(edited) > _MOST_FILES_NAMED:
-                named += f" and {len(edited) - _MOST_FILES_NAMED} more"
+        others = [path for path in paths if os.path.lexists(self.out / path) and not self._is_ours(path)]
+        if unmergeable := [path for path in others if not self._edit_of(path)]:
             raise InputError(
-                f"{self.out} holds files that you wrote or edited: {named}. "
+                f"{self.out} holds files that you wrote or edited: {some_of(unmergeable)}. "
                 "Choose another folder with -o, or pass --force to overwrite them."
             )
 
     def _is_manifest_of_this_source(self) -> bool:
         """A source counts as the same also if it has moved, or has grown from one file to more of its folder."""
-        if (recorded := self.manifest.get("source")) is None:
+        if "source" not in self.manifest:
             return True
-        earlier = Path(recorded)
+        earlier = recorded_source(self.out, self.manifest)
         has_grown = earlier.parent == self._tree.root and earlier.name in self._tree.sources
-        if earlier == self._source or has_grown or self.manifest.get("source_digest") == self._source_digest():
+        if (
+            earlier == self._source
+            or has_grown
+            or self.manifest.get("source_digest") == whole_source_digest(self._tree)
+        ):
             return True
         may_have_moved = not earlier.exists() and earlier.name == self._source.name
         # Another project may lie in a folder of the same name, so every file of the earlier one must still be there.
-        return may_have_moved and all(path in self._tree.sources for path in self._migrated_project_files())
-
-    def _migrated_project_files(self) -> list[str]:
-        """The Python files in the manifest that have an original in the source."""
-        libraries = (f"{migrated_name(name)}/" for name in self.manifest.get("include", ()))
-        added = (SINGLE_FILE, f"{SUPPORT_MODULE}/", EXAMPLES_FILE, f"{PARITY_TESTS_FOLDER}/", *libraries)
-        return [path for path in self.manifest.get("files", ()) if path.endswith(".py") and not path.startswith(added)]
-
-    def _source_digest(self) -> str:
-        return digest_of(json.dumps(self._tree.sources, sort_keys=True).encode())
+        return may_have_moved and all(path in self._tree.sources for path in project_files(self.manifest))
 
     def _is_plain_file(self, path: str) -> bool:
         """Whether it is a file in `OUT` that no link leads to."""
@@ -165,6 +175,14 @@ class Destination:
         if self._holds_another_source or not written_digest or not self._is_plain_file(path):
             return False
         return digest_of((self.out / path).read_bytes()) == written_digest
+
+    def _edit_of(self, path: str) -> Edit | None:
+        """The user's edit to a file, if there is one and a copy shows what it was made to."""
+        digest = self.manifest.get("files", {}).get(path)
+        base = f"{BASES_FOLDER}/{digest}"
+        if self._force or self._is_ours(path) or not (self._is_plain_file(path) and self._is_plain_file(base)):
+            return None
+        return Edit((self.out / base).read_bytes(), (self.out / path).read_bytes())
 
     def _left_behind(self, new_paths: set[str]) -> list[str]:
         """What an earlier migration wrote, this one does not write, and must not be removed."""
@@ -191,18 +209,29 @@ class Destination:
         original = self._tree.root / path
         return (original.stat().st_mode & 0o777) | 0o600 if original.is_file() else 0o666
 
-    def _changes(self, files: Mapping[str, bytes], recipe: Recipe) -> dict[str, NewFile | None]:
+    def _base_changes(self, code: Mapping[str, bytes]) -> dict[str, NewFile | None]:
+        """Keep a copy of each file whose edits can be merged, and of no other. `verify` reads the examples as edited."""
+        earlier = (f"{BASES_FOLDER}/{digest}" for digest in self.manifest.get("files", {}).values())
+        mergeable = (content for path, content in code.items() if path != EXAMPLES_FILE and is_text(content))
+        copies = {f"{BASES_FOLDER}/{digest_of(content)}": NewFile(content) for content in mergeable}
+        return dict.fromkeys(filter(self._is_plain_file, earlier)) | copies
+
+    def _changes(
+        self, code: Mapping[str, bytes], generated: Mapping[str, bytes], recipe: Recipe
+    ) -> dict[str, NewFile | None]:
         """Each file to write, and None for each to remove. The folder is locked meanwhile."""
+        files = {**generated, **code}
         self._check(list(files))
         known_repairs = [*self._repairs_at_start, *recipe["repairs"]]
         if any(repair not in known_repairs for repair in self.manifest.get("repairs", ())):
             raise InputError(f"Another migration has meanwhile put repairs in {self.out}. Migrate again to keep them.")
 
-        changes: dict[str, NewFile | None] = {}
+        changes = self._base_changes(code)
         for path in self.manifest.get("files", {}).keys() - files.keys():
             if self._is_ours(path) and self.out / path != self._examples_file:
                 changes[path] = None
-        changes |= {path: NewFile(content, self._mode(path)) for path, content in files.items()}
+        merged = files | self.edits().merge(files).files
+        changes |= {path: NewFile(content, self._mode(path)) for path, content in merged.items()}
         changes[SINGLE_FILE] = None
         if kept := self._place_for_single_file():
             changes[kept] = NewFile((self.out / SINGLE_FILE).read_bytes())
@@ -213,8 +242,9 @@ class Destination:
 
         manifest: Manifest = {
             "format": MANIFEST_FORMAT,
-            "source": str(self._source),
-            "source_digest": self._source_digest(),
+            "source": os.path.relpath(self._source, self.out),
+            "source_files": source_digests(self._tree),
+            "source_digest": whole_source_digest(self._tree),
             **recipe,
             "files": {path: digest_of(content) for path, content in files.items()},
             "left_behind": self._left_behind(set(files)),

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from maxagent.atomic_files import STATE_FOLDER
 from maxagent.errors import InputError
@@ -46,18 +46,20 @@ class Recipe(TypedDict, total=False):
     command: str | None
     include: list[str]
     repairs: list[ManifestRepair]
+    checks: dict[str, Any]  # Those of `verify/earlier_checks.py`.
 
 
 class Manifest(Recipe, total=False):
     """The whole file. Those of earlier releases lack some keys.
 
     `files` has the digest of each file as it was written. `left_behind` lists the files that only earlier migrations
-    wrote, and that had to stay.
+    wrote, and that had to stay. `source` is relative to `OUT`, and `source_files` has the digest of each of its files.
     """
 
     format: int
     source: str
     source_digest: str
+    source_files: dict[str, str]
     files: dict[str, str]
     left_behind: list[str]
 

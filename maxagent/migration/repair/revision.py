@@ -101,7 +101,7 @@ class Revision:
     def _verify(self, translation: TranslatedProject, examples: Collection[int]) -> list[CaseResult]:
         folder = Path(tempfile.mkdtemp(dir=self.verifier.folder))
         out = folder / self.verifier.out.name
-        write_files(out, translation.files)
+        write_files(out, translation.files_to_check(self.verifier.edits))
         verifier = dataclasses.replace(self.verifier, out=out, folder=Path(tempfile.mkdtemp(dir=folder)))
         cases = [case for case in self.recording.cases if case.example in examples]
         case_results = verifier.verify(dataclasses.replace(self.recording, cases=cases))

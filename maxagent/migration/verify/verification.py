@@ -15,6 +15,7 @@ from maxagent import sandbox
 from maxagent.migration import entries
 from maxagent.migration.examples.jobs import how_it_ended, project_job
 from maxagent.migration.examples.recording import Examples, Recording, record
+from maxagent.migration.project.edits import Edits
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.axes import MeshSizes, ParameterAxes, mesh_text
 from maxagent.migration.protocol.calls import Focus, ReplayRequest
@@ -38,7 +39,7 @@ class CaseResult:
         default_factory=dict
     )  # Each file's first top-level failure, on either side.
     fatal_statements: FatalStages = field(default_factory=dict)  # Those of the examples file that JAX did not survive.
-    replay: CaseReplay | None = None  # None if the child died in it.
+    replay: CaseReplay | None = None  # None if the child died in it, or if it needed no replay.
     folder: Path | None = None  # Where the child left its results.
     axes: ParameterAxes = field(default_factory=dict)  # The logical axes that were inferred.
 
@@ -66,10 +67,17 @@ class Verifier:
     folder: Path  # Scratch space.
     on_progress: Listener = ignore
     mesh: MeshSizes | None = None  # That of simulated devices over which to shard the models.
+    edits: Edits = field(default_factory=Edits)  # The user's, which any other version of the code is checked with.
 
-    def verify(self, recording: Recording) -> list[CaseResult]:
-        """Check every example as a whole. Where one fails, its classes are also tried alone, to clear the sound."""
-        results = self.replay(recording, recording.cases)
+    def verify(self, recording: Recording, known: Sequence[CaseResult] = ()) -> list[CaseResult]:
+        """Check every example as a whole, but for those `known`. Where one fails, its classes are also tried alone."""
+        known_numbers = {result.case.number for result in known}
+        if known:
+            self.on_progress(
+                Update(f"Unchanged since they were verified: {len(known)} of {len(recording.cases)} examples")
+            )
+        results = self.replay(recording, [case for case in recording.cases if case.number not in known_numbers])
+        results = sorted([*known, *results], key=lambda result: result.case.number)
         if focus := _parts_to_try_alone(results):
             parts = record(self.tree, self.examples, self.folder / "parts", focus, recording.fatal)
             results += self.replay(parts, parts.cases)
@@ -79,6 +87,8 @@ class Verifier:
     def replay(self, recording: Recording, cases: Sequence[Case]) -> list[CaseResult]:
         """Share the cases that ran under PyTorch among a few children."""
         cases = [case for case in cases if not case.error]
+        if not cases:
+            return []
         noun = "example" if len(cases) == 1 else "examples"
         where = f"on the mesh {mesh_text(self.mesh)}" if self.mesh else "under JAX"
         self.on_progress(Update(f"Comparing {where}: {len(cases)} {noun}"))

@@ -50,6 +50,7 @@ def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[Any]:
         if example is end:
             return
         yield example
+        torch.manual_seed(0)  # So that a change to one example leaves the others' recordings as they were.
 
 
 def building_stage(index: int, fatal: FatalStages) -> contextlib.AbstractContextManager[None]:
