@@ -19,6 +19,7 @@ from maxagent.migration.project.destination import Destination, default_out
 from maxagent.migration.project.manifest import Manifest, read_manifest
 from maxagent.migration.protocol.axes import parse_mesh
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
+from maxagent.migration.protocol.found_examples import Obstacles
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.verify.sharded import require_simulable
 from maxagent.progress import Listener, ignore
@@ -63,10 +64,11 @@ def migrate(
         saved_repairs = earlier_repairs.recorded(destination.manifest, out, tree, store)
 
         # Run the original on examples, and rewrite it with what that showed.
+        obstacles: Obstacles = {}
         if examples_file:
             found: Examples | None = read_examples(examples_file)
         else:
-            found = pipeline.find_examples(tree, observe)
+            found, obstacles = pipeline.find_examples(tree, observe)
             found = proposals.with_proposals(found, proposals.carry_over(destination.manifest, tree, scratch))
         original = pipeline.run_original(tree, found, observe)
         migrated = pipeline.rewrite(original, saved_repairs)
@@ -87,7 +89,7 @@ def migrate(
 
         # Report. Until this `write`, `out` has only been read.
         repairs = earlier_repairs.to_keep(migrated.translation, tree, migrated.carried_repairs)
-        result = pipeline.report(original, migrated, repairs, destination.notes(), assistant)
+        result = pipeline.report(original, migrated, repairs, destination.notes(), assistant, obstacles)
         result = pipeline.write(destination, original, migrated, result, repairs, observe, packages)
 
         assistants_run = assistant.close(result) if assistant else None
@@ -124,7 +126,7 @@ def verify(
         pipeline = Pipeline(out, scratch, on_progress)
         tree = pipeline.read_project(source, manifest.get("include", ()))
         origin.require_related(tree, out, manifest)
-        found = read_examples(Path(examples)) if examples else earlier_examples or pipeline.find_examples(tree)
+        found = read_examples(Path(examples)) if examples else earlier_examples or pipeline.find_examples(tree)[0]
         original = pipeline.run_original(tree, found, manifest.get("command"))
 
         migrated = pipeline.take_as_it_is(original)

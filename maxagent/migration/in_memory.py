@@ -32,7 +32,7 @@ def migrate_in_memory(file: Path, class_name: str, on_progress: Listener) -> Mig
         tree, name = pipeline.read_project(file, ()), file.resolve().name
         if others := tree.sources.keys() - {name}:
             raise InputError(f"{file} imports {min(others)}. Put the module and all that it needs in one file.")
-        original = pipeline.run_original(tree, pipeline.find_examples(tree))
+        original = pipeline.run_original(tree, pipeline.find_examples(tree)[0])
         migrated = pipeline.compare(original, pipeline.rewrite(original))
         modules = pipeline.report(original, migrated, repairs=()).modules
         return MigratedClass(

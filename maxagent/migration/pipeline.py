@@ -24,6 +24,7 @@ from maxagent.migration.project.layout import report_path
 from maxagent.migration.project.manifest import ManifestExamples, ManifestProposal, Recipe
 from maxagent.migration.project.tree import SourceTree, scan
 from maxagent.migration.protocol.axes import MeshSizes
+from maxagent.migration.protocol.found_examples import Obstacles
 from maxagent.migration.repair import earlier_repairs
 from maxagent.migration.repair.earlier_repairs import SavedRepair
 from maxagent.migration.repair.revision import Revision
@@ -78,11 +79,11 @@ class Pipeline:
         self._announce(f"Reading {source}")
         return with_libraries(scan(source), packages)
 
-    def find_examples(self, tree: SourceTree, command: str | None = None) -> Examples | None:
-        """Record examples from the user's command, or else infer them from the source."""
+    def find_examples(self, tree: SourceTree, command: str | None = None) -> tuple[Examples | None, Obstacles]:
+        """Record examples from the user's command, or else infer them from the source and say why some are missing."""
         if command is not None:
             self._announce(f"Watching {command}")
-            return observe_command(tree, command, self.scratch)
+            return observe_command(tree, command, self.scratch), {}
         self._announce("Looking for ways to build and call each module")
         return infer_examples(tree, self.scratch)
 
@@ -164,6 +165,7 @@ class Pipeline:
         repairs: Sequence[SavedRepair],
         notes_on_out: Sequence[str] = (),
         assistant: MigrationSession | None = None,
+        obstacles: Obstacles | None = None,
     ) -> MigrationResult:
         """Give each module its status, compare training, and gather the notes."""
         result = conclude(
@@ -175,6 +177,7 @@ class Pipeline:
             migrated.case_results,
             repairs=[repair.credit for repair in repairs if not repair.set_aside],
             why_unverified="no example runs it; add one with --examples" if self.verifies else _SWITCHED_OFF,
+            obstacles=(obstacles or {}) if self.verifies else {},
         )
         notes = [
             *result.notes,

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from maxagent.migration import support_library
+from maxagent.migration import notebooks, support_library
 from maxagent.migration.examples.recording import Examples, Recording
+from maxagent.migration.project.dependencies import PYPROJECT_FILE, PYTORCH_PACKAGES, with_requirements
 from maxagent.migration.project.edits import Edits
 from maxagent.migration.project.layout import require_free_names
 from maxagent.migration.project.tree import SourceTree
@@ -54,7 +55,7 @@ class TranslatedProject:
         for path, source in changed.items():
             newly_used = re.findall(rf"\b{support_alias(source)}\.(\w+)", source)
             support_names[path] = {*support_names.get(path, ()), *newly_used}
-            files[path] = encode_like(files[path], source)
+            files[path] = _written_like(path, files[path], source)
         rewritten = replace(self.rewritten, sources=self.rewritten.sources | dict(changed), support_names=support_names)
         return TranslatedProject(rewritten, files).with_support()
 
@@ -86,7 +87,11 @@ def translate(tree: SourceTree, examples: Examples | None, recording: Recording)
 
     additions = _additions(rewritten, examples)
     require_free_names(tree, additions)
-    return TranslatedProject(rewritten, additions | _library_files(tree, rewritten) | _project_files(tree, rewritten))
+    files = additions | _library_files(tree, rewritten) | _project_files(tree, rewritten)
+    if PYPROJECT_FILE in files:
+        code = (text for path, text in (sources | rewritten.sources).items() if path != EXAMPLES_FILE)
+        files[PYPROJECT_FILE] = _pyproject(files[PYPROJECT_FILE], additions[REQUIREMENTS_FILE], code)
+    return TranslatedProject(rewritten, files)
 
 
 def _project_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:
@@ -101,8 +106,22 @@ def _project_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:
         if new_source is None or new_source == tree.sources.get(path):
             files[path] = original
         else:
-            files[path] = encode_like(original, new_source)
+            files[path] = _written_like(path, original, new_source)
     return files
+
+
+def _written_like(path: str, original: bytes, source: str) -> bytes:
+    return notebooks.with_script(original, source) if path.endswith(notebooks.SUFFIX) else encode_like(original, source)
+
+
+def _pyproject(original: bytes, requirements: bytes, sources: Iterable[str]) -> bytes:
+    """PyTorch's packages go, unless the migrated code still imports them, as for loading data."""
+    needed, code = requirements.decode().split(), "\n".join(sources)
+    imported = set(re.findall(r"^\s*(?:import|from) (\w+)", code, re.MULTILINE))
+    unused = set(PYTORCH_PACKAGES) - imported - set(needed)
+    text = original.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    changed = with_requirements(text, needed, unused)
+    return original if changed == text else encode_like(original, changed)
 
 
 def _library_files(tree: SourceTree, rewritten: Rewritten) -> dict[str, bytes]:

@@ -61,7 +61,7 @@ def recipe(
         builders = [builders[example - 1]]
 
     model = _find_causal_model(migrated, builders, first_number=example or 1)
-    sources = recipe_files(method, model, builders[model.index], migrated.package)
+    sources = recipe_files(method, model, builders[model.index], migrated)
     files = {path: NewFile(source.encode()) for path, source in sources.items()}
     root = migrated.root
     kept: list[str] = []

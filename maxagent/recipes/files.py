@@ -5,6 +5,8 @@ from pathlib import Path
 
 import jinja2
 
+from maxagent.migration import MigratedModel
+from maxagent.migration.protocol.import_paths import import_paths
 from maxagent.recipes.protocol import CausalModel
 from maxagent.tested_versions import requirements_text
 
@@ -27,18 +29,26 @@ _spec = importlib.util.spec_from_file_location({name!r}, Path(__file__).parents[
 sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules[_spec.name])
 """
+_WITH_SRC = """
+import sys
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).parents[1] / "src"))
+"""
 
 
 def script_of(method: str) -> str:
     return f"tunix_{method}.py"
 
 
-def recipe_files(method: str, model: CausalModel, builder: str, package: str | None) -> dict[str, str]:
-    """The source of each file by its path. `package` is the name of the migrated folder, if that is a package."""
+def recipe_files(method: str, model: CausalModel, builder: str, migrated: MigratedModel) -> dict[str, str]:
+    """The source of each file by its path."""
     paths = [_EMITTED / script_of(method), *sorted((_EMITTED / PACKAGE).glob("*.py"))]
     files = {path.relative_to(_EMITTED).as_posix(): path.read_text(encoding="utf-8") for path in paths}
-    if package:
-        files[f"{PACKAGE}/__init__.py"] += _AS_PACKAGE.format(name=package)
+    if migrated.package:
+        files[f"{PACKAGE}/__init__.py"] += _AS_PACKAGE.format(name=migrated.package)
+    elif len(import_paths(migrated.root)) > 1:
+        files[f"{PACKAGE}/__init__.py"] += _WITH_SRC
     if not model.pretrained_module:
         files[BUILDER_FILE] = _BUILDER_DOCSTRING + builder
     return files | {POLICY_FILE: _policy(model), REQUIREMENTS_FILE: requirements_text(_REQUIREMENTS)}

@@ -16,7 +16,7 @@ from maxagent.migration.project.commands import prepare_command
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.calls import InferExamplesRequest, RecordCallsRequest
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
-from maxagent.migration.protocol.found_examples import FoundExample, read_found
+from maxagent.migration.protocol.found_examples import FoundExample, Obstacles, read_found, read_obstacles
 
 _SECONDS_PER_FILE = 120
 _FILES_PER_CHILD = 8
@@ -33,7 +33,7 @@ def examples():
 '''
 
 
-def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
+def infer_examples(tree: SourceTree, scratch: Path) -> tuple[Examples | None, Obstacles]:
     """Guess examples from `get_inputs`, factories, calls in the source, defaults, annotations and shape errors."""
     paths = [path for path, source in tree.sources.items() if "class " in source]
     root = readable_root(tree, Path(tempfile.mkdtemp(dir=scratch)))
@@ -41,23 +41,29 @@ def infer_examples(tree: SourceTree, scratch: Path) -> Examples | None:
     shares = [paths[index::children] for index in range(children)]
     search = functools.partial(_search_files, tree, root, scratch)
     with ThreadPoolExecutor(children) as threads:
-        found = [example for examples in threads.map(search, shares) for example in examples]
-    found.sort(key=lambda example: example.file)
-    return _as_examples(found, "inferred from the source") if found else None
+        searches = list(threads.map(search, shares))
+    found = sorted((example for examples, _ in searches for example in examples), key=lambda example: example.file)
+    obstacles = {key: reason for _, reasons in searches for key, reason in reasons.items()}
+    return _as_examples(found, "inferred from the source") if found else None, obstacles
 
 
-def _search_files(tree: SourceTree, root: Path, scratch: Path, paths: list[str]) -> list[FoundExample]:
+def _search_files(
+    tree: SourceTree, root: Path, scratch: Path, paths: list[str]
+) -> tuple[list[FoundExample], Obstacles]:
     """If a file ends the child, another child goes on from the next file."""
-    found = []
+    found: list[FoundExample] = []
+    obstacles: Obstacles = {}
     while paths:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         job = project_job(tree, folder, [root], sandbox.Limits(seconds=_SECONDS_PER_FILE * len(paths)))
         outcome = sandbox.run(entries.infer_examples, InferExamplesRequest(root, tree.package, paths), job)
         found += read_found(folder)
+        obstacles |= read_obstacles(folder)
         if outcome.status == "ok" or outcome.stage not in paths:
             break
+        obstacles[outcome.stage, None] = f"PyTorch {outcome.problem} while its file was tried"
         paths = paths[paths.index(outcome.stage) + 1 :]
-    return found
+    return found, obstacles
 
 
 def observe_command(tree: SourceTree, command: str, scratch: Path) -> Examples:

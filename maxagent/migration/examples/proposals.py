@@ -14,7 +14,7 @@ from maxagent.migration.examples.recording import Examples, ProposedExamples, Re
 from maxagent.migration.project.manifest import Manifest
 from maxagent.migration.project.tree import SourceTree, neighbours
 from maxagent.migration.protocol.cases import ClassKey
-from maxagent.migration.protocol.found_examples import module_name
+from maxagent.migration.protocol.import_paths import module_name
 from maxagent.migration.rewrite import ModuleClass
 from maxagent.source_files import parse_source
 
@@ -43,7 +43,7 @@ class MissingExamples:
 
     def module_name_of(self, path: str) -> str:
         """The name under which an example loads the file."""
-        return module_name(path, self.tree.package)
+        return module_name(self.tree.root, path, self.tree.package)
 
     def files_imported_by(self, path: str) -> list[str]:
         """The project's other files that it imports, from its own folder or from the root."""

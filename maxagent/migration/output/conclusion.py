@@ -1,5 +1,6 @@
 """Drawing a migration's result from all that it found: statuses, untranslated code, lines never run, and notes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from maxagent.migration.project.layout import REPORT_FILE
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.cuts import cut_lines
+from maxagent.migration.protocol.found_examples import Obstacles
 from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.syntax import name_in_pytorch
@@ -35,12 +37,17 @@ def conclude(
     *,
     repairs: Sequence[Repair],
     why_unverified: str,
+    obstacles: Obstacles,
 ) -> MigrationResult:
     """Sum up a migration. `checked_folder` holds the files that were verified, which may not be in `out` yet."""
     unrun = _unrun_lines(tree, recording)
     gaps = _remaining_gaps(tree, translation, checked_folder, repairs, unrun)
     classes = _reported_classes(tree, translation, recording)
-    statuses = module_statuses(classes, case_results, gaps, recording.observations, why_unverified)
+    failed_imports: Obstacles = {
+        (path, None): f"importing its file raises {error}" for path, error in recording.skipped.items()
+    }
+    obstacles = failed_imports | obstacles
+    statuses = module_statuses(classes, case_results, gaps, recording.observations, why_unverified, obstacles)
     return MigrationResult(
         out=out,
         support=SUPPORT_MODULE,
@@ -49,7 +56,7 @@ def conclude(
         problems={**tree.unreadable, **translation.rewritten.failures},
         left_alone=tree.left_alone,
         unrun_lines=unrun,
-        notes=_notes(tree, translation, recording),
+        notes=[*_notes_on_missing_packages(statuses), *_notes(tree, translation, recording)],
         repairs=list(repairs),
     )
 
@@ -108,6 +115,13 @@ def _with_credits(module: ModuleStatus, repairs: Sequence[Repair]) -> ModuleStat
         if method and (repair.file, owner) == (module.file, module.name):
             remarks.append(f"{method} is model-written ({repair.model})")
     return replace(module, reason="; ".join(remarks))
+
+
+def _notes_on_missing_packages(statuses: Sequence[ModuleStatus]) -> list[str]:
+    reasons = "\n".join(module.reason for module in statuses if module.status == "unverified")
+    if missing := sorted(set(re.findall(r"No module named '(\w+)'", reasons))):
+        return [f"Some modules could not run without {', '.join(missing)}. Install what is missing, and migrate again."]
+    return []
 
 
 def _notes(tree: SourceTree, translation: TranslatedProject, recording: Recording) -> list[str]:

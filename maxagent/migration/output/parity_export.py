@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from maxagent.migration import notebooks
 from maxagent.migration.project.layout import PARITY_TESTS_FOLDER
 from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.differences import scale_of
@@ -57,7 +58,8 @@ def _can_be_repeated(result: CaseResult) -> bool:
     """Whether it is a whole example that matched, draws no random numbers in eval mode, and imports cleanly."""
     case = result.case
     is_whole_example = not case.path
-    imports_cleanly = not any(file in result.skipped for lineage in case.classes.values() for file, _ in lineage)
+    files = {file for lineage in case.classes.values() for file, _ in lineage}
+    imports_cleanly = not any(file in result.skipped or file.endswith(notebooks.SUFFIX) for file in files)
     return is_whole_example and result.parity.matches_as_given and not case.draws_in_eval and imports_cleanly
 
 

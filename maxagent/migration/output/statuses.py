@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from maxagent.migration.output.result import ModuleStatus
 from maxagent.migration.protocol.cases import ClassKey
+from maxagent.migration.protocol.found_examples import Obstacles
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.verify.comparison import Parity
@@ -23,8 +24,12 @@ def module_statuses(
     gaps: Sequence[Gap],
     observations: Mapping[str, FileObservations],
     why_unverified: str,
+    obstacles: Obstacles,
 ) -> list[ModuleStatus]:
-    """Give each class the worst parity that any case shows for it. One that is in no case gets `why_unverified`."""
+    """Give each class the worst parity that any case shows for it.
+
+    One that is in no case gets `why_unverified`, with its obstacle if one is known.
+    """
     with_own_forward = {(cls.file, cls.name) for cls in classes if "forward" in cls.first_lines}
     parities_by_class = _parities_by_class(case_results, with_own_forward)
     called_with_inherited_forward = _called_classes(case_results) - with_own_forward
@@ -39,7 +44,9 @@ def module_statuses(
         if parities and not has_run:
             parities = [parity for parity in parities if parity.status != "verified"] or [_NEVER_CALLED]
         own_gaps = [gap for gap in gaps if (gap.file, gap.cls) == (cls.file, cls.name)]
-        statuses.append(_status_of(cls, parities or [Parity("unverified", why_unverified)], own_gaps, case_results))
+        obstacle = obstacles.get((cls.file, cls.name)) or obstacles.get((cls.file, None))
+        not_run = Parity("unverified", f"{obstacle}, so {why_unverified}" if obstacle else why_unverified)
+        statuses.append(_status_of(cls, parities or [not_run], own_gaps, case_results))
     return statuses
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from maxagent.errors import InputError
+from maxagent.migration import notebooks
 from maxagent.migration.project.manifest import digest_of
 from maxagent.migration.project.tree import SourceTree, neighbours
-from maxagent.source_files import parse_source, read_source
+from maxagent.migration.protocol.import_paths import SOURCE_FOLDER
+from maxagent.source_files import parse_source
 
 
 def originals(tree: SourceTree) -> dict[str, str]:
@@ -20,7 +22,7 @@ def read(folder: Path, paths: Iterable[str]) -> dict[str, str]:
     code = dict.fromkeys(paths, "")
     for path in code:
         with contextlib.suppress(InputError):
-            code[path] = read_source(folder / path)
+            code[path] = notebooks.read_code(folder / path)
     return code
 
 
@@ -57,5 +59,5 @@ def _imports(out: Path, path: str, source: str) -> Iterator[str]:
     """The files in `out` that a file may import, from its own folder or from any above it."""
     with contextlib.suppress(SyntaxError):
         parsed = parse_source(source)
-        for folder in Path(path).parents:
+        for folder in (*Path(path).parents, Path(SOURCE_FOLDER)):
             yield from ((folder / found).as_posix() for found in neighbours(out / folder, parsed))

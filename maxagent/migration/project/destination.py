@@ -210,7 +210,7 @@ class Destination:
         return (original.stat().st_mode & 0o777) | 0o600 if original.is_file() else 0o666
 
     def _base_changes(self, code: Mapping[str, bytes]) -> dict[str, NewFile | None]:
-        """Keep a copy of each file whose edits can be merged, and of no other. `verify` reads the examples as edited."""
+        """Keep a copy of each file whose edits can be merged, and of no other."""
         earlier = (f"{BASES_FOLDER}/{digest}" for digest in self.manifest.get("files", {}).values())
         mergeable = (content for path, content in code.items() if path != EXAMPLES_FILE and is_text(content))
         copies = {f"{BASES_FOLDER}/{digest_of(content)}": NewFile(content) for content in mergeable}

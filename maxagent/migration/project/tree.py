@@ -2,18 +2,21 @@
 
 import ast
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from maxagent.atomic_files import STATE_FOLDER
 from maxagent.errors import InputError
-from maxagent.source_files import describe_syntax_error, parse_source, read_source
+from maxagent.migration import notebooks
+from maxagent.source_files import describe_syntax_error, parse_source
 
 MAX_PYTHON_FILES = 5000
 MAX_NESTING = 200
 MAX_COPIED_BYTES = 2**20
 _MOST_FILES_IN_A_PLAIN_FOLDER = 200
+_IMPORTS_TORCH = re.compile(r"^\s*(import|from) [\w, ]*torch", re.MULTILINE)
 _NEVER_ENTERED = frozenset({"__pycache__", "node_modules", "site-packages"})
 _DATA_FOLDERS = frozenset({"data", "dataset", "datasets", "checkpoints", "logs", "runs", "wandb", "outputs"})
 
@@ -60,10 +63,10 @@ def scan(source: Path) -> SourceTree:
     source = source.resolve()
     if source.is_dir():
         tree = _scan_folder(source)
-    elif source.suffix == ".py":
+    elif source.suffix in (".py", notebooks.SUFFIX):
         tree = _scan_file(source)
     else:
-        raise InputError(f"{source} is not a Python file. Give a folder or a .py file.")
+        raise InputError(f"{source} is not a Python file. Give a folder, a .py file or a notebook.")
 
     if tree.sources:
         return tree
@@ -141,13 +144,21 @@ def _sort_files(tree: SourceTree, folder: Path, names: list[str]) -> list[str]:
         path = file.relative_to(tree.root).as_posix()
         if not file.is_file() or not file.resolve().is_relative_to(tree.root):
             tree.left_alone[path] = "a link out of the tree, or no plain file"
-        elif file.suffix == ".py":
+        elif file.suffix == ".py" or _is_pytorch_notebook(file):
             python_files.append(path)
         elif file.stat().st_size > MAX_COPIED_BYTES or not os.access(file, os.R_OK):
             tree.left_alone[path] = f"larger than {MAX_COPIED_BYTES >> 20} MiB, or unreadable"
         else:
             tree.other_files.append(path)
     return python_files
+
+
+def _is_pytorch_notebook(file: Path) -> bool:
+    """Any other notebook is copied like any other file."""
+    try:
+        return file.suffix == notebooks.SUFFIX and bool(_IMPORTS_TORCH.search(notebooks.read_code(file)))
+    except InputError:
+        return False
 
 
 def _reason_to_pass_over(folder: Path) -> str | None:
@@ -163,7 +174,7 @@ def _reason_to_pass_over(folder: Path) -> str | None:
 def _add_python_file(tree: SourceTree, path: str) -> ast.Module | None:
     """Enter a file in the tree as a source, or else as unreadable. Returns the syntax tree of a source."""
     try:
-        text = read_source(tree.root / path)
+        text = notebooks.read_code(tree.root / path)
         parsed = parse_source(text)
     except InputError as error:
         tree.unreadable[path] = str(error).replace(f"The file {tree.root / path}", "it").rstrip(".")

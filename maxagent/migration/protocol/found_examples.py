@@ -3,9 +3,15 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 _FOUND_FILE = "found.jsonl"
+_OBSTACLES_FILE = "obstacles.jsonl"
+
+Obstacles = dict[
+    tuple[str, str | None], str
+]  # Why no example was found, by file and class. None is any of its classes.
 
 
 @dataclass(frozen=True)
@@ -24,17 +30,23 @@ def write_found(folder: Path, example: FoundExample) -> None:
 
 def read_found(folder: Path) -> list[FoundExample]:
     """The examples in `folder`, in the order in which they were found."""
-    file = folder / _FOUND_FILE
-    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
-    return [FoundExample(**json.loads(line)) for line in lines]
+    return [FoundExample(**fields) for fields in _read_lines(folder / _FOUND_FILE)]
 
 
-def module_name(path: str, package: str | None) -> str:
-    """The name under which the project's file at `path` is imported."""
-    parts = [part for part in PurePosixPath(path).with_suffix("").parts if part != "__init__"]
-    return ".".join([package, *parts] if package else parts)
+def write_obstacle(folder: Path, file: str, cls: str | None, reason: str) -> None:
+    """Add to the obstacles in `folder`."""
+    with (folder / _OBSTACLES_FILE).open("a", encoding="utf-8") as stream:
+        stream.write(json.dumps([file, cls, reason]) + "\n")
 
 
-def code_for_global(path: str, package: str | None, name: str) -> str:
-    """Code for the global `name` of the file at `path`. It calls `load`, as a module's name may be no identifier."""
-    return f"load({json.dumps(module_name(path, package), ensure_ascii=False)}).{name}"
+def read_obstacles(folder: Path) -> Obstacles:
+    return {(file, cls): reason for file, cls, reason in _read_lines(folder / _OBSTACLES_FILE)}
+
+
+def _read_lines(file: Path) -> list[Any]:
+    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()] if file.exists() else []
+
+
+def code_for_global(module: str, name: str) -> str:
+    """Code for a module's global `name`. It calls `load`, as a module's name may be no identifier."""
+    return f"load({json.dumps(module, ensure_ascii=False)}).{name}"

@@ -62,7 +62,7 @@ class Revision:
     def verified(self) -> set[ClassKey]:
         """The modules that verify."""
         classes = self.translation.rewritten.classes
-        statuses = module_statuses(classes, self.case_results, [], self.recording.observations, "")
+        statuses = module_statuses(classes, self.case_results, [], self.recording.observations, "", {})
         return {(module.file, module.name) for module in statuses if module.status == "verified"}
 
     def next_failure(self, given_up: Collection[ClassKey] = ()) -> ModuleFailure | None:

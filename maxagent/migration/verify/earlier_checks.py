@@ -11,10 +11,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from maxagent.migration import notebooks
 from maxagent.migration.examples.recording import Recording
 from maxagent.migration.project import checked_code
 from maxagent.migration.protocol.axes import ParameterAxes
 from maxagent.migration.protocol.cases import EXAMPLES_FILE, GIVEN_FOLDER, RESULTS_FOLDER, Case
+from maxagent.migration.protocol.import_paths import SOURCE_FOLDER
 from maxagent.migration.support_library import is_support_file
 from maxagent.migration.verify.comparison import Parity
 from maxagent.migration.verify.verification import CaseResult, Verifier
@@ -79,7 +81,7 @@ def _code_of(case: Case, verifier: Verifier) -> Iterator[bytes]:
     for path, text in sorted(code.items()):
         yield from (path.encode(), text.encode())
     for path, edit in sorted(verifier.edits.changed.items()):
-        if is_support_file(path) or not path.endswith(".py"):  # Any model may use these.
+        if is_support_file(path) or not path.endswith((".py", notebooks.SUFFIX)):  # Any model may use these.
             yield from (path.encode(), edit.edited)
 
 
@@ -111,7 +113,8 @@ def _files_named_in(example: str, verifier: Verifier) -> Iterator[str]:
         parts = name.split(".")
         parts = parts[1:] if parts[0] == verifier.tree.package else parts
         stems = ["/".join(parts[:length]) for length in range(len(parts) + 1)]
-        paths = (path.lstrip("/") for stem in stems for path in (f"{stem}.py", f"{stem}/__init__.py"))
+        stems += [f"{SOURCE_FOLDER}/{stem}" for stem in stems]
+        paths = ((stem + end).lstrip("/") for stem in stems for end in (".py", "/__init__.py", notebooks.SUFFIX))
         yield from (path for path in paths if path in verifier.tree.sources)
 
 

@@ -21,6 +21,7 @@ from maxagent.errors import InputError
 from maxagent.judge.protocol.task import SeededWorkload
 from maxagent.judge.worker.public import WorkloadFile, compiling_quickly, over_arrays
 from maxagent.migration import EXAMPLES_FILE
+from maxagent.migration.protocol.import_paths import import_paths
 from maxagent.migration.worker.public import ProjectImporter, Transform, extend_support, project_path, run_definitions
 from maxagent.optimization.protocol.requests import ModelSubject, WorkloadSubject
 from maxagent.optimization.worker.programs import Function
@@ -99,7 +100,8 @@ def load_model(subject: ModelSubject, root: Path, transform: Transform | None = 
 def forget_project(root: Path) -> None:
     """Undo the import of the project in `root`, so that another copy of it can be imported."""
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, ProjectImporter)]
-    sys.path.remove(str(root))
+    for folder in import_paths(root):
+        sys.path.remove(folder)
     for name, module in list(sys.modules.items()):
         if isinstance(module, types.ModuleType) and _lies_in(module, root):
             del sys.modules[name]

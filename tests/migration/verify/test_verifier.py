@@ -164,7 +164,7 @@ def verification(folder):
         (out / path).parent.mkdir(exist_ok=True)
         (out / path).write_bytes(content)
     classes = rewrite_project({"net.py": source}, recording.observations).classes
-    statuses = module_statuses(classes, case_results, [], recording.observations, "no example runs it")
+    statuses = module_statuses(classes, case_results, [], recording.observations, "no example runs it", {})
     return case_results, {status.name: status for status in statuses}
 
 

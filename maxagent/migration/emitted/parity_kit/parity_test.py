@@ -22,6 +22,8 @@ from maxagent.migration.emitted.parity_kit.trees import decode, is_portable, lea
 HERE = Path(__file__).parent
 PLAN = json.loads((HERE / "cases.json").read_text(encoding="utf-8"))
 
+if not (HERE.parent / "src/__init__.py").exists():
+    sys.path.insert(0, str(HERE.parent / "src"))
 sys.path.insert(0, str(HERE.parent))
 if PLAN["package"]:  # The examples know the project by the name that it had.
     spec: Any = importlib.util.spec_from_file_location(PLAN["package"], HERE.parent / "__init__.py")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import libcst as cst
 
+from maxagent.migration.protocol.import_paths import SOURCE_FOLDER
 from maxagent.migration.protocol.parallelism import names_a_wrapper
 from maxagent.migration.protocol.torch_names import NAMESPACES, short_torch_name
 from maxagent.migration.rewrite.analysis.import_guards import ImportGuards, is_placeholder
@@ -188,7 +189,7 @@ class Project:
     def imported(self, file: SourceFile, dotted: str, hops: int = 0, use: _Use = _Use.VALUE) -> Referent:
         """Return what importing `dotted` gives, looking beside `file` too, as a script in that folder would."""
         first, *rest = dotted.split(".")
-        beside = f"{file.package}.{first}"
+        beside, in_src = f"{file.package}.{first}", f"{SOURCE_FOLDER}.{first}"
         found: Referent = first
         if first == self.package and not self.is_local(first):
             found = self._module_or_folder("")
@@ -196,6 +197,8 @@ class Project:
             found = self._module_or_folder(first)
         elif self.is_local(beside) and beside != file.module_name and short_torch_name(first) is None:
             found = self._module_or_folder(beside)
+        elif self.is_local(in_src) and SOURCE_FOLDER not in self._modules and short_torch_name(first) is None:
+            found = self._module_or_folder(in_src)
         elif "" in self._modules and first in self._modules[""].top.bindings and not rest and hops < 2:
             found = self._member(self._modules[""].top, first, hops + 2) or first
         for name in rest:

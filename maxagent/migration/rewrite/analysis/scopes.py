@@ -159,6 +159,9 @@ class SourceFile:
         parts = PurePosixPath(path).with_suffix("").parts
         self.package = ".".join(parts[:-1])
         self.module_name = self.package if parts[-1] == "__init__" else ".".join(parts)
+        self.module_name += (
+            "" if path.endswith(".py") else " notebook"
+        )  # No import reaches it, and a module may share its name.
         self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
         self.scope_of: dict[cst.CSTNode, Scope] = {}
         self.scopes: dict[cst.CSTNode, Scope] = {}

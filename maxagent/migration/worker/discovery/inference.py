@@ -1,7 +1,6 @@
 """The child that looks for a way to build and call each module class, by trying."""
 
 import ast
-import contextlib
 import dataclasses
 import importlib
 import inspect
@@ -17,8 +16,11 @@ from typing import Any
 
 import torch
 
+from maxagent.migration import notebooks
 from maxagent.migration.protocol.calls import InferExamplesRequest
-from maxagent.migration.protocol.found_examples import FoundExample, code_for_global, module_name, write_found
+from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.found_examples import FoundExample, code_for_global, write_found, write_obstacle
+from maxagent.migration.protocol.import_paths import module_name
 from maxagent.migration.worker.discovery import guesses
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.results import output_arrays
@@ -27,7 +29,7 @@ from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
 from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 from maxagent.migration.worker.torch.tensors import is_tensor
 from maxagent.sandbox.child import announce
-from maxagent.source_files import parse_source, read_source
+from maxagent.source_files import parse_source
 
 _MOST_PARAMETERS = 150_000_000
 _MOST_CONSTRUCTIONS = 10
@@ -36,7 +38,10 @@ _MOST_COMBINATIONS = 4  # Of the other inputs, for each guess at the first.
 _SECONDS_PER_CALL, _SECONDS_PER_CLASS = 20, 12
 _NAMESPACE = {"load": importlib.import_module, "torch": torch}  # What the examples file imports.
 _FAILURES = (Exception, SystemExit, TookTooLong)
+_LONGEST_ERROR = 300
+_BUILDING, _CALLING = "building it from guessed arguments", "calling it on guessed inputs"
 
+Failure = tuple[str, BaseException]  # The step that failed, and how.
 Choice = dict[str, int]  # For each of a constructor's parameters, the index of one of the guesses at it.
 
 
@@ -44,23 +49,39 @@ def infer_examples(request: InferExamplesRequest) -> None:
     """Write the examples that are found to the working folder. Each file is a stage, named by its path."""
     warnings.simplefilter("ignore")
     run_as_one_rank()
-    ProjectImporter(request.root, request.package)  # It installs itself.
+    importer = ProjectImporter(request.root, request.package)
     covered: set[type] = set()
     for path in request.paths:
         announce(path)
-        with contextlib.suppress(*_FAILURES):
-            module = importlib.import_module(module_name(path, request.package))
-            tree = parse_source(read_source(request.root / path))
-            _FileSearch(module, path, request.package, tree, covered).run()
+        try:
+            module = importlib.import_module(module_name(request.root, path, request.package))
+            if importer.modules.get(path) is not module:
+                write_obstacle(Path.cwd(), path, None, f"another module has its name, {module.__name__}")
+                continue
+            if error := importer.skipped.get(path):
+                write_obstacle(Path.cwd(), path, None, f"importing its file raises {_root_cause(error, importer)}")
+            search = _FileSearch(module, path, parse_source(notebooks.read_code(request.root / path)), covered)
+            for name, (step, failure) in search.run().items():
+                error = _root_cause(RaisedError.of(failure, request.root, _LONGEST_ERROR), importer)
+                write_obstacle(Path.cwd(), path, name, f"{step} raises {error}")
+        except _FAILURES as failure:
+            write_obstacle(Path.cwd(), path, None, f"importing its file raises {RaisedError.of(failure, request.root)}")
+
+
+def _root_cause(error: RaisedError, importer: ProjectImporter) -> RaisedError:
+    """A name that cannot be imported from a file of the project is missing because that file's own import failed."""
+    for path, cause in importer.skipped.items():
+        if error.kind == "ImportError" and str(importer.root / path) in error.message and cause != error:
+            return cause
+    return error
 
 
 class _FileSearch:
     """The search in one file. `covered` holds the classes that some example calls, and grows with each new one."""
 
-    def __init__(
-        self, module: ModuleType, path: str, package: str | None, tree: ast.Module, covered: set[type]
-    ) -> None:
-        self._module, self._path, self._package, self._tree, self._covered = module, path, package, tree, covered
+    def __init__(self, module: ModuleType, path: str, tree: ast.Module, covered: set[type]) -> None:
+        self._module, self._path, self._tree, self._covered = module, path, tree, covered
+        self._failures: dict[str, Failure] = {}
         self._definitions = {
             name: value for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
         }
@@ -70,9 +91,10 @@ class _FileSearch:
             if inspect.isclass(value) and issubclass(value, torch.nn.Module)
         }
         self._last_error: BaseException | None = None  # The first that the last construction met.
+        self._was_built = False  # Whether that came from calling the model.
 
-    def run(self) -> None:
-        """Try what the file itself says first, and then guess for the classes that are left."""
+    def run(self) -> dict[str, Failure]:
+        """Try what the file itself says, and then guess for the classes that are left. Returns how guesses failed."""
         if {"Model", "get_inputs", "get_init_inputs"} <= self._definitions.keys():  # KernelBench's convention.
             construction = f"{self._global('Model')}(*{self._global('get_init_inputs')}())"
             self._try_example(construction, f"{self._global('get_inputs')}()")
@@ -82,9 +104,10 @@ class _FileSearch:
         for name, cls in reversed(self._classes.items()):  # Files end with their largest models, which hold the rest.
             if cls not in self._covered and cls.forward is not torch.nn.Module.forward:
                 self._guess_construction(name, cls)
+        return {name: failure for name, failure in self._failures.items() if self._classes[name] not in self._covered}
 
     def _global(self, name: str) -> str:
-        return code_for_global(self._path, self._package, name)
+        return code_for_global(self._module.__name__, name)
 
     def _written_constructions(self) -> Iterator[str]:
         """Factories that need no arguments, and calls of the file's classes and factories with literal ones."""
@@ -117,6 +140,8 @@ class _FileSearch:
             arguments = ", ".join(f"{parameter}={options[parameter][index]}" for parameter, index in choice.items())
             if self._try_example(f"{self._global(name)}({arguments})") or self._last_error is None:
                 return
+            if name not in self._failures or (self._was_built and self._failures[name][0] == _BUILDING):
+                self._failures[name] = _CALLING if self._was_built else _BUILDING, self._last_error
             suspects = _words_of(self._last_error)
             likely, unlikely = [], []
             for parameter, change in _next_choices(choice, options).items():
@@ -160,7 +185,7 @@ class _FileSearch:
 
     def _try_example(self, construction: str, known_inputs: str | None = None) -> bool:
         """Write the example down if it runs and reaches a class that no earlier one did, and say whether it did."""
-        self._last_error = None
+        self._last_error, self._was_built = None, False
         try:
             model = _evaluate(construction)
             if not isinstance(model, torch.nn.Module) or not self._holds_uncovered_class(model):
@@ -168,6 +193,7 @@ class _FileSearch:
         except _FAILURES as error:
             self._last_error = error
             return False
+        self._was_built = True
         hinted_sizes: list[int] = []
         for inputs in [known_inputs] if known_inputs else _input_lists(model, hinted_sizes):
             try:

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from maxagent.migration.protocol.calls import RecordCallsRequest
+from maxagent.migration.protocol.import_paths import import_paths
 from maxagent.migration.worker.discovery.call_recorder import CallRecorder
 from maxagent.sandbox.environment import IMPORT_THIS_MAXAGENT
 
@@ -23,5 +24,6 @@ def record_calls(request: RecordCallsRequest) -> None:
     )
     environment = {**os.environ, **request.variables}
     environment["PATH"] = os.pathsep.join([str(request.python.parent), environment.get("PATH", "")])
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, [hooks, request.root, scratch, environment["PYTHONPATH"]]))
+    folders = [str(hooks), *import_paths(request.root), str(scratch), environment["PYTHONPATH"]]
+    environment["PYTHONPATH"] = os.pathsep.join(folders)
     subprocess.run(request.words, cwd=request.root, env=environment, check=False)

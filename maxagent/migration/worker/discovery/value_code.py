@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from maxagent.migration.protocol.found_examples import code_for_global
+from maxagent.migration.protocol.import_paths import module_name
 
 BUILT_WITH = "_maxagent_built_with"  # The attribute in which a module keeps the code that built it.
 
@@ -122,7 +123,7 @@ class ValueCoder:
         name, short_name = getattr(definition, "__qualname__", "<unknown>"), definition.__name__
         is_global = "<" not in name  # Unlike `<lambda>` or `f.<locals>.g`.
         if is_global and (path := self.path_of(definition)):
-            return code_for_global(path, self._package, name)
+            return code_for_global(module_name(self._root, path, self._package), name)
         if is_global and (library := self._library_of(definition)):
             is_exported = getattr(sys.modules[library], name, None) is definition
             return f"{library if is_exported else definition.__module__}.{name}"

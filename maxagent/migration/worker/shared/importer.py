@@ -12,10 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from maxagent.migration import notebooks
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.import_paths import import_paths
 from maxagent.migration.worker.shared.project_errors import project_error
 from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
-from maxagent.source_files import bound_name, encode_source, parse_source, read_source
+from maxagent.source_files import bound_name, encode_source, parse_source
 
 _STATEMENT_SECONDS = 10
 
@@ -79,7 +81,7 @@ class ProjectImporter:
         self.modules: dict[str, types.ModuleType] = {}  # By path.
         self._package, self._transform, self._tolerates = package, transform, tolerates
         self._library_files = library_files or {}
-        sys.path.insert(0, str(root))
+        sys.path[:0] = import_paths(root)
         sys.meta_path.insert(0, self)
         sys.argv = ["model.py"]  # A file that parses its arguments at import must not find the child's.
 
@@ -107,9 +109,10 @@ class ProjectImporter:
             spec = importlib.util.spec_from_file_location(name, self.root / "__init__.py")
         elif spec is None and path is None:
             spec = importlib.machinery.PathFinder.find_spec(name, self._folders_of_importing_file())
+        spec = spec or self._notebook_spec(name, path)
         if spec is None or spec.origin is None:
             return None
-        if not spec.origin.endswith(".py") or not self._project_path(Path(spec.origin)):
+        if not spec.origin.endswith((".py", notebooks.SUFFIX)) or not self._project_path(Path(spec.origin)):
             return None
         spec.loader = self  # type: ignore[assignment]
         return spec
@@ -119,7 +122,7 @@ class ProjectImporter:
 
     def exec_module(self, module: types.ModuleType) -> None:
         file = Path(module.__file__ or "")
-        path, source = self._project_path(file) or "", read_source(file)
+        path, source = self._project_path(file) or "", notebooks.read_code(file)
         self.modules[path] = module
         tree = self._transform(path, source, parse_source(source))
         if str(file) in self._library_files:  # A library counts on its failures, and on its docstring.
@@ -142,6 +145,12 @@ class ProjectImporter:
                 self.skipped.setdefault(path, project_error(error, self.root))
                 for alias in imported:
                     namespace.setdefault(bound_name(alias), _FailedImport(error))
+
+    def _notebook_spec(self, name: str, folders: Sequence[str] | None) -> Any:
+        for folder in folders or import_paths(self.root):
+            if (file := Path(folder, name.rpartition(".")[2] + notebooks.SUFFIX)).is_file():
+                return importlib.util.spec_from_file_location(name, file, loader=self)
+        return None
 
     def _folders_of_importing_file(self) -> list[str]:
         """Where else to look for a module, since a script imports its neighbours by their bare names."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.import_paths import import_paths
 from maxagent.migration.worker.shared.draws import seed_python
 from maxagent.migration.worker.shared.importer import Transform, unchanged
 from maxagent.migration.worker.shared.project_errors import project_error
@@ -32,12 +33,12 @@ def run_script(root: Path, arguments: list[str], transform: Transform = unchange
     sys.meta_path.insert(0, loader)
     try:
         if arguments[0] == "-m":
-            sys.path.insert(0, str(root))
+            sys.path[:0] = import_paths(root)
             sys.argv = arguments[1:]
             runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
         else:
             script = root / arguments[0]
-            sys.path[:0] = [str(script.parent), str(root)]
+            sys.path[:0] = [str(script.parent), *import_paths(root)]
             sys.argv = list(arguments)
             main = sys.modules["__main__"] = types.ModuleType("__main__")
             main.__file__ = str(script)
