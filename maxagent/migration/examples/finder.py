@@ -56,7 +56,8 @@ def _search_files(
     while paths:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         job = project_job(tree, folder, [root], sandbox.Limits(seconds=_SECONDS_PER_FILE * len(paths)))
-        outcome = sandbox.run(entries.infer_examples, InferExamplesRequest(root, tree.package, paths), job)
+        request = InferExamplesRequest(root, tree.package, paths, [*tree.other_files, *tree.sources])
+        outcome = sandbox.run(entries.infer_examples, request, job)
         found += read_found(folder)
         obstacles |= read_obstacles(folder)
         if outcome.status == "ok" or outcome.stage not in paths:

@@ -17,6 +17,7 @@ class InferExamplesRequest:
     root: Path
     package: str | None  # The name under which `root` itself is imported, if it is a package.
     paths: list[str]
+    clue_paths: list[str]  # All the project's files, any of which may show how its models are used.
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,12 @@ _BY_NAME = (
     (r"(dim|d|size)_(head|key|value|k|v)$|head_(dim|size)", ["8"]),
     (r"head", ["4", "(2, 2, 2, 2)", "(2, 2, 2)"]),
     (r"depth|layers?$|blocks|repeats|stages|^n$", ["2", "(1, 1, 1, 1)", "(1, 1, 1)", "(1, 1)"]),
-    (r"kernel|^k$|filter_size", ["3"]),
+    (r"kernel|^k$|filter_size|bits$", ["3"]),
     (r"stride|dilation|groups?$|padding|cardinality", ["1", "2"]),
     (r"window|factor|ratio|mult|expan|reduction|scale|experts|top_?k|rank", ["2", "4", "0.5"]),
     (r"^(in_?)?(channels?|chans|ch|nc)$", [f"{WIDTH}", "3"]),
     (r"mlp|ff|hid|inner|intermediate", ["48", f"{WIDTH}"]),
-    (r"^(use|is|has|with)_|bias|causal|affine|residual", ["True", "False"]),
+    (r"^(use|is|has|with)_|^(?!num_|n_).*(bias|causal|affine|residual)", ["True", "False"]),
     (
         r"dim|embd|emb|model|features|planes|channels|width|size|filters|^d_|^n_|^c_?(in|out)?$|^(in|out)",
         [f"{WIDTH}", f"({WIDTH},) * 4", f"({WIDTH},) * 3"],
@@ -63,7 +63,9 @@ def names_a_configuration(name: str) -> bool:
 
 def names_a_layer_class(name: str) -> bool:
     """Whether the parameter is like a ResNet's `block`, and unlike `block_size` or `num_blocks`."""
-    return bool(re.search("block|layer_?(type|cls|class)", name)) and not re.search("size|num|blocks", name)
+    return bool(re.search("block|layer_?(type|cls|class)", name)) and not re.search(
+        "size|num|blocks|repeat|depth|dim|idx|index", name
+    )
 
 
 @dataclass
@@ -91,17 +93,19 @@ class _InputSizes:
             self.widths.append(layer.normalized_shape[0])
 
 
-def first_inputs(layers: Iterable[Any], hinted_sizes: Iterable[int] = ()) -> Iterator[str]:
+def first_inputs(layers: Iterable[Any], hinted_sizes: Iterable[int] = (), sides: Iterable[int] = ()) -> Iterator[str]:
     """Guesses at the first argument of `forward`: what suits the first `layers`, and then the usual shapes.
 
-    `hinted_sizes` are those that the errors from earlier guesses asked for.
+    `hinted_sizes` are those that the errors from earlier guesses asked for, and `sides` those of images that the
+    constructor names.
     """
     sizes = _InputSizes()
     for layer in layers:
         sizes.add(layer)
     for vocabulary in sizes.vocabularies:
         yield f"torch.randint(0, {min(vocabulary, VOCABULARY)}, (2, {LENGTH}))"
-    for shape in _float_shapes(sizes, hinted_sizes):
+    images = [(2, channels, side, side) for side in sides for channels in sizes.image_channels[:1] or [3]]
+    for shape in (*images, *_float_shapes(sizes, hinted_sizes)):
         if all(isinstance(size, int) for size in shape):
             yield f"torch.randn{shape}"
     yield f"torch.randint(0, 10, (2, {LENGTH}))"

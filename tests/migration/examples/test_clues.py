@@ -1,0 +1,142 @@
+"""Examples from what a repository says about its models."""
+
+import ast
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxagent.atomic_files import write_files
+from maxagent.migration.examples.finder import infer_examples
+from maxagent.migration.project.tree import scan
+from maxagent.migration.worker.discovery import settings, snippets
+from maxagent.migration.worker.discovery.shrinking import STRENGTHS, smaller
+
+MODELS = """import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Documented(nn.Module):
+    def __init__(self, *, kind, image_size, dim):
+        super().__init__()
+        self.side, self.linear = {"square": image_size}[kind], nn.Linear(image_size, dim)
+
+    def forward(self, image, *, gain):
+        assert image.shape[-2] == self.side
+        return self.linear(image) * gain
+
+
+class Configured(nn.Module):
+    def __init__(self, h):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Conv1d(h.channels, h.channels, size) for size in h.taps))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class Scripted(nn.Module):
+    def __init__(self, cell, width):
+        super().__init__()
+        self.linear = {"affine": nn.Linear}[cell](width, width)
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+class Huge(nn.Module):
+    def __init__(self, vocab_size=200_000, dim=1024):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, dim), nn.Linear(dim, vocab_size)
+
+    def forward(self, tokens, targets=None):
+        logits = self.head(self.embed(tokens))
+        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class Heir(Scripted):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+    def forward(self, x):
+        return -self.linear(x)
+"""
+README = """
+```bash
+pip install models
+```
+
+```python
+import torch
+from models import Documented as Net
+
+net = Net(kind="square", image_size=256, dim=1024).cuda()
+```
+
+1. And then:
+   ```py
+   image = torch.randn(2, 256, 256, device="cuda")
+   with torch.no_grad():
+       print(net(image, gain=2))
+   ```
+"""
+TRAIN = 'parser.add_argument("-c", "--cell", default="affine")\nparser.add_argument("--width", default=512)\n'
+
+
+def test_examples_come_from_the_readme_configurations_and_defaults_and_are_small(tmp_path):
+    files = {"models.py": MODELS, "README.md": README.replace("\n", "\r\n"), "train.py": TRAIN, "broken.json": "{"}
+    files["configs/base.yaml"] = "seed: 1\nmodel:\n  channels: 256\n  taps: [3, 5]\n"
+    write_files(tmp_path / "repo", {path: text.encode() for path, text in files.items()})
+    examples, obstacles = infer_examples(scan(tmp_path / "repo"), tmp_path)
+    assert obstacles == {}
+    lines = examples.source.replace('"', "'").replace("load('models').", "").split("    yield ")[1:]
+    assert sorted(map(str.strip, lines)) == [
+        "Configured(h=load('argparse').Namespace(channels=16, taps=[3, 5])), [torch.randn(2, 16, 32)], {}",
+        "Documented(kind='square', image_size=64, dim=64), [torch.randn(2, 64, 64)], {'gain': 2}",
+        "Heir(cell='affine', width=32), [torch.randn(2, 6, 32)], {}",
+        "Huge(vocab_size=50, dim=64), [torch.randint(0, 50, (2, 6))], {'targets': torch.randint(0, 50, (2, 6))}",
+        "Huge(vocab_size=50, dim=64), [torch.randint(0, 50, (2, 6))], {}",
+        "Scripted(cell='affine', width=32), [torch.randn(2, 6, 32)], {}",
+    ]
+
+
+STATEMENTS = st.sampled_from(
+    [
+        "from m import A",
+        "import m.n as A",
+        "a = A(b)",
+        "b = [b, b, b, b]",
+        "b = 1",
+        "b = unknown",
+        "a(b)",
+        "for b in c: a(b)",
+        "def f(b): a(b)",
+        "a, b = b, a",
+        "a = a.to(device)",
+        "oops(",
+    ]
+)
+
+
+@given(st.lists(STATEMENTS, max_size=20))
+def test_a_usage_names_nothing_that_an_examples_file_lacks(statements):
+    blocks = ["from m import A\nb = 2\na = A(b)", *statements]
+    usages = snippets.in_document("".join(f"```python\n{block}\n```\n" for block in blocks))
+    assert ast.unparse(usages[0].construction) == "load('m').A(2)"
+    for usage in usages:
+        names = {node.id for node in ast.walk(usage.call or usage.construction) if isinstance(node, ast.Name)}
+        assert names == {"load"}
+
+
+@given(st.recursive(st.none() | st.floats() | st.text(), lambda inner: st.dictionaries(st.text("ab if1"), inner)))
+def test_any_settings_can_be_written_as_keywords(content):
+    for found in settings.in_file("a.json", json.dumps(content)):
+        assert eval(f"dict({', '.join(f'{name}={value!r}' for name, value in found.items())})") == found
+
+
+@given(width=st.integers(1, 5000), strength=st.sampled_from(STRENGTHS))
+def test_a_smaller_width_divides_the_original(width, strength):
+    small = smaller("hidden_dim", width, strength)
+    assert width % small == 0 and small >= min(width, 16)
+    assert smaller("patch_size", width, strength) == width
