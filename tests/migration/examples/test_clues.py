@@ -1,15 +1,17 @@
 """Examples from what a repository says about its models."""
 
 import ast
+import inspect
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from maxagent.atomic_files import write_files
 from maxagent.migration.examples.finder import infer_examples
 from maxagent.migration.project.tree import scan
-from maxagent.migration.worker.discovery import settings, snippets
+from maxagent.migration.worker.discovery import guesses, settings, snippets
 from maxagent.migration.worker.discovery.shrinking import STRENGTHS, smaller
 
 MODELS = """import torch
@@ -133,6 +135,14 @@ def test_a_usage_names_nothing_that_an_examples_file_lacks(statements):
 def test_any_settings_can_be_written_as_keywords(content):
     for found in settings.in_file("a.json", json.dumps(content)):
         assert eval(f"dict({', '.join(f'{name}={value!r}' for name, value in found.items())})") == found
+
+
+@pytest.mark.parametrize(
+    ("name", "guess"),
+    [("action_dim", "32"), ("act_layer", "torch.nn.ReLU"), ("mlp_dims", "(48,) * 6"), ("num_residual_streams", "4")],
+)
+def test_a_guess_has_the_type_that_the_whole_name_suggests(name, guess):
+    assert guesses.for_parameter(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY))[0] == guess
 
 
 @given(width=st.integers(1, 5000), strength=st.sampled_from(STRENGTHS))

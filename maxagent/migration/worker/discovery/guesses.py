@@ -13,8 +13,10 @@ WIDTH, IMAGE, FRAMES, LENGTH, VOCABULARY = 32, 32, 4, 6, 50
 _BY_NAME = (
     (r"drop|^p$|_p$|prob", ["0.1"]),
     (r"^(fn|net|model|module|encoder|transformer|vit|backbone)$", ["torch.nn.Identity()"]),
-    (r"^act|activation|nonlin", ["torch.nn.ReLU", "torch.nn.ReLU()", "'relu'"]),
+    (r"^act(_|$)|activation|nonlin", ["torch.nn.ReLU", "torch.nn.ReLU()", "'relu'"]),
     (r"norm_layer|^norm$", ["torch.nn.BatchNorm2d", "torch.nn.LayerNorm"]),
+    (r"idx$|index$", ["0"]),
+    (r"(num|n)_(fields|steps|timesteps)$", [f"{LENGTH}"]),
     (r"eps", ["1e-05"]),
     (r"(frame|time|temporal).*patch|patch.*(frame|time)", ["2"]),
     (r"patch", ["8", "4", "(8, 8)"]),
@@ -37,6 +39,7 @@ _BY_NAME = (
         [f"{WIDTH}", f"({WIDTH},) * 4", f"({WIDTH},) * 3"],
     ),
 )
+_LISTS_SEVERAL = re.compile(r"^(?!num_|n_).*(_dims|sizes|widths|dropouts|rates|_list)$")
 _BY_TYPE = {"bool": ["True", "False"], "float": ["0.1"], "int": ["4", f"{WIDTH}", "1"]}
 _ANYTHING = ["4", f"{WIDTH}", "1", "(2, 2)", "None"]
 
@@ -50,6 +53,9 @@ def for_parameter(parameter: inspect.Parameter) -> list[str]:
     """Guesses from a constructor parameter's name and annotation. There is always at least one."""
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
     guesses = for_name(parameter.name) + _BY_TYPE.get(annotation, [])
+    if guesses and _LISTS_SEVERAL.search(parameter.name.lower()):
+        item = guesses[0].lstrip("(").partition(",")[0]
+        guesses = [f"({item},) * {LENGTH}", f"({item},) * 3", *guesses]
     if annotation in ("bool", "float"):
         guesses = _BY_TYPE[annotation] + guesses
     elif re.search(r"(?i)list|tuple|sequence", annotation):
@@ -122,6 +128,7 @@ def _float_shapes(sizes: _InputSizes, hinted_sizes: Iterable[int]) -> list[tuple
     shapes += [(2, channels, IMAGE) for channels in signal_channels]
     shapes += [(2, 3, IMAGE, IMAGE), (2, LENGTH, WIDTH), (2, WIDTH, 8, 8), (2, 3, FRAMES, IMAGE, IMAGE), (2, 3, IMAGE)]
     shapes += [(2, width) for width in widths + image_channels]
+    shapes += [(2, IMAGE, IMAGE, 3), (2, 1, 4 * IMAGE), (2, WIDTH)]  # Channels last, a waveform, and plain features.
     shapes += [(2, channels, side, side) for side in (28, IMAGE, 64, 1, 224) for channels in image_channels or [3]]
     shapes += [(2, channels, FRAMES, 8, 8) for channels in image_channels]
     for size in hinted_sizes:
@@ -137,4 +144,6 @@ def for_other_input(parameter: inspect.Parameter, first_input: str) -> list[str]
         return [first_input, "torch.randint(0, 2, (2,))"]
     if parameter.annotation in (int, "int") or re.fullmatch("[hw]|height|width|size|start_pos|step", parameter.name):
         return ["2", "0"]
+    if re.match("adj", parameter.name):  # A graph's adjacency, among the rows of the first input.
+        return ["torch.rand(2, 2)", first_input]
     return [first_input, "None"]
