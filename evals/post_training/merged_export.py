@@ -5,8 +5,8 @@
 It migrates seven small architectures with random weights, and loads SmolLM2-135M into the migrated Llama. Two rules of
 different rank and alpha adapt every layer that qwix reaches, tied heads too. The export without adapters must also have
 the keys, tensors and configuration that transformers itself saved. PYTHON is one that has transformers 4, such as
-sglang-jax's, which must read the same rotary settings. The exit status is 1 if anything differs. SmolLM2 is also tried in
-float64, which shows how much of its difference is rounding.
+sglang-jax's, which must read the same rotary settings. The exit status is 1 if anything differs. SmolLM2 is also tried
+in float64, which shows how much of its difference is rounding.
 """
 
 import argparse

@@ -114,7 +114,7 @@ class ProjectImporter:
             return None
         if not spec.origin.endswith((".py", notebooks.SUFFIX)) or not self._project_path(Path(spec.origin)):
             return None
-        spec.loader = self  # type: ignore[assignment]
+        spec.loader = self
         return spec
 
     def create_module(self, spec: Any) -> None:
@@ -149,7 +149,7 @@ class ProjectImporter:
     def _notebook_spec(self, name: str, folders: Sequence[str] | None) -> Any:
         for folder in folders or import_paths(self.root):
             if (file := Path(folder, name.rpartition(".")[2] + notebooks.SUFFIX)).is_file():
-                return importlib.util.spec_from_file_location(name, file, loader=self)
+                return importlib.util.spec_from_file_location(name, file, loader=self)  # type: ignore[arg-type]
         return None
 
     def _folders_of_importing_file(self) -> list[str]:
