@@ -98,6 +98,8 @@ def read(file: Path, convert: Callable[[Row], tuple[Example, int]], max_length: 
             if not isinstance(row := json.loads(line), dict):
                 raise ValueError("it is no JSON object")
             converted.append(convert(row))
+        except json.JSONDecodeError as error:
+            refuse(f"{file}, line {number}: {error.msg} at column {error.colno}. Put one JSON object on each line.")
         except (KeyError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             refuse(f"{file}, line {number}: {cause}. Mend that line; --help shows the format.")
