@@ -143,6 +143,11 @@ def project(tmp_path):
     return tmp_path
 
 
+def take_project_modules():
+    names = [name for name in sys.modules if name.partition(".")[0] in ("tiny", "nnx_support")]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 @pytest.fixture
 def in_process(monkeypatch):
     """Answer each entry here, where JAX is already imported."""
@@ -152,11 +157,12 @@ def in_process(monkeypatch):
             patch.chdir(job.scratch)
             for name in ("path", "meta_path", "argv"):
                 patch.setattr(sys, name, list(getattr(sys, name)))
+            of_other_tests = take_project_modules()
             try:
                 return sandbox.Outcome("ok", entry.decode_reply(entry.answer(entry.encode_request(request))))
             finally:
-                for name in ("tiny", "nnx_support"):
-                    sys.modules.pop(name, None)
+                take_project_modules()
+                sys.modules.update(of_other_tests)
 
     monkeypatch.setattr(sandbox, "run", run)
 

@@ -180,8 +180,11 @@ def test_the_tree_is_mirrored_and_edits_are_not_overwritten(tmp_path):
     migrate()
     assert not (out / "old.py").exists()
     (out / "a.py").write_text("edited")
-    with pytest.raises(package.InputError, match=r"a\.py.*--force"):
+    assert migrate().notes == ["Your edits to a.py were kept."]
+    (tmp_path / "src/mine.py").write_text("A = 1")
+    with pytest.raises(package.InputError, match=r"mine\.py.*--force"):
         migrate()
+    (tmp_path / "src/mine.py").unlink()
     assert (out / "a.py").read_text() == "edited"
     migrate(force=True)
     assert ((out / "mine.py").read_text(), "jnp" in (out / "a.py").read_text("latin-1")) == ("mine", True)

@@ -85,7 +85,7 @@ def test_verify_finds_outputs_and_gradients_that_are_wrong_only_when_sharded(out
     nothing = "(jax.device_count() - 1) * (x - jax.lax.stop_gradient(x))"
     code = code.replace("return x * ", "return jax.device_count() * x * ")
     (tmp_path / "out/model.py").write_text("import jax\n" + code.replace("x + self.gain", f"{nothing} + x + self.gain"))
-    result = maxagent_json("verify", "out", cwd=tmp_path, status=1)
+    result = maxagent_json("verify", "out", "--source", out.with_name("src"), cwd=tmp_path, status=1)
 
     assert {module["status"] for module in result["modules"]} == {"verified"}
     decoder, gain, shift = sorted(result["sharding"]["models"], key=lambda model: model["example"])

@@ -46,7 +46,7 @@ def out(migrated, tmp_path):
     return shutil.copytree(migrated, tmp_path / migrated.name)
 
 
-def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(out, tmp_path, device):
+def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(migrated, out, tmp_path, device):
     (out / "table.bin").write_bytes(bytes(2**21))
     reading = "import net, pathlib\npathlib.Path(net.__file__).with_name('table.bin').read_bytes()\n"
     escaped = tmp_path / "escaped"
@@ -74,7 +74,7 @@ def test_only_traced_programs_reach_a_device_and_a_right_kernels_patch_applies(o
     files = patched_files(out, [right], cpu.platform)
     subprocess.run(["git", "apply"], input=as_patch(out, files), cwd=out, check=True)
     assert {path: (out / path).read_bytes() for path in files} == files
-    assert api.verify(out, runs=tmp_path / "runs").modules[0].status == "verified"
+    assert api.verify(out, source=migrated.with_name("my net"), runs=tmp_path / "runs").modules[0].status == "verified"
 
 
 def test_a_busy_device_stops_the_job_and_rules_out_no_kernel(device, tmp_path, monkeypatch):

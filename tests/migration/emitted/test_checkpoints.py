@@ -189,6 +189,19 @@ def test_a_checkpoint_runs_no_code(tmp_path, library, function):
     assert not (tmp_path / "mark").exists()
 
 
+def test_getattr_gives_an_enums_member_and_nothing_else(tmp_path):
+    class Attribute(str):
+        def __reduce_ex__(self, protocol):
+            return getattr, (Kind, str.__str__(self))
+
+    member = next(iter(Kind))
+    torch.save(Attribute(member.name), tmp_path / "member.pt")
+    assert support.load(tmp_path / "member.pt") is member
+    torch.save(Attribute("__init__"), tmp_path / "method.pt")
+    with pytest.raises(ValueError, match=r"would run builtins\.getattr"):
+        support.load(tmp_path / "method.pt")
+
+
 @pytest.mark.parametrize(
     "save", [support.save, torch.save, functools.partial(torch.save, _use_new_zipfile_serialization=False)]
 )

@@ -243,6 +243,10 @@ class _Restorer:
 
     def _instance(self, record: _Record) -> Any:
         """An object built as pickle would, except that only data types and trusted names are called."""
+        if record.name == "builtins:getattr":  # Early releases of Python 3.11 pickle an enum's member so.
+            match self.restore(record.args):
+                case (enum.EnumMeta() as owner, str(member)) if member in owner.__members__:
+                    return owner.__members__[member]
         cls, args = _resolved(record.name), self.restore(record.args)
         is_data_type = record.name in _DATA_TYPES or isinstance(cls, enum.EnumMeta)
         only_holds_arguments = cls in (functools.partial, collections.defaultdict)
