@@ -17,7 +17,12 @@ IsArray = Callable[[Any], bool]
 _NUMERIC = "biufcV"  # To NumPy, bfloat16 is of the last kind.
 # An object of these packages has other attributes in the other framework, so it is not compared field by field.
 _FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "flax", "nnx_support", "transformers", "transformers_jax")
-_DISTRIBUTIONS = {"Normal": ("loc", "scale"), "Categorical": ("probs",)}
+_DISTRIBUTIONS = {
+    **dict.fromkeys(("Bernoulli", "Categorical", "OneHotCategorical"), ("probs",)),
+    **dict.fromkeys(("Beta", "Gamma", "Uniform"), ("mean", "variance")),
+    "Independent": ("base_dist",),
+    "Normal": ("loc", "scale"),
+}
 
 
 def is_plain_object(value: Any) -> bool:
@@ -54,8 +59,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    if (kind := type(value).__name__) in _DISTRIBUTIONS and hasattr(value, "log_prob"):
-        return [(f".{name}", getattr(value, name)) for name in _DISTRIBUTIONS[kind]]
+    fields = _DISTRIBUTIONS.get(type(value).__name__)
+    if fields and all(hasattr(value, name) for name in ("log_prob", *fields)):
+        return [(f".{name}", getattr(value, name)) for name in fields]
     if _is_key_value_cache(value):
         return _cache_parts(value)
     if is_plain_object(value):  # Its strings and Nones may be devices, which migration drops.

@@ -142,6 +142,15 @@ CREATION: list[Row] = [
     ),
     Rule("torch.eye", "n, m=..., *, dtype=...", "jnp.eye(n, m, dtype=dtype)"),
     Rule("torch.hann_window", "window_length", "support.periodic_window(jnp.hanning, window_length)"),
+    Rule(
+        "torch.hann_window", "window_length, periodic", "jnp.hanning(window_length)", when=equals("periodic", "False")
+    ),
+    Rule(
+        "torch.hann_window",
+        "window_length, periodic",
+        "support.periodic_window(jnp.hanning, window_length)",
+        when=equals("periodic", "True"),
+    ),
     Rule("torch.hamming_window", "window_length", "support.periodic_window(jnp.hamming, window_length)"),
     Rule("Tensor.zero_", "input", "jnp.zeros_like(input)"),
     Rule("Tensor.fill_", "input, value", "jnp.full_like(input, value)", keeps_dtype=True),

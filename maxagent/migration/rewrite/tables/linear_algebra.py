@@ -6,6 +6,13 @@ from maxagent.migration.rewrite.tables.rule import CallFacts, Row, Rule
 _FFT = "fft ifft rfft irfft"
 
 
+def _framed(name: str, own_options: str) -> Row:
+    """Return the row for `stft` or `istft`, whose options the support library takes under the same names."""
+    options = f"hop_length win_length window {own_options}".split()
+    signature, keywords = (", ".join(form.format(option) for option in options) for form in ("{}=...", "{0}={0}"))
+    return Rule(name, f"input, n_fft, {signature}", f"support.{name}(input, n_fft, {keywords})")
+
+
 def _has_unusual_axes(call: CallFacts) -> bool:
     """Return whether `dim` may name other than two axes. PyTorch's transforms of any rank take any number."""
     axes = call.literal("dim")
@@ -98,5 +105,7 @@ LINEAR_ALGEBRA: list[Row] = [
         Rule(f"torch.fft.{name}", "input, dim=...", f"jnp.fft.{name}(input, axes=dim)")
         for name in ("fftshift", "ifftshift")
     ),
+    _framed("stft", "center pad_mode normalized onesided return_complex"),
+    _framed("istft", "center normalized onesided length return_complex"),
     *(Rule(f"torch.fft.{name}", "n, d=...", f"jnp.fft.{name}(n, d=d)") for name in ("fftfreq", "rfftfreq")),
 ]

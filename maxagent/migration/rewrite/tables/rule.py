@@ -133,7 +133,7 @@ class Rename:
     @property
     def takes_array(self) -> bool:
         """Whether the first argument must be an array. Any other may be a variable."""
-        takes_something_else = self.writes_variable or self.function == "checkpoint"
+        takes_something_else = self.writes_variable or self.function in ("checkpoint", "kl_divergence")
         return self.returns in (tag.TENSOR, tag.TENSORS) and not takes_something_else
 
 

@@ -4,6 +4,9 @@ from maxagent.migration.protocol import observation as tag
 from maxagent.migration.rewrite.tables.conditions import has_dtype
 from maxagent.migration.rewrite.tables.rule import CallFacts, Condition, Rename, Row, Rule
 
+_DISTRIBUTIONS = {name: name.lower() for name in "Bernoulli Beta Categorical Gamma Independent Normal Uniform".split()}
+_DISTRIBUTIONS["OneHotCategorical"] = "one_hot_categorical"
+
 
 def _is_real(call: CallFacts) -> bool:
     """Return whether the input is not complex. JAX draws no uniform complex numbers."""
@@ -52,10 +55,11 @@ RANDOM: list[Row] = [
     Rule("Tensor.exponential_", "input, lambd=1", "rngs.exponential(input.shape, input.dtype) / lambd"),
     Rule("Tensor.random_", "input, to", "rngs.randint(input.shape, 0, to).astype(input.dtype)"),
     Rule("Tensor.random_", "input, start, to", "rngs.randint(input.shape, start, to).astype(input.dtype)"),
-    Rename("torch.distributions.Normal torch.distributions.normal.Normal", "Normal", returns=tag.OTHER),
-    Rename(
-        "torch.distributions.Categorical torch.distributions.categorical.Categorical", "Categorical", returns=tag.OTHER
+    *(
+        Rename(f"torch.distributions.{name} torch.distributions.{module}.{name}", name, returns=tag.OTHER)
+        for name, module in _DISTRIBUTIONS.items()
     ),
+    Rename("torch.distributions.kl_divergence torch.distributions.kl.kl_divergence", "kl_divergence"),
     # A statement that seeds rebinds the stream; see `handlers/statements.py`.
     Rule("torch.manual_seed torch.random.manual_seed", "seed", "(rngs := nnx.Rngs(seed))", returns=tag.OTHER),
 ]
