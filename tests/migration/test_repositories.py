@@ -140,7 +140,8 @@ def test_poetrys_dependencies_follow_too_and_a_broken_file_stays():
         "jax": "1.2",
         "numpy": "*",
     }
-    assert with_requirements("[project", ["jax"], {"torch"}) == "[project"
+    for broken in "[project", "project = 3", "[project]\ndependencies = 'torch'":
+        assert with_requirements(broken, ["jax"], {"torch"}) == broken
 
 
 LINES = ["x = 1", "%time x", "!ls", "%%bash", "if x:", "    !ls", "    x += 1", "x = (1", "% 2)", "x?", "", "'é\u2028'"]

@@ -1,7 +1,7 @@
 """A `pyproject.toml` whose dependencies follow the migration."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from typing import Any
 
 import tomlkit
@@ -22,7 +22,7 @@ def with_requirements(pyproject: str, needed: Sequence[str], unused: Collection[
         return pyproject
     pinned = {_name_of(requirement) for requirement in needed if "==" in requirement}
     replaced = {*unused, *pinned}
-    if (listed := document.get("project", {}).get("dependencies")) is not None:
+    if isinstance(listed := _entry(document, "project", "dependencies"), list):
         for index in reversed(range(len(listed))):
             if _name_of(listed[index]) in replaced:
                 del listed[index]
@@ -30,7 +30,7 @@ def with_requirements(pyproject: str, needed: Sequence[str], unused: Collection[
         for requirement in needed:
             if _name_of(requirement) not in present:
                 listed.append(requirement)
-    elif (table := document.get("tool", {}).get("poetry", {}).get("dependencies")) is not None:
+    elif isinstance(table := _entry(document, "tool", "poetry", "dependencies"), MutableMapping):
         for name in [name for name in table if _name_of(name) in replaced]:
             del table[name]
         present = set(map(_name_of, table))
@@ -38,6 +38,12 @@ def with_requirements(pyproject: str, needed: Sequence[str], unused: Collection[
             if _name_of(name) not in present:
                 table[name] = version or "*"
     return tomlkit.dumps(document)
+
+
+def _entry(table: Any, *keys: str) -> Any:
+    for key in keys:
+        table = table.get(key) if isinstance(table, MutableMapping) else None
+    return table
 
 
 def _name_of(requirement: str) -> str:

@@ -88,7 +88,7 @@ TRAIN = 'parser.add_argument("-c", "--cell", default="affine")\nparser.add_argum
 
 def test_examples_come_from_the_readme_configurations_and_defaults_and_are_small(tmp_path):
     files = {"models.py": MODELS, "README.md": README.replace("\n", "\r\n"), "train.py": TRAIN, "broken.json": "{"}
-    files["configs/base.yaml"] = "seed: 1\nmodel:\n  channels: 256\n  taps: [3, 5]\n"
+    files["configs/base.yaml"] = "seed: 1\nmodel:\n  api_key: secret\n  channels: 256\n  taps: [3, 5]\n"
     write_files(tmp_path / "repo", {path: text.encode() for path, text in files.items()})
     examples, obstacles = infer_examples(scan(tmp_path / "repo"), tmp_path)
     assert obstacles == {}

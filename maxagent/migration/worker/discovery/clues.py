@@ -2,11 +2,11 @@
 
 import ast
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from maxagent.errors import InputError
 from maxagent.migration import notebooks
 from maxagent.migration.protocol.calls import InferExamplesRequest
 from maxagent.migration.protocol.import_paths import module_name
@@ -16,6 +16,7 @@ from maxagent.migration.worker.discovery.snippets import Usage
 from maxagent.source_files import parse_source, read_text
 
 _LONGEST_FILE = 2**19  # In characters.
+_SECONDS = 60
 
 
 @dataclass
@@ -37,8 +38,11 @@ class Clues:
 
 def gather(request: InferExamplesRequest) -> Clues:
     clues, usages = Clues(), []
+    deadline = time.monotonic() + _SECONDS
     for path in request.clue_paths:
-        with contextlib.suppress(InputError, SyntaxError, RecursionError):
+        if time.monotonic() > deadline:
+            break
+        with contextlib.suppress(Exception):  # A file that cannot be read is only one clue less.
             if path.endswith(".md"):
                 usages += snippets.in_document(read_text(request.root / path, "document", _LONGEST_FILE))
             elif path.endswith(settings.SUFFIXES):

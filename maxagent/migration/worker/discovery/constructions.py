@@ -107,6 +107,8 @@ class Constructions:
         found = self._clues.best_settings(names, owner)
         if len(found.keys() & names) < 2 and not (names and guesses.names_a_configuration(parameter)):
             return []
+        # Other files may read the other numbers. Other texts may be paths or secrets.
+        found = {name: value for name, value in found.items() if name in names or not _holds_text(value)}
         kind = "dict" if keys else 'load("argparse").Namespace'
         guessed = {name: next(iter(guesses.for_name(name)), "1") for name in names}
         return [f"{kind}({_keywords(guessed | arguments)})" for arguments in _versions(found) or [{}]]
@@ -153,6 +155,10 @@ def _versions(settings: Mapping[str, Any]) -> list[Arguments]:
         if (arguments := {name: repr(value) for name, value in values.items()}) and arguments not in versions:
             versions.append(arguments)
     return versions
+
+
+def _holds_text(value: Any) -> bool:
+    return any(map(_holds_text, value)) if isinstance(value, list | tuple) else isinstance(value, str)
 
 
 def _keywords(arguments: Mapping[str, str]) -> str:
