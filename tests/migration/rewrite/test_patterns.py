@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+import torch
 from flax import nnx
 from parity import (
     HEADER,
@@ -379,6 +380,42 @@ def test_initialising_a_computed_weight_has_pytorchs_effect(norm):
     models = snippet.torch["build"](), snippet.migrated()["build"]()
     original, migrated = ({key for key, value in model.state_dict().items() if value.min() >= 5} for model in models)
     assert migrated == original == ({"layer.weight_orig"} if norm == "spectral_norm" else set())
+
+
+def test_parametrizations_chain_and_keep_pytorchs_keys():
+    classes = """
+from torch.nn.utils import parametrize
+class Symmetric(nn.Module):
+    def forward(self, weight):
+        return weight.triu() + weight.triu(1).transpose(0, 1)
+    def right_inverse(self, weight):
+        return weight.triu()
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(3.0))
+    def forward(self, weight):
+        return self.gain * weight
+"""
+    register = "parametrize.register_parametrization(self.layer, 'weight', {}())".format
+    constructor = f"self.layer = nn.Linear(4, 4); {register('Symmetric')}; {register('Scaled')}"
+    snippet = Snippet(
+        model_source(constructor, "return self.layer(x) * parametrize.is_parametrized(self.layer)", classes)
+    )
+    original, x = snippet.torch["build"](), torch.randn(2, 4)
+    expected = original(x).detach().numpy()
+    migrated = snippet.migrated()["build"]()
+    assert migrated.state_dict().keys() == original.state_dict().keys()
+    assert not jnp.tril(migrated.layer.parametrizations["weight"].original[...], -1).any()
+    migrated.load_state_dict({key: value.numpy() for key, value in original.state_dict().items()})
+    assert jnp.allclose(nnx.jit(lambda model, x: model(x))(migrated, x.numpy()), expected, atol=1e-5)
+
+
+def test_a_list_of_parameters_may_hold_another():
+    constructor = "self.scales = nn.ParameterList([nn.ParameterList([torch.ones(2)]), torch.ones(3)])"
+    snippet = Snippet(model_source(constructor, "return x * self.scales[0][0]", ""))
+    original, migrated = snippet.torch["build"](), snippet.migrated()["build"]()
+    assert migrated.state_dict().keys() == original.state_dict().keys() == {"scales.0.0", "scales.1"}
 
 
 def test_a_name_that_is_rebound_to_its_own_attributes_is_resolved():

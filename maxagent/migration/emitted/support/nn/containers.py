@@ -78,10 +78,10 @@ class ModuleList(_Sequence):
 
 
 class ParameterList(_Sequence):
-    """A list of parameters. An array that is added becomes one."""
+    """A list of parameters. An array that is added becomes one, and a module or a None stays as it is."""
 
     def _hold(self, name: str, member: Any) -> None:
-        super()._hold(name, member if isinstance(member, nnx.Variable) else nnx.Param(member))
+        super()._hold(name, member if isinstance(member, nnx.Variable | Module | None) else nnx.Param(member))
 
 
 class Sequential(_Sequence):
