@@ -2,7 +2,7 @@
 
     python evals/migration/repositories.py FOLDER [NAME...]
 
-FOLDER holds checkouts named nanoGPT, gpt-fast, mamba-minimal, CLIP, examples, pytorch-cifar and vit-pytorch.
+FOLDER holds checkouts named nanoGPT, gpt-fast, mamba-minimal, CLIP, examples and pytorch-cifar.
 """
 
 import collections
@@ -72,7 +72,6 @@ REPOSITORIES = {
     "CLIP": ("CLIP", CLIP),
     "examples": ("examples", PYTORCH_EXAMPLES),
     "pytorch-cifar": ("pytorch-cifar", None),
-    "vit-pytorch": ("vit-pytorch/vit_pytorch", None),
 }
 
 

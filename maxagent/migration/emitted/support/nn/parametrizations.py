@@ -56,7 +56,7 @@ def register_parametrization(module: Any, tensor_name: str, parametrization: Mod
         if not is_parametrized(module):
             module.parametrizations = ModuleDict()
         module.parametrizations[tensor_name] = chain
-        module.__class__ = _with_parametrized(type(module), tensor_name)
+        module.__class__ = _with_parametrized(module.__class__, tensor_name)
     chain = module.parametrizations[tensor_name]
     setattr(chain, str(len(chain)), parametrization.train(module.training))
     return module
