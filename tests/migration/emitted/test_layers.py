@@ -45,6 +45,7 @@ LAYERS = {
     "TransformerDecoderLayer(4, 2, 8, 0.0); Transformer(4, 2, 1, 2, 8, 0.0); "
     "TransformerDecoder(nn.TransformerDecoderLayer(4, 1, 8, 0.0), 2)",
     "p, p.flip(0)": "BCELoss(torch.ones(4) / 2); BCEWithLogitsLoss(pos_weight=torch.arange(4.0)); KLDivLoss(reduction='sum')",
+    "x.transpose(0, 1), i[0, :2, :2], k[:2] + 1, k[1:]": "CTCLoss(3, zero_infinity=True)",
     "m, p[0]": "MultiLabelSoftMarginLoss()",
     "m, k": "NLLLoss(ignore_index=0); CrossEntropyLoss(torch.arange(1.0, 5), label_smoothing=0.2)",
     "m, x[0], v[:3].sign()": "CosineEmbeddingLoss(0.1)",

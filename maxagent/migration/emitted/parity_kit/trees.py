@@ -74,7 +74,7 @@ def _is_key_value_cache(value: Any) -> bool:
 
 
 def _cache_parts(cache: Any) -> list[tuple[str, Any]]:
-    """Each layer's length and newest position. Only transformers drops the positions that have left a window."""
+    """Each layer's length, newest position and states. Only transformers drops positions that have left a window."""
     if hasattr(cache, "self_attention_cache"):
         return [(f".{name}", getattr(cache, name)) for name in ("self_attention_cache", "cross_attention_cache")]
     parts = []
@@ -84,6 +84,9 @@ def _cache_parts(cache: Any) -> list[tuple[str, Any]]:
             newest = (min(length, layer.keys.shape[-2]) if isinstance(length, int) else length) - 1
             held = {"length": length, "keys": layer.keys[..., newest, :], "values": layer.values[..., newest, :]}
             parts.append((f".layers[{index}]", held))
+        for name in ("conv_states", "recurrent_states"):
+            if states := {key: state for key, state in getattr(layer, name, {}).items() if state is not None}:
+                parts.append((f".layers[{index}].{name}", states))
     return parts
 
 

@@ -21,7 +21,12 @@ Referent = Scope | str | None
 
 _MAX_HOPS = 20  # How many imports and aliases a name is followed through. The limit ends circular ones.
 MODULE_BASES = frozenset(
-    {"torch.jit.ScriptModule", "plumbing.PreTrainedModel", *(f"nn.{name}" for name in layer_names())}
+    {
+        "torch.jit.ScriptModule",
+        "plumbing.PreTrainedModel",
+        "plumbing.GradientCheckpointingLayer",
+        *(f"nn.{name}" for name in layer_names()),
+    }
 )
 
 

@@ -43,7 +43,11 @@ SHAPES: list[Row] = [
     Rule("torch.broadcast_tensors", "*tensors", "jnp.broadcast_arrays(*tensors)", returns=tag.TENSORS),
     Rule("torch.broadcast_shapes", "*shapes", "jnp.broadcast_shapes(*shapes)", returns=tag.SEQUENCE),
     Rule("Tensor.repeat tile", "input, *dims", "jnp.tile(input, dims)"),
-    Rule("repeat_interleave", "input, repeats, dim=...", "jnp.repeat(input, repeats, axis=dim)"),
+    Rule(
+        "repeat_interleave",
+        "input, repeats, dim=..., *, output_size=...",
+        "jnp.repeat(input, repeats, axis=dim, total_repeat_length=output_size)",
+    ),
     Rule("flip", "input, *dims", "jnp.flip(input, dims)"),
     Rule("fliplr", "input", "jnp.fliplr(input)"),
     Rule("flipud", "input", "jnp.flipud(input)"),

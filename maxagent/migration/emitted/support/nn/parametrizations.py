@@ -4,14 +4,20 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from maxagent.migration.emitted.support.module import Module
 from maxagent.migration.emitted.support.nn.containers import ModuleDict
+from maxagent.migration.emitted.support.nn.weight_norms import _norm_except
+
+
+def _is_variable(member: Any) -> bool:
+    return isinstance(member, nnx.Variable)
 
 
 class ParametrizationList(Module):
-    """Applies its modules in turn to the variable `original`."""
+    """Applies its modules in turn to the variable `original`. The first may take several, from `original0` on."""
 
     original: nnx.Variable
 
@@ -22,8 +28,9 @@ class ParametrizationList(Module):
         return list(self._modules.values())[index]
 
     def __call__(self) -> jax.Array:
-        value = self.original[...]
-        for parametrization in self._modules.values():
+        first, *others = self._modules.values()
+        value = first(*(original[...] for original in self._members_where(_is_variable).values()))
+        for parametrization in others:
             value = parametrization(value)
         return value
 
@@ -46,12 +53,14 @@ def register_parametrization(module: Any, tensor_name: str, parametrization: Mod
     """Make the module's `tensor_name` the result of `parametrization`, after any that it has already."""
     if not is_parametrized(module, tensor_name):
         chain = ParametrizationList()
-        chain.original = getattr(module, tensor_name)
-        if hasattr(parametrization, "right_inverse"):
-            inverse = parametrization.right_inverse(chain.original[...])
-            if not isinstance(inverse, jax.Array):
-                raise NotImplementedError("a parametrization with several originals was not translated")
-            chain.original.set_value(inverse)
+        original = getattr(module, tensor_name)
+        inverse = getattr(parametrization, "right_inverse", jnp.asarray)(original[...])
+        if isinstance(inverse, list | tuple):
+            for index, part in enumerate(inverse):
+                setattr(chain, f"original{index}", original.copy(value=part))
+        else:
+            chain.original = original
+            original.set_value(inverse)
         delattr(module, tensor_name)
         if not is_parametrized(module):
             module.parametrizations = ModuleDict()
@@ -60,6 +69,37 @@ def register_parametrization(module: Any, tensor_name: str, parametrization: Mod
     chain = module.parametrizations[tensor_name]
     setattr(chain, str(len(chain)), parametrization.train(module.training))
     return module
+
+
+class _WeightNorm(Module):
+    """A weight as a length and a direction."""
+
+    def __init__(self, dim: int | None) -> None:
+        self.dim = -1 if dim is None else dim
+
+    def __call__(self, length: jax.Array, direction: jax.Array) -> jax.Array:
+        return length * direction / _norm_except(direction, self.dim)
+
+    def right_inverse(self, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _norm_except(weight, self.dim), weight
+
+
+@functools.cache
+def _with_older_keys(layer_type: Any, name: str) -> type:
+    """A subclass of `layer_type`, with the same name, that also loads what the older `weight_norm` saved."""
+    renamed = {f"{name}_{part}": f"parametrizations.{name}.original{index}" for index, part in enumerate("gv")}
+
+    def adapt_checkpoint(layer: Any, stored: dict[str, Any]) -> dict[str, Any]:
+        stored = {renamed.get(key, key): tensor for key, tensor in stored.items()}
+        return layer_type.adapt_checkpoint(layer, stored) if hasattr(layer_type, "adapt_checkpoint") else stored
+
+    return type(layer_type.__name__, (layer_type,), {"adapt_checkpoint": adapt_checkpoint})
+
+
+def parametrized_weight_norm(module: Any, name: str = "weight", dim: int | None = 0) -> Module:
+    """Make the module learn the weight `name` as a length, `original0`, and a direction, `original1`."""
+    module.__class__ = _with_older_keys(module.__class__, name)
+    return register_parametrization(module, name, _WeightNorm(dim))
 
 
 def is_parametrized(module: Any, tensor_name: str | None = None) -> bool:
