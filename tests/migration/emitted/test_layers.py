@@ -72,6 +72,7 @@ def test_every_layer_is_tested():
     tested = {re.match(r"\w+", layer)[0] for layer, _ in CASES}
     elsewhere = {"Module", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict", "Rearrange", "Reduce"}
     elsewhere.add("DistributedDataParallel")  # In test_training.py.
+    elsewhere.add("ParametrizationList")  # In test_patterns.py.
     public = {name for name in support_library.layer_names() if not name.startswith("_") and not name.endswith("Base")}
     assert public - tested - elsewhere == set()
 
