@@ -50,7 +50,9 @@ def draws_random_numbers(name: str) -> bool:
     node = read_library().definitions[name].node
     if isinstance(node, ast.FunctionDef):
         return any(parameter.arg == "rngs" for parameter in node.args.kwonlyargs)
-    return any("make_rngs" in free_names(constructor) for constructor in _constructors(name))
+    # A layer draws as it is built. Another class, such as a distribution, keeps the stream for its methods.
+    drawing = _constructors(name) if name in layer_names() else _lineage(name)
+    return any("make_rngs" in free_names(part) for part in drawing)
 
 
 def _keywords(parameters: ast.arguments) -> list[str]:

@@ -223,3 +223,18 @@ def test_the_reader_goes_only_where_it_is_needed_and_needs_no_torch(tmp_path, mo
     )
     code = "import sys, nnx_support; sys.modules['torch'] = None; print(*(type(item).__name__ for item in nnx_support.load('ckpt.pt')))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"ArrayImpl Namespace Config\n"
+
+
+def test_a_state_dict_under_transformers_own_name_is_one_that_pytorch_loads(tmp_path):
+    state = {
+        "matrix": jnp.arange(6.0).reshape(2, 3).T,
+        "brain": jnp.array([1.5, -2], jnp.bfloat16),
+        "count": jnp.array(3),
+        "empty": jnp.zeros((0, 2), bool),
+    }
+    support.save(state, tmp_path / "pytorch_model.bin")
+    for loaded in torch.load(tmp_path / "pytorch_model.bin"), support.load(tmp_path / "pytorch_model.bin"):
+        assert list(loaded) == list(state)
+        for key, array in state.items():
+            assert str(loaded[key].dtype).endswith(array.dtype.name)
+            assert (tuple(loaded[key].shape), loaded[key].tolist()) == (array.shape, array.tolist())

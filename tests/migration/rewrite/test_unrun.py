@@ -229,3 +229,14 @@ def test_names_and_arguments_are_followed_across_files(monkeypatch):
         exec(code, vars(sys.modules[path[:-3]]))
     x = standard_inputs()["m"]
     assert float(sys.modules["user"].f(to_jax(x))) == pytest.approx(torch.nn.functional.silu(x).std().item())
+
+
+def test_a_value_that_is_appended_to_a_list_is_not_taken_for_a_container():
+    check("""
+        def f(x):
+            ends, last = [], x.shape[-1] - len(x)
+            ends.append(last)
+            position = last
+            position += 1
+            return torch.tensor([position, last, *ends])
+    """)

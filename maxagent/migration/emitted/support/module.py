@@ -105,6 +105,8 @@ class Module(nnx.Module, metaclass=_ModuleType):
     def __getattr__(self, name: str) -> Any:
         if closure := vars(self).get(f"_closure_{name}"):
             return closure.bound_to(self)
+        if name == "forward" and callable(self):  # For code that finds the method by a name in a variable.
+            return self.__call__
         return object.__getattribute__(self, name)  # Raises, with a failing property's own message if that was why.
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -86,7 +86,8 @@ class Places:
             case cst.Assign(targets=[cst.AssignTarget(target=cst.Tuple())]):
                 return True
             case cst.Arg() | cst.Attribute() if isinstance(call := self._file.parents[parent], cst.Call):
-                return called_name(call) in PASS_ELEMENTS_ON or called_name(call) == "append"
+                is_appended_to = called_name(call) == "append" and isinstance(parent, cst.Attribute)
+                return is_appended_to or called_name(call) in PASS_ELEMENTS_ON
         return isinstance(parent, cst.Attribute)
 
     def _is_module_state(self, node: cst.BaseExpression) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import libcst as cst
@@ -77,6 +78,12 @@ class Project:
     def shards(self) -> bool:
         """Whether any file uses PyTorch's FSDP or tensor-parallel wrappers."""
         return any(names_a_wrapper(code_of(file.top.node)) for file in self.files)
+
+    @functools.cached_property
+    def builds_sparse_tensors(self) -> bool:
+        """Whether any file makes a sparse tensor from its entries, some of which may then be zero."""
+        constructors = re.compile(r"sparse_\w+_tensor|sparse\.\w+Tensor")
+        return any(constructors.search(code_of(file.top.node)) for file in self.files)
 
     def _uses_torch(self, file: SourceFile) -> bool:
         """Return whether the file imports anything of PyTorch's, or defines a module class."""

@@ -89,8 +89,8 @@ def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | 
             comparisons=[cst.ComparisonTarget(cst.In(), cst.Call(func=cst.Name(value="dir"), args=[holder]))],
         ) if namespace := context.torch_name(holder.value):
             return cst.Name(str(table.is_known(f"{namespace}.{member.evaluated_value!s}")))
-    if dtype_test := widths.dtype_test(context, node):
-        return dtype_test
+    if test := widths.dtype_test(context, node) or _device_test(context, node):
+        return test
     if any(isinstance(target.operator, cst.Is | cst.IsNot | cst.In | cst.NotIn) for target in node.comparisons):
         return None
     others = [
@@ -99,3 +99,18 @@ def rewrite_comparison(context: Context, node: cst.Comparison) -> cst.CSTNode | 
     ]
     left = operand_for(context, node, node.left, node.comparisons[0].comparator)
     return node.with_changes(left=left, comparisons=others)
+
+
+def _device_test(context: Context, node: cst.Comparison) -> cst.BaseExpression | None:
+    """Rewrite `x.device == torch.device("cpu")`, whose two sides would both become the default device."""
+    [target, *further] = node.comparisons
+    if further or not isinstance(target.operator, cst.Equal | cst.NotEqual):
+        return None
+    for side in target.comparator, node.left:
+        match side:
+            case cst.Call(function, [cst.Arg(cst.SimpleString(name))]) if (
+                context.torch_name(function) == "torch.device"
+            ):
+                test = f"{context.support}.is_device_type({name})"
+                return cst.parse_expression(test if isinstance(target.operator, cst.Equal) else f"(not {test})")
+    return None

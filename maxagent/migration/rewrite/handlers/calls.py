@@ -9,7 +9,7 @@ from maxagent.migration.rewrite.analysis.syntax import keyword_of
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.precedence import bracketed
 from maxagent.migration.rewrite.engine.whitespace import with_arguments
-from maxagent.migration.rewrite.handlers import autocast, dispatch, in_place, one_rank, promotion, wide_calls
+from maxagent.migration.rewrite.handlers import autocast, dispatch, gradients, in_place, one_rank, promotion, wide_calls
 from maxagent.migration.rewrite.handlers.operators import operator_name, translate
 from maxagent.migration.rewrite.handlers.views import ViewReader
 from maxagent.migration.rewrite.tables import table
@@ -21,6 +21,8 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
     """Return a call's replacement, from the first of the cases below that applies to it."""
     if chosen := dispatch.by_argument(context, call) or wide_calls.search_of_unknown(context, call):
         return chosen
+    if gradients.chosen_mode(context, call.func):
+        return context.descend(call)
     if name := operator_name(context, call):
         if nothing := one_rank.collective(context, call, name):
             return nothing

@@ -22,7 +22,7 @@ _DEVICE_NAME = re.compile(r"device|\bdev\b|gpu|rank", re.IGNORECASE)
 _SEPARATOR_NAME = re.compile(r"(\b|_)(sep|separator|delim|delimiter)$", re.IGNORECASE)
 _OPTIMISER_NAME = re.compile(r"opt|solver", re.IGNORECASE)
 _TAKE_TEXT = frozenset({"to", "type", "cuda", "norm"})
-# Tensors have these, and no rule translates them, but other objects have them far more often.
+# Tensors have these, but other objects have them far more often.
 _EVERYDAY_NAMES = frozenset("put resize index values indices storage compile solve adjoint fix char reinforce".split())
 
 
@@ -119,9 +119,11 @@ def _may_be_tensor_method(context: Context, call: cst.Call, method: str) -> bool
     given = [context.values.of(argument.value) for argument in call.args if not argument.keyword]
     if method not in _TAKE_TEXT and any(tags and tags <= {tag.TEXT, tag.OTHER} for tags in given):
         return False
+    if method in _EVERYDAY_NAMES:
+        return False
     if table.rows_for(f"Tensor.{method}"):
         return _fits(context, call, f"Tensor.{method}") or any(argument.star for argument in call.args)
-    return method not in _EVERYDAY_NAMES and method not in context.project.member_names
+    return method not in context.project.member_names
 
 
 def _may_be_module_method(call: cst.Call, method: str) -> bool:

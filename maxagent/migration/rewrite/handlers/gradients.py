@@ -4,11 +4,18 @@ import libcst as cst
 import libcst.matchers as m
 
 from maxagent.migration.protocol import observation as tag
+from maxagent.migration.rewrite.analysis.scopes import Scope
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import autocast
 from maxagent.migration.rewrite.tables import libraries
 
 _NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad"})
+# The support library's class for each mode, for where it is chosen at run time.
+_MODES = {
+    **dict.fromkeys(_NO_GRAD, "NoGrad"),
+    "torch.enable_grad": "EnableGrad",
+    "torch.set_grad_enabled": "SetGradEnabled",
+}
 # These change how PyTorch runs code, and not what it computes.
 _WITHOUT_EFFECT = frozenset(
     (
@@ -40,12 +47,73 @@ def is_dropped(context: Context, node: cst.BaseExpression) -> bool:
     return is_no_grad(context, node) or _switch_name(context, node) in _WITHOUT_EFFECT
 
 
-def stops_gradient(context: Context, node: cst.CSTNode) -> bool:
-    """Return whether `node` lies in a `with torch.no_grad()` that a gradient could otherwise flow through."""
+def gradient_stopper(context: Context, node: cst.CSTNode) -> str | None:
+    """Return the function that stops the gradient of `node`, if a `with` around it may switch one off."""
     scope = context.file.scope_of[node]
     if not scope.is_function or scope.name == "__init__":
-        return False
-    return bool(no_grad_blocks(context, node))
+        return None
+    if no_grad_blocks(context, node):
+        return "jax.lax.stop_gradient"
+    blocks = (ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.With))
+    if any(_may_be_mode(context, item.item) for block in blocks for item in block.items):
+        return f"{context.support}.stop_gradient_if_disabled"
+    return None
+
+
+def chosen_mode(context: Context, node: cst.CSTNode) -> str | None:
+    """Return the code for a name such as `torch.no_grad`, if it only ever reaches a `with` of its own function.
+
+    Such a mode is chosen at run time, as in `context = torch.no_grad if frozen else nullcontext`.
+    """
+    mode = _MODES.get(context.torch_name(node) or "")
+    return f"{context.support}.{mode}" if mode and _only_reaches_with(context, node, set()) else None
+
+
+def _only_reaches_with(context: Context, node: cst.CSTNode, followed: set[str]) -> bool:
+    match parent := context.parent(node):
+        case cst.WithItem():
+            return True
+        case cst.Call() | cst.IfExp() if node is not getattr(parent, "test", None):
+            return _only_reaches_with(context, parent, followed)
+        case cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))]):
+            scope = context.file.scope_of[node]
+            reads = () if name in followed else scope.reads[name]
+            is_shared = any(
+                other.reads.get(name) for other in context.file.scopes.values() if _sees(other, scope, name)
+            )
+            return not is_shared and all(_only_reaches_with(context, read, followed | {name}) for read in reads)
+    return False
+
+
+def _sees(other: Scope, home: Scope, name: str) -> bool:
+    """Return whether `name` in another scope is the variable of `home`."""
+    return other is not home and other.find(name) is home
+
+
+def _may_be_mode(context: Context, node: cst.CSTNode, followed: frozenset[str] = frozenset()) -> bool:
+    """Return whether this item of a `with` may be a mode that is chosen at run time."""
+    if name := context.torch_name(node):
+        return name in _MODES and not name.endswith("enable_grad")
+    match node:
+        case cst.Call(func=function):
+            return _may_be_mode(context, function, followed)
+        case cst.IfExp(body=first, orelse=second):
+            return _may_be_mode(context, first, followed) or _may_be_mode(context, second, followed)
+        case cst.Name(value=name) if name not in followed:
+            bindings = context.file.scope_of[node].bindings.get(name, ())
+            values = (binding.node for binding in bindings if binding.how == "value")
+            return any(_may_be_mode(context, value, followed | {name}) for value in values)
+    return False
+
+
+def is_setting_for_a_script(context: Context, call: cst.Call) -> bool:
+    """Return whether this statement is the only `torch.set_grad_enabled(...)` of a script or its `main`.
+
+    JAX computes no gradient that is not asked for, so it needs no such setting.
+    """
+    scope = context.file.scope_of[call]
+    settings = [other for other in scope.calls if context.torch_name(other.func) == "torch.set_grad_enabled"]
+    return settings == [call] and (not scope.is_function or scope.name == "main")
 
 
 def no_grad_blocks(context: Context, node: cst.CSTNode) -> list[cst.With]:

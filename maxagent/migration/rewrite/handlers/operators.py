@@ -139,6 +139,7 @@ def _facts(context: Context, call: cst.Call, bound: BoundArguments) -> CallFacts
         tags={name: value.tags for name, value in single.items()},
         code={name: value.code for name, value in single.items()},
         result=context.values.observed(call),
+        stores_no_zeros=not context.project.builds_sparse_tensors,
         is_always_floating=lambda name: not single[name].trailer and is_always_floating(context, single[name].node),
         has_axes=lambda name: not single[name].trailer and operands.has_axes(context, single[name].node),
         may_hold_integers=lambda name: (

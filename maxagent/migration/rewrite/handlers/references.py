@@ -12,7 +12,7 @@ from maxagent.migration.rewrite.analysis.syntax import code_of, is_call_of
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.engine.precedence import bracketed
 from maxagent.migration.rewrite.engine.templates import Argument, BoundArguments, fill
-from maxagent.migration.rewrite.handlers import widths
+from maxagent.migration.rewrite.handlers import gradients, widths
 from maxagent.migration.rewrite.tables import libraries, table, training
 from maxagent.migration.rewrite.tables.constants import VALUES
 from maxagent.migration.rewrite.tables.rule import Rename, Rule
@@ -183,7 +183,7 @@ def torch_value(context: Context, node: cst.CSTNode, name: str) -> str:
         return "jax.Array"
     if name == "torch.distributed.FullyShardedDataParallel" and (in_annotation or _is_class_test(context, node)):
         return f"{context.support}.FSDPWrapper"
-    if value := widths.long_dtype(context, node):
+    if value := widths.long_dtype(context, node) or gradients.chosen_mode(context, node):
         return value
     if value := VALUES.get(name) or training.TRAINING_VALUES.get(name):
         return value.replace("support.", f"{context.support}.")

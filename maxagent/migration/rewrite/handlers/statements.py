@@ -8,8 +8,7 @@ from maxagent.migration.rewrite.aliasing.scope_plan import PlannedWrite
 from maxagent.migration.rewrite.aliasing.writes import Writer
 from maxagent.migration.rewrite.analysis.syntax import code_of, is_call_of, unpacked
 from maxagent.migration.rewrite.engine.context import Context
-from maxagent.migration.rewrite.handlers import binary, imports, in_place, training, writing_scopes
-from maxagent.migration.rewrite.handlers.gradients import stops_gradient
+from maxagent.migration.rewrite.handlers import binary, gradients, imports, in_place, training, writing_scopes
 from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
 
 Replacement = list[cst.BaseSmallStatement]
@@ -63,6 +62,8 @@ def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
     """Rewrite a call that is a statement of its own."""
     if code := training.accumulation(context, call):
         return parsed(code)
+    if gradients.is_setting_for_a_script(context, call):
+        return []
     result = context.rewrite(call)
     is_own = bool(context.aliases.callees.invocation(context.file, call).callees)
     if tag.MODULE in context.values.of(call.func) and call.args and not context.values.observed(call) and not is_own:
@@ -192,8 +193,11 @@ def _stopped(context: Context, original: cst.BaseExpression, rewritten: cst.Base
     may_carry_gradient = tags & {tag.PLAIN, tag.TENSORS} and not tags & {tag.INTEGRAL, tag.BOOLEAN}
     is_computed = not isinstance(original, cst.Name | cst.Attribute)  # Only naming a tensor leaves it attached.
     is_stopped = is_call_of(rewritten, "jax.lax.stop_gradient")
-    if is_stopped or not (may_carry_gradient and is_computed and stops_gradient(context, original)):
+    if is_stopped or not is_computed or not (stopper := gradients.gradient_stopper(context, original)):
+        return rewritten
+    # The function for modes that are chosen at run time takes any value, so it also gets those of unknown kind.
+    if not may_carry_gradient and (tags or stopper.startswith("jax.")):
         return rewritten
     if isinstance(rewritten, cst.Tuple) and not rewritten.lpar:
         code = f"({code})"
-    return cst.parse_expression(f"jax.lax.stop_gradient({code})")
+    return cst.parse_expression(f"{stopper}({code})")

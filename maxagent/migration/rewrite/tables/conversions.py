@@ -56,7 +56,16 @@ CONVERSIONS: list[Row] = [
     Rule("Tensor.to", "input, device, dtype=..., non_blocking=False, copy=False", "support.to(input, device, dtype)"),
     Rule("Tensor.cuda", "input, device=None", "input"),
     Rule("clone Tensor.contiguous Tensor.cpu Tensor.pin_memory Tensor.to_dense", "input", "input"),
-    Rule("Tensor.to_sparse", "input", "input"),  # It stays dense. What only a sparse tensor can do has no rule.
+    # A sparse tensor is held as a dense array.
+    Rule("Tensor.to_sparse Tensor.to_sparse_coo Tensor.coalesce", "input", "input"),
+    Rule(
+        "torch.sparse_coo_tensor",
+        "indices, values, size=..., *, dtype=..., is_coalesced=None, check_invariants=None",
+        "support.sparse_coo_array(indices, values, size=size, dtype=dtype)",
+    ),
+    Rule("torch.sparse.FloatTensor", "indices, values, size=...", "support.sparse_coo_array(indices, values, size)"),
+    Rule("Tensor.indices", "input", "jnp.argwhere(input).T", when=lambda call: call.stores_no_zeros),
+    Rule("Tensor.values", "input", "input[input != 0]", when=lambda call: call.stores_no_zeros),
     Rule("torch.autograd.Variable", "data, requires_grad=False, volatile=False", "data"),
     Rule("detach", "input", "jax.lax.stop_gradient(input)"),
     Rule("Tensor.item", "input", "input.item()", returns=tag.FLOAT),

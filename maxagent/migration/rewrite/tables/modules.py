@@ -11,8 +11,14 @@ LAYERS: list[Row] = [Rename(f"nn.{name}", name, returns=tag.MODULE) for name in 
 MODULE_METHODS: list[Row] = [
     Rule("Module.add_module Module.register_module", "input, name, module", "setattr(input, name, module)"),
     Rule("Module.register_parameter", "input, name, param", "setattr(input, name, param)"),
-    Rule("Module.register_forward_hook", "input, hook", "support.register_forward_hook(input, hook)"),
-    Rule("Module.register_forward_pre_hook", "input, hook", "support.register_forward_pre_hook(input, hook)"),
+    *(
+        Rule(
+            f"Module.{name}",
+            "input, hook, *, prepend=..., with_kwargs=...",
+            f"support.{name}(input, hook, prepend=prepend, with_kwargs=with_kwargs)",
+        )
+        for name in ("register_forward_hook", "register_forward_pre_hook")
+    ),
     Rule("Module._register_load_state_dict_pre_hook", "input, hook", "setattr(input, 'before_loading', hook)"),
     Rule("Module.get_submodule", "input, target", "dict(input.named_modules())[target]"),
     Rule("Module.requires_grad_", "input, requires_grad=...", "support.set_trainable(input, requires_grad)"),

@@ -17,6 +17,7 @@ class CallFacts:
     tags: Mapping[str, Tags]  # By parameter name. A parameter that the call leaves out has no entry.
     code: Mapping[str, str]  # Each argument as the source writes it.
     result: Tags  # What was observed of the result, which is nothing if the call never ran.
+    stores_no_zeros: bool  # The project's sparse tensors all come from dense ones, so their entries are the nonzeros.
     # These three take a parameter's name, and answer for every caller and not only for the examples.
     is_always_floating: Callable[[str], bool]
     has_axes: Callable[[str], bool]

@@ -34,4 +34,8 @@ RUNTIME: list[Row] = [
     ),
     Rule("torch.jit.annotate", "the_type, the_value", "the_value"),
     Rename("torch.utils.checkpoint.checkpoint", "checkpoint"),
+    *(
+        Rename(f"torch.utils._pytree.{name}", name, returns=tag.OTHER)
+        for name in ("tree_flatten", "tree_unflatten", "tree_map")
+    ),
 ]

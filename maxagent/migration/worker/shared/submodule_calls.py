@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,14 @@ def watching(
         return watched_method
 
     classes = {cls for module in model.modules() for cls in type(module).__mro__ if callable(vars(cls).get(method))}
-    with contextlib.ExitStack() as patches:
-        for cls in classes:
-            if not isinstance(vars(cls)[method], staticmethod):
-                patches.enter_context(mock.patch.object(cls, method, watched(vars(cls)[method])))
+    originals = {cls: vars(cls)[method] for cls in classes if not isinstance(vars(cls)[method], staticmethod)}
+    patches = {cls: watched(original) for cls, original in originals.items()}
+    for cls, patch in patches.items():
+        setattr(cls, method, patch)
+    try:
         yield
+    finally:
+        paths.clear()  # A patch that the model wrapped meanwhile, to run a hook, stays but does nothing.
+        for cls, patch in patches.items():
+            if vars(cls)[method] is patch:
+                setattr(cls, method, originals[cls])

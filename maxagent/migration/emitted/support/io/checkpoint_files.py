@@ -7,28 +7,13 @@ import struct
 import zipfile
 from typing import Any, ClassVar, Self
 
-import ml_dtypes
 import numpy as np
 
+from maxagent.migration.emitted.support.io.pytorch_files import _STORAGE_DTYPES
 from maxagent.migration.emitted.support.io.saving import _STRUCTURE_KEY
 from maxagent.migration.emitted.support.weights.stored import _is_safetensors, _safetensors_header
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_DTYPES = {
-    "Double": np.float64,
-    "Float": np.float32,
-    "Half": np.float16,
-    "BFloat16": ml_dtypes.bfloat16,
-    "Long": np.int64,
-    "Int": np.int32,
-    "Short": np.int16,
-    "Char": np.int8,
-    "Byte": np.uint8,
-    "Untyped": np.uint8,
-    "Bool": np.bool_,
-    "ComplexFloat": np.complex64,
-    "ComplexDouble": np.complex128,
-}
 _OLD_MODULE_NAMES = {
     "__builtin__": "builtins",
     "numpy.core.multiarray": "numpy._core.multiarray",

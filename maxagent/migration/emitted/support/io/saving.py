@@ -14,6 +14,7 @@ from flax import nnx
 from safetensors import numpy as safetensors_numpy
 
 from maxagent.migration.emitted.support.export.files import _replacing
+from maxagent.migration.emitted.support.io.pytorch_files import _write_pytorch_archive
 from maxagent.migration.emitted.support.nn.stock import _LIBRARY, _is_library_module
 
 _STRUCTURE_KEY = "nnx_support.structure"
@@ -111,11 +112,24 @@ class _Flattener:
         }
 
 
-def save(obj: Any, f: Any, *pickle_options: Any, **options: Any) -> None:
-    """Write `obj` as safetensors, whatever the file is called. A `state_dict` keeps its keys, so any tool can read it.
+def _is_for_transformers(obj: Any, f: Any) -> bool:
+    """Whether it is a `state_dict` under a name that transformers and peft read with `torch.load`."""
+    if not isinstance(f, str | PathLike) or not isinstance(obj, dict):
+        return False
+    holds_tensors = all(type(key) is str and isinstance(value, jax.Array | nnx.Variable) for key, value in obj.items())
+    return holds_tensors and (Path(f).match("*pytorch_model*.bin") or Path(f).name == "adapter_model.bin")
 
-    An earlier file of that name stays whole until the new one is complete.
+
+def save(obj: Any, f: Any, *pickle_options: Any, **options: Any) -> None:
+    """Write `obj` as safetensors. A `state_dict` keeps its keys, so any tool can read it.
+
+    Only one under a name such as `pytorch_model.bin` gets PyTorch's format. An earlier file of that name stays whole
+    until the new one is complete.
     """
+    if _is_for_transformers(obj, f):
+        with _replacing(f) as partial:
+            _write_pytorch_archive(obj, partial)
+        return
     flattener = _Flattener()
     metadata = {_STRUCTURE_KEY: json.dumps(flattener.flatten(obj))}
     if not isinstance(f, str | PathLike):
