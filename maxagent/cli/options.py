@@ -58,7 +58,8 @@ AllowUnconfined = Annotated[
     typer.Option("--allow-unconfined", help="Run a kernel, or a model's code, even if this system cannot confine it."),
 ]
 Examples = Annotated[
-    Path | None, typer.Option("--examples", metavar="FILE.py", help="Its examples() yields (module, args, kwargs).")
+    Path | None,
+    typer.Option("--examples", metavar="FILE.py", help="Its examples() yields (module or function, args, kwargs)."),
 ]
 Example = Annotated[int, typer.Option("--example", metavar="N", help="Which of the examples, counting from 1.")]
 NoLlm = Annotated[bool, typer.Option("--no-llm", help="Send nothing to a language model, even with a key.")]

@@ -42,8 +42,8 @@ def migrate(
 ) -> MigrationResult:
     """Rewrite the folder or file `source` as Flax NNX in `out`, and verify each module against PyTorch.
 
-    `examples` is a file whose `examples()` yields `(module, args, kwargs)`. Without one they are recorded from the
-    command `observe`, or else inferred. What the models reach in the installed packages `include` is migrated too.
+    `examples` is a file whose `examples()` yields `(module or function, args, kwargs)`. Without one they are recorded
+    from the command `observe`, or else inferred. What they reach in the installed packages `include` is migrated too.
     An `llm`, such as `maxagent.Llm()`, proposes missing examples and repairs what fails. Bad input raises `InputError`.
     """
     source = Path(source)

@@ -30,6 +30,7 @@ from maxagent.migration.repair.earlier_repairs import SavedRepair
 from maxagent.migration.repair.revision import Revision
 from maxagent.migration.translation import TranslatedProject, translate
 from maxagent.migration.verify import earlier_checks, training
+from maxagent.migration.verify.coverage import FileCoverage, coverage_of, statement_lines
 from maxagent.migration.verify.earlier_checks import Checks
 from maxagent.migration.verify.sharded import ShardingStatus, check_sharded
 from maxagent.migration.verify.training import TrainingRun, TrainingStatus
@@ -185,7 +186,9 @@ class Pipeline:
             *earlier_repairs.notes_on_unknown_originals(migrated.carried_repairs),
             *notes_on_out,
         ]
-        result = dataclasses.replace(result, training=self._compare_training(original, migrated), notes=notes)
+        training_status = self._compare_training(original, migrated)
+        coverage = _coverage(original, migrated, training_status)
+        result = dataclasses.replace(result, training=training_status, coverage=coverage, notes=notes)
         if assistant and (account := assistant.account()):
             if account.trouble:
                 notes = [*notes, f"{account.trouble}, so rules alone did the rest."]
@@ -274,3 +277,15 @@ class Pipeline:
 
     def _announce(self, message: str) -> None:
         self.on_progress(Update(message))
+
+
+def _coverage(original: OriginalRun, migrated: MigratedCode, trained: TrainingStatus | None) -> list[FileCoverage]:
+    """Of the project's files that the rules changed. The others run as they always did."""
+    rewritten = migrated.by_rules.rewritten.sources
+    changed = {path: source for path, source in original.tree.sources.items() if rewritten.get(path) != source}
+    runs = [(result.parity.status, result.case.lines) for result in migrated.case_results]
+    if trained and original.training_run:
+        observed = {path: seen for path, seen in original.training_run.observations.items() if path in changed}
+        lines = {path: sorted(statement_lines(changed[path]) - {*seen.unrun_lines}) for path, seen in observed.items()}
+        runs.append((trained.status, lines))
+    return coverage_of(changed, runs)

@@ -29,7 +29,7 @@ class ProposedExamples:
 
 @dataclass(frozen=True)
 class Examples:
-    """An examples file: Python whose `examples()` yields `(module, args, kwargs)`."""
+    """An examples file: Python whose `examples()` yields `(module or function, args, kwargs)`."""
 
     source: str
     origin: str  # How a message refers to the file.

@@ -10,12 +10,13 @@ from maxagent.atomic_files import STATE_FOLDER
 from maxagent.migration.examples.recording import Recording
 from maxagent.migration.libraries.notes import notes_on_libraries
 from maxagent.migration.output.result import MigrationResult, ModuleStatus, Repair
-from maxagent.migration.output.statuses import module_statuses
+from maxagent.migration.output.statuses import function_statuses, module_statuses
 from maxagent.migration.project.layout import REPORT_FILE
 from maxagent.migration.project.tree import SourceTree
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.cuts import cut_lines
 from maxagent.migration.protocol.found_examples import Obstacles
+from maxagent.migration.protocol.slow_lines import SlowLine
 from maxagent.migration.rewrite import Gap, ModuleClass
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.syntax import name_in_pytorch
@@ -58,7 +59,15 @@ def conclude(
         unrun_lines=unrun,
         notes=[*_notes_on_missing_packages(statuses), *_notes(tree, translation, recording)],
         repairs=list(repairs),
+        functions=function_statuses(case_results),
+        slow_lines=_slow_lines(case_results),
     )
+
+
+def _slow_lines(case_results: Sequence[CaseResult]) -> list[SlowLine]:
+    """One entry for each line and kind, however many examples show it."""
+    lines = {(slow.file, slow.line, slow.kind): slow for result in case_results for slow in result.parity.slow_lines}
+    return sorted(lines.values())
 
 
 def _reported_classes(tree: SourceTree, translation: TranslatedProject, recording: Recording) -> list[ModuleClass]:

@@ -58,9 +58,10 @@ def _can_be_repeated(result: CaseResult) -> bool:
     """Whether it is a whole example that matched, draws no random numbers in eval mode, and imports cleanly."""
     case = result.case
     is_whole_example = not case.path
-    files = {file for lineage in case.classes.values() for file, _ in lineage}
-    imports_cleanly = not any(file in result.skipped or file.endswith(notebooks.SUFFIX) for file in files)
-    return is_whole_example and result.parity.matches_as_given and not case.draws_in_eval and imports_cleanly
+    imports_cleanly = not any(file in result.skipped or file.endswith(notebooks.SUFFIX) for file in case.files)
+    if not (is_whole_example and result.parity.matches_as_given and imports_cleanly) or case.draws_in_eval:
+        return False
+    return not case.function or case.function.only_returns
 
 
 def _plan_and_arrays(result: CaseResult, recorded: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -81,7 +82,8 @@ def _plan_and_arrays(result: CaseResult, recorded: Path) -> tuple[dict[str, Any]
         "example": case.example,
         "arguments": case.argument_tree,
         "jittable": result.parity.jittable,
-        "attributes": trial.attributes,
+        "function": case.function.model_dump(include={"modules", "captured"}) if case.function else None,
+        "attributes": [] if case.function else trial.attributes,
         "seeded_weights": case.seeded_weights,
         "weights": {key: store(array) for key, array in weights.items() if key not in case.seeded_weights},
         "inputs": [(store(array), dtype) for array, dtype in zip(inputs.values(), trial.dtypes, strict=True)],

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 LOADING_ADVICE = "With this folder on `sys.path`, build a model as before and load PyTorch's weights:"
+SLOW_EFFECTS = {"recompiles": "recompiles", "eager": "runs only eagerly"}
 
 
 @dataclass(frozen=True)
@@ -41,16 +42,37 @@ class Table:
     remark: str = ""
 
 
+def headline(result: Mapping[str, Any]) -> str:
+    """A line on how much of the code was compared with PyTorch, or nothing if no code was migrated."""
+    files = result.get("coverage", ())
+    statements, compared, matched = (sum(file[key] for file in files) for key in ("statements", "compared", "matched"))
+    if not statements:
+        return ""
+    where = "the migrated file" if len(files) == 1 else f"the {len(files)} migrated files"
+    text = f"Compared with PyTorch: {_share(compared, statements)} of the statements in {where}"
+    text += f" ({compared:,} of {statements:,})."
+    return text if matched == compared else f"{text} Of those, {compared - matched:,} ran only where results differ."
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{100 * part // whole}%"  # It is rounded down, so that 100% means all.
+
+
 def tally(result: Mapping[str, Any]) -> str:
-    """A line that counts the modules of each status, and gives the statuses of training and sharding."""
-    statuses = [module["status"] for module in result["modules"]]
-    counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses), reverse=True)]
-    modules = f"Modules: {', '.join(counts)}." if counts else "No class derives from nn.Module."
+    """A line that counts the modules and functions of each status, and gives those of training and sharding."""
+    modules = _counts("Modules", result["modules"]) or "No class derives from nn.Module."
+    functions = _counts("Functions", result.get("functions", ()))
     checks = {"Training": result.get("training"), "Sharding": result.get("sharding")}
     sentences = [
         f"{name} is {check['status']}: {check['reason'].rstrip('.')}." for name, check in checks.items() if check
     ]
-    return " ".join([modules, *sentences])
+    return " ".join(filter(None, [modules, functions, *sentences]))
+
+
+def _counts(title: str, entries: Sequence[Mapping[str, Any]]) -> str:
+    statuses = [entry["status"] for entry in entries]
+    counts = [f"{statuses.count(status)} {status}" for status in sorted(set(statuses), reverse=True)]
+    return f"{title}: {', '.join(counts)}." if counts else ""
 
 
 def loading_code(support: str) -> str:
@@ -66,6 +88,27 @@ def testing_advice(folder: str) -> str:
 def details(result: Mapping[str, Any]) -> list[Table]:
     """The tables that follow the modules' statuses, without the empty ones."""
     tables = [
+        Table(
+            "Functions",
+            ("File", "Function", "Status", "Detail"),
+            [(entry["file"], entry["name"], entry["status"], entry["reason"]) for entry in result.get("functions", ())],
+        ),
+        Table(
+            "Slow under JAX",
+            ("File", "Line in the migrated file", "Effect", "Cause"),
+            [
+                (slow["file"], str(slow["line"]), SLOW_EFFECTS[slow["kind"]], slow["cause"])
+                for slow in result.get("slow_lines", ())
+            ],
+            "These were seen while the examples ran. Of the lines that keep a function from jit, only the first shows.",
+        ),
+        Table(
+            "Statements compared",
+            ("File", "Statements", "Compared", "In a run that matched"),
+            [_coverage_row(file) for file in result.get("coverage", ())],
+            "A statement is compared if it ran under PyTorch in an example or a training run that JAX repeated. "
+            "Imports, definitions and constants do not count. To compare more, yield more functions from the examples.",
+        ),
         Table(
             "Precision",
             ("File", "Module", "In bfloat16", "JAX's error", "PyTorch's error", "Estimated TPU drift"),
@@ -96,6 +139,11 @@ def details(result: Mapping[str, Any]) -> list[Table]:
         Table("Not copied", ("Path", "Reason"), list(result.get("left_alone", {}).items())),
     ]
     return [table for table in tables if table.rows]
+
+
+def _coverage_row(file: Mapping[str, Any]) -> list[str]:
+    compared = f"{file['compared']} ({_share(file['compared'], file['statements'])})"
+    return [file["file"], str(file["statements"]), compared, str(file["matched"])]
 
 
 def _precision_row(module: Mapping[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """A migration's result as text: `MIGRATION.md`, and a line for the terminal."""
 
+import dataclasses
 import re
 from collections import Counter
 from pathlib import Path
@@ -29,12 +30,16 @@ def precision_summary(result: MigrationResult) -> str:
 def markdown(result: MigrationResult, has_tests: bool, source: Path) -> str:
     """The text of `MIGRATION.md`. It is committed and shared, so it holds no local path."""
     hide = PathHider([source, result.out])
-    facts = result.to_json()
+    functions = [dataclasses.replace(function, reason=hide(function.reason)) for function in result.functions]
+    facts = dataclasses.replace(result, functions=functions).to_json()
     statuses = [(module.file, module.name, module.status, hide(module.reason)) for module in result.modules]
     tables = [Table("Modules", ("File", "Module", "Status", "Detail"), statuses), *report_contents.details(facts)]
     paragraphs = [
         "# Migration report",
-        *(_escaped(hide(text)) for text in (report_contents.tally(facts), *result.notes)),
+        *(
+            _escaped(hide(text))
+            for text in (report_contents.headline(facts), report_contents.tally(facts), *result.notes)
+        ),
         report_contents.LOADING_ADVICE,
         f"```python\n{report_contents.loading_code(result.support)}\n```",
         report_contents.testing_advice(PARITY_TESTS_FOLDER) if has_tests else "",

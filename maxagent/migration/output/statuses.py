@@ -1,4 +1,4 @@
-"""Each module's status, from the cases that it took part in."""
+"""Each module's and each function's status, from the cases that it took part in."""
 
 import dataclasses
 from collections import defaultdict
@@ -50,6 +50,31 @@ def module_statuses(
     return statuses
 
 
+def function_statuses(case_results: Sequence[CaseResult]) -> list[ModuleStatus]:
+    """Give each function that an example yields the worst parity that any of its cases shows."""
+    parities: defaultdict[tuple[str, str], list[Parity]] = defaultdict(list)
+    for result in sorted(case_results, key=lambda result: result.case.example):
+        if result.case.function:
+            parities[result.case.function.file, result.case.name].append(result.parity)
+    statuses = []
+    for (file, name), found in parities.items():
+        worst, verified = min(found, key=_severity), [parity for parity in found if parity.status == "verified"]
+        if worst.status != "verified":
+            statuses.append(ModuleStatus(file, name, worst.status, worst.reason))
+            continue
+        error, remarks = _error_and_remarks(verified)
+        remarks += dict.fromkeys(f"in another example, {parity.reason}" for parity in found if parity not in verified)
+        jittable = False if any(parity.jittable is False for parity in verified) else None
+        statuses.append(ModuleStatus(file, name, "verified", "; ".join(remarks), error, jittable))
+    return sorted(statuses, key=lambda status: status.file)
+
+
+def _error_and_remarks(parities: list[Parity]) -> tuple[float, list[str]]:
+    error = max(parity.error or 0.0 for parity in parities)
+    match = f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"
+    return error, [match, *dict.fromkeys(note for parity in parities for note in parity.notes)]
+
+
 def _parities_by_class(
     case_results: Sequence[CaseResult], with_own_forward: set[ClassKey]
 ) -> defaultdict[ClassKey, list[Parity]]:
@@ -64,6 +89,8 @@ def _parities_by_class(
                     parities[cls].insert(0, result.parity)
                 elif is_idle:
                     parities[cls].append(_NEVER_CALLED)
+                elif result.case.function and (was_called or result.parity.status != "verified"):
+                    parities[cls].append(Parity("unverified", f"it ran only inside {result.case.name}"))
                 else:
                     parities[cls].append(_parity_of_part(result, path, is_base_class=cls != lineage[0]))
     return parities
@@ -118,9 +145,7 @@ def _verified_status(
     cls: ModuleClass, parities: list[Parity], gaps: Sequence[Gap], case_results: Sequence[CaseResult]
 ) -> ModuleStatus:
     """The status of a class that verified, with all that limits that finding."""
-    error = max(parity.error or 0.0 for parity in parities)
-    remarks = [f"matches PyTorch to {error:.0e}" if error else "matches PyTorch exactly"]
-    remarks += dict.fromkeys(note for parity in parities for note in parity.notes)
+    error, remarks = _error_and_remarks(parities)
     for case in (result.case for result in case_results if result.case.is_lost):
         if any((cls.file, cls.name) in lineage for lineage in case.classes.values()):
             remarks.append(f"it was not compared in {case.where_lost}")
@@ -129,6 +154,6 @@ def _verified_status(
     if import_errors := [result.skipped[cls.file] for result in case_results if cls.file in result.skipped]:
         remarks.append(f"part of its file's top level was passed over: {import_errors[-1]}")
 
-    jittable = all(parity.jittable for parity in parities)
+    jittable = all(parity.jittable is not False for parity in parities)
     precision = worst_of([parity.precision for parity in parities if parity.precision])
     return ModuleStatus(cls.file, cls.name, "verified", "; ".join(remarks), error, jittable, precision)

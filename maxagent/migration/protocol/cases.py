@@ -1,6 +1,6 @@
 """What was recorded under PyTorch, and how its replay under JAX went.
 
-A case is one module with its arguments, and a trial is one call of it. Arrays lie in files beside these records.
+A case is one module or function with its arguments, and a trial is one call of it. Arrays lie in files beside these.
 The files under `GIVEN_FOLDER` are all that the JAX child may read, so it never sees what PyTorch computed.
 """
 
@@ -10,12 +10,14 @@ from pydantic import BaseModel, ConfigDict
 
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.labels import ResultLabel
+from maxagent.migration.protocol.slow_lines import SlowLine
 
 EXAMPLES_FILE = "maxagent_examples.py"
 GIVEN_FOLDER = "given"
 RESULTS_FOLDER = "results"
 
 ClassKey = tuple[str, str]  # A class's file and its name.
+Route = list[int | str]  # From `[function, args, kwargs]` to a value; see `parity_kit/routes.py`.
 # The first trial again: in bfloat16 on both sides, and in JAX at a TPU's simulated matmul precision.
 PrecisionRun = Literal["bfloat16", "drift"]
 
@@ -91,17 +93,37 @@ class Construction(FloatSafeModel):
     statistics: dict[str, WeightStatistics] = {}  # Of its weights, before its parents initialised them again.
 
 
+class FunctionPlan(FloatSafeModel):
+    """What the call of an example's function holds, under the names that messages use.
+
+    Each side wraps the function in a module, whose parts are the `modules`, and which then goes through the trials.
+    """
+
+    file: str  # The project's file that defines the function, or else the examples file.
+    modules: dict[str, list[Route]] = {}  # One module may be reached in several ways.
+    objects: dict[str, Route] = {}  # The project's other objects, whose attributes are compared.
+    captured: list[Route] = []  # The tensors in a closure or a `partial`. They are inputs like the arguments.
+    paths: dict[str, Route] = {}  # The arguments that may name a file.
+    streams: dict[str, Route] = {}  # Those that are files in memory.
+    changed: dict[str, Route] = {}  # The tensors and containers among them that the call changes.
+    only_returns: bool = False  # It uses no file, and all that it leaves is in a plain result.
+
+
 class Case(FloatSafeModel):
-    """One module of one example, with the trials that PyTorch put it through."""
+    """One module or function of one example, with the trials that PyTorch put it through."""
 
     number: int
     example: int  # Its place among those that `examples()` yields.
     path: str  # That of the submodule within the example's model, or "" for the whole.
-    name: str  # That of its class.
+    name: str  # That of its class, or of a function, as in "GPT.generate".
     # By the path of each part, its class and then its bases, as far as they are the project's.
     classes: dict[str, list[ClassKey]]
     error: str | None = None  # Why PyTorch could not run it.
     is_lost: bool = False  # The `error` is no exception: it crashed, hung or ran out of memory.
+    function: FunctionPlan | None = None
+    held_at: Route | None = None  # For a part of a function's call: where the first name in its `path` leads.
+    incomparable: str | None = None  # Why a function that runs gives nothing that JAX could be held to.
+    lines: dict[str, list[int]] = {}  # By file, the statements that built its modules or ran in its trials.
     construction: Construction | None = None  # For a part of a model that JAX could not build.
     argument_tree: Any = None  # The call's arguments, from `trees.encode`.
     trials: list[Trial] = []
@@ -112,6 +134,13 @@ class Case(FloatSafeModel):
     changes_inputs: bool = False
     notes: list[str] = []
     precision_runs: list[PrecisionRun] = []  # Those that JAX is to make.
+
+    @property
+    def files(self) -> set[str]:
+        """The project's files that it is known to run."""
+        of_function = [self.function.file] if self.function else []
+        of_classes = [file for lineage in self.classes.values() for file, _ in lineage]
+        return {*of_function, *of_classes, *self.lines}
 
     @property
     def where_lost(self) -> str:
@@ -146,6 +175,11 @@ class Case(FloatSafeModel):
         return f"{GIVEN_FOLDER}/{self.number}-construction.npz"
 
     @property
+    def given_files_file(self) -> str:
+        """It holds the files that a function's arguments name, as they were before the call."""
+        return f"{GIVEN_FOLDER}/{self.number}-files.npz"
+
+    @property
     def replay_file(self) -> str:
         return f"{self.number}.json"
 
@@ -165,6 +199,7 @@ class CaseReplay(FloatSafeModel):
     weights_error: str | None = None  # Why PyTorch's weights do not fit the model.
     jit_error: str | None = None  # Why it runs only eagerly.
     gradient_error: str | None = None  # Why JAX cannot differentiate it.
+    slow_lines: list[SlowLine] = []
     fresh_statistics: dict[str, WeightStatistics] = {}
     streams_differ: bool = True  # No two of its layers start from the same random key.
     skipped: dict[str, RaisedError] = {}  # The first top-level statement that failed in each file.

@@ -16,10 +16,11 @@ Obstacles = dict[
 
 @dataclass(frozen=True)
 class FoundExample:
-    """One example, and the project's file that defines its model."""
+    """One example, and the project's file that defines its model or function."""
 
     file: str
-    code: str  # What `examples()` is to yield: a model, its arguments and its keywords.
+    code: str  # What `examples()` is to yield: a model or a function, its arguments and its keywords.
+    is_function: bool = False
 
 
 def write_found(folder: Path, example: FoundExample) -> None:
@@ -29,8 +30,9 @@ def write_found(folder: Path, example: FoundExample) -> None:
 
 
 def read_found(folder: Path) -> list[FoundExample]:
-    """The examples in `folder`, in the order in which they were found."""
-    return [FoundExample(**fields) for fields in _read_lines(folder / _FOUND_FILE)]
+    """The examples in `folder`, as they were found. Models come first, since other commands take the first example."""
+    found = [FoundExample(**fields) for fields in _read_lines(folder / _FOUND_FILE)]
+    return sorted(found, key=lambda example: example.is_function)
 
 
 def write_obstacle(folder: Path, file: str, cls: str | None, reason: str) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-ResultKind = Literal["output", "attribute", "buffer", "submodule", "gradient"]
+# "bytes" is a file of unknown format, and "draw" the probabilities with which a function drew a category.
+ResultKind = Literal["output", "bytes", "draw", "attribute", "buffer", "submodule", "gradient"]
 Value = TypeVar("Value")
 
 
@@ -36,6 +37,11 @@ class ResultLabel:
     def name(self) -> str:
         """The key under which the array is saved."""
         return f"{self.text} {self.shape}" if self.kind == "submodule" else self.text
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the call returned it or wrote it, so that both sides must have it."""
+        return self.kind in ("output", "bytes")
 
     def is_entry_beside(self, other: "ResultLabel") -> bool:
         """Whether this is an entry of the list or dictionary that `other` is, or is an entry of."""

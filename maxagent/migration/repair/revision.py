@@ -173,7 +173,7 @@ def _classes_in(result: CaseResult) -> set[ClassKey]:
 
 
 def _files_in(result: CaseResult) -> set[str]:
-    return {file for file, _ in _classes_in(result)}
+    return result.case.files
 
 
 def _describe_inputs(result: CaseResult) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Literal
 from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.cases import Case, CaseReplay
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.slow_lines import SlowLine
 from maxagent.migration.verify.fresh_weights import fresh_weight_problem
 from maxagent.migration.verify.precision import Precision, compare_precision
 from maxagent.migration.verify.trial_comparison import ActualArray, OriginalTooNoisy, ResultsDiffer, TrialComparer
@@ -29,6 +30,7 @@ class Parity:
     error: float | None = None  # The largest over the outputs in eval mode, as a share of their scale.
     jittable: bool | None = None
     notes: list[str] = field(default_factory=list)
+    slow_lines: list[SlowLine] = field(default_factory=list)
     precision: Precision | None = None
     repeatable_attributes: list[str] = field(default_factory=list)  # Those that the parity tests can check.
 
@@ -53,6 +55,11 @@ def compare_case(case: Case, replay: CaseReplay, expected_folder: Path, actual_f
     if replay.error and replay.trial is not None:
         reason = f"calling it {case.trials[replay.trial].description} raised {replay.error}"
         return Parity("unsupported", reason, "calling", replay.error)
+    if case.function:  # It was compared without jit, so only that it cannot be jitted may be known.
+        jittable, error = False if replay.jit_error else None, max(comparer.errors, default=0.0)
+        return Parity(
+            "verified", error=error, jittable=jittable, notes=_notes(case, replay), slow_lines=replay.slow_lines
+        )
     if problem := fresh_weight_problem(case, replay.fresh_statistics):
         return Parity("mismatch", problem, "initialising")
     if not replay.streams_differ:
@@ -67,6 +74,7 @@ def compare_case(case: Case, replay: CaseReplay, expected_folder: Path, actual_f
         error=max(comparer.errors),
         jittable=not replay.jit_error,
         notes=_notes(case, replay),
+        slow_lines=replay.slow_lines,
         precision=precision,
         repeatable_attributes=comparer.repeatable_attributes,
     )
@@ -93,7 +101,7 @@ def _compare_trials(case: Case, replay: CaseReplay, expected_folder: Path, actua
 
 def _notes(case: Case, replay: CaseReplay) -> list[str]:
     notes = list(case.notes)
-    if replay.jit_error:
+    if replay.jit_error and not case.function:
         notes.append(f"it runs eagerly but not under jit ({replay.jit_error})")
     if replay.gradient_error:
         notes.append(f"JAX cannot take its gradients ({replay.gradient_error})")

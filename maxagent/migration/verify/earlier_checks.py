@@ -74,7 +74,7 @@ def _tools_digest() -> bytes:
 
 def _code_of(case: Case, verifier: Verifier) -> Iterator[bytes]:
     example = _code_of_example(verifier.jax_examples, case.example)
-    files = {file for lineage in case.classes.values() for file, _ in lineage} - {EXAMPLES_FILE}
+    files = case.files - {EXAMPLES_FILE}
     files |= set(_files_named_in(example, verifier))
     code = checked_code.read(verifier.out, files) | {EXAMPLES_FILE: example}
     code = checked_code.with_imported(verifier.out, code, lambda path, text: not is_support_file(path))

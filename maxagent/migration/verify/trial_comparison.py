@@ -1,7 +1,7 @@
 """Comparing the arrays of one trial: what JAX computed against what PyTorch did."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from maxagent.migration.protocol.differences import (
     scale_of,
     weighted_difference,
 )
+from maxagent.migration.protocol.file_bytes import byte_difference
 from maxagent.migration.protocol.labels import ResultLabel
 
 TOLERANCE = 1e-4  # Of an array's scale.
@@ -27,6 +28,7 @@ _NOISE_MARGIN = 10  # How many times further than PyTorch's own reruns JAX may s
 _UNSTABLE = 1e-2  # Of an array's scale. What moves so far with a rounding rests on a tie, a kink or a cancellation.
 # A result that vanishes in an edge case keeps the roundings of its terms, which are about the size of the usual result.
 _LEAST_SHARE_IN_AN_EDGE_CASE = 0.1
+_MOST_LISTED = 8
 
 ExpectedArrays = Mapping[str, np.ndarray]  # By name.
 
@@ -74,10 +76,12 @@ class TrialComparer:
         """Compare a forward pass in the order of its computation, so that the first difference is the cause."""
         scales = {result.label: self._size(trial, result, scale_of(expected[result.name])) for result in trial.expected}
         unstable = {
-            result.label for result in trial.expected if result.largest_noise > _UNSTABLE * scales[result.label]
+            result.label
+            for result in trial.expected
+            if result.largest_noise > (0 if result.label.kind == "bytes" else _UNSTABLE * scales[result.label])
         }
         extra = {label: array for label, array in actual.items() if label not in scales}
-        _refuse_extra_outputs(trial, extra)
+        _refuse_extra_outputs(trial, extra, actual)
         for result in trial.expected:
             values, scale = expected[result.name], scales[result.label]
             # Where one result rests on a tie, so may any integer, even one that PyTorch's reruns left alone.
@@ -130,6 +134,8 @@ class TrialComparer:
     ) -> str | None:
         """A phrase for how one array differs from PyTorch's, or None if it does not."""
         is_main_output = result.label.kind == "output" and not trial.training and not trial.is_edge
+        if result.label.kind == "bytes":
+            return self._problem_of_bytes(trial, result, expected, actual.values)
         if expected.shape != actual.values.shape:
             if math.isinf(result.largest_noise) and not is_main_output:  # PyTorch's own reruns changed its shape.
                 return None
@@ -155,6 +161,22 @@ class TrialComparer:
             )
         return None
 
+    def _problem_of_bytes(
+        self, trial: Trial, result: ExpectedResult, expected: np.ndarray, actual: np.ndarray
+    ) -> str | None:
+        if len(expected) != len(actual):
+            return f"has {len(actual)} bytes, and in {self._other_side} {len(expected)}"
+        offsets, rounding = byte_difference(expected, actual)
+        self.errors.append(rounding)
+        if len(offsets) > _NOISE_MARGIN * result.largest_noise:
+            return f"differs in {len(offsets)} of its {len(expected)} bytes, the first at offset {offsets[0]}"
+        if len(offsets) and trial.index == 0:
+            raise OriginalTooNoisy(
+                f"{result.name} differs in {len(offsets)} bytes, and a rounding of its inputs changes about as many "
+                "of PyTorch's own, so a match cannot be shown"
+            )
+        return None
+
     def _problem_of_absent(
         self,
         trial: Trial,
@@ -165,7 +187,7 @@ class TrialComparer:
     ) -> str | None:
         """For a result that JAX does not have under the same label. One that stands in for it leaves `extra`."""
         label = result.label
-        if label.kind == "output":
+        if label.is_product:
             return "is missing"
         if label.kind == "attribute":
             # A cache's keys may name a device or a dtype, so an entry may be found under another key.
@@ -177,7 +199,7 @@ class TrialComparer:
         for other in extra:
             if other.text == label.text:
                 return f"has shape {other.shape}, and in {self._other_side} {label.shape}"
-        return None  # JAX's side may fairly not call a stock layer's parts.
+        return None  # JAX's side may fairly not call a stock layer's parts, or draw a category by other means.
 
     def _note_if_repeatable(self, trial: Trial, result: ExpectedResult, scale: float) -> None:
         is_tensor_attribute = result.label.kind == "attribute" and result.dtype is not None
@@ -193,11 +215,14 @@ class TrialComparer:
         return ResultsDiffer(trial, f"{label.text} {problem}{place}", label.submodule)
 
 
-def _refuse_extra_outputs(trial: Trial, extra: Mapping[ResultLabel, ActualArray]) -> None:
+def _refuse_extra_outputs(trial: Trial, extra: Iterable[ResultLabel], actual: Collection[ResultLabel]) -> None:
     for label in extra:
-        if label.kind == "output":
-            wanted = ", ".join(result.name for result in trial.expected if result.label.kind == "output")
-            raise ResultsDiffer(trial, f"it returns {label.text}, and PyTorch returns {wanted or 'nothing'}")
+        if label.is_product:
+            products = [result for result in trial.expected if result.label.is_product]
+            lacking = [result for result in products if result.label not in actual]
+            wanted = ", ".join(result.name for result in (lacking or products)[:_MOST_LISTED])
+            verb = "returns" if label.text.startswith("output") else "leaves"
+            raise ResultsDiffer(trial, f"it {verb} {label.text}, and PyTorch {verb} {wanted or 'nothing'}")
 
 
 def _is_inexact(array: np.ndarray) -> bool:

@@ -45,7 +45,8 @@ class CaseResult:
 
 
 def outermost(results: Sequence[CaseResult]) -> list[CaseResult]:
-    """The results without those whose class is a part of another class's model among them."""
+    """The modules' results, without those whose class is a part of another class's model among them."""
+    results = [result for result in results if not result.case.function]
     parts = {
         lineage[0]
         for result in results
@@ -81,12 +82,12 @@ class Verifier:
         if focus := _parts_to_try_alone(results):
             parts = record(self.tree, self.examples, self.folder / "parts", focus, recording.fatal)
             results += self.replay(parts, parts.cases)
-        lost = [case for case in recording.cases if case.is_lost]
-        return results + [CaseResult(case, Parity("unverified", f"it is in {case.where_lost}")) for case in lost]
+        reasons = ((case, _why_not_replayed(case)) for case in recording.cases)
+        return results + [CaseResult(case, Parity("unverified", reason)) for case, reason in reasons if reason]
 
     def replay(self, recording: Recording, cases: Sequence[Case]) -> list[CaseResult]:
         """Share the cases that ran under PyTorch among a few children."""
-        cases = [case for case in cases if not case.error]
+        cases = [case for case in cases if not (case.error or case.incomparable)]
         if not cases:
             return []
         noun = "example" if len(cases) == 1 else "examples"
@@ -145,6 +146,15 @@ class Verifier:
         return sandbox.run(entries.replay_cases, request, job)
 
 
+def _why_not_replayed(case: Case) -> str | None:
+    """For a case that the report mentions all the same. A module's found example that fails is only a bad guess."""
+    if case.is_lost:
+        return f"it is in {case.where_lost}"
+    if case.function and case.error:
+        return f"under PyTorch, example {case.example + 1} raised {case.error}"
+    return case.incomparable
+
+
 def _jax_environment() -> dict[str, str]:
     # Each program runs once or twice, so compiling it quickly matters more than running it quickly.
     flags = ["--xla_backend_optimization_level=0"]
@@ -166,8 +176,7 @@ def _read_axes(file: Path) -> ParameterAxes:
 def _parity_of(case: Case, replay: CaseReplay, recording: Recording, actual_folder: Path) -> Parity:
     """A match does not count if the migration has broken the import of one of the case's files."""
     parity = compare_case(case, replay, recording.folder, actual_folder)
-    files = {file for lineage in case.classes.values() for file, _ in lineage}
-    broken_files = (files & replay.skipped.keys()) - recording.skipped.keys()
+    broken_files = (case.files & replay.skipped.keys()) - recording.skipped.keys()
     if parity.status != "verified" or not broken_files:
         return parity
     error = replay.skipped[min(broken_files)]
@@ -175,22 +184,35 @@ def _parity_of(case: Case, replay: CaseReplay, recording: Recording, actual_fold
 
 
 def _parts_to_try_alone(results: Sequence[CaseResult]) -> Focus | None:
-    """Of the examples that failed: one submodule of each class in doubt, and all that hold the first divergence."""
-    verified = [result for result in results if result.parity.status == "verified"]
+    """Of the examples that failed: one submodule of each class in doubt, and all that hold the first divergence.
+
+    A function shows too little of a module that it calls, so one that no example of its own covers is tried too.
+    """
+    verified = [result for result in results if result.parity.status == "verified" and not result.case.function]
     failed = [result for result in results if result.parity.status != "verified"]
+    functions = [result for result in results if result.parity.status == "verified" and result.case.function]
     covered = {lineage[0] for result in verified for lineage in result.case.classes.values()}
+    own_examples = {result.case.classes[""][0] for result in results if "" in result.case.classes}
     paths: dict[int, list[str]] = defaultdict(list)
-    for result in failed:
+    for result in (*failed, *functions):
         for path, lineage in result.case.classes.items():
             was_called = path in result.case.call_sites
             is_suspect = lineage[0] not in covered or _lies_in(result.parity.first_divergence, path)
-            if was_called and is_suspect:
+            if was_called and is_suspect and not (result.case.function and lineage[0] in own_examples):
                 paths[result.case.example].append(path)
                 covered.add(lineage[0])
+                if result.parity.status == "verified":  # It is likely to verify, and its parts with it.
+                    covered |= {
+                        inner[0] for part, inner in result.case.classes.items() if _was_called_in(result, part, path)
+                    }
     if not paths:
         return None
     unbuilt = [result.case.example for result in failed if result.parity.phase == "building"]
     return Focus(dict(paths), [example for example in unbuilt if example in paths])
+
+
+def _was_called_in(result: CaseResult, part: str, path: str) -> bool:
+    return part in result.case.call_sites and _lies_in(part, path)
 
 
 def _lies_in(submodule: str | None, path: str) -> bool:

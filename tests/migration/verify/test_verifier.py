@@ -87,8 +87,7 @@ RIGHT = {
     ),
     "Sampling": Twins(
         "return torch.multinomial(x.softmax(-1), 1)[:, 0]",
-        "return 1 - x[:, ::-1].argmax(-1)",
-        example="torch.tensor([[90.0, -90.0]])",
+        "return jax.random.categorical(jax.random.key(0), x)",
     ),
     "Statistics": Twins(*["self.seen['n'] += 1; return x"] * 2, "not under jit", ROWS, "self.seen = {'n': 0}"),
     "CachedByDevice": Twins(

@@ -1,10 +1,10 @@
-"""The migrated models against outputs that PyTorch computed. Run with pytest; torch is not needed."""
+"""The migrated models and functions against outputs that PyTorch computed. Run with pytest; torch is not needed."""
 
 import ast
 import importlib
 import importlib.util
-import itertools
 import json
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from flax import nnx
 
 from maxagent.migration.emitted.parity_kit.example_guard import ExampleGuard, as_example
 from maxagent.migration.emitted.parity_kit.results import attribute_leaves, dtypes_agree
+from maxagent.migration.emitted.parity_kit.routes import follow, replacing
 from maxagent.migration.emitted.parity_kit.trees import decode, is_portable, leaves, seeded_weight
 
 HERE = Path(__file__).parent
@@ -39,28 +40,59 @@ def build(index: int) -> Any:
     namespace: dict[str, Any] = {"__name__": __name__}
     file = HERE / "migrated_examples.py"
     guarded = ExampleGuard(PLAN["fatal_statements"]).guard(ast.parse(file.read_bytes()))
+    seed()
     exec(compile(guarded, file, "exec", dont_inherit=True), namespace)
-    return as_example(next(itertools.islice(namespace["examples"](), index, None)))
+    examples = iter(namespace["examples"]())
+    for _ in range(index):
+        next(examples)
+        seed()
+    return as_example(next(examples))
 
 
-@pytest.mark.parametrize("case", PLAN["cases"], ids=lambda case: case["name"])
-def test_matches_pytorch(case: dict[str, Any]) -> None:
-    """Load the weights that PyTorch had, call the model on the same inputs, and compare every result."""
-    stored = np.load(HERE / case["file"])
-    example = build(case["example"])
-    model = example.model().eval()
-    weights = {key: stored[name] for key, name in case["weights"].items()}
-    model.load_state_dict(weights | {key: seeded_weight(*recipe) for key, recipe in case["seeded_weights"].items()})
+def seed() -> None:
+    random.seed(0)
+    np.random.seed(0)
+
+
+def outputs(returned: Any) -> dict[str, Any]:
+    return {label: leaf[...] for label, leaf in leaves(returned, is_array, "output")}
+
+
+def module_results(case: dict[str, Any], example: Any, weights: dict[str, Any], inputs: list[Any]) -> dict[str, Any]:
+    model = example.model()
+    model = getattr(model, "__self__", model).eval()  # The example may yield `model.forward`.
+    model.load_state_dict(weights)
     twin = None if is_portable(case["arguments"]) else example.arguments()
 
     def call(model: Any, inputs: list[jax.Array]) -> dict[str, Any]:
         args, kwargs = decode(case["arguments"], inputs, twin)
-        return {label: leaf[...] for label, leaf in leaves(model(*args, **kwargs), is_array, "output")}
+        return outputs(model(*args, **kwargs))
 
+    results = (nnx.jit(call) if case["jittable"] else call)(model, inputs)
+    return {**results, **{label: leaf[...] for label, leaf in attribute_leaves(model, case["attributes"], is_array)}}
+
+
+def function_results(case: dict[str, Any], example: Any, weights: dict[str, Any], inputs: list[Any]) -> dict[str, Any]:
+    """Each key of `weights` begins with the name of one of the modules that the call holds."""
+    (captured, *arguments), _ = decode(case["arguments"], inputs, (([], *example.arguments()), {}))
+    call = [example.model(), *arguments]
+    for name, routes in case["function"]["modules"].items():
+        own = {key.partition(".")[2]: array for key, array in weights.items() if key.startswith(f"{name}.")}
+        follow(call, routes[0]).eval().load_state_dict(own)
+    with replacing(call, zip(case["function"]["captured"], captured, strict=True)):
+        return outputs(call[0](*call[1], **call[2]))
+
+
+@pytest.mark.parametrize("case", PLAN["cases"], ids=lambda case: case["name"])
+def test_matches_pytorch(case: dict[str, Any]) -> None:
+    """Load the weights that PyTorch had, call the model or function on the same inputs, and compare every result."""
+    stored = np.load(HERE / case["file"])
+    example = build(case["example"])
+    weights = {key: stored[name] for key, name in case["weights"].items()}
+    weights |= {key: seeded_weight(*recipe) for key, recipe in case["seeded_weights"].items()}
     inputs = [jnp.asarray(stored[name], dtype) for name, dtype in case["inputs"]]
     with jax.default_matmul_precision("highest"):
-        actual = (nnx.jit(call) if case["jittable"] else call)(model, inputs)
-    actual |= {label: leaf[...] for label, leaf in attribute_leaves(model, case["attributes"], is_array)}
+        actual = (function_results if case["function"] else module_results)(case, example, weights, inputs)
     for label, result in case["results"].items():
         expected, found = stored[result["array"]], actual[label]
         if result["dtype"] and isinstance(found, jax.Array):

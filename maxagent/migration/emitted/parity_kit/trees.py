@@ -1,11 +1,13 @@
 """Arguments and results as named arrays, in the same way for both frameworks."""
 
 import argparse
+import base64
 import dataclasses
 import enum
 import numbers
 import sys
 import types
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +16,7 @@ import numpy as np
 
 IsArray = Callable[[Any], bool]
 
+_LONGEST_TEXT = 40  # In a label.
 _NUMERIC = "biufcV"  # To NumPy, bfloat16 is of the last kind.
 # An object of these packages has other attributes in the other framework, so it is not compared field by field.
 _FRAMEWORKS = ("torch", "numpy", "jax", "jaxlib", "flax", "nnx_support", "transformers", "transformers_jax")
@@ -25,14 +28,15 @@ _DISTRIBUTIONS = {
 }
 
 
-def is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any, may_be_callable: bool = False) -> bool:
     """Whether `value` is a record of the project's own, such as a configuration or a cache."""
     if isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return True
     package = type(value).__module__.partition(".")[0]
     if package in sys.stdlib_module_names or package in _FRAMEWORKS:
         return False
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, enum.Enum | dict | list | tuple)
+    is_record = hasattr(value, "__dict__") and not isinstance(value, enum.Enum | dict | list | tuple)
+    return is_record and (may_be_callable or not callable(value))
 
 
 def leaves(value: Any, is_array: IsArray, name: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -43,12 +47,19 @@ def leaves(value: Any, is_array: IsArray, name: str, within: tuple[int, ...] = (
         if np.asarray(value).dtype.kind in _NUMERIC:
             yield name, np.asarray(value)
     elif value is None or isinstance(value, str):
-        yield f"{name}={value!r:.40}", np.zeros(0)
+        yield f"{name}={_abridged(repr(value))}", np.zeros(0)
+    elif isinstance(value, bytes | bytearray):
+        yield name, np.frombuffer(bytes(value), np.uint8)
     elif type(value).__name__ == "PackedSequence":
         yield f"{name}.sum_over_time", _unpacked(value).sum(0)
     elif id(value) not in within:
         for label, part in _parts(value):
             yield from leaves(part, is_array, name + label, (*within, id(value)))
+
+
+def _abridged(text: str) -> str:
+    """A long text's start, with a checksum of the whole."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}… (#{zlib.crc32(text.encode()):08x})"
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
@@ -111,6 +122,8 @@ def encode(value: Any, is_array: IsArray, arrays: list[Any]) -> Any:
         return {"array": len(arrays) - 1}
     if value is None or isinstance(value, bool | int | float | str):
         return {"constant": value}
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return {"numpy": [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
     if isinstance(value, list | tuple):
         tuple_kind = "named" if hasattr(value, "_fields") else "tuple"
         kind = "list" if isinstance(value, list) else tuple_kind
@@ -118,7 +131,7 @@ def encode(value: Any, is_array: IsArray, arrays: list[Any]) -> Any:
     if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
         return {"dict": [[key, encode(item, is_array, arrays)] for key, item in value.items()]}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value) if field.init]
         return {"fields": [[name, encode(getattr(value, name), is_array, arrays)] for name in names]}
     return {"opaque": type(value).__name__}
 
@@ -130,6 +143,9 @@ def decode(tree: Any, arrays: list[Any], twin: Any) -> Any:
         return arrays[content]
     if kind == "constant":
         return content
+    if kind == "numpy":
+        dtype, shape, data = content
+        return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
     if kind == "dict":
         return {key: decode(item, arrays, twin.get(key) if twin else None) for key, item in content}
     if kind in ("list", "tuple", "named"):
@@ -149,7 +165,7 @@ def is_portable(tree: Any) -> bool:
     ((kind, content),) = tree.items()
     if kind in ("list", "tuple", "dict"):
         return all(is_portable(item[1] if kind == "dict" else item) for item in content)
-    return kind in ("array", "constant")
+    return kind in ("array", "constant", "numpy")
 
 
 def seeded_weight(seed: int, shape: list[int], mean: float, deviation: float) -> np.ndarray:

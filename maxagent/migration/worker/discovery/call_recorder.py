@@ -1,4 +1,4 @@
-"""Runs inside the user's own command, and writes down how its models were built and called."""
+"""Runs inside the user's own command, and writes down how its models were built, and they and its functions called."""
 
 import functools
 import importlib
@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from maxagent.migration.protocol.found_examples import FoundExample, write_found
+from maxagent.migration.worker.discovery.function_recorder import FunctionRecorder
 from maxagent.migration.worker.discovery.value_code import BUILT_WITH, ValueCoder, if_expressible
 from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 
-_PATIENCE = 10  # Calls in a row that bring no new model, after which the command is only repeating itself.
+_PATIENCE = 10  # Calls in a row that bring no new example, after which the command is only repeating itself.
 
 
 class CallRecorder:
@@ -31,6 +32,7 @@ class CallRecorder:
         self._seen: set[tuple[Any, ...]] = set()  # Each model's class and construction, and the form of its call.
         self._depth = 0  # How many recorded calls are running. What they call in turn is part of their example.
         self._repeats = 0
+        self._functions = FunctionRecorder(Path(root), self._coder, self._keep, self._note_repeat)
 
     def install(self) -> None:
         """Patch PyTorch and the included libraries, for the rest of the process."""
@@ -44,7 +46,8 @@ class CallRecorder:
             example = if_expressible(self._coder.example, module, args, kwargs)
             self._depth += 1
             try:
-                result = call_module(module, *args, **kwargs)
+                with self._functions.in_module():
+                    result = call_module(module, *args, **kwargs)
             finally:
                 self._depth -= 1
             self._note(module, (len(args), *kwargs), example)
@@ -54,6 +57,7 @@ class CallRecorder:
         torch.nn.Module.__new__ = staticmethod(self._new_module)  # type: ignore[assignment]
         for library in self._included:
             self._watch_factories(library)
+        self._functions.install()
 
     def _new_module(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = object.__new__(cls)
@@ -82,14 +86,21 @@ class CallRecorder:
         return factory
 
     def _note(self, module: Any, call_form: tuple[Any, ...], example: str | None) -> None:
-        """Keep the example if it is new, and end a command that has stopped showing new ones."""
+        """Keep the example if it is new. A function's loop over a model counts as one repeat, once it has ended."""
         key = type(module), vars(module).get(BUILT_WITH), call_form
-        if key in self._seen:
-            self._repeats += 1
-            if self._repeats >= _PATIENCE:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return
-        self._seen.add(key)
+        if key not in self._seen:
+            self._seen.add(key)
+            self._keep(FoundExample(self._coder.path_of(type(module)) or "", example) if example else None)
+        elif not self._functions.is_waiting:
+            self._note_repeat()
+
+    def _keep(self, example: FoundExample | None) -> None:
         self._repeats = 0
         if example:
-            write_found(self._folder, FoundExample(self._coder.path_of(type(module)) or "", example))
+            write_found(self._folder, example)
+
+    def _note_repeat(self) -> None:
+        """End a command that has stopped showing new examples."""
+        self._repeats += 1
+        if self._repeats >= _PATIENCE:
+            os.kill(os.getpid(), signal.SIGKILL)

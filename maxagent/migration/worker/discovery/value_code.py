@@ -6,12 +6,15 @@ import enum
 import functools
 import inspect
 import math
+import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from maxagent.migration.protocol.found_examples import code_for_global
@@ -37,11 +40,20 @@ def if_expressible(write: Callable[..., str], *arguments: Any) -> str | None:
         return None
 
 
+def is_on_disk(text: str | Path) -> bool:
+    """Whether the text, which may be any, is the path of a file or a folder."""
+    try:
+        return bool(text) and Path(text).exists()
+    except OSError:
+        return False
+
+
 class ValueCoder:
     """Writes values as code, which may name what the project in `root` or an `included` library defines."""
 
     def __init__(self, root: Path, package: str | None, included: Collection[str]) -> None:
         self._root, self._package, self._included = root, package, included
+        self._constructions: dict[int, str] = {}  # Of the project's objects that are no modules, by their identity.
 
     def is_ours(self, definition: Any) -> bool:
         """Whether the project or an included library defines this class or function."""
@@ -57,6 +69,48 @@ class ValueCoder:
         """What `examples()` yields to repeat this call of `module`, with a smaller batch where that is safe."""
         batch_size = _common_batch_size([*args, *kwargs.values()])
         return f"{self.code(module)}, {self.code(args, batch_size)}, {self.code(kwargs, batch_size)}"
+
+    def note_construction(self, built: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Remember how an object was built, unless that takes random tensors, in which the two sides would differ."""
+        code = self._written_call(self.code(type(built)), args, kwargs)
+        if "torch.rand" not in code:
+            weakref.finalize(built, self._constructions.pop, id(built), None)
+            self._constructions[id(built)] = code
+
+    def _written_call(self, target: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        keywords = (f"{name}={self.argument(value)}" for name, value in kwargs.items())
+        return f"{target}({', '.join([*map(self.argument, args), *keywords])})"
+
+    def function(self, function: Any, receiver: Any) -> str:
+        """Code for a function, or for the method of its name that is bound to `receiver`."""
+        if receiver is None:
+            return self._name_of(function)
+        is_rebuilt = isinstance(receiver, type | torch.nn.Module) or dataclasses.is_dataclass(receiver)
+        if not is_rebuilt and id(receiver) not in self._constructions:
+            raise _Inexpressible
+        return f"{self.argument(receiver)}.{function.__name__}"
+
+    def argument(self, value: Any) -> str:
+        """Code for an argument of a function, which may also be an array, a path or an object with methods."""
+        if id(value) in self._constructions:
+            return self._constructions[id(value)]
+        if type(value) is np.ndarray and value.dtype.kind in "biuf":
+            like = _tensor_like(torch.tensor(value.astype({"u": np.int64}.get(value.dtype.kind, value.dtype))), None)
+            return f"({like}).numpy().astype({value.dtype.name!r})"
+        if isinstance(value, Path):
+            return f'load("pathlib").Path({self._portable(str(value))!r})'
+        return self.code(self._portable(value) if isinstance(value, str) else value)
+
+    def _portable(self, text: str) -> str:
+        """The text, or if it is a path, one that means the same where the examples run."""
+        if not is_on_disk(text.rpartition("/")[0]):
+            return text
+        path = Path(os.path.normpath(Path(text).absolute()))  # A data folder is a link, which must not be followed.
+        if not is_on_disk(path):  # The call is going to write it.
+            return path.name
+        if not path.is_relative_to(self._root):
+            raise _Inexpressible
+        return path.relative_to(self._root).as_posix()
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         return f"{self.code(function)}({self.arguments(args, kwargs)})"
@@ -155,9 +209,12 @@ def _tensor_like(tensor: torch.Tensor, batch_size: int | None) -> str:
     if tensor.is_floating_point():
         is_fraction = bool(((tensor >= 0) & (tensor <= 1)).all())
         return f"torch.rand({shape})" if is_fraction else f"torch.randn({shape})"
+    if tensor.is_complex():
+        return f"torch.complex(torch.randn({shape}), torch.randn({shape}))"
     if tensor.numel() <= _LARGEST_LITERAL and shape == tuple(tensor.shape):
         return f"torch.tensor({tensor.tolist()}, dtype={tensor.dtype})"
     if tensor.dtype == torch.bool:
         return f"torch.rand({shape}) < {tensor.float().mean():.2f}"
     values = tensor.clamp(min=0) if tensor.min() == _IGNORED_LABEL else tensor
-    return f"torch.randint({int(values.min())}, {int(values.max()) + 1}, {shape})"
+    dtype = "" if tensor.dtype == torch.int64 else f", dtype={tensor.dtype}"
+    return f"torch.randint({int(values.min())}, {int(values.max()) + 1}, {shape}{dtype})"

@@ -13,7 +13,8 @@ from maxagent.migration.protocol.cases import Case, PrecisionRun
 from maxagent.migration.protocol.labels import by_name
 from maxagent.migration.protocol.precision_results import PrecisionResults
 from maxagent.migration.worker.jax.arrays import dtype_name, is_float, load_inputs, to_numpy
-from maxagent.migration.worker.jax.runs import JaxRunner, shared_draws
+from maxagent.migration.worker.jax.draws import shared_draws
+from maxagent.migration.worker.jax.runs import JaxRunner
 from maxagent.migration.worker.jax.state import PythonState
 from maxagent.migration.worker.jax.tpu_rounding import rounded_operands
 from maxagent.migration.worker.shared.project_errors import project_error

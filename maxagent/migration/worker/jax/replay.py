@@ -8,22 +8,29 @@ import math
 import sys
 import warnings
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import jax
 import psutil
+from flax import nnx
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.example_guard import Example, as_example
+from maxagent.migration.emitted.parity_kit.routes import follow
+from maxagent.migration.protocol.arrays import load_arrays
 from maxagent.migration.protocol.calls import ReplayRequest
-from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, CaseReplay, Construction
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, CaseReplay, Construction, FunctionPlan
 from maxagent.migration.protocol.precision_results import PRECISION_SECONDS
 from maxagent.migration.support_library import is_support_file
 from maxagent.migration.worker.jax.arrays import load_inputs
+from maxagent.migration.worker.jax.functions import function_module
 from maxagent.migration.worker.jax.lenient_building import LenientBuilding
 from maxagent.migration.worker.jax.precision import PrecisionRunner
 from maxagent.migration.worker.jax.runs import JaxRunner
+from maxagent.migration.worker.jax.state import PythonState
 from maxagent.migration.worker.jax.trials import TrialReplayer
+from maxagent.migration.worker.shared.draws import seed_python
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.project_errors import project_error
 from maxagent.migration.worker.shared.stages import AnnouncingGuard, stage
@@ -75,6 +82,7 @@ class _CaseReplayer:
     def replay_all(self) -> None:
         pending = list(self._request.cases)
         try:
+            seed_python()
             with self._building.active(bool(self._unbuilt)):
                 examples = iter(self._importer.run_file(EXAMPLES_FILE, self._request.examples).examples())
             for index in range(pending[-1].example + 1):
@@ -84,6 +92,7 @@ class _CaseReplayer:
                     raise ValueError("the migrated examples ended early")
                 while pending and pending[0].example == index:
                     self._replay_case(pending.pop(0), as_example(yielded))
+                seed_python()
         except (Exception, SystemExit) as error:
             failed = CaseReplay(error=project_error(error, self._request.root, _LONGEST_ERROR))
             for case in pending:
@@ -123,10 +132,11 @@ class _CaseReplayer:
         self, case: Case, example: Example, replay: CaseReplay
     ) -> tuple[TrialReplayer | None, PrecisionRunner | None]:
         """Build the case's model and fill `replay` in. Returns what ran its trials, and its precision runs."""
-        if case.construction:
-            model = self._built_alone(case, case.construction, example)
-        else:
-            model = _submodule(example, case.path)
+        if case.function:
+            self._run_function(case, case.function, example, replay)
+            return None, None
+        construction = case.construction
+        model = self._built_alone(case, construction, example) if construction else _submodule(case, example)
         own_arguments = None if trees.is_portable(case.argument_tree) else example.arguments()
         runner, recorded, root = JaxRunner(case, own_arguments), self._request.recorded, self._request.root
         replayer = TrialReplayer(case, model, runner, recorded, root, replay)
@@ -139,6 +149,20 @@ class _CaseReplayer:
         replayer.run_trials()
         return replayer, precision_runner
 
+    def _run_function(self, case: Case, plan: FunctionPlan, example: Example, replay: CaseReplay) -> None:
+        recorded, root = self._request.recorded, self._request.root
+        if case.draws_in_eval:
+            jax.clear_caches()  # A program of an earlier case may hold that case's draws.
+        given_files = load_arrays(recorded, case.given_files_file)
+        model, own_arguments = function_module(plan, example, given_files)
+        state = PythonState(model)
+        try:
+            replayer = TrialReplayer(case, nnx.clone(model), JaxRunner(case, own_arguments), recorded, root, replay)
+            if replayer.load_weights():
+                replayer.run_trials()
+        finally:
+            state.restore()
+
     def _built_alone(self, case: Case, construction: Construction, example: Example) -> Any:
         """Build a part of a model that cannot be built as a whole.
 
@@ -147,7 +171,7 @@ class _CaseReplayer:
         """
         try:
             with self._building.active(True):
-                part = _submodule(example, case.path)
+                part = _submodule(case, example)
             failure = self._building.failure_in(part)
         except Exception as error:
             failure = error
@@ -162,8 +186,13 @@ class _CaseReplayer:
         return cls(*args, **kwargs)
 
 
-def _submodule(example: Example, path: str) -> Any:
-    return dict(example.model().named_modules())[path]
+def _submodule(case: Case, example: Example) -> Any:
+    model, path = example.model(), case.path
+    if case.held_at:
+        model, path = follow([model, *example.arguments()], case.held_at), path.partition(".")[2]
+    elif isinstance(model, MethodType):  # The example yields `model.forward`.
+        model = model.__self__
+    return dict(model.named_modules())[path]
 
 
 def _save(case: Case, replay: CaseReplay) -> None:

@@ -1,13 +1,10 @@
 """One call of a migrated model, forward or backward, and everything in it that is compared with PyTorch."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from maxagent.migration.emitted.parity_kit import trees
@@ -15,7 +12,7 @@ from maxagent.migration.protocol.cases import Case
 from maxagent.migration.protocol.labels import ResultLabel, names_in_pytorch
 from maxagent.migration.worker.jax.arrays import is_float
 from maxagent.migration.worker.shared import results
-from maxagent.migration.worker.shared.draws import Distribution, fixed_draw, seed_python
+from maxagent.migration.worker.shared.draws import fixed_draw, seed_python
 from maxagent.migration.worker.shared.results import LabelledArrays
 from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 
@@ -29,6 +26,7 @@ class JaxRunner:
 
     def __init__(self, case: Case, own_arguments: Any) -> None:
         self._argument_tree, self._own_arguments = case.argument_tree, own_arguments
+        self._is_function = case.function is not None
         self.changed_attributes = list(dict.fromkeys(path for trial in case.trials for path in trial.attributes))
 
     def outputs(self, model: Any, inputs: list[jax.Array], attributes: Iterable[str] = ()) -> LabelledArrays:
@@ -40,6 +38,8 @@ class JaxRunner:
 
     def forward(self, model: Any, inputs: list[jax.Array]) -> LabelledArrays:
         """A sample of what each submodule returns, and all that the model returns."""
+        if self._is_function:
+            return self.outputs(model, inputs)
         samples = {}
 
         def keep_sample(call: SubmoduleCall, output: Any) -> None:
@@ -85,37 +85,3 @@ def _is_array(value: Any) -> bool:
 
 def _values(leaves: LabelledArrays) -> LabelledArrays:
     return {label: leaf[...] if isinstance(leaf, nnx.Variable) else leaf for label, leaf in leaves.items()}
-
-
-@contextlib.contextmanager
-def shared_draws() -> Iterator[None]:
-    """Inside, NNX's streams give the numbers that PyTorch's side got."""
-
-    def drawing(distribution: Distribution) -> Callable[..., jax.Array]:
-        def draw(rngs: nnx.Rngs, shape: Any = (), dtype: Any = None) -> jax.Array:
-            rngs()  # A key is still taken, so that a stream which jit cannot reach is an error.
-            return jnp.asarray(fixed_draw(distribution, np.atleast_1d(shape).astype(int)), dtype)
-
-        return draw
-
-    uniform = drawing("uniform")
-
-    def bernoulli(rngs: nnx.Rngs, p: Any = 0.5, shape: Any = None) -> jax.Array:
-        return uniform(rngs, jnp.shape(p) if shape is None else shape) < p
-
-    def randint(rngs: nnx.Rngs, shape: Any, low: int, high: int) -> jax.Array:
-        return low + (uniform(rngs, shape) * (high - low)).astype(int)
-
-    def permutation(rngs: nnx.Rngs, count: int) -> jax.Array:
-        return uniform(rngs, count).argsort()
-
-    with mock.patch.multiple(
-        nnx.Rngs,
-        normal=drawing("normal"),
-        exponential=drawing("exponential"),
-        uniform=uniform,
-        bernoulli=bernoulli,
-        randint=randint,
-        permutation=permutation,
-    ):
-        yield

@@ -1,5 +1,6 @@
 """Putting one migrated module through the trials that PyTorch's went through."""
 
+import contextlib
 import importlib
 import math
 from collections.abc import Callable
@@ -15,20 +16,31 @@ from maxagent.migration.protocol.arrays import load_arrays, save_arrays
 from maxagent.migration.protocol.axes import MeshSizes, ParameterAxes
 from maxagent.migration.protocol.cases import ActualResult, Case, CaseReplay, Trial
 from maxagent.migration.protocol.labels import ResultLabel
+from maxagent.migration.protocol.slow_lines import SlowLine
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.jax.arrays import dtype_name, load_inputs, to_numpy
 from maxagent.migration.worker.jax.axis_names import infer_axes
-from maxagent.migration.worker.jax.runs import JaxRunner, attribute_values, shared_draws
+from maxagent.migration.worker.jax.draws import shared_draws
+from maxagent.migration.worker.jax.recompiling import RecompileWatch, changing_attribute_lines, line_that_changes
+from maxagent.migration.worker.jax.runs import JaxRunner, attribute_values
 from maxagent.migration.worker.jax.state import PythonState
+from maxagent.migration.worker.shared.draws import TrialDraws
 from maxagent.migration.worker.shared.project_errors import project_error
 from maxagent.migration.worker.shared.results import LabelledArrays
+from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
 from maxagent.migration.worker.shared.weight_statistics import as_first_seen, statistics_of
 
 _LONGEST_WEIGHTS_ERROR = 400
+_TRACING_SECONDS = 20  # Tracing unrolls a function's loops.
+_CALLS_TO_SETTLE = 2  # The first may fill a cache, which is one more shape for jit.
 
 
 class _HiddenWrite(Exception):
     """The model writes into a container that NNX does not follow, so that under jit it would do so only once."""
+
+    def __init__(self, attribute: str) -> None:
+        super().__init__(f"it writes into {attribute}, which jit takes for a constant")
+        self.attribute = attribute
 
 
 @dataclass
@@ -55,6 +67,7 @@ class TrialReplayer:
         self._backward = _Pass(nnx.jit(runner.backward), runner.backward)
         self._state = PythonState(model)  # As it was at the start of the trial.
         self._mesh: jax.sharding.Mesh | None = None
+        self._traces = 0  # Of the forward pass.
 
     def note_initialisation(self) -> None:
         """Describe the model's own weights and random streams, before PyTorch's weights replace them."""
@@ -95,13 +108,79 @@ class TrialReplayer:
 
     def run_trials(self) -> None:
         """Raises whatever the model raises when it runs eagerly."""
+        is_function = self._case.function is not None
         for trial in self._case.trials:
             self._replay.trial = trial.index
             self._model.train(trial.training)
-            with shared_draws():
+            if is_function and not trial.gradients:
+                self._save(trial, self._run_function(trial))
+                if trial.index == 0:
+                    self._note_slow_lines_of_function(trial)
+                continue
+            with shared_draws(TrialDraws(of_function=is_function)):
                 results = self._run_jitted_or_eagerly(trial)
             if results is not None:
                 self._save(trial, results)
+        if not (is_function or self._mesh or self._replay.jit_error) and self._case.trials[0].attributes:
+            with contextlib.suppress(Exception):
+                self._note_retracing(self._case.trials[0])
+
+    def _run_function(self, trial: Trial) -> LabelledArrays:
+        """A function is called as the migrated code calls it, which is without jit."""
+        self._state = PythonState(self._model)
+        draws = TrialDraws(of_function=True, counts=not trial.training)
+        with shared_draws(draws), RecompileWatch(self._root) as watch:
+            results = self._run(trial, self._forward.eager)
+        if trial.index == 0:
+            self._replay.slow_lines += watch.slow_lines()
+        return draws.probabilities | results
+
+    def _note_slow_lines_of_function(self, trial: Trial) -> None:
+        """Find the first line that jit cannot trace."""
+        self._state = PythonState(self._model)
+        draws = TrialDraws(of_function=True, counts=True)
+        try:
+            with shared_draws(draws), time_limit(_TRACING_SECONDS):
+                nnx.eval_shape(self._only_traced, nnx.clone(self._model), self._inputs(trial))
+        except TookTooLong:
+            pass
+        except Exception as error:
+            self._replay.jit_error = self._kind_and_place(error)
+            # One that writes files, or gives only Python's values, has to leave JAX.
+            if any(result.dtype and result.label.text.startswith("output") for result in trial.expected):
+                self._note_eager_line(error)
+        finally:
+            self._state.restore()
+
+    def _only_traced(self, model: Any, inputs: list[jax.Array]) -> None:
+        self._runner.outputs(model, inputs)
+
+    def _note_retracing(self, trial: Trial) -> None:
+        """Find the attributes for which jit traces and compiles the model again on every call."""
+        model, inputs = nnx.clone(self._model).eval(), self._inputs(trial)
+        self._state = PythonState(self._model)
+        try:
+            with shared_draws():
+                for _ in range(_CALLS_TO_SETTLE):
+                    self._forward.jitted(model, inputs)
+                traces, before = self._traces, nnx.clone(model)
+                self._forward.jitted(model, inputs)
+            if self._traces > traces:
+                self._replay.slow_lines += changing_attribute_lines(before, model, trial.attributes, self._root)
+        finally:
+            self._state.restore()
+
+    def _note_eager_line(self, error: Exception) -> None:
+        if isinstance(error, _HiddenWrite):
+            file, line = line_that_changes(self._model, error.attribute, self._root)
+            cause = str(error)
+        else:
+            raised = project_error(error, self._root)
+            file, line = raised.file, raised.line
+            needs_values = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+            cause = f"it needs an array's values ({raised.kind})" if needs_values else f"jit raises {raised.kind}"
+        if file and line:
+            self._replay.slow_lines.append(SlowLine(file, line, "eager", cause))
 
     def _save(self, trial: Trial, results: LabelledArrays) -> None:
         arrays = {label.name: to_numpy(array) for label, array in results.items()}
@@ -113,16 +192,14 @@ class TrialReplayer:
         """None if JAX cannot take the gradients that the trial asks for."""
         self._state = PythonState(self._model)
         model_pass = self._backward if trial.gradients else self._forward
-        jit_error = None
+        jit_error: Exception | None = None
         # An edge case has the shapes of the trial before it, so jit would fail in the same way.
         if not (trial.is_edge and model_pass.jit_has_failed):
             model_pass.jit_has_failed = False
             try:
                 return self._run(trial, model_pass.jitted)
-            except _HiddenWrite as error:
-                jit_error = str(error)
             except Exception as error:
-                jit_error = self._kind_and_place(error)
+                jit_error = error
             model_pass.jit_has_failed = True
             self._state.restore()
         try:
@@ -134,8 +211,10 @@ class TrialReplayer:
             self._replay.gradient_error = self._kind_and_place(error)
             self._state.restore()
             return None
-        if self._replay.jit_error is None:
-            self._replay.jit_error = f"{trial.description}, {jit_error}"
+        if jit_error and self._replay.jit_error is None:
+            cause = str(jit_error) if isinstance(jit_error, _HiddenWrite) else self._kind_and_place(jit_error)
+            self._replay.jit_error = f"{trial.description}, {cause}"
+            self._note_eager_line(jit_error)
         return results
 
     def _inputs(self, trial: Trial) -> list[jax.Array]:
@@ -159,10 +238,11 @@ class TrialReplayer:
         return results
 
     def _traced_forward(self, model: Any, inputs: list[jax.Array]) -> LabelledArrays:
+        self._traces += 1
         results = self._runner.forward(model, inputs)
         # NNX has copied the containers that it follows, so a write that shows in the original is one that it misses.
         if hidden := self._state.changed().intersection(self._runner.changed_attributes):
-            raise _HiddenWrite(f"it writes into {min(hidden)}, which jit takes for a constant")
+            raise _HiddenWrite(min(hidden))
         return results
 
     def _kind_and_place(self, error: Exception) -> str:

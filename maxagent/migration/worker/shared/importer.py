@@ -95,9 +95,9 @@ class ProjectImporter:
         exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
         return module
 
-    def path_of(self, cls: type) -> str | None:
-        """The project's file that defines the class, if any does."""
-        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    def path_of(self, definition: Any) -> str | None:
+        """The project's file that defines the class or function, if any does."""
+        file = getattr(sys.modules.get(getattr(definition, "__module__", "")), "__file__", None)
         return self._project_path(Path(file or ""))
 
     # The import system calls the next three methods.

@@ -15,8 +15,14 @@ GRADIENT_SAMPLE = 65536
 LabelledArrays = dict[ResultLabel, Any]
 
 
+class FunctionResults(dict[ResultLabel, Any]):
+    """What a function returned, wrote and changed, each already under its label."""
+
+
 def output_arrays(output: Any, is_array: trees.IsArray) -> LabelledArrays:
     """The arrays and numbers in what a model returned."""
+    if isinstance(output, FunctionResults):
+        return dict(output)
     return {ResultLabel(text, "output"): leaf for text, leaf in trees.leaves(output, is_array, "output")}
 
 

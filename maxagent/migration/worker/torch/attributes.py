@@ -23,6 +23,11 @@ def _fingerprint(leaf: Any) -> Any:
     return id(leaf), leaf._version, values
 
 
+def fingerprints(value: Any) -> dict[str, Any]:
+    """Those of all the tensors and numbers in a value. Keep the tensors alive while these are in use."""
+    return {label: _fingerprint(leaf) for label, leaf in trees.leaves(value, torch.is_tensor, "")}
+
+
 class AttributeWatch:
     """Watches a model's parameters and plain attributes. Buffers are left out, since they are always compared."""
 

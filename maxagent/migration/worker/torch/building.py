@@ -9,13 +9,18 @@ import torch
 from maxagent.migration.emitted.parity_kit.example_guard import Example, Failed, PassedOver
 from maxagent.migration.protocol.cases import EXAMPLES_FILE
 from maxagent.migration.protocol.stages import FatalStages
+from maxagent.migration.worker.shared.draws import seed_python
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.shared.stages import OUT_OF_MEMORY, AnnouncingGuard, StageLost, exhausts_memory, stage
 from maxagent.migration.worker.shared.time_limits import ending_a_hang
+from maxagent.migration.worker.torch.functions import FunctionModule
 from maxagent.migration.worker.torch.runs import CallArguments
 
 _BUILDING_SECONDS = 900
-_SHAPE_OF_AN_EXAMPLE = "examples() must yield (module, args, kwargs), as in `yield model, (x,), {}`"
+_SHAPE_OF_AN_EXAMPLE = (
+    "examples() must yield (module or function, args, kwargs), as in `yield model, (x,), {}` "
+    "or `yield model.generate, (tokens, 8), {}`"
+)
 
 
 class StrictGuard(AnnouncingGuard):
@@ -38,6 +43,7 @@ class StrictGuard(AnnouncingGuard):
 def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[Any]:
     """Whatever the `examples()` of `source` yields, for `build`."""
     torch.manual_seed(0)
+    seed_python()
     function = getattr(importer.run_file(EXAMPLES_FILE, source), "examples", None)
     if not callable(function):
         raise TypeError(f"it has no function examples(). {_SHAPE_OF_AN_EXAMPLE}")
@@ -51,6 +57,7 @@ def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[Any]:
             return
         yield example
         torch.manual_seed(0)  # So that a change to one example leaves the others' recordings as they were.
+        seed_python()
 
 
 def building_stage(index: int, fatal: FatalStages) -> contextlib.AbstractContextManager[None]:
@@ -59,7 +66,10 @@ def building_stage(index: int, fatal: FatalStages) -> contextlib.AbstractContext
 
 
 def build(example: Any) -> tuple[torch.nn.Module, CallArguments]:
-    """The model and arguments of something that `examples()` yielded. Raises `TypeError` if it is no example."""
+    """The model and arguments of something that `examples()` yielded. A function is wrapped in a module.
+
+    Raises `TypeError` if it is no example.
+    """
     if isinstance(example, Example):
         with _unset_memory_as_nan():
             example = example.model(), *example.arguments()
@@ -68,8 +78,14 @@ def build(example: Any) -> tuple[torch.nn.Module, CallArguments]:
             for value in (model, *args, *kwargs.values()):
                 if isinstance(value, Failed):
                     value()  # Raises what befell the statement that should have made it.
+            if getattr(model, "__name__", "") in ("forward", "__call__", "_wrapped_call_impl"):
+                owner = getattr(model, "__self__", None)
+                model = owner if isinstance(owner, torch.nn.Module) else model
             if isinstance(model, torch.nn.Module):
                 return model, (tuple(args), kwargs)
+            if callable(model) and not isinstance(model, type):
+                wrapper = FunctionModule(model, tuple(args), kwargs)
+                return wrapper, wrapper.arguments
     raise TypeError(_SHAPE_OF_AN_EXAMPLE)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maxagent.migration.worker.shared.draws import Distribution, fixed_draw
+from maxagent.migration.worker.shared.draws import Distribution, TrialDraws
 
 _WORK_PER_OPERATION = 1000  # In elements.
 _LEAST_WORK = 64 * _WORK_PER_OPERATION
@@ -26,20 +26,29 @@ class EagerDispatchMode(TorchDispatchMode):
 class SharedDraws(EagerDispatchMode):
     """Replaces PyTorch's draws, dropout's among them, with those that the JAX side gets."""
 
-    drew = False
-    drew_unshared = False  # JAX will draw other numbers, as for a categorical sample.
+    def __init__(self, draws: TrialDraws | None = None) -> None:
+        super().__init__()
+        self.draws = draws or TrialDraws()
+        self.drew = False
+        self.drew_unshared = False  # JAX will draw other numbers, as for a gamma sample.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_like")
         # On a CPU, fused attention is used only where there is no dropout.
         if torch.Tag.nondeterministic_seeded not in func.tags or name.startswith("_scaled_dot_product_flash"):
             return func(*args, **(kwargs or {}))
+        if torch.is_inference_mode_enabled():
+            with self:  # In inference mode, an operation such as dropout arrives whole, even if it draws nothing.
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        if self.draws.is_initialising(torch.nn.Module):
+            return func(*args, **(kwargs or {}))
         self.drew = True
         probabilities = args[0].clone() if name == "bernoulli" else None  # The call may write over them.
         result = func(*args, **(kwargs or {}))
 
         def draw(distribution: Distribution) -> torch.Tensor:
-            return torch.from_numpy(fixed_draw(distribution, result.shape))
+            return torch.from_numpy(self.draws.draw(distribution, result.shape))
 
         def argument(index: int, default: Any) -> Any:
             return args[index] if len(args) > index else default
@@ -59,11 +68,19 @@ class SharedDraws(EagerDispatchMode):
             "exponential_": lambda: draw("exponential") / argument(1, 1),
             "bernoulli": lambda: draw("uniform") < argument(1, probabilities),
             "bernoulli_": lambda: draw("uniform") < argument(1, 0.5),
+            "multinomial": lambda: self._categories(*args).reshape(result.shape),
         }
         if name in replacements:
             return result.copy_(replacements[name]())
         self.drew_unshared = True
         return result
+
+    def _categories(self, weights: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
+        rows = weights.reshape(-1, weights.shape[-1]).float()
+        if count > 1 and not replacement:
+            return (rows / torch.from_numpy(self.draws.draw("exponential", rows.shape))).topk(count).indices
+        self.draws.note_weights(rows.detach().numpy())
+        return (rows / torch.from_numpy(self.draws.draw("exponential", (count, *rows.shape)))).argmax(-1).T
 
 
 class CoarsestProduct(EagerDispatchMode):

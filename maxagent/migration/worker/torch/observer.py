@@ -3,8 +3,9 @@
 import ast
 import builtins
 import contextlib
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +117,33 @@ class TrialObserver(Observer):
     """An observer for which a line counts as run only if it ran in a call that JAX is compared on."""
 
     _is_paused = False
+    _is_in_case = False
+
+    def __init__(self, included: Collection[str] = ()) -> None:
+        super().__init__(included)
+        # The lines that each object's constructor ran, by its class and its identity.
+        self._building_lines: defaultdict[tuple[type, int], set[tuple[str, int]]] = defaultdict(set)
+
+    def ran(self, path: str, line: int) -> None:
+        super().ran(path, line)
+        frame: Any = None if self._is_in_case else sys._getframe(1)
+        while frame and frame.f_code.co_name != "<module>":
+            if frame.f_code.co_name in ("__init__", "__post_init__"):
+                built = frame.f_locals.get("self")
+                self._building_lines[type(built), id(built)].add((path, line))
+            frame = frame.f_back
+
+    @contextlib.contextmanager
+    def in_case(self, objects: Iterable[Any]) -> Iterator[set[tuple[str, int]]]:
+        """Gives the lines that built the `objects`, and adds to them those that count inside."""
+        self._is_in_case = True
+        try:
+            with self._setting_lines_aside(is_paused=False) as lines:
+                lines.update(*(self._building_lines.get((type(built), id(built)), ()) for built in objects))
+                yield lines
+        finally:
+            self._is_in_case = False
+            self._ran |= lines
 
     def value(self, site: int, value: Any) -> Any:
         return value if self._is_paused else super().value(site, value)  # Looking is most of a small model's time.

@@ -21,6 +21,7 @@ from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watc
 from maxagent.migration.worker.shared.weight_statistics import as_first_seen
 from maxagent.migration.worker.torch.building import StrictGuard, build, building_stage, yielded_examples
 from maxagent.migration.worker.torch.construction import ConstructionLog
+from maxagent.migration.worker.torch.functions import FunctionModule
 from maxagent.migration.worker.torch.observer import TrialObserver
 from maxagent.migration.worker.torch.one_rank import run_as_one_rank
 from maxagent.migration.worker.torch.runs import CallArguments, TorchRunner
@@ -89,6 +90,8 @@ class _ExampleRecorder:
             with building_stage(index, self._request.fatal):
                 model, arguments = build(yielded)
                 whole = _CalledModule("", model, arguments)
+                if focus and isinstance(model, FunctionModule):
+                    model.prepare_files(self._request.root)
                 subjects = _called_submodules(whole, focus.paths[index]) if focus else [whole]
                 # These are all taken before any trial, which perturbs weights that the subjects share.
                 fresh_statistics = [_fresh_statistics(subject.module) for subject in subjects]
@@ -97,7 +100,10 @@ class _ExampleRecorder:
             return
         self._note_layer_packages(model)
         for subject, statistics in zip(subjects, fresh_statistics, strict=True):
-            self._cases.append(self._record_case(index, subject, statistics))
+            case = self._record_case(index, subject, statistics)
+            if isinstance(model, FunctionModule) and subject.path:
+                case.held_at = model.plan.modules[subject.path.partition(".")[0]][0]
+            self._cases.append(case)
 
     def _record_case(self, index: int, subject: _CalledModule, statistics: dict[str, WeightStatistics]) -> Case:
         module, root = subject.module, self._request.root
@@ -109,15 +115,23 @@ class _ExampleRecorder:
             classes=self._project_classes(module),
             fresh_statistics=statistics,
         )
-        try:
-            if self._constructions and index in self._unbuilt:
-                case.construction = self._constructions.save(module, case)
-            runner = TorchRunner(module, subject.arguments, root)
-            TrialRecorder(case, runner, root, self._observer, self._request.fatal).record()
-        except StageLost as problem:
-            case.error, case.is_lost = str(problem), True
-        except Exception as error:
-            case.error = str(self._placed(error))
+        objects = list(module.modules())
+        if isinstance(module, FunctionModule):
+            case.name, case.function, case.fresh_statistics = module.qualified_name, module.plan, {}
+            case.function.file = next(filter(None, map(self._importer.path_of, module.definitions)), EXAMPLES_FILE)
+            objects += module.objects
+        with self._observer.in_case(objects) as lines:
+            try:
+                if self._constructions and index in self._unbuilt:
+                    case.construction = self._constructions.save(module, case)
+                runner = TorchRunner(module, subject.arguments, root)
+                TrialRecorder(case, runner, root, self._observer, self._request.fatal).record()
+            except StageLost as problem:
+                case.error, case.is_lost = str(problem), True
+            except (Exception, SystemExit) as error:
+                case.error = str(self._placed(error))
+        for path, line in sorted(lines):
+            case.lines.setdefault(path, []).append(line)
         return case
 
     def _add_lost_case(self, index: int, problem: str) -> None:
@@ -138,7 +152,7 @@ class _ExampleRecorder:
 
     def _note_layer_packages(self, model: torch.nn.Module) -> None:
         for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
-            if issubclass(cls, torch.nn.Module) and not self._importer.path_of(cls):
+            if issubclass(cls, torch.nn.Module) and cls is not FunctionModule and not self._importer.path_of(cls):
                 self._layer_packages.add(cls.__module__.partition(".")[0])
 
     def _placed(self, error: BaseException) -> RaisedError:
@@ -158,7 +172,8 @@ def _called_submodules(whole: _CalledModule, paths: list[str]) -> list[_CalledMo
         tree = trees.encode((call.args, call.kwargs), is_tensor, tensors)
         if trees.is_portable(tree):
             # Weights that are still unset memory give NaNs. Infinities are masks, and stay.
-            copies = [tensor.detach().clone().nan_to_num(0.1, torch.inf, -torch.inf) for tensor in tensors]
+            with torch.inference_mode(False):  # The caller may have entered it, and its tensors take no gradients.
+                copies = [tensor.detach().clone().nan_to_num(0.1, torch.inf, -torch.inf) for tensor in tensors]
             first_arguments[call.path] = trees.decode(tree, copies, None)
 
     model, (args, kwargs) = whole.module, whole.arguments

@@ -11,7 +11,7 @@ import torch
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.labels import ResultKind, ResultLabel
-from maxagent.migration.worker.shared.draws import fixed_draw, seed_python
+from maxagent.migration.worker.shared.draws import TrialDraws, fixed_draw, seed_python
 from maxagent.migration.worker.shared.results import (
     GRADIENT_SAMPLE,
     SUBMODULE_SAMPLE,
@@ -22,6 +22,7 @@ from maxagent.migration.worker.shared.results import (
 )
 from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 from maxagent.migration.worker.torch.attributes import AttributeWatch
+from maxagent.migration.worker.torch.functions import FunctionModule
 from maxagent.migration.worker.torch.modes import SharedDraws
 from maxagent.migration.worker.torch.tensors import Tensors, dtype_name, is_tensor, to_numpy
 
@@ -61,6 +62,9 @@ class TorchRunner:
         self.model, self._arguments, self._root = model, arguments, root
         self.inputs: Tensors = []
         self.argument_tree = trees.encode(arguments, is_tensor, self.inputs)
+        self._is_function = isinstance(model, FunctionModule)
+        if self._is_function:
+            self.argument_tree = _without_absolute_paths(self.argument_tree)
         # What the calls so far have shown:
         self.call_sites: dict[str, str] = {}
         self.draws_in_eval = False
@@ -82,7 +86,8 @@ class TorchRunner:
         )
 
         def keep_sample(call: SubmoduleCall, output: Any) -> None:
-            if not call.path.startswith(inside_experts):
+            # A function may call its model on padded inputs, and inside a compiled loop.
+            if not self._is_function and not call.path.startswith(inside_experts):
                 results.add(submodule_arrays(call, output, is_tensor), SUBMODULE_SAMPLE)
 
         with watching(self.model, "forward", self._note_call_site, keep_sample):
@@ -97,7 +102,7 @@ class TorchRunner:
         """A sample of each input's and parameter's gradient, from all outputs and attributes, or `only` from some."""
         results = CallResults()
         inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-        leaves = self._call(inputs, attributes, results)
+        leaves = self._call(inputs, attributes, results, for_gradients=True)
         # An output that takes no gradient is in JAX's loss too, since there it might take one by mistake.
         float_outputs = [label for label, leaf in leaves.items() if label.kind == "output" and _is_float(leaf)]
         loss_weights = {
@@ -117,10 +122,15 @@ class TorchRunner:
         results.add(dict(zip(sources, gradients, strict=True)), GRADIENT_SAMPLE)
         return results
 
-    def _call(self, inputs: Tensors, attributes: Sequence[str] | None, results: CallResults) -> LabelledArrays:
+    def _call(
+        self, inputs: Tensors, attributes: Sequence[str] | None, results: CallResults, for_gradients: bool = False
+    ) -> LabelledArrays:
         """Returns the live outputs and attributes, and notes in `results` which they are and which take gradients."""
         watch = AttributeWatch(self.model) if attributes is None else None
-        leaves = output_arrays(self._call_model(inputs), is_tensor)
+        counts = self._is_function and not (for_gradients or self.model.training)
+        draws = TrialDraws(of_function=self._is_function, counts=counts)
+        output = self._call_model(inputs, draws)
+        leaves: LabelledArrays = {**draws.probabilities, **output_arrays(output, is_tensor)}
         results.attributes = watch.changed() if watch else list(attributes or ())
         leaves |= attribute_arrays(self.model, results.attributes, is_tensor)
         for label, leaf in leaves.items():
@@ -130,14 +140,14 @@ class TorchRunner:
                 results.differentiable[label] = leaf.numel()
         return leaves
 
-    def _call_model(self, inputs: Tensors) -> Any:
+    def _call_model(self, inputs: Tensors, draws: TrialDraws) -> Any:
         copies = [tensor.clone() for tensor in inputs]
         args, kwargs = trees.decode(self.argument_tree, copies, self._arguments)
         seed_python()
-        with SharedDraws() as draws:
+        with SharedDraws(draws) as mode:
             output = self.model(*args, **kwargs)
-        self.draws_in_eval |= draws.drew and not self.model.training
-        self.last_call_drew_unshared = draws.drew_unshared
+        self.draws_in_eval |= mode.drew and not self.model.training
+        self.last_call_drew_unshared = mode.drew_unshared
         self.changes_inputs |= any(tensor._version for tensor in copies)
         return output
 
@@ -153,6 +163,20 @@ class TorchRunner:
                 return f"{file.relative_to(self._root)}, line {frame.f_lineno}"
             frame = frame.f_back
         return ""
+
+
+def _without_absolute_paths(tree: Any) -> Any:
+    """Each side has its own folders, so JAX's takes such a path from its own run of the examples file."""
+    match tree:
+        case {"constant": str(text)} if text.startswith("/"):
+            return {"opaque": "str"}
+        case {"numpy": _}:
+            return tree
+        case dict():
+            return {kind: _without_absolute_paths(content) for kind, content in tree.items()}
+        case list():
+            return list(map(_without_absolute_paths, tree))
+    return tree
 
 
 def _is_float(value: Any) -> bool:

@@ -19,12 +19,15 @@ from maxagent.migration.protocol.arrays import save_arrays
 from maxagent.migration.protocol.cases import Case, ExpectedResult, PrecisionRun, Trial
 from maxagent.migration.protocol.differences import finite_difference, mask_weights
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.file_bytes import byte_difference
 from maxagent.migration.protocol.labels import ResultLabel, by_name
 from maxagent.migration.protocol.precision_results import PRECISION_SECONDS, PrecisionResults
 from maxagent.migration.protocol.stages import FatalStages
 from maxagent.migration.worker.shared.draws import drew_from_python
 from maxagent.migration.worker.shared.stages import StageLost, stage
 from maxagent.migration.worker.torch.edge_cases import EDGE_CASES, EdgeCaseFinder
+from maxagent.migration.worker.torch.function_checks import why_incomparable
+from maxagent.migration.worker.torch.functions import FunctionModule
 from maxagent.migration.worker.torch.modes import CoarsestProduct, WorkCounter
 from maxagent.migration.worker.torch.observer import TrialObserver
 from maxagent.migration.worker.torch.precision import run_in_bfloat16, to_bfloat16
@@ -42,6 +45,7 @@ _RERUNS_WITH_BATCH_STATISTICS = 4
 _MOST_SEPARATE_LOSSES = 4
 # In elements that a call makes, summed over the edge cases. Each costs as much as all the ordinary trials together.
 _WORK_FOR_EDGE_CASES = 2**27
+_WORK_FOR_NEW_SHAPES = 2**19  # A function runs without jit, where each operation is compiled for each shape.
 _LONGEST_ERROR = 200
 _OUTSIDE_THE_DOMAIN = "these inputs are outside the module's domain"
 
@@ -69,27 +73,59 @@ class TrialRecorder:
 
         Any further trial that PyTorch refuses is left out.
         """
+        case, runner = self._case, self._runner
+        if isinstance(self._model, FunctionModule):
+            with StateCopy(self._model).in_use():  # Other examples may use the same objects.
+                self._record_function(self._model)
+        else:
+            self._record_module()
+        case.trials, case.notes, case.argument_tree = self._trials, sorted(self._notes), runner.argument_tree
+        case.call_sites = runner.call_sites
+        case.draws_in_eval, case.changes_inputs = runner.draws_in_eval, runner.changes_inputs
+
+    def _record_module(self) -> None:
         with self._stage("as given", _EXAMPLE_SECONDS):
             started = time.monotonic()
-            seeded_weights = redraw_large_weights(self._model)
+            self._case.seeded_weights = redraw_large_weights(self._model)
             self._perturb_weights()
             self._save_weights()
             # It is used last, so that nothing which it leaves in the project's globals can reach the trials.
             bfloat16_state = StateCopy(self._model, to_bfloat16, to_bfloat16) if self._is_float32() else None
-            first = self._record_call(Trial(description="in eval mode"), self._runner.inputs)
-            seconds = time.monotonic() - started
-            self._seconds_per_trial = min(_EXAMPLE_SECONDS, _LEAST_SECONDS + _TIMES_THE_FIRST * seconds)
+            first = self._record_first_call("in eval mode", started)
         # These two start from the state that the next call starts from, so that under jit they share its program.
         has_gradients = self._try_gradients()
         self._try_edge_cases(has_gradients)
         self._try_further_calls(first)
-        precision_runs = self._try_bfloat16(bfloat16_state, first) if bfloat16_state else []
+        self._case.precision_runs = self._try_bfloat16(bfloat16_state, first) if bfloat16_state else []
 
-        case, runner = self._case, self._runner
-        case.trials, case.precision_runs, case.notes = self._trials, precision_runs, sorted(self._notes)
-        case.argument_tree, case.seeded_weights = runner.argument_tree, seeded_weights
-        case.call_sites = runner.call_sites
-        case.draws_in_eval, case.changes_inputs = runner.draws_in_eval, runner.changes_inputs
+    def _record_function(self, function: FunctionModule) -> None:
+        given = self._runner.inputs
+        with self._stage("as given", _EXAMPLE_SECONDS):
+            started = time.monotonic()
+            self._case.seeded_weights = redraw_large_weights(function)
+            perturb(function.eval(), constants=False)
+            save_arrays(self._folder, self._case.given_files_file, function.prepare_files(self._root))
+            self._case.incomparable = why_incomparable(function, self._runner)
+            if self._case.incomparable:
+                return
+            self._perturb_weights()
+            self._save_weights()
+            first = self._record_first_call("as given", started)
+        function.plan.only_returns = function.only_returns and not first.attributes
+        is_differentiable = any(label.kind == "output" for label in first.differentiable) and not function.wrote_files
+        self._try_edge_cases(is_differentiable and self._try_gradients())
+        fresh = [redrawn(tensor) for tensor in given]
+        self._optional(Trial(description="on a second call"), self._record_call, fresh)
+        if self._work_per_call <= _WORK_FOR_NEW_SHAPES and (larger := with_larger_batch(given)):
+            self._optional(Trial(description="with another batch size"), self._record_call, larger)
+        if is_differentiable and function.plan.modules:
+            self._optional(Trial(description="in train mode", training=True), self._record_call, given)
+
+    def _record_first_call(self, description: str, started: float) -> CallResults:
+        first = self._record_call(Trial(description=description), self._runner.inputs)
+        seconds = time.monotonic() - started
+        self._seconds_per_trial = min(_EXAMPLE_SECONDS, _LEAST_SECONDS + _TIMES_THE_FIRST * seconds)
+        return first
 
     # Before the first trial
 
@@ -289,6 +325,9 @@ class TrialRecorder:
         array, dtype = results.arrays[label], results.dtypes.get(label)
         if any(label not in rerun.arrays or rerun.arrays[label].shape != array.shape for rerun in reruns):
             return ExpectedResult(label=label, dtype=dtype, largest_noise=math.inf, total_noise=math.inf)
+        if label.kind == "bytes":  # Its noise is the number of bytes that a rounding changes, as when it quantises.
+            changed = max(len(byte_difference(array, rerun.arrays[label]).offsets) for rerun in reruns)
+            return ExpectedResult(label=label, largest_noise=changed, total_noise=changed)
         movements = np.max([finite_difference(array, rerun.arrays[label]) for rerun in reruns], axis=0)
         movements = np.where(np.isfinite(array), movements, 0)
         inherited = math.inf if label in self._unrepeatable else self._inherited_noise.get(label, 0)

@@ -26,7 +26,8 @@ def _replacing(path: str | PathLike[str]) -> Iterator[Path]:
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        partial.chmod(mode)
+        with contextlib.suppress(PermissionError):  # Some file systems and sandboxes let no mode be set.
+            partial.chmod(mode)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ def multinomial(
 ) -> jax.Array:
     """Indices drawn in proportion to the weights along the last axis."""
     rngs, logits = make_rngs(rngs), jnp.log(input)
-    if replacement:
+    if replacement or num_samples == 1:
         return rngs.categorical(logits[..., None, :], shape=(*input.shape[:-1], num_samples))
     return jax.lax.top_k(logits + rngs.gumbel(logits.shape), num_samples)[1]
 

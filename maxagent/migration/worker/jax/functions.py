@@ -1,0 +1,62 @@
+"""Wrapping a migrated function in a module, so that it goes through the trials as PyTorch's did."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from maxagent.migration.emitted.parity_kit.example_guard import Example, Failed
+from maxagent.migration.emitted.parity_kit.routes import follow, replacing
+from maxagent.migration.emitted.support.io.restoring import load
+from maxagent.migration.protocol.cases import FunctionPlan
+from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.worker.shared.function_calls import Framework, FunctionCaller, ObjectState
+
+
+def function_module(plan: FunctionPlan, example: Example, given_files: Mapping[str, np.ndarray]) -> tuple[Any, Any]:
+    """The module, and its arguments as this side's examples built them. The files that PyTorch read are laid out."""
+    support = importlib.import_module(SUPPORT_MODULE)
+    function, (args, kwargs) = example.model(), example.arguments()
+    call = [function, args, kwargs]
+
+    def read_checkpoint(file: Path) -> Any:
+        return getattr(support, "load", load)(file)
+
+    framework = Framework(_is_array, support.Module, read_checkpoint, _writable)
+    caller = FunctionCaller(plan, call, framework)
+    caller.files.lay_out(given_files)
+
+    def call_function(self: Any, *arguments: Any) -> Any:
+        # The stream of `examples()` belongs to no trace, so a lambda that draws from it gets one of its own.
+        has_stream = isinstance(function, FunctionType) and "rngs" in function.__code__.co_freevars
+        with replacing(call, [([0, "rngs"], nnx.Rngs(0))] if has_stream else []):
+            return caller.call(self, *arguments)
+
+    module = type(support.Module)("FunctionModule", (support.Module,), {"__call__": call_function})()
+    for name, routes in plan.modules.items():
+        setattr(module, name, _built(follow(call, routes[0])))
+    for name, route in plan.objects.items():
+        setattr(module, name, ObjectState(_built(follow(call, route))))
+    for value in (function, *args, *kwargs.values()):
+        _built(value)
+    return module, (([], args, kwargs), {})
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, Failed):
+        value()  # Raises what befell the statement that should have made it.
+    return value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | nnx.Variable)
+
+
+def _writable(value: Any) -> Any:
+    """A migrated function hands a write back through a variable."""
+    return nnx.Variable(value) if isinstance(value, jax.Array) else value
