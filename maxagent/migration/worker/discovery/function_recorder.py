@@ -1,5 +1,6 @@
 """Runs inside the user's own command, and writes down the calls of its functions that take or give tensors."""
 
+import atexit
 import contextlib
 import dis
 import inspect
@@ -69,6 +70,7 @@ class FunctionRecorder:
 
     def install(self) -> None:
         sys.settrace(self._on_call)
+        atexit.register(sys.settrace, None)  # Code still runs while the modules that this uses are torn down.
 
     @property
     def is_waiting(self) -> bool:

@@ -12,10 +12,11 @@ from flax import nnx
 
 from maxagent.migration.emitted.parity_kit.example_guard import Example, Failed
 from maxagent.migration.emitted.parity_kit.routes import follow, replacing
-from maxagent.migration.emitted.support.io.restoring import load
 from maxagent.migration.protocol.cases import FunctionPlan
 from maxagent.migration.support_library import SUPPORT_MODULE
 from maxagent.migration.worker.shared.function_calls import Framework, FunctionCaller, ObjectState
+
+_WIDE_ARRAYS = "jax_explicit_x64_dtypes"
 
 
 def function_module(plan: FunctionPlan, example: Example, given_files: Mapping[str, np.ndarray]) -> tuple[Any, Any]:
@@ -23,10 +24,7 @@ def function_module(plan: FunctionPlan, example: Example, given_files: Mapping[s
     support = importlib.import_module(SUPPORT_MODULE)
     function, (args, kwargs) = example.model(), example.arguments()
     call = [function, args, kwargs]
-
-    def read_checkpoint(file: Path) -> Any:
-        return getattr(support, "load", load)(file)
-
+    read_checkpoint = getattr(support, "load", _load)
     framework = Framework(_is_array, support.Module, read_checkpoint, _writable)
     caller = FunctionCaller(plan, call, framework)
     caller.files.lay_out(given_files)
@@ -45,6 +43,17 @@ def function_module(plan: FunctionPlan, example: Example, given_files: Mapping[s
     for value in (function, *args, *kwargs.values()):
         _built(value)
     return module, (([], args, kwargs), {})
+
+
+def _load(file: Path) -> Any:
+    """For a project that only saves. Importing the loader allows 64-bit arrays, which its own code may not."""
+    setting = jax.config.values[_WIDE_ARRAYS]
+    try:
+        from maxagent.migration.emitted.support.io.restoring import load
+
+        return load(file)
+    finally:
+        jax.config.update(_WIDE_ARRAYS, setting)
 
 
 def _built(value: Any) -> Any:
