@@ -37,7 +37,7 @@ def parity_files(
     files, plans = {}, []
     for result in filter(_can_be_repeated, case_results):
         plan, arrays = _plan_and_arrays(result, recorded)
-        if sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
+        if len(json.dumps(plan)) + sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES_PER_CASE:
             content = io.BytesIO()
             np.savez_compressed(content, allow_pickle=False, **arrays)
             files[plan["file"]] = content.getvalue()

@@ -34,7 +34,7 @@ def module_statuses(
     parities_by_class = _parities_by_class(case_results, with_own_forward)
     called_with_inherited_forward = _called_classes(case_results) - with_own_forward
     for result in case_results:
-        if result.case.is_lost and not result.case.classes:  # It is not known what this example would have built.
+        if result.case.is_lost and not result.case.name:  # It is not known what this example would have built.
             why_unverified += f", or it is in {result.case.where_lost}"
 
     statuses = []

@@ -136,11 +136,15 @@ class Case(FloatSafeModel):
     precision_runs: list[PrecisionRun] = []  # Those that JAX is to make.
 
     @property
+    def defining_files(self) -> set[str]:
+        """The project's files that define its function and its modules' classes."""
+        of_classes = {file for lineage in self.classes.values() for file, _ in lineage}
+        return of_classes | {self.function.file} if self.function else of_classes
+
+    @property
     def files(self) -> set[str]:
         """The project's files that it is known to run."""
-        of_function = [self.function.file] if self.function else []
-        of_classes = [file for lineage in self.classes.values() for file, _ in lineage]
-        return {*of_function, *of_classes, *self.lines}
+        return self.defining_files | self.lines.keys()
 
     @property
     def where_lost(self) -> str:
@@ -199,6 +203,7 @@ class CaseReplay(FloatSafeModel):
     weights_error: str | None = None  # Why PyTorch's weights do not fit the model.
     jit_error: str | None = None  # Why it runs only eagerly.
     gradient_error: str | None = None  # Why JAX cannot differentiate it.
+    incomparable: str | None = None  # Why a function could not be compared, through no fault of its migration.
     slow_lines: list[SlowLine] = []
     fresh_statistics: dict[str, WeightStatistics] = {}
     streams_differ: bool = True  # No two of its layers start from the same random key.

@@ -42,6 +42,8 @@ class Parity:
 
 def compare_case(case: Case, replay: CaseReplay, expected_folder: Path, actual_folder: Path) -> Parity:
     """Hold the results that JAX left in `actual_folder` against those that PyTorch left in `expected_folder`."""
+    if replay.incomparable:
+        return Parity("unverified", replay.incomparable)
     if replay.weights_error:
         return Parity("mismatch", replay.weights_error, "loading weights")
     if replay.error and replay.trial is None:

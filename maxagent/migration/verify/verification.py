@@ -176,7 +176,7 @@ def _read_axes(file: Path) -> ParameterAxes:
 def _parity_of(case: Case, replay: CaseReplay, recording: Recording, actual_folder: Path) -> Parity:
     """A match does not count if the migration has broken the import of one of the case's files."""
     parity = compare_case(case, replay, recording.folder, actual_folder)
-    broken_files = (case.files & replay.skipped.keys()) - recording.skipped.keys()
+    broken_files = (case.defining_files & replay.skipped.keys()) - recording.skipped.keys()
     if parity.status != "verified" or not broken_files:
         return parity
     error = replay.skipped[min(broken_files)]

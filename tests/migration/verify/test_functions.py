@@ -96,6 +96,12 @@ def silent(flag):
 def ticking(flag, clock=itertools.count()):
     return flag + next(clock)
 
+def batches(flag):
+    return len(torch.utils.data.DataLoader([flag]))
+
+def reset(model):
+    nn.init.trunc_normal_(model.embed.weight)
+
 OWN = nn.Linear(1, 1)
 def hidden(flag):
     return OWN(flag.float()[None])
@@ -126,6 +132,8 @@ def examples():
     yield net.silent, (flag,), {}
     yield net.ticking, (flag,), {}
     yield net.hidden, (flag,), {}
+    yield net.batches, (flag,), {}
+    yield net.reset, (model,), {}
     yield net.Growing().forward, (flag,), {}
     yield net.Branching(), (flag,), {}
 """
@@ -189,7 +197,13 @@ def test_only_a_failing_function_fails_the_migration(result, faulty):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("silent", "nothing that can be compared"), ("ticking", "two identical calls differ"), ("hidden", "a Linear")],
+    [
+        ("silent", "nothing that can be compared"),
+        ("ticking", "two identical calls differ"),
+        ("hidden", "a Linear"),
+        ("batches", "data loading"),
+        ("reset", "truncated normal"),
+    ],
 )
 def test_a_function_that_cannot_be_compared_says_why(result, name, reason):
     status = by_name(result.functions)[name]
@@ -199,8 +213,8 @@ def test_a_function_that_cannot_be_compared_says_why(result, name, reason):
 
 def test_the_report_leads_with_the_share_that_was_compared(folder, result, faulty):
     (file,) = result.coverage
-    # These are the building of OWN, and the bodies of the five functions that were not called or not compared.
-    assert (file.file, file.statements - file.compared, file.matched) == ("net.py", 8, file.compared)
+    # These are the building of OWN, and the bodies of the functions that were not called or not compared.
+    assert (file.file, file.statements - file.compared, file.matched) == ("net.py", 10, file.compared)
     assert (folder / "out/MIGRATION.md").read_text().split("\n\n")[1] == headline(result.to_json())
     assert f"({file.compared} of {file.statements})." in headline(result.to_json())
     assert "ran only where results differ" in headline(faulty.to_json())

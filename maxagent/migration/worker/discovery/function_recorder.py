@@ -24,7 +24,8 @@ from maxagent.migration.worker.shared.importer import project_path
 
 _MOST_FORMS = 3  # Of one function's calls.
 _LOOP_STEPS = 8  # What is left of a long loop over a model.
-_LONGEST_WAIT = 120  # In seconds, for one function to return.
+_MOST_MODULE_CALLS = 256  # A function that makes more takes too long to compare.
+_NEW_CALL_SECONDS, _REPEATED_CALL_SECONDS = 120, 5  # How long a function may take before it counts as endless.
 _SEARCHED_ITEMS = 16
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MAIN_GUARD = re.compile(r"^if\b.*__name__.*__main__", re.MULTILINE)
@@ -46,7 +47,7 @@ class _OpenCall:
     arguments: list[_Argument]
     held: list[Any]  # The tensors and modules among them.
     versions: list[int]
-    started: float
+    deadline: float  # Until then, it is worth waiting for.
     module_calls: int = 0
     trains: bool = False
 
@@ -75,8 +76,8 @@ class FunctionRecorder:
     @property
     def is_waiting(self) -> bool:
         """Whether a function is running that may call one model many times, and has still to return."""
-        recent = time.monotonic() - _LONGEST_WAIT
-        return any(call.held and not call.trains and call.started > recent for call in self._open.values())
+        now = time.monotonic()
+        return any(call.held and not call.trains and now < call.deadline for call in self._open.values())
 
     @contextlib.contextmanager
     def in_module(self) -> Iterator[None]:
@@ -160,7 +161,9 @@ class FunctionRecorder:
             target = if_expressible(self._coder.function, function, receiver)
             for argument in arguments:
                 argument.code = if_expressible(self._coder.argument, argument.value)
-        return _OpenCall(file, target, arguments, held, _versions(held), time.monotonic())
+        is_expressible = target and all(argument.code for argument in arguments)
+        deadline = time.monotonic() + (_NEW_CALL_SECONDS if is_expressible else _REPEATED_CALL_SECONDS)
+        return _OpenCall(file, target, arguments, held, _versions(held), deadline)
 
 
 def _runs_on_import(frame: FrameType) -> bool:
@@ -214,7 +217,9 @@ def _versions(held: list[Any]) -> list[int]:
 
 def _example_of(call: _OpenCall, result: Any) -> FoundExample | None:
     """None unless the call has to do with tensors, and gives something to compare."""
-    codes = [_argument_code(argument, call.module_calls) for argument in call.arguments]
+    codes = [str(_LOOP_STEPS) if _counts_steps(argument, call) else argument.code for argument in call.arguments]
+    if call.module_calls > _MOST_MODULE_CALLS and not any(_counts_steps(argument, call) for argument in call.arguments):
+        return None
     returned = list(_tensors_and_modules(result))
     if not call.target or None in codes or call.trains or not (call.held or returned):
         return None
@@ -232,10 +237,9 @@ def _example_of(call: _OpenCall, result: Any) -> FoundExample | None:
     return FoundExample(call.file, f"{call.target}, {positional}, {{{kwargs}}}", is_function=True)
 
 
-def _argument_code(argument: _Argument, module_calls: int) -> str | None:
-    """A number that says how often the model is called, such as that of new tokens, is made small."""
-    counts_steps = type(argument.value) is int and argument.value == module_calls > _LOOP_STEPS
-    return str(_LOOP_STEPS) if counts_steps and argument.code else argument.code
+def _counts_steps(argument: _Argument, call: _OpenCall) -> bool:
+    """Whether it is a large number that says how often the model is called, such as that of new tokens."""
+    return type(argument.value) is int and argument.value == call.module_calls > _LOOP_STEPS
 
 
 def _is_a_file(value: Any) -> bool:

@@ -19,12 +19,18 @@ from maxagent.migration.worker.shared.draws import Distribution, TrialDraws
 _in_use = TrialDraws()
 
 
+class UnsharedDraw(Exception):
+    """A function draws from the distribution of this name, which PyTorch makes from other numbers."""
+
+
 @contextlib.contextmanager
 def shared_draws(draws: TrialDraws | None = None) -> Iterator[None]:
     """Inside, NNX's streams and JAX's categorical draws take their numbers from `draws`."""
     global _in_use
     _in_use = draws or TrialDraws()
     methods: Any = {name: _as_method(sampler, getattr(nnx.Rngs, name)) for name, sampler in _SAMPLERS.items()}
+    if _in_use.of_function:
+        methods["truncated_normal"] = _as_method(_truncated_normal, nnx.Rngs.truncated_normal)
     with mock.patch.multiple(nnx.Rngs, **methods), mock.patch.object(jax.random, "categorical", _categorical):
         yield
         jax.effects_barrier()
@@ -45,6 +51,14 @@ def _draw(distribution: Distribution, key: Any, shape: Any = (), dtype: Any = No
         result_type = jax.ShapeDtypeStruct(sizes, np.float32)
         return jnp.asarray(io_callback(lambda: _in_use.draw(distribution, sizes), result_type, ordered=True), dtype)
     return jnp.asarray(_in_use.draw(distribution, sizes), dtype)
+
+
+def _uniform(key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0, maxval: Any = 1) -> jax.Array:
+    return jnp.asarray(minval + (maxval - minval) * _draw("uniform", key, shape), dtype)
+
+
+def _truncated_normal(key: Any, *args: Any, **kwargs: Any) -> jax.Array:
+    raise UnsharedDraw("truncated normal")
 
 
 def _bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> jax.Array:
@@ -90,7 +104,7 @@ def _note_logits(rows: Any) -> None:
 
 _SAMPLERS: dict[str, Callable[..., jax.Array]] = {
     "normal": functools.partial(_draw, "normal"),
-    "uniform": functools.partial(_draw, "uniform"),
+    "uniform": _uniform,
     "exponential": functools.partial(_draw, "exponential"),
     "bernoulli": _bernoulli,
     "randint": _randint,

@@ -1,6 +1,7 @@
 """Wrapping a migrated function in a module, so that it goes through the trials as PyTorch's did."""
 
 import importlib
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import FunctionType
@@ -14,7 +15,9 @@ from maxagent.migration.emitted.parity_kit.example_guard import Example, Failed
 from maxagent.migration.emitted.parity_kit.routes import follow, replacing
 from maxagent.migration.protocol.cases import FunctionPlan
 from maxagent.migration.support_library import SUPPORT_MODULE
+from maxagent.migration.worker.jax.draws import UnsharedDraw
 from maxagent.migration.worker.shared.function_calls import Framework, FunctionCaller, ObjectState
+from maxagent.migration.worker.shared.time_limits import TookTooLong
 
 _WIDE_ARRAYS = "jax_explicit_x64_dtypes"
 
@@ -43,6 +46,18 @@ def function_module(plan: FunctionPlan, example: Example, given_files: Mapping[s
     for value in (function, *args, *kwargs.values()):
         _built(value)
     return module, (([], args, kwargs), {})
+
+
+def why_no_fault(error: BaseException) -> str | None:
+    """For an error that says nothing about a function's migration, why the function stays unverified."""
+    if isinstance(error, TookTooLong):
+        return f"under JAX {error}; give it a shorter example"
+    if isinstance(error, UnsharedDraw):
+        return f"it draws from a {error} distribution, whose numbers cannot be shared"
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error, ImportError) and "_Deferred.__getattr__" in callers:
+        return "it uses PyTorch's data loading or torchvision, which stay as they are and cannot run in the comparison"
+    return None
 
 
 def _load(file: Path) -> Any:

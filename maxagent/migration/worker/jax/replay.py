@@ -24,7 +24,7 @@ from maxagent.migration.protocol.cases import EXAMPLES_FILE, Case, CaseReplay, C
 from maxagent.migration.protocol.precision_results import PRECISION_SECONDS
 from maxagent.migration.support_library import is_support_file
 from maxagent.migration.worker.jax.arrays import load_inputs
-from maxagent.migration.worker.jax.functions import function_module
+from maxagent.migration.worker.jax.functions import function_module, why_no_fault
 from maxagent.migration.worker.jax.lenient_building import LenientBuilding
 from maxagent.migration.worker.jax.precision import PrecisionRunner
 from maxagent.migration.worker.jax.runs import JaxRunner
@@ -116,6 +116,7 @@ class _CaseReplayer:
                 replayer, precision_runner = self._run_trials(case, example, replay)
         except (Exception, TookTooLong) as error:
             replay.error = project_error(error, self._request.root, _LONGEST_ERROR)
+            replay.incomparable = why_no_fault(error) if case.function else None
         replay.skipped = self._importer.skipped
         _save(case, replay)
         # These come once the replay is saved, so that a crash in them costs nothing else.

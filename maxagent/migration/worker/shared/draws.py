@@ -33,7 +33,7 @@ class TrialDraws:
     """
 
     def __init__(self, *, of_function: bool = False, counts: bool = False) -> None:
-        self.counts, self._of_function = counts, of_function
+        self.counts, self.of_function = counts, of_function
         self.probabilities: dict[ResultLabel, np.ndarray] = {}  # Those of the counted categorical draws.
         self._made: Counter[tuple[Distribution, int]] = Counter()
 
@@ -53,7 +53,7 @@ class TrialDraws:
 
     def is_initialising(self, module_type: type) -> bool:
         """Whether a function is now building a module. Each framework has its own way to draw those weights."""
-        frame: Any = sys._getframe() if self._of_function else None
+        frame: Any = sys._getframe() if self.of_function else None
         while frame:
             if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), module_type):
                 return True

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.routes import follow, replacing
 from maxagent.migration.protocol.cases import FunctionPlan
@@ -43,7 +45,7 @@ class FunctionCaller:
         self._plan, self._function, self._framework = plan, call[0], framework
         self.files = CallFiles({name: follow(call, route) for name, route in plan.paths.items()})
         self.wrote_files = False
-        self.unpacked = False  # A result was a generator, a path or a module, which is not compared as it is.
+        self.unpacked = False  # A result was one, such as a generator or a module, that is not compared as it is.
 
     def call(self, holder: Any, captured: Sequence[Any], args: Any, kwargs: Any) -> FunctionResults:
         """Call it with the modules that `holder` has now, which may be copies, and with the `captured` tensors."""
@@ -83,6 +85,9 @@ class FunctionCaller:
         if isinstance(value, self._framework.module_type):
             self.unpacked = True
             return dict(value.state_dict())  # type: ignore[attr-defined]
+        if type(value) is list and len(value) > _MOST_ITEMS and {*map(type, value)} in ({int}, {float}):
+            self.unpacked = True
+            return np.array(value)  # Each number would otherwise be a result of its own.
         if type(value) in (list, tuple):
             return list(map(self._with_weights, value))
         if type(value) is dict:

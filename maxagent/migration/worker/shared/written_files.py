@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maxagent.migration.protocol.cases import GIVEN_FOLDER, RESULTS_FOLDER
+from maxagent.migration.protocol.cases import EXAMPLES_FILE, GIVEN_FOLDER, RESULTS_FOLDER
 
 _Stamp = tuple[int, int, int]  # A file's inode, size and time of change.
 
@@ -21,7 +21,9 @@ class CallFiles:
 
     def __init__(self, paths: Mapping[str, Any]) -> None:
         self._folder, self._paths = Path.cwd(), [Path(path).absolute() for path in paths.values()]
-        absolute = [(f"<{name}>", str(Path(path))) for name, path in paths.items() if Path(path).is_absolute()]
+        absolute = [
+            (f"<{name}>", str(Path(path))) for name, path in paths.items() if self._folder in Path(path).parents
+        ]
         self._prefixes = dict(sorted(absolute, key=lambda pair: -len(pair[1])))
         self._given: dict[Path, bytes] = {}
 
@@ -79,7 +81,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     for parent, folders, files in os.walk(folder):
         passed_over = (GIVEN_FOLDER, RESULTS_FOLDER) if parent == str(folder) else ("__pycache__",)
         folders[:] = [name for name in folders if name not in passed_over and not name.startswith(".")]
-        yield Path(parent), [name for name in files if not name.startswith(".")]
+        yield Path(parent), [name for name in files if not name.startswith(".") and name != EXAMPLES_FILE]
 
 
 def _folders(folder: Path) -> Iterator[Path]:
