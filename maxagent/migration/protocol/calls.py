@@ -57,10 +57,11 @@ class ExcerptReply:
 
 @dataclass(frozen=True)
 class Focus:
-    """The submodules to record on their own, in place of the examples that failed as a whole."""
+    """The submodules to record on their own, in place of the examples that failed as a whole or are functions."""
 
     paths: dict[int, list[str]]  # By example.
     unbuilt: list[int]  # The examples that JAX could not even build.
+    sound: list[int]  # Those of functions that verified, of whose modules the outermost are enough.
 
 
 @dataclass(frozen=True)

@@ -201,18 +201,11 @@ def _parts_to_try_alone(results: Sequence[CaseResult]) -> Focus | None:
             if was_called and is_suspect and not (result.case.function and lineage[0] in own_examples):
                 paths[result.case.example].append(path)
                 covered.add(lineage[0])
-                if result.parity.status == "verified":  # It is likely to verify, and its parts with it.
-                    covered |= {
-                        inner[0] for part, inner in result.case.classes.items() if _was_called_in(result, part, path)
-                    }
     if not paths:
         return None
     unbuilt = [result.case.example for result in failed if result.parity.phase == "building"]
-    return Focus(dict(paths), [example for example in unbuilt if example in paths])
-
-
-def _was_called_in(result: CaseResult, part: str, path: str) -> bool:
-    return part in result.case.call_sites and _lies_in(part, path)
+    sound = [result.case.example for result in functions]
+    return Focus(dict(paths), [example for example in unbuilt if example in paths], sound)
 
 
 def _lies_in(submodule: str | None, path: str) -> bool:

@@ -102,6 +102,10 @@ def batches(flag):
 def reset(model):
     nn.init.trunc_normal_(model.embed.weight)
 
+def learn(model):
+    model.embed.weight.sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
 OWN = nn.Linear(1, 1)
 def hidden(flag):
     return OWN(flag.float()[None])
@@ -134,6 +138,7 @@ def examples():
     yield net.hidden, (flag,), {}
     yield net.batches, (flag,), {}
     yield net.reset, (model,), {}
+    yield net.learn, (model,), {}
     yield net.Growing().forward, (flag,), {}
     yield net.Branching(), (flag,), {}
 """
@@ -203,6 +208,7 @@ def test_only_a_failing_function_fails_the_migration(result, faulty):
         ("hidden", "a Linear"),
         ("batches", "data loading"),
         ("reset", "truncated normal"),
+        ("learn", "steps an optimiser"),
     ],
 )
 def test_a_function_that_cannot_be_compared_says_why(result, name, reason):
@@ -214,7 +220,7 @@ def test_a_function_that_cannot_be_compared_says_why(result, name, reason):
 def test_the_report_leads_with_the_share_that_was_compared(folder, result, faulty):
     (file,) = result.coverage
     # These are the building of OWN, and the bodies of the functions that were not called or not compared.
-    assert (file.file, file.statements - file.compared, file.matched) == ("net.py", 10, file.compared)
+    assert (file.file, file.statements - file.compared, file.matched) == ("net.py", 12, file.compared)
     assert (folder / "out/MIGRATION.md").read_text().split("\n\n")[1] == headline(result.to_json())
     assert f"({file.compared} of {file.statements})." in headline(result.to_json())
     assert "ran only where results differ" in headline(faulty.to_json())

@@ -55,8 +55,6 @@ class CallSurvey:
     def _visit(self, value: Any, route: Route, name: str, is_captured: bool) -> None:
         if isinstance(value, torch.nn.Module):
             self.plan.modules.setdefault(self._name_for(value, name), []).append(route)
-        elif isinstance(value, torch.optim.Optimizer):
-            self.obstacle = "it takes an optimiser; to compare training, give its script to --observe"
         elif isinstance(value, torch.Tensor):
             if is_captured:
                 self.plan.captured.append(route)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.emitted.parity_kit.routes import follow
@@ -18,8 +19,15 @@ from maxagent.migration.worker.torch.tensors import is_tensor
 
 def why_incomparable(function: FunctionModule, runner: TorchRunner) -> str | None:
     """Call it, and add the arguments that it changes to its plan. Raises whatever it raises."""
-    with _noting_changed_arguments(function), _foreign_modules(function) as foreign:
+    steps: list[Any] = []
+    with (
+        _noting_changed_arguments(function),
+        _foreign_modules(function) as foreign,
+        register_optimizer_step_pre_hook(lambda optimiser, args, kwargs: steps.append(optimiser)),
+    ):
         _call(runner)
+    if steps:
+        return "it steps an optimiser; to compare training, give its script to --observe"
     if function.survey.obstacle:
         return function.survey.obstacle
     if foreign:
@@ -31,7 +39,7 @@ def why_incomparable(function: FunctionModule, runner: TorchRunner) -> str | Non
         left, right = first.arrays.get(label), second.arrays.get(label)
         is_same = left is not None and right is not None and np.array_equal(left, right, equal_nan=True)
         if not is_same and label.kind != "attribute":
-            return f"under PyTorch, two identical calls differ in {label.text}"
+            return f"under PyTorch, two identical calls differ in {label.text}, as with a clock or fresh weights"
     telling = (array for label, array in first.arrays.items() if label.kind != "buffer" and "=None" not in label.text)
     if not any(not array.size or np.isfinite(array).any() for array in telling):
         return "it returns, writes and changes nothing that can be compared"

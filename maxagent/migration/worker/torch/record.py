@@ -93,6 +93,9 @@ class _ExampleRecorder:
                 if focus and isinstance(model, FunctionModule):
                     model.prepare_files(self._request.root)
                 subjects = _called_submodules(whole, focus.paths[index]) if focus else [whole]
+                if focus and index in focus.sound:
+                    outer = tuple(f"{subject.path}." for subject in subjects)
+                    subjects = [subject for subject in subjects if not subject.path.startswith(outer)]
                 # These are all taken before any trial, which perturbs weights that the subjects share.
                 fresh_statistics = [_fresh_statistics(subject.module) for subject in subjects]
         except (StageLost, PassedOver) as problem:
