@@ -12,17 +12,18 @@ NAMESPACE = "maxagent_plumbing"
 # The support library has these under the same names.
 CLASSES = (
     "PreTrainedModel PreTrainedConfig SubConfigSpec AutoConfig AutoModelClass GenerationMixin ModelOutput "
-    "OutputRecorder Cache DynamicCache StaticCache EncoderDecoderCache AttentionInterface LeftOut"
+    "OutputRecorder Cache DynamicCache StaticCache EncoderDecoderCache AttentionInterface LeftOut "
+    "GenerationConfig WhisperGenerationMixin UntranslatedGenerationMixin GradientCheckpointingLayer"
 ).split()
 FUNCTIONS = (
     "create_causal_mask create_sliding_window_causal_mask create_bidirectional_mask "
-    "create_bidirectional_sliding_window_mask get_logger require load_timm_weights"
+    "create_bidirectional_sliding_window_mask create_recurrent_attention_mask get_logger require load_timm_weights"
 ).split()
 DECORATORS = (
     "can_return_tuple merge_with_config_defaults capture_outputs deprecate_kwarg use_experts_implementation "
     "as_validated_field"
 ).split()
-TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS", "REVERSE_CONVERSIONS"]
+TABLES = ["ALL_ATTENTION_FUNCTIONS", "CHECKPOINT_CONVERSIONS", "REVERSE_CONVERSIONS", "LANGUAGE_CODES"]
 # They write documentation, check types, or swap in another device's kernels.
 _DROPPED_DECORATORS = re.compile(
     r"auto_docstring|add_(start|end|code_sample)_docstrings\w*|replace_return_docstrings|strict|requires|"
@@ -31,7 +32,6 @@ _DROPPED_DECORATORS = re.compile(
 # The support library or the rules know these under another name.
 _RENAMED = {
     "PretrainedConfig": "PreTrainedConfig",
-    "GradientCheckpointingLayer": "Module",
     "torch_compilable_check": "require",
     "load_pretrained": "load_timm_weights",
     **dict.fromkeys(("Unpack", "TransformersKwargs", "FlashAttentionKwargs", "RopeParameters"), "annotation"),
@@ -49,7 +49,7 @@ _STAYS = re.compile(
 COMPANION_TABLES = {"register_model": "default_cfgs"}
 
 # These draw random numbers and so take `rngs`, though the rules cannot see their source.
-DRAWING_METHODS = frozenset({"post_init", "init_weights", "_init_weights"})
+DRAWING_METHODS = frozenset({"post_init", "init_weights", "_init_weights", "resize_token_embeddings"})
 DRAWING_FACTORIES = frozenset({"from_config", "_from_config", "from_pretrained"})
 DRAWING_FUNCTIONS = frozenset({"sdpa_attention_forward"})
 
@@ -78,7 +78,7 @@ def replacement(module: str, name: str) -> tuple[str, str] | None:
     if not name and module in _REPLACED_MODULES:
         return _REPLACED_MODULES[module], ""
     if package == "transformers" and name.endswith("GenerationMixin"):
-        return NAMESPACE, "GenerationMixin"
+        return NAMESPACE, name if name in CLASSES else "UntranslatedGenerationMixin"
     if stays_in_the_library(module) and name not in _RENAMED:
         return module, name
     if package == "timm" and name == "trunc_normal_":

@@ -95,9 +95,9 @@ def _defined_name(node: ast.stmt) -> str:
 
 
 def free_names(node: ast.AST) -> set[str]:
-    """The names in `node`, without the parameters and local variables of its functions."""
+    """The names that `node` reads, without the parameters and local variables of its functions."""
     if isinstance(node, ast.Name):
-        return {node.id}
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
     names = {name for child in ast.iter_child_nodes(node) for name in free_names(child)}
     if isinstance(node, ast.FunctionDef):
         names -= {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}

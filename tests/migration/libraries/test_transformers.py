@@ -51,7 +51,7 @@ decoder.save_pretrained("../mixtral", max_shard_size="10KB")
 encoder.save_pretrained("../bert")
 apart = AutoModelForCausalLM.from_pretrained("../mixtral")
 apart.lm_head.weight = nn.Parameter(torch.randn(64, 24))
-apart.generation_config.no_repeat_ngram_size = 2
+apart.generation_config.max_time = 2.0
 apart.save_pretrained("../more/apart")
 ids = torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])
 positions = torch.tensor([[0, 1, 0, 1]])
@@ -85,13 +85,11 @@ fixed, full = in_steps(StaticCache(max_cache_len=4))
 assert jnp.isnan(call(decoder, ids[:, 3:], full).logits).all()
 with pytest.raises(ValueError, match="Raise max_cache_len"):
     decoder(ids, cache=StaticCache(max_cache_len=3))
-with pytest.raises(NotImplementedError, match="beams"):
-    decoder.generate(ids, num_beams=2)
 apart = AutoModelForCausalLM.from_pretrained("../more", subfolder="apart", config=decoder.config, dtype="float32")
 assert decoder.config.tie_word_embeddings and decoder.lm_head.weight is decoder.get_input_embeddings().weight
-with pytest.raises(NotImplementedError, match="no_repeat_ngram_size"):
+with pytest.raises(NotImplementedError, match="max_time"):
     apart.generate(ids)
-apart.generation_config.no_repeat_ngram_size, apart.generation_config.eos_token_id = None, 0
+apart.generation_config.max_time, apart.generation_config.eos_token_id = None, 0
 endless = dict(max_new_tokens=4, eos_token_id=None)  # Token 0 still ends texts, so in a prompt it is no padding.
 assert (apart.generate(ids, **endless) == apart.generate(ids, jnp.ones_like(ids), **endless)).all()
 decoder.post_init()  # It must leave loaded weights alone.

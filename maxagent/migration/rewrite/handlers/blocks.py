@@ -7,6 +7,7 @@ from typing import NamedTuple
 import libcst as cst
 import libcst.matchers as m
 
+from maxagent.migration.protocol import plumbing
 from maxagent.migration.rewrite.analysis.syntax import code_of, statements_of
 from maxagent.migration.rewrite.analysis.training_steps import TrainingStep
 from maxagent.migration.rewrite.engine.context import Context
@@ -112,7 +113,20 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
     if isinstance(statement, cst.For):
         return [writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))]
+    if isinstance(rewritten, cst.If) and _is_librarys_check_of_data(context, cst.ensure_type(statement, cst.If)):
+        test = cst.parse_expression(f"{context.support}.is_known_to_hold({code_of(rewritten.test)})")
+        return [rewritten.with_changes(test=test, whitespace_before_test=cst.SimpleWhitespace(" "))]
     return [] if _is_emptied(rewritten) and not _is_emptied(statement) else [rewritten]
+
+
+def _is_librarys_check_of_data(context: Context, statement: cst.If) -> bool:
+    """Return whether transformers only raises here, on a tensor's value. Like its other checks, jit passes over it."""
+    body = statements_of(statement.body)
+    only_raises = len(body) == 1 and m.matches(body[0], m.SimpleStatementLine([m.Raise()])) and not statement.orelse
+    if not only_raises or context.file.module_name.partition(".")[0] != plumbing.migrated_name("transformers"):
+        return False
+    test = statement.test
+    return context.values.is_tensor(test.right if isinstance(test, cst.BooleanOperation) else test)
 
 
 def _rewrite_line(context: Context, line: cst.SimpleStatementLine) -> list[cst.BaseStatement]:

@@ -188,6 +188,8 @@ class ViewWriter(ViewReader):
         """Return the statement that gives the place this value."""
         context, name = self._context, self.name(place)
         if self.is_plain_target(place):
+            if self._is_sometimes_variable(place):
+                value = f"{context.support}.assign({name}, {value})"
             return f"{self.target(place)} = {value}"
         if self._is_variable(place):
             return f"{name}[...] = {value}"
@@ -202,6 +204,12 @@ class ViewWriter(ViewReader):
                     return self._rebind_in(code_of(container), arguments)
                 return f"{context.code(container)} = {context.support}.rebound({arguments})"
         return f"{name} = {context.support}.replaced({name}, {value})"
+
+    def _is_sometimes_variable(self, place: Place) -> bool:
+        """Return whether an operator writes to what is a parameter in some modules, and a computed weight in others."""
+        is_operator = isinstance(self._node, cst.Call) and not self._only_layout
+        is_member = isinstance(place.node, cst.Attribute)
+        return is_operator and is_member and self._context.values.of(place.node) >= {tag.VARIABLE, tag.PLAIN}
 
     def _needs_identity_search(self, node: cst.BaseExpression) -> bool:
         """Return whether an element of this container must be replaced by searching for it.

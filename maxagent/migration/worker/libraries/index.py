@@ -80,7 +80,9 @@ class CodeUnit:
         # A default is read outside its function, as in `def block(norm=norm)`.
         defaults = [default for node in self.nodes if isinstance(node, ast.arguments) for default in _defaults(node)]
         in_defaults = {node.id for default in defaults for node in ast.walk(default) if isinstance(node, ast.Name)}
-        return (parameters | assigned) - declared_global - in_defaults
+        # An optional import is assigned None where it is not made.
+        imported = {bound_name(alias) for node in self.imports for alias in node.names}
+        return (parameters | assigned) - declared_global - in_defaults - imported
 
     @functools.cached_property
     def possible_method_names(self) -> set[str]:

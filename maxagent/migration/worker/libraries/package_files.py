@@ -8,7 +8,8 @@ from maxagent.migration.worker.libraries.excerpts import Excerpt, import_stateme
 from maxagent.migration.worker.libraries.index import IndexedFile, Referent
 from maxagent.migration.worker.libraries.selection import Selection
 
-_CACHES_FOR_DECODING = ("DynamicCache", "StaticCache")  # A user of transformers needs them, although no example may.
+# A user of transformers needs these, although no example may.
+_FOR_DECODING = ("DynamicCache", "StaticCache", "EncoderDecoderCache", "GenerationConfig")
 
 
 def sources_of(selection: Selection) -> dict[IndexedFile, str]:
@@ -19,7 +20,7 @@ def sources_of(selection: Selection) -> dict[IndexedFile, str]:
     modules |= {package for module in modules for package in _packages_around(module)}
     _export_from_top_level(selection, kept)
     if "transformers" in modules:
-        for name in _CACHES_FOR_DECODING:
+        for name in _FOR_DECODING:
             selection.exports["transformers"][name] = Referent("outside", plumbing.NAMESPACE, name)
     files = {}
     for module in sorted(modules | selection.exports.keys()):
@@ -90,5 +91,6 @@ def _registration_lines(selection: Selection, package: str, kept: list[Referent]
     lines = [f"import {plumbing.migrated_name(module)}" for module in sorted(unloaded)]
     if package == "transformers":
         values = [getattr(sys.modules.get(referent.module), referent.name, None) for referent in own]
-        lines += transformers_tables.checkpoint_conversions([value for value in values if isinstance(value, type)])
+        classes = [value for value in values if isinstance(value, type)]
+        lines += transformers_tables.checkpoint_conversions(classes) + transformers_tables.language_codes(classes)
     return lines

@@ -46,6 +46,16 @@ def checkpoint_conversions(classes: Collection[type]) -> list[str]:
     return [f"from {plumbing.NAMESPACE} import CHECKPOINT_CONVERSIONS, REVERSE_CONVERSIONS", "", *lines]
 
 
+def language_codes(classes: Collection[type]) -> list[str]:
+    """Statements that tell the support library the names of Whisper's languages, if one of the classes needs them."""
+    mixins = (base for cls in classes for base in cls.__mro__ if base.__name__ == "WhisperGenerationMixin")
+    if (mixin := next(mixins, None)) is None:
+        return []
+    codes = importlib.import_module(mixin.__module__).TO_LANGUAGE_CODE
+    entries = [f"    {name!r}: {code!r}," for name, code in codes.items()]
+    return [f"from {plumbing.NAMESPACE} import LANGUAGE_CODES", "", "LANGUAGE_CODES.update({", *entries, "})"]
+
+
 def _table_entry(table: str, key: str, rows: list[Any]) -> list[str]:
     return [f"{table}[{key!r}] = [", *(f"    {row!r}," for row in rows), "]"] if rows else []
 

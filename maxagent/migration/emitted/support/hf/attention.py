@@ -90,6 +90,18 @@ def create_bidirectional_sliding_window_mask(config: Any, *args: Any, **kwargs: 
     return _attention_mask(lambda query, key: abs(query - key) <= config.sliding_window, config, *args, **kwargs)
 
 
+def create_recurrent_attention_mask(
+    config: Any, inputs_embeds: jax.Array, attention_mask: Any, cache: Any = None, **options: Any
+) -> Any:
+    """The `[batch, length]` mask of the new positions, by which a state-space layer passes over padding."""
+    length, cache = inputs_embeds.shape[1], options.get("past_key_values", cache)
+    if attention_mask is None or attention_mask.ndim != 2 or length == 1:
+        return None
+    if cache is not None and attention_mask.shape[1] == cache.max_cache_len:
+        return jax.lax.dynamic_slice_in_dim(attention_mask, cache.get_seq_length(), length, 1)
+    return attention_mask[:, -length:]
+
+
 def sdpa_attention_forward(
     module: Any,
     query: jax.Array,

@@ -1,4 +1,4 @@
-"""Key-value caches. Each is a pytree: under jit, pass one in and take the new one from the output's `cache`."""
+"""Caches of keys and values, and of recurrent states. Under jit, pass one in and take the output's `cache`."""
 
 import dataclasses
 from typing import Any
@@ -10,15 +10,21 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _CacheLayer:
-    """One layer's keys and values, `[batch, heads, positions, size]`. A fixed cache has `filled` of them in use."""
+    """One layer's keys and values, `[batch, heads, positions, size]`. A fixed cache has `filled` of them in use.
+
+    A state-space layer has states instead, by their indices, and has `seen` so many positions.
+    """
 
     keys: Any = None
     values: Any = None
     filled: Any = None
+    conv_states: dict[int, Any] = dataclasses.field(default_factory=dict)
+    recurrent_states: dict[int, Any] = dataclasses.field(default_factory=dict)
+    seen: Any = None
 
 
 class Cache:
-    """The base of the key-value caches. Each is a pytree: pass one into jit, and take the new one from the output."""
+    """The base of the caches. Each is a pytree: pass one into jit, and take the new one from the output."""
 
     layers: list[_CacheLayer]
     max_cache_len: int | None = None
@@ -39,18 +45,58 @@ class Cache:
         return len(self.layers)
 
     def _layer(self, index: int) -> _CacheLayer:
-        self.layers += [_CacheLayer() for _ in range(index + 1 - len(self.layers))]
+        self.layers.extend(_CacheLayer() for _ in range(index + 1 - len(self.layers)))
         return self.layers[index]
 
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else _CacheLayer()
-        if layer.keys is None:
-            return 0
-        return layer.keys.shape[-2] if layer.filled is None else layer.filled
+    def get_seq_length(self, layer_idx: int | None = None) -> Any:
+        """How many positions a layer holds, by default the first with attention."""
+        layers = self.layers if layer_idx is None else self.layers[layer_idx : layer_idx + 1]
+        for layer in layers:
+            if layer.keys is not None:
+                return layer.keys.shape[-2] if layer.filled is None else layer.filled
+        return next((layer.seen for layer in layers if layer.seen is not None), 0)
 
     def key_length(self, query_length: int) -> int:
         """How many keys the next call attends over."""
         return self.max_cache_len or self.get_seq_length() + query_length
+
+    def reorder_cache(self, beam_idx: jax.Array) -> None:
+        """Make each row a copy of the one that `beam_idx` names."""
+        self.layers[:] = jax.tree.map(lambda held: held[beam_idx] if held.ndim else held, self.layers)
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return self._layer(layer_idx).conv_states.get(state_idx)
+
+    def update_conv_state(
+        self, conv_states: jax.Array, layer_idx: int, state_idx: int = 0, conv_kernel_size: int | None = None
+    ) -> jax.Array:
+        """Return `[batch, channels, length]` with the inputs before it, and keep as many as the kernel spans."""
+        layer, length = self._layer(layer_idx), conv_states.shape[-1]
+        if state_idx == 0:
+            layer.seen = jnp.int32(length if layer.seen is None else layer.seen + length)
+        if (held := layer.conv_states.get(state_idx)) is None:
+            size = conv_kernel_size or length
+            inputs = jnp.pad(conv_states, ((0, 0), (0, 0), (max(size - length, 0), 0)))
+        else:
+            size, inputs = held.shape[-1], jnp.concatenate([held, conv_states], -1)
+        layer.conv_states[state_idx] = inputs[..., -size:]
+        return inputs
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return self._layer(layer_idx).recurrent_states.get(state_idx)
+
+    def update_recurrent_state(self, recurrent_states: jax.Array, layer_idx: int, state_idx: int = 0) -> jax.Array:
+        states = self._layer(layer_idx).recurrent_states
+        states[state_idx] = recurrent_states.astype(states.get(state_idx, recurrent_states).dtype)
+        return states[state_idx]
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        """True, so that a model calls `update_conv_state`. Its other way is to overwrite the state's array."""
+        return True
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """How many earlier states to keep, for taking tokens back. These caches never do."""
+        return 0
 
 
 class DynamicCache(Cache):
@@ -74,7 +120,8 @@ class StaticCache(Cache):
         self.layers, self.max_cache_len = [], max_cache_len or config.get_text_config().max_position_embeddings
 
     def update(self, keys: jax.Array, values: jax.Array, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        layer, start = self._layer(layer_idx), self.get_seq_length(layer_idx)
+        layer = self._layer(layer_idx)
+        start = 0 if layer.filled is None else layer.filled
         end, size = start + keys.shape[-2], self.key_length(0)
         if not isinstance(end, jax.core.Tracer) and end > size:
             raise ValueError(f"{end} positions do not fit a cache of {size}. Raise max_cache_len.")
@@ -108,7 +155,11 @@ class EncoderDecoderCache(Cache):
     def __len__(self) -> int:
         return len(self.self_attention_cache)
 
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
+    def reorder_cache(self, beam_idx: jax.Array) -> None:
+        self.self_attention_cache.reorder_cache(beam_idx)
+        self.cross_attention_cache.reorder_cache(beam_idx)
+
+    def get_seq_length(self, layer_idx: int | None = None) -> Any:
         return self.self_attention_cache.get_seq_length(layer_idx)
 
     def key_length(self, query_length: int) -> int:

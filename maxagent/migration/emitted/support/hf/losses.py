@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from maxagent.migration.emitted.support.nn.ctc import ctc_loss
 from maxagent.migration.emitted.support.nn.losses import binary_cross_entropy_with_logits, cross_entropy
 
 
@@ -43,6 +44,23 @@ def _span_loss(start_logits: Any, end_logits: Any, start_positions: Any, end_pos
     return sum(_row_loss(logits, places.clip(0, length), ignore_index=length) for logits, places in pairs) / 2
 
 
+def _alignment_loss(
+    logits: jax.Array,
+    labels: Any,
+    logit_lengths: Any,
+    blank_token_id: int,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    ignore_index: int = -100,
+    **options: Any,
+) -> jax.Array:
+    """The CTC loss of `[batch, frames, classes]`. Labels that are ignored or blank drop out, wherever they stand."""
+    is_padding = (labels == ignore_index) | (labels == blank_token_id)
+    targets = jnp.take_along_axis(labels, jnp.argsort(is_padding, -1), -1)
+    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32)).swapaxes(0, 1)
+    return ctc_loss(log_probs, targets, logit_lengths, (~is_padding).sum(-1), blank_token_id, reduction, zero_infinity)
+
+
 def _loss_for(class_name: str) -> Callable[..., jax.Array]:
     """The loss for a model's task, which ends its class's name as in `BertForMaskedLM`."""
     task = class_name.rpartition("For")[2]
@@ -52,6 +70,8 @@ def _loss_for(class_name: str) -> Callable[..., jax.Array]:
         return _sequence_loss
     if task == "QuestionAnswering":
         return _span_loss
-    if task.endswith(("Segmentation", "Detection", "CTC", "RNNT", "TDT")):
+    if task.endswith("CTC"):
+        return _alignment_loss
+    if task.endswith(("Segmentation", "Detection", "RNNT", "TDT")):
         raise NotImplementedError(f"The loss of {class_name} was not translated to JAX")
     return _next_token_loss

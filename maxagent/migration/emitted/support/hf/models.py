@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import numbers
 import re
 import warnings
 from os import PathLike
@@ -25,10 +26,14 @@ from maxagent.migration.emitted.support.hf.configs import (
     _pretrained_folder,
     _read_json,
 )
+from maxagent.migration.emitted.support.hf.generation_options import GenerationConfig, _options_among
 from maxagent.migration.emitted.support.hf.losses import _loss_for
 from maxagent.migration.emitted.support.hf.publishing import _save_pretrained
+from maxagent.migration.emitted.support.hf.recomputation import _set_recomputation
+from maxagent.migration.emitted.support.hf.vocabulary import _resize_vocabulary
 from maxagent.migration.emitted.support.module import Module, make_rngs
 from maxagent.migration.emitted.support.nn.initialisers import init_constant, init_normal, init_xavier_uniform
+from maxagent.migration.emitted.support.nn.parametrizations import _IS_INITIALISING
 from maxagent.migration.emitted.support.weights.loading import Shardings, load_state_dict
 
 _MODEL_CLASSES: dict[str, Any] = {}
@@ -43,6 +48,7 @@ class PreTrainedModel(Module):
     config_class: ClassVar[Any] = None
     base_model_prefix = ""
     main_input_name = "input_ids"
+    supports_gradient_checkpointing = False
     gradient_checkpointing = False
     _supports_sdpa = False
     _input_embed_layer = "embed_tokens"
@@ -74,6 +80,8 @@ class PreTrainedModel(Module):
     def post_init(self, *, rngs: nnx.Rngs | None = None) -> None:
         self._initialise_parts(self, make_rngs(rngs))
         self.tie_weights()
+        if self.supports_gradient_checkpointing and vars(self.config).pop("gradient_checkpointing", False):
+            self.gradient_checkpointing_enable()
 
     init_weights = post_init
 
@@ -82,7 +90,11 @@ class PreTrainedModel(Module):
         for child in module.children():
             (child if isinstance(child, PreTrainedModel) else self)._initialise_parts(child, rngs)
         if not vars(module).get("_is_initialised"):
-            self._init_weights(module, rngs=rngs)
+            earlier = _IS_INITIALISING.set(True)
+            try:
+                self._init_weights(module, rngs=rngs)
+            finally:
+                _IS_INITIALISING.reset(earlier)
             module._is_initialised = True
 
     def _init_weights(self, module: Any, *, rngs: nnx.Rngs | None = None) -> None:
@@ -173,7 +185,10 @@ class PreTrainedModel(Module):
         if missing := load_state_dict(model, stored, strict=False, shardings=shardings, rngs=rngs).missing_keys:
             warnings.warn(f"{source} lacks these weights, which start afresh: {', '.join(missing)}", stacklevel=2)
         if hasattr(model, "generate"):
-            vars(model.generation_config).update(_read_json(folder, "generation_config.json") or {})
+            options = _read_json(folder, "generation_config.json")
+            if options is None:
+                options = model.generation_config.to_dict() | _options_among(vars(config))
+            model.generation_config = GenerationConfig(**options)
         return model.eval()
 
     def save_pretrained(
@@ -217,18 +232,83 @@ class PreTrainedModel(Module):
     def num_parameters(self) -> int:
         return sum(parameter.size for parameter in self.parameters())
 
-    def get_input_embeddings(self) -> Any:
+    def _holder_of_embeddings(self) -> Any:
+        """The module that has the input embeddings as a member, if it is this one or near it."""
         holders = self, getattr(self, "embeddings", None), getattr(self, "model", None)
-        for holder in holders:
-            if (layer := getattr(holder, self._input_embed_layer, None)) is not None:
-                return layer
-        inner = getattr(self, "language_model", self.base_model)
-        if inner is self:
+        return next((holder for holder in holders if getattr(holder, self._input_embed_layer, None) is not None), None)
+
+    def _model_with_embeddings(self) -> Any:
+        if (inner := getattr(self, "language_model", self.base_model)) is self:
             raise NotImplementedError(f"{type(self).__name__} has no {self._input_embed_layer}.")
-        return inner.get_input_embeddings()
+        return inner
+
+    def get_input_embeddings(self) -> Any:
+        if (holder := self._holder_of_embeddings()) is None:
+            return self._model_with_embeddings().get_input_embeddings()
+        return getattr(holder, self._input_embed_layer)
+
+    def set_input_embeddings(self, value: Any) -> None:
+        if (holder := self._holder_of_embeddings()) is None:
+            self._model_with_embeddings().set_input_embeddings(value)
+        else:
+            setattr(holder, self._input_embed_layer, value)
 
     def get_output_embeddings(self) -> Any:
         return getattr(self, "lm_head", None)
+
+    def set_output_embeddings(self, new_embeddings: Any) -> None:
+        old = self.get_output_embeddings()
+        if old is None:
+            raise NotImplementedError(f"{type(self).__name__} has no output embeddings.")
+        if old is not new_embeddings:
+            self.lm_head = new_embeddings
+
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
+        *,
+        rngs: nnx.Rngs | None = None,
+    ) -> Any:
+        """Cut or grow the embeddings and the head. New rows lie near the old rows' mean, or are freshly initialised."""
+        for name, count in {"new_num_tokens": new_num_tokens, "pad_to_multiple_of": pad_to_multiple_of}.items():
+            if count is not None and (not isinstance(count, numbers.Integral) or int(count) < 1):
+                raise ValueError(f"{name} is {count!r}. Give a positive whole number.")
+        if new_num_tokens or pad_to_multiple_of:
+            size = int(new_num_tokens or self.get_input_embeddings().weight.shape[0])
+            _resize_vocabulary(self, size + -size % (pad_to_multiple_of or 1), mean_resizing, make_rngs(rngs))
+        return self.get_input_embeddings()
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: Any = None, every_n_layers: int = 1, offload: bool = False
+    ) -> None:
+        """In train mode, compute each layer's activations again in the backward pass, instead of keeping them."""
+        if not self.supports_gradient_checkpointing:
+            raise ValueError(f"{type(self).__name__} does not support gradient checkpointing.")
+        if every_n_layers < 1:
+            raise ValueError(f"every_n_layers is {every_n_layers}. Give at least 1.")
+        refused = {*(activation_checkpointing_kwargs or ()), *(["offload"] if offload else [])}
+        if refused := refused - {"use_reentrant", "preserve_rng_state"}:
+            raise NotImplementedError(f"Checkpointing does not support {', '.join(sorted(refused))}. Leave that out.")
+        _set_recomputation(self, True, every_n_layers)
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Any = None, **options: Any) -> None:
+        self.activation_checkpointing_enable(gradient_checkpointing_kwargs, **options)
+
+    def activation_checkpointing_disable(self) -> None:
+        _set_recomputation(self, False)
+
+    gradient_checkpointing_disable = activation_checkpointing_disable
+
+    @property
+    def is_activation_checkpointing(self) -> bool:
+        return any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
+
+    is_gradient_checkpointing = is_activation_checkpointing
+
+    def enable_input_require_grads(self) -> None:
+        """Do nothing: in JAX, gradients pass through a frozen embedding's output anyway."""
 
     def get_encoder(self) -> Any:
         return getattr(self, "encoder", None) or getattr(self.base_model, "encoder", self)

@@ -1,5 +1,6 @@
 """What transformers' models return, and the decorators on their calls."""
 
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -11,6 +12,8 @@ import jax
 import numpy as np
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # As transformers has called it over time.
+# The lists that `capture_outputs` is filling.
+_OPEN_RECORDS: contextvars.ContextVar[tuple[list[Any], ...]] = contextvars.ContextVar("records", default=())
 
 
 class ModelOutput(Mapping[str, Any]):
@@ -79,6 +82,8 @@ def merge_with_config_defaults(function: Callable[..., Any]) -> Callable[..., An
         for name in ("use_cache", "vision_feature_layer", "vision_feature_select_strategy", "is_causal"):
             if (default := getattr(self.config, name, None)) is None:
                 continue
+            if name == "use_cache" and self.training and getattr(self, "gradient_checkpointing", False):
+                default = False  # A cache would keep what checkpointing is there to free.
             if name in positional[: len(given)]:
                 place = positional.index(name)
                 given[place] = default if given[place] is None else given[place]
@@ -163,6 +168,7 @@ def capture_outputs(function: Any = None, *, tie_last_hidden_states: bool = True
         fields: dict[str, list[Any]] = {name: [] for name, flag in flags.items() if option(f"output_{flag}")}
         # Classes are swapped for the length of the call only, so that NNX sees no change in the model.
         originals = [(path, module, type(module)) for path, module in self.named_modules()] if fields else []
+        opened = _OPEN_RECORDS.set((*_OPEN_RECORDS.get(), *fields.values()))
         try:
             for name, records in fields.items():
                 for recorder in _recorders(name, specs[name]):
@@ -172,6 +178,7 @@ def capture_outputs(function: Any = None, *, tie_last_hidden_states: bool = True
                             object.__setattr__(module, "__class__", recording)
             output = function(self, *args, **kwargs)
         finally:
+            _OPEN_RECORDS.reset(opened)
             for _, module, original in originals:
                 object.__setattr__(module, "__class__", original)
         if states := fields.get("hidden_states"):
@@ -203,6 +210,11 @@ class _Logger(logging.LoggerAdapter):
 
 def get_logger(name: str | None = None) -> _Logger:
     return _Logger(logging.getLogger(name))
+
+
+def is_known_to_hold(condition: Any) -> bool:
+    """Whether `condition` is true. Under jit, one on the data is not known to be."""
+    return not isinstance(condition, jax.core.Tracer) and bool(condition)
 
 
 def require(condition: Any, msg: Any, error_type: type[Exception] = ValueError) -> None:

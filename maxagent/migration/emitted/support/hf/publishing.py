@@ -21,7 +21,7 @@ from maxagent.migration.emitted.support.export.files import (
 from maxagent.migration.emitted.support.export.state import _exported_tensors
 from maxagent.migration.emitted.support.hf.checkpoints import _converted, _with_variant
 from maxagent.migration.emitted.support.hf.config_files import _config_values, _json_text
-from maxagent.migration.emitted.support.hf.generation import _stored_generation_options
+from maxagent.migration.emitted.support.hf.generation_options import _stored_generation_options
 from maxagent.migration.emitted.support.module import _joined
 from maxagent.migration.emitted.support.weights.stored import _SAFETENSORS_NAMES, _Stored
 

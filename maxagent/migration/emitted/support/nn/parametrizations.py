@@ -1,5 +1,6 @@
 """`torch.nn.utils.parametrize`: a weight that modules compute from an original each time it is read."""
 
+import contextvars
 import functools
 from typing import Any
 
@@ -10,6 +11,9 @@ from flax import nnx
 from maxagent.migration.emitted.support.module import Module
 from maxagent.migration.emitted.support.nn.containers import ModuleDict
 from maxagent.migration.emitted.support.nn.weight_norms import _norm_except
+
+# While it is set, a write to a parametrized weight is known to be an initialiser's, and no assignment.
+_IS_INITIALISING = contextvars.ContextVar("is_initialising", default=False)
 
 
 def _is_variable(member: Any) -> bool:
@@ -41,7 +45,8 @@ def _with_parametrized(layer_type: type, name: str) -> type:
 
     def write(layer: Any, value: Any) -> None:
         """An initialiser has no effect, as in PyTorch. Given inverses, this may be an assignment, which has."""
-        if all(hasattr(module, "right_inverse") for module in layer.parametrizations[name].children()):
+        has_inverses = all(hasattr(module, "right_inverse") for module in layer.parametrizations[name].children())
+        if has_inverses and not _IS_INITIALISING.get():
             raise NotImplementedError(f"a write to the parametrized {name} was not translated; write to its original")
 
     return type(
