@@ -9,12 +9,12 @@ from fake_device import FakeDevice
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from maxagent.judge.protocol.quick_compile import QUICK_COMPILE_ENVIRONMENT
+
 # Before JAX loads: with libtpu installed, it would otherwise ask the cloud's metadata server for a TPU.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 # Each program runs once or twice, so compiling it is most of its time.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
+os.environ["XLA_FLAGS"] = QUICK_COMPILE_ENVIRONMENT["XLA_FLAGS"] + " --xla_backend_optimization_level=0"
 # No test asserts how fast a kernel is, and on a busy machine each timing would take its full 8 s.
 os.environ["MAXAGENT_TIMING_SECONDS"] = "0.1"
 # The idle threads of PyTorch and NumPy would spin, on cores that other tests need.

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 # Nearly all the time goes into compiling small programs.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 

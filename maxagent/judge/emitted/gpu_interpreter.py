@@ -21,6 +21,9 @@ def extend() -> None:
     """
     interpreter: Any = JaxprInterpreter
     callbacks: Any = gpu_callbacks
+    if jax.__version_info__ >= (0, 12):  # It has all of those, but multiplies float32 too exactly.
+        callbacks.wgmma = _wgmma_by_accesses
+        return
     interpret = interpreter.interpret
 
     def interpret_without_layouts(self: Any, jaxpr: Any, *arguments: Any) -> Any:
@@ -41,7 +44,7 @@ def _without_layout(equation: Any) -> Any:
 
 def _wgmma(*, token: Any, device_id: Any, thread_id: Any, acc_dtype: Any, **operands: Any) -> Any:
     """Add `a @ b` to `acc`. For each of the three, `operands` has the key of its buffer and its transforms."""
-    memory = gpu_callbacks._get_shared_memory()
+    memory: Any = gpu_callbacks._get_shared_memory()
     thread = memory.get_global_thread_id(int(device_id), int(thread_id))
 
     def locate(name: str) -> tuple[Any, Any, bool]:
@@ -62,6 +65,25 @@ def _wgmma(*, token: Any, device_id: Any, thread_id: Any, acc_dtype: Any, **oper
     left, right = (_as_tensor_cores_read(read(name)).astype(acc_dtype) for name in "ab")
     key, index, _ = locate("acc")
     memory.store_buffer_content(key, index, read("acc") + left @ right, thread)
+    return token
+
+
+def _wgmma_by_accesses(*, token: Any, thread: Any, a_is_value: bool = False, **operands: Any) -> Any:
+    """`_wgmma` for JAX 0.12, whose memory applies an operand's transforms itself."""
+    memory: Any = gpu_callbacks._get_shared_memory()
+
+    def locate(name: str) -> tuple[Any, Any]:
+        key = gpu_callbacks.HostAllocationKey.from_array(operands[f"{name}_allocation_key_as_array"])
+        return key, memory.access(key, jax.tree.map(int, operands[f"{name}_transforms"]))
+
+    def read(name: str) -> np.ndarray:
+        if name == "a" and a_is_value:
+            return np.asarray(operands["a_allocation_key_as_array"])
+        return np.asarray(memory.get_buffer_content(*locate(name), thread)[0])
+
+    total = read("acc")
+    left, right = (_as_tensor_cores_read(read(name)).astype(total.dtype) for name in "ab")
+    memory.store_buffer_content(*locate("acc"), total + left @ right, thread)
     return token
 
 

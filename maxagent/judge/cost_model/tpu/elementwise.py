@@ -25,6 +25,7 @@ INTEGER_DIVISION_BY_SCALAR = Instructions(3)  # A scalar is most often a constan
 _EXPANSIONS = {
     "exp2": Instructions(0, 1),
     "exp": Instructions(1, 1),
+    "log2": Instructions(0, 1),
     "log": Instructions(1, 1),
     "tanh": Instructions(0, 1),
     "erf": Instructions(0, 1),
@@ -36,6 +37,7 @@ _EXPANSIONS = {
     "log1p": Instructions(8, 1),
     "expm1": Instructions(8, 2),
     "clamp": Instructions(2),
+    "one_minus_square": Instructions(3),
     "sign": Instructions(3),
     "round": Instructions(3),
     "rem": Instructions(10, 1),

@@ -14,6 +14,7 @@ from maxagent.judge.protocol.result import Rejected
 from maxagent.judge.worker.analysis.grid import Grid
 from maxagent.judge.worker.analysis.scalars import Frame, IntegerBuffer, Value, any_unknown, constant
 from maxagent.judge.worker.jaxpr.jaxprs import opened
+from maxagent.sandbox.worker import releases
 
 _UNPIPELINED_SPACES = ("any", "hbm", "gmem", "semaphore_mem")
 _VMEM_SPACES = ("vmem", "none", "default")
@@ -61,7 +62,7 @@ class BlockUse:
 def follow_blocks(mapping: Any, grid: Grid, prefetched: Sequence[np.ndarray | None]) -> BlockUse:
     """Evaluate one of a `pallas_call`'s block mappings at every grid step, given the prefetched scalars."""
     sizes = tuple(block_sizes(mapping))
-    space = memory_space(mapping.transformed_block_aval)
+    space = memory_space(releases.block_aval(mapping))
     if space in _UNPIPELINED_SPACES:
         return BlockUse(np.zeros(grid.steps), 0, BlockPattern(Placement.LEFT_IN_MEMORY))
     if not math.prod(sizes):

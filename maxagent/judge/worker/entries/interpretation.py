@@ -126,7 +126,7 @@ class _Interpreter:
         with (
             contextlib.redirect_stdout(printed),
             self._memory.interpreting(),
-            jax_internals.detecting_races(self._detector.start_kernel),
+            jax_internals.detecting_races(self._detector),
         ):
             outputs = list(map(np.asarray, self._function(*inputs)))
             jax.effects_barrier()

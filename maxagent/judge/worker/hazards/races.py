@@ -47,26 +47,25 @@ class RaceDetector:
 
     def __init__(self) -> None:
         self.race: tuple[Access, Access] | None = None
+        self._kernel: object = None
         self._buffers: dict[Hashable, _History] = defaultdict(_History)
         self._lock = threading.Lock()
 
-    def start_kernel(self) -> "RaceDetector":
-        """Forget all accesses, since each kernel's clocks and buffer numbers start afresh."""
-        self._buffers.clear()
-        return self
-
     def check_read(
-        self, device: int, core: int, clock: np.ndarray, buffer: Hashable, index: Index, source_info: Any = None
+        self, kernel: object, clock: np.ndarray, buffer: Hashable, index: Index, source_info: Any = None
     ) -> None:
-        self._check(buffer, _region(index), Access(clock, False, source_info))
+        self._check(kernel, buffer, _region(index), Access(clock, False, source_info))
 
     def check_write(
-        self, device: int, core: int, clock: np.ndarray, buffer: Hashable, index: Index, source_info: Any = None
+        self, kernel: object, clock: np.ndarray, buffer: Hashable, index: Index, source_info: Any = None
     ) -> None:
-        self._check(buffer, _region(index), Access(clock, True, source_info))
+        self._check(kernel, buffer, _region(index), Access(clock, True, source_info))
 
-    def _check(self, buffer: Hashable, region: Region, access: Access) -> None:
+    def _check(self, kernel: object, buffer: Hashable, region: Region, access: Access) -> None:
         with self._lock:
+            if kernel is not self._kernel:  # Each kernel's clocks and buffer numbers start afresh.
+                self._kernel = kernel
+                self._buffers.clear()
             is_empty = any(len(positions) == 0 for positions in region)
             if self.race or is_empty:
                 return

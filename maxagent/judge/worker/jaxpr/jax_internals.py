@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterator
@@ -94,12 +95,23 @@ def wgmma_shapes(wgmma: Any) -> list[tuple[int, ...]]:
 
 
 @contextlib.contextmanager
-def detecting_races(start_kernel: Callable[[], Any]) -> Iterator[None]:
-    """Make both interpreters report each kernel's accesses to what `start_kernel` returns, not to JAX's detector."""
-    from jax._src.pallas.mosaic.interpret import interpret_pallas_call, shared_memory
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+def detecting_races(detector: Any) -> Iterator[None]:
+    """Make both interpreters report each access to a `RaceDetector`, where they would ask JAX's own."""
+    from jax._src.pallas.mosaic.interpret import shared_memory
+    from jax._src.pallas.mosaic.interpret.race_detection_state import RaceDetectionState
 
     copy_numbers = itertools.count()
+
+    def reporting(method: str) -> contextlib.AbstractContextManager[Any]:
+        names = list(inspect.signature(getattr(RaceDetectionState, method)).parameters)
+
+        def report(*positional: Any, **keywords: Any) -> None:
+            given = dict(zip(names, positional, strict=False), **keywords)
+            clock = getattr(given["clock"], "clock", given["clock"])  # JAX 0.12 wraps the array.
+            kernel = given["self"]  # JAX makes a detector for each kernel.
+            getattr(detector, method)(kernel, clock, given["buffer_key"], given["rnge"], given.get("source_info"))
+
+        return mock.patch.object(RaceDetectionState, method, report)
 
     def next_clock_entry(memory: Any) -> int:
         # Two copies that share an entry of the vector clock can hide a race. JAX draws entries at random. Taking them
@@ -108,8 +120,8 @@ def detecting_races(start_kernel: Callable[[], Any]) -> Iterator[None]:
         return int(memory.num_cores + next(copy_numbers) % entries_for_copies)
 
     with (
-        mock.patch.object(interpret_pallas_call, "RaceDetectionState", lambda num_cores: start_kernel()),
-        mock.patch.object(gpu_callbacks, "RaceDetectionState", lambda num_cores: start_kernel()),
+        reporting("check_read"),
+        reporting("check_write"),
         mock.patch.object(shared_memory.SharedMemory, "get_random_virtual_device_id", next_clock_entry),
     ):
         yield
@@ -196,7 +208,7 @@ class CpuMemory:
 
 
 def _with_sound_store_checks() -> contextlib.AbstractContextManager[Any]:
-    """Work around two faults in how JAX 0.10's TPU interpreter checks the bounds of a store.
+    """Work around two faults in how JAX's TPU interpreter checks the bounds of a store.
 
     It holds every axis's length against the first axis, and so calls a tall masked store out of bounds. And it fails
     an assertion on a plain store that starts inside a buffer and ends outside it.
@@ -205,7 +217,7 @@ def _with_sound_store_checks() -> contextlib.AbstractContextManager[Any]:
 
     jax_swap: Any = SharedMemory.swap_buffer_content
 
-    def swap(memory: Any, key: Any, index: Any, value: Any, mask: Any, core: int, **options: Any) -> Any:
+    def swap(memory: Any, key: Any, index: Any, value: Any, mask: Any, core: Any, **options: Any) -> Any:
         if mask is None:
             shape = memory.mem[key].shape
             if any(_ends_outside(part, length) for part, length in zip(index, shape, strict=False)):

@@ -12,10 +12,20 @@ from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.task import Platform, Signature
 from maxagent.judge.worker.jaxpr import slices
 from maxagent.kernels.hardware import TpuChip
+from maxagent.sandbox.worker import releases
 
 # Primitives that only call the jaxpr inside them, once.
 CALLS = frozenset(
-    {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+    {
+        "jit",
+        "closed_call",
+        "eval_jaxpr",
+        "remat2",
+        "checkpoint",
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_vmap_call",
+    }
 )
 _KERNELS = frozenset({"pallas_call", "mpmd_map", "core_map"})
 
@@ -52,7 +62,8 @@ def over_arrays(function: Callable[..., Any], static_inputs: Mapping[int, Any]) 
 
 
 def trace(function: Callable[..., Any], signature: Signature) -> ClosedJaxpr:
-    return jax.make_jaxpr(over_arrays(function, signature.static_inputs))(*abstract(signature.inputs))
+    traced = jax.make_jaxpr(over_arrays(function, signature.static_inputs))(*abstract(signature.inputs))
+    return releases.in_plain_primitives(traced)
 
 
 def output_specs(traced: ClosedJaxpr) -> list[ArraySpec]:
@@ -160,7 +171,7 @@ class WhileOperands(NamedTuple, Generic[Operand]):
 
 def scan_arity(scan: JaxprEqn) -> tuple[int, int]:
     """Return how many of a scan's operands are constants, and how many are carried."""
-    return scan.params["num_consts"], scan.params["num_carry"]
+    return releases.scan_arity(scan.params)
 
 
 def split_scan(scan: JaxprEqn, operands: list[Operand]) -> ScanOperands[Operand]:

@@ -157,7 +157,8 @@ class _Writer:
         line_index = len(self.lines)
         self.lines.append(jax_internals.kernel_line(equation.source_info))
         scope = str(equation.source_info.name_stack) if self._keeps_scopes else ""
-        mesh = equation.ctx.cur_abstract_mesh
+        with equation.ctx.manager:
+            mesh = jax.sharding.get_abstract_mesh()
         plain = rewrites.without_derivative_rules(equation)
         fields = [plain.invars, plain.outvars, plain.primitive, plain.params, plain.effects]
         return _Pieces("equation", [line_index, scope, mesh if mesh.axis_names else None, *fields])

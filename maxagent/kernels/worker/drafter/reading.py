@@ -4,9 +4,12 @@ The traces are read side by side. So throughout this module, a parameter such as
 same thing once for each trace, the full shape's first. Where the traces differ in structure, `Unexplained` is raised.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
@@ -14,8 +17,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from maxagent.kernels.worker.drafter.graph import Graph, Node, free_axes
 from maxagent.kernels.worker.drafter.operations import ELEMENTWISE, LIBRARY_FUNCTIONS
 from maxagent.kernels.worker.drafter.sizes import ONE, Size, Unexplained
+from maxagent.sandbox.worker import releases
 
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _IDENTITIES = ("copy", "copy_p", "name", "sharding_constraint", "optimization_barrier")
 _IGNORED_PARAMETERS = (
     "sharding",
@@ -26,6 +30,13 @@ _IGNORED_PARAMETERS = (
     "update_consts",
     "out_dtype",
 )
+# Primitives that JAX 0.12 added, in terms of those that every kind of draft can hold.
+_COMPOUNDS: dict[str, Callable[..., Any]] = {
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "log2": lambda x: jnp.log(x) / math.log(2),
+    "fmuladd": lambda x, y, z: x * y + z,
+    "polynomial": lambda x, *coefficients: functools.reduce(lambda total, c: total * x + c, coefficients[::-1]),
+}
 
 
 def read_graph(traces: Sequence[Any], *, keeps_stop_gradient: bool = False) -> Graph:
@@ -81,19 +92,32 @@ class _Reader:
                 return [_new_node(name, operands, results[0])]
             bodies = [equation.params.get("jaxpr") or equation.params["call_jaxpr"] for equation in equations]
             return self.read(bodies, operands)
+        if op in _COMPOUNDS:
+            avals = ([operand.aval for operand in equation.invars] for equation in equations)
+            return self.read([jax.make_jaxpr(_COMPOUNDS[op])(*types) for types in avals], operands)
         if op == "convert_element_type" and operands[0].dtype == results[0][0].aval.dtype:
             return operands
         is_elementwise = op in ELEMENTWISE or op == "convert_element_type"
         if is_elementwise and all(operand.op == "literal" for operand in operands):
             return [_folded(equations, operands, results[0])]
 
+        given = list(map(_parameters, equations))
         params = {
-            name: _merged_parameter([equation.params[name] for equation in equations], self._keeps_stop_gradient)
-            for name in equations[0].params
+            name: _merged_parameter([params[name] for params in given], self._keeps_stop_gradient)
+            for name in given[0]
             if name not in _IGNORED_PARAMETERS
         }
         key = op, tuple(map(_operand_key, operands)), repr(params)
         return self._made.setdefault(key, _result_nodes(equations[0], operands, results, params))
+
+
+def _parameters(equation: JaxprEqn) -> dict[str, Any]:
+    """Return an equation's parameters. A scan's are those of JAX 0.10, whichever release traced it."""
+    if equation.primitive.name != "scan":
+        return equation.params
+    const_count, carry_count = releases.scan_arity(equation.params)
+    common = {name: equation.params[name] for name in ("jaxpr", "length", "reverse", "unroll")}
+    return {**common, "num_consts": const_count, "num_carry": carry_count}
 
 
 def _operand_key(node: Node) -> object:

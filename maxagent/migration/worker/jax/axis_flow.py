@@ -13,6 +13,8 @@ from typing import Any, Literal
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.extend.core import Literal as Constant
 
+from maxagent.sandbox.worker.releases import scan_arity
+
 Use = Literal[
     "looked_up",  # A table's rows are chosen by an input.
     "embedding",  # It is the axis along those rows.
@@ -174,7 +176,7 @@ class AxisFlow:
         return results
 
     def _scan(self, parameters: dict[str, Any], operands: list[Value], results: list[Value]) -> list[Value]:
-        first_carried, carried_count = parameters["num_consts"], parameters["num_carry"]
+        first_carried, carried_count = scan_arity(parameters)
         first_scanned = first_carried + carried_count
         # After the first step, what is carried depends on all that the results do.
         carried = [

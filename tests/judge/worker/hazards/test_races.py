@@ -26,7 +26,7 @@ def test_it_finds_a_race_exactly_when_two_unordered_accesses_conflict(steps):
         touched = np.zeros((SIDE, SIDE), bool)
         touched[index] = True
         accesses.append((clocks[core].copy(), is_write, touched))
-        (detector.check_write if is_write else detector.check_read)(0, core, clocks[core].copy(), "buffer", index)
+        (detector.check_write if is_write else detector.check_read)("kernel", clocks[core].copy(), "buffer", index)
 
     def conflict(earlier, later):
         return (earlier[0] > later[0]).any() and (earlier[1] or later[1]) and (earlier[2] & later[2]).any()
@@ -37,7 +37,7 @@ def test_it_finds_a_race_exactly_when_two_unordered_accesses_conflict(steps):
 def test_a_race_with_the_first_of_many_copies_is_found():
     detector = RaceDetector()
     for row in range(3000):
-        detector.check_write(0, 0, np.array([row + 1, 0]), "buffer", (row,), source_info=row)
+        detector.check_write("kernel", np.array([row + 1, 0]), "buffer", (row,), source_info=row)
     assert detector.race is None
-    detector.check_read(0, 1, np.array([0, 1]), "buffer", (0, slice(0, 8)), source_info="late")
+    detector.check_read("kernel", np.array([0, 1]), "buffer", (0, slice(0, 8)), source_info="late")
     assert [access.source_info for access in detector.race] == [0, "late"]

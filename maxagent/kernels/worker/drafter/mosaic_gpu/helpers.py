@@ -33,12 +33,19 @@ def wgmma_product(left: Any, right: Any) -> jax.Array:
 
 def load_block(ref: Any) -> jax.Array:
     """Read from global memory into the registers' layout of an accumulator."""
-    return plgpu.load(ref, (), layout=plgpu.Layout.WGMMA, optimized=False)
+    whole: Any = {"idx": ()} if jax.__version_info__ < (0, 12) else {}
+    return plgpu.load(ref, **whole, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def load_chunk(ref: Any, layout: Any) -> jax.Array:
+    whole: Any = {"idx": ()} if jax.__version_info__ < (0, 12) else {}
+    return plgpu.load(ref, **whole, layout=layout)
 
 
 def load_along(ref: Any, axis: int, shape: tuple[int, int]) -> jax.Array:
     """Read a vector that runs along one axis of an accumulator, and repeat it along the other."""
-    vector = plgpu.load(ref, (), layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    whole: Any = {"idx": ()} if jax.__version_info__ < (0, 12) else {}
+    vector = plgpu.load(ref, **whole, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), plgpu.Layout.WGMMA)
 
 

@@ -213,7 +213,7 @@ class _RowWriter(_GpuWriter):
 
     def _read(self, load: Tile, spans: Spans) -> str:
         ref, subscript = f"{self._operand_names[load]}_ref", self._subscript(operand_axes(load), spans)
-        return f"plgpu.load({ref}, ({subscript}), layout=layout)" if COLUMNS in load.axes else f"{ref}[{subscript}]"
+        return f"load_chunk({ref}.at[{subscript}], layout)" if COLUMNS in load.axes else f"{ref}[{subscript}]"
 
     def _own_variables(self) -> dict[str, Any]:
         reductions = [tile for tile in self._region.tiles() if tile.op in REDUCTIONS]
