@@ -3,6 +3,7 @@
 tokamax must be on `PYTHONPATH`, and needs Python 3.12 or newer.
 """
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -37,6 +38,8 @@ def _is_array(leaf):
 
 def _as_in_newer_jax():
     """tokamax was written for a JAX that names the mesh differently, and wraps a pipeline's indices in a step."""
+    if hasattr(pltpu, "TensorCoreMesh"):
+        return contextlib.nullcontext()
     usual = pltpu.emit_pipeline
 
     def emit_pipeline(body, **options):

@@ -47,10 +47,13 @@ def _describe_jaxpr(jaxpr: Jaxpr, numbers: list[float]) -> list[Any]:
     known: dict[Any, Any] = {}  # Each variable's place, or the literal that it is a copy of.
 
     def operand(atom: Any) -> Any:
-        source = atom if isinstance(atom, Literal) else known[atom]
-        if isinstance(source, Literal):
+        if source := literal_in(atom):
             return _describe(np.asarray(source.val).item(), numbers), _dtype_of(source)
-        return source
+        return known[atom]
+
+    def literal_in(atom: Any) -> Literal | None:
+        source = atom if isinstance(atom, Literal) else known[atom]
+        return source if isinstance(source, Literal) else None
 
     def define(variables: Sequence[Any]) -> list[Any]:
         types: list[Any] = []
@@ -65,6 +68,10 @@ def _describe_jaxpr(jaxpr: Jaxpr, numbers: list[float]) -> list[Any]:
         if equation.primitive.name in _PLACEMENTS:
             for source, copy in zip(equation.invars, equation.outvars, strict=True):
                 known[copy] = source if isinstance(source, Literal) else known[source]
+            continue
+        if equation.primitive.name == "convert_element_type" and (number := literal_in(equation.invars[0])):
+            result: Any = equation.outvars[0]  # JAX 0.12 leaves this to run time only inside a `shard_map`.
+            known[result] = Literal(np.asarray(number.val).astype(result.aval.dtype), result.aval)
             continue
         parameters = [item for item in sorted(equation.params.items()) if "sharding" not in item[0]]
         operands = list(map(operand, equation.invars))
@@ -87,6 +94,8 @@ def _describe(parameter: Any, numbers: list[float]) -> Any:
         return [_describe(item, numbers) for item in parameter]
     if dataclasses.is_dataclass(parameter):  # Such as a grouped product's axes.
         return [_describe(getattr(parameter, field.name), numbers) for field in dataclasses.fields(parameter)]
+    if hasattr(parameter, "expand"):  # An operation that JAX holds as an object, such as `searchsorted`.
+        return type(parameter).__name__, _describe(sorted(parameter.params.items()), numbers)
     if isinstance(parameter, np.number):
         parameter = parameter.item()
     if type(parameter) in (int, float) and math.isfinite(parameter) and str(parameter) != "-0.0":

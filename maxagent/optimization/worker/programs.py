@@ -17,6 +17,7 @@ from maxagent.judge.protocol.arrays import ArraySpec, read_arrays, write_arrays
 from maxagent.judge.protocol.task import Platform
 from maxagent.judge.worker.public import all_equations, as_chip, read_program, write_program
 from maxagent.optimization.protocol.names import KERNELS_PACKAGE
+from maxagent.sandbox.worker.releases import in_plain_primitives
 
 Function = Callable[..., Any]
 ProgramName = Literal["timed", "gradient", "audited"]
@@ -43,7 +44,7 @@ def trace(function: Function, arrays: Sequence[Any], platform: Platform) -> Clos
 
     with _as_on_device(platform):
         # As one call, so that the reader lowers it as it stands, with any 64-bit arithmetic.
-        traced = jax.make_jaxpr(jax.jit(over_raw_arrays))(*_without_keys(arrays))
+        traced = in_plain_primitives(jax.make_jaxpr(jax.jit(over_raw_arrays))(*_without_keys(arrays)))
         # A backward pass leaves unused gradients for masks and integers, whose dtype is no raw data either.
         used, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     return ClosedJaxpr(used, traced.consts)

@@ -9,8 +9,7 @@ from interpreted_drafts import drawn
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from maxagent.judge.worker.entries.drafting import traced_with_gradients
-from maxagent.judge.worker.jaxpr.jaxprs import all_equations
+from maxagent.judge.worker.entries.drafting import primitives_of, traced_with_gradients
 from maxagent.kernels.knobs import read_knobs, write_knobs
 from maxagent.kernels.worker.drafter import Cpu, Tpu, TracedReference, draft
 from maxagent.migration.emitted.support.nn.attention import scaled_dot_product_attention
@@ -21,7 +20,7 @@ BACKENDS = {"cpu": Cpu(64), "tpu": Tpu(64)}
 def drafts(function, inputs, backend):
     forward = jax.make_jaxpr(function)(*inputs)
     backward = traced_with_gradients(lambda *arrays: [function(*arrays)], inputs, forward.out_avals)
-    primitives = {equation.primitive.name for equation in all_equations(forward.jaxpr)}
+    primitives = primitives_of(forward)
     reference = TracedReference([forward], list("abcdefg"[: len(inputs)]), backward=[backward], primitives=primitives)
     return draft(reference, BACKENDS[backend])
 

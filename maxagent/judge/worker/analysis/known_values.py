@@ -30,7 +30,7 @@ def values_in(body: Any, arguments: Sequence[KnownArray]) -> KnownValues:
     jaxpr = jaxprs.opened(body)
     if not jaxprs.has_kernel(jaxpr):
         return {}
-    known = _small_values(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=False))
+    known = _small_values(jaxprs.bound_constants(body).items())
     known |= _small_values(zip(jaxpr.invars, arguments, strict=False))
     wanted = [variable for variable in _computable_kernel_inputs(jaxpr, known) if variable not in known]
     if wanted:

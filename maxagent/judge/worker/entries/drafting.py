@@ -127,10 +127,23 @@ def _trace_reference(file: WorkloadFile, task: Task, *, has_gradients: bool) -> 
     names = _argument_names(function, len(signature.inputs) + len(signature.static_inputs))
     sizes_by_name = _named_sizes(task, probes)
     config_keys = [name for name in sizes_by_name if f"CONFIG[{name}]" in task.dimensions]
-    primitives = {equation.primitive.name for equation in jaxprs.all_equations(forward_traces[0].jaxpr)}
+    primitives = primitives_of(forward_traces[0])
     return TracedReference(
         forward_traces, names, signature.static_inputs, sizes_by_name, backward_traces, config_keys, primitives
     )
+
+
+def primitives_of(traced: Any) -> set[str]:
+    """The names of all that a trace uses. JAX's rules for a softmax give its true derivative, so they do not count."""
+    equations = jaxprs.all_equations(traced.jaxpr)
+    return {equation.primitive.name for equation in equations if not _is_softmax_rule(equation)}
+
+
+def _is_softmax_rule(equation: Any) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    name, _, place = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
+    return name in ("_softmax", "_logsumexp_impl") and "jax/_src/" in place
 
 
 def _named_sizes(task: Task, probes: list[Sizes]) -> dict[str, list[int]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import callback, compiler, source_info_util, state, tree_util
@@ -156,18 +157,14 @@ class TpuMemory:
             return jax_uninitialized_value(dtype, mode)
 
         def to_range(transforms: Any) -> Any:
-            # NumPy would count a negative index from the end, and a chip does not.
-            index = jax_to_range(transforms)
-            starts: list[Any] = [getattr(part, "start", part) or 0 for part in index]
-            if any(start < 0 for start in starts):
-                raise IndexError(f"Out-of-bounds access before the start of a buffer: {index}")
-            return index
+            return _within_buffer(jax_to_range(transforms))
 
         with (
             mock.patch.object(utils, "to_range", to_range),
             mock.patch.object(callback, "io_callback_impl", call_back),
             mock.patch.object(utils, "get_uninitialized_value", uninitialized_value),
             _with_sound_store_checks(),
+            _with_gpu_accesses(),
         ):
             yield
 
@@ -205,6 +202,37 @@ class CpuMemory:
             return jnp.full(shape, callback.pure_callback(lambda: largest if self.sign > 0 else least, largest), dtype)
 
         return mock.patch.object(primitives, "uninitialized_value", uninitialized_value)
+
+
+def _within_buffer(index: Any) -> Any:
+    """NumPy would count a negative index from the end, and a chip does not."""
+    starts: list[Any] = [getattr(part, "start", part) or 0 for part in index]
+    if any(start < 0 for start in starts):
+        raise IndexError(f"Out-of-bounds access before the start of a buffer: {index}")
+    return index
+
+
+@contextlib.contextmanager
+def _with_gpu_accesses() -> Iterator[None]:
+    """JAX 0.12's GPU interpreter finds its ranges in another way, and takes no NumPy array for a thread's place."""
+    from jax._src.pallas.mosaic.interpret import utils
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    jax_to_access = getattr(utils, "to_access", None)
+    if jax_to_access is None:
+        yield
+        return
+
+    def to_access(transforms: Any, shape: Any) -> Any:
+        access = jax_to_access(transforms, shape)
+        _within_buffer(access.range)
+        return access
+
+    def to_int(place: Any) -> Any:
+        return place if isinstance(place, jax.core.Tracer) else int(place)
+
+    with mock.patch.object(utils, "to_access", to_access), mock.patch.object(shared_memory, "_to_int", to_int):
+        yield
 
 
 def _with_sound_store_checks() -> contextlib.AbstractContextManager[Any]:

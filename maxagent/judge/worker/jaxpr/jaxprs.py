@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.sharding import AxisType
 
 from maxagent.judge.protocol.arrays import ArraySpec
 from maxagent.judge.protocol.task import Platform, Signature
@@ -16,16 +17,7 @@ from maxagent.sandbox.worker import releases
 
 # Primitives that only call the jaxpr inside them, once.
 CALLS = frozenset(
-    {
-        "jit",
-        "closed_call",
-        "eval_jaxpr",
-        "remat2",
-        "checkpoint",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_vmap_call",
-    }
+    "jit closed_call eval_jaxpr remat2 checkpoint custom_jvp_call custom_vjp_call custom_vmap_call".split()
 )
 _KERNELS = frozenset({"pallas_call", "mpmd_map", "core_map"})
 
@@ -38,7 +30,7 @@ def as_chip(platform: Platform) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     device = jax.sharding.AbstractDevice(platform.chip.device_kind, platform.chip.cores, "tpu")
     if platform.devices > 1:
-        mesh = jax.sharding.AbstractMesh((platform.devices,), (slices.AXIS,), abstract_device=device)
+        mesh = jax.sharding.AbstractMesh((platform.devices,), (slices.AXIS,), (AxisType.Auto,), abstract_device=device)
     else:
         mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     return jax.sharding.use_abstract_mesh(mesh)
@@ -135,7 +127,16 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def constants(traced: ClosedJaxpr) -> list[Any]:
     """Return the arrays that are built into the program, at any depth."""
     inner = (jaxpr for equation in all_equations(traced.jaxpr) for jaxpr in _jaxpr_parameters(equation))
-    return [array for closed in (traced, *inner) for array in getattr(closed, "consts", ())]
+    return [array for closed in (traced, *inner) for array in bound_constants(closed).values()]
+
+
+def bound_constants(jaxpr: Any) -> dict[Any, Any]:
+    """Return the array of each of a jaxpr's own `constvars` that has one.
+
+    In JAX 0.12, those that a `run_scoped` gets as operands hold spent tracers, which are stored as None.
+    """
+    pairs = zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False)
+    return {variable: array for variable, array in pairs if not isinstance(array, jax.core.Tracer | None)}
 
 
 def live_equations(jaxpr: Jaxpr, results: Sequence[Any] | None = None) -> list[JaxprEqn]:

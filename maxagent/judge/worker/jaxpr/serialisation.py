@@ -93,7 +93,7 @@ class _Pieces(NamedTuple):
     values: Sequence[Any] = ()
 
 
-# It stands for a function or for a class of the candidate's. Compiling a finished trace calls neither.
+# It stands for a function, a spent tracer or a class of the candidate's. Compiling a finished trace uses none.
 _LEFT_OUT = _Pieces("left out")
 
 
@@ -134,6 +134,8 @@ class _Writer:
             return self._equation_pieces(value)
         if isinstance(value, Var):
             return _Pieces("variable", [self._next_serial(), cls, _fields(value)])
+        if isinstance(value, jax.core.Tracer):
+            return _LEFT_OUT
         if cls is object:
             return _Pieces("token", [self._next_serial()])
         if isinstance(value, type):

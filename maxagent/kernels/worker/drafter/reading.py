@@ -92,9 +92,8 @@ class _Reader:
                 return [_new_node(name, operands, results[0])]
             bodies = [equation.params.get("jaxpr") or equation.params["call_jaxpr"] for equation in equations]
             return self.read(bodies, operands)
-        if op in _COMPOUNDS:
-            avals = ([operand.aval for operand in equation.invars] for equation in equations)
-            return self.read([jax.make_jaxpr(_COMPOUNDS[op])(*types) for types in avals], operands)
+        if op in _COMPOUNDS or op == "call_hi_primitive":
+            return self.read(list(map(_expansion, equations)), operands)
         if op == "convert_element_type" and operands[0].dtype == results[0][0].aval.dtype:
             return operands
         is_elementwise = op in ELEMENTWISE or op == "convert_element_type"
@@ -109,6 +108,12 @@ class _Reader:
         }
         key = op, tuple(map(_operand_key, operands)), repr(params)
         return self._made.setdefault(key, _result_nodes(equations[0], operands, results, params))
+
+
+def _expansion(equation: JaxprEqn) -> ClosedJaxpr:
+    """Trace one of the `_COMPOUNDS`, or an operation that JAX holds as an object, in plain primitives."""
+    function = _COMPOUNDS.get(equation.primitive.name) or functools.partial(equation.primitive.bind, **equation.params)
+    return releases.in_plain_primitives(jax.make_jaxpr(function)(*(operand.aval for operand in equation.invars)))
 
 
 def _parameters(equation: JaxprEqn) -> dict[str, Any]:

@@ -20,7 +20,7 @@ DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32"
 # The expression is on line 5. It sees the operands as `x` and `y`, and a step of the grid as `i`.
 EXPRESSION = """
 def body(x, y, out):
-    i = pl.program_id(0); out[...] = jnp.full(out.shape, jnp.asarray({}, 'float32').max())
+    i = pl.program_id(0); out[...] = jnp.full(out.shape, value.max() if (value := jnp.asarray({}, 'float32')).ndim else value)
 workload = lambda x, y=None: pl.pallas_call(body, jax.ShapeDtypeStruct((8, 128), 'float32'), grid=(2,))(x, x if y is None else y)
 """
 COPY = """
@@ -226,7 +226,7 @@ def test_a_pipeline_in_a_kernel_over_a_mesh_has_its_buffers_counted():
             rows = pl.BlockSpec((ROWS, 1024), lambda i: (i, 0))
             copy = lambda x, out: out.__setitem__(..., x[...])
             pltpu.emit_pipeline(copy, grid=(x.shape[0] // ROWS,), in_specs=[rows], out_specs=[rows])(x, out)
-        mesh = pltpu.create_tensorcore_mesh('core', num_cores=1)
+        mesh = (getattr(pltpu, 'TensorCoreMesh', None) or pltpu.create_tensorcore_mesh)(axis_name='core', num_cores=1)
         workload = lambda x: pl.kernel(body, x, mesh=mesh, scratch_types=[pltpu.VMEM((256, 1024), 'float32')])(x)
     """
     assert admitted(source.replace("ROWS", "1024"), "f32[8192,1024]") == 17 * MIB
@@ -304,6 +304,13 @@ def test_hbm():
     assert admitted("workload = jnp.tanh", "f32[3,32768,32768]") is None
 
 
+REFUSED_BY_OLDER_JAX = [
+    ("x[...].max()", "bf16[16,128]", "dtype"),
+    ("x[...].argmax(1)", "bf16[16,128]", "dtype"),
+    ("jnp.einsum('abij,abjk->abik', x[...], y[...])", "f32[2,2,128,128]", "unsupported-operation"),
+]
+
+
 @pytest.mark.parametrize(
     ("expression", "inputs", "rule"),
     [
@@ -311,10 +318,8 @@ def test_hbm():
         ("x[...][y[0]]", "i32[8,128]", "unsupported-operation"),
         ("jax.lax.slice(x[...], (0, 0), (8, 128), (2, 1))", "f32[8,128]", "strided-slice"),
         ("jnp.dot(x[...], y[...])", "bf16[128,128]", "dtype"),
-        ("x[...].max()", "bf16[16,128]", "dtype"),
         ("jax.lax.broadcasted_iota('float32', (8, 128), 0)", "f32[8,128]", "dtype"),
-        ("x[...].argmax(1)", "bf16[16,128]", "dtype"),
-        ("jnp.einsum('abij,abjk->abik', x[...], y[...])", "f32[2,2,128,128]", "unsupported-operation"),
+        *(REFUSED_BY_OLDER_JAX if jax.__version_info__ < (0, 12) else []),
     ],
 )
 def test_what_the_lowering_refuses_has_a_line_and_a_rule_too(expression, inputs, rule):

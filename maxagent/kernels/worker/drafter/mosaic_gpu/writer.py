@@ -160,7 +160,7 @@ class _MatmulWriter(_TensorCoreWriter):
 
         def tile_of(load: Tile) -> str:
             tile = f"rings[{list(factors).index(load)}].at[slot]"
-            return f"plgpu.transpose_ref({tile}, (1, 0))" if factors[load] == (COLUMNS, DEPTH) else tile
+            return f"{tile}.transpose((1, 0))" if factors[load] == (COLUMNS, DEPTH) else tile
 
         totals = {product: self._names.fresh("accumulated") for product in products}
         spans = _BLOCK_SPANS | {DEPTH: Span("depth", "")}
