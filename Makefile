@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+UV ?= $(BIN)/uv
+LOCK := requirements.lock
 INSTALLER ?= $(BIN)/python -m pip install --quiet --no-compile
 # FlyDSL is built for this platform alone.
 HAS_FLYDSL := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
@@ -17,17 +19,21 @@ QUICK_TESTS := tests/cli/test_command_line.py tests/runs tests/agents/test_answe
 	$(addprefix tests/migration/,protocol repair rewrite/test_patterns.py verify/test_verifier.py worker) \
 	tests/optimization/test_dispatch.py
 
-.PHONY: install demo quick test lint pytest
+.PHONY: install lock newest demo quick test lint pytest
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml $(LOCK)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALLER) torch==2.13.0
-	$(INSTALLER) --editable ".[$(EXTRAS)]" $(TUNIX_IMPORTS)
+	$(INSTALLER) --constraint $(LOCK) --editable ".[$(EXTRAS)]" $(TUNIX_IMPORTS)
 	$(INSTALLER) --no-deps google-tunix==0.1.7
 	@# pip would compile on one core, and also the libraries' own tests and hundreds of models.
 	-$(BIN)/python -m compileall -qq -j 0 -x '/($(SELDOM_IMPORTED))\b' .venv/lib
 	touch $@
+
+# It keeps each version that still fits. `make lock UPGRADE=--upgrade` moves all to their newest.
+lock:
+	printf '%s\n' torch==2.13.0 $(TUNIX_IMPORTS) | $(UV) pip compile --quiet --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' --extra dev --extra rocm $(UPGRADE) -o $(LOCK) pyproject.toml -
 
 demo: $(INSTALLED)
 	$(BIN)/maxagent migrate examples/tiny_lm -o runs/tiny_lm_jax --examples examples/tiny_lm_examples.py

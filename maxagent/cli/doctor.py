@@ -20,4 +20,7 @@ def doctor(as_json: options.Json = False) -> None:
         for finding in diagnosis.findings:
             status = plain(f"{finding.status:9}", _STYLES[finding.status])
             output.show(status + plain(f"{finding.name:24}{finding.detail}"))
+        if diagnosis.fix:
+            output.say("To mend the packages, run:", "bold")
+            output.say(diagnosis.fix)
     raise typer.Exit(0 if diagnosis.healthy else 1)

@@ -1,64 +1,35 @@
 """`maxagent doctor` as a function: what works on this machine, and how to fix what does not."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any, Literal
+import sys
 
 from maxagent import sandbox
 from maxagent.diagnosis import entries
+from maxagent.diagnosis.findings import Diagnosis, DoctorFinding
+from maxagent.diagnosis.packages import INSPECTED, JAX_PACKAGES, Packages
 from maxagent.evidence import describe_evidence
 from maxagent.judge import Target, all_targets, device_libraries, tool_versions
-from maxagent.tested_versions import TESTED_VERSIONS
 
-_REQUIRED = ("jax", "jaxlib", "flax", "torch", "libcst", "ray", "langgraph", "sqlite-utils")
-
-
-@dataclass(frozen=True)
-class DoctorFinding:
-    """The state of one package, protection or target. A `warning` limits maxagent here; a `problem` stops a job."""
-
-    name: str
-    status: Literal["ok", "warning", "problem"]
-    detail: str
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """All that `doctor` found. The installation is `healthy` unless a finding is a problem."""
-
-    findings: list[DoctorFinding]
-
-    @property
-    def healthy(self) -> bool:
-        return all(finding.status != "problem" for finding in self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"healthy": self.healthy, **dataclasses.asdict(self)}
+# Each library that is started, its entry, and the packages that may be at fault if it fails.
+_STARTS = (
+    ("JAX", entries.start_jax, JAX_PACKAGES),
+    ("Flax", entries.start_flax, (*JAX_PACKAGES, "optax")),
+    ("PyTorch", entries.start_torch, ("torch",)),
+)
 
 
 def doctor() -> Diagnosis:
-    """Inspect the installation, and start JAX and PyTorch in the sandbox. Nothing touches the network."""
-    versions = tool_versions((*_REQUIRED, "flydsl"))
-    absent = [package for package in _REQUIRED if package not in versions]
-    findings = [
-        *(_check_version(package, version) for package, version in versions.items()),
-        *(DoctorFinding(package, "problem", "not installed; reinstall maxagent") for package in absent),
-        _check_confinement(),
-        _check_start("JAX", entries.start_jax),
-        _check_start("PyTorch", entries.start_torch),
-        *map(_check_target, all_targets().values()),
-    ]
+    """Inspect the installation, and start JAX, Flax and PyTorch in the sandbox. Nothing touches the network."""
+    versions = tool_versions(INSPECTED)
+    packages = Packages(versions, sys.version_info[:2])
+    findings, failing = [*packages.findings(), _check_confinement()], []
+    for library, entry, suspects in _STARTS:
+        findings.append(started := _check_start(library, entry))
+        if started.status != "ok":
+            failing.append(suspects)
+    findings += map(_check_target, all_targets().values())
     if versions.get("flydsl"):
         findings.append(_check_device_libraries())
-    return Diagnosis(findings)
-
-
-def _check_version(package: str, version: str) -> DoctorFinding:
-    tested = TESTED_VERSIONS.get(package, version)
-    if version.partition("+")[0] == tested.partition("+")[0]:  # A vendor's build of the same release will do.
-        return DoctorFinding(package, "ok", version)
-    fix = f"run `pip install {package}=={tested}`"
-    return DoctorFinding(package, "warning", f"{version} is untested and may fail; {fix}")
+    return Diagnosis(findings, packages.fix(failing))
 
 
 def _check_confinement() -> DoctorFinding:
@@ -73,7 +44,7 @@ def _check_start(library: str, entry: sandbox.Entry[None, None]) -> DoctorFindin
         outcome = sandbox.run(entry, None, sandbox.Job(scratch))
     if outcome.status == "ok":
         return DoctorFinding(name, "ok", "starts")
-    return DoctorFinding(name, "problem", f"{outcome.problem}; reinstall it in this environment")
+    return DoctorFinding(name, "problem", outcome.problem)
 
 
 def _check_target(target: Target) -> DoctorFinding:

@@ -11,6 +11,13 @@ def start_jax(request: None) -> None:
 
 
 @sandbox.entry()
+def start_flax(request: None) -> None:
+    from maxagent.diagnosis.worker import start_flax
+
+    start_flax.start()
+
+
+@sandbox.entry()
 def start_torch(request: None) -> None:
     from maxagent.diagnosis.worker import start_torch
 

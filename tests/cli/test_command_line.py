@@ -1,7 +1,6 @@
 import re
 import subprocess
 import sys
-import tomllib
 import zipfile
 
 import pytest
@@ -10,8 +9,7 @@ from command import ROOT, assert_refused, installed, maxagent, maxagent_json
 import maxagent as package
 from maxagent.cli import app, kernel
 from maxagent.evidence import BASIS_WORDS
-from maxagent.judge import find_target, tool_versions
-from maxagent.tested_versions import TESTED_VERSIONS, requirements_text
+from maxagent.judge import find_target
 
 
 @pytest.mark.parametrize(
@@ -72,21 +70,6 @@ def test_doctor_and_the_lists(tmp_path):
         "fused-moe",
     }
     assert re.search(f"tpu-7x +{words}", maxagent("targets", cwd=tmp_path).stdout)
-
-
-def test_pip_installs_the_versions_that_are_tested():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    assert set(requirements_text(list(TESTED_VERSIONS)).split()) <= {*project["dependencies"], *extras["rocm"]}
-    assert extras["tpu"] == [f"jax[tpu]=={TESTED_VERSIONS['jax']}"]
-    installed = tool_versions(tuple(TESTED_VERSIONS))
-    assert all(installed.get(name, version) == version for name, version in TESTED_VERSIONS.items()), installed
-
-
-def test_doctor_warns_of_an_untested_version(monkeypatch):
-    monkeypatch.setitem(TESTED_VERSIONS, "jax", "0.1.2")
-    (finding,) = (finding for finding in package.doctor().findings if finding.name == "jax")
-    assert finding.status == "warning" and "pip install jax==0.1.2" in finding.detail
 
 
 def test_the_docs_name_every_command_and_option(tmp_path):

@@ -122,6 +122,8 @@ def run_with_a_sharded_batch():
     assert_both_passes_ran(layer, x)
     assert "all-gather" not in jax.jit(layer).lower(x, jnp.ones(6)).compile().as_text()
     assert_both_passes_ran(jax.shard_map(layer, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows), x)
+    mapped = jax.shard_map(jax.vmap(layer, (1, None), 1), mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    assert_both_passes_ran(mapped, jnp.ones((8, 2, 6)))
     assert_both_passes_ran(jax.shard_map(layer, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), x)
     with jax.set_mesh(mesh):
         assert_both_passes_ran(jax.shard_map(layer, axis_names={"data"}, in_specs=(rows, jax.P()), out_specs=rows), x)

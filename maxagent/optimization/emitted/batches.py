@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src.config import _check_vma
 from jax._src.core import get_axis_env
 from jax.sharding import AxisType, PartitionSpec
 
@@ -126,6 +127,10 @@ def _unaware_of_devices(axes: frozenset[str], step: Callable[..., Any], argument
         # With the check off, any operation gives a type that does not vary.
         return step(*_map_values(lambda array: jax.lax.select_n(False, array, array), arguments))
 
+    if jax.__version_info__ >= (0, 12):  # It refuses a `shard_map` that has no axis left to take over.
+        with _check_vma(False):
+            results = jax.jit(unchecked)(arguments)
+        return _varying_along(axes, results)
     whole = PartitionSpec()
     return _varying_along(axes, jax.shard_map(unchecked, in_specs=whole, out_specs=whole, check_vma=False)(arguments))
 
