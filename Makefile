@@ -19,6 +19,13 @@ QUICK_TESTS := tests/cli/test_command_line.py tests/runs tests/agents/test_answe
 	$(addprefix tests/migration/,protocol repair rewrite/test_patterns.py verify/test_verifier.py worker) \
 	tests/optimization/test_dispatch.py
 
+# What most depends on the versions of JAX, Flax and Python.
+NEWEST_TESTS := tests/test_tested_versions.py tests/sandbox/test_releases.py \
+	tests/migration/test_migrate.py::test_the_example_migrates_and_runs_without_torch \
+	$(addprefix tests/judge/checks/test_interpreted.py::,test_hazards test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time) \
+	tests/judge/worker/jaxpr tests/judge/worker/tpu/test_kernel_time.py \
+	tests/optimization/test_dispatch.py::test_each_device_runs_the_kernel_on_its_part_of_a_sharded_batch
+
 .PHONY: install lock newest demo quick test lint pytest
 install: $(INSTALLED)
 
@@ -51,6 +58,14 @@ test: lint pytest
 quick: $(INSTALLED)
 	$(BIN)/python -m compileall -q maxagent
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK_TESTS)
+
+.venv-newest/.installed: pyproject.toml | $(INSTALLED)
+	UV=$(UV) .ci/install-newest
+	touch $@
+
+newest: .venv-newest/.installed
+	.venv-newest/bin/python -m compileall -q maxagent
+	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/python -m pytest -q -n 2 --dist worksteal $(NEWEST_TESTS)
 
 # The tests start hundreds of children, which write no bytecode and would each compile the package again.
 # They also wait for Ray, browsers and time limits, so there is one worker more than two cores.

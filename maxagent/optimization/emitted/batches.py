@@ -1,13 +1,13 @@
 """Running a kernel on a batch that is larger than those it was checked for, or that lies on several devices."""
 
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax._src.config import _check_vma
 from jax._src.core import get_axis_env
 from jax.sharding import AxisType, PartitionSpec
 
@@ -127,12 +127,31 @@ def _unaware_of_devices(axes: frozenset[str], step: Callable[..., Any], argument
         # With the check off, any operation gives a type that does not vary.
         return step(*_map_values(lambda array: jax.lax.select_n(False, array, array), arguments))
 
-    if jax.__version_info__ >= (0, 12):  # It refuses a `shard_map` that has no axis left to take over.
-        with _check_vma(False):
-            results = jax.jit(unchecked)(arguments)
-        return _varying_along(axes, results)
+    return _varying_along(axes, _without_check(unchecked, arguments))
+
+
+def _without_check(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """Call a function in a `shard_map` that takes over no axis, and only turns `check_vma` off."""
     whole = PartitionSpec()
-    return _varying_along(axes, jax.shard_map(unchecked, in_specs=whole, out_specs=whole, check_vma=False)(arguments))
+    if jax.__version_info__ < (0, 12):
+        return jax.shard_map(function, in_specs=whole, out_specs=whole, check_vma=False)(arguments)
+    # Later, `jax.shard_map` refuses to make one, though its primitive still allows it.
+    internals: Any = importlib.import_module("jax._src.shard_map")
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def over_leaves(*leaves: Any) -> Any:
+        results = internals.ft.flatten(function(jax.tree.unflatten(tree, leaves)))
+        return results.with_aux((whole,) * len(results))
+
+    return internals.shard_map_p.bind(
+        *leaves,
+        subfuns=(over_leaves,),
+        mesh=jax.sharding.get_abstract_mesh(),
+        in_specs=(whole,) * len(leaves),
+        check_vma=False,
+        newly_manual_axes=frozenset(),
+        debug_info=internals.api_util.debug_info("shard_map", over_leaves, leaves, {}),
+    ).unflatten()
 
 
 def _varying_axes(array: Any) -> frozenset[str]:

@@ -148,6 +148,24 @@ def test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time():
     assert right.roofline_ms == pytest.approx(2 * 2 * 8192 * 128 / 3350e6)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        (
+            "    plgpu.barrier_wait(barrier)\n    out[rows] = 2 * buffer[...]",
+            "    out[rows] = 2 * buffer[...]\n    plgpu.barrier_wait(barrier)",
+            "race",
+        ),
+        ("x.at[rows]", "x.at[pl.ds(rows.start - x.shape[0], 64)]", "ut-of-bounds"),
+    ],
+    ids=["race", "before the start"],
+)
+def test_hazards_on_a_gpu(old, new, phrase):
+    assert_verdict(
+        verdict_on("h100", "draw(0, 128, 128)", "lambda x: 2 * x", ON_A_GPU.replace(old, new)), "wrong", phrase
+    )
+
+
 def test_a_load_through_a_reshaped_and_bitcast_reference_is_interpreted():
     source = """
         def body(x, out):
