@@ -2,7 +2,7 @@
 
     python evals/common/installation.py PYTHON... [--evaluations N] [--only wheel|git]
 
-Each PYTHON gets a new virtual environment, which pip fills. The environment also sees what that interpreter already has,
+Each PYTHON gets a new virtual environment, which pip fills. It also sees what that interpreter already has,
 so one with a CPU build of PyTorch saves gigabytes. The git URL is this clone's, so it installs the last commit.
 `--evaluations` shortens each search to N.
 """

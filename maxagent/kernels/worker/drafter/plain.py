@@ -122,8 +122,8 @@ class PlainWriter:
         array_dtypes = [value.dtype for value in values if value.op != "literal"]
 
         def operand(source: Node) -> str:
-            # A Python number takes its type from an array beside it.
-            can_be_bare = source.op == "literal" and source.dtype in array_dtypes
+            # A Python number takes its type from an array beside it, but JAX first reads an integer as an int32.
+            can_be_bare = source.op == "literal" and source.dtype in array_dtypes and source.dtype != np.uint32
             return self._size(source.params["value"]) if can_be_bare else self._typed(source)
 
         operands = [operand(source) for source in node.inputs]
