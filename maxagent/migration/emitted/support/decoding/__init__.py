@@ -1,0 +1,1 @@
+"""Loops that call a model on a growing sequence, without a compilation for every length."""
