@@ -11,6 +11,7 @@ from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite.aliasing.alias_analysis import AliasAnalysis
 from maxagent.migration.rewrite.aliasing.planner import WritePlanner
 from maxagent.migration.rewrite.analysis.call_sites import CallSites
+from maxagent.migration.rewrite.analysis.decoding_loops import DecodingLoops
 from maxagent.migration.rewrite.analysis.inference import Inference
 from maxagent.migration.rewrite.analysis.integers.regions import Int64Regions
 from maxagent.migration.rewrite.analysis.project import Project
@@ -22,10 +23,9 @@ from maxagent.migration.rewrite.handlers import (
     autocast,
     binary,
     blocks,
-    calls,
+    decoding,
     definitions,
     references,
-    subscripts,
 )
 from maxagent.migration.rewrite.handlers.files import rewrite_file
 from maxagent.migration.rewrite.tables import table
@@ -34,10 +34,10 @@ _RECURSION_LIMIT = 20_000  # libcst takes about ten frames for each level of nes
 
 # Any other node keeps its form, and has its children rewritten. Statements are reached through their blocks.
 _HANDLERS: dict[type, Handler] = {
-    cst.Call: calls.rewrite_call,
+    cst.Call: decoding.rewrite_call,
     cst.Name: references.rewrite_name,
     cst.Attribute: references.rewrite_attribute,
-    cst.Subscript: subscripts.rewrite_subscript,
+    cst.Subscript: decoding.rewrite_subscript,
     cst.BinaryOperation: binary.rewrite_binary,
     cst.UnaryOperation: binary.rewrite_unary,
     cst.Comparison: binary.rewrite_comparison,
@@ -111,7 +111,8 @@ def _analyse(project: Project) -> ProjectAnalysis:
     int64: dict[SourceFile, Int64Regions] = {}
     for file in project.files:
         int64[file] = Int64Regions(file, values[file], peers=int64.values())
-    return ProjectAnalysis(project, values, int64, randomness, writes, autocast.devices_of(project))
+    loops = DecodingLoops(project, values)
+    return ProjectAnalysis(project, values, int64, randomness, writes, loops, autocast.devices_of(project))
 
 
 def _described(cls: Scope) -> ModuleClass:

@@ -7,5 +7,5 @@ folder or file here becomes one module there, and its docstring becomes that mod
 - Nothing here imports the rest of maxagent.
 - A name with a leading underscore is private to the library, whose modules may share it.
 - A module imports only those before it in this order: `untranslated`, `dtypes`, `axes`, `explicit_axes`,
-  `sharding`, `weights`, `module`, `ops`, `nn`, `export`, `optim`, `parallel`, `io`, `hf`.
+  `sharding`, `weights`, `module`, `ops`, `decoding`, `nn`, `export`, `optim`, `parallel`, `io`, `hf`.
 """

@@ -11,6 +11,7 @@ import libcst as cst
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.rewrite.aliasing.planner import WritePlanner
+from maxagent.migration.rewrite.analysis.decoding_loops import DecodingLoops
 from maxagent.migration.rewrite.analysis.integers.regions import Int64Regions
 from maxagent.migration.rewrite.analysis.project import Project
 from maxagent.migration.rewrite.analysis.randomness import Randomness
@@ -49,6 +50,7 @@ class ProjectAnalysis:
     int64: Mapping[SourceFile, Int64Regions]
     randomness: Randomness
     writes: WritePlanner
+    decoding: DecodingLoops
     autocast_devices: frozenset[str]  # Those for which the project may switch autocast on.
 
 
@@ -67,6 +69,7 @@ class Context(cst.CSTTransformer):
         self.overflow = self.int64.overflow
         self.randomness = analysis.randomness
         self.writes = analysis.writes
+        self.decoding = analysis.decoding
         self.aliases = analysis.writes.aliases
         self.autocast_devices = analysis.autocast_devices
         changed_in_place = functools.partial(self.writes.names_changed_under, file)

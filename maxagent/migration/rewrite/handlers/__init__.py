@@ -8,6 +8,7 @@ Statements:
     statements.py       assignments, returns and other simple statements
     gradients.py        `no_grad` and PyTorch's other modes
     training.py         `loss.backward()`
+    decoding.py         a loop that calls a model on a growing sequence
 
 Expressions:
     calls.py            every call

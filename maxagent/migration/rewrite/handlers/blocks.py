@@ -11,7 +11,7 @@ from maxagent.migration.protocol import plumbing
 from maxagent.migration.rewrite.analysis.syntax import code_of, statements_of
 from maxagent.migration.rewrite.analysis.training_steps import TrainingStep
 from maxagent.migration.rewrite.engine.context import Context
-from maxagent.migration.rewrite.handlers import gradients, training, writing_scopes
+from maxagent.migration.rewrite.handlers import decoding, gradients, training, writing_scopes
 from maxagent.migration.rewrite.handlers.statements import parsed, rewrite_simple_statement
 from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
 
@@ -112,7 +112,9 @@ def _replacements(context: Context, statement: cst.BaseStatement) -> list[cst.Ba
         return _rewrite_with(context, statement)
     rewritten = context.rewrite(statement).with_changes(leading_lines=())
     if isinstance(statement, cst.For):
-        return [writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))]
+        rewritten = writing_scopes.with_rows_followed(context, statement, cst.ensure_type(rewritten, cst.For))
+    if isinstance(statement, cst.For | cst.While):
+        return [*decoding.opening_lines(context, statement, rewritten), rewritten]
     if isinstance(rewritten, cst.If) and _is_librarys_check_of_data(context, cst.ensure_type(statement, cst.If)):
         test = cst.parse_expression(f"{context.support}.is_known_to_hold({code_of(rewritten.test)})")
         return [rewritten.with_changes(test=test, whitespace_before_test=cst.SimpleWhitespace(" "))]

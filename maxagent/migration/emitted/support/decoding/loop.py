@@ -12,9 +12,11 @@ import numpy as np
 from maxagent.migration.emitted.support.decoding.programs import _growth_between, _Program
 from maxagent.migration.emitted.support.decoding.resizing import _is_on_one_device
 from maxagent.migration.emitted.support.decoding.runner import _extends, _Runner
-from maxagent.migration.emitted.support.decoding.snapshots import _is_array_leaf, _Snapshot, _Uncompilable
+from maxagent.migration.emitted.support.decoding.snapshots import _Identity, _Snapshot, _Uncompilable
 
 _PROGRAMS: collections.deque[_Program] = collections.deque(maxlen=16)  # Kept for later loops. They hold no weights.
+_MOST_CALLEES = 256
+_MOST_PROGRAMS = 4  # For one function in one loop. More would take longer to compile than they save.
 _MOST_PLAIN_CALLS = 8  # After so many in a row, the loop stops looking for a program.
 
 
@@ -26,22 +28,38 @@ class _PlainCall(NamedTuple):
 
 
 class DecodingLoop:
-    """Makes one loop's calls of a model on a sequence that grows, or with a cache that does.
+    """Makes one call of a loop: that of a model on a sequence that grows, or with a cache that does.
 
-    `loop.call(model, tokens)` gives the result of `model(tokens)` and makes the same changes to the objects that it can
+    `loop.call(model, tokens)` gives the result of `model(tokens)`, and makes the same changes to the objects that it can
     reach. The first call runs as written. Later ones run as one program for many lengths, once that has reproduced
-    the first. A call that cannot be compiled safely goes on running as written, and `reason` says why.
+    the first. A call that cannot be compiled safely goes on running as written, and the log says why.
     """
 
     def __init__(self) -> None:
-        self.reason: str | None = None
+        self._callees: dict[_Identity, _Callee] = {}  # An inner loop may call each of a model's layers.
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        key = _Identity(getattr(function, "__self__", function))
+        if key not in self._callees and len(self._callees) < _MOST_CALLEES:
+            self._callees[key] = _Callee()
+        is_traced = isinstance(jax.device_put(0), jax.core.Tracer)
+        if key not in self._callees or is_traced or jax.config.jax_disable_jit:
+            return function(*args, **kwargs)
+        return self._callees[key].call(function, args, kwargs)
+
+
+class _Callee:
+    """What one loop has learnt about one function."""
+
+    def __init__(self) -> None:
+        self._has_given_up = False
         self._runners: dict[_Program, _Runner] = {}
         self._last_plain: _PlainCall | None = None
         self._plain_calls = 0
         self._obstacle = "its arguments or its objects change in more than their length"
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.reason or jax.config.jax_disable_jit or isinstance(jax.device_put(0), jax.core.Tracer):
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._has_given_up:
             return function(*args, **kwargs)
         roots = args, kwargs, function
         try:
@@ -81,6 +99,8 @@ class DecodingLoop:
     def _learn(self, call: _Snapshot) -> _Program | None:
         """A new program that holds for this call, and that has reproduced the plain call before it."""
         plain = self._last_plain
+        if len(self._runners) >= _MOST_PROGRAMS:
+            return None
         if plain is None or (growth := _growth_between(plain.before, call)) is None:
             return None
         program = _Program(plain.before, growth, may_cache=_extends(call.arrays(), plain.before.arrays()))
@@ -101,9 +121,9 @@ class DecodingLoop:
         return program
 
     def _give_up(self, function: Any, reason: str) -> None:
-        self.reason, self._runners, self._last_plain = reason, {}, None
+        self._has_given_up, self._runners, self._last_plain = True, {}, None
         name = getattr(function, "__qualname__", type(function).__name__)
-        logging.getLogger(__name__).warning("%s compiles again for every length, because %s.", name, reason)
+        logging.getLogger(__name__).warning("%s is not compiled as a whole, because %s.", name, reason)
 
 
 def _reason_for(error: Exception) -> str:

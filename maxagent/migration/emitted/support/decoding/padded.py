@@ -15,9 +15,9 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from maxagent.migration.emitted.support.decoding.lengths import _size_at
-from maxagent.migration.emitted.support.decoding.resizing import _fitted
+from maxagent.migration.emitted.support.decoding.resizing import _cut_or_padded
 from maxagent.migration.emitted.support.decoding.snapshots import _Uncompilable
-from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Slot, _Step
+from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Operation, _Slot
 
 _Sizes = tuple[int, ...]
 _ELEMENTWISE = frozenset(
@@ -48,7 +48,7 @@ def _room(shape: Sequence[Any], capacity: int) -> _Sizes:
     )
 
 
-def _positions(array: Any, axis: int) -> jax.Array:
+def _axis_index(array: Any, axis: int) -> jax.Array:
     return lax.broadcasted_iota(np.int32, array.shape, axis)
 
 
@@ -61,13 +61,13 @@ def _neutral(name: str, dtype: Any) -> Any:
     return np.array(value).astype(dtype)
 
 
-def _moves_along_length(step: _Step) -> bool:
+def _moves_along_length(step: _Operation) -> bool:
     """Whether a step that works along some axes has a growing one among them."""
     axes = np.ravel(step.params[_AXIS_PARAMETERS[step.name]])
     return any(_is_symbolic(slot.shape[axis]) for slot in step.inputs for axis in axes)
 
 
-def _keeps_growing_axes(step: _Step) -> bool:
+def _keeps_growing_axes(step: _Operation) -> bool:
     """Whether a reshape only regroups the axes between the growing ones."""
     before, after = (
         [(slot.shape[axis], math.prod(slot.shape[:axis])) for axis in slot.growing_axes]
@@ -76,11 +76,11 @@ def _keeps_growing_axes(step: _Step) -> bool:
     return before == after and step.params["dimensions"] is None
 
 
-def _window(array: Any, axis: int, start: Any, size: int, stride: int = 1) -> jax.Array:
+def _run_along(array: Any, axis: int, start: Any, size: int, stride: int = 1) -> jax.Array:
     """`size` elements from `start` on. Those outside the array may be anything."""
     if isinstance(start, int) and 0 <= start <= array.shape[axis]:
         rest = lax.slice_in_dim(array, start, None, stride, axis)
-        return _fitted(rest, (*rest.shape[:axis], size, *rest.shape[axis + 1 :]))
+        return _cut_or_padded(rest, (*rest.shape[:axis], size, *rest.shape[axis + 1 :]))
     return jnp.take(array, start + stride * np.arange(size), axis, mode="clip")
 
 
@@ -97,11 +97,11 @@ class _Padded:
         """`array` with `value` in the padding of these axes."""
         for axis in axes:
             if _is_symbolic(slot.shape[axis]):
-                is_true = _positions(array, axis) < self.size(slot.shape[axis])
+                is_true = _axis_index(array, axis) < self.size(slot.shape[axis])
                 array = lax.select(is_true, array, lax.full_like(array, value))
         return array
 
-    def run(self, step: _Step, operands: Sequence[Any], shapes: Sequence[_Sizes] | None = None) -> list[Any]:
+    def run(self, step: _Operation, operands: Sequence[Any], shapes: Sequence[_Sizes] | None = None) -> list[Any]:
         """The results of a step. They are padded to the capacity, unless `shapes` asks for fewer rows."""
         shapes = shapes or [_room(slot.shape, self.capacity) for slot in step.outputs]
         results = self._rule(step)(step, operands, shapes[0])
@@ -109,9 +109,9 @@ class _Padded:
         for result, slot in zip(results, step.outputs, strict=True):
             if result.dtype != slot.dtype:
                 raise _Uncompilable(f"its {step.name} needs JAX's 64-bit mode")
-        return [_fitted(result, shape) for result, shape in zip(results, shapes, strict=True)]
+        return [_cut_or_padded(result, shape) for result, shape in zip(results, shapes, strict=True)]
 
-    def _rule(self, step: _Step) -> Callable[[_Step, Sequence[Any], _Sizes], Any]:
+    def _rule(self, step: _Operation) -> Callable[[_Operation, Sequence[Any], _Sizes], Any]:
         is_forward_sum = step.name in _CUMULATIVE and not step.params["reverse"]
         is_along_others = step.name in _AXIS_PARAMETERS and not _moves_along_length(step)
         is_unaffected = step.name in (*_ELEMENTWISE, "transpose", "stack") or is_forward_sum or is_along_others
@@ -121,29 +121,29 @@ class _Padded:
             return rule
         raise _Uncompilable(f"it applies {step.name} to an array that grows")
 
-    def _dim_as_value(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _dim_as_value(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         return jnp.asarray(self.size(step.params["dim"]), step.outputs[0].dtype)
 
-    def _iota(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _iota(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         return step.bind(operands, shape=shape)
 
     _broadcast_in_dim = _iota
 
-    def _reduce(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _reduce(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         (slot,) = step.inputs
         return step.bind([self.masked(operands[0], slot, step.params["axes"], _neutral(step.name, slot.dtype))])
 
-    def _dot_general(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _dot_general(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         contracted = step.params["dimension_numbers"][0]
         return step.bind(list(map(self.masked, operands, step.inputs, contracted)))
 
-    def _conv_general_dilated(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _conv_general_dilated(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         signal, kernel = step.inputs
         if kernel.growing_axes or _is_symbolic(tuple(step.params.values())) or step.params["batch_group_count"] != 1:
             raise _Uncompilable("it has a convolution whose kernel or padding depends on the length")
         return step.bind([self.masked(operands[0], signal, signal.growing_axes), operands[1]])
 
-    def _reshape(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _reshape(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         if _keeps_growing_axes(step):
             return lax.reshape(operands[0], shape)
         if step.params["dimensions"] is not None:
@@ -158,7 +158,7 @@ class _Padded:
             places.append(place)
         return jnp.asarray(operands[0]).at[tuple(reversed(places))].get(mode="clip")
 
-    def _tile(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _tile(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         array = operands[0]
         for axis, count in enumerate(step.params["reps"]):
             if count != 1:
@@ -166,41 +166,41 @@ class _Padded:
                 array = jnp.take(array, places, axis, mode="clip")
         return array
 
-    def _rev(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _rev(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         array = operands[0]
         for axis in step.params["dimensions"]:
             last = jnp.asarray(self.size(step.inputs[0].shape[axis]) - 1)
-            array = _window(array, axis, last, shape[axis], -1)
+            array = _run_along(array, axis, last, shape[axis], -1)
         return array
 
-    def _slice(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _slice(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         array, strides = operands[0], step.params["strides"] or [1] * len(shape)
         for axis, start in enumerate(step.params["start_indices"]):
-            array = _window(array, axis, self.size(start), shape[axis], strides[axis])
+            array = _run_along(array, axis, self.size(start), shape[axis], strides[axis])
         return array
 
-    def _dynamic_slice(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _dynamic_slice(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         array, *starts = operands
         for axis, (whole, part) in enumerate(zip(step.inputs[0].shape, step.outputs[0].shape, strict=True)):
             if whole != part:
-                array = _window(array, axis, jnp.clip(starts[axis], 0, self.size(whole - part)), shape[axis])
+                array = _run_along(array, axis, jnp.clip(starts[axis], 0, self.size(whole - part)), shape[axis])
         return array
 
-    def _split(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _split(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         axis, sizes = step.params["axis"], step.params["sizes"]
         starts = itertools.accumulate(sizes, initial=0)
         pieces = zip(starts, _room(sizes, self.capacity), strict=False)
-        return [_window(operands[0], axis, self.size(start), room) for start, room in pieces]
+        return [_run_along(operands[0], axis, self.size(start), room) for start, room in pieces]
 
-    def _concatenate(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _concatenate(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         axis = step.params["dimension"]
-        joined = _window(operands[0], axis, 0, sum(piece.shape[axis] for piece in operands))
+        joined = _run_along(operands[0], axis, 0, sum(piece.shape[axis] for piece in operands))
         ends = itertools.accumulate(slot.shape[axis] for slot in step.inputs)
         for start, piece in zip(ends, operands[1:], strict=False):  # Each overwrites the padding of the one before.
             joined = lax.dynamic_update_slice_in_dim(joined, piece, self.size(start), axis)
         return joined
 
-    def _pad(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _pad(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         array, value = operands
         for axis, (before, after, between) in enumerate(step.params["padding_config"]):
             if (before, after, between) != (0, 0, 0):
@@ -211,7 +211,7 @@ class _Padded:
                 array = lax.select(is_inside, array, lax.full_like(array, value))
         return array
 
-    def _gather(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _gather(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         (array, indices), numbers = operands, step.params["dimension_numbers"]
         sizes = list(step.params["slice_sizes"])
         spare = [step.inputs[0].shape[axis] - sizes[axis] for axis in numbers.start_index_map]
@@ -223,15 +223,15 @@ class _Padded:
             is_filled = step.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
             indices = jnp.where(indices > last, -1, indices) if is_filled else jnp.clip(indices, 0, last)
             for axis, room in zip(numbers.start_index_map, _room(spare, self.capacity), strict=True):
-                array = _window(array, axis, 0, max(room, 0) + sizes[axis])
-        array = _fitted(array, tuple(map(max, array.shape, sizes)))
+                array = _run_along(array, axis, 0, max(room, 0) + sizes[axis])
+        array = _cut_or_padded(array, tuple(map(max, array.shape, sizes)))
         mode = step.params["mode"]
         if mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS:  # The padding promises nothing.
             mode = lax.GatherScatterMode.CLIP
         options = {"slice_sizes": tuple(sizes), "mode": mode, "unique_indices": False, "indices_are_sorted": False}
         return step.bind([array, indices], **options)
 
-    def _scan(self, step: _Step, operands: Sequence[Any], shape: _Sizes) -> Any:
+    def _scan(self, step: _Operation, operands: Sequence[Any], shape: _Sizes) -> Any:
         body, length = step.params["jaxpr"], step.params["length"]
         if any(_is_symbolic(aval.shape) for aval in (*body.in_avals, *body.out_avals)):
             raise _Uncompilable("it has a scan over arrays that grow along another axis")
@@ -247,7 +247,7 @@ class _Padded:
         return [*carry, *stacked]
 
 
-def _sliced_axes(gather: _Step) -> dict[int, int]:
+def _sliced_axes(gather: _Operation) -> dict[int, int]:
     """For each axis of a gather's result that runs along a slice, the axis of the array that it slices."""
     numbers = gather.params["dimension_numbers"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

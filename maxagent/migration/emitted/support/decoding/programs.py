@@ -10,11 +10,11 @@ import numpy as np
 
 from maxagent.migration.emitted.support.decoding.lengths import _Length, _size_at
 from maxagent.migration.emitted.support.decoding.padded import _Padded, _room
-from maxagent.migration.emitted.support.decoding.resizing import _from_host, _resized
+from maxagent.migration.emitted.support.decoding.resizing import _from_host, _with_shape
 from maxagent.migration.emitted.support.decoding.rows import _NewRows, _Rows
 from maxagent.migration.emitted.support.decoding.snapshots import (
-    _fill,
     _is_array_leaf,
+    _refill,
     _Snapshot,
     _Uncompilable,
     _Unseen,
@@ -90,7 +90,7 @@ class _Outcome:
         leaves = [int(_size_at(key, length)) if kind == "size" else places[kind][key] for kind, key in self._origins]
         result, *children = self._structure.build(leaves)
         for (index, form), new in zip(self._forms.items(), children, strict=True):
-            _fill(call.objects[index], form, new)
+            _refill(call.objects[index], form, new)
         return result
 
 
@@ -127,7 +127,9 @@ class _Program:
 
     def _trace(self, call: _Snapshot, leaves: list[Any], *tracers: jax.Array) -> list[Any]:
         arrays, unseen = iter(tracers), set(map(id, call.unseen))
-        leaves = [_Unseen(leaf) if id(leaf) in unseen else next(arrays) if _is_array_leaf(leaf) else leaf for leaf in leaves]
+        leaves = [
+            _Unseen(leaf) if id(leaf) in unseen else next(arrays) if _is_array_leaf(leaf) else leaf for leaf in leaves
+        ]
         args, kwargs, function = roots = call.structure.build(leaves)
         copy = _Snapshot(roots)
         if copy.structure.nodes != self._nodes:
@@ -152,12 +154,14 @@ class _Program:
 
     def padded_inputs(self, arrays: Sequence[jax.Array], capacity: int) -> list[Any]:
         slots = zip(arrays, self.steps.inputs, strict=True)
-        padded = [_resized(array, _room(slot.shape, capacity)) if slot.growing_axes else array for array, slot in slots]
+        padded = [
+            _with_shape(array, _room(slot.shape, capacity)) if slot.growing_axes else array for array, slot in slots
+        ]
         return [*padded, *self.steps.constants.values()]
 
     def true_outputs(self, run: _Run, length: int) -> list[jax.Array]:
         slots = zip(run.outputs, self.steps.outputs, strict=True)
-        return [_resized(array, [int(_size_at(size, length)) for size in slot.shape]) for array, slot in slots]
+        return [_with_shape(array, [int(_size_at(size, length)) for size in slot.shape]) for array, slot in slots]
 
     def run_whole(self, inputs: list[Any], capacity: int, length: int) -> _Run:
         """Compute every position."""
@@ -168,7 +172,7 @@ class _Program:
         """Compute at most `width` positions, given the cache of those before them. That cache is used up."""
         function, entries = self._compile(inputs, capacity, width)
         if cache:
-            cache = [_resized(array, entry.shape) for array, entry in zip(cache, entries, strict=True)]
+            cache = [_with_shape(array, entry.shape) for array, entry in zip(cache, entries, strict=True)]
         else:
             cache = [_from_host(np.zeros(entry.shape, entry.dtype), inputs[0]) for entry in entries]
         return function(inputs, cache, np.int32(rows.start), np.int32(rows.stop))

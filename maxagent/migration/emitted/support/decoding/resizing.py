@@ -31,7 +31,7 @@ def _from_host(values: Any, like: jax.Array) -> jax.Array:
         return jax.device_put(np.array(values, order="C"), like.sharding if like.committed else None)
 
 
-def _fitted(array: Any, shape: Sequence[int]) -> Any:
+def _cut_or_padded(array: Any, shape: Sequence[int]) -> Any:
     """`array` cut off, or padded with zeros, at the end of each axis. It stays in its own library."""
     if array.shape == tuple(shape):
         return array
@@ -40,10 +40,10 @@ def _fitted(array: Any, shape: Sequence[int]) -> Any:
     return kept if kept.shape == tuple(shape) else (np if isinstance(kept, np.ndarray) else jnp).pad(kept, widths)
 
 
-def _resized(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+def _with_shape(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     if array.shape != tuple(shape) and _goes_via_host(array):
-        return _from_host(_fitted(np.asarray(array), shape), array)
-    return _fitted(array, shape)
+        return _from_host(_cut_or_padded(np.asarray(array), shape), array)
+    return _cut_or_padded(array, shape)
 
 
 def join_growing(arrays: Sequence[Any], axis: int = 0) -> jax.Array:

@@ -16,14 +16,14 @@ from jax import lax
 from maxagent.migration.emitted.support.decoding.padded import (
     _AXIS_PARAMETERS,
     _ELEMENTWISE,
+    _axis_index,
     _keeps_growing_axes,
     _moves_along_length,
     _Padded,
-    _positions,
     _room,
     _sliced_axes,
 )
-from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Slot, _Step
+from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Operation, _Slot
 
 _Sources = list[int | None]  # For one axis of a result, the axis of each operand that it runs along.
 _COMBINERS = {"reduce_max": lax.max, "reduce_min": lax.min, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
@@ -33,7 +33,7 @@ def _is_length(size: Any) -> bool:
     return _is_symbolic(size) and str(size) == "n"
 
 
-def _sources(step: _Step, axis: int) -> _Sources | None:
+def _sources(step: _Operation, axis: int) -> _Sources | None:
     """Where a growing axis of the results comes from, or None if the step moves elements along it."""
     name, params, result = step.name, step.params, step.outputs[0]
     if name in _ELEMENTWISE:
@@ -57,7 +57,7 @@ def _sources(step: _Step, axis: int) -> _Sources | None:
     return [slot.growing_axes[rank] if slot.growing_axes else None for slot in step.inputs]
 
 
-def _leaves_growing_axes(step: _Step) -> bool:
+def _leaves_growing_axes(step: _Operation) -> bool:
     """Whether the step only rearranges the other axes."""
     if step.name in _AXIS_PARAMETERS:
         return not _moves_along_length(step)
@@ -69,7 +69,7 @@ def _leaves_growing_axes(step: _Step) -> bool:
     return step.name == "stack"
 
 
-def _sources_of_product(step: _Step, axis: int) -> _Sources:
+def _sources_of_product(step: _Operation, axis: int) -> _Sources:
     contracted, batch = step.params["dimension_numbers"]
     left, right = (
         [source for source in range(len(slot.shape)) if source not in (*contracted[side], *batch[side])]
@@ -79,7 +79,7 @@ def _sources_of_product(step: _Step, axis: int) -> _Sources:
     return list(pairs[axis])
 
 
-def _sources_of_gather(step: _Step, axis: int) -> _Sources | None:
+def _sources_of_gather(step: _Operation, axis: int) -> _Sources | None:
     numbers, sliced = step.params["dimension_numbers"], _sliced_axes(step)
     if axis in sliced:
         return [sliced[axis], None] if sliced[axis] in step.inputs[0].growing_axes else None
@@ -123,7 +123,7 @@ class _NewRows:
             self.cache.append(rows.whole)
         return rows.whole
 
-    def run(self, step: _Step, operands: Sequence[_Rows]) -> list[_Rows]:
+    def run(self, step: _Operation, operands: Sequence[_Rows]) -> list[_Rows]:
         sources = self._plan(step)
         if sources is None:
             results = self._padded.run(step, [self.whole(operand) for operand in operands])
@@ -143,7 +143,7 @@ class _NewRows:
             self._check_nothing_is_added(step, operands, outputs[0], summed)
         return outputs
 
-    def _plan(self, step: _Step) -> dict[int, _Sources] | None:
+    def _plan(self, step: _Operation) -> dict[int, _Sources] | None:
         """The sources of each growing axis of the results, if the step can be run on strips."""
         sizes = (slot.shape[axis] for slot in (*step.inputs, *step.outputs) for axis in slot.growing_axes)
         if not step.outputs[0].growing_axes or not all(map(_is_length, sizes)):
@@ -158,7 +158,7 @@ class _NewRows:
         return sources
 
     def _check_nothing_is_added(
-        self, step: _Step, operands: Sequence[_Rows], result: _Rows, summed: Sequence[Sequence[int]]
+        self, step: _Operation, operands: Sequence[_Rows], result: _Rows, summed: Sequence[Sequence[int]]
     ) -> None:
         """Check that the new positions of an axis that is summed away leave the old positions of the result alone."""
         (axis,) = result.strips
@@ -170,9 +170,9 @@ class _NewRows:
             if step.name in _COMBINERS:
                 old = lax.expand_dims(self.whole(result), step.params["axes"])
                 is_harmless = _COMBINERS[step.name](old, terms) == old
-            is_harmless |= _positions(terms, along) >= self._padded.length - self._start
+            is_harmless |= _axis_index(terms, along) >= self._padded.length - self._start
             if (kept := sources[side]) is not None:
-                is_harmless |= _positions(terms, kept) >= self._start
+                is_harmless |= _axis_index(terms, kept) >= self._start
             self._checks.append(is_harmless.all())
 
     def _settle(self, rows: _Rows) -> None:
@@ -180,7 +180,7 @@ class _NewRows:
         if not rows.is_settled:
             is_same = rows.whole == self._cached(rows.slot)
             for axis in rows.slot.growing_axes:
-                is_same |= _positions(rows.whole, axis) >= self._start
+                is_same |= _axis_index(rows.whole, axis) >= self._start
             self._checks.append(is_same.all())
             self.cache.append(rows.whole)
             rows.is_settled = True
@@ -205,7 +205,7 @@ class _NewRows:
         return (*shape[:axis], self._width, *shape[axis + 1 :])
 
 
-def _summed_axes(step: _Step, sources: dict[int, _Sources]) -> list[list[int]]:
+def _summed_axes(step: _Operation, sources: dict[int, _Sources]) -> list[list[int]]:
     """The growing axes of each operand that no axis of the result runs along. It is empty if there are none."""
     summed = [
         [axis for axis in slot.growing_axes if all(places[side] != axis for places in sources.values())]

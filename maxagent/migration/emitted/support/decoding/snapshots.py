@@ -5,6 +5,7 @@ Unlike a pytree, a snapshot follows closures, dictionary keys and shared objects
 
 import argparse
 import collections
+import contextvars
 import enum
 import functools
 import sys
@@ -54,7 +55,7 @@ def _is_own_code(module_name: str | None) -> bool:
 
 
 @functools.lru_cache(1024)
-def _layout(cls: Any) -> tuple[Any, dict[str, Any]] | None:
+def _class_layout(cls: Any) -> tuple[Any, dict[str, Any]] | None:
     """The built-in base and the slots of a class whose instances are no more than their attributes and items."""
     if cls is types.SimpleNamespace:
         return cls, {}
@@ -70,7 +71,7 @@ def _layout(cls: Any) -> tuple[Any, dict[str, Any]] | None:
     return base, {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
-def _parts(value: Any) -> tuple[_Form, Sequence[Any]] | None:
+def _form_and_children(value: Any) -> tuple[_Form, Sequence[Any]] | None:
     """The form and the children of an object that can be copied."""
     cls = type(value)
     if cls in (tuple, frozenset) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
@@ -82,6 +83,8 @@ def _parts(value: Any) -> tuple[_Form, Sequence[Any]] | None:
         return (cls,), (value.__func__, value.__self__)
     if cls is functools.partial:
         return (cls,), (value.func, value.args, value.keywords)
+    if cls is contextvars.ContextVar:
+        return (cls, _Identity(value)), (value.get(None),)
     if cls is slice:
         return (cls,), (value.start, value.stop, value.step)
     if cls is types.CellType:
@@ -95,7 +98,7 @@ def _parts(value: Any) -> tuple[_Form, Sequence[Any]] | None:
 
 
 def _attributes_and_items(value: Any) -> tuple[_Form, Sequence[Any]] | None:
-    layout = _layout(type(value))
+    layout = _class_layout(type(value))
     if layout is None or (layout[0] in _CONTAINERS and layout[0].__len__(value) > _MOST_ITEMS):
         return None
     base, slots = layout
@@ -137,24 +140,24 @@ def _is_constant(value: Any) -> bool:
 
 
 def _blank(form: _Form) -> Any:
-    """An empty object for `_fill`, or None if objects of this form cannot change."""
+    """An empty object for `_refill`, or None if objects of this form cannot change."""
     cls = form[0]
     if cls is types.CellType:
         return cls()
     if cls is np.ndarray:
         return np.empty(form[2], form[1])
-    layout = _layout(cls)
+    layout = _class_layout(cls)
     return layout and layout[0].__new__(cls)
 
 
-def _fill(target: Any, form: _Form, children: Sequence[Any]) -> None:
+def _refill(target: Any, form: _Form, children: Sequence[Any]) -> None:
     """Give an object these children in place of its own. None of its methods runs."""
     if form[0] is types.CellType:
         for contents in children:
             target.cell_contents = contents
     elif form[0] is np.ndarray:
         target[...] = np.frombuffer(form[3], form[1]).reshape(form[2])
-    elif layout := _layout(form[0]):
+    elif layout := _class_layout(form[0]):
         (base, slots), items = layout, children[len(form[1]) :]
         if form[0].__dictoffset__:
             object.__getattribute__(target, "__dict__").clear()
@@ -180,6 +183,8 @@ def _assembled(form: _Form, children: Sequence[Any]) -> Any:
         function = cls(form[1], form[2].value, None, defaults, tuple(cells))
         function.__kwdefaults__, function.__dict__ = keyword_defaults, attributes
         return function
+    if cls is contextvars.ContextVar:
+        return form[1].value
     if cls is functools.partial:
         return cls(children[0], *children[1], **children[2])
     return cls(children) if cls in (tuple, frozenset) else cls(*children)
@@ -215,7 +220,7 @@ class _Structure:
                 built[index] = _assembled(form, [child(reference) for reference in references])
             else:
                 built[index] = blank
-                _fill(blank, form, [child(reference) for reference in references])
+                _refill(blank, form, [child(reference) for reference in references])
             return built[index]
 
         return node(0)
@@ -249,7 +254,7 @@ class _Snapshot:
             return self._leaf(value, "unseen")
         if cls is TraceState:
             return ("trace",)
-        if (parts := _parts(value)) is None:
+        if (parts := _form_and_children(value)) is None:
             return self._terminal(value)
         index = len(self.objects)
         self.objects.append(value)
@@ -280,7 +285,7 @@ class _Snapshot:
         """The present form and children of each object that has changed since, by its index."""
         changes = {}
         for index, (form, children) in enumerate(self._parts):
-            now = _parts(self.objects[index])
+            now = _form_and_children(self.objects[index])
             if now is None:
                 raise _Uncompilable(f"it fills a container with more than {_MOST_ITEMS} items")
             if now[0] != form or list(map(id, now[1])) != list(map(id, children)):
@@ -290,7 +295,7 @@ class _Snapshot:
     def restore(self) -> None:
         """Undo every change since."""
         for index in self.changed():
-            _fill(self.objects[index], *self._parts[index])
+            _refill(self.objects[index], *self._parts[index])
 
     def arrays(self) -> list[jax.Array]:
         return [leaf for leaf in self.leaves if _is_array_leaf(leaf)]

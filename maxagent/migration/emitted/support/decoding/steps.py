@@ -25,7 +25,7 @@ class _Slot:
         return [axis for axis, size in enumerate(self.shape) if _is_symbolic(size)]
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     """One primitive of JAX, with its operands and results."""
 
     primitive: Any
@@ -58,7 +58,7 @@ class _Steps:
         self.literals: dict[_Slot, Any] = {}
         self.constants: dict[_Slot, Any] = {}  # Arrays that the code holds. They are passed in, like the inputs.
         self.inputs = [_Slot(aval.shape, aval.dtype) for aval in closed.in_avals]
-        self.steps: list[_Step] = []
+        self.steps: list[_Operation] = []
         self.outputs = self._inline(closed, self.inputs)
         needed, kept = set(self.outputs), []
         for step in reversed(self.steps):
@@ -89,6 +89,6 @@ class _Steps:
                 results = self._inline(equation.params[inner], operands)
             else:
                 results = [new(variable) for variable in equation.outvars]
-                self.steps.append(_Step(equation.primitive, equation.params, operands, results))
+                self.steps.append(_Operation(equation.primitive, equation.params, operands, results))
             slots.update(zip(equation.outvars, results, strict=True))
         return [read(variable) for variable in jaxpr.outvars]

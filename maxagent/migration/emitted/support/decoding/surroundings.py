@@ -17,8 +17,8 @@ from maxagent.migration.emitted.support.decoding.snapshots import (
 # The parts of Python's library that neither read nor change the world.
 _PURE_MODULES = frozenset(
     (
-        "abc builtins cmath collections contextlib copy dataclasses enum functools importlib inspect itertools math "
-        "numbers operator re string types typing warnings weakref weakrefset frozen_importlib"
+        "abc builtins cmath collections contextlib contextvars copy dataclasses enum functools importlib inspect "
+        "itertools math numbers operator re string types typing warnings weakref weakrefset frozen_importlib"
     ).split()
 )
 _IMPURE_BUILTINS = frozenset({"print", "open", "input", "exec", "eval", "globals", "breakpoint"})

@@ -153,7 +153,7 @@ def _attend_by_heads(
     q, k, v = (array if array.ndim == 3 else array[:, None] for array in projected)
     bias_k = autocast_low(bias_k)
     bias_v = autocast_low(bias_v)
-    batch, source_length = q.shape[1], len(k)
+    batch, source_length = q.shape[1], k.shape[0]
     if bias_k is not None:
         k, v = (
             jnp.concatenate([array, jnp.tile(bias[...], (1, batch, 1))]) for array, bias in ((k, bias_k), (v, bias_v))
@@ -161,7 +161,7 @@ def _attend_by_heads(
     if add_zero_attn:
         k, v = (jnp.pad(array, ((0, 1), (0, 0), (0, 0))) for array in (k, v))
     q, k, v = (
-        array.reshape(len(array), batch, num_heads, array.shape[-1] // num_heads).transpose(1, 2, 0, 3)
+        array.reshape(array.shape[0], batch, num_heads, array.shape[-1] // num_heads).transpose(1, 2, 0, 3)
         for array in (q, k, v)
     )
 
