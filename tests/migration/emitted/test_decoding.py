@@ -82,7 +82,7 @@ def looks_anywhere(x):
         "moved": [x[:, ::-1], x[:, ::2], jnp.tile(x, (1, 2, 1)), lax.pad(x, 5.0, [(0, 0, 0), (-1, 2, 1), (1, 0, 0)])],
         "convolution": lax.conv(jnp.exp(x.mT), TABLE[:12].reshape(4, 4, 3), (1,), "SAME"),
         "outside": [x.at[:, jnp.array([0, 6, 30])].get(mode=mode, fill_value=9) for mode in ("clip", "fill")],
-        "clamped": [lax.dynamic_slice_in_dim(x, 20, 2, 1), TABLE[n : n + 1], TABLE[-n:]],
+        "offset": [lax.dynamic_slice_in_dim(x, n - 3, 2, 1), TABLE[n : n + 1], TABLE[-n:]],
         "backwards": lax.scan(lambda h, row: (h / 2 + row,) * 2, x[:, 0], x.swapaxes(0, 1), reverse=True),
         "empty": x[:, :0],
     }
@@ -160,6 +160,20 @@ def test_errors_are_raised_at_the_step_that_causes_them():
         loop.call(limited, first(5), jnp.array([5]))
     with pytest.raises(AssertionError, match="6 is too long"):
         loop.call(limited, first(6), jnp.array([1]))
+
+
+@pytest.mark.parametrize("read", [lambda x: x[:, -3], lambda x: x[:, 2, ::2], lambda x: support.at(x)[:, -3].get()])
+def test_a_position_past_the_end_raises_and_is_not_clamped(read, caplog):
+    loop, was_checked = support.DecodingLoop(), jax.config.jax_check_static_indices
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        for length in range(3, 6):
+            assert_close(loop.call(read, first(length)), read(first(length)))
+        with pytest.raises(IndexError):
+            loop.call(read, first(2))
+    finally:
+        jax.config.update("jax_check_static_indices", was_checked)
+    assert not caplog.text
 
 
 CALLS, SEEN, SETTINGS = 0, [], {"scale": 1.0}

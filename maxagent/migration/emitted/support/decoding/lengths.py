@@ -54,7 +54,7 @@ class _Length:
     """
 
     def __init__(self, example: int) -> None:
-        (self.symbol,) = jax.export.symbolic_shape("n")
+        self.symbol: Any = jax.export.symbolic_shape("n")[0]
         self._example = example
         self._conditions: dict[tuple[Callable[[Any, int], Any], str], bool] = {}
 
@@ -92,8 +92,10 @@ class _Length:
             if name in ("__hash__", "__str__", "__repr__"):
                 raise TypeError("a length that changes is used as a key or as text")
             (other,) = others or (0,)
-            if isinstance(other, jax.Array | np.ndarray) and name.startswith("__"):
+            if isinstance(other, jax.Array) and name.startswith("__"):
                 return getattr(operator, name)(jnp.asarray(size), other)
+            if isinstance(other, np.ndarray):
+                return np.reshape([replacement(size, number) for number in other.ravel().tolist()], other.shape)
             if isinstance(other, float):
                 raise TypeError("a length that changes is compared with a float")
             if not isinstance(other, int | np.integer | type(size)):

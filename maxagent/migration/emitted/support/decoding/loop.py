@@ -14,7 +14,8 @@ from maxagent.migration.emitted.support.decoding.resizing import _is_on_one_devi
 from maxagent.migration.emitted.support.decoding.runner import _extends, _Runner
 from maxagent.migration.emitted.support.decoding.snapshots import _Identity, _Snapshot, _Uncompilable
 
-_PROGRAMS: collections.deque[_Program] = collections.deque(maxlen=16)  # Kept for later loops. They hold no weights.
+_PROGRAMS: collections.deque[_Program] = collections.deque(maxlen=16)  # Kept for later loops.
+_IRREGULAR = "its result holds NaN, or one of its indices is out of range"
 _MOST_CALLEES = 256
 _MOST_PROGRAMS = 4  # For one function in one loop. More would take longer to compile than they save.
 _MOST_PLAIN_CALLS = 8  # After so many in a row, the loop stops looking for a program.
@@ -30,8 +31,8 @@ class _PlainCall(NamedTuple):
 class DecodingLoop:
     """Makes one call of a loop: that of a model on a sequence that grows, or with a cache that does.
 
-    `loop.call(model, tokens)` gives the result of `model(tokens)`, and makes the same changes to the objects that it can
-    reach. The first call runs as written. Later ones run as one program for many lengths, once that has reproduced
+    `loop.call(model, tokens)` gives the result of `model(tokens)`, and makes the same changes to the objects that it
+    can reach. The first call runs as written. Later ones run as one program for many lengths, once that has reproduced
     the first. A call that cannot be compiled safely goes on running as written, and the log says why.
     """
 
@@ -43,7 +44,7 @@ class DecodingLoop:
         if key not in self._callees and len(self._callees) < _MOST_CALLEES:
             self._callees[key] = _Callee()
         is_traced = isinstance(jax.device_put(0), jax.core.Tracer)
-        if key not in self._callees or is_traced or jax.config.jax_disable_jit:
+        if key not in self._callees or is_traced or jax.config.values["jax_disable_jit"]:
             return function(*args, **kwargs)
         return self._callees[key].call(function, args, kwargs)
 
@@ -63,17 +64,17 @@ class _Callee:
             return function(*args, **kwargs)
         roots = args, kwargs, function
         try:
-            before: _Snapshot | None = _Snapshot(roots)
-            if any(isinstance(array, jax.core.Tracer) for array in before.arrays()):
-                before = None
-            elif finish := self._compiled(before):
-                self._last_plain, self._plain_calls = None, 0
-                return finish()
+            before = _Snapshot(roots)
+            is_traced = any(isinstance(array, jax.core.Tracer) for array in before.arrays())
+            finish = None if is_traced else self._compiled(before)
         except Exception as error:  # Nothing has changed yet, and a fault of the model's own recurs below.
             self._give_up(function, _reason_for(error))
-            before = None
+            finish = None
+        if finish:
+            self._last_plain, self._plain_calls = None, 0
+            return finish()
         result = function(*args, **kwargs)
-        if before is not None:
+        if not self._has_given_up and not is_traced:
             self._last_plain = _PlainCall(before, _Snapshot((*roots, result)))
             self._plain_calls += 1
             if self._plain_calls == _MOST_PLAIN_CALLS:
@@ -92,7 +93,7 @@ class _Callee:
         length = program.length_of(call)
         outputs = self._runners[program].outputs(call.arrays(), length)
         if outputs is None:
-            self._obstacle = "its result holds NaN"
+            self._obstacle = _IRREGULAR
             return None
         return lambda: program.outcome.apply(call, outputs, length)
 
@@ -110,7 +111,7 @@ class _Callee:
         runner, length = _Runner(program), program.length_of(plain.before)
         outputs = runner.outputs(plain.before.arrays(), length)
         if outputs is None:
-            self._obstacle = "its result holds NaN"
+            self._obstacle = _IRREGULAR
             return None
         roots = plain.before.structure.build(plain.before.leaves)
         result = program.outcome.apply(_Snapshot(roots), outputs, length)

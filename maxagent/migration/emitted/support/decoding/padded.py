@@ -54,7 +54,7 @@ def _axis_index(array: Any, axis: int) -> jax.Array:
 
 def _neutral(name: str, dtype: Any) -> Any:
     value = _NEUTRAL[name]
-    if math.isinf(value) and dtype == bool:
+    if math.isinf(value) and dtype == np.bool_:
         value = value > 0
     elif math.isinf(value) and jnp.issubdtype(dtype, jnp.integer):
         value = jnp.iinfo(dtype).max if value > 0 else jnp.iinfo(dtype).min
@@ -110,6 +110,15 @@ class _Padded:
             if result.dtype != slot.dtype:
                 raise _Uncompilable(f"its {step.name} needs JAX's 64-bit mode")
         return [_cut_or_padded(result, shape) for result, shape in zip(results, shapes, strict=True)]
+
+    def is_out_of_range(self, step: _Operation, indices: Sequence[Any]) -> Any:
+        """Whether the `_unchecked_indices` of a step lie outside its array, where the plain call would raise."""
+        shape, numbers = step.inputs[0].shape, step.params.get("dimension_numbers", ())
+        axes = numbers.start_index_map if numbers else range(len(shape))
+        limits = [shape[axis] - step.params["slice_sizes"][axis] for axis in axes]
+        starts = jnp.unstack(jnp.asarray(indices[0]), axis=-1) if numbers else indices
+        pairs = zip(starts, limits, strict=True)
+        return jnp.array([jnp.any((start < 0) | (start > self.size(limit))) for start, limit in pairs]).any()
 
     def _rule(self, step: _Operation) -> Callable[[_Operation, Sequence[Any], _Sizes], Any]:
         is_forward_sum = step.name in _CUMULATIVE and not step.params["reverse"]
@@ -242,9 +251,17 @@ class _Padded:
             is_true = row[0] < self.size(length)
             return [jnp.where(is_true, new, old) for new, old in zip(results, carry, strict=False)], results[carried:]
 
-        rows = jnp.arange(*_room([length], self.capacity)), list(operands[fixed + carried :])
+        rows = jnp.arange(_room([length], self.capacity)[0]), list(operands[fixed + carried :])
         carry, stacked = lax.scan(advance, list(operands[fixed:][:carried]), rows, reverse=step.params["reverse"])
         return [*carry, *stacked]
+
+
+def _unchecked_indices(step: _Operation) -> list[_Slot]:
+    """The operands of a step that may stand for Python's integers, as in `x[:, -3]`. Compiled code clamps them."""
+    if step.name == "dynamic_slice":
+        return step.inputs[1:]
+    is_plain_read = step.name == "gather" and step.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return [step.inputs[1]] if is_plain_read and len(step.inputs[1].shape) == 1 else []
 
 
 def _sliced_axes(gather: _Operation) -> dict[int, int]:

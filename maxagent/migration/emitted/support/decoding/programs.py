@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxagent.migration.emitted.support.decoding.lengths import _Length, _size_at
-from maxagent.migration.emitted.support.decoding.padded import _Padded, _room
+from maxagent.migration.emitted.support.decoding.padded import _Padded, _room, _unchecked_indices
 from maxagent.migration.emitted.support.decoding.resizing import _from_host, _with_shape
 from maxagent.migration.emitted.support.decoding.rows import _NewRows, _Rows
 from maxagent.migration.emitted.support.decoding.snapshots import (
@@ -19,7 +19,7 @@ from maxagent.migration.emitted.support.decoding.snapshots import (
     _Uncompilable,
     _Unseen,
 )
-from maxagent.migration.emitted.support.decoding.steps import _Steps
+from maxagent.migration.emitted.support.decoding.steps import _Slot, _Steps
 from maxagent.migration.emitted.support.decoding.surroundings import _Surroundings
 from maxagent.migration.emitted.support.dtypes.autocast import _AUTOCAST
 
@@ -98,7 +98,7 @@ class _Run(NamedTuple):
     """What a compiled program gives."""
 
     outputs: list[jax.Array]
-    has_nan: Any
+    is_irregular: Any  # Whether an output holds NaN or an index was out of range.
     cache: list[jax.Array]
     is_exact: Any
 
@@ -127,9 +127,8 @@ class _Program:
 
     def _trace(self, call: _Snapshot, leaves: list[Any], *tracers: jax.Array) -> list[Any]:
         arrays, unseen = iter(tracers), set(map(id, call.unseen))
-        leaves = [
-            _Unseen(leaf) if id(leaf) in unseen else next(arrays) if _is_array_leaf(leaf) else leaf for leaf in leaves
-        ]
+        leaves = [next(arrays) if _is_array_leaf(leaf) else leaf for leaf in leaves]
+        leaves = [_Unseen(leaf) if id(leaf) in unseen else leaf for leaf in leaves]
         args, kwargs, function = roots = call.structure.build(leaves)
         copy = _Snapshot(roots)
         if copy.structure.nodes != self._nodes:
@@ -194,11 +193,17 @@ class _Program:
         if width:
             values = {slot: _Rows(slot, True, value) for slot, value in values.items()}
         run: Any = new_rows.run if width else padded.run
+        faults = [jnp.asarray(False)]
+
+        def whole(slot: _Slot) -> Any:
+            return new_rows.whole(values[slot]) if width else values[slot]
+
         for step in steps.steps:
             values.update(zip(step.outputs, run(step, [values[slot] for slot in step.inputs]), strict=True))
-        outputs = [new_rows.whole(values[slot]) if width else values[slot] for slot in steps.outputs]
-        has_nan = jnp.asarray(False)
+            if indices := _unchecked_indices(step):
+                faults.append(padded.is_out_of_range(step, list(map(whole, indices))))
+        outputs = list(map(whole, steps.outputs))
         for output, slot in zip(outputs, steps.outputs, strict=True):
             if jnp.issubdtype(slot.dtype, jnp.inexact):
-                has_nan |= padded.masked(jnp.isnan(output), slot, slot.growing_axes).any()
-        return _Run(outputs, has_nan, new_rows.cache, new_rows.is_exact())
+                faults.append(padded.masked(jnp.isnan(output), slot, slot.growing_axes).any())
+        return _Run(outputs, jnp.stack(faults).any(), new_rows.cache, new_rows.is_exact())

@@ -48,10 +48,10 @@ def _with_shape(array: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def join_growing(arrays: Sequence[Any], axis: int = 0) -> jax.Array:
     """`concatenate` for a sequence that gets longer at every step."""
-    if all(map(_goes_via_host, arrays)) and len({(array.dtype, array.ndim, array.device) for array in arrays}) == 1:
-        if all(array.size for array in arrays):
-            like = max(arrays, key=lambda array: array.committed)
-            return _from_host(np.concatenate([np.asarray(array) for array in arrays], axis), like)
+    are_plain = all(_goes_via_host(array) and array.size for array in arrays)
+    if are_plain and len({(array.dtype, array.ndim, array.device) for array in arrays}) == 1:
+        like = max(arrays, key=lambda array: array.committed)
+        return _from_host(np.concatenate([np.asarray(array) for array in arrays], axis), like)
     return concatenate(arrays, axis)
 
 

@@ -29,7 +29,7 @@ class _Runner:
         self._length = 0
 
     def outputs(self, arrays: Sequence[jax.Array], length: int) -> list[jax.Array] | None:
-        """The program's outputs, or None if they hold NaN. That is how compiled code shows a bad index."""
+        """The program's outputs, or None if the plain call might raise. Compiled code shows a bad index as NaN."""
         if self._has_cache and self._length:
             self._has_cache = length > self._length and _extends(arrays, self._arrays)
         run = self._run_new_rows(arrays, length) if self._has_cache else None
@@ -37,7 +37,7 @@ class _Runner:
             self._has_cache, self._cache = False, []
             capacity = _capacity_for(length, _LEAST_CAPACITY)
             run = self.program.run_whole(self.program.padded_inputs(arrays, capacity), capacity, length)
-        return None if run.has_nan else self.program.true_outputs(run, length)
+        return None if run.is_irregular else self.program.true_outputs(run, length)
 
     def _run_new_rows(self, arrays: Sequence[jax.Array], length: int) -> _Run | None:
         capacity = _capacity_for(length, _LEAST_CACHE_CAPACITY)

@@ -10,7 +10,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -98,11 +98,12 @@ def _form_and_children(value: Any) -> tuple[_Form, Sequence[Any]] | None:
 
 
 def _attributes_and_items(value: Any) -> tuple[_Form, Sequence[Any]] | None:
-    layout = _class_layout(type(value))
+    cls: Any = type(value)
+    layout = _class_layout(cls)
     if layout is None or (layout[0] in _CONTAINERS and layout[0].__len__(value) > _MOST_ITEMS):
         return None
     base, slots = layout
-    attributes = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    attributes = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
     for name, slot in slots.items():
         try:
             attributes[name] = slot.__get__(value)
@@ -113,7 +114,7 @@ def _attributes_and_items(value: Any) -> tuple[_Form, Sequence[Any]] | None:
         children += [part for item in base.items(value) for part in item]
     elif base in _CONTAINERS:
         children += base.__iter__(value)
-    return (type(value), tuple(attributes)), children
+    return (cls, tuple(attributes)), children
 
 
 class _Identity:
@@ -265,7 +266,7 @@ class _Snapshot:
         self.structure.nodes[index] = parts[0], tuple(map(self._reference, parts[1]))
         return "object", index
 
-    def _terminal(self, value: Any) -> Hashable:
+    def _terminal(self, value: Any) -> Any:
         if isinstance(value, jax.Array):
             return self._leaf(value, value.dtype, value.ndim, jax.typeof(value).weak_type)
         if jax.export.is_symbolic_dim(value):
@@ -304,10 +305,6 @@ class _Snapshot:
         """Each integer, and the size of each axis of each array."""
         shapes = (leaf.shape if _is_array_leaf(leaf) else (leaf,) if type(leaf) is int else () for leaf in self.leaves)
         return [size for shape in shapes for size in shape]
-
-    def copy(self, replace: Callable[[Any], Any]) -> Any:
-        """New `roots` as they were, with `replace(leaf)` for each leaf."""
-        return self.structure.build([replace(leaf) for leaf in self.leaves])
 
 
 def _is_array_leaf(leaf: Any) -> bool:

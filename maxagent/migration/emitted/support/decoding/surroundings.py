@@ -72,7 +72,7 @@ class _Surroundings:
         return all(variables.are_unchanged() for variables in self._variables)
 
     def run(self, call: Callable[[], Any], objects: Iterable[Any], exempt: Collection[types.CodeType]) -> Any:
-        """The result of `call`, whose code is followed unless it is `exempt`. Effects are stopped or undone, and raise."""
+        """The result of `call`, following all code but `exempt`. An effect is stopped or undone, and raises."""
         self._exempt = exempt
         self._add_holders(objects)
         profiler: Any = sys.getprofile()
