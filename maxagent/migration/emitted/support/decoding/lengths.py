@@ -36,8 +36,8 @@ def _size_at(size: Any, length: Any) -> Any:
                 return number
             case ast.UnaryOp(operand=operand):
                 return -value(operand)
-            case ast.BinOp(left=left, op=sign, right=right):
-                return _SIZE_OPERATORS[type(sign)](value(left), value(right))
+            case ast.BinOp(left=left, op=operation, right=right):
+                return _SIZE_OPERATORS[type(operation)](value(left), value(right))
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=operands):
                 return getattr(jnp if isinstance(length, jax.Array) else np, f"{name}imum")(*map(value, operands))
             case ast.Call(func=ast.Name(id=name), args=operands):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend import core as jax_core
 
 from maxagent.migration.emitted.support.decoding.lengths import _size_at
 from maxagent.migration.emitted.support.decoding.resizing import _cut_or_padded
@@ -23,9 +23,10 @@ _Sizes = tuple[int, ...]
 _ELEMENTWISE = frozenset(
     (
         "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type "
-        "copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma "
-        "log log1p logistic lt max min mul ne neg not or pow real reduce_precision rem round rsqrt select_n shift_left "
-        "shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+        "copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le "
+        "lgamma log log1p log2 logistic lt max min mul ne neg not one_minus_square or pow real reduce_precision rem "
+        "round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square "
+        "stop_gradient sub tan tanh xor"
     ).split()
 )
 _CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
@@ -244,10 +245,13 @@ class _Padded:
         body, length = step.params["jaxpr"], step.params["length"]
         if any(_is_symbolic(aval.shape) for aval in (*body.in_avals, *body.out_avals)):
             raise _Uncompilable("it has a scan over arrays that grow along another axis")
-        fixed, carried = step.params["num_consts"], step.params["num_carry"]
+        # What is scanned over has one more axis than the body sees. JAX's releases record the counts differently.
+        carried = sum(len(slot.shape) == aval.ndim for slot, aval in zip(step.outputs, body.out_avals, strict=True))
+        fixed = sum(len(slot.shape) == aval.ndim for slot, aval in zip(step.inputs, body.in_avals, strict=True))
+        fixed -= carried
 
         def advance(carry: list[Any], row: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
-            results = jaxpr_as_fun(body)(*operands[:fixed], *carry, *row[1])
+            results = jax_core.jaxpr_as_fun(body)(*operands[:fixed], *carry, *row[1])
             is_true = row[0] < self.size(length)
             return [jnp.where(is_true, new, old) for new, old in zip(results, carry, strict=False)], results[carried:]
 

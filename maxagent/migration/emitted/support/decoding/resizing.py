@@ -16,13 +16,13 @@ _MOST_BYTES_VIA_HOST = 2**26  # From an accelerator, a larger array takes longer
 def _is_on_one_device(value: Any) -> bool:
     """Whether `value` is a concrete array that is not sharded."""
     is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return is_concrete and isinstance(value.sharding, jax.sharding.SingleDeviceSharding)
+    return is_concrete and value.sharding.num_devices == 1
 
 
 def _goes_via_host(value: Any) -> bool:
     if not _is_on_one_device(value) or value.weak_type or not isinstance(value.dtype, np.dtype):
         return False
-    return value.device.platform == "cpu" or value.nbytes <= _MOST_BYTES_VIA_HOST
+    return all(device.platform == "cpu" for device in value.devices()) or value.nbytes <= _MOST_BYTES_VIA_HOST
 
 
 def _from_host(values: Any, like: jax.Array) -> jax.Array:
@@ -49,7 +49,7 @@ def _with_shape(array: jax.Array, shape: Sequence[int]) -> jax.Array:
 def join_growing(arrays: Sequence[Any], axis: int = 0) -> jax.Array:
     """`concatenate` for a sequence that gets longer at every step."""
     are_plain = all(_goes_via_host(array) and array.size for array in arrays)
-    if are_plain and len({(array.dtype, array.ndim, array.device) for array in arrays}) == 1:
+    if are_plain and len({(array.dtype, array.ndim, *array.devices()) for array in arrays}) == 1:
         like = max(arrays, key=lambda array: array.committed)
         return _from_host(np.concatenate([np.asarray(array) for array in arrays], axis), like)
     return concatenate(arrays, axis)

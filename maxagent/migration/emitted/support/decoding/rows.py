@@ -6,7 +6,6 @@ an attention, the program also computes what the new positions add to the old on
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -88,17 +87,15 @@ def _sources_of_gather(step: _Operation, axis: int) -> _Sources | None:
     return [paired.get(source), source]
 
 
-@dataclass(eq=False)
 class _Rows:
     """One array: the whole of it, or for each growing axis the strip of new positions along that axis.
 
     It `is_settled` if its old positions are known to be what they were in the call before.
     """
 
-    slot: _Slot
-    is_settled: bool
-    whole: Any = None
-    strips: dict[int, Any] = field(default_factory=dict)
+    def __init__(self, slot: _Slot, is_settled: bool, whole: Any = None) -> None:
+        self.slot, self.is_settled, self.whole = slot, is_settled, whole
+        self.strips: dict[int, Any] = {}
 
 
 class _NewRows:

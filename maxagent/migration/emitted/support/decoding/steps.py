@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal
+from jax.extend import core as jax_core
 
 _INNER_JAXPRS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"), "call_jaxpr"),
 }
 
 
@@ -75,7 +75,7 @@ class _Steps:
             return _Slot(variable.aval.shape, variable.aval.dtype)
 
         def read(variable: Any) -> _Slot:
-            if not isinstance(variable, Literal):
+            if not isinstance(variable, jax_core.Literal):
                 return slots[variable]
             self.literals[slot := new(variable)] = variable.val
             return slot
