@@ -31,7 +31,7 @@ class Talker(nn.Module):
         for _ in range(steps):
             chances = (self(last) / temperature).softmax(-1)
             last = torch.multinomial(chances, 1)[:, 0]
-            tokens = torch.cat([tokens, last[:, None]], 1)
+            tokens = torch.cat([tokens, last[:, None]], 1).clamp(max=4)  # The clamp compiles for each length.
         return tokens
 
 class Growing(nn.Module):
