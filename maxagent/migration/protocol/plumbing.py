@@ -97,6 +97,11 @@ def replacement(module: str, name: str) -> tuple[str, str] | None:
     return None
 
 
+def is_never_used(user: str, imported: str) -> bool:
+    """Whether a module imports this package only after one of the questions to which the answer is always no."""
+    return user.startswith("transformers.") and imported == "deepspeed"
+
+
 def stays_in_the_library(module: str) -> bool:
     """Whether a module is no part of a model, so that migrated code goes on importing it from the library."""
     return bool(_STAYS.match(module))

@@ -42,7 +42,8 @@ class Migrated(PreTrainedModel, GenerationMixin):
         terms = jnp.asarray(BY_PLACE).at[position_ids, input_ids].get(mode="fill")
         held, _ = cache.update(terms, terms, 0)
         total = (held * attention_mask[..., None]).sum(1, keepdims=True)
-        return types.SimpleNamespace(logits=total + jnp.asarray(BY_LAST)[input_ids[:, -1:]])
+        logits = total + jnp.asarray(BY_LAST)[input_ids[:, -1:]]
+        return types.SimpleNamespace(logits=logits + getattr(self.config, "bias_of_zero", 0) * (np.arange(TOKENS) == 0))
 
 
 def generated(prompts=PROMPTS, **options):
@@ -125,6 +126,13 @@ def test_more_tokens_compile_nothing_more(caplog):
     Migrated.traces = 0
     assert 0 < compilations(25) <= compilations(3)
     assert (Migrated.traces, compilations(25)) == (4, 0)
+
+
+def test_a_changed_configuration_takes_effect():
+    model = Migrated(PreTrainedConfig(bias_of_zero=-99))
+    assert model.generate(PROMPTS, max_new_tokens=1)[:, -1].all()
+    model.config.bias_of_zero = 99
+    assert not model.generate(PROMPTS, max_new_tokens=1)[:, -1].any()
 
 
 def test_a_call_goes_before_a_passed_configuration_and_that_before_the_models():

@@ -55,6 +55,12 @@ apart.generation_config.max_time = 2.0
 apart.save_pretrained("../more/apart")
 ids = torch.tensor([[5, 9, 3, 7], [0, 0, 8, 4]])
 positions = torch.tensor([[0, 1, 0, 1]])
+
+@torch.enable_grad()
+def gradients():
+    decoder.train()(ids, labels=ids, output_router_logits=True).loss.backward()
+    return {"gradient": decoder.eval().model.layers[0].mlp.gate.weight.grad}
+
 np.savez(
     "../expected.npz",
     tokens=decoder.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=4, do_sample=False, repetition_penalty=1.5),
@@ -62,6 +68,8 @@ np.savez(
     whole=decoder(ids).logits,
     packed=decoder(ids, position_ids=positions, use_cache=False).logits,
     encoded=encoder.bert(ids).last_hidden_state,
+    **gradients(),
+    resized=(decoder.resize_token_embeddings(65, 8), decoder(ids + 60).logits)[1],
 )
 """
 IN_JAX = """
@@ -101,10 +109,22 @@ for key, variable in adapted.state_dict().items():
         variable.set_value(jnp.asarray(np.random.default_rng(0).normal(0, 0.1, variable.shape), "float32"))
 adapted.save_pretrained("../merged")
 options = dict(max_new_tokens=4, repetition_penalty=1.5)
+tuned = AutoModelForCausalLM.from_pretrained("../mixtral").train()
+tuned.gradient_checkpointing_enable({"use_reentrant": False})
+# The router's logits, which add to the loss, are recorded inside the layer that is computed again.
+step = nnx.jit(nnx.grad(lambda model: model(ids, labels=ids, output_router_logits=True).loss))
+assert tuned.is_gradient_checkpointing and "optimization_barrier" in step.lower(tuned).as_text()  # It is remat's.
+gradient = step(tuned)["model"]["layers"]
+with pytest.raises(NotImplementedError, match="offload"):
+    tuned.gradient_checkpointing_enable(offload=True)
+assert tuned.resize_token_embeddings(65, 8, rngs=nnx.Rngs(0)).weight is tuned.lm_head.weight
+assert tuned.config.vocab_size == tuned.lm_head.out_features == 72
 np.savez(
     "../actual.npz",
     adapted=call(adapted, ids, None).logits,
     tokens=decoder.generate(ids, **options),
+    gradient=next(iter(gradient.values()))["mlp"]["gate"]["weight"][...],
+    resized=call(tuned, ids + 60, StaticCache(max_cache_len=4)).logits,
     likeliest=decoder.generate(ids, **options, do_sample=True, top_p=1e-6, rngs=nnx.Rngs(0)),
     sampled=decoder.generate(ids, **options, do_sample=True, temperature=9.0, rngs=nnx.Rngs(0)),
     fixed=fixed,
@@ -156,8 +176,12 @@ def test_models_verify_load_their_checkpoints_decode_with_a_cache_and_go_back(tm
         "packed": "packed",
         "encoded": "encoded",
         "apart": "apart",
+        "gradient": "gradient",
     }.items():
         assert actual[ours] == pytest.approx(expected[theirs], abs=1e-4), ours
+
+    assert np.abs(expected["gradient"]).max() > 0.01
+    assert actual["resized"] == pytest.approx(expected["resized"], abs=5e-3)  # The new rows have a little noise.
 
     torch.testing.assert_close(tensors_in(tmp_path / "saved again"), tensors_in(tmp_path / "mixtral"), rtol=0, atol=0)
     assert logits_in_transformers(tmp_path / "saved again") == pytest.approx(expected["whole"], abs=1e-6)

@@ -15,17 +15,19 @@ from maxagent.migration.worker.libraries.selection import Selection
 from maxagent.source_files import bound_name
 
 
-def import_statements(selection: Selection, links: Mapping[str, Referent], in_excerpt: bool = False) -> list[str]:
+def import_statements(selection: Selection, links: Mapping[str, Referent], in_excerpt_of: str = "") -> list[str]:
     """The statements that bind each name of `links`. What was left out gets a stand-in that raises when it is used.
 
-    Code `in_excerpt` must not load the library itself, as the project may for a tokenizer.
+    Code in the excerpt of a library's module must not load the library itself, as the project may for a tokenizer.
     """
     names_by_module: dict[str, list[str]] = defaultdict(list)
     module_imports, stand_ins = [], []
     for local_name, referent in links.items():
         module = referent.module if referent.kind == "outside" else plumbing.migrated_name(referent.module)
-        if not selection.has(referent) or (in_excerpt and _loads_the_library(referent)):
-            stand_ins.append(f'{local_name} = LeftOut("{referent.module}.{referent.name}")')
+        is_unwanted = _loads_the_library(referent) or plumbing.is_never_used(in_excerpt_of, referent.module)
+        if not selection.has(referent) or (in_excerpt_of and is_unwanted):
+            dotted = ".".join(filter(None, (referent.module, referent.name)))
+            stand_ins.append(f'{local_name} = LeftOut("{dotted}")')
         elif referent.name:
             names_by_module[module].append(_aliased(referent.name, local_name))
         else:
@@ -115,7 +117,7 @@ class Excerpt:
                 self._lines[node.lineno - 1] = "; ".join(import_statements(self._selection, absent))
 
     def _imports_for_excerpt(self, links: Mapping[str, Referent]) -> str:
-        return "; ".join(import_statements(self._selection, links, in_excerpt=True))
+        return "; ".join(import_statements(self._selection, links, in_excerpt_of=self._file.module))
 
     def _still_named(self, cut_unit: CodeUnit) -> dict[str, Referent]:
         """What a cut statement defined and kept code names. Plumbing or a stand-in must take its place."""

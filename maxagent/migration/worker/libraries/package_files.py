@@ -9,7 +9,7 @@ from maxagent.migration.worker.libraries.index import IndexedFile, Referent
 from maxagent.migration.worker.libraries.selection import Selection
 
 # A user of transformers needs these, although no example may.
-_FOR_DECODING = ("DynamicCache", "StaticCache", "EncoderDecoderCache", "GenerationConfig")
+_ALWAYS_OFFERED = ("AutoConfig", "DynamicCache", "StaticCache", "EncoderDecoderCache", "GenerationConfig")
 
 
 def sources_of(selection: Selection) -> dict[IndexedFile, str]:
@@ -20,7 +20,7 @@ def sources_of(selection: Selection) -> dict[IndexedFile, str]:
     modules |= {package for module in modules for package in _packages_around(module)}
     _export_from_top_level(selection, kept)
     if "transformers" in modules:
-        for name in _FOR_DECODING:
+        for name in _ALWAYS_OFFERED:
             selection.exports["transformers"][name] = Referent("outside", plumbing.NAMESPACE, name)
     files = {}
     for module in sorted(modules | selection.exports.keys()):

@@ -63,7 +63,8 @@ class Selection:
         self._optional: deque[Referent] = deque()  # Unreached, and to be kept if they are small.
         self._kept_unreached: set[CodeUnit] = set()
 
-        for module, name in sorted(trace.built):
+        # Later examples and a user's new code may load a model through an `AutoModel` that nothing names today.
+        for module, name in sorted({*trace.built, *transformers_tables.auto_models_for(trace.built)}):
             self._require(libraries.referent(module, name))
         for file in project:
             for unit in file.units:

@@ -19,15 +19,26 @@ def auto_models(names: Collection[str], classes: Collection[str]) -> str:
     """The source of `AutoModel` and its like, which choose among `classes`."""
     lines = [f"from {plumbing.NAMESPACE} import AutoModelClass", ""]
     for name in sorted(names):
-        mapping = getattr(getattr(importlib.import_module(_AUTO_MODELS), name), "_model_mapping", None)
-        choices = {
-            model_type: cls
-            for model_type, listed in getattr(mapping, "_model_mapping", {}).items()
-            for cls in reversed([listed] if isinstance(listed, str) else listed)
-            if cls in classes
-        }
-        lines.append(f"{name} = AutoModelClass({choices!r})")
+        lines.append(f"{name} = AutoModelClass({_choices(name, classes)!r})")
     return "\n".join(lines) + "\n"
+
+
+def auto_models_for(built: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
+    """`AutoModel` and those of its like that can give one of the `built` classes, each by its module and name."""
+    classes = {name for module, name in built if module.startswith("transformers.")}
+    names = vars(importlib.import_module(_AUTO_MODELS)) if classes else ()
+    return [(_AUTO_MODELS, name) for name in names if name.startswith("AutoModel") and _choices(name, classes)]
+
+
+def _choices(auto_model: str, classes: Collection[str]) -> dict[str, str]:
+    """For each model type, the one of `classes` that this `AutoModel` gives."""
+    mapping = getattr(getattr(importlib.import_module(_AUTO_MODELS), auto_model), "_model_mapping", None)
+    return {
+        model_type: cls
+        for model_type, listed in getattr(mapping, "_model_mapping", {}).items()
+        for cls in reversed([listed] if isinstance(listed, str) else listed)
+        if cls in classes
+    }
 
 
 def checkpoint_conversions(classes: Collection[type]) -> list[str]:

@@ -50,7 +50,7 @@ def decode_step(
 
     The model comes flattened, because `nnx.jit` would walk through all its modules for every token.
     """
-    graph, states = structure.unflatten(weights)
+    graph, states = structure[0].unflatten(weights)
     model = nnx.merge(graph, draws, *states)
     if origins is not None:  # A beam stays with its prompt, so the encoder's keys need not move.
         getattr(cache, "self_attention_cache", cache).reorder_cache(origins)
@@ -100,7 +100,8 @@ def _continued(
     cache = cache if encoded is None else EncoderDecoderCache(cache, DynamicCache())
     key = make_rngs(rngs)() if options.do_sample else None
     graph, draws, *states = nnx.split(model, nnx.RngCount, ...)
-    weights, structure = jax.tree.flatten((graph, states))
+    weights, tree = jax.tree.flatten((graph, states))
+    structure = tree, hash(graph)  # The tree's own hash would miss a change to the configuration.
     for length in range(start, longest):
         count, origins = (start, None) if length == start else (1, search.origins)
         logits, cache, draws = decode_step(structure, weights, draws, search.text, count, origins, given, cache)
