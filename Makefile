@@ -59,13 +59,13 @@ quick: $(INSTALLED)
 	$(BIN)/python -m compileall -q maxagent
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK_TESTS)
 
-.venv-newest/.installed: pyproject.toml | $(INSTALLED)
+.venv/newest/.installed: pyproject.toml | $(INSTALLED)
 	UV=$(UV) .ci/install-newest
 	touch $@
 
-newest: .venv-newest/.installed
-	.venv-newest/bin/python -m compileall -q maxagent
-	PYTHONDONTWRITEBYTECODE= .venv-newest/bin/python -m pytest -q -n 2 --dist worksteal $(NEWEST_TESTS)
+newest: .venv/newest/.installed
+	.venv/newest/bin/python -m compileall -q maxagent
+	PYTHONDONTWRITEBYTECODE= .venv/newest/bin/python -m pytest -q -n 2 --dist worksteal $(NEWEST_TESTS)
 
 # The tests start hundreds of children, which write no bytecode and would each compile the package again.
 # They also wait for Ray, browsers and time limits, so there is one worker more than two cores.
