@@ -1,5 +1,6 @@
 """Finding examples when the user gave none, and writing them as an examples file."""
 
+import dataclasses
 import functools
 import sys
 import tempfile
@@ -38,26 +39,30 @@ def infer_examples(tree: SourceTree, scratch: Path) -> tuple[Examples | None, Ob
     paths = [path for path, source in tree.sources.items() if "class " in source]
     root = readable_root(tree, Path(tempfile.mkdtemp(dir=scratch)))
     children = min(sandbox.usable_cpus(), _MOST_CHILDREN, 1 + len(paths) // _FILES_PER_CHILD)
-    shares = [paths[index::children] for index in range(children)]
-    search = functools.partial(_search_files, tree, root, scratch)
+    request = InferExamplesRequest(root, tree.package, paths, [*tree.other_files, *tree.sources])
+    shares = [dataclasses.replace(request, paths=paths[index::children]) for index in range(children)]
+    search = functools.partial(_search_files, tree, scratch)
     with ThreadPoolExecutor(children) as threads:
         searches = list(threads.map(search, shares))
     found = sorted((example for examples, _ in searches for example in examples), key=lambda example: example.file)
     obstacles = {key: reason for _, reasons in searches for key, reason in reasons.items()}
+    if found and (unreached := [(path, name) for path, name in obstacles if name]):
+        files = sorted({path for path, _ in unreached})
+        found = found + search(dataclasses.replace(request, paths=files, found=found, unreached=unreached))[0]
     return _as_examples(found, "inferred from the source") if found else None, obstacles
 
 
 def _search_files(
-    tree: SourceTree, root: Path, scratch: Path, paths: list[str]
+    tree: SourceTree, scratch: Path, request: InferExamplesRequest
 ) -> tuple[list[FoundExample], Obstacles]:
     """If a file ends the child, another child goes on from the next file."""
     found: list[FoundExample] = []
     obstacles: Obstacles = {}
+    paths = request.paths
     while paths:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        job = project_job(tree, folder, [root], sandbox.Limits(seconds=_SECONDS_PER_FILE * len(paths)))
-        request = InferExamplesRequest(root, tree.package, paths, [*tree.other_files, *tree.sources])
-        outcome = sandbox.run(entries.infer_examples, request, job)
+        job = project_job(tree, folder, [request.root], sandbox.Limits(seconds=_SECONDS_PER_FILE * len(paths)))
+        outcome = sandbox.run(entries.infer_examples, dataclasses.replace(request, paths=paths), job)
         found += read_found(folder)
         obstacles |= read_obstacles(folder)
         if outcome.status == "ok" or outcome.stage not in paths:

@@ -8,6 +8,7 @@ from maxagent.migration.protocol.cases import Case
 from maxagent.migration.protocol.errors import RaisedError
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.protocol.stages import FatalStages
+from maxagent.migration.protocol.found_examples import FoundExample
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class InferExamplesRequest:
     package: str | None  # The name under which `root` itself is imported, if it is a package.
     paths: list[str]
     clue_paths: list[str]  # All the project's files, any of which may show how its models are used.
+    # A second search is only for the classes that take a model, and gives them those of the first search's examples.
+    found: list[FoundExample] = field(default_factory=list)
+    unreached: list[tuple[str, str]] = field(default_factory=list)  # Files and classes.
 
 
 @dataclass(frozen=True)

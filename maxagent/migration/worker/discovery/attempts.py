@@ -4,7 +4,7 @@ import importlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from maxagent.migration.worker.discovery import guesses
 from maxagent.migration.worker.shared.results import output_arrays
-from maxagent.migration.worker.shared.submodule_calls import watching
+from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
 from maxagent.migration.worker.torch.tensors import is_tensor
 
@@ -41,8 +41,13 @@ class Attempt:
         return isinstance(self.error, MemoryError | TookTooLong)
 
 
-def attempt(construction: str, known_call: str | None, wanted: set[type], most_parameters: int) -> Attempt:
-    """Build the model, and call it if it holds a `wanted` class. A call is the code of its arguments and keywords."""
+def attempt(
+    construction: str, known_call: str | None, wanted: set[type], most_parameters: int, first_input: str | None = None
+) -> Attempt:
+    """Build the model, and call it if it holds a `wanted` class. A call is the code of its arguments and keywords.
+
+    Without a known call the inputs are guessed, or only those after the `first_input`.
+    """
     try:
         model = evaluate(construction, most_parameters)
     except FAILURES as error:
@@ -65,8 +70,9 @@ def attempt(construction: str, known_call: str | None, wanted: set[type], most_p
     if known_call:
         runs(known_call)
         return result
-    for inputs in _input_lists(model, construction, hinted_sizes):
-        if runs(f"[{', '.join(inputs)}], {{}}"):
+    firsts = [first_input] if first_input else _first_inputs(model, construction, hinted_sizes)
+    for inputs in _input_lists(model, firsts):
+        if any(runs(f"[{', '.join(inputs)}], {keywords}") for keywords in _keywords_that_are_read(model, result)):
             any(runs(f"[{', '.join(inputs)}], {keywords}") for keywords in _keywords_for_a_loss(model, inputs[0]))
         if result.examples or result.was_too_large:
             break
@@ -90,29 +96,44 @@ def evaluate(code: str, most_parameters: int = LARGEST) -> Any:
 def _classes_called(model: torch.nn.Module, args: Any, kwargs: Any) -> set[type]:
     """Call the model, and return the classes of all that ran. Raises unless it returns a tensor."""
     modules, called = dict(model.named_modules()), [model]
-    watch = watching(model, "forward", lambda call: called.append(modules[call.path]))
-    with torch.no_grad(), time_limit(_SECONDS_PER_CALL), watch:
+
+    def note(call: SubmoduleCall) -> None:
+        # JAX has no nested tensors, so a layer that gets one needs an example of its own.
+        if not any(getattr(argument, "is_nested", False) for argument in call.args):
+            called.append(modules[call.path])
+
+    with torch.no_grad(), time_limit(_SECONDS_PER_CALL), watching(model, "forward", note):
         output = model(*args, **kwargs)
     if not any(is_tensor(leaf) and leaf.numel() for leaf in output_arrays(output, is_tensor).values()):
         raise ValueError("it returns no tensor")
     return {type(module) for module in called}
 
 
-def _input_lists(model: torch.nn.Module, construction: str, hinted_sizes: list[int]) -> Iterator[tuple[str, ...]]:
-    """Guesses at the arguments of `forward`. The caller adds to `hinted_sizes` as the earlier ones fail."""
-    other_parameters, seen = required_parameters(model.forward)[1:], set()
+def _first_inputs(model: torch.nn.Module, construction: str, hinted_sizes: list[int]) -> Iterator[str]:
+    """Guesses at the first argument of `forward`. The caller adds to `hinted_sizes` as the earlier ones fail."""
     sides = _IMAGE_SIDE.findall(construction) or _IMAGE_SIDE.findall(str(inspect.signature(type(model).__init__)))
+    yield from guesses.first_inputs(model.modules(), sides=map(int, sides[:1]))
+    yield from guesses.first_inputs((), hinted_sizes[:_MOST_HINTED_SIZES])
 
-    def first_inputs() -> Iterator[str]:
-        yield from guesses.first_inputs(model.modules(), sides=map(int, sides[:1]))
-        yield from guesses.first_inputs((), hinted_sizes[:_MOST_HINTED_SIZES])
 
-    for first in first_inputs():
+def _input_lists(model: torch.nn.Module, first_inputs: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    """Guesses at the arguments of `forward`."""
+    other_parameters, seen = required_parameters(model.forward)[1:], set()
+    for first in first_inputs:
         options = [guesses.for_other_input(parameter, first) for parameter in other_parameters]
         for others in itertools.islice(itertools.product(*options), _MOST_COMBINATIONS):
             if (inputs := (first, *others)) not in seen:
                 seen.add(inputs)
                 yield inputs
+
+
+def _keywords_that_are_read(model: torch.nn.Module, result: Attempt) -> Iterator[str]:
+    """No keywords, and then guesses at one that `forward` failed to find in its `**kwargs`."""
+    yield "{}"
+    if isinstance(result.error, KeyError) and inspect.getfullargspec(model.forward).varkw:
+        widths = dict.fromkeys(layer.in_features for layer in model.modules() if isinstance(layer, torch.nn.Linear))
+        for guess in ["torch.randint(0, 2, (2,))", *(f"torch.rand(2, {width})" for width in list(widths)[:2])]:
+            yield f"{{{result.error}: {guess}}}"
 
 
 def _keywords_for_a_loss(model: torch.nn.Module, first_input: str) -> Iterator[str]:

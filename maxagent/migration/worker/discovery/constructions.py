@@ -63,19 +63,19 @@ class Constructions:
 
     def options(self, cls: type) -> dict[str, list[str]]:
         """The guesses at each parameter that has no default."""
-        required = (parameter for parameter in _parameters(cls) if parameter.default is parameter.empty)
+        required = (parameter for parameter in constructor_parameters(cls) if parameter.default is parameter.empty)
         return {parameter.name: self._guesses_for(parameter, cls.__name__) for parameter in required}
 
     def from_settings(self, cls: type) -> Iterator[Arguments]:
         """What the repository's configurations and scripts give the constructor, from small to as it is written."""
-        names = {parameter.name for parameter in _parameters(cls)}
+        names = {parameter.name for parameter in constructor_parameters(cls)}
         found = {name: value for name, value in self._clues.best_settings(names, cls.__name__).items() if name in names}
         guessed = {name: options[0] for name, options in self.options(cls).items()}
         yield from (guessed | arguments for arguments in _versions(found))
 
     def smaller_defaults(self, cls: type) -> Iterator[Arguments]:
         """Arguments that make the model smaller than its defaults do, the boldest first."""
-        defaults = {each.name: each.default for each in _parameters(cls) if type(each.default) in (int, tuple, list)}
+        defaults = {each.name: each.default for each in constructor_parameters(cls) if type(each.default) in (int, tuple, list)}
         for arguments in _versions(defaults):
             if changed := {name: code for name, code in arguments.items() if code != repr(defaults[name])}:
                 yield changed
@@ -136,7 +136,7 @@ class Constructions:
         return self.call(dataclass_name, fields)
 
 
-def _parameters(cls: type) -> list[inspect.Parameter]:
+def constructor_parameters(cls: type) -> list[inspect.Parameter]:
     """The constructor's named parameters, with those of the bases to which it hands `*args` and `**kwargs`."""
     named: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[: cls.__mro__.index(torch.nn.Module)]:

@@ -24,7 +24,7 @@ _BY_NAME = (
     (r"frames", [f"{FRAMES}"]),
     (r"vocab|n_?tokens?$|num_(tokens|embeddings)", [f"{VOCABULARY}"]),
     (r"class|labels|outputs?$", ["10"]),
-    (r"seq|len|block_size|context|positions|n_ctx", [f"{IMAGE}"]),
+    (r"seq|len|block_size|context|positions|_ctx", [f"{IMAGE}"]),
     (r"(dim|d|size)_(head|key|value|k|v)$|head_(dim|size)", ["8"]),
     (r"head", ["4", "(2, 2, 2, 2)", "(2, 2, 2)"]),
     (r"depth|layers?$|blocks|repeats|stages|^n$", ["2", "(1, 1, 1, 1)", "(1, 1, 1)", "(1, 1)"]),
@@ -41,6 +41,7 @@ _BY_NAME = (
 )
 _LISTS_SEVERAL = re.compile(r"^(?!num_|n_).*(_dims|sizes|widths|dropouts|rates|_list)$")
 _BY_TYPE = {"bool": ["True", "False"], "float": ["0.1"], "int": ["4", f"{WIDTH}", "1"]}
+_SOME_TOKENS = f"torch.randint(0, 10, (2, {LENGTH}))"
 _ANYTHING = ["4", f"{WIDTH}", "1", "(2, 2)", "None"]
 
 
@@ -114,7 +115,7 @@ def first_inputs(layers: Iterable[Any], hinted_sizes: Iterable[int] = (), sides:
     for shape in (*images, *_float_shapes(sizes, hinted_sizes)):
         if all(isinstance(size, int) for size in shape):
             yield f"torch.randn{shape}"
-    yield f"torch.randint(0, 10, (2, {LENGTH}))"
+    yield _SOME_TOKENS
 
 
 def _float_shapes(sizes: _InputSizes, hinted_sizes: Iterable[int]) -> list[tuple[int, ...]]:
@@ -125,7 +126,7 @@ def _float_shapes(sizes: _InputSizes, hinted_sizes: Iterable[int]) -> list[tuple
         side = IMAGE if channels < 8 else 8  # With many channels it is a feature map, not a picture.
         shapes.append((2, channels, side, side))
     shapes += [(2, LENGTH, width) for width in widths]
-    shapes += [(2, channels, IMAGE) for channels in signal_channels]
+    shapes += [(2, channels, length) for length in (IMAGE, 2 * IMAGE) for channels in signal_channels]
     shapes += [(2, 3, IMAGE, IMAGE), (2, LENGTH, WIDTH), (2, WIDTH, 8, 8), (2, 3, FRAMES, IMAGE, IMAGE), (2, 3, IMAGE)]
     shapes += [(2, width) for width in widths + image_channels]
     shapes += [(2, IMAGE, IMAGE, 3), (2, 1, 4 * IMAGE), (2, WIDTH)]  # Channels last, a waveform, and plain features.
@@ -146,4 +147,8 @@ def for_other_input(parameter: inspect.Parameter, first_input: str) -> list[str]
         return ["2", "0"]
     if re.match("adj", parameter.name):  # A graph's adjacency, among the rows of the first input.
         return ["torch.rand(2, 2)", first_input]
+    if re.search("tokens$|ids$", parameter.name):
+        return [_SOME_TOKENS, first_input]
+    if first_input.startswith("torch.randint"):  # After tokens, a decoder takes what its encoder gave.
+        return [first_input, f"torch.randn(2, {LENGTH}, {WIDTH})", "None"]
     return [first_input, "None"]

@@ -21,7 +21,8 @@ from maxagent.migration.protocol.found_examples import FoundExample, write_found
 from maxagent.migration.protocol.import_paths import module_name
 from maxagent.migration.worker.discovery.attempts import FAILURES, LARGEST, SMALL, Attempt, attempt, evaluate
 from maxagent.migration.worker.discovery.clues import Clues, gather
-from maxagent.migration.worker.discovery.constructions import Arguments, Constructions
+from maxagent.migration.worker.discovery.constructions import Arguments, Constructions, constructor_parameters
+from maxagent.migration.worker.discovery.inner_models import inner_models, takes_a_model
 from maxagent.migration.worker.discovery.shrinking import smaller_versions
 from maxagent.migration.worker.discovery.snippets import Usage
 from maxagent.migration.worker.shared.importer import ProjectImporter
@@ -31,7 +32,7 @@ from maxagent.source_files import parse_source
 
 _MOST_CONSTRUCTIONS = 10
 _MOST_USAGES = 4  # Of one class.
-_SECONDS_PER_CLASS = 12
+_SECONDS_PER_CLASS, _SECONDS_PER_WRAPPER = 12, 30
 _LONGEST_ERROR = 300
 
 Choice = dict[str, int]  # For each of a constructor's parameters, the index of one of the guesses at it.
@@ -54,7 +55,11 @@ def infer_examples(request: InferExamplesRequest) -> None:
             if error := importer.skipped.get(path):
                 write_obstacle(Path.cwd(), path, None, f"importing its file raises {_root_cause(error, importer)}")
             constructions = Constructions(module, parse_source(notebooks.read_code(request.root / path)), clues)
-            for name, (step, failure) in _FileSearch(path, constructions, clues, covered).run().items():
+            search = _FileSearch(path, constructions, clues, covered)
+            if request.found:
+                search.wrap_models([name for file, name in request.unreached if file == path], request.found)
+                continue
+            for name, (step, failure) in search.run().items():
                 error = _root_cause(RaisedError.of(failure, request.root, _LONGEST_ERROR), importer)
                 write_obstacle(Path.cwd(), path, name, f"{step} raises {error}")
         except FAILURES as failure:
@@ -97,6 +102,18 @@ class _FileSearch:
                 step = "calling it on guessed inputs" if failed.was_built else "building it from guessed arguments"
                 failures[name] = step, failed.error
         return {name: failure for name, failure in failures.items() if file.classes[name] not in self._covered}
+
+    def wrap_models(self, names: Sequence[str], examples: Sequence[FoundExample]) -> None:
+        """Give each of the named classes that takes a model those of the `examples`, with their inputs."""
+        self._covered.update(cls for name, cls in self._file.classes.items() if name not in names)
+        for name in reversed(names):
+            cls = self._file.classes[name]
+            takers = [parameter.name for parameter in constructor_parameters(cls) if takes_a_model(parameter)]
+            options, deadline = self._file.options(cls), time.monotonic() + _SECONDS_PER_WRAPPER
+            for inner in inner_models(examples, self._path) if takers else ():
+                if cls in self._covered or time.monotonic() > deadline:
+                    break
+                self._try(self._file.call(name, inner.arguments_for(options, takers)), first_input=inner.first_input)
 
     def _usages(self) -> Iterator[Usage]:
         """The repository's own usages of the file's classes and factories, the last of these first."""
@@ -152,10 +169,12 @@ class _FileSearch:
                 return result
         return self._try(self._file.call(name, arguments))
 
-    def _try(self, construction: str, call: str | None = None, most_parameters: int = LARGEST) -> Attempt:
+    def _try(
+        self, construction: str, call: str | None = None, most_parameters: int = LARGEST, first_input: str | None = None
+    ) -> Attempt:
         """Write the examples down that run, if the model holds a class of the file that no earlier one reached."""
         wanted = set(self._file.classes.values()) - self._covered
-        result = attempt(construction, call, wanted, most_parameters) if wanted else Attempt()
+        result = attempt(construction, call, wanted, most_parameters, first_input) if wanted else Attempt()
         if result.examples and wanted.isdisjoint(result.called):
             return Attempt(was_built=True)
         self._covered |= result.called
