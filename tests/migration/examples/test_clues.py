@@ -150,3 +150,68 @@ def test_a_smaller_width_divides_the_original(width, strength):
     small = smaller("hidden_dim", width, strength)
     assert width % small == 0 and small >= min(width, 16)
     assert smaller("patch_size", width, strength) == width
+
+
+WRAPPERS = """import torch
+from torch import nn
+
+
+class Masked(nn.Module):
+    def __init__(self, *, encoder, dim):
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(dim, encoder.side)
+
+    def forward(self, image):
+        return self.head(self.encoder(image, gain=1))
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(7, 1)
+
+    def forward(self, x, **kwargs):
+        return x.sum() * self.embed(kwargs["labels"])
+
+
+class Tapped(nn.Module):
+    def __init__(self, *, depth, layer_indices, kind, trunk_dim=8192):
+        super().__init__()
+        self.layers = nn.ModuleList({"plain": nn.Linear}[kind](trunk_dim, trunk_dim) for _ in range(depth))
+        self.layer_indices = layer_indices
+
+    def forward(self, x, *, gain):
+        return gain * sum(self.layers[index](x) for index in self.layer_indices)
+
+
+class Averaged(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def forward(self, x):
+        return x[: self.count - 4].mean()
+"""
+TEST = """import pytest, torch
+from wrappers import Tapped
+
+@pytest.mark.parametrize("kind, depth", [("absent", 1), ("plain", 3)])
+def test_tapped(kind, depth):
+    for gain in (1, 5):
+        Tapped(depth=depth, layer_indices=(0, 2), kind=kind)(torch.randn(2, 8192), gain=gain)
+"""
+
+
+def test_examples_wrap_the_repositorys_own_models_and_take_values_from_loops_and_tests(tmp_path):
+    files = {"models.py": MODELS.partition("class Configured")[0], "README.md": README}
+    files |= {"wrappers.py": WRAPPERS, "tests/test_tapped.py": TEST}
+    write_files(tmp_path / "repo", {path: text.encode() for path, text in files.items()})
+    examples, _ = infer_examples(scan(tmp_path / "repo"), tmp_path)
+    lines = examples.source.replace('"', "'").replace("load('models').", "").replace("load('wrappers').", "")
+    assert sorted(map(str.strip, lines.split("    yield ")[1:])) == [
+        "Averaged(count=32), [torch.randn(2, 3, 32, 32)], {}",  # The first guess, 4, gives NaN.
+        "Conditioned(), [torch.randn(2, 6, 7)], {'labels': torch.rand(2, 7)}",
+        "Documented(kind='square', image_size=64, dim=64), [torch.randn(2, 64, 64)], {'gain': 2}",
+        "Masked(encoder=Documented(kind='square', image_size=64, dim=64), dim=64), [torch.randn(2, 64, 64)], {}",
+        "Tapped(depth=3, layer_indices=(0, 2), kind='plain', trunk_dim=512), [torch.randn(2, 512)], {'gain': 5}",
+    ]

@@ -115,3 +115,7 @@ def test_the_values_of_what_may_be_a_dictionary_are_left_alone():
     assert "list(table.values())" in rewrite(
         HEADER + "def f(x, table):\n    return torch.stack(list(table.values()))\n"
     )
+
+
+def test_a_module_that_is_moved_to_a_tensor_takes_its_dtype():
+    check_function("return torch.tensor(nn.LayerNorm(4).to(x.half()).weight.element_size())")

@@ -28,6 +28,12 @@ MODULE_METHODS: list[Row] = [
         "support.cast_module(input, dtype)",
         when=lambda call: call.has_tag("dtype", tag.DTYPE),
     ),
+    Rule(
+        "Module.to",
+        "input, tensor",
+        "support.cast_module(input, tensor.dtype)",
+        when=lambda call: call.has_tag("tensor", tag.TENSOR),
+    ),
     Rule("Module.to Module.cuda", "input, device=None", "input"),
     Rule("Module.to", "input, device=None, dtype=None", "support.cast_module(input, dtype)"),
     Rule("Module.cpu Module.share_memory", "input", "input"),

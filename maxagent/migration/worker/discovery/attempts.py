@@ -1,5 +1,6 @@
 """Trying one construction of a model, on the inputs that are known or on guessed ones."""
 
+import contextlib
 import importlib
 import inspect
 import itertools
@@ -15,6 +16,7 @@ from maxagent.migration.worker.shared.results import output_arrays
 from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
 from maxagent.migration.worker.torch.tensors import is_tensor
+from maxagent.migration.worker.torch.weights import perturb
 
 FAILURES = (Exception, SystemExit, TookTooLong)
 # In parameters. A model over the first is used only if no smaller one can be built.
@@ -55,6 +57,8 @@ def attempt(
     result = Attempt(was_built=True)
     if not isinstance(model, torch.nn.Module) or wanted.isdisjoint(map(type, model.modules())):
         return result
+    with contextlib.suppress(*FAILURES):  # A lazy layer has no weights yet.
+        perturb(model, constants=False)
 
     def runs(call: str) -> bool:
         try:
@@ -104,8 +108,11 @@ def _classes_called(model: torch.nn.Module, args: Any, kwargs: Any) -> set[type]
 
     with torch.no_grad(), time_limit(_SECONDS_PER_CALL), watching(model, "forward", note):
         output = model(*args, **kwargs)
-    if not any(is_tensor(leaf) and leaf.numel() for leaf in output_arrays(output, is_tensor).values()):
+    tensors = [leaf for leaf in output_arrays(output, is_tensor).values() if is_tensor(leaf) and leaf.numel()]
+    if not tensors:
         raise ValueError("it returns no tensor")
+    if all(tensor.layout == torch.strided and tensor.isnan().all() for tensor in tensors):
+        raise ValueError("it returns only NaN")
     return {type(module) for module in called}
 
 

@@ -23,7 +23,7 @@ from maxagent.migration.worker.discovery.attempts import FAILURES, LARGEST, SMAL
 from maxagent.migration.worker.discovery.clues import Clues, gather
 from maxagent.migration.worker.discovery.constructions import Arguments, Constructions, constructor_parameters
 from maxagent.migration.worker.discovery.inner_models import inner_models, takes_a_model
-from maxagent.migration.worker.discovery.shrinking import smaller_versions
+from maxagent.migration.worker.discovery.shrinking import smaller_versions, with_large_defaults
 from maxagent.migration.worker.discovery.snippets import Usage
 from maxagent.migration.worker.shared.importer import ProjectImporter
 from maxagent.migration.worker.torch.one_rank import run_as_one_rank
@@ -88,6 +88,10 @@ class _FileSearch:
         usages = list(self._usages())
         for usage in usages:
             self._try_usage(usage, SMALL)
+        for usage in usages:
+            cls = file.classes.get(usage.name)
+            if cls and (spelled_out := with_large_defaults(usage, constructor_parameters(cls))):
+                self._try_usage(spelled_out, SMALL)
         for construction in file.written():
             self._try(construction)
         failures = {}

@@ -82,7 +82,7 @@ class _Reader:
         for parameter in ast.walk(function.args):
             if isinstance(parameter, ast.arg):
                 self._values.pop(parameter.arg, None)
-        self.read(function.body)
+        self.read([*_parametrised(function), *function.body])
         self._values = outer
 
     def _read_simple(self, statement: ast.stmt) -> None:
@@ -123,12 +123,27 @@ class _Substitution(ast.NodeTransformer):
 
 
 def _in_order(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements, with those inside branches, loops and `with` in the place of these."""
+    """The statements, with those inside branches, loops and `with` in the place of these.
+
+    A loop over listed values is read for its last, since the first is often the one that switches a feature off.
+    """
     for statement in statements:
+        if isinstance(statement, ast.For) and isinstance(statement.iter, ast.Tuple | ast.List):
+            yield from (ast.Assign([statement.target], last) for last in statement.iter.elts[-1:])
         if isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try):
             yield from _in_order([*statement.body, *getattr(statement, "orelse", ())])
         else:
             yield statement
+
+
+def _parametrised(function: ast.FunctionDef) -> Iterator[ast.stmt]:
+    """Assignments of the last values that `pytest.mark.parametrize` gives to a test's parameters."""
+    for decorator in function.decorator_list:
+        match decorator:
+            case ast.Call(args=[ast.Constant(str(text)), ast.List([*_, last]) | ast.Tuple([*_, last])]):
+                names = text.replace(",", " ").split()
+                for name, value in zip(names, getattr(last, "elts", ()) if len(names) > 1 else [last], strict=False):
+                    yield ast.Assign([ast.Name(name, ast.Store())], value)
 
 
 def _module_code(name: str) -> ast.expr:

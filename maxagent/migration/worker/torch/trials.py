@@ -277,11 +277,11 @@ class TrialRecorder:
         return not any(mode.wrote_a_place_twice for mode in modes)
 
     def _jittered_runs(self, trial: Trial, run: Callable[[Tensors], CallResults], inputs: Tensors) -> list[CallResults]:
-        """Run the trial on weights and inputs that are off by a rounding."""
+        """Run the trial on weights, buffers and inputs that are off by a rounding."""
         has_batch_statistics = trial.training and any(key.endswith("running_var") for key in weights_of(self._model))
         reruns = []
         for _ in range(_RERUNS_WITH_BATCH_STATISTICS if has_batch_statistics else 1):
-            with StateCopy(self._model, jittered).in_use(), self._observer.paused():
+            with StateCopy(self._model, jittered, jittered).in_use(), self._observer.paused():
                 reruns.append(run([jittered(tensor) for tensor in inputs]))
         return reruns
 
