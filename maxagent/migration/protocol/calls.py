@@ -6,9 +6,9 @@ from pathlib import Path
 from maxagent.migration.protocol.axes import MeshSizes
 from maxagent.migration.protocol.cases import Case
 from maxagent.migration.protocol.errors import RaisedError
+from maxagent.migration.protocol.found_examples import FoundExample
 from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.protocol.stages import FatalStages
-from maxagent.migration.protocol.found_examples import FoundExample
 
 
 @dataclass(frozen=True)

@@ -437,3 +437,10 @@ def test_pythons_abs_and_power_have_pytorchs_gradients_at_zero():
     snippet.torch["f"](x).backward()
     assert (x == 0).any()
     assert_same(as_arrays(jax.grad(snippet.migrated()["f"])(to_jax(x))), as_arrays(x.grad))
+
+
+def test_an_abstract_method_is_enforced_only_where_pytorch_would():
+    source = "import abc\nclass Base({}):\n    @abc.abstractmethod\n    def loss(self): ...\n"
+    assert not Snippet(source.format("nn.Module")).migrated()["Base"]().state_dict()
+    with pytest.raises(TypeError, match="abstract"):
+        Snippet(source.format("nn.Module, abc.ABC")).migrated()["Base"]()

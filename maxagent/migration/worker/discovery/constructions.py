@@ -75,7 +75,9 @@ class Constructions:
 
     def smaller_defaults(self, cls: type) -> Iterator[Arguments]:
         """Arguments that make the model smaller than its defaults do, the boldest first."""
-        defaults = {each.name: each.default for each in constructor_parameters(cls) if type(each.default) in (int, tuple, list)}
+        defaults = {
+            each.name: each.default for each in constructor_parameters(cls) if type(each.default) in (int, tuple, list)
+        }
         for arguments in _versions(defaults):
             if changed := {name: code for name, code in arguments.items() if code != repr(defaults[name])}:
                 yield changed

@@ -1,5 +1,6 @@
 """Models from `nnx.eval_shape`: what no checkpoint holds is computed by running their constructors again."""
 
+import abc
 import inspect
 import secrets
 from collections.abc import Iterator
@@ -38,6 +39,11 @@ class _Recipe:
 
 class _ModuleType(ModuleMeta):
     """The metaclass of `Module`, which gives a traced module its recipe, if the arguments outlive the trace."""
+
+    def __init__(cls, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if abc.ABC not in cls.__mro__:  # NNX enforces `abstractmethod` in any module, and PyTorch only in such a one.
+            cls.__abstractmethods__ = frozenset()
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         options = {name: value for name, value in kwargs.items() if name != "rngs"}
