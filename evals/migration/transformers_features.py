@@ -41,6 +41,7 @@ MODELS = {
     "WhisperForConditionalGeneration": f"{TWO_STACKS}, num_mel_bins=8, max_source_positions=10, "
     "max_target_positions=24, pad_token_id=20, eos_token_id=20, bos_token_id=20, decoder_start_token_id=21, "
     "begin_suppress_tokens=[7, 20]",
+    "BertForMaskedLM": f"{ATTENDING}, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0",
     "MambaForCausalLM": f"{TEXT}, state_size=4",
     "Mamba2ForCausalLM": f"{TEXT}, state_size=4, num_heads=4, head_dim=8, n_groups=2, chunk_size=4",
     "JambaForCausalLM": f"{ATTENDING}, attn_layer_period=2, attn_layer_offset=1, num_experts=1, mamba_d_state=4",
@@ -175,13 +176,16 @@ def check_small(name: str, folder: Path) -> bool:
     print(name)
     torch.manual_seed(0)
     original = getattr(importlib.import_module("models"), f"build_{name}")().eval()
+    for bias in (parameter for key, parameter in original.named_parameters() if key.endswith("bias")):
+        bias.data += 0.1 * torch.randn_like(bias)
     inputs, others = importlib.import_module("examples").inputs_of(original)
     if original.main_input_name == "input_features":
         original.generation_config = transformers.GenerationConfig(
             **original.generation_config.to_diff_dict() | SPEECH_TOKENS | {"_from_model_config": False}
         )
     original.save_pretrained(folder / name)
-    checks = [check_generation, check_resizing] if original.can_generate() else []
+    checks = [check_generation] if original.can_generate() else []
+    checks += [] if original.get_output_embeddings() is None else [check_resizing]
     load = getattr(importlib.import_module("transformers_jax"), name).from_pretrained
     results = [
         check(copy.deepcopy(original), load(folder / name), inputs, others) for check in (*checks, check_checkpointing)

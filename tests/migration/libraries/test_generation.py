@@ -130,6 +130,7 @@ def test_more_tokens_compile_nothing_more(caplog):
 
 def test_a_changed_configuration_takes_effect():
     model = Migrated(PreTrainedConfig(bias_of_zero=-99))
+    model.sizes = [1, 2]  # It cannot be hashed.
     assert model.generate(PROMPTS, max_new_tokens=1)[:, -1].all()
     model.config.bias_of_zero = 99
     assert not model.generate(PROMPTS, max_new_tokens=1)[:, -1].any()

@@ -11,6 +11,7 @@ from flax import nnx
 
 from maxagent.migration.emitted.support.explicit_axes import _gathered
 from maxagent.migration.emitted.support.hf.caches import DynamicCache, EncoderDecoderCache, StaticCache
+from maxagent.migration.emitted.support.hf.configs import PreTrainedConfig
 from maxagent.migration.emitted.support.hf.generation_options import _GenerationOptions
 from maxagent.migration.emitted.support.hf.outputs import _CACHE_NAMES
 from maxagent.migration.emitted.support.hf.searches import _BeamSearch, _SingleSearch, choose_tokens
@@ -101,7 +102,9 @@ def _continued(
     key = make_rngs(rngs)() if options.do_sample else None
     graph, draws, *states = nnx.split(model, nnx.RngCount, ...)
     weights, tree = jax.tree.flatten((graph, states))
-    structure = tree, hash(graph)  # The tree's own hash would miss a change to the configuration.
+    configs = (vars(module).get("config") for module in model.modules())
+    # jit compares the tree with the one that it has seen, which holds the very same configurations, changed or not.
+    structure = tree, tuple(hash(config) for config in configs if isinstance(config, PreTrainedConfig))
     for length in range(start, longest):
         count, origins = (start, None) if length == start else (1, search.origins)
         logits, cache, draws = decode_step(structure, weights, draws, search.text, count, origins, given, cache)
