@@ -253,7 +253,7 @@ def test_floats_in_a_file_may_round_but_nothing_else_may_differ():
         for length in range(8):
             assert not len(differing(values, rounded, bytes(length)))
         assert len(differing(values, values * dtype(1.001)))
-        assert len(differing(values, np.append(values[:-1], np.nan).astype(dtype)))
+        assert len(differing(values, np.append(values[:-1], dtype(np.nan))))
     for dtype in (np.int8, np.int32, np.int64):
         integers = generator.integers(-100, 100, 200).astype(dtype)
         assert len(differing(integers, integers + dtype(1)))
