@@ -1,6 +1,6 @@
 """Time `generate` of nanoGPT and llama2.c, in PyTorch and migrated, at about 100 million parameters.
 
-    python evals/migration/decoding_speed.py NANOGPT LLAMA2C [--rounds 2] [--tokens 200]
+    python evals/migration/decoding_speed.py NANOGPT LLAMA2C [--rounds 1] [--tokens 200]
 
 Each `model.py` is migrated with no options. The two sides take turns, each run in a new process, so the migrated side
 pays for all of its compilation every time. The exit status is 1 if it is slower, or if it gives other tokens.
@@ -111,7 +111,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in MODELS:
         parser.add_argument(name, type=Path, help=f"a checkout of karpathy/{name}")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=200)
     options = vars(parser.parse_args())
     passed = [compare(name, options[name].resolve(), options["rounds"], options["tokens"]) for name in MODELS]

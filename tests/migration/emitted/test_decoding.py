@@ -264,6 +264,23 @@ def test_state_and_random_streams_advance_as_they_would():
     assert_close([model.total[...], model.rngs.normal((4,))], [twin.total[...], twin.rngs.normal((4,))])
 
 
+def test_one_hook_on_two_layers_that_refers_to_their_model(caplog):
+    model, outputs = support.Sequential(support.Identity(), support.Identity()), {}
+
+    def keep(layer, inputs, output):
+        outputs[layer] = output * len(model)
+
+    handles, loop = [support.register_forward_hook(layer, keep) for layer in model], support.DecodingLoop()
+    for length in range(1, 6):
+        with counted_compilations() as compilations:
+            loop.call(model, first(length))
+    for handle in handles:
+        handle.remove()
+    loop.call(model, first(6))
+    assert_close([outputs[layer] for layer in model], [2 * VALUES[:, :5]] * 2)
+    assert not compilations and not caplog.text
+
+
 def test_under_jit_and_grad_the_call_is_plain():
     def total(x):
         loop = support.DecodingLoop()

@@ -83,6 +83,7 @@ LOOPS = {
         """
         cache, search = {}, Search()
         def keep(module, _, output):
+            assert module is model.key
             cache[module] = torch.cat([cache[module], output], dim=1) if module in cache else output
             return cache[module]
         hook = model.key.register_forward_hook(keep)

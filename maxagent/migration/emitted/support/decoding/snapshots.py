@@ -200,6 +200,7 @@ class _Structure:
     def build(self, leaves: Sequence[Any]) -> Any:
         """A new object graph around `leaves`."""
         built: dict[int, Any] = {}
+        cells: list[int] = []  # They are filled last, since one may lead back to its own function.
 
         def child(reference: Any) -> Any:
             match reference:
@@ -221,10 +222,17 @@ class _Structure:
                 built[index] = _assembled(form, [child(reference) for reference in references])
             else:
                 built[index] = blank
-                _refill(blank, form, [child(reference) for reference in references])
+                cells.append(index) if form[0] is types.CellType else fill(index)
             return built[index]
 
-        return node(0)
+        def fill(index: int) -> None:
+            form, references = self.nodes[index]
+            _refill(built[index], form, [child(reference) for reference in references])
+
+        roots = node(0)
+        while cells:
+            fill(cells.pop())
+        return roots
 
 
 class _Snapshot:
