@@ -222,7 +222,7 @@ def impure_functions():
         "calls perf_counter_ns": lambda x: time.perf_counter_ns(),
         "draws from NumPy's generator": lambda x: np.random.rand(),
         "uses a Generator": lambda x: generator.random(),
-        "tracing it raised TypeError": lambda x: next(counter),
+        "uses a count": lambda x: next(counter),
     }
 
 

@@ -41,7 +41,8 @@ class _Unseen:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _Uncompilable(object.__getattribute__(self, "reason"))
 
-    __getattribute__ = __call__ = __bool__ = __eq__ = __getitem__ = __iter__ = __len__ = __repr__ = _refuse
+    __getattribute__ = __call__ = __bool__ = __eq__ = __hash__ = __repr__ = _refuse
+    __getitem__ = __iter__ = __next__ = __len__ = _refuse
 
 
 def _package_of(module_name: str | None) -> str:
@@ -133,6 +134,8 @@ class _Identity:
 def _is_constant(value: Any) -> bool:
     """Whether an object that cannot be copied needs no copy, since it does not change."""
     cls = type(value)
+    if cls is object:  # A sentinel.
+        return True
     if cls is types.BuiltinFunctionType:
         return isinstance(value.__self__, types.ModuleType | type | None)
     is_of_library = _package_of(cls.__module__) in _ARRAY_LIBRARIES
