@@ -63,6 +63,7 @@ def looks_back(x):
         "recurrence": lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, x[:, 0], x.swapaxes(0, 1)),
         "lookup": TABLE[x.argmax(-1)] + jnp.take_along_axis(x, x.argmin(-1, keepdims=True), -1),
         "features": jnp.concatenate([x[..., ::2], -x[..., 1:], jnp.sort(x), jnp.tile(x, 2)[..., ::-1]], -1),
+        "written": [x.at[..., ::2].set(x[..., 1::2]), x.at[1, :, 0].add(3), x.at[..., 1:3].set(0)],
         "pairs": jnp.stack(jnp.unstack(x, axis=-1)[:2], 1),
         "ends": (x[:, [-1], :], x[:, -1], x[:, -2:], x[:, 0], x.mean(1)),
     }
@@ -232,6 +233,12 @@ def test_a_call_with_an_outside_effect_runs_every_time(reason, caplog, capsys):
     results = [loop.call(function, first(length)) for length in range(1, 5)]
     assert capsys.readouterr().out == "step\n" * 4 or len(set(results)) == 4
     assert reason in caplog.text and len(caplog.records) == 1
+
+
+def test_an_operation_without_a_rule_runs_as_written(caplog):
+    for function in (lambda x: jnp.sort(x, 1), lambda x: x.at[:, 1:].set(0)):
+        compare(function, [2, 3, 4])
+    assert "applies sort to an array that grows" in caplog.text and "applies scatter" in caplog.text
 
 
 def test_a_trace_that_takes_another_path_is_caught_by_the_first_result(caplog):

@@ -45,6 +45,9 @@ class DecodingLoops:
         arrays = {name for assignment in flow.assignments for name in self._grown(file, flow, assignment)}
         arrays |= _filled_in_turn(flow, counters)
         lists = {name for assignment in flow.assignments if _lengthens_list(assignment) for name in assignment.targets}
+        converted = (call for call in calls if self._project.torch_name(file, call.func))
+        in_tensors = {name for call in converted for name in variables_in(call)}
+        lists = {name for name in lists if _carried(flow, {name}) & in_tensors}
         chooses = bool(names & _CHOICES) and file.scope_of[loop].name != "forward"
         if not (arrays or lists or chooses):
             return
@@ -73,7 +76,7 @@ class DecodingLoops:
         if not isinstance(call, cst.Call) or isinstance(assignment.node, cst.Call):
             return set()
         given = {name for argument in call.args for name in variables_in(argument)}
-        return {name for name in assignment.targets if given & flow.downstream([name])}
+        return {name for name in assignment.targets if given & _carried(flow, {name})}
 
     def _joins(self, file: SourceFile, node: cst.CSTNode) -> bool:
         if not isinstance(node, cst.Call):
@@ -157,7 +160,7 @@ def _lengthens_list(assignment: Assignment) -> bool:
     return False
 
 
-def _carried(flow: Flow, receivers: set[str]) -> set[str]:
-    """Return a call's results, and the variables that hold a part of one, as after `past = output.past`."""
+def _carried(flow: Flow, wholes: set[str]) -> set[str]:
+    """Return these variables, and those that hold a part of one, as after `past = output.past`."""
     parts = (step for step in flow.assignments if isinstance(step.value, cst.Name | cst.Attribute | cst.Subscript))
-    return receivers | {name for step in parts if variables_in(step.value) <= receivers for name in step.targets}
+    return wholes | {name for step in parts if variables_in(step.value) & wholes for name in step.targets}

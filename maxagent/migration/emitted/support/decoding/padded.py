@@ -77,6 +77,20 @@ def _keeps_growing_axes(step: _Operation) -> bool:
     return before == after and step.params["dimensions"] is None
 
 
+def _writes_every_position(step: _Operation) -> bool:
+    """Whether it is a write by index that spans the growing axes, as `x[..., ::2] = y` does."""
+    if not step.name.startswith("scatter"):
+        return False
+    (array, indices, update), numbers = step.inputs, step.params["dimension_numbers"]
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    if indices.growing_axes or {*dropped, *numbers.scatter_dims_to_operand_dims} & set(array.growing_axes):
+        return False
+    spanned = [axis for axis in range(len(array.shape)) if axis not in dropped]
+    pairs = zip(spanned, numbers.update_window_dims, strict=True)
+    sizes = ((array.shape[axis], update.shape[update_axis]) for axis, update_axis in pairs)
+    return all(whole == part or not _is_symbolic((whole, part)) for whole, part in sizes)
+
+
 def _run_along(array: Any, axis: int, start: Any, size: int, stride: int = 1) -> jax.Array:
     """`size` elements from `start` on. Those outside the array may be anything."""
     if isinstance(start, int) and 0 <= start <= array.shape[axis]:
@@ -125,7 +139,7 @@ class _Padded:
         is_forward_sum = step.name in _CUMULATIVE and not step.params["reverse"]
         is_along_others = step.name in _AXIS_PARAMETERS and not _moves_along_length(step)
         is_unaffected = step.name in (*_ELEMENTWISE, "transpose", "stack") or is_forward_sum or is_along_others
-        if is_unaffected or not step.depends_on_length:
+        if is_unaffected or _writes_every_position(step) or not step.depends_on_length:
             return lambda step, operands, shape: step.bind(operands)
         if rule := getattr(self, "_reduce" if step.name in _NEUTRAL else f"_{step.name}", None):
             return rule

@@ -21,6 +21,7 @@ from maxagent.migration.emitted.support.decoding.padded import (
     _Padded,
     _room,
     _sliced_axes,
+    _writes_every_position,
 )
 from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Operation, _Slot
 
@@ -65,7 +66,7 @@ def _leaves_growing_axes(step: _Operation) -> bool:
     if step.name in ("slice", "dynamic_slice", "tile"):
         is_fixed = not _is_symbolic(step.params.get("start_indices", ()))
         return is_fixed and step.inputs[0].growing_axes == step.outputs[0].growing_axes
-    return step.name == "stack"
+    return step.name == "stack" or _writes_every_position(step)
 
 
 def _sources_of_product(step: _Operation, axis: int) -> _Sources:
