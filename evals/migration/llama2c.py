@@ -20,10 +20,10 @@ import torch
 
 import maxagent
 
-FIRST_STEPS, ALL_STEPS, SAMPLED_TOKENS = 60, 80, 60
+FIRST_STEPS, ALL_STEPS, SAMPLED_TOKENS = 120, 140, 60
 TRAINING = (
     "train.py --device=cpu --compile=False --dtype=float32 --dim=64 --n_layers=2 --n_heads=4 --n_kv_heads=2 "
-    "--max_seq_len=64 --batch_size=4 --gradient_accumulation_steps=2 --learning_rate=0.01 --warmup_iters=5 "
+    "--max_seq_len=64 --batch_size=2 --gradient_accumulation_steps=2 --learning_rate=0.01 --warmup_iters=5 "
     "--eval_interval=20 --eval_iters=2 --always_save_checkpoint=True"
 )
 
@@ -42,7 +42,7 @@ def write_data(checkout, folder):
     tokens = np.array(tokenizer.encode((checkout / "README.md").read_text()), np.uint16)
     shards = folder / "data" / "TinyStories_all_data"
     shards.mkdir(parents=True)
-    for index, shard in enumerate(np.split(tokens, [1000])):
+    for index, shard in enumerate(np.split(tokens[:1500], [500])):
         shard.tofile(shards / f"data{index:02}.bin")
 
 
@@ -66,18 +66,19 @@ def checks(original, migrated):
 
     sampling = f"sample.py --checkpoint=pytorch.pt --start=The --max_new_tokens={SAMPLED_TOKENS}"
     theirs, ours = (run(folder, f"{sampling} --temperature=0.0") for folder in (original, migrated))
-    yield f"{SAMPLED_TOKENS} greedy tokens: {ours[-200:]!r}", ours == theirs
+    yield f"{SAMPLED_TOKENS} greedy tokens: {ours[ours.rindex('Overriding') :]!r}", ours == theirs
     drawn = run(migrated, sampling)
-    yield f"{SAMPLED_TOKENS} drawn tokens: {drawn[-200:]!r}", drawn != ours
+    yield f"{SAMPLED_TOKENS} drawn tokens: {drawn[drawn.rindex('Overriding') :]!r}", drawn != ours
 
     for version in 0, 1, 2:
         for folder in original, migrated:
             run(folder, f"export.py exported.bin --version {version} --checkpoint pytorch.pt")
-        theirs, ours = (np.fromfile(folder / "exported.bin", np.uint8) for folder in (original, migrated))
-        # Version 0 holds tables of sines and cosines, which are computed and not loaded.
-        floats = version == 0 and np.allclose(ours.view(np.float32), theirs.view(np.float32), 0, 1e-6, equal_nan=True)
-        differing = np.count_nonzero(ours != theirs)
-        yield f"export version {version}: {differing} of {ours.size} bytes differ", floats or not differing
+        theirs, ours = (np.fromfile(folder / "exported.bin", np.float32) for folder in (original, migrated))
+        # Version 0 holds computed sines and cosines, and version 2 quotients, which may round differently.
+        differs = ours.view(np.int32) != theirs.view(np.int32)
+        is_rounding = np.isclose(ours, theirs, rtol=1e-6, atol=1e-7 if version == 0 else 0)
+        others = np.count_nonzero(differs & ~is_rounding)
+        yield f"export {version}: {differs.sum()} of {ours.size} words differ, {others} by over a rounding", not others
 
     for folder in original, migrated:
         run(folder, "export.py hub --version -1 --checkpoint pytorch.pt")

@@ -444,3 +444,10 @@ def test_an_abstract_method_is_enforced_only_where_pytorch_would():
     assert not Snippet(source.format("nn.Module")).migrated()["Base"]().state_dict()
     with pytest.raises(TypeError, match="abstract"):
         Snippet(source.format("nn.Module, abc.ABC")).migrated()["Base"]()
+
+
+def test_equal_and_allclose_give_python_bools_outside_jit():
+    snippet = Snippet("def f(x):\n    return torch.equal(x, x), x.allclose(x + 1)\n")
+    function = snippet.migrated()["f"]
+    assert [repr(answer) for answer in function(to_jax(X))] == ["True", "False"]
+    assert [bool(answer) for answer in jax.jit(function)(to_jax(X))] == [True, False]

@@ -159,11 +159,11 @@ ELEMENTWISE: list[Row] = [
         Rule(
             name,
             "input, other, rtol=..., atol=..., equal_nan=...",
-            f"jnp.{name}(input, other, rtol=rtol, atol=atol, equal_nan=equal_nan)",
+            code.format("input, other, rtol=rtol, atol=atol, equal_nan=equal_nan"),
         )
-        for name in ("isclose", "allclose")
+        for name, code in [("isclose", "jnp.isclose({})"), ("allclose", "support.truth(jnp.allclose({}))")]
     ),
-    Rule("equal", "input, other", "jnp.array_equal(input, other)"),
+    Rule("equal", "input, other", "support.truth(jnp.array_equal(input, other))"),
     Rule("torch.isin", "elements, test_elements", "jnp.isin(elements, test_elements)"),
     Rule("torch.complex", "real, imag", "jax.lax.complex(*jnp.broadcast_arrays(real, imag))"),
     Rule("torch.polar", "abs, angle", "support.polar(abs, angle)"),

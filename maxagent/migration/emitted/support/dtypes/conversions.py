@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -13,3 +14,8 @@ def to(array: Any, *targets: Any) -> Any:
         elif hasattr(target, "dtype"):
             array = array.astype(target.dtype)
     return array
+
+
+def truth(answer: jax.Array) -> Any:
+    """A Python bool, as PyTorch's `equal` and `allclose` give. Under jit it has to stay an array."""
+    return answer if isinstance(answer, jax.core.Tracer) else bool(answer)
