@@ -8,6 +8,9 @@ import pytest
 import torch
 import transformers
 from command import maxagent_json
+from parity import support
+
+from maxagent.migration.emitted.parity_kit import trees
 
 SETTINGS = """
 MAMBA = dict(vocab_size=40, hidden_size=8, state_size=4, num_hidden_layers=1, initializer_range=0.5)
@@ -99,3 +102,19 @@ def test_migrated_models_give_transformers_tokens_and_loss(tmp_path):
     for name, wanted in expected.items():
         assert actual[name] == pytest.approx(wanted.numpy(), rel=1e-5), name
     assert expected["timed"].shape[1] > 12 and (expected["timed"] < 20).any()  # It took several windows.
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 5), (6, 2)])
+def test_a_cache_keeps_transformers_states_and_verification_sees_them(lengths):
+    ours = support.DynamicCache()
+    theirs = transformers.DynamicCache(config=transformers.MambaConfig(num_hidden_layers=1))
+    for length in lengths:
+        inputs = torch.randn(2, 3, length)
+        for cache, array in ((theirs, inputs), (ours, inputs.numpy())):
+            cache.update_conv_state(array, 0, conv_kernel_size=4)
+            cache.update_recurrent_state(array.sum(-1), 0)
+        seen = [dict(trees.leaves(cache, lambda leaf: hasattr(leaf, "shape"), "")) for cache in (ours, theirs)]
+        assert list(seen[0]) == list(seen[1]) == [".layers[0].conv_states[0]", ".layers[0].recurrent_states[0]"]
+        for label, state in seen[1].items():
+            np.testing.assert_allclose(seen[0][label], state, atol=1e-6)
+    assert ours.get_seq_length() == sum(lengths)

@@ -73,6 +73,11 @@ WRONG = {
     "Counter": Twins("self.n += 1; return x", "self.n = 1; return x", "attribute n differs", ROWS, "self.n = 0"),
 }
 RIGHT = {
+    "AllMasked": Twins(
+        "return F.scaled_dot_product_attention(x, x, x, torch.full((3, 3), -3e38))",
+        "return jax.nn.softmax(x @ x.mT / 2 - 3e38) @ x",
+        example="torch.randn(1, 1, 3, 4)",
+    ),
     "Twice": Twins("return self.norm(x)", "return self.norm(x)", constructor="self.norm = nn.LayerNorm(6)"),
     "Top": Twins("return x.topk(2).indices", "return 5 - jax.lax.top_k(x[:, ::-1], 2)[1]"),
     "Pooled": Twins(

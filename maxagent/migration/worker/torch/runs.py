@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from maxagent.migration.emitted.parity_kit import trees
 from maxagent.migration.protocol.labels import ResultKind, ResultLabel
@@ -102,7 +103,9 @@ class TorchRunner:
         """A sample of each input's and parameter's gradient, from all outputs and attributes, or `only` from some."""
         results = CallResults()
         inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-        leaves = self._call(inputs, attributes, results, for_gradients=True)
+        # Where a mask adds the least float to a whole row, the fused kernel's gradient is too large by its length.
+        with sdpa_kernel(SDPBackend.MATH):
+            leaves = self._call(inputs, attributes, results, for_gradients=True)
         # An output that takes no gradient is in JAX's loss too, since there it might take one by mistake.
         float_outputs = [label for label, leaf in leaves.items() if label.kind == "output" and _is_float(leaf)]
         loss_weights = {
