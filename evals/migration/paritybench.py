@@ -188,6 +188,8 @@ def main() -> None:
     print(f"{len(cases)} of {len(drawn)} drawn cases run in PyTorch")
     jittable = sum(case["jit"] for case in verified)
     print(f"{len(verified)} verified ({len(verified) / len(cases):.1%}), {jittable} of them under jit")
+    empty = sum("no finite number" in case["reason"] for case in cases)
+    print(f"{empty} of the others return no number in PyTorch, so that nothing can be compared")
     agreeing, disagreeing = sum(error <= 1e-4 for error in errors), sum(error > 1e-4 for error in errors)
     print(f"independently, {agreeing} agree and {disagreeing} disagree; PyTorch cannot repeat the rest")
 

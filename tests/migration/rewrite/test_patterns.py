@@ -451,3 +451,8 @@ def test_equal_and_allclose_give_python_bools_outside_jit():
     function = snippet.migrated()["f"]
     assert [repr(answer) for answer in function(to_jax(X))] == ["True", "False"]
     assert [bool(answer) for answer in jax.jit(function)(to_jax(X))] == [True, False]
+
+
+def test_an_attribute_may_be_filled_in_numpy_before_it_becomes_a_tensor():
+    constructor = "self.grid = np.zeros((3, 4), np.float32); self.grid[1] = 2; self.grid = torch.from_numpy(self.grid)"
+    check_model(model_source(constructor, "return x + self.grid", "import numpy as np"), X)

@@ -251,7 +251,9 @@ class ScopePlan:
         """
         stale = self._arrays_among(live.intersection(reached), write)
         if write.writer is Writer.OTHER_CODE:
-            stale |= self._tensor_attributes().intersection(reached)
+            # An attribute may be a NumPy array here, and become a tensor only later.
+            own = set() if self._values.is_tensor(write.tensor) else {compact_code(write.tensor)}
+            stale |= self._tensor_attributes().intersection(reached) - own
         missed = min(stale, default=None)
         return WriteBack(None, is_seen=missed is not None, undecided=missed)
 
