@@ -456,3 +456,14 @@ def test_equal_and_allclose_give_python_bools_outside_jit():
 def test_an_attribute_may_be_filled_in_numpy_before_it_becomes_a_tensor():
     constructor = "self.grid = np.zeros((3, 4), np.float32); self.grid[1] = 2; self.grid = torch.from_numpy(self.grid)"
     check_model(model_source(constructor, "return x + self.grid", "import numpy as np"), X)
+
+
+def test_a_jitted_policy_returns_its_distribution_which_draws_from_the_models_stream():
+    forward = "return torch.distributions.Independent(torch.distributions.Normal(self.mean(x), 2), 1)"
+    snippet = Snippet(model_source("self.mean = nn.Linear(4, 4)", forward))
+    snippet.torch["build"]()(X)
+    model, x = snippet.migrated()["build"](), to_jax(X)
+    policy = nnx.jit(lambda model: model(x))
+    assert_same(as_arrays(policy(model).log_prob(x)), as_arrays(model(x).log_prob(x)))
+    assert policy(model).log_prob(x).shape == (2, 3)
+    assert (policy(model).sample() != policy(model).sample()).all()

@@ -23,7 +23,25 @@ def _as_floats(*values: Any) -> list[jax.Array]:
     return jnp.broadcast_arrays(*(jnp.asarray(array, dtype) for array in arrays))
 
 
-class Normal:
+class _Distribution:
+    """A pytree of its attributes, so that a jitted function can return one, as a policy does."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        settings = {name: value for name, value in vars(self).items() if isinstance(value, int | str)}
+        others = {name: value for name, value in vars(self).items() if name not in settings}
+        return tuple(others.values()), (tuple(others), tuple(settings.items()))
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, children: Any) -> Self:
+        (names, settings), distribution = structure, object.__new__(cls)
+        vars(distribution).update([*zip(names, children, strict=True), *settings])
+        return distribution
+
+
+class Normal(_Distribution):
     """A normal distribution, like `torch.distributions.Normal`."""
 
     def __init__(self, loc: Any, scale: Any, validate_args: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
@@ -50,7 +68,7 @@ class Normal:
         return (ratio + ((self.loc - other.loc) / other.scale) ** 2 - 1 - jnp.log(ratio)) / 2
 
 
-class Categorical:
+class Categorical(_Distribution):
     """A distribution over the classes on the last axis, like `torch.distributions.Categorical`."""
 
     def __init__(
@@ -87,7 +105,7 @@ class OneHotCategorical(Categorical):
         return super().log_prob(value.argmax(-1))
 
 
-class Bernoulli:
+class Bernoulli(_Distribution):
     """A distribution over 0 and 1, like `torch.distributions.Bernoulli`."""
 
     def __init__(
@@ -117,7 +135,7 @@ class Bernoulli:
         return jnp.where(is_impossible, jnp.inf, self.log_prob(self.probs) - other.log_prob(self.probs))
 
 
-class Uniform:
+class Uniform(_Distribution):
     """A uniform distribution from `low` up to `high`, like `torch.distributions.Uniform`."""
 
     def __init__(self, low: Any, high: Any, validate_args: Any = None, *, rngs: nnx.Rngs | None = None) -> None:
@@ -141,7 +159,7 @@ class Uniform:
         return jnp.log(self.high - self.low)
 
 
-class Gamma:
+class Gamma(_Distribution):
     """A gamma distribution, like `torch.distributions.Gamma`."""
 
     def __init__(
@@ -165,7 +183,7 @@ class Gamma:
         return shape - jnp.log(self.rate) + special.gammaln(shape) + (1 - shape) * special.digamma(shape)
 
 
-class Beta:
+class Beta(_Distribution):
     """A beta distribution, like `torch.distributions.Beta`."""
 
     def __init__(
@@ -191,7 +209,7 @@ class Beta:
         return jax.scipy.special.betaln(ones, zeros) - own_terms + (ones + zeros - 2) * digamma(ones + zeros)
 
 
-class Independent:
+class Independent(_Distribution):
     """A distribution whose last axes are those of one event, like `torch.distributions.Independent`."""
 
     def __init__(self, base_distribution: Any, reinterpreted_batch_ndims: int, validate_args: Any = None) -> None:
