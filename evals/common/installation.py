@@ -1,10 +1,10 @@
 """Install maxagent as a user would, from a wheel and from a git URL, and run the README's commands.
 
-    python evals/common/installation.py PYTHON... [--evaluations N] [--only wheel|git]
+    python evals/common/installation.py PYTHON... [--short] [--only wheel|git]
 
 Each PYTHON gets a new virtual environment, which pip fills. It also sees what that interpreter already has,
 so one with a CPU build of PyTorch saves gigabytes. The git URL is this clone's, so it installs the last commit.
-`--evaluations` shortens each search to N.
+`--short` gives each search four evaluations at a small shape, since checking a large winner takes minutes.
 """
 
 import argparse
@@ -20,12 +20,13 @@ import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2].resolve()
+SHORT_SEARCH = "--evaluations 4 --shape 128x128x128"
 
 
-def readme_commands(evaluations):
+def readme_commands(is_short):
     commands = re.findall(r"^maxagent (?=\w+(?: .*)?$).*", "".join(_code_blocks()), re.MULTILINE)
-    if evaluations:
-        commands = [re.sub(r"--evaluations \d+", f"--evaluations {evaluations}", command) for command in commands]
+    if is_short:
+        commands = [re.sub(r"--evaluations \d+", SHORT_SEARCH, line) for line in commands]
     assert commands, "The README has no commands."
     return [shlex.split(command, comments=True) for command in commands]
 
@@ -93,10 +94,10 @@ def try_python(python, sources, commands):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", nargs="+")
-    parser.add_argument("--evaluations", type=int)
+    parser.add_argument("--short", action="store_true")
     parser.add_argument("--only", choices=("wheel", "git"))
     options = parser.parse_args()
-    commands = readme_commands(options.evaluations)
+    commands = readme_commands(options.short)
     with tempfile.TemporaryDirectory() as scratch:
         sources = {kind: source for kind, source in requirements(Path(scratch)).items() if options.only in (None, kind)}
         failures = sum(try_python(python, sources, commands) for python in options.pythons)
