@@ -38,7 +38,8 @@ def _code_blocks():
 def requirements(scratch):
     subprocess.run([sys.executable, "-m", "build", "-q", "--wheel", "--no-isolation", "-o", scratch, ROOT], check=True)
     head = subprocess.check_output(["git", "-C", ROOT, "rev-parse", "HEAD"], text=True).strip()
-    return {"wheel": f"{next(scratch.glob('*.whl'))}[rocm]", "git": f"maxagent[rocm] @ git+{ROOT.as_uri()}@{head}"}
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older releases of pip want a host.
+    return {"wheel": f"{next(scratch.glob('*.whl'))}[rocm]", "git": f"maxagent[rocm] @ {url}@{head}"}
 
 
 def serve(command, folder):
