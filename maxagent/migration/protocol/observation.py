@@ -29,7 +29,7 @@ FIRST_LAYER_IN_PLACE = "first-layer-in-place"  # A Sequential that overwrites it
 PROJECT_MODULE_CLASS = "project-module-class"
 TORCH_NAME = "torch="  # A class or function of PyTorch's, such as "torch=nn.Conv2d".
 PROJECT_FUNCTION = "function="
-RUNS = "runs="  # What calling it runs, such as "runs=Block.forward".
+RUNS = "runs="  # What calling it runs, such as "runs=models.layers:Block.forward".
 
 NONE = "none"
 INT = "int"

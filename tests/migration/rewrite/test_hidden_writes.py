@@ -1,5 +1,6 @@
 """Writes that a function's own lines do not show: through getters, NumPy, layers, and views that may be copies."""
 
+import ast
 import textwrap
 import types
 
@@ -9,7 +10,9 @@ import pytest
 import torch
 from parity import HEADER, Snippet, as_arrays, assert_same, rewrite, to_jax
 
+from maxagent.migration.protocol.observation import FileObservations
 from maxagent.migration.rewrite import rewrite_project
+from maxagent.migration.worker.torch.observer import Observer
 
 X = torch.arange(-3.0, 3).reshape(3, 2)
 
@@ -238,3 +241,16 @@ def test_an_initialiser_that_passes_its_parameter_on_fills_it():
     """)
     snippet.torch["build"]()
     assert snippet.migrated()["build"]().weight[...].tolist() == [[0.5, 0.5]] * 2
+
+
+def test_a_class_of_the_same_name_in_another_file_is_not_taken_for_the_one_that_ran():
+    layer = HEADER + "class Layer(nn.Module):\n    def forward(self, x):\n        return {}\n"
+    user = "def f(x, layer, skip):\n    return x + layer(x) if skip else x\n"
+    sources = {"reading.py": layer.format("x * 2") + user, "writing.py": layer.format("x.mul_(2)")}
+    observer, namespace = Observer(), {"__name__": "reading"}
+    code = observer.instrument("reading.py", sources["reading.py"], ast.parse(sources["reading.py"]))
+    exec(compile(code, "", "exec"), namespace)
+    namespace["f"](torch.ones(2), namespace["Layer"](), True)
+    observed = {"reading.py": FileObservations(observer.observations()["reading.py"].tags)}
+    rewritten = rewrite_project(sources, observed | {"writing.py": FileObservations()})
+    assert user in rewritten.sources["reading.py"]

@@ -101,13 +101,18 @@ class Callees:
         return [*seen, *namesakes] if observed or takes_tensor or name not in _CONTAINER_METHODS else []
 
     def _seen_to_run(self, observed: Tags) -> list[Scope]:
-        """Return the functions that the observer's qualified names, such as `Block.forward`, stand for."""
+        """Return the functions that the observer's qualified names, such as `layers:Block.forward`, stand for."""
         found = []
-        for qualified_name in tag.tag_values(observed, tag.RUNS):
+        for module, _, qualified_name in (text.rpartition(":") for text in tag.tag_values(observed, tag.RUNS)):
             *owners, name = qualified_name.split(".")
-            for function in self._by_name.get(name, ()):
-                if not owners or owners[-1] in ("<locals>", function.parent and function.parent.name):
-                    found.append(function)
+            namesakes = [
+                function
+                for function in self._by_name.get(name, ())
+                if not owners or owners[-1] in ("<locals>", function.parent and function.parent.name)
+            ]
+            # A file may be imported from several roots, so only the ends of the two names are compared.
+            stem = module.rpartition(".")[2]
+            found += [each for each in namesakes if each.file.module_name.rpartition(".")[2] == stem] or namesakes
         return found
 
     def item_getters(self, file: SourceFile, node: cst.Subscript) -> list[Scope]:

@@ -92,7 +92,7 @@ def _magnitude_tags(integers: torch.Tensor) -> Iterator[str]:
 
 def _module_tags(module: torch.nn.Module) -> Iterator[str]:
     yield tag.MODULE
-    yield tag.RUNS + getattr(type(module).forward, "__qualname__", "")
+    yield _runs_tag(type(module).forward)
     if type(module).__module__.startswith("torch.") and vars(module).get("inplace"):
         yield tag.IN_PLACE_LAYER
     layers = vars(module).get("_modules", {})  # It may still be under construction.
@@ -124,7 +124,11 @@ def _sequence_tags(sequence: Any) -> Iterator[str]:
 def _callable_tags(function: Any, included: Collection[str]) -> Iterator[str]:
     yield _origin_tag(function, included)
     if isinstance(function, types.FunctionType | types.MethodType):
-        yield tag.RUNS + getattr(function, "__qualname__", "")
+        yield _runs_tag(function)
+
+
+def _runs_tag(function: Any) -> str:
+    return f"{tag.RUNS}{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
 
 
 def _origin_tag(function: Any, included: Collection[str]) -> str:
