@@ -283,7 +283,8 @@ def _coverage(original: OriginalRun, migrated: MigratedCode, trained: TrainingSt
     """Of the project's files that the rules changed. The others run as they always did."""
     rewritten = migrated.by_rules.rewritten.sources
     changed = {path: source for path, source in original.tree.sources.items() if rewritten.get(path) != source}
-    runs = [(result.parity.status, result.case.lines) for result in migrated.case_results]
+    called = (result for result in migrated.case_results if result.parity.phase != "loading weights")
+    runs = [(result.parity.status, result.case.lines) for result in called]
     if trained and original.training_run:
         observed = {path: seen for path, seen in original.training_run.observations.items() if path in changed}
         lines = {path: sorted(statement_lines(changed[path]) - {*seen.unrun_lines}) for path, seen in observed.items()}

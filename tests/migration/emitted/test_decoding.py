@@ -1,9 +1,11 @@
 """`DecodingLoop` against the plain call: its results, its side effects, and how often it compiles."""
 
 import itertools
+import os
 import random
 import sys
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -215,6 +217,84 @@ def test_settings_that_change_between_steps_are_followed():
         assert_close(loop.call(model, first(length)), expected)
 
 
+def test_settings_that_are_read_indirectly_are_followed(monkeypatch):
+    class Options:
+        named = 1.0
+
+    def imported():
+        from decoding_settings import scale
+
+        return scale
+
+    module, state = types.ModuleType("decoding_settings"), types.SimpleNamespace(scale=1.0)
+    module.scale, mapped = 1.0, jax.vmap(lambda row: row * state.scale)
+    monkeypatch.setitem(sys.modules, "decoding_settings", module)
+    monkeypatch.setenv("DECODING_SCALE", "1")
+    for function, change in [
+        (lambda x: x * getattr(Options, "named", 0), lambda: setattr(Options, "named", 2.0)),
+        (lambda x: x * (Options.late if hasattr(Options, "late") else 1), lambda: setattr(Options, "late", 2.0)),
+        (lambda x: x * imported(), lambda: setattr(module, "scale", 2.0)),
+        (lambda x: x * int(os.environ.get("DECODING_SCALE")), lambda: monkeypatch.setenv("DECODING_SCALE", "2")),
+        (lambda x: mapped(x), lambda: setattr(state, "scale", 2.0)),
+    ]:
+        loop = support.DecodingLoop()
+        for length in range(1, 4):
+            assert_close(loop.call(function, first(length)), first(length))
+        change()
+        assert_close(loop.call(function, first(4)), 2 * VALUES[:, :4])
+
+
+def scheduled(step):
+    try:
+        return [4, 4, 4, 4, 5, 6][step]
+    except Exception:
+        return 4
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        scheduled,
+        lambda step: step * 500_000_003 % 97,
+        lambda step: step**14 / 1e9,
+        lambda step: 2 if isinstance(step, int) and step > 4 else 1,
+    ],
+    ids=["a caught error", "a hash", "a power", "a test of its type"],
+)
+def test_a_counter_acts_as_a_python_integer(factor):
+    def scaled(x, step):
+        return x * factor(step)
+
+    loop = support.DecodingLoop()
+    for step in range(2, 7):
+        assert_close(loop.call(scaled, FIXED, step), FIXED * factor(step))
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: (x + support.index_select(TABLE[:4], 0, jnp.arange(x.shape[1]))).argmax(-1), IndexError),
+        (lambda x: x * (8 // (x.shape[1] - 5)), ZeroDivisionError),
+    ],
+)
+def test_an_error_that_leaves_no_nan_in_the_result_is_raised(function, error, caplog):
+    loop = support.DecodingLoop()
+    for length in range(2, 5):
+        loop.call(function, first(length))
+    assert not caplog.text
+    with pytest.raises(error):
+        loop.call(function, first(5))
+
+
+def test_a_call_that_cannot_be_compiled_is_tried_and_reported_once(caplog):
+    def needs_value(x):
+        return float(x[0, 0, 0])
+
+    for loop in support.DecodingLoop(), support.DecodingLoop():
+        assert [loop.call(needs_value, first(length)) for length in (1, 2, 3)] == [VALUES[0, 0, 0]] * 3
+    assert len(caplog.records) == 1
+
+
 def impure_functions():
     counter, generator = itertools.count(), np.random.default_rng(0)
     return {
@@ -245,7 +325,7 @@ def test_a_trace_that_takes_another_path_is_caught_by_the_first_result(caplog):
     loop = support.DecodingLoop()
 
     def asks_type(x):
-        return x if isinstance(x.shape[1], int) else -x
+        return x if type(x.shape[1]) is int else -x
 
     for length in range(1, 4):
         assert_close(loop.call(asks_type, first(length)), first(length))

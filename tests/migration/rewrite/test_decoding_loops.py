@@ -152,8 +152,9 @@ def test_a_list_of_tokens_and_two_models_in_one_loop():
         "\nfor row in x:\n    h = model(row, h)\n    batches.append(h)\n",
         "\nfor _ in batches:\n    x = torch.cat([x, model(x)])\n    x.sum().backward()\n",
         "\nfor row in batches:\n    x = torch.cat([row, h], 1)\n    h = model(x)\n",
+        "\ndef learn(y):\n    model(y).backward()\nfor _ in batches:\n    x = torch.cat([x, model(x)])\n    learn(x)\n",
     ],
-    ids=["dense layers", "collected predictions", "a recurrent cell", "training", "joined features"],
+    ids=["dense layers", "collected predictions", "a recurrent cell", "training", "joined features", "a helper"],
 )
 def test_other_loops_stay_as_they_are(body):
     code = rewritten_function(body)

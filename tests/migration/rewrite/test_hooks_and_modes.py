@@ -48,7 +48,9 @@ def test_a_hook_runs_once_and_only_on_its_own_module():
     source = """
         class Base(nn.Module):
             def forward(self, x):
-                return x + 1
+                return self._identity(x) + 1
+            def _identity(self, x):
+                return x
         class Derived(Base):
             def forward(self, x):
                 return super().forward(x) * 2
@@ -82,11 +84,14 @@ def test_hooks_keep_their_order_see_keywords_and_come_off():
         "context = torch.no_grad if frozen else contextlib.nullcontext\n    with context():",
         "with torch.no_grad() if frozen else torch.enable_grad():",
         "with torch.set_grad_enabled(not frozen):",
+        "with torch.inference_mode(mode=frozen):",
+        "with torch.no_grad(), torch.set_grad_enabled(not frozen):",
+        "with torch.set_grad_enabled(not frozen), torch.enable_grad():",
     ],
 )
 def test_a_gradient_mode_that_is_chosen_at_run_time_is_followed(opening, frozen):
     snippet = Snippet(
-        f"import contextlib\ndef f(x, frozen):\n    {opening}\n        y = x.sin()\n    return (x * y).sum()\n"
+        f"import contextlib\ndef f(x, frozen):\n    {opening}\n        y = x.sin()\n    return (x + y).sum()\n"
     )
     snippet.torch["f"](X, False)  # Only one of the modes is observed.
     function = snippet.migrated()["f"]
@@ -94,6 +99,23 @@ def test_a_gradient_mode_that_is_chosen_at_run_time_is_followed(opening, frozen)
     [expected] = torch.autograd.grad(snippet.torch["f"](x, frozen), x)
     assert "TODO" not in snippet.code, snippet.code
     assert_same(as_arrays(jax.grad(function)(to_jax(X), frozen)), as_arrays(expected), snippet.code)
+
+
+def test_the_innermost_gradient_mode_governs_all_that_is_kept():
+    snippet = Snippet("""
+        def f(x):
+            kept = []
+            with torch.no_grad():
+                kept.append(x.exp())
+                named: torch.Tensor = x.cos()
+                with torch.enable_grad():
+                    kept.append(x.sin())
+                    again = x.tanh()
+            return (torch.stack(kept) + named + again).sum()
+    """)
+    x = X.clone().requires_grad_()
+    [expected] = torch.autograd.grad(snippet.torch["f"](x), x)
+    assert_same(as_arrays(jax.grad(snippet.migrated()["f"])(to_jax(X))), as_arrays(expected), snippet.code)
 
 
 def test_a_gradient_mode_that_leaves_its_function_is_marked():

@@ -1,17 +1,22 @@
 """Functions and methods as examples. The source is migrated by rules, and each fault is then an edit of the result."""
 
+import enum
 import re
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import maxagent
 from maxagent.migration.output.report_contents import headline
+from maxagent.migration.protocol.cases import FunctionPlan
 from maxagent.migration.protocol.file_bytes import byte_difference
 from maxagent.migration.verify.coverage import coverage_of
+from maxagent.migration.worker.shared.function_calls import Framework, FunctionCaller
 
 SOURCE = """
 import itertools, json, struct
@@ -240,6 +245,30 @@ def test_the_parity_tests_repeat_functions(folder, faulty):
     printed = subprocess.run(command, cwd=folder / "faulty", capture_output=True, text=True).stdout
     assert "1 failed, 1 passed" in printed  # They compare no gradients.
     assert "spell" in printed
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda number: {7, number},
+        lambda number: range(number),
+        lambda number: {"a": number}.values(),
+        lambda number: iter([number]),
+        lambda number: np.array(["a", str(number)]),
+        lambda number: enum.Enum("Label", "cat dog")(number),
+        lambda number: Image.new("L", (2, 2), number),
+        lambda number: types.SimpleNamespace(score=1.0, text=str(number)),
+    ],
+    ids=["set", "range", "view", "iterator", "words", "enum", "image", "record"],
+)
+def test_no_part_of_a_result_is_passed_over(make, tmp_path, monkeypatch):
+    def results(number):
+        framework = Framework(lambda value: False, types.ModuleType, np.load, lambda value: value)
+        caller = FunctionCaller(FunctionPlan(file=""), [lambda: (0.5, make(number)), (), {}], framework)
+        return {label.text: array.tolist() for label, array in caller.call(None, [], (), {}).items()}
+
+    monkeypatch.chdir(tmp_path)
+    assert results(1) == results(1) != results(2)
 
 
 def test_floats_in_a_file_may_round_but_nothing_else_may_differ():

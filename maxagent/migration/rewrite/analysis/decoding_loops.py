@@ -39,8 +39,6 @@ class DecodingLoops:
         flow = Flow(loop.body)
         calls = [node for node in flow.nodes if isinstance(node, cst.Call)]
         names = set(map(called_name, calls))
-        if "backward" in names:
-            return
         counters = _counters(loop, flow)
         arrays = {name for assignment in flow.assignments for name in self._grown(file, flow, assignment)}
         arrays |= _filled_in_turn(flow, counters)
@@ -49,7 +47,7 @@ class DecodingLoops:
         in_tensors = {name for call in converted for name in variables_in(call)}
         lists = {name for name in lists if _carried(flow, {name}) & in_tensors}
         chooses = bool(names & _CHOICES) and file.scope_of[loop].name != "forward"
-        if not (arrays or lists or chooses):
+        if not (arrays or lists or chooses) or any(self._trains(file, call) for call in calls):
             return
         found = []
         for call in calls:
@@ -66,6 +64,16 @@ class DecodingLoops:
             self.model_calls[loop] = found
             self.loop_of |= dict.fromkeys(found, loop)
             self._mark(file, flow, arrays | lists, counters, _DEEPEST_HELPER)
+
+    def _trains(self, file: SourceFile, call: cst.Call, depth: int = _DEEPEST_HELPER) -> bool:
+        """Return whether the call is one of `backward`, or of a function of the project that leads to one."""
+        callees = self._callees(file, call) if depth else []
+        if called_name(call) == "backward":
+            return True
+        # Methods are known only by their name, so one that trains must not count against the others.
+        return bool(callees) and all(
+            any(self._trains(callee.file, inner, depth - 1) for inner in callee.calls) for callee in callees
+        )
 
     def _grown(self, file: SourceFile, flow: Flow, assignment: Assignment) -> set[str]:
         """Return the assignment's targets if it joins something to them, itself or in a function of the project."""

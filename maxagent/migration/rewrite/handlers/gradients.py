@@ -1,5 +1,7 @@
 """`with` blocks and decorators that switch PyTorch's modes."""
 
+from collections.abc import Iterator
+
 import libcst as cst
 import libcst.matchers as m
 
@@ -13,6 +15,7 @@ _NO_GRAD = frozenset({"torch.no_grad", "torch.inference_mode", "torch.autograd.n
 # The support library's class for each mode, for where it is chosen at run time.
 _MODES = {
     **dict.fromkeys(_NO_GRAD, "NoGrad"),
+    "torch.inference_mode": "InferenceMode",
     "torch.enable_grad": "EnableGrad",
     "torch.set_grad_enabled": "SetGradEnabled",
 }
@@ -37,6 +40,8 @@ def is_no_grad(context: Context, node: cst.BaseExpression) -> bool:
     name = _switch_name(context, node)
     if name == "torch.set_grad_enabled":
         return m.matches(node, m.Call(args=[m.Arg(m.Name("False"))]))
+    if name == "torch.inference_mode" and isinstance(node, cst.Call):
+        return all(m.matches(argument.value, m.Name("True")) for argument in node.args)
     return name in _NO_GRAD
 
 
@@ -54,8 +59,7 @@ def gradient_stopper(context: Context, node: cst.CSTNode) -> str | None:
         return None
     if no_grad_blocks(context, node):
         return "jax.lax.stop_gradient"
-    blocks = (ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.With))
-    if any(_may_be_mode(context, item.item) for block in blocks for item in block.items):
+    if any(_may_be_mode(context, item) for _, item in _items_in_force(context, node)):
         return f"{context.support}.stop_gradient_if_disabled"
     return None
 
@@ -117,9 +121,18 @@ def is_setting_for_a_script(context: Context, call: cst.Call) -> bool:
 
 
 def no_grad_blocks(context: Context, node: cst.CSTNode) -> list[cst.With]:
-    """Return the `with torch.no_grad()` blocks around the node."""
-    blocks = (ancestor for ancestor in context.file.ancestors(node) if isinstance(ancestor, cst.With))
-    return [block for block in blocks if any(is_no_grad(context, item.item) for item in block.items)]
+    """Return the `with torch.no_grad()` blocks that govern the node."""
+    return [block for block, item in _items_in_force(context, node) if is_no_grad(context, item)]
+
+
+def _items_in_force(context: Context, node: cst.CSTNode) -> Iterator[tuple[cst.With, cst.BaseExpression]]:
+    """Yield each item of a `with` around the node, from the innermost to one that may switch gradients back on."""
+    for block in context.file.ancestors(node):
+        if isinstance(block, cst.With):
+            for item in reversed(block.items):
+                yield block, item.item
+                if _switch_name(context, item.item) in _MODES and not is_no_grad(context, item.item):
+                    return
 
 
 def _caches_tensors(context: Context, function: cst.CSTNode, decorator: cst.BaseExpression) -> bool:

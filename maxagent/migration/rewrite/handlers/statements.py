@@ -6,7 +6,7 @@ from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol.torch_names import NAMESPACES
 from maxagent.migration.rewrite.aliasing.scope_plan import PlannedWrite
 from maxagent.migration.rewrite.aliasing.writes import Writer
-from maxagent.migration.rewrite.analysis.syntax import code_of, is_call_of, unpacked
+from maxagent.migration.rewrite.analysis.syntax import called_name, code_of, is_call_of, unpacked
 from maxagent.migration.rewrite.engine.context import Context
 from maxagent.migration.rewrite.handlers import binary, gradients, imports, in_place, training, writing_scopes
 from maxagent.migration.rewrite.handlers.writing_calls import lift_writing_calls
@@ -32,6 +32,9 @@ def _rewrite_itself(context: Context, node: cst.BaseSmallStatement) -> Replaceme
             return _augmented(context, node)
         case cst.Return():
             return _return(context, node)
+        case cst.AnnAssign(value=cst.BaseExpression() as value):
+            rewritten = context.rewrite(node)
+            return [rewritten.with_changes(value=_stopped(context, value, rewritten.value or value))]
     return [context.rewrite(node)]
 
 
@@ -76,6 +79,9 @@ def _call(context: Context, node: cst.Expr, call: cst.Call) -> Replacement:
         return parsed(f"{code_of(result.target)} = {code_of(result.value)}")
     if isinstance(result, cst.Name | cst.Attribute):  # All that is left of `model.to(device)`.
         return []
+    if isinstance(result, cst.Call) and called_name(call) == called_name(result) == "append" and len(call.args) == 1:
+        added = _stopped(context, call.args[0].value, result.args[-1].value)
+        result = result.with_changes(args=[*result.args[:-1], result.args[-1].with_changes(value=added)])
     match result:  # A row's `setattr`, such as that for `add_module`, reads better as an assignment.
         case cst.Call(func=cst.Name(value="setattr"), args=[holder, cst.Arg(value=cst.SimpleString() as name), value]):
             if str(name.evaluated_value).isidentifier() and code_of(call.func) != "setattr":

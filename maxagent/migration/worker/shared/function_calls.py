@@ -1,10 +1,16 @@
 """One call of an example's function, and all that it leaves: its result, its files and changed arguments."""
 
+import array
+import collections
 import copy
+import dataclasses
+import enum
+import functools
 import io
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import numbers
+import re
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +25,10 @@ from maxagent.migration.worker.shared.results import FunctionResults, LabelledAr
 from maxagent.migration.worker.shared.written_files import CallFiles
 
 _MOST_ITEMS = 64  # Of a generator, which may be endless.
+_DEVICE = re.compile(r"(cpu|cuda|gpu|tpu|mps)(:\d+)?")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Framework:
     """What differs between the two sides of a function's call."""
 
@@ -60,12 +67,10 @@ class FunctionCaller:
         ]
         with replacing(call, replacements), self.files.watching() as written:
             output = returned = call[0](*call[1], **call[2])
-            if isinstance(output, Iterator) and not isinstance(output, io.IOBase):
-                output = list(itertools.islice(output, _MOST_ITEMS))
+            output = self.files.with_names(output)
+            self.unpacked |= output is not returned
+            results = FunctionResults(self._labelled(output, "output"))  # A generator runs only now.
 
-        output = self.files.with_names(output)
-        self.unpacked |= output is not returned
-        results = FunctionResults(self._labelled(output, "output"))
         for name, argument in changed.items():
             results |= self._labelled(argument, f"argument {name}")
         for name, stream in streams.items():
@@ -77,19 +82,50 @@ class FunctionCaller:
         return results
 
     def _labelled(self, value: Any, name: str) -> LabelledArrays:
-        leaves = trees.leaves(self._with_weights(value), self._framework.is_array, name)
+        leaves = trees.leaves(self._comparable(value), self._framework.is_array, name)
         return {ResultLabel(text, "output"): leaf for text, leaf in leaves}
 
-    def _with_weights(self, value: Any) -> Any:
-        """The value with each module's weights in the place of the module, as for a function that converts a model."""
-        if isinstance(value, self._framework.module_type):
+    def _comparable(self, value: Any, within: tuple[int, ...] = ()) -> Any:
+        """The value with a stand-in for each part that `trees.leaves` would pass over."""
+        if id(value) in within:
+            return ()
+        inner = functools.partial(self._comparable, within=(*within, id(value)))
+        if (stand_in := self._stand_in(value)) is not value:
             self.unpacked = True
+            return inner(stand_in)
+        if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            return list(map(inner, value))
+        if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
+            return {key: inner(item) for key, item in value.items()}
+        return value
+
+    def _stand_in(self, value: Any) -> Any:
+        """What is compared in the place of `value`, such as the weights of a module. Mostly that is the value."""
+        if self._framework.is_array(value):
+            return value
+        if isinstance(value, self._framework.module_type):
             return dict(value.state_dict())  # type: ignore[attr-defined]
         if type(value) is list and len(value) > _MOST_ITEMS and {*map(type, value)} in ({int}, {float}):
-            self.unpacked = True
             return np.array(value)  # Each number would otherwise be a result of its own.
-        if type(value) in (list, tuple):
-            return list(map(self._with_weights, value))
-        if type(value) is dict:
-            return {key: self._with_weights(item) for key, item in value.items()}
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            return list(itertools.islice(value, _MOST_ITEMS))
+        if isinstance(value, set | frozenset) and all(isinstance(item, numbers.Real | str | tuple) for item in value):
+            return sorted(value, key=lambda item: (item, "") if isinstance(item, numbers.Real) else (0, repr(item)))
+        if isinstance(value, range | MappingView | array.array):
+            return list(value)  # type: ignore[arg-type]
+        if isinstance(value, np.ndarray):
+            return value.tolist() if value.dtype.kind in "OSU" else value
+        if isinstance(value, enum.Enum) and not isinstance(value, numbers.Number | str):
+            return value.name
+        if type(value).__module__.startswith("PIL.") and hasattr(value, "getdata"):
+            return np.asarray(value)
+        if trees.is_plain_object(value) and not dataclasses.is_dataclass(value):
+            return _with_texts(value)
         return value
+
+
+def _with_texts(record: Any) -> Any:
+    """A record that holds text as a dictionary. The name of a device is left out, since migration drops it."""
+    fields = {name: item for name, item in vars(record).items() if item is not None and "device" not in name}
+    fields = {name: item for name, item in fields.items() if not (isinstance(item, str) and _DEVICE.fullmatch(item))}
+    return fields if any(isinstance(item, str) for item in fields.values()) else record

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxagent.migration.emitted.support.decoding.snapshots import _package_of
+from maxagent.migration.emitted.support.decoding.snapshots import _is_own_code, _package_of
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 _SIZE_OPERATORS: dict[Any, Any] = {
@@ -47,6 +47,15 @@ def _size_at(size: Any, length: Any) -> Any:
     return size if isinstance(size, int | np.integer) else value(_formula(str(size)))
 
 
+def _attribute_of_size(size: Any, name: str) -> Any:
+    """Makes `isinstance(size, int)` hold in the project's code, as it does in the plain call."""
+    if name == "__class__":
+        asker = sys._getframe(1).f_globals.get("__name__")
+        if _is_own_code(asker) and _package_of(asker) != _package_of(__name__):
+            return int
+    return object.__getattribute__(size, name)
+
+
 class _Length:
     """The symbol `n`. Where code compares it, it acts as `example`, and the answer becomes a condition.
 
@@ -73,8 +82,11 @@ class _Length:
             try:
                 for name, original in originals.items():
                     setattr(size_type, name, self.method(name, original or (lambda size: True)))
+                size_type.__getattribute__ = _attribute_of_size  # type: ignore[assignment]
                 yield
             finally:
+                if "__getattribute__" in vars(size_type):
+                    del size_type.__getattribute__
                 for name, original in originals.items():
                     setattr(size_type, name, original) if original else delattr(size_type, name)
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxagent.migration.emitted.support.decoding.programs import _growth_between, _Program
+from maxagent.migration.emitted.support.decoding.programs import _Growth, _growth_between, _Program
 from maxagent.migration.emitted.support.decoding.resizing import _is_on_one_device
 from maxagent.migration.emitted.support.decoding.runner import _extends, _Runner
 from maxagent.migration.emitted.support.decoding.snapshots import _Identity, _Snapshot, _Uncompilable
 
 _PROGRAMS: collections.deque[_Program] = collections.deque(maxlen=16)  # Kept for later loops.
+_REFUSED: collections.deque[list[Any]] = collections.deque(maxlen=16)  # The structures of calls that had no program.
 _IRREGULAR = "its result holds NaN, or one of its indices is out of range"
 _MOST_CALLEES = 256
 _MOST_PROGRAMS = 4  # For one function in one loop. More would take longer to compile than they save.
@@ -104,6 +105,16 @@ class _Callee:
             return None
         if plain is None or (growth := _growth_between(plain.before, call)) is None:
             return None
+        if plain.before.structure.nodes in tuple(_REFUSED):  # An earlier loop has tried, and said why.
+            self._has_given_up, self._runners, self._last_plain = True, {}, None
+            return None
+        try:
+            return self._checked_program(plain, call, growth)
+        except Exception:
+            _REFUSED.appendleft(plain.before.structure.nodes)
+            raise
+
+    def _checked_program(self, plain: _PlainCall, call: _Snapshot, growth: _Growth) -> _Program | None:
         program = _Program(plain.before, growth, may_cache=_extends(call.arrays(), plain.before.arrays()))
         if not program.holds_for(call):
             self._obstacle = "it takes other branches at each length"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxagent.migration.emitted.support.decoding.lengths import _Length, _size_at
+from maxagent.migration.emitted.support.decoding.lengths import _attribute_of_size, _Length, _size_at
 from maxagent.migration.emitted.support.decoding.padded import _Padded, _room, _unchecked_indices
 from maxagent.migration.emitted.support.decoding.resizing import _from_host, _with_shape
 from maxagent.migration.emitted.support.decoding.rows import _NewRows, _Rows
@@ -124,6 +124,7 @@ class _Program:
         if closed.effects:
             raise _Uncompilable("it calls back into Python")
         self.steps = _Steps(closed)
+        self._integers = {str(step.params["dim"]) for step in self.steps.steps if step.name == "dim_as_value"}
 
     def _trace(self, call: _Snapshot, leaves: list[Any], *tracers: jax.Array) -> list[Any]:
         arrays, unseen = iter(tracers), set(map(id, call.unseen))
@@ -133,8 +134,9 @@ class _Program:
         copy = _Snapshot(roots)
         if copy.structure.nodes != self._nodes:
             raise _Uncompilable("its objects refer to each other in a way that cannot be copied")
-        exempt = {self._length.method("", bool).__code__}
-        result = self._surroundings.run(functools.partial(function, *args, **kwargs), copy.objects, exempt)
+        exempt = {self._length.method("", bool).__code__, _attribute_of_size.__code__}
+        held = [*copy.objects, *copy.constants]  # A class or a module may serve as a configuration.
+        result = self._surroundings.run(functools.partial(function, *args, **kwargs), held, exempt)
         self.outcome = _Outcome(copy, result)
         outputs, self.outcome.arrays = self.outcome.arrays, []
         return outputs
@@ -150,6 +152,11 @@ class _Program:
         length = self._growth.length_of(sizes)
         is_same = sizes == self._growth.sizes_at(length) and self._length.allows(length)
         return is_same and self._surroundings.are_unchanged()
+
+    def overflows_at(self, length: int) -> bool:
+        """Whether its 32-bit arithmetic on Python's integers would differ from Python's."""
+        with np.errstate(over="ignore"):
+            return any(_size_at(text, length) != _size_at(text, np.int32(length)) for text in self._integers)
 
     def padded_inputs(self, arrays: Sequence[jax.Array], capacity: int) -> list[Any]:
         slots = zip(arrays, self.steps.inputs, strict=True)
@@ -202,6 +209,7 @@ class _Program:
             values.update(zip(step.outputs, run(step, [values[slot] for slot in step.inputs]), strict=True))
             if indices := _unchecked_indices(step):
                 faults.append(padded.is_out_of_range(step, list(map(whole, indices))))
+        faults += [whole(flag) == value for flag, value in steps.failed_checks().items()]  # An argmax would hide them.
         outputs = list(map(whole, steps.outputs))
         for output, slot in zip(outputs, steps.outputs, strict=True):
             if jnp.issubdtype(slot.dtype, jnp.inexact):

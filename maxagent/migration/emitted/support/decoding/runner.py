@@ -7,6 +7,7 @@ import numpy as np
 
 from maxagent.migration.emitted.support.decoding.programs import _Program, _Run
 from maxagent.migration.emitted.support.decoding.rows import _is_length
+from maxagent.migration.emitted.support.decoding.snapshots import _Uncompilable
 
 _LEAST_CAPACITY = 32
 _LEAST_CACHE_CAPACITY = 256  # With a cache, spare room costs little beside one more compilation.
@@ -30,6 +31,8 @@ class _Runner:
 
     def outputs(self, arrays: Sequence[jax.Array], length: int) -> list[jax.Array] | None:
         """The program's outputs, or None if the plain call might raise. Compiled code shows a bad index as NaN."""
+        if self.program.overflows_at(length):
+            raise _Uncompilable("it computes an integer of more than 32 bits")
         if self._has_cache and self._length:
             self._has_cache = length > self._length and _extends(arrays, self._arrays)
         run = self._run_new_rows(arrays, length) if self._has_cache else None

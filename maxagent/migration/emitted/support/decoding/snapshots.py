@@ -55,6 +55,19 @@ def _is_own_code(module_name: str | None) -> bool:
     return package not in sys.stdlib_module_names and package not in _ARRAY_LIBRARIES
 
 
+def _leads_to_own_code(value: Any, seen: set[int]) -> bool:
+    """Whether it is the project's code, or a library's wrapper around some, as `jax.vmap(f)` is."""
+    if isinstance(value, types.MethodType | functools.partial):
+        return _leads_to_own_code(value.__self__ if isinstance(value, types.MethodType) else value.func, seen)
+    if not isinstance(value, types.FunctionType):
+        return callable(value) and _is_own_code(type(value).__module__)
+    if _is_own_code(value.__globals__.get("__name__")):
+        return True
+    seen.add(id(value))
+    held = (cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
+    return any(id(part) not in seen and _leads_to_own_code(part, seen) for part in held)
+
+
 @functools.lru_cache(1024)
 def _class_layout(cls: Any) -> tuple[Any, dict[str, Any]] | None:
     """The built-in base and the slots of a class whose instances are no more than their attributes and items."""
@@ -77,7 +90,7 @@ def _form_and_children(value: Any) -> tuple[_Form, Sequence[Any]] | None:
     cls = type(value)
     if cls in (tuple, frozenset) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return ((cls,), tuple(value)) if len(value) <= _MOST_ITEMS else None
-    if cls is types.FunctionType and _is_own_code(value.__globals__.get("__name__")):
+    if cls is types.FunctionType and _leads_to_own_code(value, set()):
         form = cls, value.__code__, _Identity(value.__globals__)
         return form, (value.__defaults__, value.__kwdefaults__, vars(value), *(value.__closure__ or ()))
     if cls is types.MethodType:
@@ -163,13 +176,14 @@ def _refill(target: Any, form: _Form, children: Sequence[Any]) -> None:
         target[...] = np.frombuffer(form[3], form[1]).reshape(form[2])
     elif layout := _class_layout(form[0]):
         (base, slots), items = layout, children[len(form[1]) :]
-        if form[0].__dictoffset__:
-            object.__getattribute__(target, "__dict__").clear()
+        attributes = object.__getattribute__(target, "__dict__") if form[0].__dictoffset__ else {}
+        if tuple(attributes) != form[1][: len(attributes)]:  # Otherwise another thread may go on using the object.
+            attributes.clear()
         for name, child in zip(form[1], children, strict=False):
             if name in slots:
                 slots[name].__set__(target, child)
             else:
-                object.__getattribute__(target, "__dict__")[name] = child
+                attributes[name] = child
         if base in _CONTAINERS:
             base.clear(target)
         if issubclass(base, dict):
@@ -249,6 +263,7 @@ class _Snapshot:
         self.objects: list[Any] = []
         self.leaves: list[Any] = []
         self.unseen: list[Any] = []
+        self.constants: list[Any] = []
         self._parts: list[tuple[_Form, Sequence[Any]]] = []
         self._known = known
         self._references: dict[int, Hashable] = {}
@@ -285,6 +300,7 @@ class _Snapshot:
         if isinstance(value, float | complex | bytes | range | np.generic):
             return "number", type(value), repr(value), value  # Its text tells 0.0 from -0.0.
         if _is_constant(value):
+            self.constants.append(value)
             return "constant", _Identity(value)
         self.unseen.append(value)
         return self._leaf(value, "unseen")

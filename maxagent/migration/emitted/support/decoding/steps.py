@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core as jax_core
 
 _INNER_JAXPRS = {
@@ -66,6 +67,17 @@ class _Steps:
                 needed.update(step.inputs)
                 kept.append(step)
         self.steps = kept[::-1]
+
+    def failed_checks(self) -> dict[_Slot, bool]:
+        """Each flag that turns a whole array into NaN, with the value at which it does. A plain call raises there."""
+        nans = {slot for slot, value in self.literals.items() if slot.dtype.kind == "f" and np.isnan(value).all()}
+        flags = {}
+        for step in self.steps:
+            if step.name in ("convert_element_type", "broadcast_in_dim") and step.inputs[0] in nans:
+                nans.update(step.outputs)
+            elif step.name == "select_n" and not step.inputs[0].shape and nans.intersection(step.inputs):
+                flags[step.inputs[0]] = step.inputs[-1] in nans
+        return flags
 
     def _inline(self, closed: Any, inputs: Sequence[_Slot]) -> list[_Slot]:
         jaxpr = getattr(closed, "jaxpr", closed)

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxagent.migration.emitted.support.module import Module, _Closure
 
-# The modules that are being called and that a hook refers to, by their `_identity`.
+# The modules that are being called and that a hook refers to, by their `_hook_owner_key`.
 _CALLED_OWNERS: contextvars.ContextVar[dict[object, Module]] = contextvars.ContextVar("called_owners")
 
 
@@ -25,12 +25,12 @@ class _Hook:
         self._owner: Any = next((value for value in captured if isinstance(value, Module)), None)
         if self._owner is not None:
             _enable_hooks(self._owner)
-            self._owner._identity = self._owner._identity or object()  # Its copies share this.
+            self._owner._hook_owner_key = self._owner._hook_owner_key or object()  # Its copies share this.
 
     def __call__(self, *args: Any) -> Any:
         if self._owner is None:
             return self._function(*args)
-        called = _CALLED_OWNERS.get({}).get(self._owner._identity, self._owner)
+        called = _CALLED_OWNERS.get({}).get(self._owner._hook_owner_key, self._owner)
         if called is self._owner:
             return self._function(*args)
         return _Closure(self._function, self._owner).bound_to(called)(*args)
@@ -77,14 +77,14 @@ def _enable_hooks(module: Module) -> None:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._hooked_type is not module_type:  # This is a subclass's call of its base.
             return plain_call(self, *args, **kwargs)
-        outer = _CALLED_OWNERS.set({**_CALLED_OWNERS.get({}), self._identity: self})
+        outer = _CALLED_OWNERS.set({**_CALLED_OWNERS.get({}), self._hook_owner_key: self})
         try:
             return _call_with_hooks(self, plain_call, args, kwargs)
         finally:
             _CALLED_OWNERS.reset(outer)
 
     module_type._hooks_before = module_type._hooks_after = ()
-    module_type._identity, module_type._hooked_type, module_type.__call__ = None, module_type, call
+    module_type._hook_owner_key, module_type._hooked_type, module_type.__call__ = None, module_type, call
 
 
 def _add_hook(module: Module, kind: str, hook: _Hook, prepend: bool) -> _HookHandle:

@@ -28,6 +28,11 @@ class NoGrad(SetGradEnabled):
         super().__init__(False)
 
 
+class InferenceMode(SetGradEnabled):
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__(not mode)
+
+
 class EnableGrad(SetGradEnabled):
     def __init__(self) -> None:
         super().__init__(True)
