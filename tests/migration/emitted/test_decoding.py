@@ -59,6 +59,7 @@ def looks_back(x):
     return {
         "attention": support.scaled_dot_product_attention(heads, heads, heads, is_causal=True),
         "window": attend(x + TABLE[:n], lambda query, key: (key <= query) & (key > query - 3)),
+        "dense": x @ jnp.tile(TABLE.T, 4),
         "sums": jnp.cumsum(x, 1) * 2,
         "shifted": jnp.pad(x, ((0, 0), (1, 0), (0, 0)), constant_values=7)[:, :-1] + x,
         "convolution": lax.conv_general_dilated(x.mT, TABLE[:12].reshape(4, 4, 3), (1,), [(2, 0)]) * 2,
@@ -94,6 +95,18 @@ def looks_anywhere(x):
 def test_a_model_that_only_looks_back_runs_from_its_cache():
     assert compare(lambda x: looks_back(x), [3, 4, 7]) == 0
     assert uses_cache()
+
+
+def test_a_convolutional_model_is_not_padded_to_the_size_of_a_cache():
+    compare(lambda x: lax.conv_general_dilated(x.mT, TABLE[:12].reshape(4, 4, 3), (1,), [(2, 0)]), [3, 4, 5])
+    assert not uses_cache()
+
+
+def test_later_loops_read_a_short_prompt_in_one_piece():
+    attention = jax.jit(lambda x: attend(x, lambda query, key: key <= query))
+    for _ in range(3):
+        compare(lambda x: attention(x), [20, 21])
+    assert uses_cache() and sys.modules["nnx_support.decoding"]._PROGRAMS[0].single_rows < 20
 
 
 def test_no_operation_lets_the_padding_through():

@@ -11,7 +11,7 @@ import numpy as np
 from maxagent.migration.emitted.support.decoding.lengths import _attribute_of_size, _Length, _size_at
 from maxagent.migration.emitted.support.decoding.padded import _Padded, _room, _unchecked_indices
 from maxagent.migration.emitted.support.decoding.resizing import _from_host, _with_shape
-from maxagent.migration.emitted.support.decoding.rows import _NewRows, _Rows
+from maxagent.migration.emitted.support.decoding.rows import _gains_from_cache, _NewRows, _Rows
 from maxagent.migration.emitted.support.decoding.snapshots import (
     _is_array_leaf,
     _refill,
@@ -111,7 +111,7 @@ class _Program:
         self._length = _Length(growth.length_of(call.sizes()))
         self._surroundings = _Surroundings()
         self._compiled: dict[tuple[int, int | None], tuple[Callable[..., _Run], Any]] = {}
-        self.may_cache = may_cache  # It ends once an old position is seen to depend on a new one.
+        self.single_rows = 0  # How many positions of prompts all loops together have computed one at a time.
         sizes = iter(growth.sizes_at(self._length.symbol))
         leaves, shapes = [], []
         for leaf in call.leaves:
@@ -124,6 +124,8 @@ class _Program:
         if closed.effects:
             raise _Uncompilable("it calls back into Python")
         self.steps = _Steps(closed)
+        # This ends once an old position is seen to depend on a new one.
+        self.may_cache = may_cache and _gains_from_cache(self.steps.steps)
         self._integers = {str(step.params["dim"]) for step in self.steps.steps if step.name == "dim_as_value"}
 
     def _trace(self, call: _Snapshot, leaves: list[Any], *tracers: jax.Array) -> list[Any]:

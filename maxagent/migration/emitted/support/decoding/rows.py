@@ -5,6 +5,7 @@ an attention, the program also computes what the new positions add to the old on
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,22 @@ from maxagent.migration.emitted.support.decoding.padded import (
 from maxagent.migration.emitted.support.decoding.steps import _is_symbolic, _Operation, _Slot
 
 _Sources = list[int | None]  # For one axis of a result, the axis of each operand that it runs along.
+_SPARE_ROOM = 8  # A short sequence is padded to so many times more positions with a cache than without.
 _COMBINERS = {"reduce_max": lax.max, "reduce_min": lax.min, "reduce_or": lax.bitwise_or, "reduce_and": lax.bitwise_and}
 
 
 def _is_length(size: Any) -> bool:
     return _is_symbolic(size) and str(size) == "n"
+
+
+def _gains_from_cache(steps: Sequence[_Operation]) -> bool:
+    """Whether matrix products hold nearly all the weights. A convolution or a scan is run whole even with a cache."""
+
+    def weights(*names: str) -> int:
+        chosen = (step for step in steps if step.name in names and step.depends_on_length)
+        return sum(math.prod(slot.shape) for step in chosen for slot in step.inputs if not slot.growing_axes)
+
+    return _SPARE_ROOM * weights("conv_general_dilated", "scan") <= weights("dot_general")
 
 
 def _sources(step: _Operation, axis: int) -> _Sources | None:

@@ -12,6 +12,7 @@ from maxagent.migration.emitted.support.decoding.snapshots import _Uncompilable
 _LEAST_CAPACITY = 32
 _LEAST_CACHE_CAPACITY = 256  # With a cache, spare room costs little beside one more compilation.
 _PROMPT_WIDTH = 64  # A long prompt is read in pieces of this many positions.
+_FEWEST_FOR_WIDE = 4
 
 
 def _capacity_for(length: int, least: int) -> int:
@@ -46,8 +47,11 @@ class _Runner:
         capacity = _capacity_for(length, _LEAST_CACHE_CAPACITY)
         inputs, run = self.program.padded_inputs(arrays, capacity), None
         while (start := self._length) < length:
-            is_wide = length - start > _PROMPT_WIDTH // 2 and start + _PROMPT_WIDTH <= capacity
-            width = _PROMPT_WIDTH if is_wide else 1
+            # The wide program takes one more compilation, which short prompts repay only if there are several.
+            is_prompt = length - start > _FEWEST_FOR_WIDE
+            is_repaid = self.program.single_rows + length - start > _PROMPT_WIDTH // 2
+            width = _PROMPT_WIDTH if is_prompt and is_repaid and start + _PROMPT_WIDTH <= capacity else 1
+            self.program.single_rows += is_prompt and width == 1
             self._length = min(start + width, length)
             run = self.program.run_rows(inputs, self._cache, capacity, range(start, self._length), width)
             self._cache, self._arrays = run.cache, arrays
