@@ -381,6 +381,14 @@ def test_one_hook_on_two_layers_that_refers_to_their_model(caplog):
     assert not compilations and not caplog.text
 
 
+def test_a_hook_may_be_the_first_to_name_the_support_library(caplog):
+    layer, loop = support.Identity(), support.DecodingLoop()
+    support.register_forward_hook(layer, lambda layer, inputs, output: support.subtract(0, output))
+    for length in range(1, 4):
+        assert_close(loop.call(layer, first(length)), -VALUES[:, :length])
+    assert not caplog.text
+
+
 def test_under_jit_and_grad_the_call_is_plain():
     def total(x):
         loop = support.DecodingLoop()

@@ -1,5 +1,6 @@
 """What a traced call does beyond its arguments: the globals that it reads, and effects that a program would lose."""
 
+import contextvars
 import dis
 import itertools
 import logging
@@ -64,6 +65,7 @@ class _Surroundings:
         self._variables: list[_Variables] = []
         self._seen_code: set[types.CodeType] = set()
         self._catching_code: set[types.CodeType] = set()
+        self._contexts: set[int] = set()  # The `id` of each context variable that is watched.
         self._watched: dict[int, set[str]] = {}  # By the `id` of a class, a module or a module's globals.
         self._holders: list[Any] = []  # The classes and modules, any of whose attributes the code may read.
         self._attributes = {"__call__"}
@@ -158,7 +160,11 @@ class _Surroundings:
         watched = self._watched.setdefault(id(owner), set())
         if new := names - watched:
             watched |= new
-            self._variables.append(variables := _Variables(owner, new))
+            # A context variable is read when it is first named. Under a later name, the call may already have set it.
+            values = {name: _namespace(owner).get(name) for name in new}
+            variables = _Variables(owner, (name for name, value in values.items() if id(value) not in self._contexts))
+            self._contexts.update(id(value) for value in values.values() if type(value) is contextvars.ContextVar)
+            self._variables.append(variables)
             for value in variables.snapshot.unseen:
                 if not isinstance(value, logging.Logger):  # Using one gives an event.
                     self._refuse(f"it uses a global {type(value).__name__}, whose state cannot be followed")
