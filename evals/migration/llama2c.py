@@ -20,7 +20,7 @@ import torch
 
 import maxagent
 
-FIRST_STEPS, ALL_STEPS, SAMPLED_TOKENS = 120, 140, 60
+FIRST_STEPS, COMPARED_STEPS, ALL_STEPS, SAMPLED_TOKENS = 20, 40, 120, 60
 TRAINING = (
     "train.py --device=cpu --compile=False --dtype=float32 --dim=64 --n_layers=2 --n_heads=4 --n_kv_heads=2 "
     "--max_seq_len=64 --batch_size=2 --gradient_accumulation_steps=2 --learning_rate=0.01 --warmup_iters=5 "
@@ -42,12 +42,19 @@ def write_data(checkout, folder):
     tokens = np.array(tokenizer.encode((checkout / "README.md").read_text()), np.uint16)
     shards = folder / "data" / "TinyStories_all_data"
     shards.mkdir(parents=True)
-    for index, shard in enumerate(np.split(tokens[:1500], [500])):
-        shard.tofile(shards / f"data{index:02}.bin")
+    # The training shard is so short that the model learns it by heart, and greedy sampling gives varied tokens.
+    tokens[400:800].tofile(shards / "data00.bin")
+    tokens[:400].tofile(shards / "data01.bin")
+    (folder / "prompt.txt").write_text(tokenizer.decode(tokens[128:136].tolist()))
 
 
 def losses(folder, options):
     return np.array(re.findall(r"\| loss (\S+)", run(folder, f"{TRAINING} {options}")), float)
+
+
+def sampled(folder, temperature):
+    options = f"--checkpoint=pytorch.pt --start=FILE:prompt.txt --max_new_tokens={SAMPLED_TOKENS}"
+    return re.sub("Overriding.*\n", "", run(folder, f"sample.py {options} --temperature={temperature}"))
 
 
 def checks(original, migrated):
@@ -57,18 +64,19 @@ def checks(original, migrated):
 
     # Both go on from one checkpoint of PyTorch's, with its optimiser's state, on the same batches.
     losses(original, f"--max_iters={FIRST_STEPS}")
-    for folder in original, migrated:
-        shutil.copy(original / "out" / "ckpt.pt", folder / "pytorch.pt")
-    shutil.copy(original / "pytorch.pt", migrated / "out" / "ckpt.pt")
-    theirs, ours = (losses(folder, f"--max_iters={ALL_STEPS} --init_from=resume") for folder in (original, migrated))
+    shutil.copy(original / "out" / "ckpt.pt", migrated / "out")
+    resuming = f"--max_iters={COMPARED_STEPS} --init_from=resume"
+    theirs, ours = (losses(folder, resuming) for folder in (original, migrated))
     difference = np.abs(ours - theirs).max()
     yield f"resumed, {len(ours)} losses from {ours[0]} to {ours[-1]} differ by {difference:.1e}", difference <= 1e-3
 
-    sampling = f"sample.py --checkpoint=pytorch.pt --start=The --max_new_tokens={SAMPLED_TOKENS}"
-    theirs, ours = (run(folder, f"{sampling} --temperature=0.0") for folder in (original, migrated))
-    yield f"{SAMPLED_TOKENS} greedy tokens: {ours[ours.rindex('Overriding') :]!r}", ours == theirs
-    drawn = run(migrated, sampling)
-    yield f"{SAMPLED_TOKENS} drawn tokens: {drawn[drawn.rindex('Overriding') :]!r}", drawn != ours
+    losses(original, f"--max_iters={ALL_STEPS}")
+    for folder in original, migrated:
+        shutil.copy(original / "out" / "ckpt.pt", folder / "pytorch.pt")
+    theirs, ours = (sampled(folder, temperature=0.0) for folder in (original, migrated))
+    yield f"{SAMPLED_TOKENS} greedy tokens: {ours!r}", ours == theirs
+    drawn = sampled(migrated, temperature=1.5)
+    yield f"{SAMPLED_TOKENS} drawn tokens: {drawn!r}", drawn != ours
 
     for version in 0, 1, 2:
         for folder in original, migrated:

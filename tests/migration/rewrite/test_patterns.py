@@ -448,6 +448,7 @@ def test_an_abstract_method_is_enforced_only_where_pytorch_would():
 
 def test_equal_and_allclose_give_python_bools_outside_jit():
     snippet = Snippet("def f(x):\n    return torch.equal(x, x), x.allclose(x + 1)\n")
+    assert rewrite(HEADER + "def f(x):\n    same = torch.equal(x, x)\n    return int(same)\n").endswith("int(same)\n")
     function = snippet.migrated()["f"]
     assert [repr(answer) for answer in function(to_jax(X))] == ["True", "False"]
     assert [bool(answer) for answer in jax.jit(function)(to_jax(X))] == [True, False]

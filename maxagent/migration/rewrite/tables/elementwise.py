@@ -80,6 +80,9 @@ def _in_place(names: str) -> str:
     return " ".join(f"Tensor.{name}_" for name in names.split())
 
 
+_CLOSE_PARAMETERS = "input, other, rtol=..., atol=..., equal_nan=..."
+_CLOSE_ARGUMENTS = "input, other, rtol=rtol, atol=atol, equal_nan=equal_nan"
+
 ELEMENTWISE: list[Row] = [
     # In place, these give the tensor's own dtype, whichever it is.
     *(
@@ -155,15 +158,9 @@ ELEMENTWISE: list[Row] = [
         "input, nan=0.0, posinf=..., neginf=...",
         "jnp.nan_to_num(input, nan=nan or 0.0, posinf=posinf, neginf=neginf)",
     ),
-    *(
-        Rule(
-            name,
-            "input, other, rtol=..., atol=..., equal_nan=...",
-            code.format("input, other, rtol=rtol, atol=atol, equal_nan=equal_nan"),
-        )
-        for name, code in [("isclose", "jnp.isclose({})"), ("allclose", "support.truth(jnp.allclose({}))")]
-    ),
-    Rule("equal", "input, other", "support.truth(jnp.array_equal(input, other))"),
+    Rule("isclose", _CLOSE_PARAMETERS, f"jnp.isclose({_CLOSE_ARGUMENTS})"),
+    Rule("allclose", _CLOSE_PARAMETERS, f"support.truth(jnp.allclose({_CLOSE_ARGUMENTS}))", returns=tag.INT),
+    Rule("equal", "input, other", "support.truth(jnp.array_equal(input, other))", returns=tag.INT),
     Rule("torch.isin", "elements, test_elements", "jnp.isin(elements, test_elements)"),
     Rule("torch.complex", "real, imag", "jax.lax.complex(*jnp.broadcast_arrays(real, imag))"),
     Rule("torch.polar", "abs, angle", "support.polar(abs, angle)"),

@@ -15,6 +15,7 @@ from maxagent.migration.worker.discovery import guesses
 from maxagent.migration.worker.shared.results import output_arrays
 from maxagent.migration.worker.shared.submodule_calls import SubmoduleCall, watching
 from maxagent.migration.worker.shared.time_limits import TookTooLong, time_limit
+from maxagent.migration.worker.torch.building import unset_memory_as_nan
 from maxagent.migration.worker.torch.tensors import is_tensor
 from maxagent.migration.worker.torch.weights import perturb
 
@@ -57,7 +58,10 @@ def attempt(
     result = Attempt(was_built=True)
     if not isinstance(model, torch.nn.Module) or wanted.isdisjoint(map(type, model.modules())):
         return result
+    # Garbage from `torch.empty` would fail a call by chance. Only now is the model known to be small enough to fill.
     with contextlib.suppress(*FAILURES):  # A lazy layer has no weights yet.
+        with unset_memory_as_nan():
+            model = evaluate(construction, most_parameters)
         perturb(model, constants=False)
 
     def runs(call: str) -> bool:

@@ -47,11 +47,11 @@ def yielded_examples(importer: ProjectImporter, source: str) -> Iterator[Any]:
     function = getattr(importer.run_file(EXAMPLES_FILE, source), "examples", None)
     if not callable(function):
         raise TypeError(f"it has no function examples(). {_SHAPE_OF_AN_EXAMPLE}")
-    with _unset_memory_as_nan():
+    with unset_memory_as_nan():
         remaining = iter(function())
     end = object()
     while True:
-        with _unset_memory_as_nan(), ending_a_hang(_BUILDING_SECONDS):
+        with unset_memory_as_nan(), ending_a_hang(_BUILDING_SECONDS):
             example = next(remaining, end)
         if example is end:
             return
@@ -71,7 +71,7 @@ def build(example: Any) -> tuple[torch.nn.Module, CallArguments]:
     Raises `TypeError` if it is no example.
     """
     if isinstance(example, Example):
-        with _unset_memory_as_nan():
+        with unset_memory_as_nan():
             example = example.model(), *example.arguments()
     match example:
         case (model, tuple() | list() as args, dict() as kwargs):
@@ -104,7 +104,7 @@ def surviving_examples(
 
 
 @contextlib.contextmanager
-def _unset_memory_as_nan() -> Iterator[None]:
+def unset_memory_as_nan() -> Iterator[None]:
     """Make `torch.empty` give NaNs, so that weights which a constructor never fills can be told from the others."""
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
