@@ -57,6 +57,22 @@ def sampled(folder, temperature):
     return re.sub("Overriding.*\n", "", run(folder, f"sample.py {options} --temperature={temperature}"))
 
 
+def compared_export(version, theirs, ours):
+    """Version 0 holds computed sines and cosines. Version 2 holds quotients, and int8 values rounded from them.
+
+    XLA divides by a number through its reciprocal, so such a value may land on the other side of a half.
+    """
+    differs = ours.view(np.int32) != theirs.view(np.int32)
+    is_rounding = differs & np.isclose(ours, theirs, rtol=1e-6, atol=1e-7 if version == 0 else 0)
+    rest = differs & ~is_rounding
+    steps = np.abs(ours[rest].view(np.int8).astype(int) - theirs[rest].view(np.int8))
+    allowed = 1e-5 * ours.nbytes if version == 2 else 0
+    summary = (
+        f"of {ours.nbytes} bytes, {is_rounding.sum()} floats differ by a rounding and {steps.sum()} int8 by a step"
+    )
+    return f"export {version}: {summary}", steps.max(initial=0) <= 1 and steps.sum() <= allowed
+
+
 def checks(original, migrated):
     """Yield what was compared, and whether it passed."""
     scratch = losses(migrated, "--max_iters=20")
@@ -81,12 +97,9 @@ def checks(original, migrated):
     for version in 0, 1, 2:
         for folder in original, migrated:
             run(folder, f"export.py exported.bin --version {version} --checkpoint pytorch.pt")
-        theirs, ours = (np.fromfile(folder / "exported.bin", np.float32) for folder in (original, migrated))
-        # Version 0 holds computed sines and cosines, and version 2 quotients, which may round differently.
-        differs = ours.view(np.int32) != theirs.view(np.int32)
-        is_rounding = np.isclose(ours, theirs, rtol=1e-6, atol=1e-7 if version == 0 else 0)
-        others = np.count_nonzero(differs & ~is_rounding)
-        yield f"export {version}: {differs.sum()} of {ours.size} words differ, {others} by over a rounding", not others
+        yield compared_export(
+            version, *(np.fromfile(side / "exported.bin", np.float32) for side in (original, migrated))
+        )
 
     for folder in original, migrated:
         run(folder, "export.py hub --version -1 --checkpoint pytorch.pt")
