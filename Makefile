@@ -23,6 +23,7 @@ QUICK_TESTS := tests/cli/test_command_line.py tests/runs tests/agents/test_answe
 NEWEST_TESTS := tests/test_tested_versions.py tests/sandbox/test_releases.py \
 	tests/migration/test_migrate.py::test_the_example_migrates_and_runs_without_torch \
 	$(addprefix tests/judge/checks/test_interpreted.py::,test_hazards test_a_mosaic_gpu_kernel_is_interpreted_and_gets_no_time) \
+	tests/migration/rewrite/test_patterns.py::test_initialising_a_computed_weight_has_pytorchs_effect \
 	tests/judge/worker/jaxpr tests/judge/worker/tpu/test_kernel_time.py \
 	tests/optimization/test_dispatch.py::test_each_device_runs_the_kernel_on_its_part_of_a_sharded_batch
 

@@ -124,6 +124,8 @@ class Module(nnx.Module, metaclass=_ModuleType):
             value = buffer_type(value) if buffer_type else value
         if isinstance(value, Module | nnx.Variable) and name not in self._members:
             super().__setattr__("_members", (*self._members, name))
+        if isinstance(getattr(type(self), name, None), property):  # Its setter must get the value without NNX's mark.
+            return object.__setattr__(self, name, value)
         # NNX must be told which attributes hold arrays. A container of nothing, or of Nones, may be about to.
         holds_data = _holds_data(value) or (isinstance(value, list | dict) and _is_empty_tree(value))
         super().__setattr__(name, nnx.data(value) if holds_data else value)
