@@ -468,3 +468,10 @@ def test_a_jitted_policy_returns_its_distribution_which_draws_from_the_models_st
     assert_same(as_arrays(policy(model).log_prob(x)), as_arrays(model(x).log_prob(x)))
     assert policy(model).log_prob(x).shape == (2, 3)
     assert (policy(model).sample() != policy(model).sample()).all()
+
+
+def test_an_alias_of_an_old_tensor_class_takes_sizes_as_well_as_values():
+    check_function("""
+        Float = torch.cuda.FloatTensor if x.is_cuda else torch.FloatTensor
+        return Float(x.shape).fill_(1), Float(2, 3).fill_(2), Float(len(x)).fill_(3), Float([2, 3])
+    """)

@@ -13,8 +13,10 @@ from maxagent.migration.rewrite.handlers import autocast, dispatch, gradients, i
 from maxagent.migration.rewrite.handlers.operators import operator_name, translate
 from maxagent.migration.rewrite.handlers.views import ViewReader
 from maxagent.migration.rewrite.tables import table
+from maxagent.migration.rewrite.tables.constants import VALUES
 
 _ARRAY_LIBRARIES = ("einops.", "numpy.", "opt_einsum.")
+_OLD_TENSOR_CLASSES = frozenset(name for name in VALUES if name.endswith("Tensor")) - {"torch.Tensor"}
 
 
 def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
@@ -31,8 +33,8 @@ def rewrite_call(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
             wide_calls.widen_operands(context, call)
         code = _checked_copy(context, call, name) or in_place.as_expression(context, call)
         return code or wide_calls.translate_call(context, call, name)
-    if builtin := _built_in(context, call):
-        return builtin
+    if plain := _built_in(context, call) or _aliased_constructor(context, call):
+        return plain
     if special := _module_method(context, call) or _introspection(context, call) or dispatch.by_receiver(context, call):
         return special
     return _ordinary(context, call)
@@ -64,6 +66,22 @@ def _built_in(context: Context, call: cst.Call) -> str | None:
             if name in ("int", "float") and tag.TENSOR in tags and may_have_axes:
                 return f"{name}({bracketed(context.array(operand.value))}.item())"
     return None
+
+
+def _aliased_constructor(context: Context, call: cst.Call) -> str | None:
+    """Return the code for `Tensor(2, 3)` or `Tensor(x.shape)`, after `Tensor = torch.FloatTensor if ... else ...`.
+
+    The name then holds a dtype, whose call makes an array of the values that it is given.
+    """
+    if not call.args or any(argument.keyword or argument.star for argument in call.args):
+        return None
+    if len(call.args) == 1 and not context.values.of(call.args[0].value) & {tag.SIZES, tag.INT}:
+        return None
+    meanings = list(context.project.through_aliases(context.file, call.func))
+    if not meanings or not _OLD_TENSOR_CLASSES.issuperset(meanings):
+        return None
+    sizes = ", ".join(context.code(argument.value) for argument in call.args)
+    return f"jnp.zeros({f'({sizes})' if call.args[1:] else sizes}, {context.code(call.func)})"
 
 
 def _module_method(context: Context, call: cst.Call) -> cst.CSTNode | str | None:
