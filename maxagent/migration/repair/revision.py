@@ -81,7 +81,7 @@ class Revision:
     def has_failure_near(self, path: str) -> bool:
         """Whether a case fails that holds a module of that file, or of a file that may import it."""
         files = self._with_importers([path])
-        return any(_files_in(result) & files for result in self._failing_cases())
+        return any(result.case.files & files for result in self._failing_cases())
 
     def with_sources(self, changed: Mapping[str, str], focus: ClassKey | None = None) -> "Revision":
         """Change some files, and check again the examples that hold `focus`, or else all that the change may reach."""
@@ -89,7 +89,7 @@ class Revision:
             affected = [result for result in self.case_results if focus in _classes_in(result)]
         else:
             files = self._with_importers(changed)
-            affected = [result for result in self.case_results if _files_in(result) & files]
+            affected = [result for result in self.case_results if result.case.files & files]
         examples = {result.case.example for result in affected}
 
         translation = self.translation.with_sources(changed)
@@ -170,10 +170,6 @@ def _top_class(result: CaseResult) -> ClassKey:
 
 def _classes_in(result: CaseResult) -> set[ClassKey]:
     return {cls for lineage in result.case.classes.values() for cls in lineage}
-
-
-def _files_in(result: CaseResult) -> set[str]:
-    return result.case.files
 
 
 def _describe_inputs(result: CaseResult) -> list[str]:

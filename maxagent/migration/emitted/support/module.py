@@ -218,6 +218,14 @@ class Module(nnx.Module, metaclass=_ModuleType):
         return load_state_dict(self, state_dict, strict)
 
 
+def _captured_by(function: Any) -> dict[int | None, Any]:
+    """A bound method's object, under None, or else what a closure's cells hold, by their indices."""
+    if isinstance(function, MethodType):
+        return {None: function.__self__}
+    cells = getattr(function, "__closure__", None) or ()
+    return {index: cell.cell_contents for index, cell in enumerate(cells) if cell != CellType()}
+
+
 class _Closure:
     """A lambda or bound method that refers to its own module, or to parts of it.
 
@@ -227,13 +235,7 @@ class _Closure:
     def __init__(self, function: Any, owner: Module) -> None:
         self.function = getattr(function, "__func__", function)
         places = {id(module): path for path, module in owner.named_modules()}
-        if isinstance(function, MethodType):
-            captured: dict[int | None, Any] = {None: function.__self__}
-        else:
-            captured = {
-                index: cell.cell_contents for index, cell in enumerate(function.__closure__ or ()) if cell != CellType()
-            }
-        self.paths = {slot: places[id(value)] for slot, value in captured.items() if id(value) in places}
+        self.paths = {slot: places[id(value)] for slot, value in _captured_by(function).items() if id(value) in places}
 
     def bound_to(self, owner: Module) -> Callable[..., Any]:
         modules, function = dict(owner._walk()), self.function

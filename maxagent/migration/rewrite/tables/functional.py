@@ -111,4 +111,6 @@ FUNCTIONAL: list[Row] = [
     Rename("nn.utils.rnn.pack_padded_sequence", "pack_padded_sequence", returns=tag.OTHER),
     Rename("nn.utils.rnn.pad_packed_sequence", "pad_packed_sequence", returns=tag.TENSORS),
     Rename("nn.utils.rnn.pad_sequence", "pad_sequence"),
+    Rename("F.ctc_loss", "ctc_loss"),
+    Rename("nn.utils.parametrizations.weight_norm", "parametrized_weight_norm", returns=tag.MODULE),
 ]

@@ -2,15 +2,12 @@
 
 from maxagent.migration.protocol import observation as tag
 from maxagent.migration.protocol import plumbing
-from maxagent.migration.rewrite.tables.rule import Rename, Row, Rule
+from maxagent.migration.rewrite.tables.rule import Row, Rule
 
 PLUMBING: list[Row] = [
     Rule("plumbing.never", "*args", "False", returns=tag.INT),
     Rule("plumbing.always", "*args, accept_dev=False", "True", returns=tag.INT),
     Rule("init.copy_", "tensor, other", "support.assign(tensor, other)", keeps_dtype=True, writes_variable=True),
-    Rule("torch.get_default_device", "", "jax.devices()[0]", returns=tag.DEVICE),
-    Rename("F.ctc_loss", "ctc_loss"),
-    Rename("nn.utils.parametrizations.weight_norm", "parametrized_weight_norm", returns=tag.MODULE),
 ]
 PLUMBING_VALUES = {
     f"plumbing.{name}": f"support.{name}"

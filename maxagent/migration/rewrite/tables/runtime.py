@@ -5,6 +5,7 @@ from maxagent.migration.rewrite.tables.rule import Rename, Row, Rule
 
 RUNTIME: list[Row] = [
     Rule("torch.device", "*type", "jax.devices()[0]", returns=tag.DEVICE),
+    Rule("torch.get_default_device", "", "jax.devices()[0]", returns=tag.DEVICE),
     Rule("Tensor.get_device", "input", "jax.devices()[0]", returns=tag.DEVICE),
     Rule("torch.cuda.current_device", "", "0", returns=tag.INT),
     Rule("torch.cuda.is_available", "", "jax.default_backend() == 'gpu'", returns=tag.INT),

@@ -113,8 +113,10 @@ class _FileSearch:
         for name in reversed(names):
             cls = self._file.classes[name]
             takers = [parameter.name for parameter in constructor_parameters(cls) if takes_a_model(parameter)]
+            if not takers:
+                continue
             options, deadline = self._file.options(cls), time.monotonic() + _SECONDS_PER_WRAPPER
-            for inner in inner_models(examples, self._path) if takers else ():
+            for inner in inner_models(examples, self._path):
                 if cls in self._covered or time.monotonic() > deadline:
                     break
                 self._try(self._file.call(name, inner.arguments_for(options, takers)), first_input=inner.first_input)

@@ -3,10 +3,9 @@
 import contextvars
 import functools
 from collections.abc import Callable
-from types import CellType
 from typing import Any
 
-from maxagent.migration.emitted.support.module import Module, _Closure
+from maxagent.migration.emitted.support.module import Module, _captured_by, _Closure
 
 # The modules that are being called and that a hook refers to, by their `_hook_owner_key`.
 _CALLED_OWNERS: contextvars.ContextVar[dict[object, Module]] = contextvars.ContextVar("called_owners")
@@ -20,8 +19,7 @@ class _Hook:
 
     def __init__(self, function: Callable[..., Any], with_kwargs: bool) -> None:
         self._function, self.with_kwargs = function, with_kwargs
-        cells = () if hasattr(function, "__self__") else getattr(function, "__closure__", None) or ()
-        captured = [getattr(function, "__self__", None), *(cell.cell_contents for cell in cells if cell != CellType())]
+        captured = _captured_by(function).values()
         self._owner: Any = next((value for value in captured if isinstance(value, Module)), None)
         if self._owner is not None:
             _enable_hooks(self._owner)

@@ -40,6 +40,8 @@ class EnableGrad(SetGradEnabled):
 
 def stop_gradient_if_disabled(value: Any) -> Any:
     """`value`, with no gradient through its arrays if the innermost `SetGradEnabled` has switched them off."""
+    if _GRAD_ENABLED.get():
+        return value
 
     def is_whole(node: Any) -> bool:
         return isinstance(node, nnx.Module | nnx.Variable)
@@ -48,4 +50,4 @@ def stop_gradient_if_disabled(value: Any) -> Any:
         return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
 
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value, is_whole))
-    return jax.tree.map(stopped, value, is_leaf=is_whole) if is_traced and not _GRAD_ENABLED.get() else value
+    return jax.tree.map(stopped, value, is_leaf=is_whole) if is_traced else value
